@@ -1,0 +1,3 @@
+"""Run the adapter you just trained."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Finding, reading, normalising and diagnosing adapter folders."""

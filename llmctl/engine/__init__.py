@@ -1,0 +1,1 @@
+"""Requests, events, and the scheduler that turns one into the other."""

@@ -1,0 +1,96 @@
+"""The Engine seam: what every command and route talks to, whether the model is here or on another machine."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Self
+
+from llmctl.engine.events import Prompt
+from llmctl.engine.request import Request, Sampling
+from llmctl.engine.stream import Stream
+from llmctl.errors import RequestError
+
+
+@dataclass(frozen=True)
+class AdapterInfo:
+    name: str
+    path: str
+    peft_type: str | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """What is loaded. A remote engine leaves out what it cannot learn."""
+
+    default: str  # The model that answers when a request names none: the first adapter, else base_name.
+    base_name: str  # The base's folder name or Hub id. Requests may use it, or BASE.
+    base_path: str = ""
+    adapters: tuple[AdapterInfo, ...] = ()
+    context: int | None = None  # Prompt and answer together, in tokens.
+    max_batch: int = 16
+    parameters: int | None = None
+    runner: str | None = None
+    device: str | None = None
+    quant: str | None = None
+    defaults: Sampling = field(default_factory=Sampling)  # What a request gets for the settings it leaves unset.
+    fingerprint: str = ""  # Changes with anything that changes answers: weights, precision, template, defaults.
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    running: int = 0
+    waiting: int = 0
+    cache_use: float = 0.0  # The share of the KV budget that running requests hold.
+
+
+class Engine(ABC):
+    """Safe to call from any thread. Methods that an engine cannot offer raise RequestError with code "unsupported"."""
+
+    @property
+    @abstractmethod
+    def info(self) -> EngineInfo: ...
+
+    @abstractmethod
+    def submit(self, request: Request) -> Stream:
+        """Check, render and queue a request, without waiting for it to run.
+
+        Raises RequestError; its codes include "model_not_found" and "context_length_exceeded".
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """End running requests with EngineGone, and free the memory."""
+
+    def render(self, request: Request) -> Prompt:
+        """The prompt that `submit` would run, however long it is."""
+        raise _unsupported("show a rendered prompt")
+
+    def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:
+        raise _unsupported("tokenize text")
+
+    def detokenize(self, ids: list[int], model: str | None = None) -> str:
+        raise _unsupported("detokenize ids")
+
+    def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
+        """`bos_token`, `eos_token`, `pad_token` and `chat_template`."""
+        raise _unsupported("describe its tokenizer")
+
+    def load_adapter(self, name: str, path: str) -> None:
+        """Add an adapter, or replace the one of that name. Running requests finish on the one they started with."""
+        raise _unsupported("load adapters")
+
+    def unload_adapter(self, name: str) -> None:
+        raise _unsupported("unload adapters")
+
+    def stats(self) -> EngineStats:
+        return EngineStats()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _unsupported(action: str) -> RequestError:
+    return RequestError(f"This engine cannot {action}.", code="unsupported")

@@ -1,0 +1,127 @@
+"""What a request yields. A stream ends with one Finish, or raises GenerationError."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A request as the model sees it."""
+
+    text: str
+    ids: list[int]
+    reference_ids: list[int] = field(default_factory=list)  # Of Request.reference; they follow `ids`.
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A whole call. `arguments` is JSON text."""
+
+    id: str
+    name: str
+    arguments: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """A token's log-probability before any sampling setting. As an event, it precedes that token's text.
+
+    Every generated token gets one when Request.logprobs is set, a final end-of-turn token too.
+    """
+
+    id: int
+    piece: bytes  # May be part of a character.
+    logprob: float | None  # None for a prompt's first token.
+    top: tuple["TokenScore", ...] = ()  # Likeliest first.
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """The first event: one score for each token of the prompt (score_prompt), or else of the reference."""
+
+    tokens: tuple[TokenScore, ...]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0  # Every sampled token, an end-of-turn token too.
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds spent waiting for a slot, from then to the first token, and from then to the last."""
+
+    queue: float = 0.0
+    prefill: float = 0.0
+    decode: float = 0.0
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: FinishReason
+    usage: Usage
+    stop_string: str | None = None
+    timing: Timing = Timing()
+
+
+Event = PromptScores | TokenScore | Reasoning | Text | ToolCall | Finish
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A whole stream, gathered."""
+
+    model: str
+    prompt: str
+    text: str
+    reasoning: str | None
+    tool_calls: list[ToolCall]
+    finish: Finish
+    scores: list[TokenScore]
+    prompt_scores: list[TokenScore]
+
+    @classmethod
+    def gather(cls, model: str, prompt: str, stream: Iterable[Event]) -> "Generation":
+        events = list(stream)
+        return cls(
+            model=model,
+            prompt=prompt,
+            text="".join(e.text for e in events if isinstance(e, Text)),
+            reasoning="".join(e.text for e in events if isinstance(e, Reasoning)) or None,
+            tool_calls=[e for e in events if isinstance(e, ToolCall)],
+            finish=next(e for e in reversed(events) if isinstance(e, Finish)),
+            scores=[e for e in events if isinstance(e, TokenScore)],
+            prompt_scores=[score for e in events if isinstance(e, PromptScores) for score in e.tokens],
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """The object that `generate --json` prints and batch lines carry."""
+        usage = self.finish.usage
+        return {
+            "model": self.model,
+            "prompt": self.prompt,
+            "text": self.text,
+            "reasoning": self.reasoning,
+            "tool_calls": [call.to_json() for call in self.tool_calls],
+            "finish_reason": self.finish.reason,
+            "usage": {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens},
+        }

@@ -1,0 +1,95 @@
+"""One request's events, passed from the thread that makes them to a thread or a coroutine that reads them."""
+
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+
+from llmctl.engine.events import Event, Finish, Generation, Prompt
+from llmctl.errors import LlmctlError
+
+_POLL_SECONDS = 0.2  # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
+
+
+class Stream:
+    """Iterate it once, with `for` or `async for`, or call `result()`. Leaving a `with` block cancels it."""
+
+    def __init__(self, model: str, prompt: Prompt, on_cancel: Callable[[], None] = lambda: None) -> None:
+        self.model = model
+        self.prompt = prompt
+        self.cancelled = False
+        self.done = False  # The last event has been put, though perhaps not read.
+        self._on_cancel = on_cancel
+        self._items: deque[Event | LlmctlError] = deque()
+        self._changed = threading.Condition()
+        self._wake: Callable[[], None] = lambda: None
+        self._on_done: list[Callable[[Stream], None]] = []
+
+    def cancel(self) -> None:
+        """Ask for an early end. The stream still closes with a Finish."""
+        if not self.done and not self.cancelled:
+            self.cancelled = True
+            self._on_cancel()
+
+    def result(self) -> Generation:
+        """Wait for the whole answer."""
+        return Generation.gather(self.model, self.prompt.text, self)
+
+    def when_done(self, callback: Callable[["Stream"], None]) -> None:
+        """Call back once the last event is in: on the engine's thread, or at once if it already is."""
+        with self._changed:
+            if not self.done:
+                self._on_done.append(callback)
+                return
+        callback(self)
+
+    def put(self, *items: Event | LlmctlError) -> None:
+        """For engines. A Finish or an error comes last; anything put after it is dropped."""
+        with self._changed:
+            if self.done or not items:
+                return
+            self._items.extend(items)
+            self.done = ended = isinstance(items[-1], Finish | LlmctlError)
+            self._changed.notify_all()
+        self._wake()
+        while ended and self._on_done:
+            self._on_done.pop(0)(self)
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Iterator[Event]:
+        while not self._is_drained():
+            with self._changed:
+                self._changed.wait_for(lambda: self._items, _POLL_SECONDS)
+            yield from self._ready()
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        import asyncio  # Slow to import, and only the server needs it.
+
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed, so nobody is reading.
+                loop.call_soon_threadsafe(arrived.set)
+
+        self._wake = wake
+        while not self._is_drained():
+            arrived.clear()
+            if not self._items:
+                await arrived.wait()
+            for event in self._ready():
+                yield event
+
+    def _is_drained(self) -> bool:
+        return self.done and not self._items
+
+    def _ready(self) -> Iterator[Event]:
+        while self._items:
+            item = self._items.popleft()
+            if isinstance(item, LlmctlError):
+                raise item
+            yield item

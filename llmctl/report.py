@@ -1,0 +1,22 @@
+"""How the library, which never prints, tells its caller what it is doing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Reporter:
+    """Says nothing. Subclass it to show notes and progress; it may be called from any thread."""
+
+    def note(self, text: str) -> None:
+        """A decision that the user should know of."""
+
+    def warn(self, text: str) -> None:
+        """Something that may spoil the result."""
+
+    @contextmanager
+    def task(self, label: str, total: int | None = None, unit: str = "") -> Iterator[Callable[[int], None]]:
+        """A long job. Yields a function that advances it by some units; a `unit` of "B" means bytes."""
+        yield lambda amount: None
+
+
+SILENT = Reporter()

@@ -1,0 +1,1 @@
+"""Runners own the weights and the KV cache."""

@@ -1,0 +1,100 @@
+"""The Runner seam: weights and KV cache below, the scheduler above. Only the engine's thread calls a runner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from llmctl.engine.request import Sampling
+from llmctl.plan import Adapter
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to choose the token that follows a Work's last one."""
+
+    sampling: Sampling
+    random: np.random.Generator  # The request's own, so that a seed gives the same answer in any batch.
+    history: Sequence[int]  # The prompt and the answer so far, for penalties.
+    prompt_length: int
+    allowed: np.ndarray | None = None  # Booleans by token id; ids past its end are not allowed.
+
+
+@dataclass(slots=True)
+class Work:
+    """One sequence's share of a step. An unknown `seq` starts a new sequence."""
+
+    seq: int
+    tokens: Sequence[int]  # Appended to what the sequence holds.
+    adapter: str | None = None  # A key given to add_adapter; None is the bare base.
+    draw: Draw | None = None
+    targets: Sequence[int] = ()  # targets[i] is scored as the token after tokens[first_scored + i].
+    first_scored: int = 0
+    top: int | None = None  # Alternatives to give with each score. If None, the drawn token is not scored.
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(slots=True)
+class Outcome:
+    token: int | None = None
+    score: Score | None = None  # Of `token`.
+    target_scores: list[Score] = field(default_factory=list)
+    error: str | None = None  # Fails this sequence alone.
+
+
+class Runner(ABC):
+    context: int  # The longest sequence, in tokens.
+    capacity: int  # Tokens of KV cache that all sequences together may hold; at least `context`.
+    max_batch: int  # Sequences in one step.
+    step_tokens: int  # Tokens in one step.
+    parameters: int
+
+    @abstractmethod
+    def step(self, works: Sequence[Work]) -> list[Outcome]:
+        """Run works of one `group`. If it raises, their sequences are freed; a LlmctlError's text reaches users."""
+
+    @abstractmethod
+    def vocab_size(self, adapter: str | None) -> int:
+        """Token ids must be below this."""
+
+    @abstractmethod
+    def add_adapter(self, key: str, adapter: Adapter) -> None:
+        """Apply every tensor, or raise LlmctlError naming those that do not land and leave the runner as it was."""
+
+    @abstractmethod
+    def remove_adapter(self, key: str) -> None:
+        """Called once no sequence uses it."""
+
+    @abstractmethod
+    def free(self, seq: int) -> None:
+        """Forget a sequence; an unknown one is ignored."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give the memory back."""
+
+    def reusable(self, seq: int, length: int) -> int:
+        """How many of a sequence's first `length` tokens `fork` and `truncate` can keep."""
+        return 0
+
+    def fork(self, source: int, seq: int, length: int) -> None:
+        """Start `seq` as a copy of the first `length` tokens of `source`."""
+        raise NotImplementedError
+
+    def truncate(self, seq: int, length: int) -> None:
+        raise NotImplementedError
+
+    def group(self, adapter: str | None) -> Hashable:
+        """Sequences share a step only if their adapters' groups are equal."""
+        return None
+
+    def virtual_tokens(self, adapter: str | None) -> int:
+        """Context that prompt or prefix tuning uses up."""
+        return 0

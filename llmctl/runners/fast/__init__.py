@@ -1,0 +1,1 @@
+"""The fast runner: one short decoder over a few fused operations."""

@@ -1,0 +1,42 @@
+"""What the user asked for. Flags come first, then the environment, then files, then these defaults."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+from llmctl.engine.request import Sampling
+
+Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
+Dtype = Literal["auto", "bf16", "fp16", "fp32"]
+RunnerName = Literal["auto", "fast", "transformers"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The model options, under the names of their flags."""
+
+    adapters: tuple[str, ...] = ()  # Each is [NAME=]PATH_OR_ID; the first is the default.
+    model: str | None = None
+    tokenizer: str | None = None
+    quant: Quant = "auto"
+    dtype: Dtype = "auto"
+    device: str = "auto"
+    runner: RunnerName = "auto"
+    template: str = "auto"
+    system: str | None = None
+    strip_system: bool = False
+    max_seq: int | None = None
+    max_batch: int | None = None
+    threads: int | None = None
+    rope_scaling: str | None = None
+    trust_remote_code: bool = False
+    sampling: Sampling = field(default_factory=Sampling)  # Defaults for requests.
+    origin: str | None = None  # Where `adapters` and `model` came from, if not from flags: a variable or a file.
+
+
+def cache_folder() -> Path:
+    """Where packed weights and built tokenizers are kept. All of it can be rebuilt."""
+    return Path(os.environ.get("LLMCTL_CACHE") or platformdirs.user_cache_dir("llmctl", appauthor=False))

@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CORPUS = os.environ.get("LLMCTL_TEST_CORPUS")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_settings(tmp_path_factory):
+    """No test sees the developer's settings or fills their cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("LLMCTL_", "INFER_"))]:
+            patch.delenv(name)
+        patch.setenv("LLMCTL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not CORPUS:
+        pytest.skip("LLMCTL_TEST_CORPUS is not set")
+    return Path(CORPUS)
+
+
+@pytest.fixture(scope="session")
+def tiny_base(tmp_path_factory):
+    """A random two-layer Llama with a ChatML template. Shared: do not change it."""
+    from support.tiny import make_base
+
+    return make_base(tmp_path_factory.mktemp("tiny") / "base")
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tiny_base):
+    """A rank-4 LoRA on every linear layer of tiny_base. Shared: do not change it."""
+    from support.tiny import make_adapter
+
+    return make_adapter(tiny_base.parent / "lora", tiny_base)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of a real chat model."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+@pytest.fixture(scope="session")
+def example_adapter(smol):
+    """The QLoRA adapter that was really trained on that model."""
+    return Path(__file__).parent.parent / "examples" / "adapter"
