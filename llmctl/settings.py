@@ -35,6 +35,9 @@ class Settings:
     trust_remote_code: bool = False
     sampling: Sampling = field(default_factory=Sampling)  # Defaults for requests.
     origin: str | None = None  # Where `adapters` and `model` came from, if not from flags: a variable or a file.
+    named: str | None = None  # The model's name in a settings file, if it has one.
+    # The fields, sampling's too, that flags or variables set. It lets `--quant auto` overrule a file.
+    given: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
 
 
 def cache_folder() -> Path:
