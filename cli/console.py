@@ -1,0 +1,111 @@
+"""The terminal: results go to `out`, the rest to `err`, and nobody's text is read as markup or escapes."""
+
+import io
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.text import Text
+
+from llmctl.errors import LlmctlError
+from llmctl.report import Reporter
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+# Control characters but tab and newline, overrides of the writing direction, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
+
+
+def safe(text: str) -> str:
+    """`text` with everything that a terminal would obey made visible: ESC becomes ␛."""
+    return _UNSAFE.sub(lambda m: chr(0x2400 + ord(m[0])) if m[0] < " " else "\ufffd", text.replace("\r\n", "\n"))
+
+
+class _Console(Console):
+    """Strings, table cells included, pass through `safe`. Text objects do not."""
+
+    def __init__(self, *, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(safe(text), **options)
+
+
+out = _Console()
+err = _Console(stderr=True)
+
+
+def use_utf8() -> None:
+    """Pipes otherwise take the locale's encoding, which on Windows cannot hold most of what a model says."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+
+
+def show_error(error: LlmctlError) -> None:
+    """The cause, and under it the fix."""
+    err.print(Text.assemble(("error: ", "bold red"), safe(error.message)), soft_wrap=True)
+    if error.fix:
+        err.print(error.fix, soft_wrap=True)
+
+
+class ConsoleReporter(Reporter):
+    """Reports on stderr: progress bars on a terminal, and one plain line for each task elsewhere."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._bars: Progress | None = None  # One display holds all the tasks that are running.
+
+    def note(self, text: str) -> None:
+        err.print(text, style="dim", soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        err.print(Text.assemble(("warning: ", "bold yellow"), safe(text)), soft_wrap=True)
+
+    @contextmanager
+    def task(self, label: str, total: int | None = None, unit: str = "") -> Iterator[Callable[[int], None]]:
+        if not err.is_interactive:
+            self.note(f"{label} ({amount(total, unit)})..." if total and unit else f"{label}...")
+            yield lambda done: None
+            return
+        with self._lock:
+            bars = self._bars = self._bars or _start_bars()
+            task = bars.add_task(safe(label), total=total, unit=unit)
+        try:
+            yield lambda done: bars.advance(task, done)
+        finally:
+            with self._lock:
+                bars.remove_task(task)
+                if not bars.tasks:
+                    bars.stop()
+                    self._bars = None
+
+
+def amount(count: float, unit: str) -> str:
+    """As in "1.2 GB" or "300 rows"."""
+    from rich.filesize import decimal
+
+    return decimal(int(count)) if unit == "B" else f"{count:,.0f} {unit}".strip()
+
+
+def _start_bars() -> "Progress":
+    from rich import progress
+
+    class Done(progress.ProgressColumn):
+        def render(self, task: progress.Task) -> Text:
+            unit = task.fields["unit"]
+            done = amount(task.completed, unit if unit == "B" or not task.total else "")
+            return Text(f"{done} of {amount(task.total, unit)}" if task.total else done if task.completed else "")
+
+    label = progress.TextColumn("{task.description}", markup=False)
+    columns = label, progress.BarColumn(bar_width=24), Done(), progress.TimeRemainingColumn(compact=True)
+    bars = progress.Progress(*columns, console=err, transient=True, redirect_stdout=False)
+    bars.start()
+    return bars

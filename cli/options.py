@@ -1,0 +1,164 @@
+"""The options that commands share, each declared once. A new group is one more table and one more switch."""
+
+import inspect
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Annotated, Any, get_type_hints
+
+import typer
+
+from llmctl.engine.request import Sampling
+from llmctl.errors import RequestError, UsageError
+from llmctl.settings import Dtype, Quant, RunnerName, Settings
+
+Command = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Option:
+    """`name` is a field of Settings or Sampling. Its flag and its variable are named after it."""
+
+    name: str
+    type: Any
+    metavar: str | None
+    help: str
+    flags: tuple[str, ...] = ()
+    min: int | None = None
+
+    @property
+    def flag(self) -> str:
+        return self.flags[0] if self.flags else "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "LLMCTL_" + self.flag[2:].replace("-", "_").upper()
+
+    def parameter(self, group: str) -> inspect.Parameter:
+        option = typer.Option(
+            *self.flags or (self.flag,),
+            metavar=self.metavar,
+            help=self.help,
+            envvar=self.variable,
+            min=self.min,
+            show_default=False,
+            rich_help_panel=group,
+        )
+        annotation = Annotated[self.type | None, option]  # type: ignore[name-defined]
+        return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+MODEL = (
+    Option(
+        "adapters",
+        list[str],
+        "[NAME=]PATH_OR_ID",
+        "An adapter's folder or Hub id. Repeat it to load several; the first is the default.",
+        ("--adapter", "-a"),
+    ),
+    Option("model", str, "PATH_OR_ID", "The adapter's base, or a full model.", ("--model", "-m", "--model-path")),
+    Option("tokenizer", str, "PATH_OR_ID", "A tokenizer in place of the adapter's or the base's."),
+    Option("quant", Quant, None, "How the base's weights are quantised. auto follows the training."),
+    Option("dtype", Dtype, None, "The precision to compute in."),
+    Option("device", str, "auto|cpu|cuda|cuda:N|mps", "Where the model runs."),
+    Option("runner", RunnerName, None, "auto takes the fast runner if it supports the model."),
+    Option("template", str, "NAME_OR_FILE", "The prompt format: auto, chatml, alpaca, markers and others, or a file."),
+    Option("system", str, "TEXT", "The system prompt, for requests that bring none."),
+    Option("strip_system", bool, None, "Leave system messages out of the prompt."),
+    Option("max_seq", int, "N", "The context, in tokens: prompt and answer together.", min=1),
+    Option("max_batch", int, "N", "How many requests run at once.", min=1),
+    Option("threads", int, "N", "CPU threads. The default is one for each physical core.", min=1),
+    Option("rope_scaling", str, "SPEC", "RoPE scaling, in place of what the base's config says."),
+    Option("trust_remote_code", bool, None, "Run Python code that comes with the model."),
+)
+SAMPLING = (
+    Option("max_tokens", int, "N", "The longest answer, in tokens."),
+    Option("temperature", float, "X", "0 is greedy; higher is more varied."),
+    Option("top_p", float, "X", "Sample from the likeliest tokens that add up to this probability."),
+    Option("top_k", int, "N", "Sample from this many of the likeliest tokens; 0 turns it off."),
+    Option("min_p", float, "X", "Drop tokens less likely than this share of the likeliest."),
+    Option("repetition_penalty", float, "X", "Above 1, makes tokens that have appeared less likely."),
+    Option("seed", int, "N", "Makes sampling repeatable."),
+    Option("stop", list[str], "TEXT", "End the answer at this text. May be repeated."),
+)
+
+
+def with_settings(command: Command | None = None, *, sampling: bool = True) -> Any:
+    """Give a command the shared options, in place of its `settings: Settings` parameter."""
+    if command is None:
+        return partial(with_settings, sampling=sampling)
+    groups = {"Model options": MODEL, "Sampling options": SAMPLING if sampling else ()}
+    shared = [option for options in groups.values() for option in options]
+    hints = get_type_hints(command, include_extras=True)
+    own = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hints.get(name, parameter.annotation))
+        for name, parameter in inspect.signature(command).parameters.items()
+        if name != "settings"
+    ]
+    own_context = next((p.name for p in own if p.annotation is typer.Context), None)
+    if not own_context:
+        own.append(inspect.Parameter("_context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
+
+    @wraps(command)
+    def run(**values: Any) -> Any:
+        context = values[own_context] if own_context else values.pop("_context")
+        given = {option.name: values.pop(option.name) for option in shared}
+        variables = _variables_used(context, shared)
+        return command(settings=_settings({k: v for k, v in given.items() if v is not None}, variables), **values)
+
+    parameters = own + [option.parameter(group) for group, options in groups.items() for option in options]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _variables_used(context: typer.Context, options: list[Option]) -> dict[str, str]:
+    """By option name, the variables that stood in for flags."""
+    sources = {option: context.get_parameter_source(option.name) for option in options}
+    return {o.name: o.variable for o, source in sources.items() if source and source.name == "ENVIRONMENT"}
+
+
+def _settings(given: dict[str, Any], variables: dict[str, str]) -> Settings:
+    from llmctl.settings_files import apply_files
+
+    # Typer splits a list's variable at spaces, which paths and stop strings hold.
+    if "adapters" in variables:
+        given["adapters"] = _split_adapters(os.environ[variables["adapters"]])
+    if "stop" in variables:
+        given["stop"] = [os.environ[variables["stop"]]]
+    sampling = _sampling({o.name: given.pop(o.name) for o in SAMPLING if o.name in given}, variables)
+    choice = _choice({name: given.pop(name) for name in ("adapters", "model") if name in given}, variables)
+    _check_device(given.get("device", "auto"), variables.get("device", "--device"))
+    names = (*given, *sampling.given(), *(name for name in ("adapters", "model") if choice[name]))
+    return apply_files(Settings(sampling=sampling, given=names, **choice, **given))
+
+
+def _split_adapters(value: str) -> list[str]:
+    """Semicolons part several adapters, on every system: a colon belongs to a drive letter."""
+    return [value] if os.path.exists(value) else [part.strip() for part in value.split(";") if part.strip()]
+
+
+def _choice(given: dict[str, Any], variables: dict[str, str]) -> dict[str, Any]:
+    """Adapter and model are one choice, so a flag for either sets both variables aside."""
+    flagged = {name: value for name, value in given.items() if name not in variables}
+    chosen = flagged or given
+    names = chosen.get("adapters", []) + ([chosen["model"]] if "model" in chosen else [])
+    if not all(name.strip() for name in names):
+        raise UsageError("--adapter or --model was given an empty name.", "Give a folder or a Hub id.")
+    origin = None if flagged else " and ".join(variables[name] for name in given) or None
+    return {"adapters": tuple(chosen.get("adapters", ())), "model": chosen.get("model"), "origin": origin}
+
+
+def _sampling(given: dict[str, Any], variables: dict[str, str]) -> Sampling:
+    try:
+        return Sampling(**given)
+    except RequestError as error:
+        option = next(option for option in SAMPLING if option.name == error.param)
+        raise UsageError(error.message.replace(option.name, variables.get(option.name, option.flag), 1)) from error
+
+
+def _check_device(device: str, source: str) -> None:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", device):
+        raise UsageError(f"{source} cannot be {device!r}.", "Use auto, cpu, cuda, cuda:N or mps.")
