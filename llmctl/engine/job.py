@@ -1,0 +1,99 @@
+"""One accepted request: what it asks of each step, and the events that each outcome becomes."""
+
+import time
+
+import numpy as np
+
+from llmctl.engine.events import Event, Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
+from llmctl.engine.request import Request, Sampling
+from llmctl.engine.sequence import Sequence
+from llmctl.engine.stream import Stream
+from llmctl.errors import GenerationError
+from llmctl.prompts.prompter import Prompter
+from llmctl.runners.base import Draw, Outcome, Score, Work
+
+
+class Job:
+    def __init__(
+        self, request: Request, sampling: Sampling, stream: Stream, prompter: Prompter, adapter: str | None
+    ) -> None:
+        """`sampling` has its defaults filled in, and a max_tokens that fits the context."""
+        prompt = stream.prompt
+        self.stream = stream
+        self.seq = Sequence([*prompt.ids, *prompt.reference_ids], adapter)
+        self._top = request.logprobs
+        self._sampling = sampling
+        self._prompter = prompter
+        self._reader = prompter.reader(request, prompt, sampling)
+        self._constraint = prompter.constraint(request, prompt) if sampling.max_tokens else None
+        self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+        self._scores: list[TokenScore] = []
+        if request.score_prompt:
+            self.seq.unscored = 1
+            self._scores.append(TokenScore(prompt.ids[0], prompter.piece(prompt.ids[0]), None))
+        elif request.reference is not None:
+            self.seq.unscored = len(prompt.ids)
+        self._queued = time.perf_counter()
+        self._started: float | None = None
+        self._first_token: float | None = None
+
+    def work(self, count: int) -> Work:
+        """The job's share of a step that runs `count` of its tokens."""
+        self._started = self._started or time.perf_counter()
+        seq, end = self.seq, self.seq.computed + count
+        work = Work(seq.id, seq.tokens[seq.computed : end], seq.adapter, top=self._top)
+        if seq.unscored is not None and seq.unscored <= end:
+            work.targets = seq.tokens[seq.unscored : end + 1]
+            work.first_scored = seq.unscored - 1 - seq.computed
+        if end == len(seq.tokens) and self._sampling.max_tokens:
+            allowed = self._constraint.allowed() if self._constraint else None
+            work.draw = Draw(self._sampling, self._random, seq.tokens, seq.prompt_length, allowed)
+        return work
+
+    def record(self, work: Work, outcome: Outcome) -> FinishReason | None:
+        """Pass on what a step gave. Returns the reason if the job is now over."""
+        if outcome.error:
+            raise GenerationError(outcome.error)
+        self.seq.computed += len(work.tokens)
+        if self.seq.unscored is not None:
+            self._record_scores(self.seq.unscored, outcome.target_scores)
+        if outcome.token is not None:
+            self._record_token(outcome.token, outcome.score)
+        if self._reader.finished:
+            return "stop"
+        is_full = self._written >= (self._sampling.max_tokens or 0)
+        return "length" if is_full and (self._written or not self.seq.pending) else None
+
+    def finish(self, reason: FinishReason) -> None:
+        events = self._reader.close()
+        if reason == "stop" and self._reader.called_tools:
+            reason = "tool_calls"
+        usage = Usage(self.seq.prompt_length, self._written, self.seq.reused or 0, self._reader.reasoning_tokens)
+        now = time.perf_counter()
+        started, first_token = self._started or now, self._first_token or now
+        timing = Timing(started - self._queued, first_token - started, now - first_token)
+        self.stream.put(*events, Finish(reason, usage, self._reader.stop_string, timing))
+
+    @property
+    def _written(self) -> int:
+        return len(self.seq.tokens) - self.seq.prompt_length
+
+    def _record_scores(self, first: int, scores: list[Score]) -> None:
+        self._scores += map(self._named, scores)
+        self.seq.unscored = first + len(scores)
+        if self.seq.unscored == self.seq.prompt_length:
+            self.seq.unscored = None
+            self.stream.put(PromptScores(tuple(self._scores)))
+
+    def _record_token(self, token: int, score: Score | None) -> None:
+        self._first_token = self._first_token or time.perf_counter()
+        self.seq.tokens.append(token)
+        events: list[Event] = [self._named(score)] if score else []
+        self.stream.put(*events, *self._reader.push(token))
+        if self._constraint and not self._reader.finished:
+            self._constraint.accept(token)
+
+    def _named(self, score: Score) -> TokenScore:
+        piece = self._prompter.piece
+        top = tuple(TokenScore(token, piece(token), logprob) for token, logprob in score.top)
+        return TokenScore(score.token, piece(score.token), score.logprob, top)

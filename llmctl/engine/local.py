@@ -1,0 +1,179 @@
+"""The Engine that runs in this process: it checks and renders requests, and keeps the models' names."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats
+from llmctl.engine.events import Prompt
+from llmctl.engine.job import Job
+from llmctl.engine.request import BASE, Request, Sampling
+from llmctl.engine.stream import Stream
+from llmctl.engine.worker import Worker
+from llmctl.errors import RequestError
+from llmctl.plan import Adapter, PromptSpec
+from llmctl.prompts.prompter import Prompter
+from llmctl.runners.base import Runner
+
+
+@dataclass
+class _Model:
+    """An adapter, or the bare base."""
+
+    name: str
+    adapter: Adapter | None
+    spec: PromptSpec
+    prompter: Prompter | None = None  # Made on first use: the base's is seldom needed.
+
+    @property
+    def key(self) -> str | None:
+        return self.adapter.digest if self.adapter else None
+
+
+class LocalEngine(Engine):
+    def __init__(
+        self,
+        runner: Runner,
+        info: EngineInfo,
+        base_prompt: PromptSpec,
+        make_prompter: Callable[[PromptSpec], Prompter],
+        read_adapter: Callable[[str, str], tuple[Adapter, PromptSpec]],
+    ) -> None:
+        """`info` describes the bare base. The engine owns the runner from here on."""
+        self._runner = runner
+        self._info = info
+        self._base = _Model(info.base_name, None, base_prompt)
+        self._adapters: dict[str, _Model] = {}  # Replaced, never changed, so that readers need no lock.
+        self._make_prompter = make_prompter
+        self._read_adapter = read_adapter
+        self._changing = threading.Lock()  # One load or unload at a time.
+        self._naming = threading.Lock()  # Keeps a job from being queued after its adapter's retirement.
+        self._worker = Worker(runner)
+
+    @property
+    def info(self) -> EngineInfo:
+        adapters = tuple(_describe(name, model.adapter) for name, model in self._adapters.items() if model.adapter)
+        return replace(self._info, adapters=adapters, default=adapters[0].name if adapters else self._base.name)
+
+    def submit(self, request: Request) -> Stream:
+        while True:
+            model = self._find(request.model)
+            prompter = self._prompter(model)
+            prompt = prompter.render(request)
+            with self._naming:
+                if model is not self._find(request.model):
+                    continue  # It was replaced while the prompt was rendered.
+                sampling = self._fit(request, prompt, model.key)
+            job = Job(request, sampling, Stream(model.name, prompt), prompter, model.key)
+            with self._naming:
+                if model is self._find(request.model):
+                    self._worker.submit(job)
+                    return job.stream
+
+    def render(self, request: Request) -> Prompt:
+        return self._prompter(self._find(request.model)).render(request)
+
+    def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:
+        return self._prompter(self._find(model)).encode(text, special_tokens)
+
+    def detokenize(self, ids: list[int], model: str | None = None) -> str:
+        found = self._find(model)
+        self._check_ids(ids, found.key, "tokens")
+        return self._prompter(found).decode(ids)
+
+    def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
+        return self._prompter(self._find(model)).info()
+
+    def load_adapter(self, name: str, path: str) -> None:
+        if name in (BASE, self._base.name):
+            raise RequestError(f"{name!r} is the base model's name.", "Give the adapter another.", param="name")
+        adapter, spec = self._read_adapter(name, path)
+        if adapter.rewrites_base or self._rewriter():
+            message = f"{self._rewriter() or name!r} rewrites the base's weights, so it is served alone."
+            raise RequestError(message, "Start llmctl again with just the adapter that you want.", param="path")
+        self.attach(name, adapter, spec)
+
+    def attach(self, name: str, adapter: Adapter, spec: PromptSpec) -> None:
+        """Serve an adapter that has been read already."""
+        model = _Model(name, adapter, spec)
+        self._prompter(model)  # A broken tokenizer or template fails the load, and not the first request.
+        with self._changing:
+            self._worker.add_adapter(adapter)
+            self._publish(self._adapters | {name: model})
+
+    def unload_adapter(self, name: str) -> None:
+        with self._changing:
+            if name not in self._adapters:
+                raise self._unknown(name)
+            if self._rewriter():
+                raise RequestError(f"{name!r} rewrote the base's weights, so it cannot be unloaded.", param="name")
+            self._publish({other: model for other, model in self._adapters.items() if other != name})
+
+    def stats(self) -> EngineStats:
+        return self._worker.stats()
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _publish(self, adapters: dict[str, _Model]) -> None:
+        with self._naming:
+            dropped = {model.key for model in self._adapters.values()} - {model.key for model in adapters.values()}
+            self._adapters = adapters
+            for key in filter(None, dropped):
+                self._worker.retire_adapter(key)
+
+    def _find(self, name: str | None) -> _Model:
+        adapters = self._adapters
+        if name is None:
+            return next(iter(adapters.values()), self._base)
+        if name in adapters:
+            return adapters[name]
+        if name not in (BASE, self._base.name):
+            raise self._unknown(name)
+        if rewriter := self._rewriter():
+            message = f"{rewriter!r} rewrites the base's weights, so the bare base cannot answer beside it."
+            raise RequestError(message, "Run the base by itself, with --model.", param="model", code="unsupported")
+        return self._base
+
+    def _unknown(self, name: str) -> RequestError:
+        names = ", ".join([*self._adapters, BASE])
+        return RequestError(f"No model is named {name!r:.80}.", f"Use: {names}.", param="model", code="model_not_found")
+
+    def _rewriter(self) -> str | None:
+        return next((m.name for m in self._adapters.values() if m.adapter and m.adapter.rewrites_base), None)
+
+    def _prompter(self, model: _Model) -> Prompter:
+        if model.prompter is None:
+            twins = (m.prompter for m in (self._base, *self._adapters.values()) if m.spec == model.spec)
+            model.prompter = next(filter(None, twins), None) or self._make_prompter(model.spec)
+        return model.prompter
+
+    def _fit(self, request: Request, prompt: Prompt, key: str | None) -> Sampling:
+        """The request's settings in full, with max_tokens clamped to the context. Refuses what cannot run."""
+        sampling = request.sampling.over(self._info.defaults)
+        param = "prompt" if request.messages is None else "messages"
+        if not prompt.ids:
+            raise RequestError("The prompt is empty.", param=param, code="invalid_value")
+        wanted = 0 if request.reference is not None else sampling.max_tokens
+        context = self._runner.context - self._runner.virtual_tokens(key)
+        length = len(prompt.ids) + len(prompt.reference_ids)
+        if length + (wanted != 0) > context:
+            raise RequestError(
+                f"This model's maximum context length is {context} tokens, and the prompt has {length}.",
+                "Shorten the prompt, or raise --max-seq if the model allows more.",
+                param=param,
+                code="context_length_exceeded",
+            )
+        self._check_ids([*prompt.ids, *prompt.reference_ids], key, param)
+        self._check_ids(list(sampling.logit_bias or ()), key, "logit_bias")
+        return replace(sampling, max_tokens=context - length if wanted is None else min(wanted, context - length))
+
+    def _check_ids(self, ids: list[int], key: str | None, param: str) -> None:
+        size = self._runner.vocab_size(key)
+        if (bad := next((token for token in ids if not 0 <= token < size), None)) is not None:
+            message = f"Token id {bad} in {param} is outside the model's vocabulary of {size}."
+            raise RequestError(message, param=param, code="invalid_value")
+
+
+def _describe(name: str, adapter: Adapter) -> AdapterInfo:
+    return AdapterInfo(name, str(adapter.path), adapter.config.get("peft_type"), adapter.config.get("r"))

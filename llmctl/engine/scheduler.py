@@ -1,0 +1,94 @@
+"""Decides which tokens run in each step: continuous batching, chunked prefill, and the KV budget."""
+
+import logging
+from collections import deque
+
+from llmctl.engine.prefix_cache import PrefixCache
+from llmctl.engine.sequence import Sequence
+from llmctl.runners.base import Runner
+
+WORTH_WAITING = 16  # Shared tokens for which a prompt sits out a step, while another computes them.
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(self, runner: Runner) -> None:
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # Oldest first.
+        self.cache = PrefixCache(runner)
+        self._runner = runner
+        self._steps = 0
+
+    @property
+    def held_tokens(self) -> int:
+        """Of the KV budget, what running sequences hold or are about to."""
+        return sum(self._size(seq) for seq in list(self.running))
+
+    def add(self, seq: Sequence) -> None:
+        self.waiting.append(seq)
+
+    def remove(self, seq: Sequence, *, intact: bool = True) -> None:
+        """End a sequence. If its KV cache is `intact`, later prompts may start from it."""
+        if seq not in self.running:
+            self.waiting.remove(seq)
+            return
+        self.running.remove(seq)
+        if intact:
+            self.cache.keep(seq)
+        else:
+            self._runner.free(seq.id)
+
+    def schedule(self) -> list[tuple[Sequence, int]]:
+        """The next step: sequences, and how many of their pending tokens each runs."""
+        self._preempt()
+        self._admit()
+        self._steps += 1
+        step: list[tuple[Sequence, int]] = []
+        budget = self._runner.step_tokens
+        # Answers in progress go first, so that a long prompt slows them and never stops them.
+        for seq in sorted(self._next_group(), key=lambda seq: not (seq.computed and seq.pending == 1)):
+            if budget and (seq.computed or self._start(seq, [ahead for ahead, _ in step])):
+                step.append((seq, min(seq.pending, budget)))
+                budget -= step[-1][1]
+                seq.last_step = self._steps
+        self.cache.shrink(self._runner.capacity - self.held_tokens)
+        return step
+
+    def _size(self, seq: Sequence) -> int:
+        return len(seq.tokens) + self._runner.virtual_tokens(seq.adapter)
+
+    def _preempt(self) -> None:
+        """When answers outgrow the budget, the newest gives way, to be computed again later."""
+        while len(self.running) > 1 and self.held_tokens > self._runner.capacity:
+            seq = self.running.pop()
+            self._runner.free(seq.id)
+            seq.computed = 0
+            self.waiting.appendleft(seq)
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < self._runner.max_batch:
+            # Leave the others room to grow, or the newcomer would be preempted at once.
+            room = self._runner.capacity * 0.95 - self.held_tokens
+            if self.running and self._size(self.waiting[0]) > room:
+                return
+            self.running.append(self.waiting.popleft())
+
+    def _next_group(self) -> list[Sequence]:
+        """The sequences that can share a step with the one that has gone longest without."""
+        if not self.running:
+            return []
+        group = self._runner.group(min(self.running, key=lambda seq: seq.last_step).adapter)
+        return [seq for seq in self.running if self._runner.group(seq.adapter) == group]
+
+    def _start(self, seq: Sequence, ahead: list[Sequence]) -> bool:
+        if any(seq.shared_with(other) - other.computed >= WORTH_WAITING for other in ahead):
+            return False
+        try:
+            self.cache.restore(seq, self.running)
+        except Exception:  # A copy can run out of memory. The prompt can still be computed.
+            log.debug("Could not reuse a prefix", exc_info=True)
+            self._runner.free(seq.id)
+        if seq.reused is None:
+            seq.reused = seq.computed
+        return True

@@ -1,0 +1,35 @@
+"""A request as the scheduler sees it: tokens, and how many of them the runner holds."""
+
+import itertools
+import operator
+from dataclasses import dataclass, field
+
+_ids = itertools.count()
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    adapter: str | None = None  # The runner's key, which names the adapter's content.
+    unscored: int | None = None  # The first token that still needs a score.
+    computed: int = 0  # Tokens in the runner's KV cache.
+    reused: int | None = None  # Of the prompt's tokens, those that came from the prefix cache; None until it starts.
+    last_step: int = 0
+    id: int = field(default_factory=lambda: next(_ids))
+    prompt_length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def shared_with(self, other: "Sequence") -> int:
+        """How many leading tokens could be taken from `other`, once it has computed them."""
+        if other is self or other.adapter != self.adapter:
+            return 0
+        # The token before one that is drawn or scored has to run, for its logits.
+        limit = min(len(other.tokens), (self.unscored or len(self.tokens)) - 1)
+        differences = itertools.compress(range(limit), map(operator.ne, self.tokens, other.tokens))
+        return next(differences, limit)

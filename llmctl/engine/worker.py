@@ -1,0 +1,157 @@
+"""The engine's thread: the only one that touches the scheduler and the runner. A turn is schedule, run, record."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+from llmctl.engine.base import EngineStats
+from llmctl.engine.job import Job
+from llmctl.engine.scheduler import Scheduler
+from llmctl.engine.sequence import Sequence
+from llmctl.errors import EngineGone, GenerationError, LlmctlError
+from llmctl.plan import Adapter
+from llmctl.runners.base import Runner, Work
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._scheduler = Scheduler(runner)
+        self._jobs: dict[Sequence, Job] = {}
+        self._adapters: set[str] = set()
+        self._retired: set[str] = set()  # Adapters to remove once their jobs end.
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._closed = False
+        self._closing = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="llmctl-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        self._post(lambda: self._accept(job))
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        """Waits until the runner has it, under its digest."""
+        done: Future[None] = Future()
+
+        def add() -> None:
+            try:
+                if adapter.digest not in self._adapters:
+                    self._runner.add_adapter(adapter.digest, adapter)
+            except Exception as error:
+                done.set_exception(error)
+                return
+            self._adapters.add(adapter.digest)
+            self._retired.discard(adapter.digest)
+            done.set_result(None)
+
+        self._post(add)
+        done.result()
+
+    def retire_adapter(self, key: str) -> None:
+        self._post(lambda: self._retired.add(key))
+
+    def stats(self) -> EngineStats:
+        scheduler = self._scheduler
+        held = sum(len(seq.tokens) for seq in list(scheduler.running))
+        return EngineStats(len(scheduler.running), len(scheduler.waiting), min(1, held / self._runner.capacity))
+
+    def close(self) -> None:
+        with self._closing:
+            self._closed = True
+            self._inbox.put(None)
+        self._thread.join()
+
+    def _post(self, message: Callable[[], None]) -> None:
+        with self._closing:
+            if self._closed:
+                raise _gone()
+            self._inbox.put(message)
+
+    def _run(self) -> None:
+        while self._read_inbox():
+            try:
+                self._end_cancelled()
+                self._step()
+                self._remove_retired()
+            except Exception as error:  # No job is to blame, and none may be left waiting for ever.
+                self._fail(list(self._jobs.values()), error)
+        for job in self._jobs.values():
+            job.stream.put(_gone())
+        self._jobs.clear()
+        self._runner.close()
+
+    def _read_inbox(self) -> bool:
+        """Carry out the messages, waiting for one if there is nothing else to do. False means close."""
+        while not self._inbox.empty() or not (self._jobs or self._retired):
+            message = self._inbox.get()
+            if message is None:
+                return False
+            message()
+        return True
+
+    def _accept(self, job: Job) -> None:
+        self._jobs[job.seq] = job
+        self._scheduler.add(job.seq)
+
+    def _end_cancelled(self) -> None:
+        for job in [job for job in self._jobs.values() if job.stream.cancelled]:
+            with self._failing(job):
+                self._drop(job, intact=True)
+                job.finish("cancelled")
+
+    def _step(self) -> None:
+        works: dict[Job, Work] = {}
+        for seq, count in self._scheduler.schedule():
+            with self._failing(job := self._jobs[seq]):
+                works[job] = job.work(count)
+        if not works:
+            return
+        with self._failing(*works):
+            outcomes = self._runner.step(list(works.values()))
+            for (job, work), outcome in zip(works.items(), outcomes, strict=True):
+                with self._failing(job):
+                    if reason := job.record(work, outcome):
+                        self._drop(job, intact=True)
+                        job.finish(reason)
+
+    def _remove_retired(self) -> None:
+        for key in [key for key in self._retired if all(seq.adapter != key for seq in self._jobs)]:
+            self._retired.remove(key)
+            self._adapters.remove(key)
+            self._scheduler.cache.forget(key)
+            self._runner.remove_adapter(key)
+
+    def _drop(self, job: Job, *, intact: bool) -> None:
+        if self._jobs.pop(job.seq, None):
+            self._scheduler.remove(job.seq, intact=intact)
+
+    @contextmanager
+    def _failing(self, *jobs: Job) -> Iterator[None]:
+        """An exception inside ends these jobs and no others."""
+        try:
+            yield
+        except Exception as error:
+            self._fail(list(jobs), error)
+
+    def _fail(self, jobs: list[Job], error: Exception) -> None:
+        if isinstance(error, MemoryError):
+            error = GenerationError("Out of memory.", "Lower --max-batch or --max-seq.", code="out_of_memory")
+        if not isinstance(error, LlmctlError):
+            log.error("A request failed inside the engine", exc_info=error)
+            error = GenerationError("The request failed inside the engine.", "Run with --debug to see why.")
+        for job in jobs:
+            try:
+                self._drop(job, intact=False)
+            except Exception:
+                log.exception("Could not free a failed request")
+            # A new error for each: the first one's traceback would keep the step's tensors alive.
+            job.stream.put(GenerationError(error.message, error.fix, code=error.code))
+
+
+def _gone() -> EngineGone:
+    return EngineGone("The model was unloaded before the request could finish.")

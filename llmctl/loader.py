@@ -1,0 +1,126 @@
+"""The one loader: settings -> Plan -> Engine."""
+
+import hashlib
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from llmctl import planning
+from llmctl.bases.weights import weight_files
+from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.local import LocalEngine
+from llmctl.engine.request import BASE
+from llmctl.errors import LlmctlError, Problem
+from llmctl.plan import Plan
+from llmctl.prompts.prompter import Prompter
+from llmctl.report import SILENT, Reporter
+from llmctl.runners.base import Runner
+from llmctl.settings import Settings
+
+
+def open_engine(settings: Settings, reporter: Reporter = SILENT) -> Engine:
+    """The engine that the settings ask for. Close it, or use it in a `with` block."""
+    return load(plan(settings, reporter), reporter)
+
+
+def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
+    """Every decision about a load, with its reason and any problems. Reads none of the base's weights."""
+    return planning.plan(settings, reporter)
+
+
+def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
+    """Carry out a plan, downloading the base if need be."""
+    plan = prepare(plan, reporter)
+    runner = _make_runner(plan, reporter)
+    engine = LocalEngine(
+        runner,
+        _describe(plan, runner),
+        plan.prompts[BASE],
+        partial(Prompter, trust_remote_code=plan.settings.trust_remote_code),
+        partial(planning.plan_adapter, plan),
+    )
+    try:
+        for adapter in plan.adapters:
+            engine.attach(adapter.name, adapter, plan.prompts[adapter.name])
+        engine.tokenizer_info()  # With no adapter, this is what builds the tokenizer.
+    except BaseException:
+        engine.close()
+        raise
+    return engine
+
+
+def prepare(plan: Plan, reporter: Reporter = SILENT) -> Plan:
+    """Say what was chosen, refuse a plan with errors, and fetch the base's files."""
+    _raise_errors(plan.problems)
+    if choice := plan.reasons.get("model"):
+        reporter.note(choice)
+    plan = planning.fetch(plan, reporter)
+    _raise_errors(plan.problems)  # Some show only once the base is at hand.
+    for problem in plan.problems:
+        say = reporter.warn if problem.severity == "warning" else reporter.note
+        say(_sentence(problem))
+    return plan
+
+
+def _raise_errors(problems: tuple[Problem, ...]) -> None:
+    errors = [problem for problem in problems if problem.severity == "error"]
+    if errors:
+        *earlier, last = errors
+        raise LlmctlError("\n".join([*map(_sentence, earlier), last.message]), last.fix, code=errors[0].code)
+
+
+def _sentence(problem: Problem) -> str:
+    return f"{problem.message} {problem.fix}" if problem.fix else problem.message
+
+
+def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
+    if plan.runner == "fast":
+        from llmctl.runners.fast.load import load_runner
+
+        return load_runner(plan, reporter)
+    from llmctl.runners.hf.quiet import quiet_libraries
+
+    quiet_libraries()
+    from llmctl.runners.hf.runner import TransformersRunner
+
+    return TransformersRunner(plan, reporter)
+
+
+def _describe(plan: Plan, runner: Runner) -> EngineInfo:
+    resolved = plan.base.resolved or BASE
+    name = Path(resolved).absolute().name if Path(resolved).exists() else resolved
+    return EngineInfo(
+        default=name,
+        base_name=name,
+        base_path=resolved,
+        context=runner.context,
+        max_batch=runner.max_batch,
+        parameters=runner.parameters,
+        runner=plan.runner,
+        device=plan.device,
+        quant=plan.precision.quant,
+        defaults=plan.sampling,
+        fingerprint=_fingerprint(plan),
+    )
+
+
+def _fingerprint(plan: Plan) -> str:
+    """Leaves out paths and times, so that the same model in another folder or on another machine matches."""
+    parts = (
+        [_sample_of(file) for file in weight_files(plan.base)],
+        [(adapter.name, adapter.digest) for adapter in plan.adapters],
+        {name: replace(spec, tokenizer=None, template_name="") for name, spec in plan.prompts.items()},
+        (plan.precision, plan.sampling, plan.context, plan.settings.rope_scaling, plan.settings.tokenizer),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _sample_of(file: Path) -> str:
+    """A digest of a weight file's size and of 16 pieces of it: training changes nearly every byte."""
+    size = file.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with file.open("rb") as stream:
+        for sixteenth in range(16):
+            stream.seek(size * sixteenth // 16)
+            digest.update(stream.read(4096))
+    return digest.hexdigest()
