@@ -1,9 +1,32 @@
 """Tensors on disk, read one at a time as numpy arrays."""
 
+import json
+import math
+import os
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
+
+from llmctl import limits
+from llmctl.errors import LlmctlError
+from llmctl.folders import check_is_data, unreadable
+
+_DTYPES = {
+    name: np.dtype(kind)
+    for name, kind in {
+        "F64": "f8", "F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16,
+        "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+        "I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1",
+        "U64": "u8", "U32": "u4", "U16": "u2", "U8": "u1", "BOOL": "?",
+    }.items()
+}  # fmt: skip
+_COPY_AGAIN = "Copy or download it again, or use another checkpoint."
 
 
 @dataclass(frozen=True)
@@ -13,3 +36,109 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def open_tensors(path: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file or a torch pickle. Only a pickle imports torch."""
+    check_is_data(path)
+    return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+
+
+def _open_safetensors(path: Path) -> dict[str, Tensor]:
+    # The safetensors library keeps the file mapped, which counts as our memory and locks it on Windows.
+    with path.open("rb") as file:
+        stamp = _stamp(file.fileno())
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > limits.TENSOR_HEADER_BYTES:
+            raise _damaged(path)
+        if start > stamp[0]:
+            raise _cut_off(path, stamp[0], start)
+        header = file.read(start - 8)
+    tensors, end = {}, start
+    try:
+        for name, entry in json.loads(header).items():
+            if name == "__metadata__":
+                continue
+            shape, dtype, (first, last) = tuple(entry["shape"]), _DTYPES[entry["dtype"]], entry["data_offsets"]
+            if min(first, *shape, 0) < 0 or last - first != math.prod(shape) * dtype.itemsize:
+                raise _damaged(path)
+            tensors[name] = Tensor(shape, dtype, partial(_read, path, stamp, start + first, shape, dtype))
+            end = max(end, start + last)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _damaged(path) from error
+    if end > stamp[0]:
+        raise _cut_off(path, stamp[0], end)
+    return tensors
+
+
+def _read(path: Path, stamp: tuple[int, int], offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    try:
+        with path.open("rb") as file:
+            if _stamp(file.fileno()) != stamp:
+                message = f"{path} changed while it was being loaded."
+                raise LlmctlError(message, "Try again once it is saved.", code="file_changed")
+            return (
+                np.fromfile(file, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset).view(dtype).reshape(shape)
+            )
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def _open_pickle(path: Path) -> dict[str, Tensor]:
+    import pickle
+    import warnings
+
+    whole_zip = zipfile.is_zipfile(path)
+    with path.open("rb") as file:
+        magic = file.read(2)
+    if magic == b"PK" and not whole_zip:
+        raise LlmctlError(f"{path} is cut off.", _COPY_AGAIN, code="truncated")
+    if magic != b"PK" and not magic.startswith(pickle.PROTO):
+        raise _damaged(path)
+
+    import torch
+
+    mapped = whole_zip and path.stat().st_size > limits.UNMAPPED_PICKLE_BYTES
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError as error:
+        message = f"{path} holds Python objects besides tensors, and opening those could run code."
+        raise LlmctlError(message, "Save just the state dict, as safetensors.", code="unsafe_pickle") from error
+    except Exception as error:  # A damaged pickle can fail in any way.
+        raise _damaged(path) from error
+    if isinstance(state, dict) and isinstance(state.get("model"), dict):  # A file to resume training from.
+        state = state["model"]
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise LlmctlError(f"{path} is not a state dict of tensors.", "Name a file of weights.", code="damaged")
+    return {str(name): _from_torch(value) for name, value in state.items()}
+
+
+def _from_torch(value: Any) -> Tensor:
+    import torch
+
+    shape, dtype = tuple(value.shape), np.dtype(str(value.dtype).removeprefix("torch."))
+
+    def read() -> np.ndarray:
+        flat = value.detach().clone(memory_format=torch.contiguous_format).reshape(-1)
+        return flat.view(torch.uint8).numpy().view(dtype).reshape(shape)
+
+    return Tensor(shape, dtype, read)
+
+
+def _damaged(path: Path) -> LlmctlError:
+    return LlmctlError(f"{path} is damaged, or is not a file of tensors.", _COPY_AGAIN, code="damaged")
+
+
+def _cut_off(path: Path, size: int, needed: int) -> LlmctlError:
+    message = f"{path} is cut off: it has {size:,} bytes and needs at least {needed:,}."
+    return LlmctlError(message, _COPY_AGAIN, code="truncated")

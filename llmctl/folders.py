@@ -1,0 +1,125 @@
+"""Paths as users type them, and the small files of model folders."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from llmctl import limits
+from llmctl.errors import LlmctlError
+
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
+
+
+def as_path(text: str) -> Path:
+    """Backslashes count as separators everywhere, since settings and adapters travel from Windows."""
+    text = os.path.expanduser(text)
+    return Path(text if os.path.exists(text) else text.replace("\\", "/"))
+
+
+def looks_like_hub_id(text: str) -> bool:
+    """False for anything that could be a mistyped path, so that a typo never reaches the network."""
+    is_file = text.endswith((".pth", ".pt", ".bin", ".safetensors", ".json", ".gguf"))
+    return bool(_HUB_ID.fullmatch(text)) and not is_file and not os.path.exists(text.split("/")[0])
+
+
+def shown(path: Path) -> str:
+    """A path as the user would type it here."""
+    absolute = Path(os.path.abspath(path))
+    return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)
+
+
+def children(folder: Path) -> list[Path]:
+    """What a folder holds, by name; nothing if it cannot be listed."""
+    try:
+        return sorted(folder.iterdir())
+    except (OSError, ValueError):
+        return []
+
+
+def close_paths(path: Path) -> list[str]:
+    """Existing paths that differ from this one by a typo in some of its parts."""
+    found = [Path(path.anchor)]
+    for part in path.parts[1 if path.anchor else 0 :]:
+        found = [match for folder in found for match in _close_children(folder, part)][:3]
+    return [str(match) for match in found]
+
+
+def _close_children(folder: Path, part: str) -> list[Path]:
+    if os.path.exists(folder / part):
+        return [folder / part]
+    by_name = {child.name.casefold(): child for child in children(folder)}
+    return [by_name[name] for name in difflib.get_close_matches(part.casefold(), by_name, cutoff=0.7)]
+
+
+def not_found(kind: str, text: str, fix: str, also: Iterable[str] = ()) -> LlmctlError:
+    close = [*close_paths(as_path(text)), *also][:3]
+    hint = f"Did you mean {' or '.join(close)}?" if close else fix
+    return LlmctlError(f"There is no {kind} at {text}.", hint, code=f"{kind}_not_found")
+
+
+def unreadable(path: Path, error: OSError) -> LlmctlError:
+    return LlmctlError(f"Cannot read {path}: {error.strerror}.", code="unreadable")
+
+
+def check_is_data(path: Path) -> None:
+    """Refuse what a failed save or a clone without Git LFS leaves in a file's place."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if not start:
+        raise LlmctlError(f"{path} is empty.", "Copy or save it again, or use another checkpoint.", code="empty_file")
+    if start.startswith(b"version https://git-lfs"):
+        message = f"{path} is a Git LFS pointer, not the file itself."
+        raise LlmctlError(message, "Run `git lfs pull` in that repository.", code="lfs_pointer")
+
+
+def read_small(path: Path) -> bytes:
+    check_is_data(path)
+    if path.stat().st_size > limits.SIDE_FILE_BYTES:
+        raise LlmctlError(f"{path} is too large to be a settings file.", code="bad_config")
+    return path.read_bytes()
+
+
+def read_text(path: Path) -> str:
+    data = read_small(path)
+    return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    fix = "Mend it, or copy it again."
+    try:
+        value = json.loads(read_small(path))
+    except UnicodeDecodeError as error:
+        raise LlmctlError(f"{path} is not Unicode text.", "Save it as UTF-8.", code="bad_config") from error
+    except (ValueError, RecursionError) as error:
+        raise LlmctlError(f"{path} is not valid JSON: {error}.", fix, code="bad_config") from error
+    if not isinstance(value, dict):
+        raise LlmctlError(f"{path} does not hold a JSON object.", fix, code="bad_config")
+    return value
+
+
+def package_source(package: str, file: str) -> str:
+    """A source file of an installed package, for facts that would cost seconds to import. Empty if it is absent."""
+    spec = find_spec(package)
+    path = Path(spec.origin).parent / file if spec and spec.origin else None
+    return path.read_text(encoding="utf-8") if path and path.is_file() else ""
+
+
+def size_text(size: float) -> str:
+    for unit, step in (("GB", 1e9), ("MB", 1e6)):
+        if size >= step:
+            return f"{size / step:.1f} {unit}"
+    return f"{size / 1e3:.1f} kB"
+
+
+def some(names: Iterable[str]) -> str:
+    """The first few of many names."""
+    listed = list(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
