@@ -15,3 +15,12 @@ SIDE_FILE_BYTES = 256 * MIB
 SCANNED_FOLDERS = 20_000
 SCAN_DEPTH = 6
 HUB_WAIT_SECONDS = 10
+
+# The HTTP API
+BODY_BYTES = 8 * MIB
+HEADER_BYTES = 32 << 10
+CHOICES = 64  # n
+COMPLETIONS = 256  # Prompts times n, in one request.
+QUEUE = 256  # The default of --max-queue.
+MODEL_NAME_CHARS = 256
+SHUTDOWN_SECONDS = 30  # For running requests to finish.

@@ -1,0 +1,58 @@
+"""Typed reads from a JSON body, with errors that name the field. A null counts as absent."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from llmctl.errors import RequestError
+
+Json = dict[str, Any]
+
+_NOUNS = {str: "a string", bool: "true or false", int: "a whole number", list: "a list", dict: "an object"}
+
+
+def invalid(param: str, wanted: str) -> RequestError:
+    return RequestError(f"{param} must be {wanted}.", param=param, code="invalid_value")
+
+
+def unsupported(param: str, fix: str | None = None) -> RequestError:
+    return RequestError(f"{param} is not supported.", fix, param=param, code="unsupported_parameter")
+
+
+def optional(body: Json, key: str, *kinds: type, at: str = "", default: Any = None) -> Any:
+    """`at` is the path of `body` inside the request."""
+    value = body.get(key)
+    if value is not None and type(value) not in kinds:
+        raise invalid(_path(at, key), " or ".join(_NOUNS[kind] for kind in kinds))
+    return default if value is None else value
+
+
+def required(body: Json, key: str, *kinds: type, at: str = "") -> Any:
+    if body.get(key) is None:
+        raise RequestError(f"{_path(at, key)} is required.", param=_path(at, key), code="missing_required_parameter")
+    return optional(body, key, *kinds, at=at)
+
+
+def one_of(body: Json, key: str, choices: Collection[str], at: str = "") -> str:
+    value = required(body, key, str, at=at)
+    if value not in choices:
+        raise invalid(_path(at, key), "one of " + ", ".join(choices))
+    return value
+
+
+def objects(items: list[Any], at: str) -> Iterator[tuple[Json, str]]:
+    """Each object of a list, with its path."""
+    for index, item in enumerate(items):
+        if not isinstance(item, dict):
+            raise invalid(f"{at}[{index}]", "an object")
+        yield item, f"{at}[{index}]"
+
+
+def refuse(body: Json, *keys: str) -> None:
+    """For fields that would change the answer if they were honoured."""
+    for key in keys:
+        if body.get(key):
+            raise unsupported(key)
+
+
+def _path(at: str, key: str) -> str:
+    return f"{at}.{key}" if at else key

@@ -1,0 +1,255 @@
+"""OpenAI's chat and completions formats: a body becomes requests, and their generations become a reply."""
+
+import codecs
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from llmctl import limits
+from llmctl.engine.events import Generation, TokenScore, Usage
+from llmctl.engine.request import Request, Sampling, check_number
+from llmctl.errors import RequestError
+from llmctl.wire.fields import Json, invalid, one_of, optional, refuse, required, unsupported
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+_THINKING_SWITCHES = ("open_thinking", "enable_thinking")
+# OpenAI's and vLLM's fields that change an answer and that llmctl lacks. Unknown fields are ignored.
+_REFUSED = (
+    *("audio", "functions", "function_call", "web_search_options", "suffix", "chat_template", "documents"),
+    *("continue_final_message", "min_tokens", "stop_token_ids", "bad_words", "allowed_token_ids", "use_beam_search"),
+    *("truncate_prompt_tokens", "include_stop_str_in_output", "prompt_logprobs", "prompt_embeds"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "grammar"),
+)
+
+
+def chat_requests(body: Json) -> list[Request]:
+    """One request for each of the `n` choices. `model` is passed on as it was written."""
+    refuse(body, *_REFUSED, "echo")
+    if optional(body, "modalities", list, default=["text"]) != ["text"]:
+        raise unsupported("modalities")
+    if not optional(body, "add_generation_prompt", bool, default=True):
+        raise unsupported("add_generation_prompt")
+    top = _bounded(body, "top_logprobs", 0, limits.TOP_LOGPROBS)
+    if top and not optional(body, "logprobs", bool):
+        raise invalid("logprobs", "true when top_logprobs is set")
+    template_args = optional(body, "chat_template_kwargs", dict, default={})
+    request = Request(
+        messages=required(body, "messages", list),
+        model=model_name(body),
+        sampling=read_sampling(body, "max_completion_tokens", "max_tokens"),
+        tools=optional(body, "tools", list) or None,
+        tool_choice=optional(body, "tool_choice", str, dict),
+        parallel_tool_calls=optional(body, "parallel_tool_calls", bool, default=True),
+        thinking=_thinking(body, template_args),
+        template_args={key: value for key, value in template_args.items() if key not in _THINKING_SWITCHES} or None,
+        schema=_response_schema(body),
+        logprobs=top if optional(body, "logprobs", bool) else None,
+    )
+    return _choices(body, [request])
+
+
+def completion_requests(body: Json) -> list[Request]:
+    """One request for each choice: `n` for the first prompt, then `n` for the next."""
+    refuse(body, *_REFUSED)
+    if optional(body, "best_of", int, default=1) > optional(body, "n", int, default=1):
+        raise unsupported("best_of")
+    logprobs, echo = optional(body, "logprobs", int), optional(body, "echo", bool, default=False)
+    first, *others = _prompts(required(body, "prompt", str, list))
+    request = Request(
+        prompt=first,
+        model=model_name(body),
+        sampling=read_sampling(body, "max_completion_tokens", "max_tokens"),
+        schema=_response_schema(body),
+        logprobs=logprobs,
+        score_prompt=echo and logprobs is not None,
+    )
+    return _choices(body, [request, *(replace(request, prompt=prompt) for prompt in others)])
+
+
+def model_name(body: Json) -> str | None:
+    name = optional(body, "model", str)
+    if name and len(name) > limits.MODEL_NAME_CHARS:
+        raise invalid("model", f"at most {limits.MODEL_NAME_CHARS} characters")
+    return name or None
+
+
+def read_sampling(body: Json, *length_keys: str) -> Sampling:
+    """Of `length_keys`, the first that is set gives max_tokens."""
+    values = {f.name: body.get(f.name) for f in fields(Sampling)}
+    length_key = next((key for key in length_keys if body.get(key) is not None), None)
+    values["max_tokens"] = _bounded(body, length_key, 0, float("inf")) if length_key else None
+    values["ignore_eos"] = optional(body, "ignore_eos", bool)
+    if optional(body, "do_sample", bool) is False:
+        values["temperature"] = 0
+    return Sampling(**values)
+
+
+def _bounded(body: Json, key: str, low: int, high: float) -> int:
+    value = low if body.get(key) is None else body[key]
+    check_number(key, value, int, low, high)
+    return value
+
+
+def _thinking(body: Json, template_args: Json) -> bool | None:
+    switches = [optional(body, key, bool) for key in _THINKING_SWITCHES]
+    switches += [optional(template_args, key, bool, at="chat_template_kwargs") for key in _THINKING_SWITCHES]
+    if given := [switch for switch in switches if switch is not None]:
+        return any(given)
+    effort = optional(body, "reasoning_effort", str)
+    return None if effort is None else effort != "none"
+
+
+def _response_schema(body: Json) -> Json | None:
+    form = optional(body, "response_format", dict, default={"type": "text"})
+    kind = one_of(form, "type", ("text", "json_object", "json_schema"), "response_format")
+    if kind == "json_schema":
+        described = required(form, "json_schema", dict, at="response_format")
+        return required(described, "schema", dict, at="response_format.json_schema")
+    return {"type": "object"} if kind == "json_object" else None
+
+
+def _prompts(prompt: Any) -> list[Any]:
+    def is_prompt(value: Any) -> bool:
+        return isinstance(value, str) or (isinstance(value, list) and {type(token) for token in value} == {int})
+
+    prompts = [prompt] if is_prompt(prompt) else prompt
+    if not prompts or not all(map(is_prompt, prompts)):
+        raise invalid("prompt", "a string, a list of token ids, or a list of either")
+    if len(prompts) > limits.COMPLETIONS:
+        raise invalid("prompt", f"at most {limits.COMPLETIONS} prompts")
+    return prompts
+
+
+def _choices(body: Json, requests: list[Request]) -> list[Request]:
+    count = _bounded(body, "n", 1, limits.CHOICES)
+    if count * len(requests) > limits.COMPLETIONS:
+        raise RequestError(f"One request takes at most {limits.COMPLETIONS} completions.", param="n")
+    return [reseeded(request, index) for request in requests for index in range(count)]
+
+
+def reseeded(request: Request, index: int) -> Request:
+    """A seed gives the choices the seeds that follow it, or they would all be alike."""
+    seed = request.sampling.seed
+    if seed is None or index == 0:
+        return request
+    return replace(request, sampling=replace(request.sampling, seed=(seed + index) % 2**64))
+
+
+def envelope(kind: str, model: str) -> Json:
+    """The fields that a reply, or every chunk of one, begins with."""
+    prefix = "cmpl" if kind == "text_completion" else "chatcmpl"
+    return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+
+
+def chat_reply(body: Json, generations: Sequence[Generation], model: str | None = None) -> Json:
+    """The reply to `body`, from the generations of chat_requests(body). `model` renames what answered."""
+    choices = []
+    for index, generation in enumerate(generations):
+        message: Json = {"role": "assistant", "content": generation.text}
+        if generation.reasoning:
+            message["reasoning_content"] = message["reasoning"] = generation.reasoning
+        if generation.tool_calls:
+            message["content"] = generation.text or None
+            message["tool_calls"] = [call.to_json() for call in generation.tool_calls]
+        scores = chat_logprobs(generation.scores) if body.get("logprobs") else None
+        reason = generation.finish.reason
+        choices.append({"index": index, "message": message, "logprobs": scores, "finish_reason": reason})
+    return _reply("chat.completion", body, generations, model, choices)
+
+
+def completion_reply(body: Json, generations: Sequence[Generation], model: str | None = None) -> Json:
+    """As chat_reply, for completion_requests(body)."""
+    choices = []
+    for index, generation in enumerate(generations):
+        echo = generation.prompt if body.get("echo") else ""
+        scores = None
+        if body.get("logprobs") is not None:
+            scores = CompletionLogprobs(echo).table(generation.prompt_scores, generation.scores)
+        reason = generation.finish.reason
+        choices.append({"index": index, "text": echo + generation.text, "logprobs": scores, "finish_reason": reason})
+    return _reply("text_completion", body, generations, model, choices)
+
+
+def _reply(kind: str, body: Json, generations: Sequence[Generation], model: str | None, choices: list[Json]) -> Json:
+    usage = total_usage(body, [generation.finish.usage for generation in generations])
+    return envelope(kind, model or generations[0].model) | {"choices": choices, "usage": usage}
+
+
+def total_usage(body: Json, usages: Sequence[Usage]) -> Json:
+    """A prompt counts once, however many choices it has."""
+    firsts = usages[:: body.get("n") or 1]
+    prompt, completion = sum(u.prompt_tokens for u in firsts), sum(u.completion_tokens for u in usages)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in firsts)},
+        "completion_tokens_details": {"reasoning_tokens": sum(u.reasoning_tokens for u in usages)},
+    }
+
+
+def error_body(message: str, status: int = 400, param: str | None = None, code: str | None = None) -> Json:
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def chat_logprobs(scores: Iterable[TokenScore]) -> Json:
+    def entry(score: TokenScore) -> Json:
+        return {"token": _token_text(score), "logprob": _logprob(score), "bytes": list(score.piece)}
+
+    return {"content": [entry(score) | {"top_logprobs": [entry(top) for top in score.top]} for score in scores]}
+
+
+class CompletionLogprobs:
+    """One choice's log-probabilities as parallel lists, whole or a piece at a time. Offsets index the choice's text."""
+
+    def __init__(self, echo: str) -> None:
+        self._echo = echo
+        self._offset = len(echo)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def table(self, prompt_scores: Sequence[TokenScore], scores: Sequence[TokenScore]) -> Json:
+        offsets = self._prompt_offsets(prompt_scores) if prompt_scores else []
+        for score in scores:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(score.piece))
+        every = [*prompt_scores, *scores]
+        return {
+            "tokens": [_token_text(score) for score in every],
+            "token_logprobs": [_logprob(score) for score in every],
+            "top_logprobs": [_top_map(score) for score in every],
+            "text_offset": offsets,
+        }
+
+    def _prompt_offsets(self, scores: Sequence[TokenScore]) -> list[int]:
+        """The text lacks what the tokenizer added to it: a BOS, or a space before the first word."""
+        offsets, offset = [], 0
+        for score in scores:
+            offsets.append(offset)
+            text = self._decoder.decode(score.piece)
+            offset += next(len(form) for form in (text, text[1:], "") if self._echo.startswith(form, offset))
+        return offsets
+
+
+def _top_map(score: TokenScore) -> Json | None:
+    """Two ids may read alike; the likelier one keeps the entry."""
+    if score.logprob is None:
+        return None
+    top: Json = {}
+    for candidate in (*score.top, score):
+        top.setdefault(_token_text(candidate), _logprob(candidate))
+    return top
+
+
+def _logprob(score: TokenScore) -> float | None:
+    return None if score.logprob is None else max(_LOWEST_LOGPROB, score.logprob)
+
+
+def _token_text(score: TokenScore) -> str:
+    try:
+        return score.piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in score.piece)
