@@ -24,3 +24,12 @@ COMPLETIONS = 256  # Prompts times n, in one request.
 QUEUE = 256  # The default of --max-queue.
 MODEL_NAME_CHARS = 256
 SHUTDOWN_SECONDS = 30  # For running requests to finish.
+
+# Batch files
+ROW_CHARS = 8 * MIB  # One line of JSONL or plain text, or one row of a table.
+ROW_DEPTH = 64  # Lists and objects inside each other.
+JSON_DOCUMENT_BYTES = 512 * MIB  # A JSON array is read whole; JSONL has no limit.
+TITLE_ROWS = 20  # Above a table's header.
+ROWS_AHEAD = 256  # For each slot of the batch: finished rows that may wait for a slower one before them.
+REPORT_ROWS = 500  # Shown in the HTML report.
+PROBE_ROWS = 16
