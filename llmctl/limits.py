@@ -33,3 +33,10 @@ TITLE_ROWS = 20  # Above a table's header.
 ROWS_AHEAD = 256  # For each slot of the batch: finished rows that may wait for a slower one before them.
 REPORT_ROWS = 500  # Shown in the HTML report.
 PROBE_ROWS = 16
+
+# The transformers runner
+UNKNOWN_CONTEXT = 4096  # For a model that states none.
+HF_CPU_BATCH = 16  # The defaults of --max-batch.
+HF_GPU_BATCH = 64
+HF_CPU_STEP_TOKENS = 256
+HF_GPU_STEP_TOKENS = 1024
