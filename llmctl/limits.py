@@ -40,3 +40,6 @@ HF_CPU_BATCH = 16  # The defaults of --max-batch.
 HF_GPU_BATCH = 64
 HF_CPU_STEP_TOKENS = 256
 HF_GPU_STEP_TOKENS = 1024
+
+# A file that a chat loads, or adds a row to
+CHAT_FILE_BYTES = 256 * MIB
