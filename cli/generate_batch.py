@@ -1,0 +1,145 @@
+"""`llmctl generate -i FILE`: where the lines go, the progress bar and the summary."""
+
+import io
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import typer
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from llmctl.batch.output import Output
+from llmctl.batch.run import Batch, Tally
+from llmctl.cli.batch_common import check_not_input, open_source
+from llmctl.cli.console import ConsoleReporter, err, safe
+from llmctl.engine.base import Engine
+from llmctl.errors import EngineGone, UsageError
+from llmctl.settings import Settings
+
+_LOG_SECONDS = 30  # Between lines of progress, when stderr is a log.
+
+
+def generate_batch(
+    settings: Settings,
+    input_file: Path,
+    output_file: Path | None,
+    overwrite: bool,
+    prompt_field: str | None,
+    raw: bool,
+    schema: dict[str, Any] | None,
+) -> None:
+    reporter = ConsoleReporter()
+
+    def open_engine() -> Engine:
+        from llmctl import loader
+
+        return loader.open_engine(settings, reporter)
+
+    with open_source(input_file, prompt_field, reporter) as source, ExitStack() as stack:
+        output = _output(input_file, output_file, overwrite, stack)
+        batch = Batch(source, raw=raw, schema=schema, reporter=reporter)
+        meter = _Meter(batch.tally, bar=err.is_interactive and not isinstance(output, _Terminal))
+        try:
+            batch.run(open_engine, output, meter.watch)
+        except (KeyboardInterrupt, EngineGone):
+            if isinstance(output, Output) and batch.tally.written:
+                again = "the command without --overwrite" if overwrite else "the same command"
+                done = f"{batch.tally.written:,} of {_rows(batch.tally.total)} are in {output.path}"
+                err.print(f"Stopped: {done}. Run {again} to resume.", soft_wrap=True)
+            raise
+    _summarise(batch.tally, meter.seconds, output.path if isinstance(output, Output) else None, reporter)
+    if batch.tally.failed:
+        raise typer.Exit(1)
+
+
+def _output(input_file: Path, path: Path | None, overwrite: bool, stack: ExitStack) -> Output | IO[bytes]:
+    if path is None and str(input_file) != "-" and input_file.is_file():
+        path = input_file.with_name(f"{input_file.stem}.out.jsonl")
+    if path is None or str(path) == "-":
+        return _Terminal() if sys.stdout.isatty() else sys.stdout.buffer
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder.", "--output takes the name of a file.")
+    if path.exists() and not path.is_file():  # A pipe or a device, which cannot be resumed.
+        return stack.enter_context(path.open("wb"))
+    check_not_input(path, input_file)
+    return Output(path, overwrite)
+
+
+class _Terminal(io.BytesIO):
+    def write(self, line: Any) -> int:
+        print(safe(line.decode()), end="", flush=True)
+        return len(line)
+
+
+class _Meter:
+    """Rows, tokens/s and time left: a bar on a terminal, and a line now and then in a log."""
+
+    def __init__(self, tally: Tally, bar: bool) -> None:
+        self._tally, self._bar = tally, bar
+        self._start = time.monotonic()
+        self.seconds = 0.0
+
+    @contextmanager
+    def watch(self, tally: Tally) -> Iterator[None]:
+        if 0 < tally.resumed < tally.total:
+            err.print(f"Resuming after {tally.resumed:,} of {_rows(tally.total)}.", style="dim")
+        self._start, stop = time.monotonic(), threading.Event()
+        with ExitStack() as stack:
+            if self._bar:
+                stack.enter_context(
+                    Live(console=err, get_renderable=self._render, transient=True, redirect_stdout=False)
+                )
+            else:
+                threading.Thread(target=self._log, args=(stop,), daemon=True).start()
+                stack.callback(stop.set)
+            yield
+        self.seconds = time.monotonic() - self._start
+
+    def _log(self, stop: threading.Event) -> None:
+        while not stop.wait(_LOG_SECONDS):
+            err.print(self._status(), style="dim", soft_wrap=True)
+
+    def _render(self) -> Table:
+        grid, tally = Table.grid(padding=(0, 1)), self._tally
+        grid.add_row(ProgressBar(tally.total, tally.resumed + tally.answered, width=24), self._status())
+        return grid
+
+    def _status(self) -> str:
+        tally, seconds = self._tally, max(time.monotonic() - self._start, 1e-3)
+        done = tally.resumed + tally.answered
+        status = f"{done:,} of {_rows(tally.total)}"
+        if not tally.tokens:
+            return status
+        left = (tally.total - done) * seconds / max(tally.answered, 1)
+        return f"{status}, {tally.tokens / seconds:,.0f} tokens/s, {_duration(left)} left"
+
+
+def _summarise(tally: Tally, seconds: float, path: Path | None, reporter: ConsoleReporter) -> None:
+    counts = f"{tally.total - tally.failed:,} answered, {tally.failed:,} failed, {tally.cut_off:,} cut off"
+    if tally.resumed == tally.total:
+        summary = f"{path} already has all {_rows(tally.total)}: {counts}. --overwrite does them again."
+    else:
+        speed = f"{tally.tokens:,} tokens in {_duration(seconds)}, {tally.tokens / max(seconds, 1e-3):,.0f} tokens/s"
+        summary = f"{_rows(tally.total)}{f' in {path}' if path else ''}: {counts}. {speed}."
+    err.print(summary, soft_wrap=True)
+    if tally.cut_off:
+        reporter.note('Answers that were cut off have "finish_reason": "length"; --max-tokens allows more.')
+    if error := tally.first_error:
+        reporter.warn(f"The first row to fail is on line {error['line']}: {error.get('message')}")
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes = int(seconds // 60)
+    return f"{minutes} min {int(seconds % 60)} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

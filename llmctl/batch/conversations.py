@@ -1,0 +1,109 @@
+"""Conversations as trainers store them, turned into OpenAI's messages."""
+
+import json
+from typing import Any
+
+from llmctl.batch.records import checked, parse_json
+from llmctl.engine.request import Message
+from llmctl.errors import RequestError
+
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "chatgpt": "assistant"}
+_ROLES |= {"observation": "tool", "tool_response": "tool", "function": "tool", "developer": "system"}
+_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
+_CALLS = ("function_call", "tool_call")
+_KEPT = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+
+
+def bad_row(message: str, fix: str | None = None) -> RequestError:
+    return RequestError(message, fix, code="invalid_row")
+
+
+def structured(value: Any, name: str) -> Any:
+    """Tables, and many data sets, keep lists and objects as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        record = checked(0, {name: parse_json(value)})
+    except ValueError:
+        raise bad_row(f'"{name}" is not valid JSON.') from None
+    if record.fault:
+        raise bad_row(record.fault)
+    return record.fields[name]
+
+
+def text_of(content: Any, name: str) -> str:
+    """Text from a string, a number, null, or a list of parts."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, int | float):
+        return json.dumps(content)
+    if not isinstance(content, list):
+        raise bad_row(f'"{name}" must be text.')
+    return "".join(_part(part, name) for part in content)
+
+
+def messages_of(turns: Any, name: str) -> list[Message]:
+    """From OpenAI messages or ShareGPT turns."""
+    turns = structured(turns, name)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise bad_row(f'"{name}" must be a list of messages, each with a "role" and a "content".')
+    return [_message(turn, name) for turn in turns]
+
+
+def history_of(pairs: Any) -> list[Message]:
+    pairs = structured(pairs, "history")
+    if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        turns = [turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True)]
+        return [{"role": role, "content": text_of(text, "history")} for role, text in turns]
+    return messages_of(pairs, "history")
+
+
+def tools_of(tools: Any) -> list[dict[str, Any]] | None:
+    """LLaMA-Factory and others keep bare functions."""
+    tools = structured(tools, "tools")
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise bad_row('"tools" must be a list of functions.')
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def split_answer(messages: list[Message]) -> tuple[list[Message], str | None]:
+    """The messages before the closing assistant turns, and the answer. A tool call is no answer in text."""
+    end = len(messages)
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    if end == len(messages) or messages[end].get("tool_calls"):
+        return messages[:end], None
+    return messages[:end], messages[end]["content"] or None
+
+
+def _part(part: Any, name: str) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
+        return part["text"]
+    raise bad_row(f'"{name}" has a part of type {kind!r:.40}, and only text can be sent.')
+
+
+def _message(turn: dict[str, Any], name: str) -> Message:
+    role = str(turn.get("role") or turn.get("from")).strip().lower()
+    content = turn.get("content", turn.get("value"))
+    if role in _CALLS:
+        calls = structured(content, role)
+        calls = calls if isinstance(calls, list) else [calls]
+        return {"role": "assistant", "content": "", "tool_calls": [_call(*each) for each in enumerate(calls)]}
+    if role not in _ROLES:
+        raise bad_row(f'"{name}" has a message with the role {role!r:.40}.', "Use system, user, assistant or tool.")
+    message = {"role": _ROLES[role], "content": text_of(content, "content")}
+    message |= {key: turn[key] for key in _KEPT if turn.get(key)}
+    if "tool_calls" in message:
+        message["tool_calls"] = structured(message["tool_calls"], "tool_calls")
+    return message
+
+
+def _call(index: int, call: Any) -> dict[str, Any]:
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        raise bad_row('A function_call turn must hold JSON with a "name" and "arguments".')
+    arguments = call.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"id": f"call{index:05}", "type": "function", "function": {"name": call["name"], "arguments": text}}

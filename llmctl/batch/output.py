@@ -1,0 +1,141 @@
+"""The output file: one writer at a time, whole lines in input order, and a record of what they were made from.
+
+The lines are their own log of progress. The record beside them is written once, before the first line, so
+there is no moment at which the two could disagree.
+"""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock, Timeout
+
+from llmctl.errors import LlmctlError
+
+VERSION = 1
+_SYNC_SECONDS = 1.0
+_FIX = "Pass --overwrite to start again, or -o to write elsewhere."
+_CHANGES = {"input": "another input file", "options": "other options", "engine": "another model or other settings"}
+
+
+def encode_line(value: Any) -> bytes:
+    """Half of a character cannot be UTF-8, but its backslash form is a JSON escape."""
+    return (json.dumps(value, ensure_ascii=False) + "\n").encode("utf-8", "backslashreplace")
+
+
+class Output:
+    """Use it inside `locked()`. Nothing is changed on the disk before `writing()`."""
+
+    def __init__(self, path: Path, overwrite: bool = False) -> None:
+        self.path = path
+        self._real = path.resolve()
+        self._state = self._real.with_name(self._real.name + ".resume")
+        self._overwrite = overwrite
+        self._kept = 0  # Bytes of whole lines.
+        self._synced = 0.0
+
+    @property
+    def resumes(self) -> bool:
+        return not self._overwrite and self._real.is_file() and self._real.stat().st_size > 0
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self._real.with_name(self._real.name + ".lock"), timeout=0)
+        try:
+            self._real.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise LlmctlError(f"Another run is writing {self.path}.", "Wait for it, or pass -o.") from None
+        except OSError as error:
+            raise LlmctlError(f"Cannot write {self.path}: {error.strerror}.", "Name another file with -o.") from error
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # While it is held, so that nobody else can have taken it.
+                os.unlink(lock.lock_file)
+            lock.release()
+
+    def check(self, **origin: Any) -> None:
+        """Refuse to add to lines that were made from something else."""
+        if not self.resumes:
+            return
+        try:
+            state = json.loads(self._state.read_bytes())
+        except (OSError, ValueError):
+            state = None
+        if not isinstance(state, dict):
+            raise LlmctlError(f"{self.path} exists, and there is no record of the run that wrote it.", _FIX)
+        if state.get("version") != VERSION:
+            raise LlmctlError(f"{self.path} was started by another version of llmctl.", _FIX)
+        for key, value in origin.items():
+            if state.get(key) != value:
+                raise LlmctlError(f"{self.path} was written with {_CHANGES[key]}, so this run cannot add to it.", _FIX)
+
+    def finished_lines(self) -> Iterator[dict[str, Any]]:
+        """What an earlier run wrote, but for a last line that it left unfinished."""
+        if not self.resumes:
+            return
+        with self._real.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):
+                    return
+                try:
+                    value = json.loads(line)
+                except (ValueError, RecursionError):
+                    value = None
+                if not isinstance(value, dict):
+                    raise self.edited(number)
+                self._kept += len(line)
+                yield value
+
+    def edited(self, line: int) -> LlmctlError:
+        return LlmctlError(f"Line {line} of {self.path} is not what the earlier run wrote there.", _FIX)
+
+    @contextmanager
+    def writing(self, **origin: Any) -> Iterator["Output"]:
+        """Drop whatever follows the finished lines, and take more."""
+        with self._explained():
+            self._file: IO[bytes] = self._real.open("ab", buffering=0)
+        with self._file:
+            with self._explained():
+                self._file.truncate(self._kept)
+                os.fsync(self._file.fileno())  # Old lines must be gone before the record says that they are new.
+                if not self._kept:
+                    self._record(origin)
+            yield self
+            with self._explained():
+                os.fsync(self._file.fileno())
+
+    def write(self, line: bytes) -> None:
+        with self._explained():
+            rest = memoryview(line)
+            try:
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except BaseException:
+                with suppress(OSError):
+                    self._file.truncate(self._kept)
+                raise
+            self._kept += len(line)
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+
+    def _record(self, origin: dict[str, Any]) -> None:
+        """Needs no atomic write: while the output is empty, the record is never read."""
+        with self._state.open("wb") as file:
+            file.write(encode_line({"version": VERSION} | origin))
+            file.flush()
+            os.fsync(file.fileno())
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fix = "The finished rows are kept: mend that, and run the command again (without --overwrite) to resume."
+            raise LlmctlError(f"Cannot write {self.path}: {error.strerror}.", fix) from error

@@ -1,0 +1,151 @@
+"""A batch: check the file, skip what an earlier run finished, and answer the rest in order."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+from llmctl.batch import jobs
+from llmctl.batch.jobs import Json, Row
+from llmctl.batch.output import Output, encode_line
+from llmctl.batch.shapes import Example
+from llmctl.batch.source import Source
+from llmctl.batch.window import Job, in_order
+from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.request import BASE, Request
+from llmctl.errors import GenerationError, LlmctlError, RequestError
+from llmctl.report import SILENT, Reporter
+
+_FAULTS_SHOWN = 5
+
+
+@dataclass
+class Tally:
+    """Counts of rows. `failed` and `cut_off` include the rows of an earlier run."""
+
+    total: int = 0
+    resumed: int = 0
+    answered: int = 0  # In this run, though perhaps still waiting for their turn to be written.
+    written: int = 0
+    failed: int = 0
+    cut_off: int = 0
+    tokens: int = 0
+    first_error: Json | None = None
+
+
+def check_rows(rows: Iterable[Row], name: str, reporter: Reporter) -> int:
+    """Report what is wrong with a file, and count its rows. A file with no good row is an error."""
+    total, bad, faults, caveats = 0, 0, list[str](), dict[str, None]()
+    for row in rows:
+        total, bad = total + 1, bad + bool(row.fault)
+        if row.fault and bad <= _FAULTS_SHOWN:
+            faults.append(f"{name}, line {row.record.line}: {row.fault}")
+        caveats |= {example.caveat: None for example in row.examples if example.caveat}
+    if total == bad:
+        raise LlmctlError(f"{faults[0]}\nNo row of the file can be used." if bad else f"{name} has no rows.")
+    more = [f"{bad - len(faults):,} more rows of {name} are bad."] if bad > len(faults) else []
+    for text in (*caveats, *faults, *more):
+        reporter.warn(text)
+    return total
+
+
+class Batch:
+    """One run over a file. `tally` is true at every moment, after a failure too."""
+
+    def __init__(
+        self, source: Source, *, raw: bool = False, schema: dict[str, Any] | None = None, reporter: Reporter = SILENT
+    ) -> None:
+        self._source, self._raw, self._schema, self._reporter = source, raw, schema, reporter
+        self._said_model = False
+        self.tally = Tally(total=check_rows(jobs.rows_of(source, raw), source.name, reporter))
+
+    def run(
+        self,
+        open_engine: Callable[[], Engine],
+        output: Output | IO[bytes],
+        watch: Callable[[Tally], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """Write a line for each row. The engine is opened last, and `watch` is entered once it is ready."""
+        with closing(jobs.rows_of(self._source, self._raw)) as rows:
+            if not isinstance(output, Output):
+                with open_engine() as engine, watch(self.tally):
+                    for line in self._lines(engine, rows):
+                        output.write(line)
+                        output.flush()
+                return
+            origin = {"input": self._source.digest(), "options": self._options()}
+            with output.locked():
+                output.check(**origin)
+                self._skip_finished(output, rows)
+                with open_engine() as engine:
+                    output.check(engine=engine.info.fingerprint)
+                    with output.writing(**origin, engine=engine.info.fingerprint), watch(self.tally):
+                        for line in self._lines(engine, rows):
+                            output.write(line)
+
+    def _options(self) -> str:
+        options = {"raw": self._raw, "prompt_field": self._source.prompt_field, "schema": self._schema}
+        return hashlib.sha256(json.dumps({key: value for key, value in options.items() if value}).encode()).hexdigest()
+
+    def _skip_finished(self, output: Output, rows: Iterator[Row]) -> None:
+        """Each line must be its row's, or a line deleted by hand would shift all that follow."""
+        for number, line in enumerate(output.finished_lines(), 1):
+            row = next(rows, None)
+            try:
+                if row is None or any(line[name] != value for name, value in jobs.carried(row).items()):
+                    raise output.edited(number)
+                if (row.fault or line.get("error")) and line["error"]["line"] != row.record.line:
+                    raise output.edited(number)
+                self._count(row, line)
+            except (KeyError, TypeError):
+                raise output.edited(number) from None
+            self.tally.resumed += 1
+
+    def _lines(self, engine: Engine, rows: Iterator[Row]) -> Iterator[bytes]:
+        info = engine.info
+        with closing(in_order(engine, (self._answer(row, info) for row in rows))) as results:
+            for row, line in results:
+                yield encode_line(line)
+                self._count(row, line)
+
+    def _count(self, row: Row, line: Json) -> None:
+        if line.get("error"):
+            self.tally.failed += 1
+            self.tally.first_error = self.tally.first_error or line["error"]
+        else:
+            self.tally.cut_off += jobs.was_cut_off(row, line)
+        self.tally.written += 1
+
+    def _answer(self, row: Row, info: EngineInfo) -> Job[tuple[Row, Json]]:
+        answers = []
+        try:
+            for example in row.examples:
+                answers += yield from jobs.converse(self._request(example, info), example.later_turns)
+            line = jobs.error_line(row, row.fault) if row.fault else jobs.success_line(row, answers)
+        except (RequestError, GenerationError) as error:
+            line = jobs.error_line(row, error)
+        self.tally.answered += 1
+        self.tally.tokens += sum(answer.finish.usage.completion_tokens for answer in answers)
+        return row, line
+
+    def _request(self, example: Example, info: EngineInfo) -> Request:
+        request = example.request
+        schema = self._schema if request.schema is None else request.schema
+        return replace(request, model=self._model(example, info), schema=schema)
+
+    def _model(self, example: Example, info: EngineInfo) -> str | None:
+        """As on the server, a foreign name in "model" passes while there is only one adapter that it could mean."""
+        name = example.request.model or example.model_hint
+        if name is None or name in (BASE, info.base_name, info.default, *(each.name for each in info.adapters)):
+            return name
+        if by_path := next((each.name for each in info.adapters if Path(each.path) == Path(name)), None):
+            return by_path
+        if example.request.model or len(info.adapters) > 1:
+            return name  # The engine refuses it, and lists the names.
+        if not self._said_model:
+            self._said_model = True
+            self._reporter.note(f"Rows name the model {name!r:.80}, which is not loaded; {info.default} answers them.")
+        return None

@@ -1,0 +1,102 @@
+"""Keeps an engine's batch full from a series of jobs, and hands their results back in order."""
+
+import queue
+from collections.abc import Generator, Iterable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from llmctl import limits
+from llmctl.engine.base import Engine
+from llmctl.engine.events import Generation
+from llmctl.engine.request import Request
+from llmctl.engine.stream import Stream
+from llmctl.errors import EngineGone, GenerationError, RequestError
+
+T = TypeVar("T")
+
+# A job yields requests one after another and returns its result. Each `yield` gives the Generation, or raises
+# the RequestError or GenerationError of that request.
+Job = Generator[Request, Generation, T]
+
+_POLL_SECONDS = 0.2  # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
+
+
+def in_order(engine: Engine, jobs: Iterable[Job[T]]) -> Generator[T, None, None]:
+    """Each job's result. Later jobs go on while an early one is slow, up to a limit that keeps memory flat.
+
+    EngineGone is no fault of a job: it is raised here, after the results that are next in line.
+    """
+    window = _Window[T](engine)
+    slots = max(1, engine.info.max_batch)
+    waiting, started, given = iter(jobs), 0, 0
+    try:
+        while True:
+            # Twice the batch, so that a freed slot is refilled without waiting for this thread.
+            has_room = len(window.running) < 2 * slots and started - given < limits.ROWS_AHEAD * slots
+            if window.gone is None and has_room and (job := next(waiting, None)):
+                window.advance(started, job, None)
+                started += 1
+                window.collect(wait=False)
+            elif window.gone is None and window.running:
+                window.collect(wait=True)
+            else:
+                break
+            while given in window.results:
+                yield window.results.pop(given)
+                given += 1
+        if window.gone:
+            raise window.gone
+    finally:
+        for stream in window.running:
+            stream.cancel()
+
+
+class _Window(Generic[T]):
+    def __init__(self, engine: Engine) -> None:
+        self.running: dict[Stream, tuple[int, Job[T]]] = {}
+        self.results: dict[int, T] = {}
+        self.gone: EngineGone | None = None
+        self._engine = engine
+        self._ended: queue.SimpleQueue[Stream] = queue.SimpleQueue()
+
+    def advance(self, index: int, job: Job[T], reply: Generation | Exception | None) -> None:
+        """Run a job until it has a request in flight, or a result."""
+        while True:
+            try:
+                request = job.throw(reply) if isinstance(reply, Exception) else job.send(reply)  # type: ignore[arg-type]
+            except StopIteration as end:
+                self.results[index] = end.value
+                return
+            try:
+                stream = self._engine.submit(request)
+            except EngineGone as error:
+                self.gone = error
+                return
+            except (RequestError, GenerationError) as error:
+                reply = error
+            else:
+                self.running[stream] = index, job
+                stream.when_done(self._ended.put)
+                return
+
+    def collect(self, wait: bool) -> None:
+        """Pass every finished answer to its job."""
+        with suppress(queue.Empty):
+            if wait:
+                self._deliver(self._ended.get(timeout=_POLL_SECONDS))
+            for _ in range(self._ended.qsize()):
+                self._deliver(self._ended.get_nowait())
+
+    def _deliver(self, stream: Stream) -> None:
+        index, job = self.running.pop(stream)
+        reply: Generation | Exception
+        try:
+            reply = stream.result()
+            if reply.finish.reason == "cancelled":
+                raise EngineGone("The engine cancelled a request.")
+        except EngineGone as error:
+            self.gone = error
+            return
+        except (RequestError, GenerationError) as error:
+            reply = error
+        self.advance(index, job, reply)
