@@ -1,0 +1,1 @@
+"""The transformers runner: every causal architecture, PEFT method and device."""

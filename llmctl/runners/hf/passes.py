@@ -1,0 +1,211 @@
+"""Two ways to run a step: all sequences packed in one forward pass, or each alone on the model's own cache."""
+
+import copy
+import inspect
+import itertools
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from llmctl.runners.hf.attention import Lane, packed_attention
+from llmctl.runners.hf.shelves import SLACK, Shelves
+from llmctl.runners.hf.variants import Variant
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """New tokens for one sequence."""
+
+    seq: int
+    variant: Variant
+    tokens: Sequence[int]
+    held: int = 0  # Tokens that it has already, virtual ones aside.
+    wanted: Sequence[int] = ()  # Indices into `tokens` whose logits are needed.
+
+    @property
+    def lead(self) -> int:
+        """Soft-prompt rows that go in before the tokens."""
+        return 0 if self.held or self.variant.prompt is None else self.variant.virtual_tokens
+
+    @property
+    def positions(self) -> range:
+        first = self.variant.virtual_tokens + self.held
+        return range(first - self.lead, first + len(self.tokens))
+
+
+class Passes(ABC):
+    """Lengths count virtual tokens."""
+
+    @abstractmethod
+    def run(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
+        """The wanted logits of each piece. Their variants have one model."""
+
+    @abstractmethod
+    def can_cut(self, seq: int) -> bool:
+        """Whether `keep` may be given less than the whole sequence."""
+
+    @abstractmethod
+    def keep(self, source: int, seq: int, variant: Variant, length: int) -> None:
+        """Make `seq`, which may be `source` itself, the first `length` tokens of `source`."""
+
+    @abstractmethod
+    def free(self, seq: int) -> None: ...
+
+    @abstractmethod
+    def token_bytes(self, seq: int) -> float:
+        """The memory that one more token may take, judged by a sequence that has run."""
+
+
+class Packed(Passes):
+    def __init__(self) -> None:
+        self._shelves = Shelves()
+
+    @staticmethod
+    def suits(model: Any) -> bool:
+        """Whether tokens meet only in attention, and are told their place only by position ids."""
+        if not model.is_backend_compatible() or model._is_stateful or "position_ids" not in _arguments(type(model)):
+            return False
+        config = model.config.get_text_config()
+        if config._attn_implementation not in ("sdpa", "eager") or getattr(config, "attention_chunk_size", None):
+            return False
+        return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in DynamicCache(config=config).layers)
+
+    def run(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
+        model = pieces[0].variant.model
+        ordered = sorted(pieces, key=lambda piece: id(piece.variant))  # Each adapter's tokens are then one slice.
+        ends = itertools.accumulate(len(piece.positions) for piece in ordered)
+        spans = {piece.seq: range(end - len(piece.positions), end) for piece, end in zip(ordered, ends, strict=True)}
+        positions = torch.tensor([[position for piece in ordered for position in piece.positions]], device=model.device)
+        wanted = [spans[piece.seq][piece.lead + index] for piece in pieces for index in piece.wanted]
+        # With no mask, transformers would read the jumps in the positions and add a rule of its own.
+        options = {"position_ids": positions, "attention_mask": torch.ones_like(positions), "use_cache": False}
+        with packed_attention(model, self._lanes(pieces, spans)), _mixed_loras(ordered, spans):
+            logits, _ = _forward(model, ordered, wanted, options)
+        return list(logits.split([len(piece.wanted) for piece in pieces]))
+
+    def _lanes(self, pieces: Sequence[Piece], spans: dict[int, range]) -> list[Lane]:
+        for piece in pieces:
+            self._shelves.reserve(piece.seq, piece.variant.model, piece.positions.stop)
+            if piece.variant.prefix is not None and not piece.held:
+                self._write_prefix(piece)
+        together: dict[Any, dict[int, Piece]] = defaultdict(dict)
+        for piece in pieces:
+            together[self._shelves.of(piece.seq), piece.seq if len(piece.positions) > 1 else None][piece.seq] = piece
+        lanes = []
+        # Lining up the decoding rows moves others, so it comes first.
+        for (shelf, _), members in sorted(together.items(), key=lambda item: item[0][1] is not None):
+            rows = shelf.line_up(list(members))
+            tokens = torch.tensor([spans[seq] for seq in shelf.seqs[rows]])
+            lanes.append(Lane(shelf, rows, tokens, torch.tensor([members[seq].positions for seq in shelf.seqs[rows]])))
+        return lanes
+
+    def _write_prefix(self, piece: Piece) -> None:
+        shelf, end = self._shelves.of(piece.seq), piece.variant.virtual_tokens
+        tensors = [tensor for layer in piece.variant.prefix.layers for tensor in (layer.keys, layer.values)]
+        for index, tensor in enumerate(tensors):
+            tensor = tensor.to(piece.variant.model.dtype)
+            shelf.tensor(index, tensor)[shelf.seqs.index(piece.seq), :, end - tensor.shape[2] : end] = tensor[0]
+
+    def can_cut(self, seq: int) -> bool:
+        return True
+
+    def keep(self, source: int, seq: int, variant: Variant, length: int) -> None:
+        self._shelves.reserve(seq, variant.model, length, source)
+
+    def free(self, seq: int) -> None:
+        self._shelves.free(seq)
+
+    def token_bytes(self, seq: int) -> float:
+        return SLACK * sum(tensor[0, :, 0].nbytes for tensor in self._shelves.of(seq).tensors.values())
+
+
+class Alone(Passes):
+    """For recurrent and hybrid models, whose state cannot be padded, and for attention that is a model's own code."""
+
+    def __init__(self) -> None:
+        self._caches: dict[int, Any] = {}
+
+    def run(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
+        return [self._run(piece) for piece in pieces]
+
+    def _run(self, piece: Piece) -> torch.Tensor:
+        model = piece.variant.model
+        arguments = _arguments(type(model))
+        name = next((name for name in _CACHE_NAMES if name in arguments), "cache")
+        held = self._caches[piece.seq] if piece.held else copy.deepcopy(piece.variant.prefix)
+        wanted = [piece.lead + index for index in piece.wanted]
+        logits, output = _forward(model, [piece], wanted, {name: held, "use_cache": True})
+        self._caches[piece.seq] = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        return logits
+
+    def can_cut(self, seq: int) -> bool:
+        held = self._caches[seq]
+        return type(held) is DynamicCache and all(type(layer) is DynamicLayer for layer in held.layers)
+
+    def keep(self, source: int, seq: int, variant: Variant, length: int) -> None:
+        if seq != source:
+            self._caches[seq] = copy.deepcopy(self._caches[source])
+        if self.can_cut(seq):
+            self._caches[seq].crop(length - self._caches[seq].get_seq_length())
+
+    def free(self, seq: int) -> None:
+        self._caches.pop(seq, None)
+
+    def token_bytes(self, seq: int) -> float:
+        layers = getattr(self._caches[seq], "layers", ())
+        tensors = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+        return sum(tensor.nbytes / tensor.shape[-2] for tensor in tensors if tensor is not None and tensor.numel())
+
+
+@cache
+def _arguments(model_class: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(model_class.forward).parameters)
+
+
+def _forward(model: Any, pieces: Sequence[Piece], wanted: list[int], options: dict[str, Any]) -> tuple[Any, Any]:
+    """Run the pieces as one row, and the head on the wanted positions only."""
+    ids = [torch.tensor(piece.tokens) for piece in pieces]
+    if any(piece.lead for piece in pieces):
+        embed, prompt = model.get_input_embeddings(), pieces[0].variant.prompt
+        assert prompt is not None
+        rows = [(prompt[: piece.lead], embed(own.to(model.device))) for piece, own in zip(pieces, ids, strict=True)]
+        options["inputs_embeds"] = torch.cat([part.to(model.device) for row in rows for part in row])[None]
+    else:
+        options["input_ids"] = torch.cat(ids)[None].to(model.device)
+    if "logits_to_keep" not in _arguments(type(model)):
+        output = model(**options, return_dict=True)
+        return output.logits[0, wanted], output
+    # Indices on the CPU suit the last layer on whichever card it is.
+    output = model(**options, logits_to_keep=torch.tensor(wanted or [0]))
+    return output.logits[0, : len(wanted)], output
+
+
+@contextmanager
+def _mixed_loras(pieces: Sequence[Piece], spans: dict[int, range]) -> Iterator[None]:
+    """While this is open, each adapted layer of the base adds every adapter's term to that adapter's own tokens."""
+    terms = defaultdict(list)
+    for variant, members in itertools.groupby(pieces, key=lambda piece: piece.variant):
+        own = [spans[piece.seq] for piece in members]
+        for module, (down, up) in variant.loras.items():
+            terms[module].append((slice(own[0].start, own[-1].stop), down, up))
+    with ExitStack() as hooks:
+        for module, own_terms in terms.items():
+            hooks.enter_context(module.register_forward_hook(partial(_add_terms, own_terms)))
+        yield
+
+
+def _add_terms(terms: list[Any], _module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+    given, result = inputs[0].flatten(0, -2), output.flatten(0, -2)
+    for tokens, down, up in terms:
+        result[tokens] += (given[tokens].to(down) @ down @ up).to(result.device)
+    return result.view_as(output)

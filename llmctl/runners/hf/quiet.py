@@ -1,0 +1,32 @@
+"""Keeps the model libraries' warnings and progress bars off the terminal, and their kernel downloads off the network."""
+
+import importlib
+import logging
+import os
+import sys
+import warnings
+
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "huggingface_hub", "kernels")
+
+
+def quiet_libraries() -> None:
+    """Call before importing torch, transformers or bitsandbytes. TRANSFORMERS_VERBOSITY turns their logs back on."""
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    _silence()
+    if "bitsandbytes" not in sys.modules and "kernels" not in sys.modules:
+        # On some CPUs importing it fetches a kernel from the Hub and runs it, unless that package seems to be absent.
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]
+        _silence()  # Importing torch resets its logger.
+
+
+def _silence() -> None:
+    if os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical") != "critical":
+        return
+    for name in _LIBRARIES:
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    # A warning may be attributed to the library's caller.
+    warnings.filterwarnings("ignore", module=rf"({'|'.join(_LIBRARIES)}|transformers_modules|llmctl)(\.|$)")

@@ -1,0 +1,141 @@
+"""The Runner on transformers, peft and bitsandbytes."""
+
+from llmctl.runners.hf.quiet import quiet_libraries
+
+quiet_libraries()
+
+import json
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmctl import hardware, limits
+from llmctl.errors import GenerationError
+from llmctl.plan import Adapter, Plan
+from llmctl.report import SILENT, Reporter
+from llmctl.runners import sampler
+from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.hf import fitting, memory
+from llmctl.runners.hf.model import load_base, speed_up_on_cpu
+from llmctl.runners.hf.passes import Alone, Packed, Passes, Piece
+from llmctl.runners.hf.variants import Variant, make_variant
+
+
+@dataclass
+class _Sequence:
+    variant: Variant
+    tokens: list[int] = field(default_factory=list)
+
+
+class TransformersRunner(Runner):
+    def __init__(self, plan: Plan, reporter: Reporter = SILENT) -> None:
+        quiet_libraries()  # Again, since importing a library resets its logger.
+        torch.set_num_threads(plan.settings.threads or min(torch.get_num_threads(), hardware.cpu_threads()))
+        self._plan, self._reporter = plan, reporter
+        model = load_base(plan, reporter)
+        self.parameters = model.num_parameters()
+        speed_up_on_cpu(model, reporter)
+        self._variants: dict[str | None, Variant] = {None: Variant(model)}
+        self._sequences: dict[int, _Sequence] = {}
+        self._passes, token_bytes = _choose_passes(self._variants[None])
+
+        on_cpu = model.device.type == "cpu"
+        config = model.config.get_text_config()
+        self.context = plan.context or getattr(config, "max_position_embeddings", None) or limits.UNKNOWN_CONTEXT
+        self.max_batch = plan.settings.max_batch or (limits.HF_CPU_BATCH if on_cpu else limits.HF_GPU_BATCH)
+        self.step_tokens = max(self.max_batch, limits.HF_CPU_STEP_TOKENS if on_cpu else limits.HF_GPU_STEP_TOKENS)
+        # The rest is for activations and logits, and on a CPU for other programs.
+        room = (0.5 if on_cpu else 0.8) * memory.free_bytes(weight.device for weight in model.parameters())
+        self.capacity = max(self.context, min(int(room / max(token_bytes, 1)), self.context * self.max_batch))
+
+    @torch.no_grad()
+    def step(self, works: Sequence[Work]) -> list[Outcome]:
+        try:
+            return self._step(works)
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                self._forget(works)
+                raise
+        # Out here the failed pass's tensors are no longer held by its traceback.
+        self._forget(works)
+        memory.give_back()
+        fix = "Shorten the prompt, or lower --max-batch or --max-seq."
+        fix += " --quant nf4 leaves more room." if self._plan.precision.quant == "none" else ""
+        raise GenerationError(f"The {self._plan.device} device ran out of memory.", fix, code="out_of_memory")
+
+    def _step(self, works: Sequence[Work]) -> list[Outcome]:
+        wanted: dict[int, dict[int, int]] = defaultdict(dict)  # By work: position -> row of its logits.
+        for index, position in sampler.needed_rows(works):
+            wanted[index].setdefault(position, len(wanted[index]))
+        pieces = []
+        for index, work in enumerate(works):
+            sequence = self._sequences.setdefault(work.seq, _Sequence(self._variants[work.adapter]))
+            pieces.append(Piece(work.seq, sequence.variant, work.tokens, len(sequence.tokens), list(wanted[index])))
+            sequence.tokens.extend(work.tokens)
+        logits = self._passes.run(pieces)
+        return sampler.conclude(
+            works, lambda rows: torch.stack([logits[index][wanted[index][at]] for index, at in rows]).float()
+        )
+
+    def _forget(self, works: Sequence[Work]) -> None:
+        for work in works:
+            self.free(work.seq)
+
+    def vocab_size(self, adapter: str | None) -> int:
+        return fitting.vocabulary(self._variants[adapter].model)
+
+    @torch.no_grad()
+    def add_adapter(self, key: str, adapter: Adapter) -> None:
+        base, mix = self._variants[None].model, isinstance(self._passes, Packed)
+        self._variants[key] = make_variant(base, adapter, self._reporter, 0, mix=mix)
+
+    def remove_adapter(self, key: str) -> None:
+        self._variants.pop(key, None)
+        memory.give_back()
+
+    @torch.no_grad()
+    def free(self, seq: int) -> None:
+        self._sequences.pop(seq, None)
+        self._passes.free(seq)
+
+    def close(self) -> None:
+        self._passes = Alone()
+        self._sequences.clear()
+        self._variants.clear()
+        memory.give_back()
+
+    def reusable(self, seq: int, length: int) -> int:
+        held = len(self._sequences[seq].tokens) if seq in self._sequences else 0
+        return held if length >= held else length if self._passes.can_cut(seq) else 0
+
+    @torch.no_grad()
+    def fork(self, source: int, seq: int, length: int) -> None:
+        if not length:
+            self.free(seq)
+            return
+        origin = self._sequences[source]
+        self._passes.keep(source, seq, origin.variant, origin.variant.virtual_tokens + length)
+        self._sequences[seq] = _Sequence(origin.variant, origin.tokens[:length])
+
+    def truncate(self, seq: int, length: int) -> None:
+        self.fork(seq, seq, length)
+
+    def group(self, adapter: str | None) -> Hashable:
+        return None if self._variants[adapter].model is self._variants[None].model else adapter
+
+    def virtual_tokens(self, adapter: str | None) -> int:
+        return self._variants[adapter].virtual_tokens
+
+
+@torch.no_grad()
+def _choose_passes(base: Variant) -> tuple[Passes, float]:
+    """Run two tokens, to see that packing works and what a token's cache weighs."""
+    passes = Packed() if Packed.suits(base.model) else Alone()
+    passes.run([Piece(0, base, [0, 0])])
+    token_bytes = passes.token_bytes(0)
+    passes.free(0)
+    return passes, token_bytes
