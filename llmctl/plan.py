@@ -56,6 +56,7 @@ class PromptSpec:
     strip_system: bool = False
     stop_tokens: tuple[str, ...] = ()  # End-of-turn markers: matched as ids where they are one token, else as text.
     stop_ids: tuple[int, ...] = ()
+    fallback: bool = False  # Nobody chose this template: the model has none.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,20 @@
-"""From a request to token ids, and from generated ids to events."""
+"""Messages to token ids, and token ids to events. Only a tokenizer's first build imports transformers."""
+
+from llmctl.errors import LlmctlError
+from llmctl.plan import PromptSpec
+
+
+def sample(spec: PromptSpec, question: str = "Hello") -> str | None:
+    """A rendered prompt to show; None if the template is out of reach or broken. Builds no tokenizer."""
+    from llmctl.engine.request import Request
+    from llmctl.prompts.files import read_folder
+    from llmctl.prompts.template import ChatTemplate
+
+    if spec.template is None:
+        return None
+    try:
+        files = read_folder(spec.tokenizer)
+        template = ChatTemplate(spec, files.special_tokens | {"add_bos_token": files.adds_bos()})
+        return template.render(Request(messages=[{"role": "user", "content": question}]))
+    except LlmctlError:
+        return None

@@ -1,0 +1,112 @@
+"""What a folder's small files say about its tokenizer, read without building it."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llmctl.errors import LlmctlError
+
+VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "*.tiktoken", "tekken.json")
+SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "config.json")
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    folder: Path | None = None
+    has_vocabulary: bool = False
+    template: str | None = None
+    template_file: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)  # "eos_token" and its kin.
+    stop_ids: tuple[int, ...] = ()
+
+    def adds_bos(self) -> bool:
+        """Whether plain text gets a BOS. Slow on a large tokenizer.json, and the built tokenizer has the last word."""
+        if self.folder is None or "bos_token" not in self.special_tokens:
+            return False
+        if backend := read_json(self.folder / "tokenizer.json"):
+            return self.special_tokens["bos_token"] in json.dumps(backend.get("post_processor"), ensure_ascii=False)
+        return read_json(self.folder / "tokenizer_config.json").get("add_bos_token") is True
+
+
+def read_folder(folder: Path | None) -> TokenizerFiles:
+    """Raises LlmctlError for a file that is there but cannot be read."""
+    if folder is None:
+        return TokenizerFiles()
+    config = read_json(folder / "tokenizer_config.json")
+    old_map = read_json(folder / "special_tokens_map.json")
+    tokens = old_map | config if "added_tokens_decoder" in config else config | old_map  # As transformers ranks them.
+    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in tokens.items()}
+    template, template_file = _template(folder, config)
+    return TokenizerFiles(
+        folder=folder,
+        has_vocabulary=bool(matching(folder, VOCABULARIES)),
+        template=template,
+        template_file=template_file,
+        special_tokens={name: t for name, t in texts.items() if name.endswith("_token") and isinstance(t, str)},
+        stop_ids=_stop_ids(folder),
+    )
+
+
+def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def read_template(path: Path) -> str:
+    return _read(path).replace("\r\n", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An absent file is an empty one."""
+    if not path.is_file():
+        return {}
+    try:
+        value = json.loads(_read(path))
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise LlmctlError(f"{path} is not a JSON object.", "Copy or download it again.", code="bad_tokenizer")
+    return value
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise LlmctlError(f"Cannot read {path}: {error.strerror}.", code="bad_tokenizer") from error
+    except UnicodeError as error:
+        raise LlmctlError(f"{path} is not UTF-8 text.", "Save it as UTF-8.", code="bad_tokenizer") from error
+    if text.startswith("version https://git-lfs"):
+        raise LlmctlError(f"{path} is a Git LFS pointer.", "Run `git lfs pull` in its folder.", code="lfs_pointer")
+    return text
+
+
+def _template(folder: Path, config: dict[str, Any]) -> tuple[str | None, str | None]:
+    """A separate file wins over tokenizer_config.json, as in transformers."""
+    separate, for_tools = folder / "chat_template.jinja", folder / "additional_chat_templates" / "tool_use.jinja"
+    if separate.is_file():
+        tools = read_template(for_tools) if for_tools.is_file() else None
+        return _either(read_template(separate), tools), separate.name
+    name = "tokenizer_config.json" if config.get("chat_template") else "chat_template.json"
+    found = config.get("chat_template") or read_json(folder / name).get("chat_template")
+    if isinstance(found, list):
+        found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
+    if isinstance(found, dict):
+        found = _either(found.get("default"), found.get("tool_use"))
+    return (found, name) if isinstance(found, str) and found.strip() else (None, None)
+
+
+def _either(default: str | None, for_tools: str | None) -> str | None:
+    """Some models keep a second template for requests with tools. Jinja drops a source's last newline."""
+    if not default or not for_tools:
+        return default or for_tools
+    first, second = (source.removesuffix("\n") for source in (for_tools, default))
+    return "{% if tools %}\n" + first + "{%+ else %}\n" + second + "{%+ endif %}"
+
+
+def _stop_ids(folder: Path) -> tuple[int, ...]:
+    found = read_json(folder / "generation_config.json").get("eos_token_id")
+    if found is None:
+        found = read_json(folder / "config.json").get("eos_token_id")
+    return tuple(token for token in (found if isinstance(found, list) else [found]) if type(token) is int)

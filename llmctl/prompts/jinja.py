@@ -1,0 +1,117 @@
+"""Render chat templates in a sandbox that gives the same text as transformers', without importing transformers."""
+
+import json
+import re
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+
+class TemplateFailed(Exception):
+    """A template does not compile, or will not take these messages. The text is fit for users."""
+
+
+class _GenerationTag(Extension):
+    """Trainers mark the assistant's text with {% generation %}; it changes nothing in the prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(Namespace):
+    """Templates come from strangers, and a planted dunder attribute is a way out of the sandbox."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(name)
+        super().__setitem__(name, value)
+
+
+class _Dict:
+    """The dict constructor, without the type's other attributes."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+    def fromkeys(self, *args: Any) -> dict[Any, Any]:
+        return dict.fromkeys(*args)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateFailed(f"{message!s:.300}")
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+@lru_cache(maxsize=64)
+def compile_template(source: str) -> jinja2.Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(
+        raise_exception=_refuse,
+        strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        dict=_Dict(),
+        namespace=_Namespace,
+    )
+    try:
+        return sandbox.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise TemplateFailed(f"line {error.lineno}: {error.message}") from error
+
+
+def render(source: str, messages: list[dict[str, Any]], variables: dict[str, Any], opener: bool = True) -> str:
+    """`opener` asks for the start of the assistant's next turn."""
+    template = compile_template(source)
+    defaults = {"tools": None, "documents": None}
+    try:
+        return template.render(defaults | variables | {"messages": messages, "add_generation_prompt": opener})
+    except TemplateFailed:
+        raise
+    except SecurityError as error:
+        raise TemplateFailed("it does something that the sandbox forbids") from error
+    except jinja2.UndefinedError as error:
+        raise TemplateFailed(f"{error.message!s:.200}") from error
+    except Exception as error:  # A template is a program, and may fail in any way.
+        raise TemplateFailed(f"it failed with a {type(error).__name__}") from error
+
+
+def attempt(source: str, messages: list[dict[str, Any]], variables: dict[str, Any], opener: bool = True) -> str:
+    """The rendered text, or "" if the template fails: for probing what a template can do."""
+    try:
+        return render(source, messages, variables, opener)
+    except TemplateFailed:
+        return ""
+
+
+def turn_end(source: str, variables: dict[str, Any]) -> str | None:
+    """What the template writes after an assistant's answer: a tag, else the line that opens the next turn."""
+    turns = [("user", "Hi"), ("assistant", "PROBE-ANSWER"), ("user", "PROBE-NEXT")]
+    text = attempt(source, [{"role": role, "content": content} for role, content in turns], variables)
+    gap = text.partition("PROBE-ANSWER")[2].partition("PROBE-NEXT")[0]
+    if (eos := variables.get("eos_token")) and gap.lstrip().startswith(eos):
+        return str(eos)
+    if tag := re.match(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])", gap):
+        return tag[1]
+    line = re.match(r"\s*?(\n[^\n]*\w[^\n]*)", gap)
+    return line[1].rstrip() if line else None
