@@ -43,3 +43,8 @@ HF_GPU_STEP_TOKENS = 1024
 
 # A file that a chat loads, or adds a row to
 CHAT_FILE_BYTES = 256 * MIB
+
+# Structured output
+SCHEMA_CHARS = 256 * 1024
+JSON_INDENT = 24  # Spaces after a line break.
+FORCED_CALLS = 8  # Tool calls in one answer, when tool_choice demands a call.

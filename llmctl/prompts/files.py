@@ -1,6 +1,9 @@
 """What a folder's small files say about its tokenizer, read without building it."""
 
 import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +11,7 @@ from typing import Any
 from llmctl.errors import LlmctlError
 
 VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "*.tiktoken", "tekken.json")
-SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "config.json")
+SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
 
 
 @dataclass(frozen=True)
@@ -69,17 +72,36 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _read(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise LlmctlError(f"Cannot read {path}: {error.strerror}.", code="bad_tokenizer") from error
+    if data.startswith(b"version https://git-lfs"):
+        raise LlmctlError(f"{path} is a Git LFS pointer.", "Run `git lfs pull` in its folder.", code="lfs_pointer")
+    return data
+
+
+@contextmanager
+def as_plain_utf8(folder: Path) -> Iterator[str]:
+    """The folder, or a clean copy of its tokenizer if an editor saved a file with a BOM, which transformers refuses."""
+    paths = matching(folder, (*VOCABULARIES, *SETTINGS, "config.json", "chat_template.*", "*.py"))
+    edited = [p for p in paths if p.suffix in (".json", ".jinja") and json.detect_encoding(read_bytes(p)) != "utf-8"]
+    if not edited:
+        yield str(folder)
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for path in paths:
+            Path(copy, path.name).write_bytes(_read(path).encode() if path in edited else read_bytes(path))
+        yield copy
+
+
+def _read(path: Path) -> str:
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
     except UnicodeError as error:
         raise LlmctlError(f"{path} is not UTF-8 text.", "Save it as UTF-8.", code="bad_tokenizer") from error
-    if text.startswith("version https://git-lfs"):
-        raise LlmctlError(f"{path} is a Git LFS pointer.", "Run `git lfs pull` in its folder.", code="lfs_pointer")
-    return text
 
 
 def _template(folder: Path, config: dict[str, Any]) -> tuple[str | None, str | None]:

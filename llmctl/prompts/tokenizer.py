@@ -1,0 +1,223 @@
+"""Tokenizers as transformers builds them. Its `tokenizers` backend is cached, so a warm start needs nothing else."""
+
+import importlib.util
+import json
+import os
+import re
+import tempfile
+import threading
+import weakref
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import xxhash
+
+from llmctl.errors import LlmctlError, RequestError
+from llmctl.prompts import files
+from llmctl.settings import cache_folder
+
+_CACHE_VERSION = 1
+_LONG_TEXT = 4096  # Characters; from here on, encoding is worth releasing the GIL for.
+_PROBE = " Hello,  wörld 123\n\n你好 🙂 "
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+_loaded: weakref.WeakValueDictionary[str, "Tokenizer"] = weakref.WeakValueDictionary()
+_loading = threading.Lock()
+
+
+class Tokenizer:
+    """Thread-safe. `special_tokens` maps "eos_token" and its kin to their text."""
+
+    def __init__(self, backend: Any, special_tokens: dict[str, str], byte_level: bool) -> None:
+        self._backend = backend
+        self._byte_level = byte_level
+        self._pieces: dict[int, bytes] = {}
+        self.special_tokens = special_tokens
+        added = backend.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: index for index, token in added.items()}
+        for text in special_tokens.values():
+            if (index := backend.token_to_id(text)) is not None:
+                self.added.setdefault(text, index)
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self._added_text = {index: text for text, index in self.added.items()}
+        self.size: int = max(backend.get_vocab_size(False), max(self._added_text, default=0) + 1)
+        self.bos_id = self.added.get(special_tokens.get("bos_token", ""))
+        self.eos_id = self.added.get(special_tokens.get("eos_token", ""))
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            message = f"The text holds half a character (U+{ord(text[error.start]):04X})."
+            raise RequestError(message, "Send valid Unicode.", code="invalid_value") from error
+        return self._encode(text, special_tokens)
+
+    def _encode(self, text: str, special_tokens: bool) -> list[int]:
+        if len(text) > _LONG_TEXT:
+            return self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
+        return self._backend.encode(text, add_special_tokens=special_tokens).ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Ids that spell `text` in the middle of a sequence, where SentencePiece must not add its leading space."""
+        if self.adds_space:
+            lead, ids = self.encode("\n", False), self.encode("\n" + text, False)
+            if ids[: len(lead)] == lead:
+                return ids[len(lead) :]
+        return self.encode(text, False)
+
+    def decode(self, ids: list[int]) -> str:
+        """Special tokens are kept."""
+        return self._backend.decode(ids, skip_special_tokens=False)
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds to a text; none for an id in the padding of an embedding table."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            piece = self._pieces[token] = self._spell(token)
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        if token in self._added_text and not self._added_text[token].startswith("▁"):
+            return self._added_text[token].encode()
+        name = self._backend.id_to_token(token)
+        if not isinstance(name, str):
+            return name or b""
+        if self._byte_level and all(char in _BYTE_OF for char in name):
+            return bytes(_BYTE_OF[char] for char in name)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        # Decoders treat a text's first token differently, so decode this one after another.
+        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self.encode("a", False)
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        return self.encode("a")[:1] == [self.bos_id]
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether a text's first word is given a space, as in SentencePiece."""
+        return b"".join(map(self.piece, self._anchor)).startswith(b" ")
+
+
+class _PythonBackend:
+    """A slow or remote-code tokenizer, behind the few methods of `tokenizers` that Tokenizer calls."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.lock = threading.Lock()
+
+    def get_added_tokens_decoder(self) -> dict[int, Any]:
+        return self.tokenizer.added_tokens_decoder
+
+    def get_vocab_size(self, with_added_tokens: bool) -> int:
+        return len(self.tokenizer)
+
+    def token_to_id(self, text: str) -> int | None:
+        return self.tokenizer.convert_tokens_to_ids(text)
+
+    def id_to_token(self, token: int) -> str | bytes | None:
+        with suppress(LookupError, ValueError):
+            return self.tokenizer.convert_ids_to_tokens(token)
+        return None
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        known = [token for token in ids if token < len(self.tokenizer)]
+        return self.tokenizer.decode(known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+
+
+class _PythonTokenizer(Tokenizer):
+    def _encode(self, text: str, special_tokens: bool) -> list[int]:
+        with self._backend.lock:
+            return self._backend.tokenizer.encode(text, add_special_tokens=special_tokens)
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
+    """Folders with the same files share one tokenizer."""
+    key = _key(folder, trust_remote_code)
+    path = cache_folder() / "tokenizers" / f"{key}.v{_CACHE_VERSION}"
+    with _loading:
+        tokenizer = _loaded[str(path)] = _loaded.get(str(path)) or _read(path) or _build(folder, trust_remote_code, path)
+    return tokenizer
+
+
+def _key(folder: Path, trust_remote_code: bool) -> str:
+    """Of the source files and of the code that builds from them."""
+    spec = importlib.util.find_spec("transformers")
+    code = Path(spec.origin).read_bytes() if spec and spec.origin else b""  # Holds the version.
+    config = files.read_json(folder / "config.json")
+    trusted = trust_remote_code and "auto_map" in config | files.read_json(folder / "tokenizer_config.json")
+    facts = [tokenizers.__version__, trusted, config.get("model_type"), config.get("tokenizer_class")]
+    digest = xxhash.xxh3_128(code + repr(facts).encode())
+    for path in files.matching(folder, (*files.VOCABULARIES, *files.SETTINGS, "tokeniz*.py")):
+        digest.update(path.name.encode() + xxhash.xxh3_128_digest(files.read_bytes(path)))
+    return digest.hexdigest()
+
+
+def _read(path: Path) -> Tokenizer | None:
+    """None if the file is absent or damaged."""
+    try:
+        checksum, _, content = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return _unpack(content) if checksum == xxhash.xxh3_128_hexdigest(content).encode() else None
+
+
+def _unpack(content: bytes) -> Tokenizer:
+    header, _, body = content.partition(b"\n")
+    facts, backend = json.loads(header), tokenizers.Tokenizer.from_buffer(body)
+    backend.no_truncation()  # A trainer saves these as it last used them.
+    backend.no_padding()
+    backend.encode_special_tokens = facts["split_special_tokens"]
+    return Tokenizer(backend, facts["special_tokens"], "ByteLevel" in repr(backend.decoder))
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Atomic. A cache that cannot be written only costs time."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            draft.write_bytes(xxhash.xxh3_128_hexdigest(content).encode() + b"\n" + content)
+            os.replace(draft, path)
+
+
+def _build(folder: Path, trust_remote_code: bool, path: Path) -> Tokenizer:
+    built = _from_transformers(folder, trust_remote_code)
+    special = {name: str(text) for name, text in built.special_tokens_map.items() if not isinstance(text, list)}
+    if hasattr(built, "backend_tokenizer") and type(built).__module__.startswith("transformers."):
+        facts = {"special_tokens": special, "split_special_tokens": bool(built.split_special_tokens)}
+        content = f"{json.dumps(facts)}\n{built.backend_tokenizer.to_str()}".encode()
+        tokenizer = _unpack(content)
+        if tokenizer.encode(_PROBE) == built.encode(_PROBE):  # A few classes do part of the work in Python.
+            _write(path, content)
+            return tokenizer
+    return _PythonTokenizer(_PythonBackend(built), special, byte_level="Ġ" in str(built.tokenize("a b")))
+
+
+def _from_transformers(folder: Path, trust_remote_code: bool) -> Any:
+    from llmctl.runners.hf.quiet import quiet_libraries
+
+    quiet_libraries()
+    from transformers import AutoTokenizer
+
+    with files.as_plain_utf8(folder) as source:
+        try:
+            return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code, local_files_only=True)
+        except Exception as error:  # tokenizers raises bare Exceptions.
+            if "trust_remote_code" in str(error):
+                message = f"The tokenizer in {folder} needs its own Python code."
+                raise LlmctlError(message, "If you trust it, pass --trust-remote-code.", code="remote_code") from error
+            cause = " ".join(str(error).split())[:300].rstrip(".")
+            fix = "Copy its files again, or name another with --tokenizer."
+            raise LlmctlError(f"Cannot load the tokenizer in {folder}: {cause}.", fix, code="bad_tokenizer") from error
