@@ -73,7 +73,7 @@ class Packed(Passes):
     @staticmethod
     def suits(model: Any) -> bool:
         """Whether tokens meet only in attention, and are told their place only by position ids."""
-        if not model.is_backend_compatible() or model._is_stateful or "position_ids" not in _arguments(type(model)):
+        if not model.is_backend_compatible() or "position_ids" not in _arguments(type(model)):
             return False
         config = model.config.get_text_config()
         if config._attn_implementation not in ("sdpa", "eager") or getattr(config, "attention_chunk_size", None):
