@@ -48,3 +48,6 @@ CHAT_FILE_BYTES = 256 * MIB
 SCHEMA_CHARS = 256 * 1024
 JSON_INDENT = 24  # Spaces after a line break.
 FORCED_CALLS = 8  # Tool calls in one answer, when tool_choice demands a call.
+
+# Folders that one press of Tab searches for adapters
+COMPLETION_FOLDERS = 3000
