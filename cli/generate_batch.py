@@ -86,7 +86,8 @@ class _Meter:
         self.seconds = 0.0
 
     @contextmanager
-    def watch(self, tally: Tally) -> Iterator[None]:
+    def watch(self) -> Iterator[None]:
+        tally = self._tally
         if 0 < tally.resumed < tally.total:
             err.print(f"Resuming after {tally.resumed:,} of {_rows(tally.total)}.", style="dim")
         self._start, stop = time.monotonic(), threading.Event()

@@ -66,12 +66,12 @@ class Batch:
         self,
         open_engine: Callable[[], Engine],
         output: Output | IO[bytes],
-        watch: Callable[[Tally], AbstractContextManager[object]] = nullcontext,
+        watch: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """Write a line for each row. The engine is opened last, and `watch` is entered once it is ready."""
         with closing(jobs.rows_of(self._source, self._raw)) as rows:
             if not isinstance(output, Output):
-                with open_engine() as engine, watch(self.tally):
+                with open_engine() as engine, watch():
                     for line in self._lines(engine, rows):
                         output.write(line)
                         output.flush()
@@ -82,7 +82,7 @@ class Batch:
                 self._skip_finished(output, rows)
                 with open_engine() as engine:
                     output.check(engine=engine.info.fingerprint)
-                    with output.writing(**origin, engine=engine.info.fingerprint), watch(self.tally):
+                    with output.writing(**origin, engine=engine.info.fingerprint), watch():
                         for line in self._lines(engine, rows):
                             output.write(line)
 

@@ -1,8 +1,8 @@
 """Finds the prompt and the reference answer in a row, whichever trainer it was written for."""
 
 import json
-import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -119,15 +119,18 @@ def _shared_start(fields: Fields) -> Example:
     chosen, rejected = fields["chosen"], fields["rejected"]
     if isinstance(chosen, str) and isinstance(rejected, str):
         # Back to the end of a word, so that the answer starts as a tokenizer would start it.
-        prompt = re.split(r"\s[!-~]*\Z", os.path.commonprefix([chosen, rejected]))[0]
+        prompt = re.split(r"\s[!-~]*\Z", chosen[: _shared_length(chosen, rejected)])[0]
         if not prompt or chosen == rejected:
             raise bad_row('The row has no "prompt", and "chosen" and "rejected" do not show where one ends.')
         return Example(Request(prompt=prompt), chosen[len(prompt) :])
     messages, other = messages_of(chosen, "chosen"), messages_of(rejected, "rejected")
-    pairs = enumerate(zip(messages, other, strict=False))
-    shared = next((index for index, (ours, theirs) in pairs if ours != theirs), len(other))
-    prompt_messages, answer = split_answer(messages[: shared + 1])
+    prompt_messages, answer = split_answer(messages[: _shared_length(messages, other) + 1])
     return Example(_chat(fields, prompt_messages), answer)
+
+
+def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second)))
 
 
 def _reference(fields: Fields) -> str | None:

@@ -1,0 +1,125 @@
+"""`llmctl compare`: the base against adapters or checkpoints, on the user's own examples."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from llmctl.cli.batch_common import PromptField, Raw, check_not_input, open_source, print_json
+from llmctl.cli.console import ConsoleReporter, out, safe
+from llmctl.cli.options import with_settings
+from llmctl.errors import LlmctlError, UsageError
+from llmctl.settings import Settings
+
+if TYPE_CHECKING:
+    from llmctl.batch.compare import Comparison
+
+_REPORT_MARK = b"<title>llmctl compare"
+
+
+@with_settings
+def compare(
+    settings: Settings,
+    input_file: Annotated[
+        Path,
+        typer.Option("--input", "-i", metavar="FILE", help="Rows with reference answers, as generate reads them."),
+    ],
+    checkpoints: Annotated[
+        Path | None, typer.Option("--checkpoints", metavar="DIR", help="Compare every checkpoint of this training run.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option("--limit", metavar="N", min=1, help="Use only the first N rows.")] = None,
+    prompt_field: PromptField = None,
+    raw: Raw = False,
+    report: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE", help="Write an HTML page with the answers side by side.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the table as JSON.")] = False,
+) -> None:
+    """Score the base against adapters or checkpoints on your examples.
+
+    Answers are greedy unless --temperature is given.
+
+    \b
+      llmctl compare -i valid.jsonl -a out/run-a -a out/run-b
+      llmctl compare -i valid.jsonl --checkpoints out/run-a --report report.html
+    """
+    from llmctl import loader
+    from llmctl.batch import compare as comparing
+    from llmctl.batch.report import html_page
+    from llmctl.batch.scoring import read_examples
+
+    reporter = ConsoleReporter()
+    if report:
+        _check_report(report, input_file)
+    if checkpoints:
+        settings = _with_checkpoints(settings, checkpoints)
+    with open_source(input_file, prompt_field, reporter) as source:
+        examples, bad = read_examples(source, reporter, raw, limit)
+    if missing := sum(example.reference is None for _, example in examples):
+        reporter.warn(f"{missing:,} of {len(examples):,} rows have no reference answer, so they are not scored.")
+    with loader.open_engine(settings, reporter) as engine:
+        comparison = comparing.compare(engine, examples, settings.sampling, reporter)
+    comparison = replace(comparison, skipped=comparison.skipped + bad)
+    if as_json:
+        print_json(comparison.to_json())
+    else:
+        _show(comparison)
+    if report:
+        report.write_text(html_page(comparison, Path(source.name).name), encoding="utf-8", errors="replace")
+        reporter.note(f"The report is in {report}.")
+    if comparison.skipped:
+        reporter.warn(f"Rows left out: {comparison.skipped:,}.")
+        raise typer.Exit(1)
+
+
+def _check_report(report: Path, input_file: Path) -> None:
+    """Before the work and not after it. Only an earlier report may be replaced."""
+    check_not_input(report, input_file)
+    if report.is_dir():
+        raise UsageError(f"{report} is a folder.", "--report takes the name of a file.")
+    if report.is_file():
+        with report.open("rb") as file:
+            start = file.read(1024)
+        if start and _REPORT_MARK not in start:
+            raise LlmctlError(f"{report} exists, and is not a report of llmctl's.", "Name another file.")
+    report.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(report if report.exists() else report.parent, os.W_OK):
+        raise LlmctlError(f"Cannot write {report}.", "Name another file.")
+
+
+def _with_checkpoints(settings: Settings, run: Path) -> Settings:
+    """The run's checkpoints by step, then its final adapter, then any that --adapter names."""
+    from llmctl.adapters.find import checkpoints
+    from llmctl.folders import not_found
+
+    if not run.is_dir():
+        raise not_found("run", str(run), "--checkpoints takes the folder that the trainer wrote.")
+    found = [str(path) for path in checkpoints(run)]
+    if not found:
+        raise LlmctlError(f"{run} has no checkpoints.", "For a single adapter, pass --adapter.")
+    if (run / "adapter_config.json").is_file():
+        found.append(f"final={run}")
+    # A default model from a variable or a file has nothing to do with this run.
+    flagged = settings if settings.origin is None else Settings()
+    return replace(settings, adapters=(*found, *flagged.adapters), model=flagged.model, origin=None)
+
+
+def _show(comparison: "Comparison") -> None:
+    from llmctl.batch.report import HEADINGS, LEGEND, cells
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column(HEADINGS[0], overflow="fold")
+    for heading in HEADINGS[1:]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    rows = [cells(comparison, standing) for standing in comparison.ranking]
+    for row in rows:
+        table.add_row(*(Text(safe(cell.text), "bold green" if cell.best else "") for cell in row))
+    out.print(table)
+    out.print(f"\nRows: {len(comparison.cases):,}. {comparison.verdict()}", soft_wrap=True)
+    if any("≈" in cell.text for row in rows for cell in row[1:]):
+        out.print(LEGEND, style="dim", soft_wrap=True)

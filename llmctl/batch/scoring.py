@@ -1,0 +1,46 @@
+"""What compare and the probe share: a file's examples, and the loss of a reference answer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from llmctl.batch.jobs import rows_of
+from llmctl.batch.noise import Average
+from llmctl.batch.run import check_rows
+from llmctl.batch.shapes import Example
+from llmctl.batch.source import Source
+from llmctl.batch.window import Job
+from llmctl.engine.request import Request
+from llmctl.errors import GenerationError
+from llmctl.report import Reporter
+
+
+@dataclass(frozen=True)
+class Loss:
+    """In nats for each token of a reference, its end of turn included."""
+
+    mean: float
+    tokens: int
+
+
+def read_examples(
+    source: Source, reporter: Reporter, raw: bool = False, limit: int | None = None
+) -> tuple[list[tuple[int, Example]], int]:
+    """The examples of the first `limit` rows, each with its line, and how many rows were bad."""
+    rows = list(islice(rows_of(source, raw), limit))
+    check_rows(rows, source.name, reporter)
+    return [(row.record.line, row.examples[0]) for row in rows if row.examples], sum(bool(row.fault) for row in rows)
+
+
+def score(request: Request, reference: str) -> Job[Loss]:
+    scored = yield replace(request, reference=reference)
+    logprobs = [token.logprob for token in scored.prompt_scores if token.logprob is not None]
+    if not logprobs or not all(map(math.isfinite, logprobs)):
+        raise GenerationError("The reference has no finite loss.")
+    return Loss(-sum(logprobs) / len(logprobs), len(logprobs))
+
+
+def average_loss(losses: Sequence[Loss]) -> Average:
+    """Over tokens, as trainers report it."""
+    return Average([loss.mean for loss in losses], [loss.tokens for loss in losses])
