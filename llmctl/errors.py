@@ -47,3 +47,7 @@ class Problem:
     code: str
     message: str
     fix: str | None = None
+
+
+def as_problem(error: LlmctlError) -> Problem:
+    return Problem("error", error.code or "error", error.message, error.fix)

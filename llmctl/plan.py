@@ -30,6 +30,7 @@ class Base:
     resolved: str | None = None  # The Hub id, folder or checkpoint file that is loaded.
     suggestion: str | None = None  # A guessed id; never loaded.
     revision: str | None = None
+    hub: str | None = None  # "huggingface" or "modelscope" if `resolved` is an id.
     folder: Path | None = None  # Its files on this machine; at load, the weights too.
     config: dict[str, Any] | None = None  # Its config.json with --rope-scaling applied; None if out of reach.
     checkpoint: Path | None = None  # A MiniMind .pth, which has no folder of its own.

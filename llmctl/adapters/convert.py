@@ -1,0 +1,107 @@
+"""Adapters of mlx-lm and MiniMind in PEFT's form, and adapters moved between multimodal and text classes."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llmctl.adapters import keys
+from llmctl.errors import LlmctlError, Problem
+from llmctl.folders import some
+from llmctl.tensors import Tensor
+
+Converted = tuple[dict[str, Any], dict[str, Tensor]]
+
+_MLX_LINEAR = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
+_MLX_EMBEDDING = {"lora_a": "lora_embedding_A", "lora_b": "lora_embedding_B"}
+_MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+OTHER_SENSES = re.compile(r"(^|\.)(vis(ion|ual)\w*|audio_\w+|multi_modal_projector|embed_(vision|audio))\.")
+
+
+def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Converted:
+    """mlx-lm stores both matrices transposed, and applies `scale` whatever alpha says."""
+    if recorded.get("fine_tune_type") == "full":
+        message = "This mlx-lm run trained all the weights, so it is not an adapter."
+        raise LlmctlError(message, "Make a model of it with mlx_lm.fuse, and give that as --model.", code="mlx_full")
+    tensors = {}
+    for key, tensor in saved.items():
+        module, _, part = key.rpartition(".")
+        parts = _MLX_EMBEDDING if module.endswith(("embed_tokens", "wte")) else _MLX_LINEAR
+        if part not in parts:
+            raise LlmctlError(f"llmctl cannot apply the mlx-lm tensor {key}.", code="unknown_tensor")
+        if len(tensor.shape) == 3:
+            tensors |= _mlx_experts(module, parts[part], tensor)
+        else:
+            tensors[f"{keys.PREFIX}{module}.{parts[part]}"] = Tensor(
+                tensor.shape[::-1], tensor.dtype, partial(_transposed, tensor)
+            )
+    lora = recorded["lora_parameters"]
+    rank, scale = (lora.get("rank"), lora.get("scale")) if isinstance(lora, dict) else (None, None)
+    if not isinstance(rank, int) or not isinstance(scale, int | float):
+        raise LlmctlError("lora_parameters in adapter_config.json needs a rank and a scale.", code="bad_config")
+    dora = recorded.get("fine_tune_type") == "dora" or bool(recorded.get("use_dora"))
+    return _lora_config(tensors, rank, scale * rank) | {"use_dora": dora}, tensors
+
+
+def _mlx_experts(module: str, part: str, stacked: Tensor) -> dict[str, Tensor]:
+    """Experts come stacked and not transposed. peft takes one tensor for each."""
+    block, _, projection = module.rpartition(".switch_mlp.")
+    name = _MIXTRAL.get(projection, projection) if block.endswith("block_sparse_moe") else projection
+    return {
+        f"{keys.PREFIX}{block}.experts.{n}.{name}.{part}": Tensor(
+            stacked.shape[1:], stacked.dtype, partial(_row, stacked, n)
+        )
+        for n in range(stacked.shape[0])
+    }
+
+
+def _transposed(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.read().T)
+
+
+def _row(tensor: Tensor, index: int) -> np.ndarray:
+    return tensor.read()[index].copy()
+
+
+def from_minimind(saved: Mapping[str, Tensor]) -> Converted:
+    """The update is B @ A at scale 1. Files under checkpoints/ hold the frozen base too."""
+    renamed = {re.sub(r"\.lora\.([AB])\.", r".lora_\1.", key): saved[key] for key in saved if ".lora." in key}
+    if saved and not renamed:
+        raise LlmctlError("This file holds no LoRA: it is a full model.", "Run it with --model.", code="full_model")
+    tensors = keys.normalise(renamed)
+    rank = max(keys.lora_ranks(tensors).values(), default=1) or 1
+    return _lora_config(tensors, rank, rank), tensors
+
+
+def _lora_config(tensors: Mapping[str, Tensor], rank: int, alpha: float) -> dict[str, Any]:
+    targets = sorted(keys.lora_ranks(tensors))
+    return {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": alpha, "target_modules": targets}
+
+
+def for_text_model(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[Converted, list[Problem]]:
+    """Move an adapter trained on a multimodal class to a base that is just its language model."""
+    if not any("language_model." in key for key in tensors):
+        return (config, dict(tensors)), []
+    dropped = [key for key in tensors if OTHER_SENSES.search(key)]
+    moved = {_text_name(key): tensor for key, tensor in tensors.items() if not OTHER_SENSES.search(key)}
+    config = dict(config)
+    if config.get("peft_type") == "LORA":
+        modules = [module for module in keys.lora_ranks(tensors) if not OTHER_SENSES.search(module)]
+        for field, default in (("rank_pattern", config["r"]), ("alpha_pattern", config["lora_alpha"])):
+            values = {_text_name(module): keys.patterned(module, config.get(field), default) for module in modules}
+            config[field] = {module: value for module, value in values.items() if value != default}
+        config |= {"layers_to_transform": None, "layers_pattern": None, "exclude_modules": None}
+    config["target_modules"] = sorted(
+        module for module, parts in keys.by_module(moved).items() if parts.keys() - {"weight", "bias"}
+    )
+    if saved := config.get("modules_to_save"):
+        config["modules_to_save"] = [_text_name(name) for name in saved if not OTHER_SENSES.search(f"{name}.")]
+    config["auto_mapping"] = None
+    message = f"The base reads only text, so {len(dropped)} image or audio tensors are left out: {some(dropped)}."
+    return (config, moved), [Problem("warning", "vision_dropped", message)] if dropped else []
+
+
+def _text_name(name: str) -> str:
+    return name.replace("language_model.", "")

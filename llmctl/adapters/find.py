@@ -1,0 +1,116 @@
+"""From what the user named to the folder, or MiniMind file, that holds an adapter."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from llmctl import limits
+from llmctl.bases.weights import has_weights
+from llmctl.errors import LlmctlError
+from llmctl.folders import children, shown, some
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # The first one present wins.
+MLX_SNAPSHOT = re.compile(r"\d+_adapters\.safetensors")
+_CHECKPOINT = re.compile(r"(?:checkpoint|epoch|step|global_step)[-_]?(\d+)")
+_SKIPPED = {"node_modules", "__pycache__", "site-packages", "pissa_init"}  # The last is the state before training.
+
+
+def weights_file(path: Path) -> Path | None:
+    """The weights of an adapter's folder. An unfinished mlx-lm run may have only snapshots."""
+    if os.path.isfile(path):
+        return path
+    named = [path / name for name in WEIGHTS if os.path.isfile(path / name)]
+    return named[0] if named else next(reversed(_snapshots(path)), None)
+
+
+def folder_of(path: Path) -> Path:
+    return path.parent if os.path.isfile(path) else path
+
+
+def is_checkpoint(path: Path) -> bool:
+    return bool(_CHECKPOINT.fullmatch(path.name) or MLX_SNAPSHOT.fullmatch(path.name))
+
+
+def run_of(path: Path) -> Path:
+    """The folder of the training run that an adapter belongs to."""
+    path = Path(os.path.abspath(path))
+    return path.parent if is_checkpoint(path) else path
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """A run's checkpoints that have weights, in step order."""
+    steps = {child: int(match[1]) for child in children(run) if (match := _CHECKPOINT.fullmatch(child.name))}
+    saved = [child for child in steps if os.path.isdir(child) and weights_file(child)]
+    return sorted(saved, key=steps.__getitem__) or _snapshots(run)
+
+
+def _snapshots(folder: Path) -> list[Path]:
+    return [child for child in children(folder) if MLX_SNAPSHOT.fullmatch(child.name)]
+
+
+def adapter_of(run: Path) -> Path | None:
+    """The final save, else the last checkpoint, else a config that has no weights yet."""
+    if weights_file(run):
+        return run
+    if saved := checkpoints(run):
+        return saved[-1]
+    return run if os.path.isfile(run / CONFIG) else None
+
+
+def runs_under(root: Path, depth: int = limits.SCAN_DEPTH) -> Iterator[tuple[Path, Path]]:
+    """Each run at or below `root` with its adapter, the shallowest first."""
+    queue, seen = deque([(root, 0)]), set()
+    while queue and len(seen) < limits.SCANNED_FOLDERS:
+        folder, level = queue.popleft()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        if adapter := adapter_of(folder):
+            yield folder, adapter
+            seen.update(os.path.realpath(saved) for saved in checkpoints(folder))  # Hides links such as "best".
+        if level < depth:
+            inner = [child for child in children(folder) if _is_searched(child)]
+            queue.extend((child, level + 1) for child in inner if not (adapter and is_checkpoint(child)))
+
+
+def _is_searched(path: Path) -> bool:
+    if path.name.startswith(".") or path.name in _SKIPPED or not os.path.isdir(path):
+        return False
+    return not os.path.exists(path / "pyvenv.cfg") and not os.path.exists(path / "conda-meta")
+
+
+def locate(path: Path) -> Path:
+    """The one adapter at or below an existing path."""
+    if path.is_file():
+        if path.suffix == ".pth" or MLX_SNAPSHOT.fullmatch(path.name):
+            return path
+        if path.suffix == ".gguf" or not adapter_of(path.parent):
+            raise _no_adapter(path)
+        path = path.parent
+    own = adapter_of(path)
+    if own and weights_file(own):
+        return own
+    nested = {run: adapter for run, adapter in runs_under(path, depth=3) if run != path}
+    usable = {run: adapter for run, adapter in nested.items() if weights_file(adapter)}
+    versions = {run: int(match[1]) for run in usable if (match := re.fullmatch(r"v(\d+)-\d{8}-\d{6}", run.name))}
+    if usable and len(versions) == len(usable) and len({run.parent for run in usable}) == 1:
+        return usable[max(versions, key=versions.__getitem__)]  # ms-swift numbers the tries of one run.
+    if len(usable) > 1:
+        message = f"{path} holds {len(usable)} adapters: {some(map(shown, usable))}."
+        raise LlmctlError(message, "Name one; `llmctl adapters` lists them.", code="several_adapters")
+    if found := next(iter(usable.values()), own) or next(iter(nested.values()), None):
+        return found
+    raise _no_adapter(path)
+
+
+def _no_adapter(path: Path) -> LlmctlError:
+    if path.suffix == ".gguf":
+        return LlmctlError(f"{path} is a GGUF file.", "Name the folder that the trainer saved.", code="not_an_adapter")
+    if has_weights(folder_of(path)):
+        message = f"{folder_of(path)} is a full model, not an adapter."
+        return LlmctlError(message, "Run it with --model.", code="full_model")
+    message = f"There is no adapter in {path}: it has no {CONFIG} and no checkpoints."
+    return LlmctlError(message, "`llmctl adapters` lists the adapters under a folder.", code="not_an_adapter")

@@ -1,0 +1,109 @@
+"""An adapter held against its base's config, before any of the base's weights are read."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from llmctl.adapters import convert, keys
+from llmctl.adapters.config import rewriting_init
+from llmctl.bases.shape import DENSE_FAMILIES, Shape, shape_of
+from llmctl.errors import Problem
+from llmctl.folders import some
+from llmctl.plan import Adapter
+from llmctl.tensors import Tensor
+
+_RIGHT_BASE = "Name the base that it was trained on with --model."
+_TABLES = ("embed_tokens", "lm_head", "wte")
+
+
+def fit(adapter: Adapter, base_config: Mapping[str, Any] | None) -> tuple[Adapter, list[Problem]]:
+    problems: list[Problem] = []
+    shape = shape_of(base_config)
+    if base_config and "text_config" not in base_config and "vision_config" not in base_config:
+        (config, tensors), problems = convert.for_text_model(adapter.config, adapter.tensors)
+        adapter = replace(adapter, config=config, tensors=tensors)
+    if shape and adapter.tensors:
+        if misfit := next(_misfits(adapter, shape), None):
+            problems.append(
+                Problem("error", "wrong_base", f"{adapter.name} does not fit this base: {misfit}.", _RIGHT_BASE)
+            )
+        elif unfilled := _unfilled(adapter, shape):
+            message = f"{adapter.name} targets {some(unfilled)}, but has no tensors for them."
+            problems.append(Problem("error", "missing_tensor", message, "Use the config saved with these weights."))
+    return replace(adapter, rewrites_base=_rewrites_base(adapter, shape)), problems
+
+
+def _misfits(adapter: Adapter, shape: Shape) -> Iterator[str]:
+    if (width := adapter.config.get("token_dim")) and width != shape.hidden:
+        yield f"it was trained at width {width}, and the base has {shape.hidden}"
+    modules = {
+        name: parts for name, parts in keys.by_module(adapter.tensors).items() if not convert.OTHER_SENSES.search(name)
+    }
+    layers = max((layer + 1 for layer in map(keys.layer_of, modules) if layer is not None), default=0)
+    if layers and not adapter.config.get("layer_replication"):
+        beyond = (f"model.layers.{layers}.{name}" for name in shape.linears())
+        if layers > shape.layers or (
+            layers < shape.layers
+            and _is_checkable(adapter, shape)
+            and any(keys.is_targeted(m, adapter.config) for m in beyond)
+        ):
+            yield f"it was trained on {layers} layers, and the base has {shape.layers}"
+    linears = shape.linears()
+    for module, parts in modules.items():
+        name = ".".join(module.split(".")[-2:])
+        if module.endswith(_TABLES):
+            expected: tuple[int | None, ...] = (None, shape.hidden)  # The vocabulary may have been resized.
+        elif shape.family in DENSE_FAMILIES and "lora_A.weight" in parts:
+            if name not in linears or module != f"model.layers.{keys.layer_of(module)}.{name}":
+                yield f"a {shape.family} model has no {module}"
+            expected = linears.get(name, (None, None))
+        elif name in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"):
+            expected = (None, shape.hidden)
+        else:
+            continue
+        found = _weight_shape(parts)
+        if found and not adapter.config.get("use_bdlora"):
+            wanted = tuple(theirs or ours for ours, theirs in zip(found, expected, strict=True))
+            if found != wanted:
+                yield f"its {module} is {found[0]} x {found[1]}, and the base's is {wanted[0]} x {wanted[1]}"
+
+
+def _weight_shape(parts: Mapping[str, Tensor]) -> tuple[int, ...] | None:
+    """The [out, in] of the weight that these tensors belong to."""
+    shapes = {part: tensor.shape for part, tensor in parts.items() if len(tensor.shape) == 2}
+    if "lora_A.weight" in shapes and "lora_B.weight" in shapes:
+        return shapes["lora_B.weight"][0], shapes["lora_A.weight"][1]
+    if "lora_embedding_A" in shapes and "lora_embedding_B" in shapes:
+        return shapes["lora_embedding_A"][1], shapes["lora_embedding_B"][0]
+    return shapes.get("weight")
+
+
+def _is_checkable(adapter: Adapter, shape: Shape) -> bool:
+    return shape.family in DENSE_FAMILIES and adapter.config.get("peft_type") == "LORA"
+
+
+def _unfilled(adapter: Adapter, shape: Shape) -> list[str]:
+    if not _is_checkable(adapter, shape):
+        return []
+    saved = keys.lora_ranks(adapter.tensors)
+    modules = [f"model.layers.{n}.{name}" for n in range(shape.layers) for name in shape.linears()]
+    modules += ["model.embed_tokens", "lm_head"]
+    return [module for module in modules if module not in saved and keys.is_targeted(module, adapter.config)]
+
+
+def _rewrites_base(adapter: Adapter, shape: Shape | None) -> bool:
+    config = adapter.config
+    if rewriting_init(config) or config.get("layer_replication"):
+        return True
+    if config.get("peft_type") != "LORA" and not any(keys.split(key)[0].endswith(_TABLES) for key in adapter.tensors):
+        return False
+    for module, parts in keys.by_module(adapter.tensors).items():
+        table = _weight_shape(parts) if module.endswith(_TABLES) else None
+        if table and shape and table[0] != shape.vocab:
+            return True
+        # peft loads a plain tensor into the base, unless modules_to_save gave the adapter its own copy.
+        if parts.keys() & {"weight", "bias", "base_layer.bias"} and not keys.is_saved_whole(module, config):
+            is_tied_copy = config.get("ensure_weight_tying") and module.endswith(_TABLES)
+            if not is_tied_copy:
+                return True
+    return False

@@ -1,0 +1,100 @@
+"""An adapter's files as an Adapter, with whatever is wrong with them."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from llmctl.adapters import checks, convert, find, keys
+from llmctl.adapters.config import clean_config, format_of
+from llmctl.errors import LlmctlError, Problem, as_problem
+from llmctl.folders import check_is_data, read_json, shown
+from llmctl.plan import Adapter
+from llmctl.tensors import Tensor, open_tensors
+
+_EMPTY_PICKLE_BYTES = 1400  # torch saves an empty dict in less, and any LoRA in more.
+
+
+@dataclass
+class Reading:
+    """A broken adapter keeps as much of its config and tensors as could be read."""
+
+    adapter: Adapter
+    problems: list[Problem] = field(default_factory=list)
+
+
+def recorded_config(path: Path) -> dict[str, Any]:
+    """adapter_config.json as the trainer wrote it; empty if there is none to read."""
+    try:
+        return {} if path.suffix == ".pth" else read_json(_config_file(path))
+    except LlmctlError:
+        return {}
+
+
+def _config_file(path: Path) -> Path:
+    own = find.folder_of(path) / find.CONFIG
+    return own if own.exists() or not find.is_checkpoint(path) else path.parent / find.CONFIG
+
+
+def read_adapter(name: str, path: Path, *, quick: bool = False) -> Reading:
+    """`quick` reads only the config and a safetensors header."""
+    reading = Reading(Adapter(name=name, path=path, format="unknown", config={}, tensors={}, digest=""))
+    try:
+        _read(reading, quick)
+    except LlmctlError as error:
+        reading.problems.append(as_problem(error))
+    reading.problems = [_with_way_out(problem, path) for problem in reading.problems]
+    return reading
+
+
+def _read(reading: Reading, quick: bool) -> None:
+    path = reading.adapter.path
+    native = path.suffix == ".pth" and path.is_file()
+    if not native and not _config_file(path).exists():
+        message = f"{path} has weights but no {find.CONFIG}, which holds their scale and base."
+        raise LlmctlError(message, "Copy it from the training run.", code="no_config")
+    recorded = {} if native else read_json(_config_file(path))
+    kind = "minimind" if native else format_of(recorded)
+    reading.adapter = replace(reading.adapter, format=kind)
+    saved = None
+    try:
+        saved = _open_weights(path, quick)
+    except LlmctlError as error:  # The config is still worth showing.
+        reading.problems.append(as_problem(error))
+    if kind == "peft":
+        config, tensors = recorded, keys.normalise(saved or {})
+    else:
+        config, tensors = convert.from_minimind(saved or {}) if native else convert.from_mlx(recorded, saved or {})
+    config, problems = clean_config(config, tensors)
+    reading.problems += problems
+    reading.adapter = replace(reading.adapter, config=config, tensors=tensors)
+    if saved is not None:
+        reading.problems += checks.check_shapes(config, tensors)
+    if tensors and not quick:
+        digest, problems = checks.scan_values(config, tensors)
+        reading.problems += problems
+        reading.adapter = replace(reading.adapter, digest=digest)
+
+
+def _open_weights(path: Path, quick: bool) -> dict[str, Tensor] | None:
+    file = find.weights_file(path)
+    if not file:
+        message = f"{path} has a config but no weights ({find.WEIGHTS[0]})."
+        raise LlmctlError(message, "Wait for training to save, or copy the file here.", code="no_weights")
+    if quick and file.suffix != ".safetensors":
+        check_is_data(file)
+        return {} if file.stat().st_size < _EMPTY_PICKLE_BYTES else None
+    return open_tensors(file)
+
+
+def _with_way_out(problem: Problem, path: Path) -> Problem:
+    """Point from a bad save to the latest checkpoint whose header is sound."""
+    if problem.code not in ("empty_weights", "empty_file", "truncated", "ungathered"):
+        return problem
+    for other in reversed(find.checkpoints(find.run_of(path))):
+        try:
+            tensors = _open_weights(other, quick=True)
+        except LlmctlError:
+            continue
+        if not other.samefile(path) and (tensors is None or not checks.check_shapes({"peft_type": ""}, tensors)):
+            return replace(problem, fix=f"Use the checkpoint {shown(other)}, which has weights.")
+    return problem

@@ -1,0 +1,122 @@
+"""A base's config: reading it, stretching its context, and refusing models that cannot write text."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from llmctl.bases import minimind, names
+from llmctl.bases.shape import first_count, text_config
+from llmctl.bases.weights import weight_files
+from llmctl.errors import LlmctlError, Problem, UsageError, as_problem
+from llmctl.folders import package_source, read_json
+from llmctl.plan import Base
+from llmctl.settings import Settings
+from llmctl.tensors import open_tensors
+
+_ENCODERS = re.compile(r"(distil|al|modern|camem|xlm-)?(bert|roberta)|deberta.*|electra|mpnet")
+_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "max_sequence_length")
+
+
+def with_config(base: Base, settings: Settings) -> tuple[Base, list[Problem]]:
+    """Fill in `config` if the base is within reach, and check what is there."""
+    problems: list[Problem] = []
+    try:
+        _refuse_mlx(base, None)
+        if base.checkpoint:
+            tensors = minimind.open_checkpoint(base.checkpoint)
+            config = minimind.config_of(base.checkpoint, tensors)
+            if any(".lora." in key for key in tensors) and not settings.adapters:
+                message = f"{base.checkpoint.name} also holds a LoRA, which is left out."
+                problems.append(Problem("warning", "lora_left_out", message, "Give the same file as --adapter too."))
+        elif base.folder:
+            if not (base.folder / "config.json").exists():
+                message = f"{base.folder} is not a model: it has no config.json."
+                raise LlmctlError(
+                    message, "Name the folder that holds config.json and the weights.", code="not_a_model"
+                )
+            config = read_json(base.folder / "config.json")
+        else:
+            return base, []
+        base = replace(base, config=_stretched(config, settings.rope_scaling, native=bool(base.checkpoint)))
+        _refuse_mlx(base, config)
+        _check_kind(base, config, settings)
+        for file in weight_files(base) if not base.hub else ():
+            if file.suffix == ".safetensors":
+                open_tensors(file)  # Just the header, which shows a pointer or a cut-off copy.
+    except UsageError:
+        raise
+    except LlmctlError as error:
+        problems.append(as_problem(error))
+    return base, problems
+
+
+def float_original(base: Base) -> str | None:
+    """For a model quantised by MLX, a guess at the one it was made from."""
+    name = names.model_name(base.resolved or "")
+    if not names.MLX_SUFFIX.search(name) or "mlx" not in (base.resolved or "").lower():
+        return None
+    plain = names.MLX_SUFFIX.sub("", name)
+    return names.maker_id(plain) or f"mlx-community/{plain}"
+
+
+def _refuse_mlx(base: Base, config: Mapping[str, Any] | None) -> None:
+    original = float_original(base)
+    if (original and base.hub) or (config and "group_size" in str(config.get("quantization"))):
+        fix = "Name the unquantised model that it was made from" + (
+            f", probably --model {original}." if original else "."
+        )
+        raise LlmctlError(f"{base.resolved} is quantised in MLX's own format.", fix, code="mlx_base")
+
+
+def _check_kind(base: Base, config: Mapping[str, Any], settings: Settings) -> None:
+    family = config.get("model_type")
+    if config.get("is_encoder_decoder") or _ENCODERS.fullmatch(str(family)):
+        message = f"{base.resolved} is a {family} model; llmctl runs only causal language models."
+        raise LlmctlError(message, code="not_causal")
+    if not isinstance(family, str):
+        raise LlmctlError(f"The config.json of {base.resolved} has no model_type.", code="bad_config")
+    if config.get("auto_map") and not settings.trust_remote_code:
+        files = ("models/auto/auto_mappings.py", "models/auto/configuration_auto.py")
+        if not any(f'"{family}"' in package_source("transformers", file) for file in files):
+            message = f"{base.resolved} runs Python code of its own."
+            raise LlmctlError(message, "If you trust it, add --trust-remote-code.", code="remote_code")
+
+
+def _stretched(config: dict[str, Any], scaling: str | None, *, native: bool) -> dict[str, Any]:
+    if not scaling or scaling == "none":
+        return config
+    match = re.fullmatch(r"(yarn|linear|dynamic)(?::(\d{1,4}(?:\.\d+)?))?", scaling.lower())
+    if not match or float(match[2] or 1) < 1:
+        raise UsageError(
+            f"--rope-scaling cannot be {scaling}.", "Give yarn, linear or dynamic, or a factor too: yarn:4."
+        )
+    text = dict(text_config(config))
+    rope = text.pop("rope_parameters", None) or text.get("rope_scaling") or {}
+    theta = rope.get("rope_theta") or text.get("rope_theta") or (1e4 if config.get("model_type") == "llama" else None)
+    length = first_count(text, "max_position_embeddings")
+    if not theta or not length or rope.get("rope_type", rope.get("type", "default")) != "default":
+        message = "--rope-scaling needs plain rotary positions, which this model does not have."
+        raise LlmctlError(message, "Leave the option out.", code="rope_scaling")
+    stretch: dict[str, Any] = {"rope_type": match[1], "factor": 4.0}
+    if match[1] == "yarn":
+        stretch |= minimind.YARN if native else {"original_max_position_embeddings": length}
+    stretch["factor"] = float(match[2] or stretch["factor"])
+    if match[1] != "dynamic":  # That one starts to stretch at this length.
+        text["max_position_embeddings"] = int(
+            stretch.get("original_max_position_embeddings", length) * stretch["factor"]
+        )
+    text.pop("rope_scaling", None)
+    text["rope_parameters"] = rope | {"rope_theta": theta} | stretch
+    return config | {"text_config": text} if isinstance(config.get("text_config"), dict) else text
+
+
+def longest_context(config: Mapping[str, Any] | None) -> int | None:
+    text = text_config(config or {})
+    length = first_count(text, *_CONTEXT_NAMES)
+    rope = text.get("rope_parameters") or text.get("rope_scaling")
+    kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
+    if rope and kind in ("yarn", "dynamic"):
+        trained = first_count(rope, "original_max_position_embeddings") or (length if kind == "dynamic" else 0)
+        length = max(length, int(trained * (rope.get("factor") or 1)))
+    return length or None

@@ -1,0 +1,167 @@
+"""Downloads from Hugging Face or ModelScope, through their own libraries."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from llmctl import limits
+from llmctl.bases import caches, names
+from llmctl.bases.names import HubName
+from llmctl.errors import LlmctlError
+from llmctl.folders import size_text
+from llmctl.report import Reporter
+
+Pick = Callable[[Iterable[str]], list[str]]  # From a repository's files, those to download.
+
+_SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".yaml", ".md")
+_MIRRORS = (
+    "Check the network, or use a mirror: set HF_ENDPOINT (such as https://hf-mirror.com), "
+    "or USE_MODELSCOPE_HUB=1 for ModelScope."
+)
+
+
+def small_files(files: Iterable[str]) -> list[str]:
+    return [file for file in files if "/" not in file and file.endswith(_SMALL)]
+
+
+def model_files(files: Iterable[str]) -> list[str]:
+    """The small files, and the weights in one format."""
+    files = list(files)
+    safe = [file for file in files if re.fullmatch(r"model([-.][^/]*)?\.safetensors", file)]
+    return small_files(files) + (safe or [file for file in files if re.fullmatch(r"pytorch_model[^/]*\.bin", file)])
+
+
+def adapter_files(files: Iterable[str]) -> list[str]:
+    files = list(files)
+    weights = [
+        name for name in ("adapter_model.safetensors", "adapters.safetensors", "adapter_model.bin") if name in files
+    ]
+    return small_files(files) + weights[:1]
+
+
+def _is_on(*variables: str) -> bool:
+    return any(os.environ.get(name, "").lower() in ("1", "on", "yes", "true") for name in variables)
+
+
+def download(name: HubName, pick: Pick, reporter: Reporter) -> Path:
+    """The folder in the hub's own cache, once it holds the picked files."""
+    if _is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        message = f"{name.repo} is not on this machine, and offline mode is on."
+        raise LlmctlError(message, "Unset HF_HUB_OFFLINE, or name a folder that holds it.", code="offline")
+    # Owners differ between the hubs, so an id carries over only for makers known on both.
+    carries_over = name.repo.split("/")[0].casefold() in names.OWNERS and not find_spec("modelscope")
+    if _is_on("USE_MODELSCOPE_HUB") or (name.hub == "modelscope" and not carries_over):
+        return _from_modelscope(name, pick, reporter)
+    return _from_hugging_face(name if name.hub == "huggingface" else HubName(name.repo), pick, reporter)
+
+
+def _from_hugging_face(name: HubName, pick: Pick, reporter: Reporter) -> Path:
+    from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+
+    endpoint, cache = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, caches.hugging_face_root()
+    try:
+        with _quiet("huggingface_hub"):
+            api = HfApi(endpoint=endpoint)
+            info = api.model_info(
+                name.repo, revision=name.revision, files_metadata=True, timeout=limits.HUB_WAIT_SECONDS
+            )
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            files = pick(sizes)
+            if not files:
+                raise LlmctlError(f"{name.repo} holds no files that llmctl can load.", code="not_on_hub")
+            missing = [f for f in files if not isinstance(try_to_load_from_cache(name.repo, f, cache, info.sha), str)]
+            total = sum(sizes[file] for file in missing)
+            if pick is not small_files and missing:
+                reporter.note(f"Downloading {name.repo}" + (f": {size_text(total)}." if total else "."))
+            with reporter.task(f"Downloading {name.repo}", total or None, "B") as advance:
+                options = {
+                    "revision": name.revision,
+                    "cache_dir": cache,
+                    "endpoint": endpoint,
+                    "tqdm_class": _bar(advance),
+                }
+                paths = [hf_hub_download(name.repo, file, **options) for file in missing or files[:1]]  # type: ignore[call-overload]
+    except LlmctlError:
+        raise
+    except Exception as error:  # The library lets through errors of its HTTP and Xet clients.
+        raise _failure(name, error) from error
+    return Path(paths[-1]).parent
+
+
+def _bar(advance: Callable[[int], None]) -> type:
+    """A tqdm that draws nothing and reports to `advance`."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(total=options.get("total"), disable=True)
+            advance(options.get("initial") or 0)
+
+        def update(self, n: float | None = 1) -> None:
+            advance(int(n or 0))
+
+    return Bar
+
+
+def _failure(name: HubName, error: Exception) -> LlmctlError:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        fix = "Accept its licence on its Hugging Face page, then run `hf auth login` or set HF_TOKEN."
+        return LlmctlError(f"{name.repo} is gated.", fix, code="gated")
+    if isinstance(error, errors.RevisionNotFoundError):
+        fix = f"To use its latest one, give --model {name.repo}."
+        return LlmctlError(f"{name.repo} has no revision {name.revision}.", fix, code="not_on_hub")
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 404) or isinstance(error, errors.HFValidationError):
+        message = f"{name.repo} is neither a folder here nor a public repository on Hugging Face."
+        return LlmctlError(message, "Check the spelling; for a private one, set HF_TOKEN.", code="not_on_hub")
+    if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError | TimeoutError):
+        message = f"Cannot save {name.repo} in {caches.hugging_face_root()}: {error.strerror}."
+        return LlmctlError(message, "Make room there, or set HF_HOME to another folder.", code="download_failed")
+    cause = f"HTTP {status}" if status else "the connection failed"
+    return LlmctlError(f"Cannot download {name.repo}: {cause}.", _MIRRORS, code="download_failed")
+
+
+def _from_modelscope(name: HubName, pick: Pick, reporter: Reporter) -> Path:
+    if not find_spec("modelscope"):
+        guess = names.maker_id(names.model_name(name.repo))
+        fix = "Run `pip install modelscope`" + (f", or try --model {guess} from Hugging Face." if guess else ".")
+        raise LlmctlError(f"Downloading {name.repo} from ModelScope needs its library.", fix, code="download_failed")
+    revision = name.revision if name.hub == "modelscope" else None  # A Hugging Face commit means nothing there.
+    try:
+        with _quiet("modelscope"):
+            from modelscope.hub.api import HubApi
+            from modelscope.hub.snapshot_download import snapshot_download
+
+            listing = HubApi().get_model_files(name.repo, revision=revision or "master")
+            sizes = {file["Path"]: file.get("Size") or 0 for file in listing}
+            files = pick(sizes)
+            total = sum(sizes[file] for file in files)
+            if pick is not small_files:
+                reporter.note(f"Downloading {name.repo} from ModelScope: {size_text(total)}.")
+            with reporter.task(f"Downloading {name.repo}"), contextlib.redirect_stdout(io.StringIO()):
+                return Path(snapshot_download(name.repo, revision=revision, allow_patterns=files))
+    except Exception as error:
+        message = f"Cannot download {name.repo} from ModelScope ({type(error).__name__})."
+        fix = "Check the id and the network, or name a Hugging Face id or a folder with --model."
+        raise LlmctlError(message, fix, code="download_failed") from error
+
+
+@contextlib.contextmanager
+def _quiet(library: str) -> Iterator[None]:
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,91 @@
+"""What the name or stale path of a base says about the model."""
+
+import re
+from dataclasses import dataclass
+
+_MAKERS = {  # By how their models' names start.
+    r"qwen\d|qwen-|qwq": "Qwen",
+    r"(meta-)?llama-[234]\b": "meta-llama",
+    r"(code)?gemma-\d": "google",
+    r"m[io]n?[sx]tral-|ministral-": "mistralai",
+    r"phi-\d": "microsoft",
+    r"deepseek-": "deepseek-ai",
+    r"smollm": "HuggingFaceTB",
+    r"glm-\d|chatglm": "zai-org",
+    r"internlm": "internlm",
+    r"yi-\d": "01-ai",
+    r"tinyllama-": "TinyLlama",
+    r"minicpm": "openbmb",
+    r"baichuan\d?-": "baichuan-inc",
+    r"minimind": "jingyaogong",
+}
+OWNERS = {owner.casefold() for owner in (*_MAKERS.values(), "unsloth", "NousResearch", "allenai", "tiiuae")}
+NOT_OWNERS = re.compile(
+    r"(.*[-_])?(models?|llms?|data|ckpts?|checkpoints?|weights|out(puts?)?|tmp|cache|hub|hf|huggingface|pretrained"
+    r"|downloads?|desktop|documents|work(space)?|content|root|shm|mnt|input|base)\d*|\.*|[a-z]:",
+    re.I,
+)
+_BNB_SUFFIX = re.compile(r"(-unsloth)?-bnb-4bit$", re.I)
+MLX_SUFFIX = re.compile(r"(-mlx)?-\d-?bit(-mlx|-dwq)?$", re.I)
+
+
+@dataclass(frozen=True)
+class HubName:
+    repo: str
+    revision: str | None = None
+    hub: str = "huggingface"
+
+
+def parts_of(recorded: str) -> list[str]:
+    return [part for part in re.split(r"[\\/]+", recorded) if part]
+
+
+def from_cache_path(recorded: str) -> HubName | None:
+    """The id that a path into a Hugging Face or ModelScope cache stands for."""
+    path = "/" + "/".join(parts_of(recorded))
+    if match := re.search(r"/models--([^/]+)(?:/snapshots/([^/]+))?$", path):
+        return HubName(match[1].replace("--", "/"), match[2])
+    if match := re.search(r"/models/([^/]+)--([^/]+)/snapshots/([^/]+)$", path):
+        return HubName(f"{match[1]}/{match[2]}", None, "modelscope")
+    if match := re.search(r"modelscope/(?:hub/|models/)*(?!hub/|models/)([^/]+)/([^/]+)$", path, re.I):
+        return HubName(f"{match[1]}/{match[2]}".replace("___", "."), None, "modelscope")
+    return None
+
+
+def model_name(recorded: str) -> str:
+    """The name without its owner or folders."""
+    known = from_cache_path(recorded)
+    return (parts_of(known.repo if known else recorded) or [""])[-1].replace("___", ".")
+
+
+def guess_id(recorded: str) -> str | None:
+    """The Hub id that a folder was probably downloaded from."""
+    name, above = model_name(recorded), parts_of(recorded)[:-1]
+    if above and above[-1].casefold() in OWNERS:
+        return f"{above[-1]}/{name}"
+    if _BNB_SUFFIX.search(name):
+        return f"unsloth/{name}"
+    if maker := maker_id(name):
+        return maker
+    is_home = len(above) < 2 or above[-2].casefold() in ("home", "users")
+    if not is_home and not NOT_OWNERS.fullmatch(above[-1]) and re.search(r"\d[bm]\b", name, re.I):
+        return f"{above[-1]}/{name}"
+    return None
+
+
+def maker_id(name: str) -> str | None:
+    return next((f"{owner}/{name}" for start, owner in _MAKERS.items() if re.match(start, name, re.I)), None)
+
+
+def float_twin(repo: str) -> str | None:
+    """The unquantised model behind one of Unsloth's 4-bit uploads."""
+    return _BNB_SUFFIX.sub("", repo) if _BNB_SUFFIX.search(repo) else None
+
+
+def same_model(one: str, other: str) -> bool:
+    """Whether two ids or paths name one model, whoever hosts it and however it is quantised."""
+
+    def plain(text: str) -> str:
+        return MLX_SUFFIX.sub("", _BNB_SUFFIX.sub("", model_name(text))).casefold().removeprefix("meta-")
+
+    return plain(one) == plain(other)

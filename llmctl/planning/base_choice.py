@@ -1,0 +1,97 @@
+"""The one base under all the adapters."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from llmctl.adapters import find
+from llmctl.adapters.listing import recorded_base
+from llmctl.adapters.read import read_adapter, recorded_config
+from llmctl.adapters.record import Record, read_record
+from llmctl.bases import names
+from llmctl.bases.config import float_original
+from llmctl.bases.resolve import Resolved, minimind_base, resolve_given, resolve_recorded
+from llmctl.bases.weights import has_weights
+from llmctl.errors import LlmctlError, Problem, as_problem
+from llmctl.plan import Adapter, Base
+
+
+@dataclass
+class Source:
+    """An adapter with all that its folder says."""
+
+    adapter: Adapter
+    recorded: dict[str, Any]  # adapter_config.json as written.
+    record: Record
+    problems: list[Problem]
+
+    @classmethod
+    def read(cls, name: str, path: Path) -> "Source":
+        reading, recorded = read_adapter(name, path.absolute()), recorded_config(path)
+        record = Record() if path.suffix == ".pth" else read_record(path, recorded)
+        return cls(reading.adapter, recorded, record, reading.problems + record.problems)
+
+    @property
+    def base(self) -> str | None:
+        return recorded_base(self.recorded) or self.record.base
+
+
+def choose_base(model: str | None, sources: Sequence[Source]) -> tuple[Base, str, list[Problem]]:
+    first = next((source for source in sources if source.base), sources[0] if sources else None)
+    recorded = first.base if first else None
+    try:
+        if model:
+            base, where = resolve_given(model)
+            reason = f"named by the user; {where}"
+        else:
+            base, reason = _resolve(first) if first else (Base(), "unknown")
+    except LlmctlError as error:
+        return Base(recorded=recorded), "unknown", [as_problem(error)]
+    base = replace(base, recorded=recorded, suggestion=base.suggestion or float_original(base))
+    if not base.resolved:
+        is_legible = first and first.adapter.format != "unknown"
+        return base, reason, [_missing(base)] if is_legible else []
+    others = [source for source in sources if model or source is not first]
+    return base, reason, [problem for source in others for problem in check_same_base(source, base, given=bool(model))]
+
+
+def _resolve(source: Source) -> Resolved:
+    """adapter_config.json first; where its base is not to be found, the trainer's side files."""
+    if source.adapter.format == "minimind":
+        return minimind_base(source.adapter.path)
+    record, folder = source.record, find.folder_of(source.adapter.path)
+    hub = "modelscope" if record.modelscope else "huggingface"
+    revision = source.recorded.get("revision")
+    revision = revision if isinstance(revision, str) and revision != "unsloth" else record.revision  # Unsloth's mark.
+    texts = dict.fromkeys(text for text in (recorded_base(source.recorded), record.base) if text)
+    tries = [resolve_recorded(text, folder, revision or None, hub) for text in texts]
+    ranked = sorted(tries, key=lambda found: (not found[0].resolved, not found[0].suggestion))
+    return ranked[0] if ranked else (Base(), "the adapter's files do not name it")
+
+
+def _missing(base: Base) -> Problem:
+    fix = "Name it with --model FOLDER_OR_ID."
+    if not base.recorded:
+        return Problem("error", "no_base", "The adapter's files do not say which base it was trained on.", fix)
+    if base.suggestion:
+        fix = f"Going by its name, try --model {base.suggestion} (a guess)."
+    return Problem("error", "base_not_found", f"The base, recorded as {base.recorded}, is not on this machine.", fix)
+
+
+def check_same_base(source: Source, base: Base, *, given: bool) -> list[Problem]:
+    """A base and its instruct twin have the same shapes, so only their names can tell."""
+    name, own = source.adapter.name, os.path.realpath(find.folder_of(source.adapter.path))
+    if base.folder and has_weights(base.folder):
+        folder = Path(os.path.realpath(base.folder))
+        if str(folder) == own or (folder.name == "merged" and folder.parent.samefile(find.run_of(Path(own)))):
+            message = f"{base.resolved} already has {name} merged into it, which would apply it twice."
+            return [Problem("error", "merged_base", message, "Leave out either --adapter or --model.")]
+    aliases = [base.resolved or "", *([] if given else [base.recorded or ""])]
+    if not source.base or any(names.same_model(source.base, alias) for alias in aliases):
+        return []
+    if base.folder and (theirs := _resolve(source)[0].folder) and theirs.samefile(base.folder):
+        return []
+    message = f"{name} was trained on {source.base}, but runs on {base.resolved}."
+    return [Problem("warning", "other_base", message, "Unless they are the same model, it will not behave as trained.")]

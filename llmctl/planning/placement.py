@@ -1,0 +1,149 @@
+"""Where a model runs: the device, the runner and the dtype."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from typing import Literal
+
+from llmctl import hardware
+from llmctl.bases.shape import shape_of
+from llmctl.errors import Problem, UsageError
+from llmctl.folders import size_text
+from llmctl.hardware import Gpu
+from llmctl.plan import Adapter, Base, Precision
+from llmctl.runners.fast.support import why_not
+from llmctl.settings import Settings
+
+_CUDA_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu130"
+
+
+@dataclass
+class Placement:
+    precision: Precision
+    device: str = "cpu"
+    runner: Literal["fast", "transformers"] = "transformers"
+    needed: int | None = None  # Bytes, roughly.
+    memory: int = 0  # The device's total.
+    reasons: dict[str, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool:
+        return self.needed is None or self.needed <= self.memory
+
+
+def place(settings: Settings, base: Base, adapters: Sequence[Adapter], precision: Precision) -> Placement:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,3})?", settings.device):
+        raise UsageError(f"--device cannot be {settings.device}.", "Give auto, cpu, cuda, cuda:N or mps.")
+    placement = Placement(replace(precision, dtype=settings.dtype), memory=hardware.total_memory())
+    cards = _usable_cards(settings.device, placement)
+    if cards:
+        placement.needed = memory_needed(base, placement.precision)
+        cards = _choose_cards(cards, placement)
+    elif settings.device != "auto":
+        placement.device = settings.device
+    _choose_runner(settings, base, adapters, placement)
+    if settings.device != "auto":
+        placement.reasons["device"] = "set by --device"
+    elif not cards:
+        if placement.runner != "fast" and hardware.has_mps():
+            placement.device = "mps"
+        placement.reasons["device"] = "no CUDA device is usable"
+    _choose_dtype(cards, placement)
+    placement.needed = memory_needed(base, placement.precision)
+    return placement
+
+
+def memory_needed(base: Base, precision: Precision) -> int | None:
+    shape, config = shape_of(base.config), base.config or {}
+    stored = config.get("quantization_config")
+    quant = "nf4" if isinstance(stored, dict) and stored.get("bits") == 4 else precision.quant
+    return shape.memory(quant, 4 if precision.dtype == "fp32" else 2) if shape else None
+
+
+def _usable_cards(device: str, placement: Placement) -> list[Gpu]:
+    def fault(code: str, message: str, fix: str) -> list[Gpu]:
+        placement.problems.append(Problem("warning" if device == "auto" else "error", code, message, fix))
+        return []
+
+    if device == "mps" and not hardware.has_mps():
+        return fault("no_device", "--device mps needs a Mac with Apple silicon.", "Use --device cpu.")
+    if device in ("cpu", "mps") or (device != "auto" and hardware.torch_build() == "hip"):
+        return []
+    cards = hardware.gpus()
+    if cards and hardware.torch_build() != "cuda":
+        message = f"The {cards[0].name} cannot be used, because this torch was built without CUDA."
+        return fault("cpu_only_torch", message, f"Run: {_CUDA_TORCH}")
+    if device != "auto" and not cards:
+        return fault("no_device", f"--device {device} needs an NVIDIA GPU, and none was found.", "Use --device cpu.")
+    if ":" not in device:
+        return cards
+    choices = ", ".join(f"cuda:{card.index}" for card in cards)
+    named = [card for card in cards if card.index == int(device[5:])]
+    return named or fault("no_device", f"There is no {device}.", f"This machine has {choices}.")
+
+
+def _choose_cards(cards: list[Gpu], placement: Placement) -> list[Gpu]:
+    """One card if the model fits on it, since spreading is slower."""
+    needed = placement.needed or 0
+    best = max(cards, key=lambda card: (card.free_memory >= needed, card.total_memory >= needed, card.free_memory))
+    if (
+        len(cards) == 1
+        or best.free_memory >= needed
+        or sum(card.free_memory for card in cards) < needed <= best.total_memory
+    ):
+        placement.device, placement.memory = f"cuda:{best.index}", best.total_memory
+        placement.reasons["device"] = f"{best.name}, with {size_text(best.free_memory)} free"
+        return [best]
+    placement.device, placement.memory = "cuda", sum(card.total_memory for card in cards)
+    placement.reasons["device"] = f"spread over {len(cards)} cards, since it fits on none alone"
+    return cards
+
+
+def _choose_runner(settings: Settings, base: Base, adapters: Sequence[Adapter], placement: Placement) -> None:
+    if settings.runner == "transformers":
+        placement.reasons["runner"] = "set by --runner"
+    elif settings.runner == "auto" and placement.device != "cpu":
+        placement.reasons["runner"] = "the default on a GPU"
+    elif base.config is None:
+        placement.reasons["runner"] = "unknown until the base's config is here"
+    elif obstacle := why_not(base.config, adapters, placement.precision, placement.device):
+        placement.reasons["runner"] = f"not the fast runner: {obstacle}"
+        if settings.runner == "fast":
+            message = f"The fast runner cannot run this: {obstacle}."
+            placement.problems.append(Problem("error", "runner", message, "Use --runner transformers."))
+        elif not find_spec("llmctl.runners.fast._kernels"):
+            message = "llmctl was installed without its compiled kernels, so it is slower on the CPU."
+            placement.problems.append(
+                Problem("warning", "no_kernels", message, "Install a C compiler, then reinstall.")
+            )
+    else:
+        placement.runner = "fast"
+        placement.reasons["runner"] = (
+            "set by --runner" if settings.runner == "fast" else "it supports all of this model"
+        )
+
+
+def _choose_dtype(cards: list[Gpu], placement: Placement) -> None:
+    dtype, lacking = placement.precision.dtype, [card for card in cards if not card.has_bf16]
+    if dtype != "auto":
+        reason = "set by --dtype"
+        if dtype == "bf16" and lacking:
+            placement.problems.append(
+                Problem("error", "no_bf16", f"The {lacking[0].name} has no bf16.", "Use --dtype fp16.")
+            )
+    elif lacking:
+        dtype, reason = "fp16", f"the {lacking[0].name} has no bf16"
+    elif placement.device == "mps":
+        dtype, reason = "fp16", "Apple's GPUs are quickest at it"
+    elif placement.device != "cpu":
+        dtype, reason = "bf16", "the GPU is quick at it"
+    elif placement.runner == "fast":
+        reason = "the fast runner sums in fp32, and keeps the KV cache and LoRA weights in 16 bits"
+    elif hardware.cpu_has_bf16():
+        dtype, reason = "bf16", "this CPU is quick at it"
+    else:
+        dtype, reason = "fp32", "this CPU is slow at bf16"
+    placement.precision = replace(placement.precision, dtype=dtype)
+    placement.reasons["dtype"] = reason

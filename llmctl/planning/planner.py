@@ -1,0 +1,255 @@
+"""Puts the decisions together into a Plan, and downloads what it lacks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from llmctl.adapters import find
+from llmctl.adapters.fit import fit
+from llmctl.adapters.record import read_progress
+from llmctl.bases import hub, minimind
+from llmctl.bases.config import with_config
+from llmctl.bases.names import HubName
+from llmctl.bases.weights import has_weights, weight_files
+from llmctl.engine.request import BASE
+from llmctl.errors import LlmctlError, Problem, as_problem
+from llmctl.folders import shown, size_text
+from llmctl.plan import Adapter, Base, Plan, Precision, PromptSpec
+from llmctl.planning import choice, defaults, precision
+from llmctl.planning.base_choice import Source, check_same_base, choose_base
+from llmctl.planning.placement import Placement, place
+from llmctl.prompts.choose import PromptRecord, choose_prompt
+from llmctl.report import SILENT, Reporter
+from llmctl.settings import Settings
+
+
+@dataclass
+class _Findings:
+    reasons: dict[str, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def add(self, topic: str, reason: str, problems: Sequence[Problem] = ()) -> None:
+        self.reasons[topic] = reason
+        self.problems += problems
+
+
+def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
+    """Faults of the folders become the plan's problems. Only an adapter or tokenizer named by Hub id is downloaded."""
+    chosen, why = choice.choose(settings)
+    return _plan(chosen, why, reporter)
+
+
+def fetch(plan: Plan, reporter: Reporter = SILENT, *, weights: bool = True) -> Plan:
+    """Download the base's small files and plan again; then, if that shows no error, download its weights."""
+    base = plan.base
+    if not base.hub or not base.resolved:
+        return plan
+    if base.folder and has_weights(base.folder) and base.config and plan.prompts[BASE].tokenizer:
+        return plan
+    name = HubName(base.resolved, base.revision, base.hub)
+    folder = hub.download(name, hub.small_files, reporter)
+    plan = _plan(plan.settings, plan.reasons["choice"], reporter, folder)
+    if not weights or has_errors(plan.problems) or has_weights(folder):
+        return plan
+    folder = hub.download(name, hub.model_files, reporter)
+    plan = replace(plan, base=replace(plan.base, folder=folder))
+    weight_files(plan.base)  # Raises for a repository without weights in a format that we load.
+    return plan
+
+
+def plan_adapter(plan: Plan, name: str, path: str | Path) -> tuple[Adapter, PromptSpec]:
+    """An adapter to load beside those of a running plan. Raises its first error."""
+    source = Source.read(name, choice.find_adapter(str(path), SILENT))
+    problems = source.problems + check_same_base(source, plan.base, given=True)
+    _raise_first(problems)
+    source.adapter, problems = fit(source.adapter, plan.base.config)
+    trained = precision.trained_precision(source.adapter, source.record)
+    problems += precision.choose_precision(
+        replace(plan.settings, quant=plan.precision.quant), plan.base, [(source.adapter, trained)]
+    )[1]
+    _raise_first(problems)
+    if plan.runner == "fast":
+        _raise_first(
+            place(
+                replace(plan.settings, runner="fast", device=plan.device), plan.base, [source.adapter], plan.precision
+            ).problems
+        )
+    found = _Findings()
+    spec = _prompt(_with_tokenizer(plan.settings, found, SILENT), plan.base, source, found)
+    _raise_first(found.problems)
+    return source.adapter, spec
+
+
+def has_errors(problems: Sequence[Problem]) -> bool:
+    return any(problem.severity == "error" for problem in problems)
+
+
+def _raise_first(problems: Sequence[Problem]) -> None:
+    for problem in problems:
+        if problem.severity == "error":
+            raise LlmctlError(problem.message, problem.fix, code=problem.code)
+
+
+def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
+    found = _Findings({"choice": why})
+    sources = _read_adapters(settings, found, reporter)
+    base, reason, problems = choose_base(settings.model, sources)
+    found.add("base", reason, problems)
+    base, problems = with_config(replace(base, folder=downloaded or base.folder), settings)
+    found.problems += problems
+    for source in sources:
+        if not has_errors(source.problems):
+            source.adapter, problems = fit(source.adapter, base.config)
+            found.problems += problems
+    adapters = tuple(source.adapter for source in sources)
+    found.problems += _check_company(adapters)
+    placement = _place(settings, base, sources, found)
+
+    prompting = _with_tokenizer(settings, found, reporter)
+    awaited = base.hub and base.folder and not downloaded and not choice.has_tokenizer(base.folder)
+    at_hand = replace(base, folder=None) if awaited else base
+    prompts = {source.adapter.name: _prompt(prompting, at_hand, source, found) for source in sources}
+    bare = _Findings() if sources else found  # The bare base's troubles matter little when an adapter is the default.
+    prompts[BASE] = _prompt(prompting, at_hand, None, bare)
+    if sources and not prompts[BASE].tokenizer and base.folder and (downloaded or has_weights(base.folder)):
+        prompts[BASE] = prompts[adapters[0].name]
+
+    own = [find.folder_of(adapter.path) for adapter in adapters[:1]]
+    sampling, reason, problems = defaults.choose_sampling(settings, [*own, base.folder])
+    found.add("sampling", reason, problems)
+    context, reason, problems = defaults.choose_context(settings, base)
+    found.add("context", reason, problems)
+    found.reasons["model"] = _sentence(adapters, base, why)
+    order = ("error", "warning", "note")
+    return Plan(
+        settings=settings,
+        base=base,
+        adapters=adapters,
+        precision=placement.precision,
+        device=placement.device,
+        runner=placement.runner,
+        prompts=prompts,
+        sampling=sampling,
+        context=context,
+        reasons=found.reasons,
+        problems=tuple(sorted(dict.fromkeys(found.problems), key=lambda problem: order.index(problem.severity))),
+    )
+
+
+def _read_adapters(settings: Settings, found: _Findings, reporter: Reporter) -> list[Source]:
+    sources = []
+    for named in choice.name_adapters(settings.adapters):
+        try:
+            source = Source.read(named.name, choice.find_adapter(named.source, reporter))
+        except LlmctlError as error:
+            found.problems.append(_with_origin(as_problem(error), settings))
+            continue
+        sources.append(source)
+        problems = source.problems + _progress_notes(source.adapter.path, named.source)
+        if len(settings.adapters) > 1 or found.reasons["choice"] != "as named":
+            problems = [_with_path(problem, source.adapter.path) for problem in problems]
+        found.problems += problems
+    return sources
+
+
+def _with_origin(problem: Problem, settings: Settings) -> Problem:
+    return (
+        replace(problem, message=f"{problem.message} It is named in {settings.origin}.") if settings.origin else problem
+    )
+
+
+def _with_path(problem: Problem, path: Path) -> Problem:
+    return problem if path.name in problem.message else replace(problem, message=f"{shown(path)}: {problem.message}")
+
+
+def _progress_notes(path: Path, named: str) -> list[Problem]:
+    """For a run folder that stands for its last checkpoint."""
+    if not find.is_checkpoint(path) or path.name in named:
+        return []
+    progress, notes = read_progress(path), []
+    if not progress.finished:
+        message = f"Training is unfinished: {path.name} is at step {progress.step} of {progress.max_steps}."
+        notes.append(Problem("note", "unfinished", message))
+    if progress.best and progress.best.name != path.name:
+        message = f"{path.name} is the last checkpoint, but training found {progress.best.name} the best."
+        notes.append(
+            Problem("note", "best_checkpoint", message, f"For that one, give --adapter {shown(progress.best)}")
+        )
+    return notes
+
+
+def _check_company(adapters: Sequence[Adapter]) -> list[Problem]:
+    alone = next((adapter for adapter in adapters if adapter.rewrites_base), None)
+    if not alone or len(adapters) == 1:
+        return []
+    message = f"{alone.name} changes the base's own weights, so it cannot share the base with other adapters."
+    return [Problem("error", "runs_alone", message, "Run it by itself.")]
+
+
+def _place(settings: Settings, base: Base, sources: Sequence[Source], found: _Findings) -> Placement:
+    adapters = [source.adapter for source in sources]
+    trained = [(s.adapter, precision.trained_precision(s.adapter, s.record)) for s in sources]
+    evidence, problems = precision.choose_precision(settings, base, trained)
+    placement = place(settings, base, adapters, evidence.precision if evidence else Precision())
+    if evidence:
+        reason, guess = evidence.reason, evidence.guess
+    else:
+        guess = not placement.fits
+        reason = "it fits in memory unquantised" if placement.needed else "the base's size is unknown"
+        if guess:
+            reason = f"unquantised it needs about {size_text(placement.needed or 0)} of {size_text(placement.memory)}"
+            placement = place(settings, base, adapters, Precision(quant="nf4"))
+        if adapters:
+            reason = f"a guess, as training left no record: {reason}; {precision.PROBE}"
+    if guess:
+        problems.append(
+            Problem("note", "quant_guess", f"The base is quantised to {placement.precision.quant}: {reason}.")
+        )
+    if not placement.fits:
+        message = f"The model needs about {size_text(placement.needed or 0)}, and {placement.device} has {size_text(placement.memory)}."
+        fix = (
+            "Use --quant nf4."
+            if placement.precision.quant in ("none", "int8")
+            else "Use a smaller base or another device."
+        )
+        problems.append(Problem("warning", "too_large", message, fix))
+    found.add("quant", reason, problems + placement.problems)
+    found.reasons |= placement.reasons
+    return placement
+
+
+def _with_tokenizer(settings: Settings, found: _Findings, reporter: Reporter) -> Settings:
+    """Settings whose `tokenizer`, if any, is a folder on this machine."""
+    try:
+        folder = choice.find_tokenizer(settings.tokenizer, reporter) if settings.tokenizer else None
+    except LlmctlError as error:
+        found.problems.append(as_problem(error))
+        folder = None
+    return replace(settings, tokenizer=str(folder.absolute()) if folder else None)
+
+
+def _prompt(settings: Settings, base: Base, source: Source | None, found: _Findings) -> PromptSpec:
+    record = PromptRecord(**source.record.prompt) if source else PromptRecord()
+    base_folder = base.folder
+    if base.checkpoint and base.config:
+        if base.checkpoint.name.startswith("pretrain") and not source:
+            record = PromptRecord(template="pretrain", trainer="MiniMind", source=base.checkpoint.name)
+        try:
+            base_folder = Path(settings.tokenizer) if settings.tokenizer else minimind.find_tokenizer(base.checkpoint)
+            found.problems += minimind.check_tokenizer(base_folder, base.config)
+        except LlmctlError as error:
+            found.problems.append(as_problem(error))
+    has_folder = source and source.adapter.format != "minimind"
+    folder = find.folder_of(source.adapter.path) if source and has_folder else None
+    spec, reasons, problems = choose_prompt(settings, folder, base_folder, record)
+    found.reasons = reasons | found.reasons  # Those of the default adapter come first, and stay.
+    if not has_errors(found.problems):
+        found.problems += problems
+    return spec
+
+
+def _sentence(adapters: Sequence[Adapter], base: Base, why: str) -> str:
+    model = base.resolved if base.hub or not base.resolved else shown(Path(base.resolved))
+    if not adapters:
+        return f"Using {model or 'no model'} ({why})."
+    return f"Using {', '.join(shown(adapter.path) for adapter in adapters)} ({why}) on {model or 'an unknown base'}."
