@@ -2,57 +2,111 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import peft
 import torch
 
+from llmctl.adapters import keys
+from llmctl.adapters.convert import OTHER_SENSES
 from llmctl.errors import LlmctlError
-from llmctl.plan import Adapter
+from llmctl.folders import some
+from llmctl.plan import Adapter, Plan
+from llmctl.prompts.tokenizer import load_tokenizer
 from llmctl.report import Reporter
+from llmctl.runners.hf.model import read_tensors
 
-PREFIX = "base_model.model."
 State = dict[str, torch.Tensor]
 
-_ADAPTED = re.compile(r"(.+?)\.(?:lora_|ia3_)")
-# These choose or steer the adapter for each call, from inputs that a request does not have.
-_STEERED = {"POLY": "task ids", "MULTITASK_PROMPT_TUNING": "task ids", "XLORA": "its expert adapters"}
+# These need something at each call that a request does not have.
+_UNSUPPORTED = {
+    "POLY": "a task id for each prompt",
+    "MULTITASK_PROMPT_TUNING": "a task id for each prompt",
+    "XLORA": "its expert adapters",
+}
+# The tensors of an embedding or a head that have a row for each token, and on which axis.
+_BY_TOKEN = {"weight": 0, "base_layer.weight": 0, "token_adapter.base_layer.weight": 0}
+_BY_TOKEN |= {"lora_embedding_A": 1, "lora_B.weight": 0}
+# What stands before the language model's own modules, in a text class and in old and new multimodal ones.
+_DECODER = re.compile(r"^((model\.)?language_model\.(model\.)?|model\.)")
 
 
-def fit(model: Any, adapter: Adapter, state: State, reporter: Reporter, tokens: int) -> tuple[Any, State]:
+def fit(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> tuple[Any, State]:
     """The config and tensors to give peft. Resizes `model`'s vocabulary to the adapter's."""
     fields = copy.deepcopy(adapter.config) | {"inference_mode": True, "task_type": "CAUSAL_LM"}
-    if needs := _STEERED.get(fields["peft_type"]):
-        message = f"{adapter.name} is a {fields['peft_type']} adapter, which needs {needs}; llmctl cannot give those."
-        raise LlmctlError(message, code="unsupported_method")
+    needs = "its invocation tokens found" if fields.get("alora_invocation_tokens") else None
+    if needs := needs or _UNSUPPORTED.get(fields["peft_type"]):
+        message = f"The adapter {adapter.name} ({fields['peft_type']}) needs {needs}, which llmctl does not do."
+        raise LlmctlError(message, "Run it with peft itself.", code="unsupported_method")
     if fields.get("prompt_tuning_init"):
         fields["prompt_tuning_init"] = "RANDOM"  # The saved rows replace it, and "TEXT" would fetch a tokenizer.
-    _resize(model, _saved_rows(model, state) or max(tokens, vocabulary(model)))
+    state = read_tensors(adapter.tensors)
+    if _is_for_another_class(model, state):
+        state = _move(model, fields, state, reporter)
+    _resize(model, _saved_rows(model, state) or _rows_for_tokenizer(vocabulary(model), adapter, plan))
     return peft.get_peft_config(fields), state
-
-
-def adapted_modules(keys: Iterable[str]) -> set[str]:
-    return {match[1] for key in keys if (match := _ADAPTED.match(key.removeprefix(PREFIX)))}
 
 
 def vocabulary(model: Any) -> int:
     return model.get_input_embeddings().weight.shape[0]
 
 
+def _is_for_another_class(model: Any, state: State) -> bool:
+    """A multimodal model can be loaded whole or as its text half, and its modules were once named otherwise."""
+    names = dict(model.named_modules())
+    if not any("language_model" in name for name in (*names, *state)):
+        return False
+    roots = {re.split(r"\.\d+(?:\.|$)", keys.split(key)[0])[0] for key in state if key.startswith(keys.PREFIX)}
+    return not roots <= names.keys()
+
+
+def _move(model: Any, fields: dict[str, Any], state: State, reporter: Reporter) -> State:
+    """Rename the language model's tensors for this class, and say so in `fields`. No prompt reaches the others."""
+    names = {module: name for name, module in model.named_modules()}
+    decoder, head = names[model.get_decoder()], names[model.get_output_embeddings()]
+
+    def rename(module: str) -> str:
+        return head if module.endswith("lm_head") else _DECODER.sub(f"{decoder}.", module)
+
+    if dropped := [key for key in state if OTHER_SENSES.search(key)]:
+        reporter.warn(f"Prompts are text, so {len(dropped)} image or audio tensors are left out: {some(dropped)}.")
+    kept = {keys.split(key): tensor for key, tensor in state.items() if key not in dropped}
+    if fields["peft_type"] == "LORA":
+        for name in ("rank_pattern", "alpha_pattern"):
+            values = {rename(module): keys.patterned(module, fields.get(name), None) for module, _ in kept}
+            fields[name] = {module: value for module, value in values.items() if value is not None}
+    targets = {rename(module) for module, part in kept if not part.startswith(("weight", "bias", "token_adapter"))}
+    experts = {module for module in targets if re.search(r"\.experts(\.base_layer)*$", module)}
+    fields["target_modules"] = sorted(targets - experts)
+    fields |= {name: None for name in ("layers_to_transform", "layers_pattern", "exclude_modules") if name in fields}
+    if saved := fields.get("modules_to_save"):
+        fields["modules_to_save"] = [rename(name) for name in saved if not OTHER_SENSES.search(f"{name}.")]
+    return {f"{keys.PREFIX}{rename(module)}.{part}": tensor for (module, part), tensor in kept.items()}
+
+
 def _saved_rows(model: Any, state: State) -> int | None:
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     for name in (name for name, module in model.named_modules() if module in tables):
-        for suffix, axis in (
-            ("weight", 0),
-            ("base_layer.weight", 0),
-            ("token_adapter.base_layer.weight", 0),
-            ("lora_embedding_A", 1),
-            ("lora_B.weight", 0),
-        ):
-            if (saved := state.get(f"{PREFIX}{name}.{suffix}")) is not None:
+        for part, axis in _BY_TOKEN.items():
+            if (saved := state.get(f"{keys.PREFIX}{name}.{part}")) is not None:
                 return saved.shape[axis]
     return None
+
+
+def _rows_for_tokenizer(rows: int, adapter: Adapter, plan: Plan) -> int:
+    """Tables are often padded past their tokenizer, and a few bases name tokens that they have no row for."""
+
+    def size(folder: Any) -> int:
+        with suppress(LlmctlError):  # Whoever needs that tokenizer says what is wrong with it.
+            return load_tokenizer(folder, plan.settings.trust_remote_code).size if folder else 0
+        return 0
+
+    spec = plan.prompts.get(adapter.name)
+    folder = spec.tokenizer if spec else adapter.path if (adapter.path / "tokenizer_config.json").is_file() else None
+    if folder == plan.base.folder or (own := size(folder)) <= rows:
+        return rows
+    return own if own > size(plan.base.folder) else rows
 
 
 def _resize(model: Any, rows: int) -> None:

@@ -1,17 +1,22 @@
 """Loads the planned base through transformers."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from transformers import AutoConfig, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
+from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError
+from llmctl.folders import size_text, some
 from llmctl.plan import Plan, Precision
 from llmctl.report import Reporter
 from llmctl.runners.hf import memory
@@ -35,58 +40,58 @@ def load_base(plan: Plan, reporter: Reporter) -> Any:
     if "disk" in getattr(model, "hf_device_map", {}).values():
         raise _too_large(plan)
     if unfilled := [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]:
-        message = f"The weights of {name} do not fit its config.json. Missing or misshapen: {listing(unfilled)}."
+        message = f"The weights of {name} do not fit its config.json. Missing or misshapen: {some(sorted(unfilled))}."
         raise LlmctlError(message, "Download or save the model again.", code="base_incomplete")
     return model.eval().requires_grad_(False)
 
 
 def _from_pretrained(plan: Plan) -> tuple[Any, dict[str, Any]]:
-    config = _config(plan)
+    config, model_class = _config_and_class(plan)
     options = {
         "config": config,
+        "generation_config": transformers.GenerationConfig(),  # The plan has read it; transformers may refuse it.
         "dtype": DTYPES[plan.precision.dtype],
         "output_loading_info": True,
-        "use_kernels": False,
         "ignore_mismatched_sizes": True,  # So that they come back by name.
+        "use_kernels": False,
         **_placement(plan.device),
     }
     if quantisation := _quantisation(plan.precision, config):
         options["quantization_config"] = quantisation
-    folder = plan.base.folder
-    if _needs_own_code(plan, config):
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
-    model_class = _model_class(config)
-    if model_class.config_class is not type(config):  # The text half of a multimodal model.
-        options["config"] = config.get_text_config()
-        if hasattr(config, "quantization_config"):
-            options["config"].quantization_config = config.quantization_config
-    # Given a folder that also holds an adapter, transformers would load that too.
-    if plan.base.checkpoint or folder is None or (folder / "adapter_config.json").exists():
-        from llmctl.bases.weights import open_weights
-
+    if plan.base.checkpoint or not _is_plain(plan.base.folder):
         return model_class.from_pretrained(None, state_dict=read_tensors(open_weights(plan.base)), **options)
-    return model_class.from_pretrained(str(folder), weights_only=True, **options)
+    return model_class.from_pretrained(str(plan.base.folder), weights_only=True, **options)
 
 
-def _config(plan: Plan) -> Any:
-    """The plan's config rather than the file's, since it carries --rope-scaling."""
-    fields = copy.deepcopy(plan.base.config or {})
-    kind, remote = fields.get("model_type"), "AutoConfig" in fields.get("auto_map", {})
-    if kind in transformers.CONFIG_MAPPING:
-        return transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    if remote and plan.settings.trust_remote_code:
-        return type(AutoConfig.from_pretrained(plan.base.folder, trust_remote_code=True)).from_dict(fields)
-    if remote:
-        fix = "Read its .py files, then pass --trust-remote-code."
-        raise LlmctlError(f"This {kind} model runs only with its own Python code.", fix, code="remote_code")
-    message = f"transformers {transformers.__version__} does not know the architecture {kind!r}."
-    raise LlmctlError(message, "Try `pip install --upgrade transformers`.", code="unknown_architecture")
+def _is_plain(folder: Path | None) -> bool:
+    """transformers would also load an adapter that lies beside the weights, and reads only plain UTF-8."""
+    if folder is None or (folder / "adapter_config.json").exists():
+        return False
+    return all(json.detect_encoding(index.read_bytes()) == "utf-8" for index in folder.glob("*.index.json"))
 
 
-def _needs_own_code(plan: Plan, config: Any) -> bool:
-    """A stock class is preferred even with --trust-remote-code: a model's own code is often for an older library."""
-    is_stock = type(config).__module__.startswith("transformers.")
-    return plan.settings.trust_remote_code and not is_stock
+def _config_and_class(plan: Plan) -> tuple[Any, Any]:
+    """From the plan's config rather than the file's, since it carries --rope-scaling."""
+    fields = transformers.PreTrainedConfig._decode_special_floats(copy.deepcopy(plan.base.config or {}))
+    kind, own = fields.get("model_type"), fields.get("auto_map") or {}
+    own_class = own.get("AutoModelForCausalLM")
+    # A model's own code is often for an older transformers, so a stock class of the same name comes first.
+    if own_class and not (kind in transformers.CONFIG_MAPPING and hasattr(transformers, own_class.split(".")[-1])):
+        if not plan.settings.trust_remote_code:
+            fix = "Read its .py files, then pass --trust-remote-code."
+            raise LlmctlError(f"This {kind} model runs only with its own Python code.", fix, code="remote_code")
+        model_class = get_class_from_dynamic_module(own_class, str(plan.base.folder))
+        return model_class.config_class.from_dict(fields), model_class
+    if kind not in transformers.CONFIG_MAPPING:
+        message = f"transformers {transformers.__version__} does not know the architecture {kind!r}."
+        raise LlmctlError(message, "Try `pip install --upgrade transformers`.", code="unknown_architecture")
+    config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
+    model_class = _model_class(config)
+    if model_class.config_class is type(text := config.get_text_config()):  # The class may be just the text half.
+        if hasattr(config, "quantization_config"):
+            text.quantization_config = config.quantization_config
+        return text, model_class
+    return config, model_class
 
 
 def _model_class(config: Any) -> Any:
@@ -161,7 +166,7 @@ def speed_up_on_cpu(model: Any, reporter: Reporter) -> None:
         layers.clear()
         dequantise(model, reporter)
         return
-    reporter.warn(f"Answers will be slow: expanding the 4-bit weights once needs {needed / 1e9:.1f} GB of free memory.")
+    reporter.warn(f"Answers will be slow: expanding the 4-bit weights once needs {size_text(needed)} of free memory.")
     for layer in layers:
         layer.support_avx512bf16_for_cpu = False  # That layout is for a Hub kernel, and peft cannot read it.
 
@@ -205,11 +210,6 @@ def _to_torch(array: np.ndarray) -> torch.Tensor:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-def listing(names: Iterable[str], shown: int = 4) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:shown]) + (f" and {len(ordered) - shown} more" if len(ordered) > shown else "")
 
 
 def summary(error: Exception) -> str:

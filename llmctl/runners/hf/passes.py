@@ -20,6 +20,8 @@ from llmctl.runners.hf.shelves import SLACK, Shelves
 from llmctl.runners.hf.variants import Variant
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# Given several tokens at once, these start from an empty state and not from their cache's.
+_ONE_BY_ONE = ("mamba", "falcon_mamba", "jamba", "zamba", "recurrent_gemma")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Passes(ABC):
     @abstractmethod
     def run(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
         """The wanted logits of each piece. Their variants have one model."""
+
+    def can_extend(self, piece: Piece) -> bool:
+        """If not, the sequence has to be run again from its start."""
+        return True
 
     @abstractmethod
     def can_cut(self, seq: int) -> bool:
@@ -144,9 +150,18 @@ class Alone(Passes):
         name = next((name for name in _CACHE_NAMES if name in arguments), "cache")
         held = self._caches[piece.seq] if piece.held else copy.deepcopy(piece.variant.prefix)
         wanted = [piece.lead + index for index in piece.wanted]
-        logits, output = _forward(model, [piece], wanted, {name: held, "use_cache": True})
+        options = {name: held, "use_cache": True}
+        if _is_own_code(model):  # It may count on what `generate` passes.
+            options["attention_mask"] = torch.ones(1, piece.positions.stop, dtype=torch.long, device=model.device)
+            if "position_ids" in arguments:
+                options["position_ids"] = torch.tensor([piece.positions], device=model.device)
+        logits, output = _forward(model, [piece], wanted, options)
         self._caches[piece.seq] = next((output[name] for name in _CACHE_NAMES if name in output), None)
         return logits
+
+    def can_extend(self, piece: Piece) -> bool:
+        one_by_one = _is_own_code(piece.variant.model) or piece.variant.model.config.model_type in _ONE_BY_ONE
+        return self._caches[piece.seq] is not None and (len(piece.tokens) == 1 or not one_by_one)
 
     def can_cut(self, seq: int) -> bool:
         held = self._caches[seq]
@@ -165,6 +180,10 @@ class Alone(Passes):
         layers = getattr(self._caches[seq], "layers", ())
         tensors = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
         return sum(tensor.nbytes / tensor.shape[-2] for tensor in tensors if tensor is not None and tensor.numel())
+
+
+def _is_own_code(model: Any) -> bool:
+    return not type(model).__module__.startswith("transformers.")
 
 
 @cache

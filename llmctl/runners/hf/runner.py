@@ -4,11 +4,10 @@ from llmctl.runners.hf.quiet import quiet_libraries
 
 quiet_libraries()
 
-import json
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -29,6 +28,8 @@ from llmctl.runners.hf.variants import Variant, make_variant
 class _Sequence:
     variant: Variant
     tokens: list[int] = field(default_factory=list)
+    held: int = 0  # How many of them the cache holds: all, unless they are waiting to be run again.
+    is_long: bool = False  # Whether they were run with RoPE's frequencies for long sequences.
 
 
 class TransformersRunner(Runner):
@@ -45,6 +46,7 @@ class TransformersRunner(Runner):
 
         on_cpu = model.device.type == "cpu"
         config = model.config.get_text_config()
+        self._rope_type, self._short = _rope_switch(config)
         self.context = plan.context or getattr(config, "max_position_embeddings", None) or limits.UNKNOWN_CONTEXT
         self.max_batch = plan.settings.max_batch or (limits.HF_CPU_BATCH if on_cpu else limits.HF_GPU_BATCH)
         self.step_tokens = max(self.max_batch, limits.HF_CPU_STEP_TOKENS if on_cpu else limits.HF_GPU_STEP_TOKENS)
@@ -71,15 +73,33 @@ class TransformersRunner(Runner):
         wanted: dict[int, dict[int, int]] = defaultdict(dict)  # By work: position -> row of its logits.
         for index, position in sampler.needed_rows(works):
             wanted[index].setdefault(position, len(wanted[index]))
-        pieces = []
+        passes = defaultdict(list)
         for index, work in enumerate(works):
-            sequence = self._sequences.setdefault(work.seq, _Sequence(self._variants[work.adapter]))
-            pieces.append(Piece(work.seq, sequence.variant, work.tokens, len(sequence.tokens), list(wanted[index])))
-            sequence.tokens.extend(work.tokens)
-        logits = self._passes.run(pieces)
+            if piece := self._piece(work, list(wanted[index])):
+                passes[self._sequences[work.seq].is_long].append(piece)
+        logits = {}
+        for pieces in passes.values():
+            logits |= dict(zip((piece.seq for piece in pieces), self._passes.run(pieces), strict=True))
         return sampler.conclude(
-            works, lambda rows: torch.stack([logits[index][wanted[index][at]] for index, at in rows]).float()
+            works, lambda rows: torch.stack([logits[works[i].seq][wanted[i][at]] for i, at in rows]).float()
         )
+
+    def _piece(self, work: Work, wanted: list[int]) -> Piece | None:
+        """What to run for a work. A sequence that must start again waits until some logits are wanted of it."""
+        sequence = self._sequences.setdefault(work.seq, _Sequence(self._variants[work.adapter]))
+        before, was_long = len(sequence.tokens), sequence.is_long
+        piece = Piece(work.seq, sequence.variant, work.tokens, before, wanted)
+        sequence.tokens.extend(work.tokens)
+        sequence.is_long = piece.positions.stop > self._short
+        is_stale = sequence.held < before or (self._rope_type == "longrope" and sequence.is_long != was_long)
+        if before and (is_stale or not self._passes.can_extend(piece)):
+            self._passes.free(work.seq)
+            sequence.held = 0
+            if not wanted:
+                return None
+            piece = replace(piece, tokens=sequence.tokens, held=0, wanted=[before + index for index in wanted])
+        sequence.held = len(sequence.tokens)
+        return piece
 
     def _forget(self, works: Sequence[Work]) -> None:
         for work in works:
@@ -91,7 +111,7 @@ class TransformersRunner(Runner):
     @torch.no_grad()
     def add_adapter(self, key: str, adapter: Adapter) -> None:
         base, mix = self._variants[None].model, isinstance(self._passes, Packed)
-        self._variants[key] = make_variant(base, adapter, self._reporter, 0, mix=mix)
+        self._variants[key] = make_variant(base, adapter, self._plan, self._reporter, mix=mix)
 
     def remove_adapter(self, key: str) -> None:
         self._variants.pop(key, None)
@@ -109,8 +129,10 @@ class TransformersRunner(Runner):
         memory.give_back()
 
     def reusable(self, seq: int, length: int) -> int:
-        held = len(self._sequences[seq].tokens) if seq in self._sequences else 0
-        return held if length >= held else length if self._passes.can_cut(seq) else 0
+        held = self._sequences[seq].held if seq in self._sequences else 0
+        if length >= held:
+            return held
+        return length if self._passes.can_cut(seq) else 0
 
     @torch.no_grad()
     def fork(self, source: int, seq: int, length: int) -> None:
@@ -119,7 +141,7 @@ class TransformersRunner(Runner):
             return
         origin = self._sequences[source]
         self._passes.keep(source, seq, origin.variant, origin.variant.virtual_tokens + length)
-        self._sequences[seq] = _Sequence(origin.variant, origin.tokens[:length])
+        self._sequences[seq] = replace(origin, tokens=origin.tokens[:length], held=length)
 
     def truncate(self, seq: int, length: int) -> None:
         self.fork(seq, seq, length)
@@ -129,6 +151,15 @@ class TransformersRunner(Runner):
 
     def virtual_tokens(self, adapter: str | None) -> int:
         return self._variants[adapter].virtual_tokens
+
+
+def _rope_switch(config: Any) -> tuple[str | None, float]:
+    """Some kinds of RoPE change frequencies for a whole pass once any position in it is past a limit."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kind = rope.get("rope_type")
+    if kind == "longrope":
+        return kind, rope["original_max_position_embeddings"]
+    return kind, config.max_position_embeddings if kind == "dynamic" else math.inf
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ share a base, keeps the base itself as it was, and makes removing an adapter, or
 
 import copy
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +14,13 @@ from typing import Any
 import peft
 import torch
 
+from llmctl.adapters import keys
 from llmctl.errors import LlmctlError
-from llmctl.plan import Adapter
+from llmctl.folders import some
+from llmctl.plan import Adapter, Plan
 from llmctl.report import Reporter
 from llmctl.runners.hf import fitting, memory
-from llmctl.runners.hf.model import listing, read_tensors, summary
+from llmctl.runners.hf.model import summary
 
 SLOT = "llmctl_adapter"  # The adapter's name inside peft; no part of a module's name.
 
@@ -33,23 +36,23 @@ class Variant:
     virtual_tokens: int = 0
 
 
-def make_variant(base: Any, adapter: Adapter, reporter: Reporter, tokens: int, *, mix: bool) -> Variant:
+def make_variant(base: Any, adapter: Adapter, plan: Plan, reporter: Reporter, *, mix: bool) -> Variant:
     """With `mix`, a plain LoRA comes back as matrices for the base, so that it can share a pass with others."""
-    tuned = apply_adapter(_twin(base, adapter), adapter, reporter, tokens)
+    tuned = apply_adapter(_twin(base, adapter), adapter, plan, reporter)
     config, model = tuned.peft_config[SLOT], tuned.get_base_model()
     if config.is_prompt_learning:
         start = tuned.get_prompt(1)
         if isinstance(start, torch.Tensor):
             return Variant(model, prompt=start[0].to(model.dtype), virtual_tokens=start.shape[1])
         return Variant(model, prefix=start, virtual_tokens=config.num_virtual_tokens)
-    loras = _plain_loras(base, model) if mix else None
+    loras = _plain_loras(base, model) if mix and not adapter.config.get("layer_replication") else None
     return Variant(base, loras) if loras else Variant(model)
 
 
-def apply_adapter(model: Any, adapter: Adapter, reporter: Reporter, tokens: int) -> Any:
-    """Change `model` into a PeftModel that holds every tensor. `tokens` is the least size of its vocabulary."""
+def apply_adapter(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> Any:
+    """Change `model` into a PeftModel that holds every tensor."""
     try:
-        config, state = fitting.fit(model, adapter, read_tensors(adapter.tensors), reporter, tokens)
+        config, state = fitting.fit(model, adapter, plan, reporter)
         tuned = peft.PeftModelForCausalLM(model, config, SLOT)
         _fill(tuned, state, adapter)
     except LlmctlError:
@@ -76,8 +79,8 @@ def _fill(tuned: Any, state: dict[str, torch.Tensor], adapter: Adapter) -> None:
     config = tuned.peft_config[SLOT]
     stray = counted(result.unexpected_keys, config)
     empty = _unfilled(tuned, counted(result.missing_keys, config))
-    faults = [f"No place for {listing(map(_short, stray))}."] if stray else []
-    faults += [f"It lacks {listing(map(_short, empty))}."] if empty else []
+    faults = [f"No place for {some(map(_short, stray))}."] if stray else []
+    faults += [f"It lacks {some(map(_short, empty))}."] if empty else []
     if faults:
         raise _misfit(adapter, " ".join(faults))
 
@@ -111,7 +114,7 @@ def _make_room(tuned: Any, state: dict[str, torch.Tensor], adapter: Adapter) -> 
 
 
 def _short(key: str) -> str:
-    return str(key).removeprefix(fitting.PREFIX).replace(f".{SLOT}", "")
+    return str(key).removeprefix(keys.PREFIX).replace(f".{SLOT}", "")
 
 
 def _misfit(adapter: Adapter, detail: str) -> LlmctlError:
@@ -122,10 +125,12 @@ def _misfit(adapter: Adapter, detail: str) -> LlmctlError:
 def _twin(base: Any, adapter: Adapter) -> Any:
     # deepcopy takes what is in its memo as already copied.
     memo: dict[int, Any] = {id(part): part for part in _shared_parts(base)}
-    targets = tuple(f"{name}." for name in fitting.adapted_modules(adapter.tensors)) if adapter.rewrites_base else ()
+    # Some initialisations, such as OLoRA's, change the targeted weights in place.
+    rewrites = adapter.config.get("init_lora_weights", True) not in (True, False) or adapter.config.get("kasa_config")
+    targets = tuple(f"{keys.split(key)[0].rpartition('.')[2]}.weight" for key in adapter.tensors if rewrites)
     for name, tensor in itertools.chain(base.named_parameters(), base.named_buffers()):
         if type(tensor) is torch.nn.Parameter:
-            data = tensor.data.clone() if name.startswith(targets) else tensor.data
+            data = tensor.data.clone() if name.endswith(targets) else tensor.data
             memo[id(tensor)] = torch.nn.Parameter(data, requires_grad=False)
         else:
             memo[id(tensor)] = tensor.detach() if type(tensor) is torch.Tensor else tensor
@@ -152,5 +157,5 @@ def _plain_loras(base: Any, model: Any) -> dict[Any, tuple[torch.Tensor, torch.T
         down, up = layer.lora_A[SLOT].weight.data, layer.lora_B[SLOT].weight.data
         loras[originals[name]] = (down.T, up.T * layer.scaling[SLOT])
     weights = {(weight.data_ptr(), weight.shape) for weight in base.parameters()}
-    others = (weight for name, weight in model.named_parameters() if f"lora_A.{SLOT}" not in name.replace("_B.", "_A."))
+    others = (weight for name, weight in model.named_parameters() if not re.search(rf"\.lora_[AB]\.{SLOT}\.", name))
     return loras if all((weight.data_ptr(), weight.shape) in weights for weight in others) else None
