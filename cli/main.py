@@ -44,6 +44,10 @@ class _Command(TyperCommand):
 
 
 class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Typer has no options whose value may be left out."""
+        return super().parse_args(ctx, [*args, "auto"] if args[-1:] == ["--install-completion"] else args)
+
     def list_commands(self, ctx: Any) -> list[str]:
         return list(COMMANDS)
 
@@ -97,6 +101,11 @@ def _llmctl(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
     debug: Annotated[bool, typer.Option("--debug", help=_DEBUG_HELP, envvar="LLMCTL_DEBUG")] = False,
+    install_completion: Annotated[
+        str | None,
+        typer.Option(metavar="bash|zsh|fish|powershell", help="Set up Tab completion. The default is this shell."),
+    ] = None,
+    complete_adapter: Annotated[str | None, typer.Option(hidden=True)] = None,  # For the completion scripts.
 ) -> None:
     """Run the adapter you just trained.
 
@@ -109,6 +118,18 @@ def _llmctl(
     if version:
         print(f"llmctl {__version__}")
         raise typer.Exit
+    if install_completion is not None:
+        from llmctl.cli.completion.install import install
+
+        changed = " and ".join(map(str, install(install_completion)))
+        err.print(f"Wrote to {changed}. Tab completes llmctl in new terminals.", soft_wrap=True)
+        raise typer.Exit
+    if complete_adapter is not None:
+        from llmctl.cli.completion.adapters import starting_with
+
+        found = starting_with(complete_adapter)
+        sys.stdout.writelines(f"{path}\n" for path in found)
+        raise typer.Exit(0 if found else 1)
     if context.invoked_subcommand is None:
         print(context.get_help())
 

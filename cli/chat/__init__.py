@@ -1,0 +1,26 @@
+"""`llmctl chat`. The rest of the package is imported only when it runs."""
+
+import sys
+
+import typer
+
+from llmctl.cli.options import with_settings
+from llmctl.settings import Settings
+
+
+@with_settings
+def chat(settings: Settings) -> None:
+    """Talk to a model in the terminal. Type /help there for its commands.
+
+    When stdin is a pipe, each line is a message or a command.
+
+    \b
+      llmctl chat --adapter out/my-lora
+      llmctl chat -a first=out/run1 -a second=out/run2 --temperature 0
+      llmctl chat < questions.txt
+    """
+    if sys.stdin.isatty():
+        from llmctl.cli.chat.terminal import converse
+    else:
+        from llmctl.cli.chat.piped import converse
+    raise typer.Exit(converse(settings))

@@ -1,0 +1,86 @@
+"""An answer as it arrives."""
+
+import threading
+import time
+
+from llmctl.engine.events import Finish, Reasoning, Text, ToolCall
+from llmctl.engine.request import Message
+from llmctl.engine.stream import Stream
+from llmctl.errors import LlmctlError
+
+
+class Answer:
+    """Reads a stream on a thread of its own, so that the display can follow several, and the keyboard too."""
+
+    def __init__(self, model: str, source: Stream | LlmctlError) -> None:
+        self.model = model
+        self.text = ""
+        self.reasoning = ""
+        self.calls: list[ToolCall] = []
+        self.finish: Finish | None = None
+        self.error = source if isinstance(source, LlmctlError) else None
+        self.stream = source if isinstance(source, Stream) else None
+        self.stopped = False
+        self.done = threading.Event()
+        self._seconds = 0.0  # From the first event to the last.
+        if self.stream:
+            threading.Thread(target=self._read, args=[self.stream], daemon=True).start()
+        else:
+            self.done.set()
+
+    def _read(self, stream: Stream) -> None:
+        first = None
+        try:
+            for event in stream:
+                if self.stopped:
+                    break
+                first = first or time.monotonic()
+                self._seconds = time.monotonic() - first
+                match event:
+                    case Text():
+                        self.text += event.text
+                    case Reasoning():
+                        self.reasoning += event.text
+                    case ToolCall():
+                        self.calls.append(event)
+                    case Finish():
+                        self.finish = event
+        except LlmctlError as error:
+            self.error = error
+        finally:
+            self.done.set()
+
+    def stop(self) -> None:
+        """End it where it stands, without waiting for the engine's step to finish."""
+        if self.stream and not self.done.is_set():
+            self.stopped = True
+            self.stream.cancel()
+            self.done.set()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text or self.reasoning or self.calls)
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.finish is None or self.finish.reason in ("length", "cancelled")
+
+    def message(self) -> Message:
+        extras = {"reasoning_content": self.reasoning, "tool_calls": [call.to_json() for call in self.calls]}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
+
+    def summary(self, context: int | None = None) -> str:
+        """As in "52 tokens · 41.0 tokens/s · context 118/8,192"."""
+        if self.finish is None:
+            return "stopped"
+        usage = self.finish.usage
+        count, seconds = usage.completion_tokens, self.finish.timing.decode or self._seconds
+        used = usage.prompt_tokens + count
+        parts = [f"{count:,} token{'' if count == 1 else 's'}"]
+        if count > 1 and seconds:
+            parts.append(f"{(count - 1) / seconds:.1f} tokens/s")  # The first token comes from the prefill.
+        if context:
+            parts.append(f"context {used:,}/{context:,}")
+        if self.finish.reason == "length":
+            parts.append("cut off: the context is full" if context and used >= context else "cut off at max_tokens")
+        return " · ".join(parts)

@@ -1,0 +1,285 @@
+"""The slash commands. Each is a function of the session and the rest of its line."""
+
+import json
+import os
+import random
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+
+from llmctl.cli.chat.conversation import Conversation, text_of
+from llmctl.cli.chat.session import Session, is_overflow, note
+from llmctl.cli.console import out, safe, show_error
+from llmctl.cli.options import SAMPLING
+from llmctl.engine.request import BASE, Sampling
+from llmctl.errors import LlmctlError, RequestError
+
+SETTINGS = [option.name for option in SAMPLING] + ["presence_penalty", "frequency_penalty"]
+THINKING = {"on": True, "off": False, "auto": None}
+
+_COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)  # "/usr/bin" and "/no_think" are messages.
+_ALIASES = {"quit": "exit", "bye": "exit", "?": "help"}
+_KEYS = {
+    "Alt-Enter": "A new line; so is \\ and Enter. Pasted lines stay one message",
+    "Up, Ctrl-R": "Earlier messages, and a search through them",
+    "Ctrl-C": "Stop the answer, or clear the line",
+    "//": "Start a message with a slash",
+}
+
+
+class Leave(Exception):
+    """The user is done."""
+
+
+def handle(session: Session, line: str) -> bool:
+    """Act on a message or a command. Returns False, having said why, if it failed."""
+    try:
+        if match := _COMMAND.fullmatch(line.strip()):
+            _run(session, match[1].lower(), match[2] or "")
+        else:
+            session.answer(session.chat.followed_by(re.sub(r"^/(?=/[A-Za-z?])", "", line)))
+    except LlmctlError as error:
+        show_error(error)
+        return False
+    return True
+
+
+def _run(session: Session, name: str, argument: str) -> None:
+    command = COMMANDS.get(_ALIASES.get(name, name))
+    if command is None:
+        close = get_close_matches(name, COMMANDS, n=1)
+        fix = f"Did you mean /{close[0]}?" if close else f"/help lists them; //{name} sends it as a message."
+        raise LlmctlError(f"There is no command /{name}.", fix)
+    if argument and not command.usage:
+        raise LlmctlError(f"/{name} takes nothing after it.")
+    command.run(session, argument)
+
+
+def _unquoted(text: str) -> str:
+    """Dragging a file into a terminal puts quotes round it."""
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def _adapter(session: Session, argument: str) -> None:
+    info = session.engine.info
+    paths = {adapter.name: adapter.path for adapter in info.adapters}
+    if not argument:
+        current = session.model_name if session.model_name in paths else BASE
+        for name, path in (paths | {BASE: info.base_name}).items():
+            out.print(f"{'*' if name == current else ' '} {name}  {path}", soft_wrap=True)
+        return
+    wanted = _unquoted(argument)
+    if wanted in paths:
+        session.model = wanted
+    elif wanted in ("off", BASE):
+        session.model = BASE
+    else:
+        session.model = _load_adapter(session, wanted, paths)
+    note(f"The bare base, {info.base_name}, answers now." if session.model == BASE else f"{session.model} answers now.")
+
+
+def _load_adapter(session: Session, wanted: str, loaded: dict[str, str]) -> str:
+    named = None if os.path.exists(wanted) else re.fullmatch(r"([^=/\\]+)=(.+)", wanted)
+    path = os.path.expanduser(_unquoted(named[2]) if named else wanted)
+    name = named[1] if named else _free_name(path, loaded)
+    try:
+        session.engine.load_adapter(name, path)
+    except LlmctlError as error:
+        if loaded and not named and not re.search(r"[/\\]", path) and not os.path.exists(path):
+            raise LlmctlError(f"No adapter or folder is named {wanted}.", f"Loaded: {', '.join(loaded)}.") from error
+        raise
+    return name
+
+
+def _free_name(path: str, loaded: dict[str, str]) -> str:
+    """The folder's name. Two runs both have a checkpoint-100, and one must not replace the other."""
+    for name, other in loaded.items():
+        if os.path.realpath(other) == os.path.realpath(path):
+            return name
+    stem = os.path.basename(os.path.abspath(path))
+    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    return next(name for name in names if name not in (*loaded, BASE, "off"))
+
+
+def _compare(session: Session, argument: str) -> None:
+    names = [BASE, *(adapter.name for adapter in session.engine.info.adapters)]
+    if len(names) == 1:
+        raise LlmctlError("There is no adapter to compare with the base.", "Load one with /adapter PATH.")
+    turns = session.fitted(session.chat.followed_by(argument) if argument else session.chat.before_last_answer())
+    seed = session.effective_sampling().seed  # One for all, so that chance does not pass for a difference.
+    sampling = replace(session.sampling, seed=random.getrandbits(31) if seed is None else seed)
+    while True:
+        answers = [session.submit(replace(session.request(turns), model=name, sampling=sampling)) for name in names]
+        if len(turns) == 1 or not any(map(is_overflow, answers)):
+            break
+        for answer in answers:
+            answer.stop()
+        turns = turns[1:]
+    if answers[0].error and all(answer.error for answer in answers):
+        raise answers[0].error
+    session.view.compare(answers)
+
+
+def _system(session: Session, argument: str) -> None:
+    if not argument:
+        out.print(session.chat.system or "None is set; /prompt shows any that the template adds.", soft_wrap=True)
+    elif argument == "off":
+        session.chat.system = None
+        note("Removed the system prompt.")
+    elif session.settings.strip_system:
+        raise LlmctlError("--strip-system leaves system prompts out.", "Start the chat without it.")
+    else:
+        session.chat.system = _unquoted(argument)
+        note("Set the system prompt.")
+
+
+def _set(session: Session, argument: str) -> None:
+    name, value = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""][:2]
+    name = name.lstrip("-").replace("-", "_").lower()
+    if argument and name not in SETTINGS:
+        raise LlmctlError(f"There is no setting {name!r}.", f"The settings are {', '.join(SETTINGS)}.")
+    if value:
+        changes: dict[str, Any] = {name: None if value == "default" else _value(name, value)}
+        session.sampling = replace(session.sampling, **changes)
+    for shown in [name] if name else SETTINGS:
+        line = f"{shown} = {_setting(session.effective_sampling(), shown)}"
+        note(line) if value else out.print(line, soft_wrap=True)
+
+
+def _value(name: str, text: str) -> Any:
+    """Sampling refuses what is left as text."""
+    for parse in (json.loads,) if name == "stop" else (int, float):
+        try:
+            value = parse(text)
+        except ValueError:
+            continue
+        if name != "stop" or isinstance(value, str | list):
+            return value
+    return text
+
+
+def _setting(sampling: Sampling, name: str) -> str:
+    value = getattr(sampling, name)
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _think(session: Session, argument: str) -> None:
+    choice = argument.lower() or ("off" if session.thinking else "on")
+    if choice not in THINKING:
+        raise LlmctlError(f"/think takes on, off or auto, not {argument!r}.")
+    session.thinking = THINKING[choice]
+    note("Thinking is left to the template." if choice == "auto" else f"Thinking is {choice}.")
+    request = session.request([[{"role": "user", "content": "?"}]])
+    on, off = (session.render(replace(request, thinking=thinking)) for thinking in (True, False))
+    if choice != "auto" and on and on == off:
+        note("This model's template has no switch for it, so the prompt stays the same.")
+
+
+def _retry(session: Session, _: str) -> None:
+    before = session.last
+    answer = session.answer(session.chat.before_last_answer())
+    sampling = session.effective_sampling()
+    repeats = sampling.temperature == 0 or sampling.seed is not None
+    if before and before.model == answer.model and before.message() == answer.message() and repeats:
+        note("The same answer, since " + ("the temperature is 0." if sampling.temperature == 0 else "a seed is set."))
+
+
+def _undo(session: Session, _: str) -> None:
+    if not session.chat.turns:
+        raise LlmctlError("There is nothing to undo.")
+    text = " ".join(text_of(session.chat.turns.pop()[0]).split())
+    session.last = None
+    note(f"Took back: {text[:50]}{'…' if len(text) > 50 else ''}")
+
+
+def _clear(session: Session, _: str) -> None:
+    session.chat, session.last = Conversation(system=session.chat.system), None
+    note("Started a new chat." + (" The system prompt stays." if session.chat.system else ""))
+
+
+def _prompt(session: Session, argument: str) -> None:
+    chat = session.chat
+    turns = chat.before_last_answer() if chat.turns and not argument else chat.followed_by(argument or "Your message")
+    prompt = session.render(session.request(session.fitted(turns)))
+    if prompt is None and not argument and session.last and session.last.stream:
+        prompt = session.last.stream.prompt
+    if prompt is None or not prompt.text:
+        raise RequestError("This engine cannot show a rendered prompt.", code="unsupported")
+    print(safe(prompt.text), end="" if prompt.text.endswith("\n") else "\n", flush=True)
+    ending = "a newline" if prompt.text.endswith("\n") else repr(prompt.text[-12:])
+    note((f"{len(prompt.ids):,} tokens, ending" if prompt.ids else "Ending") + f" in {ending}")
+
+
+def _save(session: Session, argument: str) -> None:
+    path = Path(os.path.expanduser(_unquoted(argument) or time.strftime("chat-%Y%m%d-%H%M%S.jsonl")))
+    try:
+        row = session.chat.save(path)
+    except (OSError, ValueError) as error:
+        raise LlmctlError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
+    note(f"Saved to {path}." if row == 1 else f"Added to {path} as row {row}.")
+    if session.last and session.last.is_cut_off:
+        note("Its last answer is cut off, so look at it before you train on it.")
+
+
+def _load(session: Session, argument: str) -> None:
+    if not argument:
+        raise LlmctlError("/load needs a file.", "Type /load FILE, or /load FILE ROW.")
+    numbered = None if os.path.exists(argument) else re.fullmatch(r"(.+?)\s+([0-9]{1,9})", argument)
+    path = Path(os.path.expanduser(_unquoted(numbered[1] if numbered else argument)))
+    try:
+        chat = Conversation.load(path, int(numbered[2]) if numbered else None)
+    except (OSError, ValueError) as error:
+        raise LlmctlError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+    session.chat, session.last = chat, None
+    for turn in chat.turns:
+        session.view.replay(text_of(turn[0]), text_of(turn[-1]) if len(turn) > 1 else "")
+    turns = "1 turn" if len(chat.turns) == 1 else f"{len(chat.turns)} turns"
+    note(f"Loaded {turns}{' and a system prompt' if chat.system else ''} from {path}.")
+    if chat.answered() != chat.turns:
+        note("/retry answers the last message.")
+
+
+def _help(session: Session, _: str) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="cyan", no_wrap=True)
+    for name, command in COMMANDS.items():
+        table.add_row(f"/{name} {command.usage}", command.help)
+    table.add_row()
+    for key, effect in _KEYS.items():
+        table.add_row(key, effect)
+    out.print(table)
+
+
+def _exit(session: Session, _: str) -> None:
+    raise Leave
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[Session, str], None]
+    usage: str
+    help: str
+
+
+COMMANDS = {
+    "adapter": Command(_adapter, "[NAME|PATH|off]", "List, switch or load adapters"),
+    "compare": Command(_compare, "[TEXT]", "The base and each adapter answer, side by side"),
+    "system": Command(_system, "[TEXT|off]", "Show, set or remove the system prompt"),
+    "set": Command(_set, "[NAME VALUE]", "Show or change sampling: /set temperature 0"),
+    "think": Command(_think, "[on|off|auto]", "Switch a reasoning model's thinking"),
+    "retry": Command(_retry, "", "Answer the last message again"),
+    "undo": Command(_undo, "", "Take back the last message and its answer"),
+    "clear": Command(_clear, "", "Start a new chat"),
+    "prompt": Command(_prompt, "[TEXT]", "Show the exact prompt for the last message"),
+    "save": Command(_save, "[FILE]", "Add the chat to a JSONL file, as a training row"),
+    "load": Command(_load, "FILE [ROW]", "Go on from a saved chat or a training row"),
+    "help": Command(_help, "", "Show this list"),
+    "exit": Command(_exit, "", "Leave; so does Ctrl-D"),
+}

@@ -1,0 +1,72 @@
+"""Loads the model on a thread, so that the user can type meanwhile."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from llmctl.cli.console import ConsoleReporter, amount, safe
+from llmctl.engine.base import Engine
+from llmctl.report import Reporter
+from llmctl.settings import Settings
+
+
+@dataclass(eq=False)
+class _Task:
+    label: str
+    total: int | None
+    unit: str
+    done: int = 0
+
+    def advance(self, units: int) -> None:
+        self.done += units
+
+
+class Loading(Reporter):
+    """Holds what the loader reports until the main thread has a safe moment to print it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.engine: Engine | None = None
+        self.failure: BaseException | None = None
+        self.done = threading.Event()
+        self.held: deque[Callable[[], None]] = deque()
+        self._tasks: list[_Task] = []
+        self._console = ConsoleReporter()
+        threading.Thread(target=self._load, args=[settings], daemon=True).start()
+
+    def _load(self, settings: Settings) -> None:
+        try:
+            from llmctl import loader
+
+            self.engine = loader.open_engine(settings, self)
+        except BaseException as error:
+            self.failure = error
+        self.done.set()
+
+    def note(self, text: str) -> None:
+        self.held.append(partial(self._console.note, text))
+
+    def warn(self, text: str) -> None:
+        self.held.append(partial(self._console.warn, text))
+
+    @contextmanager
+    def task(self, label: str, total: int | None = None, unit: str = "") -> Iterator[Callable[[int], None]]:
+        self._tasks.append(task := _Task(label, total, unit))
+        try:
+            yield task.advance
+        finally:
+            self._tasks.remove(task)
+
+    def release(self) -> None:
+        while self.held:
+            self.held.popleft()()
+
+    def status(self) -> str:
+        """One line on what is being done."""
+        task = (self._tasks[-1:] or [_Task("Loading", None, "")])[0]
+        if not task.total:
+            return safe(f"{task.label}…")
+        size = f" of {amount(task.total, task.unit)}" if task.unit else ""
+        return safe(f"{task.label}: {task.done / task.total:.0%}{size}")

@@ -1,0 +1,125 @@
+"""Markdown for a model's answers: styled, but with none of what it said hidden."""
+
+import re
+from collections.abc import Iterator
+from typing import ClassVar
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline, emphasis
+from markdown_it.token import Token
+from rich import markdown
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.segment import Segment
+from rich.style import Style
+from rich.syntax import Syntax
+from rich.table import Table
+from rich.text import Text
+
+_CJK = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"
+# A line may end after a word or any CJK character, but closing punctuation never starts one.
+_WORD = re.compile(f"(?:[（《「“]*[{_CJK}]|[^\\s{_CJK}]+)[，。、；：？！）》」”]*\\s*|\\s+")
+
+
+def _stars(state: StateInline, silent: bool) -> bool:
+    """Emphasis that leaves 2*3*4 and __init__ alone, and works beside Chinese punctuation."""
+    start = state.pos
+    if state.src[start] != "*" or not emphasis.tokenize(state, silent):
+        return False
+    before, after = state.src[start - 1 : start] or " ", state.src[state.pos : state.pos + 1] or " "
+    for delimiter in state.delimiters[start - state.pos :]:
+        delimiter.open = not after.isspace() and not re.match(r"[\w)\]]", before, re.ASCII)
+        delimiter.close = not before.isspace() and not re.match(r"[\w(]", after, re.ASCII)
+    return True
+
+
+# HTML, entities, backslashes and links stay as they were written.
+_PARSER = MarkdownIt("zero", {"maxNesting": 100}).enable(
+    ["backticks", "blockquote", "code", "emphasis", "fence", "heading", "hr", "list", "table"]
+)
+_PARSER.inline.ruler.at("emphasis", _stars)
+
+
+def wrapped(console: Console, text: Text, width: int) -> Iterator[Text]:
+    """rich breaks lines only at spaces, which leaves Chinese ragged."""
+    for line in text.split(allow_blank=True):
+        line.expand_tabs(4)
+        breaks, used = [], 0
+        for word in _WORD.finditer(line.plain):
+            if used and used + cell_len(word[0].rstrip()) > width:
+                breaks.append(word.start())
+                used = 0
+            used += cell_len(word[0])
+        for part in line.divide(breaks):
+            part.rstrip()
+            yield from part.wrap(console, max(width, 2), overflow="fold")
+
+
+class _Paragraph(markdown.Paragraph):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Text("\n").join(wrapped(console, self.text, options.max_width))
+
+
+class _Heading(markdown.Heading):
+    LEVEL_ALIGN: ClassVar = {}
+
+
+class _Item(markdown.ListItem):
+    """Numbered as it was written. rich counts for itself, and would show the answer "42." as nothing."""
+
+    marker = ""
+
+    @classmethod
+    def create(cls, document: markdown.Markdown, token: Token) -> "_Item":  # type: ignore[override]
+        item = cls()
+        item.marker = f"{token.info}{token.markup} " if token.info else "• "
+        return item
+
+    def render_number(self, console: Console, options: ConsoleOptions, *_: int) -> RenderResult:  # type: ignore[override]
+        indent = len(self.marker) if options.max_width > 12 else 0
+        lines = console.render_lines(self.elements, options.update_width(options.max_width - indent), pad=False)
+        for index, line in enumerate(lines or [[]]):
+            yield Segment(" " * indent if index else self.marker[:indent], Style(color="cyan"))
+            yield from [*line, Segment.line()]
+
+    render_bullet = render_number  # type: ignore[assignment]
+
+
+class _Code(markdown.CodeBlock):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """No frame or indent, so that it can be copied; the terminal's own colours, so that it suits any theme."""
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
+
+
+class _Table(markdown.TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            assert isinstance(table, Table)
+            table.show_edge = False
+            for column in table.columns:
+                column.overflow = "fold"
+            yield table
+
+
+class Markdown(markdown.Markdown):
+    """`text` must already be safe."""
+
+    elements: ClassVar = markdown.Markdown.elements | {
+        "paragraph_open": _Paragraph,
+        "heading_open": _Heading,
+        "list_item_open": _Item,
+        "fence": _Code,
+        "code_block": _Code,
+        "table_open": _Table,
+    }
+
+    def __init__(self, text: str) -> None:
+        super().__init__("")
+        self.parsed = _PARSER.parse(text)
+
+
+def settled(text: str) -> int:
+    """How many characters of `text` are whole blocks, whose look no more text can change."""
+    lines = text.split("\n")[:-1]  # An unfinished line may yet turn out to belong to the block above.
+    blocks = [token.map[0] for token in _PARSER.parse("\n".join(lines)) if token.level == 0 and token.map]
+    return sum(len(line) + 1 for line in lines[: blocks[-1]]) if len(blocks) > 1 else 0

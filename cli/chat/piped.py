@@ -1,0 +1,37 @@
+"""A chat whose messages and commands are the lines of stdin."""
+
+import codecs
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from llmctl import loader
+from llmctl.cli.chat.commands import Leave, handle
+from llmctl.cli.chat.session import Session, engine_settings
+from llmctl.cli.chat.views import choose_view
+from llmctl.cli.console import ConsoleReporter
+from llmctl.errors import LlmctlError
+from llmctl.settings import Settings
+
+
+def converse(settings: Settings) -> int:
+    """A line that fails does not stop the rest, but makes the exit code 1."""
+    code = 0
+    with loader.open_engine(engine_settings(settings), ConsoleReporter()) as engine, suppress(Leave):
+        session = Session(settings, lambda: engine, choose_view())
+        for line in _lines(sys.stdin.buffer):
+            if line.strip() and not handle(session, line):
+                code = 1
+    return code
+
+
+def _lines(source: Any) -> Iterator[str]:
+    source = io.BufferedReader(source)
+    is_utf16 = source.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    try:
+        for line in io.TextIOWrapper(source, "utf-16" if is_utf16 else "utf-8-sig"):
+            yield line.rstrip("\n")
+    except UnicodeError:
+        raise LlmctlError("The text on stdin is not UTF-8.", "Save it as UTF-8.") from None

@@ -1,0 +1,122 @@
+"""A chat's state, and how a message becomes a request that fits the context."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+from llmctl.cli.chat.answer import Answer
+from llmctl.cli.chat.conversation import Conversation, Turn
+from llmctl.cli.chat.views import View
+from llmctl.cli.console import err
+from llmctl.engine.base import Engine
+from llmctl.engine.events import Prompt
+from llmctl.engine.request import Request, Sampling
+from llmctl.errors import LlmctlError, RequestError
+from llmctl.settings import Settings
+
+
+def note(text: str) -> None:
+    err.print(text, style="dim", soft_wrap=True)
+
+
+def engine_settings(settings: Settings) -> Settings:
+    """The chat sends --system itself, so that /system can take it away again."""
+    return replace(settings, system=None) if settings.system and not settings.strip_system else settings
+
+
+class Session:
+    def __init__(self, settings: Settings, wait_for_engine: Callable[[], Engine], view: View) -> None:
+        self.settings = settings
+        self.view = view
+        self.chat = Conversation(system=None if settings.strip_system else settings.system or None)
+        self.model: str | None = None  # None is the engine's default.
+        self.sampling = Sampling()  # What /set has changed.
+        self.thinking: bool | None = None
+        self.last: Answer | None = None  # The last turn's answer, if it was made in this session.
+        self._wait_for_engine = wait_for_engine
+        self._tokens_per_byte = 0.0  # Of the last prompt.
+
+    @cached_property
+    def engine(self) -> Engine:
+        return self._wait_for_engine()
+
+    @property
+    def model_name(self) -> str:
+        return self.model or self.engine.info.default
+
+    def effective_sampling(self) -> Sampling:
+        return self.sampling.over(self.engine.info.defaults)
+
+    def request(self, turns: list[Turn]) -> Request:
+        messages, tools = self.chat.messages(turns), self.chat.tools
+        return Request(messages=messages, model=self.model, sampling=self.sampling, thinking=self.thinking, tools=tools)
+
+    def render(self, request: Request) -> Prompt | None:
+        """None if the engine cannot."""
+        try:
+            return self.engine.render(request)
+        except RequestError as error:
+            if error.code != "unsupported":
+                raise
+            return None
+
+    def fitted(self, turns: list[Turn]) -> list[Turn]:
+        """The newest turns that leave room for an answer: max_tokens, or a quarter of the context if that is less."""
+        context = self.engine.info.context
+        if context is None or len(turns) == 1:
+            return turns
+        budget = context - min(self.effective_sampling().max_tokens or context, context // 4)
+        if self._tokens(turns) <= budget:
+            return turns
+        return turns[bisect_left(range(len(turns) - 1), True, key=lambda i: self._tokens(turns[i:]) <= budget) :]
+
+    def _tokens(self, turns: list[Turn]) -> float:
+        prompt = self.render(self.request(turns))
+        return len(prompt.ids) if prompt and prompt.ids else self._bytes(turns) * self._tokens_per_byte
+
+    def _bytes(self, turns: list[Turn]) -> int:
+        return len(json.dumps(self.chat.messages(turns), ensure_ascii=False).encode(errors="replace"))
+
+    def submit(self, request: Request) -> Answer:
+        """A refusal becomes the answer's error."""
+        name, engine = request.model or self.model_name, self.engine
+        try:
+            return Answer(name, engine.submit(request))
+        except LlmctlError as error:
+            return Answer(name, error)
+
+    def answer(self, turns: list[Turn]) -> Answer:
+        """Answer the last of `turns`, which then become the conversation. A refusal changes nothing."""
+        kept = self.fitted(turns)
+        while True:
+            answer = self.submit(self.request(kept))
+            self.view.follow(answer)
+            if not (is_overflow(answer) and len(kept) > 1):
+                break
+            kept = kept[1:]
+        if isinstance(answer.error, RequestError):
+            raise answer.error
+        self._record(turns, kept, answer)
+        if answer.error:
+            raise LlmctlError(answer.error.message, answer.error.fix or "/retry sends the message again.")
+        note(f"{answer.model} · {answer.summary(self.engine.info.context)}")
+        return answer
+
+    def _record(self, turns: list[Turn], kept: list[Turn], answer: Answer) -> None:
+        if answer.error or (answer.stopped and answer.is_empty):
+            if not self.chat.turns or turns != self.chat.before_last_answer():  # A failed retry keeps the old answer.
+                self.chat.turns, self.last = turns, None
+            return
+        self.chat.turns, self.last = [*kept[:-1], [*kept[-1], answer.message()]], answer
+        if answer.finish:
+            self._tokens_per_byte = answer.finish.usage.prompt_tokens / self._bytes(kept)
+        if dropped := len(turns) - len(kept):
+            which = "the oldest turn" if dropped == 1 else f"the {dropped} oldest turns"
+            stays = " The system prompt stays." if self.chat.system else ""
+            err.print(f"The context is full: dropped {which}.{stays}", style="yellow", soft_wrap=True)
+
+
+def is_overflow(answer: Answer) -> bool:
+    return answer.error is not None and answer.error.code == "context_length_exceeded"

@@ -1,0 +1,126 @@
+"""A chat with someone at the keyboard."""
+
+import asyncio
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+
+from prompt_toolkit.application import run_in_terminal
+from prompt_toolkit.formatted_text import StyleAndTextTuples
+from rich.spinner import Spinner
+from rich.text import Text
+
+from llmctl.cli.chat.commands import Leave, handle
+from llmctl.cli.chat.keyboard import input_line, watch_keys
+from llmctl.cli.chat.loading import Loading
+from llmctl.cli.chat.painter import Painter
+from llmctl.cli.chat.session import Session, engine_settings, note
+from llmctl.cli.chat.views import choose_view
+from llmctl.cli.console import err
+from llmctl.engine.base import Engine
+from llmctl.settings import Settings
+
+_POLL_SECONDS = 0.08
+_MENU_LINES = 7
+
+
+class _LoadFailed(Exception):
+    """Gets past the handlers that would carry on after a failed command."""
+
+
+def converse(settings: Settings) -> int:
+    terminal = _Terminal(settings)
+    loading = terminal.loading
+    try:
+        code = terminal.run()
+    finally:
+        loading.release()
+        if loading.engine:
+            loading.engine.close()
+    if loading.failure:
+        raise loading.failure
+    if not loading.done.is_set():
+        # A thread cannot be interrupted, and a normal exit would wait for its downloads.
+        sys.stdout.flush()
+        os._exit(code)
+    return code
+
+
+class _Terminal:
+    def __init__(self, settings: Settings) -> None:
+        self._line = input_line(self._adapter_names)
+        self._line.default_buffer.on_text_changed += lambda _: self._make_room_for_menu()
+        self._session = Session(settings, self._wait_for_engine, choose_view(partial(watch_keys, self._line)))
+        self.loading = Loading(engine_settings(settings))
+
+    def run(self) -> int:
+        note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
+        warned = False
+        with suppress(EOFError, Leave, _LoadFailed):
+            while True:
+                try:
+                    self._take_turn()
+                    warned = False
+                except KeyboardInterrupt:
+                    if self._line.default_buffer.text and self.loading.done.is_set():
+                        continue
+                    if warned:
+                        return 130
+                    note("Press Ctrl-C again, or Ctrl-D, to leave.")
+                    warned = True
+        return 0
+
+    def _take_turn(self) -> None:
+        self._make_room_for_menu()
+        text = self._line.prompt(self._message, pre_run=lambda: self._line.app.create_background_task(self._report()))
+        if text.strip():
+            handle(self._session, text)
+            self.loading.release()
+            err.print()
+
+    def _message(self) -> StyleAndTextTuples:
+        is_loading = not self.loading.done.is_set() and not self._line.app.is_done
+        status = f"{self.loading.status()} You can type now.\n" if is_loading else ""
+        return [("class:status", status), ("class:prompt", "> ")]
+
+    def _make_room_for_menu(self) -> None:
+        """Only commands have a menu; room kept for it at every prompt would push the answer off the screen."""
+        self._line.reserve_space_for_menu = _MENU_LINES if self._line.default_buffer.text.startswith("/") else 0
+
+    def _adapter_names(self) -> list[str]:
+        return [adapter.name for adapter in self.loading.engine.info.adapters] if self.loading.engine else []
+
+    async def _report(self) -> None:
+        """Runs beside the input line, and prints above it, until the load is over."""
+        app, finished = self._line.app, False
+        while not finished:
+            await asyncio.sleep(_POLL_SECONDS)
+            finished = self.loading.done.is_set()
+            if self.loading.held:
+                await run_in_terminal(self.loading.release)
+            app.invalidate()
+        if self.loading.failure and not app.is_done:
+            self._line.default_buffer.append_to_history()  # What was typed is one Up away next time.
+            app.erase_when_done = True
+            app.exit(exception=_LoadFailed())
+
+    def _wait_for_engine(self) -> Engine:
+        painter, spinner = Painter(err), Spinner("dots", style="dim")
+        try:
+            with watch_keys(self._line) as interrupted:
+                while not self.loading.done.wait(_POLL_SECONDS):
+                    if interrupted():
+                        raise KeyboardInterrupt
+                    if self.loading.held:
+                        painter.paint()
+                        self.loading.release()
+                    if err.is_interactive:
+                        spinner.update(text=Text(self.loading.status(), "dim"))
+                        painter.paint(draft=painter.lines(spinner))
+        finally:
+            painter.paint()
+        self.loading.release()
+        if self.loading.engine is None:
+            raise _LoadFailed
+        return self.loading.engine

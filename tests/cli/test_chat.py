@@ -1,0 +1,215 @@
+"""The chat's commands, through piped stdin."""
+
+import codecs
+import json
+
+import pytest
+
+from llmctl import loader
+from support.cli import invoke
+from support.scripted import ScriptedEngine
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    engine = ScriptedEngine()
+
+    def open_engine(settings, reporter):
+        engine.settings = settings
+        return engine
+
+    monkeypatch.setattr(loader, "open_engine", open_engine)
+    return engine
+
+
+@pytest.fixture
+def chat(engine, tmp_path):
+    return lambda *lines, flags=(): invoke("chat", *flags, input="\n".join(lines) + "\n", cwd=tmp_path)
+
+
+def said(request):
+    return [message["content"] for message in request.messages]
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def test_answers_go_to_stdout_and_become_history(chat, engine):
+    done = chat("one", "", "你好")
+    assert (done.returncode, done.stdout) == (0, "mine heard one\nmine heard 你好\n")
+    assert said(engine.requests[1]) == ["one", "mine heard one", "你好"]
+    assert "mine · 14 tokens · 50.0 tokens/s · context 35/4,096" in done.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_stdin_as_windows_saves_it(engine, encoding):
+    done = invoke("chat", input="/system 简短\r\n你好\r\n".encode(encoding))
+    assert (done.returncode, said(engine.requests[0])) == (0, ["简短", "你好"])
+
+
+def test_stdin_in_another_encoding_is_refused_not_garbled(engine):
+    done = invoke("chat", input="你好\n".encode("gbk"))
+    assert (done.returncode, engine.requests) == (1, [])
+    assert "not UTF-8" in done.stderr
+
+
+def test_reasoning_tool_calls_and_escapes_on_a_pipe(chat, engine, tmp_path):
+    engine.replies["go"] = [{"think": "hmm"}, "**a**\r\n\x1b[2Jb", {"call": ["find", '{"q": 1}']}]
+    done = chat("go", "/save a.jsonl")
+    assert done.stdout == '**a**\n␛[2Jb\ntool call: find({"q": 1})\n'
+    assert done.stderr.startswith("hmm\n")
+    assert rows(tmp_path / "a.jsonl")[0]["messages"][1] == {
+        "role": "assistant",
+        "content": "**a**\r\n\x1b[2Jb",
+        "reasoning_content": "hmm",
+        "tool_calls": [{"id": "call_1", "type": "function", "function": {"name": "find", "arguments": '{"q": 1}'}}],
+    }
+
+
+def test_only_commands_are_commands(chat, engine):
+    done = chat("/usr/bin is what?", "/no_think hi", "//help", "// a comment", "/retyr", "/exit", "never")
+    assert [said(r)[-1] for r in engine.requests] == ["/usr/bin is what?", "/no_think hi", "/help", "// a comment"]
+    assert (done.returncode, "Did you mean /retry?" in done.stderr) == (1, True)
+
+
+def test_retry_undo_and_clear(chat, engine):
+    chat("/system S", "a", "b", "/retry", "/undo", "c", "/clear", "d")
+    first = ["S", "a", "mine heard a"]
+    assert [said(r) for r in engine.requests[1:]] == [[*first, "b"], [*first, "b"], [*first, "c"], ["S", "d"]]
+
+
+@pytest.mark.parametrize("command", ["/retry", "/undo", "/compare", "/save", "/load", "/clear x", "/think hard"])
+def test_a_command_that_cannot_work_says_so_and_the_chat_goes_on(chat, command, tmp_path):
+    done = chat(command, "hi")
+    assert (done.returncode, done.stdout) == (1, "mine heard hi\n")
+    assert done.stderr.startswith("error: ")
+    assert not list(tmp_path.iterdir())
+
+
+def test_system_flag_can_be_removed(chat, engine):
+    chat("a", "/system off", "/retry", flags=["--system", "Be brief."])
+    assert [said(r) for r in engine.requests] == [["Be brief.", "a"], ["a"]]
+    assert engine.settings.system is None
+
+
+def test_set_and_think(chat, engine):
+    lines = "/set temperature=0", "/set top-k 5", '/set stop "\\n"', "/think", "a", "/set top_k default", "/set stop 12"
+    done = chat(*lines, "/set top_p 7", "/set seed nan", "/think auto", "b", "/set max_tokens")
+    first, second = engine.requests
+    assert (first.sampling.given(), first.thinking) == ({"temperature": 0, "top_k": 5, "stop": ("\n",)}, True)
+    assert (second.sampling.given(), second.thinking) == ({"temperature": 0, "stop": ("12",)}, None)
+    assert done.stdout.endswith("max_tokens = 1024\n")
+    for message in ("top_p must be a number from 0 to 1", "seed must be a whole number", "has no switch"):
+        assert message in done.stderr
+
+
+def test_adapters_switch_and_load_without_replacing_one_another(chat, engine, tmp_path):
+    for run in ("run a", "运行"):
+        (tmp_path / run / "last").mkdir(parents=True)
+    lines = "/adapter off", "q", "/adapter 'run a/last'", "/retry", "/adapter 运行/last", "/retry", "/adapter x=运行"
+    done = chat(*lines, "/retry", "/adapter mine", "/adapter mien", "/retry", "/adapter")
+    assert [r.model for r in engine.requests] == ["base", "last", "last-2", "x", "mine"]
+    assert engine.adapters == {"mine": "out/mine", "last": "run a/last", "last-2": "运行/last", "x": "运行"}
+    assert "Loaded: mine, last, last-2, x." in done.stderr
+    assert "* mine  out/mine\n  last  run a/last\n" in done.stdout
+
+
+def test_compare_asks_everyone_the_same_and_leaves_the_chat_alone(chat, engine):
+    done = chat("q", "/compare", "next")
+    _, base, mine, after = engine.requests
+    assert "== base ==\nbase heard q\n== mine ==\nmine heard q\n" in done.stdout
+    assert said(base) == said(mine) == ["q"]
+    assert base.sampling.seed == mine.sampling.seed is not None
+    assert said(after) == ["q", "mine heard q", "next"]
+
+
+def test_prompt_is_what_was_sent(chat, engine):
+    done = chat("/system [b]S", "q", "/prompt")
+    assert done.stdout == f"mine heard q\n{engine.streams[0].prompt.text}\n"
+
+
+@pytest.mark.parametrize("remote", [False, True, "blind"])
+def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(chat, engine, remote):
+    engine.context, engine.remote = 200, remote
+    done = chat("/system S", *(f"message {n}" for n in range(9)), "/compare")
+    assert done.returncode == 0
+    assert "dropped the oldest turn. The system prompt stays." in done.stderr
+    last = said(engine.requests[-1])
+    assert (last[0], last[-3:]) == ("S", ["message 7", "mine heard message 7", "message 8"])
+    if remote != "blind":
+        assert max(len(engine._render(request).ids) for request in engine.requests) <= 150
+
+
+def test_a_message_too_long_by_itself_costs_no_history(chat, engine):
+    engine.context = 200
+    done = chat("a", "x" * 300, "b")
+    assert (done.returncode, "dropped" in done.stderr) == (1, False)
+    assert said(engine.requests[-1]) == ["a", "mine heard a", "b"]
+
+
+def test_a_failed_answer_can_be_retried_and_never_enters_the_history(chat, engine):
+    engine.replies["bad"] = ["half", {"fail": "The connection was lost."}]
+    done = chat("a", "bad", "/retry", "b")
+    assert done.stderr.count("error: The connection was lost.") == 2
+    assert [said(r)[2:] for r in engine.requests[1:]] == [["bad"], ["bad"], ["b"]]
+
+
+def test_an_engine_without_render_or_load_adapter(chat, engine):
+    engine.remote = True
+    done = chat("/think on", "a", "/prompt", "/adapter ./other", "b")
+    assert done.stdout == "mine heard a\nmine heard b\n"
+    assert done.stderr.count("error: This engine cannot") == 2
+
+
+def test_save_adds_rows_and_load_goes_on_from_any(chat, engine, tmp_path):
+    chat("/system S", "一\u2028二", "/save 我 的.jsonl", "/clear", "b", "/save 我 的.jsonl")
+    first = [("system", "S"), ("user", "一\u2028二"), ("assistant", "mine heard 一\u2028二")]
+    assert rows(tmp_path / "我 的.jsonl")[0] == {"messages": [{"role": r, "content": c} for r, c in first]}
+    chat("/load 我 的.jsonl", "c", "/load 我 的.jsonl 1", "d")
+    assert said(engine.requests[-2]) == ["S", "b", "mine heard b", "c"]
+    assert said(engine.requests[-1]) == [*(content for _, content in first), "d"]
+
+
+ROW = {"messages": [{"role": "user", "content": "问"}, {"role": "assistant", "content": "答"}], "tools": [{"a": 1}]}
+LINE = json.dumps(ROW, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("a.txt", b"notes\n"), ("a.json", LINE.encode()), ("a.jsonl", LINE.encode("utf-16")), ("a.jsonl", b'{"a": 1}\n')],
+)
+def test_save_leaves_other_files_alone(chat, tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    done = chat("a", f"/save {name}")
+    assert (done.returncode, (tmp_path / name).read_bytes()) == (1, data)
+
+
+def test_save_after_a_last_line_with_no_newline(chat, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(codecs.BOM_UTF8 + LINE.encode())
+    assert "as row 2" in chat("a", "/save a.jsonl").stderr
+    assert [row["messages"][0]["content"] for row in rows(tmp_path / "a.jsonl")] == ["问", "a"]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        f"{LINE}\r\n\r\n{LINE}\r\n".encode("utf-8-sig"),
+        LINE.encode("utf-16"),
+        json.dumps(ROW, indent=2).encode(),
+        json.dumps([ROW]).encode(),
+    ],
+)
+def test_load_reads_files_as_people_save_them(chat, engine, tmp_path, data):
+    (tmp_path / "a.jsonl").write_bytes(data)
+    chat("/load a.jsonl", "/retry")
+    assert (said(engine.requests[0]), engine.requests[0].tools) == (["问"], ROW["tools"])
+
+
+@pytest.mark.parametrize("data", [b"", b"{", b'{"messages": [1]}', b'{"messages": []}', b"\x89PNG", b"[" * 9999, None])
+def test_a_bad_file_leaves_the_chat_as_it_was(chat, engine, tmp_path, data):
+    if data is not None:
+        (tmp_path / "a.jsonl").write_bytes(data)
+    done = chat("a", "/load a.jsonl", "b")
+    assert (done.returncode, "a.jsonl" in done.stderr) == (1, True)
+    assert said(engine.requests[-1]) == ["a", "mine heard a", "b"]

@@ -1,0 +1,164 @@
+"""The command's shell: options, variables, errors and pipes."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from llmctl import __version__, loader
+from llmctl.cli import main
+from llmctl.cli.console import ConsoleReporter
+from llmctl.cli.options import MODEL, SAMPLING
+from llmctl.errors import LlmctlError
+from support.cli import COMMAND, invoke, run
+from support.scripted import ScriptedEngine
+
+SCRIPTED = [sys.executable, "-m", "support.scripted", "script.json", "chat"]
+TESTS = os.path.dirname(os.path.dirname(__file__))
+
+
+@pytest.fixture
+def settings_of(monkeypatch, tmp_path):
+    seen = []
+    monkeypatch.setattr(loader, "open_engine", lambda settings, _: seen.append(settings) or ScriptedEngine())
+
+    def settings_of(*flags, **env):
+        done = invoke("chat", *flags, env=env, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return seen[-1]
+
+    return settings_of
+
+
+def test_version():
+    assert run("--version").stdout == f"llmctl {__version__}\n"
+
+
+def test_help_imports_no_model_library_and_no_other_command():
+    code = (
+        "import sys; from llmctl.cli import main\n"
+        "assert main.run(['--help']) == 0\n"
+        "assert not {'llmctl.cli.' + name.replace('-', '_') for name in main.COMMANDS} & set(sys.modules)\n"
+        "assert not any(main.run([name, '--help']) for name in main.COMMANDS)\n"
+        "assert main.run(['--complete-adapter=none']) == 1\n"
+        "assert not {'torch', 'transformers', 'peft', 'fastapi'} & set(sys.modules)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(f"Usage: llmctl {name}" in done.stdout for name in main.COMMANDS)
+
+
+def test_every_shared_option_has_a_variable_that_does_what_its_flag_does(settings_of):
+    values = {"quant": "nf4", "dtype": "bf16", "runner": "fast", "device": "cuda:1", "strip_system": "1"}
+    plain = settings_of()
+    for option in (*MODEL, *SAMPLING):
+        value = values.get(option.name, "1" if option.type in (int, float, bool) else "two words")
+        extra = ["--strip-system"] if option.name == "system" else []  # Without it, the chat keeps --system to itself.
+        flagged = settings_of(option.flag, *([] if option.type is bool else [value]), *extra)
+        from_variable = settings_of(*extra, **{option.variable: value})
+        assert flagged != plain
+        assert vars(from_variable) | {"origin": None} == vars(flagged)
+
+
+def test_adapter_paths_in_a_variable_survive(settings_of):
+    settings = settings_of(LLMCTL_ADAPTER=r"C:\my runs\第一; b=D:\two", LLMCTL_MODEL="org/base")
+    assert settings.adapters == (r"C:\my runs\第一", r"b=D:\two")
+    assert settings.origin == "LLMCTL_ADAPTER and LLMCTL_MODEL"
+
+
+@pytest.mark.parametrize(("flag", "wanted"), [("-a", (("x",), None, None)), ("--model-path", ((), "x", None))])
+def test_either_flag_sets_both_variables_aside(settings_of, flag, wanted):
+    settings = settings_of(flag, "x", LLMCTL_ADAPTER="other", LLMCTL_MODEL="other")
+    assert (settings.adapters, settings.model, settings.origin) == wanted
+
+
+def test_flags_then_variables_then_files(settings_of, tmp_path):
+    (tmp_path / "llmctl.toml").write_text('quant = "nf4"\nseed = 1\ntop_k = 1\nthreads = 1\n', encoding="utf-8")
+    settings = settings_of("--quant", "auto", "--seed", "3", LLMCTL_SEED="2", LLMCTL_TOP_K="2")
+    assert (settings.quant, settings.sampling.seed, settings.sampling.top_k, settings.threads) == ("auto", 3, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("args", "env", "wanted"),
+    [
+        ("chat --top-p 3", {}, "--top-p must be a number from 0 to 1"),
+        ("chat --temperature nan", {}, "--temperature"),
+        ("chat", {"LLMCTL_MAX_TOKENS": "-1"}, "LLMCTL_MAX_TOKENS must be"),
+        ("chat", {"LLMCTL_QUANT": "q4"}, "LLMCTL_QUANT: 'q4' is not one of"),
+        ("chat --threads 0", {}, "--threads"),
+        ("chat --device gpu", {}, "Use auto, cpu, cuda"),
+        ("chat --adapter=", {}, "empty name"),
+        ("chat --adaptor x", {}, "--adapter"),
+        ("caht", {}, "Did you mean 'chat'?"),
+        ("--install-completion csh", {}, "no completion for csh"),
+    ],
+)
+def test_usage_errors(args, env, wanted):
+    done = invoke(*args.split(), env=env)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert wanted in done.stderr
+    assert len(done.stderr.splitlines()) <= 2
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "stderr"),
+    [
+        (LlmctlError("No [b]\x1b[2J.", "Mend [it]."), 1, "error: No [b]␛[2J.\nMend [it].\n"),
+        (PermissionError(13, "Permission denied", "a"), 1, "error: a: Permission denied.\n"),
+        (KeyError(1), 1, "error: Unexpected KeyError: 1\nRun it again with --debug for the traceback.\n"),
+        (KeyboardInterrupt(), 130, ""),
+    ],
+)
+def test_failures_show_a_traceback_only_with_debug(monkeypatch, error, code, stderr):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(loader, "open_engine", fail)
+    done = invoke("chat")
+    assert (done.returncode, done.stdout, done.stderr) == (code, "", stderr)
+    for debugged in (invoke("--debug", "chat"), invoke("chat", "--debug"), invoke("chat", env={"LLMCTL_DEBUG": "1"})):
+        assert (debugged.returncode, "Traceback" in debugged.stderr) == (code, code == 1)
+
+
+def test_pipes_are_utf8_in_any_locale(tmp_path):
+    (tmp_path / "script.json").write_text('{"replies": {}}', encoding="utf-8")
+    env = os.environ | {"PYTHONPATH": TESTS, "PYTHONIOENCODING": "cp936"}
+    done = subprocess.run(SCRIPTED, input="你好😀\n/load 无😀\n".encode(), cwd=tmp_path, env=env, capture_output=True)
+    assert done.stdout.decode().strip() == "mine heard 你好😀"
+    assert "Cannot read 无😀" in done.stderr.decode()
+
+
+@pytest.mark.parametrize("command", [SCRIPTED, [*COMMAND, "--help"]])
+def test_a_closed_pipe_is_quiet(tmp_path, command):
+    (tmp_path / "script.json").write_text('{"replies": {}}', encoding="utf-8")
+    reader, writer = os.pipe()
+    os.close(reader)
+    env = os.environ | {"PYTHONPATH": TESTS}
+    done = subprocess.run(command, input=b"hi\n", stdout=writer, stderr=subprocess.PIPE, cwd=tmp_path, env=env)
+    os.close(writer)
+    assert done.returncode == 1
+    assert [line for line in done.stderr.decode().splitlines() if not line.startswith(("Using", "Loading"))] == []
+
+
+def test_progress_is_a_plain_line_on_a_pipe(capsys):
+    with ConsoleReporter().task("Downloading [a]", 2_500_000, "B") as advance:
+        advance(5)
+    assert capsys.readouterr() == ("", "Downloading [a] (2.5 MB)...\n")
+
+
+def test_progress_is_a_bar_on_a_terminal_that_leaves_no_trace(tmp_path):
+    pytest.importorskip("termios")
+    from support.terminal import Terminal
+
+    code = (
+        "from llmctl.cli.console import ConsoleReporter; r = ConsoleReporter()\n"
+        "with r.task('Outer'), r.task('Get [a]', 2_000_000, 'B') as advance:\n"
+        "    advance(1_000_000); r.warn('careful'); __import__('tty').setcbreak(0); open(0).read(1)"
+    )
+    with Terminal([sys.executable, "-c", code], cwd=tmp_path) as terminal:
+        terminal.wait("1.0 MB of 2.0 MB")
+        assert "Get [a] ━" in terminal.text
+        terminal.wait(lambda _: not terminal.child.getecho())
+        terminal.type("x")
+        assert (terminal.finish(), terminal.text) == (0, "warning: careful")
