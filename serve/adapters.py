@@ -1,0 +1,104 @@
+"""The adapters that are served, and vLLM's routes for changing them while serving."""
+
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+from fastapi import APIRouter, Request
+from fastapi.responses import PlainTextResponse
+
+from llmctl.engine.base import Engine
+from llmctl.engine.request import BASE
+from llmctl.errors import LlmctlError
+from llmctl.folders import as_path, children
+from llmctl.serve.errors import ApiError, log
+from llmctl.serve.guards import Body
+from llmctl.serve.host import TheHost
+from llmctl.wire.fields import Json, invalid, optional, required
+
+router = APIRouter()
+_NAME = re.compile(r"\w[\w.:/@+ -]{0,127}")
+_WEIGHTS = ("adapter_model.safetensors", "adapters.safetensors")
+
+
+@router.get("/v1/adapters")
+async def list_adapters(host: TheHost) -> Json:
+    loaded = host.ready()
+    info, default = loaded.engine.info, loaded.resolve(None)[0]
+    data = [asdict(adapter) | {"default": adapter.name == default} for adapter in info.adapters]
+    return {"object": "list", "base": info.base_name, "data": data}
+
+
+@router.post("/v1/load_lora_adapter")
+async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextResponse:
+    roots, loaded = _roots(http), host.ready()
+    name, path = required(body, "lora_name", str), required(body, "lora_path", str)
+    in_place = optional(body, "load_inplace", bool)
+    if not _NAME.fullmatch(name):
+        raise invalid("lora_name", "up to 128 letters, digits and . _ - : / @ +")
+    if name in (BASE, loaded.engine.info.base_name) or (name.lower() in host.models and name != loaded.default):
+        raise ApiError(400, f"{name!r} is a model's name.", param="lora_name", code="name_taken")
+
+    def load(engine: Engine) -> None:
+        if not in_place and any(adapter.name == name for adapter in engine.info.adapters):
+            message, fix = f"The adapter {name!r} is already loaded.", "Set load_inplace to replace it."
+            raise ApiError(400, message, fix, param="lora_name", code="name_taken")
+        folder = _confined(path, roots)
+        try:
+            engine.load_adapter(name, str(folder))
+        except LlmctlError as error:
+            if error.code == "unsupported":
+                raise
+            log.error("The adapter %r failed to load: %s", name, error)  # It may quote a file, or a library.
+            message = f"The adapter {name!r} failed to load."
+            raise ApiError(
+                400, message, "The server's log has the cause.", param="lora_path", code=error.code
+            ) from None
+
+    async with http.app.state.changing_adapters:
+        await loaded.call(load)
+        loaded.unloaded.discard(name)
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
+
+
+@router.post("/v1/unload_lora_adapter")
+async def unload_adapter(http: Request, body: Body, host: TheHost) -> PlainTextResponse:
+    _roots(http)
+    loaded, name = host.ready(), required(body, "lora_name", str)
+    async with http.app.state.changing_adapters:
+        if all(adapter.name != name for adapter in loaded.engine.info.adapters):
+            raise loaded.unknown(name, "lora_name")
+        await loaded.call(lambda engine: engine.unload_adapter(name))
+        loaded.unloaded.add(name)
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+
+
+def _roots(http: Request) -> list[Path]:
+    if not (folders := http.app.state.options.adapter_dir):
+        message = "Adapters cannot be changed while serving."
+        raise ApiError(403, message, "Start the server with --adapter-dir.", code="adapter_loading_off")
+    return [Path(os.path.abspath(as_path(folder))) for folder in folders]
+
+
+def _confined(text: str, roots: list[Path]) -> Path:
+    """The adapter's real folder. `text` is absolute, or relative to a root or to the working folder."""
+    outside = ApiError(403, "lora_path is outside --adapter-dir.", param="lora_path", code="path_not_allowed")
+    real_roots = [root.resolve() for root in roots]
+
+    def is_inside(path: Path) -> bool:
+        return any(path.is_relative_to(root) for root in (*roots, *real_roots))
+
+    # Judged by its text first: on Windows, just looking at \\host\share opens a connection.
+    written = (Path(os.path.abspath(start / text.replace("\\", "/"))) for start in (*roots, Path.cwd()))
+    if not (candidates := [path for path in written if is_inside(path)]):
+        raise outside
+    folder = next((path.resolve() for path in candidates if os.path.isdir(path)), None)
+    if folder is None:
+        raise ApiError(404, "There is no folder at lora_path.", param="lora_path", code="adapter_not_found")
+    if not all(is_inside(Path(os.path.realpath(path))) for path in (folder, *children(folder))):
+        raise outside
+    if not any((folder / name).is_file() for name in _WEIGHTS):
+        message = "lora_path holds no adapter in safetensors form."
+        raise ApiError(400, message, param="lora_path", code="no_safetensors")
+    return folder

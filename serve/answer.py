@@ -1,0 +1,219 @@
+"""Run a body's requests and send their events, in whichever protocol, for as long as the client is there."""
+
+import asyncio
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import ClassVar
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from llmctl.engine.base import Engine
+from llmctl.engine.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.engine.request import Request
+from llmctl.engine.stream import Stream
+from llmctl.errors import EngineGone, RequestError
+from llmctl.serve.errors import ApiError, explain, wording
+from llmctl.serve.host import Loaded
+from llmctl.serve.metrics import Metrics
+from llmctl.wire.fields import Json
+
+_KEEP_ALIVE_SECONDS = 15
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
+
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def frame(data: Json, event: str | None = None) -> str:
+    text = f"data: {to_json(data)}\n\n"
+    if not text.isascii():  # Line breaks to str.splitlines, and so to clients built on it.
+        text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+    return f"event: {event}\n{text}" if event else text
+
+
+class Writer(ABC):
+    """Turns one reply's events into a protocol's frames, or into its plain reply."""
+
+    params: ClassVar[dict[str, str]] = {}  # The protocol's names for the fields of a Request.
+
+    @abstractmethod
+    def open(self, model: str, streams: Sequence[Stream]) -> str: ...
+
+    @abstractmethod
+    def write(self, index: int, event: Event) -> str: ...
+
+    @abstractmethod
+    def fail(self, error: ApiError, text: str) -> str: ...
+
+    @abstractmethod
+    def whole(self, model: str, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json: ...
+
+    def close(self) -> str:
+        return ""
+
+
+class Answer(Response):
+    """Every request is checked and queued before the status is sent."""
+
+    def __init__(self, requests: list[Request], writer: Writer, stream: bool) -> None:
+        super().__init__()
+        self._requests = requests
+        self._writer = writer
+        self._streamed = stream
+        self._streams: list[Stream] = []
+        self._finishes: list[Finish] = []
+        self._failure: Exception | None = None
+        self._began = time.perf_counter()
+        self._client_left = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = scope["app"].state
+        self._metrics: Metrics = state.metrics
+        model = await self._start(state.host.ready(), state.options.max_queue, state.max_prompt)
+        watcher = asyncio.create_task(self._watch(receive))
+        try:
+            await (self._send_stream if self._streamed else self._send_whole)(model, scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._cancel()
+            scope["log"] |= self._summary()
+
+    async def _start(self, loaded: Loaded, max_queue: int, max_prompt: int | None) -> str:
+        """Returns the model's name in the reply."""
+        name, shown = loaded.resolve(self._requests[0].model)
+        count, loop = len(self._requests), asyncio.get_running_loop()
+        if loaded.busy and loaded.busy + count > loaded.engine.info.max_batch + max_queue:
+            raise ApiError(429, "The queue is full.", "Try again shortly.", code="queue_full", retry=True)
+
+        def release(amount: int) -> None:
+            loaded.busy -= amount
+
+        def ended(_: Stream) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(release, 1)
+
+        loaded.busy += count
+        try:
+            await asyncio.to_thread(self._submit, loaded.engine, name, max_prompt)
+        except RequestError as error:
+            error.param = self._writer.params.get(error.param or "", error.param)
+            raise
+        finally:
+            release(count - len(self._streams))
+            for stream in self._streams:  # A slot is free once the engine is done, however slowly the client reads.
+                stream.when_done(ended)
+        return shown
+
+    def _submit(self, engine: Engine, model: str, max_prompt: int | None) -> None:
+        with ExitStack() as on_error:
+            for request in self._requests:
+                self._streams.append(stream := on_error.enter_context(engine.submit(replace(request, model=model))))
+                if max_prompt and (length := len(stream.prompt.ids)) > max_prompt:
+                    raise RequestError(
+                        f"This model's maximum context length is {max_prompt} tokens, and the prompt has {length}.",
+                        "Shorten the prompt, or raise MAX_SEQ.",
+                        param="prompt" if request.messages is None else "messages",
+                        code="context_length_exceeded",
+                    )
+            on_error.pop_all()
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._client_left = True
+        self._cancel()
+
+    def _cancel(self) -> None:
+        for stream in self._streams:
+            stream.cancel()
+
+    async def _send_whole(self, model: str, scope: Scope, receive: Receive, send: Send) -> None:
+        events: list[list[Event]] = [[] for _ in self._streams]
+
+        async def keep(index: int, event: Event) -> None:
+            events[index].append(event)
+
+        await self._read_all(keep)
+        if self._client_left:
+            raise ClientDisconnect
+        if self._failure:
+            raise self._failure
+        # Scores for a batch of long prompts are megabytes of JSON: too slow for the event loop.
+        reply = await asyncio.to_thread(lambda: JSONResponse(self._writer.whole(model, self._streams, events)))
+        await reply(scope, receive, send)
+
+    async def _send_stream(self, model: str, scope: Scope, receive: Receive, send: Send) -> None:
+        async def emit(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        async def write(index: int, event: Event) -> None:
+            if text := self._writer.write(index, event):
+                await emit(text)
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                await emit(": keep-alive\n\n")
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await emit(self._writer.open(model, self._streams))
+        pinger = asyncio.create_task(keep_alive())
+        try:
+            await self._read_all(write)
+        finally:
+            pinger.cancel()
+        if self._client_left:
+            raise ClientDisconnect
+        if self._failure:
+            error = explain(self._failure)
+            scope["log"]["error"] = error.code
+            await emit(self._writer.fail(error, wording(error, scope)), more=False)
+        else:
+            await emit(self._writer.close(), more=False)
+
+    async def _read_all(self, deliver: Callable[[int, Event], Awaitable[None]]) -> None:
+        await asyncio.gather(*(self._read(index, deliver) for index in range(len(self._streams))))
+
+    async def _read(self, index: int, deliver: Callable[[int, Event], Awaitable[None]]) -> None:
+        stream = self._streams[index]
+        meter = self._metrics.meter(stream.model, self._began)
+        try:
+            async for event in stream:
+                if isinstance(event, Text | Reasoning | ToolCall):
+                    meter.token()
+                elif isinstance(event, Finish):
+                    meter.finish(event)
+                    self._finishes.append(event)
+                    if event.reason == "cancelled":
+                        raise EngineGone("The request was cancelled.")
+                if not self._failure:
+                    await deliver(index, event)
+        except Exception as error:
+            self._failure = self._failure or error
+            self._cancel()
+        finally:
+            meter.close()
+
+    def _summary(self) -> Json:
+        """For the log: counts and timings, never text."""
+        summary: Json = {"model": self._streams[0].model}
+        if finishes := self._finishes:
+            tokens = sum(finish.usage.completion_tokens for finish in finishes)
+            summary |= {
+                "prompt": sum(finish.usage.prompt_tokens for finish in finishes),
+                "cached": sum(finish.usage.cached_tokens for finish in finishes),
+                "output": tokens,
+                "finish": ",".join(sorted({finish.reason for finish in finishes})),
+            }
+            for phase in ("queue", "prefill", "decode"):
+                summary[phase] = f"{max(getattr(finish.timing, phase) for finish in finishes):.3f}s"
+        return summary

@@ -1,0 +1,205 @@
+"""Anthropic's Messages API."""
+
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from fastapi import APIRouter, Response
+
+from llmctl.engine.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.engine.request import Message, Request
+from llmctl.engine.stream import Stream
+from llmctl.errors import RequestError
+from llmctl.serve.answer import Answer, Writer, frame, to_json
+from llmctl.serve.errors import ApiError, anthropic_error
+from llmctl.serve.guards import Body
+from llmctl.serve.host import TheHost
+from llmctl.wire.fields import Json, invalid, objects, one_of, optional, refuse, required
+from llmctl.wire.openai import model_name, read_sampling
+
+router = APIRouter()
+# Claude Code's first system line changes with every request, which would defeat the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_BLOCKS = {
+    "system": ("text",),
+    "user": ("text", "tool_result"),
+    "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+@router.post("/v1/messages")
+async def messages(body: Body) -> Response:
+    request = _request(body)
+    if request.messages and request.messages[-1]["role"] == "assistant":
+        raise invalid("messages", "a conversation that does not end with the assistant's turn")
+    return Answer([request], _MessageWriter(), optional(body, "stream", bool, default=False))
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(body: Body, host: TheHost) -> Json:
+    request, loaded = _request(body), host.ready()
+    request = replace(request, model=loaded.resolve(request.model)[0])
+    return {"input_tokens": len((await loaded.call(lambda engine: engine.render(request))).ids)}
+
+
+def _request(body: Json) -> Request:
+    refuse(body, "mcp_servers", "container", "chat_template")
+    system = _text(body, "system", "")
+    turns = [{"role": "system", "content": system}] if system else []
+    for message, at in objects(required(body, "messages", list), "messages"):
+        turns += _turns(message, at)
+    choice = optional(body, "tool_choice", dict, default={"type": "auto"})
+    thinking = optional(body, "thinking", dict)
+    try:
+        sampling = read_sampling(body | {"stop": body.get("stop_sequences")}, "max_tokens")
+    except RequestError as error:
+        if error.param != "stop":
+            raise
+        raise RequestError("stop_sequences" + error.message[4:], param="stop_sequences", code=error.code) from None
+    return Request(
+        messages=turns,
+        model=model_name(body),
+        sampling=sampling,
+        tools=_tools(body) or None,
+        tool_choice=_tool_choice(choice),
+        parallel_tool_calls=not optional(choice, "disable_parallel_tool_use", bool, at="tool_choice"),
+        thinking=required(thinking, "type", str, at="thinking") != "disabled" if thinking else None,
+        schema=_schema(body),
+    )
+
+
+def _blocks(holder: Json, key: str, at: str, kinds: Sequence[str]) -> list[tuple[Json, str]]:
+    content = optional(holder, key, str, list, at=at, default=[])
+    listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    blocks = list(objects(listed, f"{at}.{key}".lstrip(".")))
+    for block, place in blocks:
+        one_of(block, "type", kinds, place)
+    return blocks
+
+
+def _text(holder: Json, key: str, at: str) -> str:
+    texts = (required(block, "text", str, at=place) for block, place in _blocks(holder, key, at, ["text"]))
+    return "\n".join(filter(None, (_BILLING_LINE.sub("", text) if key == "system" else text for text in texts)))
+
+
+def _turns(message: Json, at: str) -> list[Message]:
+    """Each tool result is a turn of its own, ahead of the user's words."""
+    role = one_of(message, "role", _BLOCKS, at)
+    required(message, "content", str, list, at=at)
+    texts, thoughts, calls, results = [], [], [], []
+    for block, place in _blocks(message, "content", at, _BLOCKS[role]):
+        if block["type"] == "text":
+            texts.append(required(block, "text", str, at=place))
+        elif block["type"] == "thinking":
+            thoughts.append(required(block, "thinking", str, at=place))
+        elif block["type"] == "tool_use":
+            call_id, name = (required(block, key, str, at=place) for key in ("id", "name"))
+            calls.append(ToolCall(call_id, name, to_json(required(block, "input", dict, at=place))).to_json())
+        elif block["type"] == "tool_result":
+            call_id = required(block, "tool_use_id", str, at=place)
+            results.append({"role": "tool", "tool_call_id": call_id, "content": _text(block, "content", place)})
+    extras = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
+    turn = {"role": role, "content": "\n".join(texts)} | {key: value for key, value in extras.items() if value}
+    return results if results and not texts else [*results, turn]
+
+
+def _tools(body: Json) -> list[Json]:
+    """Tools that Anthropic's own servers run, such as web search, are left out."""
+    tools = []
+    for tool, at in objects(optional(body, "tools", list, default=[]), "tools"):
+        if tool.get("type") in (None, "custom"):
+            function = {
+                "name": required(tool, "name", str, at=at),
+                "description": optional(tool, "description", str, at=at, default=""),
+                "parameters": required(tool, "input_schema", dict, at=at),
+            }
+            tools.append({"type": "function", "function": function})
+    return tools
+
+
+def _tool_choice(choice: Json) -> str | Json | None:
+    kind = one_of(choice, "type", ("auto", "any", "tool", "none"), "tool_choice")
+    if kind == "tool":
+        return {"type": "function", "function": {"name": required(choice, "name", str, at="tool_choice")}}
+    return {"any": "required", "none": "none"}.get(kind)
+
+
+def _schema(body: Json) -> Json | None:
+    form = optional(optional(body, "output_config", dict, default={}), "format", dict, at="output_config")
+    if form is not None:
+        return required(form, "schema", dict, at="output_config.format")
+    form = optional(body, "output_format", dict)
+    return None if form is None else required(form, "schema", dict, at="output_format")
+
+
+class _MessageWriter(Writer):
+    """Builds the message as it streams it, so the plain reply is the same one."""
+
+    params: ClassVar = {"schema": "output_config.format"}
+
+    def open(self, model: str, streams: Sequence[Stream]) -> str:
+        self._blocks: list[Json] = []
+        self._message: Json = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": self._blocks,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": len(streams[0].prompt.ids), "output_tokens": 0},
+        }
+        return _event("message_start", message=self._message)
+
+    def write(self, index: int, event: Event) -> str:
+        if isinstance(event, Text):
+            return self._append("text", event.text)
+        if isinstance(event, Reasoning):
+            return self._append("thinking", event.text, signature="")
+        if isinstance(event, ToolCall):
+            frames = self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
+            self._blocks[-1]["input"] = json.loads(event.arguments)
+            return frames + self._delta({"type": "input_json_delta", "partial_json": event.arguments})
+        return self._finish(event) if isinstance(event, Finish) else ""
+
+    def fail(self, error: ApiError, text: str) -> str:
+        return frame(anthropic_error(error, text), "error")
+
+    def whole(self, model: str, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
+        self.open(model, streams)
+        for event in events[0]:
+            self.write(0, event)
+        return self._message
+
+    def _append(self, kind: str, text: str, **others: str) -> str:
+        is_open = self._blocks and self._blocks[-1]["type"] == kind
+        frames = "" if is_open else self._start({"type": kind, kind: "", **others})
+        self._blocks[-1][kind] += text
+        return frames + self._delta({"type": f"{kind}_delta", kind: text})
+
+    def _start(self, block: Json) -> str:
+        frames = self._stop() + _event("content_block_start", index=len(self._blocks), content_block=block)
+        self._blocks.append(block)
+        return frames
+
+    def _delta(self, delta: Json) -> str:
+        return _event("content_block_delta", index=len(self._blocks) - 1, delta=delta)
+
+    def _stop(self) -> str:
+        return _event("content_block_stop", index=len(self._blocks) - 1) if self._blocks else ""
+
+    def _finish(self, finish: Finish) -> str:
+        frames = "" if self._blocks else self._start({"type": "text", "text": ""})  # Clients read content[0].
+        stop = finish.stop_string if finish.reason == "stop" else None
+        delta = {"stop_reason": "stop_sequence" if stop else _STOP_REASONS[finish.reason], "stop_sequence": stop}
+        usage = {"input_tokens": finish.usage.prompt_tokens, "output_tokens": finish.usage.completion_tokens}
+        self._message |= delta | {"usage": usage}
+        return frames + self._stop() + _event("message_delta", delta=delta, usage=usage) + _event("message_stop")
+
+
+def _event(kind: str, **fields: Any) -> str:
+    return frame({"type": kind, **fields}, kind)

@@ -1,0 +1,106 @@
+"""The application, and the uvicorn server that runs it."""
+
+import asyncio
+import signal
+import socket
+from types import FrameType
+from typing import NoReturn
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
+
+from llmctl import limits
+from llmctl.serve import adapters, anthropic, models, openai, responses, tokens
+from llmctl.serve.errors import log
+from llmctl.serve.guards import Guard
+from llmctl.serve.host import Host
+from llmctl.serve.metrics import Metrics
+from llmctl.serve.options import Options
+
+
+def create_app(
+    host: Host, options: Options, labels: dict[str, str] | None = None, max_prompt: int | None = None
+) -> FastAPI:
+    """`labels` and `max_prompt` are from .env.tune."""
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _pass_to_guard})
+    state = app.state
+    state.host, state.options, state.labels, state.max_prompt = host, options, labels or {}, max_prompt
+    state.metrics, state.changing_adapters = Metrics(), asyncio.Lock()
+    for module in (openai, responses, anthropic, tokens, models, adapters):
+        app.include_router(module.router)
+    app.add_middleware(Guard, options=options)
+    if options.cors_origin:  # Outside the guard: a preflight carries no key, and errors need the headers too.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.cors_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After", "x-request-id"],
+        )
+    return app
+
+
+async def _pass_to_guard(http: Request, error: Exception) -> NoReturn:
+    raise error
+
+
+class Server(uvicorn.Server):
+    """Answers while the model loads. A signal lets running requests finish; a second one ends them."""
+
+    def __init__(self, app: FastAPI) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,  # Longer than clients keep an idle connection, so they never reuse a closed one.
+            timeout_graceful_shutdown=limits.SHUTDOWN_SECONDS + 5,
+        )
+        super().__init__(config)
+        self._host: Host = app.state.host
+        self._signals: list[int] = []
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        loading = asyncio.create_task(self._load())
+        try:
+            await super().serve(sockets)
+        finally:
+            loading.cancel()
+            self._host.close()
+        if loading.done():
+            loading.result()
+        if signal.SIGINT in self._signals:
+            raise KeyboardInterrupt
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._host.loaded and self._host.loaded.busy:
+            log.info("Stopping once the running requests finish. Press Ctrl-C to end them now.")
+        ending = asyncio.create_task(self._end_requests())
+        await super().shutdown(sockets)
+        ending.cancel()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._signals.append(sig)
+        self.should_exit = True
+        self.force_exit = len(self._signals) > 2
+
+    async def _load(self) -> None:
+        try:
+            await self._host.start()
+        except Exception:
+            self.should_exit = True
+            raise
+
+    async def _end_requests(self) -> None:
+        """Closing the engine ends each stream with an error, so no client takes a cut answer for a whole one."""
+        for _ in range(limits.SHUTDOWN_SECONDS * 10):
+            if len(self._signals) > 1:
+                break
+            await asyncio.sleep(0.1)
+        await asyncio.to_thread(self._host.close)

@@ -1,0 +1,139 @@
+"""What every request passes through: the security checks, the error reply and the log line."""
+
+import hmac
+import ipaddress
+import json
+import time
+import uuid
+from typing import Annotated, Any, NoReturn
+
+from fastapi import Depends, Request
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from llmctl import limits
+from llmctl.serve.errors import ApiError, error_response, explain, log
+from llmctl.serve.options import Options
+from llmctl.wire.fields import Json, invalid
+
+_PROBES = ("/health", "/v1/health", "/metrics")  # Polled too often to log.
+_LOCAL_NAMES = ("localhost", "host.docker.internal")
+
+
+class Guard:
+    """Plain ASGI, since it stands in the path of every token. Routes add to the log line through scope["log"]."""
+
+    def __init__(self, app: ASGIApp, options: Options) -> None:
+        self._app = app
+        self._options = options
+        self._names = {_without_port(name) for name in (*_LOCAL_NAMES, options.host, *options.allow_host)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, request_id, status = time.perf_counter(), uuid.uuid4().hex[:16], None
+        scope["log"] = details = {}
+
+        async def tagged(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            self._check(scope)
+            await self._app(scope, receive, tagged)
+        except ClientDisconnect:
+            status = 499
+        except Exception as failure:
+            error = explain(failure)
+            details["error"] = error.code or "invalid_request"
+            if status is None:
+                await error_response(error, scope)(scope, receive, tagged)
+        if scope["path"] not in _PROBES or "error" in details:
+            details |= {"total": f"{time.perf_counter() - began:.3f}s", "id": request_id}
+            fields = " ".join(f"{key}={value}" for key, value in details.items())
+            log.info("%s %.200s %s %s", scope["method"], ascii(scope["path"])[1:-1], status, fields)
+
+    def _check(self, scope: Scope) -> None:
+        if sum(len(name) + len(value) for name, value in scope["headers"]) > limits.HEADER_BYTES:
+            raise ApiError(431, f"The headers are over {limits.HEADER_BYTES} bytes.", code="headers_too_large")
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if not self._is_our_name(_without_port(host)):
+            message = f"The Host {host!r:.80} is not allowed."
+            raise ApiError(403, message, "Add it with --allow-host.", code="host_not_allowed")
+        if origin is not None and not self._is_allowed_origin(origin.lower(), host):
+            message = f"The Origin {origin!r:.80} is not allowed."
+            raise ApiError(403, message, "Add it with --cors-origin.", code="origin_not_allowed")
+        if scope["path"] != "/health" and not self._has_key(headers):
+            message = "The API key is missing or wrong."
+            raise ApiError(401, message, "Send it as Authorization: Bearer KEY.", code="invalid_api_key")
+
+    def _is_our_name(self, name: str) -> bool:
+        """DNS rebinding needs a name, so a bare address is safe."""
+        try:
+            ipaddress.ip_address(name)
+        except ValueError:
+            return not self._names.isdisjoint((name, "*"))
+        return True
+
+    def _is_allowed_origin(self, origin: str, host: str) -> bool:
+        return origin.partition("://")[2] == host or not {origin, "*"}.isdisjoint(self._options.cors_origin)
+
+    def _has_key(self, headers: Headers) -> bool:
+        if self._options.api_key is None:
+            return True
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(hmac.compare_digest(key.encode(), self._options.api_key.encode()) for key in offered)
+
+
+def _without_port(host: str) -> str:
+    name, colon, port = host.lower().rpartition(":")
+    return (name if colon and port.isdecimal() else host.lower()).strip("[]")
+
+
+async def _read_body(http: Request) -> Json:
+    # A browser sends any other content type across sites without asking first.
+    if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "Content-Type must be application/json.", code="unsupported_media_type")
+    too_large = ApiError(413, f"The body is over {limits.BODY_BYTES // limits.MIB} MiB.", code="request_too_large")
+    if int(http.headers.get("content-length", 0)) > limits.BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    async for chunk in http.stream():
+        data += chunk
+        if len(data) > limits.BODY_BYTES:
+            raise too_large
+    return _parse(data)
+
+
+def _parse(data: bytearray) -> Json:
+    try:
+        body = json.loads(data, parse_constant=_not_json)
+    except UnicodeDecodeError:
+        raise ApiError(400, "The body is not UTF-8.", code="invalid_json") from None
+    except (ValueError, RecursionError) as error:
+        place = f" at line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise ApiError(400, f"The body is not valid JSON{place}.", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    for key, value in body.items():
+        _check_encodable(key, value)
+    return body
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+def _check_encodable(key: str, value: Any) -> None:
+    """JSON can spell half an emoji, or 1e999, which no tokenizer or reply can hold."""
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError):
+        raise invalid(ascii(key)[1:-1][:80], "whole Unicode characters and finite numbers") from None
+
+
+Body = Annotated[Json, Depends(_read_body)]

@@ -1,0 +1,224 @@
+"""The one model in memory: loading it, switching it, and finding what a request's `model` means."""
+
+import asyncio
+import gc
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Request
+
+from llmctl import planning
+from llmctl.engine.base import Engine
+from llmctl.engine.request import BASE
+from llmctl.errors import LlmctlError
+from llmctl.folders import as_path, looks_like_hub_id
+from llmctl.report import SILENT
+from llmctl.serve.errors import ApiError, log
+from llmctl.settings import Settings
+
+T = TypeVar("T")
+_DRAIN_POLL_SECONDS = 0.02
+
+
+@dataclass
+class Loaded:
+    """An engine, and the names that it answers to."""
+
+    engine: Engine
+    named: str | None  # Its name in a settings file.
+    default: str  # Fixed at the load: an adapter that comes later does not take over requests that name no model.
+    inactive: frozenset[str]  # The other named models.
+    since: int = field(default_factory=lambda: int(time.time()))
+    unloaded: set[str] = field(default_factory=set)  # Never taken for "any name": another model would answer.
+    busy: int = 0  # Answers that are running or queued, and other calls into the engine.
+
+    @property
+    def name(self) -> str:
+        return self.named or self._default()
+
+    def names(self) -> list[str]:
+        """What /v1/models lists; the first answers by default."""
+        info = self.engine.info
+        bare = BASE if self.default != info.base_name else self.name
+        return list(dict.fromkeys([self.name, *(adapter.name for adapter in info.adapters), bare]))
+
+    def resolve(self, asked: str | None) -> tuple[str, str]:
+        """The engine's name for the model that `asked` means, and the name that the reply carries."""
+        info = self.engine.info
+        adapters = [adapter.name for adapter in info.adapters]
+        if asked and asked in (*adapters, BASE):
+            return asked, asked
+        key = (asked or "").strip().lower()
+        if not asked or key == self.named:
+            return self._default(), self.name
+        if asked == info.base_name:
+            return asked, self.name if asked == self.default else asked
+        if key in self.inactive:
+            message = f"The model {key!r} is not loaded."
+            fix = "Load it with POST /v1/switch-model."
+            raise ApiError(400, message, fix, param="model", code="model_not_active")
+        if set(adapters) <= {self.default} and asked not in self.unloaded:
+            return self._default(), self.named or asked
+        raise self.unknown(asked)
+
+    async def call(self, work: Callable[[Engine], T]) -> T:
+        """Use the engine off the event loop. A switch waits for it."""
+        self.busy += 1
+        try:
+            return await asyncio.to_thread(work, self.engine)
+        finally:
+            self.busy -= 1
+
+    def unknown(self, name: str, param: str = "model") -> ApiError:
+        fix = f"Use: {', '.join(self.names())}."
+        return ApiError(404, f"No model is named {name!r:.80}.", fix, param=param, code="model_not_found")
+
+    def _default(self) -> str:
+        return self.engine.info.default if self.default in self.unloaded else self.default
+
+
+class Host:
+    """Lives on the event loop, so its state needs no locks."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        models: Mapping[str, Settings],
+        open_engine: Callable[[Settings], Engine],
+        on_ready: Callable[[Loaded], None],
+    ) -> None:
+        self.settings = settings  # Of the model that is loaded, or is being loaded.
+        self.models = models
+        self.loaded: Loaded | None = None
+        self.loading = True
+        self._open_engine = open_engine
+        self._on_ready = on_ready
+        self._switching = asyncio.Lock()
+
+    def ready(self) -> Loaded:
+        if self.loading:
+            raise ApiError(503, "The model is loading.", "Try again shortly.", code="model_loading", retry=True)
+        if self.loaded is None:
+            fix = "See the server's log, then load one with POST /v1/switch-model."
+            raise ApiError(503, "No model is loaded: the last load failed.", fix, code="model_unavailable")
+        return self.loaded
+
+    async def start(self) -> None:
+        """With named models a failure leaves the server up, since another can be loaded. Otherwise it is raised."""
+        async with self._switching:
+            try:
+                await self._load(self.settings)
+            except Exception as error:
+                if not self.models:
+                    raise
+                _log_failure(self.settings, error)
+            finally:
+                self.loading = False
+
+    async def switch(self, name: str) -> bool:
+        """Whether anything had to be done."""
+        if name not in self.models:
+            fix = f"Use: {', '.join(self.models)}." if self.models else "No settings file names any."
+            raise ApiError(400, f"No model is named {name!r:.80}.", fix, param="name", code="model_not_found")
+        async with self._switching:
+            if self.loaded and self.loaded.named == name:
+                return False
+            settings = self.models[name]
+            if _is_missing(settings):
+                raise ApiError(404, f"The folder of the model {name!r} is missing.", code="folder_missing")
+            try:
+                await _in_background(lambda: _check(settings))
+                await self._replace(settings)
+            except Exception as error:
+                _log_failure(settings, error)
+                message = f"The model {name!r} failed to load."
+                raise ApiError(500, message, "The server's log has the cause.", code="load_failed") from None
+        return True
+
+    def close(self) -> None:
+        if self.loaded:
+            self.loaded.engine.close()
+
+    async def _replace(self, settings: Settings) -> None:
+        previous = self.settings if self.loaded else None
+        self.loading = True
+        try:
+            await self._unload()
+            try:
+                return await self._load(settings)
+            except Exception as error:
+                _log_failure(settings, error)
+            # Out here the traceback is gone, and with it the weights that the failed load held.
+            if previous:
+                await self._load(previous)
+            raise _Logged
+        finally:
+            self.loading = False
+
+    async def _unload(self) -> None:
+        while self.loaded and self.loaded.busy:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        await _in_background(self.close)
+        self.loaded = None
+
+    async def _load(self, settings: Settings) -> None:
+        def load() -> Engine:
+            gc.collect()
+            return self._open_engine(settings)
+
+        self.settings = settings
+        engine = await _in_background(load)
+        self.loaded = Loaded(engine, settings.named, engine.info.default, frozenset(self.models) - {settings.named})
+        self._on_ready(self.loaded)
+
+
+class _Logged(Exception):
+    """A failed load that is in the log already."""
+
+
+def _log_failure(settings: Settings, error: Exception) -> None:
+    if not isinstance(error, _Logged):
+        traceback = None if isinstance(error, LlmctlError) else error
+        log.error("The model %r failed to load: %s", settings.named, error, exc_info=traceback)
+
+
+def _check(settings: Settings) -> None:
+    """A fault that shows without loading spares the working model."""
+    for problem in planning.plan(settings, SILENT).problems:
+        if problem.severity == "error":
+            raise LlmctlError(problem.message, problem.fix)
+
+
+def _is_missing(settings: Settings) -> bool:
+    def is_there(text: str) -> bool:
+        return os.path.exists(as_path(text)) or looks_like_hub_id(text)
+
+    sources = filter(None, (settings.model, *settings.adapters))
+    return not all(is_there(source) or is_there(source.split("=", 1)[-1]) for source in sources)
+
+
+async def _in_background(work: Callable[[], T]) -> T:
+    """As asyncio.to_thread, but Ctrl-C does not have to wait for a load to end."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, name="llmctl-load", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def _host(http: Request) -> Host:
+    return http.app.state.host
+
+
+TheHost = Annotated[Host, Depends(_host)]

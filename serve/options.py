@@ -1,0 +1,68 @@
+"""The server's own settings, and its socket. Nothing here needs the serve extra."""
+
+import errno
+import ipaddress
+import socket
+from dataclasses import dataclass, field
+
+from llmctl import limits
+from llmctl.errors import LlmctlError, UsageError
+from llmctl.folders import as_path, not_found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Under the names of their flags."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    no_auth: bool = False
+    allow_host: tuple[str, ...] = ()
+    cors_origin: tuple[str, ...] = ()
+    adapter_dir: tuple[str, ...] = ()
+    stream: bool = False
+    lang: str = "en"
+    max_queue: int = limits.QUEUE
+
+    def __post_init__(self) -> None:
+        key = self.api_key
+        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+            raise UsageError("--api-key must be printable ASCII, neither empty nor padded with spaces.")
+        origins = tuple(origin.rstrip("/").lower() for origin in self.cors_origin)
+        object.__setattr__(self, "cors_origin", origins)
+        for origin in origins:
+            if origin not in ("*", "null") and ("://" not in origin or origin.count("/") != 2):
+                raise UsageError(f"--cors-origin cannot be {origin!r}.", "Write it as http://localhost:3000, or '*'.")
+        for folder in self.adapter_dir:
+            if not folder or not as_path(folder).is_dir():
+                raise not_found("folder", folder, "--adapter-dir takes a folder that holds adapters.")
+
+
+def listen(options: Options) -> socket.socket:
+    """Open the port, so that a clash shows before any model loads."""
+    try:
+        found = socket.getaddrinfo(options.host.strip("[]"), options.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UsageError(f"--host {options.host!r} is not an address or a known name.") from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if not (ipaddress.ip_address(address[0]).is_loopback or options.api_key or options.no_auth):
+        message = f"On {options.host}, anyone who can reach this machine could use the server."
+        raise UsageError(message, "Set --api-key (or LLMCTL_API_KEY), or pass --no-auth to allow that.")
+    try:
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            message = f"Port {options.port} on {options.host} is already in use."
+            raise LlmctlError(message, "Stop what is using it, or choose another with --port.") from None
+        message = f"Cannot listen on {options.host}:{options.port}: {str(error.strerror).partition(' (')[0]}."
+        raise LlmctlError(message, "Choose another --host or --port.") from None
+    # asyncio turns Nagle's delay off only where a socket names TCP as its protocol.
+    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
+
+
+def url_of(listener: socket.socket) -> str:
+    """A URL that works from this machine."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,56 @@
+"""vLLM's tokenizer routes."""
+
+from dataclasses import replace
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse
+
+from llmctl.engine.base import Engine
+from llmctl.serve.guards import Body
+from llmctl.serve.host import TheHost
+from llmctl.wire.fields import Json, invalid, optional, refuse, required
+from llmctl.wire.openai import chat_requests, model_name
+
+router = APIRouter()
+
+
+@router.post("/tokenize")
+async def tokenize(body: Body, host: TheHost) -> JSONResponse:
+    loaded = host.ready()
+    model, _ = loaded.resolve(model_name(body))
+    wants_pieces = optional(body, "return_token_strs", bool)
+
+    def reply(engine: Engine) -> JSONResponse:
+        ids = _ids(engine, body, model)
+        pieces = {token: engine.detokenize([token], model) for token in set(ids)} if wants_pieces else None
+        texts = None if pieces is None else [pieces[token] for token in ids]
+        return JSONResponse(
+            {"count": len(ids), "max_model_len": engine.info.context, "tokens": ids, "token_strs": texts}
+        )
+
+    return await loaded.call(reply)
+
+
+def _ids(engine: Engine, body: Json, model: str) -> list[int]:
+    if body.get("messages") is None:
+        refuse(body, "chat_template")
+        special = optional(body, "add_special_tokens", bool, default=True)
+        return engine.tokenize(required(body, "prompt", str), model, special)
+    refuse(body, "add_special_tokens")
+    return engine.render(replace(chat_requests(body)[0], model=model)).ids
+
+
+@router.post("/detokenize")
+async def detokenize(body: Body, host: TheHost) -> Json:
+    loaded, ids = host.ready(), required(body, "tokens", list)
+    if not {type(token) for token in ids} <= {int}:
+        raise invalid("tokens", "a list of token ids")
+    model, _ = loaded.resolve(model_name(body))
+    return {"prompt": await loaded.call(lambda engine: engine.detokenize(ids, model))}
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(host: TheHost, model: str | None = None) -> Json:
+    loaded = host.ready()
+    name, _ = loaded.resolve(model)
+    return await loaded.call(lambda engine: engine.tokenizer_info(name))
