@@ -65,7 +65,7 @@ def _fields(kind: str) -> set[str]:
     parents = re.findall(r"from (?:peft\.tuners\.?|\.\.)(\w*)\S* import .*Config", own)
     inherited = [package_source("peft", f"tuners/{parent or 'lora'}/config.py") for parent in parents]
     sources = [own, *inherited, package_source("peft", "config.py")] if own else []
-    return {name for source in sources for name in re.findall(r"^    (\w+): .*=", source, re.M)}
+    return {name for source in sources for name in re.findall(r"^    (\w+): ", source, re.M)}
 
 
 def _check_values(config: Mapping[str, Any]) -> None:

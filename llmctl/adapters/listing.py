@@ -60,8 +60,8 @@ def run_by_id(name: str) -> Path:
     return matches[0]
 
 
-def list_adapters(root: Path, *, everything: bool = False) -> list[dict[str, Any]]:
-    """Rows of JSON values, newest first. Only configs and headers are read."""
+def list_adapters(root: Path) -> list[dict[str, Any]]:
+    """Rows of JSON values, newest first, whatever their state. Only configs and headers are read."""
     if not os.path.isdir(root):
         raise not_found("folder", str(root), "Name a folder that holds training runs.")
     here = list(find.runs_under(Path())) if not os.path.isabs(shown(root)) else []
@@ -71,7 +71,7 @@ def list_adapters(root: Path, *, everything: bool = False) -> list[dict[str, Any
     for run in newest_first(find.runs_under(root)):
         name = short.get(shown(run.folder))
         rows.append(_row(run, name if name and not os.path.exists(name) else shown(run.folder)))
-    return [row for row in rows if everything or row["state"] == "finished"]
+    return rows
 
 
 def _row(run: Run, name: str) -> dict[str, Any]:

@@ -43,8 +43,7 @@ def choose_base(model: str | None, sources: Sequence[Source]) -> tuple[Base, str
     recorded = first.base if first else None
     try:
         if model:
-            base, where = resolve_given(model)
-            reason = f"named by the user; {where}"
+            base, reason = resolve_given(model)
         else:
             base, reason = _resolve(first) if first else (Base(), "unknown")
     except LlmctlError as error:

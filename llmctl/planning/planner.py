@@ -206,7 +206,8 @@ def _place(settings: Settings, base: Base, sources: Sequence[Source], found: _Fi
             Problem("note", "quant_guess", f"The base is quantised to {placement.precision.quant}: {reason}.")
         )
     if not placement.fits:
-        message = f"The model needs about {size_text(placement.needed or 0)}, and {placement.device} has {size_text(placement.memory)}."
+        needed, total = size_text(placement.needed or 0), size_text(placement.memory)
+        message = f"The model needs about {needed}, and {placement.device} has {total}."
         fix = (
             "Use --quant nf4."
             if placement.precision.quant in ("none", "int8")

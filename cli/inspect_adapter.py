@@ -1,0 +1,147 @@
+"""`llmctl inspect-adapter`: the plan for an adapter, and what is wrong with it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from llmctl.cli.console import ConsoleReporter, amount, out, safe
+from llmctl.cli.options import with_settings
+from llmctl.engine.request import Sampling
+from llmctl.errors import UsageError
+from llmctl.settings import Settings
+
+Report = dict[str, Any]
+Row = tuple[str, str | None, str | None]  # A label, a value and its reason.
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
+
+
+@with_settings(sampling=False)
+def inspect_adapter(
+    settings: Settings,
+    path: Annotated[
+        str | None, typer.Argument(metavar="PATH", help="A run folder, checkpoint or id.", show_default=False)
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show how an adapter would load, and what is wrong with it.
+
+    Reads none of the base's weights. Exits with 1 if the adapter would not load.
+
+    \b
+      llmctl inspect-adapter out/my-lora
+      llmctl inspect-adapter out/my-lora --model Qwen/Qwen3-0.6B --json
+    """
+    from llmctl.planning.report import describe, inspect_plan
+
+    settings = _for_path(settings, path)
+    report = describe(inspect_plan(settings, ConsoleReporter()))
+    if as_json:
+        print(json.dumps(report, indent=2, ensure_ascii=False))
+    else:
+        show_report(report)
+    if any(problem["severity"] == "error" for problem in report["problems"]):
+        raise typer.Exit(1)
+
+
+def _for_path(settings: Settings, path: str | None) -> Settings:
+    """The settings that `--adapter PATH` would give: a variable's or file's own choice of model is set aside."""
+    from llmctl.settings_files import apply_files
+
+    if path is None:
+        return settings
+    if settings.adapters and not settings.origin:
+        raise UsageError("Give the adapter as PATH or as --adapter, not both.")
+    aside = ("adapters", *Sampling.__dataclass_fields__, *(["model"] if settings.origin else []))
+    kept = {name: getattr(settings, name) for name in settings.given or () if name not in aside}
+    return apply_files(replace(Settings(**kept), adapters=(path,), given=("adapters", *kept)))
+
+
+def show_report(report: Report) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    if report["format"] or report["base"]["resolved"]:
+        for label, value, reason in (*_adapter_rows(report), *_load_rows(report)):
+            why = f"  ({safe(reason)})" if reason and reason != "unknown" else ""
+            table.add_row(label, Text.assemble(safe(value or "unknown"), (why, "dim")))
+        out.print(table)
+        out.print()
+    for problem in report["problems"]:
+        label = (f"{problem['severity']}: ", _COLOURS[problem["severity"]])
+        out.print(Text.assemble(label, safe(problem["message"])), soft_wrap=True)
+        if problem["fix"]:
+            out.print(f"  {problem['fix']}", soft_wrap=True)
+    if not report["problems"]:
+        out.print("No problems found.", style="green")
+
+
+def _adapter_rows(report: Report) -> Iterator[Row]:
+    if not report["format"]:
+        return
+    yield "Adapter", report["path"], report["trainer"] and f"{report['trainer']}'s layout"
+    numbers = [
+        f"{name} {report[name]:g}" for name in ("rank", "alpha", "scale") if isinstance(report[name], int | float)
+    ]
+    others = report["ranks"] not in ([], [report["rank"]]) and f"ranks by module: {_spans(report['ranks'])}"
+    yield "Method", ", ".join(filter(None, [report["method"], *numbers])), others or None
+    if report["tensors"]:
+        total = report["base"]["parameters"]
+        size = f"{report['parameters']:,} parameters in {report['tensors']} tensors, {amount(report['size'], 'B')}"
+        yield "Size", size, total and f"{report['parameters'] / total:.2%} of the base"
+    if targets := report["target_modules"]:
+        layers = f"layers {_spans(report['layers'])}" if report["layers"] else None
+        yield "Targets", targets if isinstance(targets, str) else ", ".join(targets), layers
+    if report["saved_modules"]:
+        yield "Saved whole", ", ".join(report["saved_modules"]), None
+    yield "Training", _progress(report["training"]), None
+
+
+def _progress(training: Report) -> str:
+    parts = ["finished" if training["finished"] else "unfinished"]
+    if training["step"] is not None:
+        parts.append(f"step {training['step']}" + (f" of {training['max_steps']}" if training["max_steps"] else ""))
+    parts += [f"{name} {training[name]:.4g}" for name in ("epoch", "loss") if training[name] is not None]
+    if count := len(training["checkpoints"]):
+        parts.append(f"{count} checkpoint{'s' * (count > 1)}")
+    if training["best_checkpoint"]:
+        parts.append(f"the best is {training['best_checkpoint']}")
+    return ", ".join(parts)
+
+
+def _load_rows(report: Report) -> Iterator[Row]:
+    base, reasons = report["base"], report["reasons"]
+    yield "Base", base["resolved"], reasons["base"]
+    if base["recorded"] and base["recorded"] != base["resolved"]:
+        yield "  recorded as", base["recorded"], None
+    if base["path"] and base["path"] != base["resolved"]:
+        yield "  found at", base["path"], None
+    if base["parameters"]:
+        count = base["parameters"]
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+        yield "  model", f"{base['model_type']}, about {size} parameters", None
+    for label in ("Quant", "Dtype", "Device", "Runner"):
+        yield label, report[label.lower()], reasons.get(label.lower())
+    memory = ", ".join(f"{name} {amount(size, 'B')}" for name, size in (report["memory"] or {}).items())
+    yield "Memory", memory, memory and "estimates, for a short chat"
+    yield "Context", report["context"] and f"{report['context']:,} tokens", reasons["context"]
+    yield "Sampling", ", ".join(f"{name} {value}" for name, value in report["sampling"].items()), reasons["sampling"]
+    yield "Tokenizer", reasons["tokenizer"], None
+    yield "Template", report["template"], reasons["template"]
+    if report["system"] is not None:
+        yield "System", report["system"] or "(empty)", reasons["system"]
+    yield "Stops", reasons["stops"], None
+    if report["sample_prompt"]:
+        yield "Sample", report["sample_prompt"].replace("\n", "\\n\n").removesuffix("\n"), None
+
+
+def _spans(numbers: list[int]) -> str:
+    """As in "0-3, 8"."""
+    starts = [n for n in numbers if n - 1 not in numbers]
+    ends = [n for n in numbers if n + 1 not in numbers]
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

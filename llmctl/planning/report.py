@@ -1,0 +1,140 @@
+"""A plan as plain JSON values, for `inspect-adapter`."""
+
+import os
+from dataclasses import asdict, replace
+from typing import Any
+
+from llmctl import prompts
+from llmctl.adapters import find, keys
+from llmctl.adapters.listing import method_of
+from llmctl.adapters.read import recorded_config
+from llmctl.adapters.record import Record, read_progress, read_record
+from llmctl.bases import names
+from llmctl.bases.shape import shape_of
+from llmctl.engine.request import BASE
+from llmctl.errors import LlmctlError, as_problem
+from llmctl.plan import Adapter, Base, Plan
+from llmctl.planning import planner
+from llmctl.report import SILENT, Reporter
+from llmctl.settings import Settings
+
+_ADAPTER_FIELDS = (
+    "name path format trainer peft_type method task_type rank alpha scale dora ranks target_modules layers "
+    "saved_modules tensors parameters size training"
+)
+
+
+def inspect_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
+    """The plan, with the config and tokenizer of a base on the Hub if they can be had. Never its weights."""
+    plan = planner.plan(settings, reporter)
+    if planner.has_errors(plan.problems) or (plan.base.config and plan.prompts[BASE].tokenizer):
+        return plan
+    try:
+        return planner.fetch(plan, reporter, weights=False)
+    except LlmctlError as error:
+        # Being offline is no fault of the adapter's. A base that does not exist is.
+        problem = replace(as_problem(error), severity="error" if error.code == "not_on_hub" else "warning")
+        return replace(plan, problems=(problem, *plan.problems))
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    """Of the plan's first adapter, or its bare base. What is unknown is None."""
+    adapter = plan.adapters[0] if plan.adapters else None
+    spec, shape = plan.prompts[adapter.name if adapter else BASE], shape_of(plan.base.config)
+    sizes = {"fp32": ("none", 4), "bf16": ("none", 2), "int8": ("int8", 2), "nf4": ("nf4", 2)}
+    return {
+        **(_adapter(adapter, plan) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())),
+        "base": _base(plan.base),
+        "quant": plan.precision.quant,
+        "double_quant": plan.precision.double_quant if plan.precision.quant in ("nf4", "fp4") else None,
+        "dtype": plan.precision.dtype,
+        "device": plan.device,
+        "runner": plan.runner if plan.base.config else None,
+        "memory": {name: shape.memory(*size) for name, size in sizes.items()} if shape else None,
+        "context": plan.context,
+        "tokenizer": str(spec.tokenizer) if spec.tokenizer else None,
+        "template": spec.template_name if spec.template else None,
+        "system": spec.system,
+        "sample_prompt": prompts.sample(spec),
+        "stop_tokens": list(spec.stop_tokens),
+        "stop_ids": list(spec.stop_ids),
+        "sampling": {name: list(value) if name == "stop" else value for name, value in plan.sampling.given().items()},
+        "reasons": {topic: reason for topic, reason in plan.reasons.items() if topic != "choice"},
+        "problems": [asdict(problem) for problem in plan.problems],
+    }
+
+
+def _adapter(adapter: Adapter, plan: Plan) -> dict[str, Any]:
+    config, recorded = adapter.config, recorded_config(adapter.path)
+    record = Record(trainer="MiniMind") if adapter.format == "minimind" else read_record(adapter.path, recorded)
+    is_lora = config.get("peft_type") == "LORA"
+    modules = {module: parts for module, parts in keys.by_module(adapter.tensors).items() if module}
+    adapted = [module for module, parts in modules.items() if parts.keys() - {"weight", "bias", "base_layer.weight"}]
+    ranks = {rank for module, rank in keys.lora_ranks(adapter.tensors).items() if not module.endswith(_STACKED)}
+    has_rank = config.get("peft_type") != "ADALORA" and (adapter.tensors or adapter.format != "minimind")
+    weights = find.weights_file(adapter.path)
+    return {
+        "name": adapter.name,
+        "path": os.path.abspath(adapter.path),
+        "format": None if adapter.format == "unknown" else adapter.format,
+        "trainer": record.trainer,
+        "peft_type": config.get("peft_type"),
+        "method": method_of(
+            adapter, plan.precision.quant != "none" and bool(record.precision or plan.precision.prequantised)
+        ),
+        "task_type": recorded.get("task_type") if isinstance(recorded.get("task_type"), str) else None,
+        "rank": config.get("r") if has_rank else None,
+        "alpha": recorded["lora_parameters"].get("alpha")
+        if config and adapter.format == "mlx"
+        else config.get("lora_alpha"),
+        "scale": keys.lora_scale(config) if is_lora else None,
+        "dora": bool(config.get("use_dora")),
+        "ranks": sorted(ranks),
+        "target_modules": _last_parts(adapted) or _recorded_targets(config, recorded),
+        "layers": sorted({layer for layer in map(keys.layer_of, adapted) if layer is not None}),
+        "saved_modules": _last_parts([module for module in modules if module not in adapted]),
+        "tensors": len(adapter.tensors),
+        "parameters": sum(tensor.size for tensor in adapter.tensors.values()),
+        "size": weights.stat().st_size if weights else None,
+        "training": _training(adapter),
+    }
+
+
+_STACKED = ("experts", "experts.base_layer")  # Their first dimension is the rank times the number of experts.
+
+
+def _last_parts(modules: list[str]) -> list[str]:
+    return sorted({module.removesuffix(".base_layer").rpartition(".")[2] for module in modules})
+
+
+def _recorded_targets(config: dict[str, Any], recorded: dict[str, Any]) -> list[str] | str | None:
+    mlx = recorded.get("lora_parameters")
+    targets = mlx.get("keys") if isinstance(mlx, dict) else config.get("target_modules")
+    return (sorted(map(str, targets)) if isinstance(targets, list) else targets) or None
+
+
+def _training(adapter: Adapter) -> dict[str, Any]:
+    progress, saved = read_progress(adapter.path), find.checkpoints(find.run_of(adapter.path))
+    return {
+        "finished": progress.finished and bool(find.weights_file(adapter.path)),
+        "step": progress.step,
+        "max_steps": progress.max_steps,
+        "epoch": progress.epoch,
+        "loss": progress.loss,
+        "checkpoints": [checkpoint.name for checkpoint in saved],
+        "best_checkpoint": str(progress.best) if progress.best else None,
+    }
+
+
+def _base(base: Base) -> dict[str, Any]:
+    shape, place = shape_of(base.config), base.checkpoint or base.folder
+    return {
+        "recorded": base.recorded,
+        "resolved": base.resolved,
+        "suggestion": base.suggestion,
+        "revision": base.revision,
+        "path": str(place) if place else None,
+        "unquantised": names.float_twin(base.resolved or "") if base.hub else None,
+        "model_type": (base.config or {}).get("model_type"),
+        "parameters": shape.parameters if shape else None,
+    }
