@@ -49,6 +49,11 @@ def use_utf8() -> None:
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
 
 
+def note(text: str, style: str = "dim") -> None:
+    """One line on stderr, broken between words only for a terminal."""
+    err.print(text, style=style, soft_wrap=not err.is_terminal)
+
+
 def show_error(error: LlmctlError) -> None:
     """The cause, and under it the fix."""
     err.print(Text.assemble(("error: ", "bold red"), safe(error.message)), soft_wrap=True)
@@ -64,7 +69,7 @@ class ConsoleReporter(Reporter):
         self._bars: Progress | None = None  # One display holds all the tasks that are running.
 
     def note(self, text: str) -> None:
-        err.print(text, style="dim", soft_wrap=True)
+        note(text)
 
     def warn(self, text: str) -> None:
         err.print(Text.assemble(("warning: ", "bold yellow"), safe(text)), soft_wrap=True)

@@ -70,7 +70,7 @@ MODEL = (
     Option("max_seq", int, "N", "The context, in tokens: prompt and answer together.", min=1),
     Option("max_batch", int, "N", "How many requests run at once.", min=1),
     Option("threads", int, "N", "CPU threads. The default is one for each physical core.", min=1),
-    Option("rope_scaling", str, "SPEC", "RoPE scaling, in place of what the base's config says."),
+    Option("rope_scaling", str, "yarn|linear|dynamic", "Stretch the context. A factor may follow, as in yarn:4."),
     Option("trust_remote_code", bool, None, "Run Python code that comes with the model."),
 )
 SAMPLING = (

@@ -31,7 +31,7 @@ TAIL = """\
 
 ## Tab completion
 
-`llmctl --install-completion` sets up the shell that it is run from; name another as in `llmctl --install-completion zsh`.
+`llmctl --install-completion` sets up the shell that it is run from, or the one named after it.
 It writes a script and, except for fish, adds one line to the shell's start-up file. Run it again after an upgrade.
 The same scripts are in [completions/](../completions). They complete commands, options, their values, and the adapter
 folders under what has been typed.

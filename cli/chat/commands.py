@@ -8,18 +8,18 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 
 from llmctl.cli.chat.conversation import Conversation, text_of
-from llmctl.cli.chat.session import Session, is_overflow, note
-from llmctl.cli.console import out, safe, show_error
+from llmctl.cli.chat.session import Session, is_overflow
+from llmctl.cli.console import note, out, safe, show_error
 from llmctl.cli.options import SAMPLING
 from llmctl.engine.request import BASE, Sampling
 from llmctl.errors import LlmctlError, RequestError
+from llmctl.folders import as_path
 
 SETTINGS = [option.name for option in SAMPLING] + ["presence_penalty", "frequency_penalty"]
 THINKING = {"on": True, "off": False, "auto": None}
@@ -86,26 +86,22 @@ def _adapter(session: Session, argument: str) -> None:
 
 
 def _load_adapter(session: Session, wanted: str, loaded: dict[str, str]) -> str:
-    named = None if os.path.exists(wanted) else re.fullmatch(r"([^=/\\]+)=(.+)", wanted)
-    path = os.path.expanduser(_unquoted(named[2]) if named else wanted)
-    name = named[1] if named else _free_name(path, loaded)
+    """Two runs both have a checkpoint-100, so only the same folder, or a NAME= of the user's, replaces an adapter."""
+    from llmctl.planning.choice import name_adapters
+
+    [new] = name_adapters((wanted,))
+    name, path = new.name, new.source
+    if path == wanted:
+        same = [known for known, other in loaded.items() if as_path(other).resolve() == as_path(path).resolve()]
+        numbered = [name, *(f"{name}-{number + 2}" for number in range(len(loaded)))]
+        name = same[0] if same else next(free for free in numbered if free not in loaded)
     try:
         session.engine.load_adapter(name, path)
     except LlmctlError as error:
-        if loaded and not named and not re.search(r"[/\\]", path) and not os.path.exists(path):
+        if error.code == "adapter_not_found" and loaded and not re.search(r"[/\\]", wanted):
             raise LlmctlError(f"No adapter or folder is named {wanted}.", f"Loaded: {', '.join(loaded)}.") from error
         raise
     return name
-
-
-def _free_name(path: str, loaded: dict[str, str]) -> str:
-    """The folder's name. Two runs both have a checkpoint-100, and one must not replace the other."""
-    for name, other in loaded.items():
-        if os.path.realpath(other) == os.path.realpath(path):
-            return name
-    stem = os.path.basename(os.path.abspath(path))
-    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-    return next(name for name in names if name not in (*loaded, BASE, "off"))
 
 
 def _compare(session: Session, argument: str) -> None:

@@ -70,25 +70,35 @@ class _Item(markdown.ListItem):
     marker = ""
 
     @classmethod
-    def create(cls, document: markdown.Markdown, token: Token) -> "_Item":  # type: ignore[override]
+    def create(cls, markdown: markdown.Markdown, token: Token) -> "_Item":
         item = cls()
         item.marker = f"{token.info}{token.markup} " if token.info else "• "
         return item
 
-    def render_number(self, console: Console, options: ConsoleOptions, *_: int) -> RenderResult:  # type: ignore[override]
+    def render_number(self, console: Console, options: ConsoleOptions, *_: int) -> RenderResult:
         indent = len(self.marker) if options.max_width > 12 else 0
         lines = console.render_lines(self.elements, options.update_width(options.max_width - indent), pad=False)
         for index, line in enumerate(lines or [[]]):
             yield Segment(" " * indent if index else self.marker[:indent], Style(color="cyan"))
             yield from [*line, Segment.line()]
 
-    render_bullet = render_number  # type: ignore[assignment]
+    render_bullet = render_number
 
 
 class _Code(markdown.CodeBlock):
+    label = ""
+
+    @classmethod
+    def create(cls, markdown: markdown.Markdown, token: Token) -> "_Code":
+        block = cls(token.info.strip().partition(" ")[0] or "text", "ansi_dark")
+        block.label = token.info.strip()
+        return block
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         """No frame or indent, so that it can be copied; the terminal's own colours, so that it suits any theme."""
-        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
+        if self.label:
+            yield Text(self.label, "dim")
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
 
 
 class _Table(markdown.TableElement):

@@ -9,16 +9,12 @@ from functools import cached_property
 from llmctl.cli.chat.answer import Answer
 from llmctl.cli.chat.conversation import Conversation, Turn
 from llmctl.cli.chat.views import View
-from llmctl.cli.console import err
+from llmctl.cli.console import note
 from llmctl.engine.base import Engine
 from llmctl.engine.events import Prompt
 from llmctl.engine.request import Request, Sampling
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.settings import Settings
-
-
-def note(text: str) -> None:
-    err.print(text, style="dim", soft_wrap=True)
 
 
 def engine_settings(settings: Settings) -> Settings:
@@ -101,7 +97,7 @@ class Session:
         self._record(turns, kept, answer)
         if answer.error:
             raise LlmctlError(answer.error.message, answer.error.fix or "/retry sends the message again.")
-        note(f"{answer.model} · {answer.summary(self.engine.info.context)}")
+        note(f"{answer.model.rpartition('/')[2]} · {answer.summary(self.engine.info.context)}")
         return answer
 
     def _record(self, turns: list[Turn], kept: list[Turn], answer: Answer) -> None:
@@ -115,7 +111,7 @@ class Session:
         if dropped := len(turns) - len(kept):
             which = "the oldest turn" if dropped == 1 else f"the {dropped} oldest turns"
             stays = " The system prompt stays." if self.chat.system else ""
-            err.print(f"The context is full: dropped {which}.{stays}", style="yellow", soft_wrap=True)
+            note(f"The context is full: dropped {which}.{stays}", "yellow")
 
 
 def is_overflow(answer: Answer) -> bool:

@@ -15,9 +15,9 @@ from llmctl.cli.chat.commands import Leave, handle
 from llmctl.cli.chat.keyboard import input_line, watch_keys
 from llmctl.cli.chat.loading import Loading
 from llmctl.cli.chat.painter import Painter
-from llmctl.cli.chat.session import Session, engine_settings, note
+from llmctl.cli.chat.session import Session, engine_settings
 from llmctl.cli.chat.views import choose_view
-from llmctl.cli.console import err
+from llmctl.cli.console import err, note
 from llmctl.engine.base import Engine
 from llmctl.settings import Settings
 
@@ -73,7 +73,7 @@ class _Terminal:
 
     def _take_turn(self) -> None:
         self._make_room_for_menu()
-        text = self._line.prompt(self._message, pre_run=lambda: self._line.app.create_background_task(self._report()))
+        text = self._line.prompt(self._message, pre_run=self._start_reporting)
         if text.strip():
             handle(self._session, text)
             self.loading.release()
@@ -90,6 +90,9 @@ class _Terminal:
 
     def _adapter_names(self) -> list[str]:
         return [adapter.name for adapter in self.loading.engine.info.adapters] if self.loading.engine else []
+
+    def _start_reporting(self) -> None:
+        self._line.app.create_background_task(self._report())
 
     async def _report(self) -> None:
         """Runs beside the input line, and prints above it, until the load is over."""

@@ -137,7 +137,7 @@ class _Page:
         cut = len(text) if last else settled(text)
         self._text_done += cut
         calls = [_call(call) for call in self._answer.calls if last]
-        for block in [Markdown(text[:cut]), Group(*calls)] if cut or last else []:
+        for block in (Markdown(text[:cut]), Group(*calls)):
             finished += self._block(block)
             self._is_blank &= not finished
         draft += self._block(Markdown(text[cut:]))

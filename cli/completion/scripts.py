@@ -68,10 +68,10 @@ def _parameter(parameter: Any, command: str) -> Parameter:
     if "|" in metavar and not words:
         words = [word for word in metavar.split("|") if word.islower()]
     if "--template" in flags:
-        words = ["auto", *formats.names()]
+        words = ["auto", *sorted(name for name in formats.names() if ":" not in name)]  # Shells split at colons.
     if "--adapter" in flags or (command == "inspect-adapter" and not is_option):
         paths = "adapter"
-    elif re.search("DIR|FOLDER|RUN", metavar) or (kind.is_path and not parameter.parameter_info.file_okay):
+    elif re.search("DIR|FOLDER|RUN", metavar) or (kind.is_path and not kind.parameter_info.file_okay):
         paths = "folder"
     else:
         paths = "file" if kind.is_path or kind.is_file or re.search("FILE|PATH", metavar) else ""

@@ -131,7 +131,9 @@ def test_several_lines_and_completion(tmp_path):
         for keys in (f"a{ALT_ENTER}b", "c\\\rd", "\x1b[200~e\r\nf\x1b[201~"):
             send(terminal, keys)
         for typed, completed in (("/adap", "/adapter"), (" mi", "/adapter mine"), ("\x15/load scr", "script.json")):
-            terminal.type(typed + "\t")
+            terminal.type(typed)
+            terminal.wait(lambda text, word=completed.split()[-1]: word in text.rpartition("\n>")[2])  # The menu.
+            terminal.type("\t")
             terminal.wait(lambda text, end=completed: re.search(f"^> .*{end}$", text, re.MULTILINE))
         terminal.type("\x15/save a.jsonl\r/exit\r")
         assert terminal.finish() == 0

@@ -42,7 +42,7 @@ class ScriptedEngine(Engine):
         if self.remote:
             super().load_adapter(name, path)
         if not Path(path).is_dir():
-            raise LlmctlError(f"{path} does not exist.")
+            raise LlmctlError(f"{path} does not exist.", code="adapter_not_found")
         self.adapters[name] = path
 
     def submit(self, request):

@@ -10,7 +10,8 @@ import pyte
 class Terminal:
     def __init__(self, command, *, cwd, env=None, rows=20, columns=70):
         inherited = {k: v for k, v in os.environ.items() if k not in ("NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES")}
-        env = inherited | {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8", "XDG_STATE_HOME": str(cwd)} | (env or {})
+        own = {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8", "XDG_STATE_HOME": str(cwd / ".state")}
+        env = inherited | own | (env or {})
         program, *args = map(str, command)
         self.child = pexpect.spawn(program, args, cwd=cwd, env=env, dimensions=(rows, columns), encoding="utf-8")
         self.child.delaybeforesend = None

@@ -1,0 +1,233 @@
+# PowerShell completion for llmctl. Generated from the commands; do not edit.
+
+Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock {
+    param($typed, $ast, $cursor)
+    # Each command's argument, then its options.
+    $commands = @{
+        '' = @(
+            @{ Flags = @(); Value = $true; Words = @('chat', 'generate', 'inspect-adapter', 'serve', 'adapters', 'compare', 'merge'); Paths = ''; Help = '' }
+            @{ Flags = @('--version'); Value = $false; Words = @(); Paths = ''; Help = 'Show the version and exit' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--install-completion'); Value = $true; Words = @('bash', 'zsh', 'fish', 'powershell'); Paths = ''; Help = 'Set up Tab completion' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'chat' = @(
+            @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
+            @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
+            @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
+            @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
+            @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
+            @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
+            @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
+            @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
+            @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
+            @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
+            @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
+            @{ Flags = @('--top-p'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from the likeliest tokens that add up to this probability' }
+            @{ Flags = @('--top-k'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from this many of the likeliest tokens; 0 turns it off' }
+            @{ Flags = @('--min-p'); Value = $true; Words = @(); Paths = ''; Help = 'Drop tokens less likely than this share of the likeliest' }
+            @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
+            @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
+            @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'generate' = @(
+            @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = 'The prompt' }
+            @{ Flags = @('--input', '-i'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to answer: JSONL, JSON, CSV, TSV or text; - is stdin' }
+            @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'file'; Help = 'Where they go; - is stdout' }
+            @{ Flags = @('--overwrite'); Value = $false; Words = @(); Paths = ''; Help = 'Start the output again, and do not resume' }
+            @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column that holds the prompt' }
+            @{ Flags = @('--raw'); Value = $false; Words = @(); Paths = ''; Help = 'Send the prompt as it is, with no template' }
+            @{ Flags = @('--schema'); Value = $true; Words = @(); Paths = 'file'; Help = 'A JSON schema that every answer must fit' }
+            @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print the answer as JSON, with its prompt and usage' }
+            @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
+            @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
+            @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
+            @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
+            @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
+            @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
+            @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
+            @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
+            @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
+            @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
+            @{ Flags = @('--top-p'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from the likeliest tokens that add up to this probability' }
+            @{ Flags = @('--top-k'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from this many of the likeliest tokens; 0 turns it off' }
+            @{ Flags = @('--min-p'); Value = $true; Words = @(); Paths = ''; Help = 'Drop tokens less likely than this share of the likeliest' }
+            @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
+            @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
+            @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'inspect-adapter' = @(
+            @{ Flags = @(); Value = $true; Words = @(); Paths = 'adapter'; Help = 'A run folder, checkpoint or id' }
+            @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print one JSON object' }
+            @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
+            @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
+            @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
+            @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
+            @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
+            @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
+            @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
+            @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
+            @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'serve' = @(
+            @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
+            @{ Flags = @('--host'); Value = $true; Words = @(); Paths = ''; Help = 'The address to listen on: 127.0.0.1' }
+            @{ Flags = @('--port'); Value = $true; Words = @(); Paths = ''; Help = 'The port: 8000' }
+            @{ Flags = @('--api-key'); Value = $true; Words = @(); Paths = ''; Help = 'Require this key on every route but /health' }
+            @{ Flags = @('--no-auth'); Value = $false; Words = @(); Paths = ''; Help = 'Listen beyond this machine without a key' }
+            @{ Flags = @('--allow-host'); Value = $true; Words = @(); Paths = ''; Help = 'A name that clients use for this server, or ''*''' }
+            @{ Flags = @('--cors-origin'); Value = $true; Words = @(); Paths = ''; Help = 'A web origin that may call the server, or ''*''' }
+            @{ Flags = @('--adapter-dir'); Value = $true; Words = @(); Paths = 'folder'; Help = 'Let clients load and unload adapters from this folder' }
+            @{ Flags = @('--stream', '--no-stream'); Value = $false; Words = @(); Paths = ''; Help = 'Stream chat completions that leave `stream` out' }
+            @{ Flags = @('--lang'); Value = $true; Words = @('en', 'zh'); Paths = ''; Help = 'The language of errors sent to clients' }
+            @{ Flags = @('--max-queue'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests may wait: 256' }
+            @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
+            @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
+            @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
+            @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
+            @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
+            @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
+            @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
+            @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
+            @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
+            @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
+            @{ Flags = @('--top-p'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from the likeliest tokens that add up to this probability' }
+            @{ Flags = @('--top-k'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from this many of the likeliest tokens; 0 turns it off' }
+            @{ Flags = @('--min-p'); Value = $true; Words = @(); Paths = ''; Help = 'Drop tokens less likely than this share of the likeliest' }
+            @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
+            @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
+            @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'adapters' = @(
+            @{ Flags = @(); Value = $true; Words = @(); Paths = 'folder'; Help = 'Where to look' }
+            @{ Flags = @('--all'); Value = $false; Words = @(); Paths = ''; Help = 'Add unfinished and broken ones' }
+            @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print a JSON array' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'compare' = @(
+            @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
+            @{ Flags = @('--input', '-i'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows with reference answers, as generate reads them' }
+            @{ Flags = @('--checkpoints'); Value = $true; Words = @(); Paths = 'folder'; Help = 'Compare every checkpoint of this training run' }
+            @{ Flags = @('--limit'); Value = $true; Words = @(); Paths = ''; Help = 'Use only the first N rows' }
+            @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column that holds the prompt' }
+            @{ Flags = @('--raw'); Value = $false; Words = @(); Paths = ''; Help = 'Send the prompt as it is, with no template' }
+            @{ Flags = @('--report'); Value = $true; Words = @(); Paths = 'file'; Help = 'Write an HTML page with the answers side by side' }
+            @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print the table as JSON' }
+            @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
+            @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
+            @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
+            @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
+            @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
+            @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
+            @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
+            @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
+            @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
+            @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
+            @{ Flags = @('--top-p'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from the likeliest tokens that add up to this probability' }
+            @{ Flags = @('--top-k'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from this many of the likeliest tokens; 0 turns it off' }
+            @{ Flags = @('--min-p'); Value = $true; Words = @(); Paths = ''; Help = 'Drop tokens less likely than this share of the likeliest' }
+            @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
+            @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
+            @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'merge' = @(
+            @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
+            @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'folder'; Help = 'The folder to make' }
+            @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
+            @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
+            @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
+            @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
+            @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
+            @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
+            @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
+            @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
+            @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+    }
+    $words = @($ast.CommandElements | Where-Object { $_.Extent.EndOffset -lt $cursor } | ForEach-Object { $_.Extent.Text })
+    $command = "$($words | Select-Object -Skip 1 | Where-Object { $_ -notlike '-*' } | Select-Object -First 1)"
+    if (-not $commands.ContainsKey($command)) { return }
+    $typed, $before, $lead = $typed.Trim('"', "'"), $words[-1], ''
+    if ($typed -match '^(--[a-z-]+)=(.*)') { $typed, $before, $lead = $Matches[2], $Matches[1], "$($Matches[1])=" }
+
+    function Offer($text, $help) {
+        if (-not $text.StartsWith($typed, [StringComparison]::Ordinal)) { return }
+        $insert = $lead + $text
+        if ($insert -match '[^\w./\\:=~-]') {
+            $insert = "'" + [Management.Automation.Language.CodeGeneration]::EscapeSingleQuotedStringContent($insert) + "'"
+        }
+        [Management.Automation.CompletionResult]::new($insert, $text, 'ParameterValue', $(if ($help) { $help } else { $text }))
+    }
+
+    $parameter = $commands[$command] | Where-Object { $_.Value -and $_.Flags -ccontains $before } | Select-Object -First 1
+    if (-not $parameter) {
+        $parameter = $commands[$command][0]
+        if ($typed -like '-*' -or -not ($parameter.Words -or $parameter.Paths)) {
+            foreach ($option in $commands[$command]) { foreach ($flag in $option.Flags) { Offer $flag $option.Help } }
+            return
+        }
+    }
+    # When nothing is offered, PowerShell completes file names.
+    foreach ($word in $parameter.Words) { Offer $word }
+    if ($parameter.Paths -eq 'adapter') {
+        $encoding = [Console]::OutputEncoding
+        try {
+            [Console]::OutputEncoding = [Text.Encoding]::UTF8
+            $found = & $words[0] "--complete-adapter=$typed" 2>$null
+        } finally { [Console]::OutputEncoding = $encoding }
+        foreach ($path in $found) { Offer $path }
+    }
+}
