@@ -17,14 +17,14 @@ from llmctl.settings import Dtype, Quant, RunnerName, Settings
 Values = dict[str, Any]  # By the name of a field of Settings or Sampling.
 
 _SAMPLING = [f.name for f in fields(Sampling)]
-# What each key of llmctl.toml takes: a type, or a tuple of choices. Sampling checks its own values.
+# What each key of llmctl.toml takes: a type, choices, a range or a pattern. Sampling checks its own values.
 _MODEL_KEYS: dict[str, Any] = {
     "adapter": list,
     "model": str,
     "tokenizer": str,
     "quant": get_args(Quant),
     "dtype": get_args(Dtype),
-    "device": str,
+    "device": re.compile(r"auto|cpu|mps|cuda(:[0-9]+)?"),
     "runner": get_args(RunnerName),
     "template": str,
     "system": str,
@@ -187,6 +187,8 @@ def _checked(table: Any, kinds: Mapping[str, Any], place: str) -> Values:
             value = [value]
         if wanted := _mismatch(value, kinds[key]):
             raise UsageError(f"{place}: {written} must be {wanted}, not {value!r:.60}.")
+        if key in _PATH_KEYS and "" in (value if isinstance(value, list) else [value]):
+            raise UsageError(f"{place}: {written} must be a name or a path, not empty.")
         if key in _PATH_KEYS and re.search(r"[\x00-\x1f]", "".join(value)):
             raise UsageError(f"{place}: a backslash in {written} was read as an escape.", _BACKSLASH_FIX)
         values[key] = tuple(value) if kinds[key] is list else value
@@ -206,6 +208,8 @@ def _mismatch(value: Any, kind: Any) -> str | None:
     """What the value should have been, if it is something else."""
     if isinstance(kind, tuple):
         return None if value in kind else "one of " + ", ".join(kind)
+    if isinstance(kind, re.Pattern):
+        return None if isinstance(value, str) and kind.fullmatch(value) else "auto, cpu, cuda, cuda:N or mps"
     if isinstance(kind, range):
         return None if type(value) is int and value in kind else f"a whole number from {kind[0]} to {kind[-1]}"
     if isinstance(value, kind) and (kind is not list or all(isinstance(item, str) for item in value)):

@@ -12,7 +12,7 @@ from llmctl.engine.base import Engine
 from llmctl.engine.request import BASE
 from llmctl.errors import LlmctlError
 from llmctl.folders import as_path, children
-from llmctl.serve.errors import ApiError, log
+from llmctl.serve.errors import ApiError
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
 from llmctl.wire.fields import Json, invalid, optional, required
@@ -50,11 +50,7 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
         except LlmctlError as error:
             if error.code == "unsupported":
                 raise
-            log.error("The adapter %r failed to load: %s", name, error)  # It may quote a file, or a library.
-            message = f"The adapter {name!r} failed to load."
-            raise ApiError(
-                400, message, "The server's log has the cause.", param="lora_path", code=error.code
-            ) from None
+            raise ApiError(400, error.message, error.fix, param="lora_path", code=error.code) from None
 
     async with http.app.state.changing_adapters:
         await loaded.call(load)

@@ -39,7 +39,6 @@ _SENTENCES = {
     "Load it with {}.": "请用 {} 切换。",
     "The folder of the model {} is missing.": "模型 {} 的目录不存在。",
     "The model {} failed to load.": "模型 {} 加载失败。",
-    "The adapter {} failed to load.": "适配器 {} 加载失败。",
     "The adapter {} is already loaded.": "适配器 {} 已加载。",
     "Set load_inplace to replace it.": "如需替换，请设置 load_inplace。",
     "{} is a model's name.": "{} 已是模型的名称。",

@@ -3,6 +3,7 @@
 It answers with the text between the prompt's last [[ and ]], for the byte tokenizer of support.tiny. In that text:
   {prompt} and {sampling}  are replaced by what it was given; {adapter} by the adapter's digest
   ~                        says nothing for as long as the working folder has a file named `hold`
+  ^                        as ~, but inside one long step
   !                        fails the step
 A load waits while the model's folder has a file named `hold`, and fails if it has one named `fail`.
 """
@@ -36,7 +37,7 @@ class Parrot(Runner):
         Parrot.alive += 1
         self.context, self.max_batch = plan.settings.max_seq or 100_000, plan.settings.max_batch or 8
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._fail, self._hold = self._encode("!~")
+        self._fail, self._hold, self._block = self._encode("!~^")
         self._scripts = {}
 
     def step(self, works):
@@ -49,10 +50,15 @@ class Parrot(Runner):
         if work.seq not in self._scripts:
             self._scripts[work.seq] = self._script(work)
         script = self._scripts[work.seq]
-        while script[0] == self._hold:
-            if Path("hold").exists():
+        while script[0] in (self._hold, self._block):
+            if not Path("hold").exists():
+                script.pop(0)
+            elif script[0] == self._hold:
                 return SILENT
-            script.pop(0)
+            else:
+                Path("hold").write_bytes(b"blocked")
+                while Path("hold").exists():
+                    time.sleep(0.01)
         if script[0] == self._fail:
             raise RuntimeError(SECRET)
         return script.pop(0) if len(script) > 1 else END
