@@ -1,5 +1,6 @@
 """`llmctl chat`. The rest of the package is imported only when it runs."""
 
+import os
 import sys
 
 import typer
@@ -19,7 +20,7 @@ def chat(settings: Settings) -> None:
       llmctl chat -a first=out/run1 -a second=out/run2 --temperature 0
       llmctl chat < questions.txt
     """
-    if sys.stdin.isatty():
+    if sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty()) and os.environ.get("TERM") != "dumb":
         from llmctl.cli.chat.terminal import converse
     else:
         from llmctl.cli.chat.piped import converse

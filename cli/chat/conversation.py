@@ -1,6 +1,8 @@
 """What has been said, and the JSON line that it is saved as."""
 
 import json
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,13 +45,18 @@ class Conversation:
         if not self.answered():
             raise LlmctlError("There is no answer to save yet.")
         row = {"messages": self.messages(self.answered())} | ({"tools": self.tools} if self.tools else {})
-        old = _read(path) if path.exists() else b""
+        old = _read(path) if path.is_file() else b""
         if old.strip() and not _takes_a_row(path, old):
             raise LlmctlError(f"{path} exists, and is not a JSONL file of chats in UTF-8.", "Save under another name.")
         line = ("\n" if old and not old.endswith(b"\n") else "") + json.dumps(row, ensure_ascii=False) + "\n"
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            file.write(line.encode(errors="backslashreplace"))
+        try:
+            with path.open("ab") as file:
+                file.write(line.encode(errors="backslashreplace"))
+        except OSError:
+            with suppress(OSError):
+                os.truncate(path, len(old))  # Half a row would spoil the file for training.
+            raise
         return len(_lines(old.decode("utf-8-sig"))) + 1
 
     @classmethod
@@ -62,8 +69,8 @@ class Conversation:
                 f"{path} has {len(rows)} rows, so there is no row {number}." if rows else f"{path} is empty."
             )
         row = rows[number - 1]
-        if not _is_chat(row):
-            raise LlmctlError(f"Row {number} of {path} is not a chat.", _SHAPE)
+        if fault := _fault(row):
+            raise LlmctlError(f"Row {number} of {path} is not a chat: {fault}.", _SHAPE)
         chat = cls(tools=row.get("tools") if isinstance(row.get("tools"), list) else None)
         for index, message in enumerate(row["messages"]):
             if index == 0 and message["role"] == "system":
@@ -78,8 +85,8 @@ class Conversation:
 def text_of(message: Message) -> str:
     """Content may also be null, or a list of parts."""
     content = message.get("content") or ""
-    if isinstance(content, str):
-        return content
+    if not isinstance(content, list):
+        return str(content)
     return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
 
 
@@ -114,20 +121,23 @@ def _parse(text: str) -> Any:
         return None
 
 
-def _is_chat(row: Any) -> bool:
-    messages = row.get("messages") if isinstance(row, dict) else None
-    return (
-        isinstance(messages, list)
-        and bool(messages)
-        and all(
-            isinstance(m, dict) and m.get("role") in _ROLES and isinstance(m.get("content"), str | list | None)
-            for m in messages
-        )
-    )
+def _fault(row: Any) -> str | None:
+    """Why a row is not a chat."""
+    if not isinstance(row, dict):
+        return "it is not a JSON object"
+    if not isinstance(row.get("messages"), list) or not row["messages"]:
+        return 'it has no list of "messages"'
+    for number, message in enumerate(row["messages"], 1):
+        role = message.get("role") if isinstance(message, dict) else None
+        if role not in _ROLES:
+            return f"the role of message {number} is {role!r:.40}, not one of {', '.join(_ROLES)}"
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            return f'message {number} has no text in "content"'
+    return None
 
 
 def _takes_a_row(path: Path, data: bytes) -> bool:
     try:
-        return path.suffix.lower() != ".json" and all(_is_chat(_parse(x)) for x in _lines(data.decode("utf-8-sig")))
+        return path.suffix.lower() != ".json" and not any(_fault(_parse(x)) for x in _lines(data.decode("utf-8-sig")))
     except UnicodeError:
         return False

@@ -1,7 +1,6 @@
 """A chat whose messages and commands are the lines of stdin."""
 
 import codecs
-import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,17 +20,18 @@ def converse(settings: Settings) -> int:
     code = 0
     with loader.open_engine(engine_settings(settings), ConsoleReporter()) as engine, suppress(Leave):
         session = Session(settings, lambda: engine, choose_view())
-        for line in _lines(sys.stdin.buffer):
+        for line in _lines(sys.stdin):
             if line.strip() and not handle(session, line):
                 code = 1
     return code
 
 
-def _lines(source: Any) -> Iterator[str]:
-    source = io.BufferedReader(source)
-    is_utf16 = source.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+def _lines(stdin: Any) -> Iterator[str]:
+    """Each line as soon as it is there: the writer may be waiting for its answer."""
+    is_utf16 = stdin.buffer.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    stdin.reconfigure(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="strict", newline=None)
     try:
-        for line in io.TextIOWrapper(source, "utf-16" if is_utf16 else "utf-8-sig"):
+        for line in stdin:
             yield line.rstrip("\n")
     except UnicodeError:
         raise LlmctlError("The text on stdin is not UTF-8.", "Save it as UTF-8.") from None

@@ -185,6 +185,19 @@ def test_save_leaves_other_files_alone(chat, tmp_path, name, data):
     assert (done.returncode, (tmp_path / name).read_bytes()) == (1, data)
 
 
+def test_a_save_that_runs_out_of_room_leaves_no_half_row(chat, tmp_path):
+    resource = pytest.importorskip("resource")
+    (tmp_path / "a.jsonl").write_bytes(old := f"{LINE}\n".encode() * 10_000)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(old) + 10, before[1]))
+    try:
+        done = chat("a", "/save a.jsonl")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert "Cannot write a.jsonl" in done.stderr
+    assert (tmp_path / "a.jsonl").read_bytes() == old
+
+
 def test_save_after_a_last_line_with_no_newline(chat, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(codecs.BOM_UTF8 + LINE.encode())
     assert "as row 2" in chat("a", "/save a.jsonl").stderr

@@ -132,7 +132,7 @@ def test_several_lines_and_completion(tmp_path):
             send(terminal, keys)
         for typed, completed in (("/adap", "/adapter"), (" mi", "/adapter mine"), ("\x15/load scr", "script.json")):
             terminal.type(typed)
-            terminal.wait(lambda text, word=completed.split()[-1]: word in text.rpartition("\n>")[2])  # The menu.
+            terminal.wait(lambda text, end=completed: end.split()[-1] in text.rpartition("\n>")[2])  # The menu.
             terminal.type("\t")
             terminal.wait(lambda text, end=completed: re.search(f"^> .*{end}$", text, re.MULTILINE))
         terminal.type("\x15/save a.jsonl\r/exit\r")

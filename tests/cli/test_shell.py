@@ -1,6 +1,7 @@
 """The command's shell: options, variables, errors and pipes."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -127,6 +128,17 @@ def test_pipes_are_utf8_in_any_locale(tmp_path):
     done = subprocess.run(SCRIPTED, input="你好😀\n/load 无😀\n".encode(), cwd=tmp_path, env=env, capture_output=True)
     assert done.stdout.decode().strip() == "mine heard 你好😀"
     assert "Cannot read 无😀" in done.stderr.decode()
+
+
+def test_a_program_can_converse_line_by_line_and_ctrl_c_exits_with_130(tmp_path):
+    (tmp_path / "script.json").write_text('{"replies": {}}', encoding="utf-8")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(SCRIPTED, cwd=tmp_path, env=os.environ | {"PYTHONPATH": TESTS}, text=True, **pipes) as chat:
+        print("one", file=chat.stdin, flush=True)
+        assert chat.stdout.readline() == "mine heard one\n"
+        if os.name != "nt":
+            chat.send_signal(signal.SIGINT)
+            assert (chat.wait(), "Traceback" in chat.stderr.read()) == (130, False)
 
 
 @pytest.mark.parametrize("command", [SCRIPTED, [*COMMAND, "--help"]])

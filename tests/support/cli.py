@@ -22,7 +22,8 @@ def invoke(*args, input=None, cwd=None, env=None):
     """The same in this process, which is much cheaper."""
     from llmctl.cli import console, main
 
-    stdin, stdout, stderr = (io.TextIOWrapper(io.BytesIO(data), "utf-8") for data in (_bytes(input), b"", b""))
+    stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(_bytes(input))), "utf-8")
+    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), "utf-8") for _ in range(2))
     with (
         contextlib.chdir(cwd or "."),
         mock.patch.dict(os.environ, _strings(env)),
