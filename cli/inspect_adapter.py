@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -28,24 +29,37 @@ def inspect_adapter(
         str | None, typer.Argument(metavar="PATH", help="A run folder, checkpoint or id.", show_default=False)
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    probe_file: Annotated[
+        Path | None,
+        typer.Option("--probe", metavar="FILE", help="Find the template and precision that fit these training rows."),
+    ] = None,
 ) -> None:
     """Show how an adapter would load, and what is wrong with it.
 
-    Reads none of the base's weights. Exits with 1 if the adapter would not load.
+    Reads none of the base's weights, but for --probe. Exits with 1 if the adapter would not load.
 
     \b
       llmctl inspect-adapter out/my-lora
       llmctl inspect-adapter out/my-lora --model Qwen/Qwen3-0.6B --json
+      llmctl inspect-adapter out/my-lora --probe train.jsonl
     """
     from llmctl.planning.report import describe, inspect_plan
 
     settings = _for_path(settings, path)
-    report = describe(inspect_plan(settings, ConsoleReporter()))
-    if as_json:
-        print(json.dumps(report, indent=2, ensure_ascii=False))
-    else:
+    plan = inspect_plan(settings, ConsoleReporter())
+    report = describe(plan) | ({"probe": None} if probe_file else {})
+    is_broken = any(problem["severity"] == "error" for problem in report["problems"])
+    if not as_json:
         show_report(report)
-    if any(problem["severity"] == "error" for problem in report["problems"]):
+    try:
+        if probe_file and not is_broken:
+            from llmctl.cli.probe import run_probe
+
+            report["probe"] = run_probe(plan, probe_file, show=not as_json)
+    finally:
+        if as_json:
+            print(json.dumps(report, indent=2, ensure_ascii=False))
+    if is_broken:
         raise typer.Exit(1)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -31,9 +32,17 @@ class _OnlyProgress(ConsoleReporter):
         pass
 
 
-def read_probe_rows(path: Path, prompt_field: str | None = None) -> list[Example]:
+def run_probe(plan: Plan, path: Path, show: bool) -> list[dict[str, Any]]:
+    """Probe with a file's first rows. Returns what --json carries."""
+    result = _probe(plan, _read_rows(path))
+    if show:
+        _show(result, plan)
+    return result.to_json()
+
+
+def _read_rows(path: Path) -> list[Example]:
     reporter = ConsoleReporter()
-    with open_source(path, prompt_field, reporter) as source:
+    with open_source(path, None, reporter) as source:
         examples, _ = read_examples(source, reporter, limit=limits.PROBE_ROWS)
     usable = [example for _, example in examples if example.reference and example.request.messages]
     if not usable:
@@ -42,7 +51,7 @@ def read_probe_rows(path: Path, prompt_field: str | None = None) -> list[Example
     return usable
 
 
-def run_probe(plan: Plan, examples: list[Example]) -> Probe:
+def _probe(plan: Plan, examples: list[Example]) -> Probe:
     """What a flag or the base's own files have settled is not varied."""
     settings, planned = plan.settings, plan.precision.quant
     is_settled = settings.quant != "auto" or plan.precision.prequantised
@@ -58,7 +67,7 @@ def run_probe(plan: Plan, examples: list[Example]) -> Probe:
     return probe(open_engine, examples, quants, name, other_templates=is_free, reporter=ConsoleReporter())
 
 
-def show_probe(result: Probe, plan: Plan) -> None:
+def _show(result: Probe, plan: Plan) -> None:
     best = result.trials[0]
     table = Table("template", "quant", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.add_column("loss", justify="right")

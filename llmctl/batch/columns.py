@@ -8,8 +8,10 @@ from llmctl.engine.request import Sampling
 CONVERSATION = ("messages", "conversations", "conversation")
 QUESTION = ("instruction", "prompt", "query", "question", "problem", "input", "问题", "指令")
 PROMPT = (*CONVERSATION, "turns", *QUESTION, "text")
-REFERENCE = ("completion", "output", "response", "answer", "target", "solution", "chosen", "reference")
-REFERENCE += ("answers", "targets", "label", "答案", "回答")
+REFERENCE = (
+    *("completion", "output", "response", "answer", "target", "solution", "chosen", "reference"),
+    *("answers", "targets", "label", "答案", "回答"),
+)
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 SAMPLING = {field.name: field.name for field in fields(Sampling)}
 SAMPLING |= {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}

@@ -107,13 +107,12 @@ def compare(
     if info.default not in (*models, info.base_name):  # A server that does not list its adapters.
         models.append(info.default)
     sampling = sampling.over(Sampling(temperature=0))
-    jobs = (_attempt(example, model, sampling) for _, example in examples for model in models)
+    results = in_order(engine, (_attempt(example, model, sampling) for _, example in examples for model in models))
     outcomes: list[dict[str, Answer | LlmctlError]] = [{} for _ in examples]
-    with reporter.task("Comparing", len(examples) * len(models), "answers") as advance:
-        with closing(in_order(engine, jobs)) as results:
-            for index, outcome in enumerate(results):
-                outcomes[index // len(models)][models[index % len(models)]] = outcome
-                advance(1)
+    with reporter.task("Comparing", len(examples) * len(models), "answers") as advance, closing(results):
+        for index, outcome in enumerate(results):
+            outcomes[index // len(models)][models[index % len(models)]] = outcome
+            advance(1)
     models = _able_models(models, outcomes, reporter)
     cases = _whole_cases(examples, models, outcomes, reporter)
     comparison = Comparison(models, cases, len(examples) - len(cases), [_standing(model, cases) for model in models])

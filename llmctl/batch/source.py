@@ -82,7 +82,7 @@ class Source:
 
     def digest(self) -> str:
         self._file.seek(0)
-        return hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[call-overload]
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -124,18 +124,20 @@ def encoding_of(file: IO[bytes], name: str, reporter: Reporter = SILENT) -> str:
 
 
 def _not_utf8(file: IO[bytes]) -> bytes:
-    """Lines that are not UTF-8, if most of those beyond ASCII are not. A few damaged lines are only bad rows."""
+    """Lines that are not UTF-8, if they hold most of the bytes beyond ASCII. A few damaged ones are bad rows."""
     file.seek(0)
-    good, bad, size = 0, [], 0
+    balance, bad, size = 0, [], 0
     while size < _SAMPLE_BYTES and (line := file.readline(4 * limits.ROW_CHARS)):
         if not line.isascii():
             size += len(line)
+            weight = len(line) - len(line.decode("ascii", "ignore"))
             try:
                 codecs.getincrementaldecoder("utf-8")().decode(line)  # Lets a cut-off last character pass.
-                good += 1
+                balance += weight
             except UnicodeDecodeError:
                 bad.append(line)
-    return b"".join(bad) if bad and len(bad) >= good else b""
+                balance -= weight
+    return b"".join(bad) if balance <= 0 else b""
 
 
 def _spooled(pipe: IO[bytes]) -> IO[bytes]:

@@ -67,6 +67,8 @@ def from_table(text: IO[str], header: Header, name: str) -> Iterator[Record]:
             if len(lines.row) > 1 or lines.ended:
                 raise lines.unclosed_quote() from None
             cells = _loose_cells(lines.row[0], header.delimiter)
+        if len(names) == 1 and any(map(str.strip, cells[1:])):
+            cells = ["".join(lines.row)]  # With one column, nobody quotes a comma.
         if lines.too_long:
             yield Record(line, fault=TOO_LONG)
         elif any(map(str.strip, cells)) and _names(cells) != names:
@@ -120,8 +122,6 @@ def _unpadded(cells: list[str]) -> list[str]:
 
 def _record(line: int, cells: list[str], header: Header) -> Record:
     names = header.names
-    if len(names) == 1:  # With one column, nobody quotes a comma.
-        cells = [header.delimiter.join(cells)] if any(map(str.strip, cells[1:])) else cells[:1]
     if any(map(str.strip, cells[len(names) :])):
         fault = f"The row has {len(cells)} cells, and the header {len(names)}."
         return Record(line, fault=f"{fault} Put quotes around text that holds {header.delimiter!r}.")
