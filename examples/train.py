@@ -1,6 +1,6 @@
 """Train the example QLoRA adapter: SmolLM2 learns to answer as Mabel, a lighthouse keeper.
 
-    python examples/train.py out/mabel
+python examples/train.py out/mabel
 """
 
 import argparse

@@ -1,13 +1,16 @@
 """Tool calls in the forms that models write them. Whatever is not a whole, valid call stays text."""
 
+import ast
 import json
 import re
 import secrets
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from llmctl.engine.events import Event, Text, ToolCall
+from llmctl.prompts.messages import Tools
 from llmctl.prompts.scan import Finder, Trimmer
 
 OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call|>")
@@ -22,6 +25,7 @@ _BARE_STARTS = tuple(
 )
 _OPENER = re.compile("|".join(map(re.escape, OPENERS)))
 _SPACE = re.compile(r"\s*")
+_BARE_LEAD = re.compile(r"[\s;]*(```(?:json)?)?(?=(\[\s*[\w.]+\s*\()?)")
 _MISTRAL_HEAD = re.compile(r"\s*([\w.-]+)\s*(?:\[CALL_ID\]\w+)?(?:\[ARGS\]|(?=\{))")
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*?)</function>", re.DOTALL)
 _XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -29,14 +33,40 @@ _XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.
 Parsed = tuple[list[ToolCall], int]  # The calls, and where they end.
 
 
+@dataclass(frozen=True)
+class CallForm:
+    """How a forced call is written: `head` and `tail` go around each call's arguments."""
+
+    before: str = ""
+    head: str = '{"name": "NAME", "arguments": '
+    tail: str = "}"
+    between: str = ""
+    after: str = ""
+
+    @classmethod
+    def taught_by(cls, template: str) -> "CallForm":
+        if "[ARGS]" in template:
+            return cls(head="[TOOL_CALLS]NAME[ARGS]", tail="")
+        for opener in ("[TOOL_CALLS]", "<|tool_call|>"):
+            if opener in template:
+                return cls(before=opener + "[", between=", ", after="]")
+        if "<tool_call>" not in template and "ipython" in template:  # Llama 3's role for results.
+            return cls(head='{"name": "NAME", "parameters": ', between="; ")
+        return cls(head="<tool_call>\n" + cls.head, tail="}\n</tool_call>", between="\n")
+
+
 class CallParser:
     """Streams text until something like a call begins. The rest is parsed once it is all there."""
 
-    def __init__(self, schemas: dict[str, dict[str, Any]], parallel: bool) -> None:
-        self._schemas = schemas
-        self._parallel = parallel
+    def __init__(self, tools: Tools, only: CallForm | None = None) -> None:
+        """With `only`, the answer is either calls in that form or JSON, whose strings may hold anything."""
+        self._schemas = tools.callable
+        self._parallel = tools.parallel
+        self._starts = (*_BARE_STARTS, *(f"[{name}(" for name in tools.callable))
+        if only:
+            self._starts = tuple("".join((only.before + only.head.replace("NAME", n)).split()) for n in tools.callable)
         self._head: str | None = ""  # The answer's start, while it may yet be a bare call.
-        self._finder = Finder(OPENERS)
+        self._finder = Finder(() if only else OPENERS)
         self._space = Trimmer(left=False)
         self._rest = ""
         self.done = False  # Only one call is wanted, and it is whole.
@@ -47,9 +77,9 @@ class CallParser:
         if self._head is not None:
             text, self._head = self._head + text, None
             squeezed = "".join(text.split())
-            if squeezed.startswith(_BARE_STARTS):
+            if squeezed.startswith(self._starts):
                 self._rest, text = text, ""
-            elif any(start.startswith(squeezed) for start in _BARE_STARTS):
+            elif any(start.startswith(squeezed) for start in self._starts):
                 self._head = text
                 return []
         if self._rest:
@@ -83,30 +113,24 @@ class CallParser:
     def _parts(self, ended: bool) -> Iterator[str | ToolCall]:
         text, start = self._rest, 0
         if not text.startswith(OPENERS):
-            while parsed := self._try(self._bare, start):
+            while parsed := _attempt(self._bare, start):
                 yield from parsed[0]
                 start = parsed[1]
         for opener in _OPENER.finditer(text):
-            if opener.start() >= start and (parsed := self._try(self._tagged, opener, ended)):
+            if opener.start() >= start and (parsed := _attempt(self._tagged, opener, ended)):
                 yield text[start : opener.start()]
                 yield from parsed[0]
                 start = parsed[1]
         yield text[start:]
 
-    def _try(self, parse: Any, *args: Any) -> Parsed | None:
-        try:
-            return parse(*args)
-        except (ValueError, RecursionError):
-            return None
-
     def _bare(self, start: int) -> Parsed:
-        fence = re.compile(r"[\s;]*(```(?:json)?)?").match(self._rest, start)
-        assert fence
-        value, end = _json_at(self._rest, fence.end())
+        lead = _BARE_LEAD.match(self._rest, start)
+        assert lead
+        value, end = (_python_at if lead[2] else _json_at)(self._rest, lead.end())
         calls = _calls(value)
         if any(call.name not in self._schemas for call in calls):
             raise ValueError("ordinary JSON")
-        return calls, _expect(self._rest, end, "```") if fence[1] else end
+        return calls, _expect(self._rest, end, "```") if lead[1] else end
 
     def _tagged(self, opener: re.Match[str], ended: bool) -> Parsed:
         text, start = self._rest, opener.end()
@@ -132,6 +156,13 @@ class CallParser:
         return _calls({"name": name, "arguments": arguments})[0]
 
 
+def _attempt(parse: Callable[..., Parsed], *args: Any) -> Parsed | None:
+    try:
+        return parse(*args)
+    except (ValueError, TypeError, RecursionError):
+        return None
+
+
 def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
 
@@ -146,6 +177,23 @@ def _skip_space(text: str, start: int) -> int:
 
 def _json_at(text: str, start: int) -> tuple[Any, int]:
     return _DECODER.raw_decode(text, _skip_space(text, start))
+
+
+def _python_at(text: str, start: int) -> tuple[Any, int]:
+    """Llama 3.2's [f(a=1), g()]. It is parsed, never run."""
+    for close in re.compile(r"\)\s*\]").finditer(text, start):
+        try:
+            tree = ast.parse(text[start : close.end()], mode="eval").body
+        except (SyntaxError, MemoryError):  # The bracket was inside a string.
+            continue
+        calls = []
+        for call in tree.elts if isinstance(tree, ast.List) else [tree]:
+            if not isinstance(call, ast.Call) or call.args or not all(word.arg for word in call.keywords):
+                raise ValueError("not a call with named arguments")
+            arguments = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
+            calls.append({"name": ast.unparse(call.func), "arguments": arguments})
+        return calls, close.end()
+    raise ValueError("no end")
 
 
 def _expect(text: str, start: int, tag: str) -> int:
@@ -175,9 +223,11 @@ def _calls(value: Any) -> list[ToolCall]:
 
 
 def _cast(text: str, schema: Any) -> Any:
-    options = [schema, *(schema.get("anyOf") or [])] if isinstance(schema, dict) else []
+    if not isinstance(schema, dict):
+        return text
+    options = [schema, *schema["anyOf"]] if isinstance(schema.get("anyOf"), list) else [schema]
     kinds = str([option.get("type") for option in options if isinstance(option, dict)])
-    if not options or ("string" in kinds and not ("null" in kinds and text in ("null", "None"))):
+    if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
         return text
     try:  # The template writes scalars as Python does, and the model follows it.
         return _DECODER.decode({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))

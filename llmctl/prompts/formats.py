@@ -38,11 +38,12 @@ _TOOLS_CLOSE = (
     "</tool_call>"
 )
 
+USUAL_BOS = '(bos_token if add_bos_token else "")'  # Only where the tokenizer starts plain text with one.
 _SLOTS = {
     "{text}": "text",
     "{bos}": "bos_token",
     "{eos}": "eos_token",
-    "{usual_bos}": '(bos_token if add_bos_token else "")',  # Only where the tokenizer starts plain text with one.
+    "{usual_bos}": USUAL_BOS,
     "{today}": 'strftime_now("%d %b %Y")',
 }
 

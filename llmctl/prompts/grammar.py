@@ -10,6 +10,7 @@ import numpy as np
 
 from llmctl import limits
 from llmctl.errors import GenerationError, RequestError
+from llmctl.prompts.calls import CallForm
 from llmctl.prompts.messages import Tools
 from llmctl.prompts.tokenizer import Tokenizer
 
@@ -50,11 +51,11 @@ class Grammars:
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, stop_ids, hidden))
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=list(stop_ids))
 
-    def constraint(self, schema: Any, tools: Tools, parallel: bool, template: str, reasoning: str) -> Constraint:
+    def constraint(self, schema: Any, tools: Tools, form: CallForm, reasoning: str) -> Constraint:
         """`reasoning` is "open" if the prompt began it, "allowed" if the model may, else "none"."""
         rules: dict[str, str] = {}
         if tools.callable:
-            rules |= self._call_rules(tools, parallel, template)
+            rules |= self._call_rules(tools, form)
         if schema is not None and not tools.required:
             rules["value"] = self._json(schema, "response_format")
         rules["answer"] = " | ".join(name for name in ("value", "calls") if name in rules)
@@ -67,19 +68,17 @@ class Grammars:
             raise _bad_schema(matcher.get_error(), "tools" if tools.required else "response_format")
         return Constraint(matcher, self._tokenizer.vocab_size)
 
-    def _call_rules(self, tools: Tools, parallel: bool, template: str) -> dict[str, str]:
-        """Calls in the form that the template teaches."""
-        before, head, tail, between, after = _call_form(template)
+    def _call_rules(self, tools: Tools, form: CallForm) -> dict[str, str]:
         rules = {}
         for index, (name, schema) in enumerate(tools.callable.items()):
             # A tool that lists no parameters takes none, and one that lists some takes no others.
             closed = {} if schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"} else {"additionalProperties": False}
             rules[f"arguments{index}"] = self._json({"type": "object"} | closed | schema, "tools")
-            written = head.replace("NAME", json.dumps(name, ensure_ascii=False)[1:-1])
-            rules[f"call{index}"] = f"{_quote(written)} arguments{index} {_quote(tail)}"
-        more = f"({_quote(between)} call){{0,{limits.FORCED_CALLS - 1}}}" if parallel else ""
+            written = form.head.replace("NAME", json.dumps(name, ensure_ascii=False)[1:-1])
+            rules[f"call{index}"] = f"{_quote(written)} arguments{index} {_quote(form.tail)}"
+        more = f"({_quote(form.between)} call){{0,{limits.FORCED_CALLS - 1}}}" if tools.parallel else ""
         rules["call"] = " | ".join(f"call{index}" for index in range(len(tools.callable)))
-        return rules | {"calls": f"{_quote(before)} call {more} {_quote(after)}"}
+        return rules | {"calls": f"{_quote(form.before)} call {more} {_quote(form.after)}"}
 
     def _json(self, schema: Any, param: str) -> str:
         if not isinstance(schema, dict):
@@ -90,22 +89,9 @@ class Grammars:
             raise _bad_schema("it is not plain JSON", param) from error
         if len(text) > limits.SCHEMA_CHARS:
             raise _bad_schema(f"it is longer than {limits.SCHEMA_CHARS:,} characters", param)
-        if fault := llguidance.LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": json.loads(text)}]})):
+        if fault := llguidance.LLMatcher.validate_grammar('{"grammars": [{"json_schema": ' + text + "}]}"):
             raise _bad_schema(fault, param)
         return f"%json {text}"
-
-
-def _call_form(template: str) -> tuple[str, str, str, str, str]:
-    """What comes before all calls, before and after one's arguments, between two calls, and after all."""
-    head = '{"name": "NAME", "arguments": '
-    if "[ARGS]" in template:
-        return "", "[TOOL_CALLS]NAME[ARGS]", "", "", ""
-    for opener in ("[TOOL_CALLS]", "<|tool_call|>"):
-        if opener in template:
-            return opener + "[", head, "}", ", ", "]"
-    if "<tool_call>" not in template and "ipython" in template:  # Llama 3's role for results.
-        return "", head.replace("arguments", "parameters"), "}", "; ", ""
-    return "", "<tool_call>\n" + head, "}\n</tool_call>", "\n", ""
 
 
 def _quote(text: str) -> str:

@@ -18,6 +18,7 @@ class Tools:
     shown: list[dict[str, Any]]
     callable: dict[str, dict[str, Any]]  # Each name's JSON schema.
     required: bool = False
+    parallel: bool = False
 
 
 def read_messages(messages: Any) -> list[Message]:
@@ -50,9 +51,11 @@ def read_tools(request: Request) -> Tools:
     if shown and request.messages is None:
         _refuse("tools", "need messages: a raw prompt has no template to show them")
     if choice in (None, "auto"):
-        return Tools(shown, schemas)
+        return Tools(shown, schemas, parallel=request.parallel_tool_calls)
     if choice == "required":
-        return Tools(shown, schemas, required=True) if shown else _refuse("tool_choice", "needs tools")
+        if not shown:
+            _refuse("tool_choice", "needs tools")
+        return Tools(shown, schemas, required=True, parallel=request.parallel_tool_calls)
     function = choice.get("function") if isinstance(choice, dict) else None
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         _refuse("tool_choice", 'must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}')

@@ -44,12 +44,15 @@ class Prompter:
         return self.tokenizer.piece(token)
 
     def info(self) -> dict[str, str | None]:
-        tokens = self.tokenizer.special_tokens
+        """The template is one that transformers renders to the same prompts."""
+        tokens, template = self.tokenizer.special_tokens, self.spec.template
+        if template and formats.USUAL_BOS in template:
+            template = template.replace(formats.USUAL_BOS, "bos_token" if self.tokenizer.adds_bos else '""')
         return {
             "bos_token": tokens.get("bos_token"),
             "eos_token": tokens.get("eos_token"),
             "pad_token": tokens.get("pad_token") or tokens.get("eos_token"),
-            "chat_template": self.spec.template,
+            "chat_template": template,
         }
 
     def render(self, request: Request) -> Prompt:
@@ -71,16 +74,19 @@ class Prompter:
         return Prompt(text, ids, self._reference_ids(request, request.reference, text, template))
 
     def reader(self, request: Request, prompt: Prompt, sampling: Sampling) -> Reader:
-        spec = self._template(request).spec
-        chat, stops = request.messages is not None, sampling.stop or ()
+        template, tools = self._template(request), read_tools(request)
+        spec, chat, stops = template.spec, request.messages is not None, sampling.stop or ()
         stop_ids, markers = self._stops(spec)
-        if sampling.ignore_eos and not _is_constrained(request):
+        only = None
+        if _is_constrained(request):  # The grammar decides where the answer ends, and how a call looks.
+            markers, only = [], calls.CallForm.taught_by(template.source)
+        elif sampling.ignore_eos:
             stop_ids, markers = frozenset(), []
-        schemas = read_tools(request).callable
-        parser = calls.CallParser(schemas, request.parallel_tool_calls) if schemas else None
+        parser = calls.CallParser(tools, only) if tools.callable else None
         form = formats.FORMATS.get(spec.template_name)
         # A raw prompt is continued as it stands, unless the user chose the markers format, whose scripts trim.
         trims = chat or (spec.template_name == "markers" and not spec.fallback)
+        answers = chat and spec.template_name != "pretrain"
         return Reader(
             self.tokenizer,
             stop_ids=stop_ids,
@@ -88,7 +94,7 @@ class Prompter:
             stops=stops,
             hidden=self._hidden(request, stops),
             trim=bool(form and form.trim and trims),
-            drop_space=chat and (self.tokenizer.adds_space or prompt.text.endswith(":")) and not _continues(spec),
+            drop_space=answers and (self.tokenizer.adds_space or prompt.text.endswith(":")),
             parser=AnswerParser(opens_reasoning(prompt.text), parser) if chat else None,
         )
 
@@ -108,8 +114,8 @@ class Prompter:
             reasoning = "open"
         elif request.messages is not None and template.thinking(request):
             reasoning = "allowed"
-        tools, parallel = read_tools(request), request.parallel_tool_calls
-        return self._grammars[key].constraint(request.schema, tools, parallel, template.source, reasoning)
+        form = calls.CallForm.taught_by(template.source)
+        return self._grammars[key].constraint(request.schema, read_tools(request), form, reasoning)
 
     def _template(self, request: Request) -> ChatTemplate:
         name = self.spec.template_name if request.template is None else request.template
@@ -149,24 +155,18 @@ class Prompter:
     def _reference_ids(self, request: Request, answer: str, prompt: str, template: ChatTemplate) -> list[int]:
         """The answer's ids as they are in the tokenised conversation, up to its end-of-turn token."""
         end = template.turn_end if request.messages is not None else None
-        if end not in self.tokenizer.added:
+        if end is None or end not in self.tokenizer.added:
             end = self.tokenizer.special_tokens.get("eos_token", "")
-        tail = answer
+        tail = answer + end
         if request.messages is not None and (whole := template.render(request, answer)).startswith(prompt):
-            written, found, _ = whole[len(prompt) :].partition(answer.strip()) if answer.strip() else ("", "", "")
-            tail = written + found if found else answer
-            if end and end in (rest := whole[len(prompt) + len(tail) :]) and found:
-                tail += rest.partition(end)[0]
-        before, together = self.encode(prompt, False), self.encode(prompt + tail + (end or ""), False)
+            written = whole[len(prompt) :]  # A template may trim the answer, or put a space or an empty thought first.
+            if end and end in written:
+                tail = written.rpartition(end)[0] + end
+        before, together = self.encode(prompt, False), self.encode(prompt + tail, False)
         if together[: len(before)] == before:
             return together[len(before) :]
-        return self.tokenizer.encode_continuation(tail + (end or ""))
+        return self.tokenizer.encode_continuation(tail)
 
 
 def _is_constrained(request: Request) -> bool:
     return request.schema is not None or read_tools(request).required
-
-
-def _continues(spec: PromptSpec) -> bool:
-    """Whether the "answer" simply continues the user's text."""
-    return spec.template_name == "pretrain"

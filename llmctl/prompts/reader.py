@@ -57,7 +57,7 @@ class AnswerParser:
 
 
 class Reader:
-    """Push each sampled token until `finished` or the limit, then close. A token costs the same however long the text."""
+    """Push each token until `finished` or the limit, then close. Work per token does not grow with the text."""
 
     def __init__(
         self,

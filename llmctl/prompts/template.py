@@ -103,9 +103,24 @@ class ChatTemplate:
         if self._call_style is None:
             message = "This model's chat template has no place for tool calls and their results."
             raise RequestError(message, _OTHER_TEMPLATE, param="messages")
+        if not self._keeps_text_beside_calls:
+            messages = self._text_before_calls(messages)
         if not self._keeps_parallel_calls:
             messages = _one_call_a_turn(messages)
         return [_styled(message, self._call_style) for message in messages]
+
+    def _text_before_calls(self, messages: list[Message]) -> list[Message]:
+        """What the assistant said beside a call becomes a turn of its own, where the template allows two in a row."""
+        retold = []
+        for message in messages:
+            if "tool_calls" in message and message["content"]:
+                if self._keeps([_USER, _ANSWER, _ANSWER, _USER], "PROBE-ANSWER"):
+                    retold.append({"role": "assistant", "content": message["content"]})
+                else:
+                    logger.warning("The chat template has no place for text beside a tool call, so it is left out.")
+                message = message | {"content": ""}
+            retold.append(message)
+        return retold
 
     def _keeps(self, messages: list[Message], *markers: str, tools: bool = False) -> bool:
         text = jinja.attempt(self.source, messages, self._variables | self._tools([_PROBE_TOOL] if tools else []))
@@ -136,12 +151,16 @@ class ChatTemplate:
     def _keeps_parallel_calls(self) -> bool:
         return self._keeps_calls(self._call_style or "object", 2)
 
-    def _keeps_calls(self, style: str, count: int) -> bool:
+    @cached_property
+    def _keeps_text_beside_calls(self) -> bool:
+        return self._keeps_calls(self._call_style or "object", 1, "PROBE-ANSWER")
+
+    def _keeps_calls(self, style: str, count: int, text: str = "") -> bool:
         calls = [{"name": "probe_tool", "arguments": {"key": f"PROBE-CALL{n}"}} for n in range(count)]
         results = [{"role": "tool", "content": f"PROBE-RESULT{n}"} for n in range(count)]
-        chat = read_messages([_USER, {"role": "assistant", "tool_calls": calls}, *results])
+        chat = read_messages([_USER, {"role": "assistant", "content": text, "tool_calls": calls}, *results])
         markers = [f"PROBE-{kind}{n}" for kind in ("CALL", "RESULT") for n in range(count)]
-        return self._keeps([_styled(message, style) for message in chat], *markers, tools=True)
+        return self._keeps([_styled(message, style) for message in chat], *markers, text, tools=True)
 
 
 def _check_arguments(given: Any) -> dict[str, Any]:
@@ -224,7 +243,9 @@ def _styled(message: Message, style: str) -> Message:
 
 def _short_id(call_id: str) -> str:
     """Mistral's templates take nine letters and digits, and nothing else."""
-    return call_id if re.fullmatch(r"[A-Za-z0-9]{9}", call_id) else xxhash.xxh3_64_hexdigest(ascii(call_id).encode())[:9]
+    return (
+        call_id if re.fullmatch(r"[A-Za-z0-9]{9}", call_id) else xxhash.xxh3_64_hexdigest(ascii(call_id).encode())[:9]
+    )
 
 
 def _filled(tool: dict[str, Any]) -> dict[str, Any]:

@@ -147,7 +147,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
     key = _key(folder, trust_remote_code)
     path = cache_folder() / "tokenizers" / f"{key}.v{_CACHE_VERSION}"
     with _loading:
-        tokenizer = _loaded[str(path)] = _loaded.get(str(path)) or _read(path) or _build(folder, trust_remote_code, path)
+        tokenizer = _loaded[str(path)] = (
+            _loaded.get(str(path)) or _read(path) or _build(folder, trust_remote_code, path)
+        )
     return tokenizer
 
 
@@ -159,7 +161,7 @@ def _key(folder: Path, trust_remote_code: bool) -> str:
     trusted = trust_remote_code and "auto_map" in config | files.read_json(folder / "tokenizer_config.json")
     facts = [tokenizers.__version__, trusted, config.get("model_type"), config.get("tokenizer_class")]
     digest = xxhash.xxh3_128(code + repr(facts).encode())
-    for path in files.matching(folder, (*files.VOCABULARIES, *files.SETTINGS, "tokeniz*.py")):
+    for path in files.matching(folder, (*files.VOCABULARIES, *files.SETTINGS)):
         digest.update(path.name.encode() + xxhash.xxh3_128_digest(files.read_bytes(path)))
     return digest.hexdigest()
 
