@@ -29,7 +29,7 @@ def load_base(plan: Plan, reporter: Reporter) -> Any:
     """The base at the planned precision on the planned device, with every weight read from its files."""
     name = plan.base.resolved or plan.base.folder
     try:
-        with _progress(reporter):
+        with own_progress(reporter):
             model, report = _from_pretrained(plan)
     except LlmctlError:
         raise
@@ -81,6 +81,7 @@ def _config_and_class(plan: Plan) -> tuple[Any, Any]:
             fix = "Read its .py files, then pass --trust-remote-code."
             raise LlmctlError(f"This {kind} model runs only with its own Python code.", fix, code="remote_code")
         model_class = get_class_from_dynamic_module(own_class, str(plan.base.folder))
+        model_class.register_for_auto_class("AutoModelForCausalLM")  # So that a merged model gets the code too.
         return model_class.config_class.from_dict(fields), model_class
     if kind not in transformers.CONFIG_MAPPING:
         message = f"transformers {transformers.__version__} does not know the architecture {kind!r}."
@@ -135,7 +136,7 @@ def _too_large(plan: Plan) -> LlmctlError:
 
 
 @contextmanager
-def _progress(reporter: Reporter) -> Iterator[None]:
+def own_progress(reporter: Reporter) -> Iterator[None]:
     """Turns transformers' bar into the reporter's."""
 
     def follow(items: Any, label: str) -> Iterator[Any]:

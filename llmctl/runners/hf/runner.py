@@ -7,19 +7,21 @@ quiet_libraries()
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import transformers
 
 from llmctl import hardware, limits
-from llmctl.errors import GenerationError
+from llmctl.errors import GenerationError, LlmctlError
 from llmctl.plan import Adapter, Plan
 from llmctl.report import SILENT, Reporter
 from llmctl.runners import sampler
 from llmctl.runners.base import Outcome, Runner, Work
 from llmctl.runners.hf import fitting, memory
-from llmctl.runners.hf.model import load_base, speed_up_on_cpu
+from llmctl.runners.hf.model import load_base, speed_up_on_cpu, summary
 from llmctl.runners.hf.passes import Alone, Packed, Passes, Piece
 from llmctl.runners.hf.variants import Variant, make_variant
 
@@ -40,9 +42,10 @@ class TransformersRunner(Runner):
         model = load_base(plan, reporter)
         self.parameters = model.num_parameters()
         speed_up_on_cpu(model, reporter)
-        self._variants: dict[str | None, Variant] = {None: Variant(model)}
+        packs, token_bytes = _try_out(model)
+        self._variants: dict[str | None, Variant] = {None: Variant(model, packs)}
         self._sequences: dict[int, _Sequence] = {}
-        self._passes, token_bytes = _choose_passes(self._variants[None])
+        self._packed, self._alone = Packed(), Alone()
 
         on_cpu = model.device.type == "cpu"
         config = model.config.get_text_config()
@@ -79,7 +82,8 @@ class TransformersRunner(Runner):
                 passes[self._sequences[work.seq].is_long].append(piece)
         logits = {}
         for pieces in passes.values():
-            logits |= dict(zip((piece.seq for piece in pieces), self._passes.run(pieces), strict=True))
+            results = self._passes(pieces[0].seq).run(pieces)
+            logits |= dict(zip((piece.seq for piece in pieces), results, strict=True))
         return sampler.conclude(
             works, lambda rows: torch.stack([logits[works[i].seq][wanted[i][at]] for i, at in rows]).float()
         )
@@ -92,14 +96,17 @@ class TransformersRunner(Runner):
         sequence.tokens.extend(work.tokens)
         sequence.is_long = piece.positions.stop > self._short
         is_stale = sequence.held < before or (self._rope_type == "longrope" and sequence.is_long != was_long)
-        if before and (is_stale or not self._passes.can_extend(piece)):
-            self._passes.free(work.seq)
+        if before and (is_stale or not self._passes(work.seq).can_extend(piece)):
+            self._passes(work.seq).free(work.seq)
             sequence.held = 0
             if not wanted:
                 return None
             piece = replace(piece, tokens=sequence.tokens, held=0, wanted=[before + index for index in wanted])
         sequence.held = len(sequence.tokens)
         return piece
+
+    def _passes(self, seq: int) -> Passes:
+        return self._packed if self._sequences[seq].variant.packs else self._alone
 
     def _forget(self, works: Sequence[Work]) -> None:
         for work in works:
@@ -110,8 +117,7 @@ class TransformersRunner(Runner):
 
     @torch.no_grad()
     def add_adapter(self, key: str, adapter: Adapter) -> None:
-        base, mix = self._variants[None].model, isinstance(self._passes, Packed)
-        self._variants[key] = make_variant(base, adapter, self._plan, self._reporter, mix=mix)
+        self._variants[key] = make_variant(self._variants[None], adapter, self._plan, self._reporter)
 
     def remove_adapter(self, key: str) -> None:
         self._variants.pop(key, None)
@@ -119,11 +125,12 @@ class TransformersRunner(Runner):
 
     @torch.no_grad()
     def free(self, seq: int) -> None:
-        self._sequences.pop(seq, None)
-        self._passes.free(seq)
+        if seq in self._sequences:
+            self._passes(seq).free(seq)
+            del self._sequences[seq]
 
     def close(self) -> None:
-        self._passes = Alone()
+        self._packed, self._alone = Packed(), Alone()
         self._sequences.clear()
         self._variants.clear()
         memory.give_back()
@@ -132,7 +139,7 @@ class TransformersRunner(Runner):
         held = self._sequences[seq].held if seq in self._sequences else 0
         if length >= held:
             return held
-        return length if self._passes.can_cut(seq) else 0
+        return length if self._passes(seq).can_cut(seq) else 0
 
     @torch.no_grad()
     def fork(self, source: int, seq: int, length: int) -> None:
@@ -140,7 +147,7 @@ class TransformersRunner(Runner):
             self.free(seq)
             return
         origin = self._sequences[source]
-        self._passes.keep(source, seq, origin.variant, origin.variant.virtual_tokens + length)
+        self._passes(source).keep(source, seq, origin.variant, origin.variant.virtual_tokens + length)
         self._sequences[seq] = replace(origin, tokens=origin.tokens[:length], held=length)
 
     def truncate(self, seq: int, length: int) -> None:
@@ -163,10 +170,18 @@ def _rope_switch(config: Any) -> tuple[str | None, float]:
 
 
 @torch.no_grad()
-def _choose_passes(base: Variant) -> tuple[Passes, float]:
-    """Run two tokens, to see that packing works and what a token's cache weighs."""
-    passes = Packed() if Packed.suits(base.model) else Alone()
-    passes.run([Piece(0, base, [0, 0])])
-    token_bytes = passes.token_bytes(0)
-    passes.free(0)
-    return passes, token_bytes
+def _try_out(model: Any) -> tuple[bool, float]:
+    """Run two tokens, to learn whether sequences can be packed and what a token's cache weighs."""
+
+    def weigh(passes: Passes) -> float:
+        passes.run([Piece(0, Variant(model, isinstance(passes, Packed)), [0, 0])])
+        return passes.token_bytes(0)
+
+    if Packed.suits(model):
+        with suppress(AttributeError, LookupError, RuntimeError, TypeError):  # It works on its mask by itself, say.
+            return True, weigh(Packed())
+    try:
+        return False, weigh(Alone())
+    except Exception as error:
+        message = f"The model loads, but does not run on transformers {transformers.__version__}: {summary(error)}"
+        raise LlmctlError(message, code="base_unrunnable") from error

@@ -13,6 +13,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
 from llmctl.adapters import keys
 from llmctl.errors import LlmctlError
@@ -23,6 +24,7 @@ from llmctl.runners.hf import fitting, memory
 from llmctl.runners.hf.model import summary
 
 SLOT = "llmctl_adapter"  # The adapter's name inside peft; no part of a module's name.
+_UNPACKABLE = ("ADAPTION_PROMPT",)  # Methods that look past the token at hand.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,23 +32,25 @@ class Variant:
     """The base, as one adapter makes it."""
 
     model: Any  # A transformers model; the base itself for the bare base and for `loras`.
+    packs: bool  # Whether its sequences can share a forward pass.
     loras: dict[Any, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)  # Module: A^T, scale * B^T.
     prompt: torch.Tensor | None = None  # Prompt tuning: [virtual tokens, hidden].
     prefix: Any = None  # Prefix tuning: a transformers cache of the virtual tokens.
     virtual_tokens: int = 0
 
 
-def make_variant(base: Any, adapter: Adapter, plan: Plan, reporter: Reporter, *, mix: bool) -> Variant:
-    """With `mix`, a plain LoRA comes back as matrices for the base, so that it can share a pass with others."""
-    tuned = apply_adapter(_twin(base, adapter), adapter, plan, reporter)
+def make_variant(base: Variant, adapter: Adapter, plan: Plan, reporter: Reporter) -> Variant:
+    """A plain LoRA comes back as matrices for the base, so that it can share a pass with others."""
+    tuned = apply_adapter(_twin(base.model, adapter), adapter, plan, reporter)
     config, model = tuned.peft_config[SLOT], tuned.get_base_model()
+    packs = base.packs and not adapter.config.get("layer_replication") and config.peft_type not in _UNPACKABLE
     if config.is_prompt_learning:
         start = tuned.get_prompt(1)
         if isinstance(start, torch.Tensor):
-            return Variant(model, prompt=start[0].to(model.dtype), virtual_tokens=start.shape[1])
-        return Variant(model, prefix=start, virtual_tokens=config.num_virtual_tokens)
-    loras = _plain_loras(base, model) if mix and not adapter.config.get("layer_replication") else None
-    return Variant(base, loras) if loras else Variant(model)
+            return Variant(model, packs, prompt=start[0].to(model.dtype), virtual_tokens=start.shape[1])
+        return Variant(model, packs, prefix=start, virtual_tokens=config.num_virtual_tokens)
+    loras = _plain_loras(base.model, model) if packs else None
+    return Variant(base.model, packs, loras) if loras else Variant(model, packs)
 
 
 def apply_adapter(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> Any:
@@ -89,7 +93,8 @@ def _unfilled(tuned: Any, missing: list[str]) -> list[str]:
     """The adapter's own tensors among `missing`, but for those tied to one that was filled."""
     slots = tuned.state_dict(keep_vars=True)
     filled = {slots[key].data_ptr() for key in slots.keys() - set(missing) if SLOT in key}
-    return [key for key in missing if SLOT in key and slots[key].data_ptr() not in filled]
+    mark = PEFT_TYPE_TO_PREFIX_MAPPING.get(tuned.peft_type, "")
+    return [key for key in missing if SLOT in key and mark in key and slots[key].data_ptr() not in filled]
 
 
 def _make_room(tuned: Any, state: dict[str, torch.Tensor], adapter: Adapter) -> None:

@@ -1,0 +1,96 @@
+"""Merges an adapter into its base's weights with peft, and saves the model."""
+
+from llmctl.runners.hf.quiet import quiet_libraries
+
+quiet_libraries()
+
+import errno
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from llmctl.errors import LlmctlError
+from llmctl.folders import size_text, some
+from llmctl.plan import Plan
+from llmctl.report import Reporter
+from llmctl.runners.hf import memory
+from llmctl.runners.hf.model import dequantise, load_base, own_progress, summary
+from llmctl.runners.hf.variants import apply_adapter
+
+
+@torch.no_grad()
+def save_merged(plan: Plan, folder: Path, reporter: Reporter) -> None:
+    try:
+        model = _merged(plan, reporter)
+    except Exception as error:
+        if not memory.is_out_of_memory(error):
+            raise
+        fix = "Merging needs room for the whole unquantised model."
+        raise LlmctlError(f"The {plan.device} device ran out of memory.", fix, code="out_of_memory") from error
+    size, free = sum(weight.nbytes for weight in model.parameters()), shutil.disk_usage(folder).free
+    if size > free:
+        raise OSError(errno.ENOSPC, f"the model needs {size_text(size)}, and the disk has {size_text(free)} free")
+    try:
+        with reporter.task("Writing the model"), own_progress(reporter):
+            model.save_pretrained(folder, max_shard_size="5GB")
+    except SafetensorError as error:
+        raise OSError(errno.EIO, summary(error)) from error
+
+
+def _merged(plan: Plan, reporter: Reporter) -> Any:
+    model = load_base(plan, reporter)
+    if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
+        dequantise(model, reporter)  # Rounding the sum to codes again would lose much of the adapter.
+    elif getattr(model, "is_quantized", False):
+        message = "This base is quantised in a format that an adapter cannot be merged into."
+        raise LlmctlError(message, "Name its unquantised twin with --model.", code="not_mergeable")
+    for adapter in plan.adapters:
+        tuned = apply_adapter(model, adapter, plan, reporter)
+        _untie(model)
+        try:
+            with reporter.task("Merging"):
+                model = tuned.merge_and_unload(safe_merge=True)
+        except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+            if memory.is_out_of_memory(error):
+                raise
+            raise _unmergeable(f"peft says: {summary(error)}") from error
+        _tie_if_equal(model)
+        _check_fits_config(model)
+    return model
+
+
+def _untie(model: Any) -> None:
+    """A change to the embedding must not reach a tied head, nor the other way round."""
+    seen = set()
+    for module in model.modules():
+        weight = module._parameters.get("weight")
+        if weight is not None and weight.data_ptr() in seen:
+            module.weight = torch.nn.Parameter(weight.data.clone(), requires_grad=False)
+        elif weight is not None:
+            seen.add(weight.data_ptr())
+
+
+def _tie_if_equal(model: Any) -> None:
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    is_tied = head.weight.shape == embedding.weight.shape and torch.equal(head.weight.cpu(), embedding.weight.cpu())
+    if is_tied:
+        head.weight = embedding.weight
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
+    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def _check_fits_config(model: Any) -> None:
+    """transformers would drop, with only a warning, a tensor that the architecture has no place for."""
+    with torch.device("meta"):
+        places = type(model)(model.config).state_dict()
+    extra = [key for key, tensor in model.state_dict().items() if key not in places or places[key].shape != tensor.shape]
+    if extra:
+        raise _unmergeable(f"The architecture has no place for {some(extra)}.")
+
+
+def _unmergeable(detail: str) -> LlmctlError:
+    fix = "Run the adapter as it is, with `llmctl serve`."
+    return LlmctlError(f"This adapter cannot be merged. {detail}", fix, code="not_mergeable")
