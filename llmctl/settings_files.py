@@ -33,7 +33,6 @@ _MODEL_KEYS: dict[str, Any] = {
     "max_batch": range(1, 1 << 31),
     "threads": range(1, 1 << 31),
     "rope_scaling": str,
-    "trust_remote_code": bool,
 } | dict.fromkeys(_SAMPLING, object)
 _SERVE_KEYS: dict[str, Any] = {
     "host": str,
@@ -122,10 +121,10 @@ def _chosen_name(settings: Settings, files: Files) -> str | None:
 def _combine(settings: Settings, files: Files, name: str | None) -> Settings:
     given, own = _given(settings), files.models[name] if name else {}
     choice = _choice(own) or _choice(given) or _choice(files.values)
-    values = files.values | own | given | {"adapters": (), "model": None} | choice
+    values: Values = files.values | own | given | {"adapters": (), "model": None} | choice
     sampling = Sampling(**{key: values.pop(key) for key in _SAMPLING if key in values})
     origin = settings.origin if _choice(given) or not choice else files.origin
-    return Settings(**values | {"named": name}, sampling=sampling, origin=origin, given=tuple(sorted(given)))
+    return Settings(**values, named=name, sampling=sampling, origin=origin, given=tuple(sorted(given)))
 
 
 def _read_text(path: Path) -> str:
@@ -196,6 +195,8 @@ def _checked(table: Any, kinds: Mapping[str, Any], place: str) -> Values:
 
 
 def _key_hint(key: str, kinds: Mapping[str, Any]) -> str:
+    if key == "trust_remote_code":  # A downloaded model's folder could bring its own llmctl.toml.
+        return "No file can allow that: pass --trust-remote-code, or set LLMCTL_TRUST_REMOTE_CODE."
     if key in _SERVE_KEYS:
         return "It belongs under [serve]."
     if key in _MODEL_KEYS:
@@ -272,6 +273,7 @@ def _parse_tune(path: Path) -> dict[str, str]:
 
 
 def _tune_path(value: str, root: Path) -> str:
-    """A path is relative to the file; what is not found there may be a Hub id."""
+    """A path is relative to the file; one whose first part is not there may be a Hub id."""
     value = os.path.expanduser(os.path.expandvars(value))
-    return str(root / value) if root != Path() and os.path.exists(root / value) else value
+    is_relative = root != Path() and os.path.exists(root / re.split(r"[/\\]", value)[0])
+    return str(root / value) if is_relative else value

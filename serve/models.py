@@ -94,10 +94,9 @@ def _gpu(labels: dict[str, str]) -> Json:
     """What .env.tune says, else what the driver does."""
     card = next(iter(_cards()), None)
     memory = labels.get("GPU_MEM_GB", "")
+    size: float | None = round(card.total_memory / 2**30) if card else None
     if memory.replace(".", "", 1).isdecimal():
         size = float(memory) if "." in memory else int(memory)
-    else:
-        size = round(card.total_memory / 2**30) if card else None
     return {
         "name": labels.get("GPU_NAME", card.name if card else None),
         "memory_gb": size,

@@ -20,6 +20,8 @@ GOOD = {
     "/tokenize": {"prompt": "hi"},
     "/detokenize": {"tokens": [5]},
 }
+FIELDS = """model stream n tools tool_choice response_format logprobs echo stop seed logit_bias messages prompt input
+    system thinking reasoning text instructions stop_sequences output_config chat_template_kwargs tokens"""
 BAD = [
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": []}, "messages"),
@@ -70,9 +72,7 @@ def test_a_bad_field_is_named_before_any_stream_and_in_either_language(parrot, p
 
 @pytest.mark.parametrize("path", GOOD)
 def test_no_field_of_any_type_is_a_server_error(parrot, path):
-    fields = """model stream n tools tool_choice response_format logprobs echo stop seed logit_bias messages prompt input
-        system thinking reasoning text instructions stop_sequences output_config chat_template_kwargs tokens""".split()  # noqa: SIM905
-    for field in fields:
+    for field in FIELDS.split():
         for value in (1.5, "x", [[]], [{"type": [], "role": {}}], {"type": {}, "format": {}}):
             response = parrot.post(path, **GOOD[path] | {field: value})
             assert response.status_code in (200, 400), (field, value, response.text)

@@ -88,17 +88,21 @@ def test_a_model_from_a_flag_takes_no_adapter_from_the_file():
 
 def test_the_environment_beats_env_tune_whose_paths_are_relative_to_it(monkeypatch):
     Path("root/m").mkdir(parents=True)
-    write("root/.env.tune", "A_MODEL_PATH=x\nB_MODEL_PATH=m\nDEFAULT_ACTIVE_MODEL=a\nBNB_LOAD_IN_4BIT=0\nQUANT=int4")
+    write(
+        "root/.env.tune", "A_MODEL_PATH=m/gone\nB_MODEL_PATH=m\nDEFAULT_ACTIVE_MODEL=a\nBNB_LOAD_IN_4BIT=0\nQUANT=int4"
+    )
     monkeypatch.setenv("INFER_ROOT", "root")
     monkeypatch.setenv("DEFAULT_ACTIVE_MODEL", "B")
     chosen = apply_files(Settings())
     assert (Path(chosen.model), chosen.quant) == (Path("root/m"), "none")
+    assert Path(read_files().models["a"]["model"]) == Path("root/m/gone")
 
 
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
         ("llmctl.toml", "temprature = 1", "unknown key 'temprature'. Did you mean temperature"),
+        ("llmctl.toml", "trust-remote-code = true", "pass --trust-remote-code"),
         ("llmctl.toml", "port = 1", "under [serve]"),
         ("llmctl.toml", "[serve]\nquant = 'nf4'", "at the top"),
         ("llmctl.toml", "[serve]\nport = '80'", "port must be a whole number"),
