@@ -121,6 +121,8 @@ def _compare(session: Session, argument: str) -> None:
     if answers[0].error and all(answer.error for answer in answers):
         raise answers[0].error
     session.view.compare(answers)
+    if len(turns) > 1:
+        note("Each saw the earlier answers, and may copy their style. /clear first for a fresh comparison.")
 
 
 def _system(session: Session, argument: str) -> None:

@@ -122,6 +122,8 @@ def test_compare_asks_everyone_the_same_and_leaves_the_chat_alone(chat, engine):
     assert said(base) == said(mine) == ["q"]
     assert base.sampling.seed == mine.sampling.seed is not None
     assert said(after) == ["q", "mine heard q", "next"]
+    assert "earlier answers" not in done.stderr
+    assert "earlier answers" in chat("q", "/compare next").stderr
 
 
 def test_prompt_is_what_was_sent(chat, engine):

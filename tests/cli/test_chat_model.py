@@ -7,7 +7,7 @@ from support.cli import invoke
 
 
 def test_a_saved_chat_is_a_generate_input_with_the_same_prompt_and_answer(tiny_base, tiny_adapter, tmp_path):
-    flags = "--temperature", "0", "--max-tokens", "12", "--max-seq", "160"
+    flags = "--temperature", "0", "--max-tokens", "12", "--max-seq", "100"
     lines = "/system 简短", "one", f"/adapter {tiny_adapter}", "two", "three", "/save a.jsonl", "/prompt", "/compare"
     chat = invoke("chat", "-m", tiny_base, *flags, input="\n".join(lines), cwd=tmp_path)
     assert chat.returncode == 0, chat.stderr
