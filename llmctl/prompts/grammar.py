@@ -1,7 +1,6 @@
 """JSON schemas and forced tool calls, as masks over the vocabulary. llguidance does the work."""
 
 import json
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -15,8 +14,7 @@ from llmctl.prompts.messages import Tools
 from llmctl.prompts.tokenizer import Tokenizer
 
 # Left unbounded, whitespace is where a small model loops until its tokens run out.
-_SPACE = rf"[ ]|\n[ \t]{{0,{limits.JSON_INDENT}}}"
-_OPTIONS = {"whitespace_pattern": _SPACE, "coerce_one_of": True}
+_OPTIONS = {"whitespace_pattern": rf"[ ]|\n[ \t]{{0,{limits.JSON_INDENT}}}"}
 
 
 class Constraint:
@@ -99,7 +97,12 @@ def _quote(text: str) -> str:
 
 
 def _bad_schema(fault: str, param: str) -> RequestError:
-    cause = re.sub(r"\s+", " ", fault.strip().partition("\n")[0])[:300].rstrip(".")
+    first = fault.strip().partition("\n")[0]
+    if first.startswith("regex parse error"):
+        first = "a pattern is not a regular expression that can be enforced"
+    elif "coerce_one_of" in first:
+        first = "the options of a oneOf may overlap; use anyOf"
+    cause = first[:300].rstrip(".")
     return RequestError(f"The JSON schema cannot be used: {cause}.", param=param, code="invalid_schema")
 
 

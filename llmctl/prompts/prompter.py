@@ -11,7 +11,7 @@ from llmctl.plan import PromptSpec
 from llmctl.prompts import calls, formats
 from llmctl.prompts.messages import read_tools
 from llmctl.prompts.reader import END_THINK, THINK, AnswerParser, Reader, opens_reasoning
-from llmctl.prompts.template import ChatTemplate
+from llmctl.prompts.template import ChatTemplate, asks_to_think
 from llmctl.prompts.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Prompter:
         reasoning = "none"
         if request.messages is not None and opens_reasoning(prompt.text):
             reasoning = "open"
-        elif request.messages is not None and template.thinking(request):
+        elif request.messages is not None and asks_to_think(request):
             reasoning = "allowed"
         form = calls.CallForm.taught_by(template.source)
         return self._grammars[key].constraint(request.schema, read_tools(request), form, reasoning)

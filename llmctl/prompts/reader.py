@@ -2,11 +2,14 @@
 
 import codecs
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from llmctl.engine.events import Event, Reasoning, Text
 from llmctl.prompts.calls import CallParser
 from llmctl.prompts.scan import Finder, Trimmer
-from llmctl.prompts.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llmctl.prompts.tokenizer import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -61,7 +64,7 @@ class Reader:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: "Tokenizer",
         *,
         stop_ids: Collection[int] = (),
         markers: Collection[str] = (),  # End-of-turn markers that are plain text.

@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -167,3 +168,8 @@ def test_a_reference_that_would_merge_with_its_prompt_keeps_its_own_tokens(eithe
     prompter = make_prompter(either)
     prompt = prompter.render(Request(prompt="the wea", reference="ther"))
     assert re.fullmatch(r"(<s> )?the weather</s>", prompter.decode(prompt.ids + prompt.reference_ids))
+
+
+def test_the_manual_lists_every_format():
+    manual = (Path(__file__).parents[2] / "docs" / "prompts.md").read_text(encoding="utf-8")
+    assert [name for name in formats.names() if f"`{name}`" not in manual] == []

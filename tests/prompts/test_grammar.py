@@ -64,6 +64,12 @@ def test_any_allowed_answer_fits_the_schema(prompter, request_):
         jsonschema.validate(json.loads(text), SCHEMA)
 
 
+def test_a_tagged_union_as_pydantic_writes_it(prompter):
+    options = [{"type": "object", "properties": {"pet": {"const": pet}}, "required": ["pet"]} for pet in ("cat", "dog")]
+    request = chat("Q", schema={"oneOf": options, "discriminator": {"propertyName": "pet"}})
+    assert [accepts(prompter, request, f'{{"pet": "{pet}"}}') for pet in ("cat", "dog", "eel")] == [True, True, False]
+
+
 def test_a_real_vocabulary(smol):
     ((_, text),) = babble(make_prompter(smol), chat("Q", schema=SCHEMA, sampling=Sampling(ignore_eos=True)), 0)
     jsonschema.validate(json.loads(text), SCHEMA)
@@ -135,6 +141,7 @@ def test_plain_requests_have_no_constraint(prompter):
         {"type": "banana"},
         {"type": "string", "pattern": "("},
         {"$ref": "#/nowhere"},
+        {"oneOf": [{"type": "object"}, {"type": "object", "required": ["a"]}]},
         {"type": "integer", "minimum": 5, "maximum": 1},
         {"type": "array", "uniqueItems": True},
         {"const": float("nan")},

@@ -126,7 +126,7 @@ def test_a_template_with_no_system_role_gets_it_in_the_first_turn(tmp_path):
         prompter.render(chat("bad"))
 
 
-@pytest.mark.parametrize("name", ["minimind-3", "qwen3", "qwen3.5", "smollm3"])
+@pytest.mark.parametrize("name", ["minimind-3", "qwen3", "qwen3.5", "smollm3", "deepseek-r1-distill-qwen"])
 @pytest.mark.parametrize("on", [True, False])
 def test_every_thinking_switch_reaches_every_template(prompter_for, name, on):
     ways = [{"thinking": on}, {"template_args": {"enable_thinking": on}}, {"template_args": {"open_thinking": on}}]
