@@ -49,14 +49,16 @@ def _merged(plan: Plan, reporter: Reporter) -> Any:
         raise LlmctlError(message, "Name its unquantised twin with --model.", code="not_mergeable")
     for adapter in plan.adapters:
         tuned = apply_adapter(model, adapter, plan, reporter)
+        if not hasattr(tuned, "merge_and_unload"):
+            raise _unmergeable(f"{adapter.config['peft_type']} does not work by changing weights.")
         _untie(model)
         try:
             with reporter.task("Merging"):
                 model = tuned.merge_and_unload(safe_merge=True)
-        except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             if memory.is_out_of_memory(error):
                 raise
-            raise _unmergeable(f"peft says: {summary(error)}") from error
+            raise _unmergeable(f"peft says: {summary(error).rstrip('.')}.") from error
         _tie_if_equal(model)
         _check_fits_config(model)
     return model
@@ -86,7 +88,9 @@ def _check_fits_config(model: Any) -> None:
     """transformers would drop, with only a warning, a tensor that the architecture has no place for."""
     with torch.device("meta"):
         places = type(model)(model.config).state_dict()
-    extra = [key for key, tensor in model.state_dict().items() if key not in places or places[key].shape != tensor.shape]
+    extra = [
+        key for key, tensor in model.state_dict().items() if key not in places or places[key].shape != tensor.shape
+    ]
     if extra:
         raise _unmergeable(f"The architecture has no place for {some(extra)}.")
 

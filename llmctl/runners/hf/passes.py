@@ -19,9 +19,11 @@ from llmctl.runners.hf.attention import Lane, packed_attention
 from llmctl.runners.hf.shelves import SLACK, Shelves
 from llmctl.runners.hf.variants import Variant
 
+_ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-# Given several tokens at once, these start from an empty state and not from their cache's.
-_ONE_BY_ONE = ("mamba", "falcon_mamba", "jamba", "zamba", "recurrent_gemma")
+# Given several tokens at once, some recurrent models (Mamba) start from an empty state. These go on from their cache's.
+_RESUMING = {"mamba2", "falcon_h1", "lfm2", "minimax", "nemotron_h", "olmo_hybrid", "qwen3_next", "rwkv"}
+_RESUMING |= {"qwen3_5_text", "qwen3_5_moe_text"}
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Packed(Passes):
         config = model.config.get_text_config()
         if config._attn_implementation not in ("sdpa", "eager") or getattr(config, "attention_chunk_size", None):
             return False
-        return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in DynamicCache(config=config).layers)
+        return _holds_only(DynamicCache(config=config), _ATTENTION)
 
     def run(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
         model = pieces[0].variant.model
@@ -160,12 +162,15 @@ class Alone(Passes):
         return logits
 
     def can_extend(self, piece: Piece) -> bool:
-        one_by_one = _is_own_code(piece.variant.model) or piece.variant.model.config.model_type in _ONE_BY_ONE
-        return self._caches[piece.seq] is not None and (len(piece.tokens) == 1 or not one_by_one)
+        held, model = self._caches[piece.seq], piece.variant.model
+        if held is None or len(piece.tokens) == 1:
+            return held is not None
+        if piece.variant.stepwise or _is_own_code(model):
+            return False
+        return _holds_only(held, _ATTENTION) or model.config.get_text_config().model_type in _RESUMING
 
     def can_cut(self, seq: int) -> bool:
-        held = self._caches[seq]
-        return type(held) is DynamicCache and all(type(layer) is DynamicLayer for layer in held.layers)
+        return _holds_only(self._caches[seq], (DynamicLayer,))
 
     def keep(self, source: int, seq: int, variant: Variant, length: int) -> None:
         if seq != source:
@@ -180,6 +185,10 @@ class Alone(Passes):
         layers = getattr(self._caches[seq], "layers", ())
         tensors = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
         return sum(tensor.nbytes / tensor.shape[-2] for tensor in tensors if tensor is not None and tensor.numel())
+
+
+def _holds_only(held: Any, kinds: tuple[type, ...]) -> bool:
+    return type(held) is DynamicCache and all(type(layer) in kinds for layer in held.layers)
 
 
 def _is_own_code(model: Any) -> bool:

@@ -147,8 +147,15 @@ class TransformersRunner(Runner):
             self.free(seq)
             return
         origin = self._sequences[source]
-        self._passes(source).keep(source, seq, origin.variant, origin.variant.virtual_tokens + length)
-        self._sequences[seq] = replace(origin, tokens=origin.tokens[:length], held=length)
+        try:
+            self._passes(source).keep(source, seq, origin.variant, origin.variant.virtual_tokens + length)
+            held = length
+        except (MemoryError, RuntimeError) as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            self._passes(source).free(seq)
+            held = 0  # Its next step runs it again, and can fail it properly.
+        self._sequences[seq] = replace(origin, tokens=origin.tokens[:length], held=held)
 
     def truncate(self, seq: int, length: int) -> None:
         self.fork(seq, seq, length)

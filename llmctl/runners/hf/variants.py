@@ -24,7 +24,7 @@ from llmctl.runners.hf import fitting, memory
 from llmctl.runners.hf.model import summary
 
 SLOT = "llmctl_adapter"  # The adapter's name inside peft; no part of a module's name.
-_UNPACKABLE = ("ADAPTION_PROMPT",)  # Methods that look past the token at hand.
+_UNPACKABLE = ("ADAPTION_PROMPT", "LILY", "SHADOW")  # Methods that look past the token at hand.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,20 +37,22 @@ class Variant:
     prompt: torch.Tensor | None = None  # Prompt tuning: [virtual tokens, hidden].
     prefix: Any = None  # Prefix tuning: a transformers cache of the virtual tokens.
     virtual_tokens: int = 0
+    stepwise: bool = False  # Right only as `generate` runs it: a whole prompt, then one token at a time.
 
 
 def make_variant(base: Variant, adapter: Adapter, plan: Plan, reporter: Reporter) -> Variant:
     """A plain LoRA comes back as matrices for the base, so that it can share a pass with others."""
     tuned = apply_adapter(_twin(base.model, adapter), adapter, plan, reporter)
     config, model = tuned.peft_config[SLOT], tuned.get_base_model()
-    packs = base.packs and not adapter.config.get("layer_replication") and config.peft_type not in _UNPACKABLE
+    stepwise = config.peft_type in _UNPACKABLE
+    packs = base.packs and not stepwise and not adapter.config.get("layer_replication")
     if config.is_prompt_learning:
         start = tuned.get_prompt(1)
         if isinstance(start, torch.Tensor):
             return Variant(model, packs, prompt=start[0].to(model.dtype), virtual_tokens=start.shape[1])
         return Variant(model, packs, prefix=start, virtual_tokens=config.num_virtual_tokens)
     loras = _plain_loras(base.model, model) if packs else None
-    return Variant(base.model, packs, loras) if loras else Variant(model, packs)
+    return Variant(base.model, packs, loras) if loras else Variant(model, packs, stepwise=stepwise)
 
 
 def apply_adapter(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> Any:
@@ -65,7 +67,7 @@ def apply_adapter(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) 
         if memory.is_out_of_memory(error):
             message = f"There is not enough memory left for the adapter {adapter.name}."
             raise LlmctlError(message, "Load fewer adapters.", code="out_of_memory") from error
-        raise _misfit(adapter, f"peft says: {summary(error)}") from error
+        raise _misfit(adapter, f"peft says: {summary(error).rstrip('.')}.") from error
     return tuned.eval().requires_grad_(False)
 
 

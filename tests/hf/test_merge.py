@@ -1,0 +1,166 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from llmctl import loader
+from llmctl.engine.request import Request
+from llmctl.merge import merge
+from llmctl.prompts.prompter import Prompter
+from llmctl.report import SILENT
+from llmctl.runners.hf.merging import save_merged
+from llmctl.settings import Settings
+from support.cli import invoke
+from support.hf import assert_close, plain_adapter, plain_plan, random_ids
+from support.kinds import KINDS, MERGEABLE, make_resized, resized_reference
+from support.tiny import make_adapter, make_base, reference_logprobs, reference_model
+
+IDS = random_ids(20, below=250)
+
+
+def loaded(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def tied_base(tmp_path_factory):
+    return make_base(tmp_path_factory.mktemp("tied"), "qwen2", tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("kind", MERGEABLE)
+def test_every_kind_merges_into_a_tied_base(tied_base, tmp_path, kind):
+    adapter = make_adapter(tmp_path / kind, tied_base, KINDS[kind]())
+    save_merged(replace(plain_plan(tied_base), adapters=(plain_adapter(adapter),)), tmp_path, SILENT)
+    model = loaded(tmp_path)
+    expected = reference_model(tied_base, adapter)
+    assert_close(reference_logprobs(model, IDS), reference_logprobs(expected, IDS))
+    assert model.config.tie_word_embeddings == (kind not in ("embedding", "head", "saved", "saved_head"))
+
+
+@pytest.mark.parametrize("quant", ["nf4", "none"])
+def test_the_command_merges_into_the_weights_that_were_trained_on(tiny_base, tiny_adapter, tmp_path, quant):
+    output = tmp_path / "新 模型" / "merged"
+    done = invoke("merge", "-a", tiny_adapter, "--quant", quant, "-o", output)
+    assert (done.returncode, done.stdout) == (0, f"{output}\n")
+    assert names(output.parent) == ["merged"]
+    assert "quantization_config" not in (output / "config.json").read_text(encoding="utf-8")
+    expected = reference_logprobs(reference_model(tiny_base, tiny_adapter, quant), IDS)
+    assert_close(reference_logprobs(loaded(output), IDS), expected)
+
+
+def test_a_resized_vocabulary_and_the_stored_dtype_are_kept(tmp_path):
+    base = make_base(tmp_path / "base", dtype=torch.bfloat16)
+    adapter = make_resized(tmp_path / "lora", base, 262)
+    merge(Settings(adapters=(str(adapter),)), tmp_path / "merged")
+    model = loaded(tmp_path / "merged")
+    assert (model.dtype, model.config.vocab_size) == (torch.bfloat16, 262)
+    expected = reference_logprobs(resized_reference(base, adapter, 262), IDS)
+    assert_close(reference_logprobs(model.float(), IDS), expected, 0.1)
+
+
+NO_SYSTEM = "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}"
+SYSTEM = '你是 "助手" 🙂 \\n {{ x }} %}\n  second line'
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"system": SYSTEM}, {"system": SYSTEM, "strip_system": True}, {"template": "alpaca"}, {"template": NO_SYSTEM}],
+)
+def test_plain_transformers_prompts_the_merged_model_as_llmctl_does(tiny_adapter, tmp_path, options):
+    if own := options.get("template") == NO_SYSTEM:
+        (tmp_path / "own.jinja").write_text(NO_SYSTEM, encoding="utf-8")
+        options = {"template": str(tmp_path / "own.jinja"), "system": SYSTEM}
+    settings = Settings(adapters=(str(tiny_adapter),), **options)
+    merge(settings, tmp_path / "merged")
+    prompter, tokenizer = (
+        Prompter(loader.plan(settings).prompts["lora"]),
+        AutoTokenizer.from_pretrained(tmp_path / "merged"),
+    )
+    turns = [("system", "Be brief."), ("user", "你好"), ("assistant", "Hi"), ("user", "Bye")]
+    chat = [{"role": role, "content": content} for role, content in turns]
+    for messages in (chat, chat[1:], chat[1:2]):
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert ids == prompter.render(Request(messages=messages)).ids
+    assert loaded(tmp_path / "merged").generation_config.eos_token_id == ([2, 0] if own else [2])
+
+
+def test_an_existing_folder_is_never_touched(tiny_adapter, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine", encoding="utf-8")
+    for output in (tmp_path, tmp_path / "notes.txt", ".", ""):
+        done = invoke("merge", "-a", tiny_adapter, "-o", output, cwd=tmp_path)
+        assert done.returncode == 1 and "already exists" in done.stderr
+    done = invoke("merge", "-a", tiny_adapter, "-o", tmp_path / "notes.txt" / "merged")
+    assert done.returncode == 1 and "Cannot write" in done.stderr
+    assert names(tmp_path) == ["notes.txt"]
+
+
+def test_what_cannot_be_merged_is_refused_and_leaves_nothing(tiny_base, tiny_adapter, tmp_path):
+    prompt = make_adapter(tmp_path / "prompt", tiny_base, KINDS["prompt"]())
+    bias = make_adapter(tmp_path / "bias", tiny_base, lora_bias=True)
+    for args, code, said in [
+        (["-a", prompt], 1, "cannot be merged"),
+        (["-a", bias], 1, "cannot be merged"),
+        (["-m", tiny_base], 2, "no adapter"),
+        (["-a", tiny_adapter, "-a", bias], 2, "one adapter"),
+    ]:
+        done = invoke("merge", *args, "-o", tmp_path / "merged")
+        assert done.returncode == code and said in done.stderr
+    assert names(tmp_path) == ["bias", "prompt"]
+
+
+def test_two_merges_do_not_share_a_folder(tiny_adapter, tmp_path):
+    with FileLock(tmp_path / ".merged.merging" / "lock"):
+        done = invoke("merge", "-a", tiny_adapter, "-o", tmp_path / "merged")
+    assert done.returncode == 1 and "Another merge" in done.stderr
+
+
+STALLED = """
+import sys
+from llmctl import merge
+from llmctl.cli.main import run
+
+def stall(*_):
+    print("weights written", flush=True)
+    sys.stdin.read()
+
+merge._copy_tokenizer = stall
+run(sys.argv[1:])
+"""
+
+
+def test_a_killed_merge_leaves_no_model_and_the_next_one_cleans_up(tiny_adapter, tmp_path):
+    args = ["merge", "-a", str(tiny_adapter), "--quant", "nf4", "-o", str(tmp_path / "merged")]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", STALLED, *args], text=True, **pipes) as process:
+        assert process.stdout.readline() == "weights written\n"
+        process.kill()
+        said = process.stderr.read()
+    assert not any(leak in said for leak in ("Warning", "warn(", "it/s", "[transformers]"))
+    assert names(tmp_path) == [".merged.merging"]
+    assert invoke(*args).returncode == 0
+    assert names(tmp_path) == ["merged"]
+    loaded(tmp_path / "merged")
+
+
+@pytest.mark.parametrize("name", ["v3_dense_lora", "v2_moe", "v2_dense_yarn"])
+def test_a_minimind_checkpoint_becomes_a_stock_model(corpus, tmp_path, name):
+    folder = corpus / "minimind"
+    case = json.loads((folder / "expected.json").read_text(encoding="utf-8"))["cases"][name]
+    args = ["-m", folder / case["checkpoint"], *(["-a", folder / case["lora"]] if case["lora"] else [])]
+    args += ["--rope-scaling", "yarn"] if case["yarn"] else []
+    assert invoke("merge", *args, "--dtype", "fp32", "-o", tmp_path / "merged").returncode == 0
+    ids = torch.tensor([case["input_ids"]])
+    answer = loaded(tmp_path / "merged").generate(ids, max_new_tokens=12, do_sample=False, eos_token_id=None)
+    np.testing.assert_array_equal(answer[0, ids.shape[1] :], case["greedy_ids"])
