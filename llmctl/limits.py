@@ -17,7 +17,7 @@ SCAN_DEPTH = 6
 HUB_WAIT_SECONDS = 10
 
 # The HTTP API
-BODY_BYTES = 8 * MIB
+BODY_BYTES = 4 * MIB
 HEADER_BYTES = 32 << 10
 CHOICES = 64  # n
 COMPLETIONS = 256  # Prompts times n, in one request.

@@ -1,8 +1,10 @@
 """The one model in memory: loading it, switching it, and finding what a request's `model` means."""
 
 import asyncio
+import ctypes
 import gc
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -168,7 +170,7 @@ class Host:
 
     async def _load(self, settings: Settings) -> None:
         def load() -> Engine:
-            gc.collect()
+            _give_memory_back()
             return self._open_engine(settings)
 
         self.settings = settings
@@ -185,6 +187,13 @@ def _log_failure(settings: Settings, error: Exception) -> None:
     if not isinstance(error, _Logged):
         traceback = None if isinstance(error, LlmctlError) else error
         log.error("The model %r failed to load: %s", settings.named, error, exc_info=traceback)
+
+
+def _give_memory_back() -> None:
+    """glibc keeps what a model freed, and the next one, loading on another thread, would not reuse it."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _check(settings: Settings) -> None:
