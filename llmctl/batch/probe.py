@@ -1,5 +1,6 @@
 """Finds the prompt format and base precision of an adapter's training: the pair under which its rows cost least."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -45,7 +46,9 @@ class Probe:
         return [trial.quant for trial in self._close() if trial.template == self.trials[0].template]
 
     def is_close(self, trial: Trial) -> bool:
-        return trial is not self.trials[0] and trial.loss.within_noise(self.trials[0].loss)
+        """By the ratio of the losses on each row: a wrong format's vary so widely that gaps would hide its defeat."""
+        ours, best = (Average.of([math.log(max(v, 1e-9)) for v in t.loss.values]) for t in (trial, self.trials[0]))
+        return trial is not self.trials[0] and ours.mean - best.mean <= ours.margin(best)
 
     def _close(self) -> list[Trial]:
         return [trial for trial in self.trials if self.is_close(trial)]

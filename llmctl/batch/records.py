@@ -112,6 +112,8 @@ def json_layout(head: str, suffix: str) -> Literal["lines", "document"] | None:
     if head.startswith("{") and (first.strip() == "{" or _spans_lines(head)):
         return "document"
     lines = [line.strip() for line in head.split("\n", 20)[:20] if line.strip()]
+    if lines[1:3] == ["[", "{"]:  # An array under a comment: its lines must not pass for rows.
+        return "document"
     objects = sum(line.startswith('{"') for line in lines)
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r"""{\s*["']""", head) or objects * 2 > len(lines):
         return "lines"

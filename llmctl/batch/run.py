@@ -15,7 +15,7 @@ from llmctl.batch.shapes import Example
 from llmctl.batch.source import Source
 from llmctl.batch.window import Job, in_order
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.engine.request import BASE, Request
+from llmctl.engine.request import BASE, Request, Sampling
 from llmctl.errors import GenerationError, LlmctlError, RequestError
 from llmctl.report import SILENT, Reporter
 
@@ -72,6 +72,7 @@ class Batch:
         with closing(jobs.rows_of(self._source, self._raw)) as rows:
             if not isinstance(output, Output):
                 with open_engine() as engine, watch():
+                    self._check_schema(engine)
                     for line in self._lines(engine, rows):
                         output.write(line)
                         output.flush()
@@ -82,9 +83,16 @@ class Batch:
                 self._skip_finished(output, rows)
                 with open_engine() as engine:
                     output.check(engine=engine.info.fingerprint)
+                    self._check_schema(engine)
                     with output.writing(**origin, engine=engine.info.fingerprint), watch():
                         for line in self._lines(engine, rows):
                             output.write(line)
+
+    def _check_schema(self, engine: Engine) -> None:
+        """A schema that cannot be used is no fault of the rows, so it must not turn each into an error line."""
+        if self._schema is not None:
+            messages = [{"role": "user", "content": "Hi"}]
+            engine.submit(Request(messages=messages, schema=self._schema, sampling=Sampling(max_tokens=1))).result()
 
     def _options(self) -> str:
         options = {"raw": self._raw, "prompt_field": self._source.prompt_field, "schema": self._schema}

@@ -144,6 +144,7 @@ def test_lines_are_counted_as_an_editor_counts_them(read):
         ("a.csv", 'prompt,answer\nok,1\n"open,2\nnext,3\n', "line 3: .*quote"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": }\n]', "line 3: Not valid JSON"),
         ("a.json", '[{"prompt": "a"},\n', "ends before"),
+        ("a.json", "// mine\n" + json.dumps(ROWS, indent=1), "line 1: Not valid JSON"),
         ("a.json", '[{"a":' * 100_000, "nested"),
         ("a.xlsx", b"PK\x03\x04....", "Excel"),
     ],

@@ -1,0 +1,53 @@
+"""The figures of compare, held to values worked out elsewhere."""
+
+import random
+
+import pytest
+
+from llmctl.batch.metrics import measure
+from llmctl.batch.noise import Average
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "rouge_l"),
+    [
+        ("The cat sat.", "the cat, sat down", 2 * 3 / (3 + 4)),
+        ("天空是蓝色的。", "天是蓝的", 2 * 4 / (6 + 4)),
+        ("用Python写", "用 python 写", 1),
+        ("Привет, мир", "привет", 2 / 3),
+        ("猫", "狗", 0),
+        ("", "a", 0),
+    ],
+)
+def test_rouge_l_counts_words_or_chinese_characters(answer, reference, rouge_l):
+    assert measure(answer, reference)["rouge_l"] == pytest.approx(rouge_l)
+
+
+def test_chrf_is_sacrebleus():
+    from sacrebleu import sentence_chrf
+
+    assert measure("天空是蓝色的", "天是蓝的")["chrf"] == sentence_chrf("天空是蓝色的", ["天是蓝的"]).score / 100 > 0
+
+
+def test_exact_match_ignores_spacing_and_reasoning_but_not_case():
+    assert measure("a  b\n", "<think>hm</think>\na b") == {"exact_match": 1, "rouge_l": 1, "chrf": 1}
+    assert measure("A", "a")["exact_match"] == 0
+
+
+def test_the_margin_is_students():
+    """His own data on sleep, whose paired 95% interval is 1.58 ± 0.88."""
+    first = Average.of([0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0])
+    second = Average.of([1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4])
+    assert first.margin(second) == pytest.approx(0.88, abs=0.005) and not first.within_noise(second)
+    assert Average.of([0]).within_noise(Average.of([9]))
+
+
+def test_equal_models_are_told_apart_one_time_in_twenty():
+    chance = random.Random(0)
+
+    def differ():
+        weights = [chance.randint(5, 50) for _ in range(30)]
+        first, second = (Average([chance.gauss(2, 1) for _ in weights], weights) for _ in range(2))
+        return not first.within_noise(second)
+
+    assert 0.03 < sum(differ() for _ in range(1000)) / 1000 < 0.08
