@@ -107,11 +107,14 @@ def attempt(source: str, messages: list[dict[str, Any]], variables: dict[str, An
 def turn_end(source: str, variables: dict[str, Any]) -> str | None:
     """What the template writes after an assistant's answer: a tag, else the line that opens the next turn."""
     turns = [("user", "Hi"), ("assistant", "PROBE-ANSWER"), ("user", "PROBE-NEXT")]
-    text = attempt(source, [{"role": role, "content": content} for role, content in turns], variables)
-    gap = text.partition("PROBE-ANSWER")[2].partition("PROBE-NEXT")[0]
-    if (eos := variables.get("eos_token")) and gap.lstrip().startswith(eos):
-        return str(eos)
-    if tag := re.match(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])", gap):
-        return tag[1]
+    chat = [{"role": role, "content": content} for role, content in turns]
+    # The end of a last answer comes first: gpt-oss ends earlier ones with a tag that it also uses mid-answer.
+    last = attempt(source, chat[:2], variables, opener=False).partition("PROBE-ANSWER")[2]
+    gap = attempt(source, chat, variables).partition("PROBE-ANSWER")[2].partition("PROBE-NEXT")[0]
+    for text in (last, gap):
+        if (eos := variables.get("eos_token")) and text.lstrip().startswith(eos):
+            return str(eos)
+        if tag := re.match(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])", text):
+            return tag[1]
     line = re.match(r"\s*?(\n[^\n]*\w[^\n]*)", gap)
     return line[1].rstrip() if line else None

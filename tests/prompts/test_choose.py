@@ -57,6 +57,11 @@ def test_a_plain_text_template_stops_where_the_next_turn_begins(tmp_path):
     assert choose(None, write_byte_level(tmp_path, template))[0].stop_tokens == ("\n### user:", "</s>")
 
 
+def test_a_tag_that_ends_only_earlier_answers_is_no_stop(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ '<|return|>' if loop.last else '<|end|>' }}{% endfor %}"
+    assert choose(None, write_byte_level(tmp_path, template))[0].stop_tokens == ("<|return|>", "</s>")
+
+
 def test_corpus_templates_give_their_turn_end(corpus, tmp_path):
     sources = (corpus / "templates" / "SOURCES.md").read_text(encoding="utf-8")
     for name, facts in json.loads(sources.split("```json")[1].split("```")[0]).items():
