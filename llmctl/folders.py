@@ -53,7 +53,7 @@ def _close_children(folder: Path, part: str) -> list[Path]:
     if os.path.exists(folder / part):
         return [folder / part]
     by_name = {child.name.casefold(): child for child in children(folder)}
-    return [by_name[name] for name in difflib.get_close_matches(part.casefold(), by_name, cutoff=0.7)]
+    return [by_name[name] for name in difflib.get_close_matches(part.casefold(), by_name, cutoff=0.65)]
 
 
 def not_found(kind: str, text: str, fix: str, also: Iterable[str] = ()) -> LlmctlError:

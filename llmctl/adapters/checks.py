@@ -44,7 +44,7 @@ def _check_lora(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Ite
         missing += [f"{module}.{part}" for part in needed if part not in parts]
         if a not in parts or b not in parts or "experts" in module or config.get("target_parameters"):
             continue  # peft renames and stacks experts as it loads them.
-        if not keys.is_targeted(module, config):
+        if not any(keys.is_targeted(name, config) for name in (module, module.replace("language_model.", ""))):
             untargeted.append(module)
         rank = keys.patterned(module, config.get("rank_pattern"), config["r"])
         if not config.get("use_bdlora") and {parts[a].shape[0], parts[b].shape[1]} != {rank}:

@@ -63,7 +63,8 @@ def _fields(kind: str) -> set[str]:
     """The fields of a method's config class, from peft's source. Empty if that has moved."""
     own = package_source("peft", f"tuners/{kind.lower()}/config.py")
     parents = re.findall(r"from (?:peft\.tuners\.?|\.\.)(\w*)\S* import .*Config", own)
-    inherited = [package_source("peft", f"tuners/{parent or 'lora'}/config.py") for parent in parents]
+    files = [file for parent in parents for file in (f"{parent or 'lora'}/config.py", f"{parent}.py")]
+    inherited = [package_source("peft", f"tuners/{file}") for file in files]
     sources = [own, *inherited, package_source("peft", "config.py")] if own else []
     return {name for source in sources for name in re.findall(r"^    (\w+): ", source, re.M)}
 
@@ -114,7 +115,7 @@ def _settle_lora(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> list[
     if not config.get("target_modules") and not config.get("target_parameters"):
         config["target_modules"] = sorted(keys.lora_ranks(tensors))
     init = str(config.get("init_lora_weights")).lower()
-    convert = "Save it as a plain LoRA, with save_pretrained(..., path_initial_model_for_weight_conversion=...)."
+    convert = f"Put the adapter as saved before training in the run's {rewriting_init(config)}_init folder."
     if init.startswith(_NEEDS_TRAINING_DATA):
         message = f"This adapter fits a base that {init} rewrote from training data, which cannot be redone here."
         problems.append(Problem("error", "needs_conversion", message, convert))

@@ -75,8 +75,37 @@ def from_minimind(saved: Mapping[str, Tensor]) -> Converted:
     return _lora_config(tensors, rank, rank), tensors
 
 
+def without_initial(
+    config: Mapping[str, Any], trained: Mapping[str, Tensor], initial: Mapping[str, Tensor]
+) -> Converted | None:
+    """PiSSA and its kin train on W - s*B0@A0. On the untouched W that is the LoRA [B, -B0] @ [A; A0]."""
+    tensors = dict(trained)
+    for key, tensor in trained.items():
+        if key.endswith(("lora_A.weight", "lora_B.weight")):
+            if key not in initial or initial[key].shape != tensor.shape or len(tensor.shape) != 2:
+                return None
+            axis = int(key.endswith("lora_B.weight"))
+            shape = tuple(size * 2 if n == axis else size for n, size in enumerate(tensor.shape))
+            tensors[key] = Tensor(shape, np.dtype(np.float32), partial(_joined, tensor, initial[key], axis))
+        elif "lora_embedding" in key or "experts" in key:
+            return None
+    growth = 2**0.5 if config.get("use_rslora") else 2  # Of alpha, to keep the scale at twice the rank.
+    changed: dict[str, Any] = {"init_lora_weights": True}
+    for field, patterns, factor in (("r", "rank_pattern", 2), ("lora_alpha", "alpha_pattern", growth)):
+        changed[field] = config[field] * factor
+        changed[patterns] = {pattern: value * factor for pattern, value in (config.get(patterns) or {}).items()}
+    return dict(config) | changed, tensors
+
+
+def _joined(trained: Tensor, initial: Tensor, axis: int) -> np.ndarray:
+    first, second = (tensor.read().astype(np.float32) for tensor in (trained, initial))
+    return np.concatenate([first, -second if axis else second], axis)
+
+
 def _lora_config(tensors: Mapping[str, Tensor], rank: int, alpha: float) -> dict[str, Any]:
-    targets = sorted(keys.lora_ranks(tensors))
+    # peft maps a projection of the experts to their fused weights, if it is named without the expert's number.
+    modules = keys.lora_ranks(tensors)
+    targets = sorted({re.sub(r"\w+\.experts\.\d+\.", "mlp.experts.", module) for module in modules})
     return {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": alpha, "target_modules": targets}
 
 

@@ -15,7 +15,8 @@ CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # The first one present wins.
 MLX_SNAPSHOT = re.compile(r"\d+_adapters\.safetensors")
 _CHECKPOINT = re.compile(r"(?:checkpoint|epoch|step|global_step)[-_]?(\d+)")
-_SKIPPED = {"node_modules", "__pycache__", "site-packages", "pissa_init"}  # The last is the state before training.
+_CONVERTED = "pissa_converted"  # LLaMA-Factory's copy of a PiSSA adapter that leaves the base alone.
+_SKIPPED = re.compile(r"\..*|node_modules|__pycache__|site-packages|(pissa|corda|astra|olora)_(init|backup|converted)")
 
 
 def weights_file(path: Path) -> Path | None:
@@ -37,7 +38,15 @@ def is_checkpoint(path: Path) -> bool:
 def run_of(path: Path) -> Path:
     """The folder of the training run that an adapter belongs to."""
     path = Path(os.path.abspath(path))
-    return path.parent if is_checkpoint(path) else path
+    return path.parent if is_checkpoint(path) or path.name == _CONVERTED else path
+
+
+def quantised_word(path: Path) -> str | None:
+    """The word in a run's name, such as "qlora", that suggests training on a 4-bit base."""
+    run = run_of(path)
+    is_inner = re.fullmatch(r"v\d+-.*|final.*|best|last|adapter", run.name)
+    word = re.search(r"qlora|(?<!\d)4[-_]?bit", f"{run.name}/{run.parent.name if is_inner else ''}", re.I)
+    return word[0] if word else None
 
 
 def checkpoints(run: Path) -> list[Path]:
@@ -77,7 +86,7 @@ def runs_under(root: Path, depth: int = limits.SCAN_DEPTH) -> Iterator[tuple[Pat
 
 
 def _is_searched(path: Path) -> bool:
-    if path.name.startswith(".") or path.name in _SKIPPED or not os.path.isdir(path):
+    if _SKIPPED.fullmatch(path.name) or not os.path.isdir(path):
         return False
     return not os.path.exists(path / "pyvenv.cfg") and not os.path.exists(path / "conda-meta")
 
@@ -90,6 +99,8 @@ def locate(path: Path) -> Path:
         if path.suffix == ".gguf" or not adapter_of(path.parent):
             raise _no_adapter(path)
         path = path.parent
+    if weights_file(path / _CONVERTED):
+        return path / _CONVERTED
     own = adapter_of(path)
     if own and weights_file(own):
         return own

@@ -34,7 +34,9 @@ def fit(adapter: Adapter, base_config: Mapping[str, Any] | None) -> tuple[Adapte
 
 
 def _misfits(adapter: Adapter, shape: Shape) -> Iterator[str]:
-    if (width := adapter.config.get("token_dim")) and width != shape.hidden:
+    width = adapter.config.get("token_dim")
+    if width and width != shape.hidden and not adapter.config["peft_type"].startswith(("PREFIX", "CARTRIDGE")):
+        # Those two are as wide as the keys, not the hidden state.
         yield f"it was trained at width {width}, and the base has {shape.hidden}"
     modules = {
         name: parts for name, parts in keys.by_module(adapter.tensors).items() if not convert.OTHER_SENSES.search(name)
@@ -57,6 +59,9 @@ def _misfits(adapter: Adapter, shape: Shape) -> Iterator[str]:
             if name not in linears or module != f"model.layers.{keys.layer_of(module)}.{name}":
                 yield f"a {shape.family} model has no {module}"
             expected = linears.get(name, (None, None))
+        elif shape.family == "phi3" and name in ("self_attn.q_proj", "self_attn.v_proj", "mlp.up_proj"):
+            yield f"this base fuses {name} with its neighbours, which Unsloth's copy of the model does not"
+            continue
         elif name in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"):
             expected = (None, shape.hidden)
         else:

@@ -22,6 +22,8 @@ def normalise(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for key, tensor in tensors.items():
         if ".original_module." in key:  # The frozen twin of a saved module.
             continue
+        if ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in tensors:
+            continue  # peft saves a resized table under both names, and loads the plain one.
         name = _WRAPPERS.sub("", key)
         name = re.sub(r"\.modules_to_save\.(?:[^.]+\.)?", ".", _ADAPTER_NAME.sub(r".\1", name))
         name = name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")

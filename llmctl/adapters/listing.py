@@ -11,7 +11,8 @@ from typing import Any
 
 from llmctl.adapters import find
 from llmctl.adapters.read import read_adapter, recorded_config
-from llmctl.adapters.record import read_progress, read_record
+from llmctl.adapters.record import Record, read_progress, read_record
+from llmctl.bases import names
 from llmctl.errors import LlmctlError
 from llmctl.folders import not_found, shown
 from llmctl.plan import Adapter
@@ -80,13 +81,12 @@ def _row(run: Run, name: str) -> dict[str, Any]:
     unfinished = why_unfinished(run.adapter)
     fault = next((p.message for p in reading.problems if p.severity == "error" and p.code not in _NOT_FAULTS), None)
     base = recorded_base(recorded) or record.base
-    quantised = record.precision.quant != "none" if record.precision else "bnb-4bit" in (base or "").lower()
     return {
         "id": name,
         "path": os.path.abspath(run.adapter),
         "base": base,
         "peft_type": reading.adapter.config.get("peft_type"),
-        "method": method_of(reading.adapter, quantised),
+        "method": method_of(reading.adapter, record),
         "task_type": recorded.get("task_type") if isinstance(recorded.get("task_type"), str) else None,
         "time": datetime.fromtimestamp(run.saved).astimezone().isoformat(timespec="seconds"),
         "state": "broken" if fault else "unfinished" if unfinished else "finished",
@@ -102,10 +102,12 @@ def recorded_base(recorded: dict[str, Any]) -> str | None:
     return base if isinstance(base, str) and base.strip() else None
 
 
-def method_of(adapter: Adapter, quantised: bool) -> str | None:
+def method_of(adapter: Adapter, record: Record) -> str | None:
     """The name that people use: "qlora", "dora", "ia3" and so on."""
     config = adapter.config
     if config.get("peft_type") != "LORA":
         return config.get("peft_type", "").lower() or None
+    by_name = names.float_twin(str(config.get("base_model_name_or_path"))) or find.quantised_word(adapter.path)
+    quantised = record.precision.quant != "none" if record.precision else by_name
     method = "dora" if config.get("use_dora") else "lora"
     return f"q{method}" if quantised else "rslora" if method == "lora" and config.get("use_rslora") else method

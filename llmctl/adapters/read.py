@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.adapters import checks, convert, find, keys
-from llmctl.adapters.config import clean_config, format_of
+from llmctl.adapters.config import clean_config, format_of, rewriting_init
 from llmctl.errors import LlmctlError, Problem, as_problem
 from llmctl.folders import check_is_data, read_json, shown
 from llmctl.plan import Adapter
@@ -65,6 +65,13 @@ def _read(reading: Reading, quick: bool) -> None:
     else:
         config, tensors = convert.from_minimind(saved or {}) if native else convert.from_mlx(recorded, saved or {})
     config, problems = clean_config(config, tensors)
+    if not quick and (plain := _as_plain_lora(path, config, tensors)):
+        message = (
+            f"The {rewriting_init(config)} adapter is run as a plain LoRA of twice the rank, using its saved start."
+        )
+        tensors = plain[1]
+        config, problems = clean_config(plain[0], tensors)
+        problems.append(Problem("note", "converted", message))
     reading.problems += problems
     reading.adapter = replace(reading.adapter, config=config, tensors=tensors)
     if saved is not None:
@@ -73,6 +80,13 @@ def _read(reading: Reading, quick: bool) -> None:
         digest, problems = checks.scan_values(config, tensors)
         reading.problems += problems
         reading.adapter = replace(reading.adapter, digest=digest)
+
+
+def _as_plain_lora(path: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> convert.Converted | None:
+    """Possible where the run kept the adapter as it was before training, in a folder such as pissa_init."""
+    init = rewriting_init(config)
+    start = find.weights_file(find.run_of(path) / f"{init}_init") if init not in (None, "loftq") and tensors else None
+    return convert.without_initial(config, tensors, keys.normalise(open_tensors(start))) if start else None
 
 
 def _open_weights(path: Path, quick: bool) -> dict[str, Tensor] | None:

@@ -22,6 +22,7 @@ class Record:
     base: str | None = None
     revision: str | None = None
     modelscope: bool = False  # `base`, if it is an id, is ModelScope's.
+    new_tokens: bool = False
     precision: Precision | None = None
     precision_file: str | None = None
     prompt: dict[str, Any] = field(default_factory=dict)  # Fields of a PromptRecord.
@@ -53,6 +54,12 @@ def read_record(path: Path, recorded: Values) -> Record:
         elif record.prompt:
             record.prompt |= {"source": name, "trainer": record.trainer}
     record.trainer = record.trainer or _trainer_by_marks(own, recorded)
+    if record.new_tokens and not (own / "tokenizer_config.json").exists():
+        message = "Training added special tokens, but the tokenizer that has them was not saved with the adapter."
+        record.problems.append(Problem("warning", "tokens_not_saved", message, "Name that one with --tokenizer."))
+    if any(own.glob("value_head.*")):
+        message = "The value head beside this adapter is not used. If it is a reward model, its text means little."
+        record.problems.append(Problem("note", "value_head", message))
     return record
 
 
@@ -119,7 +126,7 @@ def _swift(args: Values, record: Record) -> None:
         return
     record.trainer = "ms-swift"
     record.base, record.modelscope = _text(args.get("model")), not args.get("use_hf")
-    record.revision = _text(args.get("model_revision"))
+    record.revision, record.new_tokens = _text(args.get("model_revision")), bool(args.get("new_special_tokens"))
     precision = _precision(
         args.get("quant_bits"), args.get("bnb_4bit_quant_type"), args.get("bnb_4bit_use_double_quant")
     )

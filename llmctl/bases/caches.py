@@ -22,6 +22,10 @@ def hugging_face_root() -> Path:
     return Path(os.path.expandvars(os.path.expanduser(root)))
 
 
+def modelscope_root() -> Path:
+    return Path(os.path.expanduser(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope"))
+
+
 def find_cached(name: str, revision: str | None = None) -> list[Cached]:
     """Folders of "owner/name", or of "name" from any owner, ignoring case. Some may lack their weights."""
 
@@ -49,7 +53,7 @@ def _snapshots(root: Path, revision: str | None) -> list[Path]:
 
 
 def _modelscope_folders() -> Iterator[tuple[str, Path]]:
-    root = Path(os.path.expanduser(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope"))
+    root = modelscope_root()
     for layout in ("models", "hub/models", "hub", "hub/hub", "."):
         for owner in children(root / layout):
             if "--" in owner.name:

@@ -1,7 +1,6 @@
 """Downloads from Hugging Face or ModelScope, through their own libraries."""
 
 import contextlib
-import io
 import logging
 import os
 import re
@@ -56,7 +55,7 @@ def download(name: HubName, pick: Pick, reporter: Reporter) -> Path:
         message = f"{name.repo} is not on this machine, and offline mode is on."
         raise LlmctlError(message, "Unset HF_HUB_OFFLINE, or name a folder that holds it.", code="offline")
     # Owners differ between the hubs, so an id carries over only for makers known on both.
-    carries_over = name.repo.split("/")[0].casefold() in names.OWNERS and not find_spec("modelscope")
+    carries_over = name.repo.split("/")[0].casefold() in names.OWNERS and not find_spec("modelscope_hub")
     if _is_on("USE_MODELSCOPE_HUB") or (name.hub == "modelscope" and not carries_over):
         return _from_modelscope(name, pick, reporter)
     return _from_hugging_face(name if name.hub == "huggingface" else HubName(name.repo), pick, reporter)
@@ -73,9 +72,7 @@ def _from_hugging_face(name: HubName, pick: Pick, reporter: Reporter) -> Path:
                 name.repo, revision=name.revision, files_metadata=True, timeout=limits.HUB_WAIT_SECONDS
             )
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-            files = pick(sizes)
-            if not files:
-                raise LlmctlError(f"{name.repo} holds no files that llmctl can load.", code="not_on_hub")
+            files = _picked(name, pick, sizes)
             missing = [f for f in files if not isinstance(try_to_load_from_cache(name.repo, f, cache, info.sha), str)]
             total = sum(sizes[file] for file in missing)
             if pick is not small_files and missing:
@@ -131,28 +128,38 @@ def _failure(name: HubName, error: Exception) -> LlmctlError:
 
 
 def _from_modelscope(name: HubName, pick: Pick, reporter: Reporter) -> Path:
-    if not find_spec("modelscope"):
+    if not find_spec("modelscope_hub"):
         guess = names.maker_id(names.model_name(name.repo))
-        fix = "Run `pip install modelscope`" + (f", or try --model {guess} from Hugging Face." if guess else ".")
+        fix = "Run `pip install modelscope-hub`" + (f", or try --model {guess} from Hugging Face." if guess else ".")
         raise LlmctlError(f"Downloading {name.repo} from ModelScope needs its library.", fix, code="download_failed")
+    from modelscope_hub import HubApi
+
     revision = name.revision if name.hub == "modelscope" else None  # A Hugging Face commit means nothing there.
     try:
-        with _quiet("modelscope"):
-            from modelscope.hub.api import HubApi
-            from modelscope.hub.snapshot_download import snapshot_download
-
-            listing = HubApi().get_model_files(name.repo, revision=revision or "master")
-            sizes = {file["Path"]: file.get("Size") or 0 for file in listing}
-            files = pick(sizes)
-            total = sum(sizes[file] for file in files)
+        with _quiet("modelscope_hub"):
+            api = HubApi(endpoint=os.environ.get("MODELSCOPE_ENDPOINT") or None)
+            listing = api.list_repo_files(name.repo, "model", revision=revision)
+            sizes = {file.path: file.size or 0 for file in listing}
+            files = _picked(name, pick, sizes)
             if pick is not small_files:
-                reporter.note(f"Downloading {name.repo} from ModelScope: {size_text(total)}.")
-            with reporter.task(f"Downloading {name.repo}"), contextlib.redirect_stdout(io.StringIO()):
-                return Path(snapshot_download(name.repo, revision=revision, allow_patterns=files))
+                reporter.note(
+                    f"Downloading {name.repo} from ModelScope: {size_text(sum(map(sizes.__getitem__, files)))}."
+                )
+            cache = caches.modelscope_root()
+            # It draws its own progress bars.
+            return api.download_repo(name.repo, "model", revision=revision, cache_dir=cache, allow_patterns=files)
+    except LlmctlError:
+        raise
     except Exception as error:
         message = f"Cannot download {name.repo} from ModelScope ({type(error).__name__})."
-        fix = "Check the id and the network, or name a Hugging Face id or a folder with --model."
+        fix = "Check the id, the network and MODELSCOPE_ENDPOINT, or name a Hugging Face id or a folder with --model."
         raise LlmctlError(message, fix, code="download_failed") from error
+
+
+def _picked(name: HubName, pick: Pick, files: Iterable[str]) -> list[str]:
+    if picked := pick(files):
+        return picked
+    raise LlmctlError(f"{name.repo} holds no files that llmctl can load.", code="not_on_hub")
 
 
 @contextlib.contextmanager

@@ -20,8 +20,8 @@ _MAKERS = {  # By how their models' names start.
     r"minimind": "jingyaogong",
 }
 OWNERS = {owner.casefold() for owner in (*_MAKERS.values(), "unsloth", "NousResearch", "allenai", "tiiuae")}
-NOT_OWNERS = re.compile(
-    r"(.*[-_])?(models?|llms?|data|ckpts?|checkpoints?|weights|out(puts?)?|tmp|cache|hub|hf|huggingface|pretrained"
+FOLDER_WORD = re.compile(  # Usual names of folders, which are not owners.
+    r"(models?|llms?|data|ckpts?|checkpoints?|weights|out(puts?)?|saves|tmp|cache|hub|hf|pretrained"
     r"|downloads?|desktop|documents|work(space)?|content|root|shm|mnt|input|base)\d*|\.*|[a-z]:",
     re.I,
 )
@@ -68,7 +68,11 @@ def guess_id(recorded: str) -> str | None:
     if maker := maker_id(name):
         return maker
     is_home = len(above) < 2 or above[-2].casefold() in ("home", "users")
-    if not is_home and not NOT_OWNERS.fullmatch(above[-1]) and re.search(r"\d[bm]\b", name, re.I):
+    if (
+        not is_home
+        and not FOLDER_WORD.fullmatch(re.split("[-_]", above[-1])[-1])
+        and re.search(r"\d[bm]\b", name, re.I)
+    ):
         return f"{above[-1]}/{name}"
     return None
 

@@ -10,7 +10,7 @@ from llmctl.bases import caches, names
 from llmctl.bases.names import HubName
 from llmctl.bases.weights import has_weights
 from llmctl.errors import LlmctlError
-from llmctl.folders import as_path, children, looks_like_hub_id, not_found, shown
+from llmctl.folders import as_path, children, close_paths, looks_like_hub_id, not_found, shown
 from llmctl.plan import Base
 
 Resolved = tuple[Base, str]  # With the reason.
@@ -28,7 +28,11 @@ def resolve_given(text: str) -> Resolved:
     if not looks_like_hub_id(text):
         raise not_found("model", text, "Give a model's folder, or a Hub id such as Qwen/Qwen3-0.6B.")
     if "/" in text or _OWNERLESS.fullmatch(text):
-        return from_hub(HubName(text))
+        base, where = from_hub(HubName(text))
+        could_be_typo = "/" in text and not base.folder and text.split("/")[0].casefold() not in names.OWNERS
+        if could_be_typo and close_paths(path):
+            raise not_found("model", text, "")
+        return base, where
     if found := _cached_by_name(text):
         return found
     raise not_found("model", text, "A Hub id has the form owner/name.", filter(None, [names.maker_id(text)]))
@@ -79,7 +83,7 @@ def resolve_recorded(recorded: str, adapter: Path, revision: str | None = None, 
     owner, slash, _ = recorded.partition("/")
     # An owner's name may also be a folder here, as when other models of theirs were downloaded to it.
     is_id = looks_like_hub_id(recorded) or (owner.casefold() in names.OWNERS and recorded.count("/") == 1)
-    if is_id and (not names.NOT_OWNERS.fullmatch(owner) if slash else _OWNERLESS.fullmatch(recorded)):
+    if is_id and (not names.FOLDER_WORD.fullmatch(owner) if slash else _OWNERLESS.fullmatch(recorded)):
         base, where = from_hub(HubName(recorded, revision, hub))
         return base, f"recorded by the adapter; {where}"
     if found := name and _cached_by_name(name, guess):

@@ -15,7 +15,7 @@ from llmctl.plan import Adapter, Base, Precision
 from llmctl.runners.fast.support import why_not
 from llmctl.settings import Settings
 
-_CUDA_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu130"
+_CUDA_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/"
 
 
 @dataclass
@@ -74,7 +74,8 @@ def _usable_cards(device: str, placement: Placement) -> list[Gpu]:
     cards = hardware.gpus()
     if cards and hardware.torch_build() != "cuda":
         message = f"The {cards[0].name} cannot be used, because this torch was built without CUDA."
-        return fault("cpu_only_torch", message, f"Run: {_CUDA_TORCH}")
+        build = "cu130" if cards[0].capability >= (7, 5) else "cu126"  # CUDA 13 dropped the older cards.
+        return fault("cpu_only_torch", message, f"Run: {_CUDA_TORCH}{build}")
     if device != "auto" and not cards:
         return fault("no_device", f"--device {device} needs an NVIDIA GPU, and none was found.", "Use --device cpu.")
     if ":" not in device:
@@ -107,7 +108,7 @@ def _choose_runner(settings: Settings, base: Base, adapters: Sequence[Adapter], 
     elif settings.runner == "auto" and placement.device != "cpu":
         placement.reasons["runner"] = "the default on a GPU"
     elif base.config is None:
-        placement.reasons["runner"] = "unknown until the base's config is here"
+        placement.reasons["runner"] = "it depends on the base's config"
     elif obstacle := why_not(base.config, adapters, placement.precision, placement.device):
         placement.reasons["runner"] = f"not the fast runner: {obstacle}"
         if settings.runner == "fast":

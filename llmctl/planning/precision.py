@@ -1,6 +1,5 @@
 """How the base is quantised: as it was in training, wherever that is known."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -31,10 +30,8 @@ def trained_precision(adapter: Adapter, record: Record) -> Evidence | None:
         return Evidence(record.precision, f"recorded in {record.precision_file}")
     if names.float_twin(base := str(adapter.config.get("base_model_name_or_path"))):
         return Evidence(Precision(quant="nf4"), f"the adapter was trained on {base}")
-    run = find.run_of(adapter.path)
-    for folder in (run, run.parent) if re.fullmatch(r"v\d+-.*|final.*|best|last|adapter", run.name) else (run,):
-        if word := re.search(r"qlora|(?<!\d)4[-_]?bit", folder.name, re.I):
-            return Evidence(Precision(quant="nf4"), f'a guess from "{word[0]}" in the folder\'s name; {PROBE}', True)
+    if word := find.quantised_word(adapter.path):
+        return Evidence(Precision(quant="nf4"), f'a guess from "{word}" in the folder\'s name; {PROBE}', True)
     return None
 
 

@@ -43,7 +43,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     spec, shape = plan.prompts[adapter.name if adapter else BASE], shape_of(plan.base.config)
     sizes = {"fp32": ("none", 4), "bf16": ("none", 2), "int8": ("int8", 2), "nf4": ("nf4", 2)}
     return {
-        **(_adapter(adapter, plan) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())),
+        **(_adapter(adapter) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())),
         "base": _base(plan.base),
         "quant": plan.precision.quant,
         "double_quant": plan.precision.double_quant if plan.precision.quant in ("nf4", "fp4") else None,
@@ -64,7 +64,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _adapter(adapter: Adapter, plan: Plan) -> dict[str, Any]:
+def _adapter(adapter: Adapter) -> dict[str, Any]:
     config, recorded = adapter.config, recorded_config(adapter.path)
     record = Record(trainer="MiniMind") if adapter.format == "minimind" else read_record(adapter.path, recorded)
     is_lora = config.get("peft_type") == "LORA"
@@ -79,9 +79,7 @@ def _adapter(adapter: Adapter, plan: Plan) -> dict[str, Any]:
         "format": None if adapter.format == "unknown" else adapter.format,
         "trainer": record.trainer,
         "peft_type": config.get("peft_type"),
-        "method": method_of(
-            adapter, plan.precision.quant != "none" and bool(record.precision or plan.precision.prequantised)
-        ),
+        "method": method_of(adapter, record),
         "task_type": recorded.get("task_type") if isinstance(recorded.get("task_type"), str) else None,
         "rank": config.get("r") if has_rank else None,
         "alpha": recorded["lora_parameters"].get("alpha")
