@@ -120,6 +120,6 @@ def _show(comparison: "Comparison") -> None:
     for row in rows:
         table.add_row(*(Text(safe(cell.text), "bold green" if cell.best else "") for cell in row))
     out.print(table)
-    out.print(f"\nRows: {len(comparison.cases):,}. {comparison.verdict()}", soft_wrap=True)
+    out.print(f"\nRows: {len(comparison.cases):,}. {comparison.verdict()}", soft_wrap=not out.is_terminal)
     if any("≈" in cell.text for row in rows for cell in row[1:]):
-        out.print(LEGEND, style="dim", soft_wrap=True)
+        out.print(LEGEND, style="dim", soft_wrap=not out.is_terminal)

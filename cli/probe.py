@@ -84,4 +84,4 @@ def _show(result: Probe, plan: Plan) -> None:
     for flag, winner, close in doubts:
         if close:
             rivals = f"{flag} {winner} is within noise of {', '.join(close)}"
-            out.print(f"Too close to call: {rivals} on these rows.", style="yellow", soft_wrap=True)
+            out.print(f"Too close to call: {rivals} on these rows.", style="yellow", soft_wrap=not out.is_terminal)

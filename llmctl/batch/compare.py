@@ -1,16 +1,15 @@
 """The base and each adapter answer the same examples, and are ranked by their references."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmctl.batch.jobs import converse
 from llmctl.batch.metrics import measure
 from llmctl.batch.noise import Average
-from llmctl.batch.scoring import Loss, average_loss, score
+from llmctl.batch.scoring import Loss, average_loss, run_all, score
 from llmctl.batch.shapes import Example
-from llmctl.batch.window import Job, in_order
+from llmctl.batch.window import Job
 from llmctl.engine.base import Engine
 from llmctl.engine.request import BASE, Sampling
 from llmctl.errors import GenerationError, LlmctlError, RequestError
@@ -107,12 +106,9 @@ def compare(
     if info.default not in (*models, info.base_name):  # A server that does not list its adapters.
         models.append(info.default)
     sampling = sampling.over(Sampling(temperature=0))
-    results = in_order(engine, (_attempt(example, model, sampling) for _, example in examples for model in models))
-    outcomes: list[dict[str, Answer | LlmctlError]] = [{} for _ in examples]
-    with reporter.task("Comparing", len(examples) * len(models), "answers") as advance, closing(results):
-        for index, outcome in enumerate(results):
-            outcomes[index // len(models)][models[index % len(models)]] = outcome
-            advance(1)
+    jobs = [_attempt(example, model, sampling) for _, example in examples for model in models]
+    results = iter(run_all(engine, jobs, "Comparing", "answers", reporter))
+    outcomes = [{model: next(results) for model in models} for _ in examples]
     models = _able_models(models, outcomes, reporter)
     cases = _whole_cases(examples, models, outcomes, reporter)
     comparison = Comparison(models, cases, len(examples) - len(cases), [_standing(model, cases) for model in models])

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from llmctl.batch.noise import Average
-from llmctl.batch.scoring import Loss, average_loss, score
+from llmctl.batch.scoring import Loss, average_loss, run_all, score
 from llmctl.batch.shapes import Example
-from llmctl.batch.window import Job, in_order
+from llmctl.batch.window import Job
 from llmctl.engine.base import Engine
 from llmctl.engine.request import Request
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError
@@ -127,16 +126,9 @@ def _ids(engine: Engine, request: Request, template: Template) -> tuple[int, ...
 def _score_all(
     engine: Engine, requests: list[Request], templates: list[Template], label: str, reporter: Reporter
 ) -> dict[Template, list[Loss | LlmctlError]]:
-    jobs = (_attempt(replace(request, template=template)) for template in templates for request in requests)
-    outcomes: dict[Template, list[Loss | LlmctlError]] = {template: [] for template in templates}
-    with (
-        reporter.task(label, len(templates) * len(requests), "prompts") as advance,
-        closing(in_order(engine, jobs)) as results,
-    ):
-        for index, outcome in enumerate(results):
-            outcomes[templates[index // len(requests)]].append(outcome)
-            advance(1)
-    return outcomes
+    jobs = [_attempt(replace(request, template=template)) for template in templates for request in requests]
+    results = iter(run_all(engine, jobs, label, "prompts", reporter))
+    return {template: [next(results) for _ in requests] for template in templates}
 
 
 def _attempt(request: Request) -> Job[Loss | LlmctlError]:

@@ -4,16 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import TypeVar
 
 from llmctl.batch.jobs import rows_of
 from llmctl.batch.noise import Average
 from llmctl.batch.run import check_rows
 from llmctl.batch.shapes import Example
 from llmctl.batch.source import Source
-from llmctl.batch.window import Job
+from llmctl.batch.window import Job, in_order
+from llmctl.engine.base import Engine
 from llmctl.engine.request import Request
 from llmctl.errors import GenerationError
 from llmctl.report import Reporter
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,18 @@ def read_examples(
     rows = list(islice(rows_of(source, raw), limit))
     check_rows(rows, source.name, reporter)
     return [(row.record.line, row.examples[0]) for row in rows if row.examples], sum(bool(row.fault) for row in rows)
+
+
+def run_all(engine: Engine, jobs: list[Job[T]], label: str, unit: str, reporter: Reporter) -> list[T]:
+    """With progress that counts a job when it ends, and not when its turn comes."""
+
+    def counted(job: Job[T]) -> Job[T]:
+        result = yield from job
+        advance(1)
+        return result
+
+    with reporter.task(label, len(jobs), unit) as advance:
+        return list(in_order(engine, map(counted, jobs)))
 
 
 def score(request: Request, reference: str) -> Job[Loss]:
