@@ -100,7 +100,7 @@ def _draft_of(output: Path) -> Iterator[Path]:
 
 
 def _copy_tokenizer(source: Path, draft: Path) -> None:
-    """File by file, since saving it through transformers would tie it to this version. The template is written apart."""
+    """File by file, since saving it through transformers would tie it to this version. Leaves the template out."""
     with files.as_plain_utf8(source) as clean:
         for file in files.matching(Path(clean), (*files.VOCABULARIES, *files.SETTINGS, "tokeniz*.py")):
             shutil.copyfile(file, draft / file.name)

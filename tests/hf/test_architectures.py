@@ -17,6 +17,7 @@ MODELS = {
     "mixtral": ({"num_local_experts": 4}, True),
     "gpt_oss": (WINDOW | {"num_local_experts": 4}, True),
     "bloom": ({}, False),
+    "doge": ({}, False),
     "mamba": ({}, False),
     "mamba2": (MAMBA, False),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, False),

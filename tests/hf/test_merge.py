@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -19,7 +20,7 @@ from llmctl.settings import Settings
 from support.cli import invoke
 from support.hf import assert_close, plain_adapter, plain_plan, random_ids
 from support.kinds import KINDS, MERGEABLE, make_resized, resized_reference
-from support.tiny import make_adapter, make_base, reference_logprobs, reference_model
+from support.tiny import CHATML, make_adapter, make_base, reference_logprobs, reference_model
 
 IDS = random_ids(20, below=250)
 
@@ -55,6 +56,7 @@ def test_the_command_merges_into_the_weights_that_were_trained_on(tiny_base, tin
     done = invoke("merge", "-a", tiny_adapter, "--quant", quant, "-o", output)
     assert (done.returncode, done.stdout) == (0, f"{output}\n")
     assert names(output.parent) == ["merged"]
+    assert len({file.stat().st_mode for file in output.iterdir()}) == 1
     assert "quantization_config" not in (output / "config.json").read_text(encoding="utf-8")
     expected = reference_logprobs(reference_model(tiny_base, tiny_adapter, quant), IDS)
     assert_close(reference_logprobs(loaded(output), IDS), expected)
@@ -94,6 +96,16 @@ def test_plain_transformers_prompts_the_merged_model_as_llmctl_does(tiny_adapter
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         assert ids == prompter.render(Request(messages=messages)).ids
     assert loaded(tmp_path / "merged").generation_config.eos_token_id == ([2, 0] if own else [2])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_by_a_windows_editor_give_a_clean_model(tiny_base, tiny_adapter, tmp_path, encoding):
+    base = shutil.copytree(tiny_base, tmp_path / "base")
+    for file in (*base.glob("*.json"), *base.glob("*.jinja")):
+        file.write_text(file.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
+    merge(Settings(adapters=(str(tiny_adapter),), model=str(base)), tmp_path / "merged")
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == CHATML
+    assert loaded(tmp_path / "merged").generation_config.eos_token_id == [2]
 
 
 def test_an_existing_folder_is_never_touched(tiny_adapter, tmp_path):

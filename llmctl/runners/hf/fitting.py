@@ -34,7 +34,7 @@ _DECODER = re.compile(r"^((model\.)?language_model\.(model\.)?|model\.)")
 
 def fit(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> tuple[Any, State]:
     """The config and tensors to give peft. Resizes `model`'s vocabulary to the adapter's."""
-    fields = copy.deepcopy(adapter.config) | {"inference_mode": True, "task_type": "CAUSAL_LM"}
+    fields: dict[str, Any] = copy.deepcopy(adapter.config) | {"inference_mode": True, "task_type": "CAUSAL_LM"}
     needs = "its invocation tokens found" if fields.get("alora_invocation_tokens") else None
     if needs := needs or _UNSUPPORTED.get(fields["peft_type"]):
         message = f"The adapter {adapter.name} ({fields['peft_type']}) needs {needs}, which llmctl does not do."

@@ -38,6 +38,8 @@ def save_merged(plan: Plan, folder: Path, reporter: Reporter) -> None:
             model.save_pretrained(folder, max_shard_size="5GB")
     except SafetensorError as error:
         raise OSError(errno.EIO, summary(error)) from error
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", file)  # safetensors writes for its owner alone, whatever the umask.
 
 
 def _merged(plan: Plan, reporter: Reporter) -> Any:

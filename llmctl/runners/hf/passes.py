@@ -81,7 +81,7 @@ class Packed(Passes):
     @staticmethod
     def suits(model: Any) -> bool:
         """Whether tokens meet only in attention, and are told their place only by position ids."""
-        if not model.is_backend_compatible() or "position_ids" not in _arguments(type(model)):
+        if not model.is_backend_compatible() or "position_ids" not in _arguments(model.__class__):
             return False
         config = model.config.get_text_config()
         if config._attn_implementation not in ("sdpa", "eager") or getattr(config, "attention_chunk_size", None):
@@ -148,7 +148,7 @@ class Alone(Passes):
 
     def _run(self, piece: Piece) -> torch.Tensor:
         model = piece.variant.model
-        arguments = _arguments(type(model))
+        arguments = _arguments(model.__class__)
         name = next((name for name in _CACHE_NAMES if name in arguments), "cache")
         held = self._caches[piece.seq] if piece.held else copy.deepcopy(piece.variant.prefix)
         wanted = [piece.lead + index for index in piece.wanted]
@@ -210,7 +210,7 @@ def _forward(model: Any, pieces: Sequence[Piece], wanted: list[int], options: di
         options["inputs_embeds"] = torch.cat([part.to(model.device) for row in rows for part in row])[None]
     else:
         options["input_ids"] = torch.cat(ids)[None].to(model.device)
-    if "logits_to_keep" not in _arguments(type(model)):
+    if "logits_to_keep" not in _arguments(model.__class__):
         output = model(**options, return_dict=True)
         return output.logits[0, wanted], output
     # Indices on the CPU suit the last layer on whichever card it is.

@@ -1,4 +1,4 @@
-"""Keeps the model libraries' warnings and progress bars off the terminal, and their kernel downloads off the network."""
+"""Keeps the model libraries from printing warnings and from downloading kernels."""
 
 import importlib
 import logging

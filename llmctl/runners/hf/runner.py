@@ -80,7 +80,7 @@ class TransformersRunner(Runner):
         for index, work in enumerate(works):
             if piece := self._piece(work, list(wanted[index])):
                 passes[self._sequences[work.seq].is_long].append(piece)
-        logits = {}
+        logits: dict[int, torch.Tensor] = {}
         for pieces in passes.values():
             results = self._passes(pieces[0].seq).run(pieces)
             logits |= dict(zip((piece.seq for piece in pieces), results, strict=True))
