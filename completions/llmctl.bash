@@ -16,7 +16,7 @@ _llmctl() {
     '')
         case ${COMP_WORDS[before]} in
         --install-completion) words='bash zsh fish powershell' ;;
-        *) options='--version --debug --install-completion --help -h' words='chat generate inspect-adapter serve adapters compare merge' ;;
+        *) options='--version --debug --install-completion --help -h' words='chat generate inspect-adapter serve adapters compare merge cache' ;;
         esac ;;
     chat)
         case ${COMP_WORDS[before]} in
@@ -74,6 +74,7 @@ _llmctl() {
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
+        --probe) paths=file ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
@@ -87,7 +88,7 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic' ;;
-        *) options='--json --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --debug --help -h' paths=adapter ;;
+        *) options='--json --probe --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --debug --help -h' paths=adapter ;;
         esac ;;
     serve)
         case ${COMP_WORDS[before]} in
@@ -173,6 +174,10 @@ _llmctl() {
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic' ;;
         *) options='--output -o --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --debug --help -h' ;;
+        esac ;;
+    cache)
+        case ${COMP_WORDS[before]} in
+        *) options='--json --debug --help -h' words='list clear' ;;
         esac ;;
     esac
     if [[ $options && ($typed == -* || ! $words$paths) ]]; then words=$options paths=; fi

@@ -5,7 +5,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
     # Each command's argument, then its options.
     $commands = @{
         '' = @(
-            @{ Flags = @(); Value = $true; Words = @('chat', 'generate', 'inspect-adapter', 'serve', 'adapters', 'compare', 'merge'); Paths = ''; Help = '' }
+            @{ Flags = @(); Value = $true; Words = @('chat', 'generate', 'inspect-adapter', 'serve', 'adapters', 'compare', 'merge', 'cache'); Paths = ''; Help = '' }
             @{ Flags = @('--version'); Value = $false; Words = @(); Paths = ''; Help = 'Show the version and exit' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--install-completion'); Value = $true; Words = @('bash', 'zsh', 'fish', 'powershell'); Paths = ''; Help = 'Set up Tab completion' }
@@ -77,6 +77,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
         'inspect-adapter' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = 'adapter'; Help = 'A run folder, checkpoint or id' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print one JSON object' }
+            @{ Flags = @('--probe'); Value = $true; Words = @(); Paths = 'file'; Help = 'Find the template and precision that fit these training rows' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
@@ -193,6 +194,12 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'cache' = @(
+            @{ Flags = @(); Value = $true; Words = @('list', 'clear'); Paths = ''; Help = '' }
+            @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print JSON' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )

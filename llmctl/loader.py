@@ -75,9 +75,9 @@ def _sentence(problem: Problem) -> str:
 
 def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
     if plan.runner == "fast":
-        from llmctl.runners.fast.load import load_runner
+        from llmctl.runners.fast.cpu.runner import CpuRunner
 
-        return load_runner(plan, reporter)
+        return CpuRunner(plan, reporter)
     from llmctl.runners.hf.quiet import quiet_libraries
 
     quiet_libraries()

@@ -9,7 +9,7 @@ from llmctl.engine.events import Prompt
 from llmctl.engine.job import Job
 from llmctl.engine.request import BASE, Request, Sampling
 from llmctl.engine.stream import Stream
-from llmctl.engine.worker import Worker
+from llmctl.engine.worker import Worker, gone
 from llmctl.errors import RequestError
 from llmctl.plan import Adapter, PromptSpec
 from llmctl.prompts.prompter import Prompter
@@ -48,6 +48,7 @@ class LocalEngine(Engine):
         self._read_adapter = read_adapter
         self._changing = threading.Lock()  # One load or unload at a time.
         self._naming = threading.Lock()  # Keeps a job from being queued after its adapter's retirement.
+        self._closed = False
         self._worker = Worker(runner)
 
     @property
@@ -113,6 +114,8 @@ class LocalEngine(Engine):
         return self._worker.stats()
 
     def close(self) -> None:
+        with self._naming:
+            self._closed = True
         self._worker.close()
 
     def _publish(self, adapters: dict[str, _Model]) -> None:
@@ -124,6 +127,8 @@ class LocalEngine(Engine):
 
     def _find(self, name: str | None) -> _Model:
         adapters = self._adapters
+        if self._closed:
+            raise gone()
         if name is None:
             return next(iter(adapters.values()), self._base)
         if name in adapters:

@@ -69,7 +69,7 @@ class Worker:
     def _post(self, message: Callable[[], None]) -> None:
         with self._closing:
             if self._closed:
-                raise _gone()
+                raise gone()
             self._inbox.put(message)
 
     def _run(self) -> None:
@@ -81,7 +81,7 @@ class Worker:
             except Exception as error:  # No job is to blame, and none may be left waiting for ever.
                 self._fail(list(self._jobs.values()), error)
         for job in self._jobs.values():
-            job.stream.put(_gone())
+            job.stream.put(gone())
         self._jobs.clear()
         self._runner.close()
 
@@ -153,5 +153,5 @@ class Worker:
             job.stream.put(GenerationError(error.message, error.fix, code=error.code))
 
 
-def _gone() -> EngineGone:
+def gone() -> EngineGone:
     return EngineGone("The model was unloaded before the request could finish.")

@@ -1,0 +1,62 @@
+"""`llmctl cache`: the packed weights that make later loads quick."""
+
+import json
+from datetime import datetime
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from llmctl.cli.console import amount, err, out
+from llmctl.errors import LlmctlError
+from llmctl.runners.fast.cpu.cache import CachedWeights, list_packed, remove_packed
+from llmctl.settings import cache_folder
+
+cache = typer.Typer(help="List or clear the packed weights.\n\nThey are rebuilt when needed. LLMCTL_CACHE moves them.")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@cache.callback(invoke_without_command=True)
+def list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
+    if context.invoked_subcommand is None:
+        show(as_json)
+
+
+@cache.command("list")
+def show(as_json: AsJson = False) -> None:
+    """List the packed weights, newest first."""
+    items = list_packed()
+    if as_json:
+        print(json.dumps([_to_json(item) for item in items], ensure_ascii=False, indent=2))
+        return
+    if items:
+        table = Table("Base", "Quant", "Size", "Built", box=None)
+        table.columns[0].overflow = "fold"
+        for item in items:
+            table.add_row(item.base or "(incomplete)", item.quant or "", amount(item.size, "B"), _built(item)[:16])
+        out.print(table)
+    err.print(f"{_total(items)} of packed weights in {cache_folder()}", soft_wrap=True)
+
+
+@cache.command()
+def clear(base: Annotated[str | None, typer.Argument(help="Only bases whose name contains this.")] = None) -> None:
+    """Remove packed weights. Your models and adapters are not touched."""
+    items = [item for item in list_packed() if base is None or base.casefold() in (item.base or "").casefold()]
+    if base and not items:
+        raise LlmctlError(f"No packed weights are of a base named {base!r}.", "See `llmctl cache list`.")
+    for item in items:
+        remove_packed(item)
+    err.print(f"Freed {_total(items)}.")
+
+
+def _to_json(item: CachedWeights) -> dict[str, object]:
+    return {"base": item.base, "quant": item.quant, "bytes": item.size, "built": _built(item), "path": str(item.path)}
+
+
+def _built(item: CachedWeights) -> str:
+    return datetime.fromtimestamp(item.built).astimezone().isoformat(" ", "seconds")
+
+
+def _total(items: list[CachedWeights]) -> str:
+    return amount(sum(item.size for item in items), "B")

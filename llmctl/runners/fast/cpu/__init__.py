@@ -1,0 +1,1 @@
+"""The fast runner on a CPU: packed weights and C kernels."""

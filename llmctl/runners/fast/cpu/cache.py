@@ -1,0 +1,154 @@
+"""Packed weights on disk: built once for each base and precision, and memory-mapped from then on."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from llmctl.bases.weights import weight_files
+from llmctl.errors import LlmctlError
+from llmctl.plan import Plan
+from llmctl.report import Reporter
+from llmctl.runners.fast.architecture import EMBEDDING, Architecture
+from llmctl.runners.fast.cpu import pack_file
+from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
+from llmctl.runners.fast.source import Source
+from llmctl.settings import cache_folder
+
+FORMAT = 1  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
+
+
+@dataclass(frozen=True)
+class CachedWeights:
+    path: Path
+    size: int
+    built: float
+    base: str | None  # None for a file that is damaged or half written.
+    quant: str | None
+
+
+def open_packed(plan: Plan, architecture: Architecture, threads: int, reporter: Reporter) -> dict[str, Entry]:
+    path = _path(plan, architecture)
+
+    def read(file: IO[bytes]) -> dict[str, Entry]:
+        return pack_file.read(file, threads, sparse=EMBEDDING)
+
+    def write(file: IO[bytes]) -> None:
+        from llmctl.runners.fast.cpu.convert import convert
+
+        source, quant = Source(plan.base, architecture, plan.precision), plan.precision.quant
+        label = "Packing the weights" if quant == "none" else f"Quantising to {quant}"
+        with reporter.task(f"{label} (first load only)", len(architecture.projections) + 1) as advance:
+            about = {"format": FORMAT, "base": plan.base.resolved, "quant": quant}
+            pack_file.write(file, about, convert(source, architecture, plan.precision, advance))
+
+    with suppress(OSError, Damaged), path.open("rb") as file:
+        return read(file)
+    try:
+        return _build(path, write, read, reporter)
+    except OSError as error:
+        reporter.warn(f"{_cannot_write(path.parent, error)} Each start will pack them again: set LLMCTL_CACHE.")
+    try:
+        with tempfile.TemporaryFile() as scratch:
+            write(scratch)
+            return read(scratch)
+    except OSError as error:
+        fix = "Free some space, point LLMCTL_CACHE at another disk, or use --runner transformers."
+        raise LlmctlError(_cannot_write(Path(tempfile.gettempdir()), error), fix, code="cache_unwritable") from error
+
+
+def list_packed() -> list[CachedWeights]:
+    """Newest first."""
+    found = []
+    for path in [*_folder().glob("*.pack"), *_folder().glob("*.part")]:
+        about: dict[str, Any] = {}
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            with suppress(Damaged):
+                about = pack_file.read_about(file)
+            status = os.fstat(file.fileno())
+            found.append(CachedWeights(path, status.st_size, status.st_mtime, about.get("base"), about.get("quant")))
+    return sorted(found, key=lambda item: -item.built)
+
+
+def remove_packed(item: CachedWeights) -> None:
+    """A running model keeps its map; one that is being built is left alone."""
+    from filelock import FileLock, Timeout
+
+    try:
+        with FileLock(_lock_path(item.path), timeout=0):
+            item.path.unlink(missing_ok=True)
+    except Timeout as error:
+        raise LlmctlError(f"{item.path} is being built by another llmctl.", "Try again once it has loaded.") from error
+    except OSError as error:
+        raise LlmctlError(f"Cannot remove {item.path}: {error.strerror}.", "Stop any llmctl that uses it.") from error
+
+
+def _build(
+    path: Path,
+    write: Callable[[IO[bytes]], None],
+    read: Callable[[IO[bytes]], dict[str, Entry]],
+    reporter: Reporter,
+) -> dict[str, Entry]:
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(_lock_path(path))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        with reporter.task("Waiting for another llmctl, which is packing the same weights"):
+            lock.acquire()
+    try:
+        try:
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                return read(file)
+        except Damaged:
+            reporter.warn("The cached weights are damaged, and will be rebuilt.")
+        _replace(path, write)
+        with path.open("rb") as file:
+            return read(file)
+    finally:
+        lock.release()
+
+
+def _replace(path: Path, write: Callable[[IO[bytes]], None]) -> None:
+    for outdated in path.parent.glob(f"{_lock_path(path).stem}-*"):
+        with suppress(OSError):  # On Windows, one that is still mapped stays until the next build.
+            outdated.unlink()
+    partial = path.with_suffix(".part")
+    try:
+        with partial.open("wb") as file:
+            write(file)
+        # No fsync: a file that a power cut left incomplete fails its checksums.
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _path(plan: Plan, architecture: Architecture) -> Path:
+    """`<which base and precision>-<which state of its files>.pack`. A new state replaces the old one."""
+    files = weight_files(plan.base)
+    which = ([str(file.absolute().parent.resolve() / file.name) for file in files], plan.precision)
+    stamps = [(status.st_size, status.st_mtime_ns, status.st_ino) for status in map(os.stat, files)]
+    shapes = (architecture.head, architecture.projections, architecture.norms, architecture.tied)
+    return _folder() / f"{_digest(which)}-{_digest((FORMAT, stamps, shapes))}.pack"
+
+
+def _lock_path(path: Path) -> Path:
+    return path.with_name(path.name.split("-")[0] + ".lock")
+
+
+def _folder() -> Path:
+    return cache_folder() / "weights"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _cannot_write(folder: Path, error: OSError) -> str:
+    return f"Cannot write the packed weights to {folder}: {error.strerror or error}."

@@ -1,0 +1,65 @@
+"""The first load: a base's tensors to the kernels' layouts, one matrix at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+from llmctl.plan import Precision
+from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture, Projection
+from llmctl.runners.fast.cpu.pack_file import Entry
+from llmctl.runners.fast.cpu.tiles import Packed, pack_floats, pack_four_bit, pack_int8, padded
+from llmctl.runners.fast.source import BLOCK, FourBit, Source
+
+_ROUNDED = {"bf16": np.dtype(ml_dtypes.bfloat16), "fp16": np.dtype(np.float16)}
+
+
+def convert(
+    source: Source, architecture: Architecture, precision: Precision, advance: Callable[[int], None]
+) -> Iterator[tuple[str, Entry]]:
+    """The entries of a pack file. The tables go first, while torch is not yet in memory beside them."""
+    yield EMBEDDING, {"values": _at_dtype(source.table(EMBEDDING), precision)}
+    for name, size in architecture.norms.items():
+        yield name, {"values": source.read(f"{name}.weight", size).astype(np.float32)}
+    for projection in (architecture.head, *architecture.projections):
+        yield projection.name, vars(_pack(source, projection, precision))
+        advance(1)
+
+
+def pack_head(table: np.ndarray, precision: Precision) -> Packed:
+    """Beside quantised layers, a head of floats would be a third of each token's reading."""
+    is_exact = precision.quant == "none" or precision.dtype == "fp32"
+    return pack_floats(_at_dtype(table, precision)) if is_exact else pack_int8(table)
+
+
+def _pack(source: Source, projection: Projection, precision: Precision) -> Packed:
+    parts = [source.linear(module, rows, projection.columns) for module, rows in projection.modules.items()]
+    codes = [part for part in parts if isinstance(part, FourBit)]
+    if len(codes) == len(parts) and projection.columns % BLOCK == 0 and all(part.block == BLOCK for part in codes):
+        packed = pack_four_bit(codes)
+    else:
+        # Codes that no tile can hold, in blocks that span rows or beside a skipped module, become their values.
+        weight = _stack([part.dequantise() if isinstance(part, FourBit) else part for part in parts])
+        if projection.name == HEAD:
+            packed = pack_head(weight, precision)
+        elif precision.quant == "int8" and all(map(source.is_quantised, projection.modules)):
+            packed = pack_int8(weight)
+        else:
+            packed = pack_floats(_at_dtype(weight, precision))
+    if not projection.has_bias:
+        return packed
+    biases = [source.read(f"{module}.bias", rows) for module, rows in projection.modules.items()]
+    return replace(packed, bias=padded(np.concatenate(biases).astype(np.float32)))
+
+
+def _stack(parts: list[np.ndarray]) -> np.ndarray:
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.astype(np.float32) for part in parts]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+def _at_dtype(weight: np.ndarray, precision: Precision) -> np.ndarray:
+    """Unless a 16-bit type was asked for, weights stay as they were saved: the kernels widen them without loss."""
+    with np.errstate(over="ignore"):  # What overflows is reported when it reaches the logits.
+        return weight.astype(_ROUNDED.get(precision.dtype, weight.dtype), copy=False)

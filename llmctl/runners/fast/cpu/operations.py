@@ -1,0 +1,88 @@
+"""The decoder's operations for one step, as calls to the C kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from llmctl.runners.base import Work
+from llmctl.runners.fast import _kernels
+from llmctl.runners.fast.architecture import HEAD, Architecture, Layer, Projection
+from llmctl.runners.fast.cpu.pages import Pages
+from llmctl.runners.fast.cpu.weights import Variant, Weights
+from llmctl.runners.sampler import needed_rows
+
+
+class CpuOperations:
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        processor: _kernels.Processor,
+        pages: Pages,
+        works: Sequence[Work],
+        variants: list[Variant],
+    ) -> None:
+        self._architecture = architecture
+        self._weights = weights
+        self._processor = processor
+        # Tokens of one adapter lie together, so that its matrices are read once.
+        order = sorted(range(len(works)), key=lambda i: works[i].adapter or "")
+        places = {row: n for n, row in enumerate((i, t) for i in order for t in range(len(works[i].tokens)))}
+        self.wanted = sorted(set(needed_rows(works)), key=places.__getitem__)
+        self._kept = [places[row] for row in self.wanted]
+        self._tokens = [token for i in order for token in works[i].tokens]
+        self._batch = self._extend(pages, [works[i] for i in order])
+        self.assign([variants[i] for i, _ in places])
+
+    def assign(self, variants: list[Variant]) -> None:
+        """Give each row of the arrays to come its adapter."""
+        self._variants = variants
+        self._spans: list[tuple[int, int, Variant]] = []
+        for variant, run in groupby(variants):
+            begin = self._spans[-1][1] if self._spans else 0
+            self._spans.append((begin, begin + len(list(run)), variant))
+
+    def embed(self) -> np.ndarray:
+        return np.concatenate([variant.embed(self._tokens[begin:end]) for begin, end, variant in self._spans])
+
+    def linear(
+        self,
+        weights: Projection,
+        x: np.ndarray,
+        *,
+        norm: str | None = None,
+        gated: bool = False,
+        add_to: np.ndarray | None = None,
+    ) -> np.ndarray:
+        name, tokens = weights.name, len(x)
+        matrix, rows = self._weights.matrices[name], weights.rows
+        if name == HEAD:
+            matrix, rows = self._variants[0].head, len(self._variants[0].embedding)
+        out = np.empty((tokens, rows), np.float32) if add_to is None else add_to
+        if tokens:
+            spans = tuple([(begin, end, v.loras[name]) for begin, end, v in self._spans if name in v.loras])
+            scales, eps = self._weights.norms[norm] if norm else None, self._architecture.eps
+            _kernels.linear(self._processor, matrix, spans, tokens, x, out, scales, eps, gated, add_to is not None)
+        return out
+
+    def attention(self, layer: Layer, qkv: np.ndarray) -> np.ndarray:
+        out, eps = np.empty((len(qkv), layer.output.columns), np.float32), self._architecture.eps
+        q_norm, k_norm = map(self._weights.norms.get, layer.head_norms) if layer.head_norms else (None, None)
+        _kernels.attention(self._processor, self._batch, layer.index, layer.window, qkv, out, q_norm, k_norm, eps)
+        return out
+
+    def narrow(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        self.assign([self._variants[place] for place in self._kept])
+        return tuple(array[self._kept] for array in arrays)
+
+    def _extend(self, pages: Pages, works: list[Work]) -> _kernels.Batch:
+        shape = self._architecture
+        grown = [(*pages.extend(work.seq, len(work.tokens)), len(work.tokens)) for work in works]
+        rope = shape.rope.table(np.concatenate([np.arange(start, start + count) for start, _, count in grown]))
+        extents = tuple((start, count) for start, _, count in grown)
+        table = tuple(page for _, held, _ in grown for page in held)
+        sizes = (len(shape.layers), shape.heads, shape.kv_heads, shape.head_size)
+        return _kernels.batch(pages.float_type, *sizes, extents, table, rope)

@@ -1,0 +1,102 @@
+"""The fast runner on a CPU."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from llmctl import hardware, limits
+from llmctl.errors import LlmctlError, UsageError
+from llmctl.plan import Adapter, Plan
+from llmctl.report import Reporter
+from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.fast import _kernels, decoder
+from llmctl.runners.fast.architecture import read_architecture
+from llmctl.runners.fast.cpu.cache import open_packed
+from llmctl.runners.fast.cpu.operations import CpuOperations
+from llmctl.runners.fast.cpu.pages import Pages
+from llmctl.runners.fast.cpu.tiles import F16, F32
+from llmctl.runners.fast.cpu.weights import Variant, Weights
+from llmctl.runners.fast.rope import Unsupported
+from llmctl.runners.fast.updates import read_updates
+from llmctl.runners.sampler import Row, conclude
+
+STEP_TOKENS = 128  # One pass of the kernels. More would be no quicker, and would hold up other answers.
+
+
+class CpuRunner(Runner):
+    def __init__(self, plan: Plan, reporter: Reporter) -> None:
+        threads = plan.settings.threads or hardware.cpu_threads()
+        self.processor = _kernels.processor(instruction_set(), threads)
+        self.architecture = architecture = read_architecture(plan.base.config or {})
+        self.weights = Weights(architecture, open_packed(plan, architecture, threads, reporter), plan.precision)
+        self.pages = Pages(architecture, F32 if plan.precision.dtype == "fp32" else F16)
+        self._variants: dict[str | None, Variant] = {None: self.weights.base}
+        self.parameters = architecture.parameters
+        self.context = plan.context or architecture.context
+        budget = min(limits.CPU_KV_BYTES, hardware.available_memory() // 2)
+        self.capacity = max(self.context, budget // self.pages.token_bytes)
+        self.max_batch = plan.settings.max_batch or 16
+        self.step_tokens = max(STEP_TOKENS, self.max_batch)
+
+    def step(self, works: Sequence[Work]) -> list[Outcome]:
+        variants = [self._variants[work.adapter] for work in works]
+        ops = CpuOperations(self.architecture, self.weights, self.processor, self.pages, works, variants)
+        hidden = decoder.forward(self.architecture, ops)
+        places = {row: place for place, row in enumerate(ops.wanted)}
+
+        def logits(rows: list[Row]) -> np.ndarray:
+            return self._logits(ops, hidden[[places[row] for row in rows]], [variants[i] for i, _ in rows])
+
+        return conclude(works, logits)
+
+    def _logits(self, ops: CpuOperations, hidden: np.ndarray, variants: list[Variant]) -> np.ndarray:
+        """One product for each different head. Vocabularies shorter than the longest are padded."""
+        heads = {id(variant.head) for variant in variants}
+        if len(heads) == 1:
+            ops.assign(variants)
+            return decoder.logits(self.architecture, ops, hidden)
+        logits = np.full((len(hidden), max(len(variant.embedding) for variant in variants)), -np.inf, np.float32)
+        for head in heads:
+            rows = [row for row, variant in enumerate(variants) if id(variant.head) == head]
+            part = self._logits(ops, hidden[rows], [variants[row] for row in rows])
+            logits[rows, : part.shape[1]] = part
+        return logits
+
+    def vocab_size(self, adapter: str | None) -> int:
+        return len(self._variants[adapter].embedding)
+
+    def add_adapter(self, key: str, adapter: Adapter) -> None:
+        try:
+            updates = read_updates(adapter, self.architecture)
+        except Unsupported as reason:
+            message = f"The fast runner cannot apply {adapter.name}: {reason}."
+            raise LlmctlError(message, "Start llmctl with --runner transformers.", code="unsupported") from reason
+        self._variants[key] = self.weights.adapt(updates, self.processor)
+
+    def remove_adapter(self, key: str) -> None:
+        del self._variants[key]
+
+    def reusable(self, seq: int, length: int) -> int:
+        return length
+
+    def fork(self, source: int, seq: int, length: int) -> None:
+        self.pages.fork(source, seq, length)
+
+    def truncate(self, seq: int, length: int) -> None:
+        self.pages.fork(seq, seq, length)
+
+    def free(self, seq: int) -> None:
+        self.pages.free(seq)
+
+    def close(self) -> None:
+        del self.weights, self.pages, self.processor
+        self._variants.clear()
+
+
+def instruction_set() -> str:
+    usable = _kernels.instruction_sets()
+    chosen = os.environ.get("LLMCTL_KERNELS") or usable[0]
+    if chosen not in usable:
+        raise UsageError(f"LLMCTL_KERNELS is {chosen!r}, which this CPU cannot run.", f"Use: {', '.join(usable)}.")
+    return chosen

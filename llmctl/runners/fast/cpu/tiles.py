@@ -1,0 +1,117 @@
+"""Matrices in the layouts that csrc/kernels.h describes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+
+from llmctl.runners.fast import _kernels
+from llmctl.runners.fast.source import BLOCK, FourBit
+
+TILE = 16
+F32, F16, BF16, INT8, INT4 = range(5)
+FLOAT_TYPES = {np.dtype(np.float32): F32, np.dtype(np.float16): F16, np.dtype(ml_dtypes.bfloat16): BF16}
+_ROWS_AT_ONCE = 256  # Keeps the temporaries small, whatever the matrix.
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Every array but `levels` starts with the rows or their tiles."""
+
+    type: int
+    rows: int
+    columns: int
+    data: np.ndarray
+    row_scales: np.ndarray
+    squares: np.ndarray  # Each row's squared length, for DoRA.
+    block_scales: np.ndarray | None = None
+    levels: np.ndarray | None = None
+    bias: np.ndarray | None = None
+
+    def bind(self) -> _kernels.Matrix:
+        arrays = (self.data, self.row_scales, self.block_scales, self.levels, self.bias)
+        return _kernels.matrix(self.type, self.rows, self.columns, *arrays)
+
+
+def pack_floats(weight: np.ndarray) -> Packed:
+    """Lossless."""
+    dtype = weight.dtype if weight.dtype in FLOAT_TYPES else np.dtype(np.float32)
+
+    def pack(rows: slice) -> Sequence[np.ndarray]:
+        piece = weight[rows].astype(dtype, copy=False)
+        return interleave(piece), padded(np.ones(len(piece), np.float32)), _squares(piece.astype(np.float32))
+
+    return Packed(FLOAT_TYPES[dtype], len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
+
+
+def pack_int8(weight: np.ndarray) -> Packed:
+    def pack(rows: slice) -> Sequence[np.ndarray]:
+        piece = weight[rows].astype(np.float32)
+        blocks = padded(piece, BLOCK, axis=1).reshape(len(piece), -1, BLOCK)
+        absmax = np.abs(blocks).max(-1)
+        codes = np.rint(blocks * (127 / np.maximum(absmax, 1e-30))[..., None]).astype(np.int8)
+        row_scales, block_scales = _split_scales(absmax / 127)
+        return interleave(codes.reshape(len(piece), -1).view(np.uint32)), row_scales, _squares(piece), block_scales
+
+    return Packed(INT8, len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
+
+
+def pack_four_bit(parts: Sequence[FourBit]) -> Packed:
+    """Stacks matrices whose blocks of 64 lie within rows. The codes are moved, never changed."""
+    columns = parts[0].shape[1]
+    codes = np.concatenate([part.codes for part in parts]).reshape(-1, columns // 2)
+    absmax = np.concatenate([part.absmax for part in parts]).reshape(len(codes), -1)
+    levels, unit = _integer_levels(tuple(parts[0].levels.tolist()))
+    pair_squares = np.add.outer(parts[0].levels ** 2, parts[0].levels ** 2).ravel()
+    # Eight columns are two bytes that hold the first four, and two that hold the next four.
+    quads = np.arange(1 << 16, dtype=np.uint32)
+    spread = (quads >> 4 & 15) | (quads & 15) << 8 | (quads >> 12) << 16 | (quads >> 8 & 15) << 24
+
+    def pack(rows: slice) -> Sequence[np.ndarray]:
+        quads = spread.take(codes[rows].view(np.uint16))
+        row_scales, block_scales = _split_scales(absmax[rows] * unit)
+        block_squares = pair_squares.take(codes[rows]).reshape(*absmax[rows].shape, -1) @ np.ones(
+            BLOCK // 2, np.float32
+        )
+        squares = padded((block_squares * absmax[rows] ** 2).sum(-1))
+        return interleave(quads[:, 0::2] | quads[:, 1::2] << 4), row_scales, squares, block_scales
+
+    return replace(Packed(INT4, len(codes), columns, *_in_pieces(len(codes), pack)), levels=levels)
+
+
+def interleave(rows: np.ndarray) -> np.ndarray:
+    """[rows, n] to [tiles, n, TILE], as unsigned integers: Python's buffers have no bf16."""
+    rows = padded(rows.view(f"u{rows.itemsize}"))
+    return np.ascontiguousarray(rows.reshape(-1, TILE, rows.shape[1]).transpose(0, 2, 1))
+
+
+def padded(array: np.ndarray, unit: int = TILE, axis: int = 0) -> np.ndarray:
+    missing = -array.shape[axis] % unit
+    return np.pad(array, [(0, missing * (i == axis)) for i in range(array.ndim)]) if missing else array
+
+
+def _in_pieces(rows: int, pack: Callable[[slice], Sequence[np.ndarray]]) -> list[np.ndarray]:
+    pieces = [pack(slice(start, start + _ROWS_AT_ONCE)) for start in range(0, rows, _ROWS_AT_ONCE)]
+    return [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
+
+
+def _squares(rows: np.ndarray) -> np.ndarray:
+    return padded(np.einsum("ij,ij->i", rows, rows))
+
+
+def _split_scales(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A factor for each row, and under it fp16 factors of at most 1, so that no scale is out of fp16's range."""
+    row_scales = np.maximum(np.abs(scales).max(-1), 1e-30).astype(np.float32)
+    return padded(row_scales), interleave((scales / row_scales[:, None]).astype(np.float16))
+
+
+@cache
+def _integer_levels(levels: tuple[float, ...]) -> tuple[np.ndarray, float]:
+    """The 16 levels as int8 multiples of the unit that moves them least."""
+    exact, counts = np.array(levels), np.arange(64, 127.4, 0.01)[:, None]
+    best = float(counts[np.square(np.rint(exact * counts) / counts - exact).sum(-1).argmin(), 0])
+    return np.rint(exact * best).astype(np.int8), 1 / best

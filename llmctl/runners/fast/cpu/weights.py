@@ -1,0 +1,145 @@
+"""The base's weights and each adapter's, bound to the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from llmctl.plan import Precision
+from llmctl.runners.fast import _kernels
+from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture, Projection
+from llmctl.runners.fast.cpu.convert import pack_head
+from llmctl.runners.fast.cpu.pack_file import Entry
+from llmctl.runners.fast.cpu.tiles import F16, F32, TILE, Packed, interleave, padded
+from llmctl.runners.fast.updates import LowRank, Updates, floats
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """What differs between adapters. The bare base is one with no updates."""
+
+    embedding: np.ndarray
+    head: _kernels.Matrix
+    loras: dict[str, _kernels.Lora] = field(default_factory=dict)  # By projection.
+    embedding_lora: tuple[np.ndarray, np.ndarray] | None = None  # [r, vocabulary] and [hidden, r].
+
+    def embed(self, tokens: list[int]) -> np.ndarray:
+        rows = self.embedding[tokens].astype(np.float32)
+        if self.embedding_lora:
+            # Term by term, since a matrix product may round differently for another number of tokens.
+            for down, up in zip(self.embedding_lora[0][:, tokens], self.embedding_lora[1].T, strict=True):
+                rows += down[:, None] * up
+        return rows
+
+
+class Weights:
+    def __init__(self, architecture: Architecture, entries: dict[str, Entry], precision: Precision) -> None:
+        self._architecture = architecture
+        self._precision = precision
+        self._packed = {p.name: Packed(**entries[p.name]) for p in (architecture.head, *architecture.projections)}
+        self.matrices = {name: packed.bind() for name, packed in self._packed.items()}
+        self.norms: dict[str, np.ndarray] = {name: entries[name]["values"] for name in architecture.norms}
+        self.base = Variant(entries[EMBEDDING]["values"], self.matrices[HEAD])
+
+    def adapt(self, updates: Updates, processor: _kernels.Processor) -> Variant:
+        packed, variant = dict(self._packed), self.base
+        if updates.embedding:
+            variant = replace(variant, embedding=updates.embedding.read())
+        if updates.head:
+            packed[HEAD] = pack_head(updates.head.read(), self._precision)
+            variant = replace(variant, head=packed[HEAD].bind())
+        if EMBEDDING in updates.low_rank:
+            variant = replace(variant, embedding_lora=updates.low_rank[EMBEDDING].factors())
+        head = replace(self._architecture.head, modules={HEAD: packed[HEAD].rows})
+        loras = {
+            projection.name: self._fuse(projection, packed[projection.name], updates.low_rank, processor)
+            for projection in (head, *self._architecture.projections)
+            if projection.modules.keys() & updates.low_rank.keys()
+        }
+        return replace(variant, loras=loras)
+
+    def _fuse(
+        self, projection: Projection, packed: Packed, low_rank: dict[str, LowRank], processor: _kernels.Processor
+    ) -> _kernels.Lora:
+        """One update for the fused modules: their `down`s stacked, and their `up`s along a diagonal."""
+        ends = np.cumsum(list(projection.modules.values())).tolist()
+        placed = [
+            (slice(end - rows, end), low_rank[module])
+            for (module, rows), end in zip(projection.modules.items(), ends, strict=True)
+            if module in low_rank
+        ]
+        factors = [update.factors() for _, update in placed]
+        down = np.concatenate([down for down, _ in factors])
+        ups = [(rows, up) for (rows, _), (_, up) in zip(placed, factors, strict=True)]
+        magnitude = bias = None
+        if any(update.magnitude for _, update in placed):
+            magnitude = _dora_factors(placed, factors, packed, lambda x: _multiply(processor, packed, x))
+        if any(update.bias for _, update in placed):
+            bias = np.zeros_like(packed.squares) if packed.bias is None else packed.bias.copy()
+            for rows, update in placed:
+                bias[rows] += update.scale * floats(update.bias) if update.bias else 0
+        return bind_lora(packed.rows, down, ups, magnitude, bias, exact=self._precision.dtype == "fp32")
+
+
+def bind_lora(
+    rows: int,
+    down: np.ndarray,
+    ups: list[tuple[slice, np.ndarray]],
+    magnitude: np.ndarray | None,
+    bias: np.ndarray | None,
+    *,
+    exact: bool,
+) -> _kernels.Lora:
+    """Each of `ups` gives its rows of the output, and reads the next rows of `down`."""
+    tiles, first = -(-rows // TILE), 0
+    starts, ends = np.full(tiles, len(down), np.int32), np.zeros(tiles, np.int32)
+    for where, up in ups:
+        touched = slice(where.start // TILE, -(-where.stop // TILE))
+        starts[touched], ends[touched] = np.minimum(starts[touched], first), first + up.shape[1]
+        first += up.shape[1]
+    rank = int((ends - starts).max())
+    starts = np.where(ends > 0, np.minimum(starts, len(down) - rank), -1).astype(np.int32)
+    banded, first = np.zeros((tiles * TILE, rank), np.float32), 0
+    for where, up in ups:
+        offsets = first - starts.repeat(TILE)[where]
+        for offset in np.unique(starts[where.start // TILE : -(-where.stop // TILE)]):
+            columns, chosen = slice(first - offset, first - offset + up.shape[1]), offsets == first - offset
+            np.copyto(banded[where, columns], up, where=chosen[:, None])
+        first += up.shape[1]
+    dtype = np.float32 if exact else np.float16
+    (down, down_scale), (banded, up_scale) = _normalised(down, dtype), _normalised(banded, dtype)
+    scales = padded(np.full(len(down), down_scale * up_scale, np.float32))
+    shape = (rows, down.shape[1], len(down), rank)
+    return _kernels.lora(
+        F32 if exact else F16, *shape, interleave(down), scales, interleave(banded), starts, magnitude, bias
+    )
+
+
+def _normalised(values: np.ndarray, dtype: type) -> tuple[np.ndarray, float]:
+    """Scaled by a power of two into the middle of fp16's range, where it keeps more digits than bf16."""
+    scale = 2.0 ** (int(np.frexp(max(values.max(), -values.min(), 1e-20))[1]) - 10)
+    return (values * np.float32(1 / scale)).astype(dtype, copy=False), scale
+
+
+def _dora_factors(
+    placed: list[tuple[slice, LowRank]],
+    factors: list[tuple[np.ndarray, np.ndarray]],
+    packed: Packed,
+    multiply: Callable[[np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """magnitude / |W + BA| for each row, from |W|² + 2 W·BA + |BA|², so that W is never unpacked."""
+    result = np.ones_like(packed.squares)
+    for (rows, update), (down, up) in zip(placed, factors, strict=True):
+        if update.magnitude:
+            squares = packed.squares[rows] + (up * (2 * multiply(down).T[rows] + up @ (down @ down.T))).sum(-1)
+            result[rows] = floats(update.magnitude) / np.sqrt(np.maximum(squares, 1e-30))
+    return result
+
+
+def _multiply(processor: _kernels.Processor, packed: Packed, x: np.ndarray) -> np.ndarray:
+    out = np.empty((len(x), packed.rows), np.float32)
+    matrix = replace(packed, bias=None).bind()
+    _kernels.linear(processor, matrix, (), len(x), np.ascontiguousarray(x), out, None, 0, False, False)
+    return out

@@ -1,0 +1,180 @@
+/* The linear operation. Beside what floats.h needs, the including file defines:
+     qblock     a block of one token's quantised activations
+     quantise   fills one
+     int_block  adds a block of a tile, times each token's qblock, to sums[token][0..TILE) */
+
+enum { WEIGHTS_AHEAD = 2048, REDUCED_TOKENS = 16 };
+
+/* One pass over the matrix, for up to MAX_TOKENS tokens from `first` on. */
+typedef struct {
+    const linear_args *args;
+    size_t first, tokens, threads;
+    float *inputs;  /* [tokens][input_stride]: f(x), padded with zeros. */
+    qblock *blocks; /* [blocks][tokens]: the same quantised, in the order that a tile reads it. */
+    float *reduced; /* [tokens][reduced_stride]: each token through its adapter's `down`. */
+    size_t input_stride, reduced_stride;
+    queue to_prepare, to_reduce, to_multiply;
+    counter reductions_done;
+} linear_pass;
+
+static ISA void swiglu(float *out, const float *gate, const float *up, size_t size) {
+    for (size_t i = 0; i < size; i += TILE) {
+        vec g = v_load_some(gate + i, size - i);
+        vec silu = v_div(g, v_add(v_splat(1), v_exp(v_mul(g, v_splat(-1)))));
+        v_store(out + i, v_mul(silu, v_load_some(up + i, size - i)));
+    }
+}
+
+static ISA void prepare_token(const linear_pass *pass, size_t t) {
+    const linear_args *a = pass->args;
+    size_t columns = a->weights->columns, blocks = whole(columns, BLOCK);
+    const float *x = a->x + (pass->first + t) * columns * (a->gated ? 2 : 1);
+    float *input = pass->inputs + t * pass->input_stride;
+    if (a->gated) swiglu(input, x, x + columns, columns);
+    else if (a->norm) rms_norm(input, x, a->norm, columns, a->eps);
+    else memcpy(input, x, columns * sizeof *x);
+    if (a->weights->type < INT8) return;
+    memset(input + columns, 0, (blocks * BLOCK - columns) * sizeof *input);
+    for (size_t b = 0; b < blocks; b++) quantise(input + b * BLOCK, &pass->blocks[b * pass->tokens + t], pass->tokens);
+}
+
+static ISA void prepare_job(void *context, size_t thread) {
+    linear_pass *pass = context;
+    (void)thread;
+    for (size_t t, end; queue_take(&pass->to_prepare, pass->threads, MAX_TOKENS, &t, &end);)
+        for (; t < end; t++) prepare_token(pass, t);
+}
+
+/* The part of a span that falls in this pass, counted from the pass's first token. */
+static span clip(const linear_pass *pass, span s) {
+    size_t last = pass->first + pass->tokens;
+    s.begin = s.begin < pass->first ? 0 : least(s.begin, last) - pass->first;
+    s.end = s.end < pass->first ? 0 : least(s.end, last) - pass->first;
+    return s;
+}
+
+/* A reduction is one tile of an adapter's `down` for up to REDUCED_TOKENS tokens. */
+static size_t reductions_in(span s) { return whole(s.end - s.begin, REDUCED_TOKENS) * whole(s.update->down.rows, TILE); }
+
+static ISA void reduce(const linear_pass *pass, size_t index) {
+    const span *next = pass->args->spans;
+    span s;
+    while (index >= reductions_in(s = clip(pass, *next++))) index -= reductions_in(s);
+    const matrix *down = &s.update->down;
+    size_t tile = index % whole(down->rows, TILE), first = s.begin + index / whole(down->rows, TILE) * REDUCED_TOKENS;
+    size_t tokens = least(REDUCED_TOKENS, s.end - first);
+    float sums[REDUCED_TOKENS * TILE] = {0};
+    const uint8_t *data = down->data + tile * tile_bytes(down->type, down->columns);
+    const float *x = pass->inputs + first * pass->input_stride;
+    float_tile((product){data, down->columns, x, pass->input_stride, sums, TILE}, down->type, tokens);
+    for (size_t t = 0; t < tokens; t++)
+        v_store(pass->reduced + (first + t) * pass->reduced_stride + tile * TILE,
+                v_mul(v_load(sums + t * TILE), v_load(down->row_scales + tile * TILE)));
+}
+
+INLINE void int_tile(const linear_pass *pass, const format type, size_t tile, float *sums, const size_t tokens) {
+    const matrix *m = pass->args->weights;
+    size_t blocks = whole(m->columns, BLOCK);
+    const uint8_t *w = m->data + tile * blocks * block_bytes(type);
+    const uint16_t *scales = m->block_scales + tile * blocks * TILE;
+    for (size_t b = 0; b < blocks; b++, w += block_bytes(type), scales += TILE) {
+        for (size_t line = 0; line < block_bytes(type); line += 64) prefetch((uintptr_t)w + WEIGHTS_AHEAD + line);
+        prefetch((uintptr_t)scales + WEIGHTS_AHEAD / 4);
+        int_block(w, type, m->levels, v_load_f16(scales), pass->blocks + b * tokens, tokens, sums);
+    }
+}
+
+static ISA void multiply_tile(const linear_pass *pass, size_t tile, float *sums) {
+    const matrix *m = pass->args->weights;
+    size_t tokens = pass->tokens;
+    memset(sums, 0, tokens * TILE * sizeof *sums);
+    if (m->type == INT4 && tokens == 1) int_tile(pass, INT4, tile, sums, 1);
+    else if (m->type == INT4) int_tile(pass, INT4, tile, sums, tokens);
+    else if (m->type == INT8 && tokens == 1) int_tile(pass, INT8, tile, sums, 1);
+    else if (m->type == INT8) int_tile(pass, INT8, tile, sums, tokens);
+    else {
+        const uint8_t *data = m->data + tile * tile_bytes(m->type, m->columns);
+        float_tile((product){data, m->columns, pass->inputs, pass->input_stride, sums, TILE}, m->type, tokens);
+    }
+    for (size_t t = 0; t < tokens; t++)
+        v_store(sums + t * TILE, v_mul(v_load(sums + t * TILE), v_load(m->row_scales + tile * TILE)));
+}
+
+/* Adds a span's LoRA, if it has one, and the bias, and writes the result. */
+static ISA void finish_span(const linear_pass *pass, span s, size_t tile, float *sums) {
+    const linear_args *a = pass->args;
+    const lora *u = s.update;
+    const float *bias = u && u->bias ? u->bias : a->weights->bias;
+    size_t rows = a->weights->rows, row = tile * TILE;
+    if (s.begin == s.end) return;
+    if (u && u->starts[tile] >= 0) {
+        const uint8_t *up = u->up + tile * tile_bytes(u->down.type, u->rank);
+        const float *x = pass->reduced + s.begin * pass->reduced_stride + u->starts[tile];
+        product p = {up, u->rank, x, pass->reduced_stride, sums + s.begin * TILE, TILE};
+        float_tile(p, u->down.type, s.end - s.begin);
+    }
+    for (size_t t = s.begin; t < s.end; t++) {
+        float *out = a->out + (pass->first + t) * rows + row;
+        vec y = v_load(sums + t * TILE);
+        if (u && u->magnitude) y = v_mul(y, v_load(u->magnitude + row));
+        if (bias) y = v_add(y, v_load(bias + row));
+        if (a->accumulate) y = v_add(y, v_load_some(out, rows - row));
+        v_store_some(out, y, rows - row);
+    }
+}
+
+static ISA void finish_tile(const linear_pass *pass, size_t tile, float *sums) {
+    size_t done = 0;
+    for (size_t i = 0; i < pass->args->span_count; i++) {
+        span s = clip(pass, pass->args->spans[i]);
+        finish_span(pass, (span){done, s.begin, NULL}, tile, sums);
+        finish_span(pass, s, tile, sums);
+        done = s.end;
+    }
+    finish_span(pass, (span){done, pass->tokens, NULL}, tile, sums);
+}
+
+/* The reductions go first, and nobody waits for them until a run of tiles has been multiplied. */
+static ISA void multiply_job(void *context, size_t thread) {
+    linear_pass *pass = context;
+    float room[MAX_TOKENS * TILE + TILE], *sums = room + (-(uintptr_t)room & 63) / sizeof *room;
+    size_t begin, end, stride = pass->tokens * TILE;
+    (void)thread;
+    while (queue_take(&pass->to_reduce, pass->threads, 1, &begin, &end)) {
+        reduce(pass, begin);
+        counter_add(&pass->reductions_done, 1);
+    }
+    while (queue_take(&pass->to_multiply, pass->threads, MAX_TOKENS / pass->tokens, &begin, &end)) {
+        for (size_t tile = begin; tile < end; tile++) multiply_tile(pass, tile, sums + (tile - begin) * stride);
+        counter_wait(&pass->reductions_done, (long)pass->to_reduce.count);
+        for (size_t tile = begin; tile < end; tile++) finish_tile(pass, tile, sums + (tile - begin) * stride);
+    }
+}
+
+static int linear_in_one_pass(pool *p, const linear_args *args, size_t first, size_t tokens) {
+    size_t blocks = whole(args->weights->columns, BLOCK);
+    linear_pass pass = {.args = args, .first = first, .tokens = tokens, .threads = pool_threads(p)};
+    pass.input_stride = blocks * BLOCK + TILE; /* Rows a power of two apart would fight over the same cache sets. */
+    pass.to_prepare.count = tokens;
+    pass.to_multiply.count = whole(args->weights->rows, TILE);
+    for (size_t i = 0; i < args->span_count; i++) {
+        size_t width = whole(args->spans[i].update->down.rows, TILE) * TILE;
+        pass.reduced_stride = width > pass.reduced_stride ? width : pass.reduced_stride;
+        pass.to_reduce.count += reductions_in(clip(&pass, args->spans[i]));
+    }
+    size_t floats = tokens * (pass.input_stride + pass.reduced_stride);
+    pass.inputs = pool_scratch(p, floats * sizeof(float) + tokens * blocks * sizeof(qblock));
+    if (!pass.inputs) return 0;
+    pass.reduced = pass.inputs + tokens * pass.input_stride;
+    pass.blocks = (qblock *)(pass.inputs + floats);
+    if (tokens == 1) prepare_job(&pass, 0);
+    else pool_run(p, prepare_job, &pass);
+    pool_run(p, multiply_job, &pass);
+    return 1;
+}
+
+static int linear(pool *p, const linear_args *args) {
+    for (size_t first = 0; first < args->tokens; first += MAX_TOKENS)
+        if (!linear_in_one_pass(p, args, first, least(MAX_TOKENS, args->tokens - first))) return 0;
+    return 1;
+}

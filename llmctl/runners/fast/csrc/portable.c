@@ -1,0 +1,61 @@
+/* Plain C: the fallback, and what the vector kernels are tested against. */
+#define ISA
+#include "scalar.h"
+
+enum { GROUP = 4 };
+
+typedef struct {
+    float lane[TILE];
+} vec;
+
+#define EACH_LANE(value)                             \
+    vec r;                                           \
+    for (int i = 0; i < TILE; i++) r.lane[i] = value; \
+    return r
+
+INLINE vec v_splat(float x) { EACH_LANE(x); }
+INLINE vec v_load(const float *x) { EACH_LANE(x[i]); }
+INLINE vec v_load_f16(const void *x) { EACH_LANE(from_half(((const uint16_t *)x)[i])); }
+INLINE vec v_load_bf16(const void *x) { EACH_LANE(float_of((uint32_t)((const uint16_t *)x)[i] << 16)); }
+INLINE void v_store(float *x, vec v) { memcpy(x, &v, sizeof v); }
+INLINE vec v_add(vec a, vec b) { EACH_LANE(a.lane[i] + b.lane[i]); }
+INLINE vec v_mul(vec a, vec b) { EACH_LANE(a.lane[i] * b.lane[i]); }
+INLINE vec v_div(vec a, vec b) { EACH_LANE(a.lane[i] / b.lane[i]); }
+INLINE vec v_fma(vec a, vec b, vec c) { EACH_LANE(a.lane[i] * b.lane[i] + c.lane[i]); }
+/* A NaN in the second argument is kept. */
+INLINE vec v_max(vec a, vec b) { EACH_LANE(a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
+INLINE vec v_min(vec a, vec b) { EACH_LANE(a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
+INLINE vec v_bits_to_exponent(vec a) { EACH_LANE(float_of(bits_of(a.lane[i]) << 23)); }
+
+typedef struct {
+    int8_t values[BLOCK];
+    float scales[2];
+} qblock;
+
+INLINE void quantise(const float *x, qblock *q, size_t tokens) {
+    (void)tokens;
+    for (int half = 0; half < 2; half++) q->scales[half] = quantise_half(x + half * 32, q->values + half * 32);
+}
+
+INLINE void int_block(const uint8_t *w, format type, const int8_t *levels, vec scales, const qblock *x, size_t tokens,
+                      float *sums) {
+    for (int row = 0; row < TILE; row++) {
+        int8_t weights[BLOCK];
+        for (int k = 0; k < BLOCK; k++)
+            weights[k] = type == INT8 ? (int8_t)w[(k / 4 * TILE + row) * 4 + k % 4]
+                                      : levels[w[(k / 8 * TILE + row) * 4 + k % 4] >> (k & 4) & 15];
+        for (size_t t = 0; t < tokens; t++) {
+            int32_t low = 0, high = 0;
+            for (int k = 0; k < 32; k++) low += weights[k] * x[t].values[k];
+            for (int k = 32; k < BLOCK; k++) high += weights[k] * x[t].values[k];
+            sums[t * TILE + row] += ((float)low * x[t].scales[0] + (float)high * x[t].scales[1]) * scales.lane[row];
+        }
+    }
+}
+
+#include "floats.h"
+
+#include "attention.h"
+#include "linear.h"
+
+const kernels portable_kernels = {"portable", linear, attention};

@@ -1,0 +1,129 @@
+"""A base's tensors as training saw them: checked against the config, and quantised by bitsandbytes if they were."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from llmctl.bases.weights import open_weights
+from llmctl.errors import LlmctlError
+from llmctl.plan import Base, Precision
+from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture
+from llmctl.tensors import Tensor
+
+BLOCK = 64
+_VALUES_AT_ONCE = 1 << 19  # bitsandbytes makes several fp32 copies of what it is given; these stay in the CPU's cache.
+
+
+@dataclass(frozen=True)
+class FourBit:
+    """bitsandbytes' codes: a weight is levels[code] * absmax[its block], counting blocks through the flat matrix."""
+
+    shape: tuple[int, int]
+    codes: np.ndarray  # Two to a byte, the first in the high nibble.
+    absmax: np.ndarray  # After the round trip through double quantisation, if that is on.
+    levels: np.ndarray
+    block: int = BLOCK
+
+    def dequantise(self) -> np.ndarray:
+        size = self.shape[0] * self.shape[1]
+        pairs = np.stack([np.repeat(self.levels, 16), np.tile(self.levels, 16)], axis=1)
+        return (pairs[self.codes].ravel()[:size] * np.repeat(self.absmax, self.block)[:size]).reshape(self.shape)
+
+
+class Source:
+    def __init__(self, base: Base, architecture: Architecture, precision: Precision) -> None:
+        self._name = base.resolved
+        self._architecture = architecture
+        self._precision = precision
+        self._tensors = _with_prefix(open_weights(base))
+
+    def read(self, key: str, *shape: int) -> np.ndarray:
+        return self._find(key, shape).read()
+
+    def table(self, name: str) -> np.ndarray:
+        """The embedding or the head. A tied model may have saved either."""
+        if self._architecture.tied and f"{name}.weight" not in self._tensors:
+            name = HEAD if name == EMBEDDING else EMBEDDING
+        return self.read(f"{name}.weight", self._architecture.vocab_size, self._architecture.hidden_size)
+
+    def is_quantised(self, module: str) -> bool:
+        if self._precision.prequantised:
+            return f"{module}.weight.absmax" in self._tensors
+        patterns = (HEAD,) if self._precision.skip_modules is None else self._precision.skip_modules
+        skipped = any(re.match(rf"(?:{p})(?:(?<=\.)|(?=\.|$))", module) or module.endswith(p) for p in patterns)
+        return self._precision.quant != "none" and not skipped and not (module == HEAD and self._architecture.tied)
+
+    def linear(self, module: str, rows: int, columns: int) -> np.ndarray | FourBit:
+        """A module's 4-bit codes if it has them, else its floats."""
+        if not self.is_quantised(module) or self._precision.quant == "int8":
+            return self.table(HEAD) if module == HEAD else self.read(f"{module}.weight", rows, columns)
+        if self._precision.prequantised:
+            return self._stored_codes(f"{module}.weight", (rows, columns))
+        return quantise(self.read(f"{module}.weight", rows, columns), self._precision)
+
+    def _stored_codes(self, key: str, shape: tuple[int, int]) -> FourBit:
+        functional = _bitsandbytes()
+        parts = {name: to_torch(tensor.read()) for name, tensor in self._tensors.items() if name.startswith(f"{key}.")}
+        state = functional.QuantState.from_dict(parts, device="cpu")
+        if tuple(state.shape) != shape:
+            raise self._misfit(key, tuple(state.shape), shape)
+        absmax = state.absmax
+        if state.nested:
+            absmax = functional.dequantize_blockwise(absmax, state.state2) + state.offset
+        codes = self._tensors[key].read().view(np.uint8).ravel()
+        return FourBit(shape, codes, absmax.float().numpy(), state.code.float().numpy(), state.blocksize)
+
+    def _find(self, key: str, shape: tuple[int, ...]) -> Tensor:
+        if key not in self._tensors:
+            message = f"The weights of {self._name} lack {key}."
+            raise LlmctlError(message, "Copy or download the whole model again.", code="base_weights_missing")
+        if self._tensors[key].shape != shape:
+            raise self._misfit(key, self._tensors[key].shape, shape)
+        return self._tensors[key]
+
+    def _misfit(self, key: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> LlmctlError:
+        message = f"In {self._name}, {key} has the shape {list(found)}, but config.json implies {list(wanted)}."
+        return LlmctlError(message, "Use the config.json that was saved with these weights.", code="bad_config")
+
+
+def quantise(weight: np.ndarray, precision: Precision) -> FourBit:
+    """What `quantize_4bit` gives for the whole matrix, taken in pieces, which is quicker and needs little memory."""
+    import torch
+
+    functional = _bitsandbytes()
+    pieces = to_torch(weight).reshape(-1).split(_VALUES_AT_ONCE)
+    results = [functional.quantize_4bit(piece, blocksize=BLOCK, quant_type=precision.quant) for piece in pieces]
+    absmax = torch.cat([state.absmax for _, state in results])
+    if precision.double_quant:
+        offset = absmax.mean()
+        absmax = (
+            functional.dequantize_blockwise(*functional.quantize_blockwise(absmax - offset, blocksize=256)) + offset
+        )
+    codes = torch.cat([codes.reshape(-1) for codes, _ in results])
+    return FourBit((len(weight), weight.shape[1]), codes.numpy(), absmax.numpy(), results[0][1].code.numpy())
+
+
+def to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _bitsandbytes() -> Any:
+    from llmctl.runners.hf.quiet import quiet_libraries
+
+    quiet_libraries()
+    from bitsandbytes import functional
+
+    return functional
+
+
+def _with_prefix(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """A model saved without its head has no "model." before its keys."""
+    return {f"model.{key}": value for key, value in tensors.items()} if "norm.weight" in tensors else tensors
