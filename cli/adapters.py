@@ -65,7 +65,7 @@ def _show_narrow(rows: list[dict[str, Any]], with_state: bool) -> None:
     """Two lines for each adapter, where a table would fold every cell."""
     for row in rows:
         saved = f"{datetime.fromisoformat(row['time']):%Y-%m-%d %H:%M}"
-        facts = [saved, row["peft_type"], row["method"], row["task_type"], with_state and row["state"]]
+        facts = [saved, row["peft_type"], row["method"], row["task_type"], row["state"] if with_state else None]
         out.print(row["id"], style="bold", end="  ", soft_wrap=True)
         out.print("  ".join(filter(None, facts)), soft_wrap=True)
         out.print(f"  {shown(Path(row['path']))} on {row['base'] or 'an unknown base'}", style="dim", soft_wrap=True)

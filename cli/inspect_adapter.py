@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from llmctl.cli.console import ConsoleReporter, amount, out, safe
-from llmctl.cli.options import with_settings
-from llmctl.engine.request import Sampling
+from llmctl.cli.options import with_adapters, with_settings
 from llmctl.errors import UsageError
 from llmctl.settings import Settings
 
@@ -47,7 +45,7 @@ def inspect_adapter(
 
     settings = _for_path(settings, path)
     plan = inspect_plan(settings, ConsoleReporter())
-    report = describe(plan) | ({"probe": None} if probe_file else {})
+    report: Report = describe(plan) | ({"probe": None} if probe_file else {})
     is_broken = any(problem["severity"] == "error" for problem in report["problems"])
     if not as_json:
         show_report(report)
@@ -64,16 +62,11 @@ def inspect_adapter(
 
 
 def _for_path(settings: Settings, path: str | None) -> Settings:
-    """The settings that `--adapter PATH` would give: a variable's or file's own choice of model is set aside."""
-    from llmctl.settings_files import apply_files
-
     if path is None:
         return settings
     if settings.adapters and not settings.origin:
         raise UsageError("Give the adapter as PATH or as --adapter, not both.")
-    aside = ("adapters", *Sampling.__dataclass_fields__, *(["model"] if settings.origin else []))
-    kept = {name: getattr(settings, name) for name in settings.given or () if name not in aside}
-    return apply_files(replace(Settings(**kept), adapters=(path,), given=("adapters", *kept)))
+    return with_adapters(settings, (path,))
 
 
 def show_report(report: Report) -> None:
@@ -87,8 +80,8 @@ def show_report(report: Report) -> None:
         out.print(table)
         out.print()
     for problem in report["problems"]:
-        label = (f"{problem['severity']}: ", _COLOURS[problem["severity"]])
-        out.print(Text.assemble(label, safe(problem["message"])), soft_wrap=True)
+        severity = (f"{problem['severity']}: ", _COLOURS[problem["severity"]])
+        out.print(Text.assemble(severity, safe(problem["message"])), soft_wrap=True)
         if problem["fix"]:
             out.print(f"  {problem['fix']}", soft_wrap=True)
     if not report["problems"]:

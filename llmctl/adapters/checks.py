@@ -67,7 +67,8 @@ def scan_values(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tup
     """Read every tensor once, for the adapter's digest and for faults in the numbers."""
     settings = {name: value for name, value in config.items() if name != "base_model_name_or_path"}
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
-    broken, moved = [], []
+    broken: list[str] = []
+    moved: list[bool] = []
     for key in sorted(tensors):
         values = np.ascontiguousarray(tensors[key].read()).reshape(-1)
         digest.update(f"{key}{tensors[key].shape}{values.dtype}".encode())

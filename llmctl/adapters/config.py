@@ -41,8 +41,10 @@ def format_of(recorded: Mapping[str, Any]) -> str:
 
 def clean_config(recorded: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], list[Problem]]:
     kind = str(recorded["peft_type"])
-    if f'"{kind}"' not in package_source("peft", "utils/peft_types.py"):
-        raise LlmctlError(f"The installed peft has no method {kind}.", "Try `pip install -U peft`.", code="bad_config")
+    if f'\n    {kind} = "' not in package_source("peft", "utils/peft_types.py"):
+        raise LlmctlError(
+            f"The installed peft has no method {kind!r}.", "Try `pip install -U peft`.", code="bad_config"
+        )
     known = _fields(kind)
     config = {name: value for name, value in recorded.items() if name in known or not known}
     problems = _check_task(config, tensors)

@@ -25,7 +25,7 @@ def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Conver
     if recorded.get("fine_tune_type") == "full":
         message = "This mlx-lm run trained all the weights, so it is not an adapter."
         raise LlmctlError(message, "Make a model of it with mlx_lm.fuse, and give that as --model.", code="mlx_full")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, tensor in saved.items():
         module, _, part = key.rpartition(".")
         parts = _MLX_EMBEDDING if module.endswith(("embed_tokens", "wte")) else _MLX_LINEAR

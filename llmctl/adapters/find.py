@@ -71,7 +71,8 @@ def adapter_of(run: Path) -> Path | None:
 
 def runs_under(root: Path, depth: int = limits.SCAN_DEPTH) -> Iterator[tuple[Path, Path]]:
     """Each run at or below `root` with its adapter, the shallowest first."""
-    queue, seen = deque([(root, 0)]), set()
+    queue = deque([(root, 0)])
+    seen: set[str] = set()
     while queue and len(seen) < limits.SCANNED_FOLDERS:
         folder, level = queue.popleft()
         if (real := os.path.realpath(folder)) in seen:

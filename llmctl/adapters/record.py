@@ -244,7 +244,9 @@ def read_progress(path: Path) -> Progress:
         [row["loss"] for row in history if isinstance(row, dict) and "loss" in row] if isinstance(history, list) else []
     )
     return Progress(
-        *(_number(state.get(key)) for key in ("global_step", "max_steps", "epoch")),
+        step=_number(state.get("global_step")),
+        max_steps=_number(state.get("max_steps")),
+        epoch=_number(state.get("epoch")),
         loss=_number(losses[-1]) if losses else None,
         best=next((checkpoint for checkpoint in saved if checkpoint.name == name), None),
     )

@@ -62,34 +62,47 @@ def download(name: HubName, pick: Pick, reporter: Reporter) -> Path:
 
 
 def _from_hugging_face(name: HubName, pick: Pick, reporter: Reporter) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
 
-    endpoint, cache = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, caches.hugging_face_root()
+    options: dict[str, Any] = {"revision": name.revision, "cache_dir": caches.hugging_face_root()}
     try:
         with _quiet("huggingface_hub"):
-            api = HfApi(endpoint=endpoint)
-            info = api.model_info(
-                name.repo, revision=name.revision, files_metadata=True, timeout=limits.HUB_WAIT_SECONDS
-            )
-            sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-            files = _picked(name, pick, sizes)
-            missing = [f for f in files if not isinstance(try_to_load_from_cache(name.repo, f, cache, info.sha), str)]
-            total = sum(sizes[file] for file in missing)
-            if pick is not small_files and missing:
-                reporter.note(f"Downloading {name.repo}" + (f": {size_text(total)}." if total else "."))
-            with reporter.task(f"Downloading {name.repo}", total or None, "B") as advance:
-                options = {
-                    "revision": name.revision,
-                    "cache_dir": cache,
-                    "endpoint": endpoint,
-                    "tqdm_class": _bar(advance),
-                }
-                paths = [hf_hub_download(name.repo, file, **options) for file in missing or files[:1]]  # type: ignore[call-overload]
+            sizes = _to_download(name, pick)
+            total, label = sum(sizes.values()), f"Reading the settings of {name.repo}"
+            if pick is not small_files:
+                reporter.note(f"Downloading {name.repo}: {size_text(total)}.")
+                label = "Downloading"
+            with reporter.task(label, total or None, "B") as advance:
+                options |= {"endpoint": _endpoint(), "tqdm_class": _bar(advance)}
+                paths = [hf_hub_download(name.repo, file, **options) for file in sizes]
     except LlmctlError:
         raise
     except Exception as error:  # The library lets through errors of its HTTP and Xet clients.
         raise _failure(name, error) from error
     return Path(paths[-1]).parent
+
+
+def _to_download(name: HubName, pick: Pick) -> dict[str, int]:
+    """The picked files that the cache lacks, with their sizes. Never none, so that a download gives the folder."""
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    endpoint, wait, cache = _endpoint(), limits.HUB_WAIT_SECONDS, caches.hugging_face_root()
+    info = HfApi(endpoint=endpoint).model_info(name.repo, revision=name.revision, files_metadata=True, timeout=wait)
+    listed = {file.rfilename: file.size for file in info.siblings or ()}
+
+    def size(file: str) -> int:
+        if listed[file] is None and pick is not small_files:  # Some mirrors list no sizes.
+            url = hf_hub_url(name.repo, file, revision=name.revision, endpoint=endpoint)
+            return get_hf_file_metadata(url, timeout=wait, endpoint=endpoint).size or 0
+        return listed[file] or 0
+
+    files = _picked(name, pick, listed)
+    missing = [file for file in files if not isinstance(try_to_load_from_cache(name.repo, file, cache, info.sha), str)]
+    return {file: size(file) for file in missing} or {files[0]: 0}
+
+
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
 def _bar(advance: Callable[[int], None]) -> type:

@@ -65,7 +65,7 @@ def name_adapters(texts: tuple[str, ...]) -> list[Named]:
         pairs.append((match[1], match[2]) if match else (None, text))
     given = [name for name, _ in pairs if name]
     tails = [_tails(source) for name, source in pairs if not name]
-    named = []
+    named: list[Named] = []
     for name, source in pairs:
         unique = (tail for tail in _tails(source) if sum(tail in others for others in tails) == 1)
         name = name or next((tail for tail in unique if tail not in (BASE, *given)), _tails(source)[0])

@@ -100,6 +100,7 @@ def test_bad_tensors(folder, change, code, named):
         ({"layers_to_transform": [0], "target_modules": LINEARS}, "untargeted_tensor", "layers.1"),
         ({"init_lora_weights": "corda"}, "needs_conversion", "corda"),
         ({"peft_type": "MAGIC"}, "bad_config", "MAGIC"),
+        ({"peft_type": ""}, "bad_config", "no method"),
         ({"r": 0}, "bad_config", "r in"),
         ({"lora_alpha": "16"}, "bad_config", "lora_alpha"),
         ({"target_modules": "("}, "bad_config", "target_modules"),
