@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from typing import Literal
 
 from llmctl import hardware
@@ -12,7 +11,7 @@ from llmctl.errors import Problem, UsageError
 from llmctl.folders import size_text
 from llmctl.hardware import Gpu
 from llmctl.plan import Adapter, Base, Precision
-from llmctl.runners.fast.support import why_not
+from llmctl.runners.fast.support import has_kernels, why_not
 from llmctl.settings import Settings
 
 _CUDA_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/"
@@ -114,7 +113,7 @@ def _choose_runner(settings: Settings, base: Base, adapters: Sequence[Adapter], 
         if settings.runner == "fast":
             message = f"The fast runner cannot run this: {obstacle}."
             placement.problems.append(Problem("error", "runner", message, "Use --runner transformers."))
-        elif not find_spec("llmctl.runners.fast._kernels"):
+        elif not has_kernels():
             message = "llmctl was installed without its compiled kernels, so it is slower on the CPU."
             placement.problems.append(
                 Problem("warning", "no_kernels", message, "Install a C compiler, then reinstall.")

@@ -187,7 +187,9 @@ def _check_company(adapters: Sequence[Adapter]) -> list[Problem]:
 
 
 def _place(settings: Settings, base: Base, sources: Sequence[Source], found: _Findings) -> Placement:
-    adapters = [source.adapter for source in sources]
+    adapters = (
+        [] if has_errors(found.problems) else [source.adapter for source in sources]
+    )  # Runners expect sound ones.
     trained = [(s.adapter, precision.trained_precision(s.adapter, s.record)) for s in sources]
     evidence, problems = precision.choose_precision(settings, base, trained)
     placement = place(settings, base, adapters, evidence.precision if evidence else Precision())
@@ -199,7 +201,7 @@ def _place(settings: Settings, base: Base, sources: Sequence[Source], found: _Fi
         if guess:
             reason = f"unquantised it needs about {size_text(placement.needed or 0)} of {size_text(placement.memory)}"
             placement = place(settings, base, adapters, Precision(quant="nf4"))
-        if adapters:
+        if sources:
             reason = f"a guess, as training left no record: {reason}; {precision.PROBE}"
     if guess:
         problems.append(

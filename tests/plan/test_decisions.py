@@ -181,7 +181,7 @@ def test_hardware_that_cannot_do_what_is_asked(machine, monkeypatch):
     assert only_error(machine((24, 7), dtype="bf16")).code == "no_bf16"
     assert "odd shape" in only_error(machine(runner="fast", obstacle="odd shape")).message
     assert codes(machine(ram=8, quant="none")) == ["too_large"]
-    monkeypatch.setattr(placement, "find_spec", lambda name: None)
+    monkeypatch.setattr(placement, "has_kernels", lambda: False)
     assert "no_kernels" in codes(machine(obstacle="no kernels"))
 
 
