@@ -12,7 +12,7 @@ from rich.text import Text
 
 from llmctl.cli.batch_common import PromptField, Raw, check_not_input, open_source, print_json
 from llmctl.cli.console import ConsoleReporter, out, safe
-from llmctl.cli.options import with_settings
+from llmctl.cli.options import with_adapters, with_settings
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.settings import Settings
 
@@ -104,9 +104,7 @@ def _with_checkpoints(settings: Settings, run: Path) -> Settings:
         raise LlmctlError(f"{run} has no checkpoints.", "For a single adapter, pass --adapter.")
     if (run / "adapter_config.json").is_file():
         found.append(f"final={run}")
-    # A default model from a variable or a file has nothing to do with this run.
-    flagged = settings if settings.origin is None else Settings()
-    return replace(settings, adapters=(*found, *flagged.adapters), model=flagged.model, origin=None)
+    return with_adapters(settings, (*found, *(() if settings.origin else settings.adapters)))
 
 
 def _show(comparison: "Comparison") -> None:

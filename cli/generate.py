@@ -23,7 +23,7 @@ from llmctl.settings import Settings
 def generate(
     settings: Settings,
     prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="The prompt. Without it, or as -, stdin is read.")
+        str | None, typer.Argument(metavar="PROMPT", help="The prompt. Without it, or as -, stdin is read.")
     ] = None,
     input_file: Annotated[
         Path | None,

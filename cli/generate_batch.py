@@ -127,7 +127,7 @@ def _summarise(tally: Tally, seconds: float, path: Path | None, reporter: Consol
         summary = f"{path} already has all {_rows(tally.total)}: {counts}. --overwrite does them again."
     else:
         speed = f"{tally.tokens:,} tokens in {_duration(seconds)}, {tally.tokens / max(seconds, 1e-3):,.0f} tokens/s"
-        summary = f"{_rows(tally.total)}{f' in {path}' if path else ''}: {counts}. {speed}."
+        summary = f"{_rows(tally.total)}{f' in {path}' if path else ''}: {counts}.\n{speed}."
     err.print(summary, soft_wrap=True)
     if tally.cut_off:
         reporter.note('Answers that were cut off have "finish_reason": "length"; --max-tokens allows more.')

@@ -135,6 +135,17 @@ def _settings(given: dict[str, Any], variables: dict[str, str]) -> Settings:
     return apply_files(Settings(sampling=sampling, given=names, **choice, **given))
 
 
+def with_adapters(settings: Settings, adapters: tuple[str, ...]) -> Settings:
+    """The settings that --adapter flags would give: a variable's or file's own choice of model is set aside."""
+    from llmctl.settings_files import apply_files
+
+    aside = ("adapters", "model") if settings.origin else ("adapters",)
+    names = [name for name in settings.given or () if name not in aside]
+    sampling = {name: value for name, value in settings.sampling.given().items() if name in names}
+    kept = {name: getattr(settings, name) for name in names if name not in Sampling.__dataclass_fields__}
+    return apply_files(Settings(adapters=adapters, sampling=Sampling(**sampling), given=("adapters", *names), **kept))
+
+
 def _split_adapters(value: str) -> list[str]:
     """Semicolons part several adapters, on every system: a colon belongs to a drive letter."""
     return [value] if os.path.exists(value) else [part.strip() for part in value.split(";") if part.strip()]
