@@ -5,12 +5,15 @@ import json
 import anthropic
 import openai
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from support.server import frames
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's word on /v1/completions.
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather.", "parameters": SCHEMA}}]
 FLAT_TOOLS = [{"type": "function", **TOOLS[0]["function"]}]
@@ -196,3 +199,34 @@ def test_a_failure_in_mid_stream_is_each_protocols_error_and_hides_its_cause(par
     assert plain.status_code == 500
     assert "secret" not in plain.text + streamed.text and "secret" in parrot.log
     assert parrot.chat("[[fine]]").json()["choices"][0]["message"]["content"] == "fine"
+
+
+PIECES = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    CALLS,
+    "<",
+    "END",
+    "EN",
+    "\n",
+    " ",
+    "你",
+    "🙂",
+    '"',
+    "a",
+]
+
+
+@settings(max_examples=40, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=8), st.integers(1, 300))
+def test_streamed_and_plain_replies_agree_whatever_the_model_says(parrot, pieces, limit):
+    options = {"tools": TOOLS, "stop": "END", "max_tokens": limit}
+    plain = parrot.chat(f"[[{''.join(pieces)}]]", **options).json()["choices"][0]
+    chunks = [c["choices"][0] for c in frames(parrot.chat(f"[[{''.join(pieces)}]]", **options, stream=True))[:-1]]
+    for key in ("content", "reasoning_content"):
+        assert "".join(chunk["delta"].get(key, "") for chunk in chunks) == (plain["message"].get(key) or "")
+    calls = [call["function"] for chunk in chunks for call in chunk["delta"].get("tool_calls", [])]
+    assert calls == [call["function"] for call in plain["message"].get("tool_calls", [])]
+    assert chunks[-1]["finish_reason"] == plain["finish_reason"]

@@ -87,9 +87,25 @@ def test_minimind(tiny_base, tmp_path):
         assert defaults(server) == [0.7, 0.92, 8192]
 
 
+def test_minimind_with_native_weights_and_its_own_template(corpus, tmp_path):
+    source = corpus / "minimind" / "v3"
+    shutil.copytree(source, tmp_path / "model", ignore=shutil.ignore_patterns("*.pth"), copy_function=shutil.copyfile)
+    (tmp_path / "checkpoint" / "lora").mkdir(parents=True)
+    shutil.copyfile(source / "full_sft_64.pth", tmp_path / "checkpoint" / "full_sft_768.pth")
+    shutil.copyfile(source / "lora_identity_64.pth", tmp_path / "checkpoint" / "lora" / "lora_medical_768.pth")
+    (tmp_path / "llmctl.toml").write_text(documented("MiniMind", "toml").replace("# ", ""), encoding="utf-8")
+    with running_server(cwd=tmp_path) as server:
+        options = {"model": "minimind", "max_tokens": 8, "seed": 1}
+        thinking, plain = server.chat("你好", open_thinking=True, **options), server.chat("你好", **options)
+        assert said(thinking, "reasoning_content") and not said(thinking)
+        assert said(plain) and not said(plain, "reasoning_content")
+        assert "lora_medical_768" in server.log and re.search(r"[\d,]+ parameters", server.log)
+
+
 def test_a_try_it_service(tiny_adapter, tmp_path):
     shutil.copytree(tiny_adapter, tmp_path / "adapters" / "42")
     result = invoke("generate", *documented("A platform"), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
     generation = json.loads(result.stdout)
     assert generation["prompt"] == "Once upon a time" and generation["usage"]["prompt_tokens"] == 16
     assert 0 < generation["usage"]["completion_tokens"] <= 256
