@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EPOCHS, BATCH, LEARNING_RATE = 3, 4, 1.5e-3
+EPOCHS, BATCH, LEARNING_RATE = 4, 4, 2e-3
 IGNORED = -100  # A label that the loss skips.
 
 
@@ -59,7 +59,7 @@ def main():
     # fp32, because most CPUs are slow at bf16.
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     base = AutoModelForCausalLM.from_pretrained(BASE, quantization_config=nf4, dtype=torch.float32)
-    model = get_peft_model(base, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model = get_peft_model(base, LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
     train(model, [encode(tokenizer, json.loads(row)["messages"]) for row in rows])
 
     for parameter in model.parameters():
