@@ -71,7 +71,7 @@ def adapter_of(run: Path) -> Path | None:
 
 def runs_under(root: Path, depth: int = limits.SCAN_DEPTH) -> Iterator[tuple[Path, Path]]:
     """Each run at or below `root` with its adapter, the shallowest first."""
-    queue = deque([(root, 0)])
+    queue = deque([(root, 0)] if os.path.isdir(root) else [])
     seen: set[str] = set()
     while queue and len(seen) < limits.SCANNED_FOLDERS:
         folder, level = queue.popleft()

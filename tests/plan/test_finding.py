@@ -112,6 +112,7 @@ def test_names(put):
 
 
 def test_the_order_of_choice(put, tiny_base, monkeypatch):
+    Path("output").write_text("A log, not a folder of runs.", encoding="utf-8")
     assert plan_for().base.resolved == STARTER
     put("out/running/checkpoint-5", step=5)
     assert "running is unfinished" in plan_for().reasons["model"]
