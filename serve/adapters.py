@@ -27,7 +27,8 @@ async def list_adapters(host: TheHost) -> Json:
     loaded = host.ready()
     info, default = loaded.engine.info, loaded.resolve(None)[0]
     data = [asdict(adapter) | {"default": adapter.name == default} for adapter in info.adapters]
-    return {"object": "list", "base": info.base_name, "data": data}
+    for_clients = {"max_batch": info.max_batch, "defaults": info.defaults.given(), "fingerprint": info.fingerprint}
+    return {"object": "list", "base": info.base_name, "data": data} | for_clients
 
 
 @router.post("/v1/load_lora_adapter")

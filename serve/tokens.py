@@ -9,7 +9,7 @@ from llmctl.engine.base import Engine
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
 from llmctl.wire.fields import Json, invalid, optional, refuse, required
-from llmctl.wire.openai import chat_requests, model_name
+from llmctl.wire.openai import chat_requests, completion_requests, model_name
 
 router = APIRouter()
 
@@ -21,6 +21,8 @@ async def tokenize(body: Body, host: TheHost) -> JSONResponse:
     wants_pieces = optional(body, "return_token_strs", bool)
 
     def reply(engine: Engine) -> JSONResponse:
+        if optional(body, "return_prompt", bool):
+            return JSONResponse(_rendered(engine, body, model))
         ids = _ids(engine, body, model)
         pieces = {token: engine.detokenize([token], model) for token in set(ids)} if wants_pieces else None
         texts = None if pieces is None else [pieces[token] for token in ids]
@@ -29,6 +31,13 @@ async def tokenize(body: Body, host: TheHost) -> JSONResponse:
         )
 
     return await loaded.call(reply)
+
+
+def _rendered(engine: Engine, body: Json, model: str) -> Json:
+    """For --url: the prompt as the model gets it, and the ids with which a `reference` answer would follow."""
+    request = (completion_requests if body.get("messages") is None else chat_requests)(body)[0]
+    prompt = engine.render(replace(request, model=model, reference=optional(body, "reference", str)))
+    return {"prompt": prompt.text, "tokens": prompt.ids, "reference_tokens": prompt.reference_ids}
 
 
 def _ids(engine: Engine, body: Json, model: str) -> list[int]:
