@@ -8,11 +8,15 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from llmctl.cli.console import err, out
-from llmctl.folders import as_path, shown
+from llmctl.cli.console import ConsoleReporter, err, out
+from llmctl.cli.options import SSH, with_settings
+from llmctl.folders import shown
+from llmctl.settings import Settings
 
 
+@with_settings(model=False, sampling=False, remote=(SSH,))
 def adapters(
+    settings: Settings,
     folder: Annotated[str, typer.Argument(metavar="DIR", help="Where to look.")] = ".",
     everything: Annotated[bool, typer.Option("--all", help="Add unfinished and broken ones.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
@@ -25,14 +29,15 @@ def adapters(
       llmctl adapters
       llmctl adapters saves --all
     """
-    from llmctl.adapters.listing import list_adapters
+    from llmctl.remote.machine import machine_for
 
-    rows = list_adapters(as_path(folder))
+    with machine_for(settings, ConsoleReporter()) as machine:
+        rows = machine.adapters(folder)
     listed = [row for row in rows if everything or row["state"] == "finished"]
     if as_json:
         print(json.dumps(listed, indent=2, ensure_ascii=False))
     elif listed:
-        _show(listed, everything)
+        _show(listed if settings.ssh else [row | {"path": shown(Path(row["path"]))} for row in listed], everything)
     else:
         err.print(f"No {'finished ' if rows else ''}adapters under {folder}.", soft_wrap=True)
     if len(listed) < len(rows):
@@ -47,7 +52,7 @@ def _show(rows: list[dict[str, Any]], with_state: bool) -> None:
     for row in rows:
         saved = f"{datetime.fromisoformat(row['time']):%Y-%m-%d %H:%M}"
         cells = [row["id"], saved, *(row[name] or "-" for name in ("peft_type", "method", "task_type", "base"))]
-        table.add_row(*cells, shown(Path(row["path"])), *([row["state"]] if with_state else []))
+        table.add_row(*cells, row["path"], *([row["state"]] if with_state else []))
     needed = out.measure(table, options=out.options.update_width(10_000)).maximum
     if needed <= out.width:
         out.print(table)
@@ -68,4 +73,4 @@ def _show_narrow(rows: list[dict[str, Any]], with_state: bool) -> None:
         facts = [saved, row["peft_type"], row["method"], row["task_type"], row["state"] if with_state else None]
         out.print(row["id"], style="bold", end="  ", soft_wrap=True)
         out.print("  ".join(filter(None, facts)), soft_wrap=True)
-        out.print(f"  {shown(Path(row['path']))} on {row['base'] or 'an unknown base'}", style="dim", soft_wrap=True)
+        out.print(f"  {row['path']} on {row['base'] or 'an unknown base'}", style="dim", soft_wrap=True)

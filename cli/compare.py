@@ -12,7 +12,7 @@ from rich.text import Text
 
 from llmctl.cli.batch_common import PromptField, Raw, check_not_input, open_source, print_json
 from llmctl.cli.console import ConsoleReporter, out, safe
-from llmctl.cli.options import with_adapters, with_settings
+from llmctl.cli.options import SSH, URL, with_adapters, with_settings
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.settings import Settings
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _REPORT_MARK = b"<title>llmctl compare"
 
 
-@with_settings
+@with_settings(remote=(URL, SSH))
 def compare(
     settings: Settings,
     input_file: Annotated[
@@ -48,22 +48,26 @@ def compare(
       llmctl compare -i valid.jsonl -a out/run-a -a out/run-b
       llmctl compare -i valid.jsonl --checkpoints out/run-a --report report.html
     """
-    from llmctl import loader
     from llmctl.batch import compare as comparing
     from llmctl.batch.report import html_page
     from llmctl.batch.scoring import read_examples
+    from llmctl.remote.machine import machine_for
 
     reporter = ConsoleReporter()
     if report:
         _check_report(report, input_file)
-    if checkpoints:
-        settings = _with_checkpoints(settings, checkpoints)
+    if checkpoints and settings.url:
+        raise UsageError("--checkpoints cannot apply with --url.", "Start the server with an --adapter for each.")
     with open_source(input_file, prompt_field, reporter) as source:
         examples, bad = read_examples(source, reporter, raw, limit)
     if missing := sum(example.reference is None for _, example in examples):
         reporter.warn(f"{missing:,} of {len(examples):,} rows have no reference answer, so they are not scored.")
-    with loader.open_engine(settings, reporter) as engine:
-        comparison = comparing.compare(engine, examples, settings.sampling, reporter)
+    with machine_for(settings, reporter) as machine:
+        if checkpoints:
+            named = () if settings.origin else settings.adapters
+            settings = with_adapters(settings, (*machine.checkpoints(str(checkpoints)), *named))
+        with machine.open_engine(settings) as engine:
+            comparison = comparing.compare(engine, examples, settings.sampling, reporter)
     comparison = replace(comparison, skipped=comparison.skipped + bad)
     if as_json:
         print_json(comparison.to_json())
@@ -90,21 +94,6 @@ def _check_report(report: Path, input_file: Path) -> None:
     report.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(report if report.exists() else report.parent, os.W_OK):
         raise LlmctlError(f"Cannot write {report}.", "Name another file.")
-
-
-def _with_checkpoints(settings: Settings, run: Path) -> Settings:
-    """The run's checkpoints by step, then its final adapter, then any that --adapter names."""
-    from llmctl.adapters.find import checkpoints
-    from llmctl.folders import not_found
-
-    if not run.is_dir():
-        raise not_found("run", str(run), "--checkpoints takes the folder that the trainer wrote.")
-    found = [str(path) for path in checkpoints(run)]
-    if not found:
-        raise LlmctlError(f"{run} has no checkpoints.", "For a single adapter, pass --adapter.")
-    if (run / "adapter_config.json").is_file():
-        found.append(f"final={run}")
-    return with_adapters(settings, (*found, *(() if settings.origin else settings.adapters)))
 
 
 def _show(comparison: "Comparison") -> None:

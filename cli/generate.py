@@ -11,7 +11,7 @@ from llmctl import limits
 from llmctl.batch.source import encoding_of
 from llmctl.cli.batch_common import PromptField, Raw, print_json
 from llmctl.cli.console import ConsoleReporter, err, safe
-from llmctl.cli.options import with_settings
+from llmctl.cli.options import SSH, URL, with_settings
 from llmctl.engine.events import Finish, Reasoning, Text, ToolCall
 from llmctl.engine.request import Request
 from llmctl.engine.stream import Stream
@@ -19,7 +19,7 @@ from llmctl.errors import LlmctlError, UsageError
 from llmctl.settings import Settings
 
 
-@with_settings
+@with_settings(remote=(URL, SSH))
 def generate(
     settings: Settings,
     prompt: Annotated[

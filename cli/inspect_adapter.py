@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from llmctl.cli.console import ConsoleReporter, amount, out, safe
-from llmctl.cli.options import with_adapters, with_settings
+from llmctl.cli.options import SSH, with_adapters, with_settings
 from llmctl.errors import UsageError
 from llmctl.settings import Settings
 
@@ -20,7 +20,7 @@ Row = tuple[str, str | None, str | None]  # A label, a value and its reason.
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 
 
-@with_settings(sampling=False)
+@with_settings(sampling=False, remote=(SSH,))
 def inspect_adapter(
     settings: Settings,
     path: Annotated[
@@ -41,22 +41,22 @@ def inspect_adapter(
       llmctl inspect-adapter out/my-lora --model Qwen/Qwen3-0.6B --json
       llmctl inspect-adapter out/my-lora --probe train.jsonl
     """
-    from llmctl.planning.report import describe, inspect_plan
+    from llmctl.remote.machine import machine_for
 
     settings = _for_path(settings, path)
-    plan = inspect_plan(settings, ConsoleReporter())
-    report: Report = describe(plan) | ({"probe": None} if probe_file else {})
-    is_broken = any(problem["severity"] == "error" for problem in report["problems"])
-    if not as_json:
-        show_report(report)
-    try:
-        if probe_file and not is_broken:
-            from llmctl.cli.probe import run_probe
+    with machine_for(settings, ConsoleReporter()) as machine:
+        report: Report = machine.inspect(settings) | ({"probe": None} if probe_file else {})
+        is_broken = any(problem["severity"] == "error" for problem in report["problems"])
+        if not as_json:
+            show_report(report)
+        try:
+            if probe_file and not is_broken:
+                from llmctl.cli.probe import run_probe
 
-            report["probe"] = run_probe(plan, probe_file, show=not as_json)
-    finally:
-        if as_json:
-            print(json.dumps(report, indent=2, ensure_ascii=False))
+                report["probe"] = run_probe(machine, settings, probe_file, show=not as_json)
+        finally:
+            if as_json:
+                print(json.dumps(report, indent=2, ensure_ascii=False))
     if is_broken:
         raise typer.Exit(1)
 

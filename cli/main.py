@@ -106,6 +106,7 @@ def _llmctl(
         typer.Option(metavar="bash|zsh|fish|powershell", help="Set up Tab completion. The default is this shell."),
     ] = None,
     complete_adapter: Annotated[str | None, typer.Option(hidden=True)] = None,  # For the completion scripts.
+    stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = False,  # The far end of --ssh.
 ) -> None:
     """Run the adapter you just trained.
 
@@ -130,6 +131,10 @@ def _llmctl(
         found = starting_with(complete_adapter)
         sys.stdout.writelines(f"{path}\n" for path in found)
         raise typer.Exit(0 if found else 1)
+    if stdio:
+        from llmctl.remote.agent import serve
+
+        serve(_explain)
     if context.invoked_subcommand is None:
         print(context.get_help())
 

@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Annotated, Any, get_type_hints
 
@@ -83,13 +83,35 @@ SAMPLING = (
     Option("seed", int, "N", "Makes sampling repeatable."),
     Option("stop", list[str], "TEXT", "End the answer at this text. May be repeated."),
 )
+# Where else a model can run. The first option of each group chooses it.
+URL = (
+    Option("url", str, "URL", "Use a running OpenAI-compatible server. --adapter and --model then name its models."),
+    Option("api_key", str, "KEY", "That server's key."),
+)
+SSH = (
+    Option("ssh", str, "HOST", "Run on this host, through ssh. Adapters and models are then that host's."),
+    Option("ssh_command", str, "COMMAND", "How that host's shell starts llmctl, as in .venv/bin/llmctl."),
+    Option("ssh_config", str, "FILE", "A config for ssh, in place of ~/.ssh/config."),
+)
+RAY = (
+    Option("ray", str, "ADDRESS|local", "Run on this Ray cluster; local starts one on this machine."),
+    Option("replicas", int, "N", "How many engines run on it. The default is 1.", min=1),
+)
+_REMOTES = {"URL options": URL, "SSH options": SSH, "Ray options": RAY}
 
 
-def with_settings(command: Command | None = None, *, sampling: bool = True) -> Any:
+def with_settings(
+    command: Command | None = None,
+    *,
+    model: bool = True,
+    sampling: bool = True,
+    remote: tuple[tuple[Option, ...], ...] = (),
+) -> Any:
     """Give a command the shared options, in place of its `settings: Settings` parameter."""
     if command is None:
-        return partial(with_settings, sampling=sampling)
-    groups = {"Model options": MODEL, "Sampling options": SAMPLING if sampling else ()}
+        return partial(with_settings, model=model, sampling=sampling, remote=remote)
+    groups = {"Model options": MODEL if model else (), "Sampling options": SAMPLING if sampling else ()}
+    groups |= {title: options for title, options in _REMOTES.items() if options in remote}
     shared = [option for options in groups.values() for option in options]
     hints = get_type_hints(command, include_extras=True)
     own = [
@@ -106,7 +128,8 @@ def with_settings(command: Command | None = None, *, sampling: bool = True) -> A
         context = values[own_context] if own_context else values.pop("_context")
         given = {option.name: values.pop(option.name) for option in shared}
         variables = _variables_used(context, shared)
-        return command(settings=_settings({k: v for k, v in given.items() if v is not None}, variables), **values)
+        given = _one_remote({name: value for name, value in given.items() if value is not None}, variables)
+        return command(settings=_settings(given, variables) if model else Settings(**given), **values)
 
     parameters = own + [option.parameter(group) for group, options in groups.items() for option in options]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -120,9 +143,35 @@ def _variables_used(context: typer.Context, options: list[Option]) -> dict[str, 
     return {o.name: o.variable for o, source in sources.items() if source and source.name == "ENVIRONMENT"}
 
 
-def _settings(given: dict[str, Any], variables: dict[str, str]) -> Settings:
-    from llmctl.settings_files import apply_files
+def _one_remote(given: dict[str, Any], variables: dict[str, str]) -> dict[str, Any]:
+    """A flag for one place to run sets aside the variables of the others."""
+    places = [group[0] for group in _REMOTES.values() if group[0].name in given]
+    chosen = [place for place in places if place.name not in variables] or places
+    if len(chosen) > 1:
+        raise UsageError(f"{' and '.join(variables.get(o.name, o.flag) for o in chosen)} cannot be used together.")
+    if chosen and not given[chosen[0].name].strip():
+        raise UsageError(f"{chosen[0].flag} is empty.")
+    idle = {option: group[0] for group in _REMOTES.values() if group[0] not in chosen for option in group}
+    for option, place in idle.items():
+        if option.name in given and option.name not in variables:
+            raise UsageError(f"{option.flag} needs {place.flag}.")
+    return {name: value for name, value in given.items() if all(option.name != name for option in idle)}
 
+
+def _apply_files(settings: Settings) -> Settings:
+    """The files here describe models here, so another machine gets only what they say of requests."""
+    from llmctl.settings_files import apply_files, read_files
+
+    if not (settings.url or settings.ssh):
+        return apply_files(settings)
+    unset = {name: value for name, value in read_files().values.items() if name not in (settings.given or ())}
+    sampling = {name: unset[name] for name in Sampling.__dataclass_fields__ if name in unset}
+    others = {name: unset[name] for name in ("system", "strip_system") if name in unset}
+    given = (*(settings.given or ()), *sampling, *others)
+    return replace(settings, sampling=settings.sampling.over(Sampling(**sampling)), given=given, **others)
+
+
+def _settings(given: dict[str, Any], variables: dict[str, str]) -> Settings:
     # Typer splits a list's variable at spaces, which paths and stop strings hold.
     if "adapters" in variables:
         given["adapters"] = _split_adapters(os.environ[variables["adapters"]])
@@ -132,18 +181,16 @@ def _settings(given: dict[str, Any], variables: dict[str, str]) -> Settings:
     choice = _choice({name: given.pop(name) for name in ("adapters", "model") if name in given}, variables)
     _check_device(given.get("device", "auto"), variables.get("device", "--device"))
     names = (*given, *sampling.given(), *(name for name in ("adapters", "model") if choice[name]))
-    return apply_files(Settings(sampling=sampling, given=names, **choice, **given))
+    return _apply_files(Settings(sampling=sampling, given=names, **choice, **given))
 
 
 def with_adapters(settings: Settings, adapters: tuple[str, ...]) -> Settings:
     """The settings that --adapter flags would give: a variable's or file's own choice of model is set aside."""
-    from llmctl.settings_files import apply_files
-
     aside = ("adapters", "model") if settings.origin else ("adapters",)
     names = [name for name in settings.given or () if name not in aside]
     sampling = {name: value for name, value in settings.sampling.given().items() if name in names}
     kept = {name: getattr(settings, name) for name in names if name not in Sampling.__dataclass_fields__}
-    return apply_files(Settings(adapters=adapters, sampling=Sampling(**sampling), given=("adapters", *names), **kept))
+    return _apply_files(Settings(adapters=adapters, sampling=Sampling(**sampling), given=("adapters", *names), **kept))
 
 
 def _split_adapters(value: str) -> list[str]:

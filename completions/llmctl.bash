@@ -41,7 +41,12 @@ _llmctl() {
         --repetition-penalty) ;;
         --seed) ;;
         --stop) ;;
-        *) options='--adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h' ;;
+        --url) ;;
+        --api-key) ;;
+        --ssh) ;;
+        --ssh-command) ;;
+        --ssh-config) paths=file ;;
+        *) options='--adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
         esac ;;
     generate)
         case ${COMP_WORDS[before]} in
@@ -70,7 +75,12 @@ _llmctl() {
         --repetition-penalty) ;;
         --seed) ;;
         --stop) ;;
-        *) options='--input -i --output -o --overwrite --prompt-field --raw --schema --json --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h' ;;
+        --url) ;;
+        --api-key) ;;
+        --ssh) ;;
+        --ssh-command) ;;
+        --ssh-config) paths=file ;;
+        *) options='--input -i --output -o --overwrite --prompt-field --raw --schema --json --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
@@ -88,7 +98,10 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic' ;;
-        *) options='--json --probe --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --debug --help -h' paths=adapter ;;
+        --ssh) ;;
+        --ssh-command) ;;
+        --ssh-config) paths=file ;;
+        *) options='--json --probe --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --ssh --ssh-command --ssh-config --debug --help -h' paths=adapter ;;
         esac ;;
     serve)
         case ${COMP_WORDS[before]} in
@@ -125,7 +138,10 @@ _llmctl() {
         esac ;;
     adapters)
         case ${COMP_WORDS[before]} in
-        *) options='--all --json --debug --help -h' paths=folder ;;
+        --ssh) ;;
+        --ssh-command) ;;
+        --ssh-config) paths=file ;;
+        *) options='--all --json --ssh --ssh-command --ssh-config --debug --help -h' paths=folder ;;
         esac ;;
     compare)
         case ${COMP_WORDS[before]} in
@@ -155,7 +171,12 @@ _llmctl() {
         --repetition-penalty) ;;
         --seed) ;;
         --stop) ;;
-        *) options='--input -i --checkpoints --limit --prompt-field --raw --report --json --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h' ;;
+        --url) ;;
+        --api-key) ;;
+        --ssh) ;;
+        --ssh-command) ;;
+        --ssh-config) paths=file ;;
+        *) options='--input -i --checkpoints --limit --prompt-field --raw --report --json --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
         esac ;;
     merge)
         case ${COMP_WORDS[before]} in

@@ -36,6 +36,11 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
             @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
             @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
+            @{ Flags = @('--url'); Value = $true; Words = @(); Paths = ''; Help = 'Use a running OpenAI-compatible server' }
+            @{ Flags = @('--api-key'); Value = $true; Words = @(); Paths = ''; Help = 'That server''s key' }
+            @{ Flags = @('--ssh'); Value = $true; Words = @(); Paths = ''; Help = 'Run on this host, through ssh' }
+            @{ Flags = @('--ssh-command'); Value = $true; Words = @(); Paths = ''; Help = 'How that host''s shell starts llmctl, as in .venv/bin/llmctl' }
+            @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )
@@ -71,6 +76,11 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
             @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
             @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
+            @{ Flags = @('--url'); Value = $true; Words = @(); Paths = ''; Help = 'Use a running OpenAI-compatible server' }
+            @{ Flags = @('--api-key'); Value = $true; Words = @(); Paths = ''; Help = 'That server''s key' }
+            @{ Flags = @('--ssh'); Value = $true; Words = @(); Paths = ''; Help = 'Run on this host, through ssh' }
+            @{ Flags = @('--ssh-command'); Value = $true; Words = @(); Paths = ''; Help = 'How that host''s shell starts llmctl, as in .venv/bin/llmctl' }
+            @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )
@@ -93,6 +103,9 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--ssh'); Value = $true; Words = @(); Paths = ''; Help = 'Run on this host, through ssh' }
+            @{ Flags = @('--ssh-command'); Value = $true; Words = @(); Paths = ''; Help = 'How that host''s shell starts llmctl, as in .venv/bin/llmctl' }
+            @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )
@@ -138,6 +151,9 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @(); Value = $true; Words = @(); Paths = 'folder'; Help = 'Where to look' }
             @{ Flags = @('--all'); Value = $false; Words = @(); Paths = ''; Help = 'Add unfinished and broken ones' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print a JSON array' }
+            @{ Flags = @('--ssh'); Value = $true; Words = @(); Paths = ''; Help = 'Run on this host, through ssh' }
+            @{ Flags = @('--ssh-command'); Value = $true; Words = @(); Paths = ''; Help = 'How that host''s shell starts llmctl, as in .venv/bin/llmctl' }
+            @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )
@@ -173,6 +189,11 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
             @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
             @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
+            @{ Flags = @('--url'); Value = $true; Words = @(); Paths = ''; Help = 'Use a running OpenAI-compatible server' }
+            @{ Flags = @('--api-key'); Value = $true; Words = @(); Paths = ''; Help = 'That server''s key' }
+            @{ Flags = @('--ssh'); Value = $true; Words = @(); Paths = ''; Help = 'Run on this host, through ssh' }
+            @{ Flags = @('--ssh-command'); Value = $true; Words = @(); Paths = ''; Help = 'How that host''s shell starts llmctl, as in .venv/bin/llmctl' }
+            @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )

@@ -54,3 +54,25 @@ COMPLETION_FOLDERS = 3000
 
 # The fast CPU runner's KV cache, unless half the free memory is less, or one whole context needs more
 CPU_KV_BYTES = 2048 * MIB
+
+# The fast GPU runner
+GPU_CONTEXT = 32768  # The most that memory is set aside for, without --max-seq.
+GPU_BATCH = 32  # The default of --max-batch, memory allowing.
+GPU_SLOT_TOKENS = 512  # Of KV cache for each place in the batch, unless one whole context needs more.
+GPU_STEP_TOKENS = 512
+GPU_SPARE_BYTES = 256 * MIB  # For kernels, cuBLAS and the graphs themselves.
+GPU_GRAPHS = 96  # One more, and all are recorded afresh.
+
+# Other machines
+CONNECT_SECONDS = 15
+URL_BATCH = 16  # The default of --max-batch, for a server that does not give its own.
+URL_RETRIES = 6
+URL_WATCHED_RETRIES = 3  # For an answer that someone is waiting to read.
+URL_RETRY_SECONDS = 0.5  # Doubled for each retry.
+URL_RETRY_AFTER_SECONDS = 60  # The longest Retry-After that is honoured.
+URL_LOAD_SECONDS = 600  # For a server that says that it is loading.
+URL_SILENCE_SECONDS = 60  # llmctl's server sends a keep-alive every 15.
+URL_OTHER_SILENCE_SECONDS = 300  # Other servers may be silent while a request is queued.
+SSH_START_SECONDS = 120  # With time to type a password.
+SSH_SILENCE_SECONDS = 60
+SSH_ERROR_LINES = 4

@@ -1,37 +1,56 @@
-"""The one loader: settings -> Plan -> Engine."""
+"""The one loader: settings -> Plan -> Engine. Its imports are late, since a remote engine needs none of them."""
+
+from __future__ import annotations
 
 import hashlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from llmctl import planning
-from llmctl.bases.weights import weight_files
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.engine.local import LocalEngine
 from llmctl.engine.request import BASE
 from llmctl.errors import LlmctlError, Problem
-from llmctl.plan import Plan
-from llmctl.prompts.prompter import Prompter
 from llmctl.report import SILENT, Reporter
-from llmctl.runners.base import Runner
 from llmctl.settings import Settings
+
+if TYPE_CHECKING:
+    from llmctl.plan import Plan
+    from llmctl.runners.base import Runner
 
 
 def open_engine(settings: Settings, reporter: Reporter = SILENT) -> Engine:
     """The engine that the settings ask for. Close it, or use it in a `with` block."""
+    if settings.url:
+        from llmctl.remote.url import UrlEngine
+
+        return UrlEngine(settings, reporter)
+    if settings.ssh:
+        from llmctl.remote.ssh import SshMachine
+
+        return SshMachine(settings, reporter).open_engine(settings)
     return load(plan(settings, reporter), reporter)
 
 
 def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
     """Every decision about a load, with its reason and any problems. Reads none of the base's weights."""
+    from llmctl import planning
+
     return planning.plan(settings, reporter)
 
 
 def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
     """Carry out a plan, downloading the base if need be."""
     plan = prepare(plan, reporter)
-    runner = _make_runner(plan, reporter)
+    return start(plan, _make_runner(plan, reporter))
+
+
+def start(plan: Plan, runner: Runner) -> Engine:
+    """An engine on a runner that holds a prepared plan's base."""
+    from llmctl import planning
+    from llmctl.engine.local import LocalEngine
+    from llmctl.prompts.prompter import Prompter
+
     engine = LocalEngine(
         runner,
         _describe(plan, runner),
@@ -51,6 +70,8 @@ def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
 
 def prepare(plan: Plan, reporter: Reporter = SILENT) -> Plan:
     """Say what was chosen, refuse a plan with errors, and fetch the base's files."""
+    from llmctl import planning
+
     _raise_errors(plan.problems)
     if choice := plan.reasons.get("model"):
         reporter.note(choice)
@@ -74,6 +95,10 @@ def _sentence(problem: Problem) -> str:
 
 
 def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
+    if plan.runner == "fast" and plan.device != "cpu":
+        from llmctl.runners.fast.gpu.runner import GpuRunner
+
+        return GpuRunner(plan, reporter)
     if plan.runner == "fast":
         from llmctl.runners.fast.cpu.runner import CpuRunner
 
@@ -106,6 +131,8 @@ def _describe(plan: Plan, runner: Runner) -> EngineInfo:
 
 def _fingerprint(plan: Plan) -> str:
     """Leaves out paths and times, so that the same model in another folder or on another machine matches."""
+    from llmctl.bases.weights import weight_files
+
     parts = (
         [_sample_of(file) for file in weight_files(plan.base)],
         [(adapter.name, adapter.digest) for adapter in plan.adapters],

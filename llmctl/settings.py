@@ -12,6 +12,7 @@ from llmctl.engine.request import Sampling
 Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
 RunnerName = Literal["auto", "fast", "transformers"]
+REMOTE_FIELDS = ("url", "api_key", "ssh", "ssh_command", "ssh_config", "ray", "replicas")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,13 @@ class Settings:
     threads: int | None = None
     rope_scaling: str | None = None
     trust_remote_code: bool = False
+    url: str | None = None  # At most one of url, ssh and ray is set: the model then runs there.
+    api_key: str | None = field(default=None, repr=False)
+    ssh: str | None = None
+    ssh_command: str | None = None
+    ssh_config: str | None = None
+    ray: str | None = None
+    replicas: int | None = None
     sampling: Sampling = field(default_factory=Sampling)  # Defaults for requests.
     origin: str | None = None  # Where `adapters` and `model` came from, if not from flags: a variable or a file.
     named: str | None = None  # The model's name in a settings file, if it has one.

@@ -5,11 +5,11 @@ import sys
 
 import typer
 
-from llmctl.cli.options import with_settings
+from llmctl.cli.options import SSH, URL, with_settings
 from llmctl.settings import Settings
 
 
-@with_settings
+@with_settings(remote=(URL, SSH))
 def chat(settings: Settings) -> None:
     """Talk to a model in the terminal. Type /help there for its commands.
 

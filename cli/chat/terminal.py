@@ -33,6 +33,9 @@ def converse(settings: Settings) -> int:
     terminal = _Terminal(settings)
     loading = terminal.loading
     try:
+        # ssh may ask for a password, so the keyboard is left to it until the first report, which follows the login.
+        while settings.ssh and not loading.held and not loading.done.wait(_POLL_SECONDS):
+            pass
         code = terminal.run()
     finally:
         loading.release()

@@ -1,0 +1,114 @@
+"""The far end of --ssh: `llmctl --stdio` answers calls on its stdin and stdout, and lives no longer than they do."""
+
+import itertools
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from llmctl import __version__
+from llmctl.engine.base import Engine
+from llmctl.engine.request import Request
+from llmctl.engine.stream import Stream
+from llmctl.errors import LlmctlError
+from llmctl.remote.channel import GREETING, Channel
+from llmctl.remote.machine import Machine
+from llmctl.report import Reporter
+from llmctl.settings import Settings
+from llmctl.settings_files import apply_files
+
+_MACHINE_CALLS = ("adapters", "checkpoints", "inspect", "probe")
+_ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "load_adapter", "unload_adapter", "stats")
+
+
+def serve(explain: Callable[[Exception], LlmctlError], silence: float | None = None) -> NoReturn:
+    """`explain` words an unexpected exception for the user."""
+    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # Whatever a library prints or reads must not touch the messages.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(sys.stderr.fileno(), 1)
+    sink.write(b"\n" + GREETING + __version__.encode() + b"\n")
+    sink.flush()
+    agent = _Agent(explain)
+    # Not a normal exit, which would wait for a load or a download.
+    agent.channel = Channel(source, sink, agent.receive, lambda silent: os._exit(0), silence)
+    agent.channel.start()
+    agent.run()
+
+
+class _Agent(Reporter):
+    channel: Channel
+
+    def __init__(self, explain: Callable[[Exception], LlmctlError]) -> None:
+        self._explain = explain
+        self._machine = Machine(self)
+        self._engine: Engine | None = None
+        self._calls: queue.SimpleQueue[tuple[int, str, list[Any]]] = queue.SimpleQueue()
+        self._streams: dict[int, Stream] = {}
+        self._task_numbers = itertools.count()
+
+    def receive(self, number: int, name: str, *args: Any) -> None:
+        """The channel's thread only queues: it must stay free to notice the end."""
+        self._calls.put((number, name, list(args)))
+
+    def run(self) -> NoReturn:
+        while True:
+            number, name, args = self._calls.get()
+            try:
+                if name == "submit":
+                    self._submit(number, *args)
+                elif name == "cancel":
+                    with suppress(KeyError):
+                        self._streams[number].cancel()
+                else:
+                    self.channel.send("reply", number, self._call(name, args))
+            except Exception as error:
+                self.channel.send("error", number, self._explain(error))
+
+    def _call(self, name: str, args: list[Any]) -> Any:
+        args = [_settled(arg) if isinstance(arg, Settings) else arg for arg in args]
+        if name == "open":
+            self._engine = self._machine.open_engine(*args)
+        if name in ("open", "info") and self._engine:
+            return self._engine.info
+        if name not in (*_MACHINE_CALLS, *_ENGINE_CALLS):
+            raise LlmctlError(f"The llmctl there cannot answer {name!r}.", "Install the same version on both machines.")
+        return getattr(self._machine if name in _MACHINE_CALLS else self._engine, name)(*args)
+
+    def _submit(self, number: int, request: Request) -> None:
+        assert self._engine
+        self._streams[number] = stream = self._engine.submit(request)
+        self.channel.send("accepted", number, stream.model, stream.prompt)
+        threading.Thread(target=self._forward, args=(number, stream), daemon=True).start()
+
+    def _forward(self, number: int, stream: Stream) -> None:
+        try:
+            for event in stream:
+                self.channel.send("event", number, event)
+        except LlmctlError as error:
+            self.channel.send("error", number, error)
+        del self._streams[number]
+
+    def note(self, text: str) -> None:
+        self.channel.send("note", 0, text)
+
+    def warn(self, text: str) -> None:
+        self.channel.send("warn", 0, text)
+
+    @contextmanager
+    def task(self, label: str, total: int | None = None, unit: str = "") -> Iterator[Callable[[int], None]]:
+        number = next(self._task_numbers)
+        self.channel.send("task", number, label, total, unit)
+        try:
+            yield lambda amount: self.channel.send("advance", number, amount)
+        finally:
+            self.channel.send("task_done", number)
+
+
+def _settled(settings: Settings) -> Settings:
+    """This machine's own settings files fill in what the client left unset."""
+    return apply_files(replace(settings, named=None))

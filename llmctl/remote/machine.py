@@ -1,0 +1,99 @@
+"""What commands ask of the machine that holds the models. With --ssh, the same calls are answered there."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+from typing import Any, Self
+
+from llmctl.engine.base import Engine
+from llmctl.engine.request import BASE, Request
+from llmctl.errors import LlmctlError
+from llmctl.folders import as_path, not_found
+from llmctl.report import Reporter
+from llmctl.settings import Settings
+
+Json = dict[str, Any]
+
+
+def machine_for(settings: Settings, reporter: Reporter) -> "Machine":
+    if not settings.ssh:
+        return Machine(reporter)
+    from llmctl.remote.ssh import SshMachine
+
+    return SshMachine(settings, reporter)
+
+
+class Machine:
+    """This one. Paths are text, since the two machines may write them differently."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
+
+    def open_engine(self, settings: Settings) -> Engine:
+        from llmctl import loader
+
+        return loader.open_engine(settings, self.reporter)
+
+    def adapters(self, folder: str) -> list[Json]:
+        from llmctl.adapters.listing import list_adapters
+
+        return list_adapters(as_path(folder))
+
+    def checkpoints(self, run: str) -> list[str]:
+        """A run's checkpoints by step, then its final adapter, each as --adapter takes it."""
+        from llmctl.adapters.find import checkpoints
+
+        if not (folder := as_path(run)).is_dir():
+            raise not_found("run", run, "--checkpoints takes the folder that the trainer wrote.")
+        if not (found := [str(path) for path in checkpoints(folder)]):
+            raise LlmctlError(f"{run} has no checkpoints.", "For a single adapter, pass --adapter.")
+        return found + [f"final={folder}"] * (folder / "adapter_config.json").is_file()
+
+    def inspect(self, settings: Settings) -> Json:
+        from llmctl.planning.report import describe, inspect_plan
+
+        return describe(inspect_plan(settings, self.reporter))
+
+    def probe(self, settings: Settings, rows: list[Request]) -> list[Json]:
+        """The fields of each trial, best first. What a flag or the base's own files have settled is not varied."""
+        from llmctl import loader
+        from llmctl.batch.probe import QUANTS, probe
+        from llmctl.batch.shapes import Example
+        from llmctl.planning.report import inspect_plan
+        from llmctl.prompts import formats
+
+        plan = inspect_plan(settings)
+        settings, planned = plan.settings, plan.precision.quant
+        is_settled = settings.quant != "auto" or plan.precision.prequantised
+        quants = [planned] if is_settled else list(dict.fromkeys((planned, *QUANTS)))
+        template = plan.prompts[plan.adapters[0].name if plan.adapters else BASE].template_name
+
+        def open_engine(quant: Any) -> Engine:
+            chosen = settings if quant == planned else replace(settings, quant=quant)
+            return loader.open_engine(chosen, _OnlyProgress(self.reporter))
+
+        is_free = settings.template == "auto"
+        name = template if formats.find(template) or not is_free else "auto"
+        examples = [Example(row, row.reference) for row in rows]
+        return [asdict(trial) for trial in probe(open_engine, examples, quants, name, is_free, self.reporter).trials]
+
+    def close(self) -> None:
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class _OnlyProgress(Reporter):
+    """Each load would repeat what the plan already shows."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+
+    def task(  # type: ignore[override]
+        self, label: str, total: int | None = None, unit: str = ""
+    ) -> AbstractContextManager[Callable[[int], None]]:
+        return self._reporter.task(label, total, unit)

@@ -1,0 +1,131 @@
+"""What a server offers, and which of its models the settings ask for."""
+
+import hashlib
+import time
+from dataclasses import dataclass, replace
+
+from llmctl import limits
+from llmctl.engine.base import AdapterInfo, EngineInfo
+from llmctl.engine.request import BASE, Sampling
+from llmctl.errors import EngineGone, LlmctlError
+from llmctl.remote.http import Http, Passing
+from llmctl.report import Reporter
+from llmctl.settings import Settings
+from llmctl.wire.fields import Json
+
+
+@dataclass(frozen=True)
+class Served:
+    info: EngineInfo
+    base: str | None  # The name under which the bare base answers, if that is known.
+    is_llmctl: bool
+
+
+def discover(http: Http, settings: Settings, reporter: Reporter) -> Served:
+    wanted = [*settings.adapters, *filter(None, [settings.model])]
+    try:
+        cards = {card["id"]: card for card in _wait_for_cards(http, bool(wanted), reporter)}
+        if not cards and not wanted:
+            raise LlmctlError(f"{http.root} lists no models.", "Name one with --model.")
+        own = _own_details(http) if any(card.get("owned_by") == "llmctl" for card in cards.values()) else None
+        served = _llmctl(cards, own) if own else _other(cards, settings, next(iter([*wanted, *cards])))
+    except (TypeError, LookupError, AttributeError):
+        raise http.not_openai() from None
+    for name in wanted:
+        if cards and name not in (*cards, *((BASE, served.info.base_name) if own else ())):
+            message, fix = f"{http.root} lists no model named {name!r}.", f"It has: {', '.join(cards):.400}."
+            if own:
+                raise LlmctlError(message, fix, code="model_not_found")
+            reporter.warn(f"{message} {fix}")  # Others may know a model by more names than they list.
+    return replace(served, info=_chosen(served.info, settings, wanted))
+
+
+def _wait_for_cards(http: Http, is_named: bool, reporter: Reporter) -> list[Json]:
+    """A server that cannot be reached is an error at once; one that is loading or busy is given time."""
+    began, said = time.monotonic(), False
+    while True:
+        try:
+            return _cards(http, is_named)
+        except Passing as error:
+            patience = limits.URL_LOAD_SECONDS if error.code == "model_loading" else limits.CONNECT_SECONDS
+            if not error.status or time.monotonic() - began > patience:
+                raise EngineGone(error.message, "Check --url, and that the server is running.") from error
+            if not said:
+                reporter.note(f"{error.message.removesuffix(' Try again shortly.')} Waiting.")
+            said = True
+            time.sleep(limits.URL_RETRY_SECONDS)
+
+
+def _cards(http: Http, is_named: bool) -> list[Json]:
+    """Some providers' routes have no /v1, and some small servers have no list."""
+    for api in (http.api, http.root):
+        try:
+            cards = http.json(f"{api}/models")["data"] or []
+        except EngineGone as error:
+            if error.code != "not_found":
+                raise
+        else:
+            http.api = api
+            return cards
+    if not is_named:
+        raise EngineGone(f"{http.root} has no list of models at /v1/models.", "Check --url, or name one with --model.")
+    return []
+
+
+def _own_details(http: Http) -> Json | None:
+    """None behind a proxy that passes on only OpenAI's routes."""
+    try:
+        http.json(f"{http.root}/tokenize", {"prompt": "a"})
+        return http.json(f"{http.api}/adapters")
+    except EngineGone as error:
+        if error.code not in ("not_found", "not_openai"):
+            raise
+        return None
+
+
+def _llmctl(cards: dict[str, Json], own: Json) -> Served:
+    info = EngineInfo(
+        default=next((each["name"] for each in own["data"] if each["default"]), own["base"]),
+        base_name=own["base"],
+        adapters=tuple(
+            AdapterInfo(each["name"], each["path"], each["peft_type"], each["rank"]) for each in own["data"]
+        ),
+        context=next(iter(cards.values()))["max_model_len"],
+        max_batch=own["max_batch"],
+        defaults=Sampling(**own["defaults"]),
+        fingerprint=own["fingerprint"],
+    )
+    return Served(info, own["base"], True)
+
+
+def _other(cards: dict[str, Json], settings: Settings, default: str) -> Served:
+    """vLLM gives each adapter a parent. Elsewhere, --adapter and --model say which is which."""
+    parents = {name: card["parent"] for name, card in cards.items() if card.get("parent")}
+    names = list(dict.fromkeys([*settings.adapters, *parents]))
+    base = next((name for name in (settings.model, parents.get(default), default) if name and name not in names), None)
+    card = cards.get(default, {})
+    context = card.get("max_model_len") or cards.get(base or "", {}).get("max_model_len")
+    info = EngineInfo(
+        default=default,
+        base_name=base or BASE,
+        adapters=tuple(AdapterInfo(name, str(cards.get(name, {}).get("root") or "")) for name in names),
+        context=context if isinstance(context, int) else None,
+        max_batch=limits.URL_BATCH,
+        fingerprint=str(card.get("root")),
+    )
+    return Served(info, base, False)
+
+
+def _chosen(info: EngineInfo, settings: Settings, wanted: list[str]) -> EngineInfo:
+    """The fingerprint leaves out the URL: a rented box comes back on another port, and its batch should resume."""
+    known = {adapter.name: adapter for adapter in info.adapters}
+    default = info.default if not wanted else info.base_name if wanted[0] == BASE else wanted[0]
+    parts = (info.fingerprint, default, settings.sampling, settings.system, settings.strip_system)
+    return replace(
+        info,
+        default=default,
+        adapters=tuple(known[name] for name in dict.fromkeys(wanted) if name in known) or info.adapters,
+        max_batch=settings.max_batch or info.max_batch,
+        defaults=settings.sampling.over(info.defaults),
+        fingerprint=hashlib.sha256(repr(parts).encode()).hexdigest()[:32],
+    )

@@ -1,0 +1,195 @@
+"""--url: the engine of a running server, llmctl's or any other that speaks OpenAI's API."""
+
+import random
+import threading
+import time
+from dataclasses import replace
+
+from llmctl import limits
+from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.events import Event, Finish, Prompt, PromptScores
+from llmctl.engine.request import BASE, Request, Sampling
+from llmctl.engine.stream import Stream
+from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
+from llmctl.remote.http import Http, Passing
+from llmctl.remote.openai import Reply, body_of
+from llmctl.remote.served import discover
+from llmctl.remote.stream import RemoteStream
+from llmctl.report import Reporter
+from llmctl.settings import Settings
+
+# These are fixed when a server loads its model.
+_REFUSED = (
+    *("tokenizer", "quant", "dtype", "device", "runner", "template"),
+    *("max_seq", "threads", "rope_scaling", "trust_remote_code"),
+)
+_RAW_TOKENS = 1024  # OpenAI's own default for /completions is 16.
+_NOTE_SECONDS = 30  # Between notes of retries.
+
+
+class UrlEngine(Engine):
+    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        _refuse_load_options(settings)
+        self._settings, self._reporter = settings, reporter
+        self._http = Http(settings.url or "", settings.api_key)
+        try:
+            self._served = served = discover(self._http, settings, reporter)
+        except BaseException:
+            self._http.close()
+            raise
+        self._http.patience = limits.URL_SILENCE_SECONDS if served.is_llmctl else limits.URL_OTHER_SILENCE_SECONDS
+        # A batch queues twice its size. That suits llmctl, but a --max-batch of the user's is a limit.
+        self._slots = threading.Semaphore(settings.max_batch or 2 * served.info.max_batch)
+        self._streams: set[RemoteStream] = set()
+        self._closed = False
+        self._answers = 0
+        self._noted = -float("inf")
+        why = "as named" if settings.adapters or settings.model else "its first model"
+        reporter.note(f"Using {served.info.default} at {self._http.root}: {why}.")
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._served.info
+
+    def submit(self, request: Request) -> Stream:
+        request = self._complete(request)
+        if request.reference is not None and not self._served.is_llmctl:
+            raise RequestError("This server cannot score a reference.", code="unsupported")
+        stream = RemoteStream(request.model or "")
+        self._streams.add(stream)
+        stream.when_done(self._streams.discard)  # type: ignore[arg-type]
+        if self._closed:
+            raise EngineGone("The connection to the server was closed.")
+        threading.Thread(target=self._run, args=(request, stream), daemon=True).start()
+        return stream
+
+    def render(self, request: Request) -> Prompt:
+        return self._render(self._complete(request)) if self._served.is_llmctl else super().render(request)
+
+    def load_adapter(self, name: str, path: str) -> None:
+        names = ", ".join(adapter.name for adapter in self.info.adapters) or "none"
+        message = "With --url, only the server's own adapters can be used."
+        raise RequestError(message, f"In this chat: {names}.", code="unsupported")
+
+    def close(self) -> None:
+        self._closed = True
+        for stream in list(self._streams):
+            stream.put(EngineGone("The connection to the server was closed."))
+            stream.abort()
+        self._http.close()
+
+    def _complete(self, request: Request) -> Request:
+        """With what a local engine would add by itself."""
+        if request.template or (request.score_prompt and request.messages is not None):
+            raise RequestError("A server applies its own template, and scores only raw prompts.", code="unsupported")
+        model = self._served.base if request.model == BASE else request.model or self.info.default
+        if model is None:
+            raise RequestError("The server does not say which model is the base.", "Name it with --model.")
+        known = (self.info.default, self.info.base_name, *(adapter.name for adapter in self.info.adapters))
+        if self._served.is_llmctl and model not in known:  # The server might let its default answer to any name.
+            fix = f"Use: {', '.join(dict.fromkeys(known))}."
+            raise RequestError(f"No model is named {model!r:.80}.", fix, param="model", code="model_not_found")
+        sampling, messages = request.sampling.over(self._settings.sampling), request.messages
+        if messages is None and not self._served.is_llmctl:
+            sampling = sampling.over(Sampling(max_tokens=_RAW_TOKENS))
+        if messages and self._settings.strip_system:
+            messages = [message for message in messages if not _is_system(message)]
+        elif messages and self._settings.system is not None and not _is_system(messages[0]):
+            messages = [{"role": "system", "content": self._settings.system}, *messages]
+        return replace(request, model=model, sampling=sampling, messages=messages)
+
+    def _render(self, request: Request) -> Prompt:
+        body = body_of(request) | {"reference": request.reference, "return_prompt": True}
+        reply = self._http.json(f"{self._http.root}/tokenize", body)
+        return Prompt(reply["prompt"], reply["tokens"], reply["reference_tokens"])
+
+    def _run(self, request: Request, stream: RemoteStream) -> None:
+        with self._slots:
+            try:
+                self._persist(request, stream)
+            except RequestError as error:
+                # Every row would fail in the same way.
+                is_unserved = error.code == "model_not_found" and request.model == self.info.default
+                stream.put(EngineGone(error.message, error.fix) if is_unserved else error)
+            except LlmctlError as error:
+                stream.put(error)
+            except Exception:
+                stream.put(self._http.not_openai())
+
+    def _persist(self, request: Request, stream: RemoteStream) -> None:
+        tries, answers = 0, self._answers
+        while not stream.done:
+            try:
+                self._attempt(request, stream)
+                self._answers += 1
+            except Passing as error:
+                # A rate limit that lets other requests through is no reason to give up.
+                is_turn_taking = error.status == 429 and answers != self._answers
+                tries, answers = min(tries + 1, limits.URL_RETRIES + (not is_turn_taking)), self._answers
+                if not stream.rewind():
+                    raise EngineGone(error.message) from error
+                if tries > (limits.URL_WATCHED_RETRIES if stream.watched else limits.URL_RETRIES):
+                    raise self._verdict(error, request, tries) from error
+                self._note(error)
+                backoff = limits.URL_RETRY_SECONDS * 2 ** (tries - 1) * random.uniform(0.75, 1.25)
+                stream.ended.wait(max(backoff, min(error.wait, limits.URL_RETRY_AFTER_SECONDS)))
+
+    def _verdict(self, error: Passing, request: Request, tries: int) -> LlmctlError:
+        """If the server can answer something else, the request is at fault, and must not hold up its batch for ever."""
+        if error.status == 500:
+            simple = Request(messages=[{"role": "user", "content": "Hi"}], sampling=Sampling(max_tokens=1))
+            try:
+                self._exchange(replace(simple, model=request.model), RemoteStream(""))
+                return GenerationError(error.message, code=error.code)
+            except LlmctlError:
+                pass
+        return EngineGone(error.message, f"Gave up after {tries} tries.")
+
+    def _note(self, error: Passing) -> None:
+        if time.monotonic() - self._noted > _NOTE_SECONDS:
+            self._noted = time.monotonic()
+            self._reporter.note(f"{error.message} Trying again.")
+
+    def _attempt(self, request: Request, stream: RemoteStream) -> None:
+        if request.reference is not None:
+            self._score(request, stream)
+            return
+        last = self._exchange(request, stream)
+        if isinstance(request.prompt, str):
+            stream.prompt = Prompt(request.prompt, [])
+        elif self._served.is_llmctl and not stream.done:  # Asked last, so that the first token does not wait for it.
+            stream.prompt = self._render(request)
+        stream.add(*last)
+
+    def _exchange(self, request: Request, stream: RemoteStream) -> list[Event]:
+        """Pass on the events as they come, but for the last ones, which are returned."""
+        route = "completions" if request.messages is None else "chat/completions"
+        reply, is_marked = Reply(request.score_prompt), False
+        for chunk in self._http.chunks(f"{self._http.api}/{route}", body_of(request), stream):
+            is_marked |= chunk is None
+            stream.add(*reply.read(chunk) if chunk else ())
+        if not (is_marked or reply.reason):
+            raise Passing(f"The connection to {self._http.root} was lost before the answer was whole.")
+        return reply.close()
+
+    def _score(self, request: Request, stream: RemoteStream) -> None:
+        """The server tokenises the reference as it would a trained answer, and then scores an echo of it all."""
+        stream.prompt = prompt = self._render(request)
+        ids, echo = [*prompt.ids, *prompt.reference_ids], RemoteStream("")
+        scoring = Request(prompt=ids, model=request.model, sampling=Sampling(max_tokens=0), score_prompt=True)
+        echo.add(*self._exchange(scoring, echo))
+        scored = echo.result()
+        tokens = [replace(score, id=token) for score, token in zip(scored.prompt_scores, ids, strict=True)]
+        stream.add(PromptScores(tuple(tokens[len(prompt.ids) :])), Finish("length", scored.finish.usage))
+
+
+def _refuse_load_options(settings: Settings) -> None:
+    for name in _REFUSED:
+        if getattr(settings, name) != getattr(Settings, name):
+            flag, variable = "--" + name.replace("_", "-"), f"LLMCTL_{name.upper()}"
+            message = f"{flag} cannot apply with --url: the server has loaded its model already."
+            raise UsageError(message, f"Leave out {flag} and {variable} here, and give it to the server.")
+
+
+def _is_system(message: object) -> bool:
+    return isinstance(message, dict) and message.get("role") in ("system", "developer")

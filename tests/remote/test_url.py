@@ -1,0 +1,135 @@
+"""--url against a real `llmctl serve`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from llmctl import limits, loader
+from llmctl.engine.events import Text
+from llmctl.engine.request import Request
+from llmctl.errors import EngineGone
+from llmctl.settings import Settings
+from support.cli import invoke
+from support.server import PARROT, running_server, wait_for
+from support.sshd import free_port
+
+
+@pytest.fixture(scope="module")
+def server(tiny_adapter, local_lines):
+    with running_server("-a", tiny_adapter, "--runner", "fast", key="sesame") as running:
+        running.options = ("--url", running.url, "--api-key", "sesame")
+        yield running
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
+def test_a_batch_is_the_local_one(server, batch, local_lines, ending):
+    assert batch("--url", server.url + ending, "--api-key", "sesame") == local_lines
+
+
+@pytest.mark.parametrize(
+    "options", [["--raw"], ["--system", "Be brief."], ["--stop", "e"], ["--temperature", 1, "--seed", 3, "--top-k", 9]]
+)
+def test_request_options_apply_as_they_do_locally(server, batch, tiny_adapter, local_lines, options):
+    assert batch(*server.options, *options) == batch("-a", tiny_adapter, *options)
+
+
+@pytest.mark.parametrize("options", [[], ["--raw"]])
+def test_compare_has_the_local_losses(server, compared, tiny_adapter, options):
+    remote = compared(*server.options, *options)
+    assert remote == compared("-a", tiny_adapter, *options)
+    assert remote["ranked_by"] == "loss" and len({model["loss"] for model in remote["models"]}) == 2
+
+
+def test_openai_batch_rows_keep_their_logprobs(server, tiny_adapter):
+    common = {"max_tokens": 4, "temperature": 0}
+    bodies = {
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "你"}], "logprobs": True, "top_logprobs": 2},
+        "/v1/completions": {"prompt": "a你", "echo": True, "logprobs": 2},
+    }
+    rows = "\n".join(json.dumps({"custom_id": url, "url": url, "body": body | common}) for url, body in bodies.items())
+
+    def choices(*options):
+        lines = invoke("generate", "-i", "-", *options, input=rows).stdout.split("\n")[:-1]
+        return [json.loads(line)["response"]["body"]["choices"] for line in lines]
+
+    remote = choices(*server.options)
+    assert remote == choices("-a", tiny_adapter) and all(choice["logprobs"] for (choice,) in remote)
+
+
+def test_chat_is_the_local_one(server, tiny_adapter):
+    lines, options = "Hi\n/prompt\n/adapter off\nMore\n", ("--temperature", 0, "--max-tokens", 8, "--system", "S")
+    remote = invoke("chat", *server.options, *options, input=lines)
+    assert remote.returncode == 0 and "<|im_start|>system\nS" in remote.stdout
+    assert remote.stdout == invoke("chat", "-a", tiny_adapter, *options, input=lines).stdout
+
+
+def test_the_client_imports_no_model_code(server, rows):
+    script = "import sys; from llmctl.cli.main import run; run(sys.argv[1:]); print(*sys.modules)"
+    args = ["generate", "-i", rows, "-o", "-", "--max-tokens", "1", *server.options]
+    *lines, modules = subprocess.run([sys.executable, "-c", script, *args], capture_output=True).stdout.splitlines()
+    assert b'"generation"' in lines[0]
+    assert not {b"torch", b"numpy", b"transformers", b"tokenizers", b"llmctl.planning"} & set(modules.split())
+
+
+def test_of_the_local_settings_file_only_requests_are_affected(server, tmp_path):
+    (tmp_path / "llmctl.toml").write_text(
+        'adapter = "missing"\nquant = "nf4"\nmax_tokens = 2\nsystem = "FILE"', "utf-8"
+    )
+    generation = json.loads(invoke("generate", "Hi", "--json", "--seed", 1, *server.options, cwd=tmp_path).stdout)
+    assert generation["usage"]["completion_tokens"] == 2 and "FILE" in generation["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "said"),
+    [
+        (["--api-key", "wrong"], 1, "refused the key"),
+        (["--api-key", "钥匙"], 2, "printable ASCII"),
+        (["-m", "typo"], 1, "no model named 'typo'.\nIt has: lora, base"),
+        (["--quant", "nf4"], 2, "--quant cannot apply with --url"),
+        (["--template", "chatml"], 2, "--template cannot apply with --url"),
+        (["--ssh", "box"], 2, "--url and --ssh cannot be used together"),
+        (["--ssh-command", "x"], 2, "--ssh-command needs --ssh"),
+        (["--url", "ftp://127.0.0.1"], 2, "not an HTTP address"),
+        (["--url", "127.0.0.1:99999"], 2, "not an HTTP address"),
+        (["--url", ""], 2, "--url is empty"),
+    ],
+)
+def test_bad_options_are_named(server, options, code, said):
+    done = invoke("generate", "Hi", *server.options, *options)
+    assert (done.returncode, done.stdout) == (code, "") and said in done.stderr
+
+
+def test_a_missing_key_and_a_closed_port(server):
+    assert "needs a key.\nGive its key with --api-key" in invoke("generate", "Hi", "--url", server.url).stderr
+    port = free_port()
+    said = invoke("generate", "Hi", "--url", f"me:secret@127.0.0.1:{port}").stderr
+    assert f"Cannot reach http://127.0.0.1:{port}: Connection refused." in said and "secret" not in said
+
+
+def test_a_resume_is_refused_for_another_model(server, rows, tmp_path):
+    command = ("generate", "-i", rows, "-o", tmp_path / "out.jsonl", "--max-tokens", 2, *server.options)
+    invoke(*command)
+    assert "already has all" in invoke(*command).stderr
+    assert "another model or other settings" in invoke(*command, "-m", "base").stderr
+
+
+def test_cancelling_and_a_server_that_dies(tiny_base, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "URL_RETRY_SECONDS", 0.001)
+    (tmp_path / "hold").touch()
+    request = Request(messages=[{"role": "user", "content": "[[a~b]]"}])
+    with (
+        running_server("-m", tiny_base, "--max-tokens", 50_000, program=PARROT, cwd=tmp_path) as server,
+        loader.open_engine(Settings(url=server.url)) as engine,
+    ):
+        with engine.submit(request) as stream:
+            assert next(iter(stream)) == Text("a") and server.metric("num_requests_running") == 1
+        assert list(stream)[-1].reason == "cancelled"
+        wait_for(lambda: server.metric("num_requests_running") == 0)
+
+        events = iter(engine.submit(request))
+        assert next(events) == Text("a")
+        server.process.kill()
+        with pytest.raises(EngineGone, match="was lost"):
+            next(events)
