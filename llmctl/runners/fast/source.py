@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -40,6 +42,9 @@ class Source:
         self._architecture = architecture
         self._precision = precision
         self._tensors = _with_prefix(open_weights(base))
+
+    def has(self, key: str) -> bool:
+        return key in self._tensors
 
     def read(self, key: str, *shape: int) -> np.ndarray:
         return self._find(key, shape).read()
@@ -96,7 +101,13 @@ def quantise(weight: np.ndarray, precision: Precision) -> FourBit:
 
     functional = _bitsandbytes()
     pieces = to_torch(weight).reshape(-1).split(_VALUES_AT_ONCE)
-    results = [functional.quantize_4bit(piece, blocksize=BLOCK, quant_type=precision.quant) for piece in pieces]
+    # A piece for each thread: torch's own threads would wait for each other after every small operation.
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            results = list(pool.map(partial(functional.quantize_4bit, quant_type=precision.quant), pieces))
+    finally:
+        torch.set_num_threads(threads)
     absmax = torch.cat([state.absmax for _, state in results])
     if precision.double_quant:
         offset = absmax.mean()

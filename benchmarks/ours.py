@@ -1,0 +1,126 @@
+"""llmctl, timed as users meet it: through its engine or its commands, sampling and detokenising included."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from models import Model
+
+from llmctl import loader
+from llmctl.engine.events import Finish
+from llmctl.engine.request import Request, Sampling
+from llmctl.settings import Settings
+
+SAMPLING = Sampling(temperature=0.7, top_p=0.9, top_k=0, repetition_penalty=1, seed=0, ignore_eos=True)
+
+
+class Llmctl:
+    def __init__(self, model: Model, threads: int) -> None:
+        self._model = model
+        self._engine = loader.open_engine(Settings(adapters=(str(model.adapters[0]),), quant="nf4", threads=threads))
+
+    def about(self) -> str:
+        from llmctl.runners.fast.cpu.runner import instruction_set
+
+        return f"{self._engine.info.runner} runner, {instruction_set()} kernels"
+
+    def prefill(self, prompt: list[int]) -> float:
+        started = time.perf_counter()
+        usage = self._run([prompt], 1)[0].usage
+        return (usage.prompt_tokens - usage.cached_tokens) / (time.perf_counter() - started)
+
+    def decode(self, prompts: list[list[int]], tokens: int, adapters: int = 1) -> float:
+        """From the first token to the last. The prompts are short enough to start in one step."""
+        names = [path.name for path in self._model.adapters[:adapters]]
+        for path in self._model.adapters[len(self._engine.info.adapters) : adapters]:
+            self._engine.load_adapter(path.name, str(path))
+        finishes = self._run(prompts, tokens + 1, names)
+        return tokens * len(prompts) / max(finish.timing.decode for finish in finishes)
+
+    def decode_long(self, prompt: list[int], tokens: int) -> float:
+        return self.decode([prompt], tokens)
+
+    def tenth_turn(self) -> tuple[int, int]:
+        """The tokens of that turn's prompt, and how many were computed."""
+        messages = []
+        for turn in range(10):
+            messages.append({"role": "user", "content": f"Tell me fact number {turn} about the sea."})
+            sampling = Sampling(temperature=0, max_tokens=12)
+            answer = self._engine.submit(Request(messages=list(messages), sampling=sampling)).result()
+            messages.append({"role": "assistant", "content": answer.text})
+        usage = answer.finish.usage
+        return usage.prompt_tokens, usage.prompt_tokens - usage.cached_tokens
+
+    def shared_prefix(self, prefix: list[int], tails: list[list[int]]) -> tuple[int, int]:
+        """The tokens of a batch of prompts, and how many were computed."""
+        usages = [finish.usage for finish in self._run([prefix + tail for tail in tails], 1)]
+        return sum(u.prompt_tokens for u in usages), sum(u.prompt_tokens - u.cached_tokens for u in usages)
+
+    def _run(self, prompts: list[list[int]], tokens: int, names: list[str] | None = None) -> list[Finish]:
+        sampling = replace(SAMPLING, max_tokens=tokens)
+        requests = [
+            Request(prompt=prompt, model=names[n % len(names)] if names else None, sampling=replace(sampling, seed=n))
+            for n, prompt in enumerate(prompts)
+        ]
+        streams = [self._engine.submit(request) for request in requests]
+        return [stream.result().finish for stream in streams]
+
+
+def command(name: str, model: Model, threads: int) -> list[str]:
+    options = ["--adapter", str(model.adapters[0]), "--quant", "nf4", "--threads", str(threads)]
+    return [sys.executable, "-m", "llmctl", name, *options]
+
+
+def first_token(model: Model, threads: int, prompt: str) -> float:
+    """Seconds from starting `llmctl generate` to the first byte of its answer."""
+    started = time.perf_counter()
+    arguments = [*command("generate", model, threads), "--raw", "--max-tokens", "1", "--json", prompt]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        answered, seconds = process.stdout.read(1), time.perf_counter() - started
+        errors = process.communicate()[1]
+    if not answered:
+        raise RuntimeError(errors.decode())
+    return seconds
+
+
+@contextmanager
+def server(model: Model, threads: int) -> Iterator[int]:
+    """A running `llmctl serve`; yields its port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [*command("serve", model, threads), "--port", str(port)]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError):
+                    if json.load(_send(port, "GET", "/health"))["status"] == "ok":
+                        break
+                time.sleep(0.2)
+            yield port
+        finally:
+            process.terminate()
+
+
+def decode_over_http(port: int, tokens: int) -> float:
+    """Tokens a second as a streaming client sees them, from the first text to the last frame."""
+    body = SAMPLING.given() | {"max_tokens": tokens + 1, "stream": True, "stream_options": {"include_usage": True}}
+    body["messages"] = [{"role": "user", "content": "Tell me about the sea."}]
+    first = None
+    for line in _send(port, "POST", "/v1/chat/completions", body):
+        if line.startswith(b"data: {"):
+            frame = json.loads(line[6:])
+            if first is None and frame["choices"][0]["delta"].get("content"):
+                first = time.perf_counter()
+    return (frame["usage"]["completion_tokens"] - 1) / (time.perf_counter() - first)
+
+
+def _send(port: int, method: str, path: str, body: object = None) -> http.client.HTTPResponse:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
+    connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
+    return connection.getresponse()

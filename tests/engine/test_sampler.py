@@ -1,0 +1,106 @@
+"""The sampler against transformers' logits processors, on numpy and on torch."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from llmctl.engine.request import Sampling
+from llmctl.runners.base import Draw, Work
+from llmctl.runners.sampler import NOT_FINITE, NOTHING_ALLOWED, conclude
+
+LOGITS = np.random.default_rng(0).standard_normal(700, np.float32) * 3
+
+
+@pytest.fixture(params=[np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+def run(request):
+    def run(works, logits=LOGITS):
+        table = np.broadcast_to(logits, (len(works), logits.shape[-1]))
+        return conclude(works, lambda rows: request.param(table[[i for i, _ in rows]]))
+
+    return run
+
+
+def work(seed=0, history=(), prompt_length=0, allowed=None, top=None, **sampling):
+    draw = Draw(Sampling(**sampling), np.random.default_rng(seed), history, prompt_length, allowed)
+    return Work(0, [0], draw=draw, top=top)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 1.5},
+        {"temperature": 2.0, "top_p": 0.3},
+        {"temperature": 3.0, "top_k": 7},
+        {"temperature": 1.0, "min_p": 0.05},
+        {"temperature": 2.5, "top_k": 40, "top_p": 0.7, "min_p": 0.2},
+        {"temperature": 1.0, "top_p": 0.0},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_reference_distribution(run, settings):
+    warpers = {"temperature": "Temperature", "top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
+    scores = torch.from_numpy(LOGITS)[None]
+    for name in [name for name in warpers if name in settings]:
+        scores = getattr(transformers, f"{warpers[name]}LogitsWarper")(settings[name])(None, scores)
+    wanted, count = scores.softmax(-1)[0].numpy(), 6000
+
+    drawn = np.bincount([outcome.token for outcome in run([work(n, **settings) for n in range(count)])], minlength=700)
+
+    assert not drawn[wanted == 0].any()
+    assert np.all(np.abs(drawn - count * wanted) <= 4.5 * np.sqrt(count * wanted) + 2)
+
+
+def test_a_seeded_draw_does_not_depend_on_its_neighbours(run):
+    def works():
+        return [
+            work(n, temperature=n % 3, top_p=[0.2, 1][n % 2], top_k=n % 5 * 20, min_p=n % 7 / 50) for n in range(70)
+        ]
+
+    assert [outcome.token for outcome in run(works())] == [run([alone])[0].token for alone in works()]
+
+
+def test_penalties_and_biases(run):
+    logits = np.float32([4, 3.5, 3, -1, -1.2])
+
+    def best(**settings):
+        return run([work(temperature=0, history=[0, 1, 1, 3], **settings)], logits)[0].token
+
+    assert best() == 0
+    assert best(repetition_penalty=1.3) == 0  # Once for each token, however often it was seen.
+    assert best(repetition_penalty=1.4) == 2
+    assert best(repetition_penalty=1.4, allowed=np.array([0, 0, 0, 1, 1], bool)) == 4
+    assert best(presence_penalty=2, prompt_length=1) == 0  # The prompt does not count.
+    assert best(frequency_penalty=-0.3, prompt_length=1) == 1
+    assert best(presence_penalty=-0.3, prompt_length=1) == 0
+    assert best(logit_bias={3: 5.5}) == 3
+    assert best(allowed=np.array([0, 0, 1], bool), logit_bias={4: 100}) == 2
+
+
+def test_scores_are_those_before_any_setting(run):
+    wanted = torch.from_numpy(LOGITS).log_softmax(-1)
+    scoring = Work(0, [0], targets=[9], top=20)
+    biased, greedy, scored = run(
+        [work(temperature=0.1, logit_bias={5: 100}, top=3), work(temperature=0, top=1), scoring]
+    )
+    assert (biased.token, biased.score.logprob) == (5, pytest.approx(wanted[5].item(), abs=1e-5))
+    assert [token for token, _ in biased.score.top] == wanted.topk(3).indices.tolist()
+    assert greedy.score.top == ((greedy.token, greedy.score.logprob),)
+    assert scored.target_scores[0].logprob == pytest.approx(wanted[9].item(), abs=1e-5)
+    assert [value for _, value in scored.target_scores[0].top] == pytest.approx(
+        wanted.topk(20).values.tolist(), abs=1e-5
+    )
+
+
+def test_a_bad_row_fails_alone(run):
+    logits = np.stack([LOGITS] * 4)
+    logits[0, 3], logits[1, 3] = np.nan, np.inf
+    works = [
+        work(temperature=1),
+        work(temperature=0),
+        work(temperature=1, allowed=np.zeros(700, bool)),
+        work(temperature=0),
+    ]
+    outcomes = run(works, logits)
+    assert [outcome.error for outcome in outcomes] == [NOT_FINITE, NOT_FINITE, NOTHING_ALLOWED, None]
+    assert outcomes[3].token == LOGITS.argmax()

@@ -1,0 +1,126 @@
+/* Holds each instruction set's kernels to the portable ones, on odd shapes. It needs no Python, so that it can run
+   under the sanitisers and under emulation. Prints the names of the sets that it checked. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+extern const kernels portable_kernels, avx512_kernels;
+
+static void *owned[4096];
+static size_t owned_count;
+static uint64_t state = 1;
+
+static size_t below(size_t limit) {
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return (size_t)(state >> 33) % limit;
+}
+
+/* Exactly this size, so that a sanitiser sees any access past it. */
+static void *allocate(size_t bytes) { return owned[owned_count++] = calloc(bytes, 1); }
+
+static float *floats(size_t count) {
+    float *values = allocate(count * sizeof *values);
+    for (size_t i = 0; i < count; i++) values[i] = (float)below(2001) / 1000 - 1;
+    return values;
+}
+
+static float *copy(const float *values, size_t count) { return memcpy(allocate(count * sizeof *values), values, count * sizeof *values); }
+
+static void *weights(format type, size_t bytes) {
+    if (type == F32) return floats(bytes / 4);
+    uint8_t *data = allocate(bytes);
+    for (size_t i = 0; i < bytes; i++) data[i] = (uint8_t)(type == INT8 ? below(255) - 127 : below(256));
+    /* 16-bit floats get an exponent that keeps them near 1. */
+    for (size_t i = 1; type < INT8 && i < bytes; i += 2) data[i] = (uint8_t)((data[i] & (type == F16 ? 0x87 : 0x80)) | (type == F16 ? 0x38 : 0x3f));
+    return data;
+}
+
+static matrix random_matrix(format type, size_t rows, size_t columns) {
+    size_t padded = whole(rows, TILE) * TILE;
+    matrix m = {type, rows, columns, weights(type, padded / TILE * tile_bytes(type, columns)),
+                weights(F16, padded * whole(columns, BLOCK) * 2), floats(padded), below(2) ? floats(padded) : NULL, {0}};
+    for (int i = 0; i < 16; i++) m.levels[i] = (int8_t)(i % 15 ? (int)below(255) - 127 : i ? 127 : -127);
+    return m;
+}
+
+static const lora *random_lora(const matrix *m) {
+    size_t tiles = whole(m->rows, TILE), rank = 1 + below(20), down_rows = rank + below(30);
+    lora *u = allocate(sizeof *u);
+    int32_t *starts = allocate(tiles * sizeof *starts);
+    for (size_t i = 0; i < tiles; i++) starts[i] = (int32_t)below(down_rows - rank + 2) - 1;
+    format type = (format)below(2);
+    *u = (lora){random_matrix(type, down_rows, m->columns), weights(type, tiles * tile_bytes(type, rank)), starts, rank,
+                m->rows, below(2) ? floats(tiles * TILE) : NULL, below(2) ? floats(tiles * TILE) : NULL};
+    return u;
+}
+
+static void compare(const char *what, const float *got, const float *wanted, size_t count) {
+    float largest = 0;
+    for (size_t i = 0; i < count; i++) largest = fmaxf(largest, fabsf(wanted[i]));
+    for (size_t i = 0; i < count; i++)
+        if (!(fabsf(got[i] - wanted[i]) <= 2e-5f * largest)) {
+            fprintf(stderr, "%s: value %zu is %g, not %g\n", what, i, got[i], wanted[i]);
+            exit(1);
+        }
+}
+
+static void check_linear(const kernels *k, pool *many, pool *one, int round) {
+    static const size_t token_counts[] = {1, 2, 3, 4, 7, 13, MAX_TOKENS + 3};
+    matrix m = random_matrix((format)(round % 5), 1 + below(70), 1 + below(200));
+    size_t tokens = token_counts[round % 7], span_count = 0, input = below(3);
+    span spans[3];
+    for (size_t at = below(2); at < tokens && span_count < 3; at = spans[span_count++].end + below(2))
+        spans[span_count] = (span){at, at + 1 + below(tokens - at), random_lora(&m)};
+    linear_args args = {&m, spans, span_count, tokens, floats(tokens * m.columns * (input == 2 ? 2 : 1)),
+                        input == 1 ? floats(m.columns) : NULL, 1e-6f, input == 2, (int)below(2), floats(tokens * m.rows)};
+    linear_args plain = args;
+    plain.out = copy(args.out, tokens * m.rows);
+    if (!k->linear(many, &args) || !portable_kernels.linear(one, &plain)) exit(2);
+    compare("linear", args.out, plain.out, tokens * m.rows);
+}
+
+static void check_attention(const kernels *k, pool *many, pool *one, int round) {
+    size_t kv_heads = 1 + below(3), heads = kv_heads * (1 + below(7)), size = 2 + 2 * below(20), count = 1 + below(3), tokens = 0;
+    format type = (format)(round % 2);
+    size_t page_bytes = 2 * kv_heads * 2 * head_bytes(type, size);
+    sequence sequences[3];
+    for (size_t i = 0; i < count; i++) {
+        sequences[i] = (sequence){NULL, below(150), below(2) ? 1 : 1 + below(20)};
+        size_t pages = whole(sequences[i].position + sequences[i].tokens, PAGE);
+        sequences[i].pages = allocate(pages * sizeof(void *));
+        for (size_t p = 0; p < pages; p++) sequences[i].pages[p] = weights(type, page_bytes);
+        tokens += sequences[i].tokens;
+    }
+    size_t inputs = tokens * (heads + 2 * kv_heads) * size, outputs = tokens * heads * size, has_norms = below(2);
+    attention_args args = {sequences, count, heads, kv_heads, size, below(2), below(2) * below(100), type, floats(inputs),
+                           floats(tokens * size), has_norms ? floats(size) : NULL, has_norms ? floats(size) : NULL, 1e-6f,
+                           floats(outputs)};
+    attention_args plain = args;
+    plain.qkv = copy(args.qkv, inputs);
+    plain.out = floats(outputs);
+    if (!k->attention(many, &args) || !portable_kernels.attention(one, &plain)) exit(2);
+    compare("attention", args.out, plain.out, outputs);
+}
+
+int main(void) {
+#ifdef EMULATED_AVX512
+    const kernels *const sets[] = {&avx512_kernels, NULL};
+#else
+    const kernels *const *sets = usable_kernels();
+#endif
+    pool *many = pool_new(3), *one = pool_new(1);
+    for (int i = 0; sets[i]; i++) {
+        for (int round = 0; round < 140; round++) {
+            check_linear(sets[i], many, one, round);
+            check_attention(sets[i], many, one, round);
+            while (owned_count) free(owned[--owned_count]);
+        }
+        puts(sets[i]->name);
+    }
+    pool_free(many);
+    pool_free(one);
+    return 0;
+}

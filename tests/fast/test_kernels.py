@@ -1,0 +1,152 @@
+"""The kernels against numpy in fp64, through the Python boundary."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from llmctl.plan import Precision
+from llmctl.runners.fast import _kernels, source
+from llmctl.runners.fast.cpu import tiles
+from llmctl.runners.fast.cpu.weights import bind_lora
+
+
+@pytest.fixture(params=_kernels.instruction_sets(), scope="module")
+def processor(request):
+    return _kernels.processor(request.param, 3)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def linear(processor, packed, x, spans=(), norm=None, gated=False):
+    out = np.empty((len(x), packed.rows), np.float32)
+    _kernels.linear(processor, packed.bind(), spans, len(x), x, out, norm, 1e-6, gated, False)
+    return out
+
+
+def error(got, wanted):
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+
+def pack(kind, weight):
+    """The packed matrix, and the values that it stands for."""
+    if kind in ("nf4", "fp4"):
+        codes = source.quantise(weight, Precision(quant=kind))
+        return tiles.pack_four_bit([codes]), codes.dequantise()
+    if kind == "int8":
+        return tiles.pack_int8(weight), weight
+    weight = weight.astype(kind)
+    return tiles.pack_floats(weight), weight.astype(np.float64)
+
+
+KINDS = ["nf4", "fp4", "int8", np.float32, np.float16, ml_dtypes.bfloat16]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_match_numpy(processor, kind):
+    is_float = not isinstance(kind, str)
+    columns = 192 if kind in ("nf4", "fp4") else 203
+    # Rows of very different sizes: each must keep its own precision.
+    sizes = np.logspace(-1, 0, 37, dtype=np.float32)[:, None] if kind != "int8" else np.logspace(-9, 6, 37)[:, None]
+    packed, values = pack(kind, (normal(37, columns) * sizes).astype(np.float32))
+    x = normal(131, columns)
+    assert error(linear(processor, packed, x) / sizes.T, x @ (values / sizes).T) < (1e-6 if is_float else 0.012)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_token_gets_the_same_bits_in_any_batch(processor, kind):
+    packed, _ = pack(kind, normal(50, 128))
+    x, update = (
+        normal(140, 256),
+        bind_lora(50, normal(5, 128), [(slice(0, 50), normal(50, 5))], None, None, exact=False),
+    )
+    together = linear(processor, packed, x, ((0, 140, update),), gated=True)
+    for begin, end in [(0, 1), (1, 3), (3, 6), (6, 11), (127, 140), (139, 140)]:
+        alone = linear(processor, packed, x[begin:end], ((0, end - begin, update),), gated=True)
+        assert np.array_equal(alone, together[begin:end])
+
+
+def test_fused_loras_reach_only_their_own_rows_and_tokens(processor):
+    weight, x, norm = normal(70, 40), normal(9, 40), normal(40)
+    down, ups = (
+        normal(24, 40),
+        [(slice(0, 21), normal(21, 3)), (slice(21, 26), normal(5, 17)), (slice(60, 70), normal(10, 4))],
+    )
+    magnitude, bias = normal(80), normal(80, seed=1)
+    update = bind_lora(70, down, ups, magnitude, bias, exact=True)
+    packed = replace(tiles.pack_floats(weight), bias=normal(80, seed=2))
+
+    got = linear(processor, packed, x, ((2, 7, update),), norm=norm)
+
+    normed = x / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 1e-6) * norm
+    delta = np.zeros_like(weight)
+    for (rows, up), reads in zip(ups, np.split(down, [3, 20]), strict=True):
+        delta[rows] = up @ reads
+    wanted = normed @ weight.T + packed.bias[:70]
+    wanted[2:7] = normed[2:7] @ (weight + delta).T * magnitude[:70] + bias[:70]
+    assert error(got, wanted) < 1e-6
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_rounding_activations_does_not_hide_a_bad_value(processor, bad):
+    x = normal(2, 64)
+    x[0, 5] = bad
+    out = linear(processor, tiles.pack_int8(normal(16, 64)), x)
+    assert not np.isfinite(out[0]).any() and np.isfinite(out[1]).all()
+
+
+@pytest.mark.parametrize("quant", ["nf4", "fp4"])
+@pytest.mark.parametrize("double", [True, False])
+def test_quantising_in_pieces_gives_the_codes_of_the_whole(quant, double):
+    weight = (normal(601, 1001) / 50).astype(ml_dtypes.bfloat16)
+    ours = source.quantise(weight, Precision(quant=quant, double_quant=double))
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    codes, state = quantize_4bit(source.to_torch(weight).float(), quant_type=quant, compress_statistics=double)
+    assert np.array_equal(ours.codes, codes.numpy().ravel())
+    assert np.allclose(ours.dequantise(), dequantize_4bit(codes, state).numpy(), rtol=1e-4, atol=1e-6)
+
+
+def test_wrong_sizes_are_refused_at_the_boundary(processor):
+    packed, x, out = tiles.pack_int8(normal(20, 64)), normal(2, 64), np.empty((2, 20), np.float32)
+    matrix, other = packed.bind(), bind_lora(21, normal(2, 64), [(slice(0, 21), normal(21, 2))], None, None, exact=True)
+    fitting = bind_lora(20, normal(2, 64), [(slice(0, 20), normal(20, 2))], None, None, exact=True)
+    page, rope = np.zeros(2 * 64 * 16 * 2, np.uint8), normal(1, 8)
+    batch = _kernels.batch(tiles.F16, 1, 2, 1, 8, ((0, 1),), (page,), rope)
+
+    def multiply(spans=(), x=x, out=out, norm=None, gated=False):
+        _kernels.linear(processor, matrix, spans, 2, x, out, norm, 0, gated, False)
+
+    def attend(layer=0, inputs=32, outputs=16):
+        _kernels.attention(processor, batch, layer, 0, normal(inputs), normal(outputs), None, None, 0)
+
+    multiply(((0, 2, fitting),)), attend()
+    for misuse in [
+        lambda: replace(packed, rows=33).bind(),
+        lambda: replace(packed, columns=65).bind(),
+        lambda: replace(packed, bias=normal(20)).bind(),
+        lambda: replace(packed, type=7).bind(),
+        lambda: multiply(x=normal(2, 63)),
+        lambda: multiply(x=normal(2, 128)[:, ::2]),
+        lambda: multiply(gated=True),
+        lambda: multiply(out=np.empty((2, 19), np.float32)),
+        lambda: multiply(norm=normal(63)),
+        lambda: multiply(((0, 3, fitting),)),
+        lambda: multiply(((-1, 1, fitting),)),
+        lambda: multiply(((0, 2, fitting), (1, 2, fitting))),
+        lambda: multiply(((0, 2, other),)),
+        lambda: multiply(((0, 2, matrix),)),
+        lambda: _kernels.lora(0, 16, 1, 2, 2, normal(16), normal(16), normal(32), np.int32([1]), None, None),
+        lambda: _kernels.batch(tiles.F16, 1, 2, 1, 8, ((64, 1),), (page,), rope),
+        lambda: _kernels.batch(tiles.F32, 1, 2, 1, 8, ((0, 1),), (page,), rope),
+        lambda: _kernels.batch(tiles.F16, 1, 2, 1, 8, ((0, 2),), (page,), rope),
+        lambda: attend(layer=1),
+        lambda: attend(inputs=31),
+        lambda: attend(outputs=15),
+        lambda: _kernels.processor("mmx", 1),
+    ]:
+        with pytest.raises(ValueError):
+            misuse()
