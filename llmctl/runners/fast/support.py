@@ -27,6 +27,10 @@ def why_not(
         return str(reason)
     if config.get("quantization_config") and not (precision.prequantised and precision.quant in ("nf4", "fp4")):
         return "the base's files are quantised, and not to bitsandbytes' 4 bits"
+    if device == "cuda":
+        return "it runs on one NVIDIA card, and does not spread a model over several"
+    if device.startswith("cuda:"):
+        return "on a GPU it runs NF4, FP4 and floats, and not int8" if precision.quant == "int8" else None
     if device != "cpu":
         return f"it does not run on {device}"
     return None if has_kernels() else "its C kernels were not compiled at install"

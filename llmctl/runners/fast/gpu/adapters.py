@@ -1,0 +1,163 @@
+"""Adapters on the device, unmerged.
+
+For each projection, the factors of all adapters are stacked along the rank. A step whose tokens share an adapter reads
+that adapter's slice. A mixed step reads the whole stack, and blanks each token's share of the other adapters' ranks.
+Either way a projection costs two products, and which token has which adapter is data that a graph can read.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import numpy as np
+import torch
+
+from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Projection
+from llmctl.runners.fast.gpu.weights import Matrix, Part, Weights
+from llmctl.runners.fast.rope import Unsupported
+from llmctl.runners.fast.source import to_torch
+from llmctl.runners.fast.updates import LowRank, Updates, floats
+
+MIXED = object()
+_ROWS_AT_ONCE = 4096  # Of a matrix that is widened to fp32.
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """y += x @ down.T @ up, and then y += y * gain + shift."""
+
+    down: torch.Tensor  # [rank, columns]
+    up: torch.Tensor  # [rank, rows]
+    affine: torch.Tensor | None = None  # [2, rows]: DoRA's gain, and the shift. In a stack, [adapters, 2, rows].
+    owners: torch.Tensor | None = None  # In a stack, the number of each rank's adapter.
+
+
+@dataclass(frozen=True, eq=False)
+class Ends:
+    """The embedding and the head, which run outside graphs. Adapters that leave them alone share the base's."""
+
+    embedding: torch.Tensor
+    head: Matrix
+    loras: dict[str, Lora] = field(default_factory=dict)
+
+    def embed(self, tokens: np.ndarray) -> torch.Tensor:
+        ids = torch.from_numpy(tokens).to(self.embedding.device)
+        rows = self.embedding.index_select(0, ids)
+        if lora := self.loras.get(EMBEDDING):
+            rows.addmm_(lora.down.index_select(1, ids).T, lora.up)
+        return rows
+
+
+class Adapters:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self.ends: dict[str | None, Ends] = {None: Ends(weights.embedding, weights.matrices[HEAD])}
+        self.loras: dict[Hashable, dict[str, Lora]] = {None: {}, MIXED: {}}  # By adapter, then by projection.
+        self._numbers: dict[str | None, int] = {None: 0}
+
+    def choose(self, keys: Sequence[str | None]) -> tuple[Hashable, np.ndarray]:
+        """Which `loras` serve these adapters, and each one's number in the stacks."""
+        return keys[0] if len(set(keys)) == 1 else MIXED, np.array([self._numbers[key] for key in keys], np.int64)
+
+    def add(self, key: str, updates: Updates) -> Ends:
+        """Changes nothing if it fails."""
+        weights = self._weights
+        ends = self._ends(updates)
+        loras = {
+            projection.name: self._fuse(projection, weights.matrices[projection.name], updates.low_rank)
+            for projection in weights.architecture.projections
+            if projection.modules.keys() & updates.low_rank.keys()
+        }
+        self._restack({other: self.loras[other] for other in self.ends} | {key: loras})
+        self.ends[key] = ends
+        return ends
+
+    def remove(self, key: str) -> None:
+        """If there is no memory for smaller stacks, this raises, and the old ones go on serving the others."""
+        del self.ends[key], self.loras[key]
+        self._restack({other: self.loras[other] for other in self.ends})
+
+    def _restack(self, adapters: dict[str | None, dict[str, Lora]]) -> None:
+        @cache  # Projections with the same ranks share one, and so share a step's mask.
+        def owners(ranks: tuple[int, ...]) -> torch.Tensor:
+            return torch.from_numpy(np.arange(len(ranks)).repeat(ranks)).to(self._weights.device)
+
+        loras: dict[Hashable, dict[str, Lora]] = {key: {} for key in (*adapters, MIXED)}
+        for name in dict.fromkeys(name for own in adapters.values() for name in own):
+            members = [own.get(name) for own in adapters.values()]
+            ranks = tuple(len(lora.down) if lora else 0 for lora in members)
+            stack = loras[MIXED][name] = _stacked(members, owners(ranks))
+            for key, lora, down, up in zip(
+                adapters, members, stack.down.split(ranks), stack.up.split(ranks), strict=True
+            ):
+                if lora:
+                    loras[key][name] = replace(lora, down=down, up=up)
+        self.loras, self._numbers = loras, {key: number for number, key in enumerate(adapters)}
+
+    def _ends(self, updates: Updates) -> Ends:
+        base, low_rank = self.ends[None], updates.low_rank
+        if not (updates.embedding or updates.head or low_rank.keys() & {EMBEDDING, HEAD}):
+            return base
+        embedding = self._weights.upload(updates.embedding.read()) if updates.embedding else base.embedding
+        head, loras = base.head, {}
+        if updates.head:
+            is_tied = updates.head is updates.embedding
+            head = Matrix((Part(embedding if is_tied else self._weights.upload(updates.head.read())),))
+        if EMBEDDING in low_rank:
+            down, up = low_rank[EMBEDDING].factors()
+            loras[EMBEDDING] = Lora(self._upload(down), self._upload(up.T))
+        if HEAD in low_rank:
+            projection = replace(self._weights.architecture.head, modules={HEAD: len(embedding)})
+            loras[HEAD] = self._fuse(projection, head, low_rank)
+        return Ends(embedding, head, loras)
+
+    def _fuse(self, projection: Projection, matrix: Matrix, low_rank: dict[str, LowRank]) -> Lora:
+        """One update for the fused modules: their `down`s stacked, and their `up`s along a diagonal."""
+        downs, ups, first = [], [], 0
+        magnitude, shift = np.full(projection.rows, np.nan, np.float32), np.zeros(projection.rows, np.float32)
+        for module, count in projection.modules.items():
+            rows, first = slice(first, first + count), first + count
+            if update := low_rank.get(module):
+                down, up = update.factors()
+                downs.append(down)
+                ups.append(np.pad(up.T, ((0, 0), (rows.start, projection.rows - rows.stop))))
+                magnitude[rows] = floats(update.magnitude) if update.magnitude else np.nan
+                shift[rows] = update.scale * floats(update.bias) if update.bias else 0
+        # Tensor cores want sizes that are multiples of 8.
+        down, up = (np.pad(part, ((0, -len(part) % 8), (0, 0))) for part in map(np.concatenate, (downs, ups)))
+        lora = Lora(self._upload(down), self._upload(up))
+        if np.isnan(magnitude).all() and not shift.any():
+            return lora
+        return replace(lora, affine=_affine(matrix, lora, magnitude, shift))
+
+    def _upload(self, array: np.ndarray) -> torch.Tensor:
+        """Blanking does not hide a NaN or an infinity, so one in a stack would spoil every adapter's answers."""
+        values = to_torch(np.ascontiguousarray(array)).to(self._weights.dtype)
+        if not values.isfinite().all():
+            raise Unsupported(f"some of its weights are not finite in {str(values.dtype).removeprefix('torch.')}")
+        return values.to(self._weights.device)
+
+
+def _affine(matrix: Matrix, lora: Lora, magnitude: np.ndarray, shift: np.ndarray) -> torch.Tensor:
+    """DoRA scales each row to its magnitude (NaN if it has none), but not the base's bias.
+
+    The gain is kept less one, since it is near one, where 16 bits are coarse.
+    """
+    wanted, shifts = (torch.from_numpy(array).to(lora.up.device) for array in (magnitude, shift))
+    gain = torch.zeros_like(shifts)
+    if not np.isnan(magnitude).all():
+        pieces = zip(matrix.dense().split(_ROWS_AT_ONCE), lora.up.T.split(_ROWS_AT_ONCE), strict=True)
+        norms = torch.cat([(base.float() + up.float() @ lora.down.float()).norm(dim=1) for base, up in pieces])
+        gain = torch.where(wanted.isnan(), 0, wanted / norms.clamp(min=1e-15) - 1)
+    if (bias := matrix.bias()) is not None:
+        shifts = shifts - gain * bias
+    return torch.stack([gain, shifts]).to(lora.up.dtype)
+
+
+def _stacked(members: list[Lora | None], owners: torch.Tensor) -> Lora:
+    present = [lora for lora in members if lora]
+    affines = [lora.affine if lora else None for lora in members]
+    affine = next((own for own in affines if own is not None), None)
+    if affine is not None:
+        affine = torch.stack([torch.zeros_like(affine) if own is None else own for own in affines])
+    return Lora(torch.cat([lora.down for lora in present]), torch.cat([lora.up for lora in present]), affine, owners)

@@ -1,0 +1,53 @@
+"""How the memory that is free after loading is shared out."""
+
+from dataclasses import dataclass
+
+import torch
+
+from llmctl import limits
+from llmctl.errors import LlmctlError
+from llmctl.folders import size_text
+from llmctl.plan import Plan
+from llmctl.runners.fast.architecture import Architecture
+from llmctl.runners.fast.gpu.cache import token_bytes
+from llmctl.runners.sampler import ROWS_AT_ONCE
+
+
+@dataclass(frozen=True)
+class Budget:
+    context: int
+    capacity: int
+    max_batch: int
+    step_tokens: int
+
+
+def share_out(plan: Plan, architecture: Architecture, dtype: torch.dtype, free: int) -> Budget:
+    """The KV cache holds one whole context, or a full batch of short ones if that is more and there is room."""
+    settings, context = plan.settings, plan.context or architecture.context
+    step_tokens = max(limits.GPU_STEP_TOKENS, settings.max_batch or 0)
+    cached = token_bytes(architecture, dtype)
+    # Attention gathers a layer's keys and values, both inside graphs and outside, and masks them for each new token.
+    each = cached + 2 * cached // len(architecture.layers) + step_tokens * (dtype.itemsize + 2)
+    room = max(0, free - _working_bytes(plan, architecture, dtype, step_tokens)) // each
+    if room < (context if settings.max_seq else min(context, limits.GPU_SLOT_TOKENS)):
+        message = f"The weights leave {size_text(free)} free on {plan.device}, which holds {room:,} tokens of context."
+        fixes = ["Free some of its memory"]
+        fixes += [f"pass --max-seq {room}"] if room else []
+        fixes += ["pass --quant nf4"] if plan.precision.quant == "none" else []
+        raise LlmctlError(message, f"{', or '.join(fixes)}.", code="out_of_memory")
+    if not settings.max_seq:  # Many models allow more than anyone means to set memory aside for.
+        context = min(context, room, limits.GPU_CONTEXT)
+    slot = min(context, limits.GPU_SLOT_TOKENS)
+    max_batch = settings.max_batch or min(limits.GPU_BATCH, room // slot)
+    return Budget(context, min(room, max(context, max_batch * slot)), max_batch, step_tokens)
+
+
+def _working_bytes(plan: Plan, architecture: Architecture, dtype: torch.dtype, step_tokens: int) -> int:
+    widest = max(architecture.projections, key=lambda projection: projection.rows * projection.columns)
+    activations = step_tokens * (3 * widest.rows + 8 * architecture.hidden_size)
+    # For many tokens bitsandbytes expands a matrix before it multiplies. Graphs keep their own room for that.
+    expanded = 0 if plan.precision.quant == "none" else 2 * widest.rows * widest.columns
+    # Fusing adds zeros, and the stacks are built anew beside the old ones.
+    adapters = 3 * sum(tensor.size for adapter in plan.adapters for tensor in adapter.tensors.values())
+    sampling = 5 * ROWS_AT_ONCE * architecture.vocab_size * 4
+    return (activations + expanded + adapters) * dtype.itemsize + sampling + limits.GPU_SPARE_BYTES

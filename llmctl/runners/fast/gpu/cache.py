@@ -1,0 +1,53 @@
+"""The KV cache: one preallocated pool with a slot for each token, so that any mix of lengths fills it exactly.
+
+A slot is written once. Sequences therefore share a prefix by sharing its slots, and forking copies nothing.
+"""
+
+import numpy as np
+import torch
+
+from llmctl.runners.fast.architecture import Architecture
+
+_NONE = np.empty(0, np.int64)
+
+
+def token_bytes(architecture: Architecture, dtype: torch.dtype) -> int:
+    return len(architecture.layers) * 2 * architecture.kv_heads * architecture.head_size * dtype.itemsize
+
+
+class Cache:
+    def __init__(self, architecture: Architecture, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
+        """Slot 0 belongs to no sequence: the rows that pad a batch write there."""
+        self.capacity = capacity
+        shape = (capacity + 1, 2 * architecture.kv_heads, architecture.head_size)  # Keys' heads, then values'.
+        self.layers = [torch.zeros(shape, dtype=dtype, device=device) for _ in architecture.layers]
+        self._users = np.zeros(capacity + 1, np.int32)
+        self._free = list(range(capacity, 0, -1))
+        self._slots: dict[int, np.ndarray] = {}
+
+    @property
+    def free_tokens(self) -> int:
+        return len(self._free)
+
+    def length(self, seq: int) -> int:
+        return len(self._slots.get(seq, _NONE))
+
+    def extend(self, seq: int, tokens: int) -> np.ndarray:
+        """Makes room for more tokens. Returns all the sequence's slots, by position."""
+        if tokens > len(self._free):
+            raise MemoryError
+        new = np.array([self._free.pop() for _ in range(tokens)], np.int64)
+        self._users[new] = 1
+        self._slots[seq] = np.concatenate([self._slots.get(seq, _NONE), new])
+        return self._slots[seq]
+
+    def fork(self, source: int, seq: int, length: int) -> None:
+        kept = self._slots[source][:length]
+        self._users[kept] += 1
+        self.free(seq)
+        self._slots[seq] = kept
+
+    def free(self, seq: int) -> None:
+        slots = self._slots.pop(seq, _NONE)
+        self._users[slots] -= 1
+        self._free += slots[self._users[slots] == 0][::-1].tolist()

@@ -1,0 +1,145 @@
+"""Turns a step's works into the tensors of a pass, and its result into logits."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import cast
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from llmctl.runners.base import Work
+from llmctl.runners.fast import decoder
+from llmctl.runners.fast.architecture import HEAD
+from llmctl.runners.fast.gpu.adapters import Adapters, Ends
+from llmctl.runners.fast.gpu.cache import Cache, token_bytes
+from llmctl.runners.fast.gpu.graphs import Graphs
+from llmctl.runners.fast.gpu.operations import Decode, Linears, Pass, Prefill, Tokens
+from llmctl.runners.fast.gpu.weights import Weights
+from llmctl.runners.sampler import Row, needed_rows
+
+Logits = Callable[[list[Row]], torch.Tensor]
+
+NARROWEST = 256  # Of a decode step's table. Each doubling takes another graph.
+# Not cuDNN's, which compiles a plan for each new length.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_AGREEMENT = 0.02  # Of the logits' norm. The kernels are the same, but need not add in the same order.
+
+
+class Model:
+    def __init__(self, weights: Weights, cache: Cache, graphs: Graphs) -> None:
+        self.weights = weights
+        self.cache = cache
+        self.graphs = graphs
+        self.adapters = Adapters(weights)
+        self._shape = weights.architecture
+        windows = [layer.window or cache.capacity for layer in self._shape.layers]
+        self._reach = min(max(windows), cache.capacity)  # No layer looks further back.
+        weight_bytes = sum(part.values.nbytes for matrix in weights.matrices.values() for part in matrix.parts)
+        # What a pass costs anyway, in cells of a table. A cell's keys and values are read, written and read again.
+        self._pass_cost = weight_bytes / (3 * token_bytes(self._shape, weights.dtype))
+
+    def batches(self, works: Sequence[Work]) -> list[list[Work]]:
+        """Works of one token, in two batches if padding the short to the long would cost more than another pass."""
+        works = sorted(works, key=lambda work: self.cache.length(work.seq))
+        widths = [self._width(self.cache.length(work.seq) + 1) for work in works]
+
+        def cost(cut: int) -> float:
+            short = self._pass_cost + padded_rows(cut) * widths[cut - 1] if cut else 0
+            return short + padded_rows(len(works) - cut) * widths[-1]
+
+        cuts = [cut for cut in range(1, len(works)) if widths[cut - 1] < widths[cut]]
+        cut = min([0, *cuts], key=cost) if works else 0
+        return [batch for batch in (works[:cut], works[cut:]) if batch]
+
+    def decode(self, works: Sequence[Work]) -> Logits:
+        """Works of one token each, padded to one of a few shapes so that a graph can be replayed."""
+        slots = [self.cache.extend(work.seq, 1) for work in works]
+        rows, width = padded_rows(len(works)), self._width(max(map(len, slots)))
+        table = np.zeros((rows, width), np.int64)
+        for row, own in zip(table, slots, strict=False):
+            # The masked columns repeat a slot of its own, since a mask does not hide a NaN in another's.
+            row[:] = own[-1]
+            row[: len(own)] = own[::-1][:width]
+        choice, tokens = self._tokens(works, slots, rows)
+        inputs = (*tokens, torch.from_numpy(table))
+        hidden = self.graphs.run(choice, partial(self._decode, choice), inputs, partial(self._agree, len(works)))
+        return partial(self._logits, works, hidden, {(i, 0): i for i in range(len(works))})
+
+    def prefill(self, works: Sequence[Work]) -> Logits:
+        counts = [len(work.tokens) for work in works]
+        slots = [self.cache.extend(work.seq, count) for work, count in zip(works, counts, strict=True)]
+        choice, tokens = self._tokens(works, slots, sum(counts))
+        starts, wanted = [0, *accumulate(counts)], list(dict.fromkeys(needed_rows(works)))
+        kept = self._indices([starts[i] + position for i, position in wanted] or [0])  # Kernels dislike no rows.
+        sequences = list(zip(counts, self._indices(np.concatenate(slots)).split([*map(len, slots)]), strict=True))
+        tokens = Tokens(*(tensor.to(self.weights.device) for tensor in tokens))
+        hidden = self._forward(Prefill(self.weights, self.adapters.loras[choice], self.cache, tokens, sequences, kept))
+        return partial(self._logits, works, hidden, {row: place for place, row in enumerate(wanted)})
+
+    def _width(self, length: int) -> int:
+        return min(max(NARROWEST, 1 << (length - 1).bit_length()), self._reach)
+
+    def _decode(self, choice: Hashable, *inputs: torch.Tensor) -> torch.Tensor:
+        *tokens, table = inputs
+        return self._forward(Decode(self.weights, self.adapters.loras[choice], self.cache, Tokens(*tokens), table))
+
+    def _forward(self, ops: Pass) -> torch.Tensor:
+        with sdpa_kernel(_KERNELS):
+            return decoder.forward(self._shape, cast(decoder.Operations, ops))
+
+    def _tokens(self, works: Sequence[Work], slots: list[np.ndarray], rows: int) -> tuple[Hashable, Tokens]:
+        """Which LoRAs the works need, and their tokens padded to `rows`."""
+        keys = [work.adapter for work in works for _ in work.tokens]
+        choice, numbers = self.adapters.choose(keys)
+        spans = [(own, len(own) - len(work.tokens)) for work, own in zip(works, slots, strict=True)]
+        places = np.zeros((3, rows), np.int64)
+        places[0, : len(keys)] = np.concatenate([np.arange(start, len(own)) for own, start in spans])
+        places[1, : len(keys)] = np.concatenate([own[start:] for own, start in spans])
+        places[2, : len(keys)] = numbers
+        cos, sin = np.split(self._shape.rope.table(places[0]), 2, 1)
+        rotation = torch.from_numpy(np.hstack([cos, cos, -sin, sin]).reshape(rows, 2, -1)).to(self.weights.dtype)
+        ids = np.array([token for work in works for token in work.tokens] + [0] * (rows - len(keys)), np.int64)
+        embedded = self._by_ends(keys + keys[-1:] * (rows - len(keys)), lambda ends, own: ends.embed(ids[own]))
+        return choice, Tokens(embedded, rotation, torch.from_numpy(places))
+
+    def _logits(
+        self, works: Sequence[Work], hidden: torch.Tensor, places: dict[Row, int], rows: list[Row]
+    ) -> torch.Tensor:
+        def run(ends: Ends, own: list[int]) -> torch.Tensor:
+            return self._head(ends, hidden.index_select(0, self._indices([places[rows[n]] for n in own])))
+
+        return self._by_ends([works[i].adapter for i, _ in rows], run)
+
+    def _head(self, ends: Ends, hidden: torch.Tensor) -> torch.Tensor:
+        ops = Linears(self.weights, {HEAD: ends.head}, ends.loras)
+        return decoder.logits(self._shape, cast(decoder.Operations, ops), hidden)
+
+    def _by_ends(self, keys: list[str | None], run: Callable[[Ends, list[int]], torch.Tensor]) -> torch.Tensor:
+        """A row for each key, from one call for each different embedding and head. Short vocabularies are padded."""
+        groups = defaultdict(list)
+        for row, key in enumerate(keys):
+            groups[self.adapters.ends[key]].append(row)
+        parts = [run(ends, rows) for ends, rows in groups.items()]
+        if len(parts) == 1:
+            return parts[0]
+        result = parts[0].new_full((len(keys), max(part.shape[1] for part in parts)), -torch.inf)
+        for part, rows in zip(parts, groups.values(), strict=True):
+            result[:, : part.shape[1]].index_copy_(0, self._indices(rows), part)
+        return result
+
+    def _agree(self, rows: int, replayed: torch.Tensor, expected: torch.Tensor) -> bool:
+        """Rows that overflow anyway are the sampler's to report."""
+        got, wanted = (self._head(self.adapters.ends[None], hidden[:rows]).float() for hidden in (replayed, expected))
+        is_close = (got - wanted).norm(dim=1) <= _AGREEMENT * wanted.norm(dim=1)
+        return bool((is_close | ~wanted.isfinite().all(1)).all())
+
+    def _indices(self, values: Sequence[int] | np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.asarray(values, np.int64)).to(self.weights.device)
+
+
+def padded_rows(count: int) -> int:
+    """1, 2, 4, 8, and then multiples of 8."""
+    return 1 << (count - 1).bit_length() if count <= 8 else count + -count % 8

@@ -1,0 +1,144 @@
+"""The fast runner on a GPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import TypeVar
+
+import torch
+
+from llmctl.errors import GenerationError, LlmctlError
+from llmctl.plan import Adapter, Plan
+from llmctl.report import SILENT, Reporter
+from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.fast.architecture import read_architecture
+from llmctl.runners.fast.gpu.budget import share_out
+from llmctl.runners.fast.gpu.cache import Cache
+from llmctl.runners.fast.gpu.graphs import CudaRecorder, Graphs, Recorder
+from llmctl.runners.fast.gpu.model import Logits, Model
+from llmctl.runners.fast.gpu.weights import Weights
+from llmctl.runners.fast.rope import Unsupported
+from llmctl.runners.fast.updates import read_updates
+from llmctl.runners.hf import memory
+from llmctl.runners.sampler import conclude
+
+T = TypeVar("T")
+_TRIAL = -1  # The engine's sequences count from 0.
+
+
+class GpuRunner(Runner):
+    def __init__(self, plan: Plan, reporter: Reporter = SILENT, recorder: Callable[[], Recorder] | None = None) -> None:
+        """`recorder` stands in for CUDA's graphs. Without one, a CPU runs the same padded steps directly."""
+        self._plan, self._device = plan, torch.device(plan.device)
+        self._architecture = read_architecture(plan.base.config or {})
+        self.parameters = self._architecture.parameters
+        if plan.settings.threads:
+            torch.set_num_threads(plan.settings.threads)
+        if self._device.type == "cuda":
+            if not torch.cuda.is_available():
+                raise LlmctlError("torch sees no CUDA device.", "Update the NVIDIA driver, or pass --device cpu.")
+            recorder = recorder or CudaRecorder
+        model = self._if_it_fits(lambda: self._load(Graphs(self._device, recorder, reporter), reporter))
+        if model is None:
+            fix = "Free some of it" + (", or pass --quant nf4." if plan.precision.quant == "none" else ".")
+            raise LlmctlError(f"The model does not fit in the memory of {plan.device}.", fix, code="out_of_memory")
+        self.model = model
+
+    def _load(self, graphs: Graphs, reporter: Reporter) -> Model:
+        weights = Weights(self._plan, self._architecture, reporter)
+        memory.give_back()
+        budget = share_out(self._plan, self._architecture, weights.dtype, memory.free_bytes([self._device]))
+        self.context, self.capacity = budget.context, budget.capacity
+        self.max_batch, self.step_tokens = budget.max_batch, budget.step_tokens
+        if self.context < (longest := self._plan.context or self._architecture.context):
+            reporter.note(
+                f"Memory is set aside for a context of {self.context:,} tokens, of the model's {longest:,}. "
+                "--max-seq asks for more."
+            )
+        model = Model(weights, Cache(self._architecture, self.capacity, weights.dtype, self._device), graphs)
+        if self.capacity >= 3:  # A first graph is recorded and checked, so that a fault is known now.
+            model.prefill([Work(_TRIAL, [0, 1])])
+            model.decode([Work(_TRIAL, [2])])
+            model.cache.free(_TRIAL)
+        return model
+
+    def step(self, works: Sequence[Work]) -> list[Outcome]:
+        """Answers in progress and prompts run apart, so a prompt that runs out of memory ends no answer."""
+        outcomes: dict[int, Outcome] = {}
+        for batch in self.model.batches([work for work in works if len(work.tokens) == 1]):
+            outcomes |= self._run(self.model.decode, batch)
+        if prompts := [work for work in works if len(work.tokens) > 1]:
+            outcomes |= self._run(self.model.prefill, prompts)
+        if len(outcomes) == len(works):
+            return [outcomes[work.seq] for work in works]
+        fix = "Free some of its memory, or start with a lower --max-seq or --max-batch."
+        error = GenerationError(f"The {self._plan.device} device ran out of memory.", fix, code="out_of_memory")
+        if not outcomes:
+            raise error
+        return [outcomes.get(work.seq) or Outcome(error=str(error)) for work in works]
+
+    def _run(self, run: Callable[[Sequence[Work]], Logits], works: list[Work]) -> dict[int, Outcome]:
+        """By sequence. If memory runs out there are none."""
+        outcomes = self._if_it_fits(lambda: conclude(works, run(works)))
+        if outcomes is not None:
+            return {work.seq: outcome for work, outcome in zip(works, outcomes, strict=True)}
+        for work in works:
+            self.free(work.seq)
+        self.model.graphs.clear()  # Their pool only ever grows.
+        memory.give_back()
+        return {}
+
+    def vocab_size(self, adapter: str | None) -> int:
+        return len(self.model.adapters.ends[adapter].embedding)
+
+    def add_adapter(self, key: str, adapter: Adapter) -> None:
+        try:
+            updates = read_updates(adapter, self._architecture)
+            self.model.graphs.clear()
+            added = self._if_it_fits(lambda: self.model.adapters.add(key, updates))
+        except Unsupported as reason:
+            message = f"The fast runner cannot apply {adapter.name}: {reason}."
+            raise LlmctlError(message, "Start llmctl with --runner transformers.", code="unsupported") from reason
+        if added is None:
+            message = f"There is not enough memory left for the adapter {adapter.name}."
+            raise LlmctlError(message, "Load fewer adapters, or start with a lower --max-seq.", code="out_of_memory")
+
+    def remove_adapter(self, key: str) -> None:
+        self.model.graphs.clear()
+        self._if_it_fits(lambda: self.model.adapters.remove(key))
+        memory.give_back()
+
+    def reusable(self, seq: int, length: int) -> int:
+        return length
+
+    def fork(self, source: int, seq: int, length: int) -> None:
+        self.model.cache.fork(source, seq, length)
+
+    def truncate(self, seq: int, length: int) -> None:
+        self.model.cache.fork(seq, seq, length)
+
+    def free(self, seq: int) -> None:
+        self.model.cache.free(seq)
+
+    def close(self) -> None:
+        if model := vars(self).pop("model", None):
+            model.graphs.clear()
+        del model
+        memory.give_back()
+
+    def _if_it_fits(self, work: Callable[[], T]) -> T | None:
+        """None if the device runs out of memory."""
+        try:
+            with self._on_device():
+                return work()
+        except (MemoryError, RuntimeError) as error:
+            if not memory.is_out_of_memory(error):
+                raise
+        memory.give_back()  # Out here, no traceback holds the failed work's tensors.
+        return None
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Both settings belong to a thread, and the engine's is not the one that loaded the model."""
+        card = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        with card, torch.inference_mode():
+            yield

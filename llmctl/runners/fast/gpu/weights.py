@@ -1,0 +1,132 @@
+"""The base's weights on the device, brought there one tensor at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from bitsandbytes import functional, matmul_4bit
+
+from llmctl.plan import Plan
+from llmctl.report import Reporter
+from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture, Layer, Projection
+from llmctl.runners.fast.source import BLOCK, FourBit, Source, to_torch
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Rows of a matrix: floats, or bitsandbytes' codes with their QuantState."""
+
+    values: torch.Tensor
+    state: Any = None
+    bias: torch.Tensor | None = None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if self.state is None:
+            return torch.nn.functional.linear(x, self.values, self.bias)
+        return matmul_4bit(x, self.values, self.state, bias=self.bias)
+
+    def dense(self) -> torch.Tensor:
+        if self.state is None:
+            return self.values
+        return functional.dequantize_4bit(self.values, self.state).reshape(self.state.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A projection. It has one part unless its modules are stored in different ways."""
+
+    parts: tuple[Part, ...]
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return joined([part(x) for part in self.parts], -1)
+
+    def dense(self) -> torch.Tensor:
+        return joined([part.dense() for part in self.parts])
+
+    def bias(self) -> torch.Tensor | None:
+        biases = [part.bias for part in self.parts if part.bias is not None]
+        return joined(biases) if biases else None
+
+
+class Weights:
+    def __init__(self, plan: Plan, architecture: Architecture, reporter: Reporter) -> None:
+        self.architecture = architecture
+        self.device = torch.device(plan.device)
+        self.dtype = DTYPES[plan.precision.dtype]
+        self._precision = plan.precision
+        source = Source(plan.base, architecture, plan.precision)
+        self.embedding = self.upload(source.table(EMBEDDING))
+        self.norms = {name: self.upload(source.read(f"{name}.weight", n)) for name, n in architecture.norms.items()}
+        self.head_norms = {layer.index: self._head_norms(layer) for layer in architecture.layers if layer.head_norms}
+        self.matrices = {HEAD: self._head(source)}
+        with reporter.task("Loading weights", len(architecture.projections), "matrices") as advance:
+            for projection in architecture.projections:
+                self.matrices[projection.name] = self._matrix(source, projection)
+                advance(1)
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        """Rounded first, so that an fp32 table never takes its full size on the card."""
+        return to_torch(array).to(self.dtype).to(self.device)
+
+    def _head_norms(self, layer: Layer) -> torch.Tensor:
+        """[query heads + key heads, head size], so that one product scales both."""
+        queries, keys = (self.norms[name] for name in layer.head_norms)
+        return torch.cat([queries.expand(self.architecture.heads, -1), keys.expand(self.architecture.kv_heads, -1)])
+
+    def _head(self, source: Source) -> Matrix:
+        if not self.architecture.tied:
+            return self._matrix(source, self.architecture.head)
+        if source.has(f"{HEAD}.weight") and source.has(f"{EMBEDDING}.weight"):
+            head = self.upload(source.table(HEAD))
+            if not torch.equal(head, self.embedding):  # transformers then unties them too.
+                return Matrix((Part(head),))
+        return Matrix((Part(self.embedding),))
+
+    def _matrix(self, source: Source, projection: Projection) -> Matrix:
+        parts = []
+        for module, rows in projection.modules.items():
+            bias = self.upload(source.read(f"{module}.bias", rows)) if projection.has_bias else None
+            parts.append(Part(*self._module(source, module, (rows, projection.columns)), bias))
+        return _fused(parts)
+
+    def _module(self, source: Source, module: str, shape: tuple[int, int]) -> tuple[torch.Tensor, Any]:
+        if source.is_quantised(module) and not self._precision.prequantised:
+            return self._quantise(source.read(f"{module}.weight", *shape))
+        stored = source.linear(module, *shape)
+        if not isinstance(stored, FourBit):
+            return self.upload(stored), None
+        codes, absmax = (torch.from_numpy(array).to(self.device) for array in (stored.codes, stored.absmax))
+        return codes.view(-1, 1), _state(absmax, shape, stored.block, self._precision.quant)
+
+    def _quantise(self, weight: np.ndarray) -> tuple[torch.Tensor, Any]:
+        """With the kernel that training used. The scales' second quantisation is undone, so that modules can fuse."""
+        kind, twice = self._precision.quant, self._precision.double_quant
+        values = to_torch(weight).to(self.device)
+        codes, state = functional.quantize_4bit(values, blocksize=BLOCK, quant_type=kind, compress_statistics=twice)
+        absmax = functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if twice else state.absmax
+        return codes.view(-1, 1), _state(absmax.float(), weight.shape, BLOCK, kind)
+
+
+def _state(absmax: torch.Tensor, shape: tuple[int, ...], block: int, kind: str) -> Any:
+    return functional.QuantState(absmax, torch.Size(shape), blocksize=block, quant_type=kind, dtype=torch.float32)
+
+
+def _fused(parts: list[Part]) -> Matrix:
+    """Codes can be laid end to end if each module ends on a whole block."""
+    apart, states = Matrix(tuple(parts)), [part.state for part in parts if part.state is not None]
+    state = None
+    if states:
+        block, columns = states[0].blocksize, states[0].shape[1]
+        if len(states) < len(parts) or any(s.blocksize != block or s.shape.numel() % block for s in states):
+            return apart
+        shape = (sum(s.shape[0] for s in states), columns)
+        state = _state(joined([s.absmax for s in states]), shape, block, states[0].quant_type)
+    return Matrix((Part(joined([part.values for part in parts]), state, apart.bias()),))
+
+
+def joined(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """torch.cat, without the copy when there is just one."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)

@@ -1,0 +1,208 @@
+"""Memory: the budget, running out, and a 3B model's tensors counted on torch's meta device, which holds no data."""
+
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from llmctl.errors import GenerationError, LlmctlError
+from llmctl.plan import Base, Plan, Precision
+from llmctl.report import SILENT
+from llmctl.runners.base import Work
+from llmctl.runners.fast import source
+from llmctl.runners.fast.architecture import read_architecture
+from llmctl.runners.fast.gpu import adapters, operations, weights
+from llmctl.runners.fast.gpu.budget import share_out
+from llmctl.runners.fast.gpu.cache import Cache
+from llmctl.runners.fast.gpu.graphs import Graphs
+from llmctl.runners.fast.gpu.model import Model
+from llmctl.runners.fast.updates import LowRank, Updates, read_updates
+from llmctl.runners.sampler import needed_rows
+from llmctl.settings import Settings
+from llmctl.tensors import Tensor
+from support import kinds
+from support.folders import Listener
+from support.gpu import gpu_plan, open_runner, together
+from support.hf import assert_close, greedy, plain_adapter, random_ids
+from support.tiny import make_adapter, make_base, reference_logprobs, reference_model
+
+GB = 10**9
+IDS = random_ids(12)
+QWEN_3B = {
+    "model_type": "qwen2",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+
+
+def plan_3b(config=QWEN_3B, **settings):
+    base, precision = Base(config=config), Precision(quant="nf4", dtype="bf16")
+    settings = Settings(**settings)
+    return Plan(settings=settings, base=base, precision=precision, device="cuda:0", context=settings.max_seq)
+
+
+def budget(free, config=QWEN_3B, **settings):
+    return share_out(plan_3b(config, **settings), read_architecture(config), torch.bfloat16, int(free * GB))
+
+
+def out_of_memory(*_, **__):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def test_a_large_card_is_not_filled():
+    assert vars(budget(70, max_seq=4096)) == {"context": 4096, "capacity": 16384, "max_batch": 32, "step_tokens": 512}
+    assert budget(70, QWEN_3B | {"max_position_embeddings": 131072}).capacity == 32768
+    assert budget(70, max_seq=4096, max_batch=128).capacity == 65536
+
+
+def test_a_small_card_gets_a_shorter_context_and_a_smaller_batch():
+    small = budget(1)
+    assert 4096 < small.context == small.capacity < 16384
+    assert small.max_batch == small.capacity // 512
+
+
+def test_a_context_that_was_asked_for_is_refused_with_one_that_fits():
+    with pytest.raises(LlmctlError, match=rf"pass --max-seq {budget(1).context}\.") as caught:
+        budget(1, max_seq=32768)
+    assert caught.value.code == "out_of_memory"
+    assert budget(1, max_seq=budget(1).context).context == budget(1).context
+    with pytest.raises(LlmctlError, match=r"holds 0 tokens of context\. Free some of its memory\.$"):
+        budget(0.3)
+
+
+def test_a_shortened_context_is_said(tiny_base, monkeypatch):
+    monkeypatch.setattr("llmctl.limits.GPU_CONTEXT", 100)
+    listener = Listener()
+    assert open_runner(tiny_base, reporter=listener).context == 100
+    assert "a context of 100 tokens, of the model's 512" in listener.said[0]
+
+
+def test_a_prompt_that_runs_out_of_memory_ends_no_answer(tiny_base, device, monkeypatch):
+    runner, expected = open_runner(tiny_base, device=device), reference_logprobs(reference_model(tiny_base), IDS)
+    runner.step([Work(0, IDS[:5])])
+    with monkeypatch.context() as patch:
+        patch.setattr(operations.Prefill, "_attend", out_of_memory)
+        failed, answered = runner.step([greedy(1, IDS), greedy(0, IDS[5:6])])
+        with pytest.raises(GenerationError, match=r"ran out of memory.*--max-seq") as caught:
+            runner.step([greedy(2, IDS)])
+    assert caught.value.code == "out_of_memory" and failed.error == str(caught.value)
+    assert runner.model.cache.free_tokens == runner.capacity - 6
+    later = runner.step([greedy(0, IDS[6:7]), greedy(1, IDS)])
+    assert_close([outcome.score.logprob for outcome in (answered, *later)], expected[[5, 6, -1]].max(-1))
+
+
+def test_a_step_that_runs_out_of_memory_does_not_turn_graphs_off(tiny_base, monkeypatch):
+    runner = open_runner(tiny_base)
+    with monkeypatch.context() as patch, pytest.raises(GenerationError):
+        patch.setattr(operations.Decode, "_attend", out_of_memory)
+        runner.step([greedy(0, [5]), greedy(1, [6])])
+    assert_close(together(runner, [(None, IDS)] * 2)[0], reference_logprobs(reference_model(tiny_base), IDS))
+    assert len(runner.model.graphs) == 1
+
+
+def test_no_memory_for_adding_or_removing_an_adapter_leaves_the_others(tiny_base, tiny_adapter, tmp_path, monkeypatch):
+    second = make_adapter(tmp_path / "second", tiny_base, seed=2)
+    runner = open_runner(tiny_base, tiny_adapter, second)
+    monkeypatch.setattr(adapters, "_stacked", out_of_memory)
+    with pytest.raises(LlmctlError, match="not enough memory left for the adapter second"):
+        runner.add_adapter("third", plain_adapter(second))
+    runner.remove_adapter("lora")
+    for folder, actual in zip((second, None), together(runner, [("second", IDS), (None, IDS)]), strict=True):
+        assert_close(actual, reference_logprobs(reference_model(tiny_base, folder), IDS))
+
+
+def test_weights_that_do_not_fit(tiny_base, monkeypatch):
+    monkeypatch.setattr(weights, "_fused", out_of_memory)
+    with pytest.raises(LlmctlError, match=r"does not fit in the memory of cpu.*--quant nf4"):
+        open_runner(tiny_base)
+
+
+class Meta(TorchDispatchMode):
+    """Treats the meta device as CUDA treats a card: no operation may mix it with the CPU. Counts the bytes on it."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.held, self.peak = {}, 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        devices = {leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+        assert len(devices) < 2 or func.overloadpacket is torch.ops.aten.copy_, f"{func} mixes {devices}"
+        result = func(*args, **kwargs or {})
+        for storage in [leaf.untyped_storage() for leaf in tree_leaves(result) if getattr(leaf, "is_meta", False)]:
+            if id(storage) not in self.sizes:
+                self.sizes[id(storage)] = storage.nbytes()
+                self.held += storage.nbytes()
+                weakref.finalize(storage, self._release, id(storage))
+        self.peak = max(self.peak, self.held)
+        return result
+
+    def _release(self, key):
+        self.held -= self.sizes.pop(key)
+
+
+@pytest.fixture
+def meta(monkeypatch):
+    monkeypatch.setattr("bitsandbytes.functional.name2qmap", {})  # It keeps a table on the last device that it used.
+    return Meta()
+
+
+def on_meta(plan, capacity):
+    architecture, meta = read_architecture(plan.base.config), torch.device("meta")
+    loaded = weights.Weights(replace(plan, device="meta"), architecture, SILENT)
+    return Model(loaded, Cache(architecture, capacity, loaded.dtype, meta), Graphs(meta, None, SILENT))
+
+
+def logits_of(run, works):
+    return run(works)(needed_rows(works))
+
+
+def test_no_operation_mixes_the_device_with_the_host(tmp_path, meta):
+    base = make_base(
+        tmp_path / "base", "qwen3", head_dim=16, attention_bias=True, use_sliding_window=True, max_window_layers=1
+    )
+    folders = [make_adapter(tmp_path / name, base, kinds.KINDS[name]()) for name in ("dora", "embedding", "head")]
+    folders.append(kinds.make_resized(tmp_path / "resized", base, 300))
+    with meta:
+        model = on_meta(gpu_plan(base, quant="nf4", dtype="bf16"), 64)
+        for folder in folders:
+            model.adapters.add(folder.name, read_updates(plain_adapter(folder), model.weights.architecture))
+        for run, tokens in ((model.prefill, IDS[:4]), (model.decode, IDS[4:5])):
+            logits = logits_of(run, [greedy(seq, tokens, key) for seq, key in enumerate(model.adapters.ends)])
+            assert (logits.shape, logits.dtype, logits.is_meta) == ((5, 300), torch.bfloat16, True)
+
+
+def test_a_3b_qlora_holds_under_3_3_gb_of_tensors(monkeypatch, meta):
+    """That leaves room under 4 GB for what only a card shows: CUDA itself, and memory that torch keeps in reserve."""
+    monkeypatch.setattr(source, "open_weights", lambda base: {})
+    monkeypatch.setattr(source.Source, "read", lambda self, key, *shape: np.broadcast_to(np.float16(0), shape))
+    monkeypatch.setattr(
+        weights, "to_torch", lambda array: torch.empty(array.shape, dtype=torch.bfloat16, device="meta")
+    )
+
+    def zeros(*shape):
+        return Tensor(shape, np.float32, lambda: np.zeros(shape, np.float32))
+
+    shapes = {
+        name: (rows, p.columns) for p in read_architecture(QWEN_3B).projections for name, rows in p.modules.items()
+    }
+    lora = {name: LowRank(zeros(16, columns), zeros(rows, 16), 2) for name, (rows, columns) in shapes.items()}
+    with meta:
+        model = on_meta(plan_3b(max_seq=4096), budget(6, max_seq=4096).capacity)
+        model.adapters.add("lora", Updates(lora))
+        model.cache.extend(0, 4095 - 512)
+        logits_of(model.prefill, [greedy(0, [0] * 512, "lora")])
+        for seq in range(1, 16):
+            model.cache.extend(seq, 512)
+        logits_of(model.decode, [greedy(seq, [0], "lora") for seq in range(16)])
+    one_long, all_short = ([Work(seq, [0]) for seq in range(first, 16)] for first in (0, 1))
+    assert [[len(batch) for batch in model.batches(works)] for works in (one_long, all_short)] == [[15, 1], [15]]
+    assert 2.8 * GB < meta.peak < 3.3 * GB
