@@ -213,8 +213,8 @@ def _forward(model: Any, pieces: Sequence[Piece], wanted: list[int], options: di
     if "logits_to_keep" not in _arguments(model.__class__):
         output = model(**options, return_dict=True)
         return output.logits[0, wanted], output
-    # Indices on the CPU suit the last layer on whichever card it is.
-    output = model(**options, logits_to_keep=torch.tensor(wanted or [0]))
+    # A list, since accelerate would move a tensor to the first card, and the last layer may be on another.
+    output = model(**options, logits_to_keep=wanted or [0])
     return output.logits[0, : len(wanted)], output
 
 

@@ -38,6 +38,7 @@ class TransformersRunner(Runner):
     def __init__(self, plan: Plan, reporter: Reporter = SILENT) -> None:
         quiet_libraries()  # Again, since importing a library resets its logger.
         torch.set_num_threads(plan.settings.threads or min(torch.get_num_threads(), hardware.cpu_threads()))
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length, which is every step.
         self._plan, self._reporter = plan, reporter
         model = load_base(plan, reporter)
         self.parameters = model.num_parameters()
