@@ -7,7 +7,7 @@ from llmctl.engine.prefix_cache import PrefixCache
 from llmctl.engine.sequence import Sequence
 from llmctl.runners.base import Runner
 
-WORTH_WAITING = 16  # Shared tokens for which a prompt sits out a step, while another computes them.
+WORTH_WAITING = 16  # A prompt that shares more tokens than this with another waits while that one computes them.
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Scheduler:
         return [seq for seq in self.running if self._runner.group(seq.adapter) == group]
 
     def _start(self, seq: Sequence, ahead: list[Sequence]) -> bool:
-        if any(seq.shared_with(other) - other.computed >= WORTH_WAITING for other in ahead):
+        if any(seq.shared_with(other) > max(other.computed, WORTH_WAITING) for other in ahead):
             return False
         try:
             self.cache.restore(seq, self.running)

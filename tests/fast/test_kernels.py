@@ -23,7 +23,7 @@ def normal(*shape, seed=0):
 
 def linear(processor, packed, x, spans=(), norm=None, gated=False):
     out = np.empty((len(x), packed.rows), np.float32)
-    _kernels.linear(processor, packed.bind(), spans, len(x), x, out, norm, 1e-6, gated, False)
+    _kernels.run(processor, ((packed.bind(), spans, len(x), x, out, norm, 1e-6, gated, False),))
     return out
 
 
@@ -118,10 +118,10 @@ def test_wrong_sizes_are_refused_at_the_boundary(processor):
     batch = _kernels.batch(tiles.F16, 1, 2, 1, 8, ((0, 1),), (page,), rope)
 
     def multiply(spans=(), x=x, out=out, norm=None, gated=False):
-        _kernels.linear(processor, matrix, spans, 2, x, out, norm, 0, gated, False)
+        _kernels.run(processor, ((matrix, spans, 2, x, out, norm, 0, gated, False),))
 
     def attend(layer=0, inputs=32, outputs=16):
-        _kernels.attention(processor, batch, layer, 0, normal(inputs), normal(outputs), None, None, 0)
+        _kernels.run(processor, ((batch, layer, 0, normal(inputs), normal(outputs), None, None, 0),))
 
     multiply(((0, 2, fitting),)), attend()
     for misuse in [

@@ -124,7 +124,7 @@ def test_an_answer_is_the_same_alone_in_a_batch_and_from_the_prefix_cache(tmp_pa
     )
     requests = [
         Request(
-            prompt=IDS[: 20 + 13 * n] + [n + 3],
+            prompt=[*IDS[: 20 + 13 * n], n + 3],
             model=["lora", "dora", "head", "base"][n % 4],
             sampling=Sampling(
                 temperature=n % 3 * 0.6, top_p=0.9, top_k=n % 2 * 30, seed=n, max_tokens=12 + n, ignore_eos=True

@@ -53,28 +53,10 @@ def batch(
 ) -> Batch:
     """An extent is a sequence's (position, new tokens). Each takes the next pages that it needs."""
 
-def linear(
-    processor: Processor,
-    matrix: Matrix,
-    spans: tuple[tuple[int, int, Lora], ...],
-    tokens: int,
-    x: ndarray,
-    out: ndarray,
-    norm: ndarray | None,
-    eps: float,
-    gated: bool,
-    accumulate: bool,
-    /,
-) -> None: ...
-def attention(
-    processor: Processor,
-    batch: Batch,
-    layer: int,
-    window: int,
-    qkv: ndarray,
-    out: ndarray,
-    q_norm: ndarray | None,
-    k_norm: ndarray | None,
-    eps: float,
-    /,
-) -> None: ...
+# matrix, spans of (first token, end, lora), tokens, x, out, norm, eps, gated, accumulate
+LinearCall = tuple[Matrix, tuple[tuple[int, int, Lora], ...], int, ndarray, ndarray, ndarray | None, float, bool, bool]
+# batch, layer, window, qkv, out, query norm, key norm, eps
+AttentionCall = tuple[Batch, int, int, ndarray, ndarray, ndarray | None, ndarray | None, float]
+
+def run(processor: Processor, calls: tuple[LinearCall | AttentionCall, ...], /) -> None:
+    """Checks every call, and then runs them in order without the GIL."""

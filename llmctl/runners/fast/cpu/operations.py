@@ -1,4 +1,8 @@
-"""The decoder's operations for one step, as calls to the C kernels."""
+"""The decoder's operations for one step, as calls to the C kernels.
+
+Like a GPU's, the calls are queued: an array that they return is filled only by `run`. Python between two calls would
+find the CPU's caches emptied by the weights, and have to win back the GIL, while the other threads stood idle.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,8 @@ class CpuOperations:
         self._architecture = architecture
         self._weights = weights
         self._processor = processor
+        self._calls: list[_kernels.LinearCall | _kernels.AttentionCall] = []
+        self._buffers: dict[tuple[str, int], np.ndarray] = {}
         # Tokens of one adapter lie together, so that its matrices are read once.
         order = sorted(range(len(works)), key=lambda i: works[i].adapter or "")
         places = {row: n for n, row in enumerate((i, t) for i in order for t in range(len(works[i].tokens)))}
@@ -40,6 +46,7 @@ class CpuOperations:
     def assign(self, variants: list[Variant]) -> None:
         """Give each row of the arrays to come its adapter."""
         self._variants = variants
+        self._buffers.clear()
         self._spans: list[tuple[int, int, Variant]] = []
         for variant, run in groupby(variants):
             begin = self._spans[-1][1] if self._spans else 0
@@ -58,25 +65,40 @@ class CpuOperations:
         add_to: np.ndarray | None = None,
     ) -> np.ndarray:
         name, tokens = weights.name, len(x)
-        matrix, rows = self._weights.matrices[name], weights.rows
         if name == HEAD:
-            matrix, rows = self._variants[0].head, len(self._variants[0].embedding)
-        out = np.empty((tokens, rows), np.float32) if add_to is None else add_to
+            matrix = self._variants[0].head
+            out = np.empty((tokens, len(self._variants[0].embedding)), np.float32)
+        else:
+            matrix = self._weights.matrices[name]
+            out = self._buffer("linear", weights.rows) if add_to is None else add_to
         if tokens:
             spans = tuple([(begin, end, v.loras[name]) for begin, end, v in self._spans if name in v.loras])
             scales, eps = self._weights.norms[norm] if norm else None, self._architecture.eps
-            _kernels.linear(self._processor, matrix, spans, tokens, x, out, scales, eps, gated, add_to is not None)
+            self._calls.append((matrix, spans, tokens, x, out, scales, eps, gated, add_to is not None))
         return out
 
     def attention(self, layer: Layer, qkv: np.ndarray) -> np.ndarray:
-        out, eps = np.empty((len(qkv), layer.output.columns), np.float32), self._architecture.eps
+        out, eps = self._buffer("attention", layer.output.columns), self._architecture.eps
         q_norm, k_norm = map(self._weights.norms.get, layer.head_norms) if layer.head_norms else (None, None)
-        _kernels.attention(self._processor, self._batch, layer.index, layer.window, qkv, out, q_norm, k_norm, eps)
+        self._calls.append((self._batch, layer.index, layer.window, qkv, out, q_norm, k_norm, eps))
         return out
 
     def narrow(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        if len(self._kept) == len(self._variants):
+            return arrays
+        self.run()
         self.assign([self._variants[place] for place in self._kept])
         return tuple(array[self._kept] for array in arrays)
+
+    def run(self) -> None:
+        calls, self._calls = tuple(self._calls), []
+        _kernels.run(self._processor, calls)
+
+    def _buffer(self, operation: str, width: int) -> np.ndarray:
+        """The next operation uses up a result, so every layer can write to the same array."""
+        if (operation, width) not in self._buffers:
+            self._buffers[operation, width] = np.empty((len(self._variants), width), np.float32)
+        return self._buffers[operation, width]
 
     def _extend(self, pages: Pages, works: list[Work]) -> _kernels.Batch:
         shape = self._architecture

@@ -82,7 +82,7 @@ def _read_index(file: IO[bytes]) -> dict[str, Any]:
     if end < 0:
         raise Damaged
     file.seek(end)
-    length, checksum, magic = _TRAILER.unpack(file.read())
+    length, checksum, magic = _TRAILER.unpack(file.read(_TRAILER.size))
     if magic != _MAGIC or length > end:
         raise Damaged
     file.seek(end - length)

@@ -43,6 +43,7 @@ class CpuRunner(Runner):
         variants = [self._variants[work.adapter] for work in works]
         ops = CpuOperations(self.architecture, self.weights, self.processor, self.pages, works, variants)
         hidden = decoder.forward(self.architecture, ops)
+        ops.run()
         places = {row: place for place, row in enumerate(ops.wanted)}
 
         def logits(rows: list[Row]) -> np.ndarray:
@@ -55,7 +56,9 @@ class CpuRunner(Runner):
         heads = {id(variant.head) for variant in variants}
         if len(heads) == 1:
             ops.assign(variants)
-            return decoder.logits(self.architecture, ops, hidden)
+            logits = decoder.logits(self.architecture, ops, hidden)
+            ops.run()
+            return logits
         logits = np.full((len(hidden), max(len(variant.embedding) for variant in variants)), -np.inf, np.float32)
         for head in heads:
             rows = [row for row, variant in enumerate(variants) if id(variant.head) == head]

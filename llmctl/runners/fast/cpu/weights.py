@@ -141,5 +141,5 @@ def _dora_factors(
 def _multiply(processor: _kernels.Processor, packed: Packed, x: np.ndarray) -> np.ndarray:
     out = np.empty((len(x), packed.rows), np.float32)
     matrix = replace(packed, bias=None).bind()
-    _kernels.linear(processor, matrix, (), len(x), np.ascontiguousarray(x), out, None, 0, False, False)
+    _kernels.run(processor, ((matrix, (), len(x), np.ascontiguousarray(x), out, None, 0, False, False),))
     return out

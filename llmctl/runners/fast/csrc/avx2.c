@@ -38,7 +38,9 @@ INLINE vec v_bits_to_exponent(vec a) {
 
 /* AVX2 multiplies bytes only as unsigned by signed, and sums them to 16 bits: four instructions for 32 products, of
    which three need the two multiplier ports. With 16-bit operands it is also four, but only two need those ports. So
-   one token uses bytes, and a batch widens the block once for all its tokens. The integer sums are the same. */
+   a token or two use bytes, and a batch widens the block once for all its tokens. The integer sums are the same. */
+enum { NARROW_TOKENS = 2 };
+
 typedef struct {
     union {
         struct {
@@ -52,7 +54,7 @@ typedef struct {
 INLINE void quantise(const float *x, qblock *q, size_t tokens) {
     int8_t values[BLOCK];
     for (int half = 0; half < 2; half++) q->scales[half] = quantise_half(x + half * 32, values + half * 32);
-    if (tokens == 1) {
+    if (tokens <= NARROW_TOKENS) {
         memcpy(q->narrow.values, values, BLOCK);
         for (int i = 0; i < 2; i++) _mm256_storeu_si256((__m256i *)q->narrow.sizes + i, _mm256_abs_epi8(load_256(values, i)));
         return;
@@ -118,10 +120,12 @@ INLINE void wide_group(const __m256i *panel, const vec *scales, const qblock *x,
 INLINE void int_block(const uint8_t *w, format type, const int8_t *table, vec scales, const qblock *x, size_t tokens,
                       float *sums) {
     __m256i levels = _mm256_broadcastsi128_si256(load_128(table, 0));
-    if (tokens == 1) {
-        vec first = v_mul(narrow_half(w, type, levels, x, 0), v_splat(x->scales[0]));
-        vec both = v_fma(narrow_half(w, type, levels, x, 1), v_splat(x->scales[1]), first);
-        v_store(sums, v_fma(both, scales, v_load(sums)));
+    if (tokens <= NARROW_TOKENS) {
+        for (size_t t = 0; t < tokens; t++) {
+            vec first = v_mul(narrow_half(w, type, levels, x + t, 0), v_splat(x[t].scales[0]));
+            vec both = v_fma(narrow_half(w, type, levels, x + t, 1), v_splat(x[t].scales[1]), first);
+            v_store(sums + t * TILE, v_fma(both, scales, v_load(sums + t * TILE)));
+        }
         return;
     }
     /* A weight is widened by leaving it in the high byte, which is one instruction. The factor of 256 is exact. */
@@ -135,7 +139,8 @@ INLINE void int_block(const uint8_t *w, format type, const int8_t *table, vec sc
         }
     size_t t = 0;
     for (; t + GROUP <= tokens; t += GROUP) wide_group(panel, &scales, x + t, GROUP, sums + t * TILE);
-    for (; t < tokens; t++) wide_group(panel, &scales, x + t, 1, sums + t * TILE);
+    if (t + 2 <= tokens) wide_group(panel, &scales, x + t, 2, sums + t * TILE), t += 2;
+    if (t < tokens) wide_group(panel, &scales, x + t, 1, sums + t * TILE);
 }
 
 #include "floats.h"

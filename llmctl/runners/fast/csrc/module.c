@@ -15,11 +15,12 @@ typedef struct {
     union {
         matrix matrix;
         lora lora;
-        attention_args batch;
+        linear_args linear;
+        attention_args attention; /* A call, or a batch: the part that every layer's call shares. */
     };
     size_t layers, tokens; /* Of a batch. */
     void *owned;
-    int failed;
+    int failed, is_linear;
     size_t count;
     Py_buffer views[];
 } held;
@@ -154,8 +155,8 @@ static PyObject *new_batch(PyObject *module, PyObject *args) {
         require(h, used <= page_count && is_size((Py_ssize_t)h->tokens), "too few pages, or too many tokens");
     }
     h->layers = (size_t)layers;
-    h->batch = (attention_args){sequences, count, (size_t)heads, (size_t)kv_heads, (size_t)head_size, .type = (format)type};
-    h->batch.rope = borrow(h, rope, READ, h->tokens * (size_t)head_size * sizeof(float), "rope does not fit the tokens");
+    h->attention = (attention_args){sequences, count, (size_t)heads, (size_t)kv_heads, (size_t)head_size, .type = (format)type};
+    h->attention.rope = borrow(h, rope, READ, h->tokens * (size_t)head_size * sizeof(float), "rope does not fit the tokens");
     return wrap(h, "batch");
 }
 
@@ -188,20 +189,6 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     return names;
 }
 
-/* Runs one of the two operations without the GIL, and gives the buffers back. */
-static PyObject *run(processor *cpu, held *h, const linear_args *linear, const attention_args *attention) {
-    int ran = require(h, !cpu->busy, "the processor is in use by another thread"), had_memory = 0;
-    if (ran) {
-        cpu->busy = 1;
-        PyThreadState *state = PyEval_SaveThread();
-        had_memory = linear ? cpu->kernels->linear(cpu->pool, linear) : cpu->kernels->attention(cpu->pool, attention);
-        PyEval_RestoreThread(state);
-        cpu->busy = 0;
-    }
-    release(h);
-    return !ran ? NULL : had_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
-}
-
 static void read_spans(held *h, linear_args *a, PyObject *spans) {
     a->span_count = (size_t)PyTuple_Size(spans);
     span *list = h->owned = malloc(a->span_count * sizeof *list + 1);
@@ -221,48 +208,78 @@ static void read_spans(held *h, linear_args *a, PyObject *spans) {
     a->spans = list;
 }
 
-static PyObject *linear(PyObject *module, PyObject *args) {
-    linear_args a = {0};
+static void read_linear(held *h, PyObject *call) {
+    linear_args *a = &h->linear;
     Py_ssize_t tokens;
-    PyObject *cpu_capsule, *matrix_capsule, *spans, *x, *out, *norm;
-    processor *cpu;
-    held *weights, *h;
-    if (!PyArg_ParseTuple(args, "OOO!nOOOfpp", &cpu_capsule, &matrix_capsule, &PyTuple_Type, &spans, &tokens, &x, &out, &norm,
-                          &a.eps, &a.gated, &a.accumulate) ||
-        !(cpu = PyCapsule_GetPointer(cpu_capsule, "processor")) ||
-        !(weights = PyCapsule_GetPointer(matrix_capsule, "matrix")) || !(h = hold(3)))
-        return NULL;
-    require(h, is_size(tokens), "bad token count");
-    a.weights = &weights->matrix;
-    a.tokens = (size_t)tokens;
-    a.x = borrow(h, x, READ, a.tokens * a.weights->columns * (a.gated ? 2 : 1) * sizeof(float), "x does not fit the matrix");
-    a.out = borrow(h, out, WRITE, a.tokens * a.weights->rows * sizeof(float), "out does not fit the matrix");
-    a.norm = borrow_floats_or_none(h, norm, a.weights->columns, "norm does not fit the matrix");
-    read_spans(h, &a, spans);
-    return run(cpu, h, &a, NULL);
+    PyObject *capsule, *spans, *x, *out, *norm;
+    int parsed = PyArg_ParseTuple(call, "OO!nOOOfpp", &capsule, &PyTuple_Type, &spans, &tokens, &x, &out, &norm, &a->eps,
+                                  &a->gated, &a->accumulate);
+    if (!require(h, parsed && is_size(tokens), "bad token count")) return;
+    a->weights = &((held *)PyCapsule_GetPointer(capsule, "matrix"))->matrix;
+    a->tokens = (size_t)tokens;
+    size_t rows = a->weights->rows, columns = a->weights->columns;
+    a->x = borrow(h, x, READ, a->tokens * columns * (a->gated ? 2 : 1) * sizeof(float), "x does not fit the matrix");
+    a->out = borrow(h, out, WRITE, a->tokens * rows * sizeof(float), "out does not fit the matrix");
+    a->norm = borrow_floats_or_none(h, norm, columns, "norm does not fit the matrix");
+    read_spans(h, a, spans);
 }
 
-static PyObject *attention(PyObject *module, PyObject *args) {
+static void read_attention(held *h, PyObject *call) {
+    attention_args *a = &h->attention;
     Py_ssize_t layer, window;
-    PyObject *cpu_capsule, *batch_capsule, *qkv, *out, *q_norm, *k_norm;
+    PyObject *capsule, *qkv, *out, *q_norm, *k_norm;
     float eps;
+    int parsed = PyArg_ParseTuple(call, "OnnOOOOf", &capsule, &layer, &window, &qkv, &out, &q_norm, &k_norm, &eps);
+    const held *batch = parsed ? PyCapsule_GetPointer(capsule, "batch") : NULL;
+    if (!require(h, batch != NULL, "bad call")) return;
+    *a = batch->attention;
+    a->layer = (size_t)layer;
+    a->window = (size_t)window;
+    a->eps = eps;
+    require(h, a->layer < batch->layers && window >= 0 && (q_norm == Py_None) == (k_norm == Py_None), "bad layer, window or norms");
+    size_t per_head = batch->tokens * a->head_size * sizeof(float);
+    a->qkv = borrow(h, qkv, WRITE, (a->heads + 2 * a->kv_heads) * per_head, "qkv does not fit the batch");
+    a->out = borrow(h, out, WRITE, a->heads * per_head, "out does not fit the batch");
+    a->q_norm = borrow_floats_or_none(h, q_norm, a->head_size, "q_norm does not fit a head");
+    a->k_norm = borrow_floats_or_none(h, k_norm, a->head_size, "k_norm does not fit a head");
+}
+
+static held *read_call(PyObject *call) {
+    PyObject *first = PyTuple_GetItem(call, 0);
+    held *h = first ? hold(4) : NULL;
+    if (!h) return NULL;
+    h->is_linear = PyCapsule_IsValid(first, "matrix");
+    (h->is_linear ? read_linear : read_attention)(h, call);
+    return h->failed ? (release(h), NULL) : h;
+}
+
+/* The GIL is given up once for the whole list, so a busy server thread cannot stall it between operations. */
+static int run_calls(processor *cpu, held *const *calls, Py_ssize_t count) {
+    int had_memory = 1;
+    if (cpu->busy) return PyErr_SetString(PyExc_ValueError, "the processor is in use by another thread"), 0;
+    cpu->busy = 1;
+    PyThreadState *state = PyEval_SaveThread();
+    for (Py_ssize_t i = 0; i < count && had_memory; i++)
+        had_memory = calls[i]->is_linear ? cpu->kernels->linear(cpu->pool, &calls[i]->linear)
+                                         : cpu->kernels->attention(cpu->pool, &calls[i]->attention);
+    PyEval_RestoreThread(state);
+    cpu->busy = 0;
+    return had_memory || PyErr_NoMemory();
+}
+
+static PyObject *run(PyObject *module, PyObject *args) {
+    PyObject *capsule, *given;
     processor *cpu;
-    held *batch, *h;
-    if (!PyArg_ParseTuple(args, "OOnnOOOOf", &cpu_capsule, &batch_capsule, &layer, &window, &qkv, &out, &q_norm, &k_norm, &eps) ||
-        !(cpu = PyCapsule_GetPointer(cpu_capsule, "processor")) || !(batch = PyCapsule_GetPointer(batch_capsule, "batch")) ||
-        !(h = hold(4)))
+    if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyTuple_Type, &given) || !(cpu = PyCapsule_GetPointer(capsule, "processor")))
         return NULL;
-    attention_args a = batch->batch;
-    a.layer = (size_t)layer;
-    a.window = (size_t)window;
-    a.eps = eps;
-    require(h, a.layer < batch->layers && window >= 0 && (q_norm == Py_None) == (k_norm == Py_None), "bad layer, window or norms");
-    size_t per_head = batch->tokens * a.head_size * sizeof(float);
-    a.qkv = borrow(h, qkv, WRITE, (a.heads + 2 * a.kv_heads) * per_head, "qkv does not fit the batch");
-    a.out = borrow(h, out, WRITE, a.heads * per_head, "out does not fit the batch");
-    a.q_norm = borrow_floats_or_none(h, q_norm, a.head_size, "q_norm does not fit a head");
-    a.k_norm = borrow_floats_or_none(h, k_norm, a.head_size, "k_norm does not fit a head");
-    return run(cpu, h, NULL, &a);
+    Py_ssize_t count = PyTuple_Size(given), ready = 0;
+    held **calls = malloc((size_t)count * sizeof *calls + 1);
+    if (!calls) return PyErr_NoMemory();
+    while (ready < count && (calls[ready] = read_call(PyTuple_GetItem(given, ready)))) ready++;
+    int succeeded = ready == count && run_calls(cpu, calls, count);
+    while (ready) release(calls[--ready]);
+    free(calls);
+    return succeeded ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyMethodDef functions[] = {
@@ -271,8 +288,7 @@ static PyMethodDef functions[] = {
     {"matrix", new_matrix, METH_VARARGS, NULL},
     {"lora", new_lora, METH_VARARGS, NULL},
     {"batch", new_batch, METH_VARARGS, NULL},
-    {"linear", linear, METH_VARARGS, NULL},
-    {"attention", attention, METH_VARARGS, NULL},
+    {"run", run, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
