@@ -1,27 +1,43 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# A path under .venv, so that deleting the environment forgets the install.
-INSTALLED := .venv/installed
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+SETUP := pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/csrc/*)
 
-.PHONY: demo test lint types
+.PHONY: demo test lint types benchmark generated
 
-demo: $(INSTALLED)
+demo: .venv/runnable
 	$(BIN)/llmctl generate --adapter examples/adapter --temperature 0 "Why is the sky blue?"
 
-test: $(INSTALLED)
+test: .venv/installed
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: $(INSTALLED)
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
 # mypy does not follow setup.py's folder mapping, so it checks a copy laid out as installed.
-types: $(INSTALLED)
-	tree=$$(mktemp -d) && cp -R llmctl $$tree && cp -R cli serve $$tree/llmctl && cd $$tree && \
-	$(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache -p llmctl; \
-	status=$$?; rm -rf $$tree; exit $$status
+types: .venv/installed
+	tree=$$(mktemp -d) && cp -R llmctl "$$tree" && cp -R cli serve "$$tree/llmctl" && cd "$$tree" && \
+	"$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p llmctl; \
+	status=$$?; rm -rf "$$tree"; exit $$status
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/csrc/*)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	touch $@
+# llama-cpp-python compiles llama.cpp for this CPU, which takes minutes the first time.
+benchmark: .venv/installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
+	$(BIN)/python benchmarks/cpu.py $(ARGS)
+
+generated: .venv/installed
+	$(BIN)/python scripts/generate_cli_files.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/runnable: $(SETUP) | $(BIN)/python
+	@echo "Installing llmctl into .venv, which takes a few minutes the first time."
+	$(INSTALL) ".[serve]"
+	@touch $@
+
+.venv/installed: $(SETUP) | $(BIN)/python
+	@echo "Installing llmctl and its test tools into .venv, which takes a few minutes the first time."
+	$(INSTALL) ".[dev]"
+	@touch .venv/runnable $@
