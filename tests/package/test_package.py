@@ -1,0 +1,103 @@
+"""llmctl as it is installed and as it is documented."""
+
+import ast
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import llmctl
+from llmctl import loader
+from llmctl.settings import Settings
+
+ROOT = Path(__file__).parent.parent.parent
+PAGES = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    left_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so", "*.pyd", "__pycache__")
+    shutil.copytree(ROOT, folder / "source", ignore=left_out)
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, folder / "source")
+    return next(folder.glob("*.tar.gz"))
+
+
+def install(sdist, folder, **environment):
+    """Builds a wheel from the sdist and unpacks it. Returns a way to run it, without the checkout's copy in sight."""
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-index"]
+    run(*pip, "--wheel-dir", folder, sdist, env=os.environ | environment)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0] for name in wheel.namelist()} == {"llmctl", f"llmctl-{llmctl.__version__}.dist-info"}
+        wheel.extractall(folder / "site")
+    path = os.pathsep.join([str(folder / "site"), sysconfig.get_path("purelib")])
+    # -S skips the .pth file of the editable install.
+    return lambda *args: run(
+        sys.executable, "-S", "-m", "llmctl", *args, cwd=folder, env=os.environ | {"PYTHONPATH": path}
+    )
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_installs_and_answers_outside_the_checkout(sdist, tmp_path, tiny_adapter, has_compiler):
+    if not has_compiler and sys.platform == "win32":
+        pytest.skip("CC does not hide MSVC")
+    command = install(sdist, tmp_path, **({"CFLAGS": "-g0"} if has_compiler else {"CC": "no-such-compiler"}))
+    options = ("--dtype", "fp32", "--device", "cpu")
+    done = command(
+        "generate", "-a", tiny_adapter, *options, "--temperature", "0", "--max-tokens", "8", "--json", "你好"
+    )
+    plan = command("inspect-adapter", tiny_adapter, *options, "--json").stdout
+
+    with loader.open_engine(Settings(adapters=(str(tiny_adapter),), dtype="fp32", device="cpu")) as engine:
+        sampling = llmctl.Sampling(temperature=0, max_tokens=8)
+        wanted = engine.submit(
+            llmctl.Request(messages=[{"role": "user", "content": "你好"}], sampling=sampling)
+        ).result()
+    assert json.loads(done.stdout) == wanted.to_json()
+    assert json.loads(plan)["runner"] == ("fast" if has_compiler else "transformers")
+    assert ("slower" in done.stderr) != has_compiler
+    data = [
+        file
+        for name in ("llmctl", "cli", "serve")
+        for file in (ROOT / name).rglob("*")
+        if file.suffix in (".html", ".jinja")
+    ]
+    assert all(any((tmp_path / "site").rglob(file.name)) for file in data)
+
+
+def test_the_documented_python_example_runs(example_adapter):
+    page = (ROOT / "docs" / "stability.md").read_text(encoding="utf-8")
+    assert "Rome" in run(sys.executable, "-c", re.search(r"```python\n(.*?)```", page, re.S)[1], cwd=ROOT).stdout
+    assert all(f"`{name}" in page and getattr(llmctl, name) for name in llmctl.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(("folder", "above"), [("llmctl", ("llmctl.cli", "llmctl.serve")), ("serve", ("llmctl.cli",))])
+def test_imports_point_one_way(folder, above):
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom) and file.name != "__main__.py":
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                assert not any((prefix + alias.name).startswith(above) for alias in node.names), file
