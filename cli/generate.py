@@ -11,7 +11,7 @@ from llmctl import limits
 from llmctl.batch.source import encoding_of
 from llmctl.cli.batch_common import PromptField, Raw, print_json
 from llmctl.cli.console import ConsoleReporter, err, safe
-from llmctl.cli.options import SSH, URL, with_settings
+from llmctl.cli.options import RAY, SSH, URL, with_settings
 from llmctl.engine.events import Finish, Reasoning, Text, ToolCall
 from llmctl.engine.request import Request
 from llmctl.engine.stream import Stream
@@ -19,8 +19,9 @@ from llmctl.errors import LlmctlError, UsageError
 from llmctl.settings import Settings
 
 
-@with_settings(remote=(URL, SSH))
+@with_settings(remote=(URL, SSH, RAY))
 def generate(
+    context: typer.Context,
     settings: Settings,
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="The prompt. Without it, or as -, stdin is read.")
@@ -54,11 +55,9 @@ def generate(
       llmctl generate -a out/my-lora -i valid.jsonl
       llmctl generate -i questions.csv --prompt-field title -o answers.jsonl
     """
-    if input_file and prompt is not None:
-        raise UsageError("Give a PROMPT or --input, not both.")
-    batch_only = {"--output": output_file, "--overwrite": overwrite, "--prompt-field": prompt_field}
-    if not input_file and (flag := next((flag for flag, value in batch_only.items() if value), None)):
-        raise UsageError(f"{flag} is for a batch.", "Name the file of prompts with --input.")
+    if prompt is not None or not input_file:
+        _refuse_batch_flags(context)
+        input_file = None
     schema = _read_schema(schema_file) if schema_file else None
     if input_file:
         from llmctl.cli.generate_batch import generate_batch
@@ -70,6 +69,17 @@ def generate(
     _answer(
         settings, Request(prompt=text, schema=schema) if raw else Request(messages=messages, schema=schema), as_json
     )
+
+
+def _refuse_batch_flags(context: typer.Context) -> None:
+    """Their variables are left for the next batch."""
+    flags = {"input_file": "--input", "output_file": "--output", "overwrite": "--overwrite"}
+    for name, flag in (flags | {"prompt_field": "--prompt-field"}).items():
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE":
+            if name == "input_file":
+                raise UsageError("Give a PROMPT or --input, not both.")
+            raise UsageError(f"{flag} is for a batch.", "Name the file of prompts with --input.")
 
 
 def _read_schema(path: Path) -> dict[str, Any]:
@@ -85,15 +95,16 @@ def _read_schema(path: Path) -> dict[str, Any]:
 
 
 def _prompt_text(prompt: str | None, raw: bool) -> str:
+    fix = "Give one as an argument, pipe it in, or name a file with --input."
     if prompt is None and sys.stdin.isatty():
-        raise UsageError("There is no prompt.", "Give one as an argument, pipe it in, or name a file with --input.")
+        raise UsageError("There is no prompt.", fix)
     if prompt is None or prompt == "-":
         prompt = _read_stdin()
         prompt = prompt.removesuffix("\n") if raw else prompt.rstrip("\n")
     elif len(prompt) < 256 and prompt.endswith((".jsonl", ".json", ".csv", ".tsv", ".txt")) and Path(prompt).is_file():
         ConsoleReporter().warn(f"{prompt} is taken as the prompt itself. To answer the file's rows, pass -i {prompt}.")
     if not prompt.strip():
-        raise UsageError("The prompt is empty.")
+        raise UsageError("The prompt is empty.", fix)
     return prompt
 
 

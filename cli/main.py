@@ -31,6 +31,19 @@ _DEBUG_HELP = "Show the traceback of an error."
 
 
 class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A stray word is most often a prompt without its quotes, or a path without its flag."""
+        ctx.allow_extra_args = True
+        if not (extra := super().parse_args(ctx, args)):
+            return []
+        if "prompt" in ctx.params:
+            fix = "Put the whole prompt in quotes."
+        elif "adapters" in ctx.params and "path" not in ctx.params and not ctx.params["adapters"]:
+            fix = f"To name an adapter, write --adapter {extra[0]}"
+        else:
+            fix = f"A path with spaces needs quotes, and each value its own flag. See '{ctx.command_path} --help'."
+        raise UsageError(f"{ctx.command_path} does not expect {' '.join(extra)!r:.80}.", fix)
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Typer's plain help, with each group of options under its own heading."""
         sections: dict[str, list[tuple[str, str]]] = {}
@@ -78,8 +91,18 @@ def load_command(name: str) -> Any:
     else:
         app.command(name, cls=_Command)(target)
         command = typer.main.get_command(app)
+    _add_variables(command)
     command.params.append(_debug_option())
     return command
+
+
+def _add_variables(command: Any) -> None:
+    """Every option has a variable, named after its flag."""
+    for option in command.params:
+        if isinstance(option, TyperOption) and not option.envvar:
+            option.envvar = "LLMCTL_" + option.opts[0].lstrip("-").replace("-", "_").upper()
+    for subcommand in getattr(command, "commands", {}).values():
+        _add_variables(subcommand)
 
 
 def _debug_option() -> Any:
@@ -106,7 +129,7 @@ def _llmctl(
         typer.Option(metavar="bash|zsh|fish|powershell", help="Set up Tab completion. The default is this shell."),
     ] = None,
     complete_adapter: Annotated[str | None, typer.Option(hidden=True)] = None,  # For the completion scripts.
-    stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = False,  # The far end of --ssh.
+    stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = False,  # The far end of --ssh and --ray.
 ) -> None:
     """Run the adapter you just trained.
 

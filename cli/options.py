@@ -110,7 +110,7 @@ def with_settings(
     """Give a command the shared options, in place of its `settings: Settings` parameter."""
     if command is None:
         return partial(with_settings, model=model, sampling=sampling, remote=remote)
-    groups = {"Model options": MODEL if model else (), "Sampling options": SAMPLING if sampling else ()}
+    groups: dict[str, tuple[Option, ...]] = {"Model options": MODEL * model, "Sampling options": SAMPLING * sampling}
     groups |= {title: options for title, options in _REMOTES.items() if options in remote}
     shared = [option for options in groups.values() for option in options]
     hints = get_type_hints(command, include_extras=True)
@@ -151,6 +151,10 @@ def _one_remote(given: dict[str, Any], variables: dict[str, str]) -> dict[str, A
         raise UsageError(f"{' and '.join(variables.get(o.name, o.flag) for o in chosen)} cannot be used together.")
     if chosen and not given[chosen[0].name].strip():
         raise UsageError(f"{chosen[0].flag} is empty.")
+    if RAY[0] in chosen:
+        from llmctl.cli.extras import require_extra
+
+        require_extra("ray")
     idle = {option: group[0] for group in _REMOTES.values() if group[0] not in chosen for option in group}
     for option, place in idle.items():
         if option.name in given and option.name not in variables:

@@ -21,12 +21,12 @@ from llmctl.settings import Settings
 _TRIALS_SHOWN = 10
 
 
-def run_probe(machine: Machine, settings: Settings, path: Path, show: bool) -> list[dict[str, Any]]:
+def run_probe(machine: Machine, settings: Settings, path: Path, planned_quant: str, show: bool) -> list[dict[str, Any]]:
     """Probe with a file's first rows. Returns what --json carries."""
     trials = machine.probe(settings, _read_rows(path))
-    result = Probe([Trial(**trial | {"loss": Average(**trial["loss"])}) for trial in trials])
+    result = Probe([Trial(t["template"], t["quant"], Average(**t["loss"]), t["planned"]) for t in trials])
     if show:
-        _show(result, settings)
+        _show(result, settings, planned_quant)
     return result.to_json()
 
 
@@ -41,21 +41,24 @@ def _read_rows(path: Path) -> list[Request]:
     return [replace(example.request, reference=example.reference) for example in usable]
 
 
-def _show(result: Probe, settings: Settings) -> None:
-    best = result.trials[0]
+def _show(result: Probe, settings: Settings, planned_quant: str) -> None:
+    templates, quants = result.templates, result.quants(planned_quant)
     table = Table("template", "quant", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.add_column("loss", justify="right")
-    for trial in result.trials[:_TRIALS_SHOWN]:
-        loss = "≈ " * result.is_close(trial) + f"{trial.loss.mean:.4f}"
-        table.add_row(trial.template, trial.quant, loss, style="bold green" if trial is best else None)
-    out.print(f"\nLoss on {len(best.loss.values)} rows, best first:\n")
+    for rank, trial in enumerate(result.trials):
+        is_advised = (trial.template, trial.quant) == (templates[0], quants[0])
+        if rank < _TRIALS_SHOWN or is_advised:
+            loss = "≈ " * result.is_close(trial) + f"{trial.loss.mean:.4f}"
+            table.add_row(trial.template, trial.quant, loss, style="bold green" if is_advised else None)
+    rows = len(result.trials[0].loss.values)
+    out.print(f"\nLoss on {rows} row{'s' * (rows != 1)}, best first:\n")
     out.print(table)
-    template = "" if best.planned and settings.template == "auto" else f"--template {best.template} "
-    out.print(f"\nUse: {template}--quant {best.quant}", style="bold", soft_wrap=True)
+    is_planned = any(trial.planned and trial.template == templates[0] for trial in result.trials)
+    template = "" if is_planned and settings.template == "auto" else f"--template {templates[0]} "
+    out.print(f"\nUse: {template}--quant {quants[0]}", style="bold", soft_wrap=True)
     if not template:
-        out.print("The template that llmctl picks by itself fits best.")
-    doubts = [("--template", best.template, result.close_templates), ("--quant", best.quant, result.close_quants)]
-    for flag, winner, close in doubts:
+        out.print("No template fits clearly better than the one that llmctl picks by itself.", soft_wrap=True)
+    for flag, (advised, *close) in (("--template", templates), ("--quant", quants)):
         if close:
-            rivals = f"{flag} {winner} is within noise of {', '.join(close)}"
+            rivals = f"{flag} {advised} is within noise of {', '.join(close)}"
             out.print(f"Too close to call: {rivals} on these rows.", style="yellow", soft_wrap=not out.is_terminal)

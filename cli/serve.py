@@ -5,20 +5,15 @@ import logging
 import os
 import shlex
 import subprocess
-import sys
 from functools import partial
-from importlib import metadata
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any, Literal
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import typer
 
 from llmctl import limits
 from llmctl.cli.console import ConsoleReporter, err
-from llmctl.cli.options import with_settings
-from llmctl.errors import LlmctlError
+from llmctl.cli.extras import require_extra
+from llmctl.cli.options import RAY, with_settings
 from llmctl.settings import Settings
 
 if TYPE_CHECKING:
@@ -34,7 +29,7 @@ def _option(flags: str, text: str, metavar: str | None = None, **others: Any) ->
     )
 
 
-@with_settings
+@with_settings(remote=(RAY,))
 def serve(
     context: typer.Context,
     settings: Settings,
@@ -71,7 +66,7 @@ def serve(
     from llmctl.serve.options import Options, listen, url_of
     from llmctl.settings_files import named_models, read_files
 
-    _require_extra()
+    require_extra("serve")
     files, reporter = read_files(), ConsoleReporter()
     options = Options(**files.serve | _given(context, list(Options.__dataclass_fields__)))
     with listen(options) as listener:
@@ -87,7 +82,7 @@ def serve(
         _log_to_stderr()
         models = named_models(settings, files)
         announce = partial(_banner, url, options)
-        keeper = Host(settings, models, partial(loader.open_engine, reporter=reporter), announce)
+        keeper = Host(settings, models, partial(loader.open_engine, reporter=reporter, serving=True), announce)
         max_prompt = None if "max_seq" in (settings.given or ()) else files.max_prompt
         Server(create_app(keeper, options, files.labels, max_prompt)).run([listener])
 
@@ -102,27 +97,6 @@ def _given(context: typer.Context, names: list[str]) -> dict[str, Any]:
         if source and source.name != "DEFAULT":
             given[name] = tuple(value) if isinstance(value, list) else value
     return given
-
-
-def _require_extra() -> None:
-    if not all(find_spec(module) for module in ("fastapi", "uvicorn", "prometheus_client")):
-        command = [sys.executable, "-m", "pip", "install", *_own_requirement()]
-        line = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
-        raise LlmctlError("The server needs the serve extra, which is not installed.", f"Install it with: {line}")
-
-
-def _own_requirement() -> list[str]:
-    """Where this copy was installed from. Never the bare name, which on PyPI is another project's."""
-    try:
-        origin = json.loads(metadata.distribution("llmctl").read_text("direct_url.json") or "{}")
-    except metadata.PackageNotFoundError:
-        origin = {}
-    url = origin.get("url", "")
-    if vcs := origin.get("vcs_info"):
-        return [f"llmctl[serve] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
-    if url.startswith("file:") and os.path.exists(path := url2pathname(urlsplit(url).path)):
-        return ["-e"] * origin.get("dir_info", {}).get("editable", False) + [f"{path}[serve]"]
-    return ["fastapi", "uvicorn", "prometheus-client"]
 
 
 class _Stderr(logging.Handler):

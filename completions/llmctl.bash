@@ -80,7 +80,9 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--input -i --output -o --overwrite --prompt-field --raw --schema --json --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
+        --ray) words=local ;;
+        --replicas) ;;
+        *) options='--input -i --output -o --overwrite --prompt-field --raw --schema --json --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h' ;;
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
@@ -134,7 +136,9 @@ _llmctl() {
         --repetition-penalty) ;;
         --seed) ;;
         --stop) ;;
-        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h' ;;
+        --ray) words=local ;;
+        --replicas) ;;
+        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ray --replicas --debug --help -h' ;;
         esac ;;
     adapters)
         case ${COMP_WORDS[before]} in

@@ -96,6 +96,8 @@ complete -c llmctl -n '__llmctl_in generate' -l api-key -r -f -d 'That server\'s
 complete -c llmctl -n '__llmctl_in generate' -l ssh -r -f -d 'Run on this host, through ssh'
 complete -c llmctl -n '__llmctl_in generate' -l ssh-command -r -f -d 'How that host\'s shell starts llmctl, as in .venv/bin/llmctl'
 complete -c llmctl -n '__llmctl_in generate' -l ssh-config -r -F -d 'A config for ssh, in place of ~/.ssh/config'
+complete -c llmctl -n '__llmctl_in generate' -l ray -r -f -a 'local' -d 'Run on this Ray cluster; local starts one on this machine'
+complete -c llmctl -n '__llmctl_in generate' -l replicas -r -f -d 'How many engines run on it'
 complete -c llmctl -n '__llmctl_in generate' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in generate' -l help -s h -d 'Show the help'
 
@@ -156,6 +158,8 @@ complete -c llmctl -n '__llmctl_in serve' -l min-p -r -f -d 'Drop tokens less li
 complete -c llmctl -n '__llmctl_in serve' -l repetition-penalty -r -f -d 'Above 1, makes tokens that have appeared less likely'
 complete -c llmctl -n '__llmctl_in serve' -l seed -r -f -d 'Makes sampling repeatable'
 complete -c llmctl -n '__llmctl_in serve' -l stop -r -f -d 'End the answer at this text'
+complete -c llmctl -n '__llmctl_in serve' -l ray -r -f -a 'local' -d 'Run on this Ray cluster; local starts one on this machine'
+complete -c llmctl -n '__llmctl_in serve' -l replicas -r -f -d 'How many engines run on it'
 complete -c llmctl -n '__llmctl_in serve' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in serve' -l help -s h -d 'Show the help'
 

@@ -81,6 +81,8 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--ssh'); Value = $true; Words = @(); Paths = ''; Help = 'Run on this host, through ssh' }
             @{ Flags = @('--ssh-command'); Value = $true; Words = @(); Paths = ''; Help = 'How that host''s shell starts llmctl, as in .venv/bin/llmctl' }
             @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
+            @{ Flags = @('--ray'); Value = $true; Words = @('local'); Paths = ''; Help = 'Run on this Ray cluster; local starts one on this machine' }
+            @{ Flags = @('--replicas'); Value = $true; Words = @(); Paths = ''; Help = 'How many engines run on it' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )
@@ -144,6 +146,8 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
             @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
             @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
+            @{ Flags = @('--ray'); Value = $true; Words = @('local'); Paths = ''; Help = 'Run on this Ray cluster; local starts one on this machine' }
+            @{ Flags = @('--replicas'); Value = $true; Words = @(); Paths = ''; Help = 'How many engines run on it' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )

@@ -7,17 +7,21 @@ STOP_STRINGS = 64
 STOP_STRING_CHARS = 1024
 TOP_LOGPROBS = 20
 LOGIT_BIASES = 1024
+TEXT_TOKENS = 500_000  # Whatever the context: tokenizing takes hundreds of bytes a token.
 
 # Model and adapter folders
 TENSOR_HEADER_BYTES = 100 * MIB
 UNMAPPED_PICKLE_BYTES = 512 * MIB  # A larger pickle is memory-mapped.
 SIDE_FILE_BYTES = 256 * MIB
+SETTINGS_FILE_BYTES = MIB  # llmctl.toml, .env.tune and a trainer's YAML, whose parsers are slow.
+YAML_VALUES = 100_000  # With each alias written out.
 SCANNED_FOLDERS = 20_000
 SCAN_DEPTH = 6
 HUB_WAIT_SECONDS = 10
 
 # The HTTP API
 BODY_BYTES = 4 * MIB
+BODY_DEPTH = 128  # Lists and objects inside each other.
 HEADER_BYTES = 32 << 10
 CHOICES = 64  # n
 COMPLETIONS = 256  # Prompts times n, in one request.
@@ -76,3 +80,10 @@ URL_OTHER_SILENCE_SECONDS = 300  # Other servers may be silent while a request i
 SSH_START_SECONDS = 120  # With time to type a password.
 SSH_SILENCE_SECONDS = 60
 SSH_ERROR_LINES = 4
+RAY_CONNECT_SECONDS = 90
+RAY_PLACE_SECONDS = 120  # For every replica to get its resources.
+RAY_RESTART_SECONDS = 300  # For a request to find a live replica.
+RAY_RETRIES = 4
+RAY_RETRY_SECONDS = 1
+RAY_REPLICA_REQUESTS = 4096
+RAY_STORE_BYTES = 256 * MIB  # A local cluster's object store. What is larger spills to the disk.

@@ -19,16 +19,23 @@ if TYPE_CHECKING:
     from llmctl.runners.base import Runner
 
 
-def open_engine(settings: Settings, reporter: Reporter = SILENT) -> Engine:
-    """The engine that the settings ask for. Close it, or use it in a `with` block."""
+def open_engine(settings: Settings, reporter: Reporter = SILENT, *, serving: bool = False) -> Engine:
+    """The engine that the settings ask for. Close it, or use it in a `with` block.
+
+    A remote engine reports a refusal in the request's stream, unless it is `serving`: a status must come first.
+    """
+    if settings.ray:
+        from llmctl.remote.cluster.driver import open_ray
+
+        return open_ray(settings, reporter, serving)
     if settings.url:
         from llmctl.remote.url import UrlEngine
 
         return UrlEngine(settings, reporter)
     if settings.ssh:
-        from llmctl.remote.ssh import SshMachine
+        from llmctl.remote.machine import machine_for
 
-        return SshMachine(settings, reporter).open_engine(settings)
+        return machine_for(settings, reporter).open_engine(settings)
     return load(plan(settings, reporter), reporter)
 
 
@@ -72,9 +79,11 @@ def prepare(plan: Plan, reporter: Reporter = SILENT) -> Plan:
     """Say what was chosen, refuse a plan with errors, and fetch the base's files."""
     from llmctl import planning
 
-    _raise_errors(plan.problems)
+    if plan.reasons.get("choice") == "as named" or not (plan.adapters or plan.base.resolved):
+        _raise_errors(plan.problems)  # Otherwise the user must first learn what the error is about.
     if choice := plan.reasons.get("model"):
         reporter.note(choice)
+    _raise_errors(plan.problems)
     plan = planning.fetch(plan, reporter)
     _raise_errors(plan.problems)  # Some show only once the base is at hand.
     for problem in plan.problems:
@@ -112,8 +121,10 @@ def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
 
 
 def _describe(plan: Plan, runner: Runner) -> EngineInfo:
+    from llmctl.bases.names import display_name
+
     resolved = plan.base.resolved or BASE
-    name = Path(resolved).absolute().name if Path(resolved).exists() else resolved
+    name = display_name(resolved)
     return EngineInfo(
         default=name,
         base_name=name,

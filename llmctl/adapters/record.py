@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llmctl import limits
 from llmctl.adapters import find
 from llmctl.errors import LlmctlError, Problem
 from llmctl.folders import read_json, read_text
@@ -41,7 +42,7 @@ def read_record(path: Path, recorded: Values) -> Record:
         precision, prompt = record.precision, record.prompt
         try:
             read(_load(file), record)
-        except (LlmctlError, AttributeError, TypeError, ValueError):
+        except (LlmctlError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
             if name != "README.md":
                 message = f"{file} cannot be read, so the settings of training in it are not used."
                 record.problems.append(Problem("warning", "bad_side_file", message, "Give --template and --quant."))
@@ -78,7 +79,16 @@ def _load(file: Path) -> Values:
 def _yaml(text: str) -> Values:
     import yaml
 
+    if len(text) > limits.SETTINGS_FILE_BYTES:
+        raise ValueError("too large")
     try:
+        # Aliases of aliases double at each step, so count what they stand for before building it.
+        nodes = [yaml.compose(text, yaml.SafeLoader)]
+        for node in nodes:
+            if isinstance(node, yaml.CollectionNode):
+                nodes += [item[1] if isinstance(item, tuple) else item for item in node.value]
+            if len(nodes) > limits.YAML_VALUES:
+                raise ValueError("too many values")
         return yaml.safe_load(text) or {}
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from error
@@ -205,6 +215,7 @@ _SIDE_FILES: list[tuple[str, Callable[[Values, Record], None], bool]] = [
     ("torchtune_config.yaml", _torchtune, True),
     ("README.md", _readme, False),
 ]
+SIDE_FILE_NAMES = tuple(name for name, *_ in _SIDE_FILES)
 
 
 def _trainer_by_marks(folder: Path, recorded: Values) -> str | None:

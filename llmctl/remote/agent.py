@@ -1,4 +1,4 @@
-"""The far end of --ssh: `llmctl --stdio` answers calls on its stdin and stdout, and lives no longer than they do."""
+"""The far end of --ssh and --ray: `llmctl --stdio` answers calls on its stdin and stdout, and ends when they do."""
 
 import itertools
 import os
@@ -6,7 +6,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -17,15 +17,16 @@ from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError
 from llmctl.remote.channel import GREETING, Channel
 from llmctl.remote.machine import Machine
+from llmctl.remote.stream import RemoteStream
 from llmctl.report import Reporter
 from llmctl.settings import Settings
 from llmctl.settings_files import apply_files
 
 _MACHINE_CALLS = ("adapters", "checkpoints", "inspect", "probe")
-_ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "load_adapter", "unload_adapter", "stats")
+_ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "load_adapter", "unload_adapter")
 
 
-def serve(explain: Callable[[Exception], LlmctlError], silence: float | None = None) -> NoReturn:
+def serve(explain: Callable[[Exception], LlmctlError]) -> NoReturn:
     """`explain` words an unexpected exception for the user."""
     source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # Whatever a library prints or reads must not touch the messages.
@@ -34,8 +35,7 @@ def serve(explain: Callable[[Exception], LlmctlError], silence: float | None = N
     sink.write(b"\n" + GREETING + __version__.encode() + b"\n")
     sink.flush()
     agent = _Agent(explain)
-    # Not a normal exit, which would wait for a load or a download.
-    agent.channel = Channel(source, sink, agent.receive, lambda silent: os._exit(0), silence)
+    agent.channel = Channel(source, sink, agent.receive, agent.leave)
     agent.channel.start()
     agent.run()
 
@@ -50,6 +50,14 @@ class _Agent(Reporter):
         self._calls: queue.SimpleQueue[tuple[int, str, list[Any]]] = queue.SimpleQueue()
         self._streams: dict[int, Stream] = {}
         self._task_numbers = itertools.count()
+        self._at_exit = ExitStack()
+
+    def leave(self, silent: bool) -> NoReturn:
+        """Not a normal exit, which would wait for a load or a download."""
+        try:
+            self._at_exit.close()
+        finally:
+            os._exit(0)
 
     def receive(self, number: int, name: str, *args: Any) -> None:
         """The channel's thread only queues: it must stay free to notice the end."""
@@ -70,6 +78,11 @@ class _Agent(Reporter):
                 self.channel.send("error", number, self._explain(error))
 
     def _call(self, name: str, args: list[Any]) -> Any:
+        if name == "open_ray":
+            from llmctl.remote.cluster.engine import RayEngine
+
+            self._engine = RayEngine(args[0], args[1], self, self._at_exit)
+            return self._engine.info
         args = [_settled(arg) if isinstance(arg, Settings) else arg for arg in args]
         if name == "open":
             self._engine = self._machine.open_engine(*args)
@@ -82,10 +95,11 @@ class _Agent(Reporter):
     def _submit(self, number: int, request: Request) -> None:
         assert self._engine
         self._streams[number] = stream = self._engine.submit(request)
-        self.channel.send("accepted", number, stream.model, stream.prompt)
         threading.Thread(target=self._forward, args=(number, stream), daemon=True).start()
 
     def _forward(self, number: int, stream: Stream) -> None:
+        if not isinstance(stream, RemoteStream) or stream.wait_for_acceptance():
+            self.channel.send("accepted", number, stream.model, stream.prompt)
         try:
             for event in stream:
                 self.channel.send("event", number, event)

@@ -25,10 +25,8 @@ class Channel:
         sink: IO[bytes],
         receive: Callable[..., None],
         on_end: Callable[[bool], None],
-        silence: float | None = None,
     ) -> None:
         self._source, self._sink, self._receive, self._on_end = source, sink, receive, on_end
-        self.silence = silence or limits.SSH_SILENCE_SECONDS
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._ended = threading.Lock()
         self._missed = 0
@@ -68,7 +66,7 @@ class Channel:
         while self._missed < _BEATS and not self._ended.locked():
             self.send()
             self._missed += 1
-            time.sleep(self.silence / _BEATS)
+            time.sleep(limits.SSH_SILENCE_SECONDS / _BEATS)
         self._end(True)
 
     def _end(self, silent: bool) -> None:

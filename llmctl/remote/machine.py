@@ -18,9 +18,10 @@ Json = dict[str, Any]
 def machine_for(settings: Settings, reporter: Reporter) -> "Machine":
     if not settings.ssh:
         return Machine(reporter)
-    from llmctl.remote.ssh import SshMachine
+    from llmctl.remote.piped import PipedMachine
+    from llmctl.remote.ssh import Ssh
 
-    return SshMachine(settings, reporter)
+    return PipedMachine(Ssh(settings), reporter)
 
 
 class Machine:

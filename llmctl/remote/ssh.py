@@ -1,168 +1,58 @@
-"""--ssh: the machine and the engine at the other end of an ssh process."""
+"""--ssh: the system's ssh, running llmctl on a host, and what to tell the user when it does not."""
 
-import itertools
-import queue
-import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any
+import os
+import shutil
+import subprocess
 
-from llmctl.engine.base import Engine, EngineInfo, EngineStats
-from llmctl.engine.events import Prompt
-from llmctl.engine.request import Request
-from llmctl.engine.stream import Stream
-from llmctl.errors import EngineGone, LlmctlError
-from llmctl.remote.channel import Channel
-from llmctl.remote.machine import Json, Machine
-from llmctl.remote.openssh import OpenSsh
-from llmctl.remote.stream import POLL_SECONDS, RemoteStream
-from llmctl.report import Reporter
-from llmctl.settings import REMOTE_FIELDS, Settings
+from llmctl import __version__, limits
+from llmctl.errors import EngineGone, UsageError
+from llmctl.remote.peer import Peer
+from llmctl.settings import Settings
+
+# As scp does: what a config sets up for logins would break a pipe, or open ports.
+_PIPE_ONLY = ("-T", "-x", "-oClearAllForwardings=yes", "-oRemoteCommand=none", "-oPermitLocalCommand=no")
+_SSH_FAILED = 255
+_NAME_IT = "Install it there, or name it with --ssh-command, as in --ssh-command .venv/bin/llmctl."
+_SAME_VERSION = f"Install llmctl {__version__} there, or name another with --ssh-command."
 
 
-class SshMachine(Machine):
-    """One connection, so one password at most."""
+class Ssh(Peer):
+    def __init__(self, settings: Settings) -> None:
+        self._host = settings.ssh or ""
+        self._command = settings.ssh_command or "llmctl"
+        # The host's shell sees the user's own --ssh-command and one fixed word. All else travels on stdin.
+        super().__init__([*_ssh(settings), "--", self._host, f"{self._command} --stdio"])
 
-    def __init__(self, settings: Settings, reporter: Reporter) -> None:
-        super().__init__(reporter)
-        self._ssh = OpenSsh(settings)
-        self._numbers = itertools.count(1)
-        self._waiting: dict[int, RemoteStream | queue.SimpleQueue[Any]] = {}
-        self._tasks: dict[int, tuple[ExitStack, Callable[[int], None]]] = {}
-        self._gone: EngineGone | None = None
-        self._lock = threading.Lock()
-        self._channel = Channel(self._ssh.stdout, self._ssh.stdin, self._receive, self._lose)
-        self._channel.start()
+    def not_started(self, version: str | None) -> EngineGone:
+        host, status, said = self._host, self.process.returncode, self.last_words()
+        if version is not None:
+            return EngineGone(f"{host} has llmctl {version:.40}, and this is {__version__}.", _SAME_VERSION)
+        if status is None:
+            message = f"llmctl on {host} did not answer within {limits.SSH_START_SECONDS} s.{said}"
+            return EngineGone(message, "The login must not wait for input, and `conda run` needs --no-capture-output.")
+        if status == _SSH_FAILED:
+            return EngineGone(f"ssh could not log in to {host}.{said}", f"Check that `ssh {host}` works.")
+        if status in (126, 127) or "is not recognized" in said:
+            return EngineGone(f"{self._command} was not found on {host}.{said}", _NAME_IT)
+        message = f"{self._command} on {host} did not start as llmctl {__version__} does (exit {status}).{said}"
+        return EngineGone(message, _SAME_VERSION)
 
-    def open_engine(self, settings: Settings) -> Engine:
-        """Closing the engine closes the connection."""
-        with ExitStack() as on_error:
-            on_error.callback(self.close)
-            self.reporter.note(f"Connected to {self._ssh.host}.")
-            engine = SshEngine(self, self.call("open", _for_there(settings)))
-            on_error.pop_all()
-        return engine
-
-    def adapters(self, folder: str) -> list[Json]:
-        return self.call("adapters", folder)
-
-    def checkpoints(self, run: str) -> list[str]:
-        return self.call("checkpoints", run)
-
-    def inspect(self, settings: Settings) -> Json:
-        return self.call("inspect", _for_there(settings))
-
-    def probe(self, settings: Settings, rows: list[Request]) -> list[Json]:
-        return self.call("probe", _for_there(settings), rows)
-
-    def close(self) -> None:
-        self._fail_all(EngineGone(f"The connection to {self._ssh.host} was closed."))
-        self._channel.close()
-        self._ssh.stop()
-
-    def call(self, name: str, *args: Any) -> Any:
-        replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._send(replies, name, *args)
-        while True:
-            with suppress(queue.Empty):
-                if isinstance(reply := replies.get(timeout=POLL_SECONDS), LlmctlError):
-                    raise reply
-                return reply
-
-    def submit(self, request: Request, stream: RemoteStream) -> None:
-        number = self._send(stream, "submit", request)
-        stream.abort = lambda: self._channel.send(number, "cancel")
-        stream.when_done(lambda _: self._forget(number))
-
-    def _send(self, waiter: RemoteStream | queue.SimpleQueue[Any], name: str, *args: Any) -> int:
-        with self._lock:
-            if self._gone:
-                raise EngineGone(self._gone.message, self._gone.fix)
-            self._waiting[number := next(self._numbers)] = waiter
-        self._channel.send(number, name, *args)
-        return number
-
-    def _forget(self, number: int) -> None:
-        with self._lock:
-            self._waiting.pop(number, None)
-
-    def _receive(self, kind: str, number: int, *args: Any) -> None:
-        waiter = self._waiting.get(number)
-        if kind not in ("accepted", "event", "reply", "error"):
-            self._report(kind, number, *args)
-        elif isinstance(waiter, queue.SimpleQueue):
-            self._forget(number)
-            waiter.put(*args)
-        elif waiter and kind == "accepted":
-            waiter.model, waiter.prompt = args
-        elif waiter:
-            waiter.put(*args)
-
-    def _report(self, kind: str, number: int, *args: Any) -> None:
-        if kind in ("note", "warn"):
-            getattr(self.reporter, kind)(*args)
-        elif kind == "task" and not self._gone:
-            stack = ExitStack()
-            self._tasks[number] = stack, stack.enter_context(self.reporter.task(*args))
-        elif kind == "advance" and (task := self._tasks.get(number)):
-            task[1](*args)
-        elif kind == "task_done" and (task := self._tasks.pop(number, None)):
-            task[0].close()
-
-    def _lose(self, silent: bool) -> None:
-        self._fail_all(self._ssh.lost(silent))
-
-    def _fail_all(self, error: EngineGone) -> None:
-        with self._lock:
-            self._gone = self._gone or error
-            waiters, self._waiting = list(self._waiting.values()), {}
-        for number in list(self._tasks):
-            self._report("task_done", number)
-        for waiter in waiters:
-            waiter.put(EngineGone(error.message, error.fix))
+    def lost(self, silent: bool) -> EngineGone:
+        lost = f"The connection to {self._host} was lost"
+        if silent:
+            return EngineGone(f"{lost}: nothing came for {limits.SSH_SILENCE_SECONDS} s.")
+        return EngineGone(f"{lost}, or llmctl was stopped there.{self.last_words()}")
 
 
-class SshEngine(Engine):
-    def __init__(self, machine: SshMachine, info: EngineInfo) -> None:
-        self._machine = machine
-        self._info = info
-
-    @property
-    def info(self) -> EngineInfo:
-        return self._info
-
-    def submit(self, request: Request) -> Stream:
-        stream = RemoteStream(request.model or self._info.default)
-        self._machine.submit(request, stream)
-        return stream
-
-    def render(self, request: Request) -> Prompt:
-        return self._machine.call("render", request)
-
-    def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:
-        return self._machine.call("tokenize", text, model, special_tokens)
-
-    def detokenize(self, ids: list[int], model: str | None = None) -> str:
-        return self._machine.call("detokenize", ids, model)
-
-    def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
-        return self._machine.call("tokenizer_info", model)
-
-    def load_adapter(self, name: str, path: str) -> None:
-        self._machine.call("load_adapter", name, path)
-        self._info = self._machine.call("info")
-
-    def unload_adapter(self, name: str) -> None:
-        self._machine.call("unload_adapter", name)
-        self._info = self._machine.call("info")
-
-    def stats(self) -> EngineStats:
-        return self._machine.call("stats")
-
-    def close(self) -> None:
-        self._machine.close()
-
-
-def _for_there(settings: Settings) -> Settings:
-    return replace(settings, **dict.fromkeys(REMOTE_FIELDS))  # type: ignore[arg-type]
+def _ssh(settings: Settings) -> list[str]:
+    if not (program := shutil.which("ssh")):
+        raise EngineGone("--ssh needs the OpenSSH client, and there is no ssh on the PATH.", "Install OpenSSH.")
+    line = [program, *_PIPE_ONLY]
+    if settings.ssh_config:
+        if not os.path.exists(config := os.path.expanduser(settings.ssh_config)):
+            raise UsageError(f"--ssh-config: there is no file {settings.ssh_config}.")
+        line += ["-F", config]
+    # A timeout of the user's own stands; without one, ssh would wait minutes for a host that is down.
+    options = subprocess.run([*line, "-G", "--", settings.ssh or ""], stdin=subprocess.DEVNULL, capture_output=True)
+    is_unset = b"connecttimeout none" in options.stdout
+    return line + [f"-oConnectTimeout={limits.CONNECT_SECONDS}"] * is_unset

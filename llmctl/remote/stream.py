@@ -21,7 +21,19 @@ class RemoteStream(Stream):
         self.ended = threading.Event()
         self.watched = False  # Someone reads the events as they come.
         self._has_events = False
+        self._is_accepted = False
+        self._answered = threading.Event()
         self.when_done(lambda _: self.ended.set())
+        self.when_done(lambda _: self._answered.set())
+
+    def accept(self, model: str, prompt: Prompt) -> None:
+        self.model, self.prompt, self._is_accepted = model, prompt, True
+        self._answered.set()
+
+    def wait_for_acceptance(self) -> bool:
+        """False if the stream ended first."""
+        _wait(self._answered)
+        return self._is_accepted
 
     def add(self, *events: Event) -> None:
         with self._changed:
@@ -38,7 +50,7 @@ class RemoteStream(Stream):
             return True
 
     def result(self) -> Generation:
-        wait(self.ended)
+        _wait(self.ended)
         return super().result()
 
     def __iter__(self) -> Iterator[Event]:
@@ -56,6 +68,6 @@ class RemoteStream(Stream):
         self.abort()
 
 
-def wait(event: threading.Event) -> None:
+def _wait(event: threading.Event) -> None:
     while not event.wait(POLL_SECONDS):
         pass

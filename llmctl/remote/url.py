@@ -57,7 +57,7 @@ class UrlEngine(Engine):
             raise RequestError("This server cannot score a reference.", code="unsupported")
         stream = RemoteStream(request.model or "")
         self._streams.add(stream)
-        stream.when_done(self._streams.discard)  # type: ignore[arg-type]
+        stream.when_done(self._streams.discard)
         if self._closed:
             raise EngineGone("The connection to the server was closed.")
         threading.Thread(target=self._run, args=(request, stream), daemon=True).start()

@@ -11,6 +11,7 @@ import pytest
 
 from llmctl import limits
 from support.cli import invoke
+from support.server import wait_for
 
 
 def chunk(reason=None, **delta):
@@ -37,14 +38,17 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
-        with suppress(OSError):
-            self.wfile.write("".join(f"data:{json.dumps(each, ensure_ascii=False)}\r\n\r\n" for each in reply).encode())
+        self.wfile.write("".join(f"data:{json.dumps(each, ensure_ascii=False)}\r\n\r\n" for each in reply).encode())
         return None
 
     def whole(self, status, body):
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
+
+    def handle(self):
+        with suppress(OSError):  # The client has left.
+            super().handle()
 
     def log_message(self, *args):
         pass
@@ -98,9 +102,15 @@ def test_rows_run_at_the_same_time(server, run_batch):
 
 
 @pytest.mark.parametrize("status", [401, 429, 500, 503])
-def test_a_batch_that_gives_up_resumes(server, run_batch, status):
-    server.script = lambda text, attempt: None if text in "ab" else status
-    done, answers = run_batch("--max-batch", 1)
+def test_a_batch_that_gives_up_resumes(server, run_batch, status, tmp_path):
+    def fail_after_two(text, attempt):
+        if text not in "ab":
+            wait_for(lambda: (tmp_path / "in.out.jsonl").read_bytes().count(b"\n") >= 2)
+            return status
+        return None
+
+    server.script = fail_after_two
+    done, answers = run_batch()
     assert (done.returncode, answers) == (1, ["A", "B"]) and "Run the same command to resume" in done.stderr
     server.script = lambda text, attempt: None
     assert run_batch()[1] == ["A", "B", "C", "D"] and server.tries["a"] == 1

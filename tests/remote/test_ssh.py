@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ import pytest
 from llmctl import __version__, limits
 from support.cli import COMMAND, invoke
 from support.server import PARROT, wait_for
+from support.sshd import has_ended
 from support.terminal import Terminal
 
 ODD = "out/跑 $(touch pwned); 'a'"
@@ -38,13 +40,6 @@ def parrot(box, tiny_base):
 
 def agent_of(box):
     return psutil.Process(int((box.home / "pid").read_text("utf-8")))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_batch_is_the_local_one_through_a_jump_host_and_a_noisy_shell(box, batch, local_lines):
@@ -102,7 +97,9 @@ def test_chat_lets_ssh_ask_for_a_passphrase_and_ctrl_c_ends_only_the_answer(box,
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_no_port_is_open_and_nothing_is_left_when_the_client_ends(box, parrot, ending):
-    with subprocess.Popen([*COMMAND, "generate", "[[a^b]]", *parrot], stdout=subprocess.PIPE) as client:
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job inherits it as ignored.
+    command = [*COMMAND, "generate", "[[a^b]]", *parrot]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=hear_ctrl_c) as client:
         assert client.stdout.read(1) == b"a"
         agent, (ssh,) = agent_of(box), psutil.Process(client.pid).children()
         assert not agent.net_connections("inet")

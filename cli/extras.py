@@ -1,0 +1,41 @@
+"""Optional dependencies, and the command that installs them."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from importlib import metadata
+from importlib.util import find_spec
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from llmctl.errors import LlmctlError
+
+# For each extra: who needs it, its modules, and their packages.
+_EXTRAS = {
+    "serve": ("The server", ("fastapi", "uvicorn", "prometheus_client"), ["fastapi", "uvicorn", "prometheus-client"]),
+    "ray": ("--ray", ("ray", "grpc", "aiohttp", "fastapi"), ["ray[serve]"]),
+}
+
+
+def require_extra(name: str) -> None:
+    user, modules, packages = _EXTRAS[name]
+    if not all(find_spec(module) for module in modules):
+        command = [sys.executable, "-m", "pip", "install", *(_own_requirement(name) or packages)]
+        line = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
+        raise LlmctlError(f"{user} needs the {name} extra, which is not installed.", f"Install it with: {line}")
+
+
+def _own_requirement(extra: str) -> list[str]:
+    """Where this copy was installed from. Never the bare name, which on PyPI is another project's."""
+    try:
+        origin = json.loads(metadata.distribution("llmctl").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
+        origin = {}
+    url = origin.get("url", "")
+    if vcs := origin.get("vcs_info"):
+        return [f"llmctl[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
+    if url.startswith("file:") and os.path.exists(path := url2pathname(urlsplit(url).path)):
+        return ["-e"] * origin.get("dir_info", {}).get("editable", False) + [f"{path}[{extra}]"]
+    return []

@@ -1,0 +1,143 @@
+"""The engine in front of the replicas. It lives in the driver's process, and ends with it."""
+
+import asyncio
+import time
+import uuid
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from llmctl import limits, loader
+from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.events import Prompt
+from llmctl.engine.request import Request
+from llmctl.engine.stream import Stream
+from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError
+from llmctl.plan import Plan
+from llmctl.remote import codec
+from llmctl.remote.cluster.parcel import Parcel
+from llmctl.remote.cluster.session import LOCAL, Session, cause
+from llmctl.remote.stream import RemoteStream
+from llmctl.report import Reporter
+from llmctl.settings import Settings
+
+_WARNING_SECONDS = 30  # Between warnings of a lost worker.
+_CHECK = "Check that the cluster is up, and that its nodes have the memory."
+
+
+class RayEngine(Engine):
+    """Unless `serving`, an answer comes whole: that is cheaper, and can always be done again."""
+
+    def __init__(self, settings: Settings, serving: bool, reporter: Reporter, at_exit: ExitStack) -> None:
+        self._reporter, self._serving, self._at_exit = reporter, serving, at_exit
+        self._warned = -float("inf")
+        plan, count = _plan_here(settings, reporter), settings.replicas or 1
+        with reporter.task("Starting Ray" if settings.ray == LOCAL else "Joining the Ray cluster"):
+            self._session = Session(settings.ray or LOCAL, count * (settings.threads or 1), at_exit)
+            from llmctl.remote.cluster.deploy import Deployment
+
+        self._deployment = Deployment(self._session, f"llmctl-{uuid.uuid4().hex[:12]}", count, reporter)
+        if settings.ray != LOCAL:
+            at_exit.callback(self._deployment.stop)
+        self._handle, info = self._deployment.start(Parcel.pack(plan, settings))
+        self._answer = self._handle.options(method_name="answer", stream=True)
+        here = {adapter.name: str(adapter.path) for adapter in plan.adapters}
+        adapters = tuple(replace(adapter, path=here[adapter.name]) for adapter in info.adapters)
+        self._info = replace(info, adapters=adapters, max_batch=info.max_batch * count)
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._info
+
+    def submit(self, request: Request) -> Stream:
+        stream = RemoteStream(request.model or self._info.default)
+        stream.abort = self._session.start(self._run(codec.encode(request), stream)).cancel
+        return stream
+
+    def render(self, request: Request) -> Prompt:
+        return self._call("render", request)
+
+    def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:
+        return self._call("tokenize", text, model, special_tokens)
+
+    def detokenize(self, ids: list[int], model: str | None = None) -> str:
+        return self._call("detokenize", ids, model)
+
+    def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
+        return self._call("tokenizer_info", model)
+
+    def load_adapter(self, name: str, path: str) -> None:
+        raise _fixed("load_lora_adapter")
+
+    def unload_adapter(self, name: str) -> None:
+        raise _fixed("unload_lora_adapter")
+
+    def close(self) -> None:
+        self._at_exit.close()
+
+    async def _run(self, line: bytes, stream: RemoteStream) -> None:
+        """Ray restarts a dead replica. Its requests run again, unless part of the answer has been passed on."""
+        for tries in range(limits.RAY_RETRIES + 1):
+            try:
+                await self._attempt(line, stream)
+            except LlmctlError as error:
+                stream.put(error)
+            except TimeoutError:
+                stream.put(EngineGone(f"No replica has answered for {limits.RAY_RESTART_SECONDS} s.", _CHECK))
+            except Exception as error:
+                if tries == limits.RAY_RETRIES or not stream.rewind():
+                    stream.put(EngineGone(f"A Ray worker was lost: {cause(error)}", _CHECK))
+                elif time.monotonic() - self._warned > _WARNING_SECONDS:
+                    self._warned = time.monotonic()
+                    self._reporter.warn("A Ray worker was lost. Its requests run again.")
+            if stream.done:
+                return
+            await asyncio.sleep(limits.RAY_RETRY_SECONDS * tries)
+
+    async def _attempt(self, line: bytes, stream: RemoteStream) -> None:
+        replies = self._answer.remote(line, self._info.fingerprint, not self._serving)
+        try:
+            async with asyncio.timeout(limits.RAY_RESTART_SECONDS):
+                stream.accept(*_opened(await anext(replies)))
+            async for reply in replies:
+                stream.add(*codec.decode(reply))
+        except TimeoutError:
+            replies.cancel()
+            raise
+        except asyncio.CancelledError:  # By the stream's reader, or else by Ray.
+            replies.cancel()
+        if not stream.done:
+            raise ConnectionError("Its answer ended early.")
+
+    def _call(self, name: str, *args: Any) -> Any:
+        async def ask() -> bytes:
+            return await self._handle.call.remote(name, codec.encode(args))
+
+        try:
+            reply = self._session.run(ask(), limits.RAY_RESTART_SECONDS)
+        except Exception as error:
+            raise EngineGone(f"A Ray worker was lost: {cause(error)}", _CHECK) from error
+        return _opened(reply)
+
+
+def _plan_here(settings: Settings, reporter: Reporter) -> Plan:
+    """Finds the files and their faults. How to run them is for each worker to plan, on its own hardware."""
+    if ":" in settings.device:
+        raise UsageError(f"--device {settings.device} cannot apply with --ray: Ray picks the cards.", "Give cuda.")
+    plan = loader.plan(replace(settings, device="cpu", runner="auto", dtype="auto"), reporter)
+    plan = replace(plan, problems=tuple(problem for problem in plan.problems if problem.severity != "warning"))
+    if settings.ray == LOCAL or any(problem.severity == "error" for problem in plan.problems):
+        return loader.prepare(plan, reporter)  # Raises, or downloads the base once for all replicas.
+    reporter.note(plan.reasons["model"])
+    return plan
+
+
+def _opened(reply: bytes) -> Any:
+    if isinstance(value := codec.decode(reply), LlmctlError):
+        raise value
+    return value
+
+
+def _fixed(route: str) -> RequestError:
+    message = f"/v1/{route} cannot be used with --ray, since it would reach only one replica."
+    return RequestError(message, "Start the server with an --adapter for each.", code="unsupported")

@@ -1,0 +1,73 @@
+"""What a worker needs of this machine's files: the adapters, and a tokenizer or template that was named."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from llmctl.adapters import find
+from llmctl.adapters.record import SIDE_FILE_NAMES
+from llmctl.folders import as_path, children
+from llmctl.plan import Plan
+from llmctl.prompts import formats
+from llmctl.settings import REMOTE_FIELDS, Settings
+
+_SMALL_FILES = (".json", ".jinja", ".yaml", ".txt", ".model", ".tiktoken", ".py")
+_FOLDERS_KEPT = 4  # A run's name can say that it was trained in 4 bits.
+
+
+@dataclass
+class Parcel:
+    """Files by relative path, and settings that refer to them. The base is not among them."""
+
+    settings: Settings
+    adapters: dict[str, str] = field(default_factory=dict)  # Paths by name.
+    paths: dict[str, str] = field(default_factory=dict)  # By the name of a setting.
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def pack(cls, plan: Plan, settings: Settings) -> "Parcel":
+        base = plan.base
+        # An id alone would lose the revision or the hub that the adapter records.
+        is_recorded = base.hub and not plan.settings.model and (base.revision or base.hub != "huggingface")
+        model = None if is_recorded else base.resolved
+        parcel = cls(replace(settings, model=model, origin=None, **dict.fromkeys(REMOTE_FIELDS)))  # type: ignore[arg-type]
+        for number, adapter in enumerate(plan.adapters):
+            parcel.adapters[adapter.name] = parcel._add(str(number), adapter.path, _adapter_files(adapter.path))
+        if settings.tokenizer and (path := as_path(settings.tokenizer)).exists():
+            parcel.paths["tokenizer"] = parcel._add("tokenizer", path, _small_files(find.folder_of(path)))
+        if not formats.find(settings.template) and settings.template != "auto":  # noqa: SIM102
+            if (path := as_path(settings.template)).exists():
+                parcel.paths["template"] = parcel._add("template", path, _small_files(path) or [path])
+        return parcel
+
+    def unpack(self, folder: Path) -> Settings:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        adapters = tuple(f"{name}={folder / path}" for name, path in self.adapters.items())
+        paths = {name: str(folder / path) for name, path in self.paths.items()}
+        return replace(self.settings, adapters=adapters, **paths)  # type: ignore[arg-type]
+
+    def _add(self, prefix: str, named: Path, files: list[Path]) -> str:
+        """Returns where `named` is in the parcel."""
+        above = Path(os.path.abspath(named)).parents[:_FOLDERS_KEPT][-1]
+
+        def place(path: Path) -> str:
+            return f"{prefix}/{Path(os.path.abspath(path)).relative_to(above).as_posix()}"
+
+        self.files |= {place(file): file.read_bytes() for file in files}
+        return place(named)
+
+
+def _adapter_files(path: Path) -> list[Path]:
+    """No optimizer states, checkpoints or merged weights; from the folder above, only a trainer's records."""
+    if path.suffix == ".pth":
+        return [path]
+    folder = Path(os.path.abspath(find.folder_of(path)))
+    records = [place / name for place in (folder, folder.parent) for name in SIDE_FILE_NAMES]
+    return [file for file in (find.weights_file(path), *_small_files(folder), *records) if file and file.is_file()]
+
+
+def _small_files(folder: Path) -> list[Path]:
+    files = [*children(folder), *children(folder / "additional_chat_templates")]
+    return [file for file in files if file.suffix in _SMALL_FILES and file.is_file()]

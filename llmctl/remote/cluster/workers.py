@@ -1,0 +1,146 @@
+"""What runs on the cluster: the engine replicas, and the actor that ties them to the command that wants them."""
+
+import asyncio
+import ipaddress
+import os
+import tempfile
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from llmctl import __version__, loader
+from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.request import Request
+from llmctl.engine.stream import Stream
+from llmctl.errors import EngineGone, LlmctlError
+from llmctl.remote import codec
+from llmctl.remote.cluster.parcel import Parcel
+from llmctl.report import Reporter
+
+_WATCH_SECONDS = 2
+
+
+class Keeper:
+    """Holds the parcel for replicas, restarted ones too, and their news for the command. It dies with the command."""
+
+    def __init__(self, parcel: Parcel) -> None:
+        self._parcel = parcel
+        self._news: list[bytes] = []
+
+    def parcel(self) -> Parcel:
+        return self._parcel
+
+    def tell(self, news: bytes) -> None:
+        self._news.append(news)
+
+    def news(self, start: int) -> list[bytes]:
+        return self._news[start:]
+
+
+class Replica(Reporter):
+    """Everything that it returns is in the codec's form: pickling would drop an error's code."""
+
+    def __init__(self, app: str, version: str, local_folder: str | None) -> None:
+        self._keeper = ray.get_actor(app, namespace="llmctl")
+        self._folder = tempfile.TemporaryDirectory(prefix="llmctl-", dir=local_folder)
+        if local_folder or ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+            _listen_on_loopback()
+        if not local_folder:
+            threading.Thread(target=self._leave_with_keeper, args=(app,), daemon=True).start()
+        self._tell("placed", os.getpid())
+        try:
+            self._engine = self._load(version)
+        except LlmctlError as error:
+            self._tell("failed", error)
+            raise
+        self._tell("loaded", self._engine.info)
+
+    def _load(self, version: str) -> Engine:
+        if version != __version__:
+            raise LlmctlError(f"It has llmctl {__version__}.", f"Install llmctl {version} on every node.")
+        parcel = ray.get(self._keeper.parcel.remote())
+        return loader.open_engine(parcel.unpack(Path(self._folder.name)), self)
+
+    async def answer(self, line: bytes, fingerprint: str, whole: bool) -> AsyncIterator[bytes]:
+        """The model and prompt, then lists of events."""
+        try:
+            stream = await asyncio.to_thread(self._submit, codec.decode(line), fingerprint)
+        except LlmctlError as error:
+            yield codec.encode(error)
+            return
+        with stream:
+            yield codec.encode((stream.model, stream.prompt))
+            async for events in _in_lots(stream, whole):
+                yield codec.encode(events)
+
+    async def call(self, name: str, args: bytes) -> bytes:
+        try:
+            return codec.encode(await asyncio.to_thread(getattr(self._engine, name), *codec.decode(args)))
+        except LlmctlError as error:
+            return codec.encode(error)
+
+    def warn(self, text: str) -> None:
+        self._tell("warning", text)
+
+    def _submit(self, request: Request, fingerprint: str) -> Stream:
+        if self._engine.info.fingerprint != fingerprint:
+            raise unlike(self._engine.info)
+        return self._engine.submit(request)
+
+    def _tell(self, kind: str, content: Any) -> None:
+        ray.get(self._keeper.tell.remote(codec.encode((kind, content))))
+
+    def _leave_with_keeper(self, app: str) -> None:
+        """Serve's applications outlive their command, and a killed one cannot give its GPUs back."""
+        with suppress(ray.exceptions.ActorDiedError):
+            while True:
+                with suppress(ray.exceptions.ActorUnavailableError):
+                    ray.get(self._keeper.news.remote(1 << 30))
+                time.sleep(_WATCH_SECONDS)
+        serve.delete(app, _blocking=False)
+
+    def __del__(self) -> None:
+        self._folder.cleanup()
+
+
+def unlike(info: EngineInfo) -> EngineGone:
+    message = f"The replicas differ: one loaded {info.base_path} with --quant {info.quant} on {info.device}."
+    return EngineGone(message, "Give every node the same base, and set --quant and --dtype.")
+
+
+async def _in_lots(stream: Stream, whole: bool) -> AsyncIterator[list[Any]]:
+    """All that has come since the last lot, since Ray's cost is for each message."""
+    held: list[Any] = []
+    arrived = asyncio.Event()
+
+    async def collect() -> None:
+        try:
+            async for event in stream:
+                held.append(event)
+                if not whole:
+                    arrived.set()
+        except LlmctlError as error:
+            held.append(error)
+        arrived.set()
+
+    collecting = asyncio.create_task(collect())
+    while held or not collecting.done():
+        await arrived.wait()
+        arrived.clear()
+        if lot := held[:]:
+            held.clear()
+            yield lot
+
+
+def _listen_on_loopback() -> None:
+    """Once this replica is built, Serve opens a gRPC port on every address, and has no setting against that."""
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
