@@ -1,5 +1,6 @@
 """Errors whose text is written for users. Any other exception is a bug, and its text stays out of replies."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,6 +48,20 @@ class Problem:
     code: str
     message: str
     fix: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}" if self.fix else self.message
+
+
+def has_errors(problems: Iterable[Problem]) -> bool:
+    return any(problem.severity == "error" for problem in problems)
+
+
+def raise_errors(problems: Iterable[Problem]) -> None:
+    """Raises every error among the problems as one."""
+    if errors := [problem for problem in problems if problem.severity == "error"]:
+        *earlier, last = errors
+        raise LlmctlError("\n".join([*map(str, earlier), last.message]), last.fix, code=errors[0].code)
 
 
 def as_problem(error: LlmctlError) -> Problem:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.engine.request import BASE
-from llmctl.errors import LlmctlError, Problem
+from llmctl.errors import raise_errors
 from llmctl.report import SILENT, Reporter
 from llmctl.settings import Settings
 
@@ -80,27 +80,16 @@ def prepare(plan: Plan, reporter: Reporter = SILENT) -> Plan:
     from llmctl import planning
 
     if plan.reasons.get("choice") == "as named" or not (plan.adapters or plan.base.resolved):
-        _raise_errors(plan.problems)  # Otherwise the user must first learn what the error is about.
+        raise_errors(plan.problems)  # Otherwise the user must first learn what the error is about.
     if choice := plan.reasons.get("model"):
         reporter.note(choice)
-    _raise_errors(plan.problems)
+    raise_errors(plan.problems)
     plan = planning.fetch(plan, reporter)
-    _raise_errors(plan.problems)  # Some show only once the base is at hand.
+    raise_errors(plan.problems)  # Some show only once the base is at hand.
     for problem in plan.problems:
         say = reporter.warn if problem.severity == "warning" else reporter.note
-        say(_sentence(problem))
+        say(str(problem))
     return plan
-
-
-def _raise_errors(problems: tuple[Problem, ...]) -> None:
-    errors = [problem for problem in problems if problem.severity == "error"]
-    if errors:
-        *earlier, last = errors
-        raise LlmctlError("\n".join([*map(_sentence, earlier), last.message]), last.fix, code=errors[0].code)
-
-
-def _sentence(problem: Problem) -> str:
-    return f"{problem.message} {problem.fix}" if problem.fix else problem.message
 
 
 def _make_runner(plan: Plan, reporter: Reporter) -> Runner:

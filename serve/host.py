@@ -17,7 +17,7 @@ from fastapi import Depends, Request
 from llmctl import planning
 from llmctl.engine.base import Engine
 from llmctl.engine.request import BASE
-from llmctl.errors import LlmctlError
+from llmctl.errors import LlmctlError, raise_errors
 from llmctl.folders import as_path, looks_like_hub_id
 from llmctl.report import SILENT
 from llmctl.serve.errors import ApiError, log
@@ -198,9 +198,7 @@ def _give_memory_back() -> None:
 
 def _check(settings: Settings) -> None:
     """A fault that shows without loading spares the working model."""
-    for problem in planning.plan(settings, SILENT).problems:
-        if problem.severity == "error":
-            raise LlmctlError(problem.message, problem.fix)
+    raise_errors(planning.plan(settings, SILENT).problems)
 
 
 def _is_missing(settings: Settings) -> bool:

@@ -12,7 +12,7 @@ from llmctl.bases.config import with_config
 from llmctl.bases.names import HubName
 from llmctl.bases.weights import has_weights, weight_files
 from llmctl.engine.request import BASE
-from llmctl.errors import LlmctlError, Problem, as_problem
+from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
 from llmctl.folders import shown, size_text
 from llmctl.plan import Adapter, Base, Plan, Precision, PromptSpec
 from llmctl.planning import choice, defaults, precision
@@ -58,36 +58,26 @@ def fetch(plan: Plan, reporter: Reporter = SILENT, *, weights: bool = True) -> P
 
 
 def plan_adapter(plan: Plan, name: str, path: str | Path) -> tuple[Adapter, PromptSpec]:
-    """An adapter to load beside those of a running plan. Raises its first error."""
+    """An adapter to load beside those of a running plan. Raises its errors."""
     source = Source.read(name, choice.find_adapter(str(path), SILENT))
     problems = source.problems + check_same_base(source, plan.base, given=True)
-    _raise_first(problems)
+    raise_errors(problems)
     source.adapter, problems = fit(source.adapter, plan.base.config)
     trained = precision.trained_precision(source.adapter, source.record)
     problems += precision.choose_precision(
         replace(plan.settings, quant=plan.precision.quant), plan.base, [(source.adapter, trained)]
     )[1]
-    _raise_first(problems)
+    raise_errors(problems)
     if plan.runner == "fast":
-        _raise_first(
+        raise_errors(
             place(
                 replace(plan.settings, runner="fast", device=plan.device), plan.base, [source.adapter], plan.precision
             ).problems
         )
     found = _Findings()
     spec = _prompt(_with_tokenizer(plan.settings, found, SILENT), plan.base, source, found)
-    _raise_first(found.problems)
+    raise_errors(found.problems)
     return source.adapter, spec
-
-
-def has_errors(problems: Sequence[Problem]) -> bool:
-    return any(problem.severity == "error" for problem in problems)
-
-
-def _raise_first(problems: Sequence[Problem]) -> None:
-    for problem in problems:
-        if problem.severity == "error":
-            raise LlmctlError(problem.message, problem.fix, code=problem.code)
 
 
 def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
