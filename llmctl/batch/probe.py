@@ -36,21 +36,23 @@ class Probe:
     trials: list[Trial]  # Best first.
 
     @property
-    def close_templates(self) -> list[str]:
-        """Other templates that fit as well as the best, within noise."""
-        return [trial.template for trial in self._close() if trial.quant == self.trials[0].quant]
+    def templates(self) -> list[str]:
+        """The best template and those within noise of it. The first is advised: noise does not unseat the plan."""
+        tied = [trial for trial in self._tied() if trial.quant == self.trials[0].quant]
+        return [trial.template for trial in sorted(tied, key=lambda trial: not trial.planned)]
 
-    @property
-    def close_quants(self) -> list[str]:
-        return [trial.quant for trial in self._close() if trial.template == self.trials[0].template]
+    def quants(self, planned: str) -> list[str]:
+        """The same for precisions."""
+        tied = [trial.quant for trial in self._tied() if trial.template == self.trials[0].template]
+        return sorted(tied, key=lambda quant: quant != planned)
 
     def is_close(self, trial: Trial) -> bool:
         """By the ratio of the losses on each row: a wrong format's vary so widely that gaps would hide its defeat."""
         ours, best = (Average.of([math.log(max(v, 1e-9)) for v in t.loss.values]) for t in (trial, self.trials[0]))
         return trial is not self.trials[0] and ours.mean - best.mean <= ours.margin(best)
 
-    def _close(self) -> list[Trial]:
-        return [trial for trial in self.trials if self.is_close(trial)]
+    def _tied(self) -> list[Trial]:
+        return [self.trials[0], *filter(self.is_close, self.trials)]
 
     def to_json(self) -> list[dict[str, Any]]:
         return [
