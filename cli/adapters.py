@@ -39,7 +39,8 @@ def adapters(
     elif listed:
         _show(listed if settings.ssh else [row | {"path": shown(Path(row["path"]))} for row in listed], everything)
     else:
-        err.print(f"No {'finished ' if rows else ''}adapters under {folder}.", soft_wrap=True)
+        where = "this folder" if folder == "." else folder
+        err.print(f"No {'finished ' if rows else ''}adapters under {where}.", soft_wrap=True)
     if len(listed) < len(rows):
         err.print(f"--all shows {len(rows) - len(listed)} more, unfinished or broken.", style="dim")
 

@@ -15,6 +15,7 @@ CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # The first one present wins.
 MLX_SNAPSHOT = re.compile(r"\d+_adapters\.safetensors")
 _CHECKPOINT = re.compile(r"(?:checkpoint|epoch|step|global_step)[-_]?(\d+)")
+_MINIMIND_LORA = re.compile(r"lora_.+_\d+(_moe)?\.pth")
 _CONVERTED = "pissa_converted"  # LLaMA-Factory's copy of a PiSSA adapter that leaves the base alone.
 _SKIPPED = re.compile(r"\..*|node_modules|__pycache__|site-packages|(pissa|corda|astra|olora)_(init|backup|converted)")
 
@@ -70,7 +71,7 @@ def adapter_of(run: Path) -> Path | None:
 
 
 def runs_under(root: Path, depth: int = limits.SCAN_DEPTH) -> Iterator[tuple[Path, Path]]:
-    """Each run at or below `root` with its adapter, the shallowest first."""
+    """Each run at or below `root` with its adapter, the shallowest first. A MiniMind LoRA's file is both."""
     queue = deque([(root, 0)] if os.path.isdir(root) else [])
     seen: set[str] = set()
     while queue and len(seen) < limits.SCANNED_FOLDERS:
@@ -82,7 +83,9 @@ def runs_under(root: Path, depth: int = limits.SCAN_DEPTH) -> Iterator[tuple[Pat
             yield folder, adapter
             seen.update(os.path.realpath(saved) for saved in checkpoints(folder))  # Hides links such as "best".
         if level < depth:
-            inner = [child for child in children(folder) if _is_searched(child)]
+            entries = children(folder)
+            yield from ((file, file) for file in entries if _MINIMIND_LORA.fullmatch(file.name) and file.is_file())
+            inner = [child for child in entries if _is_searched(child)]
             queue.extend((child, level + 1) for child in inner if not (adapter and is_checkpoint(child)))
 
 

@@ -1,5 +1,6 @@
 """What the name or stale path of a base says about the model."""
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -56,6 +57,15 @@ def model_name(recorded: str) -> str:
     """The name without its owner or folders."""
     known = from_cache_path(recorded)
     return (parts_of(known.repo if known else recorded) or [""])[-1].replace("___", ".")
+
+
+def display_name(resolved: str) -> str:
+    """A Hub id, or a folder's name. In a cache that name is a commit, so the id stands for it."""
+    if not os.path.exists(resolved):
+        return resolved
+    path = os.path.abspath(resolved)
+    known = from_cache_path(path)
+    return known.repo if known else os.path.basename(path)
 
 
 def guess_id(recorded: str) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llmctl.adapters import find, listing
 from llmctl.bases import caches, hub
-from llmctl.bases.names import HubName
+from llmctl.bases.names import HubName, from_cache_path
 from llmctl.bases.weights import has_weights
 from llmctl.engine.request import BASE
 from llmctl.errors import UsageError
@@ -84,6 +84,8 @@ def _tails(source: str) -> list[str]:
         is_own_name = path.suffix == ".pth" or find.is_checkpoint(path)
         path = path.with_suffix("") if is_own_name else path.parent
     parts = path.parts[1:] or ("adapter",)
+    if path.parent.name == "snapshots" and (cached := from_cache_path(str(path))):
+        parts = (path.name, *cached.repo.split("/"))  # The commit only tells two copies apart.
     return ["-".join(parts[-count:]) for count in range(1, len(parts) + 1)]
 
 

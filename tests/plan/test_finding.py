@@ -11,7 +11,7 @@ from llmctl.adapters.find import checkpoints
 from llmctl.errors import UsageError
 from llmctl.planning.choice import STARTER
 from support.cli import invoke
-from support.folders import WEIGHTS, codes, copy_adapter, copy_base, only_error, plan_for, write_json
+from support.folders import WEIGHTS, codes, copy_adapter, copy_base, only_error, open_exact, plan_for, write_json
 
 
 @pytest.fixture
@@ -164,3 +164,10 @@ def test_adapters_with_nothing_to_list(put):
     shutil.rmtree(put("out/x"))
     done = invoke("adapters", "outt")
     assert done.returncode == 1 and "Did you mean out?" in done.stderr
+
+
+@pytest.mark.parametrize("layout", ["hub/models--me--{}/snapshots/12fd25f", "models/me--{}/snapshots/master"])
+def test_a_path_into_a_cache_is_named_after_its_repository(tiny_base, tiny_adapter, layout):
+    base = copy_base(tiny_base, Path(layout.format("tiny")))
+    with open_exact(copy_adapter(tiny_adapter, Path(layout.format("lora"))), model=base) as engine:
+        assert (engine.info.base_name, engine.info.default) == ("me/tiny", "lora")

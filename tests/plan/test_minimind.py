@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from llmctl.adapters.listing import list_adapters
 from llmctl.engine.request import Request, Sampling
 from support.folders import codes, only_error, open_exact, plan_for, write_json
 
@@ -96,3 +97,11 @@ def test_mixed_up_files(project):
 def test_other_state_dicts(key, code):
     torch.save({key: torch.zeros(2, 2)}, "model.pth")
     assert only_error(plan_for(model="model.pth")).code == code
+
+
+def test_a_lora_is_listed_and_is_found_by_its_id_its_folder_or_no_name(project):
+    lora = Path("out/lora/lora_identity_64.pth").absolute()
+    [row] = list_adapters(Path())
+    assert (row["path"], row["method"], row["state"]) == (str(lora), "lora", "finished")
+    for plan in plan_for(row["id"]), plan_for("out"), plan_for():
+        assert ([adapter.path for adapter in plan.adapters], plan.base.checkpoint) == ([lora], project)
