@@ -68,6 +68,8 @@ def _output(input_file: Path, path: Path | None, overwrite: bool, stack: ExitSta
     if path.exists() and not path.is_file():  # A pipe or a device, which cannot be resumed.
         return stack.enter_context(path.open("wb"))
     check_not_input(path, input_file)
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".json"):
+        ConsoleReporter().warn(f"{path} will hold JSONL, one JSON object a line, whatever its name says.")
     return Output(path, overwrite)
 
 

@@ -9,7 +9,7 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from llmctl.cli.console import ConsoleReporter, amount, out, safe
+from llmctl.cli.console import ConsoleReporter, amount, note, out, safe
 from llmctl.cli.options import SSH, with_adapters, with_settings
 from llmctl.errors import UsageError
 from llmctl.settings import Settings
@@ -47,13 +47,16 @@ def inspect_adapter(
     with machine_for(settings, ConsoleReporter()) as machine:
         report: Report = machine.inspect(settings) | ({"probe": None} if probe_file else {})
         is_broken = any(problem["severity"] == "error" for problem in report["problems"])
+        is_named = (settings.adapters or settings.model) and not settings.origin
+        if not is_named and (report["format"] or report["base"]["resolved"]):
+            note(report["reasons"]["model"])
         if not as_json:
             show_report(report)
         try:
             if probe_file and not is_broken:
                 from llmctl.cli.probe import run_probe
 
-                report["probe"] = run_probe(machine, settings, probe_file, show=not as_json)
+                report["probe"] = run_probe(machine, settings, probe_file, report["quant"], show=not as_json)
         finally:
             if as_json:
                 print(json.dumps(report, indent=2, ensure_ascii=False))
@@ -70,14 +73,8 @@ def _for_path(settings: Settings, path: str | None) -> Settings:
 
 
 def show_report(report: Report) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
     if report["format"] or report["base"]["resolved"]:
-        for label, value, reason in (*_adapter_rows(report), *_load_rows(report)):
-            why = f"  ({safe(reason)})" if reason and reason != "unknown" else ""
-            table.add_row(label, Text.assemble(safe(value or "unknown"), (why, "dim")))
-        out.print(table)
+        _show_rows([*_adapter_rows(report), *_load_rows(report)])
         out.print()
     for problem in report["problems"]:
         severity = (f"{problem['severity']}: ", _COLOURS[problem["severity"]])
@@ -86,6 +83,23 @@ def show_report(report: Report) -> None:
             out.print(f"  {problem['fix']}", soft_wrap=True)
     if not report["problems"]:
         out.print("No problems found.", style="green")
+
+
+def _show_rows(rows: list[Row]) -> None:
+    """Only a terminal gets wrapped cells: on a pipe, a path must stay whole."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    indent = max(len(label) for label, _, _ in rows) + 2
+    for label, value, reason in rows:
+        why = f"  ({safe(reason)})" if reason and reason != "unknown" else ""
+        cell = Text.assemble(safe(value or "unknown"), (why, "dim"))
+        if out.is_terminal:
+            table.add_row(label, cell)
+        else:
+            print(label.ljust(indent) + cell.plain.replace("\n", "\n" + " " * indent))
+    if out.is_terminal:
+        out.print(table)
 
 
 def _adapter_rows(report: Report) -> Iterator[Row]:

@@ -27,7 +27,7 @@ Results go to stdout and everything else to stderr, in UTF-8 on any pipe. `NO_CO
 """
 TAIL = """\
 `LLMCTL_ADAPTER` parts several adapters with `;`, and `LLMCTL_STOP` holds one string. A flag for either `--adapter` or
-`--model` sets both of their variables aside.
+`--model` sets both of their variables aside. When `generate` answers one prompt, it ignores the variables of a batch.
 
 ## Tab completion
 
@@ -75,7 +75,8 @@ def _section(name: str, command: Any, shared: dict[str, list[Any]]) -> list[str]
     parts = [f"## llmctl {name}", *map(_paragraph, (command.help or "").split("\n\n"))]
     parts.append(_table([parameter for title in groups if title not in shared for parameter in groups[title]]))
     if links := [f"[{title.lower()}](#{title.lower().replace(' ', '-')})" for title in groups if title in shared]:
-        parts.append(f"It takes the {' and the '.join(links)}.")
+        listed = f"{', '.join(links[:-1])} and {links[-1]}" if links[1:] else links[0]
+        parts.append(f"It takes the {listed}.")
     for child, subcommand in getattr(command, "commands", {}).items():
         parts += _section(f"{name} {child}", subcommand, shared)
     return parts

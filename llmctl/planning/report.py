@@ -42,12 +42,15 @@ def describe(plan: Plan) -> dict[str, Any]:
     adapter = plan.adapters[0] if plan.adapters else None
     spec, shape = plan.prompts[adapter.name if adapter else BASE], shape_of(plan.base.config)
     sizes = {"fp32": ("none", 4), "bf16": ("none", 2), "int8": ("int8", 2), "nf4": ("nf4", 2)}
+    # On a CPU the dtype follows the runner, which follows the base.
+    has_dtype = plan.base.config or plan.device != "cpu" or plan.settings.dtype != "auto"
+    hidden = ("choice",) if has_dtype else ("choice", "dtype")
     return {
         **(_adapter(adapter) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())),
         "base": _base(plan.base),
         "quant": plan.precision.quant,
         "double_quant": plan.precision.double_quant if plan.precision.quant in ("nf4", "fp4") else None,
-        "dtype": plan.precision.dtype,
+        "dtype": plan.precision.dtype if has_dtype else None,
         "device": plan.device,
         "runner": plan.runner if plan.base.config else None,
         "memory": {name: shape.memory(*size) for name, size in sizes.items()} if shape else None,
@@ -59,7 +62,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "stop_tokens": list(spec.stop_tokens),
         "stop_ids": list(spec.stop_ids),
         "sampling": {name: list(value) if name == "stop" else value for name, value in plan.sampling.given().items()},
-        "reasons": {topic: reason for topic, reason in plan.reasons.items() if topic != "choice"},
+        "reasons": {topic: reason for topic, reason in plan.reasons.items() if topic not in hidden},
         "problems": [asdict(problem) for problem in plan.problems],
     }
 

@@ -193,8 +193,8 @@ def _given_template(given: str, record: PromptRecord, problems: list[Problem]) -
         return _Choice(given, None, reason)
     except (OSError, RuntimeError):  # Not a possible path: a pasted template, say.
         pass
-    close = difflib.get_close_matches(given, formats.names(), n=1)
-    fix = f"Did you mean {close[0]}?" if close else f"Give a Jinja file, or a name such as {_COMMON}."
+    close = difflib.get_close_matches(given, formats.names(), cutoff=0.7)
+    fix = f"Did you mean {' or '.join(close)}?" if close else f"Give a Jinja file, or a name such as {_COMMON}."
     message = f"--template {given:.200} is neither a built-in format nor a file."
     problems.append(Problem("error", "bad_template", message, fix))
     return _Choice(given, None, reason)

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from llmctl import loader
 from support.cli import invoke
+from support.echo import EchoEngine
 from support.tiny import make_tokenizer, reference_logprobs, reference_model
 
 GREEDY = ("--temperature", 0, "--max-tokens", 6, "--runner", "transformers")
@@ -75,6 +77,16 @@ def test_schema(tiny_adapter, tmp_path, wrapped):
     texts = [invoke(*command, "Hi").stdout]
     texts += [json.loads(invoke(*command, "-i", "-", input="Hi").stdout)["generation"]["text"]]
     assert all(json.loads(text) in ({"ok": True}, {"ok": False}) for text in texts)
+
+
+def test_variables_stand_for_a_batchs_flags_and_one_prompt_ignores_them(monkeypatch, tmp_path):
+    monkeypatch.setattr(loader, "open_engine", lambda *_: EchoEngine())
+    (tmp_path / "in.txt").write_text("row\n", encoding="utf-8")
+    env = {"LLMCTL_INPUT": "in.txt", "LLMCTL_OUTPUT": "out.csv", "LLMCTL_JSON": 1}
+    assert json.loads(invoke("generate", "hi", env=env, cwd=tmp_path).stdout)["text"] == "HI"
+    assert not (tmp_path / "out.csv").exists()
+    assert "out.csv will hold JSONL" in invoke("generate", env=env, cwd=tmp_path).stderr
+    assert json.loads((tmp_path / "out.csv").read_bytes())["generation"]["text"] == "ROW"
 
 
 def test_a_bad_schema_spoils_no_output(tiny_adapter, tmp_path):

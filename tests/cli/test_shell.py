@@ -62,6 +62,13 @@ def test_every_shared_option_has_a_variable_that_does_what_its_flag_does(setting
         assert vars(from_variable) | {"origin": None} == vars(flagged)
 
 
+@pytest.mark.parametrize("name", main.COMMANDS)
+def test_every_option_has_a_variable_named_after_its_flag(name):
+    for option in main.load_command(name).params:
+        if option.param_type_name == "option" and option.name != "debug":
+            assert "--" + option.envvar.removeprefix("LLMCTL_").lower().replace("_", "-") in option.opts
+
+
 def test_adapter_paths_in_a_variable_survive(settings_of):
     settings = settings_of(LLMCTL_ADAPTER=r"C:\my runs\第一; b=D:\two", LLMCTL_MODEL="org/base")
     assert settings.adapters == (r"C:\my runs\第一", r"b=D:\two")
@@ -91,6 +98,10 @@ def test_flags_then_variables_then_files(settings_of, tmp_path):
         ("chat --device gpu", {}, "Use auto, cpu, cuda"),
         ("chat --adapter=", {}, "empty name"),
         ("chat --adaptor x", {}, "--adapter"),
+        ("chat out/run", {}, "write --adapter out/run"),
+        ("generate Why is it", {}, "prompt in quotes"),
+        ("inspect-adapter my run", {}, "path with spaces needs quotes"),
+        ("compare -i a", {"LLMCTL_LIMIT": "0"}, "LLMCTL_LIMIT"),
         ("caht", {}, "Did you mean 'chat'?"),
         ("--install-completion csh", {}, "no completion for csh"),
     ],

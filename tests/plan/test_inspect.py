@@ -76,3 +76,26 @@ def test_no_slow_library_is_imported(tiny_base, tiny_adapter):
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert done.stdout.split()[-1] == b"set()"
+
+
+def test_a_pipe_gets_paths_whole_and_no_padding(tiny_adapter):
+    folder = copy_adapter(tiny_adapter, Path("long" * 30)).absolute()
+    lines = invoke("inspect-adapter", folder).stdout.splitlines()
+    assert lines[0].split() == ["Adapter", str(folder)] and not any(line.endswith(" ") for line in lines)
+
+
+def test_an_adapter_that_was_not_named_is_explained_even_if_broken(tiny_adapter):
+    (copy_adapter(tiny_adapter, Path("out/run")) / WEIGHTS).write_bytes(b"")
+    for command in ["inspect-adapter"], ["generate", "Hi"]:
+        done = invoke(*command)
+        assert done.returncode == 1 and done.stderr.startswith(f"Using {Path('out/run')} (the newest finished")
+
+
+def test_the_dtype_is_unknown_while_the_runner_is(tiny_adapter):
+    _, report = inspect(copy_adapter(tiny_adapter, Path("a"), base_model_name_or_path="me/absent"))
+    assert (report["runner"], report["dtype"], "dtype" in report["reasons"]) == (None, None, False)
+    assert inspect("a", "--dtype", "bf16")[1]["dtype"] == "bf16"
+
+
+def test_a_mistyped_template_gets_each_close_name(tiny_adapter):
+    assert "chatml" in inspect(tiny_adapter, "--template", "chatlm")[1]["problems"][0]["fix"]
