@@ -2,8 +2,9 @@
 
 import json
 import re
+import socket
 
-import httpx
+import httpx2
 import openai
 import pytest
 
@@ -111,7 +112,7 @@ def test_messages_names_its_own_fields(parrot):
 
 
 def test_everything_but_health_needs_the_key(parrot):
-    with httpx.Client(base_url=parrot.url, trust_env=False) as stranger:
+    with httpx2.Client(base_url=parrot.url, trust_env=False) as stranger:
         assert stranger.get("/health").status_code == 200
         for path in ("/v1/models", "/metrics", "/v1/health", "/tokenizer_info", "/health/", "/nowhere"):
             assert stranger.get(path).status_code == 401
@@ -148,6 +149,26 @@ def test_a_large_body_is_refused_with_or_without_its_length(parrot):
     data = b" " * (limits.BODY_BYTES + 1)
     for content in (data, iter([data])):
         assert parrot.http.post(CHAT, content=content, headers=JSON).status_code == 413
+
+
+def test_headers_that_never_end_are_not_buffered(parrot):
+    with socket.create_connection(("127.0.0.1", parrot.http.base_url.port), 60) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nCookie: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(64):
+                client.sendall(b"a" * limits.MIB)
+
+
+@pytest.mark.parametrize(("depth", "status"), [(limits.BODY_DEPTH, 200), (limits.BODY_DEPTH + 1, 400)])
+def test_nesting_is_limited(parrot, depth, status):
+    body = '{"prompt": "a", "unknown": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+    assert parrot.http.post("/tokenize", content=body, headers=JSON).status_code == status
+
+
+@pytest.mark.parametrize(("path", "unit"), [(COMPLETE, "a b"), (COMPLETE, [5, 6]), ("/tokenize", "a b")])
+def test_a_huge_text_is_refused_before_it_is_tokenized_whole(parrot, path, unit):
+    error = parrot.post(path, {"Accept-Language": "zh"}, prompt=unit * limits.TEXT_TOKENS).json()["error"]
+    assert error["code"] == "context_length_exceeded" and f"超过 {limits.TEXT_TOKENS} " in error["message"]
 
 
 def test_unknown_routes_and_methods_get_the_error_body(parrot):

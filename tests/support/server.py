@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 
 from support.cli import COMMAND
@@ -40,7 +40,7 @@ class Server:
         self.process, self._log_path, self.key = process, log_path, key
         self.url = self.wait_for_log(r"Listening on (\S+)")[1]
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=240, trust_env=False, verify=False)
+        self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=240, trust_env=False, verify=False)
 
     @property
     def log(self):
