@@ -33,13 +33,11 @@ async def list_adapters(host: TheHost) -> Json:
 
 @router.post("/v1/load_lora_adapter")
 async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextResponse:
-    roots, loaded = _roots(http), host.ready()
+    roots = _roots(http)
     name, path = required(body, "lora_name", str), required(body, "lora_path", str)
     in_place = optional(body, "load_inplace", bool)
     if not _NAME.fullmatch(name):
         raise invalid("lora_name", "up to 128 letters, digits and . _ - : / @ +")
-    if name in (BASE, loaded.engine.info.base_name) or (name.lower() in host.models and name != loaded.default):
-        raise ApiError(400, f"{name!r} is a model's name.", param="lora_name", code="name_taken")
 
     def load(engine: Engine) -> None:
         if not in_place and any(adapter.name == name for adapter in engine.info.adapters):
@@ -54,6 +52,9 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
             raise ApiError(400, error.message, error.fix, param="lora_path", code=error.code) from None
 
     async with http.app.state.changing_adapters:
+        loaded = host.ready()  # Only now: the model may have been switched during the wait.
+        if name in (BASE, loaded.engine.info.base_name) or (name.lower() in host.models and name != loaded.default):
+            raise ApiError(400, f"{name!r} is a model's name.", param="lora_name", code="name_taken")
         await loaded.call(load)
         loaded.unloaded.discard(name)
     return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
@@ -62,8 +63,9 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
 @router.post("/v1/unload_lora_adapter")
 async def unload_adapter(http: Request, body: Body, host: TheHost) -> PlainTextResponse:
     _roots(http)
-    loaded, name = host.ready(), required(body, "lora_name", str)
+    name = required(body, "lora_name", str)
     async with http.app.state.changing_adapters:
+        loaded = host.ready()
         if all(adapter.name != name for adapter in loaded.engine.info.adapters):
             raise loaded.unknown(name, "lora_name")
         await loaded.call(lambda engine: engine.unload_adapter(name))

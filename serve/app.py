@@ -53,6 +53,8 @@ class Server(uvicorn.Server):
     def __init__(self, app: FastAPI) -> None:
         config = uvicorn.Config(
             app,
+            http="h11",  # httptools, which uvicorn prefers where it is installed, buffers headers without end.
+            h11_max_incomplete_event_size=2 * limits.HEADER_BYTES,
             lifespan="off",
             ws="none",
             log_config=None,

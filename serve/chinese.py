@@ -12,6 +12,7 @@ _SENTENCES = {
     "The body is not UTF-8.": "请求体不是 UTF-8 编码。",
     "The body is not valid JSON.": "请求体不是有效的 JSON。",
     "The body is not valid JSON at line {}, column {}.": "请求体不是有效的 JSON（第 {} 行第 {} 列）。",
+    "The body is nested more than {} levels deep.": "请求体嵌套超过 {} 层。",
     "The body must be a JSON object.": "请求体必须是 JSON 对象。",
     "There is no such route.": "接口不存在。",
     "OpenAI's routes begin with /v1.": "OpenAI 接口以 /v1 开头。",
@@ -50,6 +51,8 @@ _SENTENCES = {
     # Prompts
     "This model's maximum context length is {} tokens, and the prompt has {}.": "输入过长：上限 {}，实际 {}。",
     "Shorten the prompt, or raise --max-seq if the model allows more.": "请缩短输入，或调大 --max-seq。",
+    "The text has over {} tokens, the maximum context length that llmctl takes.": "输入过长：超过 {} 个 token。",
+    "Shorten it.": "请缩短输入。",
     "Shorten the prompt, or raise MAX_SEQ.": "请缩短输入，或调大 MAX_SEQ。",
     "The prompt is empty.": "输入为空。",
     "No message is left once system messages are removed.": "移除 system 消息后没有剩余消息。",

@@ -119,9 +119,20 @@ def _parse(data: bytearray) -> Json:
         raise ApiError(400, f"The body is not valid JSON{place}.", code="invalid_json") from None
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    _check_depth(body)
     for key, value in body.items():
         _check_encodable(key, value)
     return body
+
+
+def _check_depth(body: Json) -> None:
+    """What the parser just manages could overflow the stack in a template or a reply."""
+    level: list[Any] = [body]
+    for _ in range(limits.BODY_DEPTH):
+        inside = (item for holder in level for item in (holder.values() if type(holder) is dict else holder))
+        if not (level := [item for item in inside if type(item) in (dict, list)]):
+            return
+    raise ApiError(400, f"The body is nested more than {limits.BODY_DEPTH} levels deep.", code="invalid_json")
 
 
 def _not_json(constant: str) -> NoReturn:
@@ -132,7 +143,7 @@ def _check_encodable(key: str, value: Any) -> None:
     """JSON can spell half an emoji, or 1e999, which no tokenizer or reply can hold."""
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
+    except ValueError:
         raise invalid(ascii(key)[1:-1][:80], "whole Unicode characters and finite numbers") from None
 
 

@@ -69,7 +69,12 @@ class Session:
         return turns[bisect_left(range(len(turns) - 1), True, key=lambda i: self._tokens(turns[i:]) <= budget) :]
 
     def _tokens(self, turns: list[Turn]) -> float:
-        prompt = self.render(self.request(turns))
+        try:
+            prompt = self.render(self.request(turns))
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return float("inf")
         return len(prompt.ids) if prompt and prompt.ids else self._bytes(turns) * self._tokens_per_byte
 
     def _bytes(self, turns: list[Turn]) -> int:

@@ -7,20 +7,23 @@ import re
 import tempfile
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import xxhash
 
+from llmctl import limits
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.prompts import files
 from llmctl.settings import cache_folder
 
 _CACHE_VERSION = 1
 _LONG_TEXT = 4096  # Characters; from here on, encoding is worth releasing the GIL for.
+_PIECE = 1 << 16  # Characters; a longer text is counted in pieces before it is encoded whole.
 _PROBE = " Hello,  wörld 123\n\n你好 🙂 "
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -30,6 +33,7 @@ _BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) 
 
 _loaded: weakref.WeakValueDictionary[str, "Tokenizer"] = weakref.WeakValueDictionary()
 _loading = threading.Lock()
+_encoding_long = threading.Lock()  # One at a time, or their memory would add up.
 
 
 class Tokenizer:
@@ -53,11 +57,19 @@ class Tokenizer:
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             message = f"The text holds half a character (U+{ord(text[error.start]):04X})."
             raise RequestError(message, "Send valid Unicode.", code="invalid_value") from error
-        return self._encode(text, special_tokens)
+        if size > limits.TEXT_TOKENS:
+            self._check_length(text)
+        with _encoding_long if len(text) > _PIECE else nullcontext():
+            return self._encode(text, special_tokens)
+
+    def _check_length(self, text: str) -> None:
+        counts = (len(self._encode(text[start : start + _PIECE], False)) for start in range(0, len(text), _PIECE))
+        for total in accumulate(counts):
+            _check_count(total)
 
     def _encode(self, text: str, special_tokens: bool) -> list[int]:
         if len(text) > _LONG_TEXT:
@@ -74,6 +86,7 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens are kept."""
+        _check_count(len(ids))
         return self._backend.decode(ids, skip_special_tokens=False)
 
     def piece(self, token: int) -> bytes:
@@ -108,6 +121,12 @@ class Tokenizer:
     def adds_space(self) -> bool:
         """Whether a text's first word is given a space, as in SentencePiece."""
         return b"".join(map(self.piece, self._anchor)).startswith(b" ")
+
+
+def _check_count(tokens: int) -> None:
+    if tokens > limits.TEXT_TOKENS:
+        message = f"The text has over {limits.TEXT_TOKENS} tokens, the maximum context length that llmctl takes."
+        raise RequestError(message, "Shorten it.", code="context_length_exceeded")
 
 
 class _PythonBackend:

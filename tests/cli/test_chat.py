@@ -6,6 +6,7 @@ import json
 import pytest
 
 from llmctl import loader
+from llmctl.errors import RequestError
 from support.cli import invoke
 from support.scripted import ScriptedEngine
 
@@ -141,6 +142,17 @@ def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(chat,
     assert (last[0], last[-3:]) == ("S", ["message 7", "mine heard message 7", "message 8"])
     if remote != "blind":
         assert max(len(engine._render(request).ids) for request in engine.requests) <= 150
+
+
+def test_a_history_too_long_to_tokenize_is_shortened_like_any_other(chat, engine, monkeypatch):
+    def render(request):
+        if len(request.messages) > 3:
+            raise RequestError("The text has too many tokens.", code="context_length_exceeded")
+        return engine._render(request)
+
+    monkeypatch.setattr(engine, "render", render)
+    assert chat("a", "b", "c").returncode == 0
+    assert said(engine.requests[-1]) == ["b", "mine heard b", "c"]
 
 
 def test_a_message_too_long_by_itself_costs_no_history(chat, engine):
