@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
+from llmctl import limits
 from llmctl.engine.request import Sampling
 from llmctl.errors import RequestError, UsageError
 from llmctl.settings import Dtype, Quant, RunnerName, Settings
@@ -129,6 +130,8 @@ def _combine(settings: Settings, files: Files, name: str | None) -> Settings:
 
 def _read_text(path: Path) -> str:
     try:
+        if path.stat().st_size > limits.SETTINGS_FILE_BYTES:
+            raise UsageError(f"{path} is too large to be a settings file.")
         data = path.read_bytes()
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeError:
@@ -146,6 +149,8 @@ def _read_toml(path: Path, files: Files) -> None:
     except tomllib.TOMLDecodeError as error:
         fix = _BACKSLASH_FIX if re.search(r"hex value|[Uu]nescaped|Unicode", str(error)) else None
         raise UsageError(f"{path} is not valid TOML: {error}.", fix) from None
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path} has a number that is too long, or is nested too deeply.") from None
     files.serve |= _checked(table.pop("serve", {}), _SERVE_KEYS, f"{path}, [serve]")
     models = table.pop("models", {})
     if not isinstance(models, dict):
@@ -230,7 +235,7 @@ def _read_tune(path: Path, files: Files) -> None:
         return choices[keys[key].lower().removeprefix("torch.")] if key in keys else None
 
     def count(key: str, kind: range) -> int | None:
-        number = int(keys[key]) if keys.get(key, "").isdecimal() else keys.get(key)
+        number = int(keys[key]) if re.fullmatch(r"\d{1,18}", keys.get(key, "")) else keys.get(key)
         if number is not None and (wanted := _mismatch(number, kind)):
             raise UsageError(f"{path}: {key} must be {wanted}, not {keys[key]!r}.")
         return None if number is None else int(number)

@@ -64,11 +64,13 @@ def _open_safetensors(path: Path) -> dict[str, Tensor]:
             if name == "__metadata__":
                 continue
             shape, dtype, (first, last) = tuple(entry["shape"]), _DTYPES[entry["dtype"]], entry["data_offsets"]
-            if min(first, *shape, 0) < 0 or last - first != math.prod(shape) * dtype.itemsize:
+            if not all(type(number) is int and number >= 0 for number in (first, last, *shape)):
+                raise _damaged(path)
+            if last - first != np.broadcast_to(np.empty((), dtype), shape).nbytes:  # numpy refuses an absurd shape.
                 raise _damaged(path)
             tensors[name] = Tensor(shape, dtype, partial(_read, path, stamp, start + first, shape, dtype))
             end = max(end, start + last)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(path) from error
     if end > stamp[0]:
         raise _cut_off(path, stamp[0], end)
@@ -78,14 +80,15 @@ def _open_safetensors(path: Path) -> dict[str, Tensor]:
 def _read(path: Path, stamp: tuple[int, int], offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     try:
         with path.open("rb") as file:
-            if _stamp(file.fileno()) != stamp:
+            data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+            file.seek(offset)
+            # Checked afterwards, since a trainer may begin to save in the middle of the read.
+            if file.readinto(data.data) != len(data) or _stamp(file.fileno()) != stamp:
                 message = f"{path} changed while it was being loaded."
                 raise LlmctlError(message, "Try again once it is saved.", code="file_changed")
-            return (
-                np.fromfile(file, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset).view(dtype).reshape(shape)
-            )
     except OSError as error:
         raise unreadable(path, error) from error
+    return data.view(dtype).reshape(shape)
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:

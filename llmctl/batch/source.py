@@ -26,6 +26,9 @@ _BINARY = {
 }
 _SAMPLE_BYTES = 64 * 1024
 _HEAD_CHARS = limits.MIB
+# Half a character stands for bad bytes, and spoils just its row. surrogateescape fails on damaged UTF-16.
+_MARK_DAMAGE = "llmctl.mark_damage"
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 
 
 class Source:
@@ -36,7 +39,7 @@ class Source:
         self.prompt_field = prompt_field
         self._file = file
         self._stamp = self._current_stamp()
-        self._text = io.TextIOWrapper(file, encoding_of(file, name, reporter), errors="surrogateescape")
+        self._text = io.TextIOWrapper(file, encoding_of(file, name, reporter), errors=_MARK_DAMAGE)
         self._text.seek(0)
         head = self._text.read(_HEAD_CHARS)
         suffix = Path(name).suffix.lower()

@@ -65,7 +65,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
     try:
         value = json.loads(_read(path))
-    except ValueError:
+    except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
         raise LlmctlError(f"{path} is not a JSON object.", "Copy or download it again.", code="bad_tokenizer")

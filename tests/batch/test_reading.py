@@ -129,6 +129,12 @@ def test_a_bad_line_spoils_no_other(read, line, fault):
         assert [record.fields for record in records] == ROWS * (before + 1)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_a_wide_file_that_is_cut_inside_a_character_loses_just_its_last_row(read, encoding):
+    *records, last = read("a.jsonl", (JSONL + '"cut"\n').encode(encoding)[:-1])
+    assert [record.fields for record in records] == ROWS and last.line == 3 and last.fault
+
+
 def test_lines_are_counted_as_an_editor_counts_them(read):
     assert [record.line for record in read("a.json", json.dumps(ROWS, indent=1))] == [2, 6]
     records = read("a.csv", 'Title\nprompt,answer\n"a\nb",c\n\nHello, world,x\nd,e\n')

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from llmctl import loader, planning
+from llmctl import limits, loader, planning
 from llmctl.errors import LlmctlError
 from llmctl.tensors import open_tensors
 from support.folders import (
@@ -245,6 +245,37 @@ def test_a_file_that_is_rewritten_while_loading_is_noticed(folder):
     save_file({A: np.ones((4, 64), "f4")}, folder / WEIGHTS)
     with pytest.raises(LlmctlError, match="changed while"):
         tensors[A].read()
+
+
+def test_a_save_that_begins_in_the_middle_of_a_read_is_noticed(folder, monkeypatch):
+    tensor, empty = open_tensors(folder / WEIGHTS)[A], np.empty
+    monkeypatch.setattr(np, "empty", lambda *args: ((folder / WEIGHTS).write_bytes(b""), empty(*args))[1])
+    with pytest.raises(LlmctlError, match="changed while"):
+        tensor.read()
+
+
+@pytest.mark.parametrize("shape", ["[0, false]", "[0.0]", f"[0, {2**70}]", str([0] * 100), "[" * 5000], ids=len)
+def test_an_absurd_shape_is_damage(folder, shape):
+    header = f'{{"a": {{"dtype": "U8", "data_offsets": [0, 0], "shape": {shape}}}}}'.encode()
+    (folder / WEIGHTS).write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(LlmctlError, match="is damaged"):
+        open_tensors(folder / WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: " + "{a: " * 600,
+        "#" * (limits.SETTINGS_FILE_BYTES + 1),
+        "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40)),
+        "a: &a [*a]",
+    ],
+    ids=len,
+)
+def test_a_side_file_that_is_too_much_for_its_reader_is_passed_over(tiny_adapter, text):
+    folder = copy_adapter(tiny_adapter, Path("lora"))
+    (folder / "torchtune_config.yaml").write_text(text, encoding="utf-8")
+    assert codes(plan_for(folder)) == ["bad_side_file"]
 
 
 def test_an_adapter_loaded_later_gets_the_same_checks(tiny_base, tiny_adapter):

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from llmctl import limits
 from llmctl.engine.request import Sampling
 from llmctl.errors import UsageError
 from llmctl.settings import Settings
@@ -115,6 +116,10 @@ def test_the_environment_beats_env_tune_whose_paths_are_relative_to_it(monkeypat
         ("llmctl.toml", 'model = "C:\\Users\\me"', "single quotes"),
         ("llmctl.toml", 'adapter = "out\\new"', "single quotes"),
         ("llmctl.toml", "model = ", "not valid TOML"),
+        pytest.param("llmctl.toml", "seed = " + "9" * 5000, "number that is too long", id="long number"),
+        pytest.param("llmctl.toml", "stop = " + "[" * 5000, "nested too deeply", id="deep"),
+        pytest.param(".env.tune", "#" * (limits.SETTINGS_FILE_BYTES + 1), "too large", id="large"),
+        pytest.param(".env.tune", "MAX_SEQ=" + "9" * 5000, "MAX_SEQ must be", id="long MAX_SEQ"),
         (".env.tune", "MAX_SEQ=4k", "MAX_SEQ must be"),
         (".env.tune", "BNB_LOAD_IN_4BIT=maybe", "BNB_LOAD_IN_4BIT must be"),
         (".env.tune", "A_MODEL_PATH=a\nDEFAULT_ACTIVE_MODEL=b", "DEFAULT_ACTIVE_MODEL must be one of a"),
