@@ -2,9 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORPUS = os.environ.get("LLMCTL_TEST_CORPUS")
+
+# The same cases on every run. Looking for new ones is the job of `make stress`.
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
