@@ -55,9 +55,9 @@ class Peer(ABC):
             self.process.wait()
         self._listener.join(POLL_SECONDS)
 
-    def last_words(self) -> str:
+    def last_words(self, lines: int = limits.SSH_ERROR_LINES) -> str:
         """The end of its stderr, as indented lines."""
-        return "".join(list(self._said))
+        return "".join(list(self._said)[-lines:])
 
     def _await_greeting(self) -> None:
         found: queue.SimpleQueue[str | None] = queue.SimpleQueue()

@@ -47,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(body).encode())
 
     def handle(self):
-        with suppress(OSError):  # The client has left.
+        with suppress(OSError, ValueError):  # The client has left, perhaps before its body was sent.
             super().handle()
 
     def log_message(self, *args):

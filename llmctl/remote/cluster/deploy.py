@@ -46,7 +46,9 @@ class Deployment:
         running: futures.Future[Any] = futures.Future()
         threading.Thread(target=self._run, args=(running,), daemon=True).start()
         try:
-            with self._reporter.task("Starting the replicas", self._count, "replicas") as advance:
+            with self._reporter.task(
+                f"Starting {self._count} replica{'s' * (self._count > 1)}", self._count
+            ) as advance:
                 info = self._follow(running, advance)
             return running.result(), info
         except (ray.exceptions.RayError, RuntimeError) as error:

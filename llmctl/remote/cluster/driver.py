@@ -26,4 +26,4 @@ class _Driver(Peer):
         return EngineGone(f"The process that drives Ray did not start.{self.last_words()}")
 
     def lost(self, silent: bool) -> EngineGone:
-        return EngineGone(f"The connection to the Ray cluster was lost.{self.last_words()}", "Check its head node.")
+        return EngineGone(f"The connection to the Ray cluster was lost.{self.last_words(1)}", "Check its head node.")

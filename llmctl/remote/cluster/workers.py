@@ -76,7 +76,11 @@ class Replica(Reporter):
             return
         with stream:
             yield codec.encode((stream.model, stream.prompt))
-            async for events in _in_lots(stream, whole):
+            if whole:  # Waking for each token would take the GIL from the engine.
+                ended, loop = asyncio.Event(), asyncio.get_running_loop()
+                stream.when_done(lambda _: loop.call_soon_threadsafe(ended.set))  # type: ignore[arg-type]
+                await ended.wait()
+            async for events in _in_lots(stream):
                 yield codec.encode(events)
 
     async def call(self, name: str, args: bytes) -> bytes:
@@ -114,7 +118,7 @@ def unlike(info: EngineInfo) -> EngineGone:
     return EngineGone(message, "Give every node the same base, and set --quant and --dtype.")
 
 
-async def _in_lots(stream: Stream, whole: bool) -> AsyncIterator[list[Any]]:
+async def _in_lots(stream: Stream) -> AsyncIterator[list[Any]]:
     """All that has come since the last lot, since Ray's cost is for each message."""
     held: list[Any] = []
     arrived = asyncio.Event()
@@ -123,8 +127,7 @@ async def _in_lots(stream: Stream, whole: bool) -> AsyncIterator[list[Any]]:
         try:
             async for event in stream:
                 held.append(event)
-                if not whole:
-                    arrived.set()
+                arrived.set()
         except LlmctlError as error:
             held.append(error)
         arrived.set()
