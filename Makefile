@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/csrc/*)
 
-.PHONY: demo test lint types benchmark generated
+.PHONY: demo test lint types benchmark stress generated
 
 demo: .venv/runnable
 	$(BIN)/llmctl generate --adapter examples/adapter --temperature 0 "Why is the sky blue?"
@@ -25,6 +25,11 @@ types: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
+
+# The ordinary tests already kill batches and cache builds.
+stress: .venv/installed
+	$(BIN)/python -m pytest -q benchmarks/stress tests/batch/test_batch.py::test_twenty_kills_lose_and_double_nothing \
+		tests/fast/test_cache.py::test_a_build_that_is_killed_is_never_used $(ARGS)
 
 generated: .venv/installed
 	$(BIN)/python scripts/generate_cli_files.py

@@ -104,7 +104,7 @@ def test_minimind_with_native_weights_and_its_own_template(corpus, tmp_path):
 
 def test_a_try_it_service(tiny_adapter, tmp_path):
     shutil.copytree(tiny_adapter, tmp_path / "adapters" / "42")
-    result = invoke("generate", *documented("A platform"), cwd=tmp_path)
+    result = invoke("generate", *documented("A platform"), "--seed", 0, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     generation = json.loads(result.stdout)
     assert generation["prompt"] == "Once upon a time" and generation["usage"]["prompt_tokens"] == 16

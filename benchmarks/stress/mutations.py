@@ -1,0 +1,71 @@
+"""Hypothesis strategies that spoil a good input in a few places, so that most of it still parses."""
+
+import copy
+
+from hypothesis import strategies as st
+
+_ODD = [None, True, False, 0, -1, 1, 1.5, 2**31, 2**70, 10**400, 1e308, float("nan"), float("inf"), [], {}, [[]], [{}]]
+_ODD += [
+    "",
+    " ",
+    "x",
+    "0",
+    "(",
+    "a{99999999999}",
+    "\0",
+    "\ud83d",
+    "好",
+    "../x",
+    "x" * 5000,
+    [None],
+    [1],
+    ["x"],
+    {"x": 1},
+]
+_SCRAPS = [
+    b"[" * 3000,
+    b'{"a":' * 3000,
+    b"9" * 5000,
+    b"\0",
+    b"\xff",
+    b"\xff\xfe",
+    b"\r",
+    b"\n",
+    *(b"%c" % c for c in b"\"'\\,:=&*!"),
+]
+
+
+def _slots(value):
+    """Every (container, key) inside a value."""
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from _slots(value[key])
+
+
+@st.composite
+def values(draw, good):
+    """A JSON value with parts removed, or replaced by odd ones or by others of its own."""
+    value = copy.deepcopy(good)
+    for _ in range(draw(st.integers(1, 3))):
+        if slots := list(_slots(value)):
+            (holder, key), (other, place) = draw(st.sampled_from(slots)), draw(st.sampled_from(slots))
+            how = draw(st.integers(0, 5))
+            if how == 0:
+                del holder[key]
+            else:
+                holder[key] = copy.deepcopy(other[place] if how == 1 else draw(st.sampled_from(_ODD)))
+    return value
+
+
+@st.composite
+def data(draw, good):
+    spoilt = bytearray(good)
+    for _ in range(draw(st.integers(1, 3))):
+        start, length = draw(st.integers(0, len(spoilt))), draw(st.sampled_from([0, 0, 1, 1, 8, 10**6]))
+        spoilt[start : start + length] = draw(st.sampled_from(_SCRAPS) | st.binary(max_size=3))
+    return bytes(spoilt)
+
+
+def files(good, dump):
+    """The bytes of a file that `dump` writes, spoilt before or after it does."""
+    return values(good).map(lambda value: dump(value).encode(errors="surrogatepass")) | data(dump(good).encode())

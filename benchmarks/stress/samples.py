@@ -1,0 +1,188 @@
+"""Good inputs that use as much of each format as they can, for the fuzzer to spoil."""
+
+HEADER = {
+    "__metadata__": {"format": "pt"},
+    "a": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]},
+    "b": {"dtype": "BF16", "shape": [2], "data_offsets": [24, 28]},
+    "c": {"dtype": "U8", "shape": [0, 1], "data_offsets": [28, 28]},
+}
+
+_FOUR_BIT = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+CARD = "---\nbase_model: a/b\n---\nSee axolotl config\n```yaml\n{}```\n"
+ADAPTER_FILES = {
+    "adapter_config.json": {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": 16,
+        "lora_alpha": 32,
+        "bias": "none",
+        "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+        "base_model_name_or_path": "a/b",
+        "revision": "main",
+        "auto_mapping": {"base_model_class": "X"},
+        "rank_pattern": {"q_proj": 16},
+        "alpha_pattern": {"v_proj": 8},
+        "layers_to_transform": [0, 1],
+        "layers_pattern": "layers",
+        "use_rslora": False,
+        "use_dora": False,
+        "init_lora_weights": True,
+        **dict.fromkeys(("modules_to_save", "exclude_modules", "target_parameters", "trainable_token_indices")),
+        **dict.fromkeys(("layer_replication", "alora_invocation_tokens", "lora_bias", "fan_in_fan_out")),
+    },
+    "config.json": {"quantization_config": {"load_in_4bit": True, "llm_int8_skip_modules": ["lm_head"], **_FOUR_BIT}},
+    "args.json": {
+        "swift_version": "3",
+        "model": "a/b",
+        "template": "qwen",
+        "system": "Be brief.",
+        "response_prefix": "So",
+        "quant_bits": 4,
+        "quant_method": "bnb",
+        "model_revision": "main",
+        "new_special_tokens": [],
+        **_FOUR_BIT,
+    },
+    "trainer_state.json": {
+        "global_step": 5,
+        "max_steps": 9,
+        "epoch": 0.5,
+        "best_model_checkpoint": "out/checkpoint-5",
+        "log_history": [{"loss": 1.5}],
+    },
+    "training_args.yaml": {
+        "model_name_or_path": "a/b",
+        "template": "qwen",
+        "quantization_bit": 4,
+        "default_system": "Hi",
+    },
+    "torchtune_config.yaml": {
+        "model": {"_component_": "qlora_x"},
+        "checkpointer": {"checkpoint_dir": "b"},
+        "dataset": [{"_component_": "alpaca", "new_system_prompt": "Hi"}],
+    },
+    "README.md": {
+        "base_model": "a/b",
+        "adapter": "qlora",
+        "bnb_config_kwargs": _FOUR_BIT,
+        "eot_tokens": ["<|im_end|>"],
+        "datasets": [{"type": "chat_template", "chat_template": "jinja", "chat_template_jinja": "{{ messages }}"}],
+    },
+}
+
+TOML = {
+    "adapter": ["a=x"],
+    "quant": "nf4",
+    "device": "cpu",
+    "max-seq": 64,
+    "temperature": 0.2,
+    "stop": ["x"],
+    "logit-bias": {"5": 1},
+    "serve": {"port": 1, "lang": "zh", "cors-origin": ["*"]},
+    "models": {"one": {"model": "a/b", "seed": 1}},
+}
+TUNE = {
+    "MOTHER_MODEL_PATH": "~/a",
+    "CODER_MODEL_PATH": "$HOME/b",
+    "DEFAULT_ACTIVE_MODEL": "coder",
+    "QUANT": "int4",
+    "BNB_LOAD_IN_4BIT": "true",
+    "TORCH_DTYPE": "float16",
+    "MAX_SEQ": 64,
+    "MAX_BATCH": 2,
+    "INFER_PORT": 1,
+}
+
+SCHEMA = {"type": "object", "properties": {"a": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}, "required": ["a"]}
+_CALL = '{"name": "f", "arguments": {"a": [1, "x"]}}'
+ANSWERS = [
+    f"<think>Hm</think>So <tool_call>\n{_CALL}\n</tool_call>",
+    "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>",
+    '[TOOL_CALLS]f[CALL_ID]abc[ARGS]{"a": 1}',
+    f"```json\n[{_CALL}]\n```",
+    f"<|python_tag|>{_CALL}; {_CALL}",
+    "[f(a=-1, b={'x': (1, 2.5)}), f()]",
+]
+
+_FUNCTION = {"name": "f", "description": "Does.", "parameters": SCHEMA}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_SAMPLING = {"model": "lora0", "temperature": 0.5, "top_p": 0.9, "top_k": 5, "seed": 1, "stream": True}
+_TEXT = [{"type": "text", "text": "Hi"}]
+_MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": _TEXT},
+    {
+        "role": "assistant",
+        "content": None,
+        "reasoning_content": "Hm",
+        "tool_calls": [{"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": "2"},
+]
+BODIES = {
+    "/v1/chat/completions": {
+        **_SAMPLING,
+        "messages": _MESSAGES,
+        "tools": _TOOLS,
+        "tool_choice": {"type": "function", "function": {"name": "f"}},
+        "n": 2,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "logit_bias": {"5": 1},
+        "stream_options": {"include_usage": True},
+        "chat_template_kwargs": {"enable_thinking": True},
+    },
+    "/v1/completions": {
+        **_SAMPLING,
+        "prompt": ["Hi", [5, 6]],
+        "echo": True,
+        "logprobs": 1,
+        "stop": ["x"],
+        "max_tokens": 1,
+        "min_p": 0.1,
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.5,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
+    },
+    "/v1/responses": {
+        **_SAMPLING,
+        "instructions": "Be brief.",
+        "tools": [{"type": "function", **_FUNCTION}],
+        "tool_choice": "auto",
+        "reasoning": {"effort": "low"},
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "2"},
+        ],
+    },
+    "/v1/messages": {
+        **_SAMPLING,
+        "system": _TEXT,
+        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "any"},
+        "thinking": {"type": "enabled"},
+        "stop_sequences": ["x"],
+        "messages": [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": _TEXT}]},
+        ],
+    },
+    "/tokenize": {"messages": _MESSAGES, "tools": _TOOLS, "return_prompt": True, "reference": "So"},
+}
+
+ROWS = [
+    {"messages": [*_MESSAGES, {"role": "assistant", "content": "So"}], "tools": _TOOLS, "max_tokens": 1},
+    {"conversations": [{"from": "human", "value": "Hi"}, {"from": "function_call", "value": _CALL}], "tools": "[]"},
+    {"instruction": "Do", "input": "this", "output": "So", "system": "Be brief.", "history": [["Hi", "Yes"]]},
+    {"chosen": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "A"}], "rejected": []},
+    {"question_id": 1, "turns": ["Hi", "More"], "reference": ["So"], "adapter": "base", "stop": ["x"]},
+]
+OPENAI_BATCH = [
+    {"custom_id": path, "method": "POST", "url": path, "body": BODIES[path] | {"stream": False}}
+    for path in ("/v1/chat/completions", "/v1/completions")
+]
+TABLE = 'A title\n\nid,Prompt,max_tokens,history,answer\n1,"Two\nlines",5,"[[""a"", ""b""]]",好\n2,Hi,,,\n'

@@ -1,0 +1,156 @@
+"""Spoilt input for each parser that llmctl has of its own. Anything but a LlmctlError is a fault."""
+
+import json
+import os
+import shutil
+import traceback
+from contextlib import chdir, suppress
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from llmctl import settings_files
+from llmctl.batch import jobs
+from llmctl.batch.source import Source
+from llmctl.errors import LlmctlError
+from llmctl.planning import report
+from llmctl.prompts.calls import CallParser
+from llmctl.prompts.messages import Tools
+from llmctl.prompts.reader import AnswerParser
+from llmctl.settings import Settings
+from llmctl.tensors import open_tensors
+from support.server import running_server
+
+from . import mutations, samples
+
+SEED, SCALE = int(os.environ.get("FUZZ_SEED", 0)), int(os.environ.get("FUZZ_SCALE", 1))
+
+
+def fuzz(inputs, parse, count):
+    """Goes on after a fault, and reports the shortest input for each place that fails."""
+    faults = {}
+
+    @seed(SEED)
+    @settings(max_examples=count * SCALE, deadline=None, database=None, phases=[Phase.generate])
+    @given(inputs)
+    def attempt(given):
+        try:
+            with suppress(LlmctlError):
+                parse(given)
+        except Exception as error:
+            ours = [at for at in traceback.extract_tb(error.__traceback__) if "site-packages" not in at.filename]
+            place = f"{type(error).__name__} at " + " < ".join(f"{at.name}:{at.lineno}" for at in ours[:-4:-1])
+            told = f"{error!s:.200}: {given!a}"
+            faults[place] = min(faults.get(place, told), told, key=len)
+
+    attempt()
+    assert not faults, "\n".join(f"{place}\n    {given:.600}" for place, given in faults.items())
+
+
+settings.register_profile("fuzz", suppress_health_check=list(HealthCheck))
+settings.load_profile("fuzz")
+
+
+def test_a_safetensors_header(tmp_path):
+    def parse(header):
+        (file := tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(28))
+        for tensor in open_tensors(file).values():
+            assert tensor.read().shape == tensor.shape
+
+    fuzz(mutations.files(samples.HEADER, json.dumps), parse, 2000)
+
+
+@pytest.mark.parametrize("name", samples.ADAPTER_FILES)
+def test_an_adapters_files(tiny, tmp_path, name):
+    folder = shutil.copytree(tiny.adapters[0], tmp_path / "lora")
+    card = samples.CARD if name == "README.md" else "{}"
+    dump = json.dumps if name.endswith(".json") else lambda value: card.format(yaml.safe_dump(value))
+
+    def parse(content):
+        (folder / name).write_bytes(content)
+        plan = report.inspect_plan(Settings(adapters=(str(folder),), model=str(tiny.base), device="cpu"))
+        json.dumps(report.describe(plan), allow_nan=False)
+
+    fuzz(mutations.files(samples.ADAPTER_FILES[name], dump), parse, 600 if name == "adapter_config.json" else 200)
+
+
+def lines(rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+BATCHES = {
+    "rows.jsonl": mutations.files(samples.ROWS, lines),
+    "rows.json": mutations.files(samples.ROWS, lambda rows: json.dumps(rows, indent=1)),
+    "openai.jsonl": mutations.files(samples.OPENAI_BATCH, lines),
+    "rows.csv": mutations.data(samples.TABLE.encode()),
+    "rows.tsv": mutations.data(samples.TABLE.replace(",", "\t").encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_batch_file(tmp_path, name):
+    def parse(content):
+        (tmp_path / name).write_bytes(content)
+        with Source.open(tmp_path / name) as source:
+            list(jobs.rows_of(source))
+
+    fuzz(BATCHES[name], parse, 800)
+
+
+def toml(table):
+    def written(value):
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{json.dumps(key)} = {written(item)}" for key, item in value.items()) + "}"
+        return f"[{', '.join(map(written, value))}]" if isinstance(value, list) else json.dumps(value).lower()
+
+    return "".join(f"{key} = {written(value)}\n" for key, value in table.items())
+
+
+def dotenv(table):
+    return "".join(f'{key}="{value}"\n' for key, value in table.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "dump"), [("llmctl.toml", samples.TOML, toml), (".env.tune", samples.TUNE, dotenv)]
+)
+def test_a_settings_file(tmp_path, name, good, dump):
+    def parse(content):
+        (tmp_path / name).write_bytes(content)
+        settings_files.named_models(settings_files.apply_files(Settings()), settings_files.read_files())
+
+    with chdir(tmp_path):
+        fuzz(mutations.files(good, dump), parse, 1500)
+
+
+def test_tags_and_tool_calls():
+    def parse(given):
+        content, schema, step, opened, parallel, ended = given
+        text = content.decode(errors="replace")
+        parser = AnswerParser(opened, CallParser(Tools([], {"f": schema}, parallel=parallel)))
+        for start in range(0, len(text), step):
+            if not parser.calls.done:
+                parser.feed(text[start : start + step])
+        parser.close(ended)
+
+    texts = st.one_of(mutations.data(text.encode()) for text in samples.ANSWERS)
+    fuzz(st.tuples(texts, mutations.values(samples.SCHEMA), st.integers(1, 200), *[st.booleans()] * 3), parse, 3000)
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    options = ("--runner", "fast", "--device", "cpu", "--template", "chatml", "--max-tokens", 2, "--max-seq", 1024)
+    with running_server("-a", tiny.adapters[0], *options) as running:
+        yield running
+
+
+@pytest.mark.parametrize("path", samples.BODIES)
+def test_a_request_body(server, path):
+    def parse(content):
+        logged = len(server.log)
+        reply = server.http.post(path, content=content, headers={"Content-Type": "application/json"})
+        assert reply.status_code < 500 and "Traceback" not in server.log[logged:], server.log.splitlines()[-2]
+
+    assert server.post(path, **samples.BODIES[path]).status_code == 200
+    fuzz(mutations.files(samples.BODIES[path], json.dumps), parse, 600)
