@@ -87,7 +87,8 @@ class Request:
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    if isinstance(value, int | kind) and not isinstance(value, bool) and low <= value <= high:
+    is_number = isinstance(value, int | kind) and not isinstance(value, bool)
+    if is_number and low <= value <= high:
         return
     noun = "a whole number" if kind is int else "a number"
     span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
