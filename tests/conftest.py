@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import settings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORPUS = os.environ.get("LLMCTL_TEST_CORPUS")
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The same cases on every run. Looking for new ones is the job of `make stress`.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
