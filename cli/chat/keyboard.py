@@ -1,6 +1,7 @@
 """The input line: history, several lines, completion, and keys pressed while an answer is on its way."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -32,6 +33,24 @@ def input_line(adapter_names: Callable[[], list[str]]) -> PromptSession[str]:
         style=_STYLE,
         output=create_output(always_prefer_tty=True),
     )
+
+
+@contextmanager
+def hold_keys() -> Iterator[None]:
+    """Between an answer and the prompt, the terminal's own line editing would echo keys and swallow Ctrl-D."""
+    if sys.platform == "win32":  # Its console edits lines only during a read.
+        yield
+        return
+    import termios
+    import tty
+
+    before = termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin, termios.TCSANOW)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # The terminal may be gone.
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 @contextmanager

@@ -69,4 +69,4 @@ class Loading(Reporter):
         if not task.total:
             return safe(f"{task.label}…")
         size = f" of {amount(task.total, task.unit)}" if task.unit else ""
-        return safe(f"{task.label}: {task.done / task.total:.0%}{size}")
+        return safe(f"{task.label}: {task.done / task.total:.0%}{size}.")

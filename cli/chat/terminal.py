@@ -12,7 +12,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from llmctl.cli.chat.commands import Leave, handle
-from llmctl.cli.chat.keyboard import input_line, watch_keys
+from llmctl.cli.chat.keyboard import hold_keys, input_line, watch_keys
 from llmctl.cli.chat.loading import Loading
 from llmctl.cli.chat.painter import Painter
 from llmctl.cli.chat.session import Session, engine_settings
@@ -60,7 +60,7 @@ class _Terminal:
     def run(self) -> int:
         note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
         warned = False
-        with suppress(EOFError, Leave, _LoadFailed):
+        with hold_keys(), suppress(EOFError, Leave, _LoadFailed):
             while True:
                 try:
                     self._take_turn()

@@ -1,6 +1,7 @@
 """The chat in a real pseudo-terminal, read through a terminal emulator."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -40,6 +41,17 @@ def test_typing_while_the_model_loads(tmp_path):
         terminal.type(CTRL_D)
         assert terminal.finish() == 0
         assert "Loading" not in terminal.text
+
+
+def test_ctrl_d_during_a_slow_command_is_kept_and_the_terminal_is_given_back(tmp_path):
+    os.mkfifo(tmp_path / "slow.jsonl")
+    with start(tmp_path) as terminal:
+        terminal.type("/load slow.jsonl\r")
+        with open(tmp_path / "slow.jsonl", "w", encoding="utf-8") as slow:  # Returns once the command is reading.
+            terminal.type(CTRL_D)
+            assert not terminal.child.getecho()
+            slow.write('{"prompt": "Hi"}\n')
+        assert terminal.finish() == 0 and terminal.child.getecho()
 
 
 def test_a_failed_load_ends_the_prompt_and_keeps_what_was_typed(tmp_path):
