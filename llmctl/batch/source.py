@@ -28,7 +28,7 @@ _SAMPLE_BYTES = 64 * 1024
 _HEAD_CHARS = limits.MIB
 # Half a character stands for bad bytes, and spoils just its row. surrogateescape fails on damaged UTF-16.
 _MARK_DAMAGE = "llmctl.mark_damage"
-codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
 
 class Source:
