@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support.isolation import private_settings  # noqa: F401
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORPUS = os.environ.get("LLMCTL_TEST_CORPUS")
 
@@ -14,16 +16,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # The same cases on every run. Looking for new ones is the job of `make stress`.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _private_settings(tmp_path_factory):
-    """No test sees the developer's settings or fills their cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("LLMCTL_", "INFER_"))]:
-            patch.delenv(name)
-        patch.setenv("LLMCTL_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.fixture(scope="session")

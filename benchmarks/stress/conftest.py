@@ -1,21 +1,11 @@
 """An operator's bad day, on Linux and on loopback: `make stress`. Each check prints its figures."""
 
-import os
-
 import pytest
 
 from support.cli import run
+from support.isolation import private_settings  # noqa: F401
 
 from ..models import build
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _private_settings(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("LLMCTL_", "INFER_"))]:
-            patch.delenv(name)
-        patch.setenv("LLMCTL_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.fixture(scope="session")

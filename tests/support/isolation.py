@@ -1,0 +1,15 @@
+"""For a conftest to import."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_settings(tmp_path_factory):
+    """No test sees the developer's settings or fills their cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("LLMCTL_", "INFER_"))]:
+            patch.delenv(name)
+        patch.setenv("LLMCTL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
