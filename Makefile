@@ -6,7 +6,7 @@ SETUP := pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/
 .PHONY: demo test lint types benchmark stress generated
 
 demo: .venv/runnable
-	$(BIN)/llmctl generate --adapter examples/adapter --temperature 0 "Why is the sky blue?"
+	$(BIN)/llmctl generate --adapter examples/adapter --temperature 0 "What is the capital of Canada?"
 
 test: .venv/installed
 	$(BIN)/python -m pytest $(ARGS)

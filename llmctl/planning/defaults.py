@@ -1,5 +1,6 @@
 """Sampling defaults and the context length."""
 
+import os
 from pathlib import Path
 
 from llmctl.bases.config import longest_context
@@ -32,6 +33,14 @@ def choose_sampling(settings: Settings, folders: list[Path | None]) -> tuple[Sam
     ) if names]  # fmt: skip
     reason = "; ".join(sources) if len(sources) > 1 else "llmctl's defaults"
     return settings.sampling.over(theirs.over(OURS)), reason, problems
+
+
+def check_threads(settings: Settings) -> list[Problem]:
+    cpus = os.cpu_count() or 1
+    if (settings.threads or 1) <= cpus:
+        return []
+    message = f"--threads {settings.threads} is more than this machine's {cpus} CPUs, which is slower."
+    return [Problem("warning", "too_many_threads", message, "Leave it out, for one thread on each core.")]
 
 
 def choose_context(settings: Settings, base: Base) -> tuple[int | None, str, list[Problem]]:

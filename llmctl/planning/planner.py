@@ -108,7 +108,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
     sampling, reason, problems = defaults.choose_sampling(settings, [*own, base.folder])
     found.add("sampling", reason, problems)
     context, reason, problems = defaults.choose_context(settings, base)
-    found.add("context", reason, problems)
+    found.add("context", reason, problems + defaults.check_threads(settings))
     found.reasons["model"] = _sentence(adapters, base, why)
     order = ("error", "warning", "note")
     return Plan(

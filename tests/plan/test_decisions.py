@@ -225,3 +225,10 @@ def test_a_container_s_limits(files, monkeypatch):
 def test_cuda_visible_devices(monkeypatch, setting, seen):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
     assert hardware._visible(["GPU-aaa", "GPU-bbb"]) == seen
+
+
+def test_more_threads_than_cpus_gets_a_warning(tiny_base):
+    def codes(threads):
+        return [problem.code for problem in planning.plan(Settings(model=str(tiny_base), threads=threads)).problems]
+
+    assert "too_many_threads" in codes(4000) and "too_many_threads" not in codes(1)

@@ -139,8 +139,7 @@ INLINE void int_block(const uint8_t *w, format type, const int8_t *table, vec sc
         }
     size_t t = 0;
     for (; t + GROUP <= tokens; t += GROUP) wide_group(panel, &scales, x + t, GROUP, sums + t * TILE);
-    if (t + 2 <= tokens) wide_group(panel, &scales, x + t, 2, sums + t * TILE), t += 2;
-    if (t < tokens) wide_group(panel, &scales, x + t, 1, sums + t * TILE);
+    for (; t < tokens; t++) wide_group(panel, &scales, x + t, 1, sums + t * TILE);
 }
 
 #include "floats.h"
