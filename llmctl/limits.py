@@ -56,6 +56,8 @@ FORCED_CALLS = 8  # Tool calls in one answer, when tool_choice demands a call.
 # Folders that one press of Tab searches for adapters
 COMPLETION_FOLDERS = 3000
 
+THREADS = 1024
+
 # The fast CPU runner's KV cache, unless half the free memory is less, or one whole context needs more
 CPU_KV_BYTES = 2048 * MIB
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from llmctl import limits
 from llmctl.bases.config import longest_context
 from llmctl.engine.request import Sampling
 from llmctl.errors import LlmctlError, Problem, UsageError
@@ -39,6 +40,8 @@ def check_threads(settings: Settings) -> list[Problem]:
     cpus = os.cpu_count() or 1
     if (settings.threads or 1) <= cpus:
         return []
+    if (settings.threads or 1) > limits.THREADS:
+        raise UsageError(f"--threads must be at most {limits.THREADS}, not {settings.threads}.")
     message = f"--threads {settings.threads} is more than this machine's {cpus} CPUs, which is slower."
     return [Problem("warning", "too_many_threads", message, "Leave it out, for one thread on each core.")]
 

@@ -228,7 +228,7 @@ def test_cuda_visible_devices(monkeypatch, setting, seen):
 
 
 def test_more_threads_than_cpus_gets_a_warning(tiny_base):
-    def codes(threads):
-        return [problem.code for problem in planning.plan(Settings(model=str(tiny_base), threads=threads)).problems]
-
-    assert "too_many_threads" in codes(4000) and "too_many_threads" not in codes(1)
+    assert "too_many_threads" in codes(plan_for(model=str(tiny_base), threads=1000))
+    assert "too_many_threads" not in codes(plan_for(model=str(tiny_base), threads=1))
+    with pytest.raises(UsageError, match="--threads"):
+        plan_for(model=str(tiny_base), threads=5000)

@@ -133,7 +133,7 @@ def _path(plan: Plan, architecture: Architecture) -> Path:
     """`<which base and precision>-<which state of its files>.pack`. A new state replaces the old one."""
     files = weight_files(plan.base)
     which = ([str(file.absolute().parent.resolve() / file.name) for file in files], plan.precision)
-    stamps = [(status.st_size, status.st_mtime_ns, status.st_ino) for status in map(os.stat, files)]
+    stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
     shapes = (architecture.head, architecture.projections, architecture.norms, architecture.tied)
     return _folder() / f"{_digest(which)}-{_digest((FORMAT, stamps, shapes))}.pack"
 

@@ -5,9 +5,12 @@ index's length and checksum, and the magic. safetensors would need every shape b
 aligns to just 8 bytes, and cannot tell damage.
 """
 
+import io
 import json
 import mmap
+import os
 import struct
+import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
@@ -20,11 +23,31 @@ Entry = dict[str, Any]  # Arrays, and values that JSON can hold.
 
 _MAGIC = b"llmctlpk"
 _TRAILER = struct.Struct("<QQ8s")
-_PIECE = 8 << 20
+_PIECE = 1 << 20
 
 
 class Damaged(Exception):
     pass
+
+
+class Rows:
+    """A table whose rows are read as they are needed. Through a map, each would bring its neighbours into memory."""
+
+    def __init__(self, file: IO[bytes], offset: int, shape: list[int], dtype: str) -> None:
+        self._file = io.FileIO(os.dup(file.fileno()))
+        weakref.finalize(self, self._file.close)
+        self._offset, (self._count, self._width), self._dtype = offset, shape, np.dtype(dtype)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, indices: list[int]) -> np.ndarray:
+        rows = np.empty((len(indices), self._width), self._dtype)
+        for index, row in zip(indices, rows.view(np.uint8), strict=True):
+            self._file.seek(self._offset + index * len(row))
+            if self._file.readinto(row.data) != len(row):
+                raise Damaged
+        return rows
 
 
 def write(file: IO[bytes], about: dict[str, Any], entries: Iterable[tuple[str, Entry]]) -> None:
@@ -43,31 +66,38 @@ def read_about(file: IO[bytes]) -> dict[str, Any]:
 
 
 def read(file: IO[bytes], threads: int, sparse: str) -> dict[str, Entry]:
-    """Maps and checks the whole file. Little of the entry named `sparse` will be used, so it is not kept in memory."""
+    """Maps and checks the whole file. The entry named `sparse` holds one table, which comes back as Rows."""
     index = _read_index(file)
     memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def is_whole(record: list[Any]) -> bool:
         name, _, _, _, offset, size, checksum = record
-        digest = xxh3_64()
-        for start in range(offset, offset + size, _PIECE):
-            with memoryview(memory)[start : min(start + _PIECE, offset + size)] as piece:
-                digest.update(piece)
-                if name == sparse and hasattr(mmap, "MADV_DONTNEED"):
-                    memory.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, len(piece))
-        return digest.intdigest() == checksum
+        if name == sparse:
+            return _checksum_unmapped(file, offset, size) == checksum
+        with memoryview(memory)[offset : offset + size] as data:
+            return xxh3_64_intdigest(data) == checksum
 
     # Checking also brings the pages in, which the first token would otherwise wait for.
     with ThreadPoolExecutor(threads) as pool:
-        intact = all(record[4] + record[5] <= len(memory) for record in index["arrays"])
-        intact = intact and all(list(pool.map(is_whole, index["arrays"])))
+        intact = all(list(pool.map(is_whole, index["arrays"])))
     if not intact:
         memory.close()  # Windows cannot replace a file that is mapped.
         raise Damaged
     entries: dict[str, Entry] = index["values"]
     for name, key, dtype, shape, offset, size, _ in index["arrays"]:
-        entries[name][key] = np.frombuffer(memory, np.uint8, size, offset).view(dtype).reshape(shape)
+        if name == sparse:
+            entries[name][key] = Rows(file, offset, shape, dtype)
+        else:
+            entries[name][key] = np.frombuffer(memory, np.uint8, size, offset).view(dtype).reshape(shape)
     return entries
+
+
+def _checksum_unmapped(file: IO[bytes], offset: int, size: int) -> int:
+    digest = xxh3_64()
+    file.seek(offset)
+    for done in range(0, size, _PIECE):
+        digest.update(file.read(min(_PIECE, size - done)))
+    return digest.intdigest()
 
 
 def _put(file: IO[bytes], array: np.ndarray) -> list[Any]:

@@ -11,7 +11,7 @@ from llmctl.plan import Precision
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture, Projection
 from llmctl.runners.fast.cpu.convert import pack_head
-from llmctl.runners.fast.cpu.pack_file import Entry
+from llmctl.runners.fast.cpu.pack_file import Entry, Rows
 from llmctl.runners.fast.cpu.tiles import F16, F32, TILE, Packed, interleave, padded
 from llmctl.runners.fast.updates import LowRank, Updates, floats
 
@@ -20,7 +20,7 @@ from llmctl.runners.fast.updates import LowRank, Updates, floats
 class Variant:
     """What differs between adapters. The bare base is one with no updates."""
 
-    embedding: np.ndarray
+    embedding: np.ndarray | Rows
     head: _kernels.Matrix
     loras: dict[str, _kernels.Lora] = field(default_factory=dict)  # By projection.
     embedding_lora: tuple[np.ndarray, np.ndarray] | None = None  # [r, vocabulary] and [hidden, r].
