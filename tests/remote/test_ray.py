@@ -126,9 +126,9 @@ def test_the_server_fronts_replicas_and_leaves_none_behind(cluster, tiny_base, t
 def test_a_cluster_without_the_resources_says_so(cluster, tiny_adapter, monkeypatch):
     script = "from llmctl import limits; limits.RAY_PLACE_SECONDS = 1; from llmctl.cli.main import main; main()"
     monkeypatch.setattr("llmctl.remote.cluster.driver.COMMAND", [sys.executable, "-c", script])
-    options = ("--ray", cluster.address, "--replicas", 3, "--threads", 4096)
+    options = ("--ray", cluster.address, "--replicas", 3, "--threads", 1024)
     done = invoke("generate", "Hi", "-a", tiny_adapter, *options, env=cluster.variables)
-    assert done.returncode == 1 and "error: --replicas 3 needs 4096 CPU for each, and the cluster has" in done.stderr
+    assert done.returncode == 1 and "error: --replicas 3 needs 1024 CPU for each, and the cluster has" in done.stderr
 
 
 @pytest.mark.parametrize(
