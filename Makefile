@@ -3,6 +3,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/csrc/*)
 
+# mypy and import-linter do not follow setup.py's folder mapping, so they check a copy laid out as installed.
+as_installed = tree=$$(mktemp -d) && cp -R llmctl "$$tree" && cp -R cli serve "$$tree/llmctl" && cd "$$tree" && \
+	"$(CURDIR)/$(BIN)"/$(1); status=$$?; rm -rf "$$tree"; exit $$status
+
 .PHONY: demo test lint types benchmark stress generated
 
 demo: .venv/runnable
@@ -14,12 +18,10 @@ test: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(call as_installed,lint-imports --no-cache --no-logo "$(CURDIR)/pyproject.toml")
 
-# mypy does not follow setup.py's folder mapping, so it checks a copy laid out as installed.
 types: .venv/installed
-	tree=$$(mktemp -d) && cp -R llmctl "$$tree" && cp -R cli serve "$$tree/llmctl" && cd "$$tree" && \
-	"$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p llmctl; \
-	status=$$?; rm -rf "$$tree"; exit $$status
+	$(call as_installed,mypy --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p llmctl)
 
 # llama-cpp-python compiles llama.cpp for this CPU, which takes minutes the first time.
 benchmark: .venv/installed

@@ -20,8 +20,9 @@ from models import Model
 from ours import SAMPLING
 
 from llmctl import hardware, loader
-from llmctl.engine.request import Request
-from llmctl.report import Reporter
+from llmctl.open import open_engine
+from llmctl.reporter import Reporter
+from llmctl.request import Request
 from llmctl.settings import Settings
 
 CONTEXT, STREAMS, PROMPT = 4096, 16, 64
@@ -53,7 +54,7 @@ def open_llmctl(model: Model, device: str, choices: dict[str, Any]) -> Answer:
         plan = loader.prepare(loader.plan(settings))
         engine = loader.start(plan, GpuRunner(plan, Warnings()))
     else:
-        engine = loader.open_engine(settings, Warnings())
+        engine = open_engine(settings, Warnings())
 
     def answer(prompts: list[list[int]], tokens: int) -> float:
         sampling = replace(SAMPLING, max_tokens=tokens)

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from llmctl.runners.fast.architecture import Architecture, read_architecture
+from llmctl.models.architecture import Architecture, read_architecture
 
 RANK = 16
 ADAPTERS = 4

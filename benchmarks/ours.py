@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from models import Model
 
-from llmctl import loader
-from llmctl.engine.events import Finish
-from llmctl.engine.request import Request, Sampling
+from llmctl.events import Finish
+from llmctl.open import open_engine
+from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
 SAMPLING = Sampling(temperature=0.7, top_p=0.9, top_k=0, repetition_penalty=1, seed=0, ignore_eos=True)
@@ -23,7 +23,7 @@ SAMPLING = Sampling(temperature=0.7, top_p=0.9, top_k=0, repetition_penalty=1, s
 class Llmctl:
     def __init__(self, model: Model, threads: int) -> None:
         self._model = model
-        self._engine = loader.open_engine(Settings(adapters=(str(model.adapters[0]),), quant="nf4", threads=threads))
+        self._engine = open_engine(Settings(adapters=(str(model.adapters[0]),), quant="nf4", threads=threads))
 
     def about(self) -> str:
         from llmctl.runners.fast.cpu.runner import instruction_set

@@ -14,7 +14,7 @@ import numpy as np
 from models import RANK, Model
 from safetensors.numpy import load_file
 
-from llmctl.runners.fast.architecture import read_architecture
+from llmctl.models.architecture import read_architecture
 
 Type = gguf.GGMLQuantizationType
 _SCALE_AT = {Type.Q4_0: 0, Type.Q8_0: 0, Type.Q6_K: 208}  # Where a block keeps its fp16 scale.

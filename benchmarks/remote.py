@@ -12,10 +12,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from llmctl import loader
 from llmctl.engine.base import Engine
-from llmctl.engine.events import Text
-from llmctl.engine.request import Request, Sampling
+from llmctl.events import Text
+from llmctl.open import open_engine
+from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -47,7 +47,7 @@ def measure(engine: Engine, turn: int) -> tuple[tuple[float, float, float], list
 def main() -> None:
     adapter = str(Path(sys.argv[1] if sys.argv[1:] else ROOT / "examples" / "adapter").resolve())
     local = Settings(adapters=(adapter,))
-    loader.open_engine(local).close()  # Fills the cache.
+    open_engine(local).close()  # Fills the cache.
     with ExitStack() as stack:
         server = stack.enter_context(running_server("-a", adapter))
         sshd = stack.enter_context(running_sshd(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
@@ -61,7 +61,7 @@ def main() -> None:
         engines, opening, figures = {}, {}, defaultdict(list)
         for name, settings in ways.items():
             began = time.perf_counter()
-            engines[name] = stack.enter_context(loader.open_engine(settings, serving=name == "--ray local"))
+            engines[name] = stack.enter_context(open_engine(settings, serving=name == "--ray local"))
             opening[name] = time.perf_counter() - began
             engines[name].submit(request("Hi", 2)).result()
         for turn in range(ROUNDS):

@@ -29,7 +29,7 @@ def adapters(
       llmctl adapters
       llmctl adapters saves --all
     """
-    from llmctl.remote.machine import machine_for
+    from llmctl.machine import machine_for
 
     with machine_for(settings, ConsoleReporter()) as machine:
         rows = machine.adapters(folder)

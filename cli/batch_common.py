@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from llmctl.batch.source import Source
+from llmctl.data.source import Source
 from llmctl.errors import UsageError
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
 
 PromptField = Annotated[
     str | None, typer.Option("--prompt-field", metavar="NAME", help="The key or column that holds the prompt.")

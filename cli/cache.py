@@ -9,7 +9,7 @@ from rich.table import Table
 
 from llmctl.cli.console import amount, err, out
 from llmctl.errors import LlmctlError
-from llmctl.runners.fast.cpu.cache import CachedWeights, list_packed, remove_packed
+from llmctl.runners.fast.cpu.weight_cache import CachedWeights, list_packed, remove_packed
 from llmctl.settings import cache_folder
 
 cache = typer.Typer(help="List or clear the packed weights.\n\nThey are rebuilt when needed. LLMCTL_CACHE moves them.")

@@ -17,7 +17,7 @@ from llmctl.errors import LlmctlError, UsageError
 from llmctl.settings import Settings
 
 if TYPE_CHECKING:
-    from llmctl.batch.compare import Comparison
+    from llmctl.evaluate.compare import Comparison
 
 _REPORT_MARK = b"<title>llmctl compare"
 
@@ -48,10 +48,10 @@ def compare(
       llmctl compare -i valid.jsonl -a out/run-a -a out/run-b
       llmctl compare -i valid.jsonl --checkpoints out/run-a --report report.html
     """
-    from llmctl.batch import compare as comparing
-    from llmctl.batch.report import html_page
-    from llmctl.batch.scoring import read_examples
-    from llmctl.remote.machine import machine_for
+    from llmctl.evaluate import compare as comparing
+    from llmctl.evaluate.report import html_page
+    from llmctl.evaluate.scoring import read_examples
+    from llmctl.machine import machine_for
 
     reporter = ConsoleReporter()
     if report:
@@ -97,7 +97,7 @@ def _check_report(report: Path, input_file: Path) -> None:
 
 
 def _show(comparison: "Comparison") -> None:
-    from llmctl.batch.report import HEADINGS, LEGEND, cells
+    from llmctl.evaluate.report import HEADINGS, LEGEND, cells
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(HEADINGS[0], overflow="fold")

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from llmctl.errors import LlmctlError
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
 
 if TYPE_CHECKING:
     from rich.progress import Progress

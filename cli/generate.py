@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from llmctl import limits
-from llmctl.batch.source import encoding_of
 from llmctl.cli.batch_common import PromptField, Raw, print_json
 from llmctl.cli.console import ConsoleReporter, err, safe
 from llmctl.cli.options import RAY, SSH, URL, with_settings
-from llmctl.engine.events import Finish, Reasoning, Text, ToolCall
-from llmctl.engine.request import Request
+from llmctl.data.source import encoding_of
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError, UsageError
+from llmctl.events import Finish, Reasoning, Text, ToolCall
+from llmctl.request import Request
 from llmctl.settings import Settings
 
 
@@ -120,10 +120,10 @@ def _read_stdin() -> str:
 
 
 def _answer(settings: Settings, request: Request, as_json: bool) -> None:
-    from llmctl import loader
+    from llmctl.open import open_engine
 
     reporter = ConsoleReporter()
-    with loader.open_engine(settings, reporter) as engine, engine.submit(request) as stream:
+    with open_engine(settings, reporter) as engine, engine.submit(request) as stream:
         if as_json:
             generation = stream.result()
             print_json(generation.to_json(), indent=None)

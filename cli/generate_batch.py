@@ -36,17 +36,17 @@ def generate_batch(
 ) -> None:
     reporter = ConsoleReporter()
 
-    def open_engine() -> Engine:
-        from llmctl import loader
+    def open_model() -> Engine:
+        from llmctl.open import open_engine
 
-        return loader.open_engine(settings, reporter)
+        return open_engine(settings, reporter)
 
     with open_source(input_file, prompt_field, reporter) as source, ExitStack() as stack:
         output = _output(input_file, output_file, overwrite, stack)
         batch = Batch(source, raw=raw, schema=schema, reporter=reporter)
         meter = _Meter(batch.tally, bar=err.is_interactive and not isinstance(output, _Terminal))
         try:
-            batch.run(open_engine, output, meter.watch)
+            batch.run(open_model, output, meter.watch)
         except (KeyboardInterrupt, EngineGone):
             if isinstance(output, Output) and batch.tally.written:
                 again = "the command without --overwrite" if overwrite else "the same command"

@@ -41,7 +41,7 @@ def inspect_adapter(
       llmctl inspect-adapter out/my-lora --model Qwen/Qwen3-0.6B --json
       llmctl inspect-adapter out/my-lora --probe train.jsonl
     """
-    from llmctl.remote.machine import machine_for
+    from llmctl.machine import machine_for
 
     settings = _for_path(settings, path)
     with machine_for(settings, ConsoleReporter()) as machine:

@@ -155,7 +155,7 @@ def _llmctl(
         sys.stdout.writelines(f"{path}\n" for path in found)
         raise typer.Exit(0 if found else 1)
     if stdio:
-        from llmctl.remote.agent import serve
+        from llmctl.cli.agent import serve
 
         serve(_explain)
     if context.invoked_subcommand is None:

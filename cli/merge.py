@@ -23,7 +23,7 @@ def merge(
     \b
       llmctl merge -a out/my-lora -o my-model
     """
-    from llmctl.merge import merge as write_merged
+    from llmctl.export.merge import merge as write_merged
 
     output = output.expanduser()
     write_merged(settings, output, ConsoleReporter())

@@ -10,8 +10,8 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from llmctl.engine.request import Sampling
 from llmctl.errors import RequestError, UsageError
+from llmctl.request import Sampling
 from llmctl.settings import Dtype, Quant, RunnerName, Settings
 
 Command = Callable[..., Any]
@@ -164,7 +164,7 @@ def _one_remote(given: dict[str, Any], variables: dict[str, str]) -> dict[str, A
 
 def _apply_files(settings: Settings) -> Settings:
     """The files here describe models here, so another machine gets only what they say of requests."""
-    from llmctl.settings_files import apply_files, read_files
+    from llmctl.settings.files import apply_files, read_files
 
     if not (settings.url or settings.ssh):
         return apply_files(settings)

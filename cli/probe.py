@@ -8,14 +8,14 @@ from rich import box
 from rich.table import Table
 
 from llmctl import limits
-from llmctl.batch.noise import Average
-from llmctl.batch.probe import Probe, Trial
-from llmctl.batch.scoring import read_examples
 from llmctl.cli.batch_common import open_source
 from llmctl.cli.console import ConsoleReporter, out
-from llmctl.engine.request import Request
 from llmctl.errors import LlmctlError
-from llmctl.remote.machine import Machine
+from llmctl.evaluate.noise import Average
+from llmctl.evaluate.probe import Probe, Trial
+from llmctl.evaluate.scoring import read_examples
+from llmctl.machine import Machine
+from llmctl.request import Request
 from llmctl.settings import Settings
 
 _TRIALS_SHOWN = 10

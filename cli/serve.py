@@ -64,7 +64,7 @@ def serve(
       llmctl serve --host 0.0.0.0 --api-key KEY
     """
     from llmctl.serve.options import Options, listen, url_of
-    from llmctl.settings_files import named_models, read_files
+    from llmctl.settings.files import named_models, read_files
 
     require_extra("serve")
     files, reporter = read_files(), ConsoleReporter()
@@ -75,14 +75,14 @@ def serve(
         err.print(f"Listening on {url}" + (" and every other address of this machine" * everywhere), soft_wrap=True)
         if files.unused:
             reporter.note(f"llmctl does not use these keys of .env.tune: {', '.join(files.unused)}.")
-        from llmctl import loader
+        from llmctl.open import open_engine
         from llmctl.serve.app import Server, create_app
         from llmctl.serve.host import Host
 
         _log_to_stderr()
         models = named_models(settings, files)
         announce = partial(_banner, url, options)
-        keeper = Host(settings, models, partial(loader.open_engine, reporter=reporter, serving=True), announce)
+        keeper = Host(settings, models, partial(open_engine, reporter=reporter, serving=True), announce)
         max_prompt = None if "max_seq" in (settings.given or ()) else files.max_prompt
         Server(create_app(keeper, options, files.labels, max_prompt)).run([listener])
 

@@ -5,33 +5,33 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llmctl.engine.base import Engine as Engine
-    from llmctl.engine.events import Finish as Finish
-    from llmctl.engine.events import Generation as Generation
-    from llmctl.engine.events import Reasoning as Reasoning
-    from llmctl.engine.events import Text as Text
-    from llmctl.engine.events import ToolCall as ToolCall
-    from llmctl.engine.request import Request as Request
-    from llmctl.engine.request import Sampling as Sampling
     from llmctl.engine.stream import Stream as Stream
     from llmctl.errors import GenerationError as GenerationError
     from llmctl.errors import LlmctlError as LlmctlError
     from llmctl.errors import RequestError as RequestError
-    from llmctl.loader import open_engine as open_engine
-    from llmctl.report import Reporter as Reporter
+    from llmctl.events import Finish as Finish
+    from llmctl.events import Generation as Generation
+    from llmctl.events import Reasoning as Reasoning
+    from llmctl.events import Text as Text
+    from llmctl.events import ToolCall as ToolCall
+    from llmctl.open import open_engine as open_engine
+    from llmctl.reporter import Reporter as Reporter
+    from llmctl.request import Request as Request
+    from llmctl.request import Sampling as Sampling
     from llmctl.settings import Settings as Settings
 
 __version__ = "0.1.0"
 
 # Imported on first use, since every command pays for what this file imports.
 _HOMES = {
-    "loader": ("open_engine",),
+    "open": ("open_engine",),
     "settings": ("Settings",),
-    "report": ("Reporter",),
+    "reporter": ("Reporter",),
     "errors": ("LlmctlError", "RequestError", "GenerationError"),
     "engine.base": ("Engine",),
-    "engine.request": ("Request", "Sampling"),
+    "request": ("Request", "Sampling"),
     "engine.stream": ("Stream",),
-    "engine.events": ("Text", "Reasoning", "ToolCall", "Finish", "Generation"),
+    "events": ("Text", "Reasoning", "ToolCall", "Finish", "Generation"),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

@@ -1,4 +1,4 @@
-"""The one loader: settings -> Plan -> Engine. Its imports are late, since a remote engine needs none of them."""
+"""The one loader: settings -> Plan -> Engine. Its imports are late, since a load needs only one runner."""
 
 from __future__ import annotations
 
@@ -9,34 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.engine.request import BASE
 from llmctl.errors import raise_errors
-from llmctl.report import SILENT, Reporter
+from llmctl.reporter import SILENT, Reporter
+from llmctl.request import BASE
 from llmctl.settings import Settings
 
 if TYPE_CHECKING:
     from llmctl.plan import Plan
     from llmctl.runners.base import Runner
-
-
-def open_engine(settings: Settings, reporter: Reporter = SILENT, *, serving: bool = False) -> Engine:
-    """The engine that the settings ask for. Close it, or use it in a `with` block.
-
-    A remote engine reports a refusal in the request's stream, unless it is `serving`: a status must come first.
-    """
-    if settings.ray:
-        from llmctl.remote.cluster.driver import open_ray
-
-        return open_ray(settings, reporter, serving)
-    if settings.url:
-        from llmctl.remote.url import UrlEngine
-
-        return UrlEngine(settings, reporter)
-    if settings.ssh:
-        from llmctl.remote.machine import machine_for
-
-        return machine_for(settings, reporter).open_engine(settings)
-    return load(plan(settings, reporter), reporter)
 
 
 def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
@@ -101,7 +81,7 @@ def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
         from llmctl.runners.fast.cpu.runner import CpuRunner
 
         return CpuRunner(plan, reporter)
-    from llmctl.runners.hf.quiet import quiet_libraries
+    from llmctl.quiet import quiet_libraries
 
     quiet_libraries()
     from llmctl.runners.hf.runner import TransformersRunner

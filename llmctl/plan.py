@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from llmctl.engine.request import Sampling
 from llmctl.errors import Problem
+from llmctl.request import Sampling
 from llmctl.settings import Settings
 from llmctl.tensors import Tensor
 

@@ -9,9 +9,9 @@ from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 
 from llmctl.engine.base import Engine
-from llmctl.engine.request import BASE
 from llmctl.errors import LlmctlError
 from llmctl.folders import as_path, children
+from llmctl.request import BASE
 from llmctl.serve.errors import ApiError
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost

@@ -14,10 +14,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from llmctl.engine.base import Engine
-from llmctl.engine.events import Event, Finish, Reasoning, Text, ToolCall
-from llmctl.engine.request import Request
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, RequestError
+from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.request import Request
 from llmctl.serve.errors import ApiError, explain, wording
 from llmctl.serve.host import Loaded
 from llmctl.serve.metrics import Metrics

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 
 from fastapi import APIRouter, Response
 
-from llmctl.engine.events import Event, Finish, Reasoning, Text, ToolCall
-from llmctl.engine.request import Message, Request
 from llmctl.engine.stream import Stream
 from llmctl.errors import RequestError
+from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.request import Message, Request
 from llmctl.serve.answer import Answer, Writer, frame, to_json
 from llmctl.serve.errors import ApiError, anthropic_error
 from llmctl.serve.guards import Body

@@ -16,10 +16,10 @@ from fastapi import Depends, Request
 
 from llmctl import planning
 from llmctl.engine.base import Engine
-from llmctl.engine.request import BASE
 from llmctl.errors import LlmctlError, raise_errors
 from llmctl.folders import as_path, looks_like_hub_id
-from llmctl.report import SILENT
+from llmctl.reporter import SILENT
+from llmctl.request import BASE
 from llmctl.serve.errors import ApiError, log
 from llmctl.settings import Settings
 

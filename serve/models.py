@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from llmctl import hardware
-from llmctl.engine.request import BASE
+from llmctl.request import BASE
 from llmctl.serve.guards import Body
 from llmctl.serve.host import Host, Loaded, TheHost
 from llmctl.wire.fields import Json, required

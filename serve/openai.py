@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from fastapi import APIRouter, Request, Response
 
-from llmctl.engine.events import Event, Finish, Generation, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
 from llmctl.engine.stream import Stream
+from llmctl.events import Event, Finish, Generation, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
 from llmctl.serve.answer import Answer, Writer, frame
 from llmctl.serve.errors import ApiError, openai_error
 from llmctl.serve.guards import Body

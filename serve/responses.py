@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from fastapi import APIRouter, Response
 
-from llmctl.engine.events import Event, Finish, Reasoning, Text, ToolCall
-from llmctl.engine.request import Message, Request
 from llmctl.engine.stream import Stream
+from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.request import Message, Request
 from llmctl.serve.answer import Answer, Writer, frame
 from llmctl.serve.errors import ApiError
 from llmctl.serve.guards import Body

@@ -51,7 +51,7 @@ def answer(tiny):
 def test_twenty_killed_merges(tiny, tmp_path, say):
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(
-        ["llmctl.runners.hf.merging", "llmctl.merge", "transformers.models.qwen2.modeling_qwen2"]
+        ["llmctl.runners.hf.merging", "llmctl.export.merge", "transformers.models.qwen2.modeling_qwen2"]
     )
     output, workshop, chance = tmp_path / "merged", tmp_path / ".merged.merging", random.Random(0)
 

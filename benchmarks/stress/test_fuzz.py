@@ -11,15 +11,15 @@ import yaml
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from llmctl import settings_files
-from llmctl.batch import jobs
-from llmctl.batch.source import Source
+from llmctl.data.rows import rows_of
+from llmctl.data.source import Source
 from llmctl.errors import LlmctlError
-from llmctl.planning import report
+from llmctl.planning import inspection
 from llmctl.prompts.calls import CallParser
 from llmctl.prompts.messages import Tools
 from llmctl.prompts.reader import AnswerParser
 from llmctl.settings import Settings
+from llmctl.settings import files as settings_files
 from llmctl.tensors import open_tensors
 from support.server import running_server
 
@@ -70,8 +70,8 @@ def test_an_adapters_files(tiny, tmp_path, name):
 
     def parse(content):
         (folder / name).write_bytes(content)
-        plan = report.inspect_plan(Settings(adapters=(str(folder),), model=str(tiny.base), device="cpu"))
-        json.dumps(report.describe(plan), allow_nan=False)
+        plan = inspection.inspect_plan(Settings(adapters=(str(folder),), model=str(tiny.base), device="cpu"))
+        json.dumps(inspection.describe(plan), allow_nan=False)
 
     fuzz(mutations.files(samples.ADAPTER_FILES[name], dump), parse, 600 if name == "adapter_config.json" else 200)
 
@@ -94,7 +94,7 @@ def test_a_batch_file(tmp_path, name):
     def parse(content):
         (tmp_path / name).write_bytes(content)
         with Source.open(tmp_path / name) as source:
-            list(jobs.rows_of(source))
+            list(rows_of(source))
 
     fuzz(BATCHES[name], parse, 800)
 

@@ -3,10 +3,10 @@
 import threading
 import time
 
-from llmctl.engine.events import Finish, Reasoning, Text, ToolCall
-from llmctl.engine.request import Message
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError
+from llmctl.events import Finish, Reasoning, Text, ToolCall
+from llmctl.request import Message
 
 
 class Answer:

@@ -17,9 +17,9 @@ from llmctl.cli.chat.conversation import Conversation, text_of
 from llmctl.cli.chat.session import Session, is_overflow
 from llmctl.cli.console import note, out, safe, show_error
 from llmctl.cli.options import SAMPLING
-from llmctl.engine.request import BASE, Sampling
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import as_path
+from llmctl.request import BASE, Sampling
 
 SETTINGS = [option.name for option in SAMPLING] + ["presence_penalty", "frequency_penalty"]
 THINKING = {"on": True, "off": False, "auto": None}

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from llmctl import limits
-from llmctl.engine.request import Message
 from llmctl.errors import LlmctlError
+from llmctl.request import Message
 
 Turn = list[Message]  # A user's message and all that follows it.
 

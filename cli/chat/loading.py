@@ -9,7 +9,7 @@ from functools import partial
 
 from llmctl.cli.console import ConsoleReporter, amount, safe
 from llmctl.engine.base import Engine
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
 from llmctl.settings import Settings
 
 
@@ -38,9 +38,9 @@ class Loading(Reporter):
 
     def _load(self, settings: Settings) -> None:
         try:
-            from llmctl import loader
+            from llmctl.open import open_engine
 
-            self.engine = loader.open_engine(settings, self)
+            self.engine = open_engine(settings, self)
         except BaseException as error:
             self.failure = error
         self.done.set()

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from llmctl import loader
 from llmctl.cli.chat.commands import Leave, handle
 from llmctl.cli.chat.session import Session, engine_settings
 from llmctl.cli.chat.views import choose_view
@@ -17,8 +16,10 @@ from llmctl.settings import Settings
 
 def converse(settings: Settings) -> int:
     """A line that fails does not stop the rest, but makes the exit code 1."""
+    from llmctl.open import open_engine
+
     code = 0
-    with loader.open_engine(engine_settings(settings), ConsoleReporter()) as engine, suppress(Leave):
+    with open_engine(engine_settings(settings), ConsoleReporter()) as engine, suppress(Leave):
         session = Session(settings, lambda: engine, choose_view())
         for line in _lines(sys.stdin):
             if line.strip() and not handle(session, line):

@@ -11,9 +11,9 @@ from llmctl.cli.chat.conversation import Conversation, Turn
 from llmctl.cli.chat.views import View
 from llmctl.cli.console import note
 from llmctl.engine.base import Engine
-from llmctl.engine.events import Prompt
-from llmctl.engine.request import Request, Sampling
 from llmctl.errors import LlmctlError, RequestError
+from llmctl.events import Prompt
+from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
 

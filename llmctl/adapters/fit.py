@@ -6,9 +6,9 @@ from typing import Any
 
 from llmctl.adapters import convert, keys
 from llmctl.adapters.config import rewriting_init
-from llmctl.bases.shape import DENSE_FAMILIES, Shape, shape_of
 from llmctl.errors import Problem
 from llmctl.folders import some
+from llmctl.models.shape import DENSE_FAMILIES, Shape, shape_of
 from llmctl.plan import Adapter
 from llmctl.tensors import Tensor
 

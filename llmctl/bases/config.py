@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from llmctl.bases import minimind, names
-from llmctl.bases.shape import first_count, text_config
 from llmctl.bases.weights import weight_files
 from llmctl.errors import LlmctlError, Problem, UsageError, as_problem
 from llmctl.folders import package_source, read_json
+from llmctl.models.shape import first_count, text_config
 from llmctl.plan import Base
 from llmctl.settings import Settings
 from llmctl.tensors import open_tensors

@@ -15,7 +15,7 @@ from llmctl.bases import caches, names
 from llmctl.bases.names import HubName
 from llmctl.errors import LlmctlError
 from llmctl.folders import size_text
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
 
 Pick = Callable[[Iterable[str]], list[str]]  # From a repository's files, those to download.
 

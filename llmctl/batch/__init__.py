@@ -1,1 +1,1 @@
-"""Rows in, results out."""
+"""Running a file of rows: in order, and resumable."""

@@ -2,24 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 from llmctl.batch import jobs
-from llmctl.batch.jobs import Json, Row
+from llmctl.batch.jobs import Json
 from llmctl.batch.output import Output, encode_line
-from llmctl.batch.shapes import Example
-from llmctl.batch.source import Source
 from llmctl.batch.window import Job, in_order
+from llmctl.data.examples import Example
+from llmctl.data.rows import Row, check_rows, rows_of
+from llmctl.data.source import Source
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.engine.request import BASE, Request, Sampling
-from llmctl.errors import GenerationError, LlmctlError, RequestError
-from llmctl.report import SILENT, Reporter
-
-_FAULTS_SHOWN = 5
+from llmctl.errors import GenerationError, RequestError
+from llmctl.reporter import SILENT, Reporter
+from llmctl.request import BASE, Request, Sampling
 
 
 @dataclass
@@ -36,22 +35,6 @@ class Tally:
     first_error: Json | None = None
 
 
-def check_rows(rows: Iterable[Row], name: str, reporter: Reporter) -> int:
-    """Report what is wrong with a file, and count its rows. A file with no good row is an error."""
-    total, bad, faults, caveats = 0, 0, list[str](), dict[str, None]()
-    for row in rows:
-        total, bad = total + 1, bad + bool(row.fault)
-        if row.fault and bad <= _FAULTS_SHOWN:
-            faults.append(f"{name}, line {row.record.line}: {row.fault}")
-        caveats |= {example.caveat: None for example in row.examples if example.caveat}
-    if total == bad:
-        raise LlmctlError(f"{faults[0]}\nNo row of the file can be used." if bad else f"{name} has no rows.")
-    more = [f"{bad - len(faults):,} more rows of {name} are bad."] if bad > len(faults) else []
-    for text in (*caveats, *faults, *more):
-        reporter.warn(text)
-    return total
-
-
 class Batch:
     """One run over a file. `tally` is true at every moment, after a failure too."""
 
@@ -60,7 +43,7 @@ class Batch:
     ) -> None:
         self._source, self._raw, self._schema, self._reporter = source, raw, schema, reporter
         self._said_model = False
-        self.tally = Tally(total=check_rows(jobs.rows_of(source, raw), source.name, reporter))
+        self.tally = Tally(total=check_rows(rows_of(source, raw), source.name, reporter))
 
     def run(
         self,
@@ -69,7 +52,7 @@ class Batch:
         watch: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """Write a line for each row. The engine is opened last, and `watch` is entered once it is ready."""
-        with closing(jobs.rows_of(self._source, self._raw)) as rows:
+        with closing(rows_of(self._source, self._raw)) as rows:
             if not isinstance(output, Output):
                 with open_engine() as engine, watch():
                     self._check_schema(engine)

@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 
 from llmctl import limits
 from llmctl.engine.base import Engine
-from llmctl.engine.events import Generation
-from llmctl.engine.request import Request
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, GenerationError, RequestError
+from llmctl.events import Generation
+from llmctl.request import Request
 
 T = TypeVar("T")
 

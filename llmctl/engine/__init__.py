@@ -1,1 +1,1 @@
-"""Requests, events, and the scheduler that turns one into the other."""
+"""The Engine seam, and the scheduler that turns requests into events."""

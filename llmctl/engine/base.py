@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Self
 
-from llmctl.engine.events import Prompt
-from llmctl.engine.request import Request, Sampling
 from llmctl.engine.stream import Stream
 from llmctl.errors import RequestError
+from llmctl.events import Prompt
+from llmctl.request import Request, Sampling
 
 
 @dataclass(frozen=True)

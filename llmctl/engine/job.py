@@ -4,12 +4,12 @@ import time
 
 import numpy as np
 
-from llmctl.engine.events import Event, Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
-from llmctl.engine.request import Request, Sampling
 from llmctl.engine.sequence import Sequence
 from llmctl.engine.stream import Stream
 from llmctl.errors import GenerationError
+from llmctl.events import Event, Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
 from llmctl.prompts.prompter import Prompter
+from llmctl.request import Request, Sampling
 from llmctl.runners.base import Draw, Outcome, Score, Work
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats
-from llmctl.engine.events import Prompt
 from llmctl.engine.job import Job
-from llmctl.engine.request import BASE, Request, Sampling
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker, gone
 from llmctl.errors import RequestError
+from llmctl.events import Prompt
 from llmctl.plan import Adapter, PromptSpec
 from llmctl.prompts.prompter import Prompter
+from llmctl.request import BASE, Request, Sampling
 from llmctl.runners.base import Runner
 
 

@@ -9,10 +9,10 @@ from llmctl.adapters import find, listing
 from llmctl.bases import caches, hub
 from llmctl.bases.names import HubName, from_cache_path
 from llmctl.bases.weights import has_weights
-from llmctl.engine.request import BASE
 from llmctl.errors import UsageError
 from llmctl.folders import as_path, children, close_paths, looks_like_hub_id, not_found, shown
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
+from llmctl.request import BASE
 from llmctl.settings import Settings
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"

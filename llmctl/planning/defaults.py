@@ -5,10 +5,10 @@ from pathlib import Path
 
 from llmctl import limits
 from llmctl.bases.config import longest_context
-from llmctl.engine.request import Sampling
 from llmctl.errors import LlmctlError, Problem, UsageError
 from llmctl.folders import read_json
 from llmctl.plan import Base
+from llmctl.request import Sampling
 from llmctl.settings import Settings
 
 OURS = Sampling(temperature=0.7, top_p=0.9, max_tokens=1024)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llmctl import hardware
-from llmctl.bases.shape import shape_of
 from llmctl.errors import Problem, UsageError
 from llmctl.folders import size_text
 from llmctl.hardware import Gpu
+from llmctl.models.shape import shape_of
 from llmctl.plan import Adapter, Base, Precision
 from llmctl.runners.fast.support import has_kernels, why_not
 from llmctl.settings import Settings

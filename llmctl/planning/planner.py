@@ -11,7 +11,6 @@ from llmctl.bases import hub, minimind
 from llmctl.bases.config import with_config
 from llmctl.bases.names import HubName
 from llmctl.bases.weights import has_weights, weight_files
-from llmctl.engine.request import BASE
 from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
 from llmctl.folders import shown, size_text
 from llmctl.plan import Adapter, Base, Plan, Precision, PromptSpec
@@ -19,7 +18,8 @@ from llmctl.planning import choice, defaults, precision
 from llmctl.planning.base_choice import Source, check_same_base, choose_base
 from llmctl.planning.placement import Placement, place
 from llmctl.prompts.choose import PromptRecord, choose_prompt
-from llmctl.report import SILENT, Reporter
+from llmctl.reporter import SILENT, Reporter
+from llmctl.request import BASE
 from llmctl.settings import Settings
 
 

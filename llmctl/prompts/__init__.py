@@ -6,9 +6,9 @@ from llmctl.plan import PromptSpec
 
 def sample(spec: PromptSpec, question: str = "Hello") -> str | None:
     """A rendered prompt to show; None if the template is out of reach or broken. Builds no tokenizer."""
-    from llmctl.engine.request import Request
     from llmctl.prompts.files import read_folder
     from llmctl.prompts.template import ChatTemplate
+    from llmctl.request import Request
 
     if spec.template is None:
         return None

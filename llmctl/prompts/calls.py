@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from llmctl.engine.events import Event, Text, ToolCall
+from llmctl.events import Event, Text, ToolCall
 from llmctl.prompts.messages import Tools
 from llmctl.prompts.scan import Finder, Trimmer
 

@@ -4,15 +4,15 @@ import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from llmctl.engine.events import Prompt
-from llmctl.engine.request import Request, Sampling
 from llmctl.errors import LlmctlError, RequestError
+from llmctl.events import Prompt
 from llmctl.plan import PromptSpec
 from llmctl.prompts import calls, formats
 from llmctl.prompts.messages import read_tools
 from llmctl.prompts.reader import END_THINK, THINK, AnswerParser, Reader, opens_reasoning
 from llmctl.prompts.template import ChatTemplate, asks_to_think
 from llmctl.prompts.tokenizer import load_tokenizer
+from llmctl.request import Request, Sampling
 
 if TYPE_CHECKING:
     from llmctl.prompts.grammar import Constraint, Grammars

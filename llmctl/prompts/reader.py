@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from llmctl.engine.events import Event, Reasoning, Text
+from llmctl.events import Event, Reasoning, Text
 from llmctl.prompts.calls import CallParser
 from llmctl.prompts.scan import Finder, Trimmer
 

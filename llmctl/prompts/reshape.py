@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from llmctl.engine.request import Message
+from llmctl.request import Message
 
 
 def _joined(first: Message, second: Message, role: str) -> Message:

@@ -227,7 +227,7 @@ def _build(folder: Path, trust_remote_code: bool, path: Path) -> Tokenizer:
 
 
 def _from_transformers(folder: Path, trust_remote_code: bool) -> Any:
-    from llmctl.runners.hf.quiet import quiet_libraries
+    from llmctl.quiet import quiet_libraries
 
     quiet_libraries()
     from transformers import AutoTokenizer

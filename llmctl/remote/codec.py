@@ -4,9 +4,9 @@ import json
 from dataclasses import fields
 from typing import Any
 
-from llmctl import errors
-from llmctl.engine import base, events
-from llmctl.engine.request import Request, Sampling
+from llmctl import errors, events
+from llmctl.engine import base
+from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
 _RECORDS = {

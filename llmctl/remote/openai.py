@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from llmctl.engine.events import Event, Finish, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
-from llmctl.engine.request import Request
 from llmctl.errors import GenerationError
+from llmctl.events import Event, Finish, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
+from llmctl.request import Request
 from llmctl.wire.fields import Json
 
 _NO_ID = -1  # Replies name tokens by their text.

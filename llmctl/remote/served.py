@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from llmctl import limits
 from llmctl.engine.base import AdapterInfo, EngineInfo
-from llmctl.engine.request import BASE, Sampling
 from llmctl.errors import EngineGone, LlmctlError
 from llmctl.remote.http import Http, Passing
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
+from llmctl.request import BASE, Sampling
 from llmctl.settings import Settings
 from llmctl.wire.fields import Json
 

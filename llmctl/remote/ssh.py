@@ -3,17 +3,37 @@
 import os
 import shutil
 import subprocess
+from dataclasses import replace
+from typing import Any
 
 from llmctl import __version__, limits
+from llmctl.engine.base import Engine
 from llmctl.errors import EngineGone, UsageError
+from llmctl.remote.connection import Connection
 from llmctl.remote.peer import Peer
-from llmctl.settings import Settings
+from llmctl.remote.piped import open_piped
+from llmctl.reporter import Reporter
+from llmctl.settings import REMOTE_FIELDS, Settings
 
 # As scp does: what a config sets up for logins would break a pipe, or open ports.
 _PIPE_ONLY = ("-T", "-x", "-oClearAllForwardings=yes", "-oRemoteCommand=none", "-oPermitLocalCommand=no")
 _SSH_FAILED = 255
 _NAME_IT = "Install it there, or name it with --ssh-command, as in --ssh-command .venv/bin/llmctl."
 _SAME_VERSION = f"Install llmctl {__version__} there, or name another with --ssh-command."
+
+
+class SshConnection(Connection):
+    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        super().__init__(Ssh(settings), reporter)
+
+    def open_engine(self, settings: Settings) -> Engine:
+        self.reporter.note(f"Connected to {settings.ssh}.")
+        return open_piped(self, "open", settings)
+
+    def call(self, name: str, *args: Any) -> Any:
+        """To the host the model is local, so settings travel without the fields that name another machine."""
+        unset: dict[str, Any] = dict.fromkeys(REMOTE_FIELDS)
+        return super().call(name, *(replace(arg, **unset) if isinstance(arg, Settings) else arg for arg in args))
 
 
 class Ssh(Peer):

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from llmctl.engine.events import Event, Finish, Generation, Prompt, Usage
 from llmctl.engine.stream import Stream
+from llmctl.events import Event, Finish, Generation, Prompt, Usage
 
 POLL_SECONDS = 0.2  # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
 

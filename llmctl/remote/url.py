@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from llmctl import limits
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.engine.events import Event, Finish, Prompt, PromptScores
-from llmctl.engine.request import BASE, Request, Sampling
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
+from llmctl.events import Event, Finish, Prompt, PromptScores
 from llmctl.remote.http import Http, Passing
 from llmctl.remote.openai import Reply, body_of
 from llmctl.remote.served import discover
 from llmctl.remote.stream import RemoteStream
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
+from llmctl.request import BASE, Request, Sampling
 from llmctl.settings import Settings
 
 # These are fixed when a server loads its model.

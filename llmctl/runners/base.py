@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from llmctl.engine.request import Sampling
 from llmctl.plan import Adapter
+from llmctl.request import Sampling
 
 
 @dataclass(slots=True)

@@ -8,9 +8,9 @@ from dataclasses import fields, replace
 from typing import Any
 
 from llmctl import limits
-from llmctl.engine.events import Generation, TokenScore, Usage
-from llmctl.engine.request import Request, Sampling, check_number
 from llmctl.errors import RequestError
+from llmctl.events import Generation, TokenScore, Usage
+from llmctl.request import Request, Sampling, check_number
 from llmctl.wire.fields import Json, invalid, one_of, optional, refuse, required, unsupported
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.

@@ -15,11 +15,11 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from llmctl import limits, loader
+from llmctl import limits
 from llmctl.batch.jobs import converse
 from llmctl.batch.output import Output
 from llmctl.batch.window import in_order
-from llmctl.engine.request import Request
+from llmctl.request import Request
 from support import echo
 from support.cli import invoke
 from support.echo import EchoEngine
@@ -59,7 +59,7 @@ def generate(tmp_path, monkeypatch):
         if rows is not None:
             write_rows(tmp_path / "in.jsonl", rows)
         opened = EchoEngine() if engine is True else engine
-        monkeypatch.setattr(loader, "open_engine", lambda *_: opened or pytest.fail("The model was loaded."))
+        monkeypatch.setattr("llmctl.open.open_engine", lambda *_: opened or pytest.fail("The model was loaded."))
         return invoke("generate", "-i", "in.jsonl", *args, cwd=tmp_path)
 
     return generate
@@ -91,7 +91,7 @@ def test_a_useless_file_loads_no_model(generate, tmp_path, rows, message):
 
 
 def test_pipes(monkeypatch, tmp_path):
-    monkeypatch.setattr(loader, "open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
     done = invoke("generate", "-i", "-", input="prompt;id\r\n猫 a;1\r\n".encode("utf-16"), cwd=tmp_path)
     assert json.loads(done.stdout)["generation"]["text"] == "猫 A"
     assert done.returncode == 0 and not os.listdir(tmp_path)

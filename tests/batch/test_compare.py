@@ -5,7 +5,6 @@ from html.parser import HTMLParser
 
 import pytest
 
-from llmctl import loader
 from support.cli import invoke
 from support.echo import EchoEngine
 from support.tiny import make_tokenizer, reference_model
@@ -93,7 +92,7 @@ def test_the_report_replaces_nothing_else(rows_file, tmp_path):
 
 
 def test_an_engine_that_cannot_score(monkeypatch, tmp_path):
-    monkeypatch.setattr(loader, "open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
     rows = saved(tmp_path / "rows.jsonl", [{"prompt": "a<b>", "answer": "A<B>"}, {"prompt": "1", "answer": "1"}])
     done = invoke("compare", "-i", rows, "--json", "--report", tmp_path / "r.html")
     assert [
@@ -106,7 +105,7 @@ def test_an_engine_that_cannot_score(monkeypatch, tmp_path):
 
 
 def test_rows_without_references_are_not_ranked(monkeypatch, tmp_path):
-    monkeypatch.setattr(loader, "open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
     done = invoke("compare", "-i", "-", "--report", tmp_path / "r.html", input="Hi\n")
     assert done.returncode == 0 and "not ranked" in done.stdout and "HI" in Page(tmp_path / "r.html").texts
 

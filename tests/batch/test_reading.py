@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmctl import limits
-from llmctl.batch import columns
-from llmctl.batch.jobs import rows_of
-from llmctl.batch.source import Source
+from llmctl.data import columns
+from llmctl.data.rows import rows_of
+from llmctl.data.source import Source
 from llmctl.errors import LlmctlError
 
 ROWS = [

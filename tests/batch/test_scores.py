@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from llmctl.batch.metrics import measure
-from llmctl.batch.noise import Average
+from llmctl.evaluate.metrics import measure
+from llmctl.evaluate.noise import Average
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from llmctl.batch.shapes import example_of
-from llmctl.engine.request import Sampling
+from llmctl.data.examples import example_of
 from llmctl.errors import RequestError
+from llmctl.request import Sampling
 
 
 def said(role, content):

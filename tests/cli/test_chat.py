@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from llmctl import loader
 from llmctl.errors import RequestError
 from support.cli import invoke
 from support.scripted import ScriptedEngine
@@ -19,7 +18,7 @@ def engine(monkeypatch):
         engine.settings = settings
         return engine
 
-    monkeypatch.setattr(loader, "open_engine", open_engine)
+    monkeypatch.setattr("llmctl.open.open_engine", open_engine)
     return engine
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from llmctl import __version__, loader
+from llmctl import __version__
 from llmctl.cli import main
 from llmctl.cli.console import ConsoleReporter
 from llmctl.cli.options import MODEL, SAMPLING
@@ -22,7 +22,7 @@ TESTS = os.path.dirname(os.path.dirname(__file__))
 @pytest.fixture
 def settings_of(monkeypatch, tmp_path):
     seen = []
-    monkeypatch.setattr(loader, "open_engine", lambda settings, _: seen.append(settings) or ScriptedEngine())
+    monkeypatch.setattr("llmctl.open.open_engine", lambda settings, _: seen.append(settings) or ScriptedEngine())
 
     def settings_of(*flags, **env):
         done = invoke("chat", *flags, env=env, cwd=tmp_path)
@@ -126,7 +126,7 @@ def test_failures_show_a_traceback_only_with_debug(monkeypatch, error, code, std
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(loader, "open_engine", fail)
+    monkeypatch.setattr("llmctl.open.open_engine", fail)
     done = invoke("chat")
     assert (done.returncode, done.stdout, done.stderr) == (code, "", stderr)
     for debugged in (invoke("--debug", "chat"), invoke("chat", "--debug"), invoke("chat", env={"LLMCTL_DEBUG": "1"})):

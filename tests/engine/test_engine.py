@@ -8,12 +8,12 @@ import pytest
 
 from llmctl import loader
 from llmctl.engine.base import EngineInfo
-from llmctl.engine.events import Finish, Usage
 from llmctl.engine.local import LocalEngine
-from llmctl.engine.request import BASE, Request, Sampling
 from llmctl.errors import EngineGone, GenerationError, RequestError
+from llmctl.events import Finish, Usage
 from llmctl.plan import Adapter
 from llmctl.prompts.prompter import Prompter
+from llmctl.request import BASE, Request, Sampling
 from llmctl.settings import Settings
 from support.ledger import LedgerRunner, alone, next_token
 

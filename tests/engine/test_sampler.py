@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from llmctl.engine.request import Sampling
+from llmctl.request import Sampling
 from llmctl.runners.base import Draw, Work
 from llmctl.runners.sampler import NOT_FINITE, NOTHING_ALLOWED, conclude
 

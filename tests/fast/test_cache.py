@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmctl import loader
-from llmctl.engine.request import Request, Sampling
 from llmctl.errors import LlmctlError
-from llmctl.report import Reporter
-from llmctl.runners.fast.cpu import cache, pack_file
+from llmctl.open import open_engine
+from llmctl.reporter import Reporter
+from llmctl.request import Request, Sampling
+from llmctl.runners.fast.cpu import pack_file, weight_cache
 from llmctl.settings import Settings
 from support.cli import COMMAND, invoke
 from support.tiny import make_base
@@ -43,7 +43,7 @@ def builds(monkeypatch):
 
 
 def answer(base, quant="none", reporter=None):
-    with loader.open_engine(Settings(model=str(base), quant=quant, runner="fast"), reporter or Reporter()) as engine:
+    with open_engine(Settings(model=str(base), quant=quant, runner="fast"), reporter or Reporter()) as engine:
         request = Request(prompt=list(range(3, 259)), sampling=Sampling(max_tokens=0), score_prompt=True)
         return engine.submit(request).result().prompt_scores
 
@@ -57,7 +57,7 @@ def test_built_once_for_each_precision(tiny_base, builds):
 def test_new_weights_or_a_new_format_replace_the_old_file(tmp_path, folder, builds, monkeypatch):
     before = answer(make_base(tmp_path / "base", seed=0))
     after = answer(make_base(tmp_path / "base", seed=1))
-    monkeypatch.setattr(cache, "FORMAT", cache.FORMAT + 1)
+    monkeypatch.setattr(weight_cache, "FORMAT", weight_cache.FORMAT + 1)
     assert before != after == answer(tmp_path / "base")
     assert len(builds) == 3 and len(list(folder.glob("*.pack"))) == 1
 
@@ -101,7 +101,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(tiny_base, folder, monkeypatch)
     monkeypatch.setattr(pack_file, "write", fill)
     with pytest.raises(LlmctlError, match=r"No space left.*LLMCTL_CACHE"):
         answer(tiny_base)
-    assert not cache.list_packed()
+    assert not weight_cache.list_packed()
 
 
 def test_a_build_that_is_killed_is_never_used(tmp_path, folder):
@@ -112,7 +112,7 @@ def test_a_build_that_is_killed_is_never_used(tmp_path, folder):
         command = [*COMMAND, "generate", "-m", base, "--quant", "int8", "--max-tokens", "1", "hi"]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
             size = chance.randrange(20_000_000)
-            while process.poll() is None and not any(item.size > size for item in cache.list_packed()):
+            while process.poll() is None and not any(item.size > size for item in weight_cache.list_packed()):
                 time.sleep(0.002)
             process.kill()
         interrupted += bool(list(folder.glob("*.part")))

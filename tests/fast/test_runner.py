@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from llmctl import loader
-from llmctl.engine.request import Request, Sampling
+from llmctl.open import open_engine
 from llmctl.plan import Precision
-from llmctl.report import SILENT
+from llmctl.reporter import SILENT
+from llmctl.request import Request, Sampling
 from llmctl.runners import sampler
 from llmctl.runners.base import Work
 from llmctl.runners.fast.cpu import runner as cpu_runner
@@ -136,7 +137,7 @@ def test_an_answer_is_the_same_alone_in_a_batch_and_from_the_prefix_cache(tmp_pa
 
     def engine(threads):
         adapters = tuple(map(str, (tiny_adapter, dora, head)))
-        return loader.open_engine(Settings(adapters=adapters, quant=quant, runner="fast", threads=threads))
+        return open_engine(Settings(adapters=adapters, quant=quant, runner="fast", threads=threads))
 
     alone = []
     for request in requests:
@@ -155,7 +156,7 @@ def test_a_warm_start_imports_no_model_library(tiny_adapter):
         f"code = run(['generate', '-a', {str(tiny_adapter)!r}, '--quant', 'nf4', '--max-tokens', '2', 'hi']);"
         "print(code, sorted({'torch', 'transformers', 'peft', 'bitsandbytes'} & set(sys.modules)), file=sys.stderr)"
     )
-    with loader.open_engine(Settings(adapters=(str(tiny_adapter),), quant="nf4")):
+    with open_engine(Settings(adapters=(str(tiny_adapter),), quant="nf4")):
         pass
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr.endswith("0 []\n")
 

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from llmctl import hardware, loader
-from llmctl.engine.events import TokenScore
-from llmctl.engine.request import Request, Sampling
 from llmctl.errors import GenerationError
+from llmctl.events import TokenScore
+from llmctl.open import open_engine
+from llmctl.request import Request, Sampling
+from llmctl.runners import memory
 from llmctl.runners.base import Work
 from llmctl.runners.fast.gpu import operations
-from llmctl.runners.hf import memory
 from support.cli import run
 from support.folders import plan_for, reference_scores, scores, settings_for
 from support.gpu import NoWarnings, open_runner
@@ -55,13 +56,13 @@ def test_precisions(wide, runner, quant, dtype):
     if dtype == "bf16" and not hardware.gpus()[0].has_bf16:
         pytest.skip("this card has no bf16")
     settings = settings_for(wide[1], device="cuda:0", runner=runner, quant=quant, dtype=dtype)
-    with loader.open_engine(settings, NoWarnings()) as engine:
+    with open_engine(settings, NoWarnings()) as engine:
         assert (engine.info.runner, engine.info.device) == (runner, "cuda:0")
         assert_follows(engine, reference_model(*wide, quant=quant), CASES[quant, dtype])
 
 
 def test_int8(wide):
-    with loader.open_engine(settings_for(wide[1], device="cuda:0", quant="int8", dtype="fp16")) as engine:
+    with open_engine(settings_for(wide[1], device="cuda:0", quant="int8", dtype="fp16")) as engine:
         assert engine.info.runner == "transformers"
         assert_follows(engine, reference_model(*wide), 0.1)
 
@@ -87,7 +88,7 @@ def test_unloading_returns_the_memory(wide, runner):
         return torch.cuda.memory_reserved(0)
 
     before = reserved()
-    with loader.open_engine(settings_for(wide[1], device="cuda:0", runner=runner, dtype="fp32")) as engine:
+    with open_engine(settings_for(wide[1], device="cuda:0", runner=runner, dtype="fp32")) as engine:
         assert_follows(engine, reference_model(*wide), 1e-3)
         assert torch.cuda.memory_reserved(0) > before
     assert reserved() <= before

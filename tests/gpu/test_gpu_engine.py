@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 from llmctl import hardware, loader
-from llmctl.engine.events import TokenScore
-from llmctl.engine.request import Request, Sampling
 from llmctl.errors import LlmctlError
+from llmctl.events import TokenScore
 from llmctl.hardware import Gpu
+from llmctl.request import Request, Sampling
+from llmctl.runners import memory
 from llmctl.runners.base import Work
 from llmctl.runners.fast.gpu import runner as gpu
 from llmctl.runners.fast.gpu.adapters import MIXED
-from llmctl.runners.hf import memory
 from support.folders import codes, copy_base, only_error, open_exact, plan_for
 from support.gpu import NoWarnings, TapeRecorder, open_runner, together
 from support.hf import assert_close, distributions, plain_adapter, random_ids, scoring

@@ -10,15 +10,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from llmctl.errors import GenerationError, LlmctlError
+from llmctl.models.architecture import read_architecture
 from llmctl.plan import Base, Plan, Precision
-from llmctl.report import SILENT
+from llmctl.reporter import SILENT
 from llmctl.runners.base import Work
 from llmctl.runners.fast import source
-from llmctl.runners.fast.architecture import read_architecture
 from llmctl.runners.fast.gpu import adapters, operations, weights
 from llmctl.runners.fast.gpu.budget import share_out
-from llmctl.runners.fast.gpu.cache import Cache
 from llmctl.runners.fast.gpu.graphs import Graphs
+from llmctl.runners.fast.gpu.kv_cache import Cache
 from llmctl.runners.fast.gpu.model import Model
 from llmctl.runners.fast.updates import LowRank, Updates, read_updates
 from llmctl.runners.sampler import needed_rows

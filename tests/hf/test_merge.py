@@ -11,10 +11,10 @@ from filelock import FileLock
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmctl import loader
-from llmctl.engine.request import Request
-from llmctl.merge import merge
+from llmctl.export.merge import merge
 from llmctl.prompts.prompter import Prompter
-from llmctl.report import SILENT
+from llmctl.reporter import SILENT
+from llmctl.request import Request
 from llmctl.runners.hf.merging import save_merged
 from llmctl.settings import Settings
 from support.cli import invoke
@@ -140,7 +140,7 @@ def test_two_merges_do_not_share_a_folder(tiny_adapter, tmp_path):
 
 STALLED = """
 import sys
-from llmctl import merge
+from llmctl.export import merge
 from llmctl.cli.main import run
 
 def stall(*_):

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmctl import hardware
 from llmctl.errors import GenerationError, LlmctlError
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
 from llmctl.runners.hf.runner import TransformersRunner
 from llmctl.settings import Settings
 from support.hf import assert_close, distributions, greedy, logprobs, open_runner, plain_plan, random_ids, scoring

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import llmctl
-from llmctl import loader
+from llmctl.open import open_engine
 from llmctl.settings import Settings
 
 ROOT = Path(__file__).parent.parent.parent
@@ -61,7 +61,7 @@ def test_installs_and_answers_outside_the_checkout(sdist, tmp_path, tiny_adapter
     )
     plan = command("inspect-adapter", tiny_adapter, *options, "--json").stdout
 
-    with loader.open_engine(Settings(adapters=(str(tiny_adapter),), dtype="fp32", device="cpu")) as engine:
+    with open_engine(Settings(adapters=(str(tiny_adapter),), dtype="fp32", device="cpu")) as engine:
         sampling = llmctl.Sampling(temperature=0, max_tokens=8)
         wanted = engine.submit(
             llmctl.Request(messages=[{"role": "user", "content": "你好"}], sampling=sampling)

@@ -6,12 +6,12 @@ import pytest
 import yaml
 
 from llmctl import hardware
-from llmctl.engine.request import Sampling
 from llmctl.errors import UsageError
 from llmctl.hardware import Gpu
 from llmctl.plan import Precision
 from llmctl.planning import placement
 from llmctl.prompts import sample
+from llmctl.request import Sampling
 from support.folders import codes, copy_adapter, copy_base, only_error, plan_for, write_json
 
 GB = 10**9

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from llmctl.adapters.listing import list_adapters
-from llmctl.engine.request import Request, Sampling
+from llmctl.request import Request, Sampling
 from support.folders import codes, only_error, open_exact, plan_for, write_json
 
 CASES = [f"{version}_{kind}" for version in ("v3", "v2") for kind in ("dense", "dense_lora", "dense_yarn", "moe")]

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from llmctl import loader
-from llmctl.engine.request import BASE, Sampling
+from llmctl.open import open_engine
+from llmctl.request import BASE, Sampling
 from llmctl.settings import Settings
 from support.prompting import WEATHER, chat
 
@@ -15,7 +15,7 @@ GREEDY = Sampling(temperature=0, max_tokens=70)
 
 @pytest.fixture(scope="module")
 def engine(example_adapter):
-    with loader.open_engine(Settings(adapters=(str(example_adapter),), sampling=GREEDY)) as engine:
+    with open_engine(Settings(adapters=(str(example_adapter),), sampling=GREEDY)) as engine:
         yield engine
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from llmctl.engine.request import Request
 from llmctl.errors import RequestError
 from llmctl.prompts import formats, sample
 from llmctl.prompts.choose import PromptRecord
+from llmctl.request import Request
 from support.prompting import chat, joined, make_prompter, read
 
 CHAT = [("system", "S"), "Q", ("assistant", "A"), "R"]

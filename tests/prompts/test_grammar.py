@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from llmctl import limits
-from llmctl.engine.request import Request, Sampling
 from llmctl.errors import RequestError
+from llmctl.request import Request, Sampling
 from support.prompting import CLOCK, WEATHER, chat, joined, make_prompter, read, write_byte_level
 
 SCHEMA = {

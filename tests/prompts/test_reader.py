@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmctl.engine.events import Text
-from llmctl.engine.request import Request, Sampling
+from llmctl.events import Text
 from llmctl.prompts.calls import CallParser
 from llmctl.prompts.messages import Tools
 from llmctl.prompts.reader import AnswerParser
+from llmctl.request import Request, Sampling
 from support.prompting import CLOCK, WEATHER, chat, joined, make_prompter, read
 
 OSLO = ("weather", {"city": "Oslo"})

@@ -6,9 +6,9 @@ import logging
 import pytest
 from transformers import AutoTokenizer
 
-from llmctl.engine.request import Request
 from llmctl.errors import RequestError
 from llmctl.prompts.choose import PromptRecord
+from llmctl.request import Request
 from support.prompting import CLOCK, WEATHER, chat, make_prompter, write_byte_level
 
 WITH_CALLS = ["qwen2.5-instruct", "qwen3", "qwen3.5", "hermes-tool-use", "mistral-nemo-instruct", "minimind-3"]

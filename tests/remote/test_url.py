@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from llmctl import limits, loader
-from llmctl.engine.events import Text
-from llmctl.engine.request import Request
+from llmctl import limits
 from llmctl.errors import EngineGone
+from llmctl.events import Text
+from llmctl.open import open_engine
+from llmctl.request import Request
 from llmctl.settings import Settings
 from support.cli import invoke
 from support.server import PARROT, running_server, wait_for
@@ -121,7 +122,7 @@ def test_cancelling_and_a_server_that_dies(tiny_base, tmp_path, monkeypatch):
     request = Request(messages=[{"role": "user", "content": "[[a~b]]"}])
     with (
         running_server("-m", tiny_base, "--max-tokens", 50_000, program=PARROT, cwd=tmp_path) as server,
-        loader.open_engine(Settings(url=server.url)) as engine,
+        open_engine(Settings(url=server.url)) as engine,
     ):
         with engine.submit(request) as stream:
             assert next(iter(stream)) == Text("a") and server.metric("num_requests_running") == 1

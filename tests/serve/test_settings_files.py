@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 from llmctl import limits
-from llmctl.engine.request import Sampling
 from llmctl.errors import UsageError
+from llmctl.request import Sampling
 from llmctl.settings import Settings
-from llmctl.settings_files import apply_files, named_models, read_files
+from llmctl.settings.files import apply_files, named_models, read_files
 
 TOML = """quant = "nf4"
 system = "你好"

@@ -6,9 +6,9 @@ import time
 from dataclasses import replace
 
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo
-from llmctl.engine.events import Finish, Prompt, Text, Usage
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, GenerationError, RequestError
+from llmctl.events import Finish, Prompt, Text, Usage
 
 
 class EchoEngine(Engine):
@@ -63,13 +63,10 @@ class EchoEngine(Engine):
 
 if __name__ == "__main__":
     import os
-    import sys
-    import types
 
-    import llmctl
+    import llmctl.open
     from llmctl.cli.main import main
 
     pause = float(os.environ.get("ECHO_PAUSE", 0))
-    llmctl.loader = sys.modules["llmctl.loader"] = types.ModuleType("llmctl.loader")
-    llmctl.loader.open_engine = lambda settings, reporter: EchoEngine(pause=pause, keep=False)
+    llmctl.open.open_engine = lambda settings, reporter: EchoEngine(pause=pause, keep=False)
     main()

@@ -6,9 +6,10 @@ import shutil
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from llmctl import loader, planning
-from llmctl.engine.request import Request, Sampling
-from llmctl.report import Reporter
+from llmctl import planning
+from llmctl.open import open_engine
+from llmctl.reporter import Reporter
+from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
 WEIGHTS = "adapter_model.safetensors"
@@ -62,7 +63,7 @@ def only_error(plan):
 
 
 def open_exact(*adapters, **options):
-    return loader.open_engine(settings_for(*adapters, **{"dtype": "fp32", "device": "cpu"} | options))
+    return open_engine(settings_for(*adapters, **{"dtype": "fp32", "device": "cpu"} | options))
 
 
 def scores(engine, ids=IDS, model=None):

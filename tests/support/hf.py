@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from llmctl.engine.request import Sampling
 from llmctl.plan import Adapter, Base, Plan, Precision
+from llmctl.request import Sampling
 from llmctl.runners.base import Draw, Work
 from llmctl.runners.hf.runner import TransformersRunner
 from llmctl.settings import Settings

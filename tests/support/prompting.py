@@ -5,10 +5,10 @@ from itertools import groupby
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from llmctl.engine.events import Reasoning, Text, ToolCall
-from llmctl.engine.request import Request
+from llmctl.events import Reasoning, Text, ToolCall
 from llmctl.prompts.choose import PromptRecord, choose_prompt
 from llmctl.prompts.prompter import Prompter
+from llmctl.request import Request
 from llmctl.settings import Settings
 
 SAMPLE = ['Hello there, the weather is fine. {"name": "city", "arguments": {}} <|user|> stop. the end\n\n'] * 4

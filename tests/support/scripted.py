@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo
-from llmctl.engine.events import Finish, Prompt, Reasoning, Text, Timing, ToolCall, Usage
-from llmctl.engine.request import Sampling
 from llmctl.engine.stream import Stream
 from llmctl.errors import GenerationError, LlmctlError, RequestError
+from llmctl.events import Finish, Prompt, Reasoning, Text, Timing, ToolCall, Usage
+from llmctl.request import Sampling
 
 
 class ScriptedEngine(Engine):
@@ -85,9 +85,7 @@ class ScriptedEngine(Engine):
 
 
 if __name__ == "__main__":
-    import types
-
-    import llmctl
+    import llmctl.open
     from llmctl.cli.main import main
 
     script = json.loads(Path(sys.argv.pop(1)).read_text(encoding="utf-8"))
@@ -102,5 +100,5 @@ if __name__ == "__main__":
             raise LlmctlError(script["load_error"], "Mend it.")
         return ScriptedEngine(script["replies"], pause=script.get("pause", 0))
 
-    llmctl.loader = types.SimpleNamespace(open_engine=open_engine)
+    llmctl.open.open_engine = open_engine
     main()

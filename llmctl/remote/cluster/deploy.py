@@ -18,7 +18,7 @@ from llmctl.remote.cluster.parcel import Parcel
 from llmctl.remote.cluster.session import Session, cause
 from llmctl.remote.cluster.workers import Keeper, Replica, unlike
 from llmctl.remote.stream import POLL_SECONDS
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
 from llmctl.settings import Settings
 
 _NO_ACCESS_LOG = {"enable_access_log": False, "log_level": "WARNING"}

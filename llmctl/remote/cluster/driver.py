@@ -4,16 +4,17 @@ import sys
 
 from llmctl.engine.base import Engine
 from llmctl.errors import EngineGone
+from llmctl.remote.connection import Connection
 from llmctl.remote.peer import Peer
-from llmctl.remote.piped import PipedMachine
-from llmctl.report import Reporter
+from llmctl.remote.piped import open_piped
+from llmctl.reporter import Reporter
 from llmctl.settings import Settings
 
 COMMAND = [sys.executable, "-P", "-m", "llmctl"]
 
 
 def open_ray(settings: Settings, reporter: Reporter, serving: bool) -> Engine:
-    return PipedMachine(_Driver(), reporter).open("open_ray", settings, serving, serving=serving)
+    return open_piped(Connection(_Driver(), reporter), "open_ray", settings, serving, serving=serving)
 
 
 class _Driver(Peer):

@@ -9,16 +9,16 @@ from typing import Any
 
 from llmctl import limits, loader
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.engine.events import Prompt
-from llmctl.engine.request import Request
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError
+from llmctl.events import Prompt
 from llmctl.plan import Plan
 from llmctl.remote import codec
 from llmctl.remote.cluster.parcel import Parcel
 from llmctl.remote.cluster.session import LOCAL, Session, cause
 from llmctl.remote.stream import RemoteStream
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
+from llmctl.request import Request
 from llmctl.settings import Settings
 
 _WARNING_SECONDS = 30  # Between warnings of a lost worker.

@@ -16,12 +16,12 @@ from ray import serve
 
 from llmctl import __version__, loader
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.engine.request import Request
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, LlmctlError
 from llmctl.remote import codec
 from llmctl.remote.cluster.parcel import Parcel
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
+from llmctl.request import Request
 
 _WATCH_SECONDS = 2
 
@@ -65,7 +65,7 @@ class Replica(Reporter):
         if version != __version__:
             raise LlmctlError(f"It has llmctl {__version__}.", f"Install llmctl {version} on every node.")
         parcel = ray.get(self._keeper.parcel.remote())
-        return loader.open_engine(parcel.unpack(Path(self._folder.name)), self)
+        return loader.load(loader.plan(parcel.unpack(Path(self._folder.name)), self), self)
 
     async def answer(self, line: bytes, fingerprint: str, whole: bool) -> AsyncIterator[bytes]:
         """The model and prompt, then lists of events."""

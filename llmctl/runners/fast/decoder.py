@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from llmctl.runners.fast.architecture import FINAL_NORM, Architecture, Layer, Projection
+from llmctl.models.architecture import FINAL_NORM, Architecture, Layer, Projection
 
 Array = Any  # [tokens, width], of the device's own kind.
 

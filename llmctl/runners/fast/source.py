@@ -12,8 +12,8 @@ import numpy as np
 
 from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError
+from llmctl.models.architecture import EMBEDDING, HEAD, Architecture
 from llmctl.plan import Base, Precision
-from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture
 from llmctl.tensors import Tensor
 
 BLOCK = 64
@@ -127,7 +127,7 @@ def to_torch(array: np.ndarray) -> Any:
 
 
 def _bitsandbytes() -> Any:
-    from llmctl.runners.hf.quiet import quiet_libraries
+    from llmctl.quiet import quiet_libraries
 
     quiet_libraries()
     from bitsandbytes import functional

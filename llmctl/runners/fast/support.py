@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
+from llmctl.models.architecture import read_architecture
+from llmctl.models.rope import Unsupported
 from llmctl.plan import Adapter, Precision
-from llmctl.runners.fast.architecture import read_architecture
-from llmctl.runners.fast.rope import Unsupported
 from llmctl.runners.fast.updates import read_updates
 
 

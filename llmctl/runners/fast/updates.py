@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from llmctl.models.architecture import EMBEDDING, HEAD, Architecture
+from llmctl.models.rope import Unsupported
 from llmctl.plan import Adapter
-from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture
-from llmctl.runners.fast.rope import Unsupported
 from llmctl.tensors import Tensor
 
 _KEY = re.compile(

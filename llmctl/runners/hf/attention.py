@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function
 
-from llmctl.runners.hf.shelves import Shelf
+from llmctl.runners.hf.kv_cache import Shelf
 
 _NAME = "llmctl"
 

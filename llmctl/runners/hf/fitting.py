@@ -14,7 +14,7 @@ from llmctl.errors import LlmctlError
 from llmctl.folders import some
 from llmctl.plan import Adapter, Plan
 from llmctl.prompts.tokenizer import load_tokenizer
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
 from llmctl.runners.hf.model import read_tensors
 
 State = dict[str, torch.Tensor]

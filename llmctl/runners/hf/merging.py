@@ -1,6 +1,6 @@
 """Merges an adapter into its base's weights with peft, and saves the model."""
 
-from llmctl.runners.hf.quiet import quiet_libraries
+from llmctl.quiet import quiet_libraries
 
 quiet_libraries()
 
@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 from llmctl.errors import LlmctlError
 from llmctl.folders import size_text, some
 from llmctl.plan import Plan
-from llmctl.report import Reporter
-from llmctl.runners.hf import memory
+from llmctl.reporter import Reporter
+from llmctl.runners import memory
 from llmctl.runners.hf.model import dequantise, load_base, own_progress, summary
 from llmctl.runners.hf.variants import apply_adapter
 

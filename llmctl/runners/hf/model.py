@@ -18,8 +18,8 @@ from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError
 from llmctl.folders import size_text, some
 from llmctl.plan import Plan, Precision
-from llmctl.report import Reporter
-from llmctl.runners.hf import memory
+from llmctl.reporter import Reporter
+from llmctl.runners import memory
 from llmctl.tensors import Tensor
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}

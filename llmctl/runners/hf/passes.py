@@ -16,7 +16,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from llmctl.runners.hf.attention import Lane, packed_attention
-from llmctl.runners.hf.shelves import SLACK, Shelves
+from llmctl.runners.hf.kv_cache import SLACK, Shelves
 from llmctl.runners.hf.variants import Variant
 
 _ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)

@@ -1,6 +1,6 @@
 """The Runner on transformers, peft and bitsandbytes."""
 
-from llmctl.runners.hf.quiet import quiet_libraries
+from llmctl.quiet import quiet_libraries
 
 quiet_libraries()
 
@@ -17,10 +17,10 @@ import transformers
 from llmctl import hardware, limits
 from llmctl.errors import GenerationError, LlmctlError
 from llmctl.plan import Adapter, Plan
-from llmctl.report import SILENT, Reporter
-from llmctl.runners import sampler
+from llmctl.reporter import SILENT, Reporter
+from llmctl.runners import memory, sampler
 from llmctl.runners.base import Outcome, Runner, Work
-from llmctl.runners.hf import fitting, memory
+from llmctl.runners.hf import fitting
 from llmctl.runners.hf.model import load_base, speed_up_on_cpu, summary
 from llmctl.runners.hf.passes import Alone, Packed, Passes, Piece
 from llmctl.runners.hf.variants import Variant, make_variant

@@ -19,8 +19,9 @@ from llmctl.adapters import keys
 from llmctl.errors import LlmctlError
 from llmctl.folders import some
 from llmctl.plan import Adapter, Plan
-from llmctl.report import Reporter
-from llmctl.runners.hf import fitting, memory
+from llmctl.reporter import Reporter
+from llmctl.runners import memory
+from llmctl.runners.hf import fitting
 from llmctl.runners.hf.model import summary
 
 SLOT = "llmctl_adapter"  # The adapter's name inside peft; no part of a module's name.

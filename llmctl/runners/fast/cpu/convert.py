@@ -6,8 +6,8 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
+from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Projection
 from llmctl.plan import Precision
-from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture, Projection
 from llmctl.runners.fast.cpu.pack_file import Entry
 from llmctl.runners.fast.cpu.tiles import Packed, pack_floats, pack_four_bit, pack_int8, padded
 from llmctl.runners.fast.source import BLOCK, FourBit, Source

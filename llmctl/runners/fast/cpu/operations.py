@@ -11,10 +11,10 @@ from itertools import groupby
 
 import numpy as np
 
+from llmctl.models.architecture import HEAD, Architecture, Layer, Projection
 from llmctl.runners.base import Work
 from llmctl.runners.fast import _kernels
-from llmctl.runners.fast.architecture import HEAD, Architecture, Layer, Projection
-from llmctl.runners.fast.cpu.pages import Pages
+from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.weights import Variant, Weights
 from llmctl.runners.sampler import needed_rows
 

@@ -7,17 +7,17 @@ import numpy as np
 
 from llmctl import hardware, limits
 from llmctl.errors import LlmctlError, UsageError
+from llmctl.models.architecture import read_architecture
+from llmctl.models.rope import Unsupported
 from llmctl.plan import Adapter, Plan
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
 from llmctl.runners.base import Outcome, Runner, Work
 from llmctl.runners.fast import _kernels, decoder
-from llmctl.runners.fast.architecture import read_architecture
-from llmctl.runners.fast.cpu.cache import open_packed
+from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.operations import CpuOperations
-from llmctl.runners.fast.cpu.pages import Pages
 from llmctl.runners.fast.cpu.tiles import F16, F32
+from llmctl.runners.fast.cpu.weight_cache import open_packed
 from llmctl.runners.fast.cpu.weights import Variant, Weights
-from llmctl.runners.fast.rope import Unsupported
 from llmctl.runners.fast.updates import read_updates
 from llmctl.runners.sampler import Row, conclude
 

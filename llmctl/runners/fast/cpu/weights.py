@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Projection
 from llmctl.plan import Precision
 from llmctl.runners.fast import _kernels
-from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture, Projection
 from llmctl.runners.fast.cpu.convert import pack_head
 from llmctl.runners.fast.cpu.pack_file import Entry, Rows
 from llmctl.runners.fast.cpu.tiles import F16, F32, TILE, Packed, interleave, padded

@@ -12,9 +12,9 @@ from functools import cache
 import numpy as np
 import torch
 
-from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Projection
+from llmctl.models.architecture import EMBEDDING, HEAD, Projection
+from llmctl.models.rope import Unsupported
 from llmctl.runners.fast.gpu.weights import Matrix, Part, Weights
-from llmctl.runners.fast.rope import Unsupported
 from llmctl.runners.fast.source import to_torch
 from llmctl.runners.fast.updates import LowRank, Updates, floats
 

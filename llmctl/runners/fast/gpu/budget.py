@@ -7,9 +7,9 @@ import torch
 from llmctl import limits
 from llmctl.errors import LlmctlError
 from llmctl.folders import size_text
+from llmctl.models.architecture import Architecture
 from llmctl.plan import Plan
-from llmctl.runners.fast.architecture import Architecture
-from llmctl.runners.fast.gpu.cache import token_bytes
+from llmctl.runners.fast.gpu.kv_cache import token_bytes
 from llmctl.runners.sampler import ROWS_AT_ONCE
 
 

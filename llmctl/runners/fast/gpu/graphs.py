@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from llmctl import limits
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
 
 _ONE_CAPTURE = threading.Lock()  # torch allows one at a time in a process.
 

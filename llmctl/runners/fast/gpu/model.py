@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from llmctl.models.architecture import HEAD
 from llmctl.runners.base import Work
 from llmctl.runners.fast import decoder
-from llmctl.runners.fast.architecture import HEAD
 from llmctl.runners.fast.gpu.adapters import Adapters, Ends
-from llmctl.runners.fast.gpu.cache import Cache, token_bytes
 from llmctl.runners.fast.gpu.graphs import Graphs
+from llmctl.runners.fast.gpu.kv_cache import Cache, token_bytes
 from llmctl.runners.fast.gpu.operations import Decode, Linears, Pass, Prefill, Tokens
 from llmctl.runners.fast.gpu.weights import Weights
 from llmctl.runners.sampler import Row, needed_rows

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from llmctl.runners.fast.architecture import Layer, Projection
+from llmctl.models.architecture import Layer, Projection
 from llmctl.runners.fast.gpu.adapters import Lora
-from llmctl.runners.fast.gpu.cache import Cache
+from llmctl.runners.fast.gpu.kv_cache import Cache
 from llmctl.runners.fast.gpu.weights import Matrix, Weights, joined
 
 

@@ -7,18 +7,18 @@ from typing import TypeVar
 import torch
 
 from llmctl.errors import GenerationError, LlmctlError
+from llmctl.models.architecture import read_architecture
+from llmctl.models.rope import Unsupported
 from llmctl.plan import Adapter, Plan
-from llmctl.report import SILENT, Reporter
+from llmctl.reporter import SILENT, Reporter
+from llmctl.runners import memory
 from llmctl.runners.base import Outcome, Runner, Work
-from llmctl.runners.fast.architecture import read_architecture
 from llmctl.runners.fast.gpu.budget import share_out
-from llmctl.runners.fast.gpu.cache import Cache
 from llmctl.runners.fast.gpu.graphs import CudaRecorder, Graphs, Recorder
+from llmctl.runners.fast.gpu.kv_cache import Cache
 from llmctl.runners.fast.gpu.model import Logits, Model
 from llmctl.runners.fast.gpu.weights import Weights
-from llmctl.runners.fast.rope import Unsupported
 from llmctl.runners.fast.updates import read_updates
-from llmctl.runners.hf import memory
 from llmctl.runners.sampler import conclude
 
 T = TypeVar("T")

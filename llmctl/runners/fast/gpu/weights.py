@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from bitsandbytes import functional, matmul_4bit
 
+from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Layer, Projection
 from llmctl.plan import Plan
-from llmctl.report import Reporter
-from llmctl.runners.fast.architecture import EMBEDDING, HEAD, Architecture, Layer, Projection
+from llmctl.reporter import Reporter
 from llmctl.runners.fast.source import BLOCK, FourBit, Source, to_torch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 from llmctl.bases.weights import weight_files
 from llmctl.errors import LlmctlError
+from llmctl.models.architecture import EMBEDDING, Architecture
 from llmctl.plan import Plan
-from llmctl.report import Reporter
-from llmctl.runners.fast.architecture import EMBEDDING, Architecture
+from llmctl.reporter import Reporter
 from llmctl.runners.fast.cpu import pack_file
 from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
 from llmctl.runners.fast.source import Source

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llmctl.batch import columns
-from llmctl.batch.conversations import bad_row, history_of, messages_of, split_answer, structured, text_of, tools_of
-from llmctl.engine.request import Message, Request, Sampling
+from llmctl.data import columns
+from llmctl.data.conversations import bad_row, history_of, messages_of, split_answer, structured, text_of, tools_of
+from llmctl.request import Message, Request, Sampling
 
 Fields = dict[str, Any]
 

@@ -6,7 +6,7 @@ A slot is written once. Sequences therefore share a prefix by sharing its slots,
 import numpy as np
 import torch
 
-from llmctl.runners.fast.architecture import Architecture
+from llmctl.models.architecture import Architecture
 
 _NONE = np.empty(0, np.int64)
 

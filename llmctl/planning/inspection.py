@@ -10,12 +10,12 @@ from llmctl.adapters.listing import method_of
 from llmctl.adapters.read import recorded_config
 from llmctl.adapters.record import Record, read_progress, read_record
 from llmctl.bases import names
-from llmctl.bases.shape import shape_of
-from llmctl.engine.request import BASE
 from llmctl.errors import LlmctlError, as_problem
+from llmctl.models.shape import shape_of
 from llmctl.plan import Adapter, Base, Plan
 from llmctl.planning import planner
-from llmctl.report import SILENT, Reporter
+from llmctl.reporter import SILENT, Reporter
+from llmctl.request import BASE
 from llmctl.settings import Settings
 
 _ADAPTER_FIELDS = (

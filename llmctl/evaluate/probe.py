@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llmctl.batch.noise import Average
-from llmctl.batch.scoring import Loss, average_loss, run_all, score
-from llmctl.batch.shapes import Example
 from llmctl.batch.window import Job
+from llmctl.data.examples import Example
 from llmctl.engine.base import Engine
-from llmctl.engine.request import Request
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError
+from llmctl.evaluate.noise import Average
+from llmctl.evaluate.scoring import Loss, average_loss, run_all, score
 from llmctl.prompts import formats
-from llmctl.report import SILENT, Reporter
+from llmctl.reporter import SILENT, Reporter
+from llmctl.request import Request
 
 QUANTS = ("nf4", "none", "fp4")  # int8 is too near to none for a loss to tell them apart.
 _USUAL = ("chatml", "alpaca", "markers")

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from llmctl import limits
-from llmctl.engine.request import Sampling
 from llmctl.errors import RequestError, UsageError
+from llmctl.request import Sampling
 from llmctl.settings import Dtype, Quant, RunnerName, Settings
 
 Values = dict[str, Any]  # By the name of a field of Settings or Sampling.

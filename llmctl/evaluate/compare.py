@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmctl.batch.jobs import converse
-from llmctl.batch.metrics import measure
-from llmctl.batch.noise import Average
-from llmctl.batch.scoring import Loss, average_loss, run_all, score
-from llmctl.batch.shapes import Example
 from llmctl.batch.window import Job
+from llmctl.data.examples import Example
 from llmctl.engine.base import Engine
-from llmctl.engine.request import BASE, Sampling
 from llmctl.errors import GenerationError, LlmctlError, RequestError
-from llmctl.report import SILENT, Reporter
+from llmctl.evaluate.metrics import measure
+from llmctl.evaluate.noise import Average
+from llmctl.evaluate.scoring import Loss, average_loss, run_all, score
+from llmctl.reporter import SILENT, Reporter
+from llmctl.request import BASE, Sampling
 
 METRICS = {"loss": "loss", "exact_match": "exact match", "rouge_l": "ROUGE-L", "chrf": "chrF"}
 _FAILURES_SHOWN = 5

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO
 
 from llmctl import limits
-from llmctl.batch import columns
-from llmctl.batch.records import TOO_LONG, Record, checked, lines_of
+from llmctl.data import columns
+from llmctl.data.records import TOO_LONG, Record, checked, lines_of
 from llmctl.errors import LlmctlError
 
 _DELIMITERS = ",\t;|，"

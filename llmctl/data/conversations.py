@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from llmctl.batch.records import checked, parse_json
-from llmctl.engine.request import Message
+from llmctl.data.records import checked, parse_json
 from llmctl.errors import RequestError
+from llmctl.request import Message
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "chatgpt": "assistant"}
 _ROLES |= {"observation": "tool", "tool_response": "tool", "function": "tool", "developer": "system"}

@@ -7,7 +7,7 @@ from typing import Literal
 
 import platformdirs
 
-from llmctl.engine.request import Sampling
+from llmctl.request import Sampling
 
 Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]

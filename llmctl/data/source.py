@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import IO, Self
 
 from llmctl import limits
-from llmctl.batch import records, tables
-from llmctl.batch.records import Record
+from llmctl.data import records, tables
+from llmctl.data.records import Record
 from llmctl.errors import LlmctlError
-from llmctl.report import SILENT, Reporter
+from llmctl.reporter import SILENT, Reporter
 
 _BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 _BOMS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}

@@ -6,8 +6,8 @@ from importlib.resources import files
 import jinja2
 
 from llmctl import limits
-from llmctl.batch.compare import METRICS, Case, Comparison, Standing
-from llmctl.engine.request import BASE
+from llmctl.evaluate.compare import METRICS, Case, Comparison, Standing
+from llmctl.request import BASE
 
 HEADINGS = ("model", *METRICS.values(), "cut off", "same as base")
 LEGEND = "≈ marks a figure within noise of the best in its column (paired t-test over rows, 95%)."

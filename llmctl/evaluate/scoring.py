@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeVar
 
-from llmctl.batch.jobs import rows_of
-from llmctl.batch.noise import Average
-from llmctl.batch.run import check_rows
-from llmctl.batch.shapes import Example
-from llmctl.batch.source import Source
 from llmctl.batch.window import Job, in_order
+from llmctl.data.examples import Example
+from llmctl.data.rows import check_rows, rows_of
+from llmctl.data.source import Source
 from llmctl.engine.base import Engine
-from llmctl.engine.request import Request
 from llmctl.errors import GenerationError
-from llmctl.report import Reporter
+from llmctl.evaluate.noise import Average
+from llmctl.reporter import Reporter
+from llmctl.request import Request
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from llmctl.runners.fast.rope import Rope, Unsupported, read_rope
+from llmctl.models.rope import Rope, Unsupported, read_rope
 
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"

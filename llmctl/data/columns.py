@@ -3,7 +3,7 @@
 import re
 from dataclasses import fields
 
-from llmctl.engine.request import Sampling
+from llmctl.request import Sampling
 
 CONVERSATION = ("messages", "conversations", "conversation")
 QUESTION = ("instruction", "prompt", "query", "question", "problem", "input", "问题", "指令")

@@ -11,12 +11,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llmctl import loader
-from llmctl.engine.request import BASE
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.plan import Plan, PromptSpec
 from llmctl.prompts import files, jinja
 from llmctl.prompts.tokenizer import Tokenizer, load_tokenizer
-from llmctl.report import SILENT, Reporter
+from llmctl.reporter import SILENT, Reporter
+from llmctl.request import BASE
 from llmctl.settings import Settings
 
 _STORED = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}

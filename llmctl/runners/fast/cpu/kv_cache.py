@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from llmctl.runners.fast.architecture import Architecture
+from llmctl.models.architecture import Architecture
 from llmctl.runners.fast.cpu.tiles import F32, TILE
 
 PAGE = 64

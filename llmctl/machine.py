@@ -6,22 +6,17 @@ from dataclasses import asdict, replace
 from typing import Any, Self
 
 from llmctl.engine.base import Engine
-from llmctl.engine.request import BASE, Request
 from llmctl.errors import LlmctlError
 from llmctl.folders import as_path, not_found
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
+from llmctl.request import BASE, Request
 from llmctl.settings import Settings
 
 Json = dict[str, Any]
 
 
 def machine_for(settings: Settings, reporter: Reporter) -> "Machine":
-    if not settings.ssh:
-        return Machine(reporter)
-    from llmctl.remote.piped import PipedMachine
-    from llmctl.remote.ssh import Ssh
-
-    return PipedMachine(Ssh(settings), reporter)
+    return SshMachine(settings, reporter) if settings.ssh else Machine(reporter)
 
 
 class Machine:
@@ -31,9 +26,9 @@ class Machine:
         self.reporter = reporter
 
     def open_engine(self, settings: Settings) -> Engine:
-        from llmctl import loader
+        from llmctl.open import open_engine
 
-        return loader.open_engine(settings, self.reporter)
+        return open_engine(settings, self.reporter)
 
     def adapters(self, folder: str) -> list[Json]:
         from llmctl.adapters.listing import list_adapters
@@ -51,16 +46,16 @@ class Machine:
         return found + [f"final={folder}"] * (folder / "adapter_config.json").is_file()
 
     def inspect(self, settings: Settings) -> Json:
-        from llmctl.planning.report import describe, inspect_plan
+        from llmctl.planning.inspection import describe, inspect_plan
 
         return describe(inspect_plan(settings, self.reporter))
 
     def probe(self, settings: Settings, rows: list[Request]) -> list[Json]:
         """The fields of each trial, best first. What a flag or the base's own files have settled is not varied."""
-        from llmctl import loader
-        from llmctl.batch.probe import QUANTS, probe
-        from llmctl.batch.shapes import Example
-        from llmctl.planning.report import inspect_plan
+        from llmctl.data.examples import Example
+        from llmctl.evaluate.probe import QUANTS, probe
+        from llmctl.open import open_engine
+        from llmctl.planning.inspection import inspect_plan
         from llmctl.prompts import formats
 
         plan = inspect_plan(settings)
@@ -69,14 +64,14 @@ class Machine:
         quants = [planned] if is_settled else list(dict.fromkeys((planned, *QUANTS)))
         template = plan.prompts[plan.adapters[0].name if plan.adapters else BASE].template_name
 
-        def open_engine(quant: Any) -> Engine:
+        def open_at(quant: Any) -> Engine:
             chosen = settings if quant == planned else replace(settings, quant=quant)
-            return loader.open_engine(chosen, _OnlyProgress(self.reporter))
+            return open_engine(chosen, _OnlyProgress(self.reporter))
 
         is_free = settings.template == "auto"
         name = template if formats.find(template) or not is_free else "auto"
         examples = [Example(row, row.reference) for row in rows]
-        return [asdict(trial) for trial in probe(open_engine, examples, quants, name, is_free, self.reporter).trials]
+        return [asdict(trial) for trial in probe(open_at, examples, quants, name, is_free, self.reporter).trials]
 
     def close(self) -> None:
         pass
@@ -86,6 +81,34 @@ class Machine:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+class SshMachine(Machine):
+    """One connection for all that a command needs, so ssh asks for one password at most."""
+
+    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        from llmctl.remote.ssh import SshConnection
+
+        super().__init__(reporter)
+        self._connection = SshConnection(settings, reporter)
+
+    def open_engine(self, settings: Settings) -> Engine:
+        return self._connection.open_engine(settings)
+
+    def adapters(self, folder: str) -> list[Json]:
+        return self._connection.call("adapters", folder)
+
+    def checkpoints(self, run: str) -> list[str]:
+        return self._connection.call("checkpoints", run)
+
+    def inspect(self, settings: Settings) -> Json:
+        return self._connection.call("inspect", settings)
+
+    def probe(self, settings: Settings, rows: list[Request]) -> list[Json]:
+        return self._connection.call("probe", settings, rows)
+
+    def close(self) -> None:
+        self._connection.close()
 
 
 class _OnlyProgress(Reporter):

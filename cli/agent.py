@@ -12,15 +12,15 @@ from typing import Any, NoReturn
 
 from llmctl import __version__
 from llmctl.engine.base import Engine
-from llmctl.engine.request import Request
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError
+from llmctl.machine import Machine
 from llmctl.remote.channel import GREETING, Channel
-from llmctl.remote.machine import Machine
 from llmctl.remote.stream import RemoteStream
-from llmctl.report import Reporter
+from llmctl.reporter import Reporter
+from llmctl.request import Request
 from llmctl.settings import Settings
-from llmctl.settings_files import apply_files
+from llmctl.settings.files import apply_files
 
 _MACHINE_CALLS = ("adapters", "checkpoints", "inspect", "probe")
 _ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "load_adapter", "unload_adapter")

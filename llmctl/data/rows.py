@@ -1,0 +1,84 @@
+"""Records, understood as what each asks of the model: llmctl's own rows, or OpenAI Batch's."""
+
+import sqlite3
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llmctl.data.conversations import bad_row
+from llmctl.data.examples import Example, example_of
+from llmctl.data.records import Record
+from llmctl.data.source import Source
+from llmctl.errors import LlmctlError, RequestError
+from llmctl.reporter import Reporter
+from llmctl.wire import openai
+
+Json = dict[str, Any]
+
+_FAULTS_SHOWN = 5
+ROUTES = {
+    "/v1/chat/completions": (openai.chat_requests, openai.chat_reply),
+    "/v1/completions": (openai.completion_requests, openai.completion_reply),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """A record, understood: one example, one for each choice of an OpenAI Batch request, or a fault."""
+
+    record: Record
+    openai: bool = False
+    examples: list[Example] = field(default_factory=list)
+    fault: LlmctlError | None = None
+
+
+def rows_of(source: Source, raw: bool = False) -> Generator[Row, None, None]:
+    first = next((record.fields for record in source.records() if not record.fault), {})
+    is_openai = (
+        "body" in first and ("custom_id" in first or isinstance(first["body"], dict)) and not source.prompt_field
+    )
+    # The ids that have been seen go to a temporary file, so that memory does not grow with them.
+    with closing(sqlite3.connect("")) as seen:
+        seen.execute("create table ids (id text primary key)")
+        for record in source.records():
+            try:
+                if record.fault:
+                    raise bad_row(record.fault)
+                fields = record.fields
+                examples = _openai_examples(fields, seen) if is_openai else [example_of(fields, source.prompt_field)]
+                row = Row(record, is_openai, [example.as_raw() if raw else example for example in examples])
+            except RequestError as error:
+                row = Row(record, is_openai, fault=error)
+            yield row
+
+
+def _openai_examples(fields: Json, seen: sqlite3.Connection) -> list[Example]:
+    if not isinstance(fields.get("custom_id"), str):
+        raise bad_row('"custom_id" must be a string.')
+    if not seen.execute("insert or ignore into ids values (?)", (fields["custom_id"],)).rowcount:
+        raise bad_row(f"An earlier row has the custom_id {fields['custom_id']!r:.60}.")
+    if str(fields.get("method", "POST")).upper() != "POST" or str(fields.get("url")) not in ROUTES:
+        raise bad_row(f"The request must be a POST to {' or '.join(ROUTES)}.")
+    if not isinstance(fields.get("body"), dict):
+        raise bad_row('"body" must be an object.')
+    if fields["body"].get("stream"):
+        raise bad_row("A batch request cannot set stream.")
+    requests = ROUTES[fields["url"]][0](fields["body"])
+    return [Example(replace(request, model=None), model_hint=request.model) for request in requests]
+
+
+def check_rows(rows: Iterable[Row], name: str, reporter: Reporter) -> int:
+    """Report what is wrong with a file, and count its rows. A file with no good row is an error."""
+    total, bad, faults, caveats = 0, 0, list[str](), dict[str, None]()
+    for row in rows:
+        total, bad = total + 1, bad + bool(row.fault)
+        if row.fault and bad <= _FAULTS_SHOWN:
+            faults.append(f"{name}, line {row.record.line}: {row.fault}")
+        caveats |= {example.caveat: None for example in row.examples if example.caveat}
+    if total == bad:
+        raise LlmctlError(f"{faults[0]}\nNo row of the file can be used." if bad else f"{name} has no rows.")
+    more = [f"{bad - len(faults):,} more rows of {name} are bad."] if bad > len(faults) else []
+    for text in (*caveats, *faults, *more):
+        reporter.warn(text)
+    return total

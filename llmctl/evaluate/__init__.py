@@ -1,0 +1,1 @@
+"""Judging adapters: compare, the probe, their metrics and the report."""

@@ -1,0 +1,1 @@
+"""Handing a fine-tune on: a merged model folder."""
