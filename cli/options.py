@@ -30,7 +30,7 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return self.flags[0] if self.flags else "--" + self.name.replace("_", "-")
+        return self.flags[0].partition("/")[0] if self.flags else "--" + self.name.replace("_", "-")
 
     @property
     def variable(self) -> str:
@@ -60,6 +60,7 @@ MODEL = (
     ),
     Option("model", str, "PATH_OR_ID", "The adapter's base, or a full model.", ("--model", "-m", "--model-path")),
     Option("tokenizer", str, "PATH_OR_ID", "A tokenizer in place of the adapter's or the base's."),
+    Option("trained_with", list[str], "FILE", "The trainer's config, or the rows it trained on. May be repeated."),
     Option("quant", Quant, None, "How the base's weights are quantised. auto follows the training."),
     Option("dtype", Dtype, None, "The precision to compute in."),
     Option("device", str, "auto|cpu|cuda|cuda:N|mps", "Where the model runs."),
@@ -67,6 +68,7 @@ MODEL = (
     Option("template", str, "NAME_OR_FILE", "The prompt format: auto, chatml, alpaca, markers and others, or a file."),
     Option("system", str, "TEXT", "The system prompt, for requests that bring none."),
     Option("strip_system", bool, None, "Leave system messages out of the prompt."),
+    Option("think", bool, None, "Think before answering, unless a request says.", ("--think/--no-think",)),
     Option("max_seq", int, "N", "The context, in tokens: prompt and answer together.", min=1),
     Option("max_batch", int, "N", "How many requests run at once.", min=1),
     Option("threads", int, "N", "CPU threads. The default is one for each physical core.", min=1),
@@ -179,6 +181,10 @@ def _settings(given: dict[str, Any], variables: dict[str, str]) -> Settings:
     # Typer splits a list's variable at spaces, which paths and stop strings hold.
     if "adapters" in variables:
         given["adapters"] = _split_adapters(os.environ[variables["adapters"]])
+    if "trained_with" in variables:
+        given["trained_with"] = _split_adapters(os.environ[variables["trained_with"]])
+    if "trained_with" in given:
+        given["trained_with"] = tuple(given["trained_with"])
     if "stop" in variables:
         given["stop"] = [os.environ[variables["stop"]]]
     sampling = _sampling({o.name: given.pop(o.name) for o in SAMPLING if o.name in given}, variables)

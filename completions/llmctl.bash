@@ -23,6 +23,7 @@ _llmctl() {
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
+        --trained-with) paths=file ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -46,7 +47,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
+        *) options='--adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
         esac ;;
     generate)
         case ${COMP_WORDS[before]} in
@@ -57,6 +58,7 @@ _llmctl() {
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
+        --trained-with) paths=file ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -82,7 +84,7 @@ _llmctl() {
         --ssh-config) paths=file ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--input -i --output -o --overwrite --prompt-field --raw --schema --json --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h' ;;
+        *) options='--input -i --output -o --overwrite --prompt-field --raw --schema --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h' ;;
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
@@ -90,6 +92,7 @@ _llmctl() {
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
+        --trained-with) paths=file ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -103,7 +106,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--json --probe --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --ssh --ssh-command --ssh-config --debug --help -h' paths=adapter ;;
+        *) options='--json --probe --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --rope-scaling --trust-remote-code --ssh --ssh-command --ssh-config --debug --help -h' paths=adapter ;;
         esac ;;
     serve)
         case ${COMP_WORDS[before]} in
@@ -118,6 +121,7 @@ _llmctl() {
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
+        --trained-with) paths=file ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -138,7 +142,7 @@ _llmctl() {
         --stop) ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ray --replicas --debug --help -h' ;;
+        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ray --replicas --debug --help -h' ;;
         esac ;;
     adapters)
         case ${COMP_WORDS[before]} in
@@ -157,6 +161,7 @@ _llmctl() {
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
+        --trained-with) paths=file ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -180,7 +185,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--input -i --checkpoints --limit --prompt-field --raw --report --json --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
+        *) options='--input -i --checkpoints --limit --prompt-field --raw --report --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
         esac ;;
     merge)
         case ${COMP_WORDS[before]} in
@@ -188,6 +193,7 @@ _llmctl() {
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
+        --trained-with) paths=file ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -198,7 +204,7 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic' ;;
-        *) options='--output -o --adapter -a --model -m --model-path --tokenizer --quant --dtype --device --runner --template --system --strip-system --max-seq --max-batch --threads --rope-scaling --trust-remote-code --debug --help -h' ;;
+        *) options='--output -o --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --rope-scaling --trust-remote-code --debug --help -h' ;;
         esac ;;
     cache)
         case ${COMP_WORDS[before]} in

@@ -16,6 +16,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -23,6 +24,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
             @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
@@ -56,6 +58,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -63,6 +66,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
             @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
@@ -93,6 +97,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -100,6 +105,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
             @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
@@ -126,6 +132,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -133,6 +140,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
             @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
@@ -173,6 +181,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -180,6 +189,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
             @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
@@ -207,6 +217,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -214,6 +225,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--template'); Value = $true; Words = @('auto', 'alpaca', 'chatglm4', 'chatml', 'deepseek3', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseekr1', 'default', 'dummy', 'empty', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma4', 'glm4', 'intern2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'markers', 'ministral', 'mistral', 'mistral_2501', 'mistral_nemo', 'mistral_small', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'pretrain', 'qwen', 'qwen2_5', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_thinking', 'qwen_25', 'smollm', 'smollm2', 'vicuna', 'yi'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
             @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }

@@ -34,6 +34,8 @@ class Settings:
     threads: int | None = None
     rope_scaling: str | None = None
     trust_remote_code: bool = False
+    trained_with: tuple[str, ...] = ()  # Files: the config that the trainer was given, or the rows it trained on.
+    think: bool | None = None  # The default for requests that do not say.
     url: str | None = None  # At most one of url, ssh and ray is set: the model then runs there.
     api_key: str | None = field(default=None, repr=False)
     ssh: str | None = None

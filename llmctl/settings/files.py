@@ -23,6 +23,7 @@ _MODEL_KEYS: dict[str, Any] = {
     "adapter": list,
     "model": str,
     "tokenizer": str,
+    "trained_with": list,
     "quant": get_args(Quant),
     "dtype": get_args(Dtype),
     "device": re.compile(r"auto|cpu|mps|cuda(:[0-9]+)?"),
@@ -30,6 +31,7 @@ _MODEL_KEYS: dict[str, Any] = {
     "template": str,
     "system": str,
     "strip_system": bool,
+    "think": bool,
     "max_seq": range(1, 1 << 31),
     "max_batch": range(1, 1 << 31),
     "threads": range(1, 1 << 31),
@@ -47,7 +49,7 @@ _SERVE_KEYS: dict[str, Any] = {
     "lang": ("en", "zh"),
     "max_queue": range(1 << 31),
 }
-_PATH_KEYS = ("adapter", "model", "tokenizer", "template", "adapter_dir")
+_PATH_KEYS = ("adapter", "model", "tokenizer", "trained_with", "template", "adapter_dir")
 _BACKSLASH_FIX = r"Put a Windows path in single quotes: 'C:\models\my-model'."
 
 _TUNE_LABELS = ("SIZE_TIER", "GPU_NAME", "GPU_MEM_GB", "GPU_DRIVER_VERSION", "GPU_CUDA_VERSION")
