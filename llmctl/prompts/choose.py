@@ -1,7 +1,7 @@
 """Choose the tokenizer, template, system prompt and stops that an adapter was trained with, each with its reason."""
 
 import difflib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,18 @@ class PromptRecord:
 
     source: str = "the trainer's files"  # Named in reasons: "args.json".
     trainer: str | None = None  # "llamafactory", "swift", "axolotl"...: one name can mean different formats.
-    template: str | None = None  # A format's name. "pretrain" is BOS and raw text; "empty" is raw text.
+    template: str | None = None  # As the trainer spells it. "pretrain" is BOS and raw text; "completion" is raw text.
+    saved_template: bool = False  # The trainer rendered the tokenizer's own template, whatever `template` names.
     jinja: str | None = None  # A template's source.
+    instruction_format: dict[str, str] | None = None  # Axolotl's dataset type, where it is a mapping.
+    template_args: dict[str, Any] = field(default_factory=dict)  # Variables that the template was given.
+    tool_format: str | None = None  # LLaMA-Factory's tool_format, or swift's agent_template.
     system: str | None = None
+    system_source: str | None = None  # Where `system` is from, if not from `source`.
     thinking: bool | None = None
-    response_prefix: str | None = None  # Text that every answer was made to start with.
+    empty_thought: bool | None = None  # Whether swift put one before each answer that had no thought.
+    last_turn_only: bool = False  # Earlier answers were masked, and so lost their thoughts.
+    response_prefix: str | None = None  # Text that every answer was made to start with. Even "" is one.
     stop_tokens: tuple[str, ...] = ()
 
 
@@ -119,7 +126,7 @@ def _choose_system(settings: Settings, record: PromptRecord) -> tuple[str | None
     if settings.system is not None:
         return settings.system, "given with --system"
     if record.system is not None:
-        return record.system, f"recorded in {record.source}"
+        return record.system, f"recorded in {record.system_source or record.source}"
     return None, "none is recorded, so the template's default, if it has one"
 
 
