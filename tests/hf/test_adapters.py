@@ -59,7 +59,7 @@ def test_adapters_come_and_go_while_a_sequence_runs(zoo):
     runner.step([scoring(runner, 0, IDS[:8], "ia3")])
     runner.add_adapter("late", plain_adapter(adapters["dora"]))
     assert_close(logprobs(runner, IDS, "late"), logprobs(runner, IDS, "dora"))
-    held = weakref.ref(runner._variants["late"])
+    held = weakref.ref(runner._models["late"])
     runner.remove_adapter("late")
     assert_close(distributions(runner.step([scoring(runner, 0, IDS[8:], "ia3")])[0]), expected[8:])
     runner.free(0)

@@ -55,7 +55,7 @@ def test_four_bit_weights_are_bitsandbytes_own_expanded_or_not(
     assert_close(logprobs(runner, IDS, "lora"), expected)
     assert runner.group("lora") == runner.group(None)
     assert runner.parameters == reference_model(tiny_base).num_parameters()
-    layers = {type(module).__name__ for module in runner._variants[None].model.modules()}
+    layers = {type(module).__name__ for module in runner._models[None].model.modules()}
     assert ("Linear4bit" in layers) == (free == 1000)
 
 
@@ -139,7 +139,7 @@ def test_sequences_that_start_fork_shrink_and_leave_at_random(runner, tiny_base)
             assert_close(outcome.score.logprob, reference_logprobs(reference, held[work.seq])[-1].max())
     for seq in held:
         runner.free(seq)
-    assert not runner._packed._shelves._shelves
+    assert not runner._packed._caches._caches
 
 
 def test_decoding_attends_once_a_layer_and_copies_no_cache(runner, monkeypatch):
@@ -177,7 +177,7 @@ def test_a_long_sequence_switches_longrope_for_itself_alone(tmp_path):
 def test_running_out_of_memory_fails_the_step_and_not_the_runner(runner):
     before = logprobs(runner, IDS)
     runner.step([greedy(1, IDS[:10])])
-    greed = runner._variants[None].model.model.layers[1].register_forward_hook(lambda *_: torch.empty(1 << 58))
+    greed = runner._models[None].model.model.layers[1].register_forward_hook(lambda *_: torch.empty(1 << 58))
     with greed, pytest.raises(GenerationError, match=r"out of memory.*--max-batch"):
         runner.step([greedy(0, IDS)])
     assert runner.reusable(0, 20) == 0
@@ -210,7 +210,7 @@ def test_capacity_follows_free_memory_and_settings_are_honoured(tiny_base, monke
 def test_close_frees_the_weights(tiny_base, tmp_path):
     runner = open_runner(tiny_base, make_adapter(tmp_path / "dora", tiny_base, use_dora=True), quant="nf4")
     runner.step([greedy(0, IDS, "dora")])
-    weights = [weakref.ref(weight) for variant in runner._variants.values() for weight in variant.model.parameters()]
+    weights = [weakref.ref(weight) for adapted in runner._models.values() for weight in adapted.model.parameters()]
     gc.disable()
     runner.close()
     gc.enable()

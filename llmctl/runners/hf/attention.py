@@ -15,16 +15,16 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function
 
-from llmctl.runners.hf.kv_cache import Shelf
+from llmctl.runners.hf.kv_cache import BatchKVCache
 
 _NAME = "llmctl"
 
 
 @dataclass
-class Lane:
-    """Adjacent rows of a shelf that each take the same number of new tokens: one call of attention."""
+class AttentionMetadata:
+    """Adjacent rows of a cache that each take the same number of new tokens: one call of attention."""
 
-    shelf: Shelf
+    kv: BatchKVCache
     rows: slice
     tokens: torch.Tensor  # [rows, new]: where they are in the packed row.
     positions: torch.Tensor  # [rows, new]: where they are in their sequences.
@@ -36,7 +36,7 @@ class Lane:
             self.memo[device] = tuple(index.to(device) for index in (self.tokens, rows, self.positions))
         return self.memo[device]
 
-    def sight(self, rule: Callable[..., Any], like: torch.Tensor, sdpa: bool) -> tuple[slice, torch.Tensor | None]:
+    def mask(self, rule: Callable[..., Any], like: torch.Tensor, sdpa: bool) -> tuple[slice, torch.Tensor | None]:
         """The span of keys that any of the tokens may see, and the mask over it."""
         if (rule, like.device) not in self.memo:
             end, zero = int(self.positions.max()) + 1, torch.zeros(1, 1, 1, 1, dtype=torch.long)
@@ -52,7 +52,7 @@ class Lane:
 
 @dataclass
 class _Pass:
-    lanes: list[Lane]
+    groups: list[AttentionMetadata]
     sdpa: bool
     layer: int = 0  # Counts calls, since some models run one module twice.
 
@@ -61,10 +61,10 @@ _current: ContextVar[_Pass] = ContextVar("pass")
 
 
 @contextmanager
-def packed_attention(model: Any, lanes: list[Lane]) -> Iterator[None]:
+def packed_attention(model: Any, groups: list[AttentionMetadata]) -> Iterator[None]:
     config = model.config.get_text_config()
     usual = config._attn_implementation
-    token = _current.set(_Pass(lanes, usual == "sdpa"))
+    token = _current.set(_Pass(groups, usual == "sdpa"))
     config._attn_implementation = _NAME
     try:
         yield
@@ -85,14 +85,14 @@ def _attend(
     current = _current.get()
     attend = sdpa_attention_forward if current.sdpa else sys.modules[type(module).__module__].eager_attention_forward
     output = query.new_empty(query.shape[2], query.shape[1], value.shape[3])
-    for lane in current.lanes:
-        tokens, rows, positions = lane.indices(query.device)
-        span, mask = lane.sight(attention_mask or causal_mask_function, query, current.sdpa)
+    for group in current.groups:
+        tokens, rows, positions = group.indices(query.device)
+        span, mask = group.mask(attention_mask or causal_mask_function, query, current.sdpa)
         held = []
         for index, new in enumerate((key, value), 2 * current.layer):
-            tensor = lane.shelf.tensor(index, new)
+            tensor = group.kv.tensor(index, new)
             tensor[rows, :, positions] = new[0].transpose(0, 1)[tokens]
-            held.append(tensor[lane.rows, :, span])
+            held.append(tensor[group.rows, :, span])
         queries = query[0].transpose(0, 1)[tokens].transpose(1, 2)
         output[tokens] = attend(module, queries, *held, mask, **options)[0]
     current.layer += 1

@@ -1,8 +1,8 @@
 """The KV cache of the batched path.
 
-Sequences of about one length share a shelf: for each layer a [rows, heads, width, head size] tensor of keys and one of
-values. A step writes only its new tokens, and attends to all of a shelf's decoding sequences in place, in one call.
-A sequence is copied only when it outgrows its shelf, which halves in frequency each time, or when a neighbour leaves.
+Sequences of about one length share a cache: for each layer a [rows, heads, width, head size] tensor of keys and one of
+values. A step writes only its new tokens, and attends to all of a cache's decoding sequences in place, in one call.
+A sequence is copied only when it outgrows its cache, which halves in frequency each time, or when a neighbour leaves.
 """
 
 from collections.abc import Hashable, Sequence
@@ -11,17 +11,19 @@ from contextlib import suppress
 import torch
 
 NARROWEST = 128
-SLACK = 2.5  # A row is at least half full, and a shelf grows by a quarter.
+SLACK = 2.5  # A row is at least half full, and a cache grows by a quarter.
 
 
-class Shelf:
+class BatchKVCache:
+    """The keys and values of sequences of up to `width` tokens, a row each."""
+
     def __init__(self, width: int) -> None:
         self.width = width
         self.seqs: list[int] = []  # By row, with no gaps.
         self.tensors: dict[int, torch.Tensor] = {}  # Keys at 2 * layer, values after them.
 
     def tensor(self, index: int, like: torch.Tensor) -> torch.Tensor:
-        """Made or grown on first use, so that growing needs spare memory for one layer only."""
+        """One layer's keys or values. Made or grown on first use, so growing needs spare memory for one layer only."""
         if index not in self.tensors:
             self.tensors[index] = like.new_zeros(0, like.shape[1], self.width, like.shape[3])
         if len(self.tensors[index]) < len(self.seqs):
@@ -66,13 +68,15 @@ class Shelf:
         return slice(0, len(rows))
 
 
-class Shelves:
+class KVCacheManager:
+    """Keeps each sequence in the narrowest cache that holds it."""
+
     def __init__(self) -> None:
-        self._shelves: dict[tuple[Hashable, int], Shelf] = {}
+        self._caches: dict[tuple[Hashable, int], BatchKVCache] = {}
         self._homes: dict[int, tuple[Hashable, int]] = {}
 
-    def of(self, seq: int) -> Shelf:
-        return self._shelves[self._homes[seq]]
+    def of(self, seq: int) -> BatchKVCache:
+        return self._caches[self._homes[seq]]
 
     def reserve(self, seq: int, group: Hashable, length: int, source: int | None = None) -> None:
         """Give `seq` a row of the right width for `length` tokens, holding those that it, or `source`, has."""
@@ -81,13 +85,13 @@ class Shelves:
             return
         source = seq if source is None else source
         origin = self.of(source) if source in self._homes else None
-        shelf = self._shelves.setdefault(home, Shelf(home[1]))
-        shelf.seqs.append(seq)
+        kv = self._caches.setdefault(home, BatchKVCache(home[1]))
+        kv.seqs.append(seq)
         try:
             if origin:
                 row, kept = origin.seqs.index(source), min(length, origin.width)
                 for index, tensor in list(origin.tensors.items()):
-                    shelf.tensor(index, tensor)[len(shelf.seqs) - 1, :, :kept] = tensor[row, :, :kept]
+                    kv.tensor(index, tensor)[len(kv.seqs) - 1, :, :kept] = tensor[row, :, :kept]
         except BaseException:
             self._leave(seq, home)
             raise
@@ -99,8 +103,8 @@ class Shelves:
             self._leave(seq, self._homes.pop(seq))
 
     def _leave(self, seq: int, home: tuple[Hashable, int]) -> None:
-        shelf = self._shelves[home]
-        if len(shelf.seqs) == 1:
-            del self._shelves[home]
+        kv = self._caches[home]
+        if len(kv.seqs) == 1:
+            del self._caches[home]
         else:
-            shelf.remove(shelf.seqs.index(seq))
+            kv.remove(kv.seqs.index(seq))

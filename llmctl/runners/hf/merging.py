@@ -17,8 +17,8 @@ from llmctl.folders import size_text, some
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
+from llmctl.runners.hf.adapters import apply_adapter
 from llmctl.runners.hf.model import dequantise, load_base, own_progress, summary
-from llmctl.runners.hf.variants import apply_adapter
 
 
 @torch.no_grad()

@@ -15,9 +15,9 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from llmctl.runners.hf.attention import Lane, packed_attention
-from llmctl.runners.hf.kv_cache import SLACK, Shelves
-from llmctl.runners.hf.variants import Variant
+from llmctl.runners.hf.adapters import AdaptedModel
+from llmctl.runners.hf.attention import AttentionMetadata, packed_attention
+from llmctl.runners.hf.kv_cache import SLACK, KVCacheManager
 
 _ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -31,7 +31,7 @@ class Piece:
     """New tokens for one sequence."""
 
     seq: int
-    variant: Variant
+    adapted: AdaptedModel
     tokens: Sequence[int]
     held: int = 0  # Tokens that it has already, virtual ones aside.
     wanted: Sequence[int] = ()  # Indices into `tokens` whose logits are needed.
@@ -39,23 +39,23 @@ class Piece:
     @property
     def lead(self) -> int:
         """Soft-prompt rows that go in before the tokens."""
-        return 0 if self.held or self.variant.prompt is None else self.variant.virtual_tokens
+        return 0 if self.held or self.adapted.prompt is None else self.adapted.virtual_tokens
 
     @property
     def positions(self) -> range:
-        first = self.variant.virtual_tokens + self.held
+        first = self.adapted.virtual_tokens + self.held
         return range(first - self.lead, first + len(self.tokens))
 
 
 class Passes(ABC):
-    """Lengths count virtual tokens."""
+    """Runs forward passes, and keeps each sequence's cache between them. Lengths count virtual tokens."""
 
     @abstractmethod
     def run(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
-        """The wanted logits of each piece. Their variants have one model."""
+        """The wanted logits of each piece. They share one transformers model."""
 
     def can_extend(self, piece: Piece) -> bool:
-        """If not, the sequence has to be run again from its start."""
+        """Whether the sequence's cache can take the piece. If not, it has to be run again from its start."""
         return True
 
     @abstractmethod
@@ -63,7 +63,7 @@ class Passes(ABC):
         """Whether `keep` may be given less than the whole sequence."""
 
     @abstractmethod
-    def keep(self, source: int, seq: int, variant: Variant, length: int) -> None:
+    def keep(self, source: int, seq: int, adapted: AdaptedModel, length: int) -> None:
         """Make `seq`, which may be `source` itself, the first `length` tokens of `source`."""
 
     @abstractmethod
@@ -75,8 +75,10 @@ class Passes(ABC):
 
 
 class Packed(Passes):
+    """Runs all sequences end to end in one row."""
+
     def __init__(self) -> None:
-        self._shelves = Shelves()
+        self._caches = KVCacheManager()
 
     @staticmethod
     def suits(model: Any) -> bool:
@@ -89,56 +91,58 @@ class Packed(Passes):
         return _holds_only(DynamicCache(config=config), _ATTENTION)
 
     def run(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
-        model = pieces[0].variant.model
-        ordered = sorted(pieces, key=lambda piece: id(piece.variant))  # Each adapter's tokens are then one slice.
+        model = pieces[0].adapted.model
+        ordered = sorted(pieces, key=lambda piece: id(piece.adapted))  # Each adapter's tokens are then one slice.
         ends = itertools.accumulate(len(piece.positions) for piece in ordered)
         spans = {piece.seq: range(end - len(piece.positions), end) for piece, end in zip(ordered, ends, strict=True)}
         positions = torch.tensor([[position for piece in ordered for position in piece.positions]], device=model.device)
         wanted = [spans[piece.seq][piece.lead + index] for piece in pieces for index in piece.wanted]
         # With no mask, transformers would read the jumps in the positions and add a rule of its own.
         options = {"position_ids": positions, "attention_mask": torch.ones_like(positions), "use_cache": False}
-        with packed_attention(model, self._lanes(pieces, spans)), _mixed_loras(ordered, spans):
+        with packed_attention(model, self._metadata(pieces, spans)), _mixed_loras(ordered, spans):
             logits, _ = _forward(model, ordered, wanted, options)
         return list(logits.split([len(piece.wanted) for piece in pieces]))
 
-    def _lanes(self, pieces: Sequence[Piece], spans: dict[int, range]) -> list[Lane]:
+    def _metadata(self, pieces: Sequence[Piece], spans: dict[int, range]) -> list[AttentionMetadata]:
         for piece in pieces:
-            self._shelves.reserve(piece.seq, piece.variant.model, piece.positions.stop)
-            if piece.variant.prefix is not None and not piece.held:
+            self._caches.reserve(piece.seq, piece.adapted.model, piece.positions.stop)
+            if piece.adapted.prefix is not None and not piece.held:
                 self._write_prefix(piece)
         together: dict[Any, dict[int, Piece]] = defaultdict(dict)
         for piece in pieces:
-            together[self._shelves.of(piece.seq), piece.seq if len(piece.positions) > 1 else None][piece.seq] = piece
-        lanes = []
+            together[self._caches.of(piece.seq), piece.seq if len(piece.positions) > 1 else None][piece.seq] = piece
+        groups = []
         # Lining up the decoding rows moves others, so it comes first.
-        for (shelf, _), members in sorted(together.items(), key=lambda item: item[0][1] is not None):
-            rows = shelf.line_up(list(members))
-            tokens = torch.tensor([spans[seq] for seq in shelf.seqs[rows]])
-            lanes.append(Lane(shelf, rows, tokens, torch.tensor([members[seq].positions for seq in shelf.seqs[rows]])))
-        return lanes
+        for (kv, _), members in sorted(together.items(), key=lambda item: item[0][1] is not None):
+            rows = kv.line_up(list(members))
+            tokens = torch.tensor([spans[seq] for seq in kv.seqs[rows]])
+            groups.append(
+                AttentionMetadata(kv, rows, tokens, torch.tensor([members[seq].positions for seq in kv.seqs[rows]]))
+            )
+        return groups
 
     def _write_prefix(self, piece: Piece) -> None:
-        shelf, end = self._shelves.of(piece.seq), piece.variant.virtual_tokens
-        tensors = [tensor for layer in piece.variant.prefix.layers for tensor in (layer.keys, layer.values)]
+        kv, end = self._caches.of(piece.seq), piece.adapted.virtual_tokens
+        tensors = [tensor for layer in piece.adapted.prefix.layers for tensor in (layer.keys, layer.values)]
         for index, tensor in enumerate(tensors):
-            tensor = tensor.to(piece.variant.model.dtype)
-            shelf.tensor(index, tensor)[shelf.seqs.index(piece.seq), :, end - tensor.shape[2] : end] = tensor[0]
+            tensor = tensor.to(piece.adapted.model.dtype)
+            kv.tensor(index, tensor)[kv.seqs.index(piece.seq), :, end - tensor.shape[2] : end] = tensor[0]
 
     def can_cut(self, seq: int) -> bool:
         return True
 
-    def keep(self, source: int, seq: int, variant: Variant, length: int) -> None:
-        self._shelves.reserve(seq, variant.model, length, source)
+    def keep(self, source: int, seq: int, adapted: AdaptedModel, length: int) -> None:
+        self._caches.reserve(seq, adapted.model, length, source)
 
     def free(self, seq: int) -> None:
-        self._shelves.free(seq)
+        self._caches.free(seq)
 
     def token_bytes(self, seq: int) -> float:
-        return SLACK * sum(tensor[0, :, 0].nbytes for tensor in self._shelves.of(seq).tensors.values())
+        return SLACK * sum(tensor[0, :, 0].nbytes for tensor in self._caches.of(seq).tensors.values())
 
 
 class Alone(Passes):
-    """For recurrent and hybrid models, whose state cannot be padded, and for attention that is a model's own code."""
+    """Runs one sequence at a time: recurrent state cannot be padded, nor a model's own attention code replaced."""
 
     def __init__(self) -> None:
         self._caches: dict[int, Any] = {}
@@ -147,10 +151,10 @@ class Alone(Passes):
         return [self._run(piece) for piece in pieces]
 
     def _run(self, piece: Piece) -> torch.Tensor:
-        model = piece.variant.model
+        model = piece.adapted.model
         arguments = _arguments(model.__class__)
         name = next((name for name in _CACHE_NAMES if name in arguments), "cache")
-        held = self._caches[piece.seq] if piece.held else copy.deepcopy(piece.variant.prefix)
+        held = self._caches[piece.seq] if piece.held else copy.deepcopy(piece.adapted.prefix)
         wanted = [piece.lead + index for index in piece.wanted]
         options = {name: held, "use_cache": True}
         if _is_own_code(model):  # It may count on what `generate` passes.
@@ -162,17 +166,17 @@ class Alone(Passes):
         return logits
 
     def can_extend(self, piece: Piece) -> bool:
-        held, model = self._caches[piece.seq], piece.variant.model
+        held, model = self._caches[piece.seq], piece.adapted.model
         if held is None or len(piece.tokens) == 1:
             return held is not None
-        if piece.variant.stepwise or _is_own_code(model):
+        if piece.adapted.stepwise or _is_own_code(model):
             return False
         return _holds_only(held, _ATTENTION) or model.config.get_text_config().model_type in _RESUMING
 
     def can_cut(self, seq: int) -> bool:
         return _holds_only(self._caches[seq], (DynamicLayer,))
 
-    def keep(self, source: int, seq: int, variant: Variant, length: int) -> None:
+    def keep(self, source: int, seq: int, adapted: AdaptedModel, length: int) -> None:
         if seq != source:
             self._caches[seq] = copy.deepcopy(self._caches[source])
         if self.can_cut(seq):
@@ -204,7 +208,7 @@ def _forward(model: Any, pieces: Sequence[Piece], wanted: list[int], options: di
     """Run the pieces as one row, and the head on the wanted positions only."""
     ids = [torch.tensor(piece.tokens) for piece in pieces]
     if any(piece.lead for piece in pieces):
-        embed, prompt = model.get_input_embeddings(), pieces[0].variant.prompt
+        embed, prompt = model.get_input_embeddings(), pieces[0].adapted.prompt
         assert prompt is not None
         rows = [(prompt[: piece.lead], embed(own.to(model.device))) for piece, own in zip(pieces, ids, strict=True)]
         options["inputs_embeds"] = torch.cat([part.to(model.device) for row in rows for part in row])[None]
@@ -222,9 +226,9 @@ def _forward(model: Any, pieces: Sequence[Piece], wanted: list[int], options: di
 def _mixed_loras(pieces: Sequence[Piece], spans: dict[int, range]) -> Iterator[None]:
     """While this is open, each adapted layer of the base adds every adapter's term to that adapter's own tokens."""
     terms = defaultdict(list)
-    for variant, members in itertools.groupby(pieces, key=lambda piece: piece.variant):
+    for adapted, members in itertools.groupby(pieces, key=lambda piece: piece.adapted):
         own = [spans[piece.seq] for piece in members]
-        for module, (down, up) in variant.loras.items():
+        for module, (down, up) in adapted.loras.items():
             terms[module].append((slice(own[0].start, own[-1].stop), down, up))
     with ExitStack() as hooks:
         for module, own_terms in terms.items():

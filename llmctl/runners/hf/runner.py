@@ -21,14 +21,14 @@ from llmctl.reporter import SILENT, Reporter
 from llmctl.runners import memory, sampler
 from llmctl.runners.base import Outcome, Runner, Work
 from llmctl.runners.hf import fitting
+from llmctl.runners.hf.adapters import AdaptedModel, adapt
 from llmctl.runners.hf.model import load_base, speed_up_on_cpu, summary
 from llmctl.runners.hf.passes import Alone, Packed, Passes, Piece
-from llmctl.runners.hf.variants import Variant, make_variant
 
 
 @dataclass
 class _Sequence:
-    variant: Variant
+    adapted: AdaptedModel
     tokens: list[int] = field(default_factory=list)
     held: int = 0  # How many of them the cache holds: all, unless they are waiting to be run again.
     is_long: bool = False  # Whether they were run with RoPE's frequencies for long sequences.
@@ -44,7 +44,7 @@ class TransformersRunner(Runner):
         self.parameters = model.num_parameters()
         speed_up_on_cpu(model, reporter)
         packs, token_bytes = _try_out(model)
-        self._variants: dict[str | None, Variant] = {None: Variant(model, packs)}
+        self._models: dict[str | None, AdaptedModel] = {None: AdaptedModel(model, packs)}
         self._sequences: dict[int, _Sequence] = {}
         self._packed, self._alone = Packed(), Alone()
 
@@ -91,9 +91,9 @@ class TransformersRunner(Runner):
 
     def _piece(self, work: Work, wanted: list[int]) -> Piece | None:
         """What to run for a work. A sequence that must start again waits until some logits are wanted of it."""
-        sequence = self._sequences.setdefault(work.seq, _Sequence(self._variants[work.adapter]))
+        sequence = self._sequences.setdefault(work.seq, _Sequence(self._models[work.adapter]))
         before, was_long = len(sequence.tokens), sequence.is_long
-        piece = Piece(work.seq, sequence.variant, work.tokens, before, wanted)
+        piece = Piece(work.seq, sequence.adapted, work.tokens, before, wanted)
         sequence.tokens.extend(work.tokens)
         sequence.is_long = piece.positions.stop > self._short
         is_stale = sequence.held < before or (self._rope_type == "longrope" and sequence.is_long != was_long)
@@ -107,21 +107,21 @@ class TransformersRunner(Runner):
         return piece
 
     def _passes(self, seq: int) -> Passes:
-        return self._packed if self._sequences[seq].variant.packs else self._alone
+        return self._packed if self._sequences[seq].adapted.packs else self._alone
 
     def _forget(self, works: Sequence[Work]) -> None:
         for work in works:
             self.free(work.seq)
 
     def vocab_size(self, adapter: str | None) -> int:
-        return fitting.vocabulary(self._variants[adapter].model)
+        return fitting.vocabulary(self._models[adapter].model)
 
     @torch.no_grad()
     def add_adapter(self, key: str, adapter: Adapter) -> None:
-        self._variants[key] = make_variant(self._variants[None], adapter, self._plan, self._reporter)
+        self._models[key] = adapt(self._models[None], adapter, self._plan, self._reporter)
 
     def remove_adapter(self, key: str) -> None:
-        self._variants.pop(key, None)
+        self._models.pop(key, None)
         memory.give_back()
 
     @torch.no_grad()
@@ -133,7 +133,7 @@ class TransformersRunner(Runner):
     def close(self) -> None:
         self._packed, self._alone = Packed(), Alone()
         self._sequences.clear()
-        self._variants.clear()
+        self._models.clear()
         memory.give_back()
 
     def reusable(self, seq: int, length: int) -> int:
@@ -149,7 +149,7 @@ class TransformersRunner(Runner):
             return
         origin = self._sequences[source]
         try:
-            self._passes(source).keep(source, seq, origin.variant, origin.variant.virtual_tokens + length)
+            self._passes(source).keep(source, seq, origin.adapted, origin.adapted.virtual_tokens + length)
             held = length
         except (MemoryError, RuntimeError) as error:
             if not memory.is_out_of_memory(error):
@@ -162,10 +162,10 @@ class TransformersRunner(Runner):
         self.fork(seq, seq, length)
 
     def group(self, adapter: str | None) -> Hashable:
-        return None if self._variants[adapter].model is self._variants[None].model else adapter
+        return None if self._models[adapter].model is self._models[None].model else adapter
 
     def virtual_tokens(self, adapter: str | None) -> int:
-        return self._variants[adapter].virtual_tokens
+        return self._models[adapter].virtual_tokens
 
 
 def _rope_switch(config: Any) -> tuple[str | None, float]:
@@ -182,7 +182,7 @@ def _try_out(model: Any) -> tuple[bool, float]:
     """Run two tokens, to learn whether sequences can be packed and what a token's cache weighs."""
 
     def weigh(passes: Passes) -> float:
-        passes.run([Piece(0, Variant(model, isinstance(passes, Packed)), [0, 0])])
+        passes.run([Piece(0, AdaptedModel(model, isinstance(passes, Packed)), [0, 0])])
         return passes.token_bytes(0)
 
     if Packed.suits(model):

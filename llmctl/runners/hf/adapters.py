@@ -29,7 +29,7 @@ _UNPACKABLE = ("ADAPTION_PROMPT", "LILY", "SHADOW")  # Methods that look past th
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
+class AdaptedModel:
     """The base, as one adapter makes it."""
 
     model: Any  # A transformers model; the base itself for the bare base and for `loras`.
@@ -41,8 +41,8 @@ class Variant:
     stepwise: bool = False  # Right only as `generate` runs it: a whole prompt, then one token at a time.
 
 
-def make_variant(base: Variant, adapter: Adapter, plan: Plan, reporter: Reporter) -> Variant:
-    """A plain LoRA comes back as matrices for the base, so that it can share a pass with others."""
+def adapt(base: AdaptedModel, adapter: Adapter, plan: Plan, reporter: Reporter) -> AdaptedModel:
+    """Apply an adapter. A plain LoRA comes back as matrices for the base, so that it can share a pass with others."""
     tuned = apply_adapter(_twin(base.model, adapter), adapter, plan, reporter)
     config, model = tuned.peft_config[SLOT], tuned.get_base_model()
     stepwise = config.peft_type in _UNPACKABLE
@@ -50,10 +50,10 @@ def make_variant(base: Variant, adapter: Adapter, plan: Plan, reporter: Reporter
     if config.is_prompt_learning:
         start = tuned.get_prompt(1)
         if isinstance(start, torch.Tensor):
-            return Variant(model, packs, prompt=start[0].to(model.dtype), virtual_tokens=start.shape[1])
-        return Variant(model, packs, prefix=start, virtual_tokens=config.num_virtual_tokens)
+            return AdaptedModel(model, packs, prompt=start[0].to(model.dtype), virtual_tokens=start.shape[1])
+        return AdaptedModel(model, packs, prefix=start, virtual_tokens=config.num_virtual_tokens)
     loras = _plain_loras(base.model, model) if packs else None
-    return Variant(base.model, packs, loras) if loras else Variant(model, packs, stepwise=stepwise)
+    return AdaptedModel(base.model, packs, loras) if loras else AdaptedModel(model, packs, stepwise=stepwise)
 
 
 def apply_adapter(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> Any:
