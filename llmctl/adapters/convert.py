@@ -1,9 +1,9 @@
 """Adapters of mlx-lm and MiniMind in PEFT's form, and adapters moved between multimodal and text classes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from llmctl.errors import LlmctlError, Problem
 from llmctl.folders import some
 from llmctl.tensors import Tensor
 
+T = TypeVar("T")
 Converted = tuple[dict[str, Any], dict[str, Tensor]]
 
 _MLX_LINEAR = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 _MLX_EMBEDDING = {"lora_a": "lora_embedding_A", "lora_b": "lora_embedding_B"}
 _MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_FUSED_EXPERTS = re.compile(r"\.experts(\.base_layer)*$")  # These are named by target_parameters.
 OTHER_SENSES = re.compile(r"(^|\.)(vis(ion|ual)\w*|audio_\w+|multi_modal_projector|embed_(vision|audio))\.")
 
 
@@ -67,10 +69,10 @@ def _row(tensor: Tensor, index: int) -> np.ndarray:
 
 def from_minimind(saved: Mapping[str, Tensor]) -> Converted:
     """The update is B @ A at scale 1. Files under checkpoints/ hold the frozen base too."""
-    renamed = {re.sub(r"\.lora\.([AB])\.", r".lora_\1.", key): saved[key] for key in saved if ".lora." in key}
-    if saved and not renamed:
+    loras = {re.sub(r"\.lora\.([AB])\.", r".lora_\1.", key): saved[key] for key in saved if ".lora." in key}
+    if saved and not loras:
         raise LlmctlError("This file holds no LoRA: it is a full model.", "Run it with --model.", code="full_model")
-    tensors = keys.normalise(renamed)
+    tensors = keys.normalise(loras)
     rank = max(keys.lora_ranks(tensors).values(), default=1) or 1
     return _lora_config(tensors, rank, rank), tensors
 
@@ -113,24 +115,28 @@ def for_text_model(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> tup
     """Move an adapter trained on a multimodal class to a base that is just its language model."""
     if not any("language_model." in key for key in tensors):
         return (config, dict(tensors)), []
-    dropped = [key for key in tensors if OTHER_SENSES.search(key)]
-    moved = {_text_name(key): tensor for key, tensor in tensors.items() if not OTHER_SENSES.search(key)}
-    config = dict(config)
-    if config.get("peft_type") == "LORA":
-        modules = [module for module in keys.lora_ranks(tensors) if not OTHER_SENSES.search(module)]
-        for field, default in (("rank_pattern", config["r"]), ("alpha_pattern", config["lora_alpha"])):
-            values = {_text_name(module): keys.patterned(module, config.get(field), default) for module in modules}
-            config[field] = {module: value for module, value in values.items() if value != default}
-        config |= {"layers_to_transform": None, "layers_pattern": None, "exclude_modules": None}
-    config["target_modules"] = sorted(
-        module for module, parts in keys.by_module(moved).items() if parts.keys() - {"weight", "bias"}
-    )
-    if saved := config.get("modules_to_save"):
-        config["modules_to_save"] = [_text_name(name) for name in saved if not OTHER_SENSES.search(f"{name}.")]
-    config["auto_mapping"] = None
+    config, moved, dropped = renamed(config, tensors, lambda module: module.replace("language_model.", ""))
     message = f"The base reads only text, so {len(dropped)} image or audio tensors are left out: {some(dropped)}."
-    return (config, moved), [Problem("warning", "vision_dropped", message)] if dropped else []
+    problems = [Problem("warning", "vision_dropped", message)] if dropped else []
+    return (config | {"auto_mapping": None}, moved), problems
 
 
-def _text_name(name: str) -> str:
-    return name.replace("language_model.", "")
+def renamed(
+    config: Mapping[str, Any], tensors: Mapping[str, T], rename: Callable[[str], str]
+) -> tuple[dict[str, Any], dict[str, T], list[str]]:
+    """Rename the language model's modules in a config and its tensors. Also returns the keys left out."""
+    dropped = [key for key in tensors if OTHER_SENSES.search(key)]
+    kept = {keys.split(key): tensor for key, tensor in tensors.items() if key not in dropped}
+    changed: dict[str, Any] = dict.fromkeys(
+        config.keys() & {"layers_to_transform", "layers_pattern", "exclude_modules"}
+    )
+    if config.get("peft_type") == "LORA":
+        for field in ("rank_pattern", "alpha_pattern"):
+            values = {rename(module): keys.patterned(module, config.get(field), None) for module, _ in kept}
+            changed[field] = {module: value for module, value in values.items() if value is not None}
+    targets = {rename(module) for module, part in kept if not part.startswith(("weight", "bias", "token_adapter"))}
+    changed["target_modules"] = sorted(module for module in targets if not _FUSED_EXPERTS.search(module))
+    if saved := config.get("modules_to_save"):
+        changed["modules_to_save"] = [rename(name) for name in saved if not OTHER_SENSES.search(f"{name}.")]
+    moved = {f"{keys.PREFIX}{rename(module)}.{part}": tensor for (module, part), tensor in kept.items()}
+    return dict(config) | changed, moved, dropped

@@ -8,8 +8,7 @@ from typing import Any
 import peft
 import torch
 
-from llmctl.adapters import keys
-from llmctl.adapters.convert import OTHER_SENSES
+from llmctl.adapters import convert, keys
 from llmctl.errors import LlmctlError
 from llmctl.folders import some
 from llmctl.plan import Adapter, Plan
@@ -43,7 +42,7 @@ def fit(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> tuple[A
         fields["prompt_tuning_init"] = "RANDOM"  # The saved rows replace it, and "TEXT" would fetch a tokenizer.
     state = read_tensors(adapter.tensors)
     if _is_for_another_class(model, state):
-        state = _move(model, fields, state, reporter)
+        fields, state = _move(model, fields, state, reporter)
     _resize(model, _saved_rows(model, state) or _rows_for_tokenizer(vocabulary(model), adapter, plan))
     return peft.get_peft_config(fields), state
 
@@ -61,28 +60,18 @@ def _is_for_another_class(model: Any, state: State) -> bool:
     return not roots <= names.keys()
 
 
-def _move(model: Any, fields: dict[str, Any], state: State, reporter: Reporter) -> State:
-    """Rename the language model's tensors for this class, and say so in `fields`. No prompt reaches the others."""
+def _move(model: Any, fields: dict[str, Any], state: State, reporter: Reporter) -> tuple[dict[str, Any], State]:
+    """Rename the language model's tensors for this class. No prompt reaches the others."""
     names = {module: name for name, module in model.named_modules()}
     decoder, head = names[model.get_decoder()], names[model.get_output_embeddings()]
 
     def rename(module: str) -> str:
         return head if module.endswith("lm_head") else _DECODER.sub(f"{decoder}.", module)
 
-    if dropped := [key for key in state if OTHER_SENSES.search(key)]:
+    fields, state, dropped = convert.renamed(fields, state, rename)
+    if dropped:
         reporter.warn(f"Prompts are text, so {len(dropped)} image or audio tensors are left out: {some(dropped)}.")
-    kept = {keys.split(key): tensor for key, tensor in state.items() if key not in dropped}
-    if fields["peft_type"] == "LORA":
-        for name in ("rank_pattern", "alpha_pattern"):
-            values = {rename(module): keys.patterned(module, fields.get(name), None) for module, _ in kept}
-            fields[name] = {module: value for module, value in values.items() if value is not None}
-    targets = {rename(module) for module, part in kept if not part.startswith(("weight", "bias", "token_adapter"))}
-    experts = {module for module in targets if re.search(r"\.experts(\.base_layer)*$", module)}
-    fields["target_modules"] = sorted(targets - experts)
-    fields |= {name: None for name in ("layers_to_transform", "layers_pattern", "exclude_modules") if name in fields}
-    if saved := fields.get("modules_to_save"):
-        fields["modules_to_save"] = [rename(name) for name in saved if not OTHER_SENSES.search(f"{name}.")]
-    return {f"{keys.PREFIX}{rename(module)}.{part}": tensor for (module, part), tensor in kept.items()}
+    return fields, state
 
 
 def _saved_rows(model: Any, state: State) -> int | None:
