@@ -9,7 +9,7 @@
 #else
 #define ISA TARGET("arch=armv8.2-a+dotprod")
 #endif
-#include "scalar.h"
+#include "qblock.h"
 
 enum { GROUP = 4 };
 
@@ -38,16 +38,6 @@ INLINE vec v_max(vec a, vec b) { EACH_PART(vmaxq_f32(a.part[i], b.part[i])); }
 INLINE vec v_min(vec a, vec b) { EACH_PART(vminq_f32(a.part[i], b.part[i])); }
 INLINE vec v_fma(vec a, vec b, vec c) { EACH_PART(vfmaq_f32(c.part[i], a.part[i], b.part[i])); }
 INLINE vec v_bits_to_exponent(vec a) { EACH_PART(vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a.part[i]), 23))); }
-
-typedef struct {
-    int8_t values[BLOCK];
-    float scales[2];
-} qblock;
-
-INLINE void quantise(const float *x, qblock *q, size_t tokens) {
-    (void)tokens;
-    for (int half = 0; half < 2; half++) q->scales[half] = quantise_half(x + half * 32, q->values + half * 32);
-}
 
 /* Four rows times 16 columns. */
 INLINE int32x4_t dot_16(int32x4_t dots, const int8x16_t *quads, const int8_t *x) {

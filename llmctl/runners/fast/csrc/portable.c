@@ -1,6 +1,6 @@
 /* Plain C: the fallback, and what the vector kernels are tested against. */
 #define ISA
-#include "scalar.h"
+#include "qblock.h"
 
 enum { GROUP = 4 };
 
@@ -26,16 +26,6 @@ INLINE vec v_fma(vec a, vec b, vec c) { EACH_LANE(a.lane[i] * b.lane[i] + c.lane
 INLINE vec v_max(vec a, vec b) { EACH_LANE(a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
 INLINE vec v_min(vec a, vec b) { EACH_LANE(a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
 INLINE vec v_bits_to_exponent(vec a) { EACH_LANE(float_of(bits_of(a.lane[i]) << 23)); }
-
-typedef struct {
-    int8_t values[BLOCK];
-    float scales[2];
-} qblock;
-
-INLINE void quantise(const float *x, qblock *q, size_t tokens) {
-    (void)tokens;
-    for (int half = 0; half < 2; half++) q->scales[half] = quantise_half(x + half * 32, q->values + half * 32);
-}
 
 INLINE void int_block(const uint8_t *w, format type, const int8_t *levels, vec scales, const qblock *x, size_t tokens,
                       float *sums) {
