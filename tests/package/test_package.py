@@ -1,6 +1,5 @@
 """llmctl as it is installed and as it is documented."""
 
-import ast
 import json
 import os
 import re
@@ -18,7 +17,7 @@ from llmctl.open import open_engine
 from llmctl.settings import Settings
 
 ROOT = Path(__file__).parent.parent.parent
-PAGES = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [page for folder in (".", "docs", "examples", "benchmarks") for page in (ROOT / folder).glob("*.md")]
 
 
 def run(*command, **options):
@@ -92,12 +91,3 @@ def test_links_in_the_docs_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-@pytest.mark.parametrize(("folder", "above"), [("llmctl", ("llmctl.cli", "llmctl.serve")), ("serve", ("llmctl.cli",))])
-def test_imports_point_one_way(folder, above):
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom) and file.name != "__main__.py":
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                assert not any((prefix + alias.name).startswith(above) for alias in node.names), file

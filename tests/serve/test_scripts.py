@@ -1,4 +1,4 @@
-"""Each kind of script in docs/replacing-scripts.md: its settings, and its clients' typical request."""
+"""Each kind of script in examples/replacing-scripts.md: its settings, and its clients' typical request."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import pytest
 from support.cli import invoke
 from support.server import PARROT, frames, running_server
 
-PAGE = (Path(__file__).parents[2] / "docs" / "replacing-scripts.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "examples" / "replacing-scripts.md").read_text(encoding="utf-8")
 
 
 def documented(heading, language="sh"):
