@@ -15,9 +15,9 @@ from llmctl.data.rows import rows_of
 from llmctl.data.source import Source
 from llmctl.errors import LlmctlError
 from llmctl.planning import inspection
-from llmctl.prompts.calls import CallParser
+from llmctl.prompts.answers.calls import CallParser
+from llmctl.prompts.answers.reader import AnswerParser
 from llmctl.prompts.messages import Tools
-from llmctl.prompts.reader import AnswerParser
 from llmctl.settings import Settings
 from llmctl.settings import files as settings_files
 from llmctl.tensors import open_tensors

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats
-from llmctl.engine.job import Job
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker, gone
 from llmctl.errors import RequestError
@@ -47,7 +47,7 @@ class LocalEngine(Engine):
         self._make_prompter = make_prompter
         self._read_adapter = read_adapter
         self._changing = threading.Lock()  # One load or unload at a time.
-        self._naming = threading.Lock()  # Keeps a job from being queued after its adapter's retirement.
+        self._naming = threading.Lock()  # Keeps a request from being queued after its adapter's retirement.
         self._closed = False
         self._worker = Worker(runner)
 
@@ -65,11 +65,11 @@ class LocalEngine(Engine):
                 if model is not self._find(request.model):
                     continue  # It was replaced while the prompt was rendered.
                 sampling = self._fit(request, prompt, model.key)
-            job = Job(request, sampling, Stream(model.name, prompt), prompter, model.key)
+            active = ActiveRequest(request, sampling, Stream(model.name, prompt), prompter, model.key)
             with self._naming:
                 if model is self._find(request.model):
-                    self._worker.submit(job)
-                    return job.stream
+                    self._worker.submit(active)
+                    return active.stream
 
     def render(self, request: Request) -> Prompt:
         return self._prompter(self._find(request.model)).render(request)

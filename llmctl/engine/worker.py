@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import EngineStats
-from llmctl.engine.job import Job
 from llmctl.engine.scheduler import Scheduler
 from llmctl.engine.sequence import Sequence
 from llmctl.errors import EngineGone, GenerationError, LlmctlError
@@ -22,17 +22,17 @@ class Worker:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._scheduler = Scheduler(runner)
-        self._jobs: dict[Sequence, Job] = {}
+        self._requests: dict[Sequence, ActiveRequest] = {}
         self._adapters: set[str] = set()
-        self._retired: set[str] = set()  # Adapters to remove once their jobs end.
+        self._retired: set[str] = set()  # Adapters to remove once their requests end.
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closed = False
         self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="llmctl-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> None:
-        self._post(lambda: self._accept(job))
+    def submit(self, active: ActiveRequest) -> None:
+        self._post(lambda: self._accept(active))
 
     def add_adapter(self, adapter: Adapter) -> None:
         """Waits until the runner has it, under its digest."""
@@ -78,79 +78,79 @@ class Worker:
                 self._end_cancelled()
                 self._step()
                 self._remove_retired()
-            except Exception as error:  # No job is to blame, and none may be left waiting for ever.
-                self._fail(list(self._jobs.values()), error)
-        for job in self._jobs.values():
-            job.stream.put(gone())
-        self._jobs.clear()
+            except Exception as error:  # No request is to blame, and none may be left waiting for ever.
+                self._fail(list(self._requests.values()), error)
+        for active in self._requests.values():
+            active.stream.put(gone())
+        self._requests.clear()
         self._runner.close()
 
     def _read_inbox(self) -> bool:
         """Carry out the messages, waiting for one if there is nothing else to do. False means close."""
-        while not self._inbox.empty() or not (self._jobs or self._retired):
+        while not self._inbox.empty() or not (self._requests or self._retired):
             message = self._inbox.get()
             if message is None:
                 return False
             message()
         return True
 
-    def _accept(self, job: Job) -> None:
-        self._jobs[job.seq] = job
-        self._scheduler.add(job.seq)
+    def _accept(self, active: ActiveRequest) -> None:
+        self._requests[active.seq] = active
+        self._scheduler.add(active.seq)
 
     def _end_cancelled(self) -> None:
-        for job in [job for job in self._jobs.values() if job.stream.cancelled]:
-            with self._failing(job):
-                self._drop(job, intact=True)
-                job.finish("cancelled")
+        for active in [active for active in self._requests.values() if active.stream.cancelled]:
+            with self._failing(active):
+                self._drop(active, intact=True)
+                active.finish("cancelled")
 
     def _step(self) -> None:
-        works: dict[Job, Work] = {}
+        works: dict[ActiveRequest, Work] = {}
         for seq, count in self._scheduler.schedule():
-            with self._failing(job := self._jobs[seq]):
-                works[job] = job.work(count)
+            with self._failing(active := self._requests[seq]):
+                works[active] = active.work(count)
         if not works:
             return
         with self._failing(*works):
             outcomes = self._runner.step(list(works.values()))
-            for (job, work), outcome in zip(works.items(), outcomes, strict=True):
-                with self._failing(job):
-                    if reason := job.record(work, outcome):
-                        self._drop(job, intact=True)
-                        job.finish(reason)
+            for (active, work), outcome in zip(works.items(), outcomes, strict=True):
+                with self._failing(active):
+                    if reason := active.record(work, outcome):
+                        self._drop(active, intact=True)
+                        active.finish(reason)
 
     def _remove_retired(self) -> None:
-        for key in [key for key in self._retired if all(seq.adapter != key for seq in self._jobs)]:
+        for key in [key for key in self._retired if all(seq.adapter != key for seq in self._requests)]:
             self._retired.remove(key)
             self._adapters.remove(key)
             self._scheduler.cache.forget(key)
             self._runner.remove_adapter(key)
 
-    def _drop(self, job: Job, *, intact: bool) -> None:
-        if self._jobs.pop(job.seq, None):
-            self._scheduler.remove(job.seq, intact=intact)
+    def _drop(self, active: ActiveRequest, *, intact: bool) -> None:
+        if self._requests.pop(active.seq, None):
+            self._scheduler.remove(active.seq, intact=intact)
 
     @contextmanager
-    def _failing(self, *jobs: Job) -> Iterator[None]:
-        """An exception inside ends these jobs and no others."""
+    def _failing(self, *requests: ActiveRequest) -> Iterator[None]:
+        """An exception inside ends these requests and no others."""
         try:
             yield
         except Exception as error:
-            self._fail(list(jobs), error)
+            self._fail(list(requests), error)
 
-    def _fail(self, jobs: list[Job], error: Exception) -> None:
+    def _fail(self, requests: list[ActiveRequest], error: Exception) -> None:
         if isinstance(error, MemoryError):
             error = GenerationError("Out of memory.", "Lower --max-batch or --max-seq.", code="out_of_memory")
         if not isinstance(error, LlmctlError):
             log.error("A request failed inside the engine", exc_info=error)
             error = GenerationError("The request failed inside the engine.", "Run with --debug to see why.")
-        for job in jobs:
+        for active in requests:
             try:
-                self._drop(job, intact=False)
+                self._drop(active, intact=False)
             except Exception:
                 log.exception("Could not free a failed request")
             # A new error for each: the first one's traceback would keep the step's tensors alive.
-            job.stream.put(GenerationError(error.message, error.fix, code=error.code))
+            active.stream.put(GenerationError(error.message, error.fix, code=error.code))
 
 
 def gone() -> EngineGone:

@@ -7,8 +7,8 @@ from typing import Any
 from llmctl.errors import RequestError
 from llmctl.plan import PromptSpec
 from llmctl.prompts import jinja, reshape
+from llmctl.prompts.answers.reader import END_THINK, opens_reasoning
 from llmctl.prompts.messages import read_messages, read_tools
-from llmctl.prompts.reader import END_THINK, opens_reasoning
 from llmctl.request import Message, Request
 
 logger = logging.getLogger(__name__)

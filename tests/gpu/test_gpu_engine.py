@@ -59,7 +59,7 @@ def test_adapters_come_and_go_while_others_answer(tiny_base, tiny_adapter, tmp_p
         assert_greedy(running, models["lora"], IDS, 60)
         for name, stream in [(name, ask(engine, IDS[3:], name)) for name in ("dora", "base")]:
             assert_greedy(stream, models[name], IDS[3:])
-        assert len(runner.model.adapters.ends) == 2
+        assert len(runner.model.adapters.embeddings) == 2
 
 
 def test_more_requests_than_the_cache_holds(tiny_base, tiny_adapter, device):

@@ -176,7 +176,7 @@ def test_no_operation_mixes_the_device_with_the_host(tmp_path, meta):
         for folder in folders:
             model.adapters.add(folder.name, read_updates(plain_adapter(folder), model.weights.architecture))
         for run, tokens in ((model.prefill, IDS[:4]), (model.decode, IDS[4:5])):
-            logits = logits_of(run, [greedy(seq, tokens, key) for seq, key in enumerate(model.adapters.ends)])
+            logits = logits_of(run, [greedy(seq, tokens, key) for seq, key in enumerate(model.adapters.embeddings)])
             assert (logits.shape, logits.dtype, logits.is_meta) == ((5, 300), torch.bfloat16, True)
 
 

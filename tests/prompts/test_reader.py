@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmctl.events import Text
-from llmctl.prompts.calls import CallParser
+from llmctl.prompts.answers.calls import CallParser
+from llmctl.prompts.answers.reader import AnswerParser
 from llmctl.prompts.messages import Tools
-from llmctl.prompts.reader import AnswerParser
 from llmctl.request import Request, Sampling
 from support.prompting import CLOCK, WEATHER, chat, joined, make_prompter, read
 

@@ -33,7 +33,7 @@ class Lora:
 
 
 @dataclass(frozen=True, eq=False)
-class Ends:
+class Embeddings:
     """The embedding and the head, which run outside graphs. Adapters that leave them alone share the base's."""
 
     embedding: torch.Tensor
@@ -51,7 +51,7 @@ class Ends:
 class Adapters:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self.ends: dict[str | None, Ends] = {None: Ends(weights.embedding, weights.matrices[HEAD])}
+        self.embeddings: dict[str | None, Embeddings] = {None: Embeddings(weights.embedding, weights.matrices[HEAD])}
         self.loras: dict[Hashable, dict[str, Lora]] = {None: {}, MIXED: {}}  # By adapter, then by projection.
         self._numbers: dict[str | None, int] = {None: 0}
 
@@ -59,23 +59,23 @@ class Adapters:
         """Which `loras` serve these adapters, and each one's number in the stacks."""
         return keys[0] if len(set(keys)) == 1 else MIXED, np.array([self._numbers[key] for key in keys], np.int64)
 
-    def add(self, key: str, updates: Updates) -> Ends:
+    def add(self, key: str, updates: Updates) -> Embeddings:
         """Changes nothing if it fails."""
         weights = self._weights
-        ends = self._ends(updates)
+        embeddings = self._embeddings(updates)
         loras = {
             projection.name: self._fuse(projection, weights.matrices[projection.name], updates.low_rank)
             for projection in weights.architecture.projections
             if projection.modules.keys() & updates.low_rank.keys()
         }
-        self._restack({other: self.loras[other] for other in self.ends} | {key: loras})
-        self.ends[key] = ends
-        return ends
+        self._restack({other: self.loras[other] for other in self.embeddings} | {key: loras})
+        self.embeddings[key] = embeddings
+        return embeddings
 
     def remove(self, key: str) -> None:
         """If there is no memory for smaller stacks, this raises, and the old ones go on serving the others."""
-        del self.ends[key], self.loras[key]
-        self._restack({other: self.loras[other] for other in self.ends})
+        del self.embeddings[key], self.loras[key]
+        self._restack({other: self.loras[other] for other in self.embeddings})
 
     def _restack(self, adapters: dict[str | None, dict[str, Lora]]) -> None:
         @cache  # Projections with the same ranks share one, and so share a step's mask.
@@ -94,8 +94,8 @@ class Adapters:
                     loras[key][name] = replace(lora, down=down, up=up)
         self.loras, self._numbers = loras, {key: number for number, key in enumerate(adapters)}
 
-    def _ends(self, updates: Updates) -> Ends:
-        base, low_rank = self.ends[None], updates.low_rank
+    def _embeddings(self, updates: Updates) -> Embeddings:
+        base, low_rank = self.embeddings[None], updates.low_rank
         if not (updates.embedding or updates.head or low_rank.keys() & {EMBEDDING, HEAD}):
             return base
         embedding = self._weights.upload(updates.embedding.read()) if updates.embedding else base.embedding
@@ -109,7 +109,7 @@ class Adapters:
         if HEAD in low_rank:
             projection = replace(self._weights.architecture.head, modules={HEAD: len(embedding)})
             loras[HEAD] = self._fuse(projection, head, low_rank)
-        return Ends(embedding, head, loras)
+        return Embeddings(embedding, head, loras)
 
     def _fuse(self, projection: Projection, matrix: Matrix, low_rank: dict[str, LowRank]) -> Lora:
         """One update for the fused modules: their `down`s stacked, and their `up`s along a diagonal."""

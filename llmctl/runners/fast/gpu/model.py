@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from llmctl.models.architecture import HEAD
 from llmctl.runners.base import Work
 from llmctl.runners.fast import decoder
-from llmctl.runners.fast.gpu.adapters import Adapters, Ends
+from llmctl.runners.fast.gpu.adapters import Adapters, Embeddings
 from llmctl.runners.fast.gpu.graphs import Graphs
 from llmctl.runners.fast.gpu.kv_cache import Cache, token_bytes
 from llmctl.runners.fast.gpu.operations import Decode, Linears, Pass, Prefill, Tokens
@@ -102,27 +102,31 @@ class Model:
         cos, sin = np.split(self._shape.rope.table(places[0]), 2, 1)
         rotation = torch.from_numpy(np.hstack([cos, cos, -sin, sin]).reshape(rows, 2, -1)).to(self.weights.dtype)
         ids = np.array([token for work in works for token in work.tokens] + [0] * (rows - len(keys)), np.int64)
-        embedded = self._by_ends(keys + keys[-1:] * (rows - len(keys)), lambda ends, own: ends.embed(ids[own]))
+        embedded = self._by_embeddings(
+            keys + keys[-1:] * (rows - len(keys)), lambda embeddings, own: embeddings.embed(ids[own])
+        )
         return choice, Tokens(embedded, rotation, torch.from_numpy(places))
 
     def _logits(
         self, works: Sequence[Work], hidden: torch.Tensor, places: dict[Row, int], rows: list[Row]
     ) -> torch.Tensor:
-        def run(ends: Ends, own: list[int]) -> torch.Tensor:
-            return self._head(ends, hidden.index_select(0, self._indices([places[rows[n]] for n in own])))
+        def run(embeddings: Embeddings, own: list[int]) -> torch.Tensor:
+            return self._head(embeddings, hidden.index_select(0, self._indices([places[rows[n]] for n in own])))
 
-        return self._by_ends([works[i].adapter for i, _ in rows], run)
+        return self._by_embeddings([works[i].adapter for i, _ in rows], run)
 
-    def _head(self, ends: Ends, hidden: torch.Tensor) -> torch.Tensor:
-        ops = Linears(self.weights, {HEAD: ends.head}, ends.loras)
+    def _head(self, embeddings: Embeddings, hidden: torch.Tensor) -> torch.Tensor:
+        ops = Linears(self.weights, {HEAD: embeddings.head}, embeddings.loras)
         return decoder.logits(self._shape, cast(decoder.Operations, ops), hidden)
 
-    def _by_ends(self, keys: list[str | None], run: Callable[[Ends, list[int]], torch.Tensor]) -> torch.Tensor:
+    def _by_embeddings(
+        self, keys: list[str | None], run: Callable[[Embeddings, list[int]], torch.Tensor]
+    ) -> torch.Tensor:
         """A row for each key, from one call for each different embedding and head. Short vocabularies are padded."""
         groups = defaultdict(list)
         for row, key in enumerate(keys):
-            groups[self.adapters.ends[key]].append(row)
-        parts = [run(ends, rows) for ends, rows in groups.items()]
+            groups[self.adapters.embeddings[key]].append(row)
+        parts = [run(embeddings, rows) for embeddings, rows in groups.items()]
         if len(parts) == 1:
             return parts[0]
         result = parts[0].new_full((len(keys), max(part.shape[1] for part in parts)), -torch.inf)
@@ -132,7 +136,9 @@ class Model:
 
     def _agree(self, rows: int, replayed: torch.Tensor, expected: torch.Tensor) -> bool:
         """Rows that overflow anyway are the sampler's to report."""
-        got, wanted = (self._head(self.adapters.ends[None], hidden[:rows]).float() for hidden in (replayed, expected))
+        got, wanted = (
+            self._head(self.adapters.embeddings[None], hidden[:rows]).float() for hidden in (replayed, expected)
+        )
         is_close = (got - wanted).norm(dim=1) <= _AGREEMENT * wanted.norm(dim=1)
         return bool((is_close | ~wanted.isfinite().all(1)).all())
 

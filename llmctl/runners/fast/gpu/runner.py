@@ -88,7 +88,7 @@ class GpuRunner(Runner):
         return {}
 
     def vocab_size(self, adapter: str | None) -> int:
-        return len(self.model.adapters.ends[adapter].embedding)
+        return len(self.model.adapters.embeddings[adapter].embedding)
 
     def add_adapter(self, key: str, adapter: Adapter) -> None:
         try:

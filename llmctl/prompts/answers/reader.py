@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from llmctl.events import Event, Reasoning, Text
-from llmctl.prompts.calls import CallParser
-from llmctl.prompts.scan import Finder, Trimmer
+from llmctl.prompts.answers.calls import CallParser
+from llmctl.prompts.answers.scan import Finder, Trimmer
 
 if TYPE_CHECKING:
     from llmctl.prompts.tokenizer import Tokenizer

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from llmctl.events import Event, Text, ToolCall
+from llmctl.prompts.answers.scan import Finder, Trimmer
 from llmctl.prompts.messages import Tools
-from llmctl.prompts.scan import Finder, Trimmer
 
 OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call|>")
 TAGS = (*OPENERS, "</tool_call>", "[CALL_ID]", "[ARGS]")

@@ -13,7 +13,7 @@ from llmctl.request import Request, Sampling
 from llmctl.runners.base import Draw, Outcome, Score, Work
 
 
-class Job:
+class ActiveRequest:
     def __init__(
         self, request: Request, sampling: Sampling, stream: Stream, prompter: Prompter, adapter: str | None
     ) -> None:
@@ -38,7 +38,7 @@ class Job:
         self._first_token: float | None = None
 
     def work(self, count: int) -> Work:
-        """The job's share of a step that runs `count` of its tokens."""
+        """The request's share of a step that runs `count` of its tokens."""
         self._started = self._started or time.perf_counter()
         seq, end = self.seq, self.seq.computed + count
         work = Work(seq.id, seq.tokens[seq.computed : end], seq.adapter, top=self._top)
@@ -51,7 +51,7 @@ class Job:
         return work
 
     def record(self, work: Work, outcome: Outcome) -> FinishReason | None:
-        """Pass on what a step gave. Returns the reason if the job is now over."""
+        """Pass on what a step gave. Returns the reason if the request is now over."""
         if outcome.error:
             raise GenerationError(outcome.error)
         self.seq.computed += len(work.tokens)

@@ -9,7 +9,7 @@ import numpy as np
 
 from llmctl import limits
 from llmctl.errors import GenerationError, RequestError
-from llmctl.prompts.calls import CallForm
+from llmctl.prompts.answers.calls import CallForm
 from llmctl.prompts.messages import Tools
 from llmctl.prompts.tokenizer import Tokenizer
 
