@@ -14,7 +14,7 @@ from llmctl.models.architecture import read_architecture
 from llmctl.plan import Base, Plan, Precision
 from llmctl.reporter import SILENT
 from llmctl.runners.base import Work
-from llmctl.runners.fast import source
+from llmctl.runners.fast import checkpoint
 from llmctl.runners.fast.gpu import adapters, operations, weights
 from llmctl.runners.fast.gpu.budget import share_out
 from llmctl.runners.fast.gpu.graphs import Graphs
@@ -182,8 +182,8 @@ def test_no_operation_mixes_the_device_with_the_host(tmp_path, meta):
 
 def test_a_3b_qlora_holds_under_3_3_gb_of_tensors(monkeypatch, meta):
     """That leaves room under 4 GB for what only a card shows: CUDA itself, and memory that torch keeps in reserve."""
-    monkeypatch.setattr(source, "open_weights", lambda base: {})
-    monkeypatch.setattr(source.Source, "read", lambda self, key, *shape: np.broadcast_to(np.float16(0), shape))
+    monkeypatch.setattr(checkpoint, "open_weights", lambda base: {})
+    monkeypatch.setattr(checkpoint.Checkpoint, "read", lambda self, key, *shape: np.broadcast_to(np.float16(0), shape))
     monkeypatch.setattr(
         weights, "to_torch", lambda array: torch.empty(array.shape, dtype=torch.bfloat16, device="meta")
     )

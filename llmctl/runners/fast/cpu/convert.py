@@ -8,22 +8,22 @@ import numpy as np
 
 from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Projection
 from llmctl.plan import Precision
+from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit
 from llmctl.runners.fast.cpu.pack_file import Entry
 from llmctl.runners.fast.cpu.tiles import Packed, pack_floats, pack_four_bit, pack_int8, padded
-from llmctl.runners.fast.source import BLOCK, FourBit, Source
 
 _ROUNDED = {"bf16": np.dtype(ml_dtypes.bfloat16), "fp16": np.dtype(np.float16)}
 
 
 def convert(
-    source: Source, architecture: Architecture, precision: Precision, advance: Callable[[int], None]
+    checkpoint: Checkpoint, architecture: Architecture, precision: Precision, advance: Callable[[int], None]
 ) -> Iterator[tuple[str, Entry]]:
     """The entries of a pack file. The tables go first, while torch is not yet in memory beside them."""
-    yield EMBEDDING, {"values": _at_dtype(source.table(EMBEDDING), precision)}
+    yield EMBEDDING, {"values": _at_dtype(checkpoint.table(EMBEDDING), precision)}
     for name, size in architecture.norms.items():
-        yield name, {"values": source.read(f"{name}.weight", size).astype(np.float32)}
+        yield name, {"values": checkpoint.read(f"{name}.weight", size).astype(np.float32)}
     for projection in (architecture.head, *architecture.projections):
-        yield projection.name, vars(_pack(source, projection, precision))
+        yield projection.name, vars(_pack(checkpoint, projection, precision))
         advance(1)
 
 
@@ -33,8 +33,8 @@ def pack_head(table: np.ndarray, precision: Precision) -> Packed:
     return pack_floats(_at_dtype(table, precision)) if is_exact else pack_int8(table)
 
 
-def _pack(source: Source, projection: Projection, precision: Precision) -> Packed:
-    parts = [source.linear(module, rows, projection.columns) for module, rows in projection.modules.items()]
+def _pack(checkpoint: Checkpoint, projection: Projection, precision: Precision) -> Packed:
+    parts = [checkpoint.linear(module, rows, projection.columns) for module, rows in projection.modules.items()]
     codes = [part for part in parts if isinstance(part, FourBit)]
     if len(codes) == len(parts) and projection.columns % BLOCK == 0 and all(part.block == BLOCK for part in codes):
         packed = pack_four_bit(codes)
@@ -43,13 +43,13 @@ def _pack(source: Source, projection: Projection, precision: Precision) -> Packe
         weight = _stack([part.dequantise() if isinstance(part, FourBit) else part for part in parts])
         if projection.name == HEAD:
             packed = pack_head(weight, precision)
-        elif precision.quant == "int8" and all(map(source.is_quantised, projection.modules)):
+        elif precision.quant == "int8" and all(map(checkpoint.is_quantised, projection.modules)):
             packed = pack_int8(weight)
         else:
             packed = pack_floats(_at_dtype(weight, precision))
     if not projection.has_bias:
         return packed
-    biases = [source.read(f"{module}.bias", rows) for module, rows in projection.modules.items()]
+    biases = [checkpoint.read(f"{module}.bias", rows) for module, rows in projection.modules.items()]
     return replace(packed, bias=padded(np.concatenate(biases).astype(np.float32)))
 
 

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from llmctl.runners.fast import _kernels
-from llmctl.runners.fast.source import BLOCK, FourBit
+from llmctl.runners.fast.checkpoint import BLOCK, FourBit
 
 TILE = 16
 F32, F16, BF16, INT8, INT4 = range(5)

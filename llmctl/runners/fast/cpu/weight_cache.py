@@ -14,9 +14,9 @@ from llmctl.errors import LlmctlError
 from llmctl.models.architecture import EMBEDDING, Architecture
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
+from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu import pack_file
 from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
-from llmctl.runners.fast.source import Source
 from llmctl.settings import cache_folder
 
 FORMAT = 1  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
@@ -40,11 +40,11 @@ def open_packed(plan: Plan, architecture: Architecture, threads: int, reporter: 
     def write(file: IO[bytes]) -> None:
         from llmctl.runners.fast.cpu.convert import convert
 
-        source, quant = Source(plan.base, architecture, plan.precision), plan.precision.quant
+        checkpoint, quant = Checkpoint(plan.base, architecture, plan.precision), plan.precision.quant
         label = "Packing the weights" if quant == "none" else f"Quantising to {quant}"
         with reporter.task(f"{label} (first load only)", len(architecture.projections) + 1) as advance:
             about = {"format": FORMAT, "base": plan.base.resolved, "quant": quant}
-            pack_file.write(file, about, convert(source, architecture, plan.precision, advance))
+            pack_file.write(file, about, convert(checkpoint, architecture, plan.precision, advance))
 
     with suppress(OSError, Damaged), path.open("rb") as file:
         return read(file)

@@ -14,8 +14,8 @@ import torch
 
 from llmctl.models.architecture import EMBEDDING, HEAD, Projection
 from llmctl.models.rope import Unsupported
+from llmctl.runners.fast.checkpoint import to_torch
 from llmctl.runners.fast.gpu.weights import Matrix, Part, Weights
-from llmctl.runners.fast.source import to_torch
 from llmctl.runners.fast.updates import LowRank, Updates, floats
 
 MIXED = object()

@@ -10,7 +10,7 @@ from bitsandbytes import functional, matmul_4bit
 from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Layer, Projection
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
-from llmctl.runners.fast.source import BLOCK, FourBit, Source, to_torch
+from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit, to_torch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
 
@@ -57,14 +57,14 @@ class Weights:
         self.device = torch.device(plan.device)
         self.dtype = DTYPES[plan.precision.dtype]
         self._precision = plan.precision
-        source = Source(plan.base, architecture, plan.precision)
-        self.embedding = self.upload(source.table(EMBEDDING))
-        self.norms = {name: self.upload(source.read(f"{name}.weight", n)) for name, n in architecture.norms.items()}
+        checkpoint = Checkpoint(plan.base, architecture, plan.precision)
+        self.embedding = self.upload(checkpoint.table(EMBEDDING))
+        self.norms = {name: self.upload(checkpoint.read(f"{name}.weight", n)) for name, n in architecture.norms.items()}
         self.head_norms = {layer.index: self._head_norms(layer) for layer in architecture.layers if layer.head_norms}
-        self.matrices = {HEAD: self._head(source)}
+        self.matrices = {HEAD: self._head(checkpoint)}
         with reporter.task("Loading weights", len(architecture.projections), "matrices") as advance:
             for projection in architecture.projections:
-                self.matrices[projection.name] = self._matrix(source, projection)
+                self.matrices[projection.name] = self._matrix(checkpoint, projection)
                 advance(1)
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
@@ -76,26 +76,26 @@ class Weights:
         queries, keys = (self.norms[name] for name in layer.head_norms)
         return torch.cat([queries.expand(self.architecture.heads, -1), keys.expand(self.architecture.kv_heads, -1)])
 
-    def _head(self, source: Source) -> Matrix:
+    def _head(self, checkpoint: Checkpoint) -> Matrix:
         if not self.architecture.tied:
-            return self._matrix(source, self.architecture.head)
-        if source.has(f"{HEAD}.weight") and source.has(f"{EMBEDDING}.weight"):
-            head = self.upload(source.table(HEAD))
+            return self._matrix(checkpoint, self.architecture.head)
+        if checkpoint.has(f"{HEAD}.weight") and checkpoint.has(f"{EMBEDDING}.weight"):
+            head = self.upload(checkpoint.table(HEAD))
             if not torch.equal(head, self.embedding):  # transformers then unties them too.
                 return Matrix((Part(head),))
         return Matrix((Part(self.embedding),))
 
-    def _matrix(self, source: Source, projection: Projection) -> Matrix:
+    def _matrix(self, checkpoint: Checkpoint, projection: Projection) -> Matrix:
         parts = []
         for module, rows in projection.modules.items():
-            bias = self.upload(source.read(f"{module}.bias", rows)) if projection.has_bias else None
-            parts.append(Part(*self._module(source, module, (rows, projection.columns)), bias))
+            bias = self.upload(checkpoint.read(f"{module}.bias", rows)) if projection.has_bias else None
+            parts.append(Part(*self._module(checkpoint, module, (rows, projection.columns)), bias))
         return _fused(parts)
 
-    def _module(self, source: Source, module: str, shape: tuple[int, int]) -> tuple[torch.Tensor, Any]:
-        if source.is_quantised(module) and not self._precision.prequantised:
-            return self._quantise(source.read(f"{module}.weight", *shape))
-        stored = source.linear(module, *shape)
+    def _module(self, checkpoint: Checkpoint, module: str, shape: tuple[int, int]) -> tuple[torch.Tensor, Any]:
+        if checkpoint.is_quantised(module) and not self._precision.prequantised:
+            return self._quantise(checkpoint.read(f"{module}.weight", *shape))
+        stored = checkpoint.linear(module, *shape)
         if not isinstance(stored, FourBit):
             return self.upload(stored), None
         codes, absmax = (torch.from_numpy(array).to(self.device) for array in (stored.codes, stored.absmax))

@@ -36,7 +36,7 @@ class FourBit:
         return (pairs[self.codes].ravel()[:size] * np.repeat(self.absmax, self.block)[:size]).reshape(self.shape)
 
 
-class Source:
+class Checkpoint:
     def __init__(self, base: Base, architecture: Architecture, precision: Precision) -> None:
         self._name = base.resolved
         self._architecture = architecture
