@@ -1,22 +1,17 @@
 """An adapter as the fast decoder applies it: low-rank updates by module, and tables that replace the base's."""
 
-import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from llmctl.models.architecture import EMBEDDING, HEAD, Architecture
+from llmctl.adapters import keys
+from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Projection
 from llmctl.models.rope import Unsupported
 from llmctl.plan import Adapter
 from llmctl.tensors import Tensor
 
-_KEY = re.compile(
-    r"base_model\.model\.(?P<module>.+?)\.(?P<part>lora_[AB]\.weight|lora_B\.bias|lora_magnitude_vector"
-    r"|lora_embedding_[AB]|base_layer\.weight|weight)"
-)
 # Settings that the tensors already express, or that matter only in training. Any other may change the arithmetic.
 _UNDERSTOOD = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
@@ -49,6 +44,30 @@ class Updates:
     head: Tensor | None = None
 
 
+@dataclass(frozen=True)
+class Fused:
+    """The updates of a projection's modules as one: their `down`s stacked, and their `up`s along a diagonal."""
+
+    down: np.ndarray
+    ups: list[tuple[slice, np.ndarray]]  # Each gives these rows of the output, and reads the next rows of `down`.
+    magnitude: np.ndarray  # DoRA's, for each row; NaN where there is none.
+    bias: np.ndarray
+
+
+def fuse(projection: Projection, low_rank: dict[str, LowRank]) -> Fused:
+    downs, ups, first = [], [], 0
+    magnitude, bias = np.full(projection.rows, np.nan, np.float32), np.zeros(projection.rows, np.float32)
+    for module, count in projection.modules.items():
+        rows, first = slice(first, first + count), first + count
+        if update := low_rank.get(module):
+            down, up = update.factors()
+            downs.append(down)
+            ups.append((rows, up))
+            magnitude[rows] = floats(update.magnitude) if update.magnitude else np.nan
+            bias[rows] = update.scale * floats(update.bias) if update.bias else 0
+    return Fused(np.concatenate(downs), ups, magnitude, bias)
+
+
 def floats(tensor: Tensor) -> np.ndarray:
     return tensor.read().astype(np.float32, copy=False)
 
@@ -57,11 +76,7 @@ def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:
     """Places every tensor, without reading any, or raises Unsupported."""
     config = adapter.config
     _check_config(adapter)
-    parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in adapter.tensors.items():
-        if not (match := _KEY.fullmatch(key)):
-            raise Unsupported(f"it has no place for the tensor {key}")
-        parts[match["module"]][match["part"]] = tensor
+    parts = defaultdict(dict, keys.by_module(adapter.tensors))
     embedding, head = _take_tables(parts, config, architecture)
     hidden = architecture.hidden_size
     shapes = {name: (rows, p.columns) for p in architecture.projections for name, rows in p.modules.items()}
@@ -113,14 +128,8 @@ def _low_rank(name: str, parts: dict[str, Tensor], shape: tuple[int, int] | None
         bias, magnitude = parts.pop("lora_B.bias", None), parts.pop("lora_magnitude_vector", None)
     if parts or not (shape and down and up) or bool(magnitude) != bool(config.get("use_dora")):
         raise Unsupported(f"it has no place for the adapter's tensors at {name}")
-    rank = _setting(config.get("rank_pattern"), name, config.get("r", 8))
+    rank = keys.patterned(name, config.get("rank_pattern"), config["r"])
     vectors_fit = all(vector.shape == shape[:1] for vector in (bias, magnitude) if vector)
     if down.shape != (rank, shape[1]) or up.shape != (shape[0], rank) or not vectors_fit:
         raise Unsupported(f"the adapter's tensors at {name} do not fit the base")
-    alpha = _setting(config.get("alpha_pattern"), name, config.get("lora_alpha", 8))
-    return LowRank(down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), bias, magnitude)
-
-
-def _setting(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
-    """As in peft, the first pattern that matches the end of the name, from a dot."""
-    return next((value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module)), default)
+    return LowRank(down, up, keys.lora_scale(config, name), bias, magnitude)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Projection
+from llmctl.models.architecture import EMBEDDING, HEAD, Architecture
 from llmctl.plan import Precision
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.convert import pack_head
 from llmctl.runners.fast.cpu.pack_file import Entry, Rows
 from llmctl.runners.fast.cpu.tiles import F16, F32, TILE, Packed, interleave, padded
-from llmctl.runners.fast.updates import LowRank, Updates, floats
+from llmctl.runners.fast.updates import Fused, Updates, fuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,33 +53,16 @@ class Weights:
             variant = replace(variant, embedding_lora=updates.low_rank[EMBEDDING].factors())
         head = replace(self._architecture.head, modules={HEAD: packed[HEAD].rows})
         loras = {
-            projection.name: self._fuse(projection, packed[projection.name], updates.low_rank, processor)
+            projection.name: self._bind(fuse(projection, updates.low_rank), packed[projection.name], processor)
             for projection in (head, *self._architecture.projections)
             if projection.modules.keys() & updates.low_rank.keys()
         }
         return replace(variant, loras=loras)
 
-    def _fuse(
-        self, projection: Projection, packed: Packed, low_rank: dict[str, LowRank], processor: _kernels.Processor
-    ) -> _kernels.Lora:
-        """One update for the fused modules: their `down`s stacked, and their `up`s along a diagonal."""
-        ends = np.cumsum(list(projection.modules.values())).tolist()
-        placed = [
-            (slice(end - rows, end), low_rank[module])
-            for (module, rows), end in zip(projection.modules.items(), ends, strict=True)
-            if module in low_rank
-        ]
-        factors = [update.factors() for _, update in placed]
-        down = np.concatenate([down for down, _ in factors])
-        ups = [(rows, up) for (rows, _), (_, up) in zip(placed, factors, strict=True)]
-        magnitude = bias = None
-        if any(update.magnitude for _, update in placed):
-            magnitude = _dora_factors(placed, factors, packed, lambda x: _multiply(processor, packed, x))
-        if any(update.bias for _, update in placed):
-            bias = np.zeros_like(packed.squares) if packed.bias is None else packed.bias.copy()
-            for rows, update in placed:
-                bias[rows] += update.scale * floats(update.bias) if update.bias else 0
-        return bind_lora(packed.rows, down, ups, magnitude, bias, exact=self._precision.dtype == "fp32")
+    def _bind(self, fused: Fused, packed: Packed, processor: _kernels.Processor) -> _kernels.Lora:
+        magnitude = None if np.isnan(fused.magnitude).all() else _dora_factors(fused, packed, processor)
+        bias = padded(fused.bias) + (0 if packed.bias is None else packed.bias) if fused.bias.any() else None
+        return bind_lora(packed.rows, fused.down, fused.ups, magnitude, bias, exact=self._precision.dtype == "fp32")
 
 
 def bind_lora(
@@ -123,18 +105,13 @@ def _normalised(values: np.ndarray, dtype: type) -> tuple[np.ndarray, float]:
     return (values * np.float32(1 / scale)).astype(dtype, copy=False), scale
 
 
-def _dora_factors(
-    placed: list[tuple[slice, LowRank]],
-    factors: list[tuple[np.ndarray, np.ndarray]],
-    packed: Packed,
-    multiply: Callable[[np.ndarray], np.ndarray],
-) -> np.ndarray:
+def _dora_factors(fused: Fused, packed: Packed, processor: _kernels.Processor) -> np.ndarray:
     """magnitude / |W + BA| for each row, from |W|² + 2 W·BA + |BA|², so that W is never unpacked."""
-    result = np.ones_like(packed.squares)
-    for (rows, update), (down, up) in zip(placed, factors, strict=True):
-        if update.magnitude:
-            squares = packed.squares[rows] + (up * (2 * multiply(down).T[rows] + up @ (down @ down.T))).sum(-1)
-            result[rows] = floats(update.magnitude) / np.sqrt(np.maximum(squares, 1e-30))
+    result, first = np.ones_like(packed.squares), 0
+    for rows, up in fused.ups:
+        down, first = fused.down[first : first + up.shape[1]], first + up.shape[1]
+        added = up * (2 * _multiply(processor, packed, down).T[rows] + up @ (down @ down.T))
+        result[rows] = fused.magnitude[rows] / np.sqrt(np.maximum(packed.squares[rows] + added.sum(-1), 1e-30))
     return result
 
 

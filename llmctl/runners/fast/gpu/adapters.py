@@ -16,7 +16,7 @@ from llmctl.models.architecture import EMBEDDING, HEAD, Projection
 from llmctl.models.rope import Unsupported
 from llmctl.runners.fast.checkpoint import to_torch
 from llmctl.runners.fast.gpu.weights import Matrix, Part, Weights
-from llmctl.runners.fast.updates import LowRank, Updates, floats
+from llmctl.runners.fast.updates import LowRank, Updates, fuse
 
 MIXED = object()
 _ROWS_AT_ONCE = 4096  # Of a matrix that is widened to fp32.
@@ -112,23 +112,16 @@ class Adapters:
         return Embeddings(embedding, head, loras)
 
     def _fuse(self, projection: Projection, matrix: Matrix, low_rank: dict[str, LowRank]) -> Lora:
-        """One update for the fused modules: their `down`s stacked, and their `up`s along a diagonal."""
-        downs, ups, first = [], [], 0
-        magnitude, shift = np.full(projection.rows, np.nan, np.float32), np.zeros(projection.rows, np.float32)
-        for module, count in projection.modules.items():
-            rows, first = slice(first, first + count), first + count
-            if update := low_rank.get(module):
-                down, up = update.factors()
-                downs.append(down)
-                ups.append(np.pad(up.T, ((0, 0), (rows.start, projection.rows - rows.stop))))
-                magnitude[rows] = floats(update.magnitude) if update.magnitude else np.nan
-                shift[rows] = update.scale * floats(update.bias) if update.bias else 0
+        fused = fuse(projection, low_rank)
+        diagonal = np.concatenate(
+            [np.pad(up.T, ((0, 0), (at.start, projection.rows - at.stop))) for at, up in fused.ups]
+        )
         # Tensor cores want sizes that are multiples of 8.
-        down, up = (np.pad(part, ((0, -len(part) % 8), (0, 0))) for part in map(np.concatenate, (downs, ups)))
+        down, up = (np.pad(part, ((0, -len(part) % 8), (0, 0))) for part in (fused.down, diagonal))
         lora = Lora(self._upload(down), self._upload(up))
-        if np.isnan(magnitude).all() and not shift.any():
+        if np.isnan(fused.magnitude).all() and not fused.bias.any():
             return lora
-        return replace(lora, affine=_affine(matrix, lora, magnitude, shift))
+        return replace(lora, affine=_affine(matrix, lora, fused.magnitude, fused.bias))
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
         """Blanking does not hide a NaN or an infinity, so one in a stack would spoil every adapter's answers."""
