@@ -6,6 +6,7 @@ find the CPU's caches emptied by the weights, and have to win back the GIL, whil
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -17,6 +18,20 @@ from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.weights import Variant, Weights
 from llmctl.runners.sampler import needed_rows
+
+
+class Buffer:
+    """An operation's result. Its memory goes to a later result once the decoder has dropped it, and no sooner."""
+
+    __slots__ = ("_spares", "values")
+
+    def __init__(self, values: np.ndarray, spares: list[np.ndarray] | None = None) -> None:
+        self.values = values
+        self._spares = spares
+
+    def __del__(self) -> None:
+        if self._spares is not None:
+            self._spares.append(self.values)
 
 
 class CpuOperations:
@@ -33,7 +48,7 @@ class CpuOperations:
         self._weights = weights
         self._processor = processor
         self._calls: list[_kernels.LinearCall | _kernels.AttentionCall] = []
-        self._buffers: dict[tuple[str, int], np.ndarray] = {}
+        self._spares: dict[int, list[np.ndarray]] = defaultdict(list)  # By width.
         # Tokens of one adapter lie together, so that its matrices are read once.
         order = sorted(range(len(works)), key=lambda i: works[i].adapter or "")
         places = {row: n for n, row in enumerate((i, t) for i in order for t in range(len(works[i].tokens)))}
@@ -46,59 +61,57 @@ class CpuOperations:
     def assign(self, variants: list[Variant]) -> None:
         """Give each row of the arrays to come its adapter."""
         self._variants = variants
-        self._buffers.clear()
+        self._spares.clear()
         self._spans: list[tuple[int, int, Variant]] = []
         for variant, run in groupby(variants):
             begin = self._spans[-1][1] if self._spans else 0
             self._spans.append((begin, begin + len(list(run)), variant))
 
-    def embed(self) -> np.ndarray:
-        return np.concatenate([variant.embed(self._tokens[begin:end]) for begin, end, variant in self._spans])
+    def embed(self) -> Buffer:
+        return Buffer(np.concatenate([variant.embed(self._tokens[begin:end]) for begin, end, variant in self._spans]))
 
     def linear(
         self,
         weights: Projection,
-        x: np.ndarray,
+        x: Buffer,
         *,
         norm: str | None = None,
         gated: bool = False,
-        add_to: np.ndarray | None = None,
-    ) -> np.ndarray:
-        name, tokens = weights.name, len(x)
+        add_to: Buffer | None = None,
+    ) -> Buffer:
+        name, tokens = weights.name, len(x.values)
         if name == HEAD:
             matrix = self._variants[0].head
-            out = np.empty((tokens, len(self._variants[0].embedding)), np.float32)
+            out = Buffer(np.empty((tokens, len(self._variants[0].embedding)), np.float32))
         else:
             matrix = self._weights.matrices[name]
-            out = self._buffer("linear", weights.rows) if add_to is None else add_to
+            out = add_to or self._buffer(weights.rows)
         if tokens:
             spans = tuple([(begin, end, v.loras[name]) for begin, end, v in self._spans if name in v.loras])
             scales, eps = self._weights.norms[norm] if norm else None, self._architecture.eps
-            self._calls.append((matrix, spans, tokens, x, out, scales, eps, gated, add_to is not None))
+            self._calls.append((matrix, spans, tokens, x.values, out.values, scales, eps, gated, add_to is not None))
         return out
 
-    def attention(self, layer: Layer, qkv: np.ndarray) -> np.ndarray:
-        out, eps = self._buffer("attention", layer.output.columns), self._architecture.eps
+    def attention(self, layer: Layer, qkv: Buffer) -> Buffer:
+        out, eps = self._buffer(layer.output.columns), self._architecture.eps
         q_norm, k_norm = map(self._weights.norms.get, layer.head_norms) if layer.head_norms else (None, None)
-        self._calls.append((self._batch, layer.index, layer.window, qkv, out, q_norm, k_norm, eps))
+        self._calls.append((self._batch, layer.index, layer.window, qkv.values, out.values, q_norm, k_norm, eps))
         return out
 
-    def narrow(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    def narrow(self, *arrays: Buffer) -> tuple[Buffer, ...]:
         if len(self._kept) == len(self._variants):
             return arrays
         self.run()
         self.assign([self._variants[place] for place in self._kept])
-        return tuple(array[self._kept] for array in arrays)
+        return tuple(Buffer(array.values[self._kept]) for array in arrays)
 
     def run(self) -> None:
         calls, self._calls = tuple(self._calls), []
         _kernels.run(self._processor, calls)
 
-    def _buffer(self, operation: str, width: int) -> np.ndarray:
-        """The next operation uses up a result, so every layer can write to the same array."""
-        if (operation, width) not in self._buffers:
-            self._buffers[operation, width] = np.empty((len(self._variants), width), np.float32)
-        return self._buffers[operation, width]
+    def _buffer(self, width: int) -> Buffer:
+        spares = self._spares[width]
+        return Buffer(spares.pop() if spares else np.empty((len(self._variants), width), np.float32), spares)
 
     def _extend(self, pages: Pages, works: list[Work]) -> _kernels.Batch:
         shape = self._architecture

@@ -14,7 +14,7 @@ from llmctl.reporter import Reporter
 from llmctl.runners.base import Outcome, Runner, Work
 from llmctl.runners.fast import _kernels, decoder
 from llmctl.runners.fast.cpu.kv_cache import Pages
-from llmctl.runners.fast.cpu.operations import CpuOperations
+from llmctl.runners.fast.cpu.operations import Buffer, CpuOperations
 from llmctl.runners.fast.cpu.tiles import F16, F32
 from llmctl.runners.fast.cpu.weight_cache import open_packed
 from llmctl.runners.fast.cpu.weights import Variant, Weights
@@ -42,7 +42,7 @@ class CpuRunner(Runner):
     def step(self, works: Sequence[Work]) -> list[Outcome]:
         variants = [self._variants[work.adapter] for work in works]
         ops = CpuOperations(self.architecture, self.weights, self.processor, self.pages, works, variants)
-        hidden = decoder.forward(self.architecture, ops)
+        hidden = decoder.forward(self.architecture, ops).values
         ops.run()
         places = {row: place for place, row in enumerate(ops.wanted)}
 
@@ -56,7 +56,7 @@ class CpuRunner(Runner):
         heads = {id(variant.head) for variant in variants}
         if len(heads) == 1:
             ops.assign(variants)
-            logits = decoder.logits(self.architecture, ops, hidden)
+            logits = decoder.logits(self.architecture, ops, Buffer(hidden)).values
             ops.run()
             return logits
         logits = np.full((len(hidden), max(len(variant.embedding) for variant in variants)), -np.inf, np.float32)
