@@ -129,7 +129,9 @@ def _answer(settings: Settings, request: Request, as_json: bool) -> None:
             print_json(generation.to_json(), indent=None)
         finish = generation.finish if as_json else _show(stream)
         usage, context = finish.usage, engine.info.context
-    if finish.reason == "length":
+    if finish.warning:
+        reporter.warn(finish.warning)
+    elif finish.reason == "length":
         is_full = context is not None and usage.prompt_tokens + usage.completion_tokens >= context
         limit = f"the context of {context} is full" if is_full else "--max-tokens allows more"
         reporter.warn(f"The answer was cut off after {usage.completion_tokens} tokens; {limit}.")

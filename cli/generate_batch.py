@@ -131,7 +131,10 @@ def _summarise(tally: Tally, seconds: float, path: Path | None, reporter: Consol
         speed = f"{tally.tokens:,} tokens in {_duration(seconds)}, {tally.tokens / max(seconds, 1e-3):,.0f} tokens/s"
         summary = f"{_rows(tally.total)}{f' in {path}' if path else ''}: {counts}.\n{speed}."
     err.print(summary, soft_wrap=True)
-    if tally.cut_off:
+    if tally.warnings:
+        [(warning, _)] = tally.warnings.most_common(1)
+        reporter.warn(f'Answers with a "warning": {tally.warnings.total():,}. {warning}')
+    elif tally.cut_off:
         reporter.note('Answers that were cut off have "finish_reason": "length"; --max-tokens allows more.')
     if error := tally.first_error:
         reporter.warn(f"The first row to fail is on line {error['line']}: {error.get('message')}")

@@ -81,6 +81,10 @@ class Finish:
     usage: Usage
     stop_string: str | None = None
     timing: Timing = Timing()
+    warning: str | None = None  # Hidden tokens explain why the answer is empty, or why it ran on.
+
+    def warning_json(self) -> dict[str, str]:
+        return {"warning": self.warning} if self.warning else {}
 
 
 Event = PromptScores | TokenScore | Reasoning | Text | ToolCall | Finish
@@ -124,4 +128,5 @@ class Generation:
             "tool_calls": [call.to_json() for call in self.tool_calls],
             "finish_reason": self.finish.reason,
             "usage": {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens},
+            **self.finish.warning_json(),
         }

@@ -36,6 +36,7 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray]
+    read_rows: Callable[[int, int], np.ndarray] | None = None  # From start to stop, if the file allows it.
 
     @property
     def size(self) -> int:
@@ -68,7 +69,8 @@ def _open_safetensors(path: Path) -> dict[str, Tensor]:
                 raise _damaged(path)
             if last - first != np.broadcast_to(np.empty((), dtype), shape).nbytes:  # numpy refuses an absurd shape.
                 raise _damaged(path)
-            tensors[name] = Tensor(shape, dtype, partial(_read, path, stamp, start + first, shape, dtype))
+            place = (path, stamp, start + first, shape, dtype)
+            tensors[name] = Tensor(shape, dtype, partial(_read, *place), partial(_read_rows, *place))
             end = max(end, start + last)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(path) from error
@@ -89,6 +91,13 @@ def _read(path: Path, stamp: tuple[int, int], offset: int, shape: tuple[int, ...
     except OSError as error:
         raise unreadable(path, error) from error
     return data.view(dtype).reshape(shape)
+
+
+def _read_rows(
+    path: Path, stamp: tuple[int, int], offset: int, shape: tuple[int, ...], dtype: np.dtype, start: int, stop: int
+) -> np.ndarray:
+    skipped = start * math.prod(shape[1:]) * dtype.itemsize
+    return _read(path, stamp, offset + skipped, (min(stop, shape[0]) - start, *shape[1:]), dtype)
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:

@@ -214,6 +214,8 @@ class Answer(Response):
                 "output": tokens,
                 "finish": ",".join(sorted({finish.reason for finish in finishes})),
             }
+            if any(finish.warning for finish in finishes):
+                summary["warning"] = "hidden_tokens"
             for phase in ("queue", "prefill", "decode"):
                 summary[phase] = f"{max(getattr(finish.timing, phase) for finish in finishes):.3f}s"
         return summary

@@ -60,7 +60,7 @@ class _ChunkWriter(Writer):
             self._scores[index].append(event)
         elif isinstance(event, Finish):
             self._usages[index] = event.usage
-            return self._chunk(index, self._content(index, ""), event.reason)
+            return self._chunk(index, self._content(index, "") | wire.ending(event))
         return ""
 
     def close(self) -> str:
@@ -73,8 +73,8 @@ class _ChunkWriter(Writer):
         choice = {"index": 0, **self._content(0, ""), "finish_reason": "error"}
         return frame(self._envelope | {"choices": [choice]} | openai_error(error, text)) + _DONE
 
-    def _chunk(self, index: int, content: Json, reason: str | None = None) -> str:
-        return frame(self._envelope | {"choices": [{"index": index, **content, "finish_reason": reason}]})
+    def _chunk(self, index: int, content: Json) -> str:
+        return frame(self._envelope | {"choices": [{"index": index, "finish_reason": None, **content}]})
 
 
 class _ChatWriter(_ChunkWriter):

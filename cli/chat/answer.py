@@ -83,4 +83,6 @@ class Answer:
             parts.append(f"context {used:,}/{context:,}")
         if self.finish.reason == "length":
             parts.append("cut off: the context is full" if context and used >= context else "cut off at max_tokens")
+        if self.finish.warning:
+            parts.append(self.finish.warning)
         return " · ".join(parts)

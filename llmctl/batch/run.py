@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,6 +34,7 @@ class Tally:
     cut_off: int = 0
     tokens: int = 0
     first_error: Json | None = None
+    warnings: Counter[str] = field(default_factory=Counter)  # Answers in this run, by their warning.
 
 
 class Batch:
@@ -120,6 +122,7 @@ class Batch:
             line = jobs.error_line(row, error)
         self.tally.answered += 1
         self.tally.tokens += sum(answer.finish.usage.completion_tokens for answer in answers)
+        self.tally.warnings.update(answer.finish.warning for answer in answers if answer.finish.warning)
         return row, line
 
     def _request(self, example: Example, info: EngineInfo) -> Request:

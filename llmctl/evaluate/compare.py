@@ -26,6 +26,7 @@ class Answer:
     cut_off: bool
     loss: Loss | None
     scores: dict[str, float]  # By metric; empty without a reference.
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,9 @@ def compare(
     outcomes = [{model: next(results) for model in models} for _ in examples]
     models = _able_models(models, outcomes, reporter)
     cases = _whole_cases(examples, models, outcomes, reporter)
+    for model in models:
+        if warnings := [warning for case in cases if (warning := case.answers[model].warning)]:
+            reporter.warn(f"{model}, in {len(warnings)} of {len(cases)} rows: {warnings[0]}")
     comparison = Comparison(models, cases, len(examples) - len(cases), [_standing(model, cases) for model in models])
     if comparison.ranked_by == "chrf":
         reporter.warn("This engine cannot score a reference, so there is no loss; the ranking is by chrF.")
@@ -134,7 +138,7 @@ def _attempt(example: Example, model: str, sampling: Sampling) -> Job[Answer | L
         return error.with_traceback(None)
     text = answer.text + "".join(f"\n{call.name}({call.arguments})" for call in answer.tool_calls)
     scores = {} if reference is None else measure(text, reference)
-    return Answer(text, answer.reasoning, answer.finish.reason == "length", loss, scores)
+    return Answer(text, answer.reasoning, answer.finish.reason == "length", loss, scores, answer.finish.warning)
 
 
 def _able_models(models: list[str], outcomes: list[dict[str, Answer | LlmctlError]], reporter: Reporter) -> list[str]:

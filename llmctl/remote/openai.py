@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llmctl.errors import GenerationError
-from llmctl.events import Event, Finish, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
+from llmctl.events import Event, Finish, FinishReason, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
 from llmctl.request import Request
 from llmctl.wire.fields import Json
 
@@ -17,6 +17,7 @@ _NO_ID = -1  # Replies name tokens by their text.
 def body_of(request: Request) -> Json:
     """Only what is set is sent, since strict servers refuse fields that they do not know."""
     body: Json = {"model": request.model, **request.sampling.given()}
+    body["skip_special_tokens"] = request.skip_special_tokens
     if request.schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
     if request.messages is None:
@@ -40,6 +41,7 @@ class Reply:
 
     def __init__(self, echoed: bool = False) -> None:
         self.reason: str | None = None
+        self._warning: str | None = None
         self._echoed = echoed
         self._usage = Usage()
         self._calls: defaultdict[Any, defaultdict[str, str]] = defaultdict(lambda: defaultdict(str))
@@ -49,6 +51,8 @@ class Reply:
             self._usage = _usage(usage)
         for choice in chunk["choices"][:1] if "choices" in chunk or not usage else ():
             self.reason = choice.get("finish_reason") or self.reason
+            if isinstance(warning := choice.get("warning"), str):
+                self._warning = warning
             delta = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
             text, scores = delta.get("content") or "", _scores(choice.get("logprobs") or {})
             if self._echoed:
@@ -72,7 +76,8 @@ class Reply:
             ToolCall(call["id"] or f"call_{uuid.uuid4().hex[:24]}", call["name"], call["arguments"] or "{}")
             for call in self._calls.values()
         ]
-        return [*calls, Finish("length" if self.reason == "length" else "tool_calls" if calls else "stop", self._usage)]
+        reason: FinishReason = "length" if self.reason == "length" else "tool_calls" if calls else "stop"
+        return [*calls, Finish(reason, self._usage, warning=self._warning)]
 
     @staticmethod
     def _add_to_call(call: dict[str, str], piece: Json) -> None:

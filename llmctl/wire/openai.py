@@ -9,7 +9,7 @@ from typing import Any
 
 from llmctl import limits
 from llmctl.errors import RequestError
-from llmctl.events import Generation, TokenScore, Usage
+from llmctl.events import Finish, Generation, TokenScore, Usage
 from llmctl.request import Request, Sampling, check_number
 from llmctl.wire.fields import Json, invalid, one_of, optional, refuse, required, unsupported
 
@@ -46,6 +46,7 @@ def chat_requests(body: Json) -> list[Request]:
         template_args={key: value for key, value in template_args.items() if key not in _THINKING_SWITCHES} or None,
         schema=_response_schema(body),
         logprobs=top if optional(body, "logprobs", bool) else None,
+        skip_special_tokens=optional(body, "skip_special_tokens", bool),
     )
     return _choices(body, [request])
 
@@ -64,6 +65,7 @@ def completion_requests(body: Json) -> list[Request]:
         schema=_response_schema(body),
         logprobs=logprobs,
         score_prompt=echo and logprobs is not None,
+        skip_special_tokens=optional(body, "skip_special_tokens", bool),
     )
     return _choices(body, [request, *(replace(request, prompt=prompt) for prompt in others)])
 
@@ -154,8 +156,7 @@ def chat_reply(body: Json, generations: Sequence[Generation], model: str | None 
             message["content"] = generation.text or None
             message["tool_calls"] = [call.to_json() for call in generation.tool_calls]
         scores = chat_logprobs(generation.scores) if body.get("logprobs") else None
-        reason = generation.finish.reason
-        choices.append({"index": index, "message": message, "logprobs": scores, "finish_reason": reason})
+        choices.append({"index": index, "message": message, "logprobs": scores, **ending(generation.finish)})
     return _reply("chat.completion", body, generations, model, choices)
 
 
@@ -167,9 +168,15 @@ def completion_reply(body: Json, generations: Sequence[Generation], model: str |
         scores = None
         if body.get("logprobs") is not None:
             scores = CompletionLogprobs(echo).table(generation.prompt_scores, generation.scores)
-        reason = generation.finish.reason
-        choices.append({"index": index, "text": echo + generation.text, "logprobs": scores, "finish_reason": reason})
+        choices.append(
+            {"index": index, "text": echo + generation.text, "logprobs": scores, **ending(generation.finish)}
+        )
     return _reply("text_completion", body, generations, model, choices)
+
+
+def ending(finish: Finish) -> Json:
+    """The fields of a choice that say how it ended."""
+    return {"finish_reason": finish.reason, **finish.warning_json()}
 
 
 def _reply(kind: str, body: Json, generations: Sequence[Generation], model: str | None, choices: list[Json]) -> Json:
