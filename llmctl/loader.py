@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmctl.engine.base import Engine, EngineInfo
-from llmctl.errors import raise_errors
+from llmctl.engine.base import Engine, EngineInfo, ModelInfo
+from llmctl.errors import Problem, raise_errors
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE
 from llmctl.settings import Settings
 
 if TYPE_CHECKING:
-    from llmctl.plan import Plan
+    from llmctl.plan import Adapter, Plan
     from llmctl.runners.base import Runner
 
 
@@ -29,25 +29,30 @@ def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
 def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
     """Carry out a plan, downloading the base if need be."""
     plan = prepare(plan, reporter)
-    return start(plan, _make_runner(plan, reporter))
+    return start(plan, _make_runner(plan, reporter), reporter)
 
 
-def start(plan: Plan, runner: Runner) -> Engine:
+def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
     """An engine on a runner that holds a prepared plan's base."""
     from llmctl import planning
-    from llmctl.engine.local import LocalEngine
+    from llmctl.engine.local import LocalEngine, Model
     from llmctl.prompts.prompter import Prompter
 
-    engine = LocalEngine(
-        runner,
-        _describe(plan, runner),
-        plan.prompts[BASE],
-        partial(Prompter, trust_remote_code=plan.settings.trust_remote_code),
-        partial(planning.plan_adapter, plan),
-    )
+    def model_of(plan: Plan, adapter: Adapter | None) -> Model:
+        key = adapter.name if adapter else BASE
+        return Model(key if adapter else info.base_name, adapter, plan.prompts[key], ModelInfo(plan.defaults[key]))
+
+    def read_adapter(name: str, path: str) -> tuple[Model, list[str]]:
+        late = planning.plan_adapter(plan, name, path)
+        _report(late.problems, reporter)
+        return model_of(late, late.adapters[0]), [str(problem) for problem in late.problems]
+
+    info = _describe(plan, runner)
+    make_prompter = partial(Prompter, trust_remote_code=plan.settings.trust_remote_code)
+    engine = LocalEngine(runner, info, model_of(plan, None), make_prompter, read_adapter)
     try:
         for adapter in plan.adapters:
-            engine.attach(adapter.name, adapter, plan.prompts[adapter.name])
+            engine.attach(model_of(plan, adapter))
         engine.tokenizer_info()  # With no adapter, this is what builds the tokenizer.
     except BaseException:
         engine.close()
@@ -66,10 +71,14 @@ def prepare(plan: Plan, reporter: Reporter = SILENT) -> Plan:
     raise_errors(plan.problems)
     plan = planning.fetch(plan, reporter)
     raise_errors(plan.problems)  # Some show only once the base is at hand.
-    for problem in plan.problems:
+    _report(plan.problems, reporter)
+    return plan
+
+
+def _report(problems: tuple[Problem, ...], reporter: Reporter) -> None:
+    for problem in problems:
         say = reporter.warn if problem.severity == "warning" else reporter.note
         say(str(problem))
-    return plan
 
 
 def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
@@ -104,7 +113,6 @@ def _describe(plan: Plan, runner: Runner) -> EngineInfo:
         runner=plan.runner,
         device=plan.device,
         quant=plan.precision.quant,
-        defaults=plan.sampling,
         fingerprint=_fingerprint(plan),
     )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from llmctl.errors import Problem
-from llmctl.request import Sampling
+from llmctl.request import BASE, Sampling
 from llmctl.settings import Settings
 from llmctl.tensors import Tensor
 
@@ -69,7 +69,12 @@ class Plan:
     device: str = "cpu"  # "cpu", "mps", "cuda:N", or "cuda" to spread over every card.
     runner: Literal["fast", "transformers"] = "transformers"
     prompts: Mapping[str, PromptSpec] = field(default_factory=dict)  # By adapter name, and BASE.
-    sampling: Sampling = field(default_factory=Sampling)  # The settings' defaults over the model's over ours.
+    defaults: Mapping[str, Sampling] = field(default_factory=dict)  # Likewise: the settings' over its own over ours.
     context: int | None = None  # --max-seq, capped by what the base supports; None if unknown.
     reasons: Mapping[str, str] = field(default_factory=dict)  # By "model", "base", "quant", "template" and so on.
     problems: tuple[Problem, ...] = ()
+
+    @property
+    def sampling(self) -> Sampling:
+        """The defaults of the model that answers when a request names none."""
+        return self.defaults[self.adapters[0].name if self.adapters else BASE]

@@ -27,7 +27,8 @@ async def list_adapters(host: TheHost) -> Json:
     loaded = host.ready()
     info, default = loaded.engine.info, loaded.resolve(None)[0]
     data = [asdict(adapter) | {"default": adapter.name == default} for adapter in info.adapters]
-    for_clients = {"max_batch": info.max_batch, "defaults": info.defaults.given(), "fingerprint": info.fingerprint}
+    defaults = info.model(default).defaults.given()
+    for_clients = {"max_batch": info.max_batch, "defaults": defaults, "fingerprint": info.fingerprint}
     return {"object": "list", "base": info.base_name, "data": data} | for_clients
 
 
@@ -39,13 +40,13 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
     if not _NAME.fullmatch(name):
         raise invalid("lora_name", "up to 128 letters, digits and . _ - : / @ +")
 
-    def load(engine: Engine) -> None:
+    def load(engine: Engine) -> list[str]:
         if not in_place and any(adapter.name == name for adapter in engine.info.adapters):
             message, fix = f"The adapter {name!r} is already loaded.", "Set load_inplace to replace it."
             raise ApiError(400, message, fix, param="lora_name", code="name_taken")
         folder = _confined(path, roots)
         try:
-            engine.load_adapter(name, str(folder))
+            return engine.load_adapter(name, str(folder))
         except LlmctlError as error:
             if error.code == "unsupported":
                 raise
@@ -55,9 +56,9 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
         loaded = host.ready()  # Only now: the model may have been switched during the wait.
         if name in (BASE, loaded.engine.info.base_name) or (name.lower() in host.models and name != loaded.default):
             raise ApiError(400, f"{name!r} is a model's name.", param="lora_name", code="name_taken")
-        await loaded.call(load)
+        remarks = await loaded.call(load)
         loaded.unloaded.discard(name)
-    return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
+    return PlainTextResponse("\n".join([f"Success: LoRA adapter '{name}' added successfully.", *remarks]))
 
 
 @router.post("/v1/unload_lora_adapter")

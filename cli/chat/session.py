@@ -43,7 +43,7 @@ class Session:
         return self.model or self.engine.info.default
 
     def effective_sampling(self) -> Sampling:
-        return self.sampling.over(self.engine.info.defaults)
+        return self.sampling.over(self.engine.info.model(self.model).defaults)
 
     def request(self, turns: list[Turn]) -> Request:
         messages, tools = self.chat.messages(turns), self.chat.tools

@@ -7,7 +7,7 @@ from typing import Self
 from llmctl.engine.stream import Stream
 from llmctl.errors import RequestError
 from llmctl.events import Prompt
-from llmctl.request import Request, Sampling
+from llmctl.request import BASE, Request, Sampling
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,13 @@ class AdapterInfo:
     path: str
     peft_type: str | None = None
     rank: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What sets one model of an engine, an adapter or the bare base, apart from the others."""
+
+    defaults: Sampling  # What a request gets for the settings it leaves unset.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +39,22 @@ class EngineInfo:
     runner: str | None = None
     device: str | None = None
     quant: str | None = None
-    defaults: Sampling = field(default_factory=Sampling)  # What a request gets for the settings it leaves unset.
+    models: dict[str, ModelInfo] = field(default_factory=dict)  # By adapter name, and BASE.
+    defaults: Sampling = field(default_factory=Sampling)  # Of the default model.
     fingerprint: str = ""  # Changes with anything that changes answers: weights, precision, template, defaults.
+
+    def find(self, name: str | None) -> str | None:
+        """The model that a request's `model` means: an adapter's name or BASE, or None if there is no such model."""
+        name = self.default if name is None else name
+        if any(adapter.name == name for adapter in self.adapters):
+            return name
+        if name in (BASE, self.base_name):
+            return BASE
+        return name if name == self.default else None  # A server may have a name of its own for its default.
+
+    def model(self, name: str | None) -> ModelInfo:
+        """A model's own facts, or the engine's where it cannot tell its models apart."""
+        return self.models.get(self.find(name) or "") or ModelInfo(self.defaults)
 
 
 @dataclass(frozen=True)
@@ -75,8 +96,11 @@ class Engine(ABC):
         """`bos_token`, `eos_token`, `pad_token` and `chat_template`."""
         raise _unsupported("describe its tokenizer")
 
-    def load_adapter(self, name: str, path: str) -> None:
-        """Add an adapter, or replace the one of that name. Running requests finish on the one they started with."""
+    def load_adapter(self, name: str, path: str) -> list[str]:
+        """Add an adapter, or replace the one of that name. Running requests finish on the one they started with.
+
+        Returns the notes and warnings about it, which the engine's Reporter has heard too.
+        """
         raise _unsupported("load adapters")
 
     def unload_adapter(self, name: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from llmctl.engine.active_request import ActiveRequest
-from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats
+from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker, gone
 from llmctl.errors import RequestError
@@ -17,12 +17,13 @@ from llmctl.runners.base import Runner
 
 
 @dataclass
-class _Model:
-    """An adapter, or the bare base."""
+class Model:
+    """An adapter, or the bare base, with how it is prompted and sampled."""
 
     name: str
     adapter: Adapter | None
     spec: PromptSpec
+    info: ModelInfo
     prompter: Prompter | None = None  # Made on first use: the base's is seldom needed.
 
     @property
@@ -35,15 +36,15 @@ class LocalEngine(Engine):
         self,
         runner: Runner,
         info: EngineInfo,
-        base_prompt: PromptSpec,
+        base: Model,
         make_prompter: Callable[[PromptSpec], Prompter],
-        read_adapter: Callable[[str, str], tuple[Adapter, PromptSpec]],
+        read_adapter: Callable[[str, str], tuple[Model, list[str]]],
     ) -> None:
         """`info` describes the bare base. The engine owns the runner from here on."""
         self._runner = runner
         self._info = info
-        self._base = _Model(info.base_name, None, base_prompt)
-        self._adapters: dict[str, _Model] = {}  # Replaced, never changed, so that readers need no lock.
+        self._base = base
+        self._adapters: dict[str, Model] = {}  # Replaced, never changed, so that readers need no lock.
         self._make_prompter = make_prompter
         self._read_adapter = read_adapter
         self._changing = threading.Lock()  # One load or unload at a time.
@@ -54,7 +55,11 @@ class LocalEngine(Engine):
     @property
     def info(self) -> EngineInfo:
         adapters = tuple(_describe(name, model.adapter) for name, model in self._adapters.items() if model.adapter)
-        return replace(self._info, adapters=adapters, default=adapters[0].name if adapters else self._base.name)
+        models = {name: model.info for name, model in self._adapters.items()} | {BASE: self._base.info}
+        default = next(iter(self._adapters.values()), self._base)
+        return replace(
+            self._info, adapters=adapters, models=models, default=default.name, defaults=default.info.defaults
+        )
 
     def submit(self, request: Request) -> Stream:
         while True:
@@ -64,7 +69,7 @@ class LocalEngine(Engine):
             with self._naming:
                 if model is not self._find(request.model):
                     continue  # It was replaced while the prompt was rendered.
-                sampling = self._fit(request, prompt, model.key)
+                sampling = self._fit(request, prompt, model)
             active = ActiveRequest(request, sampling, Stream(model.name, prompt), prompter, model.key)
             with self._naming:
                 if model is self._find(request.model):
@@ -85,22 +90,23 @@ class LocalEngine(Engine):
     def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
         return self._prompter(self._find(model)).info()
 
-    def load_adapter(self, name: str, path: str) -> None:
+    def load_adapter(self, name: str, path: str) -> list[str]:
         if name in (BASE, self._base.name):
             raise RequestError(f"{name!r} is the base model's name.", "Give the adapter another.", param="name")
-        adapter, spec = self._read_adapter(name, path)
-        if adapter.rewrites_base or self._rewriter():
+        model, remarks = self._read_adapter(name, path)
+        if (model.adapter and model.adapter.rewrites_base) or self._rewriter():
             message = f"{self._rewriter() or name!r} rewrites the base's weights, so it is served alone."
             raise RequestError(message, "Start llmctl again with just the adapter that you want.", param="path")
-        self.attach(name, adapter, spec)
+        self.attach(model)
+        return remarks
 
-    def attach(self, name: str, adapter: Adapter, spec: PromptSpec) -> None:
+    def attach(self, model: Model) -> None:
         """Serve an adapter that has been read already."""
-        model = _Model(name, adapter, spec)
+        assert model.adapter
         self._prompter(model)  # A broken tokenizer or template fails the load, and not the first request.
         with self._changing:
-            self._worker.add_adapter(adapter)
-            self._publish(self._adapters | {name: model})
+            self._worker.add_adapter(model.adapter)
+            self._publish(self._adapters | {model.name: model})
 
     def unload_adapter(self, name: str) -> None:
         with self._changing:
@@ -118,14 +124,14 @@ class LocalEngine(Engine):
             self._closed = True
         self._worker.close()
 
-    def _publish(self, adapters: dict[str, _Model]) -> None:
+    def _publish(self, adapters: dict[str, Model]) -> None:
         with self._naming:
             dropped = {model.key for model in self._adapters.values()} - {model.key for model in adapters.values()}
             self._adapters = adapters
             for key in filter(None, dropped):
                 self._worker.retire_adapter(key)
 
-    def _find(self, name: str | None) -> _Model:
+    def _find(self, name: str | None) -> Model:
         adapters = self._adapters
         if self._closed:
             raise gone()
@@ -147,15 +153,15 @@ class LocalEngine(Engine):
     def _rewriter(self) -> str | None:
         return next((m.name for m in self._adapters.values() if m.adapter and m.adapter.rewrites_base), None)
 
-    def _prompter(self, model: _Model) -> Prompter:
+    def _prompter(self, model: Model) -> Prompter:
         if model.prompter is None:
             twins = (m.prompter for m in (self._base, *self._adapters.values()) if m.spec == model.spec)
             model.prompter = next(filter(None, twins), None) or self._make_prompter(model.spec)
         return model.prompter
 
-    def _fit(self, request: Request, prompt: Prompt, key: str | None) -> Sampling:
+    def _fit(self, request: Request, prompt: Prompt, model: Model) -> Sampling:
         """The request's settings in full, with max_tokens clamped to the context. Refuses what cannot run."""
-        sampling = request.sampling.over(self._info.defaults)
+        sampling, key = request.sampling.over(model.info.defaults), model.key
         param = "prompt" if request.messages is None else "messages"
         if not prompt.ids:
             raise RequestError("The prompt is empty.", param=param, code="invalid_value")

@@ -19,7 +19,7 @@ from llmctl.planning.base_choice import Source, check_same_base, choose_base
 from llmctl.planning.placement import Placement, place
 from llmctl.prompts.choose import PromptRecord, choose_prompt
 from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE
+from llmctl.request import BASE, Sampling
 from llmctl.settings import Settings
 
 
@@ -57,11 +57,12 @@ def fetch(plan: Plan, reporter: Reporter = SILENT, *, weights: bool = True) -> P
     return plan
 
 
-def plan_adapter(plan: Plan, name: str, path: str | Path) -> tuple[Adapter, PromptSpec]:
-    """An adapter to load beside those of a running plan. Raises its errors."""
+def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
+    """A running plan with just one other adapter, and just that adapter's problems. Raises its errors."""
     source = Source.read(name, choice.find_adapter(str(path), SILENT))
     problems = source.problems + check_same_base(source, plan.base, given=True)
     raise_errors(problems)
+    found = _Findings(problems=problems + _progress_notes(source.adapter.path, str(path)))
     source.adapter, problems = fit(source.adapter, plan.base.config)
     trained = precision.trained_precision(source.adapter, source.record)
     problems += precision.choose_precision(
@@ -74,10 +75,14 @@ def plan_adapter(plan: Plan, name: str, path: str | Path) -> tuple[Adapter, Prom
                 replace(plan.settings, runner="fast", device=plan.device), plan.base, [source.adapter], plan.precision
             ).problems
         )
-    found = _Findings()
+    found.problems += problems
     spec = _prompt(_with_tokenizer(plan.settings, found, SILENT), plan.base, source, found)
     raise_errors(found.problems)
-    return source.adapter, spec
+    sampling = _sampling(plan.settings, plan.base, source.adapter, found)
+    own_problems = tuple(dict.fromkeys(found.problems))
+    return replace(
+        plan, adapters=(source.adapter,), prompts={name: spec}, defaults={name: sampling}, problems=own_problems
+    )
 
 
 def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
@@ -104,9 +109,8 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
     if sources and not prompts[BASE].tokenizer and base.folder and (downloaded or has_weights(base.folder)):
         prompts[BASE] = prompts[adapters[0].name]
 
-    own = [find.folder_of(adapter.path) for adapter in adapters[:1]]
-    sampling, reason, problems = defaults.choose_sampling(settings, [*own, base.folder])
-    found.add("sampling", reason, problems)
+    sampling = {adapter.name: _sampling(settings, base, adapter, found) for adapter in adapters}
+    sampling[BASE] = _sampling(settings, base, None, found)
     context, reason, problems = defaults.choose_context(settings, base)
     found.add("context", reason, problems + defaults.check_threads(settings))
     found.reasons["model"] = _sentence(adapters, base, why)
@@ -119,7 +123,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         device=placement.device,
         runner=placement.runner,
         prompts=prompts,
-        sampling=sampling,
+        defaults=sampling,
         context=context,
         reasons=found.reasons,
         problems=tuple(sorted(dict.fromkeys(found.problems), key=lambda problem: order.index(problem.severity))),
@@ -239,6 +243,13 @@ def _prompt(settings: Settings, base: Base, source: Source | None, found: _Findi
     if not has_errors(found.problems):
         found.problems += problems
     return spec
+
+
+def _sampling(settings: Settings, base: Base, adapter: Adapter | None, found: _Findings) -> Sampling:
+    own = find.folder_of(adapter.path) if adapter else None
+    sampling, reason, problems = defaults.choose_sampling(settings, [own, base.folder])
+    found.add("sampling", found.reasons.get("sampling", reason), problems)  # The default model's reason stays.
+    return sampling
 
 
 def _sentence(adapters: Sequence[Adapter], base: Base, why: str) -> str:

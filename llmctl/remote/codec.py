@@ -12,7 +12,7 @@ from llmctl.settings import Settings
 _RECORDS = {
     kind.__name__: kind
     for kind in (
-        *(Settings, Request, Sampling, base.AdapterInfo, base.EngineInfo, base.EngineStats),
+        *(Settings, Request, Sampling, base.AdapterInfo, base.ModelInfo, base.EngineInfo, base.EngineStats),
         *(events.Prompt, events.Text, events.Reasoning, events.ToolCall, events.TokenScore, events.PromptScores),
         *(events.Usage, events.Timing, events.Finish),
     )

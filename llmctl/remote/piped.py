@@ -51,9 +51,10 @@ class PipedEngine(Engine):
     def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
         return self._connection.call("tokenizer_info", model)
 
-    def load_adapter(self, name: str, path: str) -> None:
-        self._connection.call("load_adapter", name, path)
+    def load_adapter(self, name: str, path: str) -> list[str]:
+        remarks = self._connection.call("load_adapter", name, path)
         self._info = self._connection.call("info")
+        return remarks
 
     def unload_adapter(self, name: str) -> None:
         self._connection.call("unload_adapter", name)

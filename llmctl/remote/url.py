@@ -66,7 +66,7 @@ class UrlEngine(Engine):
     def render(self, request: Request) -> Prompt:
         return self._render(self._complete(request)) if self._served.is_llmctl else super().render(request)
 
-    def load_adapter(self, name: str, path: str) -> None:
+    def load_adapter(self, name: str, path: str) -> list[str]:
         names = ", ".join(adapter.name for adapter in self.info.adapters) or "none"
         message = "With --url, only the server's own adapters can be used."
         raise RequestError(message, f"In this chat: {names}.", code="unsupported")

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from llmctl import loader
-from llmctl.engine.base import EngineInfo
-from llmctl.engine.local import LocalEngine
+from llmctl.engine.base import EngineInfo, ModelInfo
+from llmctl.engine.local import LocalEngine, Model
 from llmctl.errors import EngineGone, GenerationError, RequestError
 from llmctl.events import Finish, Usage
 from llmctl.plan import Adapter
@@ -27,11 +27,14 @@ def runner():
 def engine(runner, tiny_base):
     spec = loader.plan(Settings(model=str(tiny_base))).prompts[BASE]
 
-    def read_adapter(name, path):
-        return Adapter(name=name, path=Path(path), format="peft", config={}, tensors={}, digest=path), spec
+    own = ModelInfo(Sampling(max_tokens=10))
 
-    info = EngineInfo(default="tiny", base_name="tiny", defaults=Sampling(max_tokens=10))
-    with LocalEngine(runner, info, spec, Prompter, read_adapter) as engine:
+    def read_adapter(name, path):
+        adapter = Adapter(name=name, path=Path(path), format="peft", config={}, tensors={}, digest=path)
+        return Model(name, adapter, spec, own), []
+
+    info = EngineInfo(default="tiny", base_name="tiny")
+    with LocalEngine(runner, info, Model("tiny", None, spec, own), Prompter, read_adapter) as engine:
         yield engine
 
 

@@ -66,7 +66,7 @@ class RayEngine(Engine):
     def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
         return self._call("tokenizer_info", model)
 
-    def load_adapter(self, name: str, path: str) -> None:
+    def load_adapter(self, name: str, path: str) -> list[str]:
         raise _fixed("load_lora_adapter")
 
     def unload_adapter(self, name: str) -> None:
