@@ -1,14 +1,18 @@
 """The Plan seam: every decision about a load, with its reason. `inspect-adapter` shows it and `load` carries it out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from llmctl.errors import Problem
 from llmctl.request import BASE, Sampling
 from llmctl.settings import Settings
 from llmctl.tensors import Tensor
+
+T = TypeVar("T")
+Status = Literal["recorded", "given", "guessed"]
+SAVED_RECORD = "llmctl.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,65 @@ class Precision:
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # Stays "auto" only on the fast CPU runner.
 
 
+@dataclass(frozen=True)
+class Fact(Generic[T]):
+    """Something that is known of an adapter's training, and how."""
+
+    value: T
+    status: Status
+    source: str  # A file, or a flag.
+    saved: bool = False  # It comes by way of llmctl.json.
+
+    @property
+    def reason(self) -> str:
+        origin = f"{self.status} {'with' if self.source.startswith('--') else 'in'} {self.source}"
+        return f"{origin}, kept in {SAVED_RECORD}" if self.saved else origin
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """A file of training rows, and how the trainer read it. `data.training.examples_of` reads it that way."""
+
+    name: str  # As the config has it.
+    path: Path | None = None  # None if it is not on this machine.
+    columns: dict[str, str | None] = field(default_factory=dict)  # The file's name for each of ours; None is not read.
+    tags: dict[str, str | None] = field(default_factory=dict)  # Our word for each key or role of a turn; None drops it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    """RoPE scaling. With no factor among the parameters, it is just enough for `length` tokens."""
+
+    parameters: dict[str, Any]  # As in config.json.
+    length: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """How an adapter was trained. A field that is None is unknown; a fact whose value is None says there was none."""
+
+    trainer: Fact[str] | None = None
+    base: Fact[str] | None = None
+    hub: Fact[str] | None = None  # Whose id `base` is, if it is one.
+    revision: Fact[str] | None = None
+    precision: Fact[Precision] | None = None
+    template: Fact[dict[str, Any]] | None = None  # Fields of a PromptRecord. With none, the tokenizer's own template.
+    thinking: Fact[bool | None] | None = None
+    system: Fact[str | None] | None = None
+    rope: Fact[Rope | None] | None = None
+    earlier: Fact[tuple[str, ...]] | None = None  # Adapters that were merged into the base first.
+    rows: Fact[tuple[Rows, ...]] | None = None
+    problems: tuple[Problem, ...] = ()
+
+    def facts(self) -> dict[str, Fact[Any]]:
+        return {each.name: fact for each in fields(self) if isinstance(fact := getattr(self, each.name), Fact)}
+
+    def over(self, other: "Record") -> "Record":
+        """These facts, and the other's where these are silent."""
+        problems = tuple(dict.fromkeys(self.problems + other.problems))
+        return Record(**other.facts() | self.facts(), problems=problems)
+
+
 @dataclass(frozen=True, kw_only=True)
 class PromptSpec:
     """How one adapter, or the bare base, is prompted and stopped."""
@@ -70,6 +133,7 @@ class Plan:
     runner: Literal["fast", "transformers"] = "transformers"
     prompts: Mapping[str, PromptSpec] = field(default_factory=dict)  # By adapter name, and BASE.
     defaults: Mapping[str, Sampling] = field(default_factory=dict)  # Likewise: the settings' over its own over ours.
+    records: Mapping[str, Record] = field(default_factory=dict)  # How each was trained, by the same names.
     context: int | None = None  # --max-seq, capped by what the base supports; None if unknown.
     reasons: Mapping[str, str] = field(default_factory=dict)  # By "model", "base", "quant", "template" and so on.
     problems: tuple[Problem, ...] = ()

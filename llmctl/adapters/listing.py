@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.adapters import find
+from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import read_adapter, recorded_config
-from llmctl.adapters.record import Record, read_progress, read_record
+from llmctl.adapters.record import read_record
 from llmctl.bases import names
 from llmctl.errors import LlmctlError
 from llmctl.folders import not_found, shown
-from llmctl.plan import Adapter
+from llmctl.plan import Adapter, Record
 
 OUTPUT_FOLDERS = ("out", "output", "outputs", "saves", "adapters")
 
@@ -80,7 +81,7 @@ def _row(run: Run, name: str) -> dict[str, Any]:
     record = read_record(run.adapter, recorded)
     unfinished = why_unfinished(run.adapter)
     fault = next((p.message for p in reading.problems if p.severity == "error" and p.code not in _NOT_FAULTS), None)
-    base = recorded_base(recorded) or record.base
+    base = recorded_base(recorded) or (record.base and record.base.value)
     return {
         "id": name,
         "path": os.path.abspath(run.adapter),
@@ -108,6 +109,6 @@ def method_of(adapter: Adapter, record: Record) -> str | None:
     if config.get("peft_type") != "LORA":
         return config.get("peft_type", "").lower() or None
     by_name = names.float_twin(str(config.get("base_model_name_or_path"))) or find.quantised_word(adapter.path)
-    quantised = record.precision.quant != "none" if record.precision else by_name
+    quantised = record.precision.value.quant != "none" if record.precision else by_name
     method = "dora" if config.get("use_dora") else "lora"
     return f"q{method}" if quantised else "rslora" if method == "lora" and config.get("use_rslora") else method

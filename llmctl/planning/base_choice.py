@@ -9,13 +9,13 @@ from typing import Any
 from llmctl.adapters import find
 from llmctl.adapters.listing import recorded_base
 from llmctl.adapters.read import read_adapter, recorded_config
-from llmctl.adapters.record import Record, read_record
+from llmctl.adapters.record import read_record
 from llmctl.bases import names
 from llmctl.bases.config import float_original
 from llmctl.bases.resolve import Resolved, minimind_base, resolve_given, resolve_recorded
 from llmctl.bases.weights import has_weights
 from llmctl.errors import LlmctlError, Problem, as_problem
-from llmctl.plan import Adapter, Base
+from llmctl.plan import Adapter, Base, Record
 
 
 @dataclass
@@ -30,12 +30,12 @@ class Source:
     @classmethod
     def read(cls, name: str, path: Path) -> "Source":
         reading, recorded = read_adapter(name, path.absolute()), recorded_config(path)
-        record = Record() if path.suffix == ".pth" else read_record(path, recorded)
-        return cls(reading.adapter, recorded, record, reading.problems + record.problems)
+        record = read_record(path, recorded)
+        return cls(reading.adapter, recorded, record, [*reading.problems, *record.problems])
 
     @property
     def base(self) -> str | None:
-        return recorded_base(self.recorded) or self.record.base
+        return recorded_base(self.recorded) or (self.record.base.value if self.record.base else None)
 
 
 def choose_base(model: str | None, sources: Sequence[Source]) -> tuple[Base, str, list[Problem]]:
@@ -61,10 +61,11 @@ def _resolve(source: Source) -> Resolved:
     if source.adapter.format == "minimind":
         return minimind_base(source.adapter.path)
     record, folder = source.record, find.folder_of(source.adapter.path)
-    hub = "modelscope" if record.modelscope else "huggingface"
+    hub = record.hub.value if record.hub else "huggingface"
     revision = source.recorded.get("revision")
-    revision = revision if isinstance(revision, str) and revision != "unsloth" else record.revision  # Unsloth's mark.
-    texts = dict.fromkeys(text for text in (recorded_base(source.recorded), record.base) if text)
+    if not isinstance(revision, str) or revision == "unsloth":  # Unsloth's mark.
+        revision = record.revision.value if record.revision and record.revision.value != "main" else None
+    texts = dict.fromkeys(text for text in (recorded_base(source.recorded), record.base and record.base.value) if text)
     tries = [resolve_recorded(text, folder, revision or None, hub) for text in texts]
     ranked = sorted(tries, key=lambda found: (not found[0].resolved, not found[0].suggestion))
     return ranked[0] if ranked else (Base(), "the adapter's files do not name it")

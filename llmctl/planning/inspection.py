@@ -7,12 +7,12 @@ from typing import Any
 from llmctl import prompts
 from llmctl.adapters import find, keys
 from llmctl.adapters.listing import method_of
+from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import recorded_config
-from llmctl.adapters.record import Record, read_progress, read_record
 from llmctl.bases import names
 from llmctl.errors import LlmctlError, as_problem
 from llmctl.models.shape import shape_of
-from llmctl.plan import Adapter, Base, Plan
+from llmctl.plan import Adapter, Base, Plan, Record
 from llmctl.planning import planner
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE
@@ -46,7 +46,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     has_dtype = plan.base.config or plan.device != "cpu" or plan.settings.dtype != "auto"
     hidden = ("choice",) if has_dtype else ("choice", "dtype")
     return {
-        **(_adapter(adapter) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())),
+        **(_adapter(adapter, plan.records[adapter.name]) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())),
         "base": _base(plan.base),
         "quant": plan.precision.quant,
         "double_quant": plan.precision.double_quant if plan.precision.quant in ("nf4", "fp4") else None,
@@ -67,9 +67,8 @@ def describe(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _adapter(adapter: Adapter) -> dict[str, Any]:
+def _adapter(adapter: Adapter, record: Record) -> dict[str, Any]:
     config, recorded = adapter.config, recorded_config(adapter.path)
-    record = Record(trainer="MiniMind") if adapter.format == "minimind" else read_record(adapter.path, recorded)
     is_lora = config.get("peft_type") == "LORA"
     modules = {module: parts for module, parts in keys.by_module(adapter.tensors).items() if module}
     adapted = [module for module, parts in modules.items() if parts.keys() - {"weight", "bias", "base_layer.weight"}]
@@ -80,7 +79,7 @@ def _adapter(adapter: Adapter) -> dict[str, Any]:
         "name": adapter.name,
         "path": os.path.abspath(adapter.path),
         "format": None if adapter.format == "unknown" else adapter.format,
-        "trainer": record.trainer,
+        "trainer": record.trainer and record.trainer.value,
         "peft_type": config.get("peft_type"),
         "method": method_of(adapter, record),
         "task_type": recorded.get("task_type") if isinstance(recorded.get("task_type"), str) else None,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llmctl.adapters import find
 from llmctl.adapters.fit import fit
-from llmctl.adapters.record import read_progress
+from llmctl.adapters.progress import read_progress
 from llmctl.bases import hub, minimind
 from llmctl.bases.config import with_config
 from llmctl.bases.names import HubName
@@ -14,7 +14,7 @@ from llmctl.bases.weights import has_weights, weight_files
 from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
 from llmctl.folders import shown, size_text
 from llmctl.plan import Adapter, Base, Plan, Precision, PromptSpec
-from llmctl.planning import choice, defaults, precision
+from llmctl.planning import choice, defaults, precision, training
 from llmctl.planning.base_choice import Source, check_same_base, choose_base
 from llmctl.planning.placement import Placement, place
 from llmctl.prompts.choose import PromptRecord, choose_prompt
@@ -124,6 +124,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         runner=placement.runner,
         prompts=prompts,
         defaults=sampling,
+        records={source.adapter.name: source.record for source in sources},
         context=context,
         reasons=found.reasons,
         problems=tuple(sorted(dict.fromkeys(found.problems), key=lambda problem: order.index(problem.severity))),
@@ -226,7 +227,7 @@ def _with_tokenizer(settings: Settings, found: _Findings, reporter: Reporter) ->
 
 
 def _prompt(settings: Settings, base: Base, source: Source | None, found: _Findings) -> PromptSpec:
-    record = PromptRecord(**source.record.prompt) if source else PromptRecord()
+    record = training.prompt_record(source.record) if source else PromptRecord()
     base_folder = base.folder
     if base.checkpoint and base.config:
         if base.checkpoint.name.startswith("pretrain") and not source:

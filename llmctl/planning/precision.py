@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from llmctl.adapters import find
 from llmctl.adapters.config import rewriting_init
-from llmctl.adapters.record import Record, bitsandbytes_precision
+from llmctl.adapters.trainers.common import bitsandbytes_precision
 from llmctl.bases import names
 from llmctl.errors import Problem
-from llmctl.plan import Adapter, Base, Precision
+from llmctl.plan import Adapter, Base, Precision, Record
 from llmctl.settings import Settings
 
 PROBE = "`llmctl inspect-adapter --probe FILE` tests it"
@@ -27,7 +27,7 @@ def trained_precision(adapter: Adapter, record: Record) -> Evidence | None:
         if not as_recorded:
             return Evidence(Precision(), f"{init} rewrites the base's weights, so they stay unquantised")
     if record.precision:
-        return Evidence(record.precision, f"recorded in {record.precision_file}")
+        return Evidence(record.precision.value, record.precision.reason)
     if names.float_twin(base := str(adapter.config.get("base_model_name_or_path"))):
         return Evidence(Precision(quant="nf4"), f"the adapter was trained on {base}")
     if word := find.quantised_word(adapter.path):

@@ -115,8 +115,11 @@ def test_a_name_is_a_guess_and_records_that_disagree_need_a_flag(tiny_adapter):
     plan = plan_for(guessed)
     assert plan.precision.quant == "nf4" and "guess" in plan.reasons["quant"] and "--probe" in plan.reasons["quant"]
     assert plan_for(copy_adapter(tiny_adapter, Path("64bit"))).precision.quant == "none"
-    write(four / "args.json", {"template": None, "quant_bits": 4, "bnb_4bit_use_double_quant": False})
-    write(plain / "args.json", {"template": None})
+    write(
+        four / "args.json",
+        {"template": None, "quant_method": "bnb", "quant_bits": 4, "bnb_4bit_use_double_quant": False},
+    )
+    write(plain / "args.json", {"template": None, "quant_bits": 4})  # With no method, swift does not quantise.
     assert only_error(plan_for(four, plain)).code == "quant_conflict"
     plan = plan_for(four, plain, quant="nf4")
     assert codes(plan) == ["quant_differs"] and not plan.precision.double_quant

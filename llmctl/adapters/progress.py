@@ -1,0 +1,58 @@
+"""How far a training run has come."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmctl.adapters import find
+from llmctl.errors import LlmctlError
+from llmctl.folders import read_json
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int | None = None
+    max_steps: int | None = None
+    epoch: float | None = None
+    loss: float | None = None
+    best: Path | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.step is None or not self.max_steps or self.step >= self.max_steps
+
+
+def read_progress(path: Path) -> Progress:
+    """From trainer_state.json. A final save usually has none, and its last checkpoint then names the best one."""
+    run = find.run_of(path)
+    saved = find.checkpoints(run)
+    file = find.weights_file(path)
+    if file and find.MLX_SNAPSHOT.fullmatch(file.name):
+        iterations = _number(_state(file.parent, find.CONFIG).get("iters"))
+        return Progress(int(file.name.split("_")[0]), iterations)
+    state = _state(path)
+    named = state.get("best_model_checkpoint") or (_state(saved[-1]).get("best_model_checkpoint") if saved else None)
+    name = re.split(r"[\\/]", str(named).rstrip("\\/"))[-1]  # The folders above it may be another machine's.
+    history = state.get("log_history")
+    losses = (
+        [row["loss"] for row in history if isinstance(row, dict) and "loss" in row] if isinstance(history, list) else []
+    )
+    return Progress(
+        step=_number(state.get("global_step")),
+        max_steps=_number(state.get("max_steps")),
+        epoch=_number(state.get("epoch")),
+        loss=_number(losses[-1]) if losses else None,
+        best=next((checkpoint for checkpoint in saved if checkpoint.name == name), None),
+    )
+
+
+def _state(folder: Path, name: str = "trainer_state.json") -> dict[str, Any]:
+    with contextlib.suppress(LlmctlError):
+        return read_json(folder / name)
+    return {}
+
+
+def _number(value: Any) -> Any:
+    return value if isinstance(value, int | float) and abs(value) < float("inf") else None

@@ -1,0 +1,27 @@
+"""A file for each trainer. Each has `recognises(values)`, and `read(config)`, which gives a Record."""
+
+from collections.abc import Callable
+
+from llmctl.adapters.trainers import axolotl, llamafactory, swift, torchtune, trl
+from llmctl.adapters.trainers.common import Config, Values
+from llmctl.errors import LlmctlError
+from llmctl.plan import Record
+
+Reader = Callable[[Config], Record]
+
+# The first to recognise a config reads it. TRL's few names are common ones, so it comes last.
+_TRAINERS = (torchtune, swift, llamafactory, axolotl, trl)
+NAMES = tuple(trainer.NAME for trainer in _TRAINERS)
+
+
+def reader_of(values: Values) -> Reader | None:
+    return next((trainer.read for trainer in _TRAINERS if trainer.recognises(values)), None)
+
+
+def read_with(reader: Reader, config: Config) -> Record:
+    """A config holds whatever its writer typed, so any setting may be of the wrong kind."""
+    try:
+        return reader(config)
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        message = f"{config.source} has a setting of a kind that its trainer does not take."
+        raise LlmctlError(message, "Use the file that training was started with.", code="bad_config") from error

@@ -1,0 +1,93 @@
+"""ms-swift, whose args.json holds every setting of a run."""
+
+import json
+import re
+from typing import Any
+
+from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of, quantised_by, switch
+from llmctl.errors import Problem
+from llmctl.folders import read_text
+from llmctl.plan import Fact, Record, Rope, Rows
+
+NAME = "ms-swift"
+_OWN_KEYS = {"swift_version", "train_type", "tuner_type", "sft_type"}
+
+
+def recognises(values: Values) -> bool:
+    is_named = isinstance(values.get("model"), str) and values.keys() & {"dataset", "template", "system"}
+    return bool(values.keys() & _OWN_KEYS or is_named)
+
+
+def read(config: Config) -> Record:
+    if not recognises(config.values) and "template" not in config.values:
+        return Record()
+    method = config.get("quant_method")
+    bits = config.get("quant_bits") if method == "bnb" else None  # With no method, quant_bits does nothing.
+    precision = precision_of(bits, config.get("bnb_4bit_quant_type"), config.get("bnb_4bit_use_double_quant"))
+    rows = _rows(config)
+    message = "Training added special tokens, but the tokenizer that has them was not saved with the adapter."
+    lost = Problem("warning", "tokens_not_saved", message, "Name that one with --tokenizer.")
+    record = Record(
+        trainer=config.fact(NAME),
+        base=config.said("model"),
+        hub=config.fact("huggingface" if is_on(config.get("use_hf")) else "modelscope"),
+        revision=config.said("model_revision"),
+        template=_template(config),
+        thinking=config.fact(switch(config.get("enable_thinking"))),
+        system=_system(config),
+        rope=config.fact(_rope(config)),
+        earlier=config.fact(()),  # It trains on in the adapter that it is given.
+        rows=config.fact(rows) if rows else None,
+        problems=(lost,) if config.get("new_special_tokens") else (),
+    )
+    return record.over(quantised_by(method, precision, config))
+
+
+def _is_as_typed(config: Config) -> bool:
+    """args.json holds settings as swift worked them out. A config holds just what the user wrote."""
+    return config.file.name != "args.json"
+
+
+def _template(config: Config) -> Fact[dict[str, Any]] | None:
+    prefix = config.get("response_prefix")
+    uses_template = switch(config.get("use_chat_template"), default=True)
+    template = {
+        "template": config.text("template") if uses_template else "dummy",
+        "saved_template": config.get("template_backend") == "jinja",
+        "tool_format": config.text("agent_template"),
+        "empty_thought": switch(config.get("add_non_thinking_prefix"), default=_is_as_typed(config) or None),
+        "last_turn_only": "last_round" in str(config.get("loss_scale")),
+        "response_prefix": prefix if isinstance(prefix, str) else None,
+    }
+    is_left_to_swift = _is_as_typed(config) and not template["template"] and not template["saved_template"]
+    return None if is_left_to_swift else config.fact(template)
+
+
+def _system(config: Config) -> Fact[str | None] | None:
+    system = config.get("system")
+    if not isinstance(system, str):
+        return None
+    if _is_as_typed(config) and system.endswith(".txt"):
+        file = config.find(system)
+        return config.fact(read_text(file)) if file else None
+    return config.fact(system.replace("\\n", "\n") if _is_as_typed(config) else system)
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return dict(json.loads(value) if isinstance(value, str) else value or {})
+
+
+def _rope(config: Config) -> Rope | None:
+    scaling, length = config.get("rope_scaling"), config.get("max_model_len")
+    parameters = {"type": scaling} if scaling in ("linear", "dynamic", "yarn") else _mapping(scaling)
+    kind = parameters.pop("rope_type", parameters.pop("type", "default"))
+    if kind == "default":
+        return None
+    return Rope(parameters={"rope_type": kind} | parameters, length=int(length) if length else None)
+
+
+def _rows(config: Config) -> tuple[Rows, ...]:
+    names = config.get("dataset") or []
+    columns = {ours: theirs for theirs, ours in _mapping(config.get("columns")).items()}
+    paths = [re.sub(r"#\d+$", "", name) for name in ([names] if isinstance(names, str) else names)]  # A sample's size.
+    return tuple(rows for path in paths for rows in config.rows(path, columns=columns))

@@ -1,0 +1,14 @@
+"""Unsloth, which leaves only marks in adapter_config.json."""
+
+from llmctl.adapters.trainers.common import Config
+from llmctl.plan import Precision, Record
+
+NAME = "Unsloth"
+
+
+def read_marks(config: Config) -> Record:
+    method = config.get("unsloth_training_method")  # Unsloth Studio's.
+    if not (method or config.get("revision") == "unsloth" or "unsloth_fixed" in str(config.get("auto_mapping"))):
+        return Record()
+    precision = Precision(quant="nf4" if method == "qlora" else "none")
+    return Record(trainer=config.fact(NAME), precision=config.fact(precision) if method in ("qlora", "lora") else None)
