@@ -1,18 +1,33 @@
 """Errors whose text is written for users. Any other exception is a bug, and its text stays out of replies."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+_TYPES = {str: "a string", bool: "true or false", int: "a whole number", list: "a list", dict: "an object"}
 
 
 class LlmctlError(Exception):
-    """A failure with a named cause and, where there is one, a fix."""
+    """A failure with a named cause and, where there is one, a fix.
 
-    def __init__(self, message: str, fix: str | None = None, *, code: str | None = None) -> None:
+    `code` is public. A translation is found by `subcode`, or without one by `code`, and is filled in with `values`.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        fix: str | None = None,
+        *,
+        code: str | None = None,
+        subcode: str | None = None,
+        values: Sequence[Any] = (),
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.fix = fix
         self.code = code
+        self.subcode = subcode
+        self.values = values
 
     def __str__(self) -> str:
         return f"{self.message} {self.fix}" if self.fix else self.message
@@ -25,11 +40,29 @@ class UsageError(LlmctlError):
 class RequestError(LlmctlError):
     """One request is refused, before any of it runs. `param` names the field at fault."""
 
-    def __init__(
-        self, message: str, fix: str | None = None, *, param: str | None = None, code: str | None = None
-    ) -> None:
-        super().__init__(message, fix, code=code)
+    def __init__(self, message: str, fix: str | None = None, *, param: str | None = None, **details: Any) -> None:
+        super().__init__(message, fix, **details)
         self.param = param
+
+
+def invalid(param: str, wanted: str, *, subcode: str = "must_be", values: Sequence[Any] = ()) -> RequestError:
+    """The error for a field that is not what it must be."""
+    values = [wanted] if subcode == "must_be" else values
+    return RequestError(f"{param} must be {wanted}.", param=param, code="invalid_value", subcode=subcode, values=values)
+
+
+def wrong_type(param: str, *kinds: type) -> RequestError:
+    wanted = " or ".join(_TYPES[kind] for kind in kinds)
+    return invalid(param, wanted, subcode="wrong_type", values=[param, [kind.__name__ for kind in kinds]])
+
+
+def unknown_model(name: str, known: Iterable[str]) -> RequestError:
+    shown, names = f"{name!r:.80}", ", ".join(known)
+    message, code = f"No model is named {shown}.", "model_not_found"
+    if not names:
+        fix = "No settings file names any."
+        return RequestError(message, fix, param="model", code=code, subcode="no_models", values=[shown])
+    return RequestError(message, f"Use: {names}.", param="model", code=code, subcode="no_model", values=[shown, names])
 
 
 class GenerationError(LlmctlError):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from llmctl import limits
-from llmctl.errors import RequestError
+from llmctl.errors import RequestError, invalid
 
 BASE = "base"  # The name of the bare base, beside the adapters' names.
 
@@ -47,7 +47,7 @@ class Sampling:
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), *bounds)
         if self.stop is not None:
-            object.__setattr__(self, "stop", _clean_stops(self.stop))
+            object.__setattr__(self, "stop", clean_stops(self.stop))
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", _clean_bias(self.logit_bias))
 
@@ -91,18 +91,23 @@ def check_number(name: str, value: Any, kind: type, low: float, high: float) -> 
     is_number = isinstance(value, int | kind) and not isinstance(value, bool)
     if is_number and low <= value <= high:
         return
-    noun = "a whole number" if kind is int else "a number"
-    span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-    raise RequestError(f"{name} must be {noun} {span}, not {value!r:.40}.", param=name, code="invalid_value")
+    given = f"{value!r:.40}"
+    if kind is int and high == math.inf:
+        raise invalid(name, f"a whole number of at least {low}, not {given}", subcode="too_low", values=[low, given])
+    values = [low, high, given]
+    if kind is int:
+        raise invalid(name, f"a whole number from {low} to {high}, not {given}", subcode="int_range", values=values)
+    raise invalid(name, f"a number from {low} to {high}, not {given}", subcode="float_range", values=values)
 
 
-def _clean_stops(stop: Any) -> tuple[str, ...]:
+def clean_stops(stop: Any, param: str = "stop") -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, list | tuple) or not all(isinstance(text, str) for text in stops):
-        raise RequestError("stop must be a string or a list of strings.", param="stop", code="invalid_value")
-    if len(stops) > limits.STOP_STRINGS or any(len(text) > limits.STOP_STRING_CHARS for text in stops):
-        message = f"stop takes at most {limits.STOP_STRINGS} strings of {limits.STOP_STRING_CHARS} characters."
-        raise RequestError(message, param="stop", code="invalid_value")
+        raise invalid(param, "a string or a list of strings", subcode="not_strings")
+    count, length = limits.STOP_STRINGS, limits.STOP_STRING_CHARS
+    if len(stops) > count or any(len(text) > length for text in stops):
+        message = f"{param} takes at most {count} strings of {length} characters."
+        raise RequestError(message, param=param, code="invalid_value", subcode="stop_limit", values=[count, length])
     return tuple(text for text in stops if text)
 
 
@@ -111,7 +116,8 @@ def _clean_bias(bias: Any) -> dict[int, float]:
     is_map = isinstance(bias, dict) and len(bias) <= limits.LOGIT_BIASES
     if not is_map or not all(str(token).isdecimal() and len(str(token)) < 10 for token in bias):
         message = f"logit_bias must map at most {limits.LOGIT_BIASES} token ids to numbers."
-        raise RequestError(message, param="logit_bias", code="invalid_value")
+        values = [limits.LOGIT_BIASES]
+        raise RequestError(message, param="logit_bias", code="invalid_value", subcode="bad_bias", values=values)
     for value in bias.values():
         check_number("logit_bias", value, float, -100, 100)
     return {int(token): float(value) for token, value in bias.items()}

@@ -9,13 +9,13 @@ from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 
 from llmctl.engine.base import Engine
-from llmctl.errors import LlmctlError
+from llmctl.errors import LlmctlError, invalid
 from llmctl.folders import as_path, children
 from llmctl.request import BASE
 from llmctl.serve.errors import ApiError
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
-from llmctl.wire.fields import Json, invalid, optional, required
+from llmctl.wire.fields import Json, optional, required
 
 router = APIRouter()
 _NAME = re.compile(r"\w[\w.:/@+ -]{0,127}")
@@ -43,19 +43,20 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
     def load(engine: Engine) -> list[str]:
         if not in_place and any(adapter.name == name for adapter in engine.info.adapters):
             message, fix = f"The adapter {name!r} is already loaded.", "Set load_inplace to replace it."
-            raise ApiError(400, message, fix, param="lora_name", code="name_taken")
+            raise ApiError(400, message, fix, param="lora_name", code="name_taken", values=[repr(name)])
         folder = _confined(path, roots)
         try:
             return engine.load_adapter(name, str(folder))
         except LlmctlError as error:
             if error.code == "unsupported":
                 raise
-            raise ApiError(400, error.message, error.fix, param="lora_path", code=error.code) from None
+            raise ApiError.of(error, 400, "lora_path") from None
 
     async with http.app.state.changing_adapters:
         loaded = host.ready()  # Only now: the model may have been switched during the wait.
         if name in (BASE, loaded.engine.info.base_name) or (name.lower() in host.models and name != loaded.default):
-            raise ApiError(400, f"{name!r} is a model's name.", param="lora_name", code="name_taken")
+            message = f"{name!r} is a model's name."
+            raise ApiError(400, message, param="lora_name", code="name_taken", subcode="reserved", values=[repr(name)])
         remarks = await loaded.call(load)
         loaded.unloaded.discard(name)
     return PlainTextResponse("\n".join([f"Success: LoRA adapter '{name}' added successfully.", *remarks]))
@@ -95,7 +96,8 @@ def _confined(text: str, roots: list[Path]) -> Path:
         raise outside
     folder = next((path.resolve() for path in candidates if os.path.isdir(path)), None)
     if folder is None:
-        raise ApiError(404, "There is no folder at lora_path.", param="lora_path", code="adapter_not_found")
+        message = "There is no folder at lora_path."
+        raise ApiError(404, message, param="lora_path", code="adapter_not_found", subcode="no_lora_folder")
     if not all(is_inside(Path(os.path.realpath(path))) for path in (folder, *children(folder))):
         raise outside
     if not any((folder / name).is_file() for name in _WEIGHTS):

@@ -123,6 +123,8 @@ class Answer(Response):
                         "Shorten the prompt, or raise MAX_SEQ.",
                         param="prompt" if request.messages is None else "messages",
                         code="context_length_exceeded",
+                        subcode="over_max_seq",
+                        values=[max_prompt, length],
                     )
             on_error.pop_all()
 

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Response
 
 from llmctl.engine.stream import Stream
-from llmctl.errors import RequestError
+from llmctl.errors import invalid
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
-from llmctl.request import Message, Request
+from llmctl.request import Message, Request, clean_stops
 from llmctl.serve.answer import Answer, Writer, frame, to_json
 from llmctl.serve.errors import ApiError, anthropic_error
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
-from llmctl.wire.fields import Json, invalid, objects, one_of, optional, refuse, required
+from llmctl.wire.fields import Json, objects, one_of, optional, refuse, required
 from llmctl.wire.openai import model_name, read_sampling
 
 router = APIRouter()
@@ -54,16 +54,11 @@ def _request(body: Json) -> Request:
         turns += _turns(message, at)
     choice = optional(body, "tool_choice", dict, default={"type": "auto"})
     thinking = optional(body, "thinking", dict)
-    try:
-        sampling = read_sampling(body | {"stop": body.get("stop_sequences")}, "max_tokens")
-    except RequestError as error:
-        if error.param != "stop":
-            raise
-        raise RequestError("stop_sequences" + error.message[4:], param="stop_sequences", code=error.code) from None
+    stops = None if body.get("stop_sequences") is None else clean_stops(body["stop_sequences"], "stop_sequences")
     return Request(
         messages=turns,
         model=model_name(body),
-        sampling=sampling,
+        sampling=read_sampling(body | {"stop": stops}, "max_tokens"),
         tools=_tools(body) or None,
         tool_choice=_tool_choice(choice),
         parallel_tool_calls=not optional(choice, "disable_parallel_tool_use", bool, at="tool_choice"),

@@ -1,6 +1,7 @@
 """What a client is told of a failure. Only text that was written for users leaves the server."""
 
 import logging
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -24,21 +25,17 @@ _ANTHROPIC_TYPES = {
 
 
 class ApiError(RequestError):
-    """`retry` asks the client to try again shortly."""
+    """An error with its HTTP status. `retry` asks the client to try again shortly."""
 
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        fix: str | None = None,
-        *,
-        code: str | None = None,
-        param: str | None = None,
-        retry: bool = False,
-    ) -> None:
-        super().__init__(message, fix, code=code, param=param)
+    def __init__(self, status: int, message: str, fix: str | None = None, *, retry: bool = False, **details: Any):
+        super().__init__(message, fix, **details)
         self.status = status
         self.retry = retry
+
+    @classmethod
+    def of(cls, error: LlmctlError, status: int, param: str | None) -> "ApiError":
+        details = {"code": error.code, "subcode": error.subcode, "values": error.values}
+        return cls(status, error.message, error.fix, param=param, **details)
 
 
 def explain(error: Exception) -> ApiError:
@@ -51,7 +48,7 @@ def explain(error: Exception) -> ApiError:
         return ApiError(500, "Generation failed.", "The server's log has the cause.", code="generation_failed")
     if isinstance(error, LlmctlError):
         status = 404 if error.code == "model_not_found" else 400
-        return ApiError(status, error.message, error.fix, code=error.code, param=getattr(error, "param", None))
+        return ApiError.of(error, status, getattr(error, "param", None))
     if isinstance(error, HTTPException) and error.status_code == 405:
         return ApiError(405, "This route takes another HTTP method.", code="method_not_allowed")
     if isinstance(error, HTTPException) and error.status_code == 404:

@@ -13,9 +13,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmctl import limits
+from llmctl.errors import invalid
 from llmctl.serve.errors import ApiError, error_response, explain, log
 from llmctl.serve.options import Options
-from llmctl.wire.fields import Json, invalid
+from llmctl.wire.fields import Json
 
 _PROBES = ("/health", "/v1/health", "/metrics")  # Polled too often to log.
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
@@ -57,15 +58,17 @@ class Guard:
 
     def _check(self, scope: Scope) -> None:
         if sum(len(name) + len(value) for name, value in scope["headers"]) > limits.HEADER_BYTES:
-            raise ApiError(431, f"The headers are over {limits.HEADER_BYTES} bytes.", code="headers_too_large")
+            message = f"The headers are over {limits.HEADER_BYTES} bytes."
+            raise ApiError(431, message, code="headers_too_large", values=[limits.HEADER_BYTES])
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if not self._is_our_name(_without_port(host)):
             message = f"The Host {host!r:.80} is not allowed."
-            raise ApiError(403, message, "Add it with --allow-host.", code="host_not_allowed")
+            raise ApiError(403, message, "Add it with --allow-host.", code="host_not_allowed", values=[f"{host!r:.80}"])
         if origin is not None and not self._is_allowed_origin(origin.lower(), host):
             message = f"The Origin {origin!r:.80} is not allowed."
-            raise ApiError(403, message, "Add it with --cors-origin.", code="origin_not_allowed")
+            fix = "Add it with --cors-origin."
+            raise ApiError(403, message, fix, code="origin_not_allowed", values=[f"{origin!r:.80}"])
         if scope["path"] != "/health" and not self._has_key(headers):
             message = "The API key is missing or wrong."
             raise ApiError(401, message, "Send it as Authorization: Bearer KEY.", code="invalid_api_key")
@@ -98,7 +101,8 @@ async def _read_body(http: Request) -> Json:
     # A browser sends any other content type across sites without asking first.
     if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Content-Type must be application/json.", code="unsupported_media_type")
-    too_large = ApiError(413, f"The body is over {limits.BODY_BYTES // limits.MIB} MiB.", code="request_too_large")
+    size = limits.BODY_BYTES // limits.MIB
+    too_large = ApiError(413, f"The body is over {size} MiB.", code="request_too_large", values=[size])
     if int(http.headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large
     data = bytearray()
@@ -113,12 +117,15 @@ def _parse(data: bytearray) -> Json:
     try:
         body = json.loads(data, parse_constant=_not_json)
     except UnicodeDecodeError:
-        raise ApiError(400, "The body is not UTF-8.", code="invalid_json") from None
-    except (ValueError, RecursionError) as error:
-        place = f" at line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-        raise ApiError(400, f"The body is not valid JSON{place}.", code="invalid_json") from None
+        raise ApiError(400, "The body is not UTF-8.", code="invalid_json", subcode="not_utf8") from None
+    except json.JSONDecodeError as error:
+        place = error.lineno, error.colno
+        message = "The body is not valid JSON at line {}, column {}.".format(*place)
+        raise ApiError(400, message, code="invalid_json", subcode="json_syntax", values=place) from None
+    except (ValueError, RecursionError):
+        raise ApiError(400, "The body is not valid JSON.", code="invalid_json") from None
     if not isinstance(body, dict):
-        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json", subcode="not_an_object")
     _check_depth(body)
     for key, value in body.items():
         _check_encodable(key, value)
@@ -132,7 +139,8 @@ def _check_depth(body: Json) -> None:
         inside = (item for holder in level for item in (holder.values() if type(holder) is dict else holder))
         if not (level := [item for item in inside if type(item) in (dict, list)]):
             return
-    raise ApiError(400, f"The body is nested more than {limits.BODY_DEPTH} levels deep.", code="invalid_json")
+    message = f"The body is nested more than {limits.BODY_DEPTH} levels deep."
+    raise ApiError(400, message, code="invalid_json", subcode="too_deep", values=[limits.BODY_DEPTH])
 
 
 def _not_json(constant: str) -> NoReturn:
@@ -144,7 +152,8 @@ def _check_encodable(key: str, value: Any) -> None:
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
-        raise invalid(ascii(key)[1:-1][:80], "whole Unicode characters and finite numbers") from None
+        param = ascii(key)[1:-1][:80]
+        raise invalid(param, "whole Unicode characters and finite numbers", subcode="not_encodable") from None
 
 
 Body = Annotated[Json, Depends(_read_body)]

@@ -16,7 +16,7 @@ from fastapi import Depends, Request
 
 from llmctl import planning
 from llmctl.engine.base import Engine
-from llmctl.errors import LlmctlError, raise_errors
+from llmctl.errors import LlmctlError, raise_errors, unknown_model
 from llmctl.folders import as_path, looks_like_hub_id
 from llmctl.reporter import SILENT
 from llmctl.request import BASE
@@ -63,7 +63,7 @@ class Loaded:
         if key in self.inactive:
             message = f"The model {key!r} is not loaded."
             fix = "Load it with POST /v1/switch-model."
-            raise ApiError(400, message, fix, param="model", code="model_not_active")
+            raise ApiError(400, message, fix, param="model", code="model_not_active", values=[repr(key)])
         if set(adapters) <= {self.default} and asked not in self.unloaded:
             return self._default(), self.named or asked
         raise self.unknown(asked)
@@ -77,8 +77,7 @@ class Loaded:
             self.busy -= 1
 
     def unknown(self, name: str, param: str = "model") -> ApiError:
-        fix = f"Use: {', '.join(self.names())}."
-        return ApiError(404, f"No model is named {name!r:.80}.", fix, param=param, code="model_not_found")
+        return ApiError.of(unknown_model(name, self.names()), 404, param)
 
     def _default(self) -> str:
         return self.engine.info.default if self.default in self.unloaded else self.default
@@ -107,7 +106,9 @@ class Host:
             raise ApiError(503, "The model is loading.", "Try again shortly.", code="model_loading", retry=True)
         if self.loaded is None:
             fix = "See the server's log, then load one with POST /v1/switch-model."
-            raise ApiError(503, "No model is loaded: the last load failed.", fix, code="model_unavailable")
+            raise ApiError(
+                503, "No model is loaded: the last load failed.", fix, code="model_unavailable", subcode="not_loaded"
+            )
         return self.loaded
 
     async def start(self) -> None:
@@ -125,21 +126,21 @@ class Host:
     async def switch(self, name: str) -> bool:
         """Whether anything had to be done."""
         if name not in self.models:
-            fix = f"Use: {', '.join(self.models)}." if self.models else "No settings file names any."
-            raise ApiError(400, f"No model is named {name!r:.80}.", fix, param="name", code="model_not_found")
+            raise ApiError.of(unknown_model(name, self.models), 400, "name")
         async with self._switching:
             if self.loaded and self.loaded.named == name:
                 return False
             settings = self.models[name]
             if _is_missing(settings):
-                raise ApiError(404, f"The folder of the model {name!r} is missing.", code="folder_missing")
+                message = f"The folder of the model {name!r} is missing."
+                raise ApiError(404, message, code="folder_missing", values=[repr(name)])
             try:
                 await _in_background(lambda: _check(settings))
                 await self._replace(settings)
             except Exception as error:
                 _log_failure(settings, error)
-                message = f"The model {name!r} failed to load."
-                raise ApiError(500, message, "The server's log has the cause.", code="load_failed") from None
+                message, fix = f"The model {name!r} failed to load.", "The server's log has the cause."
+                raise ApiError(500, message, fix, code="load_failed", values=[repr(name)]) from None
         return True
 
     def close(self) -> None:

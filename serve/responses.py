@@ -30,7 +30,7 @@ async def responses(body: Body) -> Response:
 def _request(body: Json) -> Request:
     for key in ("previous_response_id", "conversation"):
         if body.get(key):
-            raise unsupported(key, "Nothing is stored, so send the whole conversation in input.")
+            raise unsupported(key, "Nothing is stored, so send the whole conversation in input.", subcode="stateless")
     refuse(body, "background", "prompt", "top_logprobs", "chat_template")
     effort = optional(optional(body, "reasoning", dict, default={}), "effort", str, at="reasoning")
     return Request(

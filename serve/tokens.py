@@ -6,9 +6,10 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
 from llmctl.engine.base import Engine
+from llmctl.errors import invalid
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
-from llmctl.wire.fields import Json, invalid, optional, refuse, required
+from llmctl.wire.fields import Json, optional, refuse, required
 from llmctl.wire.openai import chat_requests, completion_requests, model_name
 
 router = APIRouter()
@@ -53,7 +54,7 @@ def _ids(engine: Engine, body: Json, model: str) -> list[int]:
 async def detokenize(body: Body, host: TheHost) -> Json:
     loaded, ids = host.ready(), required(body, "tokens", list)
     if not {type(token) for token in ids} <= {int}:
-        raise invalid("tokens", "a list of token ids")
+        raise invalid("tokens", "a list of token ids", subcode="not_token_ids")
     model, _ = loaded.resolve(model_name(body))
     return {"prompt": await loaded.call(lambda engine: engine.detokenize(ids, model))}
 

@@ -8,9 +8,10 @@ from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker, gone
-from llmctl.errors import RequestError
+from llmctl.errors import RequestError, unknown_model
 from llmctl.events import Prompt
 from llmctl.plan import Adapter, PromptSpec
+from llmctl.prompts.messages import read_chat
 from llmctl.prompts.prompter import Prompter
 from llmctl.request import BASE, Request, Sampling
 from llmctl.runners.base import Runner
@@ -62,6 +63,7 @@ class LocalEngine(Engine):
         )
 
     def submit(self, request: Request) -> Stream:
+        request = read_chat(request)
         while True:
             model = self._find(request.model)
             prompter = self._prompter(model)
@@ -147,8 +149,7 @@ class LocalEngine(Engine):
         return self._base
 
     def _unknown(self, name: str) -> RequestError:
-        names = ", ".join([*self._adapters, BASE])
-        return RequestError(f"No model is named {name!r:.80}.", f"Use: {names}.", param="model", code="model_not_found")
+        return unknown_model(name, [*self._adapters, BASE])
 
     def _rewriter(self) -> str | None:
         return next((m.name for m in self._adapters.values() if m.adapter and m.adapter.rewrites_base), None)
@@ -164,7 +165,7 @@ class LocalEngine(Engine):
         sampling, key = request.sampling.over(model.info.defaults), model.key
         param = "prompt" if request.messages is None else "messages"
         if not prompt.ids:
-            raise RequestError("The prompt is empty.", param=param, code="invalid_value")
+            raise RequestError("The prompt is empty.", param=param, code="invalid_value", subcode="empty_prompt")
         wanted = 0 if request.reference is not None else sampling.max_tokens
         context = self._runner.context - self._runner.virtual_tokens(key)
         length = len(prompt.ids) + len(prompt.reference_ids)
@@ -174,6 +175,7 @@ class LocalEngine(Engine):
                 "Shorten the prompt, or raise --max-seq if the model allows more.",
                 param=param,
                 code="context_length_exceeded",
+                values=[context, length],
             )
         self._check_ids([*prompt.ids, *prompt.reference_ids], key, param)
         self._check_ids(list(sampling.logit_bias or ()), key, "logit_bias")
@@ -183,7 +185,7 @@ class LocalEngine(Engine):
         size = self._runner.vocab_size(key)
         if (bad := next((token for token in ids if not 0 <= token < size), None)) is not None:
             message = f"Token id {bad} in {param} is outside the model's vocabulary of {size}."
-            raise RequestError(message, param=param, code="invalid_value")
+            raise RequestError(message, param=param, code="invalid_value", subcode="bad_token", values=[bad, size])
 
 
 def _describe(name: str, adapter: Adapter) -> AdapterInfo:

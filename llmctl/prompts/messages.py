@@ -1,14 +1,21 @@
-"""Check a request's messages and tools, and put them in the one shape that templates expect."""
+"""The one message normaliser: checks a request's messages and tools, and gives them the shape that templates expect.
+
+Protocols and files only map their own shapes onto OpenAI's; what a role or a list of parts means is decided here.
+"""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
-from llmctl.errors import RequestError
+from llmctl.errors import RequestError, invalid, wrong_type
 from llmctl.request import Message, Request
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+TEXT_PARTS = ("text", "input_text", "output_text")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+THINKING_SWITCHES = ("enable_thinking", "open_thinking", "thinking")  # One switch, as different templates name it.
+# What a request may pass. A template's other variables include its special tokens and the messages themselves.
+_TEMPLATE_ARGS: dict[str, type] = dict.fromkeys(THINKING_SWITCHES, bool) | {"reasoning_effort": str, "date_string": str}
 
 
 @dataclass(frozen=True)
@@ -21,10 +28,39 @@ class Tools:
     parallel: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Chat(Request):
+    """A request that has been parsed: `messages` are normalised, and `thinking` is the switch however it was set."""
+
+    toolset: Tools
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether a grammar holds the answer to a schema or to a tool call."""
+        return self.schema is not None or self.toolset.required
+
+
+def read_chat(request: Request) -> Chat:
+    """Parse a request, unless it has been parsed already. Raises RequestError."""
+    if isinstance(request, Chat):
+        return request
+    toolset, arguments = _tools(request), _template_args(request.template_args)
+    switches = [switch for switch in (request.thinking, *map(arguments.get, THINKING_SWITCHES)) if switch is not None]
+    given = {field.name: getattr(request, field.name) for field in fields(Request)}
+    given |= {"template_args": arguments, "thinking": any(switches) if switches else None}
+    if request.messages is not None:
+        given["messages"] = read_messages(request.messages)
+    return Chat(**given, toolset=toolset)
+
+
+def read_tools(request: Request) -> Tools:
+    return read_chat(request).toolset
+
+
 def read_messages(messages: Any) -> list[Message]:
     """Fresh messages with text content, known roles, arguments as objects, and a name on each tool result."""
     if not isinstance(messages, list) or not messages:
-        _refuse("messages", "must be a list with at least one message")
+        raise invalid("messages", "a list with at least one message", subcode="no_messages")
     clean = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     pending: list[dict[str, Any]] = []
     for message in clean:
@@ -38,9 +74,9 @@ def read_messages(messages: Any) -> list[Message]:
     return clean
 
 
-def read_tools(request: Request) -> Tools:
+def _tools(request: Request) -> Tools:
     if request.tools is not None and not isinstance(request.tools, list):
-        _refuse("tools", "must be a list")
+        raise wrong_type("tools", list)
     shown = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(request.tools or [])]
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in shown}
     if len(schemas) < len(shown):
@@ -54,56 +90,78 @@ def read_tools(request: Request) -> Tools:
         return Tools(shown, schemas, parallel=request.parallel_tool_calls)
     if choice == "required":
         if not shown:
-            _refuse("tool_choice", "needs tools")
+            _refuse("tool_choice", "needs tools", subcode="needs_tools")
         return Tools(shown, schemas, required=True, parallel=request.parallel_tool_calls)
     function = choice.get("function") if isinstance(choice, dict) else None
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
-        _refuse("tool_choice", 'must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}')
+        raise invalid("tool_choice", '"none", "auto", "required" or {"type": "function", "function": {"name": ...}}')
     if name not in schemas:
-        _refuse("tool_choice", f"names {name!r:.80}, which is not among the tools")
+        name = f"{name!r:.80}"
+        _refuse("tool_choice", f"names {name}, which is not among the tools", subcode="unknown_tool", values=[name])
     return Tools(shown, {name: schemas[name]}, required=True)
 
 
-def _refuse(where: str, fault: str) -> NoReturn:
-    raise RequestError(f"{where} {fault}.", param=where, code="invalid_value")
+def _refuse(where: str, fault: str, fix: str | None = None, **details: Any) -> NoReturn:
+    raise RequestError(f"{where} {fault}.", fix, param=where, code="invalid_value", **details)
+
+
+def _template_args(given: Any) -> dict[str, Any]:
+    param = "chat_template_kwargs"
+    if not isinstance(given or {}, dict):
+        raise wrong_type(param, dict)
+    arguments = {name: value for name, value in (given or {}).items() if value is not None}
+    for name, value in arguments.items():
+        if name not in _TEMPLATE_ARGS:
+            name, known = f"{name!r:.40}", ", ".join(_TEMPLATE_ARGS)
+            _refuse(param, f"does not take {name}", f"It takes {known}.", subcode="unknown_key", values=[name, known])
+        if not isinstance(value, _TEMPLATE_ARGS[name]):
+            error = wrong_type(f"{param}.{name}", _TEMPLATE_ARGS[name])
+            error.param = param
+            raise error
+    return arguments
 
 
 def _message(message: Any, where: str) -> Message:
     if not isinstance(message, dict):
-        _refuse(where, "must be an object with a role and content")
+        raise invalid(where, "an object with a role and content", subcode="not_a_message")
     role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        _refuse(f"{where}.role", f"must be one of {', '.join(_ROLES)}, not {role!r:.40}")
+    if not isinstance(role, str) or role not in ROLES:
+        known, role = ", ".join(ROLES), f"{role!r:.40}"
+        raise invalid(f"{where}.role", f"one of {known}, not {role}", subcode="unknown_role", values=[known, role])
     if message.get("content") is None and role not in ("assistant", "tool"):
-        _refuse(f"{where}.content", "is missing")
-    clean: Message = {"role": _ROLES[role], "content": _text(message.get("content"), f"{where}.content")}
+        _refuse(f"{where}.content", "is missing", subcode="missing_required_parameter")
+    clean: Message = {"role": ROLES[role], "content": text_of(message.get("content"), f"{where}.content")}
     clean |= {key: message[key] for key in ("name", "tool_call_id") if isinstance(message.get(key), str)}
     if role == "user" and isinstance(message.get("alpaca"), dict):
         clean["alpaca"] = {key: str(message["alpaca"].get(key) or "") for key in ("instruction", "input")}
     if role == "assistant":
-        thoughts = [message.get(key) for key in ("reasoning_content", "thinking", "reasoning")]
+        thoughts = [message.get(key) for key in REASONING_KEYS]
         if thought := next((text for text in thoughts if text and isinstance(text, str)), None):
             clean |= {"reasoning_content": thought, "thinking": thought}
         if calls := message.get("tool_calls"):
             if not isinstance(calls, list):
-                _refuse(f"{where}.tool_calls", "must be a list")
+                raise wrong_type(f"{where}.tool_calls", list)
             clean["tool_calls"] = [_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
     return clean
 
 
-def _text(content: Any, where: str) -> str:
+def text_of(content: Any, where: str = "content") -> str:
+    """A message's content as text: its parts, joined by newlines."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
-        _refuse(where, "must be text, or a list of text parts")
-    texts = []
-    for index, part in enumerate(content):
-        if isinstance(part, dict) and (kind := part.get("type", "text")) not in _TEXT_PARTS:
-            _refuse(f"{where}[{index}]", f"is of type {kind!r:.40}, and only text is supported")
-        texts.append(part.get("text") if isinstance(part, dict) else part)
-        if not isinstance(texts[-1], str):
-            _refuse(f"{where}[{index}]", "has no text")
-    return "\n".join(map(str, texts))
+        raise invalid(where, "text, or a list of text parts", subcode="not_text")
+    return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: Any, where: str) -> str:
+    if isinstance(part, dict) and part.get("type", "text") not in TEXT_PARTS:
+        kind = f"{part['type']!r:.40}"
+        _refuse(where, f"is of type {kind}, and only text is supported", subcode="unknown_part", values=[kind])
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        _refuse(where, "has no text")
+    return text
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
@@ -117,7 +175,7 @@ def _call(call: Any, where: str) -> dict[str, Any]:
         except (ValueError, RecursionError):
             arguments = None
     if not isinstance(arguments, dict):
-        _refuse(f"{where}.function.arguments", "must be a JSON object")
+        raise invalid(f"{where}.function.arguments", "a JSON object")
     function = {"name": function["name"], "arguments": arguments}
     return {"id": str(call.get("id") or where), "type": "function", "function": function}
 
@@ -125,12 +183,12 @@ def _call(call: Any, where: str) -> dict[str, Any]:
 def _tool(tool: Any, where: str) -> dict[str, Any]:
     """The order of keys is kept, because templates print it."""
     if not isinstance(tool, dict) or tool.get("type", "function") != "function":
-        _refuse(where, 'must be an object of type "function"')
+        raise invalid(where, 'an object of type "function"')
     function = tool.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        _refuse(f"{where}.function", "must be an object with a name")
+        raise invalid(f"{where}.function", "an object with a name")
     function = {key: value for key, value in function.items() if value is not None}
     for key, kind, noun in (("description", str, "text"), ("parameters", dict, "a JSON schema object")):
         if not isinstance(function.get(key, kind()), kind):
-            _refuse(f"{where}.function.{key}", f"must be {noun}")
+            raise invalid(f"{where}.function.{key}", noun)
     return tool | {"function": function}

@@ -9,7 +9,7 @@ from llmctl.plan import PromptSpec
 from llmctl.prompts import formats
 from llmctl.prompts.answers.format import AnswerFormat
 from llmctl.prompts.answers.reader import Reader
-from llmctl.prompts.messages import read_tools
+from llmctl.prompts.messages import read_chat
 from llmctl.prompts.template import ChatTemplate
 from llmctl.prompts.tokenizer import load_tokenizer
 from llmctl.request import Request, Sampling
@@ -56,8 +56,7 @@ class Prompter:
 
     def render(self, request: Request) -> Prompt:
         """Raises RequestError."""
-        template = self._template(request)
-        read_tools(request)
+        template, request = self._template(request), read_chat(request)
         if request.messages is not None:
             text = template.render(request)
             ids = self.encode(text, special_tokens=False)  # The template writes BOS, if the model wants one.
@@ -67,17 +66,17 @@ class Prompter:
             text, ids = self.decode(request.prompt or []), list(request.prompt or [])
         if not ids:
             param = "prompt" if request.messages is None else "messages"
-            raise RequestError("The prompt is empty.", param=param, code="invalid_value")
+            raise RequestError("The prompt is empty.", param=param, code="invalid_value", subcode="empty_prompt")
         if request.reference is None:
             return Prompt(text, ids)
         return Prompt(text, ids, self._reference_ids(request, request.reference, text, template))
 
     def reader(self, request: Request, prompt: Prompt, sampling: Sampling) -> Reader:
-        return self._answer_format(request).reader(request, prompt, sampling)
+        return self._answer_format(request).reader(read_chat(request), prompt, sampling)
 
     def constraint(self, request: Request, prompt: Prompt) -> "Constraint | None":
         """What keeps the answer to its schema or to a required tool call. Raises RequestError."""
-        return self._answer_format(request).constraint(request, prompt)
+        return self._answer_format(request).constraint(read_chat(request), prompt)
 
     def _answer_format(self, request: Request) -> AnswerFormat:
         template = self._template(request)

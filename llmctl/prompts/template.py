@@ -8,14 +8,11 @@ from llmctl.errors import RequestError
 from llmctl.plan import PromptSpec
 from llmctl.prompts import jinja, reshape
 from llmctl.prompts.answers.reader import END_THINK, opens_reasoning
-from llmctl.prompts.messages import read_messages, read_tools
+from llmctl.prompts.messages import THINKING_SWITCHES, Chat, read_chat, read_messages
 from llmctl.request import Message, Request
 
 logger = logging.getLogger(__name__)
 
-_SWITCHES = ("enable_thinking", "open_thinking", "thinking")  # One switch, as different templates name it.
-# What a request may pass. A template's other variables include its special tokens and the messages themselves.
-_ARGUMENTS: dict[str, type] = dict.fromkeys(_SWITCHES, bool) | {"reasoning_effort": str, "date_string": str}
 _OTHER_TEMPLATE = "Use a template that has them, such as --template chatml."
 
 
@@ -27,19 +24,20 @@ class ChatTemplate:
 
     def render(self, request: Request, answer: str | None = None) -> str:
         """The prompt; or, given an answer, the whole conversation as a trainer would see it."""
-        text = self._render(request, answer)
-        if asks_to_think(request) is False and opens_reasoning(text):  # DeepSeek-R1's template has no switch.
+        chat = read_chat(request)
+        text = self._render(chat, answer)
+        if chat.thinking is False and opens_reasoning(text):  # DeepSeek-R1's template has no switch.
             return text.rstrip() + f"\n\n{END_THINK}\n\n"
         return text
 
-    def _render(self, request: Request, answer: str | None) -> str:
-        messages = self._with_system(read_messages(request.messages))
-        tools = read_tools(request).shown
+    def _render(self, chat: Chat, answer: str | None) -> str:
+        messages, tools = self._with_system(chat.messages or []), chat.toolset.shown
         if tools and not self._shows_tools:
-            raise RequestError("This model's chat template has no place for tools.", _OTHER_TEMPLATE, param="tools")
+            message = "This model's chat template has no place for tools."
+            raise RequestError(message, _OTHER_TEMPLATE, param="tools", subcode="no_tool_support")
         messages = self._fit_calls(self._fit_system(messages))
         ending = [] if answer is None else [{"role": "assistant", "content": answer}]
-        variables = self._variables | self._arguments(request)
+        variables = self._variables | self._arguments(chat)
         try:
             return jinja.render(self.source, messages + ending, variables | self._tools(tools), answer is None)
         except jinja.TemplateFailed as error:
@@ -47,19 +45,20 @@ class ChatTemplate:
             variables |= self._tools([reshape.filled(tool) for tool in tools])
             if text := jinja.attempt(self.source, reshape.alternating(messages) + ending, variables, answer is None):
                 return text
-            message = f"The chat template refused these messages: {str(error).rstrip('.')}."
-            raise RequestError(message, param="messages", code="template_error") from error
+            cause = str(error).rstrip(".")
+            message = f"The chat template refused these messages: {cause}."
+            raise RequestError(message, param="messages", code="template_error", values=[cause]) from error
 
     @cached_property
     def turn_end(self) -> str | None:
         return jinja.turn_end(self.source, self._variables)
 
-    def _arguments(self, request: Request) -> dict[str, Any]:
-        thinking = asks_to_think(request)
-        if thinking is None and (request.schema is not None or request.tool_choice not in (None, "auto", "none")):
+    def _arguments(self, chat: Chat) -> dict[str, Any]:
+        thinking = chat.thinking
+        if thinking is None and chat.is_constrained:
             thinking = False  # A grammar leaves no room for thought that nobody asked for.
-        switches = {} if thinking is None else dict.fromkeys(_SWITCHES, thinking)
-        return self.spec.template_args | _check_arguments(request.template_args) | switches
+        switches = {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
+        return self.spec.template_args | (chat.template_args or {}) | switches
 
     def _tools(self, tools: list[dict[str, Any]]) -> dict[str, Any]:
         """An empty list changes some prompts. SmolLM3 has its own name for the variable."""
@@ -71,7 +70,8 @@ class ChatTemplate:
             if len(kept) < len(messages):
                 logger.info("Removed %d system message(s).", len(messages) - len(kept))
             if not kept:
-                raise RequestError("No message is left once system messages are removed.", param="messages")
+                message = "No message is left once system messages are removed."
+                raise RequestError(message, param="messages", subcode="only_system")
             messages = kept
         if self.spec.system is not None and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.spec.system}, *messages]
@@ -96,7 +96,7 @@ class ChatTemplate:
             return messages
         if self._call_style is None:
             message = "This model's chat template has no place for tool calls and their results."
-            raise RequestError(message, _OTHER_TEMPLATE, param="messages")
+            raise RequestError(message, _OTHER_TEMPLATE, param="messages", subcode="no_tool_support")
         if not self._keeps_text_beside_calls:
             messages = self._text_before_calls(messages)
         if not self._keeps_parallel_calls:
@@ -158,25 +158,7 @@ class ChatTemplate:
 
 
 def asks_to_think(request: Request) -> bool | None:
-    """The thinking switch, however the request sets it."""
-    given = _check_arguments(request.template_args)
-    said = [switch for switch in (request.thinking, *map(given.get, _SWITCHES)) if switch is not None]
-    return any(said) if said else None
-
-
-def _check_arguments(given: Any) -> dict[str, Any]:
-    param = "chat_template_kwargs"
-    if not isinstance(given or {}, dict):
-        raise RequestError(f"{param} must be an object.", param=param, code="invalid_value")
-    arguments = {name: value for name, value in (given or {}).items() if value is not None}
-    for name, value in arguments.items():
-        if name not in _ARGUMENTS:
-            fix = f"It takes {', '.join(_ARGUMENTS)}."
-            raise RequestError(f"{param} does not take {name!r:.40}.", fix, param=param, code="invalid_value")
-        if not isinstance(value, _ARGUMENTS[name]):
-            noun = "text" if _ARGUMENTS[name] is str else "true or false"
-            raise RequestError(f"{param}.{name} must be {noun}.", param=param, code="invalid_value")
-    return arguments
+    return read_chat(request).thinking
 
 
 _SYSTEM = {"role": "system", "content": "PROBE-SYSTEM"}

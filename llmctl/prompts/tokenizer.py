@@ -126,7 +126,8 @@ class Tokenizer:
 def _check_count(tokens: int) -> None:
     if tokens > limits.TEXT_TOKENS:
         message = f"The text has over {limits.TEXT_TOKENS} tokens, the maximum context length that llmctl takes."
-        raise RequestError(message, "Shorten it.", code="context_length_exceeded")
+        values = [limits.TEXT_TOKENS]
+        raise RequestError(message, "Shorten it.", code="context_length_exceeded", subcode="huge_text", values=values)
 
 
 class _PythonBackend:

@@ -49,7 +49,8 @@ def _tagged(value: Any) -> Any:
         return {"bytes": value.hex()}
     if isinstance(value, errors.LlmctlError):
         name = next(name for name, kind in _ERRORS.items() if isinstance(value, kind))
-        return {name: [value.message, value.fix, value.code, getattr(value, "param", None)]}
+        details = {key: item for key in ("code", "subcode", "values", "param") if (item := getattr(value, key, None))}
+        return {name: _tagged([value.message, value.fix, details])}
     kind = _RECORDS[type(value).__name__]
     return {kind.__name__: [[field.name, _tagged(getattr(value, field.name))] for field in fields(kind)]}
 
@@ -59,6 +60,6 @@ def _built(tagged: dict[str, Any]) -> Any:
     if tag in _RECORDS:
         return _RECORDS[tag](**dict(content))
     if tag in _ERRORS:
-        message, fix, code, param = content
-        return _ERRORS[tag](message, fix, code=code, **{"param": param} if param else {})
+        message, fix, details = content
+        return _ERRORS[tag](message, fix, **details)
     return {"tuple": tuple, "dict": dict, "bytes": bytes.fromhex}[tag](content)  # type: ignore[operator]

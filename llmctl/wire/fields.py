@@ -3,26 +3,20 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from llmctl.errors import RequestError
+from llmctl.errors import RequestError, invalid, wrong_type
 
 Json = dict[str, Any]
 
-_NOUNS = {str: "a string", bool: "true or false", int: "a whole number", list: "a list", dict: "an object"}
 
-
-def invalid(param: str, wanted: str) -> RequestError:
-    return RequestError(f"{param} must be {wanted}.", param=param, code="invalid_value")
-
-
-def unsupported(param: str, fix: str | None = None) -> RequestError:
-    return RequestError(f"{param} is not supported.", fix, param=param, code="unsupported_parameter")
+def unsupported(param: str, fix: str | None = None, subcode: str | None = None) -> RequestError:
+    return RequestError(f"{param} is not supported.", fix, param=param, code="unsupported_parameter", subcode=subcode)
 
 
 def optional(body: Json, key: str, *kinds: type, at: str = "", default: Any = None) -> Any:
     """`at` is the path of `body` inside the request."""
     value = body.get(key)
     if value is not None and type(value) not in kinds:
-        raise invalid(_path(at, key), " or ".join(_NOUNS[kind] for kind in kinds))
+        raise wrong_type(_path(at, key), *kinds)
     return default if value is None else value
 
 
@@ -35,7 +29,8 @@ def required(body: Json, key: str, *kinds: type, at: str = "") -> Any:
 def one_of(body: Json, key: str, choices: Collection[str], at: str = "") -> str:
     value = required(body, key, str, at=at)
     if value not in choices:
-        raise invalid(_path(at, key), "one of " + ", ".join(choices))
+        listed = ", ".join(choices)
+        raise invalid(_path(at, key), f"one of {listed}", subcode="not_a_choice", values=[listed])
     return value
 
 
@@ -43,7 +38,7 @@ def objects(items: list[Any], at: str) -> Iterator[tuple[Json, str]]:
     """Each object of a list, with its path."""
     for index, item in enumerate(items):
         if not isinstance(item, dict):
-            raise invalid(f"{at}[{index}]", "an object")
+            raise wrong_type(f"{at}[{index}]", dict)
         yield item, f"{at}[{index}]"
 
 

@@ -8,10 +8,10 @@ from dataclasses import fields, replace
 from typing import Any
 
 from llmctl import limits
-from llmctl.errors import RequestError
+from llmctl.errors import RequestError, invalid
 from llmctl.events import Finish, Generation, TokenScore, Usage
 from llmctl.request import Request, Sampling, check_number
-from llmctl.wire.fields import Json, invalid, one_of, optional, refuse, required, unsupported
+from llmctl.wire.fields import Json, one_of, optional, refuse, required, unsupported
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _THINKING_SWITCHES = ("open_thinking", "enable_thinking")
@@ -118,7 +118,7 @@ def _prompts(prompt: Any) -> list[Any]:
 
     prompts = [prompt] if is_prompt(prompt) else prompt
     if not prompts or not all(map(is_prompt, prompts)):
-        raise invalid("prompt", "a string, a list of token ids, or a list of either")
+        raise invalid("prompt", "a string, a list of token ids, or a list of either", subcode="not_a_prompt")
     if len(prompts) > limits.COMPLETIONS:
         raise invalid("prompt", f"at most {limits.COMPLETIONS} prompts")
     return prompts
@@ -127,7 +127,8 @@ def _prompts(prompt: Any) -> list[Any]:
 def _choices(body: Json, requests: list[Request]) -> list[Request]:
     count = _bounded(body, "n", 1, limits.CHOICES)
     if count * len(requests) > limits.COMPLETIONS:
-        raise RequestError(f"One request takes at most {limits.COMPLETIONS} completions.", param="n")
+        message = f"One request takes at most {limits.COMPLETIONS} completions."
+        raise RequestError(message, param="n", subcode="too_many_completions", values=[limits.COMPLETIONS])
     return [reseeded(request, index) for request in requests for index in range(count)]
 
 

@@ -103,7 +103,7 @@ def _bad_schema(fault: str, param: str) -> RequestError:
     elif "coerce_one_of" in first:
         first = "the options of a oneOf may overlap; use anyOf"
     cause = first[:300].rstrip(".")
-    return RequestError(f"The JSON schema cannot be used: {cause}.", param=param, code="invalid_schema")
+    return RequestError(f"The JSON schema cannot be used: {cause}.", param=param, code="invalid_schema", values=[cause])
 
 
 class _Vocabulary:
