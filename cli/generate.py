@@ -1,6 +1,5 @@
 """`llmctl generate`: one prompt to stdout, or a file of them to a file."""
 
-import io
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,12 +10,12 @@ from llmctl import limits
 from llmctl.cli.batch_common import PromptField, Raw, print_json
 from llmctl.cli.console import ConsoleReporter, err, safe
 from llmctl.cli.options import RAY, SSH, URL, with_settings
-from llmctl.data.source import encoding_of
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.events import Finish, Reasoning, Text, ToolCall
 from llmctl.request import Request
 from llmctl.settings import Settings
+from llmctl.text import decode
 
 
 @with_settings(remote=(URL, SSH, RAY))
@@ -109,14 +108,10 @@ def _prompt_text(prompt: str | None, raw: bool) -> str:
 
 
 def _read_stdin() -> str:
-    data = io.BytesIO(sys.stdin.buffer.read(limits.ROW_CHARS + 1))
-    if len(data.getbuffer()) > limits.ROW_CHARS:
+    data = sys.stdin.buffer.read(limits.ROW_CHARS + 1)
+    if len(data) > limits.ROW_CHARS:
         raise LlmctlError(f"The prompt is larger than {limits.ROW_CHARS // limits.MIB} MiB.", "For a batch, pass -i -.")
-    encoding = encoding_of(data, "stdin", ConsoleReporter())
-    try:
-        return data.getvalue().decode(encoding).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise LlmctlError(f"The prompt on stdin is damaged at byte {error.start}.", "Send it as UTF-8.") from error
+    return decode(data, "The prompt on stdin", ConsoleReporter().warn)
 
 
 def _answer(settings: Settings, request: Request, as_json: bool) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from llmctl import limits
 from llmctl.errors import LlmctlError
+from llmctl.text import decode
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
 
@@ -88,8 +89,7 @@ def read_small(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    data = read_small(path)
-    return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n")
+    return decode(read_small(path), path, errors="replace")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from llmctl import limits
 from llmctl.errors import LlmctlError
 from llmctl.request import Message
+from llmctl.text import decode
 
 Turn = list[Message]  # A user's message and all that follows it.
 
@@ -104,10 +105,7 @@ def _lines(text: str) -> list[str]:
 
 def _rows(path: Path, data: bytes) -> list[Any]:
     """JSONL, or one JSON document. A line that does not parse is None."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        raise LlmctlError(f"{path} is not Unicode text.", "Save it as UTF-8.") from None
+    text = decode(data, path)
     whole = _parse(text)
     if whole is None:
         return [_parse(line) for line in _lines(text)]

@@ -1,6 +1,6 @@
 """A chat whose messages and commands are the lines of stdin."""
 
-import codecs
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +12,7 @@ from llmctl.cli.chat.views import choose_view
 from llmctl.cli.console import ConsoleReporter
 from llmctl.errors import LlmctlError
 from llmctl.settings import Settings
+from llmctl.text import encoding_of
 
 
 def converse(settings: Settings) -> int:
@@ -29,8 +30,8 @@ def converse(settings: Settings) -> int:
 
 def _lines(stdin: Any) -> Iterator[str]:
     """Each line as soon as it is there: the writer may be waiting for its answer."""
-    is_utf16 = stdin.buffer.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    stdin.reconfigure(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="strict", newline=None)
+    encoding = encoding_of(io.BytesIO(stdin.buffer.peek(1)), "stdin", ConsoleReporter().warn)
+    stdin.reconfigure(encoding=encoding, errors="strict", newline=None)
     try:
         for line in stdin:
             yield line.rstrip("\n")

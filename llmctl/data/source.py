@@ -15,16 +15,9 @@ from llmctl.data import records, tables
 from llmctl.data.records import Record
 from llmctl.errors import LlmctlError
 from llmctl.reporter import SILENT, Reporter
+from llmctl.text import encoding_of
 
-_BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_BOMS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_BINARY = {
-    b"PK\x03\x04": "an Excel or zip",
-    b"\xd0\xcf\x11\xe0": "an Excel",
-    b"PAR1": "a Parquet",
-    b"\x1f\x8b": "a gzip",
-}
-_SAMPLE_BYTES = 64 * 1024
+_BINARY_FIX = "Unpack it if it is compressed. Save an Excel, Parquet or Arrow table as JSONL or CSV."
 _HEAD_CHARS = limits.MIB
 # Half a character stands for bad bytes, and spoils just its row. surrogateescape fails on damaged UTF-16.
 _MARK_DAMAGE = "llmctl.mark_damage"
@@ -39,7 +32,10 @@ class Source:
         self.prompt_field = prompt_field
         self._file = file
         self._stamp = self._current_stamp()
-        self._text = io.TextIOWrapper(file, encoding_of(file, name, reporter), errors=_MARK_DAMAGE)
+        try:
+            self._text = io.TextIOWrapper(file, encoding_of(file, name, reporter.warn), errors=_MARK_DAMAGE)
+        except LlmctlError as error:
+            raise LlmctlError(error.message, _BINARY_FIX, code=error.code) from None
         self._text.seek(0)
         head = self._text.read(_HEAD_CHARS)
         suffix = Path(name).suffix.lower()
@@ -102,49 +98,8 @@ class Source:
         self._text.close()
 
 
-def encoding_of(file: IO[bytes], name: str, reporter: Reporter = SILENT) -> str:
-    """The encoding that a byte-order mark names, else UTF-8, else a guess that is reported."""
-    file.seek(0)
-    start = file.read(_SAMPLE_BYTES)
-    for magic, kind in _BINARY.items():
-        if start.startswith(magic):
-            raise LlmctlError(f"{name} is {kind} file.", "Save it as JSONL or CSV.")
-    for bom, encoding in _BOMS.items():
-        if start.startswith(bom):
-            return encoding
-    wide = start.count(0) * 20 > len(start) and start[:8].count(0) > 0
-    sample = start if wide else _not_utf8(file)
-    if not sample:
-        return "utf-8"
-    from charset_normalizer import from_bytes
-
-    # Among more candidates than these, a short file is too often guessed wrong.
-    match = from_bytes(sample, cp_isolation=["utf_16_le", "utf_16_be"] if wide else ["gb18030", "cp1252"]).best()
-    if match is None:
-        raise LlmctlError(f"{name} is not text in UTF-8, UTF-16, GB18030 or Windows-1252.", "Save it as UTF-8.")
-    reporter.warn(f"{name} is not UTF-8, and was read as {match.encoding}. If that is wrong, save it as UTF-8.")
-    return match.encoding
-
-
-def _not_utf8(file: IO[bytes]) -> bytes:
-    """Lines that are not UTF-8, if they hold most of the bytes beyond ASCII. A few damaged ones are bad rows."""
-    file.seek(0)
-    balance, bad, size = 0, [], 0
-    while size < _SAMPLE_BYTES and (line := file.readline(4 * limits.ROW_CHARS)):
-        if not line.isascii():
-            size += len(line)
-            weight = len(line) - len(line.decode("ascii", "ignore"))
-            try:
-                codecs.getincrementaldecoder("utf-8")().decode(line)  # Lets a cut-off last character pass.
-                balance += weight
-            except UnicodeDecodeError:
-                bad.append(line)
-                balance -= weight
-    return b"".join(bad) if balance <= 0 else b""
-
-
 def _spooled(pipe: IO[bytes]) -> IO[bytes]:
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the Source closes it)
     shutil.copyfileobj(pipe, file)
-    file.flush()
+    file.seek(0)
     return file

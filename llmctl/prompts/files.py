@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.errors import LlmctlError
+from llmctl.text import decode, is_utf8
 
 VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "*.tiktoken", "tekken.json", "tokeniz*.py")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
@@ -56,7 +57,7 @@ def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def read_template(path: Path) -> str:
-    return _read(path).replace("\r\n", "\n")
+    return decode(read_bytes(path), path)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -64,7 +65,9 @@ def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:
-        value = json.loads(_read(path))
+        value = json.loads(read_bytes(path))
+    except UnicodeError as error:
+        raise LlmctlError(f"{path} is not UTF-8 text.", "Save it as UTF-8.", code="bad_tokenizer") from error
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
@@ -86,22 +89,15 @@ def read_bytes(path: Path) -> bytes:
 def as_plain_utf8(folder: Path) -> Iterator[str]:
     """The folder, or a clean copy of its tokenizer if an editor saved a file with a BOM, which transformers refuses."""
     paths = matching(folder, (*VOCABULARIES, *SETTINGS, "config.json", "chat_template.*", "*.py"))
-    edited = [p for p in paths if p.suffix in (".json", ".jinja") and json.detect_encoding(read_bytes(p)) != "utf-8"]
+    edited = [path for path in paths if path.suffix in (".json", ".jinja") and not is_utf8(path)]
     if not edited:
         yield str(folder)
         return
     with tempfile.TemporaryDirectory() as copy:
         for path in paths:
-            Path(copy, path.name).write_bytes(_read(path).encode() if path in edited else read_bytes(path))
+            data = read_bytes(path)
+            Path(copy, path.name).write_bytes(decode(data, path).encode() if path in edited else data)
         yield copy
-
-
-def _read(path: Path) -> str:
-    data = read_bytes(path)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise LlmctlError(f"{path} is not UTF-8 text.", "Save it as UTF-8.", code="bad_tokenizer") from error
 
 
 def _template(folder: Path, config: dict[str, Any]) -> tuple[str | None, str | None]:

@@ -2,7 +2,6 @@
 
 import difflib
 import io
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -11,9 +10,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from llmctl import limits
-from llmctl.errors import RequestError, UsageError
+from llmctl.errors import LlmctlError, RequestError, UsageError
 from llmctl.request import Sampling
 from llmctl.settings import Dtype, Quant, RunnerName, Settings
+from llmctl.text import decode
 
 Values = dict[str, Any]  # By the name of a field of Settings or Sampling.
 
@@ -134,10 +134,9 @@ def _read_text(path: Path) -> str:
     try:
         if path.stat().st_size > limits.SETTINGS_FILE_BYTES:
             raise UsageError(f"{path} is too large to be a settings file.")
-        data = path.read_bytes()
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeError:
-        raise UsageError(f"{path} is not Unicode text.", "Save it as UTF-8.") from None
+        return decode(path.read_bytes(), path).replace("\r", "\n")
+    except LlmctlError as error:
+        raise UsageError(error.message, error.fix) from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 

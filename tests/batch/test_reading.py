@@ -152,7 +152,7 @@ def test_lines_are_counted_as_an_editor_counts_them(read):
         ("a.json", '[{"prompt": "a"},\n', "ends before"),
         ("a.json", "// mine\n" + json.dumps(ROWS, indent=1), "line 1: Not valid JSON"),
         ("a.json", '[{"a":' * 100_000, "nested"),
-        ("a.xlsx", b"PK\x03\x04....", "Excel"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\x06\0\x08\0\0\0!\0b\xee\x9dh^\x01\0\0\x90\x04\0\0\x13\0\x08\x02", "Excel"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )

@@ -48,10 +48,10 @@ def test_stdin_as_windows_saves_it(engine, encoding):
     assert (done.returncode, said(engine.requests[0])) == (0, ["简短", "你好"])
 
 
-def test_stdin_in_another_encoding_is_refused_not_garbled(engine):
+def test_stdin_in_another_encoding_is_read_and_reported(engine):
     done = invoke("chat", input="你好\n".encode("gbk"))
-    assert (done.returncode, engine.requests) == (1, [])
-    assert "not UTF-8" in done.stderr
+    assert (done.returncode, said(engine.requests[0])) == (0, ["你好"])
+    assert "read as gb18030" in done.stderr
 
 
 def test_reasoning_tool_calls_and_escapes_on_a_pipe(chat, engine, tmp_path):

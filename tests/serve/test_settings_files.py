@@ -133,7 +133,8 @@ def test_faults_are_named(name, text, words):
     assert str(caught.value).startswith(name) and words in str(caught.value)
 
 
-def test_a_file_in_a_legacy_encoding_is_not_misread():
+def test_a_file_in_a_legacy_encoding_is_read_and_reported(caplog):
     write("llmctl.toml", TOML, "gbk")
-    with pytest.raises(UsageError, match="Save it as UTF-8"):
-        apply_files(Settings())
+    chosen = apply_files(Settings())
+    assert (chosen.system, chosen.adapters) == ("你好", ("D:\\new\\甲",))
+    assert "llmctl.toml is not UTF-8, and was read as gb18030" in caplog.text

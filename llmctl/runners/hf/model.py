@@ -1,7 +1,6 @@
 """Loads the planned base through transformers."""
 
 import copy
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +20,7 @@ from llmctl.plan import Plan, Precision
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
 from llmctl.tensors import Tensor
+from llmctl.text import is_utf8
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
 
@@ -67,7 +67,7 @@ def _is_plain(folder: Path | None) -> bool:
     """transformers would also load an adapter that lies beside the weights, and reads only plain UTF-8."""
     if folder is None or (folder / "adapter_config.json").exists():
         return False
-    return all(json.detect_encoding(index.read_bytes()) == "utf-8" for index in folder.glob("*.index.json"))
+    return all(map(is_utf8, folder.glob("*.index.json")))
 
 
 def _config_and_class(plan: Plan) -> tuple[Any, Any]:

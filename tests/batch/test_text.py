@@ -1,0 +1,98 @@
+"""Bytes to text: what Windows and its editors save reads as it was typed, and a guess is reported."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+
+import pytest
+
+from llmctl.data.source import Source
+from llmctl.errors import LlmctlError
+from llmctl.text import decode, encoding_of
+
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+SIMPLIFIED = [
+    "你好",
+    "谢谢你",
+    "天空为什么是蓝色的？",
+    "用 Python 写一个排序函数",
+    "请把这句话翻译成英文：今天天气很好。",
+]
+LEGACY = [
+    *((text, "gbk") for text in SIMPLIFIED),
+    ("请解释一下这个表情的意思：😀", "gb18030"),
+    ("請問今天的天氣怎麼樣？我想出去走走。", "gbk"),
+    ("請問今天的天氣怎麼樣？我想出去走走。", "big5"),
+    ("今日の天気はどうですか？", "shift_jis"),
+    ("What’s the größte café?", "cp1252"),
+    ("Où est le répertoire ?", "cp1252"),
+]
+
+
+def shapes(text):
+    row = json.dumps({"prompt": text}, ensure_ascii=False)
+    among_english = json.dumps({"instruction": "Translate this into English. " * 9, "input": text}, ensure_ascii=False)
+    return [row, among_english, f"prompt,id\n{text},1\n", f"{row}\n" * 2000, "plain ASCII\n" * 30_000 + f"{text}\n" * 3]
+
+
+def read(data):
+    warnings = []
+    return decode(data, "a.txt", warnings.append), warnings
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_unicode_is_a_guess_only_when_wide_and_unmarked(encoding, newline):
+    for text in (shape for typed in [*SIMPLIFIED, "hi"] for shape in shapes(typed)):
+        found, warnings = read(text.replace("\n", newline).encode(encoding))
+        assert (found, len(warnings)) == (text, encoding.endswith(("-le", "-be")))
+
+
+SYMBOLS = ["", "\n", "½", "°C", "£5", "x²+y²", "😀", "（助", "текст", "<｜User｜>{{ x }}▁", "\x1b[31mred\x1b[0m"]
+LOOKALIKES = ["BM25 是什么", "%PDF-1.4 is what?", "~{a~}", "+/v8-", '<meta charset="gbk">你好', "# coding: cp1252\né"]
+
+
+@pytest.mark.parametrize("text", SYMBOLS + LOOKALIKES)
+def test_utf8_is_never_taken_for_something_else(text):
+    assert read(text.encode()) == (text, [])
+
+
+@pytest.mark.parametrize(("typed", "encoding"), LEGACY)
+def test_a_legacy_encoding_is_read_and_reported(typed, encoding):
+    for text in (typed, *shapes(typed)):
+        found, [warning] = read(text.encode(encoding))
+        assert found == text and warning.startswith("a.txt is not UTF-8, and was read as")
+
+
+@pytest.mark.parametrize("labels", [("正面", "负面"), ("是", "否"), ("好评", "差评")])
+def test_a_few_chinese_labels_in_an_english_table(labels):
+    text = "text,label\n" + "".join(f"Film {n} was rather long,{labels[n % 2]}\n" for n in range(300))
+    assert read(text.encode("gbk"))[0] == text
+
+
+def test_only_the_start_of_a_large_file_is_read():
+    file = io.BytesIO("你好，世界\n".encode() * 1_000_000)
+    assert encoding_of(file, "a.txt") == "utf-8" and file.tell() < 100_000
+
+
+def test_damage_is_named_by_its_place():
+    with pytest.raises(LlmctlError, match="txt is damaged at byte 6"):
+        read("你好吗".encode()[:-1])
+
+
+@pytest.mark.parametrize(
+    ("pack", "kind"),
+    [
+        (gzip.compress, "gzip"),
+        (lzma.compress, "xz"),
+        (bz2.compress, "bzip2"),
+        (lambda rows: b"ARROW1\0\0" + rows, "arrow"),
+        (lambda rows: b"\xff\xff\xff\xff\x10\x01\0\0\x10\0\0\0\0\0\x0a\0\x0c\0\x06\0" + rows, "octet-stream"),
+    ],
+)
+def test_a_binary_file_is_not_blamed_on_its_encoding(tmp_path, pack, kind):
+    (tmp_path / "rows").write_bytes(pack(b"".join(b'{"prompt": "Question %d"}\n' % n for n in range(50))))
+    with pytest.raises(LlmctlError, match=f"rows is not text, but .*{kind}.* as JSONL or CSV"):
+        Source.open(tmp_path / "rows")
