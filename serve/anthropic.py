@@ -12,13 +12,14 @@ from fastapi import APIRouter, Response
 from llmctl.engine.stream import Stream
 from llmctl.errors import invalid
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.prompts.messages import text_of
 from llmctl.request import Message, Request, clean_stops
 from llmctl.serve.answer import Answer, Writer, frame, to_json
 from llmctl.serve.errors import ApiError, anthropic_error
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
-from llmctl.wire.fields import Json, objects, one_of, optional, refuse, required
-from llmctl.wire.openai import model_name, read_sampling
+from llmctl.wire.fields import Json, objects, one_of, optional, parts, refuse, required, text_part, texts
+from llmctl.wire.openai import function_tool, model_name, read_sampling
 
 router = APIRouter()
 # Claude Code's first system line changes with every request, which would defeat the prefix cache.
@@ -48,8 +49,8 @@ async def count_tokens(body: Body, host: TheHost) -> Json:
 
 def _request(body: Json) -> Request:
     refuse(body, "mcp_servers", "container", "chat_template")
-    system = _text(body, "system", "")
-    turns = [{"role": "system", "content": system}] if system else []
+    system = list(filter(None, (_BILLING_LINE.sub("", text) for text in texts(body, "system", ["text"]))))
+    turns: list[Message] = [{"role": "system", "content": system}] if system else []
     for message, at in objects(required(body, "messages", list), "messages"):
         turns += _turns(message, at)
     choice = optional(body, "tool_choice", dict, default={"type": "auto"})
@@ -67,28 +68,14 @@ def _request(body: Json) -> Request:
     )
 
 
-def _blocks(holder: Json, key: str, at: str, kinds: Sequence[str]) -> list[tuple[Json, str]]:
-    content = optional(holder, key, str, list, at=at, default=[])
-    listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    blocks = list(objects(listed, f"{at}.{key}".lstrip(".")))
-    for block, place in blocks:
-        one_of(block, "type", kinds, place)
-    return blocks
-
-
-def _text(holder: Json, key: str, at: str) -> str:
-    texts = (required(block, "text", str, at=place) for block, place in _blocks(holder, key, at, ["text"]))
-    return "\n".join(filter(None, (_BILLING_LINE.sub("", text) if key == "system" else text for text in texts)))
-
-
 def _turns(message: Json, at: str) -> list[Message]:
     """Each tool result is a turn of its own, ahead of the user's words."""
     role = one_of(message, "role", _BLOCKS, at)
     required(message, "content", str, list, at=at)
-    texts, thoughts, calls, results = [], [], [], []
-    for block, place in _blocks(message, "content", at, _BLOCKS[role]):
+    content, thoughts, calls, results = [], [], [], []
+    for block, place in parts(message, "content", _BLOCKS[role], at):
         if block["type"] == "text":
-            texts.append(required(block, "text", str, at=place))
+            content.append(text_part(required(block, "text", str, at=place)))
         elif block["type"] == "thinking":
             thoughts.append(required(block, "thinking", str, at=place))
         elif block["type"] == "tool_use":
@@ -96,10 +83,10 @@ def _turns(message: Json, at: str) -> list[Message]:
             calls.append(ToolCall(call_id, name, to_json(required(block, "input", dict, at=place))).to_json())
         elif block["type"] == "tool_result":
             call_id = required(block, "tool_use_id", str, at=place)
-            results.append({"role": "tool", "tool_call_id": call_id, "content": _text(block, "content", place)})
-    extras = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-    turn = {"role": role, "content": "\n".join(texts)} | {key: value for key, value in extras.items() if value}
-    return results if results and not texts else [*results, turn]
+            output = list(filter(None, texts(block, "content", ["text"], place)))
+            results.append({"role": "tool", "tool_call_id": call_id, "content": output})
+    turn = {"role": role, "content": content, "reasoning_content": text_of(thoughts), "tool_calls": calls}
+    return results if results and not content else [*results, turn]
 
 
 def _tools(body: Json) -> list[Json]:
@@ -107,19 +94,17 @@ def _tools(body: Json) -> list[Json]:
     tools = []
     for tool, at in objects(optional(body, "tools", list, default=[]), "tools"):
         if tool.get("type") in (None, "custom"):
-            function = {
-                "name": required(tool, "name", str, at=at),
-                "description": optional(tool, "description", str, at=at, default=""),
-                "parameters": required(tool, "input_schema", dict, at=at),
-            }
-            tools.append({"type": "function", "function": function})
+            name = required(tool, "name", str, at=at)
+            description = optional(tool, "description", str, at=at, default="")
+            schema = required(tool, "input_schema", dict, at=at)
+            tools.append(function_tool(name=name, description=description, parameters=schema))
     return tools
 
 
 def _tool_choice(choice: Json) -> str | Json | None:
     kind = one_of(choice, "type", ("auto", "any", "tool", "none"), "tool_choice")
     if kind == "tool":
-        return {"type": "function", "function": {"name": required(choice, "name", str, at="tool_choice")}}
+        return function_tool(name=required(choice, "name", str, at="tool_choice"))
     return {"any": "required", "none": "none"}.get(kind)
 
 

@@ -10,12 +10,13 @@ from fastapi import APIRouter, Response
 
 from llmctl.engine.stream import Stream
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.prompts.messages import text_of
 from llmctl.request import Message, Request
 from llmctl.serve.answer import Answer, Writer, frame
 from llmctl.serve.errors import ApiError
 from llmctl.serve.guards import Body
-from llmctl.wire.fields import Json, objects, one_of, optional, refuse, required, unsupported
-from llmctl.wire.openai import model_name, read_sampling
+from llmctl.wire.fields import Json, objects, one_of, optional, refuse, required, text_part, texts, unsupported
+from llmctl.wire.openai import format_schema, function_tool, model_name, read_sampling
 
 router = APIRouter()
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
@@ -41,7 +42,7 @@ def _request(body: Json) -> Request:
         tool_choice=_tool_choice(body),
         parallel_tool_calls=optional(body, "parallel_tool_calls", bool, default=True),
         thinking=None if effort is None else effort != "none",
-        schema=_schema(body),
+        schema=format_schema(optional(body, "text", dict, default={}), "format", "text"),
     )
 
 
@@ -52,17 +53,17 @@ def _messages(body: Json) -> list[Message]:
         kind = one_of(item, "type", _ITEMS, at) if item.get("type") else "message"
         if kind == "function_call_output":
             call_id = required(item, "call_id", str, at=at)
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": _text(item, "output", at)})
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(item, "output", at)})
         elif kind == "function_call":
             call = ToolCall(*(required(item, key, str, at=at) for key in ("call_id", "name", "arguments")))
             _assistant_turn(messages).setdefault("tool_calls", []).append(call.to_json())
         elif kind == "reasoning":
             if item.get("content"):
-                _assistant_turn(messages)["reasoning_content"] = _text(item, "content", at)
+                _assistant_turn(messages)["reasoning_content"] = text_of(_content(item, "content", at))
         elif one_of(item, "role", ("user", "assistant", "system", "developer"), at) == "assistant":
-            _assistant_turn(messages)["content"] += _text(item, "content", at)
+            _assistant_turn(messages)["content"] += text_of(_content(item, "content", at))
         else:
-            messages.append({"role": item["role"], "content": _text(item, "content", at)})
+            messages.append({"role": item["role"], "content": _content(item, "content", at)})
     return messages
 
 
@@ -73,15 +74,9 @@ def _assistant_turn(messages: list[Message]) -> Message:
     return messages[-1]
 
 
-def _text(item: Json, key: str, at: str) -> str:
-    content = required(item, key, str, list, at=at)
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part, place in objects(content, f"{at}.{key}"):
-        one_of(part, "type", _TEXT_PARTS, place)
-        texts.append(required(part, "text", str, at=place))
-    return "\n".join(texts)
+def _content(item: Json, key: str, at: str) -> list[Json]:
+    required(item, key, str, list, at=at)
+    return [text_part(text) for text in texts(item, key, _TEXT_PARTS, at)]
 
 
 def _tools(body: Json) -> list[Json]:
@@ -91,7 +86,7 @@ def _tools(body: Json) -> list[Json]:
         if required(tool, "type", str, at=at) == "function":
             required(tool, "name", str, at=at)
             function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
-            tools.append({"type": "function", "function": function})
+            tools.append(function_tool(**function))
     return tools
 
 
@@ -100,15 +95,7 @@ def _tool_choice(body: Json) -> str | Json | None:
     if not isinstance(choice, dict):
         return choice
     one_of(choice, "type", ["function"], "tool_choice")
-    return {"type": "function", "function": {"name": required(choice, "name", str, at="tool_choice")}}
-
-
-def _schema(body: Json) -> Json | None:
-    form = optional(optional(body, "text", dict, default={}), "format", dict, at="text", default={"type": "text"})
-    kind = one_of(form, "type", ("text", "json_object", "json_schema"), "text.format")
-    if kind == "json_schema":
-        return required(form, "schema", dict, at="text.format")
-    return {"type": "object"} if kind == "json_object" else None
+    return function_tool(name=required(choice, "name", str, at="tool_choice"))
 
 
 class _ResponseWriter(Writer):

@@ -42,6 +42,23 @@ def objects(items: list[Any], at: str) -> Iterator[tuple[Json, str]]:
         yield item, f"{at}[{index}]"
 
 
+def parts(body: Json, key: str, kinds: Collection[str], at: str = "") -> Iterator[tuple[Json, str]]:
+    """Each part of some content, with its path. A string is one text part."""
+    content = optional(body, key, str, list, at=at, default=[])
+    for part, place in objects([text_part(content)] if isinstance(content, str) else content, _path(at, key)):
+        one_of(part, "type", kinds, place)
+        yield part, place
+
+
+def texts(body: Json, key: str, kinds: Collection[str], at: str = "") -> list[str]:
+    """The parts of content that can only be text."""
+    return [required(part, "text", str, at=place) for part, place in parts(body, key, kinds, at)]
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
 def refuse(body: Json, *keys: str) -> None:
     """For fields that would change the answer if they were honoured."""
     for key in keys:

@@ -44,7 +44,7 @@ def chat_requests(body: Json) -> list[Request]:
         parallel_tool_calls=optional(body, "parallel_tool_calls", bool, default=True),
         thinking=_thinking(body, template_args),
         template_args={key: value for key, value in template_args.items() if key not in _THINKING_SWITCHES} or None,
-        schema=_response_schema(body),
+        schema=format_schema(body, "response_format", under="json_schema"),
         logprobs=top if optional(body, "logprobs", bool) else None,
         skip_special_tokens=optional(body, "skip_special_tokens", bool),
     )
@@ -62,7 +62,7 @@ def completion_requests(body: Json) -> list[Request]:
         prompt=first,
         model=model_name(body),
         sampling=read_sampling(body, "max_completion_tokens", "max_tokens"),
-        schema=_response_schema(body),
+        schema=format_schema(body, "response_format", under="json_schema"),
         logprobs=logprobs,
         score_prompt=echo and logprobs is not None,
         skip_special_tokens=optional(body, "skip_special_tokens", bool),
@@ -103,13 +103,20 @@ def _thinking(body: Json, template_args: Json) -> bool | None:
     return None if effort is None else effort != "none"
 
 
-def _response_schema(body: Json) -> Json | None:
-    form = optional(body, "response_format", dict, default={"type": "text"})
-    kind = one_of(form, "type", ("text", "json_object", "json_schema"), "response_format")
-    if kind == "json_schema":
-        described = required(form, "json_schema", dict, at="response_format")
-        return required(described, "schema", dict, at="response_format.json_schema")
-    return {"type": "object"} if kind == "json_object" else None
+def format_schema(body: Json, key: str, at: str = "", under: str | None = None) -> Json | None:
+    """The JSON schema that a response format asks for. Chat completions keep it `under` another key."""
+    form, at = optional(body, key, dict, at=at, default={"type": "text"}), f"{at}.{key}".lstrip(".")
+    kind = one_of(form, "type", ("text", "json_object", "json_schema"), at)
+    if kind != "json_schema":
+        return {"type": "object"} if kind == "json_object" else None
+    if under:
+        form, at = required(form, under, dict, at=at), f"{at}.{under}"
+    return required(form, "schema", dict, at=at)
+
+
+def function_tool(**function: Any) -> Json:
+    """A tool, or with only a name the tool_choice that demands it."""
+    return {"type": "function", "function": function}
 
 
 def _prompts(prompt: Any) -> list[Any]:
