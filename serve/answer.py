@@ -4,9 +4,10 @@ import asyncio
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import chain
 from typing import ClassVar
 
 from starlette.requests import ClientDisconnect
@@ -59,6 +60,32 @@ class Writer(ABC):
 
     def close(self) -> str:
         return ""
+
+
+class EventWriter(Writer):
+    """Builds `reply` step by step, and names each step in an event. Only a stream encodes the events.
+
+    An event may hold a part of the reply that the next step changes, so it is encoded before the next is asked for.
+    """
+
+    reply: Json
+
+    @abstractmethod
+    def begin(self, model: str, stream: Stream) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def add(self, event: Event) -> Iterator[Json]: ...
+
+    def open(self, model: str, streams: Sequence[Stream]) -> str:
+        return "".join(frame(data, data["type"]) for data in self.begin(model, streams[0]))
+
+    def write(self, index: int, event: Event) -> str:
+        return "".join(frame(data, data["type"]) for data in self.add(event))
+
+    def whole(self, model: str, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
+        for _ in chain(self.begin(model, streams[0]), *map(self.add, events[0])):
+            pass
+        return self.reply
 
 
 class Answer(Response):

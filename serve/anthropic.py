@@ -3,7 +3,7 @@
 import json
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from llmctl.errors import invalid
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
 from llmctl.prompts.messages import text_of
 from llmctl.request import Message, Request, clean_stops
-from llmctl.serve.answer import Answer, Writer, frame, to_json
+from llmctl.serve.answer import Answer, EventWriter, frame, to_json
 from llmctl.serve.errors import ApiError, anthropic_error
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
@@ -116,14 +116,12 @@ def _schema(body: Json) -> Json | None:
     return None if form is None else required(form, "schema", dict, at="output_format")
 
 
-class _MessageWriter(Writer):
-    """Builds the message as it streams it, so the plain reply is the same one."""
-
+class _MessageWriter(EventWriter):
     params: ClassVar = {"schema": "output_config.format"}
 
-    def open(self, model: str, streams: Sequence[Stream]) -> str:
+    def begin(self, model: str, stream: Stream) -> Iterator[Json]:
         self._blocks: list[Json] = []
-        self._message: Json = {
+        self.reply = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
@@ -131,55 +129,47 @@ class _MessageWriter(Writer):
             "content": self._blocks,
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": len(streams[0].prompt.ids), "output_tokens": 0},
+            "usage": {"input_tokens": len(stream.prompt.ids), "output_tokens": 0},
         }
-        return _event("message_start", message=self._message)
+        yield {"type": "message_start", "message": self.reply}
 
-    def write(self, index: int, event: Event) -> str:
+    def add(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Text):
-            return self._append("text", event.text)
-        if isinstance(event, Reasoning):
-            return self._append("thinking", event.text, signature="")
-        if isinstance(event, ToolCall):
-            frames = self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
+            yield from self._append("text", event.text)
+        elif isinstance(event, Reasoning):
+            yield from self._append("thinking", event.text, signature="")
+        elif isinstance(event, ToolCall):
+            yield from self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
             self._blocks[-1]["input"] = json.loads(event.arguments)
-            return frames + self._delta({"type": "input_json_delta", "partial_json": event.arguments})
-        return self._finish(event) if isinstance(event, Finish) else ""
+            yield self._block_event("delta", delta={"type": "input_json_delta", "partial_json": event.arguments})
+        elif isinstance(event, Finish):
+            yield from self._finish(event)
 
     def fail(self, error: ApiError, text: str) -> str:
         return frame(anthropic_error(error, text), "error")
 
-    def whole(self, model: str, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
-        self.open(model, streams)
-        for event in events[0]:
-            self.write(0, event)
-        return self._message
-
-    def _append(self, kind: str, text: str, **others: str) -> str:
-        is_open = self._blocks and self._blocks[-1]["type"] == kind
-        frames = "" if is_open else self._start({"type": kind, kind: "", **others})
+    def _append(self, kind: str, text: str, **others: str) -> Iterator[Json]:
+        if not self._blocks or self._blocks[-1]["type"] != kind:
+            yield from self._start({"type": kind, kind: "", **others})
         self._blocks[-1][kind] += text
-        return frames + self._delta({"type": f"{kind}_delta", kind: text})
+        yield self._block_event("delta", delta={"type": f"{kind}_delta", kind: text})
 
-    def _start(self, block: Json) -> str:
-        frames = self._stop() + _event("content_block_start", index=len(self._blocks), content_block=block)
+    def _start(self, block: Json) -> Iterator[Json]:
+        if self._blocks:
+            yield self._block_event("stop")
         self._blocks.append(block)
-        return frames
+        yield self._block_event("start", content_block=block)
 
-    def _delta(self, delta: Json) -> str:
-        return _event("content_block_delta", index=len(self._blocks) - 1, delta=delta)
-
-    def _stop(self) -> str:
-        return _event("content_block_stop", index=len(self._blocks) - 1) if self._blocks else ""
-
-    def _finish(self, finish: Finish) -> str:
-        frames = "" if self._blocks else self._start({"type": "text", "text": ""})  # Clients read content[0].
+    def _finish(self, finish: Finish) -> Iterator[Json]:
+        if not self._blocks:  # Clients read content[0].
+            yield from self._start(text_part(""))
         stop = finish.stop_string if finish.reason == "stop" else None
         delta = {"stop_reason": "stop_sequence" if stop else _STOP_REASONS[finish.reason], "stop_sequence": stop}
         usage = {"input_tokens": finish.usage.prompt_tokens, "output_tokens": finish.usage.completion_tokens}
-        self._message |= delta | {"usage": usage}
-        return frames + self._stop() + _event("message_delta", delta=delta, usage=usage) + _event("message_stop")
+        self.reply |= delta | {"usage": usage}
+        yield self._block_event("stop")
+        yield {"type": "message_delta", "delta": delta, "usage": usage}
+        yield {"type": "message_stop"}
 
-
-def _event(kind: str, **fields: Any) -> str:
-    return frame({"type": kind, **fields}, kind)
+    def _block_event(self, name: str, **fields: Any) -> Json:
+        return {"type": f"content_block_{name}", "index": len(self._blocks) - 1, **fields}

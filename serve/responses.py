@@ -3,7 +3,7 @@
 import itertools
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from fastapi import APIRouter, Response
@@ -12,7 +12,7 @@ from llmctl.engine.stream import Stream
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
 from llmctl.prompts.messages import text_of
 from llmctl.request import Message, Request
-from llmctl.serve.answer import Answer, Writer, frame
+from llmctl.serve.answer import Answer, EventWriter, frame
 from llmctl.serve.errors import ApiError
 from llmctl.serve.guards import Body
 from llmctl.wire.fields import Json, objects, one_of, optional, refuse, required, text_part, texts, unsupported
@@ -98,9 +98,7 @@ def _tool_choice(body: Json) -> str | Json | None:
     return function_tool(name=required(choice, "name", str, at="tool_choice"))
 
 
-class _ResponseWriter(Writer):
-    """Builds the response as it streams it, so the plain reply is the same one."""
-
+class _ResponseWriter(EventWriter):
     params: ClassVar = {"messages": "input", "schema": "text.format"}
 
     def __init__(self, body: Json) -> None:
@@ -108,7 +106,7 @@ class _ResponseWriter(Writer):
         self._output: list[Json] = []
         self._item: Json | None = None  # The one being written.
         echoed = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
-        self._response: Json = {key: body.get(key) for key in echoed} | {
+        self.reply = {key: body.get(key) for key in echoed} | {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
@@ -123,71 +121,69 @@ class _ResponseWriter(Writer):
             "usage": None,
         }
 
-    def open(self, model: str, streams: Sequence[Stream]) -> str:
-        self._response["model"] = model
-        return self._event("created", response=self._response) + self._event("in_progress", response=self._response)
+    def begin(self, model: str, stream: Stream) -> Iterator[Json]:
+        self.reply["model"] = model
+        yield self._event("created", response=self.reply)
+        yield self._event("in_progress", response=self.reply)
 
-    def write(self, index: int, event: Event) -> str:
-        if isinstance(event, Text):
-            return self._append("message", event.text)
-        if isinstance(event, Reasoning):
-            return self._append("reasoning", event.text)
-        if isinstance(event, ToolCall):
-            return self._call(event)
-        return self._finish(event) if isinstance(event, Finish) else ""
+    def add(self, event: Event) -> Iterator[Json]:
+        if isinstance(event, Text | Reasoning):
+            yield from self._append("message" if isinstance(event, Text) else "reasoning", event.text)
+        elif isinstance(event, ToolCall):
+            yield from self._call(event)
+        elif isinstance(event, Finish):
+            yield from self._finish(event)
 
     def fail(self, error: ApiError, text: str) -> str:
-        self._response |= {"status": "failed", "error": {"code": "server_error", "message": text}}
-        return self._event("failed", response=self._response)
+        self.reply |= {"status": "failed", "error": {"code": "server_error", "message": text}}
+        return frame(self._event("failed", response=self.reply), "response.failed")
 
-    def whole(self, model: str, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
-        self.open(model, streams)
-        for event in events[0]:
-            self.write(0, event)
-        return self._response
-
-    def _append(self, kind: str, text: str) -> str:
-        frames = "" if self._item and self._item["type"] == kind else self._start_text(kind)
+    def _append(self, kind: str, text: str) -> Iterator[Json]:
+        if not self._item or self._item["type"] != kind:
+            yield from self._start_text(kind)
         part = self._output[-1]["content"][0]
         part["text"] += text
-        return frames + self._part_event(f"{part['type']}.delta", delta=text, logprobs=[])
+        yield self._part_event(f"{part['type']}.delta", delta=text, logprobs=[])
 
-    def _start_text(self, kind: str) -> str:
+    def _start_text(self, kind: str) -> Iterator[Json]:
         if kind == "reasoning":
-            return self._start("rs", type=kind, summary=[], content=[{"type": "reasoning_text", "text": ""}])
-        frames = self._start("msg", type=kind, role="assistant", content=[])
+            yield from self._start("rs", type=kind, summary=[], content=[{"type": "reasoning_text", "text": ""}])
+            return
+        yield from self._start("msg", type=kind, role="assistant", content=[])
         part = {"type": "output_text", "text": "", "annotations": []}
         self._output[-1]["content"].append(part)
-        return frames + self._part_event("content_part.added", part=part)
+        yield self._part_event("content_part.added", part=part)
 
-    def _call(self, call: ToolCall) -> str:
-        frames = self._start("fc", type="function_call", call_id=call.id, name=call.name, arguments="")
+    def _call(self, call: ToolCall) -> Iterator[Json]:
+        yield from self._start("fc", type="function_call", call_id=call.id, name=call.name, arguments="")
         self._output[-1]["arguments"] = call.arguments
-        frames += self._item_event("function_call_arguments.delta", delta=call.arguments)
-        frames += self._item_event("function_call_arguments.done", name=call.name, arguments=call.arguments)
-        return frames + self._end()
+        yield self._item_event("function_call_arguments.delta", delta=call.arguments)
+        yield self._item_event("function_call_arguments.done", name=call.name, arguments=call.arguments)
+        yield from self._end()
 
-    def _start(self, prefix: str, **fields: Any) -> str:
-        frames = self._end()
+    def _start(self, prefix: str, **fields: Any) -> Iterator[Json]:
+        yield from self._end()
         self._item = {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress", **fields}
         self._output.append(self._item)
-        return frames + self._event("output_item.added", output_index=len(self._output) - 1, item=self._item)
+        yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._item)
 
-    def _end(self, status: str = "completed") -> str:
-        item, self._item, frames = self._item, None, ""
+    def _end(self, status: str = "completed") -> Iterator[Json]:
+        item, self._item = self._item, None
         if item is None:
-            return frames
+            return
         for part in item.get("content", ()):
-            frames += self._part_event(f"{part['type']}.done", text=part["text"], logprobs=[])
+            yield self._part_event(f"{part['type']}.done", text=part["text"], logprobs=[])
             if item["type"] == "message":
-                frames += self._part_event("content_part.done", part=part)
+                yield self._part_event("content_part.done", part=part)
         item["status"] = status
-        return frames + self._event("output_item.done", output_index=len(self._output) - 1, item=item)
+        yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
-    def _finish(self, finish: Finish) -> str:
+    def _finish(self, finish: Finish) -> Iterator[Json]:
         status, usage = "incomplete" if finish.reason == "length" else "completed", finish.usage
-        frames = ("" if self._output else self._start_text("message")) + self._end(status)
-        self._response |= {
+        if not self._output:
+            yield from self._start_text("message")
+        yield from self._end(status)
+        self.reply |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": {
@@ -198,14 +194,13 @@ class _ResponseWriter(Writer):
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             },
         }
-        return frames + self._event(status, response=self._response)
+        yield self._event(status, response=self.reply)
 
-    def _part_event(self, name: str, /, **fields: Any) -> str:
+    def _part_event(self, name: str, /, **fields: Any) -> Json:
         return self._item_event(name, content_index=0, **fields)
 
-    def _item_event(self, name: str, /, **fields: Any) -> str:
+    def _item_event(self, name: str, /, **fields: Any) -> Json:
         return self._event(name, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
-    def _event(self, name: str, /, **fields: Any) -> str:
-        kind = f"response.{name}"
-        return frame({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
