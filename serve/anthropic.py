@@ -14,8 +14,8 @@ from llmctl.errors import invalid
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
 from llmctl.prompts.messages import text_of
 from llmctl.request import Message, Request, clean_stops
-from llmctl.serve.answer import Answer, EventWriter, frame, to_json
 from llmctl.serve.errors import ApiError, anthropic_error
+from llmctl.serve.generation import EventWriter, GenerationResponse, frame, to_json
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
 from llmctl.wire.fields import Json, objects, one_of, optional, parts, refuse, required, text_part, texts
@@ -37,7 +37,7 @@ async def messages(body: Body) -> Response:
     request = _request(body)
     if request.messages and request.messages[-1]["role"] == "assistant":
         raise invalid("messages", "a conversation that does not end with the assistant's turn")
-    return Answer([request], _MessageWriter(), optional(body, "stream", bool, default=False))
+    return GenerationResponse([request], _MessageWriter(), optional(body, "stream", bool, default=False))
 
 
 @router.post("/v1/messages/count_tokens")

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Request, Response
 
 from llmctl.engine.stream import Stream
 from llmctl.events import Event, Finish, Generation, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
-from llmctl.serve.answer import Answer, Writer, frame
 from llmctl.serve.errors import ApiError, openai_error
+from llmctl.serve.generation import GenerationResponse, Writer, frame
 from llmctl.serve.guards import Body
 from llmctl.wire import openai as wire
 from llmctl.wire.fields import Json, optional
@@ -22,13 +22,13 @@ _DONE = "data: [DONE]\n\n"
 @router.post("/v1/chat/completions")
 async def chat_completions(http: Request, body: Body) -> Response:
     stream = optional(body, "stream", bool, default=http.app.state.options.stream)
-    return Answer(wire.chat_requests(body), _ChatWriter(body), stream)
+    return GenerationResponse(wire.chat_requests(body), _ChatWriter(body), stream)
 
 
 @router.post("/v1/completions")
 async def completions(body: Body) -> Response:
     stream = optional(body, "stream", bool, default=False)
-    return Answer(wire.completion_requests(body), _CompletionWriter(body), stream)
+    return GenerationResponse(wire.completion_requests(body), _CompletionWriter(body), stream)
 
 
 class _ChunkWriter(Writer):

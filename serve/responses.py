@@ -12,8 +12,8 @@ from llmctl.engine.stream import Stream
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
 from llmctl.prompts.messages import text_of
 from llmctl.request import Message, Request
-from llmctl.serve.answer import Answer, EventWriter, frame
 from llmctl.serve.errors import ApiError
+from llmctl.serve.generation import EventWriter, GenerationResponse, frame
 from llmctl.serve.guards import Body
 from llmctl.wire.fields import Json, objects, one_of, optional, refuse, required, text_part, texts, unsupported
 from llmctl.wire.openai import format_schema, function_tool, model_name, read_sampling
@@ -25,7 +25,7 @@ _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "text")
 
 @router.post("/v1/responses")
 async def responses(body: Body) -> Response:
-    return Answer([_request(body)], _ResponseWriter(body), optional(body, "stream", bool, default=False))
+    return GenerationResponse([_request(body)], _ResponseWriter(body), optional(body, "stream", bool, default=False))
 
 
 def _request(body: Json) -> Request:

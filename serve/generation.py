@@ -88,7 +88,7 @@ class EventWriter(Writer):
         return self.reply
 
 
-class Answer(Response):
+class GenerationResponse(Response):
     """Every request is checked and queued before the status is sent."""
 
     def __init__(self, requests: list[Request], writer: Writer, stream: bool) -> None:
