@@ -27,7 +27,7 @@ from models import Model
 from tokenizers import Tokenizer
 
 from llmctl import hardware
-from llmctl.models.architecture import read_architecture
+from llmctl.models.families import read_architecture
 
 OURS, LLAMA, PLAIN = "llmctl", "llama.cpp", "plain script"
 TEXT = "The lighthouse keeper climbed the stairs, trimmed the wick and looked out to sea."

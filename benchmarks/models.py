@@ -13,7 +13,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from llmctl.models.architecture import Architecture, read_architecture
+from llmctl.models.architecture import Architecture
+from llmctl.models.families import read_architecture
 
 RANK = 16
 ADAPTERS = 4
@@ -84,12 +85,8 @@ def _write_base(folder: Path, config: dict[str, Any]) -> None:
 
 
 def _shards(architecture: Architecture) -> Iterator[dict[str, tuple[int, ...]]]:
-    norms = {f"{name}.weight": (size,) for name, size in architecture.norms.items()}
-    yield {"model.embed_tokens.weight": (architecture.vocab_size, architecture.hidden_size), **norms}
-    for layer in architecture.layers:
-        parts = (layer.qkv, layer.output, layer.gate_up, layer.down)
-        weights = {f"{name}.weight": (rows, p.columns) for p in parts for name, rows in p.modules.items()}
-        yield weights | {f"{name}.bias": (rows,) for name, rows in layer.qkv.modules.items()}
+    for _, keys in itertools.groupby(architecture.tensors, key=lambda key: key.split(".")[:3]):
+        yield {key: architecture.tensors[key] for key in keys}
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:

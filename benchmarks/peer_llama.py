@@ -14,7 +14,8 @@ import numpy as np
 from models import RANK, Model
 from safetensors.numpy import load_file
 
-from llmctl.models.architecture import read_architecture
+from llmctl.models.blocks import Attention, Parameter
+from llmctl.models.families import read_architecture
 
 Type = gguf.GGMLQuantizationType
 _SCALE_AT = {Type.Q4_0: 0, Type.Q8_0: 0, Type.Q6_K: 208}  # Where a block keeps its fp16 scale.
@@ -33,9 +34,9 @@ def write_gguf(model: Model, folder: Path) -> None:
     writer.add_embedding_length(shape.hidden_size)
     writer.add_block_count(len(shape.layers))
     writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(shape.eps)
+    writer.add_head_count(shape.find(Attention)[0].heads)
+    writer.add_head_count_kv(shape.find(Attention)[0].kv_heads)
+    writer.add_layer_norm_rms_eps(shape.final_norm.eps)
     _add_vocabulary(writer, model)
 
     def add_blocks(module: str, rows: int, columns: int, kind: Type) -> None:
@@ -47,8 +48,8 @@ def write_gguf(model: Model, folder: Path) -> None:
 
     table_type = Type.Q8_0 if shape.hidden_size % 256 else Type.Q6_K
     add_blocks("model.embed_tokens", shape.vocab_size, shape.hidden_size, table_type)
-    for norm, size in shape.norms.items():
-        writer.add_tensor(f"{names.get_name(norm)}.weight", np.ones(size, np.float32))
+    for norm in shape.find(Parameter):
+        writer.add_tensor(names.get_name(norm.key, [".weight"]), np.ones(norm.shape, np.float32))
     for projection in shape.projections:
         for module, rows in projection.modules.items():
             add_blocks(module, rows, projection.columns, Type.Q4_0)

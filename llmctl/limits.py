@@ -17,6 +17,7 @@ SETTINGS_FILE_BYTES = MIB  # llmctl.toml, .env.tune and a trainer's YAML, whose 
 YAML_VALUES = 100_000  # With each alias written out.
 SCANNED_FOLDERS = 20_000
 SCAN_DEPTH = 6
+MODEL_LAYERS = 1024  # A config that claims more is not described.
 HUB_WAIT_SECONDS = 10
 
 # The HTTP API

@@ -8,12 +8,15 @@ from llmctl.adapters import convert, keys
 from llmctl.adapters.config import rewriting_init
 from llmctl.errors import Problem
 from llmctl.folders import some
-from llmctl.models.shape import DENSE_FAMILIES, Shape, shape_of
+from llmctl.models.architecture import Architecture
+from llmctl.models.names import EMBEDDING, HEAD, text_name
+from llmctl.models.shape import Shape, shape_of
 from llmctl.plan import Adapter
 from llmctl.tensors import Tensor
 
 _RIGHT_BASE = "Name the base that it was trained on with --model."
 _TABLES = ("embed_tokens", "lm_head", "wte")
+_READ_HIDDEN = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
 
 
 def fit(adapter: Adapter, base_config: Mapping[str, Any] | None) -> tuple[Adapter, list[Problem]]:
@@ -22,6 +25,10 @@ def fit(adapter: Adapter, base_config: Mapping[str, Any] | None) -> tuple[Adapte
     if base_config and "text_config" not in base_config and "vision_config" not in base_config:
         (config, tensors), problems = convert.for_text_model(adapter.config, adapter.tensors)
         adapter = replace(adapter, config=config, tensors=tensors)
+    if shape and shape.architecture and (unused := _unused(adapter, shape.architecture)):
+        adapter = replace(adapter, tensors={key: value for key, value in adapter.tensors.items() if key not in unused})
+        message = f"The model never reads the modules of {len(unused)} tensors, so they are left out: {some(unused)}."
+        problems.append(Problem("note", "unused_tensor", message))
     if shape and adapter.tensors:
         if misfit := next(_misfits(adapter, shape), None):
             problems.append(
@@ -38,31 +45,19 @@ def _misfits(adapter: Adapter, shape: Shape) -> Iterator[str]:
     if width and width != shape.hidden and not adapter.config["peft_type"].startswith(("PREFIX", "CARTRIDGE")):
         # Those two are as wide as the keys, not the hidden state.
         yield f"it was trained at width {width}, and the base has {shape.hidden}"
-    modules = {
-        name: parts for name, parts in keys.by_module(adapter.tensors).items() if not convert.OTHER_SENSES.search(name)
-    }
+    modules = _text_modules(adapter)
     layers = max((layer + 1 for layer in map(keys.layer_of, modules) if layer is not None), default=0)
-    if layers and not adapter.config.get("layer_replication"):
-        beyond = (f"model.layers.{layers}.{name}" for name in shape.linears())
-        if layers > shape.layers or (
-            layers < shape.layers
-            and _is_checkable(adapter, shape)
-            and any(keys.is_targeted(m, adapter.config) for m in beyond)
-        ):
-            yield f"it was trained on {layers} layers, and the base has {shape.layers}"
-    linears = shape.linears()
+    stops_short = any(keys.layer_of(module) == layers for module in _unfilled(adapter, shape))
+    if layers and (layers > shape.layers or stops_short) and not adapter.config.get("layer_replication"):
+        yield f"it was trained on {layers} layers, and the base has {shape.layers}"
     for module, parts in modules.items():
-        name = ".".join(module.split(".")[-2:])
         if module.endswith(_TABLES):
             expected: tuple[int | None, ...] = (None, shape.hidden)  # The vocabulary may have been resized.
-        elif shape.family in DENSE_FAMILIES and "lora_A.weight" in parts:
-            if name not in linears or module != f"model.layers.{keys.layer_of(module)}.{name}":
-                yield f"a {shape.family} model has no {module}"
-            expected = linears.get(name, (None, None))
-        elif shape.family == "phi3" and name in ("self_attn.q_proj", "self_attn.v_proj", "mlp.up_proj"):
-            yield f"this base fuses {name} with its neighbours, which Unsloth's copy of the model does not"
-            continue
-        elif name in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"):
+        elif shape.architecture and "lora_A.weight" in parts:
+            if f"{text_name(module)}.weight" not in shape.architecture.tensors:
+                yield _lacks(text_name(module), shape.architecture)
+            expected = shape.architecture.linears.get(text_name(module), (None, None))
+        elif module.endswith(_READ_HIDDEN):
             expected = (None, shape.hidden)
         else:
             continue
@@ -83,17 +78,33 @@ def _weight_shape(parts: Mapping[str, Tensor]) -> tuple[int, ...] | None:
     return shapes.get("weight")
 
 
-def _is_checkable(adapter: Adapter, shape: Shape) -> bool:
-    return shape.family in DENSE_FAMILIES and adapter.config.get("peft_type") == "LORA"
+def _lacks(module: str, architecture: Architecture) -> str:
+    if module.endswith(_READ_HIDDEN) and any(name.endswith(".qkv_proj") for name in architecture.linears):
+        return f"this base fuses {module} with its neighbours, which Unsloth's copy of the model does not"
+    return f"the base has no {module}"
+
+
+def _text_modules(adapter: Adapter) -> dict[str, dict[str, Tensor]]:
+    modules = keys.by_module(adapter.tensors)
+    return {name: parts for name, parts in modules.items() if not convert.OTHER_SENSES.search(f"{name}.")}
+
+
+def _unused(adapter: Adapter, architecture: Architecture) -> list[str]:
+    """The keys for modules that some trainers' classes have, such as the layer that predicts several tokens."""
+    modules = {key: text_name(keys.split(key)[0]) for key in adapter.tensors}
+    return [key for key, module in modules.items() if module in architecture.unused or module.startswith("mtp.")]
 
 
 def _unfilled(adapter: Adapter, shape: Shape) -> list[str]:
-    if not _is_checkable(adapter, shape):
+    saved = sorted(keys.lora_ranks(adapter.tensors).keys() & _text_modules(adapter).keys())
+    if not saved or not shape.architecture or adapter.config.get("peft_type") != "LORA":
         return []
-    saved = keys.lora_ranks(adapter.tensors)
-    modules = [f"model.layers.{n}.{name}" for n in range(shape.layers) for name in shape.linears()]
-    modules += ["model.embed_tokens", "lm_head"]
-    return [module for module in modules if module not in saved and keys.is_targeted(module, adapter.config)]
+    # Targets are matched against the names of the class that was trained.
+    prefix = next((module.partition("layers.")[0] for module in saved if "layers." in module), "model.")
+    filled = set(map(text_name, saved))
+    empty = [name for name in (*shape.architecture.linears, EMBEDDING, HEAD) if name not in filled]
+    named = (name.replace("model.", prefix, 1) for name in empty)
+    return [module for module in named if keys.is_targeted(module, adapter.config)]
 
 
 def _rewrites_base(adapter: Adapter, shape: Shape | None) -> bool:

@@ -1,160 +1,121 @@
-"""A dense Llama-family model's shape, read from its config as transformers reads it."""
+"""A model as data: its layers of blocks, and what follows from them. Each file in families/ makes one from a config."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from llmctl.models.rope import Rope, Unsupported, read_rope
+from llmctl.models.blocks import (
+    Attention,
+    DeltaNet,
+    Experts,
+    Layer,
+    LayerEmbedding,
+    Mlp,
+    Norm,
+    Parameter,
+    Projection,
+    Table,
+)
+from llmctl.models.names import HEAD
 
-EMBEDDING = "model.embed_tokens"
-FINAL_NORM = "model.norm"
-HEAD = "lm_head"
-
-# What each config class assumes for a key that is missing.
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-}
-
-
-@dataclass(frozen=True)
-class Projection:
-    """Linear modules that read the same input, fused into one matrix."""
-
-    name: str
-    modules: dict[str, int]  # Each one's rows, in order.
-    columns: int
-    has_bias: bool = False
-
-    @cached_property
-    def rows(self) -> int:
-        return sum(self.modules.values())
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Layer:
-    index: int
-    qkv: Projection
-    output: Projection
-    gate_up: Projection
-    down: Projection
-    attention_norm: str
-    mlp_norm: str
-    head_norms: tuple[str, ...]  # Qwen3's, of queries and of keys.
-    window: int  # 0 is none.
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Architecture:
-    vocab_size: int
-    hidden_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    eps: float
-    context: int
-    tied: bool
-    rope: Rope
+    embedding: Table
+    layer_embedding: LayerEmbedding | None = None
     layers: tuple[Layer, ...]
+    final_norm: Norm
+    tied: bool  # The head is the embedding.
+    logit_cap: float = 0  # Logits become cap * tanh(logit / cap); 0 is none.
+    context: int
+    unused: frozenset[str] = frozenset()  # Modules that checkpoints and adapters may hold, and that nothing reads.
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.rows
+
+    @property
+    def hidden_size(self) -> int:
+        return self.embedding.width
 
     @cached_property
     def head(self) -> Projection:
         return Projection(HEAD, {HEAD: self.vocab_size}, self.hidden_size)
 
+    def find(self, kind: type[T]) -> list[T]:
+        """Every block of this kind, in order."""
+        return [block for block in self._blocks if isinstance(block, kind)]
+
+    @cached_property
+    def _blocks(self) -> list[Any]:
+        return list(_walk(self))
+
     @cached_property
     def projections(self) -> list[Projection]:
         """All but the head."""
-        return [part for layer in self.layers for part in (layer.qkv, layer.output, layer.gate_up, layer.down)]
+        return self.find(Projection)
 
     @cached_property
-    def norms(self) -> dict[str, int]:
-        """Each one's size."""
-        sizes = {FINAL_NORM: self.hidden_size}
-        for layer in self.layers:
-            sizes |= dict.fromkeys((layer.attention_norm, layer.mlp_norm), self.hidden_size)
-            sizes |= dict.fromkeys(layer.head_norms, self.head_size)
-        return sizes
+    def linears(self) -> dict[str, tuple[int, int]]:
+        """[out, in] of each module of the projections."""
+        return {name: (rows, p.columns) for p in self.projections for name, rows in p.modules.items()}
+
+    @cached_property
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """The shape of every tensor that a checkpoint must hold."""
+        shapes: dict[str, tuple[int, ...]] = {f"{t.name}.weight": (t.rows, t.width) for t in self.find(Table)}
+        for projection in self.projections if self.tied else (*self.projections, self.head):
+            for module, rows in projection.modules.items():
+                shapes[f"{module}.weight"] = (rows, projection.columns)
+                shapes |= {f"{module}.bias": (rows,)} if projection.has_bias else {}
+        return shapes | {parameter.key: parameter.shape for parameter in self.find(Parameter)}
 
     @property
     def parameters(self) -> int:
-        tables = self.vocab_size * self.hidden_size * (1 if self.tied else 2)
-        return tables + sum(self.norms.values()) + sum(p.rows * (p.columns + p.has_bias) for p in self.projections)
+        return sum(map(math.prod, self.tensors.values()))
+
+    @cached_property
+    def last_writer(self) -> Layer:
+        """The last layer that keeps anything of a token for later ones."""
+        return next(x for x in reversed(self.layers) if isinstance(x.mixer, DeltaNet) or x.mixer.projected != "q")
+
+    @cached_property
+    def long_after(self) -> int | None:
+        """With LongRoPE, the length past which all of a sequence is turned by other angles."""
+        return next((block.rope.long_after for block in self.find(Attention) if block.rope.long_after), None)
+
+    @cached_property
+    def operations(self) -> list[str]:
+        """What a device must be able to do, beyond what Llama needs, to run this."""
+        attentions = self.find(Attention)
+        needs = {
+            "Gated DeltaNet": self.find(DeltaNet),
+            "experts": self.find(Experts),
+            "per-layer embeddings": self.layer_embedding,
+            "norms after blocks": any(layer.after_mixer or layer.after_mlp for layer in self.layers),
+            "GELU": any(mlp.activation == "gelu" for mlp in self.find(Mlp)),
+            "scaled embeddings": self.embedding.scale != 1,
+            "capped logits": self.logit_cap,
+            "gated attention": any(block.gated for block in attentions),
+            "shared keys and values": any(block.projected != "qkv" for block in attentions),
+            "normalised values": any(block.normalises_values for block in attentions),
+            "attention that differs by layer": len({(b.rope, b.head_size, b.kv_heads) for b in attentions}) > 1,
+            "partial RoPE": any(block.rope.size < block.head_size for block in attentions),
+            "queries scaled by position": any(block.rope.query_growth for block in attentions),
+            "LongRoPE": self.long_after,
+        }
+        return [name for name, is_needed in needs.items() if is_needed]
 
 
-def read_architecture(config: dict[str, Any]) -> Architecture:
-    """Raises Unsupported for anything that the stock class would compute differently."""
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in _DEFAULTS:
-        raise Unsupported(f"it runs dense Llama, Mistral, Qwen2 and Qwen3 models, and this is {kind}")
-    config = _DEFAULTS[kind] | config
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise Unsupported(f"the config's hidden_act is {config['hidden_act']}")
-    for key in ("auto_map", "per_layer_config", "attention_chunk_size"):
-        if config.get(key):
-            raise Unsupported(f"the config sets {key}")
-    if config.get("is_causal") is False:
-        raise Unsupported("the config turns is_causal off")
-    try:
-        return _read(kind, config)
-    except (KeyError, IndexError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise Unsupported(f"the config has a missing or odd field ({error})") from error
-
-
-def _read(kind: str, config: dict[str, Any]) -> Architecture:
-    hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
-    kv_heads = int(config.get("num_key_value_heads") or heads)
-    head_size = int(config.get("head_dim") or hidden // heads)
-    if heads % kv_heads or head_size % 2:
-        raise ValueError("head counts")
-    layers = (
-        _layer(kind, config, i, heads * head_size, kv_heads * head_size) for i in range(config["num_hidden_layers"])
-    )
-    return Architecture(
-        vocab_size=int(config["vocab_size"]),
-        hidden_size=hidden,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        eps=float(config.get("rms_norm_eps", 1e-6)),
-        context=int(config["max_position_embeddings"]),
-        tied=bool(config.get("tie_word_embeddings")),
-        rope=read_rope(config, head_size),
-        layers=tuple(layers),
-    )
-
-
-def _layer(kind: str, config: dict[str, Any], index: int, queries: int, keys: int) -> Layer:
-    hidden, inner, prefix = int(config["hidden_size"]), int(config["intermediate_size"]), f"model.layers.{index}"
-    attention_bias = kind in ("llama", "qwen3") and bool(config.get("attention_bias"))
-    mlp_bias = kind == "llama" and bool(config.get("mlp_bias"))
-
-    def fuse(block: str, rows: dict[str, int], columns: int, has_bias: bool) -> Projection:
-        modules = {f"{prefix}.{block}.{name}_proj": count for name, count in rows.items()}
-        return Projection(f"{prefix}.{block}.{'_'.join(rows)}", modules, columns, has_bias)
-
-    return Layer(
-        index=index,
-        qkv=fuse("self_attn", {"q": queries, "k": keys, "v": keys}, hidden, attention_bias or kind == "qwen2"),
-        output=fuse("self_attn", {"o": hidden}, queries, attention_bias),
-        gate_up=fuse("mlp", {"gate": inner, "up": inner}, hidden, mlp_bias),
-        down=fuse("mlp", {"down": hidden}, inner, mlp_bias),
-        attention_norm=f"{prefix}.input_layernorm",
-        mlp_norm=f"{prefix}.post_attention_layernorm",
-        head_norms=(f"{prefix}.self_attn.q_norm", f"{prefix}.self_attn.k_norm") if kind == "qwen3" else (),
-        window=_window(kind, config, index),
-    )
-
-
-def _window(kind: str, config: dict[str, Any], index: int) -> int:
-    layer_type = config["layer_types"][index] if config.get("layer_types") else None
-    if layer_type not in (None, "full_attention", "sliding_attention") or (layer_type and kind == "mistral"):
-        raise Unsupported("the config sets layer_types")
-    if kind == "mistral":
-        return int(config["sliding_window"] or 0)
-    if kind == "llama" or not config.get("use_sliding_window"):
-        return 0
-    slides = layer_type == "sliding_attention" if layer_type else index >= config["max_window_layers"]
-    return int(config["sliding_window"] or 0) if slides else 0
+def _walk(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _walk(item)
+    elif is_dataclass(value):
+        yield value
+        if not isinstance(value, Projection | Parameter):
+            yield from _walk(tuple(getattr(value, field.name) for field in fields(value)))

@@ -50,15 +50,16 @@ def place(settings: Settings, base: Base, adapters: Sequence[Adapter], precision
             placement.device = "mps"
         placement.reasons["device"] = "no CUDA device is usable"
     _choose_dtype(cards, placement)
-    placement.needed = memory_needed(base, placement.precision)
+    maps_tables = placement.runner == "fast" and placement.device == "cpu"
+    placement.needed = memory_needed(base, placement.precision, maps_tables=maps_tables)
     return placement
 
 
-def memory_needed(base: Base, precision: Precision) -> int | None:
+def memory_needed(base: Base, precision: Precision, *, maps_tables: bool = False) -> int | None:
     shape, config = shape_of(base.config), base.config or {}
     stored = config.get("quantization_config")
     quant = "nf4" if isinstance(stored, dict) and stored.get("bits") == 4 else precision.quant
-    return shape.memory(quant, 4 if precision.dtype == "fp32" else 2) if shape else None
+    return shape.memory(quant, 4 if precision.dtype == "fp32" else 2, maps_tables=maps_tables) if shape else None
 
 
 def _usable_cards(device: str, placement: Placement) -> list[Gpu]:

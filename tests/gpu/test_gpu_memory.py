@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from llmctl.errors import GenerationError, LlmctlError
-from llmctl.models.architecture import read_architecture
+from llmctl.models.families import read_architecture
 from llmctl.plan import Base, Plan, Precision
 from llmctl.reporter import SILENT
 from llmctl.runners.base import Work

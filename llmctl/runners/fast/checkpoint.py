@@ -12,7 +12,9 @@ import numpy as np
 
 from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError
-from llmctl.models.architecture import EMBEDDING, HEAD, Architecture
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Parameter
+from llmctl.models.names import EMBEDDING, HEAD, multimodal_names, text_name
 from llmctl.plan import Base, Precision
 from llmctl.tensors import Tensor
 
@@ -41,13 +43,18 @@ class Checkpoint:
         self._name = base.resolved
         self._architecture = architecture
         self._precision = precision
-        self._tensors = _with_prefix(open_weights(base))
+        self._tensors = _by_text_name(open_weights(base))
+        self._is_multimodal = "text_config" in (base.config or {})
 
     def has(self, key: str) -> bool:
         return key in self._tensors
 
     def read(self, key: str, *shape: int) -> np.ndarray:
         return self._find(key, shape).read()
+
+    def parameter(self, parameter: Parameter) -> np.ndarray:
+        """In fp32, with its offset added."""
+        return self.read(parameter.key, *parameter.shape).astype(np.float32) + np.float32(parameter.offset)
 
     def table(self, name: str) -> np.ndarray:
         """The embedding or the head. A tied model may have saved either."""
@@ -59,7 +66,9 @@ class Checkpoint:
         if self._precision.prequantised:
             return f"{module}.weight.absmax" in self._tensors
         patterns = (HEAD,) if self._precision.skip_modules is None else self._precision.skip_modules
-        skipped = any(re.match(rf"(?:{p})(?:(?<=\.)|(?=\.|$))", module) or module.endswith(p) for p in patterns)
+        # The list was written for whichever class was trained.
+        names = (module, *multimodal_names(module)) if self._is_multimodal else (module,)
+        skipped = any(re.match(rf"(?:{p})(?:(?<=\.)|(?=\.|$))", n) or n.endswith(p) for p in patterns for n in names)
         return self._precision.quant != "none" and not skipped and not (module == HEAD and self._architecture.tied)
 
     def linear(self, module: str, rows: int, columns: int) -> np.ndarray | FourBit:
@@ -135,6 +144,6 @@ def _bitsandbytes() -> Any:
     return functional
 
 
-def _with_prefix(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """A model saved without its head has no "model." before its keys."""
-    return {f"model.{key}": value for key, value in tensors.items()} if "norm.weight" in tensors else tensors
+def _by_text_name(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    prefix = "model." if "norm.weight" in tensors else ""  # A model saved without its head has none.
+    return {text_name(prefix + key): value for key, value in tensors.items()}

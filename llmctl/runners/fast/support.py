@@ -4,10 +4,16 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
-from llmctl.models.architecture import read_architecture
-from llmctl.models.rope import Unsupported
+from llmctl.models import Unsupported
+from llmctl.models.families import read_architecture
 from llmctl.plan import Adapter, Precision
 from llmctl.runners.fast.updates import read_updates
+
+# What each device can do, of the things that `Architecture.operations` may ask for.
+OPERATIONS: dict[str, set[str]] = {
+    "cpu": set(),
+    "cuda": set(),
+}
 
 
 def has_kernels() -> bool:
@@ -29,8 +35,11 @@ def why_not(
         return "the base's files are quantised, and not to bitsandbytes' 4 bits"
     if device == "cuda":
         return "it runs on one NVIDIA card, and does not spread a model over several"
-    if device.startswith("cuda:"):
-        return "on a GPU it runs NF4, FP4 and floats, and not int8" if precision.quant == "int8" else None
-    if device != "cpu":
+    kind = device.partition(":")[0]
+    if kind not in OPERATIONS:
         return f"it does not run on {device}"
+    if lacking := [name for name in architecture.operations if name not in OPERATIONS[kind]]:
+        return f"on a {'CPU' if kind == 'cpu' else 'GPU'} it has no operation for {', '.join(lacking)}"
+    if kind == "cuda":
+        return "on a GPU it runs NF4, FP4 and floats, and not int8" if precision.quant == "int8" else None
     return None if has_kernels() else "its C kernels were not compiled at install"

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from llmctl.adapters import keys
-from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Projection
-from llmctl.models.rope import Unsupported
+from llmctl.adapters.convert import OTHER_SENSES
+from llmctl.models import Unsupported
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Projection
+from llmctl.models.names import EMBEDDING, HEAD, text_name
 from llmctl.plan import Adapter
 from llmctl.tensors import Tensor
 
@@ -73,19 +76,30 @@ def floats(tensor: Tensor) -> np.ndarray:
 
 
 def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:
-    """Places every tensor, without reading any, or raises Unsupported."""
+    """Places every tensor that text can reach, without reading any, or raises Unsupported."""
     config = adapter.config
     _check_config(adapter)
-    parts = defaultdict(dict, keys.by_module(adapter.tensors))
+    saved = {name: found for name, found in keys.by_module(adapter.tensors).items() if not is_for_other_senses(name)}
+    parts = defaultdict(dict, {text_name(name): found for name, found in saved.items()})
+    if len(parts) < len(saved):
+        raise Unsupported(f"{adapter.name} has tensors for one module under two names")
     embedding, head = _take_tables(parts, config, architecture)
-    hidden = architecture.hidden_size
-    shapes = {name: (rows, p.columns) for p in architecture.projections for name, rows in p.modules.items()}
-    shapes[EMBEDDING] = (hidden, embedding.shape[0] if embedding else architecture.vocab_size)
-    shapes[HEAD] = (head.shape[0] if head else architecture.vocab_size, hidden)
-    low_rank = {name: _low_rank(name, found, shapes.get(name), config) for name, found in parts.items() if found}
+    shapes = architecture.linears | {
+        EMBEDDING: (architecture.hidden_size, embedding.shape[0] if embedding else architecture.vocab_size),
+        HEAD: (head.shape[0] if head else architecture.vocab_size, architecture.hidden_size),
+    }
+    low_rank = {
+        text_name(name): _low_rank(name, found, shapes.get(text_name(name)), config)
+        for name, found in saved.items()
+        if found
+    }
     if config.get("ensure_weight_tying") and low_rank.keys() & {EMBEDDING, HEAD}:
         raise Unsupported("the adapter ties a LoRA on the embedding to the head")
     return Updates(low_rank, embedding, head)
+
+
+def is_for_other_senses(module: str) -> bool:
+    return bool(OTHER_SENSES.search(f"{module}."))
 
 
 def _check_config(adapter: Adapter) -> None:
@@ -111,7 +125,7 @@ def _take_tables(
     if architecture.tied and len(tables) == 1:
         # peft trains a copy of a module that it saves. Any other table was the base's own, which both ends share.
         [(name, table)] = tables.items()
-        is_copy = any(name.endswith(saved) for saved in config.get("modules_to_save") or ())
+        is_copy = any(name.endswith(text_name(saved)) for saved in config.get("modules_to_save") or ())
         if not is_copy or config.get("ensure_weight_tying"):
             return table, table
     if len({tables[name].shape[0] if name in tables else architecture.vocab_size for name in (EMBEDDING, HEAD)}) > 1:
@@ -120,7 +134,7 @@ def _take_tables(
 
 
 def _low_rank(name: str, parts: dict[str, Tensor], shape: tuple[int, int] | None, config: dict[str, Any]) -> LowRank:
-    if name == EMBEDDING:
+    if text_name(name) == EMBEDDING:
         down, up = parts.pop("lora_embedding_A", None), parts.pop("lora_embedding_B", None)
         bias = magnitude = None
     else:

@@ -6,7 +6,9 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Projection
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Parameter, Projection
+from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.plan import Precision
 from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit
 from llmctl.runners.fast.cpu.pack_file import Entry
@@ -20,8 +22,8 @@ def convert(
 ) -> Iterator[tuple[str, Entry]]:
     """The entries of a pack file. The tables go first, while torch is not yet in memory beside them."""
     yield EMBEDDING, {"values": _at_dtype(checkpoint.table(EMBEDDING), precision)}
-    for name, size in architecture.norms.items():
-        yield name, {"values": checkpoint.read(f"{name}.weight", size).astype(np.float32)}
+    for parameter in architecture.find(Parameter):
+        yield parameter.key, {"values": checkpoint.parameter(parameter)}
     for projection in (architecture.head, *architecture.projections):
         yield projection.name, vars(_pack(checkpoint, projection, precision))
         advance(1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Attention
 from llmctl.runners.fast.cpu.tiles import F32, TILE
 
 PAGE = 64
@@ -19,11 +20,10 @@ class _Sequence:
 
 class Pages:
     def __init__(self, architecture: Architecture, float_type: int) -> None:
-        width = -(-architecture.head_size // TILE) * TILE
+        block = architecture.find(Attention)[0]
+        width = -(-block.head_size // TILE) * TILE
         self.float_type = float_type
-        self.token_bytes = (
-            len(architecture.layers) * architecture.kv_heads * 2 * width * (4 if float_type == F32 else 2)
-        )
+        self.token_bytes = len(architecture.layers) * block.kv_heads * 2 * width * (4 if float_type == F32 else 2)
         self._sequences: dict[int, _Sequence] = {}
 
     def extend(self, seq: int, tokens: int) -> tuple[int, list[np.ndarray]]:

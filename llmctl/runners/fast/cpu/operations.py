@@ -12,7 +12,9 @@ from itertools import groupby
 
 import numpy as np
 
-from llmctl.models.architecture import HEAD, Architecture, Layer, Projection
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Activation, Attention, Norm, Projection, Table
+from llmctl.models.names import HEAD
 from llmctl.runners.base import Work
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.kv_cache import Pages
@@ -67,7 +69,7 @@ class CpuOperations:
             begin = self._spans[-1][1] if self._spans else 0
             self._spans.append((begin, begin + len(list(run)), variant))
 
-    def embed(self) -> Buffer:
+    def embed(self, table: Table) -> Buffer:
         return Buffer(np.concatenate([variant.embed(self._tokens[begin:end]) for begin, end, variant in self._spans]))
 
     def linear(
@@ -75,8 +77,8 @@ class CpuOperations:
         weights: Projection,
         x: Buffer,
         *,
-        norm: str | None = None,
-        gated: bool = False,
+        norm: Norm | None = None,
+        gated: Activation | None = None,
         add_to: Buffer | None = None,
     ) -> Buffer:
         name, tokens = weights.name, len(x.values)
@@ -88,14 +90,18 @@ class CpuOperations:
             out = add_to or self._buffer(weights.rows)
         if tokens:
             spans = tuple([(begin, end, v.loras[name]) for begin, end, v in self._spans if name in v.loras])
-            scales, eps = self._weights.norms[norm] if norm else None, self._architecture.eps
-            self._calls.append((matrix, spans, tokens, x.values, out.values, scales, eps, gated, add_to is not None))
+            scales, eps = (self._weights.parameters[norm.weight.key], norm.eps) if norm else (None, 0)
+            self._calls.append(
+                (matrix, spans, tokens, x.values, out.values, scales, eps, bool(gated), add_to is not None)
+            )
         return out
 
-    def attention(self, layer: Layer, qkv: Buffer) -> Buffer:
-        out, eps = self._buffer(layer.output.columns), self._architecture.eps
-        q_norm, k_norm = map(self._weights.norms.get, layer.head_norms) if layer.head_norms else (None, None)
-        self._calls.append((self._batch, layer.index, layer.window, qkv.values, out.values, q_norm, k_norm, eps))
+    def attention(self, block: Attention, qkv: Buffer) -> Buffer:
+        out, eps = self._buffer(block.output.columns), block.query_norm.eps if block.query_norm else 0
+        q_norm, k_norm = (
+            self._weights.parameters[n.weight.key] if n else None for n in (block.query_norm, block.key_norm)
+        )
+        self._calls.append((self._batch, block.kv_layer, block.window, qkv.values, out.values, q_norm, k_norm, eps))
         return out
 
     def narrow(self, *arrays: Buffer) -> tuple[Buffer, ...]:
@@ -114,10 +120,10 @@ class CpuOperations:
         return Buffer(spares.pop() if spares else np.empty((len(self._variants), width), np.float32), spares)
 
     def _extend(self, pages: Pages, works: list[Work]) -> _kernels.Batch:
-        shape = self._architecture
+        shape = self._architecture.find(Attention)[0]
         grown = [(*pages.extend(work.seq, len(work.tokens)), len(work.tokens)) for work in works]
         rope = shape.rope.table(np.concatenate([np.arange(start, start + count) for start, _, count in grown]))
         extents = tuple((start, count) for start, _, count in grown)
         table = tuple(page for _, held, _ in grown for page in held)
-        sizes = (len(shape.layers), shape.heads, shape.kv_heads, shape.head_size)
+        sizes = (len(self._architecture.layers), shape.heads, shape.kv_heads, shape.head_size)
         return _kernels.batch(pages.float_type, *sizes, extents, table, rope)

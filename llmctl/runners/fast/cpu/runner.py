@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from llmctl import hardware, limits
 from llmctl.errors import LlmctlError, UsageError
-from llmctl.models.architecture import read_architecture
-from llmctl.models.rope import Unsupported
+from llmctl.models import Unsupported
+from llmctl.models.families import read_architecture
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import Reporter
 from llmctl.runners.base import Outcome, Runner, Work
@@ -42,7 +43,7 @@ class CpuRunner(Runner):
     def step(self, works: Sequence[Work]) -> list[Outcome]:
         variants = [self._variants[work.adapter] for work in works]
         ops = CpuOperations(self.architecture, self.weights, self.processor, self.pages, works, variants)
-        hidden = decoder.forward(self.architecture, ops).values
+        hidden = decoder.forward(self.architecture, cast(decoder.Operations, ops)).values
         ops.run()
         places = {row: place for place, row in enumerate(ops.wanted)}
 
@@ -56,7 +57,7 @@ class CpuRunner(Runner):
         heads = {id(variant.head) for variant in variants}
         if len(heads) == 1:
             ops.assign(variants)
-            logits = decoder.logits(self.architecture, ops, Buffer(hidden)).values
+            logits = decoder.logits(self.architecture, cast(decoder.Operations, ops), Buffer(hidden)).values
             ops.run()
             return logits
         logits = np.full((len(hidden), max(len(variant.embedding) for variant in variants)), -np.inf, np.float32)

@@ -11,7 +11,9 @@ from typing import IO, Any
 
 from llmctl.bases.weights import weight_files
 from llmctl.errors import LlmctlError
-from llmctl.models.architecture import EMBEDDING, Architecture
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Parameter
+from llmctl.models.names import EMBEDDING
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.runners.fast.checkpoint import Checkpoint
@@ -134,7 +136,7 @@ def _path(plan: Plan, architecture: Architecture) -> Path:
     files = weight_files(plan.base)
     which = ([str(file.absolute().parent.resolve() / file.name) for file in files], plan.precision)
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
-    shapes = (architecture.head, architecture.projections, architecture.norms, architecture.tied)
+    shapes = (architecture.head, architecture.projections, architecture.find(Parameter), architecture.tied)
     return _folder() / f"{_digest(which)}-{_digest((FORMAT, stamps, shapes))}.pack"
 
 

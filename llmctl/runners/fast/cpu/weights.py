@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from llmctl.models.architecture import EMBEDDING, HEAD, Architecture
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Parameter
+from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.plan import Precision
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.convert import pack_head
@@ -39,7 +41,7 @@ class Weights:
         self._precision = precision
         self._packed = {p.name: Packed(**entries[p.name]) for p in (architecture.head, *architecture.projections)}
         self.matrices = {name: packed.bind() for name, packed in self._packed.items()}
-        self.norms: dict[str, np.ndarray] = {name: entries[name]["values"] for name in architecture.norms}
+        self.parameters: dict[str, np.ndarray] = {p.key: entries[p.key]["values"] for p in architecture.find(Parameter)}
         self.base = Variant(entries[EMBEDDING]["values"], self.matrices[HEAD])
 
     def adapt(self, updates: Updates, processor: _kernels.Processor) -> Variant:

@@ -12,8 +12,9 @@ from functools import cache
 import numpy as np
 import torch
 
-from llmctl.models.architecture import EMBEDDING, HEAD, Projection
-from llmctl.models.rope import Unsupported
+from llmctl.models import Unsupported
+from llmctl.models.blocks import Projection
+from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.runners.fast.checkpoint import to_torch
 from llmctl.runners.fast.gpu.weights import Matrix, Part, Weights
 from llmctl.runners.fast.updates import LowRank, Updates, fuse

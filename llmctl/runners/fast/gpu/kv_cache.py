@@ -7,20 +7,23 @@ import numpy as np
 import torch
 
 from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Attention
 
 _NONE = np.empty(0, np.int64)
 
 
 def token_bytes(architecture: Architecture, dtype: torch.dtype) -> int:
-    return len(architecture.layers) * 2 * architecture.kv_heads * architecture.head_size * dtype.itemsize
+    return sum(2 * block.kv_heads * block.head_size for block in architecture.find(Attention)) * dtype.itemsize
 
 
 class Cache:
     def __init__(self, architecture: Architecture, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         """Slot 0 belongs to no sequence: the rows that pad a batch write there."""
         self.capacity = capacity
-        shape = (capacity + 1, 2 * architecture.kv_heads, architecture.head_size)  # Keys' heads, then values'.
-        self.layers = [torch.zeros(shape, dtype=dtype, device=device) for _ in architecture.layers]
+        self.layers = [  # Keys' heads, then values'.
+            torch.zeros(capacity + 1, 2 * block.kv_heads, block.head_size, dtype=dtype, device=device)
+            for block in architecture.find(Attention)
+        ]
         self._users = np.zeros(capacity + 1, np.int32)
         self._free = list(range(capacity, 0, -1))
         self._slots: dict[int, np.ndarray] = {}

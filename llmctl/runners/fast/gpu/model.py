@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from llmctl.models.architecture import HEAD
+from llmctl.models.blocks import Attention
+from llmctl.models.names import HEAD
 from llmctl.runners.base import Work
 from llmctl.runners.fast import decoder
 from llmctl.runners.fast.gpu.adapters import Adapters, Embeddings
@@ -35,7 +36,7 @@ class Model:
         self.graphs = graphs
         self.adapters = Adapters(weights)
         self._shape = weights.architecture
-        windows = [layer.window or cache.capacity for layer in self._shape.layers]
+        windows = [block.window or cache.capacity for block in self._shape.find(Attention)]
         self._reach = min(max(windows), cache.capacity)  # No layer looks further back.
         weight_bytes = sum(part.values.nbytes for matrix in weights.matrices.values() for part in matrix.parts)
         # What a pass costs anyway, in cells of a table. A cell's keys and values are read, written and read again.
@@ -99,7 +100,7 @@ class Model:
         places[0, : len(keys)] = np.concatenate([np.arange(start, len(own)) for own, start in spans])
         places[1, : len(keys)] = np.concatenate([own[start:] for own, start in spans])
         places[2, : len(keys)] = numbers
-        cos, sin = np.split(self._shape.rope.table(places[0]), 2, 1)
+        cos, sin = np.split(self._shape.find(Attention)[0].rope.table(places[0]), 2, 1)
         rotation = torch.from_numpy(np.hstack([cos, cos, -sin, sin]).reshape(rows, 2, -1)).to(self.weights.dtype)
         ids = np.array([token for work in works for token in work.tokens] + [0] * (rows - len(keys)), np.int64)
         embedded = self._by_embeddings(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from llmctl.models.architecture import Layer, Projection
+from llmctl.models.blocks import Activation, Attention, Norm, Projection, Table
 from llmctl.runners.fast.gpu.adapters import Lora
 from llmctl.runners.fast.gpu.kv_cache import Cache
 from llmctl.runners.fast.gpu.weights import Matrix, Weights, joined
@@ -32,7 +32,6 @@ class Linears:
         numbers: torch.Tensor | None = None,
     ) -> None:
         self._weights = weights
-        self._shape = weights.architecture
         self._matrices = matrices
         self._loras = loras
         self._numbers = numbers  # Of each token's adapter; needed if the loras are stacks.
@@ -43,12 +42,12 @@ class Linears:
         weights: Projection,
         x: torch.Tensor,
         *,
-        norm: str | None = None,
-        gated: bool = False,
+        norm: Norm | None = None,
+        gated: Activation | None = None,
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if norm:
-            x = rms_norm(x, x.shape[-1:], self._weights.norms[norm], self._shape.eps)
+            x = rms_norm(x, x.shape[-1:], self._weights.parameters[norm.weight.key], norm.eps)
         if gated:
             gate, up = x.chunk(2, -1)
             x = silu(gate).mul_(up)
@@ -81,21 +80,20 @@ class Pass(Linears, ABC):
         self._embedded = tokens.embedded
         self._cos, self._sin = tokens.rotation.split(1, 1)
 
-    def embed(self) -> torch.Tensor:
+    def embed(self, table: Table) -> torch.Tensor:
         return self._embedded
 
-    def attention(self, layer: Layer, qkv: torch.Tensor) -> torch.Tensor:
-        shape = self._shape
-        heads = qkv.view(len(qkv), -1, shape.head_size)
-        turned = heads[:, : shape.heads + shape.kv_heads]  # Queries and keys, changed in place.
-        if layer.head_norms:
-            normed = rms_norm(turned, (shape.head_size,), None, shape.eps)
-            turned.copy_(normed.mul_(self._weights.head_norms[layer.index]))
-        swapped = turned.roll(shape.head_size // 2, -1)
+    def attention(self, block: Attention, qkv: torch.Tensor) -> torch.Tensor:
+        heads = qkv.view(len(qkv), -1, block.head_size)
+        turned = heads[:, : block.heads + block.kv_heads]  # Queries and keys, changed in place.
+        if block.query_norm:
+            normed = rms_norm(turned, (block.head_size,), None, block.query_norm.eps)
+            turned.copy_(normed.mul_(self._weights.head_norms[block]))
+        swapped = turned.roll(block.head_size // 2, -1)
         turned.mul_(self._cos).addcmul_(swapped, self._sin)
-        held = self._cache.layers[layer.index]
-        held.index_copy_(0, self._written, heads[:, shape.heads :])
-        return self._attend(heads[:, : shape.heads].unflatten(1, (shape.kv_heads, -1)), held, layer.window)
+        held = self._cache.layers[block.kv_layer]
+        held.index_copy_(0, self._written, heads[:, block.heads :])
+        return self._attend(heads[:, : block.heads].unflatten(1, (block.kv_heads, -1)), held, block.window)
 
     @abstractmethod
     def _attend(self, queries: torch.Tensor, held: torch.Tensor, window: int) -> torch.Tensor:

@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 
 from llmctl.errors import GenerationError, LlmctlError
-from llmctl.models.architecture import read_architecture
-from llmctl.models.rope import Unsupported
+from llmctl.models import Unsupported
+from llmctl.models.families import read_architecture
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import SILENT, Reporter
 from llmctl.runners import memory

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from bitsandbytes import functional, matmul_4bit
 
-from llmctl.models.architecture import EMBEDDING, HEAD, Architecture, Layer, Projection
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Attention, Parameter, Projection
+from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit, to_torch
@@ -59,8 +61,8 @@ class Weights:
         self._precision = plan.precision
         checkpoint = Checkpoint(plan.base, architecture, plan.precision)
         self.embedding = self.upload(checkpoint.table(EMBEDDING))
-        self.norms = {name: self.upload(checkpoint.read(f"{name}.weight", n)) for name, n in architecture.norms.items()}
-        self.head_norms = {layer.index: self._head_norms(layer) for layer in architecture.layers if layer.head_norms}
+        self.parameters = {p.key: self.upload(checkpoint.parameter(p)) for p in architecture.find(Parameter)}
+        self.head_norms = {block: self._head_norms(block) for block in architecture.find(Attention) if block.query_norm}
         self.matrices = {HEAD: self._head(checkpoint)}
         with reporter.task("Loading weights", len(architecture.projections), "matrices") as advance:
             for projection in architecture.projections:
@@ -71,10 +73,10 @@ class Weights:
         """Rounded first, so that an fp32 table never takes its full size on the card."""
         return to_torch(array).to(self.dtype).to(self.device)
 
-    def _head_norms(self, layer: Layer) -> torch.Tensor:
+    def _head_norms(self, block: Attention) -> torch.Tensor:
         """[query heads + key heads, head size], so that one product scales both."""
-        queries, keys = (self.norms[name] for name in layer.head_norms)
-        return torch.cat([queries.expand(self.architecture.heads, -1), keys.expand(self.architecture.kv_heads, -1)])
+        norms = ((block.query_norm, block.heads), (block.key_norm, block.kv_heads))
+        return torch.cat([self.parameters[norm.weight.key].expand(heads, -1) for norm, heads in norms if norm])
 
     def _head(self, checkpoint: Checkpoint) -> Matrix:
         if not self.architecture.tied:

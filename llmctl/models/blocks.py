@@ -1,0 +1,159 @@
+"""The blocks that models are made of. Every name is the one that transformers' text-only class gives the module."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from llmctl.models.rope import Rope
+
+Activation = Literal["silu", "gelu"]  # GELU is the tanh approximation.
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A small tensor, which is never quantised."""
+
+    key: str
+    shape: tuple[int, ...]
+    offset: float = 0  # Added to what is saved: some families save a norm's weights less one.
+
+
+@dataclass(frozen=True)
+class Table:
+    """An embedding: a row for each token, which is multiplied by the scale."""
+
+    name: str
+    rows: int
+    width: int
+    scale: float = 1
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Linear modules that read the same input, fused into one matrix."""
+
+    name: str
+    modules: dict[str, int]  # Each one's rows, in order.
+    columns: int
+    has_bias: bool = False
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(self.modules.values())
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm. A row that is longer than the weights is normalised in groups of their length."""
+
+    weight: Parameter
+    eps: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention:
+    """Causal attention. Heads are normalised, and then turned by RoPE."""
+
+    qkv: Projection
+    output: Projection
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float  # Of the scores.
+    rope: Rope
+    kv_layer: int  # The layer whose keys and values are read: its own, unless `projected` is "q".
+    window: int = 0  # How many tokens each one sees, itself included; 0 is all.
+    projected: Literal["qkv", "qk", "q"] = "qkv"  # What `qkv` gives. With "qk", the raw keys are the values too.
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    normalises_values: bool = False  # With no weights, and the key norm's eps.
+    gated: bool = False  # Each query head is followed by as many gates, whose sigmoids multiply its output.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeltaNet:
+    """Gated DeltaNet: linear attention, which keeps a state of fixed size in place of keys and values.
+
+    Queries, keys and values go through a short causal convolution and SiLU, and queries and keys get length 1. Each
+    value head has a state S of [key size, value size], and shares a key head with its neighbours. For each token:
+
+        S *= exp(-exp(decay) * softplus(a + decay_bias))
+        S += outer(k, (v - k @ S) * sigmoid(b))
+        out = norm(q @ S / sqrt(key size)) * silu(z)
+    """
+
+    qkvz: Projection
+    gates: Projection  # b, then a: one of each for a value head.
+    output: Projection
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution: Parameter  # [channels, 1, taps]; the last tap is the token's own.
+    decay: Parameter
+    decay_bias: Parameter
+    norm: Norm
+
+    @property
+    def state_size(self) -> int:
+        """The floats that a sequence keeps: every S, and the convolution's earlier inputs."""
+        channels, _, taps = self.convolution.shape
+        return self.value_heads * self.key_size * self.value_size + channels * (taps - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Mlp:
+    """down(activation(gate(x)) * up(x))."""
+
+    gate_up: Projection
+    down: Projection
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Experts:
+    """A mixture of MLPs. A token goes through those with its highest softmax(router(x)), which weights their sum."""
+
+    name: str  # The module that holds them.
+    router: Projection
+    width: int  # Of each expert.
+    chosen: int  # For each token.
+    renormalises: bool  # The chosen weights are made to sum to one.
+    activation: Activation
+    shared: Mlp | None = None  # Every token goes through it too, weighted by sigmoid(shared_gate(x)).
+    shared_gate: Projection | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LayerEmbedding:
+    """Gives every layer an input of its own, side by side: (table[token] + norm(projection(embedding))) * scale."""
+
+    table: Table
+    projection: Projection
+    norm: Norm
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class LayerInput:
+    """Adds norm(output(activation(gate(x)) * the layer's input)) to x."""
+
+    gate: Projection
+    output: Projection
+    norm: Norm
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Layer:
+    """x += after_mixer(mixer(mixer_norm(x))), and the same with the MLP; then the layer's input, and its scale."""
+
+    index: int
+    mixer_norm: Norm
+    mixer: Attention | DeltaNet
+    after_mixer: Norm | None = None
+    mlp_norm: Norm
+    mlp: Mlp | Experts
+    after_mlp: Norm | None = None
+    own_input: LayerInput | None = None
+    scale: Parameter | None = None  # Only in a layer that ends with a norm.

@@ -1,0 +1,76 @@
+"""Describes the model that a config.json stands for, as transformers reads it. A family is a file, and a line here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from llmctl import limits
+from llmctl.models import Unsupported
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Attention
+from llmctl.models.families import gemma3, gemma4, llama, mistral, phi3, qwen, qwen3_5
+from llmctl.models.families.parts import Config, Family
+from llmctl.models.rope import KINDS, rope_fields
+
+FAMILIES = {
+    "llama": llama.LLAMA,
+    "mistral": mistral.MISTRAL,
+    "ministral3": mistral.MINISTRAL3,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
+    "gemma3_text": gemma3.GEMMA3,
+    "gemma4_text": gemma4.GEMMA4,
+    "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
+    "phi3": phi3.PHI3,
+}
+# Multimodal classes whose text half runs as it would alone, and what each assumes of that half.
+MULTIMODAL: dict[str, Config] = {
+    "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
+    "qwen3_5": {"model_type": "qwen3_5_text"},
+    "gemma3": {"model_type": "gemma3_text"},
+    "gemma4": {"model_type": "gemma4_text"},
+    "gemma4_unified": {"model_type": "gemma4_unified_text"},
+}
+_ALWAYS_ALLOWED: dict[str, tuple[Any, ...]] = {"attention_chunk_size": (), "is_causal": (True,)}
+
+
+def read_architecture(config: Mapping[str, Any]) -> Architecture:
+    """Raises Unsupported for anything that the stock class would compute differently."""
+    architecture, (family, text) = describe(config), _text_half(config)
+    fields = text | {"partial_rotary_factor": rope_fields(text)["partial_rotary_factor"]}
+    for name, values in (_ALWAYS_ALLOWED | family.allowed).items():
+        if fields.get(name) not in (None, {}, [], *values):
+            raise Unsupported(f"the config's {name} is {fields[name]}" if values else f"the config sets {name}")
+    own_code = config.get("auto_map")
+    own_class = str(own_code.get("AutoModelForCausalLM")) if isinstance(own_code, dict) else ""
+    if own_code and own_class.rpartition(".")[2] != family.stock_class:
+        raise Unsupported("the config sets auto_map")
+    for block in architecture.find(Attention):
+        if block.rope.kind not in KINDS:
+            raise Unsupported(f"the config's RoPE scaling is {block.rope.kind}")
+    return architecture
+
+
+def describe(config: Mapping[str, Any]) -> Architecture:
+    """The model's names and shapes. Only `read_architecture` vouches for its arithmetic."""
+    family, text = _text_half(config)
+    try:
+        if not 0 < text["num_hidden_layers"] <= limits.MODEL_LAYERS:
+            raise ValueError("num_hidden_layers")
+        if text.get("per_layer_config") and family.describe is not gemma4.describe:
+            raise ValueError("per_layer_config")
+        return family.describe(text)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError, MemoryError) as error:
+        raise Unsupported(f"the config has a missing or odd field ({error})") from error
+
+
+def _text_half(config: Mapping[str, Any]) -> tuple[Family, Config]:
+    """The language model's family, and its config with the defaults filled in."""
+    text, inner = dict(config), config.get("text_config")
+    if (assumed := MULTIMODAL.get(str(config.get("model_type")))) and isinstance(inner, dict):
+        # Classes differ in which of the two they go by, and a checkpoint that has its own head is read with it anyway.
+        ties = [part["tie_word_embeddings"] for part in (config, inner) if "tie_word_embeddings" in part]
+        text = assumed | inner | ({"tie_word_embeddings": any(ties)} if ties else {})
+    if not (family := FAMILIES.get(str(text.get("model_type")))):
+        raise Unsupported(f"it does not know the {text.get('model_type')} architecture")
+    return family, family.defaults | text

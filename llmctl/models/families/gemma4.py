@@ -1,0 +1,108 @@
+"""Gemma 4: Gemma 3's layers, with wider heads where they see everything.
+
+The small models give each layer an embedding of its own, and their later layers read earlier ones' keys and values.
+The large ones use their keys as values.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Attention, LayerEmbedding, LayerInput, Parameter, Table
+from llmctl.models.families import gemma3, parts
+from llmctl.models.families.gemma3 import FULL, SLIDING
+from llmctl.models.families.parts import WHOLE_HEAD_ROPE, Config, Family
+from llmctl.models.names import LAYERS
+from llmctl.models.rope import Rope, read_rope, rope_fields
+
+
+def describe(config: Config) -> Architecture:
+    if config.get("enable_moe_block"):
+        raise ValueError("enable_moe_block")
+    layers, unused = [], []
+    for i, mixer in enumerate(_attentions(config)):
+        is_sharing, name = mixer.projected == "q", f"{LAYERS}.{i}"
+        width = config["intermediate_size"] * (2 if is_sharing and config.get("use_double_wide_mlp") else 1)
+        scale = Parameter(f"{name}.layer_scalar", (1,))
+        layers.append(gemma3.layer(config, i, width, 0, mixer=mixer, own_input=_own_input(config, name), scale=scale))
+        unused += [f"{name}.self_attn.{module}" for module in ("k_proj", "v_proj") if is_sharing]
+    return parts.model(
+        config,
+        layers,
+        scale=config["hidden_size"] ** 0.5,
+        layer_embedding=_layer_embedding(config),
+        logit_cap=float(config.get("final_logit_softcapping") or 0),
+        unused=frozenset(unused),
+    )
+
+
+def _attentions(config: Config) -> list[Attention]:
+    types = [*parts.layer_types(config, SLIDING, 6)[:-1], FULL]
+    writers = len(types) - (config.get("num_kv_shared_layers") or 0)
+    last_writers = {kind: i for i, kind in enumerate(types[:writers])}
+    configs = {kind: _type_config(config, types, kind) for kind in types}
+    ropes = {kind: _rope(own, kind) for kind, own in configs.items()}
+    blocks = []
+    for i, kind in enumerate(types):
+        variant: dict[str, Any] = parts.head_norms(configs[kind], i) | {"scale": 1, "normalises_values": True}
+        if i >= writers:
+            variant |= {"projected": "q", "kv_layer": last_writers[kind], "key_norm": None}
+        elif kind == FULL and config.get("attention_k_eq_v"):
+            variant["projected"] = "qk"
+        window = int(config["sliding_window"]) if kind == SLIDING else 0
+        blocks.append(parts.attention(configs[kind], i, ropes[kind], window=window, **variant))
+    return blocks
+
+
+def _type_config(config: Config, types: list[str], kind: str) -> Config:
+    """The config as layers of one type see it. The published `global_` fields are saved as `per_layer_config`."""
+    if "per_layer_config" in config:
+        changes = {int(index): fields for index, fields in (config["per_layer_config"] or {}).items()}
+        first, *others = (changes.get(i, {}) for i, own in enumerate(types) if own == kind)
+        if first.keys() - {"head_dim", "num_key_value_heads"} or any(other != first for other in others):
+            raise ValueError("per_layer_config")
+        return config | dict(first)
+    if kind == SLIDING:
+        return config
+    kv_heads = config.get("attention_k_eq_v") and config.get("num_global_key_value_heads")
+    return config | {"head_dim": config["global_head_dim"]} | ({"num_key_value_heads": kv_heads} if kv_heads else {})
+
+
+def _rope(config: Config, kind: str) -> Rope:
+    given = (config.get("rope_parameters") or _ROPES)[kind]
+    return read_rope(config, parts.head_size(config), rope_fields({"rope_parameters": given}))
+
+
+def _layer_embedding(config: Config) -> LayerEmbedding | None:
+    if not (size := config["hidden_size_per_layer_input"]):
+        return None
+    hidden, width = config["hidden_size"], config["num_hidden_layers"] * size
+    table = Table("model.embed_tokens_per_layer", int(config["vocab_size_per_layer_input"]), width, size**0.5)
+    if table.rows < config["vocab_size"]:
+        raise ValueError("vocab_size_per_layer_input")
+    # The projection is divided by sqrt(hidden) before its norm, which is the same as this eps.
+    norm = parts.norm(config, "model.per_layer_projection_norm", size)
+    norm = replace(norm, eps=norm.eps * hidden)
+    return LayerEmbedding(table, parts.fused("model", {"per_layer_model_projection": width}, hidden), norm, 0.5**0.5)
+
+
+def _own_input(config: Config, layer: str) -> LayerInput | None:
+    if not (size := config["hidden_size_per_layer_input"]):
+        return None
+    gate = parts.fused(layer, {"per_layer_input_gate": size}, config["hidden_size"])
+    output = parts.fused(layer, {"per_layer_projection": config["hidden_size"]}, size)
+    return LayerInput(gate, output, parts.norm(config, f"{layer}.post_per_layer_input_norm"), "gelu")
+
+
+_ROPES = {
+    SLIDING: {"rope_theta": 10_000},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000},
+}
+_DEFAULTS = gemma3.DEFAULTS | {"vocab_size": 262144, "global_head_dim": 512, "sliding_window": 512}
+_DEFAULTS |= {"vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256}
+_UNIFIED = {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
+# With "vision", only an image's tokens see ahead.
+_ALLOWED = gemma3.GELU | WHOLE_HEAD_ROPE | {"use_bidirectional_attention": ("vision", False), "rope_scaling": ()}
+
+GEMMA4 = Family(describe, _DEFAULTS, _ALLOWED)
+GEMMA4_UNIFIED = Family(describe, _DEFAULTS | _UNIFIED, _ALLOWED | {"hidden_size_per_layer_input": (0,)})

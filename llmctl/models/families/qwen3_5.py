@@ -1,0 +1,62 @@
+"""Qwen3.5 and 3.6: Gated DeltaNet in most layers, and gated attention with partial RoPE in the rest."""
+
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Attention, DeltaNet, Parameter
+from llmctl.models.families import parts
+from llmctl.models.families.parts import SILU, Config, Family
+from llmctl.models.names import LAYERS
+from llmctl.models.rope import read_rope
+
+
+def describe(config: Config) -> Architecture:
+    layers = (parts.layer(config, i, offset=1, mixer=mixer) for i, mixer in enumerate(mixers(config)))
+    return parts.model(config, layers, offset=1)
+
+
+def mixers(config: Config) -> list[Attention | DeltaNet]:
+    rope = read_rope(config, parts.head_size(config))  # For text, all three of its kinds of position are the same.
+    return [
+        parts.attention(config, i, rope, gated=True, **parts.head_norms(config, i, offset=1))
+        if kind == "full_attention"
+        else _delta_net(config, f"{LAYERS}.{i}.linear_attn")
+        for i, kind in enumerate(parts.layer_types(config, "linear_attention", config["full_attention_interval"]))
+    ]
+
+
+def _delta_net(config: Config, block: str) -> DeltaNet:
+    key_heads, value_heads = int(config["linear_num_key_heads"]), int(config["linear_num_value_heads"])
+    key_size, value_size = int(config["linear_key_head_dim"]), int(config["linear_value_head_dim"])
+    if value_heads % key_heads:
+        raise ValueError("head counts")
+    hidden, values = config["hidden_size"], value_heads * value_size
+    channels = 2 * key_heads * key_size + values
+    return DeltaNet(
+        qkvz=parts.fused(block, {"in_proj_qkv": channels, "in_proj_z": values}, hidden),
+        gates=parts.fused(block, {"in_proj_b": value_heads, "in_proj_a": value_heads}, hidden),
+        output=parts.fused(block, {"out_proj": hidden}, values),
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_size=key_size,
+        value_size=value_size,
+        convolution=Parameter(f"{block}.conv1d.weight", (channels, 1, int(config["linear_conv_kernel_dim"]))),
+        decay=Parameter(f"{block}.A_log", (value_heads,)),
+        decay_bias=Parameter(f"{block}.dt_bias", (value_heads,)),
+        norm=parts.norm(config, f"{block}.norm", value_size),
+    )
+
+
+_DEFAULTS = {
+    "vocab_size": 248320,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+
+QWEN3_5 = Family(describe, _DEFAULTS, SILU | {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")})
