@@ -15,8 +15,9 @@ from llmctl.data.rows import rows_of
 from llmctl.data.source import Source
 from llmctl.errors import LlmctlError
 from llmctl.planning import inspection
-from llmctl.prompts.answers.calls import CallParser
+from llmctl.prompts.answers.calls.parser import CallParser
 from llmctl.prompts.answers.reader import AnswerParser
+from llmctl.prompts.answers.reasoning import THINK, ThoughtParser
 from llmctl.prompts.messages import Tools
 from llmctl.settings import Settings
 from llmctl.settings import files as settings_files
@@ -128,7 +129,8 @@ def test_tags_and_tool_calls():
     def parse(given):
         content, schema, step, opened, parallel, ended = given
         text = content.decode(errors="replace")
-        parser = AnswerParser(opened, CallParser(Tools([], {"f": schema}, parallel=parallel)))
+        thoughts = ThoughtParser([THINK], THINK if opened else None)
+        parser = AnswerParser(thoughts, CallParser(Tools([], {"f": schema}, parallel=parallel)))
         for start in range(0, len(text), step):
             if not parser.calls.done:
                 parser.feed(text[start : start + step])

@@ -72,7 +72,8 @@ class ActiveRequest:
         now = time.perf_counter()
         started, first_token = self._started or now, self._first_token or now
         timing = Timing(started - self._queued, first_token - started, now - first_token)
-        self.stream.put(*events, Finish(reason, usage, self._reader.stop_string, timing))
+        warning = None if reason == "cancelled" else self._reader.warning(cut_off=reason == "length")
+        self.stream.put(*events, Finish(reason, usage, self._reader.stop_string, timing, warning))
 
     @property
     def _written(self) -> int:

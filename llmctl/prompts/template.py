@@ -7,7 +7,7 @@ from typing import Any
 from llmctl.errors import RequestError
 from llmctl.plan import PromptSpec
 from llmctl.prompts import jinja, reshape
-from llmctl.prompts.answers.reader import END_THINK, opens_reasoning
+from llmctl.prompts.answers.reasoning import THINK, opens_reasoning
 from llmctl.prompts.messages import THINKING_SWITCHES, Chat, read_chat, read_messages
 from llmctl.request import Message, Request
 
@@ -27,7 +27,7 @@ class ChatTemplate:
         chat = read_chat(request)
         text = self._render(chat, answer)
         if chat.thinking is False and opens_reasoning(text):  # DeepSeek-R1's template has no switch.
-            return text.rstrip() + f"\n\n{END_THINK}\n\n"
+            return text.rstrip() + f"\n\n{THINK.closer}\n\n"
         return text
 
     def _render(self, chat: Chat, answer: str | None) -> str:

@@ -4,13 +4,12 @@ import json
 import re
 
 import jsonschema
-import numpy as np
 import pytest
 
 from llmctl import limits
 from llmctl.errors import RequestError
 from llmctl.request import Request, Sampling
-from support.prompting import CLOCK, WEATHER, chat, joined, make_prompter, read, write_byte_level
+from support.prompting import CLOCK, WEATHER, accepts, babble, chat, make_prompter, write_byte_level
 
 SCHEMA = {
     "type": "object",
@@ -28,32 +27,6 @@ SCHEMA = {
 @pytest.fixture(scope="module")
 def prompter(either):
     return make_prompter(either, template="qwen3")
-
-
-def babble(prompter, request, seed):
-    constraint, random = prompter.constraint(request, prompter.render(request)), np.random.default_rng(seed)
-
-    def tokens():
-        for _ in range(3000):
-            yield (token := int(random.choice(np.flatnonzero(constraint.allowed()))))
-            constraint.accept(token)
-
-    events, reader = read(prompter, request, tokens())
-    assert reader.finished
-    return joined(events)
-
-
-def accepts(prompter, request, text):
-    """Whether any tokens that spell the text, and then end the turn, are allowed."""
-    constraint, rest = prompter.constraint(request, prompter.render(request)), text.encode()
-    while rest:
-        fitting = [t for t in np.flatnonzero(constraint.allowed()).tolist() if rest.startswith(prompter.piece(t))]
-        if not fitting:
-            return False
-        token = max(fitting, key=lambda token: len(prompter.piece(token)))
-        constraint.accept(token)
-        rest = rest.removeprefix(prompter.piece(token))
-    return bool(constraint.allowed()[prompter.tokenizer.eos_id])
 
 
 @pytest.mark.parametrize("request_", [chat("Q", schema=SCHEMA), Request(prompt="Q", schema=SCHEMA)])

@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmctl.events import Text
-from llmctl.prompts.answers.calls import CallParser
+from llmctl.prompts.answers.calls.parser import CallParser
+from llmctl.prompts.answers.channels import ChannelParser
 from llmctl.prompts.answers.reader import AnswerParser
+from llmctl.prompts.answers.reasoning import GEMMA, MISTRAL, THINK, ThoughtParser
 from llmctl.prompts.messages import Tools
 from llmctl.request import Request, Sampling
 from support.prompting import CLOCK, WEATHER, chat, joined, make_prompter, read
@@ -71,7 +73,7 @@ def test_every_end_of_turn_token_stops_unless_ignored(prompter, end):
     assert (events, reader.finished) == ([("text", "Hi\nmore")], False)
 
 
-def test_a_special_token_writes_nothing_but_can_be_a_stop_string(prompter):
+def test_a_token_that_frames_a_turn_writes_nothing_but_can_be_a_stop_string(prompter):
     assert answer(prompter, "a<|im_start|>\nb")[0] == [("text", "a\nb")]
     assert answer(prompter, "a<|im_start|>\nb", chat("Q", sampling=Sampling(stop=("<|im_start|>",))))[0] == [
         ("text", "a")
@@ -176,22 +178,46 @@ def test_without_parallel_calls_the_first_ends_the_answer(prompter):
 
 
 def test_ordinary_text_is_streamed_though_tools_are_offered():
-    assert AnswerParser(False, CallParser(Tools([], {"weather": {}}))).feed("```python\n") == [Text("```python")]
+    assert AnswerParser(ThoughtParser([THINK]), CallParser(Tools([], {"weather": {}}))).feed("```python\n") == [
+        Text("```python")
+    ]
 
 
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "weather[ARGS]{}"),
     *(HERMES, JSON, XML.format("Oslo", ""), "[weather(days=1)]", "```json", "```", *"[]{};< \n好", "Hi", "<t"),
 ]
+MARKED = [
+    *("<|channel>thought\n", "<channel|>", "[THINK]", "[/THINK]", "<|tool_call>call:weather{", "}<tool_call|>"),
+    *("<tool_call>weather", "<arg_key>a</arg_key><arg_value>", "</arg_value>", "</tool_call>", '<|"|>', *"a:1, \n好"),
+]
+HARMONY = [
+    *("<|channel|>", "<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|message|>", "<|end|>"),
+    *("<|start|>assistant", " to=functions.weather<|message|>", " to=python", "commentary", "{}", "<|", *"t \n好"),
+]
 
 
-@settings(deadline=None, max_examples=1000)
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=9).map("".join), st.data(), *[st.booleans()] * 3)
-def test_the_result_is_the_same_however_the_text_is_split(text, data, opened, parallel, ended):
+def texts(fragments):
+    return st.lists(st.sampled_from(fragments), max_size=9).map("".join)
+
+
+def check_splits(text, data, reasoning, parallel, ended):
     def parse(cuts):
-        parser, events = AnswerParser(opened, CallParser(Tools([], {"weather": {}}, parallel=parallel))), []
+        parser, events = AnswerParser(reasoning(), CallParser(Tools([], {"weather": {}}, parallel=parallel))), []
         for start, end in pairwise([0, *sorted(cuts), len(text)]):
             events += [] if parser.calls.done else parser.feed(text[start:end])
         return joined(events + parser.close(ended))
 
     assert parse([]) == parse(range(len(text))) == parse(data.draw(st.lists(st.integers(0, len(text)))))
+
+
+@settings(max_examples=1000)
+@given(texts(FRAGMENTS) | texts(MARKED), st.data(), st.sampled_from([None, None, THINK, GEMMA]), *[st.booleans()] * 2)
+def test_the_result_is_the_same_however_the_text_is_split(text, data, opened, parallel, ended):
+    check_splits(text, data, lambda: ThoughtParser([THINK, GEMMA, MISTRAL], opened), parallel, ended)
+
+
+@settings(max_examples=500)
+@given(texts(HARMONY), st.data(), st.sampled_from(["", *HARMONY[:3]]), *[st.booleans()] * 2)
+def test_channels_are_the_same_however_the_text_is_split(text, data, header, constrained, ended):
+    check_splits(text, data, lambda: ChannelParser(header, constrained), True, ended)

@@ -3,6 +3,7 @@
 import json
 from itertools import groupby
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from llmctl.events import Reasoning, Text, ToolCall
@@ -28,14 +29,14 @@ WEATHER = {
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 
 
-def write_byte_level(folder, template=None, **config):
+def write_byte_level(folder, template=None, specials=(), **config):
     """As in Qwen: no BOS, and reasoning and tool tags that are added tokens but not special ones."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
     backend.train_from_iterator(SAMPLE, trainer)
-    backend.add_special_tokens(SPECIALS)
+    backend.add_special_tokens([*SPECIALS, *specials])
     backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     backend.enable_truncation(4)  # As a trainer leaves it.
     return _write(folder, backend, template, {"tokenizer_class": "PreTrainedTokenizerFast"} | config)
@@ -97,3 +98,29 @@ def joined(events):
             assert all(texts)
             result.append(({Text: "text", Reasoning: "reasoning"}[kind], "".join(texts)))
     return result
+
+
+def babble(prompter, request, seed):
+    constraint, random = prompter.constraint(request, prompter.render(request)), np.random.default_rng(seed)
+
+    def tokens():
+        for _ in range(3000):
+            yield (token := int(random.choice(np.flatnonzero(constraint.allowed()))))
+            constraint.accept(token)
+
+    events, reader = read(prompter, request, tokens())
+    assert reader.finished
+    return joined(events)
+
+
+def accepts(prompter, request, text):
+    """Whether any tokens that spell the text, and then end the turn, are allowed."""
+    constraint, rest = prompter.constraint(request, prompter.render(request)), text.encode()
+    while rest:
+        fitting = [t for t in np.flatnonzero(constraint.allowed()).tolist() if rest.startswith(prompter.piece(t))]
+        if not fitting:
+            return False
+        token = max(fitting, key=lambda token: len(prompter.piece(token)))
+        constraint.accept(token)
+        rest = rest.removeprefix(prompter.piece(token))
+    return bool(constraint.allowed()[prompter.tokenizer.eos_id])

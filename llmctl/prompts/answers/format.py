@@ -1,85 +1,131 @@
-"""How one tokenizer and template write an answer."""
+"""How one tokenizer and template write an answer: what ends it, what is hidden, and what marks thought and calls."""
 
 import threading
+from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from llmctl.events import Prompt
-from llmctl.plan import PromptSpec
-from llmctl.prompts import formats
-from llmctl.prompts.answers import calls
-from llmctl.prompts.answers.reader import END_THINK, THINK, AnswerParser, Reader, opens_reasoning
-from llmctl.prompts.messages import read_tools
-from llmctl.prompts.template import ChatTemplate, asks_to_think
+from llmctl.prompts import formats, jinja
+from llmctl.prompts.answers import calls, channels, reasoning
+from llmctl.prompts.answers.calls.parser import CallParser
+from llmctl.prompts.answers.reader import AnswerParser, Reader
+from llmctl.prompts.answers.reasoning import Lead, ReasoningParser, ThoughtFormat
+from llmctl.prompts.messages import Chat
+from llmctl.prompts.template import ChatTemplate
 from llmctl.prompts.tokenizer import Tokenizer
-from llmctl.request import Request, Sampling
+from llmctl.request import Sampling
 
 if TYPE_CHECKING:
     from llmctl.prompts.answers.grammar import Constraint, Grammars
 
 
 class AnswerFormat:
+    """Makes each request's reader and grammar, which agree on every token. Thread-safe."""
+
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, variables: dict[str, Any]) -> None:
-        self.tokenizer, self._template, self._variables = tokenizer, template, variables
-        self._grammars: dict[tuple[frozenset[int], frozenset[int]], Grammars] = {}
+        self._tokenizer, self._template, self._variables = tokenizer, template, variables
+        self._has_channels = self._knows(channels.ANALYSIS)
+        families = [form for form in (reasoning.GEMMA, reasoning.MISTRAL) if self._knows(form)]
+        self._thoughts = [*families, reasoning.THINK]  # The model's own comes first.
+        self._calls = calls.harmony.FORMAT if self._has_channels else calls.taught_by(template.source)
+        self._grammars: dict[frozenset[int], Grammars] = {}
         self._lock = threading.Lock()
 
-    def reader(self, request: Request, prompt: Prompt, sampling: Sampling) -> Reader:
-        template, tools = self._template, read_tools(request)
-        spec, chat, stops = template.spec, request.messages is not None, sampling.stop or ()
-        stop_ids, markers = self._stops(spec)
-        only = None
-        if _is_constrained(request):  # The grammar decides where the answer ends, and how a call looks.
-            markers, only = [], calls.CallForm.taught_by(template.source)
-        elif sampling.ignore_eos:
-            stop_ids, markers = frozenset(), []
-        parser = calls.CallParser(tools, only) if tools.callable else None
+    def reader(self, chat: Chat, prompt: Prompt, sampling: Sampling) -> Reader:
+        spec, is_chat, stops = self._template.spec, chat.messages is not None, sampling.stop or ()
+        constrained = chat.is_constrained  # Then the grammar decides where the answer ends.
+        ignore_eos = bool(sampling.ignore_eos) and not constrained
+        # Ordinary tokens merge with their neighbours, so a marker that is not one token must be found in the text.
+        markers = [stop for stop in spec.stop_tokens if stop not in self._tokenizer.added]
         form = formats.FORMATS.get(spec.template_name)
         # A raw prompt is continued as it stands, unless the user chose the markers format, whose scripts trim.
-        trims = chat or (spec.template_name == "markers" and not spec.fallback)
-        answers = chat and spec.template_name != "pretrain"
+        trims = is_chat or (spec.template_name == "markers" and not spec.fallback)
+        answers = is_chat and spec.template_name != "pretrain"
         return Reader(
-            self.tokenizer,
-            stop_ids=stop_ids,
-            markers=markers,
+            self._tokenizer,
+            stop_ids=() if ignore_eos else self._stop_ids,
+            markers=() if ignore_eos or constrained else markers,
             stops=stops,
-            hidden=self._hidden(request, stops),
+            hidden=self._hidden(chat, stops),
             trim=bool(form and form.trim and trims),
-            drop_space=answers and (self.tokenizer.adds_space or prompt.text.endswith(":")),
-            parser=AnswerParser(opens_reasoning(prompt.text), parser) if chat else None,
+            drop_space=answers and (self._tokenizer.adds_space or prompt.text.endswith(":")),
+            parser=self._parser(chat, prompt) if is_chat else None,
+            ignore_eos=ignore_eos,
         )
 
-    def constraint(self, request: Request, prompt: Prompt) -> "Constraint | None":
+    def constraint(self, chat: Chat, prompt: Prompt) -> "Constraint | None":
         """What keeps the answer to its schema or to a required tool call. Raises RequestError."""
-        if not _is_constrained(request):
+        if not chat.is_constrained:
             return None
         from llmctl.prompts.answers.grammar import Grammars  # Few requests need it.
 
-        template = self._template
-        key = self._stops(template.spec)[0], self._hidden(request, ())
+        hidden = self._hidden(chat, ())
         with self._lock:
-            if key not in self._grammars:
-                self._grammars[key] = Grammars(self.tokenizer, *key)
-        reasoning = "none"
-        if request.messages is not None and opens_reasoning(prompt.text):
-            reasoning = "open"
-        elif request.messages is not None and asks_to_think(request):
-            reasoning = "allowed"
-        form = calls.CallForm.taught_by(template.source)
-        return self._grammars[key].constraint(request.schema, read_tools(request), form, reasoning)
+            if hidden not in self._grammars:
+                self._grammars[hidden] = Grammars(self._tokenizer, self._stop_ids, hidden)
+        lead = Lead() if chat.messages is None else self._lead(chat, prompt)
+        return self._grammars[hidden].constraint(chat.schema, chat.toolset, self._calls.syntax, lead)
 
-    def _stops(self, spec: PromptSpec) -> tuple[frozenset[int], list[str]]:
-        """End-of-turn ids, and the markers that must be found in text: ordinary tokens merge with their neighbours."""
-        added, eos = self.tokenizer.added, self.tokenizer.eos_id
-        ids = {*spec.stop_ids, *(added[stop] for stop in spec.stop_tokens if stop in added)}
-        return frozenset(ids if eos is None else ids | {eos}), [stop for stop in spec.stop_tokens if stop not in added]
+    def _knows(self, thought: ThoughtFormat) -> bool:
+        """To another model, a family's markers are ordinary text."""
+        needed = [marker for marker in thought.markers if marker in thought.opener + thought.closer]
+        return all(marker in self._tokenizer.added or marker in self._template.source for marker in needed)
 
-    def _hidden(self, request: Request, stops: tuple[str, ...]) -> frozenset[int]:
-        """Special tokens write nothing, except those that are parsed or that a stop string holds."""
-        added = self.tokenizer.added
-        tags = [THINK, END_THINK, *(calls.TAGS if request.tools else ())]
-        tags += [text for text in added if any(text in stop for stop in stops)] if stops else []
-        return self.tokenizer.special_ids - {added[tag] for tag in tags if tag in added}
+    def _parser(self, chat: Chat, prompt: Prompt) -> AnswerParser:
+        tools, constrained = chat.toolset, chat.is_constrained
+        thoughts: ReasoningParser
+        if self._has_channels:
+            thoughts = channels.ChannelParser(channels.open_header(prompt.text), constrained)
+        else:
+            thoughts = reasoning.ThoughtParser(self._thoughts, self._open_thought(chat, prompt))
+        only = self._calls.syntax if constrained else None
+        return AnswerParser(thoughts, CallParser(tools, only) if tools.callable else None)
 
+    def _open_thought(self, chat: Chat, prompt: Prompt) -> ThoughtFormat | None:
+        return reasoning.open_thought(prompt.text, chat.messages or [], self._thoughts)
 
-def _is_constrained(request: Request) -> bool:
-    return request.schema is not None or read_tools(request).required
+    def _lead(self, chat: Chat, prompt: Prompt) -> Lead:
+        """A thought that the prompt began is finished first. Otherwise there is one only if it was asked for."""
+        may_think = bool(chat.thinking)
+        if self._has_channels:
+            return channels.lead(channels.open_header(prompt.text), may_think)
+        if opened := self._open_thought(chat, prompt):
+            return Lead(opened, is_open=True)
+        return Lead(self._thoughts[0] if may_think else None)
+
+    def _ids(self, texts: Iterable[str | None]) -> frozenset[int]:
+        added = self._tokenizer.added
+        return frozenset(added[text] for text in texts if text in added)
+
+    @cached_property
+    def _stop_ids(self) -> frozenset[int]:
+        spec = self._template.spec
+        ends = [*spec.stop_tokens, self._tokenizer.special_tokens.get("eos_token"), self._calls.turn_end]
+        ids = self._ids(ends) | set(spec.stop_ids)
+        if self._has_channels and (turn_ends := self._ids(channels.TURN_ENDS)):
+            return (ids | turn_ends) - self._ids([channels.END])  # That one also ends a thought.
+        return ids
+
+    @cached_property
+    def _framing_ids(self) -> frozenset[int]:
+        """The special tokens that end a turn, pad a text, or that the template writes around messages."""
+        turns = [("system", "S"), ("user", "Q"), ("assistant", "A"), ("user", "R")]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        texts = [jinja.attempt(self._template.source, part, self._variables) for part in (messages, messages[1:])]
+        written = self._tokenizer.encode(texts[0] or texts[1], special_tokens=False)  # Some refuse a system message.
+        named = self._ids(map(self._tokenizer.special_tokens.get, ("bos_token", "pad_token")))
+        return self._tokenizer.special_ids & {*written, *named, *self._stop_ids}
+
+    def _hidden(self, chat: Chat, stops: tuple[str, ...]) -> frozenset[int]:
+        """The tokens that write nothing: never one that is parsed, or that a stop string holds."""
+        if chat.skip_special_tokens is False:
+            return frozenset()
+        kept = [text for text in self._tokenizer.added if any(text in stop for stop in stops)] if stops else []
+        if chat.messages is not None or not chat.skip_special_tokens:
+            thoughts = [channels.ANALYSIS] if self._has_channels else self._thoughts
+            kept += [marker for form in thoughts for marker in form.markers]
+        if chat.tools:
+            kept += [marker for form in calls.FORMATS for marker in form.markers]
+        hidden = self._tokenizer.special_ids if chat.skip_special_tokens else self._framing_ids
+        return hidden - self._ids(kept)

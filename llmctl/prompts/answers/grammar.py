@@ -1,6 +1,7 @@
 """JSON schemas and forced tool calls, as masks over the vocabulary. llguidance does the work."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -9,12 +10,14 @@ import numpy as np
 
 from llmctl import limits
 from llmctl.errors import GenerationError, RequestError
-from llmctl.prompts.answers.calls import CallForm
+from llmctl.prompts.answers.calls.base import ArgumentSyntax, CallSyntax
+from llmctl.prompts.answers.reasoning import Lead, ThoughtFormat
 from llmctl.prompts.messages import Tools
 from llmctl.prompts.tokenizer import Tokenizer
 
 # Left unbounded, whitespace is where a small model loops until its tokens run out.
 _OPTIONS = {"whitespace_pattern": rf"[ ]|\n[ \t]{{0,{limits.JSON_INDENT}}}"}
+_DESCRIBING = ("type", "title", "description", "default", "examples", "$schema")
 
 
 class Constraint:
@@ -49,16 +52,18 @@ class Grammars:
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, stop_ids, hidden))
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=list(stop_ids))
 
-    def constraint(self, schema: Any, tools: Tools, form: CallForm, reasoning: str) -> Constraint:
-        """`reasoning` is "open" if the prompt began it, "allowed" if the model may, else "none"."""
+    def constraint(self, schema: Any, tools: Tools, syntax: CallSyntax, lead: Lead) -> Constraint:
         rules: dict[str, str] = {}
-        if tools.callable:
-            rules |= self._call_rules(tools, form)
+        answers = []
         if schema is not None and not tools.required:
-            rules["value"] = self._json(schema, "response_format")
-        rules["answer"] = " | ".join(name for name in ("value", "calls") if name in rules)
-        starts = {"open": "thought GAP? answer", "allowed": '("<think>" thought GAP?)? answer', "none": "answer"}
-        rules |= {"start": starts[reasoning], "thought[lazy]": r"/(?s:.*)<\/think>/", "GAP": r"/\n{1,2}/"}
+            rules["value"] = _json(schema, "response_format")
+            answers.append(f"{_quote(lead.before_value)} value")
+        if tools.callable:
+            rules |= _call_rules(tools, syntax)
+            answers.append(f"{_quote(lead.before_calls)} calls")
+        rules |= {"answer": " | ".join(answers), "start": "answer"}
+        if lead.thought:
+            rules |= _thought_rules(lead.thought, lead.is_open)
         grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()
@@ -66,34 +71,102 @@ class Grammars:
             raise _bad_schema(matcher.get_error(), "tools" if tools.required else "response_format")
         return Constraint(matcher, self._tokenizer.vocab_size)
 
-    def _call_rules(self, tools: Tools, form: CallForm) -> dict[str, str]:
-        rules = {}
-        for index, (name, schema) in enumerate(tools.callable.items()):
-            # A tool that lists no parameters takes none, and one that lists some takes no others.
-            closed = {} if schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"} else {"additionalProperties": False}
-            rules[f"arguments{index}"] = self._json({"type": "object"} | closed | schema, "tools")
-            written = form.head.replace("NAME", json.dumps(name, ensure_ascii=False)[1:-1])
-            rules[f"call{index}"] = f"{_quote(written)} arguments{index} {_quote(form.tail)}"
-        more = f"({_quote(form.between)} call){{0,{limits.FORCED_CALLS - 1}}}" if tools.parallel else ""
-        rules["call"] = " | ".join(f"call{index}" for index in range(len(tools.callable)))
-        return rules | {"calls": f"{_quote(form.before)} call {more} {_quote(form.after)}"}
 
-    def _json(self, schema: Any, param: str) -> str:
-        if not isinstance(schema, dict):
-            raise _bad_schema("it must be a JSON object", param)
-        try:
-            text = json.dumps(schema | {"x-guidance": _OPTIONS}, allow_nan=False)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise _bad_schema("it is not plain JSON", param) from error
-        if len(text) > limits.SCHEMA_CHARS:
-            raise _bad_schema(f"it is longer than {limits.SCHEMA_CHARS:,} characters", param)
-        if fault := llguidance.LLMatcher.validate_grammar('{"grammars": [{"json_schema": ' + text + "}]}"):
-            raise _bad_schema(fault, param)
-        return f"%json {text}"
+def _thought_rules(form: ThoughtFormat, is_open: bool) -> dict[str, str]:
+    end = next(marker for marker in form.markers if form.closer.startswith(marker))
+    rest = form.closer.removeprefix(end)
+    thought = f"thought {_quote(rest) or 'GAP?'}"
+    start = f"{thought} answer" if is_open else f"(GAP? {_quote(form.opener)} {thought})? answer"
+    return {"start": start, "thought[lazy]": _up_to(end), "GAP": r"/\n{1,2}/"}
+
+
+def _call_rules(tools: Tools, syntax: CallSyntax) -> dict[str, str]:
+    rules: dict[str, str] = {}
+    for index, (name, schema) in enumerate(tools.callable.items()):
+        # A tool that lists no parameters takes none, and one that lists some takes no others.
+        closed = {} if schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"} else {"additionalProperties": False}
+        arguments = _json({"type": "object"} | closed | schema, "tools")
+        if syntax.native and _is_simple(schema):
+            rules |= _native_rules(f"call{index}", name, schema, syntax.native)
+            continue
+        heads = (head.replace("NAME", json.dumps(name, ensure_ascii=False)[1:-1]) for head in syntax.heads)
+        rules[f"arguments{index}"] = arguments
+        rules[f"call{index}"] = f"({' | '.join(map(_quote, heads))}) arguments{index} {_quote(syntax.tail)}"
+    more = ""
+    if tools.parallel and syntax.between is not None:
+        more = f"({_quote(syntax.between)} call){{0,{limits.FORCED_CALLS - 1}}}"
+    rules["call"] = " | ".join(f"call{index}" for index in range(len(tools.callable)))
+    return rules | {"calls": f"{_quote(syntax.before)} call {more} {_quote(syntax.after)}"}
+
+
+def _is_simple(schema: dict[str, Any]) -> bool:
+    """Whether a tool's arguments can be enforced one by one, with its strings as bare text."""
+    properties = schema.get("properties", {})
+    return (
+        schema.keys() <= {"properties", "required", "additionalProperties", *_DESCRIBING}
+        and not schema.get("additionalProperties")
+        and set(schema.get("required", ())) <= properties.keys()
+        and all(re.fullmatch(r"[\w.-]+", key) and _is_simple_value(value) for key, value in properties.items())
+    )
+
+
+def _is_simple_value(schema: Any) -> bool:
+    if not isinstance(schema, dict) or '"$ref"' in json.dumps(schema):
+        return False
+    if schema.get("type") == "string":
+        is_text = all(isinstance(option, str) for option in schema.get("enum", ()))
+        return is_text and schema.keys() <= {"enum", *_DESCRIBING}
+    return schema.get("type") in ("integer", "number", "boolean", "array", "object")
+
+
+def _native_rules(rule: str, name: str, schema: dict[str, Any], syntax: ArgumentSyntax) -> dict[str, str]:
+    """The arguments come in one order, and those that are not required may be left out."""
+    properties, required = schema.get("properties", {}), schema.get("required", ())
+    keys = sorted(properties, key=str.lower) if syntax.sorted_keys else list(properties)
+    rules: dict[str, str] = {}
+    firsts, rest = [""], ""  # The ways to begin, and the rule for the arguments after this one.
+    for index, key in reversed(list(enumerate(keys))):
+        argument = f"{rule}_argument{index}"
+        rules |= _argument_rules(argument, key, properties[key], syntax)
+        firsts = [f"{argument} {rest}", *([] if key in required else firsts)]
+        rules[f"{rule}_from{index}"] = f"({_quote(syntax.separator)} {argument}){'' if key in required else '?'} {rest}"
+        rest = f"{rule}_from{index}"
+    head, tail = _quote(syntax.head.replace("NAME", name)), _quote(syntax.tail)
+    return rules | {rule: " | ".join(f"{head} {first} {tail}" for first in firsts)}
+
+
+def _argument_rules(rule: str, key: str, schema: dict[str, Any], syntax: ArgumentSyntax) -> dict[str, str]:
+    opener, closer = syntax.string if schema["type"] == "string" else syntax.other
+    start = _quote(syntax.key.replace("KEY", key) + opener)
+    if schema["type"] != "string":
+        return {rule: f"{start} {rule}_value {_quote(closer)}", f"{rule}_value": _json(schema, "tools")}
+    if "enum" in schema:
+        return {rule: f"{start} ({' | '.join(_quote(option + closer) for option in schema['enum'])})"}
+    tag = closer.strip()
+    return {rule: f"{start} {rule}_value {_quote(closer.partition(tag)[2])}", f"{rule}_value[lazy]": _up_to(tag)}
+
+
+def _json(schema: Any, param: str) -> str:
+    if not isinstance(schema, dict):
+        raise _bad_schema("it must be a JSON object", param)
+    try:
+        text = json.dumps(schema | {"x-guidance": _OPTIONS}, allow_nan=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise _bad_schema("it is not plain JSON", param) from error
+    if len(text) > limits.SCHEMA_CHARS:
+        raise _bad_schema(f"it is longer than {limits.SCHEMA_CHARS:,} characters", param)
+    if fault := llguidance.LLMatcher.validate_grammar('{"grammars": [{"json_schema": ' + text + "}]}"):
+        raise _bad_schema(fault, param)
+    return f"%json {text}"
 
 
 def _quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _up_to(tag: str) -> str:
+    """Any text and then the tag, for a lazy rule."""
+    return "/(?s:.*)" + re.escape(tag).replace("/", r"\/") + "/"
 
 
 def _bad_schema(fault: str, param: str) -> RequestError:

@@ -1,0 +1,23 @@
+"""Tool calls, with a file for each format. Whatever is not a whole, valid call stays text."""
+
+from llmctl.prompts.answers.calls import gemma, glm, granite, harmony, hermes, llama, mistral, qwen_xml
+from llmctl.prompts.answers.calls.base import CallFormat
+
+# An answer is read in all of them, since an adapter may have learnt another than its template shows.
+FORMATS = (
+    harmony.FORMAT,
+    gemma.FORMAT,
+    glm.ON_ONE_LINE,
+    glm.ON_LINES,
+    qwen_xml.FORMAT,
+    mistral.NAMED,
+    mistral.LISTED,
+    granite.FORMAT,
+    hermes.FORMAT,
+    llama.FORMAT,
+)
+
+
+def taught_by(template: str) -> CallFormat:
+    """The format that a chat template shows to the model."""
+    return next((form for form in FORMATS if form.sign in template), hermes.FORMAT)
