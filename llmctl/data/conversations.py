@@ -5,13 +5,14 @@ from typing import Any
 
 from llmctl.data.records import checked, parse_json
 from llmctl.errors import RequestError
+from llmctl.events import ToolCall
+from llmctl.prompts import messages as normaliser
 from llmctl.request import Message
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "chatgpt": "assistant"}
-_ROLES |= {"observation": "tool", "tool_response": "tool", "function": "tool", "developer": "system"}
-_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"observation": "tool", "tool_response": "tool", "function": "tool"} | normaliser.ROLES
 _CALLS = ("function_call", "tool_call")
-_KEPT = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+_KEPT = ("name", "tool_calls", "tool_call_id", *normaliser.REASONING_KEYS)
 
 
 def bad_row(message: str, fix: str | None = None) -> RequestError:
@@ -32,14 +33,13 @@ def structured(value: Any, name: str) -> Any:
 
 
 def text_of(content: Any, name: str) -> str:
-    """Text from a string, a number, null, or a list of parts."""
-    if content is None or isinstance(content, str):
-        return content or ""
+    """Text from a message's content, or from a number."""
     if isinstance(content, int | float):
         return json.dumps(content)
-    if not isinstance(content, list):
-        raise bad_row(f'"{name}" must be text.')
-    return "".join(_part(part, name) for part in content)
+    try:
+        return normaliser.text_of(content, name)
+    except RequestError as error:
+        raise bad_row(error.message) from None
 
 
 def messages_of(turns: Any, name: str) -> list[Message]:
@@ -76,15 +76,6 @@ def split_answer(messages: list[Message]) -> tuple[list[Message], str | None]:
     return messages[:end], messages[end]["content"] or None
 
 
-def _part(part: Any, name: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, dict) else None
-    if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
-        return part["text"]
-    raise bad_row(f'"{name}" has a part of type {kind!r:.40}, and only text can be sent.')
-
-
 def _message(turn: dict[str, Any], name: str) -> Message:
     role = str(turn.get("role") or turn.get("from")).strip().lower()
     content = turn.get("content", turn.get("value"))
@@ -106,4 +97,4 @@ def _call(index: int, call: Any) -> dict[str, Any]:
         raise bad_row('A function_call turn must hold JSON with a "name" and "arguments".')
     arguments = call.get("arguments", {})
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {"id": f"call{index:05}", "type": "function", "function": {"name": call["name"], "arguments": text}}
+    return ToolCall(f"call{index:05}", call["name"], text).to_json()

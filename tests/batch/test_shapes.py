@@ -6,6 +6,7 @@ import pytest
 
 from llmctl.data.examples import example_of
 from llmctl.errors import RequestError
+from llmctl.prompts.messages import read_messages
 from llmctl.request import Sampling
 
 
@@ -13,6 +14,7 @@ def said(role, content):
     return {"role": role, "content": content}
 
 
+PARTS = [{"type": "text", "text": "Translate this"}, {"type": "text", "text": "Good morning"}]
 SYSTEM, ASK, ANSWER = said("system", "Be brief."), said("user", "2+2?"), said("assistant", "four")
 EARLIER = [said("user", "Hi"), said("assistant", "Hello")]
 HUMAN, GPT = {"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "four"}
@@ -34,7 +36,7 @@ SHAPES = {
     "minimind": ({"conversations": [ASK, ANSWER]}, [ASK]),
     "messages": ({"messages": [*EARLIER, ASK, ANSWER]}, [*EARLIER, ASK]),
     "messages in a cell": ({"messages": json.dumps([ASK, ANSWER])}, [ASK]),
-    "parts": ({"messages": [said("user", [{"type": "text", "text": t} for t in ("2+", "2?")]), ANSWER]}, [ASK]),
+    "parts": ({"messages": [said("user", PARTS), ANSWER]}, [said("user", "Translate this\nGood morning")]),
     "text pair": ({"prompt": "2+2?", "completion": "four"}, [ASK]),
     "chat pair": ({"prompt": [ASK], "completion": [ANSWER]}, [ASK]),
     "preference": ({"prompt": "2+2?", "chosen": "four", "rejected": "five"}, [ASK]),
@@ -112,3 +114,9 @@ def test_settings_as_a_spreadsheet_has_them():
 def test_bad_rows(row, message):
     with pytest.raises(RequestError, match=message):
         example_of(row)
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
+def test_a_row_and_a_request_with_the_same_messages_are_one_chat(key):
+    messages = [said("developer", PARTS), said("user", PARTS), said("assistant", PARTS) | {key: "Hm."}, ASK]
+    assert read_messages(example_of({"messages": messages}).request.messages) == read_messages(messages)
