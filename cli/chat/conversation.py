@@ -1,5 +1,6 @@
 """What has been said, and the JSON line that it is saved as."""
 
+import io
 import json
 import os
 from contextlib import suppress
@@ -8,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from llmctl import limits
-from llmctl.errors import LlmctlError
+from llmctl.cli.console import ConsoleReporter
+from llmctl.data.examples import is_conversation
+from llmctl.data.records import Record, from_json_lines
+from llmctl.data.source import Source
+from llmctl.errors import LlmctlError, RequestError
+from llmctl.prompts.messages import ROLES, read_messages, text_of
 from llmctl.request import Message
-from llmctl.text import decode
 
 Turn = list[Message]  # A user's message and all that follows it.
 
-_ROLES = ("system", "user", "assistant", "tool")
 _SHAPE = 'A chat is a JSON line such as {"messages": [{"role": "user", "content": "Hello"}]}.'
 
 
@@ -46,9 +50,9 @@ class Conversation:
         if not self.answered():
             raise LlmctlError("There is no answer to save yet.")
         row = {"messages": self.messages(self.answered())} | ({"tools": self.tools} if self.tools else {})
-        old = _read(path) if path.is_file() else b""
-        if old.strip() and not _takes_a_row(path, old):
-            raise LlmctlError(f"{path} exists, and is not a JSONL file of chats in UTF-8.", "Save under another name.")
+        _check_size(path)
+        old = path.read_bytes() if path.is_file() else b""
+        count = _chats_in(path, old) if old.strip() else 0
         line = ("\n" if old and not old.endswith(b"\n") else "") + json.dumps(row, ensure_ascii=False) + "\n"
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -58,24 +62,26 @@ class Conversation:
             with suppress(OSError):
                 os.truncate(path, len(old))  # Half a row would spoil the file for training.
             raise
-        return len(_lines(old.decode("utf-8-sig"))) + 1
+        return count + 1
 
     @classmethod
     def load(cls, path: Path, number: int | None = None) -> "Conversation":
         """A row of a file, counted from 1; by default the last."""
-        rows = _rows(path, _read(path))
+        _check_size(path)
+        with Source.open(path, reporter=ConsoleReporter()) as file:
+            rows = list(file.records())
         number = len(rows) if number is None else number
         if not 1 <= number <= len(rows):
             raise LlmctlError(
                 f"{path} has {len(rows)} rows, so there is no row {number}." if rows else f"{path} is empty."
             )
-        row = rows[number - 1]
-        if fault := _fault(row):
-            raise LlmctlError(f"Row {number} of {path} is not a chat: {fault}.", _SHAPE)
+        if fault := _fault(rows[number - 1]):
+            raise LlmctlError(f"Row {number} of {path} is not a chat. {fault}", _SHAPE)
+        row = rows[number - 1].fields
         chat = cls(tools=row.get("tools") if isinstance(row.get("tools"), list) else None)
         for index, message in enumerate(row["messages"]):
-            if index == 0 and message["role"] == "system":
-                chat.system = text_of(message)
+            if index == 0 and ROLES[message["role"]] == "system":
+                chat.system = text_of(message["content"])
             elif message["role"] == "user" or not chat.turns:
                 chat.turns.append([message])
             else:
@@ -83,59 +89,23 @@ class Conversation:
         return chat
 
 
-def text_of(message: Message) -> str:
-    """Content may also be null, or a list of parts."""
-    content = message.get("content") or ""
-    if not isinstance(content, list):
-        return str(content)
-    return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
-
-
-def _read(path: Path) -> bytes:
-    with path.open("rb") as file:
-        data = file.read(limits.CHAT_FILE_BYTES + 1)
-    if len(data) > limits.CHAT_FILE_BYTES:
+def _check_size(path: Path) -> None:
+    if path.is_file() and path.stat().st_size > limits.CHAT_FILE_BYTES:
         raise LlmctlError(f"{path} is over {limits.CHAT_FILE_BYTES // limits.MIB} MB.", "Use a smaller file for chats.")
-    return data
 
 
-def _lines(text: str) -> list[str]:
-    return [line for line in text.replace("\r", "\n").split("\n") if line.strip()]  # splitlines() cuts inside strings.
-
-
-def _rows(path: Path, data: bytes) -> list[Any]:
-    """JSONL, or one JSON document. A line that does not parse is None."""
-    text = decode(data, path)
-    whole = _parse(text)
-    if whole is None:
-        return [_parse(line) for line in _lines(text)]
-    return whole if isinstance(whole, list) else [whole]
-
-
-def _parse(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _fault(row: Any) -> str | None:
+def _fault(row: Record) -> str | None:
     """Why a row is not a chat."""
-    if not isinstance(row, dict):
-        return "it is not a JSON object"
-    if not isinstance(row.get("messages"), list) or not row["messages"]:
-        return 'it has no list of "messages"'
-    for number, message in enumerate(row["messages"], 1):
-        role = message.get("role") if isinstance(message, dict) else None
-        if role not in _ROLES:
-            return f"the role of message {number} is {role!r:.40}, not one of {', '.join(_ROLES)}"
-        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
-            return f'message {number} has no text in "content"'
+    try:
+        read_messages(row.fields.get("messages"))
+    except RequestError as error:
+        return row.fault or error.message
     return None
 
 
-def _takes_a_row(path: Path, data: bytes) -> bool:
-    try:
-        return path.suffix.lower() != ".json" and not any(_fault(_parse(x)) for x in _lines(data.decode("utf-8-sig")))
-    except UnicodeError:
-        return False
+def _chats_in(path: Path, data: bytes) -> int:
+    """How many rows a file has, if another may be added to it."""
+    rows = list(from_json_lines(io.StringIO(data.decode("utf-8-sig", "surrogateescape"), newline=None)))
+    if path.suffix.lower() == ".json" or not all(is_conversation(row.fields.get("messages")) for row in rows):
+        raise LlmctlError(f"{path} exists, and is not a JSONL file of chats in UTF-8.", "Save under another name.")
+    return len(rows)

@@ -79,7 +79,7 @@ def _read(fields: Fields, name: str, chosen: bool) -> Example:
         return _shared_start(fields)
     if name == "text" and not chosen:
         return Example(Request(prompt=text_of(value, name)), caveat=_TEXT_ONLY)
-    if name in columns.CONVERSATION or _is_conversation(value):
+    if name in columns.CONVERSATION or is_conversation(value):
         messages, answer = split_answer(messages_of(value, name))
         return Example(_chat(others, messages), answer or _reference(others))
     if name == "turns":
@@ -138,7 +138,7 @@ def _reference(fields: Fields) -> str | None:
     if name is None:
         return None
     value = fields[name]
-    if _is_conversation(value) or _is_conversation([value]):
+    if is_conversation(value) or is_conversation([value]):
         messages = messages_of(value if isinstance(value, list) else [value], name)
         return split_answer(messages if name == "chosen" else messages[:1])[1]
     if isinstance(value, list) and isinstance(value[0], str) and name in ("reference", "answers", "targets"):
@@ -160,7 +160,7 @@ def _setting(value: Any, name: str) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _is_conversation(value: Any) -> bool:
+def is_conversation(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
