@@ -46,11 +46,11 @@ def checked(line: int, value: Any) -> Record:
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError."""
+    """Parse JSON as data sets write it. Raises ValueError."""
     try:
         return _DECODER.decode(text)
-    except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+    except RecursionError as error:
+        raise ValueError(_TOO_DEEP) from error
 
 
 def lines_of(text: IO[str]) -> Iterator[str | None]:
@@ -143,4 +143,4 @@ def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
 def _explain(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"Not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
-    return _TOO_DEEP if isinstance(error, RecursionError) or str(error) == _TOO_DEEP else "A number is too long."
+    return _TOO_DEEP if isinstance(error.__cause__ or error, RecursionError) else "A number is too long."

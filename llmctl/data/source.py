@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Self
 
@@ -67,7 +68,7 @@ class Source:
     def records(self) -> Iterator[Record]:
         self._text.seek(0)
         if self._json == "document":
-            found = records.from_document(self._text.read(), self.name)
+            found = records.from_document(self._document, self.name)
         elif self._json == "lines":
             found = records.from_json_lines(self._text)
         elif self._header:
@@ -78,6 +79,11 @@ class Source:
             self._check_unchanged()
             yield record
         self._check_unchanged()
+
+    @cached_property
+    def _document(self) -> str:
+        """A JSON document has to be held whole, so every pass shares one reading of it."""
+        return self._text.read()
 
     def digest(self) -> str:
         self._file.seek(0)

@@ -224,3 +224,20 @@ def test_any_object_is_an_example_or_a_bad_row(rows):
     data = "".join(json.dumps(row) + "\n" + json.dumps({"question": "Hi"} | row) + "\n" for row in rows).encode()
     with Source.open(io.BytesIO(data)) as source:
         assert [bool(row.fault) != bool(row.examples) for row in rows_of(source)] == [True] * 2 * len(rows)
+
+
+def test_a_json_array_is_read_from_the_disk_once_however_many_passes_go_over_it(tmp_path):
+    class Counting(io.FileIO):
+        total = 0
+
+        def readall(self):
+            data = super().readall()
+            self.total += len(data)
+            return data
+
+    path = tmp_path / "a.json"
+    path.write_text(json.dumps([{"prompt": f"Row {n}"} for n in range(50)], indent=1))
+    raw = Counting(path)
+    with Source(io.BufferedReader(raw), "a.json") as source:
+        assert [len(list(rows_of(source))) for _ in range(2)] == [50, 50]
+    assert raw.total == path.stat().st_size
