@@ -9,9 +9,9 @@ import typer
 from rich.table import Table
 
 from llmctl.cli.console import ConsoleReporter, err, out
-from llmctl.cli.options import SSH, with_settings
+from llmctl.cli.options import with_settings
 from llmctl.folders import shown
-from llmctl.settings import Settings
+from llmctl.settings import SSH, Settings
 
 
 @with_settings(model=False, sampling=False, remote=(SSH,))

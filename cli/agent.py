@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any, NoReturn
 
 from llmctl import __version__
@@ -20,7 +19,7 @@ from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter
 from llmctl.request import Request
 from llmctl.settings import Settings
-from llmctl.settings.files import apply_files
+from llmctl.settings.chain import apply_files
 
 _MACHINE_CALLS = ("adapters", "checkpoints", "inspect", "probe")
 _ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "load_adapter", "unload_adapter")
@@ -83,7 +82,7 @@ class _Agent(Reporter):
 
             self._engine = RayEngine(args[0], args[1], self, self._at_exit)
             return self._engine.info
-        args = [_settled(arg) if isinstance(arg, Settings) else arg for arg in args]
+        args = [apply_files(arg) if isinstance(arg, Settings) else arg for arg in args]  # This machine's own.
         if name == "open":
             self._engine = self._machine.open_engine(*args)
         if name in ("open", "info") and self._engine:
@@ -121,8 +120,3 @@ class _Agent(Reporter):
             yield lambda amount: self.channel.send("advance", number, amount)
         finally:
             self.channel.send("task_done", number)
-
-
-def _settled(settings: Settings) -> Settings:
-    """This machine's own settings files fill in what the client left unset."""
-    return apply_files(replace(settings, named=None))

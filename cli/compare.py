@@ -12,9 +12,10 @@ from rich.text import Text
 
 from llmctl.cli.batch_common import PromptField, Raw, check_not_input, open_source, print_json
 from llmctl.cli.console import ConsoleReporter, out, safe
-from llmctl.cli.options import SSH, URL, with_adapters, with_settings
+from llmctl.cli.options import with_settings
 from llmctl.errors import LlmctlError, UsageError
-from llmctl.settings import Settings
+from llmctl.settings import SSH, URL, Settings
+from llmctl.settings.chain import with_adapters
 
 if TYPE_CHECKING:
     from llmctl.evaluate.compare import Comparison

@@ -9,12 +9,12 @@ import typer
 from llmctl import limits
 from llmctl.cli.batch_common import PromptField, Raw, print_json
 from llmctl.cli.console import ConsoleReporter, err, safe
-from llmctl.cli.options import RAY, SSH, URL, with_settings
+from llmctl.cli.options import with_settings
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.events import Finish, Reasoning, Text, ToolCall
 from llmctl.request import Request
-from llmctl.settings import Settings
+from llmctl.settings import RAY, SSH, URL, Settings
 from llmctl.text import decode
 
 

@@ -10,9 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from llmctl.cli.console import ConsoleReporter, amount, note, out, safe
-from llmctl.cli.options import SSH, with_adapters, with_settings
+from llmctl.cli.options import with_settings
 from llmctl.errors import UsageError
-from llmctl.settings import Settings
+from llmctl.settings import SSH, Settings
+from llmctl.settings.chain import with_adapters
 
 Report = dict[str, Any]
 Row = tuple[str, str | None, str | None]  # A label, a value and its reason.

@@ -6,54 +6,23 @@ import os
 import shlex
 import subprocess
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING
 
-import typer
-
-from llmctl import limits
 from llmctl.cli.console import ConsoleReporter, err
 from llmctl.cli.extras import require_extra
-from llmctl.cli.options import RAY, with_settings
-from llmctl.settings import Settings
+from llmctl.cli.options import with_settings
+from llmctl.serve.listener import listen, url_of
+from llmctl.settings import RAY, Settings
+from llmctl.settings.chain import named_models, read_files
+from llmctl.settings.options import Values
+from llmctl.settings.server import SERVER, ServerSettings
 
 if TYPE_CHECKING:
     from llmctl.serve.host import Loaded
-    from llmctl.serve.options import Options
 
 
-def _option(flags: str, text: str, metavar: str | None = None, **others: Any) -> Any:
-    variable = "LLMCTL_" + flags[2:].partition("/")[0].replace("-", "_").upper()
-    panel = "Server options"
-    return typer.Option(
-        flags, help=text, metavar=metavar, envvar=variable, show_default=False, rich_help_panel=panel, **others
-    )
-
-
-@with_settings(remote=(RAY,))
-def serve(
-    context: typer.Context,
-    settings: Settings,
-    host: Annotated[str | None, _option("--host", "The address to listen on: 127.0.0.1.", "ADDRESS")] = None,
-    port: Annotated[int | None, _option("--port", "The port: 8000. 0 takes a free one.", "N", min=0, max=65535)] = None,
-    api_key: Annotated[str | None, _option("--api-key", "Require this key on every route but /health.", "KEY")] = None,
-    no_auth: Annotated[bool | None, _option("--no-auth", "Listen beyond this machine without a key.")] = None,
-    allow_host: Annotated[
-        list[str] | None, _option("--allow-host", "A name that clients use for this server, or '*'.", "NAME")
-    ] = None,
-    cors_origin: Annotated[
-        list[str] | None, _option("--cors-origin", "A web origin that may call the server, or '*'.", "ORIGIN")
-    ] = None,
-    adapter_dir: Annotated[
-        list[str] | None, _option("--adapter-dir", "Let clients load and unload adapters from this folder.", "DIR")
-    ] = None,
-    stream: Annotated[
-        bool | None, _option("--stream/--no-stream", "Stream chat completions that leave `stream` out.")
-    ] = None,
-    lang: Annotated[Literal["en", "zh"] | None, _option("--lang", "The language of errors sent to clients.")] = None,
-    max_queue: Annotated[
-        int | None, _option("--max-queue", f"How many requests may wait: {limits.QUEUE}.", "N", min=0)
-    ] = None,
-) -> None:
+@with_settings(remote=(RAY,), server=SERVER.values())
+def serve(settings: Settings, server: Values) -> None:
     """Serve the OpenAI-compatible HTTP API, and Anthropic's Messages API.
 
     The sampling options are defaults for requests.
@@ -63,12 +32,9 @@ def serve(
       llmctl serve -a sql=out/sql -a chat=out/chat --port 8001
       llmctl serve --host 0.0.0.0 --api-key KEY
     """
-    from llmctl.serve.options import Options, listen, url_of
-    from llmctl.settings.files import named_models, read_files
-
     require_extra("serve")
     files, reporter = read_files(), ConsoleReporter()
-    options = Options(**files.serve | _given(context, list(Options.__dataclass_fields__)))
+    options = ServerSettings(**files.serve | server)
     with listen(options) as listener:
         url = url_of(listener)
         everywhere = listener.getsockname()[0] in ("0.0.0.0", "::")
@@ -82,21 +48,9 @@ def serve(
         _log_to_stderr()
         models = named_models(settings, files)
         announce = partial(_banner, url, options)
-        keeper = Host(settings, models, partial(open_engine, reporter=reporter, serving=True), announce)
+        host = Host(settings, models, partial(open_engine, reporter=reporter, serving=True), announce)
         max_prompt = None if "max_seq" in (settings.given or ()) else files.max_prompt
-        Server(create_app(keeper, options, files.labels, max_prompt)).run([listener])
-
-
-def _given(context: typer.Context, names: list[str]) -> dict[str, Any]:
-    """Semicolons part the values of a list's variable. Typer would split at spaces, which folders hold."""
-    given = {}
-    for name in names:
-        value, source = context.params.get(name), context.get_parameter_source(name)
-        if isinstance(value, list | tuple) and source and source.name == "ENVIRONMENT":
-            value = [part.strip() for part in os.environ[f"LLMCTL_{name.upper()}"].split(";") if part.strip()]
-        if source and source.name != "DEFAULT":
-            given[name] = tuple(value) if isinstance(value, list) else value
-    return given
+        Server(create_app(host, options, files.labels, max_prompt)).run([listener])
 
 
 class _Stderr(logging.Handler):
@@ -113,7 +67,7 @@ def _log_to_stderr() -> None:
         logger.setLevel(level)
 
 
-def _banner(url: str, options: "Options", loaded: "Loaded") -> None:
+def _banner(url: str, options: ServerSettings, loaded: "Loaded") -> None:
     info = loaded.engine.info
     facts = [
         f"{info.parameters:,} parameters" if info.parameters else None,

@@ -17,11 +17,11 @@ from llmctl.serve.errors import log
 from llmctl.serve.guards import Guard
 from llmctl.serve.host import Host
 from llmctl.serve.metrics import Metrics
-from llmctl.serve.options import Options
+from llmctl.settings.server import ServerSettings
 
 
 def create_app(
-    host: Host, options: Options, labels: dict[str, str] | None = None, max_prompt: int | None = None
+    host: Host, options: ServerSettings, labels: dict[str, str] | None = None, max_prompt: int | None = None
 ) -> FastAPI:
     """`labels` and `max_prompt` are from .env.tune."""
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _pass_to_guard})

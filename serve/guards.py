@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from llmctl import limits
 from llmctl.errors import invalid
 from llmctl.serve.errors import ApiError, error_response, explain, log
-from llmctl.serve.options import Options
+from llmctl.settings.server import ServerSettings
 from llmctl.wire.fields import Json
 
 _PROBES = ("/health", "/v1/health", "/metrics")  # Polled too often to log.
@@ -25,7 +25,7 @@ _LOCAL_NAMES = ("localhost", "host.docker.internal")
 class Guard:
     """Plain ASGI, since it stands in the path of every token. Routes add to the log line through scope["log"]."""
 
-    def __init__(self, app: ASGIApp, options: Options) -> None:
+    def __init__(self, app: ASGIApp, options: ServerSettings) -> None:
         self._app = app
         self._options = options
         self._names = {_without_port(name) for name in (*_LOCAL_NAMES, options.host, *options.allow_host)}

@@ -19,8 +19,7 @@ from llmctl.prompts.answers.calls.parser import CallParser
 from llmctl.prompts.answers.reader import AnswerParser
 from llmctl.prompts.answers.reasoning import THINK, ThoughtParser
 from llmctl.prompts.messages import Tools
-from llmctl.settings import Settings
-from llmctl.settings import files as settings_files
+from llmctl.settings import Settings, chain
 from llmctl.tensors import open_tensors
 from support.server import running_server
 
@@ -119,7 +118,7 @@ def dotenv(table):
 def test_a_settings_file(tmp_path, name, good, dump):
     def parse(content):
         (tmp_path / name).write_bytes(content)
-        settings_files.named_models(settings_files.apply_files(Settings()), settings_files.read_files())
+        chain.named_models(chain.apply_files(Settings()), chain.read_files())
 
     with chdir(tmp_path):
         fuzz(mutations.files(good, dump), parse, 1500)

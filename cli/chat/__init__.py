@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from llmctl.cli.options import SSH, URL, with_settings
-from llmctl.settings import Settings
+from llmctl.cli.options import with_settings
+from llmctl.settings import SSH, URL, Settings
 
 
 @with_settings(remote=(URL, SSH))

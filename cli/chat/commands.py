@@ -16,11 +16,11 @@ from rich.table import Table
 from llmctl.cli.chat.conversation import Conversation
 from llmctl.cli.chat.session import Session, is_overflow
 from llmctl.cli.console import note, out, safe, show_error
-from llmctl.cli.options import SAMPLING
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import as_path
 from llmctl.prompts.messages import text_of
 from llmctl.request import BASE, Sampling
+from llmctl.settings import SAMPLING
 
 SETTINGS = [option.name for option in SAMPLING] + ["presence_penalty", "frequency_penalty"]
 THINKING = {"on": True, "off": False, "auto": None}

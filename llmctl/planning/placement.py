@@ -1,18 +1,17 @@
 """Where a model runs: the device, the runner and the dtype."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llmctl import hardware
-from llmctl.errors import Problem, UsageError
+from llmctl.errors import Problem
 from llmctl.folders import size_text
 from llmctl.hardware import Gpu
 from llmctl.models.shape import shape_of
 from llmctl.plan import Adapter, Base, Precision
 from llmctl.runners.fast.support import has_kernels, why_not
-from llmctl.settings import Settings
+from llmctl.settings import Settings, check_device
 
 _CUDA_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/"
 
@@ -33,8 +32,7 @@ class Placement:
 
 
 def place(settings: Settings, base: Base, adapters: Sequence[Adapter], precision: Precision) -> Placement:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,3})?", settings.device):
-        raise UsageError(f"--device cannot be {settings.device}.", "Give auto, cpu, cuda, cuda:N or mps.")
+    check_device(settings.device)
     placement = Placement(replace(precision, dtype=settings.dtype), memory=hardware.total_memory())
     cards = _usable_cards(settings.device, placement)
     if cards:

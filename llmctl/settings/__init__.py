@@ -1,4 +1,4 @@
-"""What the user asked for. Flags come first, then the environment, then files, then these defaults."""
+"""What the user asked for: the table of options, a line each. `chain` fills it in from flags, variables and files."""
 
 import os
 from dataclasses import dataclass, field
@@ -7,47 +7,99 @@ from typing import Literal
 
 import platformdirs
 
+from llmctl.errors import UsageError
 from llmctl.request import Sampling
+from llmctl.settings.options import Option, option, options_of
 
 Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
 RunnerName = Literal["auto", "fast", "transformers"]
-REMOTE_FIELDS = ("url", "api_key", "ssh", "ssh_command", "ssh_config", "ray", "replicas")
+_DEVICES = r"auto|cpu|mps|cuda(:[0-9]{1,3})?"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The model options, under the names of their flags."""
 
-    adapters: tuple[str, ...] = ()  # Each is [NAME=]PATH_OR_ID; the first is the default.
-    model: str | None = None
-    tokenizer: str | None = None
-    quant: Quant = "auto"
-    dtype: Dtype = "auto"
-    device: str = "auto"
-    runner: RunnerName = "auto"
-    template: str = "auto"
-    system: str | None = None
-    strip_system: bool = False
-    max_seq: int | None = None
-    max_batch: int | None = None
-    threads: int | None = None
-    rope_scaling: str | None = None
-    trust_remote_code: bool = False
-    trained_with: tuple[str, ...] = ()  # Files: the config that the trainer was given, or the rows it trained on.
-    think: bool | None = None  # The default for requests that do not say.
-    url: str | None = None  # At most one of url, ssh and ray is set: the model then runs there.
-    api_key: str | None = field(default=None, repr=False)
-    ssh: str | None = None
-    ssh_command: str | None = None
-    ssh_config: str | None = None
-    ray: str | None = None
-    replicas: int | None = None
+    adapters: tuple[str, ...] = option(
+        (),
+        "[NAME=]PATH_OR_ID",
+        "An adapter's folder or Hub id. Repeat it to load several; the first is the default.",
+        flags="--adapter -a",
+    )
+    model: str | None = option(
+        None, "PATH_OR_ID", "The adapter's base, or a full model.", flags="--model -m --model-path"
+    )
+    tokenizer: str | None = option(None, "PATH_OR_ID", "A tokenizer in place of the adapter's or the base's.")
+    trained_with: tuple[str, ...] = option(
+        (), "FILE", "The trainer's config, or the rows it trained on. May be repeated."
+    )
+    quant: Quant = option("auto", None, "How the base's weights are quantised. auto follows the training.")
+    dtype: Dtype = option("auto", None, "The precision to compute in.")
+    device: str = option("auto", "auto|cpu|cuda|cuda:N|mps", "Where the model runs.", pattern=_DEVICES)
+    runner: RunnerName = option("auto", None, "auto takes the fast runner if it supports the model.")
+    template: str = option(
+        "auto", "NAME_OR_FILE", "The prompt format: auto, chatml, alpaca, markers and others, or a file."
+    )
+    system: str | None = option(None, "TEXT", "The system prompt, for requests that bring none.", per_request=True)
+    strip_system: bool = option(False, None, "Leave system messages out of the prompt.", per_request=True)
+    think: bool | None = option(
+        None, None, "Think before answering, unless a request says.", flags="--think/--no-think", per_request=True
+    )
+    max_seq: int | None = option(None, "N", "The context, in tokens: prompt and answer together.", min=1)
+    max_batch: int | None = option(None, "N", "How many requests run at once.", min=1)
+    threads: int | None = option(None, "N", "CPU threads. The default is one for each physical core.", min=1)
+    rope_scaling: str | None = option(
+        None, "yarn|linear|dynamic", "Stretch the context. A factor may follow, as in yarn:4."
+    )
+    trust_remote_code: bool = option(False, None, "Run Python code that comes with the model.")
+
+    # At most one of url, ssh and ray is set: the model then runs there.
+    url: str | None = option(
+        None, "URL", "Use a running OpenAI-compatible server. --adapter and --model then name its models.", place="url"
+    )
+    api_key: str | None = option(None, "KEY", "That server's key.", place="url")
+    ssh: str | None = option(
+        None, "HOST", "Run on this host, through ssh. Adapters and models are then that host's.", place="ssh"
+    )
+    ssh_command: str | None = option(
+        None, "COMMAND", "How that host's shell starts llmctl, as in .venv/bin/llmctl.", place="ssh"
+    )
+    ssh_config: str | None = option(None, "FILE", "A config for ssh, in place of ~/.ssh/config.", place="ssh")
+    ray: str | None = option(
+        None, "ADDRESS|local", "Run on this Ray cluster; local starts one on this machine.", place="ray"
+    )
+    replicas: int | None = option(None, "N", "How many engines run on it. The default is 1.", min=1, place="ray")
+
     sampling: Sampling = field(default_factory=Sampling)  # Defaults for requests.
     origin: str | None = None  # Where `adapters` and `model` came from, if not from flags: a variable or a file.
     named: str | None = None  # The model's name in a settings file, if it has one.
     # The fields, sampling's too, that flags or variables set. It lets `--quant auto` overrule a file.
     given: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
+
+
+# The fields of Sampling that have flags. It checks its own values.
+SAMPLING = (
+    Option("max_tokens", int, "N", "The longest answer, in tokens."),
+    Option("temperature", float, "X", "0 is greedy; higher is more varied."),
+    Option("top_p", float, "X", "Sample from the likeliest tokens that add up to this probability."),
+    Option("top_k", int, "N", "Sample from this many of the likeliest tokens; 0 turns it off."),
+    Option("min_p", float, "X", "Drop tokens less likely than this share of the likeliest."),
+    Option("repetition_penalty", float, "X", "Above 1, makes tokens that have appeared less likely."),
+    Option("seed", int, "N", "Makes sampling repeatable."),
+    Option("stop", list[str], "TEXT", "End the answer at this text. May be repeated."),
+)
+OPTIONS = options_of(Settings) | {each.name: each for each in SAMPLING}
+MODEL, URL, SSH, RAY = (
+    tuple(each for each in options_of(Settings).values() if each.place == place)
+    for place in (None, "url", "ssh", "ray")
+)
+REMOTE_FIELDS = tuple(each.name for each in (*URL, *SSH, *RAY))
+
+
+def check_device(device: str, source: str = "--device") -> None:
+    if wanted := OPTIONS["device"].mismatch(device):
+        raise UsageError(f"{source} cannot be {device!r}.", f"Use {wanted}.")
 
 
 def cache_folder() -> Path:

@@ -10,8 +10,8 @@ import pytest
 from llmctl import __version__
 from llmctl.cli import main
 from llmctl.cli.console import ConsoleReporter
-from llmctl.cli.options import MODEL, SAMPLING
 from llmctl.errors import LlmctlError
+from llmctl.settings import MODEL, SAMPLING
 from support.cli import COMMAND, invoke, run
 from support.scripted import ScriptedEngine
 

@@ -11,7 +11,7 @@ import typer
 
 import llmctl
 from llmctl.cli import main
-from llmctl.serve.options import Options
+from llmctl.settings.server import ServerSettings
 from support.cli import invoke
 from support.server import frames, running_server
 
@@ -76,7 +76,7 @@ def flags():
     walk("llmctl", typer.main.get_command(main.app))
     for name in main.COMMANDS:
         walk(f"llmctl {name}", main.load_command(name))
-    return found | {"defaults of serve": _defaults(Options)}
+    return found | {"defaults of serve": _defaults(ServerSettings)}
 
 
 def _stated(facts):

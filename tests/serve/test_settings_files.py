@@ -6,7 +6,7 @@ from llmctl import limits
 from llmctl.errors import UsageError
 from llmctl.request import Sampling
 from llmctl.settings import Settings
-from llmctl.settings.files import apply_files, named_models, read_files
+from llmctl.settings.chain import apply_files, named_models, read_files
 
 TOML = """quant = "nf4"
 system = "你好"

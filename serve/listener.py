@@ -1,45 +1,14 @@
-"""The server's own settings, and its socket. Nothing here needs the serve extra."""
+"""The server's socket. Nothing here needs the serve extra."""
 
 import errno
 import ipaddress
 import socket
-from dataclasses import dataclass, field
 
-from llmctl import limits
 from llmctl.errors import LlmctlError, UsageError
-from llmctl.folders import as_path, not_found
+from llmctl.settings.server import ServerSettings
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """Under the names of their flags."""
-
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    no_auth: bool = False
-    allow_host: tuple[str, ...] = ()
-    cors_origin: tuple[str, ...] = ()
-    adapter_dir: tuple[str, ...] = ()
-    stream: bool = False
-    lang: str = "en"
-    max_queue: int = limits.QUEUE
-
-    def __post_init__(self) -> None:
-        key = self.api_key
-        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-            raise UsageError("--api-key must be printable ASCII, neither empty nor padded with spaces.")
-        origins = tuple(origin.rstrip("/").lower() for origin in self.cors_origin)
-        object.__setattr__(self, "cors_origin", origins)
-        for origin in origins:
-            if origin not in ("*", "null") and ("://" not in origin or origin.count("/") != 2):
-                raise UsageError(f"--cors-origin cannot be {origin!r}.", "Write it as http://localhost:3000, or '*'.")
-        for folder in self.adapter_dir:
-            if not folder or not as_path(folder).is_dir():
-                raise not_found("folder", folder, "--adapter-dir takes a folder that holds adapters.")
-
-
-def listen(options: Options) -> socket.socket:
+def listen(options: ServerSettings) -> socket.socket:
     """Open the port, so that a clash shows before any model loads."""
     try:
         found = socket.getaddrinfo(options.host.strip("[]"), options.port, type=socket.SOCK_STREAM)

@@ -1,0 +1,74 @@
+"""What an option is. Its flag, its variable and its key in llmctl.toml all follow from one declaration."""
+
+import os
+import re
+from dataclasses import dataclass, field, fields
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
+
+Values = dict[str, Any]  # By the names of options.
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    type: Any
+    metavar: str | None
+    help: str
+    flags: str = ""  # Where the name does not give them.
+    min: int | None = None
+    max: int | None = None
+    pattern: str | None = None
+    place: str | None = None  # The option, such as "ssh", that this one needs.
+    per_request: bool = False  # It shapes requests, so it also applies to a model that runs elsewhere.
+
+    @property
+    def flag(self) -> str:
+        return re.split("[ /]", self.flags)[0] or "--" + self.name.replace("_", "-")
+
+    @property
+    def key(self) -> str:
+        return self.flag.removeprefix("--").replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return "LLMCTL_" + self.key.upper()
+
+    def from_variable(self) -> Any:
+        """The variable of an option that takes text. Semicolons part several values: a colon belongs to a drive."""
+        text = os.environ.get(self.variable)
+        if not text or self.type is str:
+            return text or None
+        is_one = self.name == "stop" or os.path.exists(text)
+        return (text,) if is_one else tuple(part.strip() for part in text.split(";") if part.strip())
+
+    def mismatch(self, value: Any) -> str | None:
+        """What the value should have been, if it is something else."""
+        if get_origin(self.type) is Literal:
+            return None if value in get_args(self.type) else "one of " + ", ".join(get_args(self.type))
+        if self.pattern:
+            *first, last = str(self.metavar).split("|")
+            fits = isinstance(value, str) and re.fullmatch(self.pattern, value)
+            return None if fits else f"{', '.join(first)} or {last}"
+        if self.type is int:
+            low, high = self.min or 0, self.max or 2**31 - 1
+            return None if type(value) is int and low <= value <= high else f"a whole number from {low} to {high}"
+        if self.type == list[str]:
+            fits = isinstance(value, list) and all(isinstance(item, str) for item in value)
+            return None if fits else "a string or a list of strings"
+        return None if isinstance(value, self.type) else {str: "a string", bool: "true or false"}[self.type]
+
+
+def option(default: Any, metavar: str | None, help: str, **more: Any) -> Any:
+    """Declare a dataclass's field as an option. `more` are fields of Option."""
+    return field(default=default, repr=metavar != "KEY", metadata={"metavar": metavar, "help": help, **more})
+
+
+def options_of(kind: type) -> dict[str, Option]:
+    return {f.name: Option(f.name, _value_type(f.type), **f.metadata) for f in fields(kind) if f.metadata}
+
+
+def _value_type(annotation: Any) -> Any:
+    if get_origin(annotation) is tuple:
+        return list[str]
+    return get_args(annotation)[0] if NoneType in get_args(annotation) else annotation

@@ -1,0 +1,93 @@
+"""llmctl.toml, whose keys are the names of the flags."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llmctl.errors import RequestError, UsageError
+from llmctl.request import Sampling
+from llmctl.settings import MODEL
+from llmctl.settings.files import SAMPLING_FIELDS, Files, choice_in, read_text
+from llmctl.settings.options import Option, Values
+from llmctl.settings.server import SERVER
+
+# A downloaded model's folder could bring its own llmctl.toml, so no file may allow remote code.
+_MODEL_KEYS = {option.key: option for option in MODEL if option.name != "trust_remote_code"}
+_BACKSLASH_FIX = r"Put a Windows path in single quotes: 'C:\models\my-model'."
+
+
+def read_toml(path: Path, files: Files) -> None:
+    import tomllib
+
+    text = read_text(path)
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        fix = _BACKSLASH_FIX if re.search(r"hex value|[Uu]nescaped|Unicode", str(error)) else None
+        raise UsageError(f"{path} is not valid TOML: {error}.", fix) from None
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path} has a number that is too long, or is nested too deeply.") from None
+    files.serve |= _checked(table.pop("serve", {}), SERVER, f"{path}, [serve]")
+    models = table.pop("models", {})
+    if not isinstance(models, dict):
+        raise UsageError(f"{path}: models must be tables.", "Write [models.NAME], and the model's keys under it.")
+    named = {name.strip().lower(): _model_values(own, f"{path}, [models.{name}]") for name, own in models.items()}
+    if empty := [name for name, own in named.items() if not choice_in(own)]:
+        raise UsageError(f"{path}: [models.{empty[0]}] names no model.", "Give it a model or an adapter.")
+    values = _model_values(table, str(path))
+    if named or choice_in(values):
+        files.values.pop("model", None)
+        files.origin = str(path)
+    if "max_seq" in values:
+        files.max_prompt = None
+    files.values |= values
+    files.models = named | {name: own for name, own in files.models.items() if name not in named}
+
+
+def _model_values(table: Any, place: str) -> Values:
+    values = _checked(table, _MODEL_KEYS | dict.fromkeys(SAMPLING_FIELDS), place)
+    try:
+        Sampling(**{key: values[key] for key in SAMPLING_FIELDS if key in values})
+    except RequestError as error:
+        raise UsageError(f"{place}: {error}") from None
+    return values
+
+
+def _checked(table: Any, options: Mapping[str, Option | None], place: str) -> Values:
+    """A key whose option is None is left for the caller to check."""
+    if not isinstance(table, dict):
+        raise UsageError(f"{place} must be a table of keys.")
+    values = {}
+    for written, value in table.items():
+        key = written.replace("-", "_")
+        if key not in options:
+            raise UsageError(f"{place}: unknown key {written!r}.", _key_hint(key, list(options)))
+        option = options[key]
+        values |= {option.name: _value(option, value, place, written)} if option else {key: value}
+    return values
+
+
+def _value(option: Option, value: Any, place: str, written: str) -> Any:
+    if option.type == list[str] and isinstance(value, str):
+        value = [value]
+    if wanted := option.mismatch(value):
+        raise UsageError(f"{place}: {written} must be {wanted}, not {value!r:.60}.")
+    if re.search("PATH|FILE|DIR", option.metavar or ""):
+        if "" in (value if isinstance(value, list) else [value]):
+            raise UsageError(f"{place}: {written} must be a name or a path, not empty.")
+        if re.search(r"[\x00-\x1f]", "".join(value)):
+            raise UsageError(f"{place}: a backslash in {written} was read as an escape.", _BACKSLASH_FIX)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _key_hint(key: str, known: list[str]) -> str:
+    if key == "trust_remote_code":
+        return "No file can allow that: pass --trust-remote-code, or set LLMCTL_TRUST_REMOTE_CODE."
+    if key in SERVER:
+        return "It belongs under [serve]."
+    if key in (*_MODEL_KEYS, *SAMPLING_FIELDS):
+        return "It belongs at the top of the file, before any [table]."
+    close = difflib.get_close_matches(key.lower(), [*known, "serve", "models"], n=1)
+    return f"Did you mean {close[0].replace('_', '-')}?" if close else "Keys have the names of the flags."
