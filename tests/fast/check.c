@@ -7,7 +7,7 @@
 
 #include "kernels.h"
 
-extern const kernels portable_kernels, avx512_kernels;
+extern const kernels portable_kernels;
 
 static void *owned[4096];
 static size_t owned_count;
@@ -68,13 +68,18 @@ static void compare(const char *what, const float *got, const float *wanted, siz
 }
 
 static void check_linear(const kernels *k, pool *many, pool *one, int round) {
-    static const size_t token_counts[] = {1, 2, 3, 4, 7, 13, MAX_TOKENS + 3};
-    matrix m = random_matrix((format)(round % 5), 1 + below(70), 1 + below(200));
-    size_t tokens = token_counts[round % 7], span_count = 0, input = below(3);
+    static const size_t token_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 13, 17, MAX_TOKENS + 3};
+    format type = (format)(round % 5);
+    size_t tokens = token_counts[round % 11], span_count = 0, input = type == BF16 ? 0 : below(3);
+    int is_wide = type == BF16 && round < 10; /* More columns than one slice. */
+    matrix m = random_matrix(type, 1 + below(70), (is_wide ? 2100 : 1) + below(200));
     span spans[3];
     for (size_t at = below(2); at < tokens && span_count < 3; at = spans[span_count++].end + below(2))
         spans[span_count] = (span){at, at + 1 + below(tokens - at), random_lora(&m)};
-    linear_args args = {&m, spans, span_count, tokens, floats(tokens * m.columns * (input == 2 ? 2 : 1)),
+    float *x = floats(tokens * m.columns * (input == 2 ? 2 : 1));
+    /* One set rounds these activations to bf16, so they are given none that it would change. */
+    for (size_t i = 0; type == BF16 && i < tokens * m.columns; i++) x[i] = roundf(x[i] * 128) / 128;
+    linear_args args = {&m, spans, span_count, tokens, x,
                         input == 1 ? floats(m.columns) : NULL, 1e-6f, input == 2, (int)below(2), floats(tokens * m.rows)};
     linear_args plain = args;
     plain.out = copy(args.out, tokens * m.rows);
@@ -106,8 +111,9 @@ static void check_attention(const kernels *k, pool *many, pool *one, int round) 
 }
 
 int main(void) {
-#ifdef EMULATED_AVX512
-    const kernels *const sets[] = {&avx512_kernels, NULL};
+#ifdef EMULATED
+    extern const kernels emulated_kernels;
+    const kernels *const sets[] = {&emulated_kernels, NULL};
 #else
     const kernels *const *sets = usable_kernels();
 #endif

@@ -3,10 +3,14 @@
 #define SIMDE_NO_NATIVE
 #include <simde/x86/avx512.h>
 
+#define SET emulated
 #define ISA
+#ifdef EMULATE_BF16
+#define WITH_BF16
+#endif
 #include "scalar.h"
 
-/* Older SIMDe lacks these four. */
+/* Older SIMDe lacks these three. */
 #define LANE_BY_LANE(name, To, to, From, from, convert) \
     static To name(From x) {                            \
         from in[16];                                    \
@@ -18,7 +22,6 @@
         return result;                                  \
     }
 LANE_BY_LANE(from_halves, __m512, float, __m256i, uint16_t, from_half)
-LANE_BY_LANE(from_shorts, __m512i, uint32_t, __m256i, uint16_t, (uint32_t))
 LANE_BY_LANE(from_integers, __m512, float, __m512i, int32_t, (float))
 
 static __m512i dot_products(__m512i sums, __m512i unsigned_bytes, __m512i signed_bytes) {
@@ -30,13 +33,34 @@ static __m512i dot_products(__m512i sums, __m512i unsigned_bytes, __m512i signed
     return memcpy(&sums, out, 64), sums;
 }
 
+/* And BF16's two. */
+static __m512i to_bf16(__m512 high, __m512 low) {
+    uint32_t in[32];
+    uint16_t out[32];
+    memcpy(in, &low, 64), memcpy(in + 16, &high, 64);
+    for (int i = 0; i < 32; i++) out[i] = (uint16_t)((in[i] + 0x7fff + (in[i] >> 16 & 1)) >> 16);
+    __m512i result;
+    return memcpy(&result, out, 64), result;
+}
+
+static __m512 bf16_products(__m512 sums, __m512i left, __m512i right) {
+    float out[16];
+    uint16_t a[32], b[32];
+    memcpy(out, &sums, 64), memcpy(a, &left, 64), memcpy(b, &right, 64);
+    for (int i = 0; i < 32; i++) out[i / 2] += float_of((uint32_t)a[i] << 16) * float_of((uint32_t)b[i] << 16);
+    return memcpy(&sums, out, 64), sums;
+}
+
 #undef _mm512_cvtph_ps
-#undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi32_ps
 #undef _mm512_dpbusd_epi32
+#undef _mm512_cvtne2ps_pbh
+#undef _mm512_dpbf16_ps
 #define _mm512_cvtph_ps from_halves
-#define _mm512_cvtepu16_epi32 from_shorts
 #define _mm512_cvtepi32_ps from_integers
 #define _mm512_dpbusd_epi32 dot_products
+#define _mm512_cvtne2ps_pbh to_bf16
+#define _mm512_dpbf16_ps bf16_products
+#define __m512bh __m512i
 
-#include "avx512.c"
+#include "avx512.h"

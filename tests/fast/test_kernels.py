@@ -13,8 +13,13 @@ from llmctl.runners.fast.cpu.weights import bind_lora
 
 
 @pytest.fixture(params=_kernels.instruction_sets(), scope="module")
-def processor(request):
-    return _kernels.processor(request.param, 3)
+def instruction_set(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def processor(instruction_set):
+    return _kernels.processor(instruction_set, 3)
 
 
 def normal(*shape, seed=0):
@@ -46,25 +51,31 @@ KINDS = ["nf4", "fp4", "int8", np.float32, np.float16, ml_dtypes.bfloat16]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_products_match_numpy(processor, kind):
+def test_products_match_numpy(processor, instruction_set, kind):
     is_float = not isinstance(kind, str)
     columns = 192 if kind in ("nf4", "fp4") else 203
     # Rows of very different sizes: each must keep its own precision.
     sizes = np.logspace(-1, 0, 37, dtype=np.float32)[:, None] if kind != "int8" else np.logspace(-9, 6, 37)[:, None]
     packed, values = pack(kind, (normal(37, columns) * sizes).astype(np.float32))
     x = normal(131, columns)
-    assert error(linear(processor, packed, x) / sizes.T, x @ (values / sizes).T) < (1e-6 if is_float else 0.012)
+    seen = x.astype(kind).astype(float) if (instruction_set, kind) == ("avx512bf16", ml_dtypes.bfloat16) else x
+    assert error(linear(processor, packed, x) / sizes.T, seen @ (values / sizes).T) < (1e-6 if is_float else 0.012)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 9])
+def test_the_largest_integers_do_not_overflow(processor, tokens):
+    weight, x = np.sign(normal(48, 128)), np.sign(normal(tokens, 128))
+    weight[:2], x[0, :64], x[0, 64:96] = [[1], [-1]], 1, -1
+    assert np.allclose(linear(processor, tiles.pack_int8(weight), x), x @ weight.T, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_token_gets_the_same_bits_in_any_batch(processor, kind):
-    packed, _ = pack(kind, normal(50, 128))
-    x, update = (
-        normal(140, 256),
-        bind_lora(50, normal(5, 128), [(slice(0, 50), normal(50, 5))], None, None, exact=False),
-    )
+    columns = 2112  # More than the bf16 kernels take at once.
+    packed, x = pack(kind, normal(40, columns))[0], normal(140, 2 * columns)
+    update = bind_lora(40, normal(5, columns), [(slice(0, 40), normal(40, 5))], None, None, exact=False)
     together = linear(processor, packed, x, ((0, 140, update),), gated=True)
-    for begin, end in [(0, 1), (1, 3), (3, 6), (6, 11), (127, 140), (139, 140)]:
+    for begin, end in [*((3, 3 + count) for count in range(1, 10)), (127, 140), (139, 140)]:
         alone = linear(processor, packed, x[begin:end], ((0, end - begin, update),), gated=True)
         assert np.array_equal(alone, together[begin:end])
 

@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 CSRC = HERE.parent.parent / "llmctl" / "runners" / "fast" / "csrc"
 KERNELS = [file for file in sorted(CSRC.glob("*.c")) if file.name != "module.c"]
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+NEWER_SETS = ("avx512bf16", "avxvnni")
 
 
 def need(*programs):
@@ -55,10 +56,19 @@ def test_neon_matches_portable(tmp_path):
 
 
 @pytest.mark.skipif(not IS_X86 or not Path("/usr/include/simde").is_dir(), reason="needs x86 and SIMDe")
-def test_avx512_matches_portable_under_emulation(tmp_path):
-    sources = [HERE / "emulated_avx512.c", CSRC / "portable.c", CSRC / "pool.c"]
-    program = build(tmp_path, "cc", "-O0", "-DEMULATED_AVX512", "-Wno-psabi", sources=sources)
-    assert checked_sets(program) == ["avx512"]
+@pytest.mark.parametrize("name", ["avx512", "avx512bf16", "avxvnni"])
+def test_x86_sets_match_portable_under_emulation(tmp_path, name):
+    if name == "avxvnni" and "avx2" not in _kernels.instruction_sets():
+        pytest.skip("needs AVX2")
+    sources = [HERE / f"emulated_{name.removesuffix('bf16')}.c", CSRC / "portable.c", CSRC / "pool.c"]
+    flags = ["-O0", "-DEMULATED", "-Wno-psabi", "-Wno-unused-function", *["-DEMULATE_BF16"] * name.endswith("bf16")]
+    assert checked_sets(build(tmp_path, "cc", *flags, sources=sources)) == ["emulated"]
+
+
+@pytest.mark.skipif(not IS_X86, reason="needs x86")
+def test_a_compiler_that_lacks_the_newer_sets_builds_the_rest(tmp_path):
+    program = build(tmp_path, "clang", "-O0", "-Wno-builtin-macro-redefined", "-U__has_include")
+    assert checked_sets(program) == [name for name in _kernels.instruction_sets() if name not in NEWER_SETS]
 
 
 def test_builds_for_windows(tmp_path):

@@ -28,7 +28,7 @@ STEP_TOKENS = 128  # One pass of the kernels. More would be no quicker, and woul
 class CpuRunner(Runner):
     def __init__(self, plan: Plan, reporter: Reporter) -> None:
         threads = plan.settings.threads or hardware.cpu_threads()
-        self.processor = _kernels.processor(instruction_set(), threads)
+        self.processor = _kernels.processor(instruction_set(exact=plan.precision.dtype == "fp32"), threads)
         self.architecture = architecture = read_architecture(plan.base.config or {})
         self.weights = Weights(architecture, open_packed(plan, architecture, threads, reporter), plan.precision)
         self.pages = Pages(architecture, F32 if plan.precision.dtype == "fp32" else F16)
@@ -98,9 +98,10 @@ class CpuRunner(Runner):
         self._variants.clear()
 
 
-def instruction_set() -> str:
+def instruction_set(*, exact: bool = False) -> str:
+    """The kernels to run. An exact set does not round the activations of unquantised layers to bf16."""
     usable = _kernels.instruction_sets()
     chosen = os.environ.get("LLMCTL_KERNELS") or usable[0]
     if chosen not in usable:
         raise UsageError(f"LLMCTL_KERNELS is {chosen!r}, which this CPU cannot run.", f"Use: {', '.join(usable)}.")
-    return chosen
+    return chosen.removesuffix("bf16") if exact else chosen

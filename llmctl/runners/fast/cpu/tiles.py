@@ -43,7 +43,8 @@ def pack_floats(weight: np.ndarray) -> Packed:
 
     def pack(rows: slice) -> Sequence[np.ndarray]:
         piece = weight[rows].astype(dtype, copy=False)
-        return interleave(piece), padded(np.ones(len(piece), np.float32)), _squares(piece.astype(np.float32))
+        words = piece if FLOAT_TYPES[dtype] != BF16 else np.ascontiguousarray(padded(piece, 2, axis=1)).view(np.uint32)
+        return interleave(words), padded(np.ones(len(piece), np.float32)), _squares(piece.astype(np.float32))
 
     return Packed(FLOAT_TYPES[dtype], len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
 

@@ -21,7 +21,7 @@ from llmctl.runners.fast.cpu import pack_file
 from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
 from llmctl.settings import cache_folder
 
-FORMAT = 1  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
+FORMAT = 2  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ static ISA void rms_norm(float *out, const float *x, const float *weight, size_t
     for (size_t i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
 }
 
-/* sums[t][0..TILE) += the tile's columns times x[t]. */
+/* sums[t][0..TILE) += the tile's columns times x[t]. The tile is F32 or F16. */
 typedef struct {
     const uint8_t *tile;
     size_t columns;
@@ -71,7 +71,7 @@ INLINE void float_group(const product *p, const format type, size_t first, const
     vec sums[GROUP];
     for (int t = 0; t < count; t++) sums[t] = v_load(out + t * p->sums_stride);
     for (size_t k = 0; k < p->columns; k++, column += TILE * float_bytes(type)) {
-        vec w = type == F32 ? v_load((const float *)column) : type == F16 ? v_load_f16(column) : v_load_bf16(column);
+        vec w = type == F32 ? v_load((const float *)column) : v_load_f16(column);
         prefetch((uintptr_t)column + FLOATS_AHEAD);
         for (int t = 0; t < count; t++) sums[t] = v_fma(w, v_splat(x[t * p->x_stride + k]), sums[t]);
     }
@@ -90,6 +90,5 @@ INLINE void float_groups(const product *p, const format type, size_t tokens) {
 
 static ISA void float_tile(product p, format type, size_t tokens) {
     if (type == F32) float_groups(&p, F32, tokens);
-    else if (type == F16) float_groups(&p, F16, tokens);
-    else float_groups(&p, BF16, tokens);
+    else float_groups(&p, F16, tokens);
 }

@@ -21,6 +21,7 @@ typedef enum { F32, F16, BF16, INT8, INT4 } format;
 
 /* Rows are padded to whole tiles. `data` is, for each tile:
      floats  [columns][TILE]
+     BF16    [pairs][TILE][2]: two columns of a row side by side, padded with a zero
      INT8    [blocks][16][TILE][4]: four columns of a row side by side
      INT4    [blocks][8][TILE][4]: as INT8, with the next four columns in the high nibbles; they index `levels`
    An integer weight is worth integer * block scale * row scale, and a float one float * row scale. */
@@ -93,6 +94,7 @@ static inline size_t float_bytes(format type) { return type == F32 ? 4 : 2; }
 static inline size_t block_bytes(format type) { return type == INT4 ? TILE * BLOCK / 2 : TILE * BLOCK; }
 
 static inline size_t tile_bytes(format type, size_t columns) {
+    if (type == BF16) columns += columns % 2;
     return type >= INT8 ? whole(columns, BLOCK) * block_bytes(type) : columns * TILE * float_bytes(type);
 }
 
@@ -105,6 +107,19 @@ static inline size_t head_bytes(format type, size_t head_size) {
 #define HAS_X86 1
 #elif defined(__aarch64__) || defined(_M_ARM64)
 #define HAS_ARM 1
+#endif
+
+/* Older compilers lack these two, and build the other sets. */
+#if HAS_X86 && defined(_MSC_VER) && !defined(__clang__)
+#define HAS_AVXVNNI (_MSC_VER >= 1930)
+#define HAS_AVX512BF16 (_MSC_VER >= 1930)
+#elif HAS_X86 && defined(__has_include)
+#if __has_include(<avxvnniintrin.h>)
+#define HAS_AVXVNNI 1
+#endif
+#if __has_include(<avx512bf16intrin.h>)
+#define HAS_AVX512BF16 1
+#endif
 #endif
 
 #if defined(__GNUC__) || defined(__clang__)

@@ -1,9 +1,9 @@
-/* The linear operation. Beside what floats.h needs, the including file defines:
+/* The linear operation. Beside what floats.h and bf16.h need, the including file defines:
      qblock     a block of one token's quantised activations
      quantise   fills one
      int_block  adds a block of a tile, times each token's qblock, to sums[token][0..TILE) */
 
-enum { WEIGHTS_AHEAD = 2048, REDUCED_TOKENS = 16 };
+enum { WEIGHTS_AHEAD = 2048, REDUCED_TOKENS = 16, LONGEST_RUN = 64 };
 
 /* One pass over the matrix, for up to MAX_TOKENS tokens from `first` on. */
 typedef struct {
@@ -11,8 +11,9 @@ typedef struct {
     size_t first, tokens, threads;
     float *inputs;  /* [tokens][input_stride]: f(x), padded with zeros. */
     qblock *blocks; /* [blocks][tokens]: the same quantised, in the order that a tile reads it. */
+    float *rounded; /* [tokens][rounded_stride]: the same as bf16_panel reads it, which may be `inputs` itself. */
     float *reduced; /* [tokens][reduced_stride]: each token through its adapter's `down`. */
-    size_t input_stride, reduced_stride;
+    size_t input_stride, rounded_stride, reduced_stride;
     queue to_prepare, to_reduce, to_multiply;
     counter reductions_done;
 } linear_pass;
@@ -33,9 +34,10 @@ static ISA void prepare_token(const linear_pass *pass, size_t t) {
     if (a->gated) swiglu(input, x, x + columns, columns);
     else if (a->norm) rms_norm(input, x, a->norm, columns, a->eps);
     else memcpy(input, x, columns * sizeof *x);
-    if (a->weights->type < INT8) return;
+    if (a->weights->type < BF16) return;
     memset(input + columns, 0, (blocks * BLOCK - columns) * sizeof *input);
-    for (size_t b = 0; b < blocks; b++) quantise(input + b * BLOCK, &pass->blocks[b * pass->tokens + t], pass->tokens);
+    if (a->weights->type == BF16) round_to_bf16(pass->rounded + t * pass->rounded_stride, input, blocks * BLOCK);
+    else for (size_t b = 0; b < blocks; b++) quantise(input + b * BLOCK, &pass->blocks[b * pass->tokens + t]);
 }
 
 static ISA void prepare_job(void *context, size_t thread) {
@@ -96,8 +98,22 @@ static ISA void multiply_tile(const linear_pass *pass, size_t tile, float *sums)
         const uint8_t *data = m->data + tile * tile_bytes(m->type, m->columns);
         float_tile((product){data, m->columns, pass->inputs, pass->input_stride, sums, TILE}, m->type, tokens);
     }
-    for (size_t t = 0; t < tokens; t++)
-        v_store(sums + t * TILE, v_mul(v_load(sums + t * TILE), v_load(m->row_scales + tile * TILE)));
+}
+
+/* Tiles [first, end), which start a panel. `sums` has room for whole panels. */
+static ISA void multiply_tiles(const linear_pass *pass, size_t first, size_t end, float *sums) {
+    const matrix *m = pass->args->weights;
+    size_t tokens = pass->tokens, bytes = tile_bytes(m->type, m->columns);
+    for (size_t tile = first; tile < end; tile++, sums += tokens * TILE) {
+        if (m->type != BF16) multiply_tile(pass, tile, sums);
+        else if (tile % PANEL == 0) { /* A last tile that has no partner is multiplied twice. */
+            const uint8_t *data = m->data + tile * bytes, *partner = tile + 1 < end ? data + bytes : data;
+            memset(sums, 0, PANEL * tokens * TILE * sizeof *sums);
+            bf16_panel((panel){{data, partner}, bytes / PAIR_BYTES, pass->rounded, pass->rounded_stride, tokens, sums, 0, 0});
+        }
+        for (size_t t = 0; t < tokens; t++)
+            v_store(sums + t * TILE, v_mul(v_load(sums + t * TILE), v_load(m->row_scales + tile * TILE)));
+    }
 }
 
 /* Adds a span's LoRA, if it has one, and the bias, and writes the result. */
@@ -134,39 +150,44 @@ static ISA void finish_tile(const linear_pass *pass, size_t tile, float *sums) {
     finish_span(pass, (span){done, pass->tokens, NULL}, tile, sums);
 }
 
-/* The reductions go first, and nobody waits for them until a run of tiles has been multiplied. */
+/* The reductions go first, and nobody waits for them until as many panels as there is room for have been multiplied. */
 static ISA void multiply_job(void *context, size_t thread) {
     linear_pass *pass = context;
-    float room[MAX_TOKENS * TILE + TILE], *sums = room + (-(uintptr_t)room & 63) / sizeof *room;
-    size_t begin, end, stride = pass->tokens * TILE;
+    float room[PANEL * MAX_TOKENS * TILE + TILE], *sums = room + (-(uintptr_t)room & 63) / sizeof *room;
+    size_t begin, end, tiles = whole(pass->args->weights->rows, TILE), at_once = MAX_TOKENS / pass->tokens * PANEL;
     (void)thread;
     while (queue_take(&pass->to_reduce, pass->threads, 1, &begin, &end)) {
         reduce(pass, begin);
         counter_add(&pass->reductions_done, 1);
     }
-    while (queue_take(&pass->to_multiply, pass->threads, MAX_TOKENS / pass->tokens, &begin, &end)) {
-        for (size_t tile = begin; tile < end; tile++) multiply_tile(pass, tile, sums + (tile - begin) * stride);
-        counter_wait(&pass->reductions_done, (long)pass->to_reduce.count);
-        for (size_t tile = begin; tile < end; tile++) finish_tile(pass, tile, sums + (tile - begin) * stride);
-    }
+    while (queue_take(&pass->to_multiply, pass->threads, LONGEST_RUN, &begin, &end))
+        for (size_t first = begin * PANEL, last = least(end * PANEL, tiles); first < last; first += at_once) {
+            size_t count = least(at_once, last - first);
+            multiply_tiles(pass, first, first + count, sums);
+            counter_wait(&pass->reductions_done, (long)pass->to_reduce.count);
+            for (size_t i = 0; i < count; i++) finish_tile(pass, first + i, sums + i * pass->tokens * TILE);
+        }
 }
 
 static int linear_in_one_pass(pool *p, const linear_args *args, size_t first, size_t tokens) {
     size_t blocks = whole(args->weights->columns, BLOCK);
     linear_pass pass = {.args = args, .first = first, .tokens = tokens, .threads = pool_threads(p)};
     pass.input_stride = blocks * BLOCK + TILE; /* Rows a power of two apart would fight over the same cache sets. */
+    pass.rounded_stride = blocks * BLOCK / 2 * WORDS_IN_PAIR + TILE;
     pass.to_prepare.count = tokens;
-    pass.to_multiply.count = whole(args->weights->rows, TILE);
+    pass.to_multiply.count = whole(args->weights->rows, PANEL * TILE);
     for (size_t i = 0; i < args->span_count; i++) {
         size_t width = whole(args->spans[i].update->down.rows, TILE) * TILE;
         pass.reduced_stride = width > pass.reduced_stride ? width : pass.reduced_stride;
         pass.to_reduce.count += reductions_in(clip(&pass, args->spans[i]));
     }
     size_t floats = tokens * (pass.input_stride + pass.reduced_stride);
-    pass.inputs = pool_scratch(p, floats * sizeof(float) + tokens * blocks * sizeof(qblock));
+    size_t narrowed = args->weights->type == BF16 ? pass.rounded_stride * sizeof(float) : blocks * sizeof(qblock);
+    pass.inputs = pool_scratch(p, floats * sizeof(float) + tokens * narrowed);
     if (!pass.inputs) return 0;
     pass.reduced = pass.inputs + tokens * pass.input_stride;
     pass.blocks = (qblock *)(pass.inputs + floats);
+    pass.rounded = WORDS_IN_PAIR == 1 ? pass.inputs + floats : pass.inputs;
     if (tokens == 1) prepare_job(&pass, 0);
     else pool_run(p, prepare_job, &pass);
     pool_run(p, multiply_job, &pass);

@@ -108,7 +108,7 @@ static PyObject *new_lora(PyObject *module, PyObject *args) {
         !(h = hold(6)))
         return NULL;
     lora *u = &h->lora;
-    require(h, type < INT8 && is_size(rows) && is_size(rank), "bad type or shape");
+    require(h, type < BF16 && is_size(rows) && is_size(rank), "bad type or shape");
     read_matrix(h, &u->down, type, down_rows, columns, down, down_scales);
     u->rows = (size_t)rows;
     u->rank = (size_t)rank;

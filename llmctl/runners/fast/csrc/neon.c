@@ -2,6 +2,7 @@
 #include "kernels.h"
 #if HAS_ARM
 #include <arm_neon.h>
+#define SET neon
 #if defined(__ARM_FEATURE_DOTPROD)
 #define ISA
 #elif defined(__clang__)
@@ -11,7 +12,7 @@
 #endif
 #include "qblock.h"
 
-enum { GROUP = 4 };
+enum { GROUP = 4, BF16_GROUP = 5, PANEL_GROUP = 2 };
 
 typedef struct {
     float32x4_t part[4];
@@ -27,7 +28,11 @@ INLINE uint16x4_t load_halves(const void *x, int part) { return vld1_u16((const 
 INLINE vec v_splat(float x) { EACH_PART(vdupq_n_f32(x)); }
 INLINE vec v_load(const float *x) { EACH_PART(vld1q_f32(x + i * 4)); }
 INLINE vec v_load_f16(const void *x) { EACH_PART(vcvt_f32_f16(vreinterpret_f16_u16(load_halves(x, i)))); }
-INLINE vec v_load_bf16(const void *x) { EACH_PART(vreinterpretq_f32_u32(vshll_n_u16(load_halves(x, i), 16))); }
+INLINE vec v_load_bf16(const void *x, int second) {
+    const uint32_t *pairs = x;
+    EACH_PART(vreinterpretq_f32_u32(second ? vandq_u32(vld1q_u32(pairs + i * 4), vdupq_n_u32(0xffff0000))
+                                           : vshlq_n_u32(vld1q_u32(pairs + i * 4), 16)));
+}
 INLINE void v_store(float *x, vec v) {
     for (int i = 0; i < 4; i++) vst1q_f32(x + i * 4, v.part[i]);
 }
@@ -69,10 +74,5 @@ INLINE void int_block(const uint8_t *w, format type, const int8_t *table, vec sc
     }
 }
 
-#include "floats.h"
-
-#include "attention.h"
-#include "linear.h"
-
-const kernels neon_kernels = {"neon", linear, attention};
+#include "operations.h"
 #endif

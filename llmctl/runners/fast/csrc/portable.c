@@ -1,8 +1,9 @@
 /* Plain C: the fallback, and what the vector kernels are tested against. */
+#define SET portable
 #define ISA
 #include "qblock.h"
 
-enum { GROUP = 4 };
+enum { GROUP = 4, BF16_GROUP = 4, PANEL_GROUP = 1 };
 
 typedef struct {
     float lane[TILE];
@@ -16,7 +17,7 @@ typedef struct {
 INLINE vec v_splat(float x) { EACH_LANE(x); }
 INLINE vec v_load(const float *x) { EACH_LANE(x[i]); }
 INLINE vec v_load_f16(const void *x) { EACH_LANE(from_half(((const uint16_t *)x)[i])); }
-INLINE vec v_load_bf16(const void *x) { EACH_LANE(float_of((uint32_t)((const uint16_t *)x)[i] << 16)); }
+INLINE vec v_load_bf16(const void *x, int second) { EACH_LANE(float_of((uint32_t)((const uint16_t *)x)[i * 2 + second] << 16)); }
 INLINE void v_store(float *x, vec v) { memcpy(x, &v, sizeof v); }
 INLINE vec v_add(vec a, vec b) { EACH_LANE(a.lane[i] + b.lane[i]); }
 INLINE vec v_mul(vec a, vec b) { EACH_LANE(a.lane[i] * b.lane[i]); }
@@ -43,9 +44,4 @@ INLINE void int_block(const uint8_t *w, format type, const int8_t *levels, vec s
     }
 }
 
-#include "floats.h"
-
-#include "attention.h"
-#include "linear.h"
-
-const kernels portable_kernels = {"portable", linear, attention};
+#include "operations.h"

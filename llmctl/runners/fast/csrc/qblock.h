@@ -1,12 +1,19 @@
 /* A block of one token's activations, rounded to int8 with a scale for each half. */
 #include "scalar.h"
 
+/* x86 multiplies bytes as unsigned by signed. There the weights get 128 added, and each half's sum starts at what
+   takes that away again. */
 typedef struct {
     int8_t values[BLOCK];
     float scales[2];
+    int32_t starts[2];
 } qblock;
 
-INLINE void quantise(const float *x, qblock *q, size_t tokens) {
-    (void)tokens;
-    for (int half = 0; half < 2; half++) q->scales[half] = quantise_half(x + half * 32, q->values + half * 32);
+INLINE void quantise(const float *x, qblock *q) {
+    for (int half = 0; half < 2; half++) {
+        int32_t total = 0;
+        q->scales[half] = quantise_half(x + half * 32, q->values + half * 32);
+        for (int i = 0; i < 32; i++) total += q->values[half * 32 + i];
+        q->starts[half] = -128 * total;
+    }
 }

@@ -1,15 +1,15 @@
 /* Which instruction sets this CPU, and its operating system, can run. */
 #include "kernels.h"
 
-extern const kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+extern const kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512_kernels, avx512bf16_kernels, neon_kernels;
 
 #if HAS_X86
 #if defined(_MSC_VER) && !defined(__clang__)
-#define cpuid(leaf, r) __cpuidex((int *)(r), leaf, 0)
+#define cpuid(leaf, part, r) __cpuidex((int *)(r), leaf, part)
 #define saved_registers() ((unsigned)_xgetbv(0))
 #else
 #include <cpuid.h>
-#define cpuid(leaf, r) __cpuid_count(leaf, 0, (r)[0], (r)[1], (r)[2], (r)[3])
+#define cpuid(leaf, part, r) __cpuid_count(leaf, part, (r)[0], (r)[1], (r)[2], (r)[3])
 static unsigned saved_registers(void) {
     unsigned low, high;
     __asm__("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
@@ -21,17 +21,27 @@ static int has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == w
 
 static size_t list_vector_kernels(const kernels **list) {
     enum { EAX, EBX, ECX };
+    enum { AVXVNNI = 1 << 4, AVX512BF16 = 1 << 5 };
     const unsigned fma = 1u << 12, osxsave = 1u << 27, f16c = 1u << 29, ymm = 0x06, zmm = 0xe0;
     const unsigned avx2 = 1u << 5, avx512f = 1u << 16, avx512bw = 1u << 30, vnni = 1u << 11;
-    unsigned top[4], basic[4], extended[4];
+    unsigned top[4], basic[4], extended[4], newer[4] = {0};
     size_t count = 0;
-    cpuid(0, top);
-    cpuid(1, basic);
+    cpuid(0, 0, top);
+    cpuid(1, 0, basic);
     if (top[EAX] < 7 || !has_all(basic[ECX], fma | osxsave | f16c) || !has_all(saved_registers(), ymm)) return 0;
-    cpuid(7, extended);
-    if (has_all(saved_registers(), zmm) && has_all(extended[EBX], avx512f | avx512bw) && has_all(extended[ECX], vnni))
+    cpuid(7, 0, extended);
+    if (extended[EAX] >= 1) cpuid(7, 1, newer);
+    if (has_all(saved_registers(), zmm) && has_all(extended[EBX], avx512f | avx512bw) && has_all(extended[ECX], vnni)) {
+#if HAS_AVX512BF16
+        if (has_all(newer[EAX], AVX512BF16)) list[count++] = &avx512bf16_kernels;
+#endif
         list[count++] = &avx512_kernels;
-    if (has_all(extended[EBX], avx2)) list[count++] = &avx2_kernels;
+    }
+    if (!has_all(extended[EBX], avx2)) return count;
+#if HAS_AVXVNNI
+    if (has_all(newer[EAX], AVXVNNI)) list[count++] = &avxvnni_kernels;
+#endif
+    list[count++] = &avx2_kernels;
     return count;
 }
 
@@ -58,7 +68,7 @@ static size_t list_vector_kernels(const kernels **list) {
 #endif
 
 const kernels *const *usable_kernels(void) {
-    static const kernels *list[4];
+    static const kernels *list[6];
     list[list_vector_kernels(list)] = &portable_kernels;
     return list;
 }

@@ -1,0 +1,156 @@
+/* Vectors of 256 bits, with or without VNNI. */
+#include <immintrin.h>
+
+#include "scalar.h"
+
+enum { GROUP = 4, BF16_GROUP = 5, PANEL_GROUP = 2 };
+
+typedef struct {
+    __m256 low, high;
+} vec;
+
+#define BOTH(operation) return (vec){operation(a.low, b.low), operation(a.high, b.high)}
+
+INLINE __m128i load_128(const void *x, int index) { return _mm_loadu_si128((const __m128i *)x + index); }
+INLINE __m256i load_256(const void *x, int index) { return _mm256_loadu_si256((const __m256i *)x + index); }
+INLINE __m256 shifted(__m256i x, const int bits) { return _mm256_castsi256_ps(_mm256_slli_epi32(x, bits)); }
+
+INLINE vec v_splat(float x) { return (vec){_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
+INLINE vec v_load(const float *x) { return (vec){_mm256_loadu_ps(x), _mm256_loadu_ps(x + 8)}; }
+INLINE vec v_load_f16(const void *x) { return (vec){_mm256_cvtph_ps(load_128(x, 0)), _mm256_cvtph_ps(load_128(x, 1))}; }
+INLINE __m256 widened(__m256i pairs, int second) {
+    return second ? _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(-65536))) : shifted(pairs, 16);
+}
+INLINE vec v_load_bf16(const void *x, int second) { return (vec){widened(load_256(x, 0), second), widened(load_256(x, 1), second)}; }
+INLINE void v_store(float *x, vec v) { _mm256_storeu_ps(x, v.low), _mm256_storeu_ps(x + 8, v.high); }
+INLINE vec v_add(vec a, vec b) { BOTH(_mm256_add_ps); }
+INLINE vec v_mul(vec a, vec b) { BOTH(_mm256_mul_ps); }
+INLINE vec v_div(vec a, vec b) { BOTH(_mm256_div_ps); }
+INLINE vec v_max(vec a, vec b) { BOTH(_mm256_max_ps); }
+INLINE vec v_min(vec a, vec b) { BOTH(_mm256_min_ps); }
+INLINE vec v_fma(vec a, vec b, vec c) {
+    return (vec){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+}
+INLINE vec v_bits_to_exponent(vec a) {
+    return (vec){shifted(_mm256_castps_si256(a.low), 23), shifted(_mm256_castps_si256(a.high), 23)};
+}
+
+INLINE __m256i splat_quad(const int8_t *bytes, size_t quad) { return _mm256_set1_epi32(word_at(bytes + quad * 4)); }
+
+/* Each of the two forms gives the weights an OFFSET, and defines dot_quad: dots + four columns of eight rows times x. */
+#ifdef WITH_VNNI
+#include "qblock.h"
+
+enum { OFFSET = -128, DIRECT_TOKENS = 4 };
+
+INLINE __m256i dot_quad(__m256i dots, __m256i weights, const qblock *x, size_t quad) {
+    return _mm256_dpbusd_avx_epi32(dots, weights, splat_quad(x->values, quad));
+}
+#else
+/* AVX2 multiplies unsigned bytes by signed ones, and adds neighbours in 16 bits, which overflows unless their signs
+   differ. So even activations are made positive and odd ones negative. One XOR then turns each weight into 128 + w,
+   or into 127 - w where its activation was negated, and each half's sum starts at what takes the constants away. */
+typedef struct {
+    int8_t values[BLOCK], flips[BLOCK];
+    float scales[2];
+    int32_t starts[2];
+} qblock;
+
+enum { OFFSET = 0, DIRECT_TOKENS = 2 };
+
+INLINE void quantise(const float *x, qblock *q) {
+    for (int half = 0; half < 2; half++) {
+        q->scales[half] = quantise_half(x + half * 32, q->values + half * 32);
+        __m256i given = load_256(q->values, half);
+        __m256i values = _mm256_sign_epi8(_mm256_abs_epi8(given), _mm256_set1_epi16(-255)); /* Bytes of 1 and -1. */
+        __m256i flips = _mm256_xor_si256(_mm256_cmpeq_epi8(values, given), _mm256_set1_epi8(127));
+        _mm256_storeu_si256((__m256i *)q->values + half, values);
+        _mm256_storeu_si256((__m256i *)q->flips + half, flips);
+        int16_t constants[16];
+        _mm256_storeu_si256((__m256i *)constants, _mm256_maddubs_epi16(flips, values));
+        int32_t total = 0;
+        for (int i = 0; i < 16; i++) total += constants[i];
+        q->starts[half] = -total;
+    }
+}
+
+INLINE __m256i dot_quad(__m256i dots, __m256i weights, const qblock *x, size_t quad) {
+    __m256i pairs = _mm256_maddubs_epi16(_mm256_xor_si256(weights, splat_quad(x->flips, quad)), splat_quad(x->values, quad));
+    return _mm256_add_epi32(dots, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+#endif
+
+/* Left to itself, a compiler reorders the sums, and unrolls and hoists until it needs more registers than there are. */
+#if defined(__GNUC__) || defined(__clang__)
+#define in_order(sum) __asm__ volatile("" : "+x"(sum))
+#define ROLLED _Pragma("GCC unroll 1")
+#else
+#define in_order(sum) ((void)0)
+#define ROLLED
+#endif
+
+/* A block of a tile as it is stored; or, if `is_unpacked`, the results of load_quad. */
+typedef struct {
+    const uint8_t *data;
+    format type;
+    int is_unpacked;
+    __m256i levels;
+} block;
+
+/* Of the block's `octet`th eight columns, the first or second four, in rows [8 * side, 8 * side + 8), with the offset. */
+INLINE __m256i load_quad(const block w, size_t octet, int second, int side) {
+    if (w.is_unpacked) return load_256(w.data + octet * 128, second * 2 + side);
+    if (w.type == INT8) return _mm256_xor_si256(load_256(w.data + octet * 128, second * 2 + side), _mm256_set1_epi8(OFFSET));
+    __m256i codes = load_256(w.data + octet * 64, side);
+    return _mm256_shuffle_epi8(w.levels, _mm256_and_si256(second ? _mm256_srli_epi16(codes, 4) : codes, _mm256_set1_epi8(15)));
+}
+
+INLINE void add_octet(__m256i dots[][2], const block w, size_t octet, const qblock *x, const int count) {
+    UNROLLED for (int second = 0; second < 2; second++) {
+        __m256i weights[2] = {load_quad(w, octet, second, 0), load_quad(w, octet, second, 1)};
+        UNROLLED for (int t = 0; t < count; t++)
+            UNROLLED for (int side = 0; side < 2; side++) {
+                __m256i sum = dot_quad(dots[t][side], weights[side], x + t, octet * 2 + second);
+                in_order(sum);
+                dots[t][side] = sum;
+            }
+    }
+}
+
+INLINE void int_group(const block w, const vec *scales, const qblock *x, const int count, float *sums) {
+    vec first[GROUP];
+    UNROLLED for (size_t half = 0; half < 2; half++) {
+        __m256i dots[GROUP][2];
+        UNROLLED for (int t = 0; t < count; t++) dots[t][0] = dots[t][1] = _mm256_set1_epi32(x[t].starts[half]);
+        ROLLED for (size_t octet = half * 4; octet < half * 4 + 4; octet++) add_octet(dots, w, octet, x, count);
+        UNROLLED for (int t = 0; t < count; t++) {
+            vec floats = {_mm256_cvtepi32_ps(dots[t][0]), _mm256_cvtepi32_ps(dots[t][1])};
+            if (half == 0) first[t] = v_mul(floats, v_splat(x[t].scales[0]));
+            else v_store(sums + t * TILE, v_fma(v_fma(floats, v_splat(x[t].scales[1]), first[t]), *scales, v_load(sums + t * TILE)));
+        }
+    }
+}
+
+INLINE void int_few(const block w, const vec *scales, const qblock *x, size_t tokens, float *sums) {
+    if (tokens == 1) int_group(w, scales, x, 1, sums);
+    else if (tokens == 2) int_group(w, scales, x, 2, sums);
+    else if (tokens == 3) int_group(w, scales, x, 3, sums);
+    else int_group(w, scales, x, GROUP, sums);
+}
+
+/* A few tokens unpack the block as they go. More have no registers to spare for that, and share one unpacking. */
+INLINE void int_block(const uint8_t *data, format type, const int8_t *table, vec scales, const qblock *x, size_t tokens,
+                      float *sums) {
+    block w = {data, type, 0, _mm256_xor_si256(_mm256_broadcastsi128_si256(load_128(table, 0)), _mm256_set1_epi8(OFFSET))};
+    if (tokens <= DIRECT_TOKENS) {
+        int_few(w, &scales, x, tokens, sums);
+        return;
+    }
+    __m256i unpacked[32];
+    ROLLED for (size_t octet = 0; octet < 8; octet++)
+        UNROLLED for (int i = 0; i < 4; i++) unpacked[octet * 4 + i] = load_quad(w, octet, i / 2, i % 2);
+    w.data = (const uint8_t *)unpacked, w.is_unpacked = 1;
+    for (size_t t = 0; t < tokens; t += GROUP) int_few(w, &scales, x + t, least(GROUP, tokens - t), sums + t * TILE);
+}
+
+#include "operations.h"

@@ -1,0 +1,11 @@
+/* Every operation, compiled for one instruction set. The including file defines SET, the set's name, and what
+   floats.h, bf16.h and linear.h ask for. */
+#include "floats.h"
+
+#include "attention.h"
+#include "bf16.h"
+#include "linear.h"
+
+#define TABLE(set) const kernels set##_kernels = {#set, linear, attention}
+#define TABLE_OF(set) TABLE(set)
+TABLE_OF(SET);

@@ -1,0 +1,21 @@
+/* The AVX-VNNI kernels on any CPU with AVX2. */
+#include <immintrin.h>
+
+#define SET emulated
+#define ISA TARGET("avx2,fma,f16c")
+#define WITH_VNNI
+#include "scalar.h"
+
+static ISA __m256i dot_products(__m256i sums, __m256i unsigned_bytes, __m256i signed_bytes) {
+    int32_t out[8];
+    uint8_t a[32];
+    int8_t b[32];
+    memcpy(out, &sums, 32), memcpy(a, &unsigned_bytes, 32), memcpy(b, &signed_bytes, 32);
+    for (int i = 0; i < 32; i++) out[i / 4] += a[i] * b[i];
+    return memcpy(&sums, out, 32), sums;
+}
+
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 dot_products
+
+#include "avx2.h"
