@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -103,13 +102,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise LlmctlError(f"{path} does not hold a JSON object.", fix, code="bad_config")
     return value
-
-
-def package_source(package: str, file: str) -> str:
-    """A source file of an installed package, for facts that would cost seconds to import. Empty if it is absent."""
-    spec = find_spec(package)
-    path = Path(spec.origin).parent / file if spec and spec.origin else None
-    return path.read_text(encoding="utf-8") if path and path.is_file() else ""
 
 
 def size_text(size: float) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from llmctl.folders import package_source
+from llmctl.libraries import torch_version
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -131,8 +131,8 @@ def _visible(uuids: list[str]) -> list[int]:
 @cache
 def torch_build() -> str:
     """The GPUs that the installed torch was built for: "cuda", "hip" (AMD), or "cpu" for none."""
-    match = re.search(r"^(cuda|hip)\b[^=\n]*= *['\"]", package_source("torch", "version.py"), re.M)
-    return match[1] if match else "cpu"
+    version = torch_version()
+    return next((kind for kind in ("cuda", "hip") if version.get(kind)), "cpu")
 
 
 def has_mps() -> bool:

@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Container, Mapping
 from typing import Any
 
 from llmctl.adapters import keys
 from llmctl.errors import LlmctlError, Problem
-from llmctl.folders import package_source, some
+from llmctl.folders import some
+from llmctl.libraries import lora_config_fields, peft_has_method
 from llmctl.tensors import Tensor
 
 _REDONE_AT_LOAD = ("pissa", "olora", "loftq")  # peft takes the initial adapter out of the base again.
@@ -41,16 +41,14 @@ def format_of(recorded: Mapping[str, Any]) -> str:
 
 def clean_config(recorded: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], list[Problem]]:
     kind = str(recorded["peft_type"])
-    if f'\n    {kind} = "' not in package_source("peft", "utils/peft_types.py"):
+    if not peft_has_method(kind):
         raise LlmctlError(
             f"The installed peft has no method {kind!r}.", "Try `pip install -U peft`.", code="bad_config"
         )
-    known = _fields(kind)
-    config = {name: value for name, value in recorded.items() if name in known or not known}
+    known = lora_config_fields() if kind == "LORA" else None  # Otherwise the runner asks peft itself.
+    config = {name: value for name, value in recorded.items() if known is None or name in known}
     problems = _check_task(config, tensors)
-    if unknown := [name for name, value in recorded.items() if name not in config and value]:
-        message = f"The installed peft does not know these settings, so they are ignored: {', '.join(unknown)}."
-        problems.append(Problem("warning", "unknown_settings", message, "If they matter, `pip install -U peft`."))
+    problems += unknown_settings(recorded, config)
     config |= {"task_type": "CAUSAL_LM", "inference_mode": True, "revision": None}
     if kind == "LORA":
         config = {"r": 8, "lora_alpha": 8} | config
@@ -60,15 +58,11 @@ def clean_config(recorded: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> 
     return config, problems
 
 
-@cache
-def _fields(kind: str) -> set[str]:
-    """The fields of a method's config class, from peft's source. Empty if that has moved."""
-    own = package_source("peft", f"tuners/{kind.lower()}/config.py")
-    parents = re.findall(r"from (?:peft\.tuners\.?|\.\.)(\w*)\S* import .*Config", own)
-    files = [file for parent in parents for file in (f"{parent or 'lora'}/config.py", f"{parent}.py")]
-    inherited = [package_source("peft", f"tuners/{file}") for file in files]
-    sources = [own, *inherited, package_source("peft", "config.py")] if own else []
-    return {name for source in sources for name in re.findall(r"^    (\w+): ", source, re.M)}
+def unknown_settings(recorded: Mapping[str, Any], known: Container[str]) -> list[Problem]:
+    if unknown := [name for name, value in recorded.items() if name not in known and value]:
+        message = f"The installed peft does not know these settings, so they are ignored: {', '.join(unknown)}."
+        return [Problem("warning", "unknown_settings", message, "If they matter, `pip install -U peft`.")]
+    return []
 
 
 def _check_values(config: Mapping[str, Any]) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 from llmctl.bases import minimind, names
 from llmctl.bases.weights import weight_files
 from llmctl.errors import LlmctlError, Problem, UsageError, as_problem
-from llmctl.folders import package_source, read_json
+from llmctl.folders import read_json
+from llmctl.libraries import transformers_has_model
+from llmctl.models.families import FAMILIES, MULTIMODAL
 from llmctl.models.shape import first_count, text_config
 from llmctl.plan import Base
 from llmctl.settings import Settings
@@ -76,11 +78,13 @@ def _check_kind(base: Base, config: Mapping[str, Any], settings: Settings) -> No
         raise LlmctlError(message, code="not_causal")
     if not isinstance(family, str):
         raise LlmctlError(f"The config.json of {base.resolved} has no model_type.", code="bad_config")
-    if config.get("auto_map") and not settings.trust_remote_code:
-        files = ("models/auto/auto_mappings.py", "models/auto/configuration_auto.py")
-        if not any(f'"{family}"' in package_source("transformers", file) for file in files):
-            message = f"{base.resolved} runs Python code of its own."
-            raise LlmctlError(message, "If you trust it, add --trust-remote-code.", code="remote_code")
+    if config.get("auto_map") and not settings.trust_remote_code and not _is_stock(family):
+        message = f"{base.resolved} runs Python code of its own."
+        raise LlmctlError(message, "If you trust it, add --trust-remote-code.", code="remote_code")
+
+
+def _is_stock(family: str) -> bool:
+    return family in FAMILIES or family in MULTIMODAL or transformers_has_model(family)
 
 
 def _stretched(config: dict[str, Any], scaling: str | None, *, native: bool) -> dict[str, Any]:

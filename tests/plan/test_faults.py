@@ -162,19 +162,6 @@ def test_settings_of_other_peft_versions(tiny_adapter):
     assert plan.adapters[0].config == plan_for(tiny_adapter).adapters[0].config
 
 
-def test_no_field_of_the_installed_peft_is_dropped():
-    from dataclasses import fields
-
-    from peft import PEFT_TYPE_TO_CONFIG_MAPPING
-
-    from llmctl.adapters.config import _fields
-
-    for kind, config_class in PEFT_TYPE_TO_CONFIG_MAPPING.items():
-        known = _fields(kind.value)
-        assert not known or {field.name for field in fields(config_class)} <= known, kind
-    assert "use_dora" in _fields("LORA")
-
-
 @pytest.mark.parametrize(
     "changes, cause",
     [

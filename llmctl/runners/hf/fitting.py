@@ -1,6 +1,7 @@
 """Fits an adapter and a loaded base to each other: the names of modules, and the size of the vocabulary."""
 
 import copy
+import dataclasses
 import re
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ import peft
 import torch
 
 from llmctl.adapters import convert, keys
+from llmctl.adapters.config import unknown_settings
 from llmctl.errors import LlmctlError
 from llmctl.folders import some
 from llmctl.plan import Adapter, Plan
@@ -44,7 +46,10 @@ def fit(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> tuple[A
     if _is_for_another_class(model, state):
         fields, state = _move(model, fields, state, reporter)
     _resize(model, _saved_rows(model, state) or _rows_for_tokenizer(vocabulary(model), adapter, plan))
-    return peft.get_peft_config(fields), state
+    known = {field.name for field in dataclasses.fields(peft.PEFT_TYPE_TO_CONFIG_MAPPING[fields["peft_type"]])}
+    for problem in unknown_settings(fields, known):
+        reporter.warn(str(problem))
+    return peft.get_peft_config({name: value for name, value in fields.items() if name in known}), state
 
 
 def vocabulary(model: Any) -> int:
