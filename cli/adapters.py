@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
+from llmctl.bases.names import from_cache_path
 from llmctl.cli.console import ConsoleReporter, err, out
 from llmctl.cli.options import with_settings
 from llmctl.folders import shown
@@ -50,6 +51,7 @@ def _show(rows: list[dict[str, Any]], with_state: bool) -> None:
     table.add_column("Id", no_wrap=True)  # It is there to be copied.
     for title in ("Saved", "Type", "Method", "Task", "Base", "Path", *(["State"] if with_state else [])):
         table.add_column(title, overflow="fold")
+    rows = [row | {"base": cached.repo} if (cached := from_cache_path(row["base"] or "")) else row for row in rows]
     for row in rows:
         saved = f"{datetime.fromisoformat(row['time']):%Y-%m-%d %H:%M}"
         cells = [row["id"], saved, *(row[name] or "-" for name in ("peft_type", "method", "task_type", "base"))]

@@ -21,7 +21,7 @@ from llmctl.request import Request
 from llmctl.settings import Settings
 from llmctl.settings.chain import apply_files
 
-_MACHINE_CALLS = ("adapters", "checkpoints", "inspect", "probe")
+_MACHINE_CALLS = ("adapters", "checkpoints", "inspect", "probe", "save")
 _ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "load_adapter", "unload_adapter")
 
 

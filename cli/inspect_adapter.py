@@ -19,6 +19,7 @@ Report = dict[str, Any]
 Row = tuple[str, str | None, str | None]  # A label, a value and its reason.
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
+_FACT_WORDS = {"system": "system prompt", "rope": "RoPE scaling", "earlier": "earlier adapters"}
 
 
 @with_settings(sampling=False, remote=(SSH,))
@@ -32,6 +33,9 @@ def inspect_adapter(
         Path | None,
         typer.Option("--probe", metavar="FILE", help="Find the template and precision that fit these training rows."),
     ] = None,
+    save: Annotated[
+        bool, typer.Option("--save", help="Keep how it was trained in the adapter's folder, as llmctl.json.")
+    ] = False,
 ) -> None:
     """Show how an adapter would load, and what is wrong with it.
 
@@ -41,12 +45,14 @@ def inspect_adapter(
       llmctl inspect-adapter out/my-lora
       llmctl inspect-adapter out/my-lora --model Qwen/Qwen3-0.6B --json
       llmctl inspect-adapter out/my-lora --probe train.jsonl
+      llmctl inspect-adapter out/my-lora --trained-with train.yaml --save
     """
     from llmctl.machine import machine_for
 
     settings = _for_path(settings, path)
     with machine_for(settings, ConsoleReporter()) as machine:
         report: Report = machine.inspect(settings) | ({"probe": None} if probe_file else {})
+        report |= {"saved": None} if save else {}
         is_broken = any(problem["severity"] == "error" for problem in report["problems"])
         is_named = (settings.adapters or settings.model) and not settings.origin
         if not is_named and (report["format"] or report["base"]["resolved"]):
@@ -58,6 +64,11 @@ def inspect_adapter(
                 from llmctl.cli.probe import run_probe
 
                 report["probe"] = run_probe(machine, settings, probe_file, report["quant"], show=not as_json)
+            if save and is_broken:
+                note("Nothing was saved, since the adapter would not load.")
+            elif save:
+                report["saved"] = machine.save(settings, {})
+                note(f"Saved how it was trained in {report['saved']}.")
         finally:
             if as_json:
                 print(json.dumps(report, indent=2, ensure_ascii=False))
@@ -75,7 +86,7 @@ def _for_path(settings: Settings, path: str | None) -> Settings:
 
 def show_report(report: Report) -> None:
     if report["format"] or report["base"]["resolved"]:
-        _show_rows([*_adapter_rows(report), *_load_rows(report)])
+        _show_rows([*_adapter_rows(report), *_load_rows(report), *_fact_rows(report.get("facts"))])
         out.print()
     for problem in report["problems"]:
         severity = (f"{problem['severity']}: ", _COLOURS[problem["severity"]])
@@ -160,6 +171,24 @@ def _load_rows(report: Report) -> Iterator[Row]:
     yield "Stops", reasons["stops"], None
     if report["sample_prompt"]:
         yield "Sample", report["sample_prompt"].replace("\n", "\\n\n").removesuffix("\n"), None
+
+
+def _fact_rows(facts: Report | None) -> Iterator[Row]:
+    """A line for each standing that facts of training have, with the facts by where they are from."""
+    if not facts:
+        return
+    if rows := facts["rows"]["value"]:
+        yield "Rows", ", ".join(each["path"] or f"{each['name']} (not on this machine)" for each in rows), None
+    if rope := facts["rope"]["value"]:
+        yield "RoPE", ", ".join(f"{name} {value}" for name, value in rope["parameters"].items()), "as trained"
+    for status in ("recorded", "given", "guessed", "unknown"):
+        by_source: dict[str, list[str]] = {}
+        for name, fact in facts.items():
+            if fact["status"] == status:
+                source = f" ({fact['source']}{', kept in llmctl.json' * fact['saved']})" if fact["source"] else ""
+                by_source.setdefault(source, []).append(_FACT_WORDS.get(name, name))
+        if by_source:
+            yield status.title(), "\n".join(", ".join(names) + source for source, names in by_source.items()), None
 
 
 def _spans(numbers: list[int]) -> str:

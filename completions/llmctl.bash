@@ -106,7 +106,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--json --probe --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --rope-scaling --trust-remote-code --ssh --ssh-command --ssh-config --debug --help -h' paths=adapter ;;
+        *) options='--json --probe --save --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --rope-scaling --trust-remote-code --ssh --ssh-command --ssh-config --debug --help -h' paths=adapter ;;
         esac ;;
     serve)
         case ${COMP_WORDS[before]} in

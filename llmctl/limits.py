@@ -20,6 +20,14 @@ SCAN_DEPTH = 6
 MODEL_LAYERS = 1024  # A config that claims more is not described.
 HUB_WAIT_SECONDS = 10
 
+# Finding out how an adapter was trained
+CONFIG_FOLDERS = 200  # Searched for its config,
+CONFIG_DEPTH = 3  # this far into configs/ and the like.
+CONFIG_FILES = 1000
+FOUND_CONFIG_BYTES = 64 << 10
+ROW_FILES = 16  # Read for the system prompt that they share,
+SYSTEM_ROWS = 500  # this many rows of each.
+
 # The HTTP API
 BODY_BYTES = 4 * MIB
 BODY_DEPTH = 128  # Lists and objects inside each other.

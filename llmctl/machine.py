@@ -73,6 +73,13 @@ class Machine:
         examples = [Example(row, row.reference) for row in rows]
         return [asdict(trial) for trial in probe(open_at, examples, quants, name, is_free, self.reporter).trials]
 
+    def save(self, settings: Settings, probed: dict[str, str]) -> str:
+        """Keep how the adapter was trained in its folder, with what the probe found. Returns the file."""
+        from llmctl.planning.inspection import inspect_plan
+        from llmctl.planning.keeping import Probed, save_record
+
+        return str(save_record(inspect_plan(settings), Probed(**probed)))
+
     def close(self) -> None:
         pass
 
@@ -106,6 +113,9 @@ class SshMachine(Machine):
 
     def probe(self, settings: Settings, rows: list[Request]) -> list[Json]:
         return self._connection.call("probe", settings, rows)
+
+    def save(self, settings: Settings, probed: dict[str, str]) -> str:
+        return self._connection.call("save", settings, probed)
 
     def close(self) -> None:
         self._connection.close()

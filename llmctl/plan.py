@@ -83,7 +83,7 @@ class Rope:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class TrainingRecord:
     """How an adapter was trained. A field that is None is unknown; a fact whose value is None says there was none."""
 
     trainer: Fact[str] | None = None
@@ -102,10 +102,10 @@ class Record:
     def facts(self) -> dict[str, Fact[Any]]:
         return {each.name: fact for each in fields(self) if isinstance(fact := getattr(self, each.name), Fact)}
 
-    def over(self, other: "Record") -> "Record":
+    def over(self, other: "TrainingRecord") -> "TrainingRecord":
         """These facts, and the other's where these are silent."""
         problems = tuple(dict.fromkeys(self.problems + other.problems))
-        return Record(**other.facts() | self.facts(), problems=problems)
+        return TrainingRecord(**other.facts() | self.facts(), problems=problems)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +133,7 @@ class Plan:
     runner: Literal["fast", "transformers"] = "transformers"
     prompts: Mapping[str, PromptSpec] = field(default_factory=dict)  # By adapter name, and BASE.
     defaults: Mapping[str, Sampling] = field(default_factory=dict)  # Likewise: the settings' over its own over ours.
-    records: Mapping[str, Record] = field(default_factory=dict)  # How each was trained, by the same names.
+    records: Mapping[str, TrainingRecord] = field(default_factory=dict)  # How each was trained, by the same names.
     context: int | None = None  # --max-seq, capped by what the base supports; None if unknown.
     reasons: Mapping[str, str] = field(default_factory=dict)  # By "model", "base", "quant", "template" and so on.
     problems: tuple[Problem, ...] = ()

@@ -12,7 +12,7 @@ from llmctl.libraries import lora_config_fields, peft_has_method
 from llmctl.tensors import Tensor
 
 _REDONE_AT_LOAD = ("pissa", "olora", "loftq")  # peft takes the initial adapter out of the base again.
-_NEEDS_TRAINING_DATA = ("corda", "astra", "lora_ga")  # Likewise, but from statistics that it does not save.
+_NEEDS_TRAINING_DATA = ("corda", "astra", "lora_ga", "lora-ga")  # Likewise, but from statistics that are not saved.
 _INIT_SETTINGS = ("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config")
 _CLASSIFIERS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _NAMES, _NUMBERS = (str, list, type(None)), (dict, type(None))

@@ -1,4 +1,4 @@
-"""Adapters of mlx-lm and MiniMind in PEFT's form, and adapters moved between multimodal and text classes."""
+"""Adapters of mlx-lm, Tinker and MiniMind in PEFT's form, and adapters moved between multimodal and text classes."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -17,6 +17,7 @@ Converted = tuple[dict[str, Any], dict[str, Tensor]]
 
 _MLX_LINEAR = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 _MLX_EMBEDDING = {"lora_a": "lora_embedding_A", "lora_b": "lora_embedding_B"}
+_TINKER_HEAD = "unembed_tokens"
 _MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _FUSED_EXPERTS = re.compile(r"\.experts(\.base_layer)*$")  # These are named by target_parameters.
 OTHER_SENSES = re.compile(r"(^|\.)(vis(ion|ual)\w*|audio_\w+|multi_modal_projector|embed_(vision|audio))\.")
@@ -65,6 +66,14 @@ def _transposed(tensor: Tensor) -> np.ndarray:
 
 def _row(tensor: Tensor, index: int) -> np.ndarray:
     return tensor.read()[index].copy()
+
+
+def from_tinker(recorded: dict[str, Any], tensors: dict[str, Tensor]) -> Converted:
+    """Tinker has its own name for the head, and counts it among "all-linear". Other adapters are left as they are."""
+    if not any(f".{_TINKER_HEAD}." in key for key in tensors):
+        return recorded, tensors
+    moved = {re.sub(rf"(?<=^{keys.PREFIX}).*\b{_TINKER_HEAD}", "lm_head", key): t for key, t in tensors.items()}
+    return recorded | {"target_modules": sorted(keys.lora_ranks(moved))}, moved
 
 
 def from_minimind(saved: Mapping[str, Tensor]) -> Converted:

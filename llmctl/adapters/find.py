@@ -17,7 +17,12 @@ MLX_SNAPSHOT = re.compile(r"\d+_adapters\.safetensors")
 _CHECKPOINT = re.compile(r"(?:checkpoint|epoch|step|global_step)[-_]?(\d+)")
 _MINIMIND_LORA = re.compile(r"lora_.+_\d+(_moe)?\.pth")
 _CONVERTED = "pissa_converted"  # LLaMA-Factory's copy of a PiSSA adapter that leaves the base alone.
-_SKIPPED = re.compile(r"\..*|node_modules|__pycache__|site-packages|(pissa|corda|astra|olora)_(init|backup|converted)")
+SWIFT_CONVERTED = Path("converted/default")  # ms-swift's, in each checkpoint.
+_VERSION = re.compile(r"v(\d+)-\d{8}-\d{6}")  # ms-swift numbers the tries of one run.
+_LINKS = ("last-checkpoint", "last", "best")  # ms-swift's links to checkpoints, which copying turns into folders.
+REFERENCE = "ref"  # TRL's frozen copy of the adapter that preference training started from.
+_STARTS = "initial_model|(pissa|corda|astra|olora)_(init|backup|converted)"  # Kept to convert an adapter with.
+_SKIPPED = re.compile(rf"\..*|node_modules|__pycache__|site-packages|{_STARTS}")
 
 
 def weights_file(path: Path) -> Path | None:
@@ -39,7 +44,23 @@ def is_checkpoint(path: Path) -> bool:
 def run_of(path: Path) -> Path:
     """The folder of the training run that an adapter belongs to."""
     path = Path(os.path.abspath(path))
-    return path.parent if is_checkpoint(path) or path.name == _CONVERTED else path
+    if path.parts[-2:] == SWIFT_CONVERTED.parts:
+        return run_of(path.parents[1])
+    return path.parent if is_checkpoint(path) or path.name == _CONVERTED or _is_link(path) else path
+
+
+def without_version(run: Path) -> Path:
+    """The output folder that the trainer was given."""
+    return run.parent if _VERSION.fullmatch(run.name) else run
+
+
+def _is_link(path: Path) -> bool:
+    return path.name in _LINKS and os.path.isfile(path / "args.json") and bool(checkpoints(path.parent))
+
+
+def _is_part(path: Path) -> bool:
+    """Whether a folder in an adapter's or a run's belongs to it, and is no run of its own."""
+    return is_checkpoint(path) or _is_link(path) or path.name in (REFERENCE, SWIFT_CONVERTED.parts[0])
 
 
 def quantised_word(path: Path) -> str | None:
@@ -86,7 +107,7 @@ def runs_under(root: Path, depth: int = limits.SCAN_DEPTH) -> Iterator[tuple[Pat
             entries = children(folder)
             yield from ((file, file) for file in entries if _MINIMIND_LORA.fullmatch(file.name) and file.is_file())
             inner = [child for child in entries if _is_searched(child)]
-            queue.extend((child, level + 1) for child in inner if not (adapter and is_checkpoint(child)))
+            queue.extend((child, level + 1) for child in inner if not (adapter and _is_part(child)))
 
 
 def _is_searched(path: Path) -> bool:
@@ -110,9 +131,9 @@ def locate(path: Path) -> Path:
         return own
     nested = {run: adapter for run, adapter in runs_under(path, depth=3) if run != path}
     usable = {run: adapter for run, adapter in nested.items() if weights_file(adapter)}
-    versions = {run: int(match[1]) for run in usable if (match := re.fullmatch(r"v(\d+)-\d{8}-\d{6}", run.name))}
+    versions = {run: int(match[1]) for run in usable if (match := _VERSION.fullmatch(run.name))}
     if usable and len(versions) == len(usable) and len({run.parent for run in usable}) == 1:
-        return usable[max(versions, key=versions.__getitem__)]  # ms-swift numbers the tries of one run.
+        return usable[max(versions, key=versions.__getitem__)]
     if len(usable) > 1:
         message = f"{path} holds {len(usable)} adapters: {some(map(shown, usable))}."
         raise LlmctlError(message, "Name one; `llmctl adapters` lists them.", code="several_adapters")

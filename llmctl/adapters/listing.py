@@ -16,7 +16,7 @@ from llmctl.adapters.record import read_record
 from llmctl.bases import names
 from llmctl.errors import LlmctlError
 from llmctl.folders import not_found, shown
-from llmctl.plan import Adapter, Record
+from llmctl.plan import Adapter, TrainingRecord
 
 OUTPUT_FOLDERS = ("out", "output", "outputs", "saves", "adapters")
 
@@ -103,7 +103,7 @@ def recorded_base(recorded: dict[str, Any]) -> str | None:
     return base if isinstance(base, str) and base.strip() else None
 
 
-def method_of(adapter: Adapter, record: Record) -> str | None:
+def method_of(adapter: Adapter, record: TrainingRecord) -> str | None:
     """The name that people use: "qlora", "dora", "ia3" and so on."""
     config = adapter.config
     if config.get("peft_type") != "LORA":

@@ -61,7 +61,7 @@ def _read(reading: Reading, quick: bool) -> None:
     except LlmctlError as error:  # The config is still worth showing.
         reading.problems.append(as_problem(error))
     if kind == "peft":
-        config, tensors = recorded, keys.normalise(saved or {})
+        config, tensors = convert.from_tinker(recorded, keys.normalise(saved or {}))
     else:
         config, tensors = convert.from_minimind(saved or {}) if native else convert.from_mlx(recorded, saved or {})
     config, problems = clean_config(config, tensors)
@@ -83,10 +83,29 @@ def _read(reading: Reading, quick: bool) -> None:
 
 
 def _as_plain_lora(path: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> convert.Converted | None:
-    """Possible where the run kept the adapter as it was before training, in a folder such as pissa_init."""
+    """Possible where the run kept the adapter as it was before training, as in pissa_init, or a converted copy."""
     init = rewriting_init(config)
-    start = find.weights_file(find.run_of(path) / f"{init}_init") if init not in (None, "loftq") and tensors else None
+    if init in (None, "loftq") or not tensors:
+        return None
+    if converted := find.weights_file(path / find.SWIFT_CONVERTED):
+        plain = read_json(converted.with_name(find.CONFIG)) | {"init_lora_weights": True}
+        return plain, keys.normalise(open_tensors(converted))
+    start = _start_of(path, init)
     return convert.without_initial(config, tensors, keys.normalise(open_tensors(start))) if start else None
+
+
+def _start_of(path: Path, init: str | None) -> Path | None:
+    starts = (find.weights_file(find.run_of(path) / name) for name in (f"{init}_init", "initial_model"))
+    return next(filter(None, starts), None)
+
+
+def conversion_files(path: Path) -> list[Path]:
+    """The files outside an adapter's own that make a plain LoRA of it."""
+    if not (init := rewriting_init(recorded_config(path))):
+        return []
+    converted = find.weights_file(path / find.SWIFT_CONVERTED)
+    files = [converted, converted.with_name(find.CONFIG)] if converted else [_start_of(path, init)]
+    return [file for file in files if file]
 
 
 def _open_weights(path: Path, quick: bool) -> dict[str, Tensor] | None:

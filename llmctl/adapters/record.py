@@ -10,20 +10,20 @@ from llmctl.adapters import find
 from llmctl.adapters.trainers import Reader, axolotl, llamafactory, read_with, swift, torchtune, trl, unsloth
 from llmctl.adapters.trainers.common import Config, Values, bitsandbytes_precision, read_values
 from llmctl.errors import LlmctlError, Problem
-from llmctl.folders import read_text
-from llmctl.plan import Fact, Record
+from llmctl.folders import read_text, shown
+from llmctl.plan import Fact, TrainingRecord
 
 _CARD = "README.md"
 _CARD_TAGS = {"llama-factory": llamafactory.NAME, "axolotl": axolotl.NAME, "unsloth": unsloth.NAME, "trl": trl.NAME}
 _MARKER_FILES = {"trainer_log.jsonl": llamafactory.NAME, "additional_config.json": swift.NAME}
 
 
-def read_record(path: Path, recorded: Values) -> Record:
+def read_record(path: Path, recorded: Values) -> TrainingRecord:
     """Looks in the adapter's folder, then its parent. `recorded` is its adapter_config.json."""
     if path.suffix == ".pth":
-        return Record(trainer=Fact("MiniMind", "recorded", path.name))
+        return TrainingRecord(trainer=Fact("MiniMind", "recorded", path.name))
     own = Path(os.path.abspath(find.folder_of(path)))
-    record = Record()
+    record = TrainingRecord()
     for file, reader in _side_files(own):
         record = record.over(_read_side_file(file, reader, own))
     # Trainers are built on each other and leave each other's marks, so the most particular comes first.
@@ -32,14 +32,18 @@ def read_record(path: Path, recorded: Values) -> Record:
         record = record.over(_read_side_file(folder / _CARD, _card, own))
     if (own / "tokenizer_config.json").exists():
         record = replace(record, problems=tuple(each for each in record.problems if each.code != "tokens_not_saved"))
+    if own.name == find.REFERENCE and find.weights_file(own.parent):
+        message = f"{shown(own)} is the frozen copy that TRL makes of an adapter before training it further."
+        fix = f"The trained one is {shown(own.parent)}."
+        record = record.over(TrainingRecord(problems=(Problem("warning", "reference_copy", message, fix),)))
     if any(own.glob("value_head.*")):
         message = "The value head beside this adapter is not used. If it is a reward model, its text means little."
-        record = record.over(Record(problems=(Problem("note", "value_head", message),)))
+        record = record.over(TrainingRecord(problems=(Problem("note", "value_head", message),)))
     return record
 
 
 def _places(own: Path, from_any_parent: bool) -> list[Path]:
-    return [own, own.parent] if from_any_parent or find.run_of(own) != own else [own]
+    return list(dict.fromkeys([own, find.run_of(own), *[own.parent] * from_any_parent]))
 
 
 def _side_files(own: Path) -> Iterator[tuple[Path, Reader]]:
@@ -49,42 +53,46 @@ def _side_files(own: Path) -> Iterator[tuple[Path, Reader]]:
         yield from ((file, reader) for file in (files if name == _CARD else files[:1]))
 
 
-def _read_side_file(file: Path, reader: Reader, own: Path) -> Record:
+def _read_side_file(file: Path, reader: Reader, own: Path) -> TrainingRecord:
     config = Config({}, file, file.name, run=find.run_of(own))
     try:
         return read_with(reader, config if file.name == _CARD else replace(config, values=read_values(file)))
     except LlmctlError:
         if file.name == _CARD:
-            return Record()
+            return TrainingRecord()
         message = f"{file} cannot be read, so the settings of training in it are not used."
-        return Record(problems=(Problem("warning", "bad_side_file", message, "Give --template and --quant."),))
+        return TrainingRecord(problems=(Problem("warning", "bad_side_file", message, "Give --template and --quant."),))
 
 
-def _model_config(config: Config) -> Record:
+def _model_config(config: Config) -> TrainingRecord:
     precision = bitsandbytes_precision(config.get("quantization_config"))
-    return Record(precision=config.fact(precision) if precision else None)
+    return TrainingRecord(precision=config.fact(precision) if precision else None)
 
 
-def _config_in_card(config: Config) -> Record:
+def _config_in_card(config: Config) -> TrainingRecord:
     values = axolotl.in_readme(read_text(config.file), config)
-    return axolotl.read(replace(config, values=values)) if values else Record()
+    return axolotl.read(replace(config, values=values)) if values else TrainingRecord()
 
 
-def _card(config: Config) -> Record:
+def _card(config: Config) -> TrainingRecord:
     text = read_text(config.file)
     base = re.search(r"\A---\n(?:(?!---).*\n)*?base_model:\s*(?:- )?['\"]?([^'\"\n]+)", text)
     tagged = (name for tag, name in _CARD_TAGS.items() if re.search(rf"^- {tag}$", text, re.M))
     trainer = next(tagged, trl.NAME if re.search(r"\bTRL\b", text) else None)
-    return Record(
+    return TrainingRecord(
         trainer=config.fact(trainer) if trainer else None, base=config.fact(base[1].strip()) if base else None
     )
 
 
-def _by_marks(own: Path, recorded: Values) -> Record:
+def _by_marks(own: Path, recorded: Values) -> TrainingRecord:
     if "lora_parameters" in recorded:
-        return Record(trainer=Fact("mlx-lm", "recorded", find.CONFIG))
-    marks = [name for name in _MARKER_FILES if any(os.path.exists(place / name) for place in (own, find.run_of(own)))]
-    by_files = Record(trainer=Fact(_MARKER_FILES[marks[0]], "recorded", marks[0]) if marks else None)
+        return TrainingRecord(trainer=Fact("mlx-lm", "recorded", find.CONFIG))
+    run = find.run_of(own)
+    # Axolotl writes these before training, and its config only after.
+    if all(os.path.exists(run / name) for name in (find.CONFIG, "config.json")) and not find.weights_file(run):
+        return TrainingRecord(trainer=Fact(axolotl.NAME, "guessed", "config.json"))
+    marks = [name for name in _MARKER_FILES if any(os.path.exists(place / name) for place in (own, run))]
+    by_files = TrainingRecord(trainer=Fact(_MARKER_FILES[marks[0]], "recorded", marks[0]) if marks else None)
     return by_files.over(unsloth.read_marks(Config(recorded, own / find.CONFIG, find.CONFIG)))
 
 

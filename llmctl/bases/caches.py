@@ -37,9 +37,10 @@ def find_cached(name: str, revision: str | None = None) -> list[Cached]:
         repo = root.name.removeprefix("models--").replace("--", "/")
         if root.name.startswith("models--") and wanted(repo):
             found += [Cached(repo, folder, "huggingface") for folder in _snapshots(root, revision)]
+    copies = [Cached(repo, folder, "modelscope") for repo, folder in _modelscope_folders() if wanted(repo)]
     if revision in (None, "main", "master"):
-        found += [Cached(repo, folder, "modelscope") for repo, folder in _modelscope_folders() if wanted(repo)]
-    return found
+        return found + sorted(copies, key=lambda copy: copy.folder.name != "master")
+    return found + [copy for copy in copies if copy.folder.parts[-2:] == ("snapshots", revision)]
 
 
 def _snapshots(root: Path, revision: str | None) -> list[Path]:

@@ -20,6 +20,7 @@ from llmctl.reporter import Reporter
 Pick = Callable[[Iterable[str]], list[str]]  # From a repository's files, those to download.
 
 _SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".yaml", ".md")
+_MORE_TEMPLATES = "additional_chat_templates/"  # Such as the one for tools.
 _MIRRORS = (
     "Check the network, or use a mirror: set HF_ENDPOINT (such as https://hf-mirror.com), "
     "or USE_MODELSCOPE_HUB=1 for ModelScope."
@@ -27,7 +28,11 @@ _MIRRORS = (
 
 
 def small_files(files: Iterable[str]) -> list[str]:
-    return [file for file in files if "/" not in file and file.endswith(_SMALL)]
+    return [file for file in files if "/" not in file.removeprefix(_MORE_TEMPLATES) and file.endswith(_SMALL)]
+
+
+def config_file(files: Iterable[str]) -> list[str]:
+    return [file for file in files if file == "config.json"]
 
 
 def model_files(files: Iterable[str]) -> list[str]:
@@ -43,6 +48,9 @@ def adapter_files(files: Iterable[str]) -> list[str]:
         name for name in ("adapter_model.safetensors", "adapters.safetensors", "adapter_model.bin") if name in files
     ]
     return small_files(files) + weights[:1]
+
+
+_SETTINGS = (small_files, config_file)  # Too small for their size to be worth a word.
 
 
 def _is_on(*variables: str) -> bool:
@@ -69,7 +77,7 @@ def _from_hugging_face(name: HubName, pick: Pick, reporter: Reporter) -> Path:
         with _quiet("huggingface_hub"):
             sizes = _to_download(name, pick)
             total, label = sum(sizes.values()), f"Reading the settings of {name.repo}"
-            if pick is not small_files:
+            if pick not in _SETTINGS:
                 reporter.note(f"Downloading {name.repo}: {size_text(total)}.")
                 label = "Downloading"
             with reporter.task(label, total or None, "B") as advance:
@@ -79,7 +87,7 @@ def _from_hugging_face(name: HubName, pick: Pick, reporter: Reporter) -> Path:
         raise
     except Exception as error:  # The library lets through errors of its HTTP and Xet clients.
         raise _failure(name, error) from error
-    return Path(paths[-1]).parent
+    return Path(paths[-1]).parents[list(sizes)[-1].count("/")]
 
 
 def _to_download(name: HubName, pick: Pick) -> dict[str, int]:
@@ -91,7 +99,7 @@ def _to_download(name: HubName, pick: Pick) -> dict[str, int]:
     listed = {file.rfilename: file.size for file in info.siblings or ()}
 
     def size(file: str) -> int:
-        if listed[file] is None and pick is not small_files:  # Some mirrors list no sizes.
+        if listed[file] is None and pick not in _SETTINGS:  # Some mirrors list no sizes.
             url = hf_hub_url(name.repo, file, revision=name.revision, endpoint=endpoint)
             return get_hf_file_metadata(url, timeout=wait, endpoint=endpoint).size or 0
         return listed[file] or 0
@@ -154,7 +162,7 @@ def _from_modelscope(name: HubName, pick: Pick, reporter: Reporter) -> Path:
             listing = api.list_repo_files(name.repo, "model", revision=revision)
             sizes = {file.path: file.size or 0 for file in listing}
             files = _picked(name, pick, sizes)
-            if pick is not small_files:
+            if pick not in _SETTINGS:
                 reporter.note(
                     f"Downloading {name.repo} from ModelScope: {size_text(sum(map(sizes.__getitem__, files)))}."
                 )

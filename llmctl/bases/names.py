@@ -47,7 +47,7 @@ def from_cache_path(recorded: str) -> HubName | None:
     if match := re.search(r"/models--([^/]+)(?:/snapshots/([^/]+))?$", path):
         return HubName(match[1].replace("--", "/"), match[2])
     if match := re.search(r"/models/([^/]+)--([^/]+)/snapshots/([^/]+)$", path):
-        return HubName(f"{match[1]}/{match[2]}", None, "modelscope")
+        return HubName(f"{match[1]}/{match[2]}", None if match[3] == "master" else match[3], "modelscope")
     if match := re.search(r"modelscope/(?:hub/|models/)*(?!hub/|models/)([^/]+)/([^/]+)$", path, re.I):
         return HubName(f"{match[1]}/{match[2]}".replace("___", "."), None, "modelscope")
     return None

@@ -71,11 +71,13 @@ def _cached_by_name(name: str, preferred: str | None = None) -> Resolved | None:
 
 def resolve_recorded(recorded: str, adapter: Path, revision: str | None = None, hub: str = "huggingface") -> Resolved:
     """The base that an adapter's files name, perhaps by a path on another machine. `resolved` is None if unknown."""
-    own = Path(os.path.abspath(adapter))
+    own, known = Path(os.path.abspath(adapter)), names.from_cache_path(recorded)
     for place in _places(recorded, own):
         if _holds_base(place, own):
+            if known and has_weights(place):  # Its id says more than its commit.
+                base = Base(resolved=known.repo, revision=known.revision, hub=known.hub, folder=place.absolute())
+                return base, f"found at the recorded path, in the {_HUBS[known.hub]} cache"
             return _local(place), "found at the recorded path"
-    known = names.from_cache_path(recorded)
     if known:
         base, where = from_hub(known)
         return base, f"decoded from the recorded cache path; {where}"

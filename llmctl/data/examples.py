@@ -17,7 +17,7 @@ _TEXT_ONLY = (
     'Rows with only "text" are sent whole and with no template, so an answer inside one reaches the prompt. '
     'If "text" is just the question, pass --prompt-field text.'
 )
-_TEXT_PAIR = '"prompt" goes through the chat template. If TRL trained on these prompt/completion rows, pass --raw.'
+TEXT_PAIR = '"prompt" goes through the chat template. If TRL trained on these prompt/completion rows, pass --raw.'
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Example:
         if len(messages) > 1 or messages[0]["role"] != "user" or self.later_turns or self.request.tools:
             raise bad_row("--raw needs a single prompt, and this row is a conversation.")
         request = replace(self.request, messages=None, prompt=messages[0]["content"])
-        return replace(self, request=request, caveat=None if self.caveat == _TEXT_PAIR else self.caveat)
+        return replace(self, request=request, caveat=None if self.caveat == TEXT_PAIR else self.caveat)
 
 
 def example_of(row: Fields, prompt_field: str | None = None) -> Example:
@@ -100,7 +100,7 @@ def _read(fields: Fields, name: str, chosen: bool) -> Example:
 def _caveat(others: Fields, name: str) -> str | None:
     if unsent := next((key for key in (*columns.QUESTION, "context", "choices", "options") if key in others), None):
         return f'"{name}" is taken as the prompt, and "{unsent}" is not sent. --prompt-field picks another.'
-    return _TEXT_PAIR if name == "prompt" and "completion" in others else None
+    return TEXT_PAIR if name == "prompt" and "completion" in others else None
 
 
 def _chat(fields: Fields, messages: list[Message]) -> Request:

@@ -9,36 +9,34 @@ from typing import Any
 from llmctl.adapters import find
 from llmctl.adapters.listing import recorded_base
 from llmctl.adapters.read import read_adapter, recorded_config
-from llmctl.adapters.record import read_record
 from llmctl.bases import names
 from llmctl.bases.config import float_original
 from llmctl.bases.resolve import Resolved, minimind_base, resolve_given, resolve_recorded
 from llmctl.bases.weights import has_weights
 from llmctl.errors import LlmctlError, Problem, as_problem
-from llmctl.plan import Adapter, Base, Record
+from llmctl.plan import Adapter, Base, TrainingRecord
 
 
 @dataclass
-class Source:
+class AdapterFiles:
     """An adapter with all that its folder says."""
 
     adapter: Adapter
     recorded: dict[str, Any]  # adapter_config.json as written.
-    record: Record
-    problems: list[Problem]
+    record: TrainingRecord
+    problems: list[Problem]  # Of its config and weights.
 
     @classmethod
-    def read(cls, name: str, path: Path) -> "Source":
-        reading, recorded = read_adapter(name, path.absolute()), recorded_config(path)
-        record = read_record(path, recorded)
-        return cls(reading.adapter, recorded, record, [*reading.problems, *record.problems])
+    def read(cls, name: str, path: Path, record: TrainingRecord) -> "AdapterFiles":
+        reading = read_adapter(name, path.absolute())
+        return cls(reading.adapter, recorded_config(path), record, reading.problems)
 
     @property
     def base(self) -> str | None:
         return recorded_base(self.recorded) or (self.record.base.value if self.record.base else None)
 
 
-def choose_base(model: str | None, sources: Sequence[Source]) -> tuple[Base, str, list[Problem]]:
+def choose_base(model: str | None, sources: Sequence[AdapterFiles]) -> tuple[Base, str, list[Problem]]:
     first = next((source for source in sources if source.base), sources[0] if sources else None)
     recorded = first.base if first else None
     try:
@@ -56,7 +54,7 @@ def choose_base(model: str | None, sources: Sequence[Source]) -> tuple[Base, str
     return base, reason, [problem for source in others for problem in check_same_base(source, base, given=bool(model))]
 
 
-def _resolve(source: Source) -> Resolved:
+def _resolve(source: AdapterFiles) -> Resolved:
     """adapter_config.json first; where its base is not to be found, the trainer's side files."""
     if source.adapter.format == "minimind":
         return minimind_base(source.adapter.path)
@@ -67,6 +65,8 @@ def _resolve(source: Source) -> Resolved:
         revision = record.revision.value if record.revision and record.revision.value != "main" else None
     texts = dict.fromkeys(text for text in (recorded_base(source.recorded), record.base and record.base.value) if text)
     tries = [resolve_recorded(text, folder, revision or None, hub) for text in texts]
+    if record.base and record.base.source == "--model":  # Saved, in order to overrule the others.
+        tries.insert(0, (resolve_recorded(record.base.value, folder)[0], record.base.reason))
     ranked = sorted(tries, key=lambda found: (not found[0].resolved, not found[0].suggestion))
     return ranked[0] if ranked else (Base(), "the adapter's files do not name it")
 
@@ -80,7 +80,24 @@ def _missing(base: Base) -> Problem:
     return Problem("error", "base_not_found", f"The base, recorded as {base.recorded}, is not on this machine.", fix)
 
 
-def check_same_base(source: Source, base: Base, *, given: bool) -> list[Problem]:
+def is_own_base(source: AdapterFiles, base: Base) -> bool:
+    """Whether the adapter's files name this base, as far as they name any."""
+    if not source.base or names.same_model(source.base, base.resolved or ""):
+        return True
+    theirs = resolve_recorded(source.base, find.folder_of(source.adapter.path))[0].folder
+    return bool(base.folder and theirs and theirs.samefile(base.folder))
+
+
+def check_config_base(source: AdapterFiles) -> list[Problem]:
+    """A config that names another base is of another training, or was edited since."""
+    written, fact = recorded_base(source.recorded), source.record.base
+    if not written or not fact or fact.status != "given" or fact.saved or names.same_model(written, fact.value):
+        return []
+    message = f"{fact.source} trains on {fact.value}, but {source.adapter.name} was trained on {written}."
+    return [Problem("warning", "other_config", message, "Check that it is the config of this training.")]
+
+
+def check_same_base(source: AdapterFiles, base: Base, *, given: bool) -> list[Problem]:
     """A base and its instruct twin have the same shapes, so only their names can tell."""
     name, own = source.adapter.name, os.path.realpath(find.folder_of(source.adapter.path))
     if base.folder and has_weights(base.folder):

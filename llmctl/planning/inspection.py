@@ -5,15 +5,15 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from llmctl import prompts
-from llmctl.adapters import find, keys
-from llmctl.adapters.listing import method_of
+from llmctl.adapters import find, keys, saved
+from llmctl.adapters.listing import method_of, recorded_base
 from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import recorded_config
 from llmctl.bases import names
 from llmctl.errors import LlmctlError, as_problem
 from llmctl.models.shape import shape_of
-from llmctl.plan import Adapter, Base, Plan, Record
-from llmctl.planning import planner
+from llmctl.plan import Adapter, Base, Fact, Plan, TrainingRecord
+from llmctl.planning import known, planner, precision
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE
 from llmctl.settings import Settings
@@ -22,6 +22,7 @@ _ADAPTER_FIELDS = (
     "name path format trainer peft_type method task_type rank alpha scale dora ranks target_modules layers "
     "saved_modules tensors parameters size training"
 )
+_FACTS = ("trainer", "base", "precision", "template", "thinking", "system", "rope", "earlier", "rows")
 
 
 def inspect_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
@@ -62,12 +63,46 @@ def describe(plan: Plan) -> dict[str, Any]:
         "stop_tokens": list(spec.stop_tokens),
         "stop_ids": list(spec.stop_ids),
         "sampling": {name: list(value) if name == "stop" else value for name, value in plan.sampling.given().items()},
+        "facts": _facts(plan, adapter) if adapter and adapter.format != "unknown" else None,
         "reasons": {topic: reason for topic, reason in plan.reasons.items() if topic not in hidden},
         "problems": [asdict(problem) for problem in plan.problems],
     }
 
 
-def _adapter(adapter: Adapter, record: Record) -> dict[str, Any]:
+def _facts(plan: Plan, adapter: Adapter) -> dict[str, Any]:
+    """Each fact of training: its value, whether it is recorded, given, guessed or unknown, and where it is from."""
+    record = known.with_flags(plan, adapter.name)
+    if not (record.base and record.base.source == "--model"):
+        record = replace(record, base=_base_fact(plan, adapter) or record.base)
+    record = record.over(_evident(plan, adapter, record))
+    facts = saved.to_json(record)
+    unknown = {"value": None, "status": "unknown", "source": None}
+    kept = {name for name, fact in record.facts().items() if fact.saved}
+    return {name: facts.get(name, unknown) | {"saved": name in kept} for name in _FACTS}
+
+
+def _base_fact(plan: Plan, adapter: Adapter) -> Fact[str] | None:
+    if written := recorded_base(recorded_config(adapter.path)):
+        return Fact(written, "recorded", find.CONFIG)
+    is_guess = adapter.format == "minimind" and plan.base.resolved
+    return Fact(plan.base.resolved or "", "guessed", "its name") if is_guess else None
+
+
+def _evident(plan: Plan, adapter: Adapter, record: TrainingRecord) -> TrainingRecord:
+    """What no record says, but the folder suggests."""
+    evidence, spec = precision.trained_precision(adapter, record), plan.prompts[adapter.name]
+    quant = template = None
+    if evidence:
+        origin = ("guessed", "the folder's name") if evidence.guess else ("recorded", find.CONFIG)
+        quant = Fact(evidence.precision, *origin)  # type: ignore[arg-type]
+    if spec.template_name == "adapter" and not known.has_own_templates(record):
+        template = Fact[dict[str, Any]]({}, "recorded", "its tokenizer")
+    elif spec.template_name == "base" and not known.has_own_templates(record):
+        template = Fact[dict[str, Any]]({}, "guessed", "the base's tokenizer")
+    return TrainingRecord(precision=quant, template=template)
+
+
+def _adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any]:
     config, recorded = adapter.config, recorded_config(adapter.path)
     is_lora = config.get("peft_type") == "LORA"
     modules = {module: parts for module, parts in keys.by_module(adapter.tensors).items() if module}
@@ -114,14 +149,14 @@ def _recorded_targets(config: dict[str, Any], recorded: dict[str, Any]) -> list[
 
 
 def _training(adapter: Adapter) -> dict[str, Any]:
-    progress, saved = read_progress(adapter.path), find.checkpoints(find.run_of(adapter.path))
+    progress, checkpoints = read_progress(adapter.path), find.checkpoints(find.run_of(adapter.path))
     return {
         "finished": progress.finished and bool(find.weights_file(adapter.path)),
         "step": progress.step,
         "max_steps": progress.max_steps,
         "epoch": progress.epoch,
         "loss": progress.loss,
-        "checkpoints": [checkpoint.name for checkpoint in saved],
+        "checkpoints": [checkpoint.name for checkpoint in checkpoints],
         "best_checkpoint": str(progress.best) if progress.best else None,
     }
 

@@ -13,10 +13,11 @@ from llmctl.bases.names import HubName
 from llmctl.bases.weights import has_weights, weight_files
 from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
 from llmctl.folders import shown, size_text
-from llmctl.plan import Adapter, Base, Plan, Precision, PromptSpec
-from llmctl.planning import choice, defaults, precision, training
-from llmctl.planning.base_choice import Source, check_same_base, choose_base
+from llmctl.plan import Adapter, Base, Plan, Precision, PromptSpec, TrainingRecord
+from llmctl.planning import choice, defaults, known, precision, restoring, uploads
+from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
 from llmctl.planning.placement import Placement, place
+from llmctl.planning.training import Records
 from llmctl.prompts.choose import PromptRecord, choose_prompt
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE, Sampling
@@ -59,11 +60,17 @@ def fetch(plan: Plan, reporter: Reporter = SILENT, *, weights: bool = True) -> P
 
 def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
     """A running plan with just one other adapter, and just that adapter's problems. Raises its errors."""
-    source = Source.read(name, choice.find_adapter(str(path), SILENT))
-    problems = source.problems + check_same_base(source, plan.base, given=True)
+    located = choice.find_adapter(str(path), SILENT)
+    records = Records(plan.settings.trained_with, {adapter.name: adapter.path for adapter in plan.adapters})
+    source = AdapterFiles.read(name, located, records.of(name, located))
+    problems = [*records.problems, *source.problems, *source.record.problems]
+    problems += check_same_base(source, plan.base, given=True)
     raise_errors(problems)
     found = _Findings(problems=problems + _progress_notes(source.adapter.path, str(path)))
-    source.adapter, problems = fit(source.adapter, plan.base.config)
+    running = [record.rope.value for record in plan.records.values() if record.rope]
+    problems = _fit(plan.settings, source, plan.base, SILENT)
+    problems += restoring.check_rope(plan.settings, plan.base, source, running)
+    problems += known.check_unknowns(plan.settings, source.adapter.path, source.record, plan.base)
     trained = precision.trained_precision(source.adapter, source.record)
     problems += precision.choose_precision(
         replace(plan.settings, quant=plan.precision.quant), plan.base, [(source.adapter, trained)]
@@ -81,23 +88,33 @@ def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
     sampling = _sampling(plan.settings, plan.base, source.adapter, found)
     own_problems = tuple(dict.fromkeys(found.problems))
     return replace(
-        plan, adapters=(source.adapter,), prompts={name: spec}, defaults={name: sampling}, problems=own_problems
+        plan,
+        adapters=(source.adapter,),
+        prompts={name: spec},
+        defaults={name: sampling},
+        records={name: source.record},
+        problems=own_problems,
     )
 
 
 def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
     found = _Findings({"choice": why})
-    sources = _read_adapters(settings, found, reporter)
+    sources, bare_record = _read_adapters(settings, found, reporter)
     base, reason, problems = choose_base(settings.model, sources)
     found.add("base", reason, problems)
     base, problems = with_config(replace(base, folder=downloaded or base.folder), settings)
     found.problems += problems
+    base, problems = restoring.with_rope(settings, base, sources)
+    found.problems += problems
     for source in sources:
         if not has_errors(source.problems):
-            source.adapter, problems = fit(source.adapter, base.config)
-            found.problems += problems
+            found.problems += _fit(settings, source, base, reporter)
+        if not has_errors([*source.problems, *source.record.problems]):
+            found.problems += known.check_unknowns(settings, source.adapter.path, source.record, base)
     adapters = tuple(source.adapter for source in sources)
     found.problems += _check_company(adapters)
+    if not any(problem.code == uploads.EXPERTS for problem in found.problems):
+        found.problems += uploads.check_base(base)
     placement = _place(settings, base, sources, found)
 
     prompting = _with_tokenizer(settings, found, reporter)
@@ -105,7 +122,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
     at_hand = replace(base, folder=None) if awaited else base
     prompts = {source.adapter.name: _prompt(prompting, at_hand, source, found) for source in sources}
     bare = _Findings() if sources else found  # The bare base's troubles matter little when an adapter is the default.
-    prompts[BASE] = _prompt(prompting, at_hand, None, bare)
+    prompts[BASE] = _prompt(prompting, at_hand, None, bare, bare_record)
     if sources and not prompts[BASE].tokenizer and base.folder and (downloaded or has_weights(base.folder)):
         prompts[BASE] = prompts[adapters[0].name]
 
@@ -124,27 +141,45 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         runner=placement.runner,
         prompts=prompts,
         defaults=sampling,
-        records={source.adapter.name: source.record for source in sources},
+        records={source.adapter.name: source.record for source in sources} | {BASE: bare_record},
         context=context,
         reasons=found.reasons,
         problems=tuple(sorted(dict.fromkeys(found.problems), key=lambda problem: order.index(problem.severity))),
     )
 
 
-def _read_adapters(settings: Settings, found: _Findings, reporter: Reporter) -> list[Source]:
-    sources = []
+def _read_adapters(
+    settings: Settings, found: _Findings, reporter: Reporter
+) -> tuple[list[AdapterFiles], TrainingRecord]:
+    """The adapters, and the bare base's record."""
+    paths: dict[choice.Named, Path] = {}
     for named in choice.name_adapters(settings.adapters):
         try:
-            source = Source.read(named.name, choice.find_adapter(named.source, reporter))
+            paths[named] = choice.find_adapter(named.source, reporter)
         except LlmctlError as error:
             found.problems.append(_with_origin(as_problem(error), settings))
-            continue
-        sources.append(source)
-        problems = source.problems + _progress_notes(source.adapter.path, named.source)
+    records = Records(settings.trained_with, {named.name: path for named, path in paths.items()})
+    sources = [AdapterFiles.read(named.name, path, records.of(named.name, path)) for named, path in paths.items()]
+    for named, source in zip(paths, sources, strict=True):
+        path = source.adapter.path
+        problems, of_run = source.problems + _progress_notes(path, named.source), list(source.record.problems)
         if len(settings.adapters) > 1 or found.reasons["choice"] != "as named":
-            problems = [_with_path(problem, source.adapter.path) for problem in problems]
-        found.problems += problems
-    return sources
+            problems = [_with_path(problem, path) for problem in problems]
+            of_run = [_with_path(problem, find.run_of(path)) for problem in of_run]
+        found.problems += problems + of_run + check_config_base(source)
+    bare = TrainingRecord() if settings.adapters else records.of_base()
+    found.problems += [*records.problems, *bare.problems]
+    return sources, bare
+
+
+def _fit(settings: Settings, source: AdapterFiles, base: Base, reporter: Reporter) -> list[Problem]:
+    """Makes the source's adapter the one that the runner gets."""
+    if refusal := uploads.check_adapter(source.adapter):
+        return refusal
+    source.record, of_upload = uploads.with_skipped_modules(settings, source, base, reporter)
+    source.adapter, of_earlier = restoring.with_earlier(source, base, reporter)
+    source.adapter, misfits = fit(source.adapter, base.config)
+    return of_upload + of_earlier + misfits
 
 
 def _with_origin(problem: Problem, settings: Settings) -> Problem:
@@ -181,7 +216,7 @@ def _check_company(adapters: Sequence[Adapter]) -> list[Problem]:
     return [Problem("error", "runs_alone", message, "Run it by itself.")]
 
 
-def _place(settings: Settings, base: Base, sources: Sequence[Source], found: _Findings) -> Placement:
+def _place(settings: Settings, base: Base, sources: Sequence[AdapterFiles], found: _Findings) -> Placement:
     adapters = (
         [] if has_errors(found.problems) else [source.adapter for source in sources]
     )  # Runners expect sound ones.
@@ -226,11 +261,13 @@ def _with_tokenizer(settings: Settings, found: _Findings, reporter: Reporter) ->
     return replace(settings, tokenizer=str(folder.absolute()) if folder else None)
 
 
-def _prompt(settings: Settings, base: Base, source: Source | None, found: _Findings) -> PromptSpec:
-    record = training.prompt_record(source.record) if source else PromptRecord()
+def _prompt(
+    settings: Settings, base: Base, source: AdapterFiles | None, found: _Findings, bare: TrainingRecord | None = None
+) -> PromptSpec:
+    record = known.prompt_record(source.record if source else bare or TrainingRecord())
     base_folder = base.folder
     if base.checkpoint and base.config:
-        if base.checkpoint.name.startswith("pretrain") and not source:
+        if base.checkpoint.name.startswith("pretrain") and not source and not record.template:
             record = PromptRecord(template="pretrain", trainer="MiniMind", source=base.checkpoint.name)
         try:
             base_folder = Path(settings.tokenizer) if settings.tokenizer else minimind.find_tokenizer(base.checkpoint)

@@ -8,7 +8,7 @@ from llmctl.adapters.config import rewriting_init
 from llmctl.adapters.trainers.common import bitsandbytes_precision
 from llmctl.bases import names
 from llmctl.errors import Problem
-from llmctl.plan import Adapter, Base, Precision, Record
+from llmctl.plan import Adapter, Base, Precision, TrainingRecord
 from llmctl.settings import Settings
 
 PROBE = "`llmctl inspect-adapter --probe FILE` tests it"
@@ -21,7 +21,7 @@ class Evidence:
     guess: bool = False
 
 
-def trained_precision(adapter: Adapter, record: Record) -> Evidence | None:
+def trained_precision(adapter: Adapter, record: TrainingRecord) -> Evidence | None:
     if init := rewriting_init(adapter.config):
         as_recorded = init == "olora" and record.precision  # The only one that peft redoes on a quantised base.
         if not as_recorded:

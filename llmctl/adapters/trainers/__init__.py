@@ -1,13 +1,13 @@
-"""A file for each trainer. Each has `recognises(values)`, and `read(config)`, which gives a Record."""
+"""A file for each trainer. Each has `recognises(values)`, and `read(config)`, which gives a TrainingRecord."""
 
 from collections.abc import Callable
 
 from llmctl.adapters.trainers import axolotl, llamafactory, swift, torchtune, trl
 from llmctl.adapters.trainers.common import Config, Values
 from llmctl.errors import LlmctlError
-from llmctl.plan import Record
+from llmctl.plan import TrainingRecord
 
-Reader = Callable[[Config], Record]
+Reader = Callable[[Config], TrainingRecord]
 
 # The first to recognise a config reads it. TRL's few names are common ones, so it comes last.
 _TRAINERS = (torchtune, swift, llamafactory, axolotl, trl)
@@ -18,7 +18,7 @@ def reader_of(values: Values) -> Reader | None:
     return next((trainer.read for trainer in _TRAINERS if trainer.recognises(values)), None)
 
 
-def read_with(reader: Reader, config: Config) -> Record:
+def read_with(reader: Reader, config: Config) -> TrainingRecord:
     """A config holds whatever its writer typed, so any setting may be of the wrong kind."""
     try:
         return reader(config)

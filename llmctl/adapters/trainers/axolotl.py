@@ -6,7 +6,7 @@ from typing import Any
 from llmctl.adapters.trainers.common import Config, Values, is_on, parse_yaml, precision_of, text_of
 from llmctl.errors import Problem
 from llmctl.folders import read_text
-from llmctl.plan import Record, Rope, Rows
+from llmctl.plan import Rope, Rows, TrainingRecord
 
 NAME = "Axolotl"
 _FORMAT_KEYS = ("format", "no_input_format", "system_format", "system_prompt")
@@ -23,7 +23,7 @@ def in_readme(text: str, config: Config) -> Values | None:
     return parse_yaml(embedded[1], config.file) if embedded else None
 
 
-def read(config: Config) -> Record:
+def read(config: Config) -> TrainingRecord:
     datasets = config.get("datasets") or []
     options = config.get("bnb_config_kwargs") or {}
     is_four = is_on(config.get("load_in_4bit")) or config.get("adapter") == "qlora"
@@ -34,7 +34,7 @@ def read(config: Config) -> Record:
     mixed = Problem("note", "mixed_formats", message, "--template picks another.")
     rows = tuple(rows for dataset in datasets for rows in _rows(config, dataset))
     # default_system_message is left out: it never reaches the text that is trained on.
-    return Record(
+    return TrainingRecord(
         trainer=config.fact(NAME),
         base=config.said("base_model"),
         revision=config.said("revision_of_model"),

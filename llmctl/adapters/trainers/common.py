@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from llmctl import limits
 from llmctl.errors import LlmctlError, Problem
 from llmctl.folders import as_path, children, read_json, read_text
-from llmctl.plan import Fact, Precision, Record, Rows, Status
+from llmctl.plan import Fact, Precision, Rows, Status, TrainingRecord
 
 T = TypeVar("T")
 Values = Mapping[str, Any]
@@ -139,9 +139,9 @@ def bitsandbytes_precision(quantization: Any) -> Precision | None:
     return None
 
 
-def quantised_by(method: Any, precision: Precision, config: Config) -> Record:
+def quantised_by(method: Any, precision: Precision, config: Config) -> TrainingRecord:
     """The precision, or a warning if another library than bitsandbytes made it."""
     if method in (None, "bnb", "bitsandbytes"):
-        return Record(precision=config.fact(precision))
+        return TrainingRecord(precision=config.fact(precision))
     message = f"Training quantised the base with {method}, which llmctl does not redo, so answers may differ a little."
-    return Record(problems=(Problem("warning", "other_quantiser", message),))
+    return TrainingRecord(problems=(Problem("warning", "other_quantiser", message),))

@@ -17,7 +17,7 @@ from llmctl.adapters.trainers.common import (
     switch,
 )
 from llmctl.errors import LlmctlError
-from llmctl.plan import Record, Rope, Rows
+from llmctl.plan import Rope, Rows, TrainingRecord
 
 NAME = "LLaMA-Factory"
 _OWN_KEYS = {"stage", "finetuning_type", "default_system", "cutoff_len", "quantization_bit", "top.model_name"}
@@ -34,17 +34,17 @@ def recognises(values: Values) -> bool:
     return bool(values.keys() & _OWN_KEYS or {"model_name_or_path", "template"} <= values.keys())
 
 
-def read(config: Config) -> Record:
+def read(config: Config) -> TrainingRecord:
     # The web UI's own file gives each name a prefix.
     config = replace(config, values={str(name).rpartition(".")[2]: value for name, value in config.values.items()})
     base = config.text("model_name_or_path") or config.text("model_name")
     if not base and not recognises(config.values):
-        return Record()
+        return TrainingRecord()
     bits = config.get("quantization_bit")
     is_quantised = str(bits).isdigit()  # The web UI writes "none", and names a method even then.
     precision = precision_of(bits, config.get("quantization_type"), config.get("double_quantization"))
     system, rows = config.get("default_system"), _rows(config)
-    record = Record(
+    record = TrainingRecord(
         trainer=config.fact(NAME),
         base=config.fact(base) if base else None,
         revision=config.said("model_revision"),

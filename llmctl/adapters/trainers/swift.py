@@ -7,7 +7,7 @@ from typing import Any
 from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of, quantised_by, switch
 from llmctl.errors import Problem
 from llmctl.folders import read_text
-from llmctl.plan import Fact, Record, Rope, Rows
+from llmctl.plan import Fact, Rope, Rows, TrainingRecord
 
 NAME = "ms-swift"
 _OWN_KEYS = {"swift_version", "train_type", "tuner_type", "sft_type"}
@@ -18,16 +18,16 @@ def recognises(values: Values) -> bool:
     return bool(values.keys() & _OWN_KEYS or is_named)
 
 
-def read(config: Config) -> Record:
+def read(config: Config) -> TrainingRecord:
     if not recognises(config.values) and "template" not in config.values:
-        return Record()
+        return TrainingRecord()
     method = config.get("quant_method")
     bits = config.get("quant_bits") if method == "bnb" else None  # With no method, quant_bits does nothing.
     precision = precision_of(bits, config.get("bnb_4bit_quant_type"), config.get("bnb_4bit_use_double_quant"))
     rows = _rows(config)
     message = "Training added special tokens, but the tokenizer that has them was not saved with the adapter."
     lost = Problem("warning", "tokens_not_saved", message, "Name that one with --tokenizer.")
-    record = Record(
+    record = TrainingRecord(
         trainer=config.fact(NAME),
         base=config.said("model"),
         hub=config.fact("huggingface" if is_on(config.get("use_hf")) else "modelscope"),
@@ -89,5 +89,6 @@ def _rope(config: Config) -> Rope | None:
 def _rows(config: Config) -> tuple[Rows, ...]:
     names = config.get("dataset") or []
     columns = {ours: theirs for theirs, ours in _mapping(config.get("columns")).items()}
+    columns = {"system": "system_prompt"} | columns
     paths = [re.sub(r"#\d+$", "", name) for name in ([names] if isinstance(names, str) else names)]  # A sample's size.
     return tuple(rows for path in paths for rows in config.rows(path, columns=columns))

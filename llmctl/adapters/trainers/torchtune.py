@@ -1,7 +1,7 @@
 """torchtune, which copies its config into the run."""
 
 from llmctl.adapters.trainers.common import Config, Values, text_of
-from llmctl.plan import Precision, Record
+from llmctl.plan import Precision, TrainingRecord
 
 NAME = "torchtune"
 
@@ -10,13 +10,13 @@ def recognises(values: Values) -> bool:
     return isinstance(values.get("model"), dict) and "_component_" in values["model"]
 
 
-def read(config: Config) -> Record:
+def read(config: Config) -> TrainingRecord:
     model, dataset = config.get("model") or {}, config.get("dataset") or {}
     dataset = dataset[0] if isinstance(dataset, list) else dataset
     is_quantised = "qlora_" in str(model.get("_component_")) or model.get("quantize_base")
     base = text_of((config.get("checkpointer") or {}).get("checkpoint_dir"))
     system = text_of(dataset.get("new_system_prompt"))
-    return Record(
+    return TrainingRecord(
         trainer=config.fact(NAME),
         base=config.fact(base) if base else None,
         precision=config.fact(Precision(quant="nf4" if is_quantised else "none")),
@@ -25,5 +25,5 @@ def read(config: Config) -> Record:
     )
 
 
-def read_repo(config: Config) -> Record:
-    return Record(trainer=config.fact(NAME), base=config.said("repo_id"))
+def read_repo(config: Config) -> TrainingRecord:
+    return TrainingRecord(trainer=config.fact(NAME), base=config.said("repo_id"))

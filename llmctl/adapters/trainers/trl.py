@@ -3,7 +3,7 @@
 from typing import Any
 
 from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of
-from llmctl.plan import Record, Rows
+from llmctl.plan import Rows, TrainingRecord
 
 NAME = "TRL"
 _OWN_KEYS = {"model_name_or_path", "dataset_name", "use_peft", "lora_r"}
@@ -13,11 +13,11 @@ def recognises(values: Values) -> bool:
     return bool(values.keys() & _OWN_KEYS)
 
 
-def read(config: Config) -> Record:
+def read(config: Config) -> TrainingRecord:
     bits = 4 if is_on(config.get("load_in_4bit")) else 8 if is_on(config.get("load_in_8bit")) else None
     precision = precision_of(bits, config.get("bnb_4bit_quant_type"), is_on(config.get("use_bnb_nested_quant")))
     rows = _rows(config)
-    return Record(
+    return TrainingRecord(
         trainer=config.fact(NAME),
         base=config.said("model_name_or_path"),
         revision=config.said("model_revision"),

@@ -1,14 +1,16 @@
 """Unsloth, which leaves only marks in adapter_config.json."""
 
 from llmctl.adapters.trainers.common import Config
-from llmctl.plan import Precision, Record
+from llmctl.plan import Precision, TrainingRecord
 
 NAME = "Unsloth"
 
 
-def read_marks(config: Config) -> Record:
+def read_marks(config: Config) -> TrainingRecord:
     method = config.get("unsloth_training_method")  # Unsloth Studio's.
     if not (method or config.get("revision") == "unsloth" or "unsloth_fixed" in str(config.get("auto_mapping"))):
-        return Record()
+        return TrainingRecord()
     precision = Precision(quant="nf4" if method == "qlora" else "none")
-    return Record(trainer=config.fact(NAME), precision=config.fact(precision) if method in ("qlora", "lora") else None)
+    return TrainingRecord(
+        trainer=config.fact(NAME), precision=config.fact(precision) if method in ("qlora", "lora") else None
+    )

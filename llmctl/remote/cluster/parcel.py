@@ -1,14 +1,21 @@
 """What a worker needs of this machine's files: the adapters, and a tokenizer or template that was named."""
 
 import os
+import posixpath
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from llmctl.adapters import find
+from llmctl.adapters import find, saved
+from llmctl.adapters.read import conversion_files
 from llmctl.adapters.record import SIDE_FILE_NAMES
+from llmctl.errors import LlmctlError
 from llmctl.folders import as_path, children
-from llmctl.plan import Plan
+from llmctl.plan import SAVED_RECORD, Adapter, Plan, TrainingRecord
+from llmctl.planning.restoring import locate_earlier
 from llmctl.prompts import formats
+from llmctl.reporter import SILENT
+from llmctl.request import BASE
 from llmctl.settings import REMOTE_FIELDS, Settings
 
 _SMALL_FILES = (".json", ".jinja", ".yaml", ".txt", ".model", ".tiktoken", ".py")
@@ -30,9 +37,13 @@ class Parcel:
         # An id alone would lose the revision or the hub that the adapter records.
         is_recorded = base.hub and not plan.settings.model and (base.revision or base.hub != "huggingface")
         model = None if is_recorded else base.resolved
-        parcel = cls(replace(settings, model=model, origin=None, **dict.fromkeys(REMOTE_FIELDS)))  # type: ignore[arg-type]
+        parcel = cls(replace(settings, model=model, origin=None, trained_with=(), **dict.fromkeys(REMOTE_FIELDS)))  # type: ignore[arg-type]
         for number, adapter in enumerate(plan.adapters):
             parcel.adapters[adapter.name] = parcel._add(str(number), adapter.path, _adapter_files(adapter.path))
+            if adapter.format != "minimind":
+                parcel._add_record(plan.records[adapter.name], adapter, f"{number}-earlier")
+        if plan.records[BASE].facts():
+            parcel.files[SAVED_RECORD] = saved.encode(replace(plan.records[BASE], rows=None))
         if settings.tokenizer and (path := as_path(settings.tokenizer)).exists():
             parcel.paths["tokenizer"] = parcel._add("tokenizer", path, _small_files(find.folder_of(path)))
         if not formats.find(settings.template) and settings.template != "auto":  # noqa: SIM102
@@ -46,7 +57,20 @@ class Parcel:
             (folder / name).write_bytes(content)
         adapters = tuple(f"{name}={folder / path}" for name, path in self.adapters.items())
         paths = {name: str(folder / path) for name, path in self.paths.items()}
-        return replace(self.settings, adapters=adapters, **paths)  # type: ignore[arg-type]
+        trained_with = (str(folder / SAVED_RECORD),) if SAVED_RECORD in self.files else ()
+        return replace(self.settings, adapters=adapters, trained_with=trained_with, **paths)  # type: ignore[arg-type]
+
+    def _add_record(self, record: TrainingRecord, adapter: Adapter, prefix: str) -> None:
+        """The config and the rows stay here. What they showed travels as llmctl.json, with any earlier adapters."""
+        place = self.adapters[adapter.name]
+        folder = posixpath.dirname(place) if adapter.path.is_file() else place
+        if record.earlier:
+            with suppress(LlmctlError):  # Then they are merged into the base, or the plan has said what is wrong.
+                paths = [locate_earlier(path, adapter, SILENT) for path in record.earlier.value]
+                places = [self._add(f"{prefix}-{n}", path, _adapter_files(path)) for n, path in enumerate(paths)]
+                relative = tuple(posixpath.relpath(place, folder) for place in places)
+                record = replace(record, earlier=replace(record.earlier, value=relative))
+        self.files[f"{folder}/{SAVED_RECORD}"] = saved.encode(replace(record, rows=None))
 
     def _add(self, prefix: str, named: Path, files: list[Path]) -> str:
         """Returns where `named` is in the parcel."""
@@ -65,7 +89,8 @@ def _adapter_files(path: Path) -> list[Path]:
         return [path]
     folder = Path(os.path.abspath(find.folder_of(path)))
     records = [place / name for place in (folder, folder.parent) for name in SIDE_FILE_NAMES]
-    return [file for file in (find.weights_file(path), *_small_files(folder), *records) if file and file.is_file()]
+    files = (find.weights_file(path), *_small_files(folder), *records, *conversion_files(path))
+    return [file for file in files if file and file.is_file()]
 
 
 def _small_files(folder: Path) -> list[Path]:

@@ -1,0 +1,195 @@
+"""llmctl.json, which keeps an adapter's record in its folder. It holds facts of training, and never an option."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, get_args
+
+from llmctl.adapters import find
+from llmctl.errors import LlmctlError, Problem
+from llmctl.folders import read_json, shown
+from llmctl.plan import SAVED_RECORD, Fact, Precision, Rope, Rows, Status, TrainingRecord
+
+VERSION = 1
+_WEIGHTS_END = 1 << 16  # The bytes at the end of the weights that tell one training from another.
+_WRITE_AGAIN = "Mend it, or delete it and run `llmctl inspect-adapter --save` again."
+
+Check = Callable[[Any], bool]
+
+
+def _is(*kinds: type) -> Check:
+    return lambda value: type(value) in kinds
+
+
+def _or_null(check: Check) -> Check:
+    return lambda value: value is None or check(value)
+
+
+def _list_of(check: Check) -> Check:
+    return lambda value: isinstance(value, list) and all(map(check, value))
+
+
+def _values_of(check: Check) -> Check:
+    return lambda value: isinstance(value, dict) and all(map(check, value.values()))
+
+
+def _object(*required: str, **fields: Check) -> Check:
+    def check(value: Any) -> bool:
+        has_keys = isinstance(value, dict) and set(required) <= value.keys() <= fields.keys()
+        return has_keys and all(fields[name](item) for name, item in value.items())
+
+    return check
+
+
+_TEXT, _MAYBE_TEXT, _MAYBE_SWITCH = _is(str), _or_null(_is(str)), _or_null(_is(bool))
+TEMPLATE_FIELDS: dict[str, Check] = {
+    **dict.fromkeys(("template", "jinja", "tool_format", "response_prefix"), _MAYBE_TEXT),
+    **dict.fromkeys(("saved_template", "last_turn_only"), _is(bool)),
+    "empty_thought": _MAYBE_SWITCH,
+    "instruction_format": _or_null(_values_of(_TEXT)),
+    "template_args": _is(dict),
+    "stop_tokens": _list_of(_TEXT),
+}
+_VALUES: dict[str, Check] = {
+    **dict.fromkeys(("trainer", "base", "revision"), _TEXT),
+    "hub": lambda value: value in ("huggingface", "modelscope"),
+    "precision": _object(
+        "quant",
+        quant=lambda value: value in ("nf4", "fp4", "int8", "none"),
+        double_quant=_is(bool),
+        skip_modules=_or_null(_list_of(_TEXT)),
+    ),
+    "template": _object(**TEMPLATE_FIELDS),
+    "thinking": _MAYBE_SWITCH,
+    "system": _MAYBE_TEXT,
+    "rope": _or_null(_object("parameters", parameters=_is(dict), length=_or_null(_is(int)))),
+    "earlier": _list_of(_TEXT),
+    "rows": _list_of(
+        _object("name", name=_TEXT, path=_MAYBE_TEXT, columns=_values_of(_MAYBE_TEXT), tags=_values_of(_MAYBE_TEXT))
+    ),
+}
+
+
+def read_saved(adapter: Path) -> tuple[TrainingRecord, TrainingRecord]:
+    """What the adapter's folder keeps, and then its run's: what holds for these weights, and what is out of date."""
+    own = Path(os.path.abspath(find.folder_of(adapter)))
+    current, outdated = TrainingRecord(), TrainingRecord()
+    for file in dict.fromkeys(folder / SAVED_RECORD for folder in (own, find.run_of(own))):
+        if not os.path.lexists(file):
+            continue
+        values = read_json(file)
+        record = from_json(values, file)
+        if _is_current(values.get("weights"), file.parent):
+            current = current.over(record)
+        else:
+            message = f"The weights have changed since {shown(file)} was saved, so it may be of an earlier training."
+            fix = "Check it with `llmctl inspect-adapter`, and --save again."
+            outdated = outdated.over(record).over(
+                TrainingRecord(problems=(Problem("warning", "outdated_record", message, fix),))
+            )
+    return current, outdated
+
+
+def from_json(values: Mapping[str, Any], file: Path) -> TrainingRecord:
+    version, facts = values.get("version"), values.get("facts")
+    if type(version) is int and version > VERSION:
+        message = f"{shown(file)} is of version {version}, and this llmctl reads version {VERSION}."
+        raise LlmctlError(message, "Run `pip install -U llmctl`.", code="newer_record")
+    if version != VERSION or not isinstance(facts, dict):
+        raise LlmctlError(f'{shown(file)} needs "version": 1 and "facts".', _WRITE_AGAIN, code="bad_record")
+    known = {name: _fact(name, entry, file) for name, entry in facts.items() if name in _VALUES}
+    unused = [*(values.keys() - {"version", "facts", "weights"}), *(facts.keys() - known.keys())]
+    message = f"{shown(file)} holds {', '.join(sorted(unused))}, which is no fact of training and is not used."
+    return TrainingRecord(**known, problems=(Problem("warning", "unknown_facts", message),) if unused else ())
+
+
+def _fact(name: str, entry: Any, file: Path) -> Fact[Any]:
+    is_fact = _object("value", value=_VALUES[name], status=lambda status: status in get_args(Status), source=_TEXT)
+    if not is_fact(entry):
+        raise LlmctlError(f'"{name}" in {shown(file)} is not as llmctl writes it.', _WRITE_AGAIN, code="bad_record")
+    value = entry["value"]
+    if name == "precision":
+        value = Precision(**_with_tuples(value))
+    elif name == "template":
+        value = _with_tuples(value)
+    elif name == "rope" and value:
+        value = Rope(**value)
+    elif name == "earlier":
+        value = tuple(str(_found(path, file.parent) or path) for path in value)
+    elif name == "rows":
+        value = tuple(Rows(**rows | {"path": _found(rows.get("path"), file.parent)}) for rows in value)
+    return Fact(value, entry.get("status", "given"), entry.get("source", SAVED_RECORD), saved=True)
+
+
+def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
+def _found(path: str | None, folder: Path) -> Path | None:
+    place = Path(os.path.normpath(folder / path)) if path else None
+    return place if place and os.path.exists(place) else None
+
+
+def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any]:
+    """Each fact as JSON values. Paths are relative to `folder`, so that a project can move as a whole."""
+
+    def written(path: Path | str) -> str:
+        is_relatable = folder and os.path.isabs(path) and Path(path).anchor == folder.anchor
+        return Path(os.path.relpath(path, folder)).as_posix() if is_relatable else str(path)
+
+    def plain(name: str, value: Any) -> Any:
+        if name == "precision":
+            return {field: getattr(value, field) for field in ("quant", "double_quant", "skip_modules")}
+        if name == "rows":
+            return [asdict(rows) | {"path": rows.path and written(rows.path)} for rows in value]
+        if name == "earlier":
+            return [written(path) for path in value]
+        return asdict(value) if isinstance(value, Rope) else value
+
+    facts = {
+        name: {"value": plain(name, fact.value), "status": fact.status, "source": fact.source}
+        for name, fact in record.facts().items()
+    }
+    return json.loads(json.dumps(facts, default=str))  # YAML has dates, which a template's variables may hold.
+
+
+def encode(record: TrainingRecord, folder: Path | None = None, adapter: Path | None = None) -> bytes:
+    """The file for `folder`. With an adapter, it also notes which weights it was saved for."""
+    values: dict[str, Any] = {"version": VERSION}
+    if folder and adapter and (weights := find.weights_file(adapter)):
+        values["weights"] = {"file": Path(os.path.relpath(weights, folder)).as_posix(), "end_sha256": _end(weights)}
+    values["facts"] = to_json(record, folder)
+    return (json.dumps(values, ensure_ascii=False, indent=2) + "\n").encode(errors="backslashreplace")
+
+
+def save(record: TrainingRecord, folder: Path, adapter: Path) -> Path:
+    """The file appears whole or not at all."""
+    file = folder / SAVED_RECORD
+    draft = folder / f".{SAVED_RECORD}.{os.getpid()}"
+    try:
+        with draft.open("wb") as stream:
+            stream.write(encode(record, folder, adapter))
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+    except OSError as error:
+        raise LlmctlError(f"Cannot write {shown(file)}: {error.strerror}.", code="unwritable") from error
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()
+    return file
+
+
+def _is_current(weights: Any, folder: Path) -> bool:
+    """Weights that are gone say nothing: trainers delete old checkpoints."""
+    file = folder / str(weights.get("file")) if isinstance(weights, dict) else None
+    return not file or not os.path.isfile(file) or _end(file) == weights.get("end_sha256")
+
+
+def _end(weights: Path) -> str:
+    with weights.open("rb") as stream:
+        stream.seek(max(0, weights.stat().st_size - _WEIGHTS_END))
+        return hashlib.sha256(stream.read()).hexdigest()

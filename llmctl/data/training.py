@@ -1,0 +1,62 @@
+"""Training rows, read as their trainer read them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from llmctl.data import columns
+from llmctl.data.conversations import structured
+from llmctl.data.examples import TEXT_PAIR, Example, Fields, example_of
+from llmctl.data.source import Source
+from llmctl.errors import LlmctlError, RequestError
+from llmctl.folders import unreadable
+from llmctl.plan import Rows
+
+_ROLE_KEYS = ("role", "from")
+
+
+def examples_of(rows: Rows, limit: int | None = None) -> Iterator[Example]:
+    """The examples among a file's first `limit` rows. Bad rows are passed over, as trainers do."""
+    if rows.path is None:
+        raise LlmctlError(f"The rows of {rows.name} are not on this machine.", code="rows_not_found")
+    try:
+        with Source.open(rows.path) as source:
+            for record in islice(source.records(), limit):
+                with suppress(RequestError):
+                    if not record.fault:
+                        yield example_of(_in_our_words(record.fields, rows))
+    except OSError as error:
+        raise unreadable(rows.path, error) from error
+
+
+def system_prompts(examples: list[Example]) -> Counter[str | None]:
+    """How many examples have each system prompt, or none."""
+    firsts = [(example.request.messages or [{}])[0] for example in examples]
+    return Counter(first.get("content") or None if first.get("role") == "system" else None for first in firsts)
+
+
+def is_text_pair(example: Example) -> bool:
+    """Whether it is a prompt and a completion as plain text, which TRL joins with no template."""
+    return example.caveat == TEXT_PAIR
+
+
+def _in_our_words(row: Fields, rows: Rows) -> Fields:
+    moved = {ours: row[theirs] for ours, theirs in rows.columns.items() if theirs and theirs in row}
+    unread = {ours for ours, theirs in rows.columns.items() if not theirs}
+    left_out = {*unread, *rows.columns.values(), *columns.MEDIA, *columns.SAMPLING}
+    fields = {name: value for name, value in row.items() if name not in left_out} | moved
+    if rows.tags and isinstance(turns := structured(fields.get("messages"), "messages"), list):
+        fields["messages"] = [tagged for turn in turns if (tagged := _turn(turn, rows.tags))]
+    return fields
+
+
+def _turn(turn: Any, tags: dict[str, str | None]) -> Any:
+    """None for a turn that the trainer dropped."""
+    if not isinstance(turn, dict):
+        return turn
+    turn = {tags.get(key) or key: value for key, value in turn.items()}
+    role = next((str(turn[key]) for key in _ROLE_KEYS if key in turn), "")
+    ours = tags.get(role, role)
+    return turn | {"role": ours} if ours else None

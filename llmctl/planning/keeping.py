@@ -1,0 +1,56 @@
+"""`inspect-adapter --save`: a plan's record of training, written to the adapter's folder."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llmctl.adapters import find, saved
+from llmctl.bases.names import from_cache_path
+from llmctl.errors import LlmctlError, UsageError, raise_errors
+from llmctl.folders import as_path
+from llmctl.plan import Fact, Plan, Precision, TrainingRecord
+from llmctl.planning import choice, known
+
+
+@dataclass(frozen=True)
+class Probed:
+    """What the probe found. None is what it left open."""
+
+    template: str | None = None
+    system: str | None = None
+    quant: str | None = None
+
+
+def save_record(plan: Plan, probed: Probed | None = None) -> Path:
+    """Of the plan's first adapter. Returns the file."""
+    raise_errors(plan.problems)
+    if not plan.adapters:
+        raise UsageError("--save keeps how an adapter was trained, and there is no adapter.", "Name one.")
+    adapter = plan.adapters[0]
+    if adapter.format == "minimind":
+        raise LlmctlError("A MiniMind LoRA has no folder of its own to save in.", "Put its options in llmctl.toml.")
+    record = known.with_flags(plan, adapter.name)
+    return saved.save(_with_probed(record, probed or Probed()), _folder_for(plan), adapter.path)
+
+
+def _folder_for(plan: Plan) -> Path:
+    """A checkpoint that was named keeps its own file. Otherwise the run does, for all of its checkpoints."""
+    own = Path(os.path.abspath(find.folder_of(plan.adapters[0].path)))
+    if from_cache_path(str(own)):
+        raise LlmctlError(
+            f"{own} is in a hub's cache.", "Download the adapter to a folder of your own, and save there."
+        )
+    named = find.folder_of(as_path(choice.name_adapters(plan.settings.adapters)[0].source))
+    is_named = os.path.exists(named) and named.samefile(own)
+    return own if is_named or (own / saved.SAVED_RECORD).exists() else find.run_of(own)
+
+
+def _with_probed(record: TrainingRecord, probed: Probed) -> TrainingRecord:
+    if probed.template:
+        template = known.with_template(record, {"template": probed.template})
+        record = replace(record, template=Fact(template, "guessed", "--probe"))
+    if probed.system is not None:
+        record = replace(record, system=Fact(probed.system, "guessed", "--probe"))
+    if probed.quant:
+        record = replace(record, precision=Fact(Precision(quant=probed.quant), "guessed", "--probe"))  # type: ignore[arg-type]
+    return record

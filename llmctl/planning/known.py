@@ -1,0 +1,100 @@
+"""What a record means for the prompt, and what it leaves unknown."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llmctl.adapters import find
+from llmctl.adapters.trainers import axolotl, llamafactory, swift, trl, unsloth
+from llmctl.bases import names
+from llmctl.errors import Problem
+from llmctl.folders import shown
+from llmctl.models.shape import text_config
+from llmctl.plan import SAVED_RECORD, Base, Fact, Plan, Rope, TrainingRecord
+from llmctl.prompts import formats
+from llmctl.prompts.choose import PromptRecord
+from llmctl.settings import Settings
+
+_WITH_OWN_TEMPLATES = (llamafactory.NAME, swift.NAME, axolotl.NAME)
+_WITH_SYSTEM_IN_ROWS = (trl.NAME, unsloth.NAME)
+# What another template leaves in force, as with --template.
+_BESIDE_A_TEMPLATE = ("template_args", "tool_format", "empty_thought", "last_turn_only", "stop_tokens")
+
+
+def trainer_of(record: TrainingRecord) -> str | None:
+    return record.trainer.value if record.trainer else None
+
+
+def has_own_templates(record: TrainingRecord) -> bool:
+    """Whether the template that is saved with the tokenizer may not be the one that was trained."""
+    return trainer_of(record) in _WITH_OWN_TEMPLATES
+
+
+def prompt_record(record: TrainingRecord) -> PromptRecord:
+    return PromptRecord(
+        source=_file_of(record.template) or PromptRecord.source,
+        trainer=trainer_of(record),
+        system=record.system.value if record.system else None,
+        system_source=_file_of(record.system),
+        thinking=record.thinking.value if record.thinking else None,
+        **record.template.value if record.template else {},
+    )
+
+
+def _file_of(fact: Fact[Any] | None) -> str | None:
+    return None if not fact else SAVED_RECORD if fact.saved else fact.source
+
+
+def likely_template(record: TrainingRecord, base: Base) -> str | None:
+    """The template that this trainer pairs with this base, as --template takes it."""
+    name = names.model_name(base.recorded or base.resolved or "")
+    return formats.find(name.partition("-")[0], trainer_of(record))
+
+
+def check_unknowns(settings: Settings, adapter: Path, record: TrainingRecord, base: Base) -> list[Problem]:
+    trainer, run = trainer_of(record), shown(find.run_of(adapter))
+    if has_own_templates(record) and not record.template and settings.template == "auto":
+        message = (
+            f"{trainer} left no record in {run} of its template or system prompt, "
+            "so the tokenizer's own template is used, which may not be the one that was trained."
+        )
+        likely = likely_template(record, base)
+        flag = f"--template {likely} (the likely one)" if likely else "--template NAME"
+        fix = f"Give its config with --trained-with FILE, or {flag}. `llmctl inspect-adapter --save` keeps them."
+        return [Problem("warning", "template_unknown", message, fix)]
+    lacks_config = has_own_templates(record) and (not record.template or record.template.source.startswith("--"))
+    is_told = settings.system is not None or settings.strip_system or record.system
+    if (lacks_config or trainer in _WITH_SYSTEM_IN_ROWS) and not is_told:
+        if any(problem.code in ("systems_differ", "rows_are_text") for problem in record.problems):
+            return []
+        message = f"{trainer} did not record whether {run} was trained with a system prompt."
+        return [Problem("note", "system_unknown", message, "If it was, give --trained-with ROWS, or --system.")]
+    return []
+
+
+def with_flags(plan: Plan, name: str) -> TrainingRecord:
+    """An adapter's record, under what the options say of its training."""
+    settings, record, spec = plan.settings, plan.records[name], plan.prompts[name]
+    facts: dict[str, Fact[Any]] = {}
+    if settings.model and plan.base.resolved:
+        facts["base"] = Fact(plan.base.resolved, "given", "--model")
+    if settings.quant != "auto":
+        facts["precision"] = Fact(plan.precision, "given", "--quant")
+    if settings.template != "auto" and spec.template:
+        is_built_in = formats.find(settings.template, trainer_of(record))
+        chosen = {"template": spec.template_name} if is_built_in else {"jinja": spec.template}
+        facts["template"] = Fact(with_template(record, chosen), "given", "--template")
+    if settings.system is not None:
+        facts["system"] = Fact(spec.system, "given", "--system")
+    if settings.think is not None:
+        facts["thinking"] = Fact(settings.think, "given", "--think" if settings.think else "--no-think")
+    if settings.rope_scaling and plan.base.config:
+        text = text_config(plan.base.config)
+        rope = Rope(parameters=text.get("rope_parameters") or {}, length=text.get("max_position_embeddings"))
+        facts["rope"] = Fact(None if settings.rope_scaling == "none" else rope, "given", "--rope-scaling")
+    return replace(record, **facts)  # type: ignore[arg-type]
+
+
+def with_template(record: TrainingRecord, chosen: dict[str, str]) -> dict[str, Any]:
+    recorded = record.template.value if record.template else {}
+    return {name: value for name, value in recorded.items() if name in _BESIDE_A_TEMPLATE} | chosen
