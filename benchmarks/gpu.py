@@ -38,7 +38,7 @@ CONTENDERS = {
 }
 
 # Answers prompts with that many tokens each. Returns the seconds from the first answer's first token to its last.
-Answer = Callable[[list[list[int]], int], float]
+TimedRun = Callable[[list[list[int]], int], float]
 
 
 class Warnings(Reporter):
@@ -46,7 +46,7 @@ class Warnings(Reporter):
         print(f"Warning: {text}", flush=True)
 
 
-def open_llmctl(model: Model, device: str, choices: dict[str, Any]) -> Answer:
+def open_llmctl(model: Model, device: str, choices: dict[str, Any]) -> TimedRun:
     settings = Settings(adapters=(str(model.adapters[0]),), device=device, max_seq=CONTEXT, **choices)
     if device == "cpu" and settings.runner == "fast":  # The loader would take the C kernels.
         from llmctl.runners.fast.gpu.runner import GpuRunner
@@ -65,7 +65,7 @@ def open_llmctl(model: Model, device: str, choices: dict[str, Any]) -> Answer:
     return answer
 
 
-def open_plain(model: Model, device: str) -> Answer:
+def open_plain(model: Model, device: str) -> TimedRun:
     """transformers + peft + bitsandbytes, answering in turn, with the same sampling."""
     import torch
     import transformers

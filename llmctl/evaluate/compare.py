@@ -20,7 +20,7 @@ _FAILURES_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Answer:
+class Prediction:
     text: str
     reasoning: str | None
     cut_off: bool
@@ -35,7 +35,7 @@ class Case:
 
     line: int
     example: Example
-    answers: dict[str, Answer]
+    answers: dict[str, Prediction]
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def compare(
     return comparison
 
 
-def _attempt(example: Example, model: str, sampling: Sampling) -> Job[Answer | LlmctlError]:
+def _attempt(example: Example, model: str, sampling: Sampling) -> Job[Prediction | LlmctlError]:
     """Of a row with several turns, the first: that is the one whose reference stands alone."""
     request = replace(example.request, model=model, sampling=example.request.sampling.over(sampling))
     reference, loss = example.reference, None
@@ -138,11 +138,11 @@ def _attempt(example: Example, model: str, sampling: Sampling) -> Job[Answer | L
         return error.with_traceback(None)
     text = answer.text + "".join(f"\n{call.name}({call.arguments})" for call in answer.tool_calls)
     scores = {} if reference is None else measure(text, reference)
-    return Answer(text, answer.reasoning, answer.finish.reason == "length", loss, scores, answer.finish.warning)
+    return Prediction(text, answer.reasoning, answer.finish.reason == "length", loss, scores, answer.finish.warning)
 
 
-def _able_models(models: list[str], outcomes: list[dict[str, Answer | LlmctlError]], reporter: Reporter) -> list[str]:
-    able = [model for model in models if any(isinstance(row[model], Answer) for row in outcomes)]
+def _able_models(models: list[str], outcomes: list[dict[str, Prediction | LlmctlError]], reporter: Reporter) -> list[str]:
+    able = [model for model in models if any(isinstance(row[model], Prediction) for row in outcomes)]
     if not able:
         raise LlmctlError(f"No row could be answered. {outcomes[0][models[-1]]}")
     for model in models:
@@ -154,13 +154,13 @@ def _able_models(models: list[str], outcomes: list[dict[str, Answer | LlmctlErro
 def _whole_cases(
     examples: Sequence[tuple[int, Example]],
     models: list[str],
-    outcomes: list[dict[str, Answer | LlmctlError]],
+    outcomes: list[dict[str, Prediction | LlmctlError]],
     reporter: Reporter,
 ) -> list[Case]:
     """A row that one model fails on is dropped for all, or their averages would not be comparable."""
     cases, failures = [], []
     for (line, example), row in zip(examples, outcomes, strict=True):
-        answers = {model: answer for model in models if isinstance(answer := row[model], Answer)}
+        answers = {model: answer for model in models if isinstance(answer := row[model], Prediction)}
         if failed := next((model for model in models if model not in answers), None):
             failures.append(f"Line {line} is left out, as {failed} failed on it: {row[failed]}")
         else:
