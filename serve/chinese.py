@@ -39,6 +39,7 @@ TEXTS = {
     "path_not_allowed": "lora_path 不在 --adapter-dir 之内。",
     "no_lora_folder": "lora_path 指向的目录不存在。",
     "no_safetensors": "lora_path 中没有 safetensors 格式的适配器。",
+    "fixed_adapters": "/v1/{} 不能与 --ray 同用：它只会到达一个副本。请在启动服务时为每个适配器加上 --adapter。",
     # Prompts
     "context_length_exceeded": "输入过长：上限 {}，实际 {}。请缩短输入，或调大 --max-seq。",
     "over_max_seq": "输入过长：上限 {}，实际 {}。请缩短输入，或调大 MAX_SEQ。",
@@ -72,7 +73,7 @@ TEXTS = {
     "not_a_prompt": "{param} 必须是字符串、token id 列表或二者的列表。",
     "no_messages": "{param} 必须是非空的消息列表。",
     "not_a_message": "{param} 必须是含 role 和 content 的对象。",
-    "not_text": "{param} 必须是文本或文本片段列表。",
+    "not_content": "{param} 必须是文本或文本片段列表。",
     "not_encodable": "{param} 必须是完整的 Unicode 字符和有限的数字。",
 }
 _TYPES = {"str": "字符串", "list": "列表", "dict": "对象", "int": "整数", "bool": " true 或 false"}

@@ -141,7 +141,9 @@ def _attempt(example: Example, model: str, sampling: Sampling) -> Job[Prediction
     return Prediction(text, answer.reasoning, answer.finish.reason == "length", loss, scores, answer.finish.warning)
 
 
-def _able_models(models: list[str], outcomes: list[dict[str, Prediction | LlmctlError]], reporter: Reporter) -> list[str]:
+def _able_models(
+    models: list[str], outcomes: list[dict[str, Prediction | LlmctlError]], reporter: Reporter
+) -> list[str]:
     able = [model for model in models if any(isinstance(row[model], Prediction) for row in outcomes)]
     if not able:
         raise LlmctlError(f"No row could be answered. {outcomes[0][models[-1]]}")

@@ -150,7 +150,7 @@ def text_of(content: Any, where: str = "content") -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
-        raise invalid(where, "text, or a list of text parts", subcode="not_text")
+        raise invalid(where, "text, or a list of text parts", subcode="not_content")
     return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 

@@ -30,6 +30,8 @@ def test_every_translation_is_used_with_its_values_and_every_subcode_is_translat
     found = list(uses())
     assert TEXTS.keys() - {code for code, *_ in found} == {"must_be"}  # The default of `invalid`.
     assert not [place for code, _, is_subcode, place in found if is_subcode and code not in TEXTS]
+    codes, subcodes = ({code for code, _, is_subcode, _ in found if is_subcode == kind} for kind in (False, True))
+    assert codes & subcodes == {"missing_required_parameter"}  # Any other would take a stranger's translation.
     counts = [(TEXTS[code].count("{}"), count, place) for code, count, _, place in found if code in TEXTS]
     assert not [place for wanted, count, place in counts if count not in (wanted, None)]
 

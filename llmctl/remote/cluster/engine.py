@@ -140,4 +140,5 @@ def _opened(reply: bytes) -> Any:
 
 def _fixed(route: str) -> RequestError:
     message = f"/v1/{route} cannot be used with --ray, since it would reach only one replica."
-    return RequestError(message, "Start the server with an --adapter for each.", code="unsupported")
+    fix = "Start the server with an --adapter for each."
+    return RequestError(message, fix, code="unsupported", subcode="fixed_adapters", values=[route])
