@@ -11,6 +11,11 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from llmctl.engine.stream import Stream
+from llmctl.events import Finish, Prompt, Text, Usage
+from llmctl.serve import generation
+from llmctl.serve.anthropic import _MessageWriter
+from llmctl.serve.responses import _ResponseWriter
 from support.server import frames
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's word on /v1/completions.
@@ -230,3 +235,12 @@ def test_streamed_and_plain_replies_agree_whatever_the_model_says(parrot, pieces
     calls = [call["function"] for chunk in chunks for call in chunk["delta"].get("tool_calls", [])]
     assert calls == [call["function"] for call in plain["message"].get("tool_calls", [])]
     assert chunks[-1]["finish_reason"] == plain["finish_reason"]
+
+
+@pytest.mark.parametrize("make_writer", [_MessageWriter, lambda: _ResponseWriter({})])
+def test_a_plain_reply_encodes_no_frames(make_writer, monkeypatch):
+    encoded = []
+    monkeypatch.setattr(generation, "to_json", lambda data: encoded.append(data) or "")
+    streams, events = [Stream("m", Prompt("Hi", [1]))], [Text("你"), Text("好"), Finish("stop", Usage(1, 2))]
+    assert "你好" in str(make_writer().whole("m", streams, [events])) and not encoded
+    assert make_writer().open("m", streams) and encoded
