@@ -11,7 +11,7 @@ from typing import Any
 from llmctl import limits
 from llmctl.cli.console import ConsoleReporter
 from llmctl.data.examples import is_conversation
-from llmctl.data.records import Record, from_json_lines
+from llmctl.data.records import Record, from_lines
 from llmctl.data.source import Source
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.prompts.messages import ROLES, read_messages, text_of
@@ -105,7 +105,7 @@ def _fault(row: Record) -> str | None:
 
 def _chats_in(path: Path, data: bytes) -> int:
     """How many rows a file has, if another may be added to it."""
-    rows = list(from_json_lines(io.StringIO(data.decode("utf-8-sig", "surrogateescape"), newline=None)))
+    rows = list(from_lines(io.StringIO(data.decode("utf-8-sig", "surrogateescape"), newline=None), is_json=True))
     if path.suffix.lower() == ".json" or not all(is_conversation(row.fields.get("messages")) for row in rows):
         raise LlmctlError(f"{path} exists, and is not a JSONL file of chats in UTF-8.", "Save under another name.")
     return len(rows)

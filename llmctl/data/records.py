@@ -64,21 +64,14 @@ def lines_of(text: IO[str]) -> Iterator[str | None]:
         yield None
 
 
-def from_text(text: IO[str]) -> Iterator[Record]:
-    for number, line in enumerate(lines_of(text), 1):
-        if line is None:
-            yield Record(number, fault=TOO_LONG)
-        elif line.strip():
-            yield checked(number, line.strip())
-
-
-def from_json_lines(text: IO[str]) -> Iterator[Record]:
+def from_lines(text: IO[str], is_json: bool) -> Iterator[Record]:
+    """A record for each line that is not blank: JSONL, or plain prompts."""
     for number, line in enumerate(lines_of(text), 1):
         if line is None:
             yield Record(number, fault=TOO_LONG)
         elif line.strip():
             try:
-                yield checked(number, parse_json(line.rstrip().removesuffix(",")))
+                yield checked(number, parse_json(line.rstrip().removesuffix(",")) if is_json else line.strip())
             except ValueError as error:
                 yield Record(number, fault=_explain(error))
 

@@ -70,11 +70,11 @@ class Source:
         if self._json == "document":
             found = records.from_document(self._document, self.name)
         elif self._json == "lines":
-            found = records.from_json_lines(self._text)
+            found = records.from_lines(self._text, is_json=True)
         elif self._header:
             found = tables.from_table(self._text, self._header, self.name)
         else:
-            found = records.from_text(self._text)
+            found = records.from_lines(self._text, is_json=False)
         for record in found:
             self._check_unchanged()
             yield record
