@@ -14,6 +14,7 @@ from llmctl.folders import as_path, children, close_paths, looks_like_hub_id, no
 from llmctl.reporter import Reporter
 from llmctl.request import BASE
 from llmctl.settings import Settings
+from llmctl.settings.chain import choose_by_variables
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NAMED = re.compile(r"([^/\\=]+)=(.+)", re.S)
@@ -27,8 +28,7 @@ class Named:
 
 def choose(settings: Settings) -> tuple[Settings, str]:
     """Settings that name an adapter or a model, and why those."""
-    if not settings.adapters and not settings.model:
-        settings = _from_environment(settings)
+    settings = choose_by_variables(settings)
     if not settings.adapters and settings.model and _is_only_an_adapter(as_path(settings.model)):
         settings = replace(settings, adapters=(settings.model,), model=None)
     if settings.adapters or settings.model:
@@ -40,14 +40,6 @@ def choose(settings: Settings) -> tuple[Settings, str]:
     if os.path.isfile("model/config.json"):
         return replace(settings, model="./model"), f"the model in ./model, since {passed}"
     return replace(settings, model=STARTER), f"the starter model, since {passed}"
-
-
-def _from_environment(settings: Settings) -> Settings:
-    given = {name: value for name in ("LLMCTL_ADAPTER", "LLMCTL_MODEL") if (value := os.environ.get(name))}
-    if not given:
-        return settings
-    adapters = (given["LLMCTL_ADAPTER"],) if "LLMCTL_ADAPTER" in given else ()
-    return replace(settings, adapters=adapters, model=given.get("LLMCTL_MODEL"), origin=" and ".join(given))
 
 
 def _is_only_an_adapter(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """The order of precedence: flags, variables, llmctl.toml, .env.tune, defaults."""
 
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,14 @@ def from_flags(flags: Values, variables: Values) -> Settings:
         return _settings(given, origin=_origin(variables), given=tuple(given))
     except RequestError as error:
         raise UsageError(error.message.replace(str(error.param), _spelling(str(error.param), flags), 1)) from error
+
+
+def choose_by_variables(settings: Settings) -> Settings:
+    """The library's one use of the environment: the adapters and the model, for settings that name neither."""
+    variables = {name: value for name in CHOICE if (value := OPTIONS[name].from_variable())}
+    if settings.adapters or settings.model or not variables:
+        return settings
+    return replace(settings, **variables, origin=_origin(variables))
 
 
 def apply_files(settings: Settings) -> Settings:

@@ -128,6 +128,8 @@ def test_the_order_of_choice(put, tiny_base, monkeypatch):
     monkeypatch.setenv("LLMCTL_ADAPTER", "here")
     assert plan_for().adapters[0].path == older and "LLMCTL_ADAPTER" in plan_for().reasons["model"]
     assert plan_for(newer).adapters[0].path == newer
+    monkeypatch.setenv("LLMCTL_ADAPTER", f"a={older}; b={newer}")  # As the commands read it.
+    assert [(adapter.name, adapter.path) for adapter in plan_for().adapters] == [("a", older), ("b", newer)]
 
 
 def test_nothing_falls_through(put, monkeypatch):
