@@ -12,7 +12,7 @@ from rich.text import Text
 
 from llmctl.cli.batch_common import PromptField, Raw, check_not_input, open_source, print_json
 from llmctl.cli.console import ConsoleReporter, out, safe
-from llmctl.cli.options import with_settings
+from llmctl.cli.options import is_from_variable, with_settings
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.settings import SSH, URL, Settings
 from llmctl.settings.chain import with_adapters
@@ -25,6 +25,7 @@ _REPORT_MARK = b"<title>llmctl compare"
 
 @with_settings(remote=(URL, SSH))
 def compare(
+    context: typer.Context,
     settings: Settings,
     input_file: Annotated[
         Path,
@@ -58,7 +59,10 @@ def compare(
     if report:
         _check_report(report, input_file)
     if checkpoints and settings.url:
-        raise UsageError("--checkpoints cannot apply with --url.", "Start the server with an --adapter for each.")
+        if not is_from_variable(context, "checkpoints"):
+            raise UsageError("--checkpoints cannot apply with --url.", "Start the server with an --adapter for each.")
+        reporter.note("Ignoring LLMCTL_CHECKPOINTS: with --url, the server's own adapters are compared.")
+        checkpoints = None
     with open_source(input_file, prompt_field, reporter) as source:
         examples, bad = read_examples(source, reporter, raw, limit)
     if missing := sum(example.reference is None for _, example in examples):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
+from llmctl.cli.console import ConsoleReporter
 from llmctl.settings import MODEL, RAY, SAMPLING, SSH, URL, chain
 from llmctl.settings.options import Option, Values
 
@@ -39,12 +40,16 @@ def with_settings(
         if server:
             flags, variables = _take(values, server, context)
             values["server"] = variables | flags
-        settings = chain.from_flags(*_take(values, (option for group in groups.values() for option in group), context))
+        flags, variables = _take(values, (option for group in groups.values() for option in group), context)
+        settings = chain.from_flags(flags, variables, ConsoleReporter())
+        if model:
+            settings = chain.apply_files(settings)
         if settings.ray:
             from llmctl.cli.extras import require_extra
 
             require_extra("ray")
-        return command(settings=chain.apply_files(settings) if model else settings, **values)
+            settings = chain.for_ray(settings, flags, ConsoleReporter())
+        return command(settings=settings, **values)
 
     parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context), *own]
     parameters += [_parameter(option, "Server options") for option in server]
@@ -52,6 +57,11 @@ def with_settings(
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def is_from_variable(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "ENVIRONMENT"
 
 
 def _parameter(option: Option, title: str) -> inspect.Parameter:
@@ -75,8 +85,7 @@ def _take(values: Values, options: Iterable[Option], context: typer.Context) -> 
     for option in options:
         if (value := values.pop(option.name)) is None:
             continue
-        source = context.get_parameter_source(option.name)
-        if source and source.name == "ENVIRONMENT":  # Typer would split a list at spaces, which paths hold.
+        if is_from_variable(context, option.name):  # Typer would split a list at spaces, which paths hold.
             variables[option.name] = option.from_variable() if isinstance(value, list) else value
         else:
             flags[option.name] = tuple(value) if isinstance(value, list) else value

@@ -94,6 +94,8 @@ MODEL, URL, SSH, RAY = (
     tuple(each for each in options_of(Settings).values() if each.place == place)
     for place in (None, "url", "ssh", "ray")
 )
+# These are fixed once a server has loaded its model. With --url, the three named here choose and limit instead.
+LOAD_OPTIONS = {each.name for each in MODEL if not each.per_request} - {"adapters", "model", "max_batch"}
 REMOTE_FIELDS = tuple(each.name for each in (*URL, *SSH, *RAY))
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.errors import RequestError, UsageError
+from llmctl.reporter import Reporter
 from llmctl.request import Sampling
-from llmctl.settings import OPTIONS, Settings, check_device
+from llmctl.settings import LOAD_OPTIONS, OPTIONS, Settings, check_device
 from llmctl.settings.env_tune import read_tune
 from llmctl.settings.files import CHOICE, SAMPLING_FIELDS, Files, choice_in
 from llmctl.settings.options import Values
@@ -16,10 +17,14 @@ from llmctl.settings.toml import read_toml
 _FOR_REQUESTS = [*SAMPLING_FIELDS, *(name for name, option in OPTIONS.items() if option.per_request)]
 
 
-def from_flags(flags: Values, variables: Values) -> Settings:
+def from_flags(flags: Values, variables: Values, reporter: Reporter) -> Settings:
     """Flags over variables. The files come next, with `apply_files`."""
     place = _place(flags, variables)
     variables = {name: value for name, value in variables.items() if OPTIONS[name].place in (None, place)}
+    if place == "url" and (idle := [name for name in variables if name in LOAD_OPTIONS]):
+        ignored = ", ".join(OPTIONS[name].variable for name in idle)
+        reporter.note(f"Ignoring {ignored}: with --url, the server has loaded its model already.")
+        variables = {name: value for name, value in variables.items() if name not in idle}
     if any(name in flags for name in CHOICE):
         variables = {name: value for name, value in variables.items() if name not in CHOICE}
     given = variables | flags
@@ -47,6 +52,14 @@ def apply_files(settings: Settings) -> Settings:
         return _combine(settings, files, _chosen_name(settings, files))
     given = {key: value for key, value in files.values.items() if key in _FOR_REQUESTS} | _given(settings)
     return _settings(given, origin=settings.origin, given=tuple(given))
+
+
+def for_ray(settings: Settings, flags: Values, reporter: Reporter) -> Settings:
+    """Ray picks the cards, so one that a variable or a file names for this machine is set aside."""
+    if "device" in flags or ":" not in settings.device:
+        return settings
+    reporter.note(f"Using cuda in place of {settings.device}: with --ray, Ray picks the cards.")
+    return replace(settings, device="cuda", given=(*(settings.given or ()), "device"))
 
 
 def read_files() -> Files:

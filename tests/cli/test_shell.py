@@ -11,7 +11,7 @@ from llmctl import __version__
 from llmctl.cli import main
 from llmctl.cli.console import ConsoleReporter
 from llmctl.errors import LlmctlError
-from llmctl.settings import MODEL, SAMPLING
+from llmctl.settings import MODEL, SAMPLING, Settings
 from support.cli import COMMAND, invoke, run
 from support.scripted import ScriptedEngine
 
@@ -185,3 +185,20 @@ def test_progress_is_a_bar_on_a_terminal_that_leaves_no_trace(tmp_path):
         terminal.wait(lambda _: not terminal.child.getecho())
         terminal.type("x")
         assert (terminal.finish(), terminal.text) == (0, "warning: careful")
+
+
+def test_what_cannot_apply_with_url_is_set_aside_unless_it_is_a_flag(settings_of, tmp_path):
+    (tmp_path / "llmctl.toml").write_text('quant = "nf4"\nthink = false\ntrained-with = "a.yaml"\n', encoding="utf-8")
+    variables = {"LLMCTL_THREADS": "2", "LLMCTL_TRUST_REMOTE_CODE": "1", "LLMCTL_MAX_BATCH": "3"}
+    settings = settings_of("--url", "127.0.0.1:1", "--dtype", "fp32", **variables)
+    assert settings == Settings(url="127.0.0.1:1", dtype="fp32", max_batch=3, think=False)
+    done = invoke("chat", "--url", "127.0.0.1:1", env=variables, cwd=tmp_path)
+    assert "Ignoring LLMCTL_THREADS, LLMCTL_TRUST_REMOTE_CODE: with --url" in done.stderr
+
+
+@pytest.mark.parametrize(("flags", "device"), [((), "cuda"), (("--device", "cuda:1"), "cuda:1")])
+def test_a_card_of_this_machine_is_not_asked_of_ray(monkeypatch, tmp_path, flags, device):
+    seen = []
+    monkeypatch.setattr("llmctl.open.open_engine", lambda settings, _: seen.append(settings) or ScriptedEngine())
+    invoke("generate", "Hi", "--ray", "local", *flags, env={"LLMCTL_DEVICE": "cuda:1"}, cwd=tmp_path)
+    assert seen[0].device == device
