@@ -138,7 +138,7 @@ def test_pipes_are_utf8_in_any_locale(tmp_path):
     env = os.environ | {"PYTHONPATH": TESTS, "PYTHONIOENCODING": "cp936"}
     done = subprocess.run(SCRIPTED, input="你好😀\n/load 无😀\n".encode(), cwd=tmp_path, env=env, capture_output=True)
     assert done.stdout.decode().strip() == "mine heard 你好😀"
-    assert "Cannot read 无😀" in done.stderr.decode()
+    assert "无😀 does not exist" in done.stderr.decode()
 
 
 def test_a_program_can_converse_line_by_line_and_ctrl_c_exits_with_130(tmp_path):
