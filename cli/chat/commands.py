@@ -18,7 +18,6 @@ from llmctl.cli.chat.session import Session, is_overflow
 from llmctl.cli.console import note, out, safe, show_error
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import as_path
-from llmctl.prompts.messages import text_of
 from llmctl.request import BASE, Sampling
 from llmctl.settings import SAMPLING
 
@@ -193,7 +192,7 @@ def _retry(session: Session, _: str) -> None:
 def _undo(session: Session, _: str) -> None:
     if not session.chat.turns:
         raise LlmctlError("There is nothing to undo.")
-    text = " ".join(text_of(session.chat.turns.pop()[0].get("content")).split())
+    text = " ".join(session.chat.turns.pop()[0]["content"].split())
     session.last = None
     note(f"Took back: {text[:50]}{'…' if len(text) > 50 else ''}")
 
@@ -238,7 +237,7 @@ def _load(session: Session, argument: str) -> None:
         raise LlmctlError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
     session.chat, session.last = chat, None
     for turn in chat.turns:
-        session.view.replay(text_of(turn[0].get("content")), text_of(turn[-1].get("content")) if len(turn) > 1 else "")
+        session.view.replay(turn[0]["content"], turn[-1]["content"] if len(turn) > 1 else "")
     turns = "1 turn" if len(chat.turns) == 1 else f"{len(chat.turns)} turns"
     note(f"Loaded {turns}{' and a system prompt' if chat.system else ''} from {path}.")
     if chat.answered() != chat.turns:

@@ -10,11 +10,12 @@ from typing import Any
 
 from llmctl import limits
 from llmctl.cli.console import ConsoleReporter
+from llmctl.data.conversations import messages_of, structured
 from llmctl.data.examples import is_conversation
 from llmctl.data.records import Record, from_lines
 from llmctl.data.source import Source
 from llmctl.errors import LlmctlError, RequestError
-from llmctl.prompts.messages import ROLES, read_messages, text_of
+from llmctl.prompts.messages import read_messages
 from llmctl.request import Message
 
 Turn = list[Message]  # A user's message and all that follows it.
@@ -75,13 +76,15 @@ class Conversation:
             raise LlmctlError(
                 f"{path} has {len(rows)} rows, so there is no row {number}." if rows else f"{path} is empty."
             )
-        if fault := _fault(rows[number - 1]):
-            raise LlmctlError(f"Row {number} of {path} is not a chat. {fault}", _SHAPE)
-        row = rows[number - 1].fields
-        chat = cls(tools=row.get("tools") if isinstance(row.get("tools"), list) else None)
-        for index, message in enumerate(row["messages"]):
-            if index == 0 and ROLES[message["role"]] == "system":
-                chat.system = text_of(message["content"])
+        row = rows[number - 1]
+        try:
+            messages = _messages(row)
+        except RequestError as error:
+            raise LlmctlError(f"Row {number} of {path} is not a chat. {row.fault or error}", _SHAPE) from None
+        chat = cls(tools=row.fields["tools"] if isinstance(row.fields.get("tools"), list) else None)
+        for index, message in enumerate(messages):
+            if index == 0 and message["role"] == "system":
+                chat.system = message["content"]
             elif message["role"] == "user" or not chat.turns:
                 chat.turns.append([message])
             else:
@@ -94,13 +97,12 @@ def _check_size(path: Path) -> None:
         raise LlmctlError(f"{path} is over {limits.CHAT_FILE_BYTES // limits.MIB} MB.", "Use a smaller file for chats.")
 
 
-def _fault(row: Record) -> str | None:
-    """Why a row is not a chat."""
-    try:
-        read_messages(row.fields.get("messages"))
-    except RequestError as error:
-        return row.fault or error.message
-    return None
+def _messages(row: Record) -> list[Message]:
+    """A row's checked messages, with their other keys, such as a trainer's "weight", kept for the next /save."""
+    turns = row.fields.get("messages")
+    messages = messages_of(turns, "messages")
+    read_messages(messages)
+    return [turn | message for turn, message in zip(structured(turns, "messages"), messages, strict=True)]
 
 
 def _chats_in(path: Path, data: bytes) -> int:

@@ -232,6 +232,16 @@ def test_load_reads_files_as_people_save_them(chat, engine, tmp_path, data):
     assert (said(engine.requests[0]), engine.requests[0].tools) == (["问"], ROW["tools"])
 
 
+def test_load_reads_messages_as_a_batch_does_and_save_keeps_their_other_keys(chat, engine, tmp_path):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    answer = {"role": "assistant", "content": "c", "weight": 0}
+    messages = [{"role": "developer", "content": parts}, {"role": " User", "content": parts}, answer]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+    chat("/load a.jsonl", "d", "/save b.jsonl")
+    assert said(engine.requests[0]) == ["a\nb", "a\nb", "c", "d"]
+    assert rows(tmp_path / "b.jsonl")[0]["messages"][2] == answer
+
+
 @pytest.mark.parametrize("data", [b"", b"{", b'{"messages": [1]}', b'{"messages": []}', b"\x89PNG", b"[" * 9999, None])
 def test_a_bad_file_leaves_the_chat_as_it_was(chat, engine, tmp_path, data):
     if data is not None:
