@@ -34,7 +34,7 @@ class ApiError(RequestError):
 
     @classmethod
     def of(cls, error: LlmctlError, status: int, param: str | None) -> "ApiError":
-        details = {"code": error.code, "subcode": error.subcode, "values": error.values}
+        details: Json = {"code": error.code, "subcode": error.subcode, "values": error.values}
         return cls(status, error.message, error.fix, param=param, **details)
 
 
