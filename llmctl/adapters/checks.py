@@ -68,23 +68,17 @@ def scan_values(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tup
     settings = {name: value for name, value in config.items() if name != "base_model_name_or_path"}
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
     broken: list[str] = []
-    moved: list[bool] = []
     for key in sorted(tensors):
         values = np.ascontiguousarray(tensors[key].read()).reshape(-1)
         digest.update(f"{key}{tensors[key].shape}{values.dtype}".encode())
         digest.update(values.view(np.uint8).data)
         if not _is_finite(values):
             broken.append(key)
-        if key.endswith(("lora_B.weight", "lora_embedding_A")):  # These start at zero.
-            moved.append(any(moved[-1:]) or bool(values.any()))
     problems = []
     if broken:
         message = f"Training diverged: there are NaN or infinite values in {some(broken)}."
         fix = "Use an earlier checkpoint, or train again in bf16 or at a lower learning rate."
         problems.append(Problem("error", "not_finite", message, fix))
-    elif moved and not any(moved):
-        message = "Every lora_B is zero, so the LoRA is untrained and changes nothing."
-        problems.append(Problem("warning", "untrained", message, "Use a checkpoint saved after some training steps."))
     return digest.hexdigest(), problems
 
 

@@ -18,6 +18,7 @@ from llmctl.planning import choice, defaults, known, precision, restoring, uploa
 from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
 from llmctl.planning.placement import Placement, place
 from llmctl.planning.training import Records
+from llmctl.planning.weight_checks import check_weights
 from llmctl.prompts.choose import PromptRecord, choose_prompt
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE, Sampling
@@ -37,7 +38,7 @@ class _Findings:
 def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
     """Faults of the folders become the plan's problems. Only an adapter or tokenizer named by Hub id is downloaded."""
     chosen, why = choice.choose(settings)
-    return _plan(chosen, why, reporter)
+    return check_weights(_plan(chosen, why, reporter))
 
 
 def fetch(plan: Plan, reporter: Reporter = SILENT, *, weights: bool = True) -> Plan:
@@ -51,11 +52,11 @@ def fetch(plan: Plan, reporter: Reporter = SILENT, *, weights: bool = True) -> P
     folder = hub.download(name, hub.small_files, reporter)
     plan = _plan(plan.settings, plan.reasons["choice"], reporter, folder)
     if not weights or has_errors(plan.problems) or has_weights(folder):
-        return plan
+        return check_weights(plan)
     folder = hub.download(name, hub.model_files, reporter)
     plan = replace(plan, base=replace(plan.base, folder=folder))
     weight_files(plan.base)  # Raises for a repository without weights in a format that we load.
-    return plan
+    return check_weights(plan)
 
 
 def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
@@ -87,7 +88,7 @@ def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
     raise_errors(found.problems)
     sampling = _sampling(plan.settings, plan.base, source.adapter, found)
     own_problems = tuple(dict.fromkeys(found.problems))
-    return replace(
+    alone = replace(
         plan,
         adapters=(source.adapter,),
         prompts={name: spec},
@@ -95,6 +96,7 @@ def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
         records={name: source.record},
         problems=own_problems,
     )
+    return check_weights(alone)
 
 
 def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:

@@ -1,6 +1,7 @@
 """What a folder's small files say about its tokenizer, read without building it."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,6 +51,19 @@ def read_folder(folder: Path | None) -> TokenizerFiles:
         special_tokens={name: t for name, t in texts.items() if name.endswith("_token") and isinstance(t, str)},
         stop_ids=_stop_ids(folder),
     )
+
+
+def added_token_id(folder: Path, text: str) -> int | None:
+    """None if the text is not an added token. A tokenizer.json takes long to parse, so it is searched."""
+    if (path := folder / "tokenizer.json").is_file():
+        content = re.escape(json.dumps(text, ensure_ascii=False).encode())
+        added = read_bytes(path).partition(b'"vocab"')[0]
+        if found := re.search(rb'"id":\s*(\d+),\s*"content":\s*' + content, added):
+            return int(found[1])
+    listed = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    entries = listed.items() if isinstance(listed, dict) else ()
+    ids = (index for index, token in entries if isinstance(token, dict) and token.get("content") == text)
+    return next((int(index) for index in ids if index.isdecimal()), None)
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:

@@ -1,0 +1,97 @@
+"""A frozen head whose end-of-turn row equals other rows: the model writes any of them to end its turn."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from llmctl.bases.untrained import twins_of
+from llmctl.open import open_engine
+from llmctl.request import Request, Sampling
+from llmctl.tensors import Tensor, open_tensors
+from support.folders import codes, copy_adapter, copy_base, plan_for, settings_for
+from support.kinds import make_resized
+from support.tiny import VOCAB, make_adapter, make_base
+
+END, TWINS = 2, [0, 130]  # One lies beside it, and one far off.
+
+
+def with_twins(table):
+    table[TWINS] = table[END] * 1.001
+    return table
+
+
+def untrain(folder, name):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {name: with_twins(tensors[name])}, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.fixture
+def base(tiny_base):
+    return untrain(copy_base(tiny_base, Path("base").absolute()), "lm_head.weight")
+
+
+@pytest.mark.parametrize("runner", ["fast", "transformers"])
+def test_an_answer_stops_at_a_twin(base, tiny_adapter, runner):
+    with open_engine(settings_for(tiny_adapter, model=base, runner=runner)) as engine:
+        for twin in TWINS:
+            sampling = Sampling(max_tokens=4, temperature=0, logit_bias={twin: 100})
+            answer = engine.submit(Request(messages=[{"role": "user", "content": "Hi"}], sampling=sampling)).result()
+            assert (answer.text, answer.finish.reason, answer.finish.usage.completion_tokens) == ("", "stop", 1)
+
+
+def test_the_plan_names_the_fault(base, tiny_adapter):
+    for plan in (plan_for(tiny_adapter, model=base), plan_for(model=base)):
+        [problem] = plan.problems
+        assert (problem.code, problem.severity) == ("untrained_turn_end", "warning")
+        assert "<|im_end|>" in problem.message and "2 other tokens" in problem.message
+
+
+@pytest.mark.parametrize(
+    ("tied", "lora", "untrained"),
+    [
+        (False, {"modules_to_save": ["lm_head"]}, False),
+        (False, {"target_modules": ["lm_head"]}, False),
+        (False, {"modules_to_save": ["embed_tokens"]}, True),
+        (True, {}, True),
+        (True, {"modules_to_save": ["embed_tokens"]}, True),
+        (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, False),
+        (True, {"trainable_token_indices": [END]}, False),
+    ],
+)
+def test_only_training_the_head_mends_it(tied, lora, untrained):
+    base = make_base(Path("base").absolute(), tie_word_embeddings=tied)
+    untrain(base, "model.embed_tokens.weight" if tied else "lm_head.weight")
+    assert ("untrained_turn_end" in codes(plan_for(make_adapter(Path("lora"), base, **lora)))) == untrained
+
+
+def test_a_frozen_head_that_the_adapter_saved_after_resizing(tiny_base):
+    resized = make_resized(Path("resized"), tiny_base, VOCAB + 5)
+    assert "untrained_turn_end" not in codes(plan_for(resized))
+    folder = copy_adapter(
+        resized, Path("lora"), lambda t: {k: with_twins(v) if "lm_head" in k else v for k, v in t.items()}
+    )
+    assert set(TWINS) <= set(plan_for(folder).prompts["lora"].stop_ids)
+
+
+def test_a_sound_head_costs_a_few_rows_and_another_is_scanned_once():
+    table, read = np.random.default_rng(0).standard_normal((9000, 8), np.float32), []
+
+    def read_rows(start, stop):
+        read.append(len(table[start:stop]))
+        return table[start:stop]
+
+    head = Tensor(table.shape, table.dtype, None, read_rows)
+    assert (twins_of(50, head), sum(read) < 100) == ([], True)
+    table[[5000, 8999]] = table[50]
+    assert twins_of(50, head) == [5000, 8999]
+    read.clear()
+    assert (twins_of(50, head), sum(read) < 100) == ([5000, 8999], True)
+
+
+def test_a_real_chat_model_has_no_twins_of_its_turn_end_but_has_of_a_spare_token(smol):
+    head = open_tensors(smol / "model.safetensors")["model.embed_tokens.weight"]
+    assert twins_of(END, head) == []
+    assert 9 in twins_of(5, head)  # <gh_stars> and <issue_comment>, which its training never used.
