@@ -12,6 +12,7 @@ Array = Any  # A numpy array or a torch tensor.
 Row = tuple[int, int]  # An index into the works, and a position in that work's tokens.
 
 ROWS_AT_ONCE = 64  # Scoring a long prompt must not hold all its logits.
+CACHED_LOGITS = 1 << 18  # About as many as a core's cache holds.
 BLOCK = 256  # A draw picks a block of the vocabulary and then a token in it, which spares one long running sum.
 GREEDY_BELOW = 1e-5
 NOT_FINITE = (
@@ -33,9 +34,13 @@ def conclude(works: Sequence[Work], logits: Callable[[list[Row]], Array]) -> lis
             chunk = rows[start : start + ROWS_AT_ONCE]
             values = logits(chunk)
             values = _library(values).asarray(values, dtype=_library(values).float32)
-            for i in _blank_bad_rows(values):
-                outcomes[chunk[i][0]].error = NOT_FINITE
-            handle(values, chunk, works, outcomes)
+            # A CPU makes all its passes over a few rows before it goes on. A GPU is quickest with every row at once.
+            size = max(1, CACHED_LOGITS // values.shape[1]) if isinstance(values, np.ndarray) else len(chunk)
+            for at in range(0, len(chunk), size):
+                part, part_rows = values[at : at + size], chunk[at : at + size]
+                for n in _blank_bad_rows(part):
+                    outcomes[part_rows[n][0]].error = NOT_FINITE
+                handle(part, part_rows, works, outcomes)
     return outcomes
 
 
@@ -103,51 +108,81 @@ def _choose(logits: Array, draws: list[Draw]) -> list[int]:
 
 
 def _sample(logits: Array, draws: list[Draw]) -> list[int]:
+    if not isinstance(logits, np.ndarray) or not any(draw.sampling.top_k for draw in draws):
+        return _sample_nucleus(logits, draws)
+    return [_sample_top_k(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+
+def _sample_top_k(logits: np.ndarray, draw: Draw) -> int:
+    """Leave out the blocks that hold none of the top k, which are nearly all and would have no weight."""
+    count, peaks = draw.sampling.top_k or 0, _peaks(logits)
+    if not 0 < count < len(peaks):
+        return _sample_nucleus(logits[None], [draw])[0]
+    ids = (np.flatnonzero(peaks >= np.sort(peaks)[-count])[:, None] * BLOCK + np.arange(BLOCK)).ravel()
+    ids = ids[ids < len(logits)]
+    return int(ids[_sample_nucleus(logits[ids][None], [draw])[0]])
+
+
+def _sample_nucleus(logits: Array, draws: list[Draw]) -> list[int]:
     """Draw from the nucleus without sorting.
 
     A token is in the nucleus if the likelier ones hold less than top_p. One that is not rules out every token as
     unlikely as itself, so a redraw among the rest is still fair, and the rounds are few.
     """
-    weights, nucleus = _weights(logits, draws)
+    weights, masses, nucleus = _weights(logits, draws)
     tokens, pending = [0] * len(draws), list(range(len(draws)))
     while True:
-        picked, pivots = _pick(weights, [draws[n].random for n in pending])
+        picked, pivots = _pick(weights, masses, [draws[n].random for n in pending])
         for n, token in zip(pending, picked, strict=True):
             tokens[n] = token
         # The likeliest token, of weight 1, is in every nucleus.
         if all(pivot == 1 or nucleus[n] == np.inf for n, pivot in zip(pending, pivots, strict=True)):
             return tokens
         weights *= weights > _beside(weights, pivots)[:, None]
-        likelier = _host(weights.sum(-1))
+        masses = _masses(weights)
+        likelier = masses.sum(-1)
         again = [k for k, n in enumerate(pending) if likelier[k] > 0 and likelier[k] >= nucleus[n]]
         if not again:
             return tokens
-        weights, pending = weights[again], [pending[k] for k in again]
+        weights, masses, pending = weights[again], masses[again], [pending[k] for k in again]
 
 
-def _weights(logits: Array, draws: list[Draw]) -> tuple[Array, np.ndarray]:
-    """Probabilities scaled to a top of 1, padded to whole blocks; and each row's top_p on that scale."""
+def _weights(logits: Array, draws: list[Draw]) -> tuple[Array, np.ndarray, np.ndarray]:
+    """Probabilities scaled to a top of 1, in whole blocks; their masses; and each row's top_p on that scale."""
     xp, (rows, size) = _library(logits), logits.shape
-    weights = xp.zeros((rows, -(-size // BLOCK) * BLOCK), dtype=logits.dtype, device=logits.device)
     logits -= xp.amax(logits, -1)[:, None]
     logits /= _beside(logits, np.array([[draw.sampling.temperature] for draw in draws], np.float32))
-    weights[:, :size] = xp.exp(logits)
     limits = [k if 0 < (k := draw.sampling.top_k or 0) < size else 0 for draw in draws]
     if any(limits):
         best = _largest(logits, max(limits))[0]
         floors = np.array([[best[n, k - 1] if k else -np.inf] for n, k in enumerate(limits)], np.float32)
-        weights[:, :size] *= logits >= _beside(logits, floors)
+        logits = xp.where(logits >= _beside(logits, floors), logits, -np.inf)
+    weights = xp.exp(logits, out=logits)
+    if size % BLOCK:
+        weights = xp.hstack([weights, xp.zeros((rows, -size % BLOCK), dtype=logits.dtype, device=logits.device)])
+    masses = _masses(weights)
     top_p = [np.inf if draw.sampling.top_p in (None, 1) else draw.sampling.top_p for draw in draws]
-    nucleus = _host(weights.sum(-1)) * np.array(top_p)
+    nucleus = masses.sum(-1) * np.array(top_p)
     if any(draw.sampling.min_p for draw in draws):
         weights *= weights >= _beside(weights, np.array([[draw.sampling.min_p or 0] for draw in draws], np.float32))
-    return weights, nucleus
+        masses = _masses(weights)
+    return weights, masses, nucleus
 
 
-def _pick(weights: Array, randoms: list[np.random.Generator]) -> tuple[list[int], np.ndarray]:
+def _masses(weights: Array) -> np.ndarray:
+    """The weight of each block of each row."""
+    return _host(weights.reshape(len(weights), -1, BLOCK).sum(-1))
+
+
+def _peaks(logits: np.ndarray) -> np.ndarray:
+    """The largest value of each block."""
+    return np.maximum.reduceat(logits, np.arange(0, logits.shape[-1], BLOCK), axis=-1)
+
+
+def _pick(weights: Array, masses: np.ndarray, randoms: list[np.random.Generator]) -> tuple[list[int], np.ndarray]:
     """One token from each row, in proportion to its weight; and those weights."""
     blocks, rows = weights.reshape(len(randoms), -1, BLOCK), list(range(len(randoms)))
-    chosen = _spin(_host(blocks.sum(-1)), randoms)
+    chosen = _spin(masses, randoms)
     inside = _host(blocks[rows, chosen])
     offsets = _spin(inside, randoms)
     return [block * BLOCK + offset for block, offset in zip(chosen, offsets, strict=True)], inside[rows, offsets]
@@ -188,7 +223,7 @@ def _largest(rows: Array, count: int) -> tuple[np.ndarray, np.ndarray]:
         values, ids = rows.topk(count)
         return _host(values), _host(ids)
     # The best `count` blocks' peaks are that many values, so none of the largest lies below the lowest of them.
-    peaks = np.maximum.reduceat(rows, np.arange(0, rows.shape[1], BLOCK), axis=1)
+    peaks = _peaks(rows)
     floors = np.sort(peaks)[:, -count] if count <= peaks.shape[1] else np.full(len(rows), -np.inf)
     ids = np.empty((len(rows), count), np.int64)
     for row, floor, best in zip(rows, floors, ids, strict=True):

@@ -60,6 +60,18 @@ def test_a_seeded_draw_does_not_depend_on_its_neighbours(run):
     assert [outcome.token for outcome in run(works())] == [run([alone])[0].token for alone in works()]
 
 
+@pytest.mark.parametrize("size", [70_001, 1 << 18])
+def test_a_large_vocabulary_draws_what_torch_draws_from_all_of_it(size):
+    logits = np.random.default_rng(size).standard_normal((12, size), np.float32)
+    logits[:4, -3:] = 5  # A tie, in a last block that may be short.
+
+    def tokens(array):
+        works = [work(n, temperature=0.8, top_k=[2, 20, 0][n % 3], top_p=[1, 0.5][n % 2]) for n in range(12)]
+        return [outcome.token for outcome in conclude(works, lambda rows: array)]
+
+    assert tokens(logits.copy()) == tokens(torch.from_numpy(logits))
+
+
 def test_penalties_and_biases(run):
     logits = np.float32([4, 3.5, 3, -1, -1.2])
 
