@@ -1,218 +1,229 @@
-"""llmctl, llama.cpp and the plain script on one CPU, taking turns, with the same threads.
-
-python benchmarks/cpu.py [--shapes smol 3b] [--rounds 3] [--skip plain long]
-"""
+"""llmctl and its peers on one CPU, taking turns, with the same threads."""
 
 import argparse
-import importlib
-import multiprocessing
 import os
-import re
 import shutil
-import statistics
 import subprocess
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
 
+import gguf_files
 import models
 import numpy as np
 import ours
-from models import Model
+from child import Child
+from report import DECODE, LLAMA, MEMORY, MEMORY_TOKENS, OURS, PLAIN, PREFILL, RELEASE, STREAMS, TRANSFORMERS, Report
 from tokenizers import Tokenizer
 
 from llmctl import hardware
-from llmctl.models.families import read_architecture
 
-OURS, LLAMA, PLAIN = "llmctl", "llama.cpp", "plain script"
 TEXT = "The lighthouse keeper climbed the stairs, trimmed the wick and looked out to sea."
-_contender: Any = None  # In a child process: what it holds.
+SLOW_SECONDS = 4  # What a contender that runs on transformers gets for one measurement.
+SPEED_ROWS = ("memory", "decode", "prefill", "streams")
+ALL_ROWS = (*SPEED_ROWS, "transformers", "adapters", "long", "start", "first", "plain", "http", "reuse")
 
 
-class Child(ExitStack):
-    """A contender in a process of its own, so that its memory is its own. `child.method(...)` runs there."""
-
-    def __init__(self, class_path: str, *arguments: object) -> None:
-        super().__init__()
-        started = time.perf_counter()
-        self._pool = self.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-        self._pool.submit(_create, class_path, arguments).result()
-        self.load_seconds = time.perf_counter() - started
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *arguments: self._pool.submit(_call, method, arguments).result()
-
-    def peak_gb(self) -> float:
-        return self._pool.submit(_peak_gb).result()
+@dataclass(frozen=True)
+class Case:
+    shape: str
+    quant: str
+    tokens: int  # Decoded in one measurement.
+    rows: set[str]
+    has_targets: bool = False
 
 
-def _create(class_path: str, arguments: tuple[object, ...]) -> None:
-    global _contender
-    module, name = class_path.split(".")
-    _contender = getattr(importlib.import_module(module), name)(*arguments)
-
-
-def _call(method: str, arguments: tuple[object, ...]) -> Any:
-    return getattr(_contender, method)(*arguments)
-
-
-def _peak_gb() -> float:
-    """Resident memory, mapped files included."""
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text(encoding="ascii"))[1]) * 1024 / 1e9
+_NEW_ROWS, _OLD_ROWS = {*SPEED_ROWS, "transformers"}, set(ALL_ROWS) - {"transformers"}
+CASES = {
+    "smol": Case("smol", "nf4", 128, _OLD_ROWS),
+    "3b": Case("3b", "nf4", 32, _OLD_ROWS - {"http"}),
+    "qwen3.5": Case("qwen3.5", "none", 32, _NEW_ROWS, has_targets=True),
+    "qwen3.5-nf4": Case("qwen3.5", "nf4", 64, _NEW_ROWS, has_targets=True),
+    "gemma4": Case("gemma4", "none", 16, _NEW_ROWS, has_targets=True),
+    "gemma4-nf4": Case("gemma4", "nf4", 32, _NEW_ROWS, has_targets=True),
+    "tiny": Case("tiny", "nf4", 128, set(ALL_ROWS), has_targets=True),
+}
 
 
 class Run:
-    """One shape's measurements."""
+    """One case's measurements."""
 
-    def __init__(self, shape: str, options: argparse.Namespace) -> None:
-        self.options, self.threads, self.is_small = options, options.threads, shape != "3b"
-        self.model: Model = models.build(shape, options.folder)
-        self.folder: Path = options.folder / shape
-        self.tokens = 128 if self.is_small else 32
-        self.rows: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        self.notes: list[str] = []
+    def __init__(self, case: Case, options: argparse.Namespace) -> None:
+        self.case, self.options, self.threads, self.tokens = case, options, options.threads, case.tokens
+        self.rows = set(options.rows or case.rows) - set(options.skip)
+        self.model = models.build(case.shape, options.folder)
+        self.folder: Path = options.folder.absolute() / case.shape
+        self.gguf = gguf_files.build(self.model, case.quant, self.folder)
+        self.report = Report(self.model, case.quant)
+        self.record = self.report.record
+        self.pythons = {OURS: sys.executable}
+        if options.release and not case.has_targets:  # The others did not run on its fast runner.
+            self.pythons[RELEASE] = os.path.abspath(options.release)
         self._random = np.random.default_rng(0)
-
-    def record(self, row: str, who: str, value: float) -> None:
-        self.rows[row][who].append(value)
-        print(f"  {row}: {who} {value:.2f}", file=sys.stderr, flush=True)
 
     def prompt(self, length: int) -> list[int]:
         """New each time, so that no prefix cache helps."""
         return self._random.integers(3, self.model.config["vocab_size"], length).tolist()
 
+    def prepare(self) -> None:
+        """Fills the weight caches, in processes whose memory is not the one that is measured."""
+        for who in self.pythons:
+            if "first" in self.rows:
+                shutil.rmtree(self._use_cache(who), ignore_errors=True)
+            with self._llmctl(who) as child:
+                if "first" in self.rows:
+                    self.record("First load, s", who, child.load_seconds)
+                    child.decode([self.prompt(8)], self.tokens)
+                    self.record("Peak memory with the first load, GB", who, child.peak_gb())
+
     def measure(self) -> None:
-        from peer_llama import write_gguf
-
-        write_gguf(self.model, self.folder)
-        os.environ["LLMCTL_CACHE"] = str(self.folder / "cache")
-        if "first" not in self.options.skip:
-            self._first_load()
         with ExitStack() as stack:
-            us = stack.enter_context(Child("ours.Llmctl", self.model, self.threads))
-            llama = stack.enter_context(Child("peer_llama.LlamaCpp", self.folder, self.threads))
-            self.notes += [f"llmctl: {us.about()}", f"llama.cpp: {llama.about()}"]
-            if "long" not in self.options.skip:
-                self._long_context(us, llama)
-            plain = None if "plain" in self.options.skip else self._load_plain(stack)
-            port = stack.enter_context(ours.server(self.model, self.threads)) if self.is_small else None
-            for _ in range(self.options.rounds):
-                self._one_stream(us, llama, plain, port)
-                self._batches(us, llama)
+            self.children = {who: stack.enter_context(self._llmctl(who)) for who in self.pythons}
+            self.children[LLAMA] = stack.enter_context(self._llama())
+            self.report.notes += [f"{who}: {child.about()}" for who, child in self.children.items()]
+            self._long_context()
+            self.plain = self._load_plain(stack) if "plain" in self.rows else {}
+            if "http" in self.rows:
+                self.port = stack.enter_context(ours.server(self._command("serve", OURS)))
+            for _ in self._rounds():
+                self._one_stream()
+                self._batches()
                 self._start()
-            if plain:
-                self.record("Peak memory with the first load, GB", PLAIN, plain.peak_gb())
-            self._reuse(us)
+            if self.plain:
+                self.record("Peak memory with the first load, GB", PLAIN, self.plain["nf4"].peak_gb())
+            if "reuse" in self.rows:
+                self._reuse(self.children[OURS])
+        if "transformers" in self.rows:  # Alone, since it may need most of the memory.
+            with Child("ours.Llmctl", self.model, self.case.quant, self.threads, "transformers") as child:
+                self.record(STREAMS, TRANSFORMERS, child.decode_for([self.prompt(4) for _ in range(16)], SLOW_SECONDS))
 
-    def _first_load(self) -> None:
-        shutil.rmtree(self.folder / "cache", ignore_errors=True)
-        with Child("ours.Llmctl", self.model, self.threads) as us:
-            self.record("First load, s", OURS, us.load_seconds)
-            us.decode([self.prompt(8)], self.tokens)
-            self.record("Peak memory with the first load, GB", OURS, us.peak_gb())
+    def _use_cache(self, who: str) -> Path:
+        folder = self.folder / f"cache-{self.case.quant}{'-release' * (who == RELEASE)}"
+        os.environ["LLMCTL_CACHE"] = str(folder)
+        return folder
 
-    def _load_plain(self, stack: ExitStack) -> Child:
-        if self.is_small:  # Its fastest form, beside which the 135M target is set.
-            self._fp32 = stack.enter_context(Child("peer_plain.PlainScript", self.model, self.threads, False))
-        plain = stack.enter_context(Child("peer_plain.PlainScript", self.model, self.threads, True))
-        self.record("First load, s", PLAIN, plain.load_seconds)
+    def _llmctl(self, who: str) -> Child:
+        self._use_cache(who)
+        return Child("ours.Llmctl", self.model, self.case.quant, self.threads, python=self.pythons[who])
+
+    def _command(self, name: str, who: str) -> list[str]:
+        self._use_cache(who)
+        return ours.command(name, self.model, self.case.quant, self.threads, self.pythons[who])
+
+    def _llama(self) -> Child:
+        return Child("peer_llama.LlamaCpp", *self.gguf, self.threads)
+
+    def _load_plain(self, stack: ExitStack) -> dict[str, Child]:
+        kinds = ["nf4", "fp32"] if "http" in self.rows else ["nf4"]  # fp32 is a small model's fastest form.
+        plain = {
+            kind: stack.enter_context(Child("peer_plain.PlainScript", self.model, self.threads, kind == "nf4"))
+            for kind in kinds
+        }
+        self.record("First load, s", PLAIN, plain["nf4"].load_seconds)
         return plain
 
-    def _long_context(self, us: Child, llama: Child) -> None:
-        prompt = self.prompt(4096)
-        us.decode_long(prompt[:2048], 1)
-        self.record("Peak memory at 2,048 tokens, GB", OURS, us.peak_gb())
+    def _rounds(self) -> Iterator[None]:
+        """Each reverses the order of the turns, so that a drift in the machine's speed favours nobody."""
         for _ in range(self.options.rounds):
-            for who, child in ((OURS, us), (LLAMA, llama)):
+            yield
+            self.children = dict(reversed(self.children.items()))
+
+    def _long_context(self) -> None:
+        prompt = self.prompt(4096)
+        for who in self.pythons if "memory" in self.rows else ():
+            self.children[who].decode_long(prompt[:MEMORY_TOKENS], 1)
+            self.record(MEMORY, who, self.children[who].peak_gb())
+        for _ in self._rounds() if "long" in self.rows else ():
+            for who, child in self.children.items():
                 self.record("Decode at 4,096 tokens, tokens/s", who, child.decode_long(prompt, self.tokens))
 
-    def _one_stream(self, us: Child, llama: Child, plain: Child | None, port: int | None) -> None:
-        row, prompts = "Decode, one stream, tokens/s", [self.prompt(8)]
-        self.record("Memory bandwidth, GB/s", "machine", bandwidth(self.options.folder, self.threads))
-        self.record(row, OURS, us.decode(prompts, self.tokens))
-        self.record(row, LLAMA, llama.decode(prompts, self.tokens))
-        if plain:
-            self.record(row, PLAIN, plain.decode(prompts, self.tokens, 5))
-        if port:
+    def _one_stream(self) -> None:
+        prompts = [self.prompt(8)]
+        if "decode" in self.rows:
+            self.report.bandwidths.append(bandwidth(self.options.folder, self.threads))
+            for who, child in self.children.items():
+                self.record(DECODE, who, child.decode(prompts, self.tokens))
+            if self.plain:
+                self.record(DECODE, PLAIN, self.plain["nf4"].decode(prompts, self.tokens, SLOW_SECONDS))
+        if "http" in self.rows:
             row = "Decode through HTTP (peers without, plain in fp32), tokens/s"
-            self.record(row, OURS, ours.decode_over_http(port, self.tokens))
-            self.record(row, LLAMA, llama.decode(prompts, self.tokens))
-            if plain:
-                self.record(row, PLAIN, self._fp32.decode(prompts, self.tokens, 5))
+            self.record(row, OURS, ours.decode_over_http(self.port, self.tokens))
+            self.record(row, LLAMA, self.children[LLAMA].decode(prompts, self.tokens))
+            if self.plain:
+                self.record(row, PLAIN, self.plain["fp32"].decode(prompts, self.tokens, SLOW_SECONDS))
 
-    def _batches(self, us: Child, llama: Child) -> None:
+    def _batches(self) -> None:
         prompt, prompts, tokens = self.prompt(512), [self.prompt(4) for _ in range(16)], self.tokens // 2
-        for who, child in ((OURS, us), (LLAMA, llama)):
-            self.record("Prefill, 512 tokens, tokens/s", who, child.prefill(prompt))
-        for who, child in ((LLAMA, llama), (OURS, us)):
-            self.record("16 streams, tokens/s", who, child.decode(prompts, tokens))
-        self.record("16 streams over 4 adapters, tokens/s", OURS, us.decode(prompts, tokens, 4))
+        for who, child in self.children.items() if "prefill" in self.rows else ():
+            self.record(PREFILL, who, child.prefill(prompt))
+        for who, child in self.children.items() if "streams" in self.rows else ():
+            self.record(STREAMS, who, child.decode(prompts, tokens))
+        for who, child in self.children.items() if "adapters" in self.rows else ():
+            if who != LLAMA:
+                self.record("16 streams over 4 adapters, tokens/s", who, child.decode(prompts, tokens, 4))
 
     def _start(self) -> None:
-        row, ids = (
-            "Start to first token, warm, s",
-            Tokenizer.from_file(str(self.model.base / "tokenizer.json")).encode(TEXT).ids,
-        )
-        self.record(row, OURS, ours.first_token(self.model, self.threads, TEXT))
-        with Child("peer_llama.LlamaCpp", self.folder, self.threads) as llama:
+        if "start" not in self.rows:
+            return
+        row = "Start to first token, warm, s"
+        for who in self.pythons:
+            self.record(row, who, ours.first_token(self._command("generate", who), TEXT))
+        ids = Tokenizer.from_file(str(self.model.base / "tokenizer.json")).encode(TEXT).ids
+        with self._llama() as llama:
             self.record(row, LLAMA, llama.first_token(ids))
 
     def _reuse(self, us: Child) -> None:
-        if self.is_small:  # A random model's answers do not tokenise back to the ids that it wrote.
-            self.notes.append("Tenth turn of a chat: {} prompt tokens, {} computed".format(*us.tenth_turn()))
+        notes = self.report.notes
+        if self.case.shape == "smol":  # A random model's answers do not tokenise back to the ids that it wrote.
+            notes.append("Tenth turn of a chat: {} prompt tokens, {} computed".format(*us.tenth_turn()))
         counts = us.shared_prefix(self.prompt(100), [self.prompt(4) for _ in range(16)])
-        self.notes.append("16 prompts of 100 shared tokens and 4 of their own: {} tokens, {} computed".format(*counts))
-
-    def report(self) -> str:
-        lines = [f"| | {OURS} | {LLAMA} | {PLAIN} | llmctl / llama.cpp |", "|---|---|---|---|---|"]
-        ceiling = statistics.median(self.rows.pop("Memory bandwidth, GB/s")["machine"])
-        for row, values in self.rows.items():
-            ratios = [a / b for a, b in zip(values[OURS], values[LLAMA], strict=False)]
-            lines.append(
-                f"| {row} | {' | '.join(_cell(v) for v in (values[OURS], values[LLAMA], values[PLAIN], ratios))} |"
-            )
-        read = statistics.median(self.rows["Decode, one stream, tokens/s"][OURS]) * token_gb(self.model)
-        share = f"One stream reads {token_gb(self.model):.2f} GB a token: {read / ceiling:.0%} of {ceiling:.1f} GB/s"
-        return "\n".join([*lines, "", *(f"- {note}" for note in (share, *self.notes))])
-
-
-def _cell(values: list[float]) -> str:
-    if len(values) < 2:
-        return "".join(f"{value:.3g}" for value in values)
-    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
-
-
-def token_gb(model: Model) -> float:
-    """4-bit layers and an 8-bit head, each with a 16-bit scale for 64 weights; and the 16-bit LoRA."""
-    shape = read_architecture(model.config)
-    layers = sum(p.rows * p.columns for p in shape.projections) * 4.25 / 8
-    lora = sum(rows + p.columns for p in shape.projections for rows in p.modules.values()) * models.RANK * 2
-    return (layers + lora + shape.vocab_size * shape.hidden_size * 8.25 / 8) / 1e9
+        notes.append("16 prompts of 100 shared tokens and 4 of their own: {} tokens, {} computed".format(*counts))
 
 
 def bandwidth(folder: Path, threads: int) -> float:
-    program, source = folder / "bandwidth", Path(__file__).with_name("bandwidth.c")
+    return float(subprocess.run([_bandwidth_program(folder), str(threads)], check=True, capture_output=True).stdout)
+
+
+@cache
+def _bandwidth_program(folder: Path) -> Path:
+    program, source = folder.absolute() / "bandwidth", Path(__file__).with_name("bandwidth.c")
     subprocess.run(["cc", "-O2", "-fopenmp", source, "-o", program], check=True)
-    return float(subprocess.run([program, str(threads)], check=True, capture_output=True).stdout)
+    return program
+
+
+def read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", default=[name for name in CASES if name != "tiny"], choices=CASES)
+    parser.add_argument("--rows", nargs="+", choices=ALL_ROWS, help="measure these, in place of each case's own")
+    parser.add_argument("--skip", nargs="+", default=[], choices=ALL_ROWS, help="leave these rows out")
+    parser.add_argument("--release", metavar="PYTHON", help="also measure the llmctl that this Python has installed")
+    parser.add_argument("--prepare", action="store_true", help="build the models and their caches, and stop")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=hardware.cpu_threads())
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for the models; reused")
+    options = parser.parse_args()
+    options.skip += ["first"] * options.prepare
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=["smol", "3b"], choices=["smol", *models.SHAPES])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=hardware.cpu_threads())
-    parser.add_argument("--skip", nargs="*", default=[], choices=["plain", "long", "first"])
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for the models; 3b takes 11 GB")
-    options = parser.parse_args()
-    for shape in options.shapes:
-        run = Run(shape, options)
+    options, verdicts = read_options(), []
+    for name in options.cases:
+        started, run = time.perf_counter(), Run(CASES[name], options)
+        run.prepare()
+        if options.prepare:
+            continue
         run.measure()
-        print(f"\n### {shape}, {options.threads} threads\n\n{run.report()}", flush=True)
+        heading = f"{name}, {options.threads} threads ({time.perf_counter() - started:.0f} s)"
+        print(f"\n### {heading}\n\n{run.report.table()}", flush=True)
+        results = [*(run.report.targets() if run.case.has_targets else ()), *run.report.regressions()]
+        verdicts += [f"- {'Met' if is_met else 'MISSED'}: {name}, {figure}" for is_met, figure in results]
+    if verdicts:
+        print("\n### Targets\n", *verdicts, sep="\n")
 
 
 if __name__ == "__main__":

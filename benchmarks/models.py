@@ -3,35 +3,82 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from safetensors import safe_open
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-from llmctl.models.architecture import Architecture
-from llmctl.models.families import read_architecture
 
 RANK = 16
 ADAPTERS = 4
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_QWEN = {
+EMBEDDING, LAYER_EMBEDDING = "model.embed_tokens.weight", "model.embed_tokens_per_layer.weight"
+
+# The text halves of published configs, with our own special tokens.
+_COMMON = {"tie_word_embeddings": True, "dtype": "bfloat16", "rms_norm_eps": 1e-6, "eos_token_id": 2}
+_QWEN2 = _COMMON | {
     "model_type": "qwen2",
     "architectures": ["Qwen2ForCausalLM"],
     "max_position_embeddings": 32768,
     "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-    "dtype": "bfloat16",
-    "eos_token_id": 2,
 }
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-SHAPES = {
-    "3b": _QWEN | dict(zip(_SIZES.split(), (151936, 2048, 11008, 36, 16, 2), strict=True)),  # Qwen2.5-3B
-    "tiny": _QWEN | dict(zip(_SIZES.split(), (1024, 256, 512, 2, 4, 2), strict=True)),  # For trying a benchmark out.
+
+
+def _sizes(*sizes: int) -> dict[str, Any]:
+    return dict(zip(_SIZES.split(), sizes, strict=True))
+
+
+_QWEN3_5 = _COMMON | {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    **_sizes(248320, 1024, 3584, 24, 8, 2),
+    "head_dim": 256,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
+_GEMMA4 = _COMMON | {
+    "model_type": "gemma4_text",
+    "architectures": ["Gemma4ForCausalLM"],
+    **_sizes(262144, 1536, 6144, 35, 8, 1),
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "sliding_window": 512,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": 262144,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 131072,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    "3b": _QWEN2 | _sizes(151936, 2048, 11008, 36, 16, 2),  # Qwen2.5-3B
+    "qwen3.5": _QWEN3_5,  # Qwen3.5-0.8B
+    "gemma4": _GEMMA4,  # Gemma 4 E2B
+    "tiny": _QWEN2 | _sizes(1024, 256, 512, 2, 4, 2),  # For trying a benchmark out.
 }
 _SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _CHATML = (
@@ -48,6 +95,22 @@ class Model:
     @property
     def config(self) -> dict[str, Any]:
         return dict(json.loads((self.base / "config.json").read_text(encoding="utf-8")))
+
+    @cached_property
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        with safe_open(self.base / "model.safetensors", "numpy") as file:
+            return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
+
+    @property
+    def linears(self) -> dict[str, tuple[int, ...]]:
+        """Each linear module's rows and columns. The head is not among them, since it is the embedding."""
+        matrices = {key: shape for key, shape in self.tensors.items() if key not in (EMBEDDING, LAYER_EMBEDDING)}
+        return {key.removesuffix(".weight"): shape for key, shape in matrices.items() if len(shape) == 2}
+
+    @property
+    def adapted(self) -> dict[str, tuple[int, ...]]:
+        """Those inside the layers: llama.cpp applies no LoRA to Gemma's one other."""
+        return {module: shape for module, shape in self.linears.items() if ".layers." in module}
 
 
 def build(shape: str, folder: Path) -> Model:
@@ -66,27 +129,51 @@ def build(shape: str, folder: Path) -> Model:
     return model
 
 
+def random_weights(shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """bf16, from a run of values that repeats, which is far quicker than drawing them all."""
+    values = 0.02 * np.random.default_rng(seed).standard_normal(min(math.prod(shape), (1 << 18) + 3), np.float32)
+    return np.resize(values.astype(ml_dtypes.bfloat16), shape)
+
+
+def initial_weights(key: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    if key.endswith("k_norm.weight"):  # Gemma 4 does not scale its scores, and leaves that to this.
+        return np.full(shape, shape[0] ** -0.5, ml_dtypes.bfloat16)
+    is_factor = key.endswith(("norm.weight", "layer_scalar"))
+    return np.ones(shape, ml_dtypes.bfloat16) if is_factor else random_weights(shape, seed)
+
+
 def _write_base(folder: Path, config: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    random, index = np.random.default_rng(0), {}
-    pool = (0.02 * random.standard_normal((1 << 24) + 1, np.float32)).astype(ml_dtypes.bfloat16)
-    for number, shapes in enumerate(_shards(read_architecture(config))):
-        tensors = {
-            key: np.ones(shape, pool.dtype)
-            if key.endswith("norm.weight")
-            else np.resize(np.roll(pool, random.integers(len(pool))), shape)
-            for key, shape in shapes.items()
-        }
-        save_file(tensors, folder / f"model-{number:05}.safetensors", {"format": "pt"})
-        index |= dict.fromkeys(tensors, f"model-{number:05}.safetensors")
-    _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": index})
+    _write_weights(folder / "model.safetensors", _tensor_shapes(config))
     _write_tokenizer(folder, config["vocab_size"])
     _write_json(folder / "config.json", config)
 
 
-def _shards(architecture: Architecture) -> Iterator[dict[str, tuple[int, ...]]]:
-    for _, keys in itertools.groupby(architecture.tensors, key=lambda key: key.split(".")[:3]):
-        yield {key: architecture.tensors[key] for key in keys}
+def _tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """As transformers has them, and so owing nothing to llmctl's idea of the model."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
+    return {key: tuple(value.shape) for key, value in model.state_dict().items() if key != "lm_head.weight"}
+
+
+def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+    """A tensor at a time. The 4.7 GB of per-layer embeddings, which are only looked up, are zeros that take no disk."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    ends = list(itertools.accumulate((2 * math.prod(shape) for shape in shapes.values()), initial=0))
+    for (key, shape), offsets in zip(shapes.items(), itertools.pairwise(ends), strict=True):
+        header[key] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        start = file.write(len(text).to_bytes(8, "little") + text)
+        for seed, (key, shape) in enumerate(shapes.items()):
+            if key != LAYER_EMBEDDING:
+                file.seek(start + ends[seed])
+                file.write(initial_weights(key, shape, seed).view(np.uint16).data)
+        file.truncate(start + ends[-1])
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:
@@ -107,12 +194,11 @@ def _write_tokenizer(folder: Path, size: int) -> None:
 def _write_adapter(folder: Path, model: Model, seed: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     random, tensors, targets = np.random.default_rng(seed), {}, set()
-    for projection in read_architecture(model.config).projections:
-        for module, rows in projection.modules.items():
-            down = random.standard_normal((RANK, projection.columns), np.float32) / math.sqrt(3 * projection.columns)
-            tensors[f"base_model.model.{module}.lora_A.weight"] = down
-            tensors[f"base_model.model.{module}.lora_B.weight"] = random.standard_normal((rows, RANK), np.float32) / 200
-            targets.add(module.rpartition(".")[2])
+    for module, (rows, columns) in model.adapted.items():
+        down = random.standard_normal((RANK, columns), np.float32) / math.sqrt(3 * columns)
+        tensors[f"base_model.model.{module}.lora_A.weight"] = down
+        tensors[f"base_model.model.{module}.lora_B.weight"] = random.standard_normal((rows, RANK), np.float32) / 200
+        targets.add(module.rpartition(".")[2])
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": RANK, "lora_alpha": 2 * RANK}
     config |= {"target_modules": sorted(targets), "base_model_name_or_path": str(model.base)}

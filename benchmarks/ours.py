@@ -1,4 +1,7 @@
-"""llmctl, timed as users meet it: through its engine or its commands, sampling and detokenising included."""
+"""llmctl, timed as users meet it: through its engine or its commands, sampling and detokenising included.
+
+It keeps to the public API, so that an earlier release can run it too.
+"""
 
 import http.client
 import json
@@ -12,23 +15,23 @@ from dataclasses import replace
 
 from models import Model
 
-from llmctl.events import Finish
-from llmctl.open import open_engine
-from llmctl.request import Request, Sampling
-from llmctl.settings import Settings
+from llmctl import Finish, Request, Sampling, Settings, open_engine
 
 SAMPLING = Sampling(temperature=0.7, top_p=0.9, top_k=0, repetition_penalty=1, seed=0, ignore_eos=True)
 
 
 class Llmctl:
-    def __init__(self, model: Model, threads: int) -> None:
+    def __init__(self, model: Model, quant: str, threads: int, runner: str = "fast") -> None:
         self._model = model
-        self._engine = open_engine(Settings(adapters=(str(model.adapters[0]),), quant="nf4", threads=threads))
+        choices = {"quant": quant, "threads": threads, "runner": runner, "device": "cpu", "max_batch": 16}
+        if runner == "transformers":
+            choices["dtype"] = "bf16"
+        self._engine = open_engine(Settings(adapters=(str(model.adapters[0]),), **choices))
 
     def about(self) -> str:
         from llmctl.runners.fast.cpu.runner import instruction_set
 
-        return f"{self._engine.info.runner} runner, {instruction_set()} kernels"
+        return f"{instruction_set()} kernels"
 
     def prefill(self, prompt: list[int]) -> float:
         started = time.perf_counter()
@@ -42,6 +45,18 @@ class Llmctl:
             self._engine.load_adapter(path.name, str(path))
         finishes = self._run(prompts, tokens + 1, names)
         return tokens * len(prompts) / max(finish.timing.decode for finish in finishes)
+
+    def decode_for(self, prompts: list[list[int]], seconds: float) -> float:
+        """As `decode`, for a runner so slow that a few steps must do. The stream that starts last is the one timed,
+        so that no other's prompt is counted against it."""
+
+        def step_seconds(steps: int) -> float:
+            return min(finish.timing.decode for finish in self._run(prompts, steps + 1)) / steps
+
+        step = step_seconds(2)
+        if (steps := int(seconds / step)) > 2:
+            step = min(step, step_seconds(steps))
+        return len(prompts) / step
 
     def decode_long(self, prompt: list[int], tokens: int) -> float:
         return self.decode([prompt], tokens)
@@ -72,15 +87,15 @@ class Llmctl:
         return [stream.result().finish for stream in streams]
 
 
-def command(name: str, model: Model, threads: int) -> list[str]:
-    options = ["--adapter", str(model.adapters[0]), "--quant", "nf4", "--threads", str(threads)]
-    return [sys.executable, "-m", "llmctl", name, *options]
+def command(name: str, model: Model, quant: str, threads: int, python: str = sys.executable) -> list[str]:
+    options = ["--adapter", str(model.adapters[0]), "--quant", quant, "--threads", str(threads)]
+    return [python, "-P", "-m", "llmctl", name, *options]
 
 
-def first_token(model: Model, threads: int, prompt: str) -> float:
-    """Seconds from starting `llmctl generate` to the first byte of its answer."""
+def first_token(generate: list[str], prompt: str) -> float:
+    """Seconds from starting an `llmctl generate` command to the first byte of its answer."""
     started = time.perf_counter()
-    arguments = [*command("generate", model, threads), "--raw", "--max-tokens", "1", "--json", prompt]
+    arguments = [*generate, "--raw", "--max-tokens", "1", "--json", prompt]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         answered, seconds = process.stdout.read(1), time.perf_counter() - started
         errors = process.communicate()[1]
@@ -90,11 +105,11 @@ def first_token(model: Model, threads: int, prompt: str) -> float:
 
 
 @contextmanager
-def server(model: Model, threads: int) -> Iterator[int]:
-    """A running `llmctl serve`; yields its port."""
+def server(serve: list[str]) -> Iterator[int]:
+    """Runs an `llmctl serve` command, and yields its port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    arguments = [*command("serve", model, threads), "--port", str(port)]
+    arguments = [*serve, "--port", str(port)]
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:

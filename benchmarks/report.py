@@ -1,0 +1,106 @@
+"""One model's measurements as a table, and its targets as met or missed."""
+
+import math
+import operator
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+
+from models import EMBEDDING, RANK, Model
+
+OURS, LLAMA, PLAIN = "llmctl", "llama.cpp", "plain script"
+TRANSFORMERS, RELEASE = "transformers runner", "earlier release"
+DECODE, PREFILL, STREAMS = "Decode, one stream, tokens/s", "Prefill, 512 tokens, tokens/s", "16 streams, tokens/s"
+MEMORY_TOKENS = 2048
+MEMORY = f"Peak memory at {MEMORY_TOKENS:,} tokens, GB"
+NOISE = 0.03  # Two runs of one program differ by this much, so a smaller loss to an earlier release is none.
+
+
+class Report:
+    def __init__(self, model: Model, quant: str) -> None:
+        self._model, self._quant = model, quant
+        self._rows: dict[str, dict[str, list[float]]] = defaultdict(dict)
+        self.bandwidths: list[float] = []  # GB/s, one beside each measurement of DECODE.
+        self.notes: list[str] = []
+
+    def record(self, row: str, who: str, value: float) -> None:
+        self._rows[row].setdefault(who, []).append(value)
+        print(f"  {row}: {who} {value:.2f}", file=sys.stderr, flush=True)
+
+    def table(self) -> str:
+        everyone = (OURS, LLAMA, PLAIN, TRANSFORMERS, RELEASE)
+        present = [who for who in everyone if any(who in values for values in self._rows.values())]
+        rivals = [who for who in present if who in (LLAMA, RELEASE)]
+        lines = [["", *present, *(f"{OURS} / {who}" for who in rivals)], ["---"] * (1 + len(present) + len(rivals))]
+        for row, values in self._rows.items():
+            columns = [values.get(who, []) for who in present] + [self._ratios(row, who) for who in rivals]
+            lines.append([row, *map(_cell, columns)])
+        notes = self.notes
+        if self.bandwidths:
+            share = f"{self._bandwidth_share():.0%} of {statistics.median(self.bandwidths):.1f} GB/s"
+            notes = [f"One stream reads {weights_gb(self._model, self._quant):.2f} GB a token: {share}", *notes]
+        return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *(f"- {note}" for note in notes)])
+
+    def targets(self) -> Iterator[tuple[bool, str]]:
+        """Whether each target whose rows were measured is met, and its figure."""
+        if self.bandwidths:
+            share = self._bandwidth_share()
+            yield share >= 0.7, f"decoding reads at least 70% of memory bandwidth: {share:.0%}"
+        for row in (DECODE, PREFILL, STREAMS):
+            if ratio := self._ratio(row, LLAMA):
+                yield ratio > 1, f"ahead of llama.cpp in '{row}': {ratio:.2f} times"
+        if ratio := self._ratio(STREAMS, TRANSFORMERS):
+            yield ratio >= 5, f"16 streams at 5 times the transformers runner: {ratio:.1f} times"
+        if MEMORY in self._rows:
+            peak, weights = self._rows[MEMORY][OURS][0], weights_gb(self._model, self._quant)
+            cache = cache_gb(self._model, MEMORY_TOKENS)
+            bound = f"{weights:.2f} of weights + {cache:.2f} of KV cache + 0.3 GB"
+            yield peak <= weights + cache + 0.3, f"peak memory within {bound}: {peak:.2f} GB"
+
+    def regressions(self) -> Iterator[tuple[bool, str]]:
+        """Whether each speed is at least the earlier release's, and by how much."""
+        for row in self._rows:
+            if not row.endswith("GB") and (ratio := self._ratio(row, RELEASE)):
+                speed = ratio if row.endswith("tokens/s") else 1 / ratio
+                yield speed >= 1 - NOISE, f"no slower than the earlier release in '{row}': {speed:.2f} times as fast"
+
+    def _ratios(self, row: str, who: str) -> list[float]:
+        values = self._rows.get(row, {})
+        return list(map(operator.truediv, values.get(OURS, []), values.get(who, [])))
+
+    def _ratio(self, row: str, who: str) -> float | None:
+        return statistics.median(ratios) if (ratios := self._ratios(row, who)) else None
+
+    def _bandwidth_share(self) -> float:
+        rates = map(operator.truediv, self._rows[DECODE][OURS], self.bandwidths)
+        return statistics.median(rates) * weights_gb(self._model, self._quant)
+
+
+def weights_gb(model: Model, quant: str) -> float:
+    """What a token reads: the layers, the head and the 16-bit LoRA. NF4 has an 8-bit head, and 16-bit scales."""
+    layer_bits, head_bits = (16, 16) if quant == "none" else (4 + 16 / 64, 8 + 16 / 64)
+    layers = sum(map(math.prod, model.linears.values())) * layer_bits
+    lora = sum(map(sum, model.adapted.values())) * RANK * 16
+    return (layers + lora + math.prod(model.tensors[EMBEDDING]) * head_bits) / 8e9
+
+
+def cache_gb(model: Model, tokens: int) -> float:
+    """The least that one sequence needs: fp16 keys and values within each layer's window, and fp32 recurrent state."""
+    config, total = model.config, 0
+    for layer, kind in enumerate(config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]):
+        if kind == "linear_attention":
+            total += 4 * math.prod(
+                config[f"linear_{key}"] for key in ("num_value_heads", "key_head_dim", "value_head_dim")
+            )
+        elif keys := model.linears.get(f"model.layers.{layer}.self_attn.k_proj"):
+            total += (
+                2 * 2 * keys[0] * (min(tokens, config["sliding_window"]) if kind == "sliding_attention" else tokens)
+            )
+    return total / 1e9
+
+
+def _cell(values: list[float]) -> str:
+    if len(values) < 2:
+        return "".join(f"{value:.3g}" for value in values)
+    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
