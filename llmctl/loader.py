@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmctl.engine.base import Engine, EngineInfo, ModelInfo
@@ -36,11 +33,18 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
     """An engine on a runner that holds a prepared plan's base."""
     from llmctl import planning
     from llmctl.engine.local import LocalEngine, Model
+    from llmctl.fingerprint import v1
+    from llmctl.fingerprint.model import of_model, of_weights
     from llmctl.prompts.prompter import Prompter
 
-    def model_of(plan: Plan, adapter: Adapter | None) -> Model:
+    weights = of_weights(plan.base)
+    as_released = v1.of_plan(plan, weights)
+
+    def model_of(own: Plan, adapter: Adapter | None) -> Model:
         key = adapter.name if adapter else BASE
-        return Model(key if adapter else info.base_name, adapter, plan.prompts[key], ModelInfo(plan.defaults[key]))
+        is_as_released = own is plan and own.defaults[key] == plan.sampling  # It gave all the first one's defaults.
+        facts = ModelInfo(own.defaults[key], of_model(own, adapter, weights), as_released if is_as_released else "")
+        return Model(key if adapter else info.base_name, adapter, own.prompts[key], facts)
 
     def read_adapter(name: str, path: str) -> tuple[Model, list[str]]:
         late = planning.plan_adapter(plan, name, path)
@@ -113,29 +117,4 @@ def _describe(plan: Plan, runner: Runner) -> EngineInfo:
         runner=plan.runner,
         device=plan.device,
         quant=plan.precision.quant,
-        fingerprint=_fingerprint(plan),
     )
-
-
-def _fingerprint(plan: Plan) -> str:
-    """Leaves out paths and times, so that the same model in another folder or on another machine matches."""
-    from llmctl.bases.weights import weight_files
-
-    parts = (
-        [_sample_of(file) for file in weight_files(plan.base)],
-        [(adapter.name, adapter.digest) for adapter in plan.adapters],
-        {name: replace(spec, tokenizer=None, template_name="") for name, spec in plan.prompts.items()},
-        (plan.precision, plan.sampling, plan.context, plan.settings.rope_scaling, plan.settings.tokenizer),
-    )
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-def _sample_of(file: Path) -> str:
-    """A digest of a weight file's size and of 16 pieces of it: training changes nearly every byte."""
-    size = file.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with file.open("rb") as stream:
-        for sixteenth in range(16):
-            stream.seek(size * sixteenth // 16)
-            digest.update(stream.read(4096))
-    return digest.hexdigest()

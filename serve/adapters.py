@@ -27,8 +27,13 @@ async def list_adapters(host: TheHost) -> Json:
     loaded = host.ready()
     info, default = loaded.engine.info, loaded.resolve(None)[0]
     data = [asdict(adapter) | {"default": adapter.name == default} for adapter in info.adapters]
-    defaults = info.model(default).defaults.given()
-    for_clients = {"max_batch": info.max_batch, "defaults": defaults, "fingerprint": info.fingerprint}
+    models = {name: info.model(loaded.resolve(name)[0]) for name in (*loaded.names(), BASE)}
+    for_clients = {
+        "max_batch": info.max_batch,
+        "defaults": info.model(default).defaults.given(),
+        "fingerprint": info.fingerprint,
+        "models": {name: asdict(model) | {"defaults": model.defaults.given()} for name, model in models.items()},
+    }
     return {"object": "list", "base": info.base_name, "data": data} | for_clients
 
 

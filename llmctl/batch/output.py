@@ -59,8 +59,8 @@ class Output:
                 os.unlink(lock.lock_file)
             lock.release()
 
-    def check(self, **origin: Any) -> None:
-        """Refuse to add to lines that were made from something else."""
+    def check(self, key: str, *accepted: str) -> None:
+        """Refuse to add to lines whose "input", "options" or "engine" had none of these digests."""
         if not self.resumes:
             return
         try:
@@ -71,9 +71,8 @@ class Output:
             raise LlmctlError(f"{self.path} exists, and there is no record of the run that wrote it.", _FIX)
         if state.get("version") != VERSION:
             raise LlmctlError(f"{self.path} was started by another version of llmctl.", _FIX)
-        for key, value in origin.items():
-            if state.get(key) != value:
-                raise LlmctlError(f"{self.path} was written with {_CHANGES[key]}, so this run cannot add to it.", _FIX)
+        if state.get(key) not in accepted:
+            raise LlmctlError(f"{self.path} was written with {_CHANGES[key]}, so this run cannot add to it.", _FIX)
 
     def finished_lines(self) -> Iterator[dict[str, Any]]:
         """What an earlier run wrote, but for a last line that it left unfinished."""

@@ -18,6 +18,7 @@ from llmctl.data.rows import Row, check_rows, rows_of
 from llmctl.data.source import Source
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.errors import GenerationError, RequestError
+from llmctl.fingerprint import digest
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE, Request, Sampling
 
@@ -45,7 +46,8 @@ class Batch:
     ) -> None:
         self._source, self._raw, self._schema, self._reporter = source, raw, schema, reporter
         self._said_model = False
-        self.tally = Tally(total=check_rows(rows_of(source, raw), source.name, reporter))
+        self._naming: dict[tuple[str | None, str | None], Example] = {}  # One for each way that rows name a model.
+        self.tally = Tally(total=check_rows(map(self._noted, rows_of(source, raw)), source.name, reporter))
 
     def run(
         self,
@@ -64,14 +66,29 @@ class Batch:
                 return
             origin = {"input": self._source.digest(), "options": self._options()}
             with output.locked():
-                output.check(**origin)
+                for key, value in origin.items():
+                    output.check(key, value)
                 self._skip_finished(output, rows)
                 with open_engine() as engine:
-                    output.check(engine=engine.info.fingerprint)
+                    fingerprint, *older = self._fingerprints(engine.info)
+                    output.check("engine", fingerprint, *older)
                     self._check_schema(engine)
-                    with output.writing(**origin, engine=engine.info.fingerprint), watch():
+                    with output.writing(**origin, engine=fingerprint), watch():
                         for line in self._lines(engine, rows):
                             output.write(line)
+
+    def _noted(self, row: Row) -> Row:
+        for example in row.examples:
+            self._naming.setdefault((example.request.model, example.model_hint), example)
+        return row
+
+    def _fingerprints(self, info: EngineInfo) -> list[str]:
+        """Of the models that the rows use, and no others: today's, then 0.1.0's if it had one for them all."""
+        names = {info.find(self._model(example, info)) for example in self._naming.values()}
+        models = {name: info.model(name) for name in names if name}
+        older = {model.fingerprint_v1 for model in models.values()}
+        today = digest({name: model.fingerprint for name, model in models.items()})
+        return [today, *filter(None, older if len(older) == 1 else ())]
 
     def _check_schema(self, engine: Engine) -> None:
         """A schema that cannot be used is no fault of the rows, so it must not turn each into an error line."""

@@ -92,6 +92,9 @@ class _Window(Generic[T]):
         reply: Generation | Exception
         try:
             reply = stream.result()
+            if stream.stale:
+                fix = "To resume, put the earlier one back; or start again."
+                raise EngineGone(f"The server's model {stream.model!r} was replaced during the run.", fix)
             if reply.finish.reason == "cancelled":
                 raise EngineGone("The engine cancelled a request.")
         except EngineGone as error:

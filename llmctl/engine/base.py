@@ -23,6 +23,8 @@ class ModelInfo:
     """What sets one model of an engine, an adapter or the bare base, apart from the others."""
 
     defaults: Sampling  # What a request gets for the settings it leaves unset.
+    fingerprint: str = ""  # Changes with anything that changes its answers: weights, precision, template, defaults.
+    fingerprint_v1: str = ""  # What 0.1.0 called an engine in which this model answered the same, if there was one.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,7 @@ class EngineInfo:
     quant: str | None = None
     models: dict[str, ModelInfo] = field(default_factory=dict)  # By adapter name, and BASE.
     defaults: Sampling = field(default_factory=Sampling)  # Of the default model.
-    fingerprint: str = ""  # Changes with anything that changes answers: weights, precision, template, defaults.
+    fingerprint: str = ""  # Of all the models.
 
     def find(self, name: str | None) -> str | None:
         """The model that a request's `model` means: an adapter's name or BASE, or None if there is no such model."""
@@ -50,11 +52,11 @@ class EngineInfo:
             return name
         if name in (BASE, self.base_name):
             return BASE
-        return name if name == self.default else None  # A server may have a name of its own for its default.
+        return name if name in (self.default, *self.models) else None  # A server may have more names for its default.
 
     def model(self, name: str | None) -> ModelInfo:
         """A model's own facts, or the engine's where it cannot tell its models apart."""
-        return self.models.get(self.find(name) or "") or ModelInfo(self.defaults)
+        return self.models.get(self.find(name) or "") or ModelInfo(self.defaults, self.fingerprint, self.fingerprint)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker, gone
 from llmctl.errors import RequestError, unknown_model
 from llmctl.events import Prompt
+from llmctl.fingerprint import digest
 from llmctl.plan import Adapter, PromptSpec
 from llmctl.prompts.messages import read_chat
 from llmctl.prompts.prompter import Prompter
@@ -58,8 +59,14 @@ class LocalEngine(Engine):
         adapters = tuple(_describe(name, model.adapter) for name, model in self._adapters.items() if model.adapter)
         models = {name: model.info for name, model in self._adapters.items()} | {BASE: self._base.info}
         default = next(iter(self._adapters.values()), self._base)
+        fingerprint = digest([(name, model.fingerprint) for name, model in models.items()])
         return replace(
-            self._info, adapters=adapters, models=models, default=default.name, defaults=default.info.defaults
+            self._info,
+            adapters=adapters,
+            models=models,
+            default=default.name,
+            defaults=default.info.defaults,
+            fingerprint=fingerprint,
         )
 
     def submit(self, request: Request) -> Stream:

@@ -19,6 +19,7 @@ class Stream:
         self.prompt = prompt
         self.cancelled = False
         self.done = False  # The last event has been put, though perhaps not read.
+        self.stale = False  # The model is no longer the one that the engine's `info` describes.
         self._on_cancel = on_cancel
         self._items: deque[Event | LlmctlError] = deque()
         self._changed = threading.Condition()

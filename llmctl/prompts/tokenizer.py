@@ -180,7 +180,12 @@ def _key(folder: Path, trust_remote_code: bool) -> str:
     config = files.read_json(folder / "config.json")
     trusted = trust_remote_code and "auto_map" in config | files.read_json(folder / "tokenizer_config.json")
     facts = [tokenizers.__version__, trusted, config.get("model_type"), config.get("tokenizer_class")]
-    digest = xxhash.xxh3_128(code + repr(facts).encode())
+    return xxhash.xxh3_128_hexdigest(code + repr([*facts, content_digest(folder)]).encode())
+
+
+def content_digest(folder: Path) -> str:
+    """Of a tokenizer's files, wherever they are."""
+    digest = xxhash.xxh3_128()
     for path in files.matching(folder, (*files.VOCABULARIES, *files.SETTINGS)):
         digest.update(path.name.encode() + xxhash.xxh3_128_digest(files.read_bytes(path)))
     return digest.hexdigest()

@@ -1,12 +1,12 @@
 """What a server offers, and which of its models the settings ask for."""
 
-import hashlib
 import time
 from dataclasses import dataclass, replace
 
 from llmctl import limits
-from llmctl.engine.base import AdapterInfo, EngineInfo
+from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
 from llmctl.errors import EngineGone, LlmctlError
+from llmctl.fingerprint import digest, v1
 from llmctl.remote.http import Http, Passing
 from llmctl.reporter import Reporter
 from llmctl.request import BASE, Sampling
@@ -22,13 +22,16 @@ class Served:
 
 
 def discover(http: Http, settings: Settings, reporter: Reporter) -> Served:
-    wanted = [*settings.adapters, *filter(None, [settings.model])]
+    wanted = _wanted(settings)
     try:
         cards = {card["id"]: card for card in _wait_for_cards(http, bool(wanted), reporter)}
         if not cards and not wanted:
             raise LlmctlError(f"{http.root} lists no models.", "Name one with --model.")
         own = _own_details(http) if any(card.get("owned_by") == "llmctl" for card in cards.values()) else None
-        served = _llmctl(cards, own) if own else _other(cards, settings, next(iter([*wanted, *cards])))
+        if own:
+            served = Served(_described(own, next(iter(cards.values()))["max_model_len"]), own["base"], True)
+        else:
+            served = _other(cards, settings, next(iter([*wanted, *cards])))
     except (TypeError, LookupError, AttributeError):
         raise http.not_openai() from None
     for name in wanted:
@@ -37,7 +40,7 @@ def discover(http: Http, settings: Settings, reporter: Reporter) -> Served:
             if own:
                 raise LlmctlError(message, fix, code="model_not_found")
             reporter.warn(f"{message} {fix}")  # Others may know a model by more names than they list.
-    return replace(served, info=_chosen(served.info, settings, wanted))
+    return served
 
 
 def _wait_for_cards(http: Http, is_named: bool, reporter: Reporter) -> list[Json]:
@@ -83,19 +86,23 @@ def _own_details(http: Http) -> Json | None:
         return None
 
 
-def _llmctl(cards: dict[str, Json], own: Json) -> Served:
-    info = EngineInfo(
+def _described(own: Json, context: int | None = None) -> EngineInfo:
+    """From llmctl's reply to /v1/adapters."""
+    return EngineInfo(
         default=next((each["name"] for each in own["data"] if each["default"]), own["base"]),
         base_name=own["base"],
         adapters=tuple(
             AdapterInfo(each["name"], each["path"], each["peft_type"], each["rank"]) for each in own["data"]
         ),
-        context=next(iter(cards.values()))["max_model_len"],
+        context=context,
         max_batch=own["max_batch"],
+        models={
+            name: ModelInfo(Sampling(**each["defaults"]), each["fingerprint"], each["fingerprint_v1"])
+            for name, each in own.get("models", {}).items()
+        },
         defaults=Sampling(**own["defaults"]),
         fingerprint=own["fingerprint"],
     )
-    return Served(info, own["base"], True)
 
 
 def _other(cards: dict[str, Json], settings: Settings, default: str) -> Served:
@@ -116,16 +123,31 @@ def _other(cards: dict[str, Json], settings: Settings, default: str) -> Served:
     return Served(info, base, False)
 
 
-def _chosen(info: EngineInfo, settings: Settings, wanted: list[str]) -> EngineInfo:
-    """The fingerprint leaves out the URL: a rented box comes back on another port, and its batch should resume."""
-    known = {adapter.name: adapter for adapter in info.adapters}
+def as_chosen(info: EngineInfo, settings: Settings) -> EngineInfo:
+    """A server's models as the settings choose and use them.
+
+    The fingerprints leave out the URL: a rented box comes back on another port, and its batch should resume.
+    """
+    wanted, known = _wanted(settings), {adapter.name: adapter for adapter in info.adapters}
     default = info.default if not wanted else info.base_name if wanted[0] == BASE else wanted[0]
-    parts = (info.fingerprint, default, settings.sampling, settings.system, settings.strip_system)
-    return replace(
-        info,
-        default=default,
-        adapters=tuple(known[name] for name in dict.fromkeys(wanted) if name in known) or info.adapters,
-        max_batch=settings.max_batch or info.max_batch,
-        defaults=settings.sampling.over(info.defaults),
-        fingerprint=hashlib.sha256(repr(parts).encode()).hexdigest()[:32],
-    )
+    adapters = tuple(known[name] for name in dict.fromkeys(wanted) if name in known) or info.adapters
+
+    def used(model: ModelInfo) -> ModelInfo:
+        defaults = settings.sampling.over(model.defaults)
+        fingerprint = digest(model.fingerprint, defaults, settings.system, settings.strip_system, settings.think)
+        return ModelInfo(defaults, fingerprint, v1.of_client(model.fingerprint_v1, default, settings))
+
+    chosen = replace(info, default=default, adapters=adapters, max_batch=settings.max_batch or info.max_batch)
+    names = (chosen.find(default) or default, *(adapter.name for adapter in adapters), BASE)
+    own = used(info.model(default))
+    models = {name: used(info.model(name)) for name in names}
+    return replace(chosen, models=models, defaults=own.defaults, fingerprint=own.fingerprint)
+
+
+def has_changed(http: Http, info: EngineInfo, model: str | None) -> bool:
+    """Whether llmctl's server now has something else under a name than it had when it gave `info`."""
+    return _described(http.json(f"{http.api}/adapters")).model(model).fingerprint != info.model(model).fingerprint
+
+
+def _wanted(settings: Settings) -> list[str]:
+    return [*settings.adapters, *filter(None, [settings.model])]

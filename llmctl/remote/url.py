@@ -12,7 +12,7 @@ from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError
 from llmctl.events import Event, Finish, Prompt, PromptScores
 from llmctl.remote.http import Http, Passing
 from llmctl.remote.openai import Reply, body_of
-from llmctl.remote.served import discover
+from llmctl.remote.served import as_chosen, discover, has_changed
 from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter
 from llmctl.request import BASE, Request, Sampling
@@ -37,6 +37,7 @@ class UrlEngine(Engine):
         except BaseException:
             self._http.close()
             raise
+        self._info = as_chosen(served.info, settings)
         self._http.patience = limits.URL_SILENCE_SECONDS if served.is_llmctl else limits.URL_OTHER_SILENCE_SECONDS
         # A batch queues twice its size. That suits llmctl, but a --max-batch of the user's is a limit.
         self._slots = threading.Semaphore(settings.max_batch or 2 * served.info.max_batch)
@@ -45,11 +46,11 @@ class UrlEngine(Engine):
         self._answers = 0
         self._noted = -float("inf")
         why = "as named" if settings.adapters or settings.model else "its first model"
-        reporter.note(f"Using {served.info.default} at {self._http.root}: {why}.")
+        reporter.note(f"Using {self._info.default} at {self._http.root}: {why}.")
 
     @property
     def info(self) -> EngineInfo:
-        return self._served.info
+        return self._info
 
     def submit(self, request: Request) -> Stream:
         request = self._complete(request)
@@ -151,15 +152,18 @@ class UrlEngine(Engine):
             self._reporter.note(f"{error.message} Trying again.")
 
     def _attempt(self, request: Request, stream: RemoteStream) -> None:
-        if request.reference is not None:
-            self._score(request, stream)
-            return
+        last = self._generate(request, stream) if request.reference is None else self._score(request, stream)
+        if self._served.is_llmctl and not (stream.done or stream.watched):  # Asked last, to cover the whole answer.
+            stream.stale = has_changed(self._http, self._served.info, request.model)
+        stream.add(*last)
+
+    def _generate(self, request: Request, stream: RemoteStream) -> list[Event]:
         last = self._exchange(request, stream)
         if isinstance(request.prompt, str):
             stream.prompt = Prompt(request.prompt, [])
         elif self._served.is_llmctl and not stream.done:  # Asked last, so that the first token does not wait for it.
             stream.prompt = self._render(request)
-        stream.add(*last)
+        return last
 
     def _exchange(self, request: Request, stream: RemoteStream) -> list[Event]:
         """Pass on the events as they come, but for the last ones, which are returned."""
@@ -172,7 +176,7 @@ class UrlEngine(Engine):
             raise Passing(f"The connection to {self._http.root} was lost before the answer was whole.")
         return reply.close()
 
-    def _score(self, request: Request, stream: RemoteStream) -> None:
+    def _score(self, request: Request, stream: RemoteStream) -> list[Event]:
         """The server tokenises the reference as it would a trained answer, and then scores an echo of it all."""
         stream.prompt = prompt = self._render(request)
         ids, echo = [*prompt.ids, *prompt.reference_ids], RemoteStream("")
@@ -180,7 +184,7 @@ class UrlEngine(Engine):
         echo.add(*self._exchange(scoring, echo))
         scored = echo.result()
         tokens = [replace(score, id=token) for score, token in zip(scored.prompt_scores, ids, strict=True)]
-        stream.add(PromptScores(tuple(tokens[len(prompt.ids) :])), Finish("length", scored.finish.usage))
+        return [PromptScores(tuple(tokens[len(prompt.ids) :])), Finish("length", scored.finish.usage)]
 
 
 def _refuse_load_options(settings: Settings) -> None:

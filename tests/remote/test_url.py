@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,7 +13,8 @@ from llmctl.events import Text
 from llmctl.open import open_engine
 from llmctl.request import Request
 from llmctl.settings import Settings
-from support.cli import invoke
+from support.cli import invoke, run
+from support.folders import copy_adapter
 from support.server import PARROT, running_server, wait_for
 from support.sshd import free_port
 
@@ -134,3 +136,38 @@ def test_cancelling_and_a_server_that_dies(tiny_base, tmp_path, monkeypatch):
         server.process.kill()
         with pytest.raises(EngineGone, match="was lost"):
             next(events)
+
+
+@pytest.fixture
+def swappable(tiny_adapter, tmp_path):
+    """A server whose answers name its adapter's digest, and a function that loads a folder under a name."""
+    copy_adapter(tiny_adapter, tmp_path / "step100")
+    copy_adapter(tiny_adapter, tmp_path / "step200", lora_alpha=3)
+    options = ("-a", "tune=step100", "--adapter-dir", ".", "--max-tokens", 50_000)
+    with running_server(*options, program=PARROT, cwd=tmp_path) as server:
+
+        def load(name, folder):
+            server.post("/v1/load_lora_adapter", lora_name=name, lora_path=folder, load_inplace=True).raise_for_status()
+
+        yield server, load
+
+
+def test_a_batch_never_mixes_two_checkpoints(swappable, tmp_path):
+    server, load = swappable
+    (tmp_path / "hold").touch()
+    (tmp_path / "rows.txt").write_bytes(b"[[a{adapter}]]\n[[a~{adapter}]]\n" + b"[[a{adapter}]]\n" * 4)
+    output = tmp_path / "rows.out.jsonl"
+    command = ("generate", "--url", server.url, "--max-batch", 2, "-i", tmp_path / "rows.txt")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run, *command)
+        wait_for(lambda: output.exists() and output.stat().st_size and server.metric("num_requests_running"))
+        load("tune", "step200")
+        (tmp_path / "hold").unlink()
+    assert (running.result().returncode, "was replaced during the run" in running.result().stderr) == (1, True)
+    assert "another model or other settings" in invoke(*command).stderr
+
+    load("tune", "step100")
+    load("unrelated", "step200")
+    assert invoke(*command).returncode == 0
+    answers = [json.loads(line)["generation"]["text"] for line in output.read_bytes().splitlines()]
+    assert (len(answers), len(set(answers))) == (6, 1)

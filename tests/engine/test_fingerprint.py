@@ -1,0 +1,64 @@
+"""A fingerprint changes with what changes answers, and with nothing else."""
+
+import shutil
+from dataclasses import field, make_dataclass, replace
+from types import SimpleNamespace
+
+import pytest
+
+from llmctl.fingerprint import digest, v1
+from llmctl.fingerprint.model import of_model, of_weights
+from llmctl.plan import Precision
+from llmctl.prompts import formats
+from llmctl.request import Sampling
+from support.folders import copy_adapter, copy_base, edit_json, plan_for
+
+
+def today(plan):
+    return of_model(plan, plan.adapters[0], of_weights(plan.base))
+
+
+def as_released(plan):
+    return v1.of_plan(plan, of_weights(plan.base))
+
+
+def test_the_form_of_a_digest_is_fixed():
+    """They are stored. The expected value is the start of `echo -n '[{"a": 1, "b": 2}, {"top_k": 5}]' | sha256sum`."""
+    assert digest({"b": 2, "a": 1}, Sampling(top_k=5)) == "065c9cfd11037454e44b8db5b41f54de"
+
+
+@pytest.mark.parametrize("fingerprint", [today, as_released])
+def test_a_new_field_counts_only_once_it_is_used(tiny_adapter, fingerprint):
+    added = [("group", int, field(default=64)), ("why", str, field(default="", compare=False))]
+    later = make_dataclass("Precision", added, bases=(Precision,), frozen=True, kw_only=True)
+    plan = plan_for(tiny_adapter, dtype="fp32")
+    assert fingerprint(replace(plan, precision=later(dtype="fp32", why="A guess."))) == fingerprint(plan)
+    assert fingerprint(replace(plan, precision=later(dtype="fp32", group=32))) != fingerprint(plan)
+
+
+@pytest.mark.parametrize("fingerprint", [today, as_released])
+def test_a_built_in_template_counts_by_its_prompts(tiny_adapter, fingerprint, monkeypatch):
+    plan = plan_for(tiny_adapter, template="chatml")
+    before, source = fingerprint(plan), plan.prompts["lora"].template
+
+    def rewritten(text):
+        monkeypatch.setattr(formats, "FORMATS", {"chatml": SimpleNamespace(template=text)})
+        return replace(plan, prompts={name: replace(spec, template=text) for name, spec in plan.prompts.items()})
+
+    assert fingerprint(rewritten("{#- Reworded. -#}" + source)) == before
+    assert fingerprint(rewritten(source.replace("im_start|>user", "im_start|>human"))) != before
+
+
+def test_a_tokenizer_counts_by_its_content(tiny_base, tiny_adapter, tmp_path):
+    here, there = (shutil.copytree(tiny_base, tmp_path / name) for name in ("here", "there"))
+    before = today(plan_for(tiny_adapter, tokenizer=str(here)))
+    assert today(plan_for(tiny_adapter, tokenizer=str(there))) == before
+    edit_json(here / "tokenizer.json", normalizer={"type": "Lowercase"})
+    assert today(plan_for(tiny_adapter, tokenizer=str(here))) != before
+
+
+def test_folders_and_neighbours_do_not_count(tiny_base, tiny_adapter, tmp_path):
+    base = copy_base(tiny_base, tmp_path / "moved")
+    adapter = copy_adapter(tiny_adapter, tmp_path / "copy", base_model_name_or_path=str(base))
+    other = copy_adapter(adapter, tmp_path / "other", lora_alpha=3)
+    assert today(plan_for(adapter, other)) == today(plan_for(tiny_adapter)) != today(plan_for(other))
