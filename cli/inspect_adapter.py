@@ -39,7 +39,7 @@ def inspect_adapter(
 ) -> None:
     """Show how an adapter would load, and what is wrong with it.
 
-    Reads none of the base's weights, but for --probe. Exits with 1 if the adapter would not load.
+    Loads none of the base's weights, but for --probe. Exits with 1 if the adapter would not load.
 
     \b
       llmctl inspect-adapter out/my-lora

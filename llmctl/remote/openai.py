@@ -42,6 +42,7 @@ class Reply:
     def __init__(self, echoed: bool = False) -> None:
         self.reason: str | None = None
         self._warning: str | None = None
+        self._has_text = False
         self._echoed = echoed
         self._usage = Usage()
         self._calls: defaultdict[Any, defaultdict[str, str]] = defaultdict(lambda: defaultdict(str))
@@ -61,6 +62,7 @@ class Reply:
                 yield PromptScores(tuple(scores[:count]))
                 del scores[:count]
             yield from scores
+            self._has_text |= bool(text or delta.get("reasoning_content") or delta.get("reasoning"))
             if thought := delta.get("reasoning_content") or delta.get("reasoning"):
                 yield Reasoning("" + thought)
             if text:
@@ -77,7 +79,13 @@ class Reply:
             for call in self._calls.values()
         ]
         reason: FinishReason = "length" if self.reason == "length" else "tool_calls" if calls else "stop"
-        return [*calls, Finish(reason, self._usage, warning=self._warning)]
+        warning = self._warning
+        if not (warning or self._has_text or calls) and (count := self._usage.completion_tokens) > 1:
+            warning = (
+                f"The answer is empty, though the server counted {count} tokens. If it hides special tokens, "
+                "a request with skip_special_tokens false shows them."
+            )
+        return [*calls, Finish(reason, self._usage, warning=warning)]
 
     @staticmethod
     def _add_to_call(call: dict[str, str], piece: Json) -> None:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from llmctl.remote.openai import Reply
 from llmctl.request import Request, Sampling
 from support.prompting import babble, chat, joined, make_prompter, read, write_byte_level
 
@@ -54,3 +55,11 @@ def test_an_answer_that_ran_on_past_a_hidden_token_is_explained(prompter):
     assert "running on past the hidden token <pad>" in answer(prompter, "Hi.<pad>Hi.<pad>H", chat("Q"))[1]
     assert answer(prompter, "Hi.Hi.H", chat("Q"))[1] is None
     assert answer(prompter, "Hi.<|im_end|>H", chat("Q", sampling=Sampling(ignore_eos=True))) == ("Hi.H", None)
+
+
+@pytest.mark.parametrize(("content", "tokens", "warns"), [("", 2, True), ("", 1, False), ("Yes", 2, False)])
+def test_an_empty_answer_from_another_server_is_explained(content, tokens, warns):
+    reply = Reply()
+    choice = {"message": {"content": content}, "finish_reason": "stop"}
+    list(reply.read({"choices": [choice], "usage": {"completion_tokens": tokens}}))
+    assert ("skip_special_tokens" in (reply.close()[-1].warning or "")) == warns
