@@ -1,10 +1,14 @@
 """Messages to token ids, and token ids to events. Only a tokenizer's first build imports transformers."""
 
+from typing import TYPE_CHECKING
+
 from llmctl.errors import LlmctlError
-from llmctl.plan import PromptSpec
+
+if TYPE_CHECKING:  # It imports numpy, and a --url client needs only this package's messages.
+    from llmctl.plan import PromptSpec
 
 
-def sample(spec: PromptSpec, question: str = "Hello") -> str | None:
+def sample(spec: "PromptSpec", question: str = "Hello") -> str | None:
     """A rendered prompt to show; None if the template is out of reach or broken. Builds no tokenizer."""
     from llmctl.prompts.files import read_folder
     from llmctl.prompts.template import ChatTemplate
