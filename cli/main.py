@@ -164,6 +164,8 @@ def _llmctl(
 
 def run(args: Sequence[str]) -> int:
     """Run a command line, and return its exit code."""
+    if _wants_debug(args):
+        _log_everything()
     try:
         try:
             # Not Typer's main(), which on Windows expands wildcards and variables in a prompt.
@@ -183,6 +185,14 @@ def run(args: Sequence[str]) -> int:
 
 def _wants_debug(args: Sequence[str]) -> bool:
     return "--debug" in args or os.environ.get("LLMCTL_DEBUG", "").lower() in ("1", "true", "t", "yes", "y", "on")
+
+
+def _log_everything() -> None:
+    """A fault on the engine's thread fails only its requests, so its traceback is in the log alone."""
+    import logging
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("llmctl").setLevel(logging.DEBUG)
 
 
 def _fail(error: Exception, debug: bool) -> int:

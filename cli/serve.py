@@ -64,7 +64,7 @@ def _log_to_stderr() -> None:
     for name, level in (("llmctl", logging.INFO), ("uvicorn", logging.WARNING)):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(level)
+        logger.setLevel(logger.level or level)  # --debug has set its own.
 
 
 def _banner(url: str, options: ServerSettings, loaded: "Loaded") -> None:

@@ -65,6 +65,16 @@ def unknown_model(name: str, known: Iterable[str]) -> RequestError:
     return RequestError(message, f"Use: {names}.", param="model", code=code, subcode="no_model", values=[shown, names])
 
 
+def too_long(limit: int, length: int, param: str, *, from_env_tune: bool = False) -> RequestError:
+    """The error for a prompt past the context. Clients know it by these words, which are OpenAI's."""
+    message = f"This model's maximum context length is {limit} tokens, and the prompt has {length}."
+    if from_env_tune:
+        fix, code = "Shorten the prompt, or raise MAX_SEQ.", "context_length_exceeded"
+        return RequestError(message, fix, param=param, code=code, subcode="over_max_seq", values=[limit, length])
+    fix = "Shorten the prompt, or raise --max-seq if the model allows more."
+    return RequestError(message, fix, param=param, code="context_length_exceeded", values=[limit, length])
+
+
 class GenerationError(LlmctlError):
     """A request failed after it was accepted. The engine lives on."""
 

@@ -86,6 +86,10 @@ class Request:
         if self.logprobs is not None:
             check_number("logprobs", self.logprobs, int, 0, limits.TOP_LOGPROBS)
 
+    @property
+    def prompt_field(self) -> str:
+        return "prompt" if self.messages is None else "messages"
+
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
     is_number = isinstance(value, int | kind) and not isinstance(value, bool)

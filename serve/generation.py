@@ -5,7 +5,7 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import ClassVar
@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
-from llmctl.errors import EngineGone, RequestError
+from llmctl.errors import EngineGone, RequestError, too_long
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
 from llmctl.request import Request
 from llmctl.serve.errors import ApiError, explain, wording
@@ -141,19 +141,10 @@ class GenerationResponse(Response):
         return shown
 
     def _submit(self, engine: Engine, model: str, max_prompt: int | None) -> None:
-        with ExitStack() as on_error:
-            for request in self._requests:
-                self._streams.append(stream := on_error.enter_context(engine.submit(replace(request, model=model))))
-                if max_prompt and (length := len(stream.prompt.ids)) > max_prompt:
-                    raise RequestError(
-                        f"This model's maximum context length is {max_prompt} tokens, and the prompt has {length}.",
-                        "Shorten the prompt, or raise MAX_SEQ.",
-                        param="prompt" if request.messages is None else "messages",
-                        code="context_length_exceeded",
-                        subcode="over_max_seq",
-                        values=[max_prompt, length],
-                    )
-            on_error.pop_all()
+        self._streams = engine.submit_all([replace(request, model=model) for request in self._requests])
+        if max_prompt and (length := max(len(stream.prompt.ids) for stream in self._streams)) > max_prompt:
+            self._cancel()
+            raise too_long(max_prompt, length, self._requests[0].prompt_field, from_env_tune=True)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

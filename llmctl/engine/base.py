@@ -1,6 +1,8 @@
 """The Engine seam: what every command and route talks to, whether the model is here or on another machine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -79,6 +81,13 @@ class Engine(ABC):
 
         Raises RequestError; its codes include "model_not_found" and "context_length_exceeded".
         """
+
+    def submit_all(self, requests: Sequence[Request]) -> list[Stream]:
+        """Queue all of the requests, or refuse them all."""
+        with ExitStack() as on_error:
+            streams = [on_error.enter_context(self.submit(request)) for request in requests]
+            on_error.pop_all()
+        return streams
 
     @abstractmethod
     def close(self) -> None:

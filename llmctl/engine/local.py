@@ -1,14 +1,15 @@
 """The Engine that runs in this process: it checks and renders requests, and keeps the models' names."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker, gone
-from llmctl.errors import RequestError, unknown_model
+from llmctl.errors import RequestError, too_long, unknown_model
 from llmctl.events import Prompt
 from llmctl.fingerprint import digest
 from llmctl.plan import Adapter, PromptSpec
@@ -18,7 +19,7 @@ from llmctl.request import BASE, Request, Sampling
 from llmctl.runners.base import Runner
 
 
-@dataclass
+@dataclass(eq=False)
 class Model:
     """An adapter, or the bare base, with how it is prompted and sampled."""
 
@@ -27,6 +28,8 @@ class Model:
     spec: PromptSpec
     info: ModelInfo
     prompter: Prompter | None = None  # Made on first use: the base's is seldom needed.
+    vocab_size: int = 0  # These two are the runner's word, once it has the model.
+    context: int = 0
 
     @property
     def key(self) -> str | None:
@@ -43,7 +46,6 @@ class LocalEngine(Engine):
         read_adapter: Callable[[str, str], tuple[Model, list[str]]],
     ) -> None:
         """`info` describes the bare base. The engine owns the runner from here on."""
-        self._runner = runner
         self._info = info
         self._base = base
         self._adapters: dict[str, Model] = {}  # Replaced, never changed, so that readers need no lock.
@@ -53,6 +55,7 @@ class LocalEngine(Engine):
         self._naming = threading.Lock()  # Keeps a request from being queued after its adapter's retirement.
         self._closed = False
         self._worker = Worker(runner)
+        self._measure(base)
 
     @property
     def info(self) -> EngineInfo:
@@ -70,20 +73,28 @@ class LocalEngine(Engine):
         )
 
     def submit(self, request: Request) -> Stream:
-        request = read_chat(request)
+        return self.submit_all([request])[0]
+
+    def submit_all(self, requests: Sequence[Request]) -> list[Stream]:
         while True:
-            model = self._find(request.model)
-            prompter = self._prompter(model)
-            prompt = prompter.render(request)
-            with self._naming:
-                if model is not self._find(request.model):
-                    continue  # It was replaced while the prompt was rendered.
+            models = [self._find(request.model) for request in requests]
+            accepted = list(self._accept(requests, models))
+            with self._naming:  # A model may have been replaced while its prompt was rendered.
+                if all(model is self._find(request.model) for request, model in zip(requests, models, strict=True)):
+                    self._worker.submit(accepted)
+                    return [active.stream for active in accepted]
+
+    def _accept(self, requests: Sequence[Request], models: list[Model]) -> Iterator[ActiveRequest]:
+        """Neighbours that differ only in their sampling are parsed, rendered and tokenised once."""
+        pairs = zip(requests, models, strict=True)
+        for (first, model), alike in groupby(pairs, lambda pair: (replace(pair[0], sampling=Sampling()), pair[1])):
+            chat, prompter = read_chat(first), self._prompter(model)
+            prompt = prompter.render(chat)
+            _check_ids([*prompt.ids, *prompt.reference_ids], model, chat.prompt_field)
+            for request, _ in alike:
                 sampling = self._fit(request, prompt, model)
-            active = ActiveRequest(request, sampling, Stream(model.name, prompt), prompter, model.key)
-            with self._naming:
-                if model is self._find(request.model):
-                    self._worker.submit(active)
-                    return active.stream
+                stream = Stream(model.name, prompt)
+                yield ActiveRequest(replace(chat, sampling=request.sampling), sampling, stream, prompter, model.key)
 
     def render(self, request: Request) -> Prompt:
         return self._prompter(self._find(request.model)).render(request)
@@ -93,7 +104,7 @@ class LocalEngine(Engine):
 
     def detokenize(self, ids: list[int], model: str | None = None) -> str:
         found = self._find(model)
-        self._check_ids(ids, found.key, "tokens")
+        _check_ids(ids, found, "tokens")
         return self._prompter(found).decode(ids)
 
     def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
@@ -115,6 +126,7 @@ class LocalEngine(Engine):
         self._prompter(model)  # A broken tokenizer or template fails the load, and not the first request.
         with self._changing:
             self._worker.add_adapter(model.adapter)
+            self._measure(model)
             self._publish(self._adapters | {model.name: model})
 
     def unload_adapter(self, name: str) -> None:
@@ -167,32 +179,28 @@ class LocalEngine(Engine):
             model.prompter = next(filter(None, twins), None) or self._make_prompter(model.spec)
         return model.prompter
 
+    def _measure(self, model: Model) -> None:
+        """Asked once, since only the engine's thread may call the runner."""
+        model.vocab_size = self._worker.call(lambda runner: runner.vocab_size(model.key))
+        model.context = self._worker.call(lambda runner: runner.context - runner.virtual_tokens(model.key))
+
     def _fit(self, request: Request, prompt: Prompt, model: Model) -> Sampling:
         """The request's settings in full, with max_tokens clamped to the context. Refuses what cannot run."""
-        sampling, key = request.sampling.over(model.info.defaults), model.key
-        param = "prompt" if request.messages is None else "messages"
-        if not prompt.ids:
-            raise RequestError("The prompt is empty.", param=param, code="invalid_value", subcode="empty_prompt")
+        sampling = request.sampling.over(model.info.defaults)
         wanted = 0 if request.reference is not None else sampling.max_tokens
-        context = self._runner.context - self._runner.virtual_tokens(key)
         length = len(prompt.ids) + len(prompt.reference_ids)
-        if length + (wanted != 0) > context:
-            raise RequestError(
-                f"This model's maximum context length is {context} tokens, and the prompt has {length}.",
-                "Shorten the prompt, or raise --max-seq if the model allows more.",
-                param=param,
-                code="context_length_exceeded",
-                values=[context, length],
-            )
-        self._check_ids([*prompt.ids, *prompt.reference_ids], key, param)
-        self._check_ids(list(sampling.logit_bias or ()), key, "logit_bias")
-        return replace(sampling, max_tokens=context - length if wanted is None else min(wanted, context - length))
+        room = model.context - length
+        if room < (wanted != 0):
+            raise too_long(model.context, length, request.prompt_field)
+        _check_ids(list(sampling.logit_bias or ()), model, "logit_bias")
+        return replace(sampling, max_tokens=room if wanted is None else min(wanted, room))
 
-    def _check_ids(self, ids: list[int], key: str | None, param: str) -> None:
-        size = self._runner.vocab_size(key)
-        if (bad := next((token for token in ids if not 0 <= token < size), None)) is not None:
-            message = f"Token id {bad} in {param} is outside the model's vocabulary of {size}."
-            raise RequestError(message, param=param, code="invalid_value", subcode="bad_token", values=[bad, size])
+
+def _check_ids(ids: list[int], model: Model, param: str) -> None:
+    size = model.vocab_size
+    if (bad := next((token for token in ids if not 0 <= token < size), None)) is not None:
+        message = f"Token id {bad} in {param} is outside the model's vocabulary of {size}."
+        raise RequestError(message, param=param, code="invalid_value", subcode="bad_token", values=[bad, size])
 
 
 def _describe(name: str, adapter: Adapter) -> AdapterInfo:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import TypeVar
 
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import EngineStats
@@ -15,7 +16,10 @@ from llmctl.errors import EngineGone, GenerationError, LlmctlError
 from llmctl.plan import Adapter
 from llmctl.runners.base import Runner, Work
 
+T = TypeVar("T")
+
 log = logging.getLogger(__name__)
+log.addHandler(logging.NullHandler())  # Python would otherwise print to stderr, where nobody asked for a log.
 
 
 class Worker:
@@ -31,26 +35,34 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="llmctl-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, active: ActiveRequest) -> None:
-        self._post(lambda: self._accept(active))
+    def submit(self, requests: list[ActiveRequest]) -> None:
+        self._post(lambda: self._accept(requests))
+
+    def call(self, work: Callable[[Runner], T]) -> T:
+        """Use the runner between two steps, and wait for the result."""
+        done: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                done.set_result(work(self._runner))
+            except Exception as error:
+                done.set_exception(error)
+            except BaseException as panic:
+                done.set_exception(RuntimeError(f"{type(panic).__name__}: {panic}"))
+
+        self._post(run)
+        return done.result()
 
     def add_adapter(self, adapter: Adapter) -> None:
         """Waits until the runner has it, under its digest."""
-        done: Future[None] = Future()
 
-        def add() -> None:
-            try:
-                if adapter.digest not in self._adapters:
-                    self._runner.add_adapter(adapter.digest, adapter)
-            except Exception as error:
-                done.set_exception(error)
-                return
+        def add(runner: Runner) -> None:
+            if adapter.digest not in self._adapters:
+                runner.add_adapter(adapter.digest, adapter)
             self._adapters.add(adapter.digest)
             self._retired.discard(adapter.digest)
-            done.set_result(None)
 
-        self._post(add)
-        done.result()
+        self.call(add)
 
     def retire_adapter(self, key: str) -> None:
         self._post(lambda: self._retired.add(key))
@@ -78,12 +90,13 @@ class Worker:
                 self._end_cancelled()
                 self._step()
                 self._remove_retired()
-            except Exception as error:  # No request is to blame, and none may be left waiting for ever.
+            except BaseException as error:  # No request is to blame, and none may be left waiting for ever.
                 self._fail(list(self._requests.values()), error)
         for active in self._requests.values():
             active.stream.put(gone())
         self._requests.clear()
-        self._runner.close()
+        with self._failing():
+            self._runner.close()
 
     def _read_inbox(self) -> bool:
         """Carry out the messages, waiting for one if there is nothing else to do. False means close."""
@@ -94,9 +107,11 @@ class Worker:
             message()
         return True
 
-    def _accept(self, active: ActiveRequest) -> None:
-        self._requests[active.seq] = active
-        self._scheduler.add(active.seq)
+    def _accept(self, requests: list[ActiveRequest]) -> None:
+        for active in requests:
+            with self._failing(active):
+                self._requests[active.seq] = active
+                self._scheduler.add(active.seq)
 
     def _end_cancelled(self) -> None:
         for active in [active for active in self._requests.values() if active.stream.cancelled]:
@@ -132,25 +147,29 @@ class Worker:
 
     @contextmanager
     def _failing(self, *requests: ActiveRequest) -> Iterator[None]:
-        """An exception inside ends these requests and no others."""
+        """An exception inside ends these requests and no others. A panic in a Rust library is no Exception."""
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             self._fail(list(requests), error)
 
-    def _fail(self, requests: list[ActiveRequest], error: Exception) -> None:
+    def _fail(self, requests: list[ActiveRequest], error: BaseException) -> None:
         if isinstance(error, MemoryError):
             error = GenerationError("Out of memory.", "Lower --max-batch or --max-seq.", code="out_of_memory")
         if not isinstance(error, LlmctlError):
-            log.error("A request failed inside the engine", exc_info=error)
+            _log_fault("A request failed inside the engine", error)
             error = GenerationError("The request failed inside the engine.", "Run with --debug to see why.")
         for active in requests:
             try:
                 self._drop(active, intact=False)
-            except Exception:
-                log.exception("Could not free a failed request")
+            except BaseException as second:
+                _log_fault("Could not free a failed request", second)
             # A new error for each: the first one's traceback would keep the step's tensors alive.
             active.stream.put(GenerationError(error.message, error.fix, code=error.code))
+
+
+def _log_fault(what: str, error: BaseException) -> None:
+    log.error("%s: %r", what, error, exc_info=error if log.isEnabledFor(logging.DEBUG) else None)
 
 
 def gone() -> EngineGone:

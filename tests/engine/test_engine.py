@@ -1,8 +1,10 @@
 """The local engine over a runner with no model: events, failures, cancellation and adapters that come and go."""
 
 import asyncio
+import subprocess
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -16,6 +18,7 @@ from llmctl.prompts.prompter import Prompter
 from llmctl.request import BASE, Request, Sampling
 from llmctl.settings import Settings
 from support.ledger import LedgerRunner, alone, next_token
+from support.server import PARROT
 
 
 @pytest.fixture
@@ -163,3 +166,56 @@ def test_a_stream_reads_the_same_from_a_coroutine(engine):
 
     *events, finish = asyncio.run(read())
     assert isinstance(finish, Finish) and events == list(engine.submit(ask()))[:-1]
+
+
+class Panic(BaseException):
+    """As pyo3 raises for a panic in Rust."""
+
+
+@pytest.mark.parametrize("method", ["step", "group", "add_adapter"])
+def test_the_engine_survives_a_panic(engine, runner, monkeypatch, method):
+    def panic(*args):
+        raise Panic("index out of bounds")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, method, panic)
+        with pytest.raises(RuntimeError if method == "add_adapter" else GenerationError):
+            engine.load_adapter("late", "late")
+            engine.submit(ask()).result()
+    assert engine.submit(ask()).result().finish.reason == "length"
+
+
+def test_only_the_engines_thread_calls_the_runner(engine, runner, monkeypatch):
+    callers = set()
+    for name in ("vocab_size", "virtual_tokens", "add_adapter", "step"):
+        spy = mock.Mock(wraps=getattr(runner, name))
+        spy.side_effect = lambda *args: callers.add(threading.current_thread().name) or mock.DEFAULT
+        monkeypatch.setattr(runner, name, spy)
+    engine.load_adapter("late", "late")
+    engine.submit(ask(logit_bias={5: 1})).result()
+    engine.detokenize([5])
+    assert callers == {"llmctl-engine"}
+
+
+def test_many_samples_of_one_prompt_render_it_once(engine):
+    prompts = [[3, 4]] * 64 + [[5, 6]]
+    with mock.patch.object(Prompter, "render", autospec=True, side_effect=Prompter.render) as render:
+        streams = engine.submit_all([ask(prompt, max_tokens=1 + n % 3) for n, prompt in enumerate(prompts)])
+    assert render.call_count == 2
+    answers = [[score.id for score in stream.result().scores] for stream in streams]
+    assert answers == [alone(None, prompt, 1 + n % 3) for n, prompt in enumerate(prompts)]
+
+
+def test_requests_submitted_together_are_refused_together(engine, runner):
+    with pytest.raises(RequestError, match="maximum context length"):
+        engine.submit_all([ask(), ask([3] * 999)])
+    engine.submit(ask([7], max_tokens=1)).result()
+    assert [list(work.tokens) for step in runner.steps for work in step] == [[7]]
+
+
+@pytest.mark.parametrize("debug", [[], ["--debug"]])
+def test_a_fault_in_the_engine_prints_its_traceback_only_with_debug(tiny_base, debug):
+    command = [*PARROT, "generate", "-m", tiny_base, "[[!]]", *debug]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8")
+    assert (done.returncode, "failed inside the engine" in done.stderr) == (1, True)
+    assert ("Traceback" in done.stderr, "0xdeadbeef" in done.stderr) == (bool(debug), bool(debug))
