@@ -50,11 +50,14 @@ def _wait_for_cards(http: Http, is_named: bool, reporter: Reporter) -> list[Json
         try:
             return _cards(http, is_named)
         except Passing as error:
-            patience = limits.URL_LOAD_SECONDS if error.code == "model_loading" else limits.CONNECT_SECONDS
+            is_loading = error.code == "model_loading"
+            patience = limits.URL_LOAD_SECONDS if is_loading else limits.CONNECT_SECONDS
             if not error.status or time.monotonic() - began > patience:
                 raise EngineGone(error.message, "Check --url, and that the server is running.") from error
             if not said:
-                reporter.note(f"{error.message.removesuffix(' Try again shortly.')} Waiting.")
+                reporter.note(
+                    "The server is loading its model. Waiting." if is_loading else f"{error.message} Waiting."
+                )
             said = True
             time.sleep(limits.URL_RETRY_SECONDS)
 
