@@ -16,7 +16,7 @@ from llmctl.settings import SSH, Settings
 from llmctl.settings.chain import with_adapters
 
 Report = dict[str, Any]
-Row = tuple[str, str | None, str | None]  # A label, a value and its reason.
+Line = tuple[str, str | None, str | None]  # A label, a value and its reason.
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 _FACT_WORDS = {"system": "system prompt", "rope": "RoPE scaling", "earlier": "earlier adapters"}
@@ -86,7 +86,7 @@ def _for_path(settings: Settings, path: str | None) -> Settings:
 
 def show_report(report: Report) -> None:
     if report["format"] or report["base"]["resolved"]:
-        _show_rows([*_adapter_rows(report), *_load_rows(report), *_fact_rows(report.get("facts"))])
+        _show_lines([*_adapter_lines(report), *_load_lines(report), *_fact_lines(report.get("facts"))])
         out.print()
     for problem in report["problems"]:
         severity = (f"{problem['severity']}: ", _COLOURS[problem["severity"]])
@@ -97,13 +97,13 @@ def show_report(report: Report) -> None:
         out.print("No problems found.", style="green")
 
 
-def _show_rows(rows: list[Row]) -> None:
+def _show_lines(lines: list[Line]) -> None:
     """Only a terminal gets wrapped cells: on a pipe, a path must stay whole."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    indent = max(len(label) for label, _, _ in rows) + 2
-    for label, value, reason in rows:
+    indent = max(len(label) for label, _, _ in lines) + 2
+    for label, value, reason in lines:
         why = f"  ({safe(reason)})" if reason and reason != "unknown" else ""
         cell = Text.assemble(safe(value or "unknown"), (why, "dim"))
         if out.is_terminal:
@@ -114,7 +114,7 @@ def _show_rows(rows: list[Row]) -> None:
         out.print(table)
 
 
-def _adapter_rows(report: Report) -> Iterator[Row]:
+def _adapter_lines(report: Report) -> Iterator[Line]:
     if not report["format"]:
         return
     yield "Adapter", report["path"], report["trainer"] and f"{report['trainer']}'s layout"
@@ -147,7 +147,7 @@ def _progress(training: Report) -> str:
     return ", ".join(parts)
 
 
-def _load_rows(report: Report) -> Iterator[Row]:
+def _load_lines(report: Report) -> Iterator[Line]:
     base, reasons = report["base"], report["reasons"]
     yield "Base", base["resolved"], reasons["base"]
     if base["recorded"] and base["recorded"] != base["resolved"]:
@@ -173,7 +173,7 @@ def _load_rows(report: Report) -> Iterator[Row]:
         yield "Sample", report["sample_prompt"].replace("\n", "\\n\n").removesuffix("\n"), None
 
 
-def _fact_rows(facts: Report | None) -> Iterator[Row]:
+def _fact_lines(facts: Report | None) -> Iterator[Line]:
     """A line for each standing that facts of training have, with the facts by where they are from."""
     if not facts:
         return

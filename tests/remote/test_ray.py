@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from llmctl import loader
-from llmctl.remote.cluster.parcel import Parcel
+from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.settings import Settings
 from support.cli import COMMAND, invoke
 from support.server import frames, running_server, wait_for
@@ -147,7 +147,7 @@ def test_bad_options_are_named_before_ray_starts(tiny_adapter, tmp_path, options
     assert done.returncode == code and said in done.stderr
 
 
-def test_a_parcel_holds_what_decides_the_plan_and_no_more(tiny_adapter, tmp_path):
+def test_the_artifacts_hold_what_decides_the_plan_and_no_more(tiny_adapter, tmp_path):
     run = tmp_path / "here" / "跑-qlora"
     checkpoint = shutil.copytree(tiny_adapter, run / "checkpoint-5")
     (run / "args.json").write_text('{"swift_version": "3", "template": "chatml", "system": "From the run."}', "utf-8")
@@ -158,8 +158,8 @@ def test_a_parcel_holds_what_decides_the_plan_and_no_more(tiny_adapter, tmp_path
         [Settings(adapters=(str(run),)), Settings(adapters=(str(run),), template=str(template))]
     ):
         here = loader.plan(settings)
-        parcel = Parcel.pack(here, settings)
-        there = loader.plan(parcel.unpack(folder := tmp_path / str(number)))
+        artifacts = Artifacts.pack(here, settings)
+        there = loader.plan(artifacts.unpack(folder := tmp_path / str(number)))
         assert there.adapters[0].path.is_relative_to(folder) and there.settings.template != str(template)
         assert (there.precision, there.adapters[0].digest) == (here.precision, here.adapters[0].digest)
         assert there.precision.quant == ("nf4" if number else "none")  # By the run's name, once its record is gone.

@@ -14,9 +14,9 @@ from llmctl import __version__, limits
 from llmctl.engine.base import EngineInfo
 from llmctl.errors import EngineGone, LlmctlError
 from llmctl.remote import codec
-from llmctl.remote.cluster.parcel import Parcel
+from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.remote.cluster.session import Session, cause
-from llmctl.remote.cluster.workers import Keeper, Replica, unlike
+from llmctl.remote.cluster.workers import Coordinator, Replica, unlike
 from llmctl.remote.stream import POLL_SECONDS
 from llmctl.reporter import Reporter
 from llmctl.settings import Settings
@@ -28,21 +28,23 @@ class Deployment:
     def __init__(self, session: Session, name: str, count: int, reporter: Reporter) -> None:
         self._session, self._name, self._count, self._reporter = session, name, count, reporter
         self._needs: dict[str, int] = {}
-        self._keeper: Any = None  # The actor lives for as long as this handle.
+        self._coordinator: Any = None  # The actor lives for as long as this handle.
 
-    def start(self, parcel: Parcel) -> tuple[Any, EngineInfo]:
+    def start(self, artifacts: Artifacts) -> tuple[Any, EngineInfo]:
         """The handle that routes to the replicas, and what each has loaded."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self._needs = needs = replica_needs(parcel.settings, self._count, nodes)
+        self._needs = needs = replica_needs(artifacts.settings, self._count, nodes)
         if room(nodes, needs) < self._count:
             if self._session.folder:
                 raise self._no_room()
             self._reporter.warn(f"{self._no_room().message} Waiting {limits.RAY_PLACE_SECONDS} s for it to grow.")
         if "GPU" not in needs:
-            device = "cpu" if parcel.settings.device == "auto" else parcel.settings.device
-            parcel.settings = replace(parcel.settings, threads=needs["CPU"], device=device)
+            device = "cpu" if artifacts.settings.device == "auto" else artifacts.settings.device
+            artifacts.settings = replace(artifacts.settings, threads=needs["CPU"], device=device)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._keeper = ray.remote(Keeper).options(name=self._name, num_cpus=0, scheduling_strategy=here).remote(parcel)
+        self._coordinator = (
+            ray.remote(Coordinator).options(name=self._name, num_cpus=0, scheduling_strategy=here).remote(artifacts)
+        )
         running: futures.Future[Any] = futures.Future()
         threading.Thread(target=self._run, args=(running,), daemon=True).start()
         try:
@@ -56,7 +58,7 @@ class Deployment:
             raise EngineGone(f"Ray could not start the replicas: {cause(error)}", fix) from error
 
     def stop(self) -> None:
-        if self._keeper:
+        if self._coordinator:
             serve.delete(self._name, _blocking=False)
 
     def _run(self, running: futures.Future[Any]) -> None:
@@ -82,7 +84,7 @@ class Deployment:
         deadline, is_over = time.monotonic() + limits.RAY_PLACE_SECONDS, False
         while not is_over:
             is_over = bool(futures.wait([running], POLL_SECONDS / 2).done)
-            for kind, content in map(codec.decode, ray.get(self._keeper.news.remote(len(news)), timeout=60)):
+            for kind, content in map(codec.decode, ray.get(self._coordinator.news.remote(len(news)), timeout=60)):
                 if kind == "failed":
                     raise LlmctlError(f"On a Ray worker: {content.message}", _worker_fix(content), code=content.code)
                 if kind == "warning" and (kind, content) not in news:

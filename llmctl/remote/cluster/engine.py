@@ -14,7 +14,7 @@ from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError
 from llmctl.events import Prompt
 from llmctl.plan import Plan
 from llmctl.remote import codec
-from llmctl.remote.cluster.parcel import Parcel
+from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.remote.cluster.session import LOCAL, Session, cause
 from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter
@@ -39,7 +39,7 @@ class RayEngine(Engine):
         self._deployment = Deployment(self._session, f"llmctl-{uuid.uuid4().hex[:12]}", count, reporter)
         if settings.ray != LOCAL:
             at_exit.callback(self._deployment.stop)
-        self._handle, info = self._deployment.start(Parcel.pack(plan, settings))
+        self._handle, info = self._deployment.start(Artifacts.pack(plan, settings))
         self._answer = self._handle.options(method_name="answer", stream=True)
         here = {adapter.name: str(adapter.path) for adapter in plan.adapters}
         adapters = tuple(replace(adapter, path=here[adapter.name]) for adapter in info.adapters)

@@ -19,22 +19,22 @@ from llmctl.engine.base import Engine, EngineInfo
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, LlmctlError
 from llmctl.remote import codec
-from llmctl.remote.cluster.parcel import Parcel
+from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.reporter import Reporter
 from llmctl.request import Request
 
 _WATCH_SECONDS = 2
 
 
-class Keeper:
-    """Holds the parcel for replicas, restarted ones too, and their news for the command. It dies with the command."""
+class Coordinator:
+    """Holds the artifacts for replicas, restarted ones too, and their news for the command, and dies with it."""
 
-    def __init__(self, parcel: Parcel) -> None:
-        self._parcel = parcel
+    def __init__(self, artifacts: Artifacts) -> None:
+        self._artifacts = artifacts
         self._news: list[bytes] = []
 
-    def parcel(self) -> Parcel:
-        return self._parcel
+    def artifacts(self) -> Artifacts:
+        return self._artifacts
 
     def tell(self, news: bytes) -> None:
         self._news.append(news)
@@ -47,12 +47,12 @@ class Replica(Reporter):
     """Everything that it returns is in the codec's form: pickling would drop an error's code."""
 
     def __init__(self, app: str, version: str, local_folder: str | None) -> None:
-        self._keeper = ray.get_actor(app, namespace="llmctl")
+        self._coordinator = ray.get_actor(app, namespace="llmctl")
         self._folder = tempfile.TemporaryDirectory(prefix="llmctl-", dir=local_folder)
         if local_folder or ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
             _listen_on_loopback()
         if not local_folder:
-            threading.Thread(target=self._leave_with_keeper, args=(app,), daemon=True).start()
+            threading.Thread(target=self._leave_with_coordinator, args=(app,), daemon=True).start()
         self._tell("placed", os.getpid())
         try:
             self._engine = self._load(version)
@@ -64,8 +64,8 @@ class Replica(Reporter):
     def _load(self, version: str) -> Engine:
         if version != __version__:
             raise LlmctlError(f"It has llmctl {__version__}.", f"Install llmctl {version} on every node.")
-        parcel = ray.get(self._keeper.parcel.remote())
-        return loader.load(loader.plan(parcel.unpack(Path(self._folder.name)), self), self)
+        artifacts = ray.get(self._coordinator.artifacts.remote())
+        return loader.load(loader.plan(artifacts.unpack(Path(self._folder.name)), self), self)
 
     async def answer(self, line: bytes, fingerprint: str, whole: bool) -> AsyncIterator[bytes]:
         """The model and prompt, then lists of events."""
@@ -98,14 +98,14 @@ class Replica(Reporter):
         return self._engine.submit(request)
 
     def _tell(self, kind: str, content: Any) -> None:
-        ray.get(self._keeper.tell.remote(codec.encode((kind, content))))
+        ray.get(self._coordinator.tell.remote(codec.encode((kind, content))))
 
-    def _leave_with_keeper(self, app: str) -> None:
+    def _leave_with_coordinator(self, app: str) -> None:
         """Serve's applications outlive their command, and a killed one cannot give its GPUs back."""
         with suppress(ray.exceptions.ActorDiedError):
             while True:
                 with suppress(ray.exceptions.ActorUnavailableError):
-                    ray.get(self._keeper.news.remote(1 << 30))
+                    ray.get(self._coordinator.news.remote(1 << 30))
                 time.sleep(_WATCH_SECONDS)
         serve.delete(app, _blocking=False)
 

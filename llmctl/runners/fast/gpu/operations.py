@@ -149,21 +149,21 @@ class Prefill(Pass):
         super().__init__(weights, loras, cache, tokens)
         self._sequences = sequences
         self._kept = kept
-        self._sights: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        self._masks: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
 
     def _attend(self, queries: torch.Tensor, held: torch.Tensor, window: int) -> torch.Tensor:
         # Only SDPA's flash kernel knows GQA, and it takes no mask. So KV heads are the batch, and repeat by stride 0.
-        if window not in self._sights:
-            self._sights[window] = [self._sight(count, slots, window) for count, slots in self._sequences]
+        if window not in self._masks:
+            self._masks[window] = [self._slots_and_mask(count, slots, window) for count, slots in self._sequences]
         results, counts = [], [count for count, _ in self._sequences]
-        for own, (slots, mask) in zip(queries.split(counts), self._sights[window], strict=True):
+        for own, (slots, mask) in zip(queries.split(counts), self._masks[window], strict=True):
             seen = held.index_select(0, slots).transpose(0, 1)[:, None]
             keys, values = seen.expand(-1, queries.shape[2], -1, -1).chunk(2)
             attended = scaled_dot_product_attention(own.permute(1, 2, 0, 3), keys, values, mask)
             results.append(attended.permute(2, 0, 1, 3).flatten(1))
         return joined(results)
 
-    def _sight(self, count: int, slots: torch.Tensor, window: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def _slots_and_mask(self, count: int, slots: torch.Tensor, window: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The slots that any of a sequence's new tokens may see, and the mask over them."""
         slots = slots[-(count + window - 1) :] if window else slots
         keys = torch.arange(len(slots), device=slots.device)

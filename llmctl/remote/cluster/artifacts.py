@@ -23,7 +23,7 @@ _FOLDERS_KEPT = 4  # A run's name can say that it was trained in 4 bits.
 
 
 @dataclass
-class Parcel:
+class Artifacts:
     """Files by relative path, and settings that refer to them. The base is not among them."""
 
     settings: Settings
@@ -32,24 +32,24 @@ class Parcel:
     files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def pack(cls, plan: Plan, settings: Settings) -> "Parcel":
+    def pack(cls, plan: Plan, settings: Settings) -> "Artifacts":
         base = plan.base
         # An id alone would lose the revision or the hub that the adapter records.
         is_recorded = base.hub and not plan.settings.model and (base.revision or base.hub != "huggingface")
         model = None if is_recorded else base.resolved
-        parcel = cls(replace(settings, model=model, origin=None, trained_with=(), **dict.fromkeys(REMOTE_FIELDS)))  # type: ignore[arg-type]
+        artifacts = cls(replace(settings, model=model, origin=None, trained_with=(), **dict.fromkeys(REMOTE_FIELDS)))  # type: ignore[arg-type]
         for number, adapter in enumerate(plan.adapters):
-            parcel.adapters[adapter.name] = parcel._add(str(number), adapter.path, _adapter_files(adapter.path))
+            artifacts.adapters[adapter.name] = artifacts._add(str(number), adapter.path, _adapter_files(adapter.path))
             if adapter.format != "minimind":
-                parcel._add_record(plan.records[adapter.name], adapter, f"{number}-earlier")
+                artifacts._add_record(plan.records[adapter.name], adapter, f"{number}-earlier")
         if plan.records[BASE].facts():
-            parcel.files[SAVED_RECORD] = saved.encode(replace(plan.records[BASE], rows=None))
+            artifacts.files[SAVED_RECORD] = saved.encode(replace(plan.records[BASE], rows=None))
         if settings.tokenizer and (path := as_path(settings.tokenizer)).exists():
-            parcel.paths["tokenizer"] = parcel._add("tokenizer", path, _small_files(find.folder_of(path)))
+            artifacts.paths["tokenizer"] = artifacts._add("tokenizer", path, _small_files(find.folder_of(path)))
         if not formats.find(settings.template) and settings.template != "auto":  # noqa: SIM102
             if (path := as_path(settings.template)).exists():
-                parcel.paths["template"] = parcel._add("template", path, _small_files(path) or [path])
-        return parcel
+                artifacts.paths["template"] = artifacts._add("template", path, _small_files(path) or [path])
+        return artifacts
 
     def unpack(self, folder: Path) -> Settings:
         for name, content in self.files.items():
@@ -73,7 +73,7 @@ class Parcel:
         self.files[f"{folder}/{SAVED_RECORD}"] = saved.encode(replace(record, rows=None))
 
     def _add(self, prefix: str, named: Path, files: list[Path]) -> str:
-        """Returns where `named` is in the parcel."""
+        """Returns where `named` is in the artifacts."""
         above = Path(os.path.abspath(named)).parents[:_FOLDERS_KEPT][-1]
 
         def place(path: Path) -> str:
