@@ -16,13 +16,8 @@ from llmctl.remote.served import as_chosen, discover, has_changed
 from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter
 from llmctl.request import BASE, Request, Sampling
-from llmctl.settings import Settings
+from llmctl.settings import LOAD_OPTIONS, OPTIONS, Settings
 
-# These are fixed when a server loads its model.
-_REFUSED = (
-    *("tokenizer", "quant", "dtype", "device", "runner", "template"),
-    *("max_seq", "threads", "rope_scaling", "trust_remote_code"),
-)
 _RAW_TOKENS = 1024  # OpenAI's own default for /completions is 16.
 _NOTE_SECONDS = 30  # Between notes of retries.
 
@@ -95,8 +90,10 @@ class UrlEngine(Engine):
             sampling = sampling.over(Sampling(max_tokens=_RAW_TOKENS))
         if messages and self._settings.strip_system:
             messages = [message for message in messages if not _is_system(message)]
-        elif messages and self._settings.system is not None and not _is_system(messages[0]):
+        if messages and self._settings.system is not None and not _is_system(messages[0]):
             messages = [{"role": "system", "content": self._settings.system}, *messages]
+        if request.thinking is None and "enable_thinking" not in (request.template_args or {}):
+            request = replace(request, thinking=self._settings.think)
         return replace(request, model=model, sampling=sampling, messages=messages)
 
     def _render(self, request: Request) -> Prompt:
@@ -188,11 +185,10 @@ class UrlEngine(Engine):
 
 
 def _refuse_load_options(settings: Settings) -> None:
-    for name in _REFUSED:
+    for name in sorted(LOAD_OPTIONS):
         if getattr(settings, name) != getattr(Settings, name):
-            flag, variable = "--" + name.replace("_", "-"), f"LLMCTL_{name.upper()}"
-            message = f"{flag} cannot apply with --url: the server has loaded its model already."
-            raise UsageError(message, f"Leave out {flag} and {variable} here, and give it to the server.")
+            message = f"{OPTIONS[name].flag} cannot apply with --url: the server has loaded its model already."
+            raise UsageError(message, "Leave it out here, and give it to the server.")
 
 
 def _is_system(message: object) -> bool:

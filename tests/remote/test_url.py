@@ -11,6 +11,7 @@ from llmctl import limits
 from llmctl.errors import EngineGone
 from llmctl.events import Text
 from llmctl.open import open_engine
+from llmctl.remote.openai import body_of
 from llmctl.request import Request
 from llmctl.settings import Settings
 from support.cli import invoke, run
@@ -68,6 +69,33 @@ def test_chat_is_the_local_one(server, tiny_adapter):
     assert remote.stdout == invoke("chat", "-a", tiny_adapter, *options, input=lines).stdout
 
 
+def test_a_stripped_system_prompt_gives_way_to_the_given_one(server, tiny_adapter):
+    row = json.dumps({"messages": [{"role": "system", "content": "OLD"}, {"role": "user", "content": "Hi"}]})
+    options = ("generate", "-i", "-", "--max-tokens", 1, "--strip-system", "--system", "NEW")
+    remote, local = (
+        json.loads(invoke(*options, *model, input=row).stdout)["generation"]["prompt"]
+        for model in (server.options, ("-a", tiny_adapter))
+    )
+    assert remote == local and "NEW" in remote and "OLD" not in remote
+
+
+def test_variables_that_cannot_apply_get_a_note(server, rows):
+    done = invoke("generate", "Hi", "--max-tokens", 1, *server.options, env={"LLMCTL_THREADS": "2"})
+    assert done.returncode == 0 and "Ignoring LLMCTL_THREADS" in done.stderr
+    options = ("compare", "-i", rows, "--limit", 1, "--max-tokens", 1, *server.options)
+    done = invoke(*options, env={"LLMCTL_CHECKPOINTS": "out"})
+    assert done.returncode == 0 and "Ignoring LLMCTL_CHECKPOINTS" in done.stderr
+
+
+def test_think_is_sent_for_requests_that_do_not_say(server, monkeypatch):
+    bodies = []
+    monkeypatch.setattr("llmctl.remote.url.body_of", lambda request: bodies.append(body_of(request)) or bodies[-1])
+    with open_engine(Settings(url=server.url, api_key="sesame", think=False)) as engine:
+        for own in ({}, {"thinking": True}, {"template_args": {"enable_thinking": True}}):
+            engine.render(Request(messages=[{"role": "user", "content": "Hi"}], **own))
+    assert [body["chat_template_kwargs"]["enable_thinking"] for body in bodies] == [False, True, True]
+
+
 def test_the_client_imports_no_model_code(server, rows):
     script = "import sys; from llmctl.cli.main import run; run(sys.argv[1:]); print(*sys.modules)"
     args = ["generate", "-i", rows, "-o", "-", "--max-tokens", "1", *server.options]
@@ -91,6 +119,7 @@ def test_of_the_local_settings_file_only_requests_are_affected(server, tmp_path)
         (["--api-key", "钥匙"], 2, "printable ASCII"),
         (["-m", "typo"], 1, "no model named 'typo'.\nIt has: lora, base"),
         (["--quant", "nf4"], 2, "--quant cannot apply with --url"),
+        (["--trained-with", "a.yaml"], 2, "--trained-with cannot apply with --url"),
         (["--template", "chatml"], 2, "--template cannot apply with --url"),
         (["--ssh", "box"], 2, "--url and --ssh cannot be used together"),
         (["--ssh-command", "x"], 2, "--ssh-command needs --ssh"),
