@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from llmctl.data.source import Source
+from llmctl.data.input_file import InputFile
 from llmctl.errors import UsageError
 from llmctl.reporter import Reporter
 
@@ -18,10 +18,10 @@ PromptField = Annotated[
 Raw = Annotated[bool, typer.Option("--raw", help="Send the prompt as it is, with no template.")]
 
 
-def open_source(path: Path, prompt_field: str | None, reporter: Reporter) -> Source:
+def open_source(path: Path, prompt_field: str | None, reporter: Reporter) -> InputFile:
     if str(path) == "-" and sys.stdin.isatty():
         raise UsageError("- reads the rows from stdin, and nothing is piped in.")
-    return Source.open(sys.stdin.buffer if str(path) == "-" else path, prompt_field, reporter)
+    return InputFile.open(sys.stdin.buffer if str(path) == "-" else path, prompt_field, reporter)
 
 
 def check_not_input(output: Path, source: Path) -> None:

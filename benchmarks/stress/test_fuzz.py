@@ -11,8 +11,8 @@ import yaml
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from llmctl.data.input_file import InputFile
 from llmctl.data.rows import rows_of
-from llmctl.data.source import Source
 from llmctl.errors import LlmctlError
 from llmctl.planning import inspection
 from llmctl.prompts.answers.calls.parser import CallParser
@@ -93,7 +93,7 @@ BATCHES = {
 def test_a_batch_file(tmp_path, name):
     def parse(content):
         (tmp_path / name).write_bytes(content)
-        with Source.open(tmp_path / name) as source:
+        with InputFile.open(tmp_path / name) as source:
             list(rows_of(source))
 
     fuzz(BATCHES[name], parse, 800)

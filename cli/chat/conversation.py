@@ -12,8 +12,8 @@ from llmctl import limits
 from llmctl.cli.console import ConsoleReporter
 from llmctl.data.conversations import messages_of, structured
 from llmctl.data.examples import is_conversation
+from llmctl.data.input_file import InputFile
 from llmctl.data.records import Record, from_lines
-from llmctl.data.source import Source
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.prompts.messages import read_messages
 from llmctl.request import Message
@@ -69,7 +69,7 @@ class Conversation:
     def load(cls, path: Path, number: int | None = None) -> "Conversation":
         """A row of a file, counted from 1; by default the last."""
         _check_size(path)
-        with Source.open(path, reporter=ConsoleReporter()) as file:
+        with InputFile.open(path, reporter=ConsoleReporter()) as file:
             rows = list(file.records())
         number = len(rows) if number is None else number
         if not 1 <= number <= len(rows):

@@ -14,8 +14,8 @@ from llmctl.batch.jobs import Json
 from llmctl.batch.output import Output, encode_line
 from llmctl.batch.window import Job, in_order
 from llmctl.data.examples import Example
+from llmctl.data.input_file import InputFile
 from llmctl.data.rows import Row, check_rows, rows_of
-from llmctl.data.source import Source
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.errors import GenerationError, RequestError
 from llmctl.fingerprint import digest
@@ -42,7 +42,7 @@ class Batch:
     """One run over a file. `tally` is true at every moment, after a failure too."""
 
     def __init__(
-        self, source: Source, *, raw: bool = False, schema: dict[str, Any] | None = None, reporter: Reporter = SILENT
+        self, source: InputFile, *, raw: bool = False, schema: dict[str, Any] | None = None, reporter: Reporter = SILENT
     ) -> None:
         self._source, self._raw, self._schema, self._reporter = source, raw, schema, reporter
         self._said_model = False

@@ -8,8 +8,8 @@ from typing import Any
 
 from llmctl.data.conversations import bad_row
 from llmctl.data.examples import Example, example_of
+from llmctl.data.input_file import InputFile
 from llmctl.data.records import Record
-from llmctl.data.source import Source
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.reporter import Reporter
 from llmctl.wire import openai
@@ -33,7 +33,7 @@ class Row:
     fault: LlmctlError | None = None
 
 
-def rows_of(source: Source, raw: bool = False) -> Generator[Row, None, None]:
+def rows_of(source: InputFile, raw: bool = False) -> Generator[Row, None, None]:
     first = next((record.fields for record in source.records() if not record.fault), {})
     is_openai = (
         "body" in first and ("custom_id" in first or isinstance(first["body"], dict)) and not source.prompt_field

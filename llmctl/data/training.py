@@ -9,7 +9,7 @@ from typing import Any
 from llmctl.data import columns
 from llmctl.data.conversations import structured
 from llmctl.data.examples import TEXT_PAIR, Example, Fields, example_of
-from llmctl.data.source import Source
+from llmctl.data.input_file import InputFile
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import unreadable
 from llmctl.plan import Rows
@@ -22,7 +22,7 @@ def examples_of(rows: Rows, limit: int | None = None) -> Iterator[Example]:
     if rows.path is None:
         raise LlmctlError(f"The rows of {rows.name} are not on this machine.", code="rows_not_found")
     try:
-        with Source.open(rows.path) as source:
+        with InputFile.open(rows.path) as source:
             for record in islice(source.records(), limit):
                 with suppress(RequestError):
                     if not record.fault:

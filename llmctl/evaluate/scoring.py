@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from llmctl.batch.window import Job, in_order
 from llmctl.data.examples import Example
+from llmctl.data.input_file import InputFile
 from llmctl.data.rows import check_rows, rows_of
-from llmctl.data.source import Source
 from llmctl.engine.base import Engine
 from llmctl.errors import GenerationError
 from llmctl.evaluate.noise import Average
@@ -28,7 +28,7 @@ class Loss:
 
 
 def read_examples(
-    source: Source, reporter: Reporter, raw: bool = False, limit: int | None = None
+    source: InputFile, reporter: Reporter, raw: bool = False, limit: int | None = None
 ) -> tuple[list[tuple[int, Example]], int]:
     """The examples of the first `limit` rows, each with its line, and how many rows were bad."""
     rows = list(islice(rows_of(source, raw), limit))

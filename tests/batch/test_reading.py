@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from llmctl import limits
 from llmctl.data import columns
+from llmctl.data.input_file import InputFile
 from llmctl.data.rows import rows_of
-from llmctl.data.source import Source
 from llmctl.errors import LlmctlError
 
 ROWS = [
@@ -36,7 +36,7 @@ def read(tmp_path_factory):
 
     def read(name, data, prompt_field=None):
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        with Source.open(folder / name, prompt_field) as source:
+        with InputFile.open(folder / name, prompt_field) as source:
             return list(source.records())
 
     return read
@@ -170,7 +170,7 @@ def test_a_huge_array_is_refused_unread(read, monkeypatch):
 def test_a_file_that_changes_under_a_run_stops_it(tmp_path):
     path = tmp_path / "a.jsonl"
     path.write_bytes(JSONL.encode())
-    with Source.open(path) as source, pytest.raises(LlmctlError, match="changed"):
+    with InputFile.open(path) as source, pytest.raises(LlmctlError, match="changed"):
         for _ in source.records():
             path.write_bytes(b"{}\n")
 
@@ -206,7 +206,7 @@ def test_damage_gives_only_worded_errors(tmp_path_factory, name, edits):
     path = tmp_path_factory.getbasetemp() / name
     path.write_bytes(data)
     try:
-        with Source.open(path) as source:
+        with InputFile.open(path) as source:
             assert all(bool(row.fault) != bool(row.examples) for row in rows_of(source))
     except LlmctlError as error:
         assert name in error.message
@@ -222,7 +222,7 @@ turns = st.lists(st.fixed_dictionaries({"role": st.sampled_from(["user", "gpt", 
 @given(st.lists(st.dictionaries(words, values | turns, max_size=6), min_size=1, max_size=4))
 def test_any_object_is_an_example_or_a_bad_row(rows):
     data = "".join(json.dumps(row) + "\n" + json.dumps({"question": "Hi"} | row) + "\n" for row in rows).encode()
-    with Source.open(io.BytesIO(data)) as source:
+    with InputFile.open(io.BytesIO(data)) as source:
         assert [bool(row.fault) != bool(row.examples) for row in rows_of(source)] == [True] * 2 * len(rows)
 
 
@@ -238,6 +238,6 @@ def test_a_json_array_is_read_from_the_disk_once_however_many_passes_go_over_it(
     path = tmp_path / "a.json"
     path.write_text(json.dumps([{"prompt": f"Row {n}"} for n in range(50)], indent=1))
     raw = Counting(path)
-    with Source(io.BufferedReader(raw), "a.json") as source:
+    with InputFile(io.BufferedReader(raw), "a.json") as source:
         assert [len(list(rows_of(source))) for _ in range(2)] == [50, 50]
     assert raw.total == path.stat().st_size

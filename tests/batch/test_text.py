@@ -8,7 +8,7 @@ import lzma
 
 import pytest
 
-from llmctl.data.source import Source
+from llmctl.data.input_file import InputFile
 from llmctl.errors import LlmctlError
 from llmctl.text import decode, encoding_of
 
@@ -95,4 +95,4 @@ def test_damage_is_named_by_its_place():
 def test_a_binary_file_is_not_blamed_on_its_encoding(tmp_path, pack, kind):
     (tmp_path / "rows").write_bytes(pack(b"".join(b'{"prompt": "Question %d"}\n' % n for n in range(50))))
     with pytest.raises(LlmctlError, match=f"rows is not text, but .*{kind}.* as JSONL or CSV"):
-        Source.open(tmp_path / "rows")
+        InputFile.open(tmp_path / "rows")

@@ -25,7 +25,7 @@ _MARK_DAMAGE = "llmctl.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
 
-class Source:
+class InputFile:
     """Can be read many times, one pass after another, without being held in memory."""
 
     def __init__(self, file: IO[bytes], name: str, prompt_field: str | None = None, reporter: Reporter = SILENT):
@@ -105,7 +105,7 @@ class Source:
 
 
 def _spooled(pipe: IO[bytes]) -> IO[bytes]:
-    file = tempfile.TemporaryFile()  # noqa: SIM115 (the Source closes it)
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (the InputFile closes it)
     shutil.copyfileobj(pipe, file)
     file.seek(0)
     return file
