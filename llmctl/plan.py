@@ -72,6 +72,7 @@ class Rows:
     path: Path | None = None  # None if it is not on this machine.
     columns: dict[str, str | None] = field(default_factory=dict)  # The file's name for each of ours; None is not read.
     tags: dict[str, str | None] = field(default_factory=dict)  # Our word for each key or role of a turn; None drops it.
+    notes_thinking: bool = False  # LLaMA-Factory's openai format adds "detailed thinking off" to the system prompt.
 
 
 @dataclass(frozen=True, kw_only=True)

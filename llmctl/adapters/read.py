@@ -6,6 +6,7 @@ from typing import Any
 
 from llmctl.adapters import checks, convert, find, keys
 from llmctl.adapters.config import clean_config, format_of, rewriting_init
+from llmctl.adapters.trainers import unsloth
 from llmctl.errors import LlmctlError, Problem, as_problem
 from llmctl.folders import check_is_data, read_json, shown
 from llmctl.plan import Adapter
@@ -61,7 +62,8 @@ def _read(reading: Reading, quick: bool) -> None:
     except LlmctlError as error:  # The config is still worth showing.
         reading.problems.append(as_problem(error))
     if kind == "peft":
-        config, tensors = convert.from_tinker(recorded, keys.normalise(saved or {}))
+        config = {name: value for name, value in recorded.items() if name != unsloth.METHOD}
+        config, tensors = convert.from_tinker(config, keys.normalise(saved or {}))
     else:
         config, tensors = convert.from_minimind(saved or {}) if native else convert.from_mlx(recorded, saved or {})
     config, problems = clean_config(config, tensors)
@@ -72,6 +74,8 @@ def _read(reading: Reading, quick: bool) -> None:
         tensors = plain[1]
         config, problems = clean_config(plain[0], tensors)
         problems.append(Problem("note", "converted", message))
+    if quick and conversion_files(path):
+        problems = [problem for problem in problems if problem.code != "needs_conversion"]
     reading.problems += problems
     reading.adapter = replace(reading.adapter, config=config, tensors=tensors)
     if saved is not None:

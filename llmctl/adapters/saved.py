@@ -45,9 +45,10 @@ def _object(*required: str, **fields: Check) -> Check:
 
 
 _TEXT, _MAYBE_TEXT, _MAYBE_SWITCH = _is(str), _or_null(_is(str)), _or_null(_is(bool))
+_WORDS = _values_of(_MAYBE_TEXT)
 TEMPLATE_FIELDS: dict[str, Check] = {
     **dict.fromkeys(("template", "jinja", "tool_format", "response_prefix"), _MAYBE_TEXT),
-    **dict.fromkeys(("saved_template", "last_turn_only"), _is(bool)),
+    "saved_template": _is(bool),
     "empty_thought": _MAYBE_SWITCH,
     "instruction_format": _or_null(_values_of(_TEXT)),
     "template_args": _is(dict),
@@ -68,7 +69,7 @@ _VALUES: dict[str, Check] = {
     "rope": _or_null(_object("parameters", parameters=_is(dict), length=_or_null(_is(int)))),
     "earlier": _list_of(_TEXT),
     "rows": _list_of(
-        _object("name", name=_TEXT, path=_MAYBE_TEXT, columns=_values_of(_MAYBE_TEXT), tags=_values_of(_MAYBE_TEXT))
+        _object("name", name=_TEXT, path=_MAYBE_TEXT, columns=_WORDS, tags=_WORDS, notes_thinking=_is(bool))
     ),
 }
 

@@ -1,8 +1,10 @@
 """Training rows, read as their trainer read them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,7 +15,9 @@ from llmctl.data.input_file import InputFile
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import unreadable
 from llmctl.plan import Rows
+from llmctl.request import Request
 
+_THINKING_OFF = "detailed thinking off"
 _ROLE_KEYS = ("role", "from")
 
 
@@ -26,15 +30,35 @@ def examples_of(rows: Rows, limit: int | None = None) -> Iterator[Example]:
             for record in islice(source.records(), limit):
                 with suppress(RequestError):
                     if not record.fault:
-                        yield example_of(_in_our_words(record.fields, rows))
+                        example = example_of(_in_our_words(record.fields, rows))
+                        yield _with_thinking_noted(example) if rows.notes_thinking else example
     except OSError as error:
         raise unreadable(rows.path, error) from error
 
 
 def system_prompts(examples: list[Example]) -> Counter[str | None]:
     """How many examples have each system prompt, or none."""
-    firsts = [(example.request.messages or [{}])[0] for example in examples]
-    return Counter(first.get("content") or None if first.get("role") == "system" else None for first in firsts)
+    return Counter(system_of(example.request) for example in examples)
+
+
+def system_of(request: Request) -> str | None:
+    first = (request.messages or [{}])[0]
+    return first.get("content") or None if first.get("role") == "system" else None
+
+
+def with_system(request: Request, system: str) -> Request:
+    """In place of the request's own."""
+    rest = (request.messages or [])[system_of(request) is not None :]
+    return replace(request, messages=[{"role": "system", "content": system}, *rest])
+
+
+def _with_thinking_noted(example: Example) -> Example:
+    system = system_of(example.request)
+    if example.request.tools:
+        system = system and f"{system}\n"
+    elif not re.search("detailed thinking (on|off)", system or ""):
+        system = f"{system}\n{_THINKING_OFF}" if system else _THINKING_OFF
+    return replace(example, request=with_system(example.request, system)) if system else example
 
 
 def is_text_pair(example: Example) -> bool:

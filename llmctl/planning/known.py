@@ -18,7 +18,7 @@ from llmctl.settings import Settings
 _WITH_OWN_TEMPLATES = (llamafactory.NAME, swift.NAME, axolotl.NAME)
 _WITH_SYSTEM_IN_ROWS = (trl.NAME, unsloth.NAME)
 # What another template leaves in force, as with --template.
-_BESIDE_A_TEMPLATE = ("template_args", "tool_format", "empty_thought", "last_turn_only", "stop_tokens")
+_BESIDE_A_TEMPLATE = ("template_args", "tool_format", "empty_thought", "stop_tokens")
 
 
 def trainer_of(record: TrainingRecord) -> str | None:

@@ -102,6 +102,7 @@ def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
 def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
     found = _Findings({"choice": why})
     sources, bare_record = _read_adapters(settings, found, reporter)
+    is_read = not has_errors(found.problems)  # Otherwise the faulty file may be the one that holds what is unknown.
     base, reason, problems = choose_base(settings.model, sources)
     found.add("base", reason, problems)
     base, problems = with_config(replace(base, folder=downloaded or base.folder), settings)
@@ -111,7 +112,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
     for source in sources:
         if not has_errors(source.problems):
             found.problems += _fit(settings, source, base, reporter)
-        if not has_errors([*source.problems, *source.record.problems]):
+        if is_read:
             found.problems += known.check_unknowns(settings, source.adapter.path, source.record, base)
     adapters = tuple(source.adapter for source in sources)
     found.problems += _check_company(adapters)

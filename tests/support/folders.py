@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import yaml
 from safetensors.numpy import load_file, save_file
 
 from llmctl import planning
@@ -20,6 +21,12 @@ IDS = [1, 40, 7, 19, 55, 23, 8, 31, 44, 12]
 def write_json(path, value):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(value), encoding="utf-8")
+
+
+def write_yaml(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(yaml.safe_dump(value, allow_unicode=True), encoding="utf-8")
+    return path
 
 
 def edit_json(path, **changes):

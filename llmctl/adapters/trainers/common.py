@@ -116,6 +116,12 @@ def switch(value: Any, default: bool | None = None) -> bool | None:
     return default if value is None else is_on(value)
 
 
+def thought_keeping(config: Config) -> dict[str, bool]:
+    """The template variable that keeps the thoughts of earlier answers, if the config sets it."""
+    value = config.get("preserve_thinking")
+    return {} if value is None else {"preserve_thinking": is_on(value)}
+
+
 def precision_of(bits: Any, kind: Any = None, double: Any = None) -> Precision:
     if str(bits) == "4":
         return Precision(quant="fp4" if kind == "fp4" else "nf4", double_quant=double is None or is_on(double))

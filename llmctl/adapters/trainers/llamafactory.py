@@ -15,6 +15,7 @@ from llmctl.adapters.trainers.common import (
     quantised_by,
     read_values,
     switch,
+    thought_keeping,
 )
 from llmctl.errors import LlmctlError
 from llmctl.plan import Rope, Rows, TrainingRecord
@@ -62,7 +63,7 @@ def _template(config: Config) -> dict[str, Any]:
     return {
         "template": "completion" if config.get("stage") == "pt" else config.text("template"),
         "tool_format": config.text("tool_format"),
-        "last_turn_only": is_on(config.get("mask_history")) and not is_on(config.get("preserve_thinking")),
+        "template_args": thought_keeping(config),
     }
 
 
@@ -115,4 +116,5 @@ def _layout(entry: Values) -> dict[str, Any]:
     return {
         "columns": named | {name: columns.get(name) for name in _OPTIONAL},
         "tags": {tags[f"{name}_tag"]: ours for name, ours in _TAGS.items() if tags.get(f"{name}_tag")},
+        "notes_thinking": entry.get("formatting") == "openai",
     }

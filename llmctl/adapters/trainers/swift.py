@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of, quantised_by, switch
+from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of, quantised_by, switch, thought_keeping
 from llmctl.errors import Problem
 from llmctl.folders import read_text
 from llmctl.plan import Fact, Rope, Rows, TrainingRecord
@@ -52,11 +52,12 @@ def _template(config: Config) -> Fact[dict[str, Any]] | None:
     prefix = config.get("response_prefix")
     uses_template = switch(config.get("use_chat_template"), default=True)
     template = {
-        "template": config.text("template") if uses_template else "dummy",
+        "template": config.text("template") if uses_template else "completion",
         "saved_template": config.get("template_backend") == "jinja",
         "tool_format": config.text("agent_template"),
-        "empty_thought": switch(config.get("add_non_thinking_prefix"), default=_is_as_typed(config) or None),
-        "last_turn_only": "last_round" in str(config.get("loss_scale")),
+        # An args.json without this setting is from before swift 3.12, which added it.
+        "empty_thought": switch(config.get("add_non_thinking_prefix"), default=_is_as_typed(config)),
+        "template_args": thought_keeping(config),
         "response_prefix": prefix if isinstance(prefix, str) else None,
     }
     is_left_to_swift = _is_as_typed(config) and not template["template"] and not template["saved_template"]

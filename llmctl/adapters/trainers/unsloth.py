@@ -4,10 +4,11 @@ from llmctl.adapters.trainers.common import Config
 from llmctl.plan import Precision, TrainingRecord
 
 NAME = "Unsloth"
+METHOD = "unsloth_training_method"  # Unsloth Studio adds this to the config.
 
 
 def read_marks(config: Config) -> TrainingRecord:
-    method = config.get("unsloth_training_method")  # Unsloth Studio's.
+    method = config.get(METHOD)
     if not (method or config.get("revision") == "unsloth" or "unsloth_fixed" in str(config.get("auto_mapping"))):
         return TrainingRecord()
     precision = Precision(quant="nf4" if method == "qlora" else "none")
