@@ -48,7 +48,7 @@ class Option:
             return None if value in get_args(self.type) else "one of " + ", ".join(get_args(self.type))
         if self.pattern:
             *first, last = str(self.metavar).split("|")
-            fits = isinstance(value, str) and re.fullmatch(self.pattern, value)
+            fits = isinstance(value, str) and bool(re.fullmatch(self.pattern, value))
             return None if fits else f"{', '.join(first)} or {last}"
         if self.type is int:
             low, high = self.min or 0, self.max or 2**31 - 1

@@ -59,7 +59,7 @@ def _checked(table: Any, options: Mapping[str, Option | None], place: str) -> Va
     """A key whose option is None is left for the caller to check."""
     if not isinstance(table, dict):
         raise UsageError(f"{place} must be a table of keys.")
-    values = {}
+    values: Values = {}
     for written, value in table.items():
         key = written.replace("-", "_")
         if key not in options:
