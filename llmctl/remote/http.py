@@ -19,7 +19,7 @@ _ROUTE = re.compile(r"(/v1)?(/chat/completions|/completions|/models)?/*$")
 _OVERFLOW = re.compile(r"maximum context length|context (size|window)", re.I)
 
 
-class Passing(EngineGone):
+class RetryableError(EngineGone):
     """A failure that another try may not meet. `status` is 0 for a failed connection."""
 
     def __init__(self, message: str, status: int = 0, wait: float = 0, code: str | None = None) -> None:
@@ -80,9 +80,9 @@ class Http:
         except (httpx2.ReadTimeout, httpx2.WriteTimeout):
             raise EngineGone(f"{self.root} said nothing for {self.patience:g} s.", "Check the server.") from None
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
-            raise Passing(f"Cannot reach {self.root}: {_cause(error)}.") from error
+            raise RetryableError(f"Cannot reach {self.root}: {_cause(error)}.") from error
         except httpx2.RequestError as error:
-            raise Passing(f"The connection to {self.root} was lost: {_cause(error)}.") from error
+            raise RetryableError(f"The connection to {self.root} was lost: {_cause(error)}.") from error
 
     def _object(self, text: bytes | str) -> Json:
         with suppress(ValueError, RecursionError):
@@ -100,7 +100,11 @@ class Http:
             return chunk
         message, code, _ = _details(chunk)
         status = int(code) if code and code.isdecimal() else 503 if code == "model_unavailable" else 500
-        raise self._error(status, chunk) if status != 500 else Passing(f"{self.root} failed: {message}", 500, 0, code)
+        raise (
+            self._error(status, chunk)
+            if status != 500
+            else RetryableError(f"{self.root} failed: {message}", 500, 0, code)
+        )
 
     def _refusal(self, response: httpx2.Response) -> LlmctlError:
         if response.is_redirect:
@@ -120,7 +124,7 @@ class Http:
             problem = "refused the key" if self._has_key else "needs a key"
             return EngineGone(f"{self.root} {problem}.", "Give its key with --api-key or LLMCTL_API_KEY.")
         if status in (408, 429) or status >= 500:
-            return Passing(said, status, wait, code)
+            return RetryableError(said, status, wait, code)
         if status in (400, 413, 422) or code == "model_not_found":
             is_overflow = _OVERFLOW.search(message)
             return RequestError(message, param=param, code="context_length_exceeded" if is_overflow else code)

@@ -7,7 +7,7 @@ from llmctl import limits
 from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
 from llmctl.errors import EngineGone, LlmctlError
 from llmctl.fingerprint import digest, v1
-from llmctl.remote.http import Http, Passing
+from llmctl.remote.http import Http, RetryableError
 from llmctl.reporter import Reporter
 from llmctl.request import BASE, Sampling
 from llmctl.settings import Settings
@@ -49,7 +49,7 @@ def _wait_for_cards(http: Http, is_named: bool, reporter: Reporter) -> list[Json
     while True:
         try:
             return _cards(http, is_named)
-        except Passing as error:
+        except RetryableError as error:
             is_loading = error.code == "model_loading"
             patience = limits.URL_LOAD_SECONDS if is_loading else limits.CONNECT_SECONDS
             if not error.status or time.monotonic() - began > patience:

@@ -10,7 +10,7 @@ from llmctl.engine.base import Engine, EngineInfo
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
 from llmctl.events import Event, Finish, Prompt, PromptScores
-from llmctl.remote.http import Http, Passing
+from llmctl.remote.http import Http, RetryableError
 from llmctl.remote.openai import Reply, body_of
 from llmctl.remote.served import as_chosen, discover, has_changed
 from llmctl.remote.stream import RemoteStream
@@ -120,7 +120,7 @@ class UrlEngine(Engine):
             try:
                 self._attempt(request, stream)
                 self._answers += 1
-            except Passing as error:
+            except RetryableError as error:
                 # A rate limit that lets other requests through is no reason to give up.
                 is_turn_taking = error.status == 429 and answers != self._answers
                 tries, answers = min(tries + 1, limits.URL_RETRIES + (not is_turn_taking)), self._answers
@@ -132,7 +132,7 @@ class UrlEngine(Engine):
                 backoff = limits.URL_RETRY_SECONDS * 2 ** (tries - 1) * random.uniform(0.75, 1.25)
                 stream.ended.wait(max(backoff, min(error.wait, limits.URL_RETRY_AFTER_SECONDS)))
 
-    def _verdict(self, error: Passing, request: Request, tries: int) -> LlmctlError:
+    def _verdict(self, error: RetryableError, request: Request, tries: int) -> LlmctlError:
         """If the server can answer something else, the request is at fault, and must not hold up its batch for ever."""
         if error.status == 500:
             simple = Request(messages=[{"role": "user", "content": "Hi"}], sampling=Sampling(max_tokens=1))
@@ -143,7 +143,7 @@ class UrlEngine(Engine):
                 pass
         return EngineGone(error.message, f"Gave up after {tries} tries.")
 
-    def _note(self, error: Passing) -> None:
+    def _note(self, error: RetryableError) -> None:
         if time.monotonic() - self._noted > _NOTE_SECONDS:
             self._noted = time.monotonic()
             self._reporter.note(f"{error.message} Trying again.")
@@ -170,7 +170,7 @@ class UrlEngine(Engine):
             is_marked |= chunk is None
             stream.add(*reply.read(chunk) if chunk else ())
         if not (is_marked or reply.reason):
-            raise Passing(f"The connection to {self._http.root} was lost before the answer was whole.")
+            raise RetryableError(f"The connection to {self._http.root} was lost before the answer was whole.")
         return reply.close()
 
     def _score(self, request: Request, stream: RemoteStream) -> list[Event]:
