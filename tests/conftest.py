@@ -1,6 +1,7 @@
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -16,6 +17,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # The same cases on every run. Looking for new ones is the job of `make stress`.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cpu_without_bf16():
+    """In this process, --dtype auto means the same on every CPU. A test of numbers still names its --dtype."""
+    with mock.patch("llmctl.hardware.cpu_has_bf16", return_value=False):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -39,9 +39,8 @@ def trained(tmp_path_factory, tiny_base):
 
 def test_checkpoints_are_ranked_by_the_loss_that_a_trainer_reports(trained, tiny_base, rows_file):
     run = trained()
-    done = invoke(
-        "compare", "-i", rows_file, "--checkpoints", run, "--json", "--max-tokens", 12, "--runner", "transformers"
-    )
+    exact = ("--runner", "transformers", "--dtype", "fp32")
+    done = invoke("compare", "-i", rows_file, "--checkpoints", run, "--json", "--max-tokens", 12, *exact)
     models = {entry["model"]: entry for entry in json.loads(done.stdout)["models"]}
     folders = {"final": run, "checkpoint-10": run / "checkpoint-10", "checkpoint-2": run / "checkpoint-2", "base": None}
     assert done.returncode == 0 and list(models) == list(folders)

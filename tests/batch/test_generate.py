@@ -8,7 +8,7 @@ from support.cli import invoke
 from support.echo import EchoEngine
 from support.tiny import make_tokenizer, reference_logprobs, reference_model
 
-GREEDY = ("--temperature", 0, "--max-tokens", 6, "--runner", "transformers")
+GREEDY = ("--temperature", 0, "--max-tokens", 6, "--runner", "transformers", "--dtype", "fp32")
 
 
 @pytest.fixture(scope="module")

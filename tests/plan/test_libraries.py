@@ -64,7 +64,7 @@ def test_a_setting_that_peft_lacks_is_named_by_the_runner(rewritten, tiny_adapte
     def answer(adapter):
         reporter, said = Reporter(), []
         reporter.warn = said.append
-        with open_engine(Settings(adapters=(str(adapter),), runner="transformers"), reporter) as engine:
+        with open_engine(Settings(adapters=(str(adapter),), runner="transformers", dtype="fp32"), reporter) as engine:
             request = Request(prompt="Hi", sampling=Sampling(temperature=0, max_tokens=4))
             return engine.submit(request).result().text, " ".join(said)
 

@@ -35,7 +35,7 @@ def base(tiny_base):
 
 @pytest.mark.parametrize("runner", ["fast", "transformers"])
 def test_an_answer_stops_at_a_twin(base, tiny_adapter, runner):
-    with open_engine(settings_for(tiny_adapter, model=base, runner=runner)) as engine:
+    with open_engine(settings_for(tiny_adapter, model=base, runner=runner, dtype="fp32")) as engine:
         for twin in TWINS:
             sampling = Sampling(max_tokens=4, temperature=0, logit_bias={twin: 100})
             answer = engine.submit(Request(messages=[{"role": "user", "content": "Hi"}], sampling=sampling)).result()

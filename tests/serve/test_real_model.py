@@ -40,6 +40,8 @@ def server(request, tiny_adapter, other_adapter, roomy_base):
         roomy_base,
         "--runner",
         request.param,
+        "--dtype",
+        "auto" if request.param == "fast" else "fp32",  # The fast runner's auto is the same on every CPU.
         "--device",
         "cpu",
         "--quant",
