@@ -14,6 +14,7 @@ from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError
 from llmctl.machine import Machine
+from llmctl.remote import forwarding
 from llmctl.remote.channel import GREETING, Channel
 from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter
@@ -22,11 +23,10 @@ from llmctl.settings import Settings
 from llmctl.settings.chain import apply_files
 
 _MACHINE_CALLS = ("adapters", "checkpoints", "inspect", "probe", "save")
-_ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "load_adapter", "unload_adapter")
 
 
 def serve(explain: Callable[[Exception], LlmctlError]) -> NoReturn:
-    """`explain` words an unexpected exception for the user."""
+    """Answer calls until stdin ends. `explain` words an unexpected exception for the user."""
     source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # Whatever a library prints or reads must not touch the messages.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -87,7 +87,7 @@ class _Agent(Reporter):
             self._engine = self._machine.open_engine(*args)
         if name in ("open", "info") and self._engine:
             return self._engine.info
-        if name not in (*_MACHINE_CALLS, *_ENGINE_CALLS):
+        if name not in (*_MACHINE_CALLS, *forwarding.CALLS):
             raise LlmctlError(f"The llmctl there cannot answer {name!r}.", "Install the same version on both machines.")
         return getattr(self._machine if name in _MACHINE_CALLS else self._engine, name)(*args)
 

@@ -46,7 +46,7 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
         raise invalid("lora_name", "up to 128 letters, digits and . _ - : / @ +")
 
     def load(engine: Engine) -> list[str]:
-        if not in_place and any(adapter.name == name for adapter in engine.info.adapters):
+        if not in_place and engine.info.find(name):
             message, fix = f"The adapter {name!r} is already loaded.", "Set load_inplace to replace it."
             raise ApiError(400, message, fix, param="lora_name", code="name_taken", values=[repr(name)])
         folder = _confined(path, roots)
@@ -59,7 +59,7 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
 
     async with http.app.state.changing_adapters:
         loaded = host.ready()  # Only now: the model may have been switched during the wait.
-        if name in (BASE, loaded.engine.info.base_name) or (name.lower() in host.models and name != loaded.default):
+        if loaded.engine.info.find(name) == BASE or (name.lower() in host.models and name != loaded.default):
             message = f"{name!r} is a model's name."
             raise ApiError(400, message, param="lora_name", code="name_taken", subcode="reserved", values=[repr(name)])
         remarks = await loaded.call(load)
@@ -73,7 +73,7 @@ async def unload_adapter(http: Request, body: Body, host: TheHost) -> PlainTextR
     name = required(body, "lora_name", str)
     async with http.app.state.changing_adapters:
         loaded = host.ready()
-        if all(adapter.name != name for adapter in loaded.engine.info.adapters):
+        if loaded.engine.info.find(name) in (None, BASE):
             raise loaded.unknown(name, "lora_name")
         await loaded.call(lambda engine: engine.unload_adapter(name))
         loaded.unloaded.add(name)

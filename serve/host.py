@@ -52,19 +52,18 @@ class Loaded:
     def resolve(self, asked: str | None) -> tuple[str, str]:
         """The engine's name for the model that `asked` means, and the name that the reply carries."""
         info = self.engine.info
-        adapters = [adapter.name for adapter in info.adapters]
-        if asked and asked in (*adapters, BASE):
+        found, key = info.find(asked), (asked or "").strip().lower()
+        if asked and found == asked:
             return asked, asked
-        key = (asked or "").strip().lower()
         if not asked or key == self.named:
             return self._default(), self.name
-        if asked == info.base_name:
+        if found == BASE:
             return asked, self.name if asked == self.default else asked
         if key in self.inactive:
             message = f"The model {key!r} is not loaded."
             fix = "Load it with POST /v1/switch-model."
             raise ApiError(400, message, fix, param="model", code="model_not_active", values=[repr(key)])
-        if set(adapters) <= {self.default} and asked not in self.unloaded:
+        if all(adapter.name == self.default for adapter in info.adapters) and asked not in self.unloaded:
             return self._default(), self.named or asked
         raise self.unknown(asked)
 
@@ -84,7 +83,7 @@ class Loaded:
 
 
 class Host:
-    """Lives on the event loop, so its state needs no locks."""
+    """Loads a model, and switches it for another. It lives on the event loop, so its state needs no locks."""
 
     def __init__(
         self,

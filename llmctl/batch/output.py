@@ -28,7 +28,7 @@ def encode_line(value: Any) -> bytes:
 
 
 class Output:
-    """Use it inside `locked()`. Nothing is changed on the disk before `writing()`."""
+    """Checks and extends a batch's output. Use it inside `locked()`. The disk is untouched before `writing()`."""
 
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path = path

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from llmctl import limits
 from llmctl.engine.base import Engine
-from llmctl.engine.stream import Stream
+from llmctl.engine.stream import POLL_SECONDS, Stream
 from llmctl.errors import EngineGone, GenerationError, RequestError
 from llmctl.events import Generation
 from llmctl.request import Request
@@ -17,8 +17,6 @@ T = TypeVar("T")
 # A job yields requests one after another and returns its result. Each `yield` gives the Generation, or raises
 # the RequestError or GenerationError of that request.
 Job = Generator[Request, Generation, T]
-
-_POLL_SECONDS = 0.2  # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
 
 
 def in_order(engine: Engine, jobs: Iterable[Job[T]]) -> Generator[T, None, None]:
@@ -83,7 +81,7 @@ class _Window(Generic[T]):
         """Pass every finished answer to its job."""
         with suppress(queue.Empty):
             if wait:
-                self._deliver(self._ended.get(timeout=_POLL_SECONDS))
+                self._deliver(self._ended.get(timeout=POLL_SECONDS))
             for _ in range(self._ended.qsize()):
                 self._deliver(self._ended.get_nowait())
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from llmctl.engine.stream import Stream
-from llmctl.errors import RequestError
+from llmctl.errors import RequestError, unknown_model
 from llmctl.events import Prompt
 from llmctl.request import BASE, Request, Sampling
 
@@ -56,6 +56,13 @@ class EngineInfo:
             return BASE
         return name if name in (self.default, *self.models) else None  # A server may have more names for its default.
 
+    def resolve(self, name: str | None) -> str:
+        """As `find`, but raises RequestError, with the names that there are."""
+        if found := self.find(name):
+            return found
+        names = [*(adapter.name for adapter in self.adapters), *self.models, BASE]
+        raise unknown_model(name or "", dict.fromkeys(names))
+
     def model(self, name: str | None) -> ModelInfo:
         """A model's own facts, or the engine's where it cannot tell its models apart."""
         return self.models.get(self.find(name) or "") or ModelInfo(self.defaults, self.fingerprint, self.fingerprint)
@@ -69,11 +76,17 @@ class EngineStats:
 
 
 class Engine(ABC):
-    """Safe to call from any thread. Methods that an engine cannot offer raise RequestError with code "unsupported"."""
+    """Answers requests with a base and its adapters.
+
+    Any thread may call it. Methods that an engine cannot offer raise RequestError with code "unsupported".
+    """
+
+    _info: EngineInfo
 
     @property
-    @abstractmethod
-    def info(self) -> EngineInfo: ...
+    def info(self) -> EngineInfo:
+        """What is loaded at this moment."""
+        return self._info
 
     @abstractmethod
     def submit(self, request: Request) -> Stream:
@@ -118,6 +131,7 @@ class Engine(ABC):
         raise _unsupported("unload adapters")
 
     def stats(self) -> EngineStats:
+        """How busy it is. Never waits."""
         return EngineStats()
 
     def __enter__(self) -> Self:

@@ -8,7 +8,7 @@ from itertools import groupby
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
 from llmctl.engine.stream import Stream
-from llmctl.engine.worker import Worker, gone
+from llmctl.engine.worker import Worker
 from llmctl.errors import RequestError, too_long, unknown_model
 from llmctl.events import Prompt
 from llmctl.fingerprint import digest
@@ -48,29 +48,14 @@ class LocalEngine(Engine):
         """`info` describes the bare base. The engine owns the runner from here on."""
         self._info = info
         self._base = base
-        self._adapters: dict[str, Model] = {}  # Replaced, never changed, so that readers need no lock.
+        self._adapters: dict[str, Model] = {}
         self._make_prompter = make_prompter
         self._read_adapter = read_adapter
         self._changing = threading.Lock()  # One load or unload at a time.
-        self._naming = threading.Lock()  # Keeps a request from being queued after its adapter's retirement.
-        self._closed = False
+        self._naming = threading.RLock()  # Keeps a request from being queued after its adapter's retirement.
         self._worker = Worker(runner)
         self._measure(base)
-
-    @property
-    def info(self) -> EngineInfo:
-        adapters = tuple(_describe(name, model.adapter) for name, model in self._adapters.items() if model.adapter)
-        models = {name: model.info for name, model in self._adapters.items()} | {BASE: self._base.info}
-        default = next(iter(self._adapters.values()), self._base)
-        fingerprint = digest([(name, model.fingerprint) for name, model in models.items()])
-        return replace(
-            self._info,
-            adapters=adapters,
-            models=models,
-            default=default.name,
-            defaults=default.info.defaults,
-            fingerprint=fingerprint,
-        )
+        self._publish({})
 
     def submit(self, request: Request) -> Stream:
         return self.submit_all([request])[0]
@@ -111,7 +96,7 @@ class LocalEngine(Engine):
         return self._prompter(self._find(model)).info()
 
     def load_adapter(self, name: str, path: str) -> list[str]:
-        if name in (BASE, self._base.name):
+        if self._info.find(name) == BASE:
             raise RequestError(f"{name!r} is the base model's name.", "Give the adapter another.", param="name")
         model, remarks = self._read_adapter(name, path)
         if (model.adapter and model.adapter.rewrites_base) or self._rewriter():
@@ -132,7 +117,7 @@ class LocalEngine(Engine):
     def unload_adapter(self, name: str) -> None:
         with self._changing:
             if name not in self._adapters:
-                raise self._unknown(name)
+                raise unknown_model(name, [*self._adapters, BASE])
             if self._rewriter():
                 raise RequestError(f"{name!r} rewrote the base's weights, so it cannot be unloaded.", param="name")
             self._publish({other: model for other, model in self._adapters.items() if other != name})
@@ -141,34 +126,34 @@ class LocalEngine(Engine):
         return self._worker.stats()
 
     def close(self) -> None:
-        with self._naming:
-            self._closed = True
         self._worker.close()
 
     def _publish(self, adapters: dict[str, Model]) -> None:
+        """Serve these adapters from now on, and retire the others."""
+        default = next(iter(adapters.values()), self._base)
+        models = {name: model.info for name, model in adapters.items()} | {BASE: self._base.info}
         with self._naming:
             dropped = {model.key for model in self._adapters.values()} - {model.key for model in adapters.values()}
             self._adapters = adapters
+            self._info = replace(
+                self._info,
+                adapters=tuple(_describe(model.adapter) for model in adapters.values() if model.adapter),
+                models=models,
+                default=default.name,
+                defaults=default.info.defaults,
+                fingerprint=digest([(name, model.fingerprint) for name, model in models.items()]),
+            )
             for key in filter(None, dropped):
                 self._worker.retire_adapter(key)
 
     def _find(self, name: str | None) -> Model:
-        adapters = self._adapters
-        if self._closed:
-            raise gone()
-        if name is None:
-            return next(iter(adapters.values()), self._base)
-        if name in adapters:
-            return adapters[name]
-        if name not in (BASE, self._base.name):
-            raise self._unknown(name)
-        if rewriter := self._rewriter():
+        self._worker.check_open()
+        with self._naming:
+            model = self._adapters.get(self._info.resolve(name), self._base)
+        if model is self._base and (rewriter := self._rewriter()):
             message = f"{rewriter!r} rewrites the base's weights, so the bare base cannot answer beside it."
             raise RequestError(message, "Run the base by itself, with --model.", param="model", code="unsupported")
-        return self._base
-
-    def _unknown(self, name: str) -> RequestError:
-        return unknown_model(name, [*self._adapters, BASE])
+        return model
 
     def _rewriter(self) -> str | None:
         return next((m.name for m in self._adapters.values() if m.adapter and m.adapter.rewrites_base), None)
@@ -203,5 +188,5 @@ def _check_ids(ids: list[int], model: Model, param: str) -> None:
         raise RequestError(message, param=param, code="invalid_value", subcode="bad_token", values=[bad, size])
 
 
-def _describe(name: str, adapter: Adapter) -> AdapterInfo:
-    return AdapterInfo(name, str(adapter.path), adapter.config.get("peft_type"), adapter.config.get("r"))
+def _describe(adapter: Adapter) -> AdapterInfo:
+    return AdapterInfo(adapter.name, str(adapter.path), adapter.config.get("peft_type"), adapter.config.get("r"))

@@ -8,11 +8,11 @@ from contextlib import suppress
 from llmctl.errors import LlmctlError
 from llmctl.events import Event, Finish, Generation, Prompt
 
-_POLL_SECONDS = 0.2  # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
+POLL_SECONDS = 0.2  # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
 
 
 class Stream:
-    """Iterate it once, with `for` or `async for`, or call `result()`. Leaving a `with` block cancels it."""
+    """A request's events. Read them once, with `for`, `async for` or `result()`. Leaving a `with` block cancels it."""
 
     def __init__(self, model: str, prompt: Prompt, on_cancel: Callable[[], None] = lambda: None) -> None:
         self.model = model
@@ -65,7 +65,7 @@ class Stream:
     def __iter__(self) -> Iterator[Event]:
         while not self._is_drained():
             with self._changed:
-                self._changed.wait_for(lambda: self._items, _POLL_SECONDS)
+                self._changed.wait_for(lambda: self._items, POLL_SECONDS)
             yield from self._ready()
 
     async def __aiter__(self) -> AsyncIterator[Event]:

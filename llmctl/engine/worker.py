@@ -17,12 +17,15 @@ from llmctl.plan import Adapter
 from llmctl.runners.base import Runner, Work
 
 T = TypeVar("T")
+_GONE = "The model was unloaded before the request could finish."
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())  # Python would otherwise print to stderr, where nobody asked for a log.
 
 
 class Worker:
+    """Runs requests on a thread of its own, which it tells what to do through an inbox."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._scheduler = Scheduler(runner)
@@ -78,10 +81,13 @@ class Worker:
             self._inbox.put(None)
         self._thread.join()
 
+    def check_open(self) -> None:
+        if self._closed:
+            raise EngineGone(_GONE)
+
     def _post(self, message: Callable[[], None]) -> None:
         with self._closing:
-            if self._closed:
-                raise gone()
+            self.check_open()
             self._inbox.put(message)
 
     def _run(self) -> None:
@@ -93,7 +99,7 @@ class Worker:
             except BaseException as error:  # No request is to blame, and none may be left waiting for ever.
                 self._fail(list(self._requests.values()), error)
         for active in self._requests.values():
-            active.stream.put(gone())
+            active.stream.put(EngineGone(_GONE))
         self._requests.clear()
         with self._failing():
             self._runner.close()
@@ -170,7 +176,3 @@ class Worker:
 
 def _log_fault(what: str, error: BaseException) -> None:
     log.error("%s: %r", what, error, exc_info=error if log.isEnabledFor(logging.DEBUG) else None)
-
-
-def gone() -> EngineGone:
-    return EngineGone("The model was unloaded before the request could finish.")

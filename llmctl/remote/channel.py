@@ -17,7 +17,7 @@ _BEATS = 10  # In each period of allowed silence.
 
 
 class Channel:
-    """`receive` gets each message's parts. `on_end` is called once, with whether silence was the cause."""
+    """Sends and receives messages. `receive` gets the parts of each; `on_end`, once, whether silence ended it."""
 
     def __init__(
         self,

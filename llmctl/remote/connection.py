@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from llmctl.engine.stream import POLL_SECONDS
 from llmctl.errors import EngineGone, LlmctlError
 from llmctl.remote.channel import Channel
 from llmctl.remote.peer import Peer
-from llmctl.remote.stream import POLL_SECONDS, RemoteStream
+from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter
 from llmctl.request import Request
 

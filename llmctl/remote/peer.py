@@ -12,13 +12,13 @@ from contextlib import suppress
 from typing import IO, Any, cast
 
 from llmctl import __version__, limits
+from llmctl.engine.stream import POLL_SECONDS
 from llmctl.errors import EngineGone
 from llmctl.remote.channel import GREETING
-from llmctl.remote.stream import POLL_SECONDS
 
 
 class Peer(ABC):
-    """Once made, llmctl of this version is listening on `stdin` and `stdout`."""
+    """Starts the process, and waits until llmctl of this version is listening on `stdin` and `stdout`."""
 
     exit_seconds: float = 3
 

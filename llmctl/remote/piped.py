@@ -5,8 +5,8 @@ from typing import Any
 
 from llmctl.engine.base import Engine, EngineInfo, EngineStats
 from llmctl.engine.stream import Stream
-from llmctl.events import Prompt
 from llmctl.remote.connection import Connection
+from llmctl.remote.forwarding import ForwardingEngine
 from llmctl.remote.stream import RemoteStream
 from llmctl.request import Request
 
@@ -20,17 +20,13 @@ def open_piped(connection: Connection, call: str, *args: Any, serving: bool = Fa
     return engine
 
 
-class PipedEngine(Engine):
-    """When `serving`, `submit` waits for the far end to accept or refuse the request."""
+class PipedEngine(ForwardingEngine):
+    """Sends requests down a connection. When `serving`, `submit` waits for them to be accepted or refused."""
 
     def __init__(self, connection: Connection, info: EngineInfo, serving: bool) -> None:
         self._serving = serving
         self._connection = connection
         self._info = info
-
-    @property
-    def info(self) -> EngineInfo:
-        return self._info
 
     def submit(self, request: Request) -> Stream:
         stream = RemoteStream(request.model or self._info.default)
@@ -39,26 +35,11 @@ class PipedEngine(Engine):
             stream.result()  # Raises the refusal.
         return stream
 
-    def render(self, request: Request) -> Prompt:
-        return self._connection.call("render", request)
-
-    def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:
-        return self._connection.call("tokenize", text, model, special_tokens)
-
-    def detokenize(self, ids: list[int], model: str | None = None) -> str:
-        return self._connection.call("detokenize", ids, model)
-
-    def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
-        return self._connection.call("tokenizer_info", model)
-
-    def load_adapter(self, name: str, path: str) -> list[str]:
-        remarks = self._connection.call("load_adapter", name, path)
-        self._info = self._connection.call("info")
-        return remarks
-
-    def unload_adapter(self, name: str) -> None:
-        self._connection.call("unload_adapter", name)
-        self._info = self._connection.call("info")
+    def _call(self, name: str, *args: Any) -> Any:
+        reply = self._connection.call(name, *args)
+        if name.endswith("load_adapter"):
+            self._info = self._connection.call("info")
+        return reply
 
     def stats(self) -> EngineStats:
         """Counted at this end, so that it never waits."""

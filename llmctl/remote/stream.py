@@ -3,15 +3,14 @@
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from llmctl.engine.stream import Stream
+from llmctl.engine.stream import POLL_SECONDS, Stream
 from llmctl.events import Event, Finish, Generation, Prompt, Usage
-
-POLL_SECONDS = 0.2  # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
 
 
 class RemoteStream(Stream):
-    """Exists before the other side has seen the request, so that a batch does not wait a round trip for each row.
+    """The events of a request that runs elsewhere.
 
+    It exists before the other side has seen the request, so that a batch does not wait a round trip for each row.
     A refusal therefore arrives in the stream, and `prompt` is filled in by the time that the stream ends.
     """
 

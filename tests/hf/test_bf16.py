@@ -10,7 +10,7 @@ from llmctl import hardware
 from llmctl.open import open_engine
 from support.cli import invoke
 from support.folders import IDS, reference_scores, scores, settings_for
-from support.tiny import reference_model
+from support.tiny import make_base, reference_model
 
 LONG = [*IDS, *range(100, 200)]
 
@@ -21,11 +21,14 @@ def cpu_with_bf16(monkeypatch):
 
 
 @pytest.mark.parametrize("quant", ["none", "nf4"])
-def test_scores_are_as_near_to_fp32_as_those_of_transformers_in_bf16(tiny_base, tiny_adapter, quant):
-    reference = reference_model(tiny_base, tiny_adapter, quant)
+def test_scores_are_as_near_to_fp32_as_those_of_transformers_in_bf16(tiny_adapter, tmp_path, quant):
+    base = make_base(tmp_path / "base", dtype=torch.bfloat16)  # So that both precisions quantise the same weights.
+    reference = reference_model(base, tiny_adapter, quant)
     exact = reference_scores(reference, LONG)
     theirs = np.abs(reference_scores(reference.to(torch.bfloat16), LONG) - exact).mean()
-    with open_engine(settings_for(tiny_adapter, runner="transformers", device="cpu", quant=quant)) as engine:
+    with open_engine(
+        settings_for(tiny_adapter, model=base, runner="transformers", device="cpu", quant=quant)
+    ) as engine:
         ours = np.abs(scores(engine, LONG) - exact).mean()
     assert 1e-3 < ours < 2 * theirs  # In fp32 it would be far below the first.
 

@@ -12,12 +12,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from llmctl import __version__, limits
 from llmctl.engine.base import EngineInfo
+from llmctl.engine.stream import POLL_SECONDS
 from llmctl.errors import EngineGone, LlmctlError
 from llmctl.remote import codec
 from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.remote.cluster.session import Session, cause
 from llmctl.remote.cluster.workers import Coordinator, Replica, unlike
-from llmctl.remote.stream import POLL_SECONDS
 from llmctl.reporter import Reporter
 from llmctl.settings import Settings
 

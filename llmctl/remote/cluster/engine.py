@@ -8,14 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from llmctl import limits, loader
-from llmctl.engine.base import Engine, EngineInfo
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError
-from llmctl.events import Prompt
 from llmctl.plan import Plan
 from llmctl.remote import codec
 from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.remote.cluster.session import LOCAL, Session, cause
+from llmctl.remote.forwarding import ForwardingEngine
 from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter
 from llmctl.request import Request
@@ -25,8 +24,8 @@ _WARNING_SECONDS = 30  # Between warnings of a lost worker.
 _CHECK = "Check that the cluster is up, and that its nodes have the memory."
 
 
-class RayEngine(Engine):
-    """Unless `serving`, an answer comes whole: that is cheaper, and can always be done again."""
+class RayEngine(ForwardingEngine):
+    """Spreads requests over replicas. Unless `serving`, an answer comes whole: that is cheaper, and can be retried."""
 
     def __init__(self, settings: Settings, serving: bool, reporter: Reporter, at_exit: ExitStack) -> None:
         self._reporter, self._serving, self._at_exit = reporter, serving, at_exit
@@ -45,32 +44,10 @@ class RayEngine(Engine):
         adapters = tuple(replace(adapter, path=here[adapter.name]) for adapter in info.adapters)
         self._info = replace(info, adapters=adapters, max_batch=info.max_batch * count)
 
-    @property
-    def info(self) -> EngineInfo:
-        return self._info
-
     def submit(self, request: Request) -> Stream:
         stream = RemoteStream(request.model or self._info.default)
         stream.abort = self._session.start(self._run(codec.encode(request), stream)).cancel
         return stream
-
-    def render(self, request: Request) -> Prompt:
-        return self._call("render", request)
-
-    def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:
-        return self._call("tokenize", text, model, special_tokens)
-
-    def detokenize(self, ids: list[int], model: str | None = None) -> str:
-        return self._call("detokenize", ids, model)
-
-    def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
-        return self._call("tokenizer_info", model)
-
-    def load_adapter(self, name: str, path: str) -> list[str]:
-        raise _fixed("load_lora_adapter")
-
-    def unload_adapter(self, name: str) -> None:
-        raise _fixed("unload_lora_adapter")
 
     def close(self) -> None:
         self._at_exit.close()
@@ -110,6 +87,11 @@ class RayEngine(Engine):
             raise ConnectionError("Its answer ended early.")
 
     def _call(self, name: str, *args: Any) -> Any:
+        if name.endswith("load_adapter"):
+            route = name.replace("_", "_lora_")
+            message = f"/v1/{route} cannot be used with --ray, since it would reach only one replica."
+            raise RequestError(message, "Start the server with an --adapter for each.", code="unsupported")
+
         async def ask() -> bytes:
             return await self._handle.call.remote(name, codec.encode(args))
 
@@ -136,9 +118,3 @@ def _opened(reply: bytes) -> Any:
     if isinstance(value := codec.decode(reply), LlmctlError):
         raise value
     return value
-
-
-def _fixed(route: str) -> RequestError:
-    message = f"/v1/{route} cannot be used with --ray, since it would reach only one replica."
-    fix = "Start the server with an --adapter for each."
-    return RequestError(message, fix, code="unsupported", subcode="fixed_adapters", values=[route])

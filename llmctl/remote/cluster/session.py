@@ -32,7 +32,7 @@ _LOOPBACK = {
 
 
 class Session:
-    """Lasts as long as the process. Its thread does too, since a local cluster dies with the thread that started it."""
+    """Runs Ray's calls on one thread, which never ends: a local cluster dies with the thread that started it."""
 
     def __init__(self, address: str, cpus: int, at_exit: ExitStack) -> None:
         """A local cluster gets at least `cpus`, if the machine has them."""
