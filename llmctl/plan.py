@@ -122,6 +122,8 @@ class PromptSpec:
     stop_tokens: tuple[str, ...] = ()  # End-of-turn markers: matched as ids where they are one token, else as text.
     stop_ids: tuple[int, ...] = ()
     fallback: bool = False  # Nobody chose this template: the model has none.
+    thinking: bool | None = None  # For a request that does not say.
+    saved_twin: str | None = field(default=None, compare=False)  # Agrees with `template`; 0.1.0 used it instead.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -109,7 +109,7 @@ def _candidates(engine: Engine, requests: list[Request], planned: str, reporter:
 def _distinct(engine: Engine, requests: list[Request], planned: str) -> dict[Template, str]:
     """Formats that write these rows alike would only tie. The planned one takes the name of its twin."""
     twins: dict[tuple[Any, ...], list[Template]] = {}
-    for template in (None, *_USUAL, *formats.names()):
+    for template in (None, *_USUAL, *formats.candidates()):
         twins.setdefault(tuple(_ids(engine, request, template) for request in requests), []).append(template)
     names = {first: first or planned for first, *_ in twins.values()}
     if not formats.find(planned):

@@ -9,7 +9,8 @@ from llmctl.plan import PromptSpec
 from llmctl.prompts import formats
 from llmctl.prompts.answers.format import AnswerFormat
 from llmctl.prompts.answers.reader import Reader
-from llmctl.prompts.messages import read_chat
+from llmctl.prompts.encoder import PromptEncoder
+from llmctl.prompts.formats.compiler import standalone
 from llmctl.prompts.template import ChatTemplate
 from llmctl.prompts.tokenizer import load_tokenizer
 from llmctl.request import Request, Sampling
@@ -27,7 +28,9 @@ class Prompter:
         self.spec = spec
         self.tokenizer = load_tokenizer(spec.tokenizer, trust_remote_code)
         self._variables: dict[str, Any] = self.tokenizer.special_tokens | {"add_bos_token": self.tokenizer.adds_bos}
+        self._variables["usual_start"] = self.decode(self.encode(""))
         self._templates = {spec.template_name: ChatTemplate(spec, self._variables)}
+        self._encoders: dict[ChatTemplate, PromptEncoder] = {}
         self._answer_formats: dict[ChatTemplate, AnswerFormat] = {}
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
@@ -44,9 +47,9 @@ class Prompter:
 
     def info(self) -> dict[str, str | None]:
         """The template is one that transformers renders to the same prompts."""
-        tokens, template = self.tokenizer.special_tokens, self.spec.template
-        if template and formats.USUAL_BOS in template:
-            template = template.replace(formats.USUAL_BOS, "bos_token" if self.tokenizer.adds_bos else '""')
+        tokens, spec = self.tokenizer.special_tokens, self.spec
+        defaults = spec.template_args | ({} if spec.thinking is None else {"enable_thinking": spec.thinking})
+        template = spec.template and standalone(spec.template, self._variables, defaults)
         return {
             "bos_token": tokens.get("bos_token"),
             "eos_token": tokens.get("eos_token"),
@@ -56,27 +59,30 @@ class Prompter:
 
     def render(self, request: Request) -> Prompt:
         """Raises RequestError."""
-        template, request = self._template(request), read_chat(request)
-        if request.messages is not None:
-            text = template.render(request)
-            ids = self.encode(text, special_tokens=False)  # The template writes BOS, if the model wants one.
-        elif isinstance(request.prompt, str):
-            text, ids = request.prompt, self._encode_raw(request.prompt, template)
+        template = self._template(request)
+        encoder, chat = self._encoder(template), template.read(request)
+        if chat.messages is not None:
+            prompt = encoder.chat(chat)
+        elif isinstance(chat.prompt, str):
+            prompt = encoder.raw(chat.prompt, None, chat.reference)
         else:
-            text, ids = self.decode(request.prompt or []), list(request.prompt or [])
-        if not ids:
-            param = "prompt" if request.messages is None else "messages"
+            prompt = encoder.raw(self.decode(chat.prompt or []), list(chat.prompt or []), chat.reference)
+        if not prompt.ids:
+            param = "prompt" if chat.messages is None else "messages"
             raise RequestError("The prompt is empty.", param=param, code="invalid_value", subcode="empty_prompt")
-        if request.reference is None:
-            return Prompt(text, ids)
-        return Prompt(text, ids, self._reference_ids(request, request.reference, text, template))
+        return prompt
 
     def reader(self, request: Request, prompt: Prompt, sampling: Sampling) -> Reader:
-        return self._answer_format(request).reader(read_chat(request), prompt, sampling)
+        return self._answer_format(request).reader(self._template(request).read(request), prompt, sampling)
 
     def constraint(self, request: Request, prompt: Prompt) -> "Constraint | None":
         """What keeps the answer to its schema or to a required tool call. Raises RequestError."""
-        return self._answer_format(request).constraint(read_chat(request), prompt)
+        return self._answer_format(request).constraint(self._template(request).read(request), prompt)
+
+    def _encoder(self, template: ChatTemplate) -> PromptEncoder:
+        if template not in self._encoders:
+            self._encoders.setdefault(template, PromptEncoder(self.tokenizer, template, self._variables))
+        return self._encoders[template]
 
     def _answer_format(self, request: Request) -> AnswerFormat:
         template = self._template(request)
@@ -96,27 +102,3 @@ class Prompter:
             name = key
             self._templates.setdefault(name, ChatTemplate(spec, self._variables))
         return self._templates[name]
-
-    def _encode_raw(self, text: str, template: ChatTemplate) -> list[int]:
-        """With one BOS where the model expects one, whether or not the text brings its own."""
-        ids, bos = self.encode(text), self.tokenizer.bos_id
-        if bos is None:
-            return ids
-        if self.tokenizer.adds_bos:
-            return ids[1:] if ids[:2] == [bos, bos] else ids
-        return [bos, *ids] if template.spec.template_name == "pretrain" and ids[:1] != [bos] else ids
-
-    def _reference_ids(self, request: Request, answer: str, prompt: str, template: ChatTemplate) -> list[int]:
-        """The answer's ids as they are in the tokenised conversation, up to its end-of-turn token."""
-        end = template.turn_end if request.messages is not None else None
-        if end is None or end not in self.tokenizer.added:
-            end = self.tokenizer.special_tokens.get("eos_token", "")
-        tail = answer + end
-        if request.messages is not None and (whole := template.render(request, answer)).startswith(prompt):
-            written = whole[len(prompt) :]  # A template may trim the answer, or put a space or an empty thought first.
-            if end and end in written:
-                tail = written.rpartition(end)[0] + end
-        before, together = self.encode(prompt, False), self.encode(prompt + tail, False)
-        if together[: len(before)] == before:
-            return together[len(before) :]
-        return self.tokenizer.encode_continuation(tail)

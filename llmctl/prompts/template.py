@@ -1,6 +1,7 @@
 """A chat template and its traps. Probes with marker strings show what it loses; messages are reshaped to suit it."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,9 +23,14 @@ class ChatTemplate:
         self.source = spec.template or ""
         self._variables = variables
 
+    def read(self, request: Request) -> Chat:
+        """Parse a request, and set the thinking switch to the user's default unless it sets it."""
+        chat = read_chat(request)
+        return chat if chat.thinking is not None else replace(chat, thinking=self.spec.thinking)
+
     def render(self, request: Request, answer: str | None = None) -> str:
         """The prompt; or, given an answer, the whole conversation as a trainer would see it."""
-        chat = read_chat(request)
+        chat = self.read(request)
         text = self._render(chat, answer)
         if chat.thinking is False and opens_reasoning(text):  # DeepSeek-R1's template has no switch.
             return text.rstrip() + f"\n\n{THINK.closer}\n\n"
@@ -50,8 +56,9 @@ class ChatTemplate:
             raise RequestError(message, param="messages", code="template_error", values=[cause]) from error
 
     @cached_property
-    def turn_end(self) -> str | None:
-        return jinja.turn_end(self.source, self._variables)
+    def after_answer(self) -> str:
+        """What the template writes after a conversation's last answer."""
+        return jinja.attempt(self.source, [_USER, _ANSWER], self._variables, opener=False).partition("PROBE-ANSWER")[2]
 
     def _arguments(self, chat: Chat) -> dict[str, Any]:
         thinking = chat.thinking

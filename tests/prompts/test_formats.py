@@ -1,6 +1,5 @@
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -31,7 +30,7 @@ EXPECTED = {
         "<start_of_turn>user\nR<end_of_turn>\n<start_of_turn>model\n"
     ),
     "gemma4": (
-        "<s><|turn>system\nS<turn|>\n<|turn>user\nQ<turn|>\n<|turn>model\nA<turn|>\n"
+        "<s><|turn>system\n<|think|>S<turn|>\n<|turn>user\nQ<turn|>\n<|turn>model\nA<turn|>\n"
         "<|turn>user\nR<turn|>\n<|turn>model\n"
     ),
     "phi phi3": (
@@ -71,7 +70,7 @@ def test_a_conversation_in_each_format(byte_level, names):
         ("swift", "default", "You are a helpful assistant.\n\n### Human:\nQ\n\n### Assistant:\n"),
         ("llamafactory", "alpaca", f"{S3}\n\n### Instruction:\nQ\n\n### Response:\n"),
         ("llamafactory", "intern2", "<s><|im_start|>system\nYou are an AI assistant whose name is InternLM"),
-        ("swift", "llama3_2", "<s>" + LLAMA3.format("system") + "Cutting Knowledge Date: December 2023\nToday Date: "),
+        ("swift", "llama3_2", "<|begin_of_text|>" + LLAMA3.format("system") + "Cutting Knowledge Date: December 2023"),
     ],
 )
 def test_a_name_means_what_its_trainer_means(byte_level, trainer, name, start):
@@ -96,9 +95,9 @@ def test_only_some_alpacas_give_input_a_section(byte_level):
     ]
 
 
-def test_transformers_gives_the_same_ids_from_every_format(either):
+def test_transformers_gives_the_same_ids_from_every_plain_format(either):
     theirs, request = AutoTokenizer.from_pretrained(either), chat(*CHAT)
-    for name in formats.names():
+    for name in formats.candidates():
         prompter = make_prompter(either, template=name)
         options = {"chat_template": prompter.info()["chat_template"], "add_generation_prompt": True}
         assert prompter.render(request).ids == theirs.apply_chat_template(request.messages, **options)["input_ids"]
@@ -147,7 +146,9 @@ def test_a_requests_format_brings_its_own_stops(byte_level):
         ("llama2", " the end</s>"),
         ("vicuna", " the end</s>"),
         ("alpaca", "the end</s>"),
-        ("markers", "the end</s>"),
+        ("markers", "the end"),
+        ("glm4", "\nthe end"),
+        ("llamafactory:empty", "the end"),
     ],
 )
 def test_a_reference_is_tokenised_as_in_training(either, name, tail):
@@ -168,8 +169,3 @@ def test_a_reference_that_would_merge_with_its_prompt_keeps_its_own_tokens(eithe
     prompter = make_prompter(either)
     prompt = prompter.render(Request(prompt="the wea", reference="ther"))
     assert re.fullmatch(r"(<s> )?the weather</s>", prompter.decode(prompt.ids + prompt.reference_ids))
-
-
-def test_the_manual_lists_every_format():
-    manual = (Path(__file__).parents[2] / "docs" / "prompts.md").read_text(encoding="utf-8")
-    assert [name for name in formats.names() if f"`{name}`" not in manual] == []

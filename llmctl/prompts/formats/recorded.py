@@ -1,0 +1,43 @@
+"""A trainer's format, as changed by the other settings of a run."""
+
+from dataclasses import replace
+from string import Formatter
+
+from llmctl.prompts.formats import catalog
+from llmctl.prompts.formats.format import Format, escape
+from llmctl.prompts.record import PromptRecord
+
+USER_DEFINED = "axolotl:user_defined"
+
+
+def as_trained(key: str, record: PromptRecord) -> Format:
+    """Raises KeyError if the record's tool format is not built in."""
+    form = catalog.build(key, record.tool_format)
+    if record.tool_format and key.startswith("llamafactory:"):  # It then ends calls with EOS, or else not at all.
+        form = replace(form, call_turn="{text}" if form.last_answer else "{text}{eos}")
+    if record.empty_thought is False and form.empty_thought:
+        form = replace(form, thinks=None, empty_thought="")
+    return form if record.response_prefix is None else replace(form, think_on="", think_off="")
+
+
+def user_defined(given: dict[str, str]) -> Format:
+    """From an Axolotl dataset's type, where that is a mapping. Raises ValueError for a slot that it would not fill."""
+    form = catalog.build(USER_DEFINED)
+    pieces = {
+        "user": ("no_input_format", {"instruction": "text"}),
+        "user_with_input": ("format", {"instruction": "text", "input": "input"}),
+        "system": ("system_format", {"system": "text"}),
+    }
+    changes = {piece: _renamed(given[key], slots) for piece, (key, slots) in pieces.items() if key in given}
+    if "user_with_input" in changes and "user" not in changes:  # Every row had an input, so a question has none.
+        changes["user"] = changes["user_with_input"].replace("{input}", "")
+    return replace(form, default_system=escape(given.get("system_prompt", "")), **changes)  # type: ignore[arg-type]
+
+
+def _renamed(piece: str, slots: dict[str, str]) -> str:
+    renamed = ""
+    for text, slot, _, _ in Formatter().parse(piece):
+        if slot is not None and slot not in slots:
+            raise ValueError(f"it has the slot {{{slot:.40}}}")
+        renamed += escape(text) + ("" if slot is None else f"{{{slots[slot]}}}")
+    return renamed
