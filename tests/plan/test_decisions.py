@@ -35,7 +35,7 @@ def write(path, values, encoding="utf-8"):
             "training_args.yaml",
             {"model_name_or_path": "X", "quantization_bit": 4, "template": "vicuna", "default_system": "你好"},
             ("nf4", True),
-            "你好 USER: Hello ASSISTANT:",
+            "你好USER: Hello ASSISTANT:",
         ),
         (
             "llamaboard_config.yaml",

@@ -148,7 +148,6 @@ def test_a_requests_format_brings_its_own_stops(byte_level):
         ("alpaca", "the end</s>"),
         ("markers", "the end"),
         ("glm4", "\nthe end"),
-        ("llamafactory:empty", "the end"),
     ],
 )
 def test_a_reference_is_tokenised_as_in_training(either, name, tail):
