@@ -69,6 +69,7 @@ THREADS = 1024
 
 # The fast CPU runner's KV cache, unless half the free memory is less, or one whole context needs more
 CPU_KV_BYTES = 2048 * MIB
+SNAPSHOTS = 4  # In one sequence, of a model with recurrent layers or windows.
 
 # The fast GPU runner
 GPU_CONTEXT = 32768  # The most that memory is set aside for, without --max-seq.

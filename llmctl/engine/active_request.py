@@ -25,6 +25,7 @@ class ActiveRequest:
         self._sampling = sampling
         self._prompter = prompter
         self._reader = prompter.reader(request, prompt, sampling)
+        self.seq.first_turn = next((n for n, token in enumerate(prompt.ids, 1) if token in self._reader.stop_ids), 0)
         self._constraint = prompter.constraint(request, prompt) if sampling.max_tokens else None
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
         self._scores: list[TokenScore] = []
@@ -42,6 +43,7 @@ class ActiveRequest:
         self._started = self._started or time.perf_counter()
         seq, end = self.seq, self.seq.computed + count
         work = Work(seq.id, seq.tokens[seq.computed : end], seq.adapter, top=self._top)
+        work.snapshots, work.is_long = seq.snapshots, seq.is_long
         if seq.unscored is not None and seq.unscored <= end:
             work.targets = seq.tokens[seq.unscored : end + 1]
             work.first_scored = seq.unscored - 1 - seq.computed

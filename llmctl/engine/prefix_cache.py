@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from llmctl import limits
 from llmctl.engine.sequence import Sequence
 from llmctl.runners.base import Runner
 
 MOST_SEQUENCES = 32
 SHARE_OF_CAPACITY = 0.25
+TURN_END = 16  # So many of a prompt's last tokens may be gone when its answer is history: an empty thought, say.
 
 
 class PrefixCache:
@@ -16,7 +18,7 @@ class PrefixCache:
 
     @property
     def tokens(self) -> int:
-        return sum(seq.computed for seq in self._idle)
+        return sum(map(self._size, self._idle))
 
     def keep(self, seq: Sequence) -> None:
         if not seq.computed or not self._runner.reusable(seq.id, seq.computed):
@@ -24,23 +26,30 @@ class PrefixCache:
             return
         self._idle.append(seq)
         # The newest stays whatever its length: it is the chat in progress.
-        self.shrink(max(seq.computed, int(self._runner.capacity * SHARE_OF_CAPACITY)))
+        self.shrink(max(self._size(seq), int(self._runner.capacity * SHARE_OF_CAPACITY)))
 
     def restore(self, seq: Sequence, running: Iterable[Sequence]) -> None:
         """Start a sequence from the longest prefix that an idle or a running one holds."""
-        matches = [(self._reusable(source, seq), source) for source in (*reversed(self._idle), *running)]
+        shared = {other: min(seq.shared_with(other), other.computed) for other in (*reversed(self._idle), *running)}
+        matches = [(common and self._runner.reusable(other.id, common), other) for other, common in shared.items()]
         length, source = max(matches, key=lambda match: match[0], default=(0, seq))
-        if not length:
-            return
-        is_idle = source in self._idle
-        if is_idle and length >= source.prompt_length - 1:
-            # The same conversation goes on, so its cache is taken over and not copied.
-            self._runner.truncate(source.id, length)
-            self._idle.remove(source)
-            seq.id = source.id
-        else:
-            self._runner.fork(source.id, seq.id, length)
-        seq.computed = length
+        seq.snapshots = ()
+        if length:
+            self._take(source, seq, length, shared[source])
+        if self._runner.needs_snapshots:
+            # Where later prompts are likely to part from this one.
+            for wanted in sorted((seq.first_turn, max(shared.values(), default=0), seq.prompt_length - TURN_END)):
+                self.offer(seq, wanted)
+
+    def offer(self, seq: Sequence, length: int) -> int:
+        """Have a running sequence keep about `length` tokens for others to start from. Returns how many it will."""
+        if not self._runner.needs_snapshots:
+            return length
+        nearest = max((kept for kept in seq.snapshots if kept <= length), default=0)
+        if length <= max(nearest + TURN_END, seq.computed) or len(seq.snapshots) >= limits.SNAPSHOTS:
+            return nearest
+        seq.snapshots = tuple(sorted((*seq.snapshots, length)))
+        return length
 
     def shrink(self, tokens: int) -> None:
         while self._idle and (self.tokens > tokens or len(self._idle) > MOST_SEQUENCES):
@@ -51,6 +60,18 @@ class PrefixCache:
             self._idle.remove(seq)
             self._runner.free(seq.id)
 
-    def _reusable(self, source: Sequence, seq: Sequence) -> int:
-        shared = min(seq.shared_with(source), source.computed)
-        return shared and self._runner.reusable(source.id, shared)
+    def _take(self, source: Sequence, seq: Sequence, length: int, shared: int) -> None:
+        changed = TURN_END if self._runner.needs_snapshots else 1
+        if source in self._idle and shared >= source.prompt_length - changed:
+            # The same conversation goes on, so its cache is taken over and not copied.
+            self._runner.truncate(source.id, length)
+            self._idle.remove(source)
+            seq.id = source.id
+        else:
+            self._runner.fork(source.id, seq.id, length)
+        seq.computed = length
+        inherited = [kept for kept in source.snapshots if kept <= length]
+        seq.snapshots = tuple(sorted({*inherited[:1], *inherited[-1:]}))
+
+    def _size(self, seq: Sequence) -> int:
+        return self._runner.footprint(seq.computed, len(seq.snapshots))

@@ -43,6 +43,7 @@ class Scheduler:
         """The next step: sequences, and how many of their pending tokens each runs."""
         self._preempt()
         self._admit()
+        self._restart_long()
         self._steps += 1
         step: list[tuple[Sequence, int]] = []
         budget = self._runner.step_tokens
@@ -56,7 +57,7 @@ class Scheduler:
         return step
 
     def _size(self, seq: Sequence) -> int:
-        return len(seq.tokens) + self._runner.virtual_tokens(seq.adapter)
+        return self._runner.footprint(len(seq.tokens) + self._runner.virtual_tokens(seq.adapter), len(seq.snapshots))
 
     def _preempt(self) -> None:
         """When answers outgrow the budget, the newest gives way, to be computed again later."""
@@ -74,6 +75,13 @@ class Scheduler:
                 return
             self.running.append(self.waiting.popleft())
 
+    def _restart_long(self) -> None:
+        """Under LongRoPE, a sequence that passes the switch has other keys from its first token on."""
+        for seq in self.running if self._runner.long_after else ():
+            if not seq.is_long and len(seq.tokens) > (self._runner.long_after or 0):
+                self._runner.free(seq.id)
+                seq.is_long, seq.computed = True, 0
+
     def _next_group(self) -> list[Sequence]:
         """The sequences that can share a step with the one that has gone longest without."""
         if not self.running:
@@ -82,13 +90,24 @@ class Scheduler:
         return [seq for seq in self.running if self._runner.group(seq.adapter) == group]
 
     def _start(self, seq: Sequence, ahead: list[Sequence]) -> bool:
-        if any(seq.shared_with(other) > max(other.computed, WORTH_WAITING) for other in ahead):
+        if any(self._offer(other, seq.shared_with(other)) > max(other.computed, WORTH_WAITING) for other in ahead):
             return False
         try:
             self.cache.restore(seq, self.running)
         except Exception:  # A copy can run out of memory. The prompt can still be computed.
             log.debug("Could not reuse a prefix", exc_info=True)
             self._runner.free(seq.id)
+        self._keep_snapshots_if_room(seq, ())
         if seq.reused is None:
             seq.reused = seq.computed
+        return True
+
+    def _offer(self, seq: Sequence, length: int) -> int:
+        before, offered = seq.snapshots, self.cache.offer(seq, length)
+        return offered if self._keep_snapshots_if_room(seq, before) else 0
+
+    def _keep_snapshots_if_room(self, seq: Sequence, otherwise: tuple[int, ...]) -> bool:
+        if seq.snapshots != otherwise and self.held_tokens > self._runner.capacity:
+            seq.snapshots = otherwise
+            return False
         return True

@@ -15,6 +15,9 @@ class Sequence:
     computed: int = 0  # Tokens in the runner's KV cache.
     reused: int | None = None  # Of the prompt's tokens, those that came from the prefix cache; None until it starts.
     last_step: int = 0
+    first_turn: int = 0  # Where the prompt's first turn ends, which is often a system prompt that others share.
+    snapshots: tuple[int, ...] = ()  # As in Work, in order.
+    is_long: bool = False
     id: int = field(default_factory=lambda: next(_ids))
     prompt_length: int = field(init=False)
 
@@ -27,7 +30,7 @@ class Sequence:
 
     def shared_with(self, other: "Sequence") -> int:
         """How many leading tokens could be taken from `other`, once it has computed them."""
-        if other is self or other.adapter != self.adapter:
+        if other is self or (other.adapter, other.is_long) != (self.adapter, self.is_long):
             return 0
         # The token before one that is drawn or scored has to run, for its logits.
         limit = min(len(other.tokens), (self.unscored or len(self.tokens)) - 1)

@@ -1,12 +1,13 @@
 """Where a model runs: the device, the runner and the dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llmctl import hardware
+from llmctl.adapters.convert import OTHER_SENSES
 from llmctl.errors import Problem
-from llmctl.folders import size_text
+from llmctl.folders import size_text, some
 from llmctl.hardware import Gpu
 from llmctl.models.shape import shape_of
 from llmctl.plan import Adapter, Base, Precision
@@ -119,9 +120,17 @@ def _choose_runner(settings: Settings, base: Base, adapters: Sequence[Adapter], 
             )
     else:
         placement.runner = "fast"
+        placement.problems += _towers_left_out(adapters)
         placement.reasons["runner"] = (
             "set by --runner" if settings.runner == "fast" else "it supports all of this model"
         )
+
+
+def _towers_left_out(adapters: Sequence[Adapter]) -> Iterator[Problem]:
+    for adapter in adapters:
+        if unused := [key for key in adapter.tensors if OTHER_SENSES.search(key)]:
+            message = f"Prompts are text, so {len(unused)} image or audio tensors are left out: {some(unused)}."
+            yield Problem("warning", "vision_dropped", message)
 
 
 def _choose_dtype(cards: list[Gpu], placement: Placement) -> None:

@@ -76,13 +76,10 @@ def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
     problems += precision.choose_precision(
         replace(plan.settings, quant=plan.precision.quant), plan.base, [(source.adapter, trained)]
     )[1]
-    raise_errors(problems)
     if plan.runner == "fast":
-        raise_errors(
-            place(
-                replace(plan.settings, runner="fast", device=plan.device), plan.base, [source.adapter], plan.precision
-            ).problems
-        )
+        as_running = replace(plan.settings, runner="fast", device=plan.device)
+        problems += place(as_running, plan.base, [source.adapter], plan.precision).problems
+    raise_errors(problems)
     found.problems += problems
     spec = _prompt(_with_tokenizer(plan.settings, found, SILENT), plan.base, source, found)
     raise_errors(found.problems)

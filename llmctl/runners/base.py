@@ -32,6 +32,12 @@ class Work:
     targets: Sequence[int] = ()  # targets[i] is scored as the token after tokens[first_scored + i].
     first_scored: int = 0
     top: int | None = None  # Alternatives to give with each score. If None, the drawn token is not scored.
+    # The rest matter only to a runner that says so.
+    snapshots: Sequence[
+        int
+    ] = ()  # The lengths that must stay `reusable`, once reached. Earlier steps' others need not.
+    undoable: bool = False  # Until the sequence's next step, it must stay reusable to any length within this one.
+    is_long: bool = False  # The whole sequence is longer than the runner's `long_after`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +57,12 @@ class Outcome:
 
 class Runner(ABC):
     context: int  # The longest sequence, in tokens.
-    capacity: int  # Tokens of KV cache that all sequences together may hold; at least `context`.
+    capacity: int  # Tokens of KV cache that all sequences together may hold; at least one `context`'s footprint.
     max_batch: int  # Sequences in one step.
     step_tokens: int  # Tokens in one step.
     parameters: int
+    needs_snapshots = False  # It forgets the past, in recurrent layers or windows, so not every prefix is reusable.
+    long_after: int | None = None  # A sequence that grows past this length must start again, as `is_long`.
 
     @abstractmethod
     def step(self, works: Sequence[Work]) -> list[Outcome]:
@@ -79,6 +87,10 @@ class Runner(ABC):
     @abstractmethod
     def close(self) -> None:
         """Give the memory back."""
+
+    def footprint(self, length: int, snapshots: int = 0) -> int:
+        """How much of `capacity` a sequence takes."""
+        return length
 
     def reusable(self, seq: int, length: int) -> int:
         """How many of a sequence's first `length` tokens `fork` and `truncate` can keep."""

@@ -80,7 +80,7 @@ static void check_linear(const kernels *k, pool *many, pool *one, int round) {
     /* One set rounds these activations to bf16, so they are given none that it would change. */
     for (size_t i = 0; type == BF16 && i < tokens * m.columns; i++) x[i] = roundf(x[i] * 128) / 128;
     linear_args args = {&m, spans, span_count, tokens, x,
-                        input == 1 ? floats(m.columns) : NULL, 1e-6f, input == 2, (int)below(2), floats(tokens * m.rows)};
+                        input == 1 ? floats(m.columns) : NULL, 1e-6f, input == 2 ? SILU + below(2) : UNGATED, (int)below(2), floats(tokens * m.rows)};
     linear_args plain = args;
     plain.out = copy(args.out, tokens * m.rows);
     if (!k->linear(many, &args) || !portable_kernels.linear(one, &plain)) exit(2);
@@ -90,24 +90,55 @@ static void check_linear(const kernels *k, pool *many, pool *one, int round) {
 static void check_attention(const kernels *k, pool *many, pool *one, int round) {
     size_t kv_heads = 1 + below(3), heads = kv_heads * (1 + below(7)), size = 2 + 2 * below(20), count = 1 + below(3), tokens = 0;
     format type = (format)(round % 2);
-    size_t page_bytes = 2 * kv_heads * 2 * head_bytes(type, size);
+    size_t layer_bytes = kv_heads * 2 * head_bytes(type, size), window = below(2) * below(100);
     sequence sequences[3];
     for (size_t i = 0; i < count; i++) {
         sequences[i] = (sequence){NULL, below(150), below(2) ? 1 : 1 + below(20)};
-        size_t pages = whole(sequences[i].position + sequences[i].tokens, PAGE);
+        size_t pages = whole(sequences[i].position + sequences[i].tokens, PAGE) - window_start(window, sequences[i].position) / PAGE;
         sequences[i].pages = allocate(pages * sizeof(void *));
-        for (size_t p = 0; p < pages; p++) sequences[i].pages[p] = weights(type, page_bytes);
+        for (size_t p = 0; p < pages; p++) sequences[i].pages[p] = weights(type, 2 * layer_bytes);
         tokens += sequences[i].tokens;
     }
-    size_t inputs = tokens * (heads + 2 * kv_heads) * size, outputs = tokens * heads * size, has_norms = below(2);
-    attention_args args = {sequences, count, heads, kv_heads, size, below(2), below(2) * below(100), type, floats(inputs),
-                           floats(tokens * size), has_norms ? floats(size) : NULL, has_norms ? floats(size) : NULL, 1e-6f,
-                           floats(outputs)};
+    attention_args args = {sequences, count, window, type, below(2) * layer_bytes, heads, kv_heads, size, 2 + 2 * below(size / 2),
+                           1 + below(3), (int)below(2), (int)below(2), below(2) ? floats(size) : NULL,
+                           below(2) ? floats(size) : NULL, 1e-6f, .scales = floats(tokens)};
+    size_t inputs = tokens * qkv_width(&args), outputs = tokens * heads * size;
+    args.rope = floats(tokens * args.rope_size), args.qkv = floats(inputs), args.out = floats(outputs);
     attention_args plain = args;
     plain.qkv = copy(args.qkv, inputs);
     plain.out = floats(outputs);
     if (!k->attention(many, &args) || !portable_kernels.attention(one, &plain)) exit(2);
     compare("attention", args.out, plain.out, outputs);
+}
+
+static void check_delta_net(const kernels *k, pool *many, pool *one) {
+    segment segments[2][3];
+    size_t key_heads = 1 + below(2), count = 1 + below(3), tokens = 0;
+    delta_net_args args = {segments[0], count, below(9), key_heads, key_heads * (1 + below(3)), 2 + 2 * below(10), 1 + below(40), 1 + below(4)};
+    size_t state = args.offset + delta_state(&args);
+    for (size_t i = 0; i < count; tokens += segments[0][i++].tokens) {
+        float *from = floats(state);
+        segments[0][i] = segments[1][i] = (segment){tokens, 1 + below(6), from, below(2) ? from : copy(from, state)};
+        segments[1][i].from = segments[1][i].to = copy(from, state);
+    }
+    size_t outputs = tokens * args.value_heads * args.value_size;
+    args.convolution = floats(args.taps * delta_channels(&args)), args.norm = floats(args.value_size), args.eps = 1e-2f;
+    args.decay = floats(args.value_heads), args.decay_bias = floats(args.value_heads);
+    args.qkvz = floats(tokens * qkvz_width(&args)), args.gates = floats(tokens * 2 * args.value_heads), args.out = floats(outputs);
+    delta_net_args plain = args;
+    plain.segments = segments[1], plain.out = floats(outputs);
+    if (!k->delta_net(many, &args) || !portable_kernels.delta_net(one, &plain)) exit(2);
+    compare("delta_net", args.out, plain.out, outputs);
+    for (size_t i = 0; i < count; i++) compare("state", segments[0][i].to, segments[1][i].to, state);
+}
+
+static void check_rows(const kernels *k, pool *many, pool *one, int round) {
+    size_t rows = round < 3 ? 90 : 1 + below(4), width = round < 3 ? 201 : 1 + below(50), stride = width + below(5);
+    rows_args args = {round % 3, rows, width, stride, floats(rows * width), floats(rows * stride), floats(width), 1e-6f, 0.7f, SILU + below(2)};
+    rows_args plain = args;
+    plain.out = copy(args.out, rows * width);
+    if (!k->each_row(many, &args) || !portable_kernels.each_row(one, &plain)) exit(2);
+    compare("rows", args.out, plain.out, rows * width);
 }
 
 int main(void) {
@@ -122,6 +153,8 @@ int main(void) {
         for (int round = 0; round < 140; round++) {
             check_linear(sets[i], many, one, round);
             check_attention(sets[i], many, one, round);
+            if (round % 4 == 0) check_delta_net(sets[i], many, one);
+            check_rows(sets[i], many, one, round);
             while (owned_count) free(owned[--owned_count]);
         }
         puts(sets[i]->name);

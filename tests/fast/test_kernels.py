@@ -28,7 +28,7 @@ def normal(*shape, seed=0):
 
 def linear(processor, packed, x, spans=(), norm=None, gated=False):
     out = np.empty((len(x), packed.rows), np.float32)
-    _kernels.run(processor, ((packed.bind(), spans, len(x), x, out, norm, 1e-6, gated, False),))
+    _kernels.run(processor, (("linear", packed.bind(), spans, len(x), x, out, norm, 1e-6, gated, False),))
     return out
 
 
@@ -125,16 +125,11 @@ def test_wrong_sizes_are_refused_at_the_boundary(processor):
     packed, x, out = tiles.pack_int8(normal(20, 64)), normal(2, 64), np.empty((2, 20), np.float32)
     matrix, other = packed.bind(), bind_lora(21, normal(2, 64), [(slice(0, 21), normal(21, 2))], None, None, exact=True)
     fitting = bind_lora(20, normal(2, 64), [(slice(0, 20), normal(20, 2))], None, None, exact=True)
-    page, rope = np.zeros(2 * 64 * 16 * 2, np.uint8), normal(1, 8)
-    batch = _kernels.batch(tiles.F16, 1, 2, 1, 8, ((0, 1),), (page,), rope)
 
     def multiply(spans=(), x=x, out=out, norm=None, gated=False):
-        _kernels.run(processor, ((matrix, spans, 2, x, out, norm, 0, gated, False),))
+        _kernels.run(processor, (("linear", matrix, spans, 2, x, out, norm, 0, gated, False),))
 
-    def attend(layer=0, inputs=32, outputs=16):
-        _kernels.run(processor, ((batch, layer, 0, normal(inputs), normal(outputs), None, None, 0),))
-
-    multiply(((0, 2, fitting),)), attend()
+    multiply(((0, 2, fitting),))
     for misuse in [
         lambda: replace(packed, rows=33).bind(),
         lambda: replace(packed, columns=65).bind(),
@@ -151,13 +146,45 @@ def test_wrong_sizes_are_refused_at_the_boundary(processor):
         lambda: multiply(((0, 2, other),)),
         lambda: multiply(((0, 2, matrix),)),
         lambda: _kernels.lora(0, 16, 1, 2, 2, normal(16), normal(16), normal(32), np.int32([1]), None, None),
-        lambda: _kernels.batch(tiles.F16, 1, 2, 1, 8, ((64, 1),), (page,), rope),
-        lambda: _kernels.batch(tiles.F32, 1, 2, 1, 8, ((0, 1),), (page,), rope),
-        lambda: _kernels.batch(tiles.F16, 1, 2, 1, 8, ((0, 2),), (page,), rope),
-        lambda: attend(layer=1),
-        lambda: attend(inputs=31),
-        lambda: attend(outputs=15),
         lambda: _kernels.processor("mmx", 1),
+    ]:
+        with pytest.raises(ValueError):
+            misuse()
+
+
+def test_wrong_sizes_are_refused_for_the_blocks(processor):
+    page, state = np.zeros(2 * 64 * 16 * 2, np.uint8), normal(2 * 4 * 16 + 2 * 14)
+    layer = _kernels.attention(2, 1, 8, 4, 3, False, False, None, None, 0)
+    sequences = _kernels.sequences(tiles.F16, page.nbytes, 0, ((0, 1),), (page,))
+    weights = (normal(3, 14), normal(2), normal(2), normal(3), 0)
+    block, shifted = (_kernels.delta_net(offset, 1, 2, 4, 3, 3, *weights) for offset in (0, 1))
+    segments = _kernels.segments(state.nbytes, 2, ((0, 2, state, state),))
+    sound = [
+        ("attention", layer, sequences, 0, normal(4), normal(1), normal(32), normal(16)),
+        ("delta_net", block, segments, normal(2, 20), normal(2, 4), normal(2, 6)),
+        ("add_norm", 2, 5, normal(2, 5), normal(2, 5), normal(5), 0.1, 1.0),
+        ("gate", 2, 5, normal(2, 5), normal(2, 15), 3, 2, 1),
+        ("cap", 2, 5, normal(2, 5), 3.0),
+    ]
+    _kernels.run(processor, tuple(sound))
+
+    wrong = [("mmx",), ("delta_net", shifted, *sound[1][2:]), ("delta_net", layer, *sound[1][2:])]
+    for call in sound:
+        for n, value in enumerate(call):
+            changes = [value.ravel()[1:]] if isinstance(value, np.ndarray) else [-4, 4] if type(value) is int else []
+            wrong += [(*call[:n], change, *call[n + 1 :]) for change in changes]
+    for call in wrong:
+        with pytest.raises(ValueError):
+            _kernels.run(processor, (call,))
+    for misuse in [
+        lambda: _kernels.attention(2, 1, 8, 10, 3, False, False, None, None, 0),
+        lambda: _kernels.attention(2, 1, 8, 8, 3, False, False, normal(7), None, 0),
+        lambda: _kernels.sequences(tiles.F16, page.nbytes, 0, ((64, 1),), (page,)),
+        lambda: _kernels.sequences(tiles.F16, page.nbytes, 2, ((64, 1),), (page,)),
+        lambda: _kernels.sequences(tiles.F16, page.nbytes + 4, 0, ((0, 1),), (page,)),
+        lambda: _kernels.delta_net(0, 1, 2, 4, 3, 4, *weights),
+        lambda: _kernels.segments(state.nbytes, 2, ((1, 2, state, state),)),
+        lambda: _kernels.segments(state.nbytes, 2, ((0, 2, state, state[1:]),)),
     ]:
         with pytest.raises(ValueError):
             misuse()

@@ -6,39 +6,17 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 from llmctl import loader
 from llmctl.open import open_engine
 from llmctl.plan import Precision
-from llmctl.reporter import SILENT
 from llmctl.request import Request, Sampling
-from llmctl.runners import sampler
-from llmctl.runners.base import Work
-from llmctl.runners.fast.cpu import runner as cpu_runner
 from llmctl.runners.fast.support import why_not
 from llmctl.settings import Settings
+from support.fast import logprobs, mean_kl
 from support.tiny import SHAPE, make_adapter, make_base, reference_logprobs, reference_model
 
 IDS = np.random.default_rng(0).integers(3, 259, 150).tolist()
-
-
-def logprobs(ids, chunk=128, **settings):
-    """The whole distribution after each token, from the runner that the settings plan."""
-    plan = loader.prepare(loader.plan(Settings(runner="fast", **settings)))
-    runner, rows = cpu_runner.CpuRunner(plan, SILENT), []
-    for adapter in plan.adapters:
-        runner.add_adapter("adapter", adapter)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu_runner, "conclude", lambda works, logits: rows.append(logits(sampler.needed_rows(works))))
-        for start in range(0, len(ids), chunk):
-            tokens = ids[start : start + chunk]
-            runner.step([Work(0, tokens, "adapter" if plan.adapters else None, targets=tokens)])
-    return torch.from_numpy(np.concatenate(rows)).log_softmax(-1).numpy()
-
-
-def mean_kl(reference, ours):
-    return float((np.exp(reference) * (reference - ours)).sum(-1).mean())
 
 
 def rope(kind, **more):

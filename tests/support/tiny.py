@@ -50,11 +50,11 @@ def make_base(folder, model_type="llama", *, template=CHATML, dtype=torch.float3
     return folder
 
 
-def make_adapter(folder, base, config=None, *, seed=1, **lora):
+def make_adapter(folder, base, config=None, *, seed=1, auto=AutoModelForCausalLM, **lora):
     """Save an adapter whose every trained tensor has moved, lora_B included."""
     torch.manual_seed(seed)
     defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-    model = AutoModelForCausalLM.from_pretrained(str(base), dtype=torch.float32)
+    model = auto.from_pretrained(str(base), dtype=torch.float32)
     model = get_peft_model(model, config or LoraConfig(**defaults | lora))
     with torch.no_grad():
         for parameter in model.parameters():
@@ -64,9 +64,9 @@ def make_adapter(folder, base, config=None, *, seed=1, **lora):
     return folder
 
 
-def reference_model(base, adapter=None, quant="none", double_quant=True):
+def reference_model(base, adapter=None, quant="none", double_quant=True, auto=AutoModelForCausalLM):
     """transformers + peft in fp32, on the weights that bitsandbytes' codes stand for."""
-    model = AutoModelForCausalLM.from_pretrained(str(base), dtype=torch.float32)
+    model = auto.from_pretrained(str(base), dtype=torch.float32)
     if quant != "none":
         from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 

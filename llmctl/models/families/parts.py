@@ -31,7 +31,8 @@ def norm(config: Config, name: str, size: int | None = None, offset: float = 0) 
 
 def fused(block: str, rows: dict[str, int], columns: int, has_bias: bool = False) -> Projection:
     modules = {f"{block}.{name}": int(count) for name, count in rows.items()}
-    return Projection(f"{block}.{'_'.join(rows).replace('_proj', '')}", modules, int(columns), has_bias)
+    name = "_".join(module.removesuffix("_proj") for module in rows)
+    return Projection(f"{block}.{name}", modules, int(columns), has_bias)
 
 
 def head_size(config: Config) -> int:

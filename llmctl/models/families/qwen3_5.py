@@ -26,8 +26,8 @@ def mixers(config: Config) -> list[Attention | DeltaNet]:
 def _delta_net(config: Config, block: str) -> DeltaNet:
     key_heads, value_heads = int(config["linear_num_key_heads"]), int(config["linear_num_value_heads"])
     key_size, value_size = int(config["linear_key_head_dim"]), int(config["linear_value_head_dim"])
-    if value_heads % key_heads:
-        raise ValueError("head counts")
+    if value_heads % key_heads or key_size % 2:
+        raise ValueError("linear attention's heads")
     hidden, values = config["hidden_size"], value_heads * value_size
     channels = 2 * key_heads * key_size + values
     return DeltaNet(

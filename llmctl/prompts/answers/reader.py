@@ -53,7 +53,7 @@ class Reader:
         ignore_eos: bool = False,
     ) -> None:
         self._piece = tokenizer.piece
-        self._stop_ids, self._stops, self._hidden = stop_ids, stops, hidden
+        self.stop_ids, self._stops, self._hidden = stop_ids, stops, hidden
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._finder = Finder([*stops, *markers])
         self._trim = trim
@@ -74,7 +74,7 @@ class Reader:
         return bool(self._parser and self._parser.calls and self._parser.calls.called)
 
     def push(self, token: int) -> list[Event]:
-        if self.finished or token in self._stop_ids:
+        if self.finished or token in self.stop_ids:
             self.finished = True
             return []
         piece = b"" if token in self._hidden else self._piece(token)

@@ -1,13 +1,16 @@
 """The C kernels. csrc/kernels.h gives the layouts. Arrays are C-contiguous; a wrong size raises ValueError."""
 
-from typing import NewType
+from typing import Any, NewType
 
 from numpy import ndarray
 
 Processor = NewType("Processor", object)
 Matrix = NewType("Matrix", object)
 Lora = NewType("Lora", object)
-Batch = NewType("Batch", object)
+Attention = NewType("Attention", object)
+Sequences = NewType("Sequences", object)
+DeltaNet = NewType("DeltaNet", object)
+Segments = NewType("Segments", object)
 
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, best first."""
@@ -40,23 +43,49 @@ def lora(
     bias: ndarray | None,
     /,
 ) -> Lora: ...
-def batch(
-    type: int,
-    layers: int,
+def attention(
     heads: int,
     kv_heads: int,
     head_size: int,
-    extents: tuple[tuple[int, int], ...],
-    pages: tuple[ndarray, ...],
-    rope: ndarray,
+    rope_size: int,
+    projected: int,
+    gated: bool,
+    normalises_values: bool,
+    query_norm: ndarray | None,
+    key_norm: ndarray | None,
+    eps: float,
     /,
-) -> Batch:
-    """An extent is a sequence's (position, new tokens). Each takes the next pages that it needs."""
+) -> Attention: ...
+def sequences(
+    type: int, page_bytes: int, window: int, extents: tuple[tuple[int, int], ...], pages: tuple[ndarray, ...], /
+) -> Sequences:
+    """An extent is a sequence's (position, new tokens). Each takes the next pages, as many as it sees."""
 
-# matrix, spans of (first token, end, lora), tokens, x, out, norm, eps, gated, accumulate
-LinearCall = tuple[Matrix, tuple[tuple[int, int, Lora], ...], int, ndarray, ndarray, ndarray | None, float, bool, bool]
-# batch, layer, window, qkv, out, query norm, key norm, eps
-AttentionCall = tuple[Batch, int, int, ndarray, ndarray, ndarray | None, ndarray | None, float]
+def delta_net(
+    offset: int,
+    key_heads: int,
+    value_heads: int,
+    key_size: int,
+    value_size: int,
+    taps: int,
+    convolution: ndarray,
+    decay: ndarray,
+    decay_bias: ndarray,
+    norm: ndarray,
+    eps: float,
+    /,
+) -> DeltaNet: ...
+def segments(state_bytes: int, rows: int, segments: tuple[tuple[int, int, ndarray, ndarray], ...], /) -> Segments:
+    """Each is (first row, tokens, the state to read, the state to write), and of another sequence."""
 
-def run(processor: Processor, calls: tuple[LinearCall | AttentionCall, ...], /) -> None:
+# An operation's name, and its arguments:
+#   "linear", matrix, spans of (first token, end, lora), tokens, x, out, norm, eps, activation, accumulate
+#   "attention", attention, sequences, offset in a page, rope, scales, qkv, out
+#   "delta_net", delta_net, segments, qkvz, gates, out
+#   "add_norm", rows, width, out, x, weight, eps, scale
+#   "gate", rows, width, out, x, how many runs of `width` a row of x has, which to take, activation
+#   "cap", rows, width, out, limit
+Call = tuple[Any, ...]
+
+def run(processor: Processor, calls: tuple[Call, ...], /) -> None:
     """Checks every call, and then runs them in order without the GIL."""

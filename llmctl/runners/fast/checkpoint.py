@@ -1,7 +1,7 @@
 """A base's tensors as training saw them: checked against the config, and quantised by bitsandbytes if they were."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +13,12 @@ import numpy as np
 from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Parameter
+from llmctl.models.blocks import Parameter, Table
 from llmctl.models.names import EMBEDDING, HEAD, multimodal_names, text_name
 from llmctl.plan import Base, Precision
 from llmctl.tensors import Tensor
+
+Lookup = Callable[[Sequence[int]], np.ndarray]  # From token ids to their rows of a table.
 
 BLOCK = 64
 _VALUES_AT_ONCE = 1 << 19  # bitsandbytes makes several fp32 copies of what it is given; these stay in the CPU's cache.
@@ -61,6 +63,13 @@ class Checkpoint:
         if self._architecture.tied and f"{name}.weight" not in self._tensors:
             name = HEAD if name == EMBEDDING else EMBEDDING
         return self.read(f"{name}.weight", self._architecture.vocab_size, self._architecture.hidden_size)
+
+    def rows(self, table: Table) -> Lookup:
+        """Reads a table's rows from its file as they are needed, unless that is a pickle."""
+        tensor = self._find(f"{table.name}.weight", (table.rows, table.width))
+        if read_rows := tensor.read_rows:
+            return lambda tokens: np.concatenate([read_rows(token, token + 1) for token in tokens])
+        return partial(tensor.read().take, axis=0)
 
     def is_quantised(self, module: str) -> bool:
         if self._precision.prequantised:

@@ -11,7 +11,11 @@ from llmctl.runners.fast.updates import read_updates
 
 # What each device can do, of the things that `Architecture.operations` may ask for.
 OPERATIONS: dict[str, set[str]] = {
-    "cpu": set(),
+    "cpu": {
+        *("Gated DeltaNet", "per-layer embeddings", "norms after blocks", "GELU", "scaled embeddings", "capped logits"),
+        *("gated attention", "shared keys and values", "normalised values", "attention that differs by layer"),
+        *("partial RoPE", "queries scaled by position", "LongRoPE"),
+    },
     "cuda": set(),
 }
 

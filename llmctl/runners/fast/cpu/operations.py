@@ -12,14 +12,17 @@ from itertools import groupby
 
 import numpy as np
 
-from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Activation, Attention, Norm, Projection, Table
-from llmctl.models.names import HEAD
+from llmctl.models.blocks import Activation, Attention, DeltaNet, Norm, Parameter, Projection, Table
+from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.runners.base import Work
 from llmctl.runners.fast import _kernels
+from llmctl.runners.fast.cpu.batch import Batch
 from llmctl.runners.fast.cpu.kv_cache import Pages
+from llmctl.runners.fast.cpu.states import States
 from llmctl.runners.fast.cpu.weights import Variant, Weights
 from llmctl.runners.sampler import needed_rows
+
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2}  # As csrc/kernels.h numbers them.
 
 
 class Buffer:
@@ -39,26 +42,24 @@ class Buffer:
 class CpuOperations:
     def __init__(
         self,
-        architecture: Architecture,
         weights: Weights,
         processor: _kernels.Processor,
         pages: Pages,
+        states: States | None,
         works: Sequence[Work],
         variants: list[Variant],
     ) -> None:
-        self._architecture = architecture
         self._weights = weights
         self._processor = processor
-        self._calls: list[_kernels.LinearCall | _kernels.AttentionCall] = []
+        self._states = states
+        self._batch = Batch(works, pages, states)
+        self._calls: list[_kernels.Call] = []
         self._spares: dict[int, list[np.ndarray]] = defaultdict(list)  # By width.
-        # Tokens of one adapter lie together, so that its matrices are read once.
-        order = sorted(range(len(works)), key=lambda i: works[i].adapter or "")
-        places = {row: n for n, row in enumerate((i, t) for i in order for t in range(len(works[i].tokens)))}
-        self.wanted = sorted(set(needed_rows(works)), key=places.__getitem__)
-        self._kept = [places[row] for row in self.wanted]
-        self._tokens = [token for i in order for token in works[i].tokens]
-        self._batch = self._extend(pages, [works[i] for i in order])
-        self.assign([variants[i] for i, _ in places])
+        self._undoable: list[tuple[DeltaNet, Buffer, Buffer]] = []
+        needed = set(needed_rows(works))
+        self._kept = [place for place, row in enumerate(self._batch.rows) if row in needed]
+        self.wanted = [self._batch.rows[place] for place in self._kept]
+        self.assign([variants[i] for i, _ in self._batch.rows])
 
     def assign(self, variants: list[Variant]) -> None:
         """Give each row of the arrays to come its adapter."""
@@ -70,7 +71,12 @@ class CpuOperations:
             self._spans.append((begin, begin + len(list(run)), variant))
 
     def embed(self, table: Table) -> Buffer:
-        return Buffer(np.concatenate([variant.embed(self._tokens[begin:end]) for begin, end, variant in self._spans]))
+        tokens = self._batch.tokens
+        if table.name == EMBEDDING:
+            rows = np.concatenate([variant.embed(tokens[begin:end]) for begin, end, variant in self._spans])
+        else:
+            rows = self._weights.tables[table.name](tokens).astype(np.float32)
+        return Buffer(rows if table.scale == 1 else rows * np.float32(table.scale))
 
     def linear(
         self,
@@ -88,42 +94,63 @@ class CpuOperations:
         else:
             matrix = self._weights.matrices[name]
             out = add_to or self._buffer(weights.rows)
-        if tokens:
-            spans = tuple([(begin, end, v.loras[name]) for begin, end, v in self._spans if name in v.loras])
-            scales, eps = (self._weights.parameters[norm.weight.key], norm.eps) if norm else (None, 0)
-            self._calls.append(
-                (matrix, spans, tokens, x.values, out.values, scales, eps, bool(gated), add_to is not None)
-            )
+        spans = tuple([(begin, end, v.loras[name]) for begin, end, v in self._spans if name in v.loras])
+        before = (self._norm(norm), norm.eps if norm else 0, ACTIVATIONS[gated])
+        self._calls.append(("linear", matrix, spans, tokens, x.values, out.values, *before, add_to is not None))
         return out
 
     def attention(self, block: Attention, qkv: Buffer) -> Buffer:
-        out, eps = self._buffer(block.output.columns), block.query_norm.eps if block.query_norm else 0
-        q_norm, k_norm = (
-            self._weights.parameters[n.weight.key] if n else None for n in (block.query_norm, block.key_norm)
-        )
-        self._calls.append((self._batch, block.kv_layer, block.window, qkv.values, out.values, q_norm, k_norm, eps))
+        out, batch = self._buffer(block.output.columns), self._batch
+        if batch.rows:
+            cache = (batch.sequences(block.window), batch.pages.offsets[block.kv_layer])
+            layer = self._weights.attentions[block]
+            self._calls.append(("attention", layer, *cache, *batch.rotation(block), qkv.values, out.values))
         return out
+
+    def delta_net(self, block: DeltaNet, qkvz: Buffer, gates: Buffer) -> Buffer:
+        assert self._states
+        out = self._buffer(block.output.columns)
+        for segments in self._batch.rounds:
+            self._calls.append(self._states.call(block, segments, qkvz.values, gates.values, out.values))
+        if self._batch.undos:
+            self._undoable.append((block, qkvz, gates))
+        return out
+
+    def add_norm(self, norm: Norm, x: Buffer, add_to: Buffer, scale: Parameter | float = 1) -> Buffer:
+        factor = self._weights.parameters[scale.key].item() if isinstance(scale, Parameter) else scale
+        shape = (x.values.size // norm.weight.shape[0], norm.weight.shape[0])
+        self._calls.append(("add_norm", *shape, add_to.values, x.values, self._norm(norm), norm.eps, factor))
+        return add_to
+
+    def gate(self, activation: Activation, x: Buffer, inputs: Buffer, index: int) -> Buffer:
+        runs = inputs.values.shape[1] // x.values.shape[1]
+        self._calls.append(("gate", *x.values.shape, x.values, inputs.values, runs, index, ACTIVATIONS[activation]))
+        return x
+
+    def cap(self, x: Buffer, limit: float) -> Buffer:
+        self._calls.append(("cap", *x.values.shape, x.values, limit))
+        return x
 
     def narrow(self, *arrays: Buffer) -> tuple[Buffer, ...]:
         if len(self._kept) == len(self._variants):
             return arrays
         self.run()
         self.assign([self._variants[place] for place in self._kept])
+        self._batch.keep(self.wanted)
         return tuple(Buffer(array.values[self._kept]) for array in arrays)
 
     def run(self) -> None:
         calls, self._calls = tuple(self._calls), []
-        _kernels.run(self._processor, calls)
+        if self._variants:  # The middle of a prompt narrows to no tokens.
+            _kernels.run(self._processor, calls)
+        for block, qkvz, gates in self._undoable:
+            for rows, undo in self._batch.undos:
+                undo.inputs[block] = qkvz.values[rows].copy(), gates.values[rows].copy()
+        self._undoable.clear()
+
+    def _norm(self, norm: Norm | None) -> np.ndarray | None:
+        return self._weights.parameters[norm.weight.key] if norm else None
 
     def _buffer(self, width: int) -> Buffer:
         spares = self._spares[width]
         return Buffer(spares.pop() if spares else np.empty((len(self._variants), width), np.float32), spares)
-
-    def _extend(self, pages: Pages, works: list[Work]) -> _kernels.Batch:
-        shape = self._architecture.find(Attention)[0]
-        grown = [(*pages.extend(work.seq, len(work.tokens)), len(work.tokens)) for work in works]
-        rope = shape.rope.table(np.concatenate([np.arange(start, start + count) for start, _, count in grown]))
-        extents = tuple((start, count) for start, _, count in grown)
-        table = tuple(page for _, held, _ in grown for page in held)
-        sizes = (len(self._architecture.layers), shape.heads, shape.kv_heads, shape.head_size)
-        return _kernels.batch(pages.float_type, *sizes, extents, table, rope)

@@ -9,13 +9,16 @@ import numpy as np
 from llmctl import hardware, limits
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.models import Unsupported
+from llmctl.models.blocks import DeltaNet
 from llmctl.models.families import read_architecture
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import Reporter
 from llmctl.runners.base import Outcome, Runner, Work
 from llmctl.runners.fast import _kernels, decoder
+from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.operations import Buffer, CpuOperations
+from llmctl.runners.fast.cpu.states import States
 from llmctl.runners.fast.cpu.tiles import F16, F32
 from llmctl.runners.fast.cpu.weight_cache import open_packed
 from llmctl.runners.fast.cpu.weights import Variant, Weights
@@ -31,18 +34,27 @@ class CpuRunner(Runner):
         self.processor = _kernels.processor(instruction_set(exact=plan.precision.dtype == "fp32"), threads)
         self.architecture = architecture = read_architecture(plan.base.config or {})
         self.weights = Weights(architecture, open_packed(plan, architecture, threads, reporter), plan.precision)
+        if block := architecture.layer_embedding:  # Half of such a model, and so not copied into the weight cache.
+            self.weights.tables[block.table.name] = Checkpoint(plan.base, architecture, plan.precision).rows(
+                block.table
+            )
         self.pages = Pages(architecture, F32 if plan.precision.dtype == "fp32" else F16)
+        is_recurrent = bool(architecture.find(DeltaNet))
+        self.states = States(architecture, self.weights.parameters, self.processor) if is_recurrent else None
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
         self.parameters = architecture.parameters
         self.context = plan.context or architecture.context
-        budget = min(limits.CPU_KV_BYTES, hardware.available_memory() // 2)
-        self.capacity = max(self.context, budget // self.pages.token_bytes)
+        self.long_after = architecture.long_after
+        self.needs_snapshots = is_recurrent or any(0 < window < self.context for window in self.pages.page_bytes)
         self.max_batch = plan.settings.max_batch or 16
         self.step_tokens = max(STEP_TOKENS, self.max_batch)
+        self._token_bytes = self.pages.token_bytes or 1
+        budget = min(limits.CPU_KV_BYTES, hardware.available_memory() // 2)
+        self.capacity = max(self.footprint(self.context, limits.SNAPSHOTS), budget // self._token_bytes)
 
     def step(self, works: Sequence[Work]) -> list[Outcome]:
         variants = [self._variants[work.adapter] for work in works]
-        ops = CpuOperations(self.architecture, self.weights, self.processor, self.pages, works, variants)
+        ops = CpuOperations(self.weights, self.processor, self.pages, self.states, works, variants)
         hidden = decoder.forward(self.architecture, cast(decoder.Operations, ops)).values
         ops.run()
         places = {row: place for place, row in enumerate(ops.wanted)}
@@ -81,20 +93,31 @@ class CpuRunner(Runner):
     def remove_adapter(self, key: str) -> None:
         del self._variants[key]
 
+    def footprint(self, length: int, snapshots: int = 0) -> int:
+        states = (2 + snapshots) * self.states.state_bytes if self.states else 0  # Its own, and one to undo a step.
+        return -(-(self.pages.most_bytes(length, snapshots, self.step_tokens) + states) // self._token_bytes)
+
     def reusable(self, seq: int, length: int) -> int:
-        return length
+        lengths = sorted({length, *(n for n in self.pages.snapshots(seq) if n < length)}, reverse=True)
+        return next((n for n in lengths if all(cache.holds(seq, n) for cache in self._caches)), 0)
 
     def fork(self, source: int, seq: int, length: int) -> None:
-        self.pages.fork(source, seq, length)
+        for cache in self._caches:
+            cache.fork(source, seq, length)
 
     def truncate(self, seq: int, length: int) -> None:
-        self.pages.fork(seq, seq, length)
+        self.fork(seq, seq, length)
 
     def free(self, seq: int) -> None:
-        self.pages.free(seq)
+        for cache in self._caches:
+            cache.free(seq)
+
+    @property
+    def _caches(self) -> list[Pages | States]:
+        return [self.pages, self.states] if self.states else [self.pages]
 
     def close(self) -> None:
-        del self.weights, self.pages, self.processor
+        del self.weights, self.pages, self.states, self.processor
         self._variants.clear()
 
 

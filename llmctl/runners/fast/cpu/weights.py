@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Parameter
+from llmctl.models.blocks import Attention, Parameter
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.plan import Precision
 from llmctl.runners.fast import _kernels
+from llmctl.runners.fast.checkpoint import Lookup
 from llmctl.runners.fast.cpu.convert import pack_head
 from llmctl.runners.fast.cpu.pack_file import Entry, Rows
 from llmctl.runners.fast.cpu.tiles import F16, F32, TILE, Packed, interleave, padded
@@ -42,6 +43,8 @@ class Weights:
         self._packed = {p.name: Packed(**entries[p.name]) for p in (architecture.head, *architecture.projections)}
         self.matrices = {name: packed.bind() for name, packed in self._packed.items()}
         self.parameters: dict[str, np.ndarray] = {p.key: entries[p.key]["values"] for p in architecture.find(Parameter)}
+        self.attentions = {block: self._bind_attention(block) for block in architecture.find(Attention)}
+        self.tables: dict[str, Lookup] = {}  # All but the embedding.
         self.base = Variant(entries[EMBEDDING]["values"], self.matrices[HEAD])
 
     def adapt(self, updates: Updates, processor: _kernels.Processor) -> Variant:
@@ -60,6 +63,12 @@ class Weights:
             if projection.modules.keys() & updates.low_rank.keys()
         }
         return replace(variant, loras=loras)
+
+    def _bind_attention(self, block: Attention) -> _kernels.Attention:
+        sizes = (block.heads, block.kv_heads, block.head_size, block.rope.size, len(block.projected))
+        queries, keys = (self.parameters[n.weight.key] if n else None for n in (block.query_norm, block.key_norm))
+        eps = block.query_norm.eps if block.query_norm else 0
+        return _kernels.attention(*sizes, block.gated, block.normalises_values, queries, keys, eps)
 
     def _bind(self, fused: Fused, packed: Packed, processor: _kernels.Processor) -> _kernels.Lora:
         magnitude = None if np.isnan(fused.magnitude).all() else _dora_factors(fused, packed, processor)
@@ -120,5 +129,5 @@ def _dora_factors(fused: Fused, packed: Packed, processor: _kernels.Processor) -
 def _multiply(processor: _kernels.Processor, packed: Packed, x: np.ndarray) -> np.ndarray:
     out = np.empty((len(x), packed.rows), np.float32)
     matrix = replace(packed, bias=None).bind()
-    _kernels.run(processor, ((matrix, (), len(x), np.ascontiguousarray(x), out, None, 0, False, False),))
+    _kernels.run(processor, (("linear", matrix, (), len(x), np.ascontiguousarray(x), out, None, 0, 0, False),))
     return out

@@ -10,7 +10,8 @@ typedef struct {
 } attention_pass;
 
 static uint8_t *keys_at(const attention_args *a, const sequence *s, size_t kv_head, size_t position) {
-    return s->pages[position / PAGE] + (a->layer * a->kv_heads + kv_head) * 2 * head_bytes(a->type, a->head_size);
+    uint8_t *page = s->pages[position / PAGE - window_start(a->window, s->position) / PAGE];
+    return page + a->offset + kv_head * 2 * head_bytes(a->type, a->head_size);
 }
 
 static uint8_t *values_at(const attention_args *a, const sequence *s, size_t kv_head, size_t position) {
@@ -30,24 +31,27 @@ INLINE void put(uint8_t *array, format type, size_t index, float value) {
     else ((uint16_t *)array)[index] = to_half(value);
 }
 
+static ISA void norm_and_rotate(const attention_args *a, float *head, const float *norm, size_t token) {
+    if (norm) rms_norm(head, head, norm, a->head_size, a->eps);
+    rotate(head, a->rope + token * a->rope_size, a->rope_size / 2);
+}
+
 static ISA void store_token(const attention_pass *pass, size_t token) {
     const attention_args *a = pass->args;
     size_t size = a->head_size, in_sequence = token;
     const sequence *s = a->sequences;
     while (in_sequence >= s->tokens) in_sequence -= s++->tokens;
-    float *heads = a->qkv + token * (a->heads + 2 * a->kv_heads) * size;
-    for (size_t h = 0; h < a->heads + a->kv_heads; h++) {
-        if (a->q_norm) rms_norm(heads + h * size, heads + h * size, h < a->heads ? a->q_norm : a->k_norm, size, a->eps);
-        rotate(heads + h * size, a->rope + token * size, size / 2);
-    }
+    float *queries = a->qkv + token * qkv_width(a);
+    for (size_t h = 0; h < a->heads; h++) norm_and_rotate(a, queries + h * query_stride(a), a->q_norm, token);
     size_t position = s->position + in_sequence, slot = position % PAGE;
-    for (size_t h = 0; h < a->kv_heads; h++) {
-        const float *key = heads + (a->heads + h) * size, *value = key + a->kv_heads * size;
+    for (size_t h = 0; a->projected > 1 && h < a->kv_heads; h++) {
+        float *key = queries + a->heads * query_stride(a) + h * size;
+        const float *value = key + (a->projected - 2) * a->kv_heads * size;
         uint8_t *keys = keys_at(a, s, h, position), *values = values_at(a, s, h, position);
-        for (size_t i = 0; i < size; i++) {
-            put(keys, a->type, (slot / TILE * pass->width + i) * TILE + slot % TILE, key[i]);
-            put(values, a->type, (i / TILE * PAGE + slot) * TILE + i % TILE, value[i]);
-        }
+        float scale = a->normalises_values ? rms_scale(value, size, a->eps) : 1;
+        for (size_t i = 0; i < size; i++) put(values, a->type, (i / TILE * PAGE + slot) * TILE + i % TILE, value[i] * scale);
+        norm_and_rotate(a, key, a->k_norm, token); /* Only now, since it may be the value. */
+        for (size_t i = 0; i < size; i++) put(keys, a->type, (slot / TILE * pass->width + i) * TILE + slot % TILE, key[i]);
     }
 }
 
@@ -58,8 +62,8 @@ static ISA void store_job(void *context, size_t thread) {
         for (; t < end; t++) store_token(pass, t);
 }
 
-static size_t window_start(const attention_args *a, size_t position) {
-    return a->window && position >= a->window ? position + 1 - a->window : 0;
+static const float *query_at(const attention_args *a, size_t token, size_t head) {
+    return a->qkv + token * qkv_width(a) + head * query_stride(a);
 }
 
 static void fill_outside(float *row, size_t begin, size_t end, size_t size, float value) {
@@ -87,13 +91,13 @@ static ISA void attend(const attention_pass *pass, const sequence *s, size_t tok
                        size_t count, float *scores) {
     const attention_args *a = pass->args;
     size_t size = a->head_size, width = pass->width, stride = pass->score_stride, group = a->heads / a->kv_heads;
-    size_t begin = window_start(a, s->position + first / group) / PAGE * PAGE;
+    size_t begin = window_start(a->window, s->position + first / group) / PAGE * PAGE;
     size_t end = s->position + (first + count - 1) / group + 1, padded = whole(end - begin, TILE) * TILE;
-    float *rows = scores + pass->queries * stride, totals[MAX_QUERIES], scale = 1 / sqrtf((float)size);
+    float *rows = scores + pass->queries * stride, totals[MAX_QUERIES];
 
     for (size_t n = 0, q = first; n < count; n++, q++) {
-        size_t head = (token + q / group) * (a->heads + 2 * a->kv_heads) + kv_head * group + q % group;
-        for (size_t i = 0; i < size; i++) rows[n * width + i] = a->qkv[head * size + i] * scale;
+        const float *query = query_at(a, token + q / group, kv_head * group + q % group), scale = a->scales[token + q / group];
+        for (size_t i = 0; i < size; i++) rows[n * width + i] = query[i] * scale;
         memset(scores + n * stride, 0, padded * sizeof *scores);
     }
     for (size_t at = begin; at < end; at += TILE) {
@@ -102,7 +106,7 @@ static ISA void attend(const attention_pass *pass, const sequence *s, size_t tok
     }
     for (size_t n = 0; n < count; n++) {
         size_t position = s->position + (first + n) / group;
-        totals[n] = softmax(scores + n * stride, window_start(a, position) - begin, position + 1 - begin, padded);
+        totals[n] = softmax(scores + n * stride, window_start(a->window, position) - begin, position + 1 - begin, padded);
     }
     memset(rows, 0, count * width * sizeof *rows);
     for (size_t at = begin; at < end; at += PAGE)
@@ -114,6 +118,9 @@ static ISA void attend(const attention_pass *pass, const sequence *s, size_t tok
     for (size_t n = 0, q = first; n < count; n++, q++) {
         float *out = a->out + ((token + q / group) * a->heads + kv_head * group + q % group) * size;
         for (size_t i = 0; i < size; i++) out[i] = rows[n * width + i] / totals[n];
+        const float *gates = query_at(a, token + q / group, kv_head * group + q % group) + size;
+        for (size_t i = 0; a->gated && i < size; i += TILE)
+            v_store_some(out + i, v_mul(v_load_some(out + i, size - i), v_sigmoid(v_load_some(gates + i, size - i))), size - i);
     }
 }
 

@@ -44,13 +44,35 @@ INLINE vec v_exp(vec x) {
     return v_mul(sum, v_bits_to_exponent(rounded));
 }
 
-static ISA void rms_norm(float *out, const float *x, const float *weight, size_t size, float eps) {
+INLINE vec v_one_plus_exp(vec x, float factor) { return v_add(v_splat(1), v_exp(v_mul(x, v_splat(factor)))); }
+INLINE vec v_sigmoid(vec x) { return v_div(v_splat(1), v_one_plus_exp(x, -1)); }
+
+/* GELU's tanh approximation is x * sigmoid(sqrt(8 / pi) * (x + 0.044715 x^3)). */
+INLINE vec v_activate(vec x, activation kind) {
+    if (kind == SILU) return v_div(x, v_one_plus_exp(x, -1));
+    vec cubic = v_mul(x, v_add(v_splat(1), v_mul(v_mul(x, x), v_splat(0.044715f))));
+    return v_div(x, v_one_plus_exp(cubic, -1.59576912f));
+}
+
+/* out = activation(gates) * x. Either input may be out. */
+static ISA void gate(float *out, const float *gates, const float *x, size_t size, activation kind) {
+    for (size_t i = 0; i < size; i += TILE)
+        v_store_some(out + i, v_mul(v_activate(v_load_some(gates + i, size - i), kind), v_load_some(x + i, size - i)), size - i);
+}
+
+INLINE float sum_of_squares(const float *x, size_t size) {
     vec squares = v_splat(0);
     for (size_t i = 0; i < size; i += TILE) {
         vec v = v_load_some(x + i, size - i);
         squares = v_add(squares, v_mul(v, v));
     }
-    float scale = 1 / sqrtf(v_sum(squares) / (float)size + eps);
+    return v_sum(squares);
+}
+
+static ISA float rms_scale(const float *x, size_t size, float eps) { return 1 / sqrtf(sum_of_squares(x, size) / (float)size + eps); }
+
+static ISA void rms_norm(float *out, const float *x, const float *weight, size_t size, float eps) {
+    float scale = rms_scale(x, size, eps);
     for (size_t i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
 }
 

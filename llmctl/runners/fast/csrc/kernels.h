@@ -1,4 +1,4 @@
-/* The two fused operations of the fast decoder: a linear layer and attention.
+/* The operations of the fast decoder.
 
    Each output value is summed by one thread in one fixed order, so it does not depend on the batch or on the number
    of threads. */
@@ -48,41 +48,84 @@ typedef struct {
     const lora *update;
 } span;
 
-/* out (+)= W f(x), where f is nothing, an RMS norm, or SwiGLU over the two halves of x. */
+typedef enum { UNGATED, SILU, GELU } activation;
+
+/* out (+)= W f(x), where f is nothing, an RMS norm, or gated(first half of x) * second half. */
 typedef struct {
     const matrix *weights;
     const span *spans; /* In order and disjoint. */
     size_t span_count, tokens;
     const float *x, *norm;
     float eps;
-    int gated, accumulate;
+    activation gated;
+    int accumulate;
     float *out;
 } linear_args;
 
-/* A page is [layers][kv_heads] of keys [PAGE / TILE][width][TILE] then values [width / TILE][PAGE][TILE], where
-   width is head_size in whole tiles. Both are thus tiles of a float matrix. */
+/* A layer's part of a page is [kv_heads] of keys [PAGE / TILE][width][TILE] then values [width / TILE][PAGE][TILE],
+   where width is head_size in whole tiles. Both are thus tiles of a float matrix. */
 typedef struct {
-    uint8_t **pages;
-    size_t position, tokens; /* The sequence's new tokens start at this position. */
+    uint8_t **pages;         /* From the first that its new tokens see. */
+    size_t position, tokens; /* The new tokens start at this position. */
 } sequence;
 
-/* Applies the query and key norms and RoPE, appends keys and values to the cache, and attends. */
+/* Applies the head norms and RoPE, appends keys and values to the cache, and attends. models/blocks.py says more. */
 typedef struct {
     const sequence *sequences; /* Their tokens follow each other in qkv. */
-    size_t sequence_count, heads, kv_heads, head_size, layer, window; /* A window of 0 is none. */
-    format type;                                                      /* Of the cache: F32 or F16. */
-    float *qkv;                    /* [tokens][heads + 2 * kv_heads][head_size]; overwritten. */
-    const float *rope;             /* [tokens][head_size]: cosines, then sines. */
-    const float *q_norm, *k_norm;  /* Both or neither. */
+    size_t sequence_count, window; /* A window of 0 is none. */
+    format type;                   /* Of the cache: F32 or F16. */
+    size_t offset;                 /* Of the layer in a page, in bytes. */
+    size_t heads, kv_heads, head_size, rope_size;
+    size_t projected; /* 3 for queries, keys and values; 2 if the keys are the values; 1 if the cache has both. */
+    int gated, normalises_values;
+    const float *q_norm, *k_norm; /* Either may be NULL. */
     float eps;
-    float *out; /* [tokens][heads][head_size] */
+    const float *rope;   /* [tokens][rope_size]: cosines, then sines. */
+    const float *scales; /* [tokens]: of the scores. */
+    float *qkv;          /* [tokens][qkv_width]; overwritten. */
+    float *out;          /* [tokens][heads][head_size] */
 } attention_args;
+
+/* Tokens of one sequence, which turn one state into another, or into the same. A layer's part of a state is
+   [value_heads][value_size / TILE][key_size][TILE], and then the convolution's last inputs, [taps - 1][channels]. */
+typedef struct {
+    size_t first, tokens;
+    const float *from;
+    float *to;
+} segment;
+
+/* All of Gated DeltaNet between its projections, as models/blocks.py describes it. */
+typedef struct {
+    const segment *segments;
+    size_t segment_count, offset; /* Of the layer in a state, in floats. */
+    size_t key_heads, value_heads, key_size, value_size, taps; /* The key size is even. */
+    const float *convolution;                                  /* [taps][channels] */
+    const float *decay, *decay_bias, *norm;
+    float eps;
+    const float *qkvz, *gates; /* [tokens][channels + value_heads * value_size] and [tokens][2][value_heads] */
+    float *out;                /* [tokens][value_heads][value_size] */
+} delta_net_args;
+
+/* Changes each row of out.
+     ADD_NORM  (out + the RMS norm of x) * scale
+     GATE      gated(out) * x
+     CAP       scale * tanh(out / scale) */
+typedef struct {
+    enum { ADD_NORM, GATE, CAP } operation;
+    size_t rows, width, x_stride;
+    float *out;
+    const float *x, *weight;
+    float eps, scale;
+    activation gated;
+} rows_args;
 
 /* One implementation for each instruction set. The operations return 0 if they could not get memory. */
 typedef struct {
     const char *name;
     int (*linear)(pool *p, const linear_args *args);
     int (*attention)(pool *p, const attention_args *args);
+    int (*delta_net)(pool *p, const delta_net_args *args);
+    int (*each_row)(pool *p, const rows_args *args);
 } kernels;
 
 /* Those that this CPU can run, best first, ending in NULL. */
@@ -102,6 +145,20 @@ static inline size_t tile_bytes(format type, size_t columns) {
 static inline size_t head_bytes(format type, size_t head_size) {
     return whole(head_size, TILE) * tile_bytes(type, PAGE);
 }
+
+/* The first position that a token sees. */
+static inline size_t window_start(size_t window, size_t position) { return window && position >= window ? position + 1 - window : 0; }
+
+/* A token's queries, each followed by its gates if it has any; and then its keys and values. */
+static inline size_t query_stride(const attention_args *a) { return a->head_size * (a->gated ? 2 : 1); }
+static inline size_t qkv_width(const attention_args *a) {
+    return a->heads * query_stride(a) + (a->projected - 1) * a->kv_heads * a->head_size;
+}
+
+static inline size_t delta_channels(const delta_net_args *a) { return 2 * a->key_heads * a->key_size + a->value_heads * a->value_size; }
+static inline size_t qkvz_width(const delta_net_args *a) { return delta_channels(a) + a->value_heads * a->value_size; }
+static inline size_t delta_matrices(const delta_net_args *a) { return a->value_heads * whole(a->value_size, TILE) * a->key_size * TILE; }
+static inline size_t delta_state(const delta_net_args *a) { return delta_matrices(a) + (a->taps - 1) * delta_channels(a); }
 
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define HAS_X86 1

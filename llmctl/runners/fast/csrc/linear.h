@@ -18,20 +18,12 @@ typedef struct {
     counter reductions_done;
 } linear_pass;
 
-static ISA void swiglu(float *out, const float *gate, const float *up, size_t size) {
-    for (size_t i = 0; i < size; i += TILE) {
-        vec g = v_load_some(gate + i, size - i);
-        vec silu = v_div(g, v_add(v_splat(1), v_exp(v_mul(g, v_splat(-1)))));
-        v_store(out + i, v_mul(silu, v_load_some(up + i, size - i)));
-    }
-}
-
 static ISA void prepare_token(const linear_pass *pass, size_t t) {
     const linear_args *a = pass->args;
     size_t columns = a->weights->columns, blocks = whole(columns, BLOCK);
     const float *x = a->x + (pass->first + t) * columns * (a->gated ? 2 : 1);
     float *input = pass->inputs + t * pass->input_stride;
-    if (a->gated) swiglu(input, x, x + columns, columns);
+    if (a->gated) gate(input, x, x + columns, columns, a->gated);
     else if (a->norm) rms_norm(input, x, a->norm, columns, a->eps);
     else memcpy(input, x, columns * sizeof *x);
     if (a->weights->type < BF16) return;
