@@ -1,25 +1,24 @@
-"""The one loader: settings -> Plan -> Engine. Its imports are late, since a load needs only one runner."""
-
-from __future__ import annotations
+"""The one loader: settings -> Plan -> Engine."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
+from llmctl import planning
+from llmctl.bases.names import display_name
 from llmctl.engine.base import Engine, EngineInfo, ModelInfo
+from llmctl.engine.local import LocalEngine, Model
 from llmctl.errors import Problem, raise_errors
+from llmctl.fingerprint import v1
+from llmctl.fingerprint.model import of_model, of_weights
+from llmctl.plan import Adapter, Plan
+from llmctl.prompts.prompter import Prompter
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE
+from llmctl.runners.base import Runner
 from llmctl.settings import Settings
-
-if TYPE_CHECKING:
-    from llmctl.plan import Adapter, Plan
-    from llmctl.runners.base import Runner
 
 
 def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
     """Every decision about a load, with its reason and any problems. Reads none of the base's weights."""
-    from llmctl import planning
-
     return planning.plan(settings, reporter)
 
 
@@ -31,12 +30,6 @@ def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
 
 def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
     """An engine on a runner that holds a prepared plan's base."""
-    from llmctl import planning
-    from llmctl.engine.local import LocalEngine, Model
-    from llmctl.fingerprint import v1
-    from llmctl.fingerprint.model import of_model, of_weights
-    from llmctl.prompts.prompter import Prompter
-
     weights = of_weights(plan.base)
     as_released = v1.of_plan(plan, weights)
 
@@ -66,8 +59,6 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
 
 def prepare(plan: Plan, reporter: Reporter = SILENT) -> Plan:
     """Say what was chosen, refuse a plan with errors, and fetch the base's files."""
-    from llmctl import planning
-
     if plan.reasons.get("choice") == "as named" or not (plan.adapters or plan.base.resolved):
         raise_errors(plan.problems)  # Otherwise the user must first learn what the error is about.
     if choice := plan.reasons.get("model"):
@@ -86,6 +77,7 @@ def _report(problems: tuple[Problem, ...], reporter: Reporter) -> None:
 
 
 def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
+    """Imports only the runner that is needed."""
     if plan.runner == "fast" and plan.device != "cpu":
         from llmctl.runners.fast.gpu.runner import GpuRunner
 
@@ -103,8 +95,6 @@ def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
 
 
 def _describe(plan: Plan, runner: Runner) -> EngineInfo:
-    from llmctl.bases.names import display_name
-
     resolved = plan.base.resolved or BASE
     name = display_name(resolved)
     return EngineInfo(

@@ -1,5 +1,6 @@
 """How the library, which never prints, tells its caller what it is doing."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -20,3 +21,16 @@ class Reporter:
 
 
 SILENT = Reporter()
+
+
+def throttled(say: Callable[[str], None], seconds: float = 30) -> Callable[[str], None]:
+    """`say`, at most once in that time: every request of a batch meets the same trouble."""
+    last = -float("inf")
+
+    def say_once(text: str) -> None:
+        nonlocal last
+        if time.monotonic() - last > seconds:
+            last = time.monotonic()
+            say(text)
+
+    return say_once

@@ -20,7 +20,7 @@ from llmctl.engine.base import Engine, EngineInfo
 from llmctl.errors import GenerationError, RequestError
 from llmctl.fingerprint import digest
 from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE, Request, Sampling
+from llmctl.request import Request, Sampling
 
 
 @dataclass
@@ -150,7 +150,7 @@ class Batch:
     def _model(self, example: Example, info: EngineInfo) -> str | None:
         """As on the server, a foreign name in "model" passes while there is only one adapter that it could mean."""
         name = example.request.model or example.model_hint
-        if name is None or name in (BASE, info.base_name, info.default, *(each.name for each in info.adapters)):
+        if name is None or info.find(name):
             return name
         if by_path := next((each.name for each in info.adapters if Path(each.path) == Path(name)), None):
             return by_path

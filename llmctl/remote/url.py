@@ -2,11 +2,10 @@
 
 import random
 import threading
-import time
 from dataclasses import replace
 
 from llmctl import limits
-from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
 from llmctl.events import Event, Finish, Prompt, PromptScores
@@ -14,18 +13,19 @@ from llmctl.remote.http import Http, RetryableError
 from llmctl.remote.openai import Reply, body_of
 from llmctl.remote.served import as_chosen, discover, has_changed
 from llmctl.remote.stream import RemoteStream
-from llmctl.reporter import Reporter
+from llmctl.reporter import Reporter, throttled
 from llmctl.request import BASE, Request, Sampling
 from llmctl.settings import LOAD_OPTIONS, OPTIONS, Settings
 
 _RAW_TOKENS = 1024  # OpenAI's own default for /completions is 16.
-_NOTE_SECONDS = 30  # Between notes of retries.
 
 
 class UrlEngine(Engine):
+    """Sends each request over HTTP on a thread of its own, and retries it while the server cannot answer."""
+
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
         _refuse_load_options(settings)
-        self._settings, self._reporter = settings, reporter
+        self._settings, self._note = settings, throttled(reporter.note)
         self._http = Http(settings.url or "", settings.api_key)
         try:
             self._served = served = discover(self._http, settings, reporter)
@@ -39,13 +39,8 @@ class UrlEngine(Engine):
         self._streams: set[RemoteStream] = set()
         self._closed = False
         self._answers = 0
-        self._noted = -float("inf")
         why = "as named" if settings.adapters or settings.model else "its first model"
         reporter.note(f"Using {self._info.default} at {self._http.root}: {why}.")
-
-    @property
-    def info(self) -> EngineInfo:
-        return self._info
 
     def submit(self, request: Request) -> Stream:
         request = self._complete(request)
@@ -81,10 +76,8 @@ class UrlEngine(Engine):
         model = self._served.base if request.model == BASE else request.model or self.info.default
         if model is None:
             raise RequestError("The server does not say which model is the base.", "Name it with --model.")
-        known = (self.info.default, self.info.base_name, *(adapter.name for adapter in self.info.adapters))
-        if self._served.is_llmctl and model not in known:  # The server might let its default answer to any name.
-            fix = f"Use: {', '.join(dict.fromkeys(known))}."
-            raise RequestError(f"No model is named {model!r:.80}.", fix, param="model", code="model_not_found")
+        if self._served.is_llmctl:
+            self.info.resolve(model)  # The server might let its default answer to any name.
         sampling, messages = request.sampling.over(self._settings.sampling), request.messages
         if messages is None and not self._served.is_llmctl:
             sampling = sampling.over(Sampling(max_tokens=_RAW_TOKENS))
@@ -128,7 +121,7 @@ class UrlEngine(Engine):
                     raise EngineGone(error.message) from error
                 if tries > (limits.URL_WATCHED_RETRIES if stream.watched else limits.URL_RETRIES):
                     raise self._verdict(error, request, tries) from error
-                self._note(error)
+                self._note(f"{error.message} Trying again.")
                 backoff = limits.URL_RETRY_SECONDS * 2 ** (tries - 1) * random.uniform(0.75, 1.25)
                 stream.ended.wait(max(backoff, min(error.wait, limits.URL_RETRY_AFTER_SECONDS)))
 
@@ -142,11 +135,6 @@ class UrlEngine(Engine):
             except LlmctlError:
                 pass
         return EngineGone(error.message, f"Gave up after {tries} tries.")
-
-    def _note(self, error: RetryableError) -> None:
-        if time.monotonic() - self._noted > _NOTE_SECONDS:
-            self._noted = time.monotonic()
-            self._reporter.note(f"{error.message} Trying again.")
 
     def _attempt(self, request: Request, stream: RemoteStream) -> None:
         last = self._generate(request, stream) if request.reference is None else self._score(request, stream)

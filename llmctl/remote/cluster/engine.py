@@ -1,7 +1,6 @@
 """The engine in front of the replicas. It lives in the driver's process, and ends with it."""
 
 import asyncio
-import time
 import uuid
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,11 +15,10 @@ from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.remote.cluster.session import LOCAL, Session, cause
 from llmctl.remote.forwarding import ForwardingEngine
 from llmctl.remote.stream import RemoteStream
-from llmctl.reporter import Reporter
+from llmctl.reporter import Reporter, throttled
 from llmctl.request import Request
 from llmctl.settings import Settings
 
-_WARNING_SECONDS = 30  # Between warnings of a lost worker.
 _CHECK = "Check that the cluster is up, and that its nodes have the memory."
 
 
@@ -28,8 +26,7 @@ class RayEngine(ForwardingEngine):
     """Spreads requests over replicas. Unless `serving`, an answer comes whole: that is cheaper, and can be retried."""
 
     def __init__(self, settings: Settings, serving: bool, reporter: Reporter, at_exit: ExitStack) -> None:
-        self._reporter, self._serving, self._at_exit = reporter, serving, at_exit
-        self._warned = -float("inf")
+        self._warn, self._serving, self._at_exit = throttled(reporter.warn), serving, at_exit
         plan, count = _plan_here(settings, reporter), settings.replicas or 1
         with reporter.task("Starting Ray" if settings.ray == LOCAL else "Joining the Ray cluster"):
             self._session = Session(settings.ray or LOCAL, count * (settings.threads or 1), at_exit)
@@ -64,9 +61,8 @@ class RayEngine(ForwardingEngine):
             except Exception as error:
                 if tries == limits.RAY_RETRIES or not stream.rewind():
                     stream.put(EngineGone(f"A Ray worker was lost: {cause(error)}", _CHECK))
-                elif time.monotonic() - self._warned > _WARNING_SECONDS:
-                    self._warned = time.monotonic()
-                    self._reporter.warn("A Ray worker was lost. Its requests run again.")
+                else:
+                    self._warn("A Ray worker was lost. Its requests run again.")
             if stream.done:
                 return
             await asyncio.sleep(limits.RAY_RETRY_SECONDS * tries)
