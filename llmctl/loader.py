@@ -18,7 +18,7 @@ from llmctl.settings import Settings
 
 
 def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
-    """Every decision about a load, with its reason and any problems. Reads none of the base's weights."""
+    """Every decision about a load, with its reason and any problems. Loads none of the base's weights."""
     return planning.plan(settings, reporter)
 
 

@@ -102,6 +102,9 @@ ANSWERS = [
     f"```json\n[{_CALL}]\n```",
     f"<|python_tag|>{_CALL}; {_CALL}",
     "[f(a=-1, b={'x': (1, 2.5)}), f()]",
+    '<|tool_call>call:f{a:<|"|>x<|"|>,b:[1,{c:null}]}<tool_call|>',
+    "<tool_call>f<arg_key>a</arg_key><arg_value>[1]</arg_value></tool_call>",
+    '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}',
 ]
 
 _FUNCTION = {"name": "f", "description": "Does.", "parameters": SCHEMA}

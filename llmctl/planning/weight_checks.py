@@ -27,7 +27,7 @@ def check_weights(plan: Plan) -> Plan:
         return plan
     base = _BaseWeights(plan.base)
     prompts, found = dict(plan.prompts), []
-    with suppress(LlmctlError):  # A file that cannot be read is for the load to report.
+    with suppress(LlmctlError, OSError):  # A file that cannot be read is for the load to report.
         for adapter in plan.adapters:
             found += check_effect(adapter, base.get)
         for owner in plan.adapters or [None]:

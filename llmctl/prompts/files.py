@@ -14,6 +14,7 @@ from llmctl.text import decode, is_utf8
 
 VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "*.tiktoken", "tekken.json", "tokeniz*.py")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+_ADDED_TOKENS_BYTES = 4 << 20  # They open a tokenizer.json; Gemma 3's 6,400 take about 1 MiB.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def added_token_id(folder: Path, text: str) -> int | None:
     """None if the text is not an added token. A tokenizer.json takes long to parse, so it is searched."""
     if (path := folder / "tokenizer.json").is_file():
         content = re.escape(json.dumps(text, ensure_ascii=False).encode())
-        added = read_bytes(path).partition(b'"vocab"')[0]
+        with path.open("rb") as file:
+            added = file.read(_ADDED_TOKENS_BYTES).partition(b'"vocab"')[0]
         if found := re.search(rb'"id":\s*(\d+),\s*"content":\s*' + content, added):
             return int(found[1])
     listed = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder")

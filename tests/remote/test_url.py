@@ -200,3 +200,19 @@ def test_a_batch_never_mixes_two_checkpoints(swappable, tmp_path):
     assert invoke(*command).returncode == 0
     answers = [json.loads(line)["generation"]["text"] for line in output.read_bytes().splitlines()]
     assert (len(answers), len(set(answers))) == (6, 1)
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
+def test_hidden_tokens_are_shown_or_explained_as_they_are_locally(server, tiny_adapter, route):
+    prompt = {"messages": [{"role": "user", "content": "Hi"}]} if "chat" in route else {"prompt": "Hi"}
+    body = prompt | {"max_tokens": 2, "temperature": 0, "logit_bias": {0: 100}}  # <|endoftext|>, which frames no turn.
+    rows = [
+        {"custom_id": str(skip), "url": route, "body": body | {"skip_special_tokens": skip}} for skip in (None, True)
+    ]
+    for options in (server.options, ("-a", tiny_adapter)):
+        done = invoke("generate", *options, "-i", "-", "-o", "-", input="\n".join(map(json.dumps, rows)))
+        shown, hidden = (json.loads(line)["response"]["body"]["choices"][0] for line in done.stdout.splitlines())
+        texts = [choice["message"]["content"] if "chat" in route else choice["text"] for choice in (shown, hidden)]
+        assert (texts, "warning" in shown) == (["<|endoftext|>" * 2, ""], False)
+        assert "only hidden tokens: <|endoftext|>" in hidden["warning"]
+        assert "only hidden tokens" in done.stderr and "--max-tokens" not in done.stderr

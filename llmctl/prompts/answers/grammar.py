@@ -114,7 +114,7 @@ def _is_simple_value(schema: Any) -> bool:
     if not isinstance(schema, dict) or '"$ref"' in json.dumps(schema):
         return False
     if schema.get("type") == "string":
-        is_text = all(isinstance(option, str) for option in schema.get("enum", ()))
+        is_text = {type(option) for option in schema.get("enum", [""])} == {str}
         return is_text and schema.keys() <= {"enum", *_DESCRIBING}
     return schema.get("type") in ("integer", "number", "boolean", "array", "object")
 
