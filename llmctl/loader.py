@@ -1,5 +1,6 @@
 """The one loader: settings -> Plan -> Engine."""
 
+from dataclasses import replace
 from functools import partial
 
 from llmctl import planning
@@ -9,6 +10,7 @@ from llmctl.engine.local import LocalEngine, Model
 from llmctl.errors import Problem, raise_errors
 from llmctl.fingerprint import v1
 from llmctl.fingerprint.model import of_model, of_weights
+from llmctl.fingerprint.templates import shows_tools_as_released
 from llmctl.plan import Adapter, Plan
 from llmctl.prompts.prompter import Prompter
 from llmctl.reporter import SILENT, Reporter
@@ -36,7 +38,9 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
     def model_of(own: Plan, adapter: Adapter | None) -> Model:
         key = adapter.name if adapter else BASE
         is_as_released = own is plan and own.defaults[key] == plan.sampling  # It gave all the first one's defaults.
-        facts = ModelInfo(own.defaults[key], of_model(own, adapter, weights), as_released if is_as_released else "")
+        facts = ModelInfo(own.defaults[key], of_model(own, adapter, weights))
+        if is_as_released:
+            facts = replace(facts, fingerprint_v1=as_released, tools_as_v1=shows_tools_as_released(own.prompts[key]))
         return Model(key if adapter else info.base_name, adapter, own.prompts[key], facts)
 
     def read_adapter(name: str, path: str) -> tuple[Model, list[str]]:

@@ -45,7 +45,7 @@ class Batch:
         self, source: InputFile, *, raw: bool = False, schema: dict[str, Any] | None = None, reporter: Reporter = SILENT
     ) -> None:
         self._source, self._raw, self._schema, self._reporter = source, raw, schema, reporter
-        self._said_model = False
+        self._said_model = self._has_tools = False
         self._naming: dict[tuple[str | None, str | None], Example] = {}  # One for each way that rows name a model.
         self.tally = Tally(total=check_rows(map(self._noted, rows_of(source, raw)), source.name, reporter))
 
@@ -80,13 +80,14 @@ class Batch:
     def _noted(self, row: Row) -> Row:
         for example in row.examples:
             self._naming.setdefault((example.request.model, example.model_hint), example)
+            self._has_tools |= bool(example.request.tools)
         return row
 
     def _fingerprints(self, info: EngineInfo) -> list[str]:
         """Of the models that the rows use, and no others: today's, then 0.1.0's if it had one for them all."""
         names = {info.find(self._model(example, info)) for example in self._naming.values()}
         models = {name: info.model(name) for name in names if name}
-        older = {model.fingerprint_v1 for model in models.values()}
+        older = {model.fingerprint_v1 if model.tools_as_v1 or not self._has_tools else "" for model in models.values()}
         today = digest({name: model.fingerprint for name, model in models.items()})
         return [today, *filter(None, older if len(older) == 1 else ())]
 

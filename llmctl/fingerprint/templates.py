@@ -36,14 +36,20 @@ def built_in_source(spec: PromptSpec) -> str | None:
 
 
 def as_released(spec: PromptSpec) -> str | None:
-    """A built-in template in 0.1.0's wording, if that gives the same prompts. It may since have learnt tools."""
+    """The template as 0.1.0 had it, if that gives the same prompts for chats without tools; else today's."""
     if not spec.template or not (today := built_in_source(spec)):
         return spec.template
-    name = spec.template_name
-    old = _old_templates().get(name) or _old_templates().get(name.rpartition(":")[2], today)
-    (*chats, tools), (*old_chats, old_tools) = probe(today), probe(old)
-    is_same = chats == old_chats and (tools == old_tools or _TOOL_NAME not in old_tools)
-    return spec.template.replace(today, old) if is_same else spec.template
+    name, known = spec.template_name, _old_templates()
+    old = spec.saved_twin or known.get(name) or known.get(name.rpartition(":")[2], today)
+    if probe(today)[:-1] != probe(old)[:-1]:
+        return spec.template
+    is_wrapped = spec.template != today  # For a response prefix, which leaves out a last newline.
+    return spec.template.replace(today, old.removesuffix("\n")) if is_wrapped else old
+
+
+def shows_tools_as_released(spec: PromptSpec) -> bool:
+    old = as_released(spec)
+    return old == spec.template or probe(old or "")[-1] == probe(spec.template or "")[-1]
 
 
 @cache

@@ -100,7 +100,9 @@ def _described(own: Json, context: int | None = None) -> EngineInfo:
         context=context,
         max_batch=own["max_batch"],
         models={
-            name: ModelInfo(Sampling(**each["defaults"]), each["fingerprint"], each["fingerprint_v1"])
+            name: ModelInfo(
+                Sampling(**each["defaults"]), each["fingerprint"], each["fingerprint_v1"], each["tools_as_v1"]
+            )
             for name, each in own.get("models", {}).items()
         },
         defaults=Sampling(**own["defaults"]),
@@ -138,7 +140,9 @@ def as_chosen(info: EngineInfo, settings: Settings) -> EngineInfo:
     def used(model: ModelInfo) -> ModelInfo:
         defaults = settings.sampling.over(model.defaults)
         fingerprint = digest(model.fingerprint, defaults, settings.system, settings.strip_system, settings.think)
-        return ModelInfo(defaults, fingerprint, v1.of_client(model.fingerprint_v1, default, settings))
+        return ModelInfo(
+            defaults, fingerprint, v1.of_client(model.fingerprint_v1, default, settings), model.tools_as_v1
+        )
 
     chosen = replace(info, default=default, adapters=adapters, max_batch=settings.max_batch or info.max_batch)
     names = (chosen.find(default) or default, *(adapter.name for adapter in adapters), BASE)

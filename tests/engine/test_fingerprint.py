@@ -6,12 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from llmctl.fingerprint import digest, v1
+from llmctl.engine.base import ModelInfo
+from llmctl.fingerprint import digest, templates, v1
 from llmctl.fingerprint.model import of_model, of_weights
 from llmctl.plan import Precision
 from llmctl.prompts import formats
 from llmctl.request import Sampling
-from support.folders import copy_adapter, copy_base, edit_json, plan_for
+from support.cli import invoke
+from support.echo import EchoEngine
+from support.folders import copy_adapter, copy_base, edit_json, plan_for, write_json
 
 
 def today(plan):
@@ -62,3 +65,23 @@ def test_folders_and_neighbours_do_not_count(tiny_base, tiny_adapter, tmp_path):
     adapter = copy_adapter(tiny_adapter, tmp_path / "copy", base_model_name_or_path=str(base))
     other = copy_adapter(adapter, tmp_path / "other", lora_alpha=3)
     assert today(plan_for(adapter, other)) == today(plan_for(tiny_adapter)) != today(plan_for(other))
+
+
+def test_a_format_that_now_writes_tools_differently_is_as_released_without_them(tiny_adapter):
+    released, today = (plan_for(tiny_adapter, template=name).prompts["lora"] for name in ("qwen", "llamafactory:qwen"))
+    assert templates.as_released(today) == templates.as_released(released) != today.template
+    assert (templates.shows_tools_as_released(released), templates.shows_tools_as_released(today)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("tools", "resumes"), [(None, True), ([{"type": "function", "function": {"name": "f"}}], False)]
+)
+def test_such_a_batch_resumes_only_without_tools(tmp_path, monkeypatch, tools, resumes):
+    engine = EchoEngine()
+    engine._info = replace(engine.info, models={"lora": ModelInfo(Sampling(), "new", "old", tools_as_v1=False)})
+    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: engine)
+    write_json(tmp_path / "rows.jsonl", {"messages": [{"role": "user", "content": "Hi"}], "tools": tools})
+    command = ("generate", "-m", "any", "-i", tmp_path / "rows.jsonl")
+    assert invoke(*command).returncode == 0
+    edit_json(tmp_path / "rows.out.jsonl.resume", engine="old")
+    assert ("already has all" in invoke(*command).stderr) == resumes
