@@ -68,9 +68,10 @@ def cluster():
 
 
 @needs_two_cores
-def test_a_batch_outlives_a_worker_and_the_cluster_stays_on_loopback(tiny_adapter, local_lines, tmp_path):
+def test_a_batch_outlives_a_worker_and_the_cluster_stays_on_loopback(tiny_base, tiny_adapter, local_lines, tmp_path):
     (tmp_path / "in.txt").write_text("".join(f"Row {number} 你\n" for number in range(120)), "utf-8")
     command = ["generate", "-i", "in.txt", "-a", str(tiny_adapter), "--temperature", "0", "--max-tokens", "200"]
+    command += ["--tokenizer", str(tiny_base)]  # Each replica gets a copy, in a folder of its own.
     output, on_ray = (
         tmp_path / "in.out.jsonl",
         ["--ray", "local", "--replicas", "2", "--threads", "1", "--max-batch", "4"],

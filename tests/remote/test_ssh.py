@@ -14,6 +14,7 @@ import pytest
 
 from llmctl import __version__, limits
 from support.cli import COMMAND, invoke
+from support.folders import copy_adapter
 from support.server import PARROT, wait_for
 from support.sshd import has_ended
 from support.terminal import Terminal
@@ -160,3 +161,9 @@ def test_silence_is_bounded_at_every_stage(sshd, monkeypatch, tmp_path):
 
     monkeypatch.setattr(limits, "SSH_START_SECONDS", 0.5)
     assert "did not answer within" in invoke("adapters", *sshd.options(), "--ssh-command", "cat; :").stderr
+
+
+def test_an_adapter_loaded_later_warns_at_this_end(box, tiny_adapter):
+    copy_adapter(tiny_adapter, box.home / "blank", lambda tensors: {key: 0 * each for key, each in tensors.items()})
+    done = invoke("chat", *box.options(), "-a", "runs/lora", input="/adapter blank\n")
+    assert done.returncode == 0 and "warning: Every lora_B is zero" in done.stderr

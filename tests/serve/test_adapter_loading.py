@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.folders import copy_adapter
 from support.server import PARROT, running_server, wait_for
 
 
@@ -81,3 +82,11 @@ def test_links_do_not_lead_out_of_the_folder(server):
     (server.root / "link").symlink_to(outside)
     shutil.copytree(outside, server.root / "links", copy_function=os.symlink)
     assert [load(server, "x", name).status_code for name in ("link", "links")] == [403, 403]
+
+
+def test_the_client_and_the_log_hear_an_adapters_warnings(server, tiny_adapter):
+    copy_adapter(tiny_adapter, server.root / "blank", lambda tensors: {key: 0 * each for key, each in tensors.items()})
+    success, warning = load(server, "blank", "blank").text.splitlines()
+    assert success == "Success: LoRA adapter 'blank' added successfully." and "untrained" in warning
+    server.wait_for_log("warning: .*untrained")
+    assert server.post("/v1/unload_lora_adapter", lora_name="blank").status_code == 200
