@@ -169,11 +169,13 @@ def _setting(sampling: Sampling, name: str) -> str:
 
 
 def _think(session: Session, argument: str) -> None:
-    choice = argument.lower() or ("off" if session.thinking else "on")
+    is_on = session.settings.think if session.thinking is None else session.thinking
+    choice = argument.lower() or ("off" if is_on else "on")
     if choice not in THINKING:
         raise LlmctlError(f"/think takes on, off or auto, not {argument!r}.")
     session.thinking = THINKING[choice]
-    note("Thinking is left to the template." if choice == "auto" else f"Thinking is {choice}.")
+    default = "the template" if session.settings.think is None else "--think or --no-think"
+    note(f"Thinking is left to {default}." if choice == "auto" else f"Thinking is {choice}.")
     request = session.request([[{"role": "user", "content": "?"}]])
     on, off = (session.render(replace(request, thinking=thinking)) for thinking in (True, False))
     if choice != "auto" and on and on == off:

@@ -18,6 +18,5 @@ class PromptRecord:
     system_source: str | None = None  # Where `system` is from, if not from `source`.
     thinking: bool | None = None
     empty_thought: bool | None = None  # Whether swift put one before each answer that had no thought.
-    last_turn_only: bool = False
     response_prefix: str | None = None  # Text that every answer was made to start with. Even "" is one.
     stop_tokens: tuple[str, ...] = ()

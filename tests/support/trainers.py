@@ -1,8 +1,19 @@
 """The runs that real trainers make from tests/trainers/project, and chats to compare their encoders on."""
 
-from dataclasses import dataclass
+import json
+import os
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from llmctl import planning
+from llmctl.data.input_file import InputFile
+from llmctl.evaluate.scoring import read_examples
+from llmctl.prompts import formats
+from llmctl.prompts.prompter import Prompter
+from llmctl.reporter import SILENT
 from llmctl.request import Request
+from llmctl.settings import Settings
 from support.prompting import make_prompter
 
 COMMANDS = {
@@ -18,6 +29,7 @@ class Run:
     name: str  # Of its config and its output folder.
     rows: str  # Of its file in data/.
     script: str | None = None  # In place of a config.
+    written_first: str = ""  # What the model was trained to write before its answer.
 
     @property
     def trainer(self):
@@ -38,8 +50,31 @@ RUNS = [
     Run("trl-dpo", "preferences", script="dpo.py"),
     Run("axolotl-alpaca", "instructions"),
     Run("axolotl-mapping", "instructions"),
-    Run("axolotl-chat", "questions"),
+    Run("axolotl-chat", "questions", written_first="<think>\n\n</think>\n\n"),
 ]
+
+
+def plan_run(run, at_checkpoint):
+    """As a user would, from the trainer's working folder and with no option but --adapter."""
+    folder = Path("outputs", run.name)
+    plan = planning.plan(Settings(adapters=(str(next(folder.rglob("checkpoint-1")) if at_checkpoint else folder),)))
+    assert [problem for problem in plan.problems if problem.severity != "note"] == []
+    return plan
+
+
+def check_prompts(run, plan):
+    """Each row's prompt, and then its answer, are the ids that the model was fed in training."""
+    prompter = Prompter(plan.prompts[plan.adapters[0].name])
+    fed = [json.loads(line) for line in Path("encoded", f"{run.name}.jsonl").read_bytes().splitlines()]
+    with InputFile.open(Path("data", f"{run.rows}.jsonl")) as rows:
+        examples, bad = read_examples(rows, SILENT)
+    assert (len(examples), bad) == (2, 0)
+    for _, example in examples:
+        prompt = prompter.render(replace(example.request, reference=example.reference))
+        answers = [row[len(prompt.ids) :] for row in fed if row[: len(prompt.ids)] == prompt.ids]
+        seen = (prompter.decode(prompt.ids + prompt.reference_ids), [prompter.decode(row) for row in fed])
+        assert any(is_start_of_row(prompter, prompt.reference_ids, answer) for answer in answers), seen
+        assert prompter.decode(prompt.reference_ids).startswith(run.written_first + example.reference), seen
 
 
 def _turns(*texts):
@@ -79,6 +114,25 @@ CHATS = {
         "messages": [*_turns("Cold?"), *_calls({"city": "Oslo"}, {"city": "Lima"}), _ANSWER, *_turns("Sure?", "Yes.")],
     },
 }
+
+
+def cases_of(trainer):
+    for key in formats.FORMATS:
+        table, _, name = key.partition(":")
+        if table == trainer:
+            form = formats.FORMATS[key]
+            switches = (None, True, False) if form.thinks is not None else (None,)
+            chats = [title for title, chat in CHATS.items() if form.offer or "tools" not in chat]
+            yield from ((name, thinking, title) for thinking in switches for title in chats)
+
+
+def their_ids(trainer, tokenizer, cases):
+    python = Path(os.environ["TRAINERS_FOLDER"], "envs", trainer, "bin", "python")
+    script = Path(__file__).parent.parent / "trainers" / "encoders" / f"with_{trainer}.py"
+    job = json.dumps([str(tokenizer), [(name, thinking, CHATS[title]) for name, thinking, title in cases]])
+    done = subprocess.run([python, script], input=job, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def differences(trainer, tokenizer, encoded):

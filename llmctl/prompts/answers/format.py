@@ -80,7 +80,7 @@ class AnswerFormat:
         else:
             thoughts = reasoning.ThoughtParser(self._thoughts, self._open_thought(chat, prompt))
         only = self._calls.syntax if constrained else None
-        return AnswerParser(thoughts, CallParser(tools, only) if tools.callable else None)
+        return AnswerParser(thoughts, CallParser(tools, only, self._calls) if tools.callable else None)
 
     def _open_thought(self, chat: Chat, prompt: Prompt) -> ThoughtFormat | None:
         return reasoning.open_thought(prompt.text, chat.messages or [], self._thoughts)

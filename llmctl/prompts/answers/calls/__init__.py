@@ -1,20 +1,25 @@
 """Tool calls, with a file for each format. Whatever is not a whole, valid call stays text."""
 
-from llmctl.prompts.answers.calls import gemma, glm, granite, harmony, hermes, llama, mistral, qwen_xml
+from llmctl.prompts.answers.calls import gemma, glm, granite, harmony, hermes, lfm, llama, mistral, qwen_xml, react
 from llmctl.prompts.answers.calls.base import CallFormat
 
 # An answer is read in all of them, since an adapter may have learnt another than its template shows.
 FORMATS = (
     harmony.FORMAT,
     gemma.FORMAT,
+    gemma.WRAPPED,
     glm.ON_ONE_LINE,
     glm.ON_LINES,
     qwen_xml.FORMAT,
     mistral.NAMED,
     mistral.LISTED,
     granite.FORMAT,
+    lfm.FORMAT,
     hermes.FORMAT,
     llama.FORMAT,
+    llama.WITHOUT_IPYTHON,
+    react.FORMAT,
+    glm.UNTAGGED,
 )
 
 

@@ -57,6 +57,7 @@ class CallFormat:
     closer: str = ""
     markers: tuple[str, ...]  # Its parts that a tokenizer may have as special tokens.
     turn_end: str | None = None  # The token that ends a turn of calls, in place of the usual one.
+    only_if_taught: bool = False  # To other models its opener is ordinary text.
     syntax: CallSyntax
 
 

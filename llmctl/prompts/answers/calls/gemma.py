@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from llmctl.prompts.answers.calls.arguments import argument_types, cast
@@ -89,3 +90,17 @@ FORMAT = CallFormat(
     turn_end="<|tool_response>",
     syntax=CallSyntax(heads=("<|tool_call>call:NAME",), tail="<tool_call|>", native=_NATIVE),
 )
+
+
+def _read_wrapped(text: str, start: int, schemas: Schemas) -> Parsed:
+    calls = []
+    while text.startswith(FORMAT.opener, start):
+        more, end = _read(text, start + len(FORMAT.opener), schemas)
+        calls, start = calls + more, expect(text, end, FORMAT.closer)
+    if not calls:
+        raise ValueError("no call")
+    return calls, start
+
+
+# LLaMA-Factory puts a turn's calls in one more pair of tags.
+WRAPPED = replace(FORMAT, opener="<|tool>", read=_read_wrapped, closer="<tool|>", markers=("<|tool>", "<tool|>"))

@@ -3,9 +3,17 @@
 import re
 from dataclasses import replace
 
-from llmctl.prompts.answers.calls import hermes
+from llmctl.prompts.answers.calls import hermes, llama
 from llmctl.prompts.answers.calls.arguments import argument_types, value_until
-from llmctl.prompts.answers.calls.base import ArgumentSyntax, CallFormat, Parsed, Schemas, make_call, match_at
+from llmctl.prompts.answers.calls.base import (
+    ArgumentSyntax,
+    CallFormat,
+    CallSyntax,
+    Parsed,
+    Schemas,
+    make_call,
+    match_at,
+)
 
 _NAME = re.compile(r"\s*([\w.-]+)")
 _KEY = re.compile(r"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>")
@@ -43,3 +51,5 @@ def _format(sign: str, gap: str) -> CallFormat:
 
 ON_ONE_LINE = _format("</arg_key><arg_value>", gap="")
 ON_LINES = _format("<arg_key>", gap="\n")
+# GLM-4 writes the tool's name on a line, and then JSON.
+UNTAGGED = replace(llama.FORMAT, sign="# 可用工具", syntax=CallSyntax(heads=("NAME\n",), tail="", between=None))

@@ -6,27 +6,27 @@ from contextlib import suppress
 
 from llmctl.events import Event, Text, ToolCall
 from llmctl.prompts.answers.calls import FORMATS, llama
-from llmctl.prompts.answers.calls.base import CallSyntax, Parsed, expect
+from llmctl.prompts.answers.calls.base import CallFormat, CallSyntax, Parsed, expect
 from llmctl.prompts.answers.scan import Finder, Trimmer
 from llmctl.prompts.messages import Tools
 
-_OPENERS = tuple(dict.fromkeys(form.opener for form in FORMATS))
-_OPENER = re.compile("|".join(map(re.escape, _OPENERS)))
 _NOT_A_CALL = (ValueError, TypeError, RecursionError)
 
 
 class CallParser:
     """Streams text until something like a call begins. The rest is parsed once it is all there."""
 
-    def __init__(self, tools: Tools, only: CallSyntax | None = None) -> None:
+    def __init__(self, tools: Tools, only: CallSyntax | None = None, taught: CallFormat | None = None) -> None:
         """With `only`, the answer is either calls in that syntax or JSON, whose strings may hold anything."""
+        self._formats = [form for form in FORMATS if form is taught or not form.only_if_taught]
+        self._openers = tuple(dict.fromkeys(form.opener for form in self._formats))
         self._schemas = tools.callable
         self._parallel = tools.parallel
         self._starts = llama.untagged_starts(tools.callable)
         if only:
             self._starts = tuple(_squeezed(start) for name in tools.callable for start in only.starts(name))
         self._head: str | None = ""  # The answer's start, while it may yet be one of those.
-        self._finder = Finder(() if only else _OPENERS)
+        self._finder = Finder(() if only else self._openers)
         self._space = Trimmer(left=False)
         self._rest = ""
         self.done = False  # Only one call is wanted, and it is whole.
@@ -72,11 +72,11 @@ class CallParser:
 
     def _parts(self, ended: bool) -> Iterator[str | ToolCall]:
         text, start = self._rest, 0
-        if not text.startswith(_OPENERS):
+        if not text.startswith(self._openers):
             while parsed := self._untagged(start):
                 yield from parsed[0]
                 start = parsed[1]
-        for opener in _OPENER.finditer(text):
+        for opener in re.finditer("|".join(map(re.escape, self._openers)), text):
             if opener.start() >= start and (parsed := self._tagged(opener, ended)):
                 yield text[start : opener.start()]
                 yield from parsed[0]
@@ -89,11 +89,12 @@ class CallParser:
         return None
 
     def _tagged(self, opener: re.Match[str], ended: bool) -> Parsed | None:
-        for form in (form for form in FORMATS if form.opener == opener[0]):
+        for form in (form for form in self._formats if form.opener == opener[0]):
             with suppress(*_NOT_A_CALL):
                 calls, end = form.read(self._rest, opener.end(), self._schemas)
-                ends_the_turn = ended and not self._rest[end:].strip()  # Some models leave out the last closer.
-                return calls, expect(self._rest, end, form.closer) if form.closer and not ends_the_turn else end
+                after = self._rest[end:].lstrip()
+                is_closed = after.startswith(form.opener) or (ended and not after)  # Some models leave out closers.
+                return calls, expect(self._rest, end, form.closer) if form.closer and not is_closed else end
         return None
 
 
