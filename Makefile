@@ -7,7 +7,7 @@ SETUP := pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/
 as_installed = tree=$$(mktemp -d) && cp -R llmctl "$$tree" && cp -R cli serve "$$tree/llmctl" && cd "$$tree" && \
 	"$(CURDIR)/$(BIN)"/$(1); status=$$?; rm -rf "$$tree"; exit $$status
 
-.PHONY: demo test lint types benchmark stress generated
+.PHONY: demo test lint types benchmark stress trainers generated
 
 demo: .venv/runnable
 	$(BIN)/llmctl generate --adapter examples/adapter --temperature 0 "What is the capital of Canada?"
@@ -32,6 +32,12 @@ benchmark: .venv/installed
 stress: .venv/installed
 	$(BIN)/python -m pytest -q benchmarks/stress tests/batch/test_batch.py::test_twenty_kills_lose_and_double_nothing \
 		tests/fast/test_cache.py::test_a_build_that_is_killed_is_never_used $(ARGS)
+
+# Installs four trainers into TRAINERS, which takes about 7 GB. They and their runs are kept for the next time.
+TRAINERS ?= build/trainers
+trainers: .venv/installed
+	$(BIN)/python tests/trainers/train.py "$(TRAINERS)"
+	TRAINERS_FOLDER="$(abspath $(TRAINERS))" $(BIN)/python -m pytest -q tests/trainers/check_*.py $(ARGS)
 
 generated: .venv/installed
 	$(BIN)/python scripts/generate_cli_files.py
