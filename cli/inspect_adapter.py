@@ -31,7 +31,7 @@ def inspect_adapter(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     probe_file: Annotated[
         Path | None,
-        typer.Option("--probe", metavar="FILE", help="Find the template and precision that fit these training rows."),
+        typer.Option("--probe", metavar="FILE", help="Find the prompt and precision that fit these training rows."),
     ] = None,
     save: Annotated[
         bool, typer.Option("--save", help="Keep how it was trained in the adapter's folder, as llmctl.json.")
@@ -51,7 +51,7 @@ def inspect_adapter(
 
     settings = _for_path(settings, path)
     with machine_for(settings, ConsoleReporter()) as machine:
-        report: Report = machine.inspect(settings) | ({"probe": None} if probe_file else {})
+        report: Report = machine.inspect(settings) | ({"probe": None, "probe_advice": None} if probe_file else {})
         report |= {"saved": None} if save else {}
         is_broken = any(problem["severity"] == "error" for problem in report["problems"])
         is_named = (settings.adapters or settings.model) and not settings.origin
@@ -60,15 +60,19 @@ def inspect_adapter(
         if not as_json:
             show_report(report)
         try:
+            probed = {}
             if probe_file and not is_broken:
-                from llmctl.cli.probe import run_probe
+                from llmctl.cli.probe import findings, run_probe
 
-                report["probe"] = run_probe(machine, settings, probe_file, report["quant"], show=not as_json)
+                report |= run_probe(machine, settings, probe_file, report, show=not as_json)
+                probed = findings(report["probe_advice"])
             if save and is_broken:
                 note("Nothing was saved, since the adapter would not load.")
             elif save:
-                report["saved"] = machine.save(settings, {})
+                report["saved"] = machine.save(settings, probed)
                 note(f"Saved how it was trained in {report['saved']}.")
+                if probe_file and any(map(report["probe_advice"].get, ("doubt", "too_close"))):
+                    note("What the probe left in doubt was not saved.")
         finally:
             if as_json:
                 print(json.dumps(report, indent=2, ensure_ascii=False))

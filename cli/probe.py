@@ -1,33 +1,46 @@
 """`llmctl inspect-adapter --probe FILE`."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.table import Table
+from rich.text import Text
 
 from llmctl import limits
 from llmctl.cli.batch_common import open_source
-from llmctl.cli.console import ConsoleReporter, out
+from llmctl.cli.console import ConsoleReporter, out, safe
 from llmctl.errors import LlmctlError
-from llmctl.evaluate.noise import Average
-from llmctl.evaluate.probe import Probe, Trial
 from llmctl.evaluate.scoring import read_examples
-from llmctl.machine import Machine
+from llmctl.evaluate.trials import Probe, Trial
+from llmctl.machine import Json, Machine
 from llmctl.request import Request
 from llmctl.settings import Settings
 
 _TRIALS_SHOWN = 10
+_SYSTEM_CHARS = 32
+_FLAGS = ("template", "system", "quant")
+_SUPPLY = "Give the trainer's config with --trained-with, or test a guess with --system or --template."
 
 
-def run_probe(machine: Machine, settings: Settings, path: Path, planned_quant: str, show: bool) -> list[dict[str, Any]]:
-    """Probe with a file's first rows. Returns what --json carries."""
-    trials = machine.probe(settings, _read_rows(path))
-    result = Probe([Trial(t["template"], t["quant"], Average(**t["loss"]), t["planned"]) for t in trials])
+def run_probe(machine: Machine, settings: Settings, path: Path, report: Json, show: bool) -> Json:
+    """Probe with a file's first rows. Returns what it adds to the adapter's report."""
+    result = Probe.of(machine.probe(settings, _read_rows(path)))
+    advised = result.advised(report["quant"])
     if show:
-        _show(result, settings, planned_quant)
-    return result.to_json()
+        _show_trials(result, advised)
+        _show_advice(result, advised, settings, report)
+    advice = {name: getattr(advised, name) for name in _FLAGS}
+    advice["too_close"] = [name for name in _FLAGS if result.rivals(advised, name)]
+    advice["doubt"] = result.doubt
+    return {"probe": result.to_json(), "probe_advice": advice}
+
+
+def findings(advice: Json) -> dict[str, str]:
+    """What the probe settled, for --save."""
+    settled = {} if advice["doubt"] else {name: advice[name] for name in _FLAGS if name not in advice["too_close"]}
+    return {name: value for name, value in settled.items() if value is not None}
 
 
 def _read_rows(path: Path) -> list[Request]:
@@ -41,24 +54,45 @@ def _read_rows(path: Path) -> list[Request]:
     return [replace(example.request, reference=example.reference) for example in usable]
 
 
-def _show(result: Probe, settings: Settings, planned_quant: str) -> None:
-    templates, quants = result.templates, result.quants(planned_quant)
-    table = Table("template", "quant", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+def _show_trials(result: Probe, advised: Trial) -> None:
+    has_systems = any(trial.system is not None for trial in result.trials)
+    table = Table("template", *["system"] * has_systems, "quant", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.add_column("loss", justify="right")
     for rank, trial in enumerate(result.trials):
-        is_advised = (trial.template, trial.quant) == (templates[0], quants[0])
-        if rank < _TRIALS_SHOWN or is_advised:
+        if rank < _TRIALS_SHOWN or trial is advised:
             loss = "≈ " * result.is_close(trial) + f"{trial.loss.mean:.4f}"
-            table.add_row(trial.template, trial.quant, loss, style="bold green" if is_advised else None)
+            cells = [trial.template, *[_short(trial.system)] * has_systems, trial.quant, loss]
+            table.add_row(*map(Text, cells), style="bold green" if trial is advised and not result.doubt else None)
     rows = len(result.trials[0].loss.values)
     out.print(f"\nLoss on {rows} row{'s' * (rows != 1)}, best first:\n")
     out.print(table)
-    is_planned = any(trial.planned and trial.template == templates[0] for trial in result.trials)
-    template = "" if is_planned and settings.template == "auto" else f"--template {templates[0]} "
-    out.print(f"\nUse: {template}--quant {quants[0]}", style="bold", soft_wrap=True)
-    if not template:
+
+
+def _show_advice(result: Probe, advised: Trial, settings: Settings, report: Json) -> None:
+    if result.doubt:
+        out.print(f"\nNothing fits clearly: {result.doubt}.", style="bold yellow", soft_wrap=True)
+        out.print(f"Unless these rows are new to it, it was trained with another prompt. {_SUPPLY}", soft_wrap=True)
+        return
+    is_unrecorded = any(problem["code"] == "template_unknown" for problem in report["problems"])
+    is_picked = advised.planned and settings.template == "auto" and not (is_unrecorded and advised.template != "auto")
+    flags = [] if is_picked else ["--template", advised.template]
+    flags += [] if advised.system is None else ["--system", advised.system]
+    out.print(Text(safe(f"\nUse: {shlex.join([*flags, '--quant', advised.quant])}")), style="bold", soft_wrap=True)
+    if is_picked:
         out.print("No template fits clearly better than the one that llmctl picks by itself.", soft_wrap=True)
-    for flag, (advised, *close) in (("--template", templates), ("--quant", quants)):
-        if close:
-            rivals = f"{flag} {advised} is within noise of {', '.join(close)}"
-            out.print(f"Too close to call: {rivals} on these rows.", style="yellow", soft_wrap=not out.is_terminal)
+    if advised.system_source:
+        out.print(Text(safe(f"That system prompt is from {advised.system_source}.")), soft_wrap=True)
+    elif report.get("facts") and report["facts"]["system"]["status"] == "unknown":
+        out.print(f"A system prompt that is written nowhere nearby could not be tried. {_SUPPLY}", soft_wrap=True)
+    for name in _FLAGS:
+        if close := result.rivals(advised, name):
+            ours, *theirs = map(_short if name == "system" else str, [getattr(advised, name), *close])
+            said = f"Too close to call: --{name} {ours} is within noise of {', '.join(theirs)} on these rows."
+            out.print(Text(said), style="yellow", soft_wrap=not out.is_terminal)
+
+
+def _short(system: str | None) -> str:
+    if system is None:
+        return "(default)"
+    text = " ".join(safe(system).split())
+    return f'"{text[:_SYSTEM_CHARS]}{"…" * (len(text) > _SYSTEM_CHARS)}"'

@@ -46,6 +46,7 @@ TITLE_ROWS = 20  # Above a table's header.
 ROWS_AHEAD = 256  # For each slot of the batch: finished rows that may wait for a slower one before them.
 REPORT_ROWS = 500  # Shown in the HTML report.
 PROBE_ROWS = 16
+PROBE_SYSTEMS = 8  # System prompts that it tries.
 
 # The transformers runner
 UNKNOWN_CONTEXT = 4096  # For a model that states none.

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 from llmctl.engine.base import Engine
 from llmctl.errors import LlmctlError
 from llmctl.folders import as_path, not_found
 from llmctl.reporter import Reporter
-from llmctl.request import BASE, Request
+from llmctl.request import Request
 from llmctl.settings import Settings
 
 Json = dict[str, Any]
@@ -50,30 +51,16 @@ class Machine:
 
         return describe(inspect_plan(settings, self.reporter))
 
-    def probe(self, settings: Settings, rows: list[Request]) -> list[Json]:
-        """The fields of each trial, best first. What a flag or the base's own files have settled is not varied."""
-        from llmctl.data.examples import Example
-        from llmctl.evaluate.probe import QUANTS, probe
+    def probe(self, settings: Settings, rows: list[Request]) -> Json:
+        """The fields of a Probe."""
+        from llmctl.evaluate.probe import probe_plan
         from llmctl.open import open_engine
         from llmctl.planning.inspection import inspect_plan
-        from llmctl.prompts import formats
 
-        plan = inspect_plan(settings)
-        settings, planned = plan.settings, plan.precision.quant
-        is_settled = settings.quant != "auto" or plan.precision.prequantised
-        quants = [planned] if is_settled else list(dict.fromkeys((planned, *QUANTS)))
-        template = plan.prompts[plan.adapters[0].name if plan.adapters else BASE].template_name
+        quiet = _OnlyProgress(self.reporter)
+        return asdict(probe_plan(inspect_plan(settings), rows, partial(open_engine, reporter=quiet), self.reporter))
 
-        def open_at(quant: Any) -> Engine:
-            chosen = settings if quant == planned else replace(settings, quant=quant)
-            return open_engine(chosen, _OnlyProgress(self.reporter))
-
-        is_free = settings.template == "auto"
-        name = template if formats.find(template) or not is_free else "auto"
-        examples = [Example(row, row.reference) for row in rows]
-        return [asdict(trial) for trial in probe(open_at, examples, quants, name, is_free, self.reporter).trials]
-
-    def save(self, settings: Settings, probed: dict[str, str]) -> str:
+    def save(self, settings: Settings, probed: Json) -> str:
         """Keep how the adapter was trained in its folder, with what the probe found. Returns the file."""
         from llmctl.planning.inspection import inspect_plan
         from llmctl.planning.keeping import Probed, save_record
@@ -111,10 +98,10 @@ class SshMachine(Machine):
     def inspect(self, settings: Settings) -> Json:
         return self._connection.call("inspect", settings)
 
-    def probe(self, settings: Settings, rows: list[Request]) -> list[Json]:
+    def probe(self, settings: Settings, rows: list[Request]) -> Json:
         return self._connection.call("probe", settings, rows)
 
-    def save(self, settings: Settings, probed: dict[str, str]) -> str:
+    def save(self, settings: Settings, probed: Json) -> str:
         return self._connection.call("save", settings, probed)
 
     def close(self) -> None:

@@ -17,6 +17,8 @@ from llmctl.folders import as_path, children, read_text, shown
 from llmctl.plan import TrainingRecord
 
 _YAML = (".yaml", ".yml")
+_SETTING = re.compile(r'"(output_dir|model_name_or_path|finetuning_type|tuner_type|stage|facts)"\s*:')
+_ROWS = re.compile(r"\s*(\[|{.*}\s*\n\s*{)")  # An array, or JSON lines.
 _USUAL_FOLDERS = ("configs", "config", "conf", "examples", "recipes", "scripts")
 
 
@@ -30,8 +32,11 @@ def given_config(file: Path) -> Config | None:
             raise LlmctlError(message, "Give the file that training was started with, or its rows.", code="bad_config")
         return config
     if file.suffix.lower() == ".json" and file.stat().st_size <= limits.SETTINGS_FILE_BYTES:
-        with suppress(LlmctlError):
+        try:
             config = replace(config, values=read_values(file))
+        except LlmctlError:
+            if _SETTING.search(text := read_text(file)) and not _ROWS.match(text):  # A config that is broken.
+                raise
     return config if _is_saved(config) or trainers.reader_of(config.values) else None
 
 

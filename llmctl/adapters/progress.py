@@ -10,6 +10,8 @@ from llmctl.adapters import find
 from llmctl.errors import LlmctlError
 from llmctl.folders import read_json
 
+_LAST_LOGS = 3
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -46,6 +48,19 @@ def read_progress(path: Path) -> Progress:
         loss=_number(losses[-1]) if losses else None,
         best=next((checkpoint for checkpoint in saved if checkpoint.name == name), None),
     )
+
+
+def logged_loss(path: Path) -> float | None:
+    """About where the training loss ended: the highest of the last few, which are each of a few batches."""
+    run = find.run_of(path)
+    state = _state(path) or (_state(saved[-1]) if (saved := find.checkpoints(run)) and path.samefile(run) else {})
+    history = state.get("log_history")
+    rows = [row for row in history if isinstance(row, dict)] if isinstance(history, list) else []
+    for name in ("loss", "train_loss"):  # A run that is shorter than logging_steps logs only its mean.
+        if losses := [row[name] for row in rows if _number(row.get(name)) is not None]:
+            is_preference = any(key.startswith("reward") for row in rows for key in row)  # Another kind of loss.
+            return None if is_preference else max(losses[-_LAST_LOGS:])
+    return None
 
 
 def _state(folder: Path, name: str = "trainer_state.json") -> dict[str, Any]:

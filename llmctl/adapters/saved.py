@@ -157,6 +157,11 @@ def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any
     return json.loads(json.dumps(facts, default=str))  # YAML has dates, which a template's variables may hold.
 
 
+def is_storable(record: TrainingRecord) -> bool:
+    """Whether every value is of the kind that this file holds."""
+    return all(_VALUES[name](fact["value"]) for name, fact in to_json(record).items())
+
+
 def encode(record: TrainingRecord, folder: Path | None = None, adapter: Path | None = None) -> bytes:
     """The file for `folder`. With an adapter, it also notes which weights it was saved for."""
     values: dict[str, Any] = {"version": VERSION}

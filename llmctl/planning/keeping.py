@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from llmctl.adapters import find, saved
 from llmctl.bases.names import from_cache_path
@@ -10,6 +11,7 @@ from llmctl.errors import LlmctlError, UsageError, raise_errors
 from llmctl.folders import as_path
 from llmctl.plan import Fact, Plan, Precision, TrainingRecord
 from llmctl.planning import choice, known
+from llmctl.prompts import formats
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Probed:
 
     template: str | None = None
     system: str | None = None
-    quant: str | None = None
+    quant: Literal["nf4", "fp4", "int8", "none"] | None = None
 
 
 def save_record(plan: Plan, probed: Probed | None = None) -> Path:
@@ -30,7 +32,7 @@ def save_record(plan: Plan, probed: Probed | None = None) -> Path:
     if adapter.format == "minimind":
         raise LlmctlError("A MiniMind LoRA has no folder of its own to save in.", "Put its options in llmctl.toml.")
     record = known.with_flags(plan, adapter.name)
-    return saved.save(_with_probed(record, probed or Probed()), _folder_for(plan), adapter.path)
+    return saved.save(_with_probed(plan, record, probed or Probed()), _folder_for(plan), adapter.path)
 
 
 def _folder_for(plan: Plan) -> Path:
@@ -45,12 +47,16 @@ def _folder_for(plan: Plan) -> Path:
     return own if is_named or (own / saved.SAVED_RECORD).exists() else find.run_of(own)
 
 
-def _with_probed(record: TrainingRecord, probed: Probed) -> TrainingRecord:
-    if probed.template:
+def _with_probed(plan: Plan, record: TrainingRecord, probed: Probed) -> TrainingRecord:
+    """What the probe only confirms keeps its better source."""
+    spec = plan.prompts[plan.adapters[0].name]
+    is_known = record.template and probed.template == spec.template_name
+    if probed.template and formats.find(probed.template) and not is_known:
         template = known.with_template(record, {"template": probed.template})
         record = replace(record, template=Fact(template, "guessed", "--probe"))
     if probed.system is not None:
         record = replace(record, system=Fact(probed.system, "guessed", "--probe"))
-    if probed.quant:
-        record = replace(record, precision=Fact(Precision(quant=probed.quant), "guessed", "--probe"))  # type: ignore[arg-type]
+    is_known = plan.precision.prequantised or (record.precision and record.precision.value.quant == probed.quant)
+    if probed.quant and not is_known:
+        record = replace(record, precision=Fact(Precision(quant=probed.quant), "guessed", "--probe"))
     return record

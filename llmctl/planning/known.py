@@ -48,7 +48,7 @@ def _file_of(fact: Fact[Any] | None) -> str | None:
 def likely_template(record: TrainingRecord, base: Base) -> str | None:
     """The template that this trainer pairs with this base, as --template takes it."""
     name = names.model_name(base.recorded or base.resolved or "")
-    return formats.find(name.partition("-")[0], trainer_of(record))
+    return formats.likely(trainer_of(record), name, (base.config or {}).get("model_type"))
 
 
 def check_unknowns(settings: Settings, adapter: Path, record: TrainingRecord, base: Base) -> list[Problem]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmctl import limits
-from llmctl.adapters import configs, find, saved
+from llmctl.adapters import configs, find, saved, trainers
 from llmctl.adapters.read import recorded_config
 from llmctl.adapters.record import read_record
-from llmctl.adapters.trainers import trl
+from llmctl.adapters.trainers import axolotl, trl, unsloth
 from llmctl.adapters.trainers.common import Config
 from llmctl.errors import LlmctlError, Problem, as_problem
 from llmctl.folders import as_path, not_found, shown
@@ -55,7 +55,8 @@ class Records:
             )
             record = _from_given(files, adapter).over(kept).over(own)
             if not record.template and adapter.suffix != ".pth":  # Whatever names the template tells all that it can.
-                record = record.over(self._found(adapter))
+                found = self._found(adapter, own)
+                record = replace(record.over(found), trainer=found.trainer or record.trainer)
             return self._with_rows(record, files).over(outdated)
         except LlmctlError as error:
             return own.over(TrainingRecord(problems=(as_problem(error),)))
@@ -79,10 +80,10 @@ class Records:
         # A lone adapter takes them all, so that two configs that disagree are never passed over.
         return own + [given for given in free if len(self._adapters) == 1 or bool(given.config) not in has_own]
 
-    def _found(self, adapter: Path) -> TrainingRecord:
+    def _found(self, adapter: Path, own: TrainingRecord) -> TrainingRecord:
         run = find.run_of(adapter)
         if run not in self._nearby:
-            found = configs.configs_of(adapter)
+            found = [config for config in configs.configs_of(adapter) if _could_have_left(config, own)]
             record = _agreed(found, adapter, "Name the one that training used with --trained-with.")
             if found:
                 message = f"{found[0].source} trains into {shown(run)}, so its settings are used."
@@ -120,6 +121,12 @@ def _given(text: str, adapters: Mapping[str, Path]) -> _Given:
             raise LlmctlError(f"{written} is not a file.", fix, code="file_not_found")
         raise not_found("file", written, fix)
     return _Given(owner, Path(os.path.abspath(file)), configs.given_config(file))
+
+
+def _could_have_left(config: Config, own: TrainingRecord) -> bool:
+    """One trainer's config says nothing of a run that another wrote to the same folder. Some build on others."""
+    marked, trainer = own.trainer.value if own.trainer else None, trainers.name_of(config.values)
+    return marked in (None, trainer, unsloth.NAME) or (marked, trainer) == (trl.NAME, axolotl.NAME)
 
 
 def _from_given(files: Sequence[_Given], adapter: Path | None) -> TrainingRecord:

@@ -6,7 +6,9 @@ from transformers import AutoTokenizer
 
 from support.tiny import reference_model
 
+SHOUT = "Say it in capitals."
 PROMPTS = {
+    "shouting": f"<|im_start|>system\n{SHOUT}<|im_end|>\n<|im_start|>user\n{{}}<|im_end|>\n<|im_start|>assistant\n",
     "chatml": "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n",
     "alpaca": "Below is an instruction that describes a task. Write a response that appropriately completes the "
     "request.\n\n### Instruction:\n{}\n\n### Response:\n",

@@ -1,7 +1,9 @@
 """A file for each trainer. Each has `recognises(values)`, and `read(config)`, which gives a TrainingRecord."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
+from llmctl.adapters import saved
 from llmctl.adapters.trainers import axolotl, llamafactory, swift, torchtune, trl
 from llmctl.adapters.trainers.common import Config, Values
 from llmctl.errors import LlmctlError
@@ -18,10 +20,14 @@ def reader_of(values: Values) -> Reader | None:
     return next((trainer.read for trainer in _TRAINERS if trainer.recognises(values)), None)
 
 
+def name_of(values: Values) -> str | None:
+    return next((trainer.NAME for trainer in _TRAINERS if trainer.recognises(values)), None)
+
+
 def read_with(reader: Reader, config: Config) -> TrainingRecord:
     """A config holds whatever its writer typed, so any setting may be of the wrong kind."""
-    try:
-        return reader(config)
-    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        message = f"{config.source} has a setting of a kind that its trainer does not take."
-        raise LlmctlError(message, "Use the file that training was started with.", code="bad_config") from error
+    with suppress(AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
+        if saved.is_storable(record := reader(config)):
+            return record
+    message = f"{config.source} has a setting of a kind that its trainer does not take."
+    raise LlmctlError(message, "Use the file that training was started with.", code="bad_config")

@@ -123,9 +123,9 @@ def thought_keeping(config: Config) -> dict[str, bool]:
 
 
 def precision_of(bits: Any, kind: Any = None, double: Any = None) -> Precision:
-    if str(bits) == "4":
+    if bits in (4, "4"):
         return Precision(quant="fp4" if kind == "fp4" else "nf4", double_quant=double is None or is_on(double))
-    return Precision(quant="int8" if str(bits) == "8" else "none")
+    return Precision(quant="int8" if bits in (8, "8") else "none")
 
 
 def bitsandbytes_precision(quantization: Any) -> Precision | None:

@@ -42,7 +42,7 @@ def read(config: Config) -> TrainingRecord:
     if not base and not recognises(config.values):
         return TrainingRecord()
     bits = config.get("quantization_bit")
-    is_quantised = str(bits).isdigit()  # The web UI writes "none", and names a method even then.
+    is_quantised = bits not in (None, "none")  # The web UI writes "none", and names a method even then.
     precision = precision_of(bits, config.get("quantization_type"), config.get("double_quantization"))
     system, rows = config.get("default_system"), _rows(config)
     record = TrainingRecord(

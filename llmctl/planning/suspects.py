@@ -1,0 +1,82 @@
+"""The templates and system prompts that an adapter may have been trained with, for the probe to try."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from llmctl import limits
+from llmctl.adapters import configs, find
+from llmctl.bases import names
+from llmctl.data.training import examples_of, system_prompts
+from llmctl.errors import LlmctlError
+from llmctl.folders import shown
+from llmctl.plan import Plan, PromptSpec, TrainingRecord
+from llmctl.planning import known
+from llmctl.prompts import formats, sample
+from llmctl.request import BASE
+
+_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
+
+
+@dataclass(frozen=True)
+class Suspects:
+    likely: list[str] = field(default_factory=list)  # Templates that something speaks for.
+    others: list[str] = field(default_factory=list)
+    systems: dict[str, str] = field(default_factory=dict)  # Each text, with where it was found.
+
+
+def suspects_of(plan: Plan) -> Suspects:
+    name = plan.adapters[0].name if plan.adapters else BASE
+    record, spec = plan.records[name], plan.prompts[name]
+    nearby = _nearby_records(plan)
+    named = [_template_of(other) for other in nearby]
+    likely = list(dict.fromkeys(filter(None, [known.likely_template(record, plan.base), *named])))
+    found = [pair for each in (record, *nearby) for pair in _systems_in(each)]
+    found += [
+        (default_system(replace(spec, template=formats.FORMATS[n].template)), f"{n}'s default") for n in likely[:1]
+    ]
+    found += [
+        (default_system(plan.prompts[BASE]), "the base's default"),
+        (default_system(spec), "the template's default"),
+    ]
+    systems: dict[str, str] = {}
+    for text, source in found:
+        if text and len(systems) < limits.PROBE_SYSTEMS:
+            systems.setdefault(text, source)
+    return Suspects(likely, formats.candidates(known.trainer_of(record)), systems)
+
+
+def _nearby_records(plan: Plan) -> list[TrainingRecord]:
+    """Of configs for this base, whatever their output folder: a run is often moved or renamed."""
+    if not plan.adapters:
+        return []
+    path, base = plan.adapters[0].path, plan.base.recorded or plan.base.resolved or ""
+    run = find.run_of(path).name
+    records = []
+    for config in sorted(configs.configs_near(path), key=lambda config: run not in str(config.get("output_dir"))):
+        with suppress(LlmctlError):
+            record = configs.read_config(config)
+            records += [record] if not record.base or names.same_model(record.base.value, base) else []
+    return records[: limits.PROBE_SYSTEMS]
+
+
+def _template_of(record: TrainingRecord) -> str | None:
+    name = record.template.value.get("template") if record.template else None
+    return formats.find(name, known.trainer_of(record)) if name else None
+
+
+def _systems_in(record: TrainingRecord) -> list[tuple[str | None, str]]:
+    found = [(record.system.value, record.system.source)] if record.system else []
+    for rows in islice(record.rows.value if record.rows else (), limits.ROW_FILES):
+        with suppress(LlmctlError):
+            commonest = system_prompts(list(examples_of(rows, limits.SYSTEM_ROWS))).most_common(2)
+            found += [(text, shown(rows.path)) for text, _ in commonest if rows.path]
+    return found
+
+
+def default_system(spec: PromptSpec) -> str | None:
+    """What a template writes in the place of a system prompt when it is given none."""
+    bare, marked = (sample(replace(spec, system=system, strip_system=False)) or "" for system in (None, _MARK))
+    before, mark, after = marked.partition(_MARK)
+    is_there = mark and bare.startswith(before) and bare.endswith(after)
+    return bare[len(before) : len(bare) - len(after)] or None if is_there else None
