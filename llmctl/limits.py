@@ -18,6 +18,7 @@ YAML_VALUES = 100_000  # With each alias written out.
 SCANNED_FOLDERS = 20_000
 SCAN_DEPTH = 6
 MODEL_LAYERS = 1024  # A config that claims more is not described.
+MODEL_EXPERTS = 65_536  # In all its layers.
 HUB_WAIT_SECONDS = 10
 
 # Finding out how an adapter was trained

@@ -42,6 +42,21 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def at(self, index: int) -> "Tensor":
+        """One of a stack."""
+
+        def read() -> np.ndarray:
+            return self.read_rows(index, index + 1)[0] if self.read_rows else self.read()[index].copy()
+
+        return Tensor(self.shape[1:], self.dtype, read)
+
+    def part(self, *where: slice) -> "Tensor":
+        shape = np.broadcast_to(0, self.shape)[where].shape
+        return Tensor(shape, self.dtype, lambda: np.ascontiguousarray(self.read()[where]))
+
+    def transposed(self) -> "Tensor":
+        return Tensor(self.shape[::-1], self.dtype, lambda: np.ascontiguousarray(self.read().T))
+
 
 def open_tensors(path: Path) -> dict[str, Tensor]:
     """The tensors of a safetensors file or a torch pickle. Only a pickle imports torch."""

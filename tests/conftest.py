@@ -1,5 +1,6 @@
 import os
 import signal
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -61,3 +62,18 @@ def smol():
 def example_adapter(smol):
     """The QLoRA adapter that was really trained on that model."""
     return Path(__file__).parent.parent / "examples" / "adapter"
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Gives the base of one of `support.families.FAMILIES`, and a LoRA on all its linear layers."""
+    from support.families import STACKS, make_family
+    from support.tiny import make_adapter
+
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp("family")
+        base = make_family(folder / "base", name)
+        return base, make_adapter(folder / "lora", base, target_parameters=STACKS if "moe" in name else None)
+
+    return make

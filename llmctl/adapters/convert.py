@@ -10,6 +10,7 @@ import numpy as np
 from llmctl.adapters import keys
 from llmctl.errors import LlmctlError, Problem
 from llmctl.folders import some
+from llmctl.models.names import stacked_experts
 from llmctl.tensors import Tensor
 
 T = TypeVar("T")
@@ -19,7 +20,6 @@ _MLX_LINEAR = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_
 _MLX_EMBEDDING = {"lora_a": "lora_embedding_A", "lora_b": "lora_embedding_B"}
 _TINKER_HEAD = "unembed_tokens"
 _MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
-_FUSED_EXPERTS = re.compile(r"\.experts(\.base_layer)*$")  # These are named by target_parameters.
 OTHER_SENSES = re.compile(r"(^|\.)(vis(ion|ual)\w*|audio_\w+|multi_modal_projector|embed_(vision|audio))\.")
 
 
@@ -37,9 +37,7 @@ def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Conver
         if len(tensor.shape) == 3:
             tensors |= _mlx_experts(module, parts[part], tensor)
         else:
-            tensors[f"{keys.PREFIX}{module}.{parts[part]}"] = Tensor(
-                tensor.shape[::-1], tensor.dtype, partial(_transposed, tensor)
-            )
+            tensors[f"{keys.PREFIX}{module}.{parts[part]}"] = tensor.transposed()
     lora = recorded["lora_parameters"]
     rank, scale = (lora.get("rank"), lora.get("scale")) if isinstance(lora, dict) else (None, None)
     if not isinstance(rank, int) or not isinstance(scale, int | float):
@@ -52,20 +50,7 @@ def _mlx_experts(module: str, part: str, stacked: Tensor) -> dict[str, Tensor]:
     """Experts come stacked and not transposed. peft takes one tensor for each."""
     block, _, projection = module.rpartition(".switch_mlp.")
     name = _MIXTRAL.get(projection, projection) if block.endswith("block_sparse_moe") else projection
-    return {
-        f"{keys.PREFIX}{block}.experts.{n}.{name}.{part}": Tensor(
-            stacked.shape[1:], stacked.dtype, partial(_row, stacked, n)
-        )
-        for n in range(stacked.shape[0])
-    }
-
-
-def _transposed(tensor: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(tensor.read().T)
-
-
-def _row(tensor: Tensor, index: int) -> np.ndarray:
-    return tensor.read()[index].copy()
+    return {f"{keys.PREFIX}{block}.experts.{n}.{name}.{part}": stacked.at(n) for n in range(stacked.shape[0])}
 
 
 def from_tinker(recorded: dict[str, Any], tensors: dict[str, Tensor]) -> Converted:
@@ -144,7 +129,8 @@ def renamed(
             values = {rename(module): keys.patterned(module, config.get(field), None) for module, _ in kept}
             changed[field] = {module: value for module, value in values.items() if value is not None}
     targets = {rename(module) for module, part in kept if not part.startswith(("weight", "bias", "token_adapter"))}
-    changed["target_modules"] = sorted(module for module in targets if not _FUSED_EXPERTS.search(module))
+    # Stacked experts are named by target_parameters.
+    changed["target_modules"] = sorted(module for module in targets if not stacked_experts(module))
     if saved := config.get("modules_to_save"):
         changed["modules_to_save"] = [rename(name) for name in saved if not OTHER_SENSES.search(f"{name}.")]
     moved = {f"{keys.PREFIX}{rename(module)}.{part}": tensor for (module, part), tensor in kept.items()}

@@ -9,7 +9,7 @@ from llmctl.adapters.config import rewriting_init
 from llmctl.errors import Problem
 from llmctl.folders import some
 from llmctl.models.architecture import Architecture
-from llmctl.models.names import EMBEDDING, HEAD, text_name
+from llmctl.models.names import EMBEDDING, HEAD, stacked_experts, text_name
 from llmctl.models.shape import Shape, shape_of
 from llmctl.plan import Adapter
 from llmctl.tensors import Tensor
@@ -53,6 +53,8 @@ def _misfits(adapter: Adapter, shape: Shape) -> Iterator[str]:
     for module, parts in modules.items():
         if module.endswith(_TABLES):
             expected: tuple[int | None, ...] = (None, shape.hidden)  # The vocabulary may have been resized.
+        elif stacked_experts(module):
+            continue
         elif shape.architecture and "lora_A.weight" in parts:
             if f"{text_name(module)}.weight" not in shape.architecture.tensors:
                 yield _lacks(text_name(module), shape.architecture)
@@ -101,7 +103,7 @@ def _unfilled(adapter: Adapter, shape: Shape) -> list[str]:
         return []
     # Targets are matched against the names of the class that was trained.
     prefix = next((module.partition("layers.")[0] for module in saved if "layers." in module), "model.")
-    filled = set(map(text_name, saved))
+    filled = set(map(text_name, saved)) | shape.architecture.bare_weights  # Only some peft versions target those.
     empty = [name for name in (*shape.architecture.linears, EMBEDDING, HEAD) if name not in filled]
     named = (name.replace("model.", prefix, 1) for name in empty)
     return [module for module in named if keys.is_targeted(module, adapter.config)]

@@ -32,7 +32,7 @@ class Probe:
     def of(cls, fields: dict[str, Any]) -> "Probe":
         """The reverse of `asdict`."""
         trials = [Trial(**trial | {"loss": Average(**trial["loss"])}) for trial in fields["trials"]]
-        return cls(**fields | {"trials": trials})
+        return cls(trials, fields["base_loss"], fields["training_loss"])
 
     def advised(self, planned_quant: str) -> Trial:
         """The best trial, unless one that is nearer to the plan and to the rows is within noise of it."""

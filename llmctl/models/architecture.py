@@ -65,6 +65,12 @@ class Architecture:
         return {name: (rows, p.columns) for p in self.projections for name, rows in p.modules.items()}
 
     @cached_property
+    def bare_weights(self) -> frozenset[str]:
+        """Routers and experts: of `linears`, those that transformers keeps as parameters, which bitsandbytes skips."""
+        parts = tuple((block.router, block.routed) for block in self.find(Experts))
+        return frozenset(name for part in _walk(parts) if isinstance(part, Projection) for name in part.modules)
+
+    @cached_property
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor that a checkpoint must hold."""
         shapes: dict[str, tuple[int, ...]] = {f"{t.name}.weight": (t.rows, t.width) for t in self.find(Table)}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Literal
 
 from llmctl.models.rope import Rope
@@ -40,6 +41,12 @@ class Projection:
     @cached_property
     def rows(self) -> int:
         return sum(self.modules.values())
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        """Where each module's rows lie."""
+        ends = accumulate(self.modules.values())
+        return {name: slice(end - rows, end) for (name, rows), end in zip(self.modules.items(), ends, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -116,12 +123,16 @@ class Experts:
 
     name: str  # The module that holds them.
     router: Projection
-    width: int  # Of each expert.
+    routed: tuple[Mlp, ...]  # Named one by one, as transformers 4 had them; transformers 5 stacks their weights.
     chosen: int  # For each token.
     renormalises: bool  # The chosen weights are made to sum to one.
-    activation: Activation
     shared: Mlp | None = None  # Every token goes through it too, weighted by sigmoid(shared_gate(x)).
     shared_gate: Projection | None = None
+
+    @property
+    def stacks(self) -> dict[str, list[Projection]]:
+        """The weights as transformers 5 has them, in its order: each name, and every expert's part of it."""
+        return {"gate_up_proj": [mlp.gate_up for mlp in self.routed], "down_proj": [mlp.down for mlp in self.routed]}
 
 
 @dataclass(frozen=True, eq=False)

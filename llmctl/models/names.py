@@ -17,3 +17,9 @@ def text_name(name: str) -> str:
 def multimodal_names(name: str) -> tuple[str, str]:
     """A text-only name as multimodal classes have it, and as they had it before transformers 4.52."""
     return name.replace("model.", "model.language_model.", 1), f"language_model.{name}"
+
+
+def stacked_experts(name: str) -> str | None:
+    """The experts' module that an adapter's module stands for, if it is one of peft's wrappers around it."""
+    bare = name.removesuffix(".base_layer")
+    return bare if bare.endswith(".experts") else None

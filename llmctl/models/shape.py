@@ -23,6 +23,7 @@ class Shape:
     linear_parameters: int
     table_parameters: int  # The embeddings and the head.
     architecture: Architecture | None = None
+    bare_parameters: int = 0  # Of the linear ones, those that loading never quantises.
 
     @property
     def parameters(self) -> int:
@@ -34,7 +35,9 @@ class Shape:
         tables = self.table_parameters
         if maps_tables and self.architecture and (mapped := self.architecture.layer_embedding):
             tables -= mapped.table.rows * mapped.table.width
-        weights = self.linear_parameters * _QUANT_BYTES.get(quant, float_bytes) + tables * float_bytes
+        floats = tables + self.bare_parameters
+        quantised = self.linear_parameters - self.bare_parameters
+        weights = quantised * _QUANT_BYTES.get(quant, float_bytes) + floats * float_bytes
         return int(weights * 1.05) + _WORKING_BYTES
 
 
@@ -53,7 +56,9 @@ def shape_of(config: Mapping[str, Any] | None) -> Shape | None:
         tables = sum(table.rows * table.width for table in model.find(Table))
         tables += 0 if model.tied else model.vocab_size * model.hidden_size
         linear = sum(map(math.prod, model.linears.values()))
-        return Shape(model.vocab_size, model.hidden_size, len(model.layers), linear, tables, model)
+        is_stored_quantised = (config or {}).get("quantization_config")  # Such files may have their experts so too.
+        bare = 0 if is_stored_quantised else sum(math.prod(model.linears[name]) for name in model.bare_weights)
+        return Shape(model.vocab_size, model.hidden_size, len(model.layers), linear, tables, model, bare)
     return _guess(config or {})
 
 

@@ -11,6 +11,7 @@ from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import recorded_config
 from llmctl.bases import names
 from llmctl.errors import LlmctlError, as_problem
+from llmctl.models.names import stacked_experts
 from llmctl.models.shape import shape_of
 from llmctl.plan import Adapter, Base, Fact, Plan, TrainingRecord
 from llmctl.planning import known, planner, precision
@@ -107,7 +108,7 @@ def _adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any]:
     is_lora = config.get("peft_type") == "LORA"
     modules = {module: parts for module, parts in keys.by_module(adapter.tensors).items() if module}
     adapted = [module for module, parts in modules.items() if parts.keys() - {"weight", "bias", "base_layer.weight"}]
-    ranks = {rank for module, rank in keys.lora_ranks(adapter.tensors).items() if not module.endswith(_STACKED)}
+    ranks = {rank for module, rank in keys.lora_ranks(adapter.tensors).items() if not stacked_experts(module)}
     has_rank = config.get("peft_type") != "ADALORA" and (adapter.tensors or adapter.format != "minimind")
     weights = find.weights_file(adapter.path)
     return {
@@ -133,9 +134,6 @@ def _adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any]:
         "size": weights.stat().st_size if weights else None,
         "training": _training(adapter),
     }
-
-
-_STACKED = ("experts", "experts.base_layer")  # Their first dimension is the rank times the number of experts.
 
 
 def _last_parts(modules: list[str]) -> list[str]:

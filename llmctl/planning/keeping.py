@@ -50,13 +50,13 @@ def _folder_for(plan: Plan) -> Path:
 def _with_probed(plan: Plan, record: TrainingRecord, probed: Probed) -> TrainingRecord:
     """What the probe only confirms keeps its better source."""
     spec = plan.prompts[plan.adapters[0].name]
-    is_known = record.template and probed.template == spec.template_name
+    is_known = bool(record.template) and probed.template == spec.template_name
     if probed.template and formats.find(probed.template) and not is_known:
         template = known.with_template(record, {"template": probed.template})
         record = replace(record, template=Fact(template, "guessed", "--probe"))
     if probed.system is not None:
         record = replace(record, system=Fact(probed.system, "guessed", "--probe"))
-    is_known = plan.precision.prequantised or (record.precision and record.precision.value.quant == probed.quant)
+    is_known = plan.precision.prequantised or bool(record.precision and record.precision.value.quant == probed.quant)
     if probed.quant and not is_known:
         record = replace(record, precision=Fact(Precision(quant=probed.quant), "guessed", "--probe"))
     return record

@@ -18,7 +18,7 @@ from llmctl.request import Request, Sampling
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.settings import Settings
-from support.families import FAMILIES, FULL, LINEAR, SLIDING, auto_class, layers, make_family
+from support.families import FAMILIES, FULL, LINEAR, MIXTURES, SLIDING, STACKS, auto_class, layers, make_family
 from support.fast import logprobs, mean_kl
 from support.tiny import make_adapter, make_tokenizer, reference_logprobs, reference_model
 
@@ -70,8 +70,11 @@ def test_delta_net_heads_that_fill_no_tile(tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_quantised_as_in_training(family, name):
+def test_quantised_as_in_training(tmp_path, family, name):
     base, adapter = family(name)
+    if name in MIXTURES:  # Every expert is chosen: a random router's near ties would tip at any rounding.
+        base = make_family(tmp_path / "base", name, num_experts_per_tok=6)
+        adapter = make_adapter(tmp_path / "lora", base, target_parameters=STACKS)
     wanted = {q: reference_logprobs(reference_model(base, adapter, q), IDS) for q in ("nf4", "fp4", "none")}
     for quant in ("nf4", "fp4"):
         ours = logprobs(IDS, adapters=(str(adapter),), quant=quant)

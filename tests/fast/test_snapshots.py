@@ -63,10 +63,11 @@ def test_any_mix_of_chunks_snapshots_forks_and_undoing_gives_the_same_logits(fam
     assert went_back > 10
 
 
-@pytest.mark.parametrize("name", [*FORGETFUL, "phi3"])
+@pytest.mark.parametrize("name", [*FORGETFUL, "phi3", "qwen3.5 moe"])
 def test_an_answer_is_the_same_alone_in_a_crowd_and_from_the_prefix_cache(tmp_path, family, name):
     base, lora = family(name)
-    adapters = (lora, make_adapter(tmp_path / "dora", base, seed=5, use_dora=True))
+    targets = ["q_proj", "o_proj", "shared_expert_gate"] if "moe" in name else "all-linear"  # Experts take no DoRA.
+    adapters = (lora, make_adapter(tmp_path / "dora", base, seed=5, use_dora=True, target_modules=targets))
     requests = [ask([*IDS[: 50 + 21 * n], n + 3], 9 + n, ["lora", "dora", "base"][n % 3], n) for n in range(8)]
     requests.append(Request(prompt=IDS[:140], score_prompt=True, logprobs=0, sampling=Sampling(max_tokens=0)))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
-from llmctl.models.blocks import Attention
+from llmctl.models.blocks import Attention, Experts
 from llmctl.models.families import FAMILIES, read_architecture
 from llmctl.models.shape import shape_of
 from llmctl.plan import Precision
@@ -75,6 +75,16 @@ PUBLISHED = {
         tie_word_embeddings=True,
     ),
     "Qwen3.5-9B": multimodal("qwen3_5", sizes(4096, 12288, 32) | heads(16, 4) | QWEN, tie_word_embeddings=False),
+    "Qwen3.5-35B-A3B": multimodal(
+        "qwen3_5_moe",
+        {"hidden_size": 2048, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8}
+        | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+        | heads(16, 2)
+        | QWEN,
+    ),
+    "Qwen3-30B-A3B": sizes(2048, 6144, 48, model_type="qwen3_moe", vocab_size=151936, head_dim=128, rope_theta=1e6)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+    | heads(32, 4),
     "Ministral-3-3B": multimodal(
         "mistral3",
         sizes(3072, 9216, 26, model_type="ministral3", vocab_size=131072, tie_word_embeddings=True)
@@ -93,6 +103,14 @@ PUBLISHED = {
 }
 
 
+def stacked(architecture):
+    """Its tensors, with the experts' as transformers holds them."""
+    shapes = {key: shape for key, shape in architecture.tensors.items() if ".experts." not in key}
+    for block in architecture.find(Experts):
+        shapes |= {f"{block.name}.{key}": (len(own), own[0].rows, own[0].columns) for key, own in block.stacks.items()}
+    return shapes
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_tensors_windows_and_angles_are_those_of_transformers(name):
     fields = copy.deepcopy(PUBLISHED[name].get("text_config", PUBLISHED[name]))
@@ -109,7 +127,7 @@ def test_tensors_windows_and_angles_are_those_of_transformers(name):
     assert shape_of(PUBLISHED[name]).parameters == pytest.approx(model.num_parameters(), rel=1e-3)
     for written in (PUBLISHED[name], config.to_diff_dict()):  # As published, and as transformers saves it again.
         ours = read_architecture(written)
-        assert ours.tensors == saved and ours.context == config.max_position_embeddings
+        assert stacked(ours) == saved and ours.context == config.max_position_embeddings
         for layer, theirs in zip(ours.layers, model.model.layers, strict=True):
             if isinstance(block := layer.mixer, Attention):
                 kind = getattr(theirs.self_attn, "layer_type", None)
@@ -138,6 +156,7 @@ def test_per_layer_embeddings_take_no_memory_where_they_stay_on_disk():
         ("Qwen3.5-9B", "attn_output_gate", False),
         ("Qwen3.5-9B", "layer_types", ["sliding_attention"] * 32),
         ("Qwen3.5-9B", "num_hidden_layers", 10**9),
+        ("Qwen3.5-35B-A3B", "num_experts", 10**9),
         ("Ministral-3-3B", "is_causal", False),
     ],
 )
@@ -162,6 +181,8 @@ WEIGHED = """
     original_max_position_embeddings pad_token_id pretraining_tp query_pre_attn_scalar resid_pdrop rms_norm_eps
     rope_parameters sliding_window tie_word_embeddings top_k_experts use_bidirectional_attention use_cache
     use_double_wide_mlp use_sliding_window vocab_size vocab_size_per_layer_input
+    decoder_sparse_step mlp_only_layers norm_topk_prob num_experts_per_tok output_router_logits qkv_bias
+    router_aux_loss_coef shared_expert_intermediate_size
 """
 
 

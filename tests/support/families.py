@@ -58,16 +58,25 @@ FAMILIES = {
     ),
     "phi3": ("phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 160}),
 }
+DENSE = list(FAMILIES)
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 64}
+FAMILIES |= {
+    "qwen2 moe": ("qwen2_moe", _SHARED),
+    "qwen3 moe": ("qwen3_moe", _EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True}),
+    "qwen3.5 moe": ("qwen3_5_moe_text", FAMILIES["qwen3.5"][1] | _SHARED),
+}
+STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+MIXTURES = [name for name in FAMILIES if name not in DENSE]
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 _PATCHES = {"image_size": 28, "patch_size": 14}
 # By the text model's type: the multimodal one, and its tower.
 MULTIMODAL = {
     "gemma3_text": ("gemma3", _TOWER | _PATCHES),
-    "qwen3_5_text": (
-        "qwen3_5",
-        {"depth": 1, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64},
-    ),
+    "qwen3_5_text": ("qwen3_5", _QWEN_TOWER),
+    "qwen3_5_moe_text": ("qwen3_5_moe", _QWEN_TOWER),
     "gemma4_text": ("gemma4", _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
     "ministral3": ("mistral3", _TOWER | _PATCHES | {"head_dim": 8}),
 }

@@ -7,7 +7,7 @@ from llmctl import limits
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention
-from llmctl.models.families import gemma3, gemma4, llama, mistral, phi3, qwen, qwen3_5
+from llmctl.models.families import gemma3, gemma4, llama, mistral, phi3, qwen, qwen3_5, qwen_moe
 from llmctl.models.families.parts import Config, Family
 from llmctl.models.rope import KINDS, rope_fields
 
@@ -17,7 +17,10 @@ FAMILIES = {
     "ministral3": mistral.MINISTRAL3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen2_moe": qwen_moe.QWEN2_MOE,
+    "qwen3_moe": qwen_moe.QWEN3_MOE,
     "qwen3_5_text": qwen3_5.QWEN3_5,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
     "gemma3_text": gemma3.GEMMA3,
     "gemma4_text": gemma4.GEMMA4,
     "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
@@ -27,6 +30,7 @@ FAMILIES = {
 MULTIMODAL: dict[str, Config] = {
     "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
     "qwen3_5": {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
     "gemma3": {"model_type": "gemma3_text"},
     "gemma4": {"model_type": "gemma4_text"},
     "gemma4_unified": {"model_type": "gemma4_unified_text"},

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from llmctl import limits
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Activation, Attention, Layer, Mlp, Norm, Parameter, Projection, Table
+from llmctl.models.blocks import Activation, Attention, Experts, Layer, Mlp, Norm, Parameter, Projection, Table
 from llmctl.models.names import EMBEDDING, LAYERS
 from llmctl.models.rope import Rope
 
@@ -76,6 +77,22 @@ def mlp(config: Config, block: str, width: int, activation: Activation = "silu",
     hidden = config["hidden_size"]
     gate_up = fused(block, {"gate_proj": width, "up_proj": width}, hidden, has_bias)
     return Mlp(gate_up, fused(block, {"down_proj": hidden}, width, has_bias), activation)
+
+
+def experts(config: Config, index: int, *, renormalises: bool, has_shared: bool) -> Experts:
+    block, hidden, chosen = f"{LAYERS}.{index}.mlp", config["hidden_size"], int(config["num_experts_per_tok"])
+    count = config.get("num_local_experts") or config["num_experts"]  # transformers saves it under the first name.
+    if not 0 < chosen <= count <= limits.MODEL_EXPERTS // config["num_hidden_layers"]:
+        raise ValueError("num_experts")
+    return Experts(
+        name=f"{block}.experts",
+        router=fused(block, {"gate": count}, hidden),
+        routed=tuple(mlp(config, f"{block}.experts.{n}", config["moe_intermediate_size"]) for n in range(count)),
+        chosen=chosen,
+        renormalises=renormalises,
+        shared=mlp(config, f"{block}.shared_expert", config["shared_expert_intermediate_size"]) if has_shared else None,
+        shared_gate=fused(block, {"shared_expert_gate": 1}, hidden) if has_shared else None,
+    )
 
 
 def layer(config: Config, index: int, offset: float = 0, **blocks: Any) -> Layer:

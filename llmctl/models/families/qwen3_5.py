@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6: Gated DeltaNet in most layers, and gated attention with partial RoPE in the rest."""
+"""Qwen3.5 and 3.6: Gated DeltaNet in most layers, and gated attention with partial RoPE in the rest; dense or MoE."""
 
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention, DeltaNet, Parameter
@@ -9,17 +9,28 @@ from llmctl.models.rope import read_rope
 
 
 def describe(config: Config) -> Architecture:
-    layers = (parts.layer(config, i, offset=1, mixer=mixer) for i, mixer in enumerate(mixers(config)))
+    layers = (parts.layer(config, i, offset=1, mixer=mixer) for i, mixer in enumerate(_mixers(config)))
     return parts.model(config, layers, offset=1)
 
 
-def mixers(config: Config) -> list[Attention | DeltaNet]:
+def describe_moe(config: Config) -> Architecture:
+    layers = (
+        parts.layer(config, i, offset=1, mixer=mixer, mlp=parts.experts(config, i, renormalises=True, has_shared=True))
+        for i, mixer in enumerate(_mixers(config))
+    )
+    return parts.model(config, layers, offset=1)
+
+
+def _mixers(config: Config) -> list[Attention | DeltaNet]:
     rope = read_rope(config, parts.head_size(config))  # For text, all three of its kinds of position are the same.
+    types = parts.layer_types(config, "linear_attention", config["full_attention_interval"])
+    if "full_attention" not in types:
+        raise ValueError("layer_types")
     return [
         parts.attention(config, i, rope, gated=True, **parts.head_norms(config, i, offset=1))
         if kind == "full_attention"
         else _delta_net(config, f"{LAYERS}.{i}.linear_attn")
-        for i, kind in enumerate(parts.layer_types(config, "linear_attention", config["full_attention_interval"]))
+        for i, kind in enumerate(types)
     ]
 
 
@@ -58,5 +69,7 @@ _DEFAULTS = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+_ALLOWED = SILU | {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
 
-QWEN3_5 = Family(describe, _DEFAULTS, SILU | {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")})
+QWEN3_5 = Family(describe, _DEFAULTS, _ALLOWED)
+QWEN3_5_MOE = Family(describe_moe, _DEFAULTS | {"num_key_value_heads": 2, "num_experts_per_tok": 8}, _ALLOWED)

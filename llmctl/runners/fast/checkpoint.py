@@ -13,7 +13,7 @@ import numpy as np
 from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Parameter, Table
+from llmctl.models.blocks import Experts, Parameter, Table
 from llmctl.models.names import EMBEDDING, HEAD, multimodal_names, text_name
 from llmctl.plan import Base, Precision
 from llmctl.tensors import Tensor
@@ -21,6 +21,8 @@ from llmctl.tensors import Tensor
 Lookup = Callable[[Sequence[int]], np.ndarray]  # From token ids to their rows of a table.
 
 BLOCK = 64
+_PACKED_STATE = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
+_QUANT_STATE = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", *_PACKED_STATE)
 _VALUES_AT_ONCE = 1 << 19  # bitsandbytes makes several fp32 copies of what it is given; these stay in the CPU's cache.
 
 
@@ -46,6 +48,8 @@ class Checkpoint:
         self._architecture = architecture
         self._precision = precision
         self._tensors = _by_text_name(open_weights(base))
+        for block in architecture.find(Experts):
+            self._unstack(block)
         self._is_multimodal = "text_config" in (base.config or {})
 
     def has(self, key: str) -> bool:
@@ -74,6 +78,8 @@ class Checkpoint:
     def is_quantised(self, module: str) -> bool:
         if self._precision.prequantised:
             return f"{module}.weight.absmax" in self._tensors
+        if module in self._architecture.bare_weights:
+            return False
         patterns = (HEAD,) if self._precision.skip_modules is None else self._precision.skip_modules
         # The list was written for whichever class was trained.
         names = (module, *multimodal_names(module)) if self._is_multimodal else (module,)
@@ -88,9 +94,18 @@ class Checkpoint:
             return self._stored_codes(f"{module}.weight", (rows, columns))
         return quantise(self.read(f"{module}.weight", rows, columns), self._precision)
 
+    def _unstack(self, block: Experts) -> None:
+        """Name each expert's weights, if they were saved stacked."""
+        for stack, projections in block.stacks.items():
+            if self.has(key := f"{block.name}.{stack}"):
+                tensor = self._find(key, (len(projections), projections[0].rows, projections[0].columns))
+                for n, projection in enumerate(projections):
+                    self._tensors |= {f"{m}.weight": tensor.at(n).part(rows) for m, rows in projection.slices.items()}
+
     def _stored_codes(self, key: str, shape: tuple[int, int]) -> FourBit:
         functional = _bitsandbytes()
-        parts = {name: to_torch(tensor.read()) for name, tensor in self._tensors.items() if name.startswith(f"{key}.")}
+        names = (f"{key}.{part}" for part in _QUANT_STATE)
+        parts = {name: to_torch(self._tensors[name].read()) for name in names if name in self._tensors}
         state = functional.QuantState.from_dict(parts, device="cpu")
         if tuple(state.shape) != shape:
             raise self._misfit(key, tuple(state.shape), shape)
@@ -153,6 +168,6 @@ def _bitsandbytes() -> Any:
     return functional
 
 
-def _by_text_name(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def _by_text_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     prefix = "model." if "norm.weight" in tensors else ""  # A model saved without its head has none.
     return {text_name(prefix + key): value for key, value in tensors.items()}

@@ -1,7 +1,8 @@
 """An adapter as the fast decoder applies it: low-rank updates by module, and tables that replace the base's."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from llmctl.adapters import keys
 from llmctl.adapters.convert import OTHER_SENSES
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Projection
-from llmctl.models.names import EMBEDDING, HEAD, text_name
+from llmctl.models.blocks import Experts, Projection
+from llmctl.models.names import EMBEDDING, HEAD, stacked_experts, text_name
 from llmctl.plan import Adapter
 from llmctl.tensors import Tensor
 
@@ -21,8 +22,9 @@ _UNDERSTOOD = {
     *("inference_mode", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
     *("lora_dropout", "init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
-    *("fan_in_fan_out", "ensure_weight_tying"),
+    *("fan_in_fan_out", "ensure_weight_tying", "target_parameters"),
 }
+_FACTORS = ("lora_A.weight", "lora_B.weight")
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,9 @@ class Fused:
 
 
 def fuse(projection: Projection, low_rank: dict[str, LowRank]) -> Fused:
-    downs, ups, first = [], [], 0
+    downs, ups = [], []
     magnitude, bias = np.full(projection.rows, np.nan, np.float32), np.zeros(projection.rows, np.float32)
-    for module, count in projection.modules.items():
-        rows, first = slice(first, first + count), first + count
+    for module, rows in projection.slices.items():
         if update := low_rank.get(module):
             down, up = update.factors()
             downs.append(down)
@@ -91,8 +92,11 @@ def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:
     low_rank = {
         text_name(name): _low_rank(name, found, shapes.get(text_name(name)), config)
         for name, found in saved.items()
-        if found
+        if found and not stacked_experts(name)
     }
+    blocks = {block.name: block for block in architecture.find(Experts)}
+    for name in dict.fromkeys(filter(None, map(stacked_experts, saved))):
+        low_rank |= _of_experts(name, saved, blocks.get(text_name(name)), config)
     if config.get("ensure_weight_tying") and low_rank.keys() & {EMBEDDING, HEAD}:
         raise Unsupported("the adapter ties a LoRA on the embedding to the head")
     return Updates(low_rank, embedding, head)
@@ -138,12 +142,48 @@ def _low_rank(name: str, parts: dict[str, Tensor], shape: tuple[int, int] | None
         down, up = parts.pop("lora_embedding_A", None), parts.pop("lora_embedding_B", None)
         bias = magnitude = None
     else:
-        down, up = parts.pop("lora_A.weight", None), parts.pop("lora_B.weight", None)
+        down, up = (parts.pop(part, None) for part in _FACTORS)
         bias, magnitude = parts.pop("lora_B.bias", None), parts.pop("lora_magnitude_vector", None)
     if parts or not (shape and down and up) or bool(magnitude) != bool(config.get("use_dora")):
         raise Unsupported(f"it has no place for the adapter's tensors at {name}")
+    if keys.is_listed(f"{name}.weight", config.get("target_parameters")):
+        name = f"{name}.weight"  # As the patterns are then matched.
     rank = keys.patterned(name, config.get("rank_pattern"), config["r"])
     vectors_fit = all(vector.shape == shape[:1] for vector in (bias, magnitude) if vector)
     if down.shape != (rank, shape[1]) or up.shape != (shape[0], rank) or not vectors_fit:
         raise Unsupported(f"the adapter's tensors at {name} do not fit the base")
     return LowRank(down, up, keys.lora_scale(config, name), bias, magnitude)
+
+
+def _of_experts(
+    name: str, saved: dict[str, dict[str, Tensor]], block: Experts | None, config: dict[str, Any]
+) -> dict[str, LowRank]:
+    """peft wraps the experts' module once for each stacked weight that it targets, with the first innermost."""
+    wrappers = [saved[wrapper] for wrapper in (f"{name}.base_layer", name) if wrapper in saved]
+    targets = config.get("target_parameters")
+    stacks = {f"{name}.{stack}": projections for stack, projections in block.stacks.items()} if block else {}
+    stacks = {stack: projections for stack, projections in stacks.items() if keys.is_listed(stack, targets)}
+    if len(stacks) != len(wrappers) or any(parts.keys() != set(_FACTORS) for parts in wrappers):
+        raise Unsupported(f"it has no place for the adapter's tensors at {name}")
+    updates: dict[str, LowRank] = {}
+    for (stack, projections), parts in zip(stacks.items(), wrappers, strict=True):
+        rank, scale = keys.patterned(stack, config.get("rank_pattern"), config["r"]), keys.lora_scale(config, stack)
+        factors = _unstacked(parts, len(projections), rank, projections[0], name)
+        for projection, (down, up) in zip(projections, factors, strict=True):
+            updates |= {module: LowRank(down, up.part(rows), scale) for module, rows in projection.slices.items()}
+    return updates
+
+
+def _unstacked(
+    parts: dict[str, Tensor], count: int, rank: int, like: Projection, name: str
+) -> list[tuple[Tensor, Tensor]]:
+    """Each expert's `down` and `up`. Its rows of A lie together, and its columns of B are `count` apart."""
+    a, b = (replace(parts[part], read=cache(parts[part].read)) for part in _FACTORS)
+    factors = [
+        (a.part(slice(n * rank, (n + 1) * rank)), b.part(slice(None), slice(n, None, count))) for n in range(count)
+    ]
+    if (a.shape, b.shape) == ((rank * count, like.columns), (like.rows, rank * count)):
+        return factors
+    if (a.shape, b.shape) == ((rank * count, like.rows), (like.columns, rank * count)):  # From peft 0.18 or earlier.
+        return [(up.transposed(), down.transposed()) for down, up in factors]
+    raise Unsupported(f"the adapter's tensors at {name} do not fit the base")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from llmctl.events import ToolCall
 from llmctl.prompts.answers.calls.arguments import argument_types, cast
 from llmctl.prompts.answers.calls.base import (
     ArgumentSyntax,
@@ -93,7 +94,7 @@ FORMAT = CallFormat(
 
 
 def _read_wrapped(text: str, start: int, schemas: Schemas) -> Parsed:
-    calls = []
+    calls: list[ToolCall] = []
     while text.startswith(FORMAT.opener, start):
         more, end = _read(text, start + len(FORMAT.opener), schemas)
         calls, start = calls + more, expect(text, end, FORMAT.closer)

@@ -9,18 +9,23 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 
-from llmctl.models.blocks import Activation, Attention, DeltaNet, Norm, Parameter, Projection, Table
+from llmctl.models.blocks import Activation, Attention, DeltaNet, Experts, Mlp, Norm, Parameter, Projection, Table
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.runners.base import Work
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.batch import Batch
 from llmctl.runners.fast.cpu.kv_cache import Pages
+from llmctl.runners.fast.cpu.routing import route, sigmoid
 from llmctl.runners.fast.cpu.states import States
 from llmctl.runners.fast.cpu.weights import Variant, Weights
 from llmctl.runners.sampler import needed_rows
+
+T = TypeVar("T")
+Spans = list[tuple[int, int, Variant]]  # Runs of rows, each with its adapter.
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2}  # As csrc/kernels.h numbers them.
 
@@ -65,10 +70,7 @@ class CpuOperations:
         """Give each row of the arrays to come its adapter."""
         self._variants = variants
         self._spares.clear()
-        self._spans: list[tuple[int, int, Variant]] = []
-        for variant, run in groupby(variants):
-            begin = self._spans[-1][1] if self._spans else 0
-            self._spans.append((begin, begin + len(list(run)), variant))
+        self._spans = _runs(variants)
 
     def embed(self, table: Table) -> Buffer:
         tokens = self._batch.tokens
@@ -87,16 +89,11 @@ class CpuOperations:
         gated: Activation | None = None,
         add_to: Buffer | None = None,
     ) -> Buffer:
-        name, tokens = weights.name, len(x.values)
-        if name == HEAD:
-            matrix = self._variants[0].head
-            out = Buffer(np.empty((tokens, len(self._variants[0].embedding)), np.float32))
+        if weights.name == HEAD:
+            out = Buffer(np.empty((len(x.values), len(self._variants[0].embedding)), np.float32))
         else:
-            matrix = self._weights.matrices[name]
             out = add_to or self._buffer(weights.rows)
-        spans = tuple([(begin, end, v.loras[name]) for begin, end, v in self._spans if name in v.loras])
-        before = (self._norm(norm), norm.eps if norm else 0, ACTIVATIONS[gated])
-        self._calls.append(("linear", matrix, spans, tokens, x.values, out.values, *before, add_to is not None))
+        self._multiply(weights.name, self._spans, x.values, out.values, norm, gated, adds=add_to is not None)
         return out
 
     def attention(self, block: Attention, qkv: Buffer) -> Buffer:
@@ -115,6 +112,31 @@ class CpuOperations:
         if self._batch.undos:
             self._undoable.append((block, qkvz, gates))
         return out
+
+    def experts(self, block: Experts, x: Buffer, norm: Norm) -> Buffer:
+        """Which calls to queue depends on the router's result, so this runs those before it, and its own."""
+        if not self._variants:
+            return x
+        scores = self.linear(block.router, x, norm=norm)
+        self.run()
+        chosen, shares = route(block, scores.values)
+        order = np.argsort(chosen, axis=None, kind="stable")  # By expert, and so within each by adapter.
+        rows = order // block.chosen
+        inputs, variants = x.values[rows], [self._variants[row] for row in rows]
+        outputs = np.empty_like(inputs)
+        for begin, end, expert in _runs(chosen.ravel()[order].tolist()):
+            self._mlp(block.routed[expert], _runs(variants[begin:end]), inputs[begin:end], outputs[begin:end], norm)
+        shared = gate = None
+        if block.shared and block.shared_gate:
+            shared, gate = self._buffer(x.values.shape[1]), self.linear(block.shared_gate, x, norm=norm)
+            self._mlp(block.shared, self._spans, x.values, shared.values, norm)
+        self.run()
+        # A term at a time, in the router's order, so that a token's sum does not depend on the batch.
+        for places, share in zip(np.argsort(order).reshape(chosen.shape).T, shares.T, strict=True):
+            x.values += outputs[places] * share[:, None]
+        if shared and gate:
+            x.values += shared.values * sigmoid(gate.values)
+        return x
 
     def add_norm(self, norm: Norm, x: Buffer, add_to: Buffer, scale: Parameter | float = 1) -> Buffer:
         factor = self._weights.parameters[scale.key].item() if isinstance(scale, Parameter) else scale
@@ -148,9 +170,39 @@ class CpuOperations:
                 undo.inputs[block] = qkvz.values[rows].copy(), gates.values[rows].copy()
         self._undoable.clear()
 
+    def _mlp(self, mlp: Mlp, spans: Spans, x: np.ndarray, out: np.ndarray, norm: Norm) -> None:
+        gate_up = np.empty((len(x), mlp.gate_up.rows), np.float32)
+        self._multiply(mlp.gate_up.name, spans, x, gate_up, norm, None)
+        self._multiply(mlp.down.name, spans, gate_up, out, None, mlp.activation)
+
+    def _multiply(
+        self,
+        name: str,
+        spans: Spans,
+        x: np.ndarray,
+        out: np.ndarray,
+        norm: Norm | None,
+        gated: Activation | None,
+        *,
+        adds: bool = False,
+    ) -> None:
+        matrix = self._variants[0].head if name == HEAD else self._weights.matrices[name]
+        loras = tuple([(begin, end, v.loras[name]) for begin, end, v in spans if name in v.loras])
+        before = (self._norm(norm), norm.eps if norm else 0, ACTIVATIONS[gated])
+        self._calls.append(("linear", matrix, loras, len(x), x, out, *before, adds))
+
     def _norm(self, norm: Norm | None) -> np.ndarray | None:
         return self._weights.parameters[norm.weight.key] if norm else None
 
     def _buffer(self, width: int) -> Buffer:
         spares = self._spares[width]
         return Buffer(spares.pop() if spares else np.empty((len(self._variants), width), np.float32), spares)
+
+
+def _runs(values: list[T]) -> list[tuple[int, int, T]]:
+    """Where each run of equal values begins and ends."""
+    runs: list[tuple[int, int, T]] = []
+    for value, run in groupby(values):
+        begin = runs[-1][1] if runs else 0
+        runs.append((begin, begin + len(list(run)), value))
+    return runs
