@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from llmctl import hardware, loader
+from llmctl import hardware, limits, loader
 from llmctl.errors import LlmctlError
 from llmctl.events import TokenScore
 from llmctl.hardware import Gpu
@@ -125,7 +125,7 @@ def test_unloading_lets_go_of_every_tensor(tiny_base, tiny_adapter, device, monk
     runner = open_runner(tiny_base, tiny_adapter, device=device)
     together(runner, [("lora", IDS[:5]), (None, IDS[:5])])
     lora = weakref.ref(runner.model.adapters.loras[MIXED]["model.layers.0.mlp.down"].up)
-    base = [weakref.ref(tensor) for tensor in (runner.model.weights.embedding, *runner.model.cache.layers)]
+    base = [weakref.ref(tensor) for tensor in (runner.model.weights.embedding, *runner.model.cache.layers.values())]
     alive = []  # When the allocator is asked to hand memory back.
     monkeypatch.setattr(
         memory, "give_back", lambda: (gc.collect(), alive.append(sum(r() is not None for r in (lora, *base))))
@@ -164,3 +164,17 @@ def test_a_card_that_torch_cannot_reach(tiny_base, monkeypatch):
     plan = replace(plan_for(model=tiny_base, device="cpu"), runner="fast", device="cuda:0")
     with pytest.raises(LlmctlError, match=r"torch sees no CUDA device\. Update the NVIDIA driver"):
         loader.load(plan)
+
+
+def test_a_recurrent_model_reuses_its_prefixes_and_outgrows_its_states(family, device, monkeypatch):
+    base, adapter = family("qwen3.5")
+    monkeypatch.setattr(limits, "GPU_BATCH", 2)
+    engine, runner = start(device, adapter)
+    runner.max_batch, model, system = 8, reference_model(base, adapter), [*random_ids(40), 2]
+    assert runner.model.states.count < 2 * 8
+    with engine:
+        prompts = [[*system, *random_ids(30, n)] for n in range(8)]
+        assert_greedy(ask(engine, prompts[0]), model, prompts[0])
+        assert ask(engine, [*system, 7, 8]).result().finish.usage.cached_tokens == len(system)
+        for prompt, stream in [(prompt, ask(engine, prompt)) for prompt in prompts]:
+            assert_greedy(stream, model, prompt)

@@ -1,6 +1,7 @@
 """The graph layer: what is replayed, what is checked, and what happens when a graph is wrong."""
 
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -41,9 +42,9 @@ def test_a_replayed_step_runs_none_of_the_decoders_python(tiny_base, tiny_adapte
 def test_a_host_sync_is_said_at_load_and_the_model_runs_on(tiny_base, device, monkeypatch):
     attend, listener = operations.Decode._attend, Listener()
 
-    def with_a_sync(self, queries, *others):
+    def with_a_sync(self, block, queries, *others):
         queries.sum().item()
-        return attend(self, queries, *others)
+        return attend(self, block, queries, *others)
 
     monkeypatch.setattr(operations.Decode, "_attend", with_a_sync)
     runner = open_runner(tiny_base, device=device, reporter=listener)
@@ -56,8 +57,8 @@ def test_a_host_sync_is_said_at_load_and_the_model_runs_on(tiny_base, device, mo
 def test_a_value_baked_into_a_graph_is_caught_at_load(tiny_base, monkeypatch):
     attend, listener = operations.Decode._attend, Listener()
 
-    def with_the_length_read_on_the_host(self, queries, held, window):
-        return attend(self, queries, held, max(self._positions.tolist()) + 1)
+    def with_the_length_read_on_the_host(self, block, queries, held):
+        return attend(self, replace(block, window=max(self._positions.tolist()) + 1), queries, held)
 
     monkeypatch.setattr(operations.Decode, "_attend", with_the_length_read_on_the_host)
     runner = open_runner(tiny_base, reporter=listener)

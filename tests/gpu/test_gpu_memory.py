@@ -16,10 +16,11 @@ from llmctl.reporter import SILENT
 from llmctl.runners.base import Work
 from llmctl.runners.fast import checkpoint
 from llmctl.runners.fast.gpu import adapters, operations, weights
-from llmctl.runners.fast.gpu.budget import share_out
+from llmctl.runners.fast.gpu.budget import Budget, share_out
 from llmctl.runners.fast.gpu.graphs import Graphs
 from llmctl.runners.fast.gpu.kv_cache import Cache
 from llmctl.runners.fast.gpu.model import Model
+from llmctl.runners.fast.gpu.states import States
 from llmctl.runners.fast.updates import LowRank, Updates, read_updates
 from llmctl.runners.sampler import needed_rows
 from llmctl.settings import Settings
@@ -59,7 +60,7 @@ def out_of_memory(*_, **__):
 
 
 def test_a_large_card_is_not_filled():
-    assert vars(budget(70, max_seq=4096)) == {"context": 4096, "capacity": 16384, "max_batch": 32, "step_tokens": 512}
+    assert budget(70, max_seq=4096) == Budget(context=4096, capacity=16384, max_batch=32, step_tokens=512)
     assert budget(70, QWEN_3B | {"max_position_embeddings": 131072}).capacity == 32768
     assert budget(70, max_seq=4096, max_batch=128).capacity == 65536
 
@@ -158,7 +159,8 @@ def meta(monkeypatch):
 def on_meta(plan, capacity):
     architecture, meta = read_architecture(plan.base.config), torch.device("meta")
     loaded = weights.Weights(replace(plan, device="meta"), architecture, SILENT)
-    return Model(loaded, Cache(architecture, capacity, loaded.dtype, meta), Graphs(meta, None, SILENT))
+    caches = Cache(architecture, capacity, loaded.dtype, meta), States(architecture, 0, meta)
+    return Model(loaded, *caches, Graphs(meta, None, SILENT))
 
 
 def logits_of(run, works):

@@ -9,15 +9,13 @@ from llmctl.models.families import read_architecture
 from llmctl.plan import Adapter, Precision
 from llmctl.runners.fast.updates import read_updates
 
-# What each device can do, of the things that `Architecture.operations` may ask for.
-OPERATIONS: dict[str, set[str]] = {
-    "cpu": {
-        *("Gated DeltaNet", "per-layer embeddings", "norms after blocks", "GELU", "scaled embeddings", "capped logits"),
-        *("gated attention", "shared keys and values", "normalised values", "attention that differs by layer"),
-        *("partial RoPE", "queries scaled by position", "LongRoPE"),
-    },
-    "cuda": set(),
+_DENSE = {
+    *("Gated DeltaNet", "per-layer embeddings", "norms after blocks", "GELU", "scaled embeddings", "capped logits"),
+    *("gated attention", "shared keys and values", "normalised values", "attention that differs by layer"),
+    *("partial RoPE", "queries scaled by position", "LongRoPE"),
 }
+# What each device can do, of the things that `Architecture.operations` may ask for.
+OPERATIONS = {"cpu": _DENSE | {"experts"}, "cuda": _DENSE}
 
 
 def has_kernels() -> bool:

@@ -8,8 +8,10 @@ from llmctl import limits
 from llmctl.errors import LlmctlError
 from llmctl.folders import size_text
 from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Attention
 from llmctl.plan import Plan
 from llmctl.runners.fast.gpu.kv_cache import token_bytes
+from llmctl.runners.fast.gpu.states import RESERVED, state_bytes
 from llmctl.runners.sampler import ROWS_AT_ONCE
 
 
@@ -19,6 +21,7 @@ class Budget:
     capacity: int
     max_batch: int
     step_tokens: int
+    states: int = 0  # Slots for the recurrent layers.
 
 
 def share_out(plan: Plan, architecture: Architecture, dtype: torch.dtype, free: int) -> Budget:
@@ -27,8 +30,11 @@ def share_out(plan: Plan, architecture: Architecture, dtype: torch.dtype, free: 
     step_tokens = max(limits.GPU_STEP_TOKENS, settings.max_batch or 0)
     cached = token_bytes(architecture, dtype)
     # Attention gathers a layer's keys and values, both inside graphs and outside, and masks them for each new token.
-    each = cached + 2 * cached // len(architecture.layers) + step_tokens * (dtype.itemsize + 2)
-    room = max(0, free - _working_bytes(plan, architecture, dtype, step_tokens)) // each
+    gathered = max(2 * block.kv_heads * block.head_size for block in architecture.find(Attention)) * dtype.itemsize
+    each = cached + 2 * gathered + step_tokens * (dtype.itemsize + 2)
+    spare = free - _working_bytes(plan, architecture, dtype, step_tokens)
+    states = _state_slots(architecture, settings.max_batch or limits.GPU_BATCH, spare)
+    room = max(0, spare - (states + RESERVED) * state_bytes(architecture)) // each
     if room < (context if settings.max_seq else min(context, limits.GPU_SLOT_TOKENS)):
         message = f"The weights leave {size_text(free)} free on {plan.device}, which holds {room:,} tokens of context."
         fixes = ["Free some of its memory"]
@@ -39,7 +45,13 @@ def share_out(plan: Plan, architecture: Architecture, dtype: torch.dtype, free: 
         context = min(context, room, limits.GPU_CONTEXT)
     slot = min(context, limits.GPU_SLOT_TOKENS)
     max_batch = settings.max_batch or min(limits.GPU_BATCH, room // slot)
-    return Budget(context, min(room, max(context, max_batch * slot)), max_batch, step_tokens)
+    return Budget(context, min(room, max(context, max_batch * slot)), max_batch, step_tokens, states)
+
+
+def _state_slots(architecture: Architecture, max_batch: int, spare: int) -> int:
+    """Two and a snapshot for each place in the batch, in up to half the memory; and at least one sequence's."""
+    size = state_bytes(architecture)
+    return size and max(2 + limits.SNAPSHOTS, min(3 * max_batch + limits.SNAPSHOTS, spare // 2 // size))
 
 
 def _working_bytes(plan: Plan, architecture: Architecture, dtype: torch.dtype, step_tokens: int) -> int:

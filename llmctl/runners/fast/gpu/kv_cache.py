@@ -13,17 +13,21 @@ _NONE = np.empty(0, np.int64)
 
 
 def token_bytes(architecture: Architecture, dtype: torch.dtype) -> int:
-    return sum(2 * block.kv_heads * block.head_size for block in architecture.find(Attention)) * dtype.itemsize
+    return sum(2 * block.kv_heads * block.head_size for block in _writers(architecture)) * dtype.itemsize
+
+
+def _writers(architecture: Architecture) -> list[Attention]:
+    return [block for block in architecture.find(Attention) if block.projected != "q"]
 
 
 class Cache:
     def __init__(self, architecture: Architecture, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         """Slot 0 belongs to no sequence: the rows that pad a batch write there."""
         self.capacity = capacity
-        self.layers = [  # Keys' heads, then values'.
-            torch.zeros(capacity + 1, 2 * block.kv_heads, block.head_size, dtype=dtype, device=device)
-            for block in architecture.find(Attention)
-        ]
+        self.layers = {  # Keys' heads, then values'.
+            block.kv_layer: torch.zeros(capacity + 1, 2 * block.kv_heads, block.head_size, dtype=dtype, device=device)
+            for block in _writers(architecture)
+        }
         self._users = np.zeros(capacity + 1, np.int32)
         self._free = list(range(capacity, 0, -1))
         self._slots: dict[int, np.ndarray] = {}

@@ -1,6 +1,6 @@
 """Turns a step's works into the tensors of a pass, and its result into logits."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -17,7 +17,8 @@ from llmctl.runners.fast import decoder
 from llmctl.runners.fast.gpu.adapters import Adapters, Embeddings
 from llmctl.runners.fast.gpu.graphs import Graphs
 from llmctl.runners.fast.gpu.kv_cache import Cache, token_bytes
-from llmctl.runners.fast.gpu.operations import Decode, Linears, Pass, Prefill, Tokens
+from llmctl.runners.fast.gpu.operations import Caches, Decode, Linears, Pass, Prefill, Prompt, Tokens
+from llmctl.runners.fast.gpu.states import States
 from llmctl.runners.fast.gpu.weights import Weights
 from llmctl.runners.sampler import Row, needed_rows
 
@@ -30,9 +31,11 @@ _AGREEMENT = 0.02  # Of the logits' norm. The kernels are the same, but need not
 
 
 class Model:
-    def __init__(self, weights: Weights, cache: Cache, graphs: Graphs) -> None:
+    def __init__(self, weights: Weights, cache: Cache, states: States, graphs: Graphs) -> None:
         self.weights = weights
         self.cache = cache
+        self.states = states
+        self._caches = Caches(cache, states)
         self.graphs = graphs
         self.adapters = Adapters(weights)
         self._shape = weights.architecture
@@ -65,7 +68,9 @@ class Model:
             row[:] = own[-1]
             row[: len(own)] = own[::-1][:width]
         choice, tokens = self._tokens(works, slots, rows)
-        inputs = (*tokens, torch.from_numpy(table))
+        moves = np.zeros((2, rows), np.int64)
+        moves.T[: len(works)] = [(segment.before, segment.after) for (segment,) in self.states.extend(works)]
+        inputs = (*tokens, torch.from_numpy(table), torch.from_numpy(moves))
         hidden = self.graphs.run(choice, partial(self._decode, choice), inputs, partial(self._agree, len(works)))
         return partial(self._logits, works, hidden, {(i, 0): i for i in range(len(works))})
 
@@ -73,19 +78,29 @@ class Model:
         counts = [len(work.tokens) for work in works]
         slots = [self.cache.extend(work.seq, count) for work, count in zip(works, counts, strict=True)]
         choice, tokens = self._tokens(works, slots, sum(counts))
-        starts, wanted = [0, *accumulate(counts)], list(dict.fromkeys(needed_rows(works)))
-        kept = self._indices([starts[i] + position for i, position in wanted] or [0])  # Kernels dislike no rows.
-        sequences = list(zip(counts, self._indices(np.concatenate(slots)).split([*map(len, slots)]), strict=True))
+        starts, wanted = [0, *accumulate(counts)], sorted(set(needed_rows(works))) or [(0, 0)]  # Kernels need a row.
+        kept, each = self._indices([starts[i] + position for i, position in wanted]), Counter(i for i, _ in wanted)
+        held = self._indices(np.concatenate(slots)).split([*map(len, slots)])
+        prompts = [Prompt(held[i], segments, each[i]) for i, segments in enumerate(self.states.extend(works))]
         tokens = Tokens(*(tensor.to(self.weights.device) for tensor in tokens))
-        hidden = self._forward(Prefill(self.weights, self.adapters.loras[choice], self.cache, tokens, sequences, kept))
+        hidden = self._forward(Prefill(self.weights, self.adapters.loras[choice], self._caches, tokens, prompts, kept))
         return partial(self._logits, works, hidden, {row: place for place, row in enumerate(wanted)})
+
+    def fork(self, source: int, seq: int, length: int) -> None:
+        for cache in self._caches:
+            cache.fork(source, seq, length)
+
+    def free(self, seq: int) -> None:
+        for cache in self._caches:
+            cache.free(seq)
 
     def _width(self, length: int) -> int:
         return min(max(NARROWEST, 1 << (length - 1).bit_length()), self._reach)
 
     def _decode(self, choice: Hashable, *inputs: torch.Tensor) -> torch.Tensor:
-        *tokens, table = inputs
-        return self._forward(Decode(self.weights, self.adapters.loras[choice], self.cache, Tokens(*tokens), table))
+        *tokens, table, moves = inputs
+        loras = self.adapters.loras[choice]
+        return self._forward(Decode(self.weights, loras, self._caches, Tokens(*tokens), table, moves))
 
     def _forward(self, ops: Pass) -> torch.Tensor:
         with sdpa_kernel(_KERNELS):
@@ -100,13 +115,19 @@ class Model:
         places[0, : len(keys)] = np.concatenate([np.arange(start, len(own)) for own, start in spans])
         places[1, : len(keys)] = np.concatenate([own[start:] for own, start in spans])
         places[2, : len(keys)] = numbers
-        cos, sin = np.split(self._shape.find(Attention)[0].rope.table(places[0]), 2, 1)
-        rotation = torch.from_numpy(np.hstack([cos, cos, -sin, sin]).reshape(rows, 2, -1)).to(self.weights.dtype)
+        is_long = np.array([work.is_long for work in works for _ in work.tokens] + [False] * (rows - len(keys)))
         ids = np.array([token for work in works for token in work.tokens] + [0] * (rows - len(keys)), np.int64)
         embedded = self._by_embeddings(
             keys + keys[-1:] * (rows - len(keys)), lambda embeddings, own: embeddings.embed(ids[own])
         )
-        return choice, Tokens(embedded, rotation, torch.from_numpy(places))
+        if read_rows := self.weights.layer_rows:
+            embedded = torch.cat([embedded, self.weights.upload(read_rows(ids.tolist()))], 1)
+        return choice, Tokens(embedded, self._rotation(places[0], is_long), torch.from_numpy(places))
+
+    def _rotation(self, positions: np.ndarray, is_long: np.ndarray) -> torch.Tensor:
+        halves = (np.split(rope.table(positions, is_long), 2, 1) for rope in self.weights.ropes)
+        parts = [np.hstack([cos, cos, -sin, sin]).reshape(len(positions), 2, -1) for cos, sin in halves]
+        return torch.from_numpy(np.concatenate(parts, -1)).to(self.weights.dtype)
 
     def _logits(
         self, works: Sequence[Work], hidden: torch.Tensor, places: dict[Row, int], rows: list[Row]

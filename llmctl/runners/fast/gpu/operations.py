@@ -2,22 +2,29 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 
-from llmctl.models.blocks import Activation, Attention, Norm, Projection, Table
+from llmctl.models.blocks import Activation, Attention, DeltaNet, Norm, Parameter, Projection, Table
+from llmctl.models.names import EMBEDDING
+from llmctl.models.rope import Rope
 from llmctl.runners.fast.gpu.adapters import Lora
+from llmctl.runners.fast.gpu.delta_net import delta_net
 from llmctl.runners.fast.gpu.kv_cache import Cache
+from llmctl.runners.fast.gpu.states import Segment, States
 from llmctl.runners.fast.gpu.weights import Matrix, Weights, joined
+
+_ACTIVATIONS = {"silu": silu, "gelu": partial(gelu, approximate="tanh")}
 
 
 class Tokens(NamedTuple):
     """What a pass is told of each of its tokens. A row of zeros is harmless padding."""
 
-    embedded: torch.Tensor  # [tokens, hidden]
-    rotation: torch.Tensor  # [tokens, 2, head size]: what RoPE multiplies a head by, and its swapped halves by.
+    embedded: torch.Tensor  # [tokens, hidden], and beside that any per-layer embeddings.
+    rotation: torch.Tensor  # [tokens, 2, the RoPEs' sizes]: what each multiplies a head by, and its swapped halves by.
     places: torch.Tensor  # [3, tokens]: positions, the slots to write, and the numbers of the adapters.
 
 
@@ -47,14 +54,21 @@ class Linears:
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if norm:
-            x = rms_norm(x, x.shape[-1:], self._weights.parameters[norm.weight.key], norm.eps)
+            x = self._normalise(norm, x)
         if gated:
             gate, up = x.chunk(2, -1)
-            x = silu(gate).mul_(up)
+            x = _ACTIVATIONS[gated](gate).mul_(up)
         y = self._matrices[weights.name](x)
         if lora := self._loras.get(weights.name):
             self._add(lora, x, y)
         return y if add_to is None else y.add_(add_to)
+
+    def cap(self, x: torch.Tensor, limit: float) -> torch.Tensor:
+        return x.float().div_(limit).tanh_().mul_(limit)
+
+    def _normalise(self, norm: Norm, x: torch.Tensor) -> torch.Tensor:
+        groups = x.unflatten(1, (-1, *norm.weight.shape))
+        return rms_norm(groups, norm.weight.shape, self._weights.parameters[norm.weight.key], norm.eps).flatten(1)
 
     def _add(self, lora: Lora, x: torch.Tensor, y: torch.Tensor) -> None:
         low, affine = x @ lora.down.T, lora.affine
@@ -70,34 +84,70 @@ class Linears:
             y.add_(torch.addcmul(shift, y, gain))
 
 
-class Pass(Linears, ABC):
-    """decoder.Operations, but for which keys each token attends to."""
+class Caches(NamedTuple):
+    tokens: Cache
+    states: States
 
-    def __init__(self, weights: Weights, loras: Mapping[str, Lora], cache: Cache, tokens: Tokens) -> None:
+
+class Pass(Linears, ABC):
+    """decoder.Operations, but for how a token finds the earlier ones of its sequence."""
+
+    def __init__(self, weights: Weights, loras: Mapping[str, Lora], caches: Caches, tokens: Tokens) -> None:
         self._positions, self._written, numbers = tokens.places
         super().__init__(weights, weights.matrices, loras, numbers)
-        self._cache = cache
+        self._cache, self._states = caches
         self._embedded = tokens.embedded
-        self._cos, self._sin = tokens.rotation.split(1, 1)
+        self._set_rotation(tokens.rotation)
 
     def embed(self, table: Table) -> torch.Tensor:
-        return self._embedded
+        rows = self._embedded[:, : table.width] if table.name == EMBEDDING else self._embedded[:, -table.width :]
+        return rows if table.scale == 1 else rows * table.scale
 
     def attention(self, block: Attention, qkv: torch.Tensor) -> torch.Tensor:
-        heads = qkv.view(len(qkv), -1, block.head_size)
-        turned = heads[:, : block.heads + block.kv_heads]  # Queries and keys, changed in place.
+        heads, gates = qkv.view(len(qkv), -1, block.head_size), None
+        if block.gated:
+            queries, gates = heads[:, : 2 * block.heads].unflatten(1, (-1, 2)).unbind(2)
+            heads = torch.cat([queries, heads[:, 2 * block.heads :]], 1)
+        if block.projected == "qk":
+            heads = torch.cat([heads, heads[:, block.heads :]], 1)
+        turned, values = heads.tensor_split([block.heads + block.kv_heads], 1)  # Both are changed in place.
         if block.query_norm:
             normed = rms_norm(turned, (block.head_size,), None, block.query_norm.eps)
             turned.copy_(normed.mul_(self._weights.head_norms[block]))
-        swapped = turned.roll(block.head_size // 2, -1)
-        turned.mul_(self._cos).addcmul_(swapped, self._sin)
+        if block.normalises_values and block.key_norm:
+            values.copy_(rms_norm(values, (block.head_size,), None, block.key_norm.eps))
+        self._turn(block.rope, turned, heads[:, : block.heads])
         held = self._cache.layers[block.kv_layer]
-        held.index_copy_(0, self._written, heads[:, block.heads :])
-        return self._attend(heads[:, : block.heads].unflatten(1, (block.kv_heads, -1)), held, block.window)
+        if block.projected != "q":
+            held.index_copy_(0, self._written, heads[:, block.heads :])
+        attended = self._attend(block, heads[:, : block.heads].unflatten(1, (block.kv_heads, -1)), held)
+        return attended if gates is None else attended * gates.sigmoid().flatten(1)
+
+    def add_norm(self, norm: Norm, x: torch.Tensor, add_to: torch.Tensor, scale: Parameter | float = 1) -> torch.Tensor:
+        y = self._normalise(norm, x).add_(add_to)
+        if isinstance(scale, Parameter):
+            return y.mul_(self._weights.parameters[scale.key])
+        return y if scale == 1 else y.mul_(scale)
+
+    def gate(self, activation: Activation, x: torch.Tensor, inputs: torch.Tensor, index: int) -> torch.Tensor:
+        return _ACTIVATIONS[activation](x).mul_(inputs.unflatten(1, (-1, x.shape[1]))[:, index])
 
     @abstractmethod
-    def _attend(self, queries: torch.Tensor, held: torch.Tensor, window: int) -> torch.Tensor:
+    def _attend(self, block: Attention, queries: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
         """From [tokens, KV heads, queries for each, head size] to [tokens, heads * head size]."""
+
+    def _set_rotation(self, rotation: torch.Tensor) -> None:
+        ropes, self._rotation = self._weights.ropes, rotation
+        parts = rotation.split([rope.size for rope in ropes], -1)
+        self._angles = {rope: part.split(1, 1) for rope, part in zip(ropes, parts, strict=True)}
+
+    def _turn(self, rope: Rope, heads: torch.Tensor, queries: torch.Tensor) -> None:
+        (cos, sin), turned = self._angles[rope], heads[..., : rope.size]
+        swapped = turned.roll(rope.size // 2, -1)
+        turned.mul_(cos).addcmul_(swapped, sin)
+        if rope.query_growth:
+            periods = (self._positions // rope.growth_period).float()
+            queries.mul_((1 + rope.query_growth * periods.log1p())[:, None, None])
 
     def _mask(self, hidden: torch.Tensor) -> torch.Tensor:
         """Made once a pass, where SDPA would convert booleans in every layer. Its kernel wants aligned rows."""
@@ -110,27 +160,55 @@ class Decode(Pass):
     """One token for each sequence, in shapes that depend only on the table's."""
 
     def __init__(
-        self, weights: Weights, loras: Mapping[str, Lora], cache: Cache, tokens: Tokens, table: torch.Tensor
+        self,
+        weights: Weights,
+        loras: Mapping[str, Lora],
+        caches: Caches,
+        tokens: Tokens,
+        table: torch.Tensor,
+        moves: torch.Tensor,
     ) -> None:
-        """A row of `table` has a sequence's slots, newest first, so that a window is its first columns."""
-        super().__init__(weights, loras, cache, tokens)
+        """A row of `table` has a sequence's slots, newest first, so that a window is its first columns.
+
+        `moves` is [2, sequences]: the slot of each one's state, before and after.
+        """
+        super().__init__(weights, loras, caches, tokens)
+        self._before, self._after = moves
         self._table = table
         ages = torch.arange(table.shape[1], device=table.device)
         self._too_old = self._mask(ages > self._positions[:, None])[:, None, None]
 
-    def _attend(self, queries: torch.Tensor, held: torch.Tensor, window: int) -> torch.Tensor:
+    def delta_net(self, block: DeltaNet, qkvz: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        pool, inputs = self._states.layers[block], (qkvz[:, None], gates[:, None])
+        out, states = delta_net(block, self._weights.parameters, *inputs, pool.index_select(0, self._before))
+        pool.index_copy_(0, self._after, states)
+        return out[:, 0]
+
+    def _attend(self, block: Attention, queries: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
         # The queries that share a KV head stand where a prompt's tokens would, so keys are never repeated for them.
-        width = min(window or self._table.shape[1], self._table.shape[1])
+        width = min(block.window or self._table.shape[1], self._table.shape[1])
         rows = max(1, self._cache.capacity // width)  # Gather no more at once than a layer's cache holds.
         parts = (tensor.split(rows) for tensor in (queries, self._table[:, :width], self._too_old[..., :width]))
         results = []
         for own, slots, mask in zip(*parts, strict=True):
             keys, values = held.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2).chunk(2, 1)
-            results.append(scaled_dot_product_attention(own, keys, values, mask).flatten(1))
+            results.append(scaled_dot_product_attention(own, keys, values, mask, scale=block.scale).flatten(1))
         return joined(results)
 
     def narrow(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return arrays
+
+
+class Prompt(NamedTuple):
+    """A sequence's part of a prefill."""
+
+    slots: torch.Tensor  # All of them, by position.
+    segments: list[Segment]  # Of its new tokens.
+    kept: int  # How many of those need logits.
+
+    @property
+    def tokens(self) -> int:
+        return sum(segment.tokens for segment in self.segments)
 
 
 class Prefill(Pass):
@@ -140,38 +218,55 @@ class Prefill(Pass):
         self,
         weights: Weights,
         loras: Mapping[str, Lora],
-        cache: Cache,
+        caches: Caches,
         tokens: Tokens,
-        sequences: list[tuple[int, torch.Tensor]],
+        prompts: list[Prompt],
         kept: torch.Tensor,
     ) -> None:
-        """A sequence is its number of new tokens, and all its slots. `kept` lists the tokens that need logits."""
-        super().__init__(weights, loras, cache, tokens)
-        self._sequences = sequences
+        """`kept` lists the tokens that need logits, in order."""
+        super().__init__(weights, loras, caches, tokens)
+        self._prompts = prompts
+        self._counts = [prompt.tokens for prompt in prompts]
         self._kept = kept
         self._masks: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
 
-    def _attend(self, queries: torch.Tensor, held: torch.Tensor, window: int) -> torch.Tensor:
-        # Only SDPA's flash kernel knows GQA, and it takes no mask. So KV heads are the batch, and repeat by stride 0.
-        if window not in self._masks:
-            self._masks[window] = [self._slots_and_mask(count, slots, window) for count, slots in self._sequences]
-        results, counts = [], [count for count, _ in self._sequences]
-        for own, (slots, mask) in zip(queries.split(counts), self._masks[window], strict=True):
-            seen = held.index_select(0, slots).transpose(0, 1)[:, None]
-            keys, values = seen.expand(-1, queries.shape[2], -1, -1).chunk(2)
-            attended = scaled_dot_product_attention(own.permute(1, 2, 0, 3), keys, values, mask)
-            results.append(attended.permute(2, 0, 1, 3).flatten(1))
+    def delta_net(self, block: DeltaNet, qkvz: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        pool, results = self._states.layers[block], []
+        segments = [segment for prompt in self._prompts for segment in prompt.segments]
+        parts = (tensor[None].split([segment.tokens for segment in segments], 1) for tensor in (qkvz, gates))
+        for segment, own_qkvz, own_gates in zip(segments, *parts, strict=True):
+            out, state = delta_net(block, self._weights.parameters, own_qkvz, own_gates, pool[segment.before, None])
+            pool[segment.after] = state[0]
+            results.append(out[0])
         return joined(results)
 
-    def _slots_and_mask(self, count: int, slots: torch.Tensor, window: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def _attend(self, block: Attention, queries: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
+        # Only SDPA's flash kernel knows GQA, and it takes no mask. So KV heads are the batch, and repeat by stride 0.
+        if block.window not in self._masks:
+            pairs = zip(self._prompts, self._positions.split(self._counts), strict=True)
+            self._masks[block.window] = [self._slots_and_mask(*pair, block.window) for pair in pairs]
+        results = []
+        for own, (slots, mask) in zip(queries.split(self._counts), self._masks[block.window], strict=True):
+            if len(own):
+                seen = held.index_select(0, slots).transpose(0, 1)[:, None]
+                keys, values = seen.expand(-1, queries.shape[2], -1, -1).chunk(2)
+                attended = scaled_dot_product_attention(own.permute(1, 2, 0, 3), keys, values, mask, scale=block.scale)
+                results.append(attended.permute(2, 0, 1, 3).flatten(1))
+        return joined(results)
+
+    def _slots_and_mask(
+        self, prompt: Prompt, positions: torch.Tensor, window: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The slots that any of a sequence's new tokens may see, and the mask over them."""
-        slots = slots[-(count + window - 1) :] if window else slots
-        keys = torch.arange(len(slots), device=slots.device)
-        own = keys[-count:, None]
+        first = max(0, len(prompt.slots) - prompt.tokens - window + 1) if window else 0
+        keys, own = torch.arange(first, len(prompt.slots), device=positions.device), positions[:, None]
         hidden = (keys > own) | (keys <= own - window) if window else keys > own
-        return slots, self._mask(hidden)[None, None]
+        return prompt.slots[first:], self._mask(hidden)[None, None]
 
     def narrow(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         assert self._numbers is not None
-        self._numbers, self._foreign = self._numbers.index_select(0, self._kept), {}
-        return tuple(array.index_select(0, self._kept) for array in arrays)
+        given = (self._numbers, self._positions, self._rotation, *arrays)
+        self._numbers, self._positions, rotation, *kept = (array.index_select(0, self._kept) for array in given)
+        self._set_rotation(rotation)
+        self._counts, self._foreign, self._masks = [prompt.kept for prompt in self._prompts], {}, {}
+        return tuple(kept)

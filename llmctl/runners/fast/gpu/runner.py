@@ -17,6 +17,7 @@ from llmctl.runners.fast.gpu.budget import share_out
 from llmctl.runners.fast.gpu.graphs import CudaRecorder, Graphs, Recorder
 from llmctl.runners.fast.gpu.kv_cache import Cache
 from llmctl.runners.fast.gpu.model import Logits, Model
+from llmctl.runners.fast.gpu.states import States
 from llmctl.runners.fast.gpu.weights import Weights
 from llmctl.runners.fast.updates import read_updates
 from llmctl.runners.sampler import conclude
@@ -31,6 +32,7 @@ class GpuRunner(Runner):
         self._plan, self._device = plan, torch.device(plan.device)
         self._architecture = read_architecture(plan.base.config or {})
         self.parameters = self._architecture.parameters
+        self.long_after = self._architecture.long_after
         if plan.settings.threads:
             torch.set_num_threads(plan.settings.threads)
         if self._device.type == "cuda":
@@ -54,11 +56,13 @@ class GpuRunner(Runner):
                 f"Memory is set aside for a context of {self.context:,} tokens, of the model's {longest:,}. "
                 "--max-seq asks for more."
             )
-        model = Model(weights, Cache(self._architecture, self.capacity, weights.dtype, self._device), graphs)
+        self.needs_snapshots = bool(budget.states)
+        cache = Cache(self._architecture, self.capacity, weights.dtype, self._device)
+        model = Model(weights, cache, States(self._architecture, budget.states, self._device), graphs)
         if self.capacity >= 3:  # A first graph is recorded and checked, so that a fault is known now.
             model.prefill([Work(_TRIAL, [0, 1])])
             model.decode([Work(_TRIAL, [2])])
-            model.cache.free(_TRIAL)
+            model.free(_TRIAL)
         return model
 
     def step(self, works: Sequence[Work]) -> list[Outcome]:
@@ -107,17 +111,22 @@ class GpuRunner(Runner):
         self._if_it_fits(lambda: self.model.adapters.remove(key))
         memory.give_back()
 
+    def footprint(self, length: int, snapshots: int = 0) -> int:
+        """The larger of its shares of the two pools. A step reads one state and writes another."""
+        states = self.model.states.count
+        return max(length, -(-(2 + snapshots) * self.capacity // states)) if states else length
+
     def reusable(self, seq: int, length: int) -> int:
-        return length
+        return self.model.states.reusable(seq, length)
 
     def fork(self, source: int, seq: int, length: int) -> None:
-        self.model.cache.fork(source, seq, length)
+        self.model.fork(source, seq, length)
 
     def truncate(self, seq: int, length: int) -> None:
-        self.model.cache.fork(seq, seq, length)
+        self.model.fork(seq, seq, length)
 
     def free(self, seq: int) -> None:
-        self.model.cache.free(seq)
+        self.model.free(seq)
 
     def close(self) -> None:
         if model := vars(self).pop("model", None):

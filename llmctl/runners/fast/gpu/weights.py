@@ -8,7 +8,7 @@ import torch
 from bitsandbytes import functional, matmul_4bit
 
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Attention, Parameter, Projection
+from llmctl.models.blocks import Attention, DeltaNet, Parameter, Projection
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
@@ -62,6 +62,12 @@ class Weights:
         checkpoint = Checkpoint(plan.base, architecture, plan.precision)
         self.embedding = self.upload(checkpoint.table(EMBEDDING))
         self.parameters = {p.key: self.upload(checkpoint.parameter(p)) for p in architecture.find(Parameter)}
+        for net in architecture.find(DeltaNet):  # These stay in fp32.
+            own = (net.convolution, net.decay, net.decay_bias, net.norm.weight)
+            self.parameters |= {p.key: torch.from_numpy(checkpoint.parameter(p)).to(self.device) for p in own}
+        per_layer = architecture.layer_embedding  # Half of such a model, and so left on the disk.
+        self.layer_rows = checkpoint.rows(per_layer.table) if per_layer else None
+        self.ropes = list(dict.fromkeys(block.rope for block in architecture.find(Attention)))
         self.head_norms = {block: self._head_norms(block) for block in architecture.find(Attention) if block.query_norm}
         self.matrices = {HEAD: self._head(checkpoint)}
         with reporter.task("Loading weights", len(architecture.projections), "matrices") as advance:
