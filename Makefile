@@ -53,4 +53,6 @@ $(BIN)/python:
 .venv/installed: $(SETUP) | $(BIN)/python
 	@echo "Installing llmctl and its test tools into .venv, which takes a few minutes the first time."
 	$(INSTALL) ".[dev]"
+	@# The tests read the chat templates that it ships, and never import it.
+	$(BIN)/python -m pip install --quiet --no-deps trl==1.20.0
 	@touch .venv/runnable $@

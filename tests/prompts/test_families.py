@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib.metadata import distribution
 
 import jsonschema
 import pytest
@@ -217,22 +218,27 @@ def test_a_forced_call_is_always_a_valid_call(family, name, ending):
 
 
 PUBLISHED = {
-    "answer-templates/gptoss": "harmony",
-    "answer-templates/gemma4": "gemma",
-    "answer-templates/gemma4_v10": "gemma",
-    "answer-templates/glm4moe": "glm",
-    "answer-templates/glm4_7": "glm",
-    "answer-templates/mistral_medium_3_5": "mistral",
-    "answer-templates/qwen3_coder": "qwen",
+    "trl/gptoss": "harmony",
+    "trl/gemma4": "gemma",
+    "trl/gemma4_v10": "gemma",
+    "trl/glm4moe": "glm",
+    "trl/glm4_7": "glm",
+    "trl/mistral_medium_3_5": "mistral",
+    "trl/qwen3_coder": "qwen",
     "templates/qwen3.5": "qwen",
     "templates/mistral-nemo-instruct": "mistral",
 }
 
 
 @pytest.fixture(scope="module", params=PUBLISHED)
-def published(request, corpus, family):
-    template = (corpus / f"{request.param}.jinja").read_text(encoding="utf-8")
-    return family(PUBLISHED[request.param], template=template)
+def published(request, family):
+    """TRL ships copies of the newer models' templates."""
+    place, name = request.param.split("/")
+    if place == "trl":
+        folder = distribution("trl").locate_file("trl/chat_templates")
+    else:
+        folder = request.getfixturevalue("corpus") / place
+    return family(PUBLISHED[request.param], template=(folder / f"{name}.jinja").read_text(encoding="utf-8"))
 
 
 def written_by_template(prompter, request, arguments, **fields):

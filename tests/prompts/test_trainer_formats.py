@@ -205,8 +205,9 @@ def test_calls_are_read_as_each_format_writes_them(byte_level, key):
     row = [*question.messages, {"role": "assistant", "content": "", "tool_calls": calls}]
     options = {"tools": TOOLS, "chat_template": prompter.info()["chat_template"], "bos_token": "", "eos_token": "</s>"}
     (whole,), (start,) = (render_jinja_template([part], **options)[0] for part in (row, row[:1]))
-    written = whole.removeprefix(start).removeprefix(formats.FORMATS[key].opener)
-    assert joined(read(prompter, question, prompter.encode(written, False))[0]) == wanted
+    written = whole.removeprefix(start).removeprefix(formats.FORMATS[key].opener).removeprefix("</think>")
+    ids = [*prompter.encode(written, False), prompter.spec.stop_ids[0]]  # Some trainers add the EOS themselves.
+    assert joined(read(prompter, question, ids)[0]) == wanted
 
 
 def test_action_is_an_ordinary_word_to_other_formats(byte_level):

@@ -166,4 +166,4 @@ def test_silence_is_bounded_at_every_stage(sshd, monkeypatch, tmp_path):
 def test_an_adapter_loaded_later_warns_at_this_end(box, tiny_adapter):
     copy_adapter(tiny_adapter, box.home / "blank", lambda tensors: {key: 0 * each for key, each in tensors.items()})
     done = invoke("chat", *box.options(), "-a", "runs/lora", input="/adapter blank\n")
-    assert done.returncode == 0 and "warning: Every lora_B is zero" in done.stderr
+    assert done.returncode == 0 and "warning: blank cannot change the model" in done.stderr

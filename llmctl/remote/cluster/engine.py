@@ -86,7 +86,8 @@ class RayEngine(ForwardingEngine):
         if name.endswith("load_adapter"):
             route = name.replace("_", "_lora_")
             message = f"/v1/{route} cannot be used with --ray, since it would reach only one replica."
-            raise RequestError(message, "Start the server with an --adapter for each.", code="unsupported")
+            fix = "Start the server with an --adapter for each."
+            raise RequestError(message, fix, code="unsupported", subcode="fixed_adapters", values=[route])
 
         async def ask() -> bytes:
             return await self._handle.call.remote(name, codec.encode(args))
