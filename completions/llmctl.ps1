@@ -28,6 +28,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
@@ -70,6 +71,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
@@ -93,7 +95,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
         'inspect-adapter' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = 'adapter'; Help = 'A run folder, checkpoint or id' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print one JSON object' }
-            @{ Flags = @('--probe'); Value = $true; Words = @(); Paths = 'file'; Help = 'Find the template and precision that fit these training rows' }
+            @{ Flags = @('--probe'); Value = $true; Words = @(); Paths = 'file'; Help = 'Find the prompt and precision that fit these training rows' }
             @{ Flags = @('--save'); Value = $false; Words = @(); Paths = ''; Help = 'Keep how it was trained in the adapter''s folder, as llmctl.json' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
@@ -110,6 +112,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--ssh'); Value = $true; Words = @(); Paths = ''; Help = 'Run on this host, through ssh' }
@@ -145,6 +148,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
@@ -194,6 +198,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
@@ -230,6 +235,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }

@@ -73,6 +73,8 @@ class Timing:
     queue: float = 0.0
     prefill: float = 0.0
     decode: float = 0.0
+    drafted_tokens: int = 0  # These two change only the time that an answer takes.
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

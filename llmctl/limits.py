@@ -73,6 +73,11 @@ THREADS = 1024
 CPU_KV_BYTES = 2048 * MIB
 SNAPSHOTS = 4  # In one sequence, of a model with recurrent layers or windows.
 
+# Drafts
+DRAFT_LENGTH = 15
+DRAFT_TOKENS = 131_072  # Kept of an adapter's answers, and as many of its training rows'; four bytes each.
+DRAFT_ROWS = 2000
+
 # The fast GPU runner
 GPU_CONTEXT = 32768  # The most that memory is set aside for, without --max-seq.
 GPU_BATCH = 32  # The default of --max-batch, memory allowing.

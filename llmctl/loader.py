@@ -12,6 +12,7 @@ from llmctl.fingerprint import v1
 from llmctl.fingerprint.model import of_model, of_weights
 from llmctl.fingerprint.templates import shows_tools_as_released
 from llmctl.plan import Adapter, Plan
+from llmctl.planning.training import trained_answers
 from llmctl.prompts.prompter import Prompter
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE
@@ -33,7 +34,7 @@ def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
 def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
     """An engine on a runner that holds a prepared plan's base."""
     weights = of_weights(plan.base)
-    as_released = v1.of_plan(plan, weights)
+    as_released, drafts = v1.of_plan(plan, weights), _drafts(plan, runner, reporter)
 
     def model_of(own: Plan, adapter: Adapter | None) -> Model:
         key = adapter.name if adapter else BASE
@@ -41,7 +42,10 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
         facts = ModelInfo(own.defaults[key], of_model(own, adapter, weights))
         if is_as_released:
             facts = replace(facts, fingerprint_v1=as_released, tools_as_v1=shows_tools_as_released(own.prompts[key]))
-        return Model(key if adapter else info.base_name, adapter, own.prompts[key], facts)
+        # Timing can hint at what drafts are made from, so a server takes no rows that it merely found.
+        record = own.records.get(key) if drafts else None
+        answers = trained_answers(record, only_if_named=plan.settings.serving) if record else ()
+        return Model(key if adapter else info.base_name, adapter, own.prompts[key], facts, answers)
 
     def read_adapter(name: str, path: str) -> tuple[Model, list[str]]:
         late = planning.plan_adapter(plan, name, path)
@@ -50,7 +54,7 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
 
     info = _describe(plan, runner)
     make_prompter = partial(Prompter, trust_remote_code=plan.settings.trust_remote_code)
-    engine = LocalEngine(runner, info, model_of(plan, None), make_prompter, read_adapter)
+    engine = LocalEngine(runner, info, model_of(plan, None), make_prompter, read_adapter, drafts)
     try:
         for adapter in plan.adapters:
             engine.attach(model_of(plan, adapter))
@@ -78,6 +82,12 @@ def _report(problems: tuple[Problem, ...], reporter: Reporter) -> None:
     for problem in problems:
         say = reporter.warn if problem.severity == "warning" else reporter.note
         say(str(problem))
+
+
+def _drafts(plan: Plan, runner: Runner, reporter: Reporter) -> bool:
+    if plan.settings.draft and not runner.can_undo:
+        reporter.note(f"--draft is left off: here the {plan.runner} runner cannot take a wrong guess back.")
+    return runner.can_undo and (runner.is_repeatable if plan.settings.draft is None else plan.settings.draft)
 
 
 def _make_runner(plan: Plan, reporter: Reporter) -> Runner:

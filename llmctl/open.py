@@ -1,5 +1,7 @@
 """Open an engine, here or elsewhere. The imports are late, since each place needs only its own."""
 
+from dataclasses import replace
+
 from llmctl.engine.base import Engine
 from llmctl.reporter import SILENT, Reporter
 from llmctl.settings import Settings
@@ -10,6 +12,7 @@ def open_engine(settings: Settings, reporter: Reporter = SILENT, *, serving: boo
 
     A remote engine reports a refusal in the request's stream, unless it is `serving`: a status must come first.
     """
+    settings = replace(settings, serving=True) if serving else settings
     if settings.ray:
         from llmctl.remote.cluster.driver import open_ray
 

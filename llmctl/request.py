@@ -78,6 +78,7 @@ class Request:
     logprobs: int | None = None  # Score each new token, with this many alternatives.
     score_prompt: bool = False  # Score the prompt's tokens too.
     reference: str | None = None  # Score this answer, with its end of turn, and generate nothing.
+    prediction: str | None = None  # Text that the answer may well repeat. It changes only the answer's speed.
     skip_special_tokens: bool | None = None  # True hides them all, False none, None those that frame a turn.
 
     def __post_init__(self) -> None:

@@ -22,6 +22,8 @@ _COUNTERS = {
     "generation_tokens": "Generated tokens.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "spec_decode_num_draft_tokens": "Tokens that were guessed, and checked in a step.",
+    "spec_decode_num_accepted_tokens": "Guessed tokens that were right.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first output.",
@@ -93,7 +95,8 @@ class Meter:
 
     def finish(self, finish: Finish) -> None:
         usage, timing = finish.usage, finish.timing
-        counts = usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens
+        counts = [usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens]
+        counts += [timing.drafted_tokens, timing.accepted_tokens]
         for counter, count in zip(self._metrics.counters.values(), counts, strict=True):
             counter.labels(self._model).inc(count)
         self._metrics.successes.labels(self._model, "abort" if finish.reason == "cancelled" else finish.reason).inc()

@@ -79,6 +79,8 @@ class Answer:
         parts = [f"{count:,} token{'' if count == 1 else 's'}"]
         if count > 1 and seconds:
             parts.append(f"{(count - 1) / seconds:.1f} tokens/s")  # The first token comes from the prefill.
+        if drafted := self.finish.timing.drafted_tokens:
+            parts.append(f"drafts {self.finish.timing.accepted_tokens:,}/{drafted:,} accepted")
         if context:
             parts.append(f"context {used:,}/{context:,}")
         if self.finish.reason == "length":

@@ -10,17 +10,26 @@ from llmctl.errors import GenerationError
 from llmctl.events import Event, Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
 from llmctl.prompts.prompter import Prompter
 from llmctl.request import Request, Sampling
+from llmctl.runners import sampler
 from llmctl.runners.base import Draw, Outcome, Score, Work
 
 
 class ActiveRequest:
     def __init__(
-        self, request: Request, sampling: Sampling, stream: Stream, prompter: Prompter, adapter: str | None
+        self,
+        request: Request,
+        sampling: Sampling,
+        stream: Stream,
+        prompter: Prompter,
+        adapter: str | None,
+        prediction: list[int],
     ) -> None:
         """`sampling` has its defaults filled in, and a max_tokens that fits the context."""
         prompt = stream.prompt
         self.stream = stream
         self.seq = Sequence([*prompt.ids, *prompt.reference_ids], adapter)
+        self.prediction = prediction
+        self._drafted = self._accepted = 0
         self._top = request.logprobs
         self._sampling = sampling
         self._prompter = prompter
@@ -38,33 +47,41 @@ class ActiveRequest:
         self._started: float | None = None
         self._first_token: float | None = None
 
-    def work(self, count: int) -> Work:
-        """The request's share of a step that runs `count` of its tokens."""
+    @property
+    def is_decoding(self) -> bool:
+        return self.seq.pending == 1 and self._written > 0
+
+    @property
+    def tokens_left(self) -> int:
+        return (self._sampling.max_tokens or 0) - self._written
+
+    def forced_tokens(self) -> list[int]:
+        return self._constraint.forced() if self._constraint else []
+
+    def work(self, count: int, draft: list[int]) -> Work:
+        """The request's share of a step that runs `count` of its tokens, and checks a draft of the next ones."""
         self._started = self._started or time.perf_counter()
         seq, end = self.seq, self.seq.computed + count
-        work = Work(seq.id, seq.tokens[seq.computed : end], seq.adapter, top=self._top)
-        work.snapshots, work.is_long = seq.snapshots, seq.is_long
+        work = Work(seq.id, seq.tokens[seq.computed : end] + draft, seq.adapter, drafted=len(draft), top=self._top)
+        work.snapshots, work.is_long, work.undoable = seq.snapshots, seq.is_long, bool(draft)
         if seq.unscored is not None and seq.unscored <= end:
             work.targets = seq.tokens[seq.unscored : end + 1]
             work.first_scored = seq.unscored - 1 - seq.computed
         if end == len(seq.tokens) and self._sampling.max_tokens:
-            allowed = self._constraint.allowed() if self._constraint else None
-            work.draw = Draw(self._sampling, self._random, seq.tokens, seq.prompt_length, allowed)
+            work.draw = self._draw()
         return work
 
     def record(self, work: Work, outcome: Outcome) -> FinishReason | None:
         """Pass on what a step gave. Returns the reason if the request is now over."""
-        if outcome.error:
-            raise GenerationError(outcome.error)
-        self.seq.computed += len(work.tokens)
-        if self.seq.unscored is not None:
-            self._record_scores(self.seq.unscored, outcome.target_scores)
-        if outcome.token is not None:
-            self._record_token(outcome.token, outcome.score)
-        if self._reader.finished:
-            return "stop"
-        is_full = self._written >= (self._sampling.max_tokens or 0)
-        return "length" if is_full and (self._written or not self.seq.pending) else None
+        self._record(len(work.tokens) - work.drafted, outcome)
+        self._drafted += work.drafted
+        # Each token is drawn as it would be with no draft. A right guess only means that the next logits are at hand.
+        for guess, logits in zip(work.tokens[len(work.tokens) - work.drafted :], outcome.after_drafted, strict=True):
+            if self._ending() or self.seq.tokens[-1] != guess:
+                break
+            self._accepted += 1
+            self._record(1, sampler.draw_from(logits, self._draw(), self._top))
+        return self._ending()
 
     def finish(self, reason: FinishReason) -> None:
         events = self._reader.close()
@@ -73,13 +90,31 @@ class ActiveRequest:
         usage = Usage(self.seq.prompt_length, self._written, self.seq.reused or 0, self._reader.reasoning_tokens)
         now = time.perf_counter()
         started, first_token = self._started or now, self._first_token or now
-        timing = Timing(started - self._queued, first_token - started, now - first_token)
+        timing = Timing(started - self._queued, first_token - started, now - first_token, self._drafted, self._accepted)
         warning = None if reason == "cancelled" else self._reader.warning(cut_off=reason == "length")
         self.stream.put(*events, Finish(reason, usage, self._reader.stop_string, timing, warning))
 
     @property
     def _written(self) -> int:
         return len(self.seq.tokens) - self.seq.prompt_length
+
+    def _draw(self) -> Draw:
+        allowed = self._constraint.allowed() if self._constraint else None
+        return Draw(self._sampling, self._random, self.seq.tokens, self.seq.prompt_length, allowed)
+
+    def _ending(self) -> FinishReason | None:
+        if self._reader.finished:
+            return "stop"
+        return "length" if self.tokens_left <= 0 and (self._written or not self.seq.pending) else None
+
+    def _record(self, computed: int, outcome: Outcome) -> None:
+        if outcome.error:
+            raise GenerationError(outcome.error)
+        self.seq.computed += computed
+        if self.seq.unscored is not None:
+            self._record_scores(self.seq.unscored, outcome.target_scores)
+        if outcome.token is not None:
+            self._record_token(outcome.token, outcome.score)
 
     def _record_scores(self, first: int, scores: list[Score]) -> None:
         self._scores += map(self._named, scores)

@@ -1,15 +1,18 @@
 """The Engine that runs in this process: it checks and renders requests, and keeps the models' names."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from llmctl import limits
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
+from llmctl.engine.drafts.corpus import END, Corpus
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker
-from llmctl.errors import RequestError, too_long, unknown_model
+from llmctl.errors import EngineGone, LlmctlError, RequestError, too_long, unknown_model
 from llmctl.events import Prompt
 from llmctl.fingerprint import digest
 from llmctl.plan import Adapter, PromptSpec
@@ -27,6 +30,7 @@ class Model:
     adapter: Adapter | None
     spec: PromptSpec
     info: ModelInfo
+    trained_answers: Iterable[str] = ()  # To draft from. They are read once, on another thread.
     prompter: Prompter | None = None  # Made on first use: the base's is seldom needed.
     vocab_size: int = 0  # These two are the runner's word, once it has the model.
     context: int = 0
@@ -44,6 +48,7 @@ class LocalEngine(Engine):
         base: Model,
         make_prompter: Callable[[PromptSpec], Prompter],
         read_adapter: Callable[[str, str], tuple[Model, list[str]]],
+        drafts: bool = False,
     ) -> None:
         """`info` describes the bare base. The engine owns the runner from here on."""
         self._info = info
@@ -53,9 +58,10 @@ class LocalEngine(Engine):
         self._read_adapter = read_adapter
         self._changing = threading.Lock()  # One load or unload at a time.
         self._naming = threading.RLock()  # Keeps a request from being queued after its adapter's retirement.
-        self._worker = Worker(runner)
+        self._worker = Worker(runner, drafts)
         self._measure(base)
         self._publish({})
+        self._study(base)
 
     def submit(self, request: Request) -> Stream:
         return self.submit_all([request])[0]
@@ -76,10 +82,12 @@ class LocalEngine(Engine):
             chat, prompter = read_chat(first), self._prompter(model)
             prompt = prompter.render(chat)
             _check_ids([*prompt.ids, *prompt.reference_ids], model, chat.prompt_field)
+            prediction = prompter.encode(chat.prediction, False) if chat.prediction else []
+            _check_ids(prediction, model, "prediction")
             for request, _ in alike:
-                sampling = self._fit(request, prompt, model)
-                stream = Stream(model.name, prompt)
-                yield ActiveRequest(replace(chat, sampling=request.sampling), sampling, stream, prompter, model.key)
+                sampling, stream = self._fit(request, prompt, model), Stream(model.name, prompt)
+                own = replace(chat, sampling=request.sampling)
+                yield ActiveRequest(own, sampling, stream, prompter, model.key, prediction)
 
     def render(self, request: Request) -> Prompt:
         return self._prompter(self._find(request.model)).render(request)
@@ -113,6 +121,7 @@ class LocalEngine(Engine):
             self._worker.add_adapter(model.adapter)
             self._measure(model)
             self._publish(self._adapters | {model.name: model})
+        self._study(model)
 
     def unload_adapter(self, name: str) -> None:
         with self._changing:
@@ -168,6 +177,23 @@ class LocalEngine(Engine):
         """Asked once, since only the engine's thread may call the runner."""
         model.vocab_size = self._worker.call(lambda runner: runner.vocab_size(model.key))
         model.context = self._worker.call(lambda runner: runner.context - runner.virtual_tokens(model.key))
+
+    def _study(self, model: Model) -> None:
+        """No answer waits for this, since drafts change none."""
+
+        def study() -> None:
+            corpus = Corpus(limits.DRAFT_TOKENS)
+            with suppress(LlmctlError):  # The plan has reported rows that cannot be read.
+                for answer in model.trained_answers:
+                    ids = self._prompter(model).encode(answer, False)
+                    corpus.extend([*(token for token in ids if token < model.vocab_size), END])
+                    if len(corpus) > limits.DRAFT_TOKENS * 0.9:
+                        break
+            with suppress(EngineGone):
+                self._worker.teach(model.key, corpus)
+
+        if model.trained_answers:
+            threading.Thread(target=study, name="llmctl-drafts", daemon=True).start()
 
     def _fit(self, request: Request, prompt: Prompt, model: Model) -> Sampling:
         """The request's settings in full, with max_tokens clamped to the context. Refuses what cannot run."""

@@ -8,6 +8,7 @@ from llmctl.engine.sequence import Sequence
 from llmctl.runners.base import Runner
 
 WORTH_WAITING = 16  # A prompt that shares more tokens than this with another waits while that one computes them.
+OLDEST_SHARE = 4  # The oldest prompt gets at least one in so many of a step's tokens for prompts.
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,11 @@ class Scheduler:
     def held_tokens(self) -> int:
         """Of the KV budget, what running sequences hold or are about to."""
         return sum(self._size(seq) for seq in list(self.running))
+
+    @property
+    def room(self) -> int:
+        """What neither they nor the prefix cache hold."""
+        return self._runner.capacity - self.held_tokens - self.cache.tokens
 
     def add(self, seq: Sequence) -> None:
         self.waiting.append(seq)
@@ -45,14 +51,14 @@ class Scheduler:
         self._admit()
         self._restart_long()
         self._steps += 1
-        step: list[tuple[Sequence, int]] = []
-        budget = self._runner.step_tokens
-        # Answers in progress go first, so that a long prompt slows them and never stops them.
-        for seq in sorted(self._next_group(), key=lambda seq: not (seq.computed and seq.pending == 1)):
-            if budget and (seq.computed or self._start(seq, [ahead for ahead, _ in step])):
-                step.append((seq, min(seq.pending, budget)))
-                budget -= step[-1][1]
-                seq.last_step = self._steps
+        ready: list[Sequence] = []
+        for seq in self._next_group():
+            if seq.computed or self._start(seq, ready):
+                ready.append(seq)
+        step = _share_out(ready, self._runner.step_tokens)
+        for seq, _ in step:
+            seq.last_step = self._steps
+            seq.reused = seq.computed if seq.reused is None else seq.reused
         self.cache.shrink(self._runner.capacity - self.held_tokens)
         return step
 
@@ -98,8 +104,6 @@ class Scheduler:
             log.debug("Could not reuse a prefix", exc_info=True)
             self._runner.free(seq.id)
         self._keep_snapshots_if_room(seq, ())
-        if seq.reused is None:
-            seq.reused = seq.computed
         return True
 
     def _offer(self, seq: Sequence, length: int) -> int:
@@ -111,3 +115,17 @@ class Scheduler:
             seq.snapshots = otherwise
             return False
         return True
+
+
+def _share_out(ready: list[Sequence], budget: int) -> list[tuple[Sequence, int]]:
+    """The fewest pending tokens go first: so answers never stop, and a short prompt need not wait for a long one."""
+    prompts = [seq for seq in ready if seq.pending > 1]
+    counts = dict.fromkeys([seq for seq in ready if seq.pending == 1][:budget], 1)
+    budget -= len(counts)
+    if prompts and budget:
+        counts[prompts[0]] = min(prompts[0].pending, -(-budget // OLDEST_SHARE))
+        budget -= counts[prompts[0]]
+    for seq in sorted(prompts, key=lambda seq: seq.pending):
+        more = min(seq.pending - counts.get(seq, 0), budget)
+        counts[seq], budget = counts.get(seq, 0) + more, budget - more
+    return [(seq, count) for seq, count in counts.items() if count]

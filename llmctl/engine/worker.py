@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -10,11 +11,13 @@ from typing import TypeVar
 
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import EngineStats
+from llmctl.engine.drafts.corpus import Corpus
+from llmctl.engine.drafts.drafter import Drafter
 from llmctl.engine.scheduler import Scheduler
 from llmctl.engine.sequence import Sequence
 from llmctl.errors import EngineGone, GenerationError, LlmctlError
 from llmctl.plan import Adapter
-from llmctl.runners.base import Runner, Work
+from llmctl.runners.base import Outcome, Runner, Work
 
 T = TypeVar("T")
 _GONE = "The model was unloaded before the request could finish."
@@ -26,8 +29,9 @@ log.addHandler(logging.NullHandler())  # Python would otherwise print to stderr,
 class Worker:
     """Runs requests on a thread of its own, which it tells what to do through an inbox."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, drafts: bool) -> None:
         self._runner = runner
+        self._drafter = Drafter(runner) if drafts else None
         self._scheduler = Scheduler(runner)
         self._requests: dict[Sequence, ActiveRequest] = {}
         self._adapters: set[str] = set()
@@ -66,6 +70,15 @@ class Worker:
             self._retired.discard(adapter.digest)
 
         self.call(add)
+
+    def teach(self, adapter: str | None, training: Corpus) -> None:
+        """Draft an adapter's answers from these too."""
+
+        def teach() -> None:
+            if self._drafter and (adapter is None or adapter in self._adapters):
+                self._drafter.teach(adapter, training)
+
+        self._post(teach)
 
     def retire_adapter(self, key: str) -> None:
         self._post(lambda: self._retired.add(key))
@@ -118,6 +131,8 @@ class Worker:
             with self._failing(active):
                 self._requests[active.seq] = active
                 self._scheduler.add(active.seq)
+                if self._drafter:
+                    self._drafter.start(active)
 
     def _end_cancelled(self) -> None:
         for active in [active for active in self._requests.values() if active.stream.cancelled]:
@@ -126,29 +141,47 @@ class Worker:
                 active.finish("cancelled")
 
     def _step(self) -> None:
+        counts = {self._requests[seq]: count for seq, count in self._scheduler.schedule()}
+        # A step that reads a prompt has no idle arithmetic for drafts to use.
+        drafter = self._drafter if counts and all(active.is_decoding for active in counts) else None
+        drafts = drafter.draft(list(counts), self._scheduler.room) if drafter else {}
         works: dict[ActiveRequest, Work] = {}
-        for seq, count in self._scheduler.schedule():
-            with self._failing(active := self._requests[seq]):
-                works[active] = active.work(count)
+        for active, count in counts.items():
+            with self._failing(active):
+                works[active] = active.work(count, drafts.get(active, []))
         if not works:
             return
         with self._failing(*works):
+            started = time.perf_counter()
             outcomes = self._runner.step(list(works.values()))
             for (active, work), outcome in zip(works.items(), outcomes, strict=True):
                 with self._failing(active):
-                    if reason := active.record(work, outcome):
-                        self._drop(active, intact=True)
-                        active.finish(reason)
+                    self._record(active, work, outcome)
+            if drafter:
+                drafter.observe(len(works), sum(len(w.tokens) for w in works.values()), time.perf_counter() - started)
+
+    def _record(self, active: ActiveRequest, work: Work, outcome: Outcome) -> None:
+        held = active.seq.computed + len(work.tokens)
+        reason = active.record(work, outcome)
+        if active.seq.computed < held:  # Some of a draft was wrong.
+            self._runner.truncate(active.seq.id, active.seq.computed)
+        if reason:
+            self._drop(active, intact=True)
+            active.finish(reason)
 
     def _remove_retired(self) -> None:
         for key in [key for key in self._retired if all(seq.adapter != key for seq in self._requests)]:
             self._retired.remove(key)
             self._adapters.remove(key)
             self._scheduler.cache.forget(key)
+            if self._drafter:
+                self._drafter.forget(key)
             self._runner.remove_adapter(key)
 
     def _drop(self, active: ActiveRequest, *, intact: bool) -> None:
         if self._requests.pop(active.seq, None):
+            if self._drafter:
+                self._drafter.finish(active)
             self._scheduler.remove(active.seq, intact=intact)
 
     @contextmanager

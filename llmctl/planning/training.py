@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -191,3 +191,14 @@ def _from_rows(record: TrainingRecord, is_given: bool) -> TrainingRecord:
     return TrainingRecord(
         problems=(Problem("note", "systems_differ", message, "Give the one that you want with --system."),)
     )
+
+
+def trained_answers(record: TrainingRecord, *, only_if_named: bool) -> Iterable[str]:
+    """The answers of the first training rows, read as they are needed."""
+    if not record.rows or (only_if_named and (record.rows.source != "--trained-with" or record.rows.saved)):
+        return ()
+    from llmctl.data.training import examples_of
+
+    files = [rows for rows in record.rows.value[: limits.ROW_FILES] if rows.path]
+    examples = (example for rows in files for example in examples_of(rows, limits.DRAFT_ROWS // len(files)))
+    return (example.reference for example in examples if example.reference)

@@ -27,6 +27,7 @@ def body_of(request: Request) -> Json:
         body |= {"messages": request.messages, "tools": request.tools, "tool_choice": request.tool_choice}
         body["chat_template_kwargs"] = (request.template_args or {}) | thinking or None
         body["parallel_tool_calls"] = None if request.parallel_tool_calls else False
+        body["prediction"] = {"type": "content", "content": request.prediction} if request.prediction else None
         if request.logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": request.logprobs}
     if request.score_prompt:  # Whole, since the usage says where the prompt's scores end.

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from llmctl.request import Sampling
 
 @dataclass(slots=True)
 class Draw:
-    """How to choose the token that follows a Work's last one."""
+    """How to choose an answer's next token."""
 
     sampling: Sampling
     random: np.random.Generator  # The request's own, so that a seed gives the same answer in any batch.
@@ -29,6 +30,7 @@ class Work:
     tokens: Sequence[int]  # Appended to what the sequence holds.
     adapter: str | None = None  # A key given to add_adapter; None is the bare base.
     draw: Draw | None = None
+    drafted: int = 0  # The last of the tokens that are guesses. The draw is then for the first of them.
     targets: Sequence[int] = ()  # targets[i] is scored as the token after tokens[first_scored + i].
     first_scored: int = 0
     top: int | None = None  # Alternatives to give with each score. If None, the drawn token is not scored.
@@ -52,6 +54,7 @@ class Outcome:
     token: int | None = None
     score: Score | None = None  # Of `token`.
     target_scores: list[Score] = field(default_factory=list)
+    after_drafted: list[Any] = field(default_factory=list)  # The logits after each guess, for `sampler.draw_from`.
     error: str | None = None  # Fails this sequence alone.
 
 
@@ -62,6 +65,8 @@ class Runner(ABC):
     step_tokens: int  # Tokens in one step.
     parameters: int
     needs_snapshots = False  # It forgets the past, in recurrent layers or windows, so not every prefix is reusable.
+    can_undo = False  # It honours Work.undoable, which drafts need.
+    is_repeatable = False  # A token's logits are the same bit for bit in any step.
     long_after: int | None = None  # A sequence that grows past this length must start again, as `is_long`.
 
     @abstractmethod

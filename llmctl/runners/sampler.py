@@ -1,7 +1,7 @@
 """The one sampler. It uses only what numpy and torch share, so logits stay where they were computed."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,25 +23,44 @@ NOTHING_ALLOWED = "The answer's format allows no token that the model can write.
 
 
 def needed_rows(works: Sequence[Work]) -> list[Row]:
-    return _scored_rows(works) + _drawn_rows(works)
+    return _scored_rows(works) + _drawn_rows(works) + _drafted_rows(works)
 
 
 def conclude(works: Sequence[Work], logits: Callable[[list[Row]], Array]) -> list[Outcome]:
     """Score and draw what the works ask for. `logits` gives a fresh [len(rows), vocabulary] array."""
     outcomes = [Outcome() for _ in works]
-    for rows, handle in ((_scored_rows(works), _score_rows), (_drawn_rows(works), _draw_rows)):
-        for start in range(0, len(rows), ROWS_AT_ONCE):
-            chunk = rows[start : start + ROWS_AT_ONCE]
-            values = logits(chunk)
-            values = _library(values).asarray(values, dtype=_library(values).float32)
-            # A CPU makes all its passes over a few rows before it goes on. A GPU is quickest with every row at once.
-            size = max(1, CACHED_LOGITS // values.shape[1]) if isinstance(values, np.ndarray) else len(chunk)
-            for at in range(0, len(chunk), size):
-                part, part_rows = values[at : at + size], chunk[at : at + size]
-                for n in _blank_bad_rows(part):
-                    outcomes[part_rows[n][0]].error = NOT_FINITE
-                handle(part, part_rows, works, outcomes)
+    for values, rows in _in_chunks(_scored_rows(works), logits):
+        _handle(_score_rows, values, rows, works, outcomes)
+    drawn = _drawn_rows(works)
+    for values, rows in _in_chunks(drawn + _drafted_rows(works), logits):  # Together, so that the head is read once.
+        count = len(set(rows).intersection(drawn))
+        _handle(_draw_rows, values[:count], rows[:count], works, outcomes)
+        for (i, _), row in zip(rows[count:], values[count:], strict=True):
+            outcomes[i].after_drafted.append(row)
     return outcomes
+
+
+def draw_from(logits: Array, how: Draw, top: int | None) -> Outcome:
+    """From one of an outcome's `after_drafted`, as a step with no drafts would have."""
+    return conclude([Work(0, [0], draw=how, top=top)], lambda _: logits[None])[0]
+
+
+def _in_chunks(rows: list[Row], logits: Callable[[list[Row]], Array]) -> Iterator[tuple[Array, list[Row]]]:
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        values = logits(chunk := rows[start : start + ROWS_AT_ONCE])
+        yield _library(values).asarray(values, dtype=_library(values).float32), chunk
+
+
+def _handle(
+    handle: Callable[..., None], logits: Array, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]
+) -> None:
+    # A CPU makes all its passes over a few rows before it goes on. A GPU is quickest with every row at once.
+    size = max(1, CACHED_LOGITS // logits.shape[1]) if isinstance(logits, np.ndarray) else ROWS_AT_ONCE
+    for at in range(0, len(rows), size):
+        part, part_rows = logits[at : at + size], rows[at : at + size]
+        for n in _blank_bad_rows(part):
+            outcomes[part_rows[n][0]].error = NOT_FINITE
+        handle(part, part_rows, works, outcomes)
 
 
 def _scored_rows(works: Sequence[Work]) -> list[Row]:
@@ -49,7 +68,11 @@ def _scored_rows(works: Sequence[Work]) -> list[Row]:
 
 
 def _drawn_rows(works: Sequence[Work]) -> list[Row]:
-    return [(i, len(work.tokens) - 1) for i, work in enumerate(works) if work.draw]
+    return [(i, len(work.tokens) - work.drafted - 1) for i, work in enumerate(works) if work.draw]
+
+
+def _drafted_rows(works: Sequence[Work]) -> list[Row]:
+    return [(i, n) for i, work in enumerate(works) for n in range(len(work.tokens) - work.drafted, len(work.tokens))]
 
 
 def _score_rows(logits: Array, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]) -> None:

@@ -49,6 +49,12 @@ class Settings:
     max_seq: int | None = option(None, "N", "The context, in tokens: prompt and answer together.", min=1)
     max_batch: int | None = option(None, "N", "How many requests run at once.", min=1)
     threads: int | None = option(None, "N", "CPU threads. The default is one for each physical core.", min=1)
+    draft: bool | None = option(
+        None,
+        None,
+        "Check several guessed tokens in a step. On by default where no answer changes.",
+        flags="--draft/--no-draft",
+    )
     rope_scaling: str | None = option(
         None, "yarn|linear|dynamic", "Stretch the context. A factor may follow, as in yarn:4."
     )
@@ -74,6 +80,7 @@ class Settings:
     sampling: Sampling = field(default_factory=Sampling)  # Defaults for requests.
     origin: str | None = None  # Where `adapters` and `model` came from, if not from flags: a variable or a file.
     named: str | None = None  # The model's name in a settings file, if it has one.
+    serving: bool = field(default=False, compare=False, repr=False)  # Others' requests will share the engine.
     # The fields, sampling's too, that flags or variables set. It lets `--quant auto` overrule a file.
     given: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
 

@@ -10,6 +10,7 @@ from typing import Any
 from llmctl import limits
 from llmctl.errors import RequestError, invalid
 from llmctl.events import Finish, Generation, TokenScore, Usage
+from llmctl.prompts.messages import text_of
 from llmctl.request import Request, Sampling, check_number
 from llmctl.wire.fields import Json, one_of, optional, refuse, required, unsupported
 
@@ -45,6 +46,7 @@ def chat_requests(body: Json) -> list[Request]:
         thinking=_thinking(body, template_args),
         template_args={key: value for key, value in template_args.items() if key not in _THINKING_SWITCHES} or None,
         schema=format_schema(body, "response_format", under="json_schema"),
+        prediction=_prediction(body),
         logprobs=top if optional(body, "logprobs", bool) else None,
         skip_special_tokens=optional(body, "skip_special_tokens", bool),
     )
@@ -101,6 +103,14 @@ def _thinking(body: Json, template_args: Json) -> bool | None:
         return any(given)
     effort = optional(body, "reasoning_effort", str)
     return None if effort is None else effort != "none"
+
+
+def _prediction(body: Json) -> str | None:
+    if (prediction := optional(body, "prediction", dict)) is None:
+        return None
+    one_of(prediction, "type", ("content",), "prediction")
+    content = required(prediction, "content", str, list, at="prediction")
+    return content if isinstance(content, str) else text_of(content, "prediction.content")
 
 
 def format_schema(body: Json, key: str, at: str = "", under: str | None = None) -> Json | None:

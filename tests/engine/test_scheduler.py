@@ -91,3 +91,15 @@ def test_groups_that_cannot_mix_take_turns():
     runner = LedgerRunner(mixes=False)
     drive(runner, [(0, "a", [3], 5), (0, "b", [4], 5), (0, "a", [5], 5)])
     assert [[work.adapter for work in step] for step in runner.steps] == [["a", "a"], ["b"]] * 5
+
+
+def test_a_short_prompt_is_answered_in_its_first_step_beside_a_long_one():
+    runner = LedgerRunner(step_tokens=16)
+    _, short = drive(runner, [(0, None, [9] * 190, 1), (2, None, [3] * 10, 1)])
+    assert [work.draw for work in runner.steps[2] if work.seq == short.id] == [True]
+
+
+def test_short_prompts_do_not_starve_a_long_one():
+    runner = LedgerRunner(step_tokens=16, max_batch=8)
+    long, *_ = drive(runner, [(0, None, [9] * 100, 1), *((n // 2, None, [10 + n] * 12, 1) for n in range(200))])
+    assert sum(any(work.seq == long.id for work in step) for step in runner.steps[:30]) in range(20, 26)

@@ -170,11 +170,12 @@ def test_a_recurrent_model_reuses_its_prefixes_and_outgrows_its_states(family, d
     base, adapter = family("qwen3.5")
     monkeypatch.setattr(limits, "GPU_BATCH", 2)
     engine, runner = start(device, adapter)
-    runner.max_batch, model, system = 8, reference_model(base, adapter), [*random_ids(40), 2]
+    runner.max_batch, model, system = 8, reference_model(base, adapter), random_ids(40)
     assert runner.model.states.count < 2 * 8
     with engine:
         prompts = [[*system, *random_ids(30, n)] for n in range(8)]
-        assert_greedy(ask(engine, prompts[0]), model, prompts[0])
+        for prompt in prompts[:2]:  # The second shows where they part.
+            assert_greedy(ask(engine, prompt), model, prompt)
         assert ask(engine, [*system, 7, 8]).result().finish.usage.cached_tokens == len(system)
         for prompt, stream in [(prompt, ask(engine, prompt)) for prompt in prompts]:
             assert_greedy(stream, model, prompt)

@@ -33,6 +33,10 @@ class Constraint:
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self._matcher.compute_ff_tokens()
+
     def accept(self, token: int) -> None:
         if not self._matcher.is_stopped():
             self._matcher.consume_token(token)

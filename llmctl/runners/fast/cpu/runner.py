@@ -29,6 +29,8 @@ STEP_TOKENS = 128  # One pass of the kernels. More would be no quicker, and woul
 
 
 class CpuRunner(Runner):
+    can_undo = is_repeatable = True
+
     def __init__(self, plan: Plan, reporter: Reporter) -> None:
         threads = plan.settings.threads or hardware.cpu_threads()
         self.processor = _kernels.processor(instruction_set(exact=plan.precision.dtype == "fp32"), threads)

@@ -56,7 +56,7 @@ class GpuRunner(Runner):
                 f"Memory is set aside for a context of {self.context:,} tokens, of the model's {longest:,}. "
                 "--max-seq asks for more."
             )
-        self.needs_snapshots = bool(budget.states)
+        self.needs_snapshots, self.can_undo = bool(budget.states), not budget.states
         cache = Cache(self._architecture, self.capacity, weights.dtype, self._device)
         model = Model(weights, cache, States(self._architecture, budget.states, self._device), graphs)
         if self.capacity >= 3:  # A first graph is recorded and checked, so that a fault is known now.

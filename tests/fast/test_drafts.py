@@ -1,0 +1,146 @@
+"""Drafts change the time that an answer takes, and nothing else."""
+
+import json
+import random
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from llmctl import limits
+from llmctl.engine.drafts import costs, drafter
+from llmctl.events import TokenScore
+from llmctl.open import open_engine
+from llmctl.request import Request, Sampling
+from llmctl.settings import Settings
+from support.families import FAMILIES
+from support.folders import Listener, copy_adapter, write_yaml
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"category": {"enum": ["billing", "bug"]}, "items": {"type": "array", "items": {"type": "boolean"}}},
+    "required": ["category", "items"],
+    "additionalProperties": False,
+}
+CHAT = [{"role": "user", "content": "Say it again."}]
+
+
+@pytest.fixture(autouse=True)
+def eager(monkeypatch):
+    """As on a machine where a longer step costs next to nothing, whatever this one's timing."""
+    monkeypatch.setattr(costs, "_FIRST_GUESS", 0.001)
+    monkeypatch.setattr(costs.StepCosts, "observe", lambda *_: None)
+    monkeypatch.setattr(drafter, "_LOOKS", 100)
+
+
+def engine(adapter, reporter=None, serving=False, **settings):
+    settings = Settings(adapters=(str(adapter),), **{"runner": "fast", "quant": "nf4"} | settings)
+    return open_engine(settings, reporter or Listener(), serving=serving)
+
+
+def any_request(choose):
+    """A few favoured letters make an answer repeat itself, so that drafts are partly right."""
+    letters = choose.sample(range(67, 93), choose.choice([2, 3]))
+    sampling = Sampling(
+        max_tokens=choose.randint(1, 70),
+        temperature=choose.choice([0, 0.5, 1]),
+        top_p=choose.choice([1, 0.8]),
+        top_k=choose.choice([0, 3]),
+        seed=choose.randrange(100),
+        logit_bias=dict.fromkeys(letters, 9) | {2: choose.choice([-100, 5])},
+        repetition_penalty=choose.choice([1, 1.3]),
+        frequency_penalty=choose.choice([0, 0.2]),
+        stop=["".join(chr(30 + letter) for letter in choose.choices(letters, k=5))],
+    )
+    request = Request(messages=CHAT, model=choose.choice([None, "base"]), sampling=sampling, logprobs=2)
+    if choose.random() < 0.3:
+        return replace(request, schema=SCHEMA)
+    return replace(request, messages=None, prompt=choose.choices(letters, k=choose.randint(1, 150)))
+
+
+def numbers(answer):
+    return answer.text, answer.scores, answer.finish.reason, answer.finish.usage.completion_tokens
+
+
+@pytest.mark.parametrize("name", ["llama", *FAMILIES])
+def test_every_answer_is_the_same_bit_for_bit(family, tiny_adapter, name, monkeypatch):
+    adapter, choose = tiny_adapter if name == "llama" else family(name)[1], random.Random(name)
+    requests = [any_request(choose) for _ in range(14)]
+    with engine(adapter, draft=False) as plain:
+        wanted = [plain.submit(request).result() for request in requests]
+    assert not any(answer.finish.timing.drafted_tokens for answer in wanted)
+
+    with engine(adapter) as drafting:
+        alone = [drafting.submit(request).result() for request in requests]
+        with drafting.submit(replace(requests[0], sampling=Sampling(ignore_eos=True))) as cancelled:
+            next(event for event in cancelled if isinstance(event, TokenScore))
+            streams = [drafting.submit(request) for request in requests]
+        crowd = [stream.result() for stream in streams]
+    monkeypatch.setattr(limits, "CPU_KV_BYTES", 1)  # Room for one context, so that answers are preempted.
+    with engine(adapter, max_seq=256) as cramped:
+        squeezed = [stream.result() for stream in [cramped.submit(request) for request in requests]]
+    for answers in (alone, crowd, squeezed):
+        assert [*map(numbers, answers)] == [*map(numbers, wanted)]
+        timings = [answer.finish.timing for answer in answers]
+        assert 10 < sum(t.accepted_tokens for t in timings) < sum(t.drafted_tokens for t in timings)
+
+
+def ask(model, **fields):
+    """An answer in letters, with no run of them twice."""
+    sampling = Sampling(temperature=5, seed=1, max_tokens=40, logit_bias=dict.fromkeys(range(67, 93), 100))
+    return model.submit(Request(messages=CHAT, sampling=sampling, **fields)).result()
+
+
+def accepted(answer):
+    return answer.finish.timing.accepted_tokens
+
+
+@pytest.fixture(scope="module")
+def text(tiny_adapter):
+    with engine(tiny_adapter, draft=False) as plain:
+        return ask(plain).text
+
+
+def test_a_prediction_and_earlier_answers_are_sources_until_the_adapter_goes(tiny_adapter, text):
+    with engine(tiny_adapter) as model:
+        assert accepted(ask(model, prediction=text)) > 30 and accepted(ask(model)) > 30
+        model.unload_adapter("lora")
+        ask(model)  # By the end of this, the engine's thread has let it go.
+        model.load_adapter("lora", str(tiny_adapter))
+        assert accepted(ask(model)) < 8
+
+
+def test_tokens_that_a_grammar_forces_need_no_source(tiny_adapter):
+    with engine(tiny_adapter) as model:
+        answer = model.submit(Request(messages=CHAT, schema={"const": "abcdefghijklmnopqrstuvwxyz"})).result()
+    assert accepted(answer) > 22
+
+
+@pytest.mark.parametrize(
+    ("serving", "is_named", "is_used"), [(False, False, True), (True, False, False), (True, True, True)]
+)
+def test_a_server_drafts_from_training_rows_only_if_they_are_named(
+    tiny_adapter, text, tmp_path, monkeypatch, serving, is_named, is_used
+):
+    monkeypatch.chdir(tmp_path)
+    run = copy_adapter(tiny_adapter, Path("run"))
+    Path("rows.jsonl").write_text(json.dumps({"messages": [*CHAT, {"role": "assistant", "content": text}]}), "utf-8")
+    config = {"base_model": str(tiny_adapter.parent / "base"), "adapter": "lora", "output_dir": "run"}
+    write_yaml(Path("train.yaml"), config | {"datasets": [{"path": "rows.jsonl", "type": "chat_template"}]})
+    with engine(run, serving=serving, trained_with=("rows.jsonl",) * is_named) as model:
+        for thread in [thread for thread in threading.enumerate() if thread.name == "llmctl-drafts"]:
+            thread.join()
+        answer = ask(model)
+    assert answer.text == text and (accepted(answer) > 30 if is_used else accepted(answer) < 8)
+
+
+def test_a_runner_that_cannot_undo_says_so(tiny_adapter):
+    with engine(tiny_adapter, listener := Listener(), runner="transformers", quant="none", draft=True) as model:
+        assert ask(model).finish.timing.drafted_tokens == 0
+    assert "--draft is left off" in listener.said[-1]
+
+
+def test_the_flag_is_no_part_of_what_a_batch_resumes_by(tiny_adapter):
+    with engine(tiny_adapter, draft=False) as off, engine(tiny_adapter, draft=True) as on:
+        assert off.info == on.info
