@@ -21,7 +21,8 @@ def test_a_match_is_something_that_was_written_and_the_corpus_keeps_to_its_limit
         assert len(corpus._tokens) <= limit + LONGEST + 1
     kept = written[len(written) - len(corpus) :]
     followed = any(kept[n] == context[-1] and kept[n + 1] != END for n in range(len(kept) - 1))
-    assert bool(match := corpus.match(context)) == followed
+    match = corpus.match(context)
+    assert bool(match) == followed
     if match:
         gram = [*context[-match.length :], match.token]
         assert any(kept[n : n + len(gram)] == gram for n in range(len(kept)))

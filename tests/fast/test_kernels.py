@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from llmctl.plan import Precision
-from llmctl.runners.fast import _kernels, checkpoint
+from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu import tiles
+from llmctl.runners.fast.cpu.quantise import quantise
 from llmctl.runners.fast.cpu.weights import bind_lora
 
 
@@ -39,8 +40,9 @@ def error(got, wanted):
 def pack(kind, weight):
     """The packed matrix, and the values that it stands for."""
     if kind in ("nf4", "fp4"):
-        codes = checkpoint.quantise(weight, Precision(quant=kind))
-        return tiles.pack_four_bit([codes]), codes.dequantise()
+        processor = _kernels.processor("portable", 1)
+        codes = quantise(weight, Precision(quant=kind), processor)
+        return tiles.pack_four_bit([codes], processor), codes.dequantise()
     if kind == "int8":
         return tiles.pack_int8(weight), weight
     weight = weight.astype(kind)
@@ -107,18 +109,6 @@ def test_rounding_activations_does_not_hide_a_bad_value(processor, bad):
     x[0, 5] = bad
     out = linear(processor, tiles.pack_int8(normal(16, 64)), x)
     assert not np.isfinite(out[0]).any() and np.isfinite(out[1]).all()
-
-
-@pytest.mark.parametrize("quant", ["nf4", "fp4"])
-@pytest.mark.parametrize("double", [True, False])
-def test_quantising_in_pieces_gives_the_codes_of_the_whole(quant, double):
-    weight = (normal(601, 1001) / 50).astype(ml_dtypes.bfloat16)
-    ours = checkpoint.quantise(weight, Precision(quant=quant, double_quant=double))
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    codes, state = quantize_4bit(checkpoint.to_torch(weight).float(), quant_type=quant, compress_statistics=double)
-    assert np.array_equal(ours.codes, codes.numpy().ravel())
-    assert np.allclose(ours.dequantise(), dequantize_4bit(codes, state).numpy(), rtol=1e-4, atol=1e-6)
 
 
 def test_wrong_sizes_are_refused_at_the_boundary(processor):

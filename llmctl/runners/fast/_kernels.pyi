@@ -85,6 +85,8 @@ def segments(state_bytes: int, rows: int, segments: tuple[tuple[int, int, ndarra
 #   "add_norm", rows, width, out, x, weight, eps, scale
 #   "gate", rows, width, out, x, how many runs of `width` a row of x has, which to take, activation
 #   "cap", rows, width, out, limit
+#   "quantise", rows, columns, codes, absmax, type, weights, bounds, code_pairs
+#   "tile_codes", rows, columns, codes, absmax, pair_squares, tiles, squares
 Call = tuple[Any, ...]
 
 def run(processor: Processor, calls: tuple[Call, ...], /) -> None:

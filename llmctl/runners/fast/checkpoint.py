@@ -1,8 +1,8 @@
-"""A base's tensors as training saw them: checked against the config, and quantised by bitsandbytes if they were."""
+"""A base's tensors, checked against the config, and which of them training saw quantised."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,9 +21,6 @@ from llmctl.tensors import Tensor
 Lookup = Callable[[Sequence[int]], np.ndarray]  # From token ids to their rows of a table.
 
 BLOCK = 64
-_PACKED_STATE = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
-_QUANT_STATE = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", *_PACKED_STATE)
-_VALUES_AT_ONCE = 1 << 19  # bitsandbytes makes several fp32 copies of what it is given; these stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
@@ -87,12 +84,10 @@ class Checkpoint:
         return self._precision.quant != "none" and not skipped and not (module == HEAD and self._architecture.tied)
 
     def linear(self, module: str, rows: int, columns: int) -> np.ndarray | FourBit:
-        """A module's 4-bit codes if it has them, else its floats."""
-        if not self.is_quantised(module) or self._precision.quant == "int8":
-            return self.table(HEAD) if module == HEAD else self.read(f"{module}.weight", rows, columns)
-        if self._precision.prequantised:
+        """A module as it is stored: 4-bit codes, or floats."""
+        if self._precision.prequantised and self.is_quantised(module):
             return self._stored_codes(f"{module}.weight", (rows, columns))
-        return quantise(self.read(f"{module}.weight", rows, columns), self._precision)
+        return self.table(HEAD) if module == HEAD else self.read(f"{module}.weight", rows, columns)
 
     def _unstack(self, block: Experts) -> None:
         """Name each expert's weights, if they were saved stacked."""
@@ -103,23 +98,22 @@ class Checkpoint:
                     self._tensors |= {f"{m}.weight": tensor.at(n).part(rows) for m, rows in projection.slices.items()}
 
     def _stored_codes(self, key: str, shape: tuple[int, int]) -> FourBit:
-        functional = _bitsandbytes()
-        names = (f"{key}.{part}" for part in _QUANT_STATE)
-        parts = {name: to_torch(self._tensors[name].read()) for name in names if name in self._tensors}
-        state = functional.QuantState.from_dict(parts, device="cpu")
-        if tuple(state.shape) != shape:
-            raise self._misfit(key, tuple(state.shape), shape)
-        absmax = state.absmax
-        if state.nested:
-            absmax = functional.dequantize_blockwise(absmax, state.state2) + state.offset
-        codes = self._tensors[key].read().view(np.uint8).ravel()
-        return FourBit(shape, codes, absmax.float().numpy(), state.code.float().numpy(), state.blocksize)
+        kind = "fp4" if self.has(f"{key}.quant_state.bitsandbytes__fp4") else "nf4"
+        state = json.loads(self._find(f"{key}.quant_state.bitsandbytes__{kind}").read().tobytes())
+        if tuple(state["shape"]) != shape:
+            raise self._misfit(key, tuple(state["shape"]), shape)
+        absmax = self.read(f"{key}.absmax", -(-shape[0] * shape[1] // state["blocksize"]))
+        if block := state.get("nested_blocksize"):
+            peaks = self.read(f"{key}.nested_absmax", -(-len(absmax) // block)).repeat(block)[: len(absmax)]
+            absmax = self.read(f"{key}.nested_quant_map", 256)[absmax] * peaks + np.float32(state["nested_offset"])
+        codes, levels = self._find(key).read().view(np.uint8).ravel(), self.read(f"{key}.quant_map", 16)
+        return FourBit(shape, codes, absmax.astype(np.float32), levels.astype(np.float32), state["blocksize"])
 
-    def _find(self, key: str, shape: tuple[int, ...]) -> Tensor:
+    def _find(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if key not in self._tensors:
             message = f"The weights of {self._name} lack {key}."
             raise LlmctlError(message, "Copy or download the whole model again.", code="base_weights_missing")
-        if self._tensors[key].shape != shape:
+        if shape is not None and self._tensors[key].shape != shape:
             raise self._misfit(key, self._tensors[key].shape, shape)
         return self._tensors[key]
 
@@ -128,44 +122,12 @@ class Checkpoint:
         return LlmctlError(message, "Use the config.json that was saved with these weights.", code="bad_config")
 
 
-def quantise(weight: np.ndarray, precision: Precision) -> FourBit:
-    """What `quantize_4bit` gives for the whole matrix, taken in pieces, which is quicker and needs little memory."""
-    import torch
-
-    functional = _bitsandbytes()
-    pieces = to_torch(weight).reshape(-1).split(_VALUES_AT_ONCE)
-    # A piece for each thread: torch's own threads would wait for each other after every small operation.
-    threads = torch.get_num_threads()
-    try:
-        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            results = list(pool.map(partial(functional.quantize_4bit, quant_type=precision.quant), pieces))
-    finally:
-        torch.set_num_threads(threads)
-    absmax = torch.cat([state.absmax for _, state in results])
-    if precision.double_quant:
-        offset = absmax.mean()
-        absmax = (
-            functional.dequantize_blockwise(*functional.quantize_blockwise(absmax - offset, blocksize=256)) + offset
-        )
-    codes = torch.cat([codes.reshape(-1) for codes, _ in results])
-    return FourBit((len(weight), weight.shape[1]), codes.numpy(), absmax.numpy(), results[0][1].code.numpy())
-
-
 def to_torch(array: np.ndarray) -> Any:
     import torch
 
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-def _bitsandbytes() -> Any:
-    from llmctl.quiet import quiet_libraries
-
-    quiet_libraries()
-    from bitsandbytes import functional
-
-    return functional
 
 
 def _by_text_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

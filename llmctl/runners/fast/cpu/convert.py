@@ -1,5 +1,7 @@
 """The first load: a base's tensors to the kernels' layouts, one matrix at a time."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -10,22 +12,28 @@ from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Parameter, Projection
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.plan import Precision
+from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit
 from llmctl.runners.fast.cpu.pack_file import Entry
+from llmctl.runners.fast.cpu.quantise import quantise
 from llmctl.runners.fast.cpu.tiles import Packed, pack_floats, pack_four_bit, pack_int8, padded
 
 _ROUNDED = {"bf16": np.dtype(ml_dtypes.bfloat16), "fp16": np.dtype(np.float16)}
 
 
 def convert(
-    checkpoint: Checkpoint, architecture: Architecture, precision: Precision, advance: Callable[[int], None]
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    precision: Precision,
+    processor: _kernels.Processor,
+    advance: Callable[[int], None],
 ) -> Iterator[tuple[str, Entry]]:
-    """The entries of a pack file. The tables go first, while torch is not yet in memory beside them."""
+    """The entries of a pack file."""
     yield EMBEDDING, {"values": _at_dtype(checkpoint.table(EMBEDDING), precision)}
     for parameter in architecture.find(Parameter):
         yield parameter.key, {"values": checkpoint.parameter(parameter)}
     for projection in (architecture.head, *architecture.projections):
-        yield projection.name, vars(_pack(checkpoint, projection, precision))
+        yield projection.name, vars(_pack(checkpoint, projection, precision, processor))
         advance(1)
 
 
@@ -35,11 +43,19 @@ def pack_head(table: np.ndarray, precision: Precision) -> Packed:
     return pack_floats(_at_dtype(table, precision)) if is_exact else pack_int8(table)
 
 
-def _pack(checkpoint: Checkpoint, projection: Projection, precision: Precision) -> Packed:
-    parts = [checkpoint.linear(module, rows, projection.columns) for module, rows in projection.modules.items()]
+def _pack(
+    checkpoint: Checkpoint, projection: Projection, precision: Precision, processor: _kernels.Processor
+) -> Packed:
+    def as_trained(module: str, rows: int) -> np.ndarray | FourBit:
+        stored = checkpoint.linear(module, rows, projection.columns)
+        if isinstance(stored, FourBit) or precision.quant == "int8" or not checkpoint.is_quantised(module):
+            return stored
+        return quantise(stored, precision, processor)
+
+    parts = [as_trained(module, rows) for module, rows in projection.modules.items()]
     codes = [part for part in parts if isinstance(part, FourBit)]
     if len(codes) == len(parts) and projection.columns % BLOCK == 0 and all(part.block == BLOCK for part in codes):
-        packed = pack_four_bit(codes)
+        packed = pack_four_bit(codes, processor)
     else:
         # Codes that no tile can hold, in blocks that span rows or beside a skipped module, become their values.
         weight = _stack([part.dequantise() if isinstance(part, FourBit) else part for part in parts])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import ml_dtypes
@@ -61,27 +61,17 @@ def pack_int8(weight: np.ndarray) -> Packed:
     return Packed(INT8, len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
 
 
-def pack_four_bit(parts: Sequence[FourBit]) -> Packed:
+def pack_four_bit(parts: Sequence[FourBit], processor: _kernels.Processor) -> Packed:
     """Stacks matrices whose blocks of 64 lie within rows. The codes are moved, never changed."""
-    columns = parts[0].shape[1]
-    codes = np.concatenate([part.codes for part in parts]).reshape(-1, columns // 2)
-    absmax = np.concatenate([part.absmax for part in parts]).reshape(len(codes), -1)
+    rows, columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
+    codes = np.concatenate([part.codes for part in parts])
+    absmax = np.concatenate([part.absmax for part in parts]).reshape(rows, -1)
+    pair_squares = np.add.outer(parts[0].levels ** 2, parts[0].levels ** 2)
+    data, squares = np.zeros((-(-rows // TILE), columns // 8, TILE), np.uint32), np.empty(rows, np.float32)
+    _kernels.run(processor, (("tile_codes", rows, columns, codes, absmax, pair_squares, data, squares),))
     levels, unit = _integer_levels(tuple(parts[0].levels.tolist()))
-    pair_squares = np.add.outer(parts[0].levels ** 2, parts[0].levels ** 2).ravel()
-    # Eight columns are two bytes that hold the first four, and two that hold the next four.
-    quads = np.arange(1 << 16, dtype=np.uint32)
-    spread = (quads >> 4 & 15) | (quads & 15) << 8 | (quads >> 12) << 16 | (quads >> 8 & 15) << 24
-
-    def pack(rows: slice) -> Sequence[np.ndarray]:
-        quads = spread.take(codes[rows].view(np.uint16))
-        row_scales, block_scales = _split_scales(absmax[rows] * unit)
-        block_squares = pair_squares.take(codes[rows]).reshape(*absmax[rows].shape, -1) @ np.ones(
-            BLOCK // 2, np.float32
-        )
-        squares = padded((block_squares * absmax[rows] ** 2).sum(-1))
-        return interleave(quads[:, 0::2] | quads[:, 1::2] << 4), row_scales, squares, block_scales
-
-    return replace(Packed(INT4, len(codes), columns, *_in_pieces(len(codes), pack)), levels=levels)
+    row_scales, block_scales = _split_scales(absmax * unit)
+    return Packed(INT4, rows, columns, data, row_scales, padded(squares), block_scales, levels)
 
 
 def interleave(rows: np.ndarray) -> np.ndarray:

@@ -40,13 +40,15 @@ def open_packed(plan: Plan, architecture: Architecture, threads: int, reporter: 
         return pack_file.read(file, threads, sparse=EMBEDDING)
 
     def write(file: IO[bytes]) -> None:
+        from llmctl.runners.fast import _kernels
         from llmctl.runners.fast.cpu.convert import convert
 
+        processor = _kernels.processor(_kernels.instruction_sets()[0], threads)  # Each set gives the same codes.
         checkpoint, quant = Checkpoint(plan.base, architecture, plan.precision), plan.precision.quant
         label = "Packing the weights" if quant == "none" else f"Quantising to {quant}"
         with reporter.task(f"{label} (first load only)", len(architecture.projections) + 1) as advance:
             about = {"format": FORMAT, "base": plan.base.resolved, "quant": quant}
-            pack_file.write(file, about, convert(checkpoint, architecture, plan.precision, advance))
+            pack_file.write(file, about, convert(checkpoint, architecture, plan.precision, processor, advance))
 
     with suppress(OSError, Damaged), path.open("rb") as file:
         return read(file)

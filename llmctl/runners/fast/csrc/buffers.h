@@ -13,6 +13,7 @@ typedef struct held {
         attention_args attention; /* A call, or the part of one that a layer or a step's sequences give. */
         delta_net_args delta_net; /* The same, with segments. */
         rows_args rows;
+        four_bit_args four_bit;
     };
     size_t tokens, bytes; /* Of sequences or segments: their rows, and the size of a page or a state. */
     int (*run)(const kernels *k, pool *p, const struct held *call);

@@ -119,6 +119,21 @@ typedef struct {
     activation gated;
 } rows_args;
 
+/* Writes codes and absmax from weights, as FourBit in checkpoint.py has them; or, if `tiles` is set, that and squares
+   from codes and absmax. */
+typedef struct {
+    size_t rows, columns;
+    uint8_t *codes;
+    float *absmax;
+    format type; /* Of the weights: F32, F16 or BF16. */
+    const void *weights;
+    const float *bounds;       /* [15]: between the levels, in rising order. */
+    const uint8_t *code_pairs; /* [256]: the byte for two levels, given their places in that order. */
+    uint32_t *tiles;           /* An INT4 matrix's data. The columns are whole blocks. */
+    const float *pair_squares; /* [256]: the squares of a byte's two levels, summed. */
+    float *squares;            /* [rows]: each one's squared length. */
+} four_bit_args;
+
 /* One implementation for each instruction set. The operations return 0 if they could not get memory. */
 typedef struct {
     const char *name;
@@ -126,6 +141,7 @@ typedef struct {
     int (*attention)(pool *p, const attention_args *args);
     int (*delta_net)(pool *p, const delta_net_args *args);
     int (*each_row)(pool *p, const rows_args *args);
+    int (*four_bit)(pool *p, const four_bit_args *args);
 } kernels;
 
 /* Those that this CPU can run, best first, ending in NULL. */

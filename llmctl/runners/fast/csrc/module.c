@@ -9,6 +9,7 @@
 #include "buffers.h"
 
 #include "block_calls.h"
+#include "four_bit_calls.h"
 #include "linear_calls.h"
 
 typedef struct {
@@ -52,6 +53,7 @@ static const struct {
 } operations[] = {
     {"linear", read_linear},     {"attention", read_attention}, {"delta_net", read_delta_net},
     {"add_norm", read_add_norm}, {"gate", read_gate},           {"cap", read_cap},
+    {"quantise", read_quantise}, {"tile_codes", read_tile_codes},
 };
 
 static held *read_call(PyObject *call) {

@@ -5,9 +5,10 @@
 #include "attention.h"
 #include "bf16.h"
 #include "delta_net.h"
+#include "four_bit.h"
 #include "linear.h"
 #include "rows.h"
 
-#define TABLE(set) const kernels set##_kernels = {#set, linear, attention, delta_net, each_row}
+#define TABLE(set) const kernels set##_kernels = {#set, linear, attention, delta_net, each_row, four_bit}
 #define TABLE_OF(set) TABLE(set)
 TABLE_OF(SET);
