@@ -35,7 +35,7 @@ class Report:
         lines = [["", *present, *(f"{OURS} / {who}" for who in rivals)], ["---"] * (1 + len(present) + len(rivals))]
         for row, values in self._rows.items():
             columns = [values.get(who, []) for who in present] + [self._ratios(row, who) for who in rivals]
-            lines.append([row, *map(_cell, columns)])
+            lines.append([row, *map(cell, columns)])
         notes = self.notes
         if self.bandwidths:
             share = f"{self._bandwidth_share():.0%} of {statistics.median(self.bandwidths):.1f} GB/s"
@@ -67,10 +67,10 @@ class Report:
 
     def _ratios(self, row: str, who: str) -> list[float]:
         values = self._rows.get(row, {})
-        return list(map(operator.truediv, values.get(OURS, []), values.get(who, [])))
+        return ratios(values.get(OURS, []), values.get(who, []))
 
     def _ratio(self, row: str, who: str) -> float | None:
-        return statistics.median(ratios) if (ratios := self._ratios(row, who)) else None
+        return statistics.median(each) if (each := self._ratios(row, who)) else None
 
     def _bandwidth_share(self) -> float:
         rates = map(operator.truediv, self._rows[DECODE][OURS], self.bandwidths)
@@ -100,7 +100,12 @@ def cache_gb(model: Model, tokens: int) -> float:
     return total / 1e9
 
 
-def _cell(values: list[float]) -> str:
+def ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    """Round by round."""
+    return list(map(operator.truediv, ours, theirs))
+
+
+def cell(values: list[float]) -> str:
     if len(values) < 2:
         return "".join(f"{value:.3g}" for value in values)
     return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"

@@ -92,15 +92,19 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return json_object(read_small(path), path, "bad_config")
+
+
+def json_object(data: bytes, path: Path, code: str) -> dict[str, Any]:
     fix = "Mend it, or copy it again."
     try:
-        value = json.loads(read_small(path))
+        value = json.loads(data)
     except UnicodeDecodeError as error:
-        raise LlmctlError(f"{path} is not Unicode text.", "Save it as UTF-8.", code="bad_config") from error
+        raise LlmctlError(f"{path} is not Unicode text.", "Save it as UTF-8.", code=code) from error
     except (ValueError, RecursionError) as error:
-        raise LlmctlError(f"{path} is not valid JSON: {error}.", fix, code="bad_config") from error
+        raise LlmctlError(f"{path} is not valid JSON: {error}.", fix, code=code) from error
     if not isinstance(value, dict):
-        raise LlmctlError(f"{path} does not hold a JSON object.", fix, code="bad_config")
+        raise LlmctlError(f"{path} does not hold a JSON object.", fix, code=code)
     return value
 
 

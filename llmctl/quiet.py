@@ -11,19 +11,22 @@ _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "hu
 
 def quiet_libraries() -> None:
     """Call before importing torch, transformers or bitsandbytes. TRANSFORMERS_VERBOSITY turns their logs back on."""
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    _silence()
-    if "bitsandbytes" not in sys.modules and "kernels" not in sys.modules:
+    silence()
+    if "bitsandbytes" not in sys.modules:
         # On some CPUs importing it fetches a kernel from the Hub and runs it, unless that package seems to be absent.
+        imported = {"kernels": sys.modules["kernels"]} if "kernels" in sys.modules else {}
         sys.modules["kernels"] = None  # type: ignore[assignment]
         try:
             importlib.import_module("bitsandbytes")
         finally:
             del sys.modules["kernels"]
-        _silence()  # Importing torch resets its logger.
+            sys.modules.update(imported)
+        silence()  # Importing torch resets its logger.
 
 
-def _silence() -> None:
+def silence() -> None:
+    """Enough for tokenizers, which spares them the seconds that importing bitsandbytes takes."""
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     if os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical") != "critical":
         return
     for name in _LIBRARIES:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.errors import LlmctlError
+from llmctl.folders import json_object
 from llmctl.text import decode, is_utf8
 
 VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "*.tiktoken", "tekken.json", "tokeniz*.py")
@@ -78,17 +79,7 @@ def read_template(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """An absent file is an empty one."""
-    if not path.is_file():
-        return {}
-    try:
-        value = json.loads(read_bytes(path))
-    except UnicodeError as error:
-        raise LlmctlError(f"{path} is not UTF-8 text.", "Save it as UTF-8.", code="bad_tokenizer") from error
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise LlmctlError(f"{path} is not a JSON object.", "Copy or download it again.", code="bad_tokenizer")
-    return value
+    return json_object(read_bytes(path), path, "bad_tokenizer") if path.is_file() else {}
 
 
 def read_bytes(path: Path) -> bytes:

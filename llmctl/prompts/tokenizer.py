@@ -233,9 +233,9 @@ def _build(folder: Path, trust_remote_code: bool, path: Path) -> Tokenizer:
 
 
 def _from_transformers(folder: Path, trust_remote_code: bool) -> Any:
-    from llmctl.quiet import quiet_libraries
+    from llmctl.quiet import silence
 
-    quiet_libraries()
+    silence()
     from transformers import AutoTokenizer
 
     with files.as_plain_utf8(folder) as source:

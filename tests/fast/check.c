@@ -141,6 +141,22 @@ static void check_rows(const kernels *k, pool *many, pool *one, int round) {
     compare("rows", args.out, plain.out, rows * width);
 }
 
+static void check_four_bit(const kernels *k, pool *many, pool *one, int round) {
+    size_t rows = 1 + below(20), columns = round % 8 ? 1 + below(99) : BLOCK * (1 + below(2)), size = rows * columns;
+    size_t blocks = whole(size, BLOCK), bytes = whole(rows, TILE) * tile_bytes(INT4, columns);
+    format type = (format)below(3);
+    four_bit_args args = {rows, columns, allocate(whole(size, 2)), floats(blocks), type, weights(type, size * float_bytes(type)),
+                          floats(15), weights(INT4, 256), NULL, floats(256), floats(rows)};
+    four_bit_args plain = args;
+    plain.codes = allocate(whole(size, 2)), plain.absmax = floats(blocks), plain.squares = floats(rows);
+    if (!k->four_bit(many, &args) || !portable_kernels.four_bit(one, &plain) || memcmp(args.codes, plain.codes, whole(size, 2))) exit(2);
+    compare("absmax", args.absmax, plain.absmax, blocks);
+    if (columns % BLOCK) return;
+    args.tiles = allocate(bytes), plain.tiles = allocate(bytes);
+    if (!k->four_bit(many, &args) || !portable_kernels.four_bit(one, &plain) || memcmp(args.tiles, plain.tiles, bytes)) exit(2);
+    compare("squares", args.squares, plain.squares, rows);
+}
+
 int main(void) {
 #ifdef EMULATED
     extern const kernels emulated_kernels;
@@ -154,6 +170,7 @@ int main(void) {
             check_linear(sets[i], many, one, round);
             check_attention(sets[i], many, one, round);
             if (round % 4 == 0) check_delta_net(sets[i], many, one);
+            if (round % 4 == 0) check_four_bit(sets[i], many, one, round);
             check_rows(sets[i], many, one, round);
             while (owned_count) free(owned[--owned_count]);
         }

@@ -1,0 +1,129 @@
+"""What drafts gain, on real answers that the drafter has not seen, replayed through a model's real steps."""
+
+import argparse
+import json
+import os
+import statistics
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import gguf_files
+import models
+import numpy as np
+import ours
+from child import Child
+from report import cell, ratios
+from tokenizers import Tokenizer
+
+from llmctl import Finish, Request, Settings, hardware, open_engine
+from llmctl.runners import sampler
+from llmctl.runners.base import Draw
+from llmctl.runners.fast.cpu.runner import instruction_set
+
+TASKS = {"sql": "Text to SQL", "json": "JSON extraction", "calls": "Tool calls", "chat": "Open chat"}
+HELD_OUT = 48  # Of each file's rows. The rest stand for the training rows.
+ANSWER_TOKENS, ROWS_IN_ROUND, STREAMS = 64, 3, 16
+ON, OFF, LLAMA = "llmctl", "--no-draft", "llama.cpp with drafts"
+Turn = tuple[list[int], list[int]]  # A prompt, and its answer.
+
+
+class Replay:
+    """llmctl, made to write given answers: each token is drawn as ever, from logits in which it has been raised."""
+
+    def __init__(self, model: models.Model, threads: int, tokenizer: Path, training: Path, draft: bool) -> None:
+        self._answers: list[list[int]] = []  # By seed.
+        sampler._adjust = self._raise
+        given = {"adapters": (str(model.adapters[0]),), "tokenizer": str(tokenizer), "trained_with": (str(training),)}
+        self._engine = open_engine(Settings(**given, quant="nf4", threads=threads, device="cpu", draft=draft))
+        self._finishes: list[Finish] = []
+
+    def one_by_one(self, turns: list[Turn]) -> float:
+        finishes = [self._run([turn])[0] for turn in turns]
+        self._finishes += finishes
+        return sum(f.usage.completion_tokens - 1 for f in finishes) / sum(f.timing.decode for f in finishes)
+
+    def together(self, turns: list[Turn]) -> float:
+        """With only each prompt's end, so that all start in one step."""
+        finishes = self._run([(prompt[-7:], answer) for prompt, answer in turns])
+        return sum(f.usage.completion_tokens - 1 for f in finishes) / max(f.timing.decode for f in finishes)
+
+    def acceptance(self) -> str:
+        timings, written = [f.timing for f in self._finishes], sum(f.usage.completion_tokens for f in self._finishes)
+        return f"{sum(t.accepted_tokens for t in timings)} of {sum(t.drafted_tokens for t in timings)}, in {written}"
+
+    def _run(self, turns: list[Turn]) -> list[Finish]:
+        self._answers = [answer for _, answer in turns]
+        samplings = [replace(ours.SAMPLING, seed=n, max_tokens=len(answer)) for n, answer in enumerate(self._answers)]
+        requests = [Request(prompt=turn[0], sampling=how) for turn, how in zip(turns, samplings, strict=True)]
+        return [stream.result().finish for stream in [self._engine.submit(request) for request in requests]]
+
+    def _raise(self, logits: np.ndarray, draw: Draw) -> bool:
+        logits[self._answers[draw.sampling.seed][len(draw.history) - draw.prompt_length]] += 1000
+        return False
+
+
+def read_task(task: str, tokenizer: Path, training: Path) -> list[Turn]:
+    """Also writes the training rows."""
+    lines = (Path(__file__).parent / "answers" / f"{task}.jsonl").read_bytes().splitlines(keepends=True)
+    training.write_bytes(b"".join(lines[HELD_OUT:]))
+    encode, turns = Tokenizer.from_file(str(tokenizer / "tokenizer.json")).encode, []
+    for row in map(json.loads, lines):
+        prompt = f"<|im_start|>user\n{row['instruction']}<|im_end|>\n<|im_start|>assistant\n"
+        turns.append((encode(prompt).ids, encode(f"{row['output']}<|im_end|>").ids))
+    return turns
+
+
+def measure(task: str, options: argparse.Namespace) -> tuple[dict[str, list[float]], dict[str, list[float]], str]:
+    """Each contender's speeds alone and in a crowd, and how many guesses were right."""
+    model, tokenizer = models.build(options.shape, options.folder), models.build("smol", options.folder).base
+    folder = options.folder / options.shape
+    os.environ["LLMCTL_CACHE"] = str(folder / "cache-nf4")
+    turns = read_task(task, tokenizer, training := folder / "training.jsonl")
+    unseen = iter([(prompt, answer[:ANSWER_TOKENS]) for prompt, answer in turns[:HELD_OUT]])
+    arguments = {who: ("drafts.Replay", model, options.threads, tokenizer, training, who == ON) for who in (ON, OFF)}
+    if not options.no_peer:
+        import peer_llama_drafts
+
+        files, drafter = gguf_files.build(model, "nf4", folder), peer_llama_drafts.build(options.folder)
+        arguments[LLAMA] = ("peer_llama_drafts.Replay", *files, options.threads, drafter, turns[HELD_OUT:])
+    with ExitStack() as stack:
+        children = [(who, stack.enter_context(Child(*given))) for who, given in arguments.items()]
+        alone, crowd = {who: [] for who in arguments}, {ON: [], OFF: []}
+        for n in range(4):
+            rows = [next(unseen) for _ in range(ROWS_IN_ROUND)]
+            for who, child in children[:: (-1) ** n]:
+                alone[who].append(child.one_by_one(rows))
+        for n in range(2):
+            rows = [next(unseen) for _ in range(STREAMS)]
+            for who, child in children[:2][:: (-1) ** n]:
+                crowd[who].append(child.together(rows))
+        return alone, crowd, children[0][1].acceptance()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
+    parser.add_argument("--shape", default="3b", choices=["3b", "smol"])
+    parser.add_argument("--no-peer", action="store_true", help="leave llama.cpp out")
+    parser.add_argument("--threads", type=int, default=hardware.cpu_threads())
+    parser.add_argument("--folder", type=lambda name: Path(name).absolute(), default="build/benchmarks")
+    options, verdicts, has_vnni = parser.parse_args(), [], instruction_set() != "avx2"
+    print(f"### Drafts, {options.shape}, {instruction_set()} kernels\n")
+    print(f"| | Tokens/s | Times {OFF} | Times {LLAMA} | 16 streams, times {OFF} | Guesses accepted, in tokens |")
+    print("|---" * 6 + "|")
+    for task in options.tasks:
+        alone, crowd, accepted = measure(task, options)
+        gains = [ratios(alone[ON], alone[OFF]), ratios(alone[ON], alone.get(LLAMA, [])), ratios(crowd[ON], crowd[OFF])]
+        print(f"| {' | '.join([TASKS[task], *map(cell, [alone[ON], *gains]), accepted])} |", flush=True)
+        chat, structured = ((1.1, 0), (2, 1.6)) if has_vnni else ((0.97, 0), (1.4, 1.3))
+        targets = (*(chat if task == "chat" else structured), 0.97)
+        for rival, gain, target in zip((OFF, LLAMA, f"{OFF} in 16 streams"), gains, targets, strict=True):
+            if gain and target:
+                verdict = "Met" if (figure := statistics.median(gain)) >= target else "MISSED"
+                verdicts.append(f"- {verdict}: {TASKS[task]}, {target} times {rival}: {figure:.2f}")
+    print("\n### Targets\n", *verdicts, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
