@@ -17,7 +17,24 @@ import models
 import numpy as np
 import ours
 from child import Child
-from report import DECODE, LLAMA, MEMORY, MEMORY_TOKENS, OURS, PLAIN, PREFILL, RELEASE, STREAMS, TRANSFORMERS, Report
+from report import (
+    DECODE,
+    FIRST,
+    FIRST_MEMORY,
+    LLAMA,
+    MEMORY,
+    MEMORY_TOKENS,
+    OURS,
+    PLAIN,
+    PREFILL,
+    RELEASE,
+    STEP,
+    STREAMS,
+    TRANSFORMERS,
+    WARM,
+    Report,
+    Verdicts,
+)
 from tokenizers import Tokenizer
 
 from llmctl import hardware
@@ -25,7 +42,7 @@ from llmctl import hardware
 TEXT = "The lighthouse keeper climbed the stairs, trimmed the wick and looked out to sea."
 SLOW_SECONDS = 4  # What a contender that runs on transformers gets for one measurement.
 SPEED_ROWS = ("memory", "decode", "prefill", "streams")
-ALL_ROWS = (*SPEED_ROWS, "transformers", "adapters", "long", "start", "first", "plain", "http", "reuse")
+ALL_ROWS = (*SPEED_ROWS, "transformers", "step", "adapters", "long", "start", "first", "plain", "http", "reuse")
 
 
 @dataclass(frozen=True)
@@ -34,18 +51,18 @@ class Case:
     quant: str
     tokens: int  # Decoded in one measurement.
     rows: set[str]
-    has_targets: bool = False
+    is_new_family: bool = False
 
 
 _NEW_ROWS, _OLD_ROWS = {*SPEED_ROWS, "transformers"}, set(ALL_ROWS) - {"transformers"}
 CASES = {
     "smol": Case("smol", "nf4", 128, _OLD_ROWS),
     "3b": Case("3b", "nf4", 32, _OLD_ROWS - {"http"}),
-    "qwen3.5": Case("qwen3.5", "none", 32, _NEW_ROWS, has_targets=True),
-    "qwen3.5-nf4": Case("qwen3.5", "nf4", 64, _NEW_ROWS, has_targets=True),
-    "gemma4": Case("gemma4", "none", 16, _NEW_ROWS, has_targets=True),
-    "gemma4-nf4": Case("gemma4", "nf4", 32, _NEW_ROWS, has_targets=True),
-    "tiny": Case("tiny", "nf4", 128, set(ALL_ROWS), has_targets=True),
+    "qwen3.5": Case("qwen3.5", "none", 32, _NEW_ROWS, is_new_family=True),
+    "qwen3.5-nf4": Case("qwen3.5", "nf4", 64, _NEW_ROWS, is_new_family=True),
+    "gemma4": Case("gemma4", "none", 16, _NEW_ROWS, is_new_family=True),
+    "gemma4-nf4": Case("gemma4", "nf4", 32, _NEW_ROWS, is_new_family=True),
+    "tiny": Case("tiny", "nf4", 128, set(ALL_ROWS), is_new_family=True),
 }
 
 
@@ -61,7 +78,7 @@ class Run:
         self.report = Report(self.model, case.quant)
         self.record = self.report.record
         self.pythons = {OURS: sys.executable}
-        if options.release and not case.has_targets:  # The others did not run on its fast runner.
+        if options.release and not case.is_new_family:  # The others did not run on its fast runner.
             self.pythons[RELEASE] = os.path.abspath(options.release)
         self._random = np.random.default_rng(0)
 
@@ -76,9 +93,9 @@ class Run:
                 shutil.rmtree(self._use_cache(who), ignore_errors=True)
             with self._llmctl(who) as child:
                 if "first" in self.rows:
-                    self.record("First load, s", who, child.load_seconds)
+                    self.record(FIRST, who, child.load_seconds)
                     child.decode([self.prompt(8)], self.tokens)
-                    self.record("Peak memory with the first load, GB", who, child.peak_gb())
+                    self.record(FIRST_MEMORY, who, child.peak_gb())
 
     def measure(self) -> None:
         with ExitStack() as stack:
@@ -94,12 +111,20 @@ class Run:
                 self._batches()
                 self._start()
             if self.plain:
-                self.record("Peak memory with the first load, GB", PLAIN, self.plain["nf4"].peak_gb())
+                self.record(FIRST_MEMORY, PLAIN, self.plain["nf4"].peak_gb())
             if "reuse" in self.rows:
                 self._reuse(self.children[OURS])
         if "transformers" in self.rows:  # Alone, since it may need most of the memory.
             with Child("ours.Llmctl", self.model, self.case.quant, self.threads, "transformers") as child:
                 self.record(STREAMS, TRANSFORMERS, child.decode_for([self.prompt(4) for _ in range(16)], SLOW_SECONDS))
+
+    def verdicts(self) -> Verdicts:
+        if self.case.is_new_family:
+            yield from self.report.family_targets()
+        if self.case.shape == "3b":
+            yield from self.report.step_targets(ours.has_vnni())
+        yield from self.report.start_targets(first_load=self.case.shape == "3b")
+        yield from self.report.regressions()
 
     def _use_cache(self, who: str) -> Path:
         folder = self.folder / f"cache-{self.case.quant}{'-release' * (who == RELEASE)}"
@@ -123,7 +148,7 @@ class Run:
             kind: stack.enter_context(Child("peer_plain.PlainScript", self.model, self.threads, kind == "nf4"))
             for kind in kinds
         }
-        self.record("First load, s", PLAIN, plain["nf4"].load_seconds)
+        self.record(FIRST, PLAIN, plain["nf4"].load_seconds)
         return plain
 
     def _rounds(self) -> Iterator[None]:
@@ -162,6 +187,9 @@ class Run:
             self.record(PREFILL, who, child.prefill(prompt))
         for who, child in self.children.items() if "streams" in self.rows else ():
             self.record(STREAMS, who, child.decode(prompts, tokens))
+        for who in self.pythons if "step" in self.rows else ():  # As in a draft, each token needs its logits.
+            one, four = (self.children[who].decode(prompts[:streams], tokens) for streams in (1, 4))
+            self.record(STEP, who, 4 * one / four)
         for who, child in self.children.items() if "adapters" in self.rows else ():
             if who != LLAMA:
                 self.record("16 streams over 4 adapters, tokens/s", who, child.decode(prompts, tokens, 4))
@@ -169,12 +197,11 @@ class Run:
     def _start(self) -> None:
         if "start" not in self.rows:
             return
-        row = "Start to first token, warm, s"
         for who in self.pythons:
-            self.record(row, who, ours.first_token(self._command("generate", who), TEXT))
+            self.record(WARM, who, ours.first_token(self._command("generate", who), TEXT))
         ids = Tokenizer.from_file(str(self.model.base / "tokenizer.json")).encode(TEXT).ids
         with self._llama() as llama:
-            self.record(row, LLAMA, llama.first_token(ids))
+            self.record(WARM, LLAMA, llama.first_token(ids))
 
     def _reuse(self, us: Child) -> None:
         notes = self.report.notes
@@ -220,8 +247,7 @@ def main() -> None:
         run.measure()
         heading = f"{name}, {options.threads} threads ({time.perf_counter() - started:.0f} s)"
         print(f"\n### {heading}\n\n{run.report.table()}", flush=True)
-        results = [*(run.report.targets() if run.case.has_targets else ()), *run.report.regressions()]
-        verdicts += [f"- {'Met' if is_met else 'MISSED'}: {name}, {figure}" for is_met, figure in results]
+        verdicts += [f"- {'Met' if is_met else 'MISSED'}: {name}, {figure}" for is_met, figure in run.verdicts()]
     if verdicts:
         print("\n### Targets\n", *verdicts, sep="\n")
 

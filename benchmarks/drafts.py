@@ -19,7 +19,6 @@ from tokenizers import Tokenizer
 from llmctl import Finish, Request, Settings, hardware, open_engine
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw
-from llmctl.runners.fast.cpu.runner import instruction_set
 
 TASKS = {"sql": "Text to SQL", "json": "JSON extraction", "calls": "Tool calls", "chat": "Open chat"}
 HELD_OUT = 48  # Of each file's rows. The rest stand for the training rows.
@@ -108,8 +107,8 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true", help="leave llama.cpp out")
     parser.add_argument("--threads", type=int, default=hardware.cpu_threads())
     parser.add_argument("--folder", type=lambda name: Path(name).absolute(), default="build/benchmarks")
-    options, verdicts, has_vnni = parser.parse_args(), [], instruction_set() != "avx2"
-    print(f"### Drafts, {options.shape}, {instruction_set()} kernels\n")
+    options, verdicts, has_vnni = parser.parse_args(), [], ours.has_vnni()
+    print(f"### Drafts, {options.shape}, {ours.kernels()} kernels\n")
     print(f"| | Tokens/s | Times {OFF} | Times {LLAMA} | 16 streams, times {OFF} | Guesses accepted, in tokens |")
     print("|---" * 6 + "|")
     for task in options.tasks:

@@ -24,14 +24,14 @@ class Llmctl:
     def __init__(self, model: Model, quant: str, threads: int, runner: str = "fast") -> None:
         self._model = model
         choices = {"quant": quant, "threads": threads, "runner": runner, "device": "cpu", "max_batch": 16}
+        if hasattr(Settings, "draft"):  # Random weights repeat themselves, which would flatter drafts.
+            choices["draft"] = False
         if runner == "transformers":
             choices["dtype"] = "bf16"
         self._engine = open_engine(Settings(adapters=(str(model.adapters[0]),), **choices))
 
     def about(self) -> str:
-        from llmctl.runners.fast.cpu.runner import instruction_set
-
-        return f"{instruction_set()} kernels"
+        return f"{kernels()} kernels"
 
     def prefill(self, prompt: list[int]) -> float:
         started = time.perf_counter()
@@ -85,6 +85,16 @@ class Llmctl:
         ]
         streams = [self._engine.submit(request) for request in requests]
         return [stream.result().finish for stream in streams]
+
+
+def kernels() -> str:
+    from llmctl.runners.fast.cpu.runner import instruction_set
+
+    return instruction_set()
+
+
+def has_vnni() -> bool:
+    return kernels().startswith(("avx512", "avxvnni"))
 
 
 def command(name: str, model: Model, quant: str, threads: int, python: str = sys.executable) -> list[str]:

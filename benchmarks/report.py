@@ -12,8 +12,11 @@ from models import EMBEDDING, RANK, Model
 OURS, LLAMA, PLAIN = "llmctl", "llama.cpp", "plain script"
 TRANSFORMERS, RELEASE = "transformers runner", "earlier release"
 DECODE, PREFILL, STREAMS = "Decode, one stream, tokens/s", "Prefill, 512 tokens, tokens/s", "16 streams, tokens/s"
+FIRST, FIRST_MEMORY = "First load, s", "Peak memory with the first load, GB"
+WARM, STEP = "Start to first token, warm, s", "A step of 4 tokens, in steps of 1"
 MEMORY_TOKENS = 2048
 MEMORY = f"Peak memory at {MEMORY_TOKENS:,} tokens, GB"
+Verdicts = Iterator[tuple[bool, str]]  # Whether each target whose rows were measured is met, and its figure.
 NOISE = 0.03  # Two runs of one program differ by this much, so a smaller loss to an earlier release is none.
 
 
@@ -42,11 +45,8 @@ class Report:
             notes = [f"One stream reads {weights_gb(self._model, self._quant):.2f} GB a token: {share}", *notes]
         return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *(f"- {note}" for note in notes)])
 
-    def targets(self) -> Iterator[tuple[bool, str]]:
-        """Whether each target whose rows were measured is met, and its figure."""
-        if self.bandwidths:
-            share = self._bandwidth_share()
-            yield share >= 0.7, f"decoding reads at least 70% of memory bandwidth: {share:.0%}"
+    def family_targets(self) -> Verdicts:
+        yield from self._reads(0.7)
         for row in (DECODE, PREFILL, STREAMS):
             if ratio := self._ratio(row, LLAMA):
                 yield ratio > 1, f"ahead of llama.cpp in '{row}': {ratio:.2f} times"
@@ -58,12 +58,28 @@ class Report:
             bound = f"{weights:.2f} of weights + {cache:.2f} of KV cache + 0.3 GB"
             yield peak <= weights + cache + 0.3, f"peak memory within {bound}: {peak:.2f} GB"
 
-    def regressions(self) -> Iterator[tuple[bool, str]]:
+    def step_targets(self, has_vnni: bool) -> Verdicts:
+        yield from self._reads(0.85 if has_vnni else 0.75)
+        if STEP in self._rows:
+            cost, most = statistics.median(self._rows[STEP][OURS]), 1.3 if has_vnni else 1.8
+            yield cost <= most, f"a step of 4 tokens costs at most {most} steps of 1: {cost:.2f}"
+
+    def start_targets(self, first_load: bool) -> Verdicts:
+        for row, most in {WARM: 0.5, **({FIRST: 0.2, FIRST_MEMORY: 1} if first_load else {})}.items():
+            if ratio := self._ratio(row, RELEASE):
+                yield ratio <= most, f"'{row}' at most {most} times the earlier release's: {ratio:.2f}"
+
+    def regressions(self) -> Verdicts:
         """Whether each speed is at least the earlier release's, and by how much."""
         for row in self._rows:
-            if not row.endswith("GB") and (ratio := self._ratio(row, RELEASE)):
+            if row.endswith(("tokens/s", ", s")) and (ratio := self._ratio(row, RELEASE)):
                 speed = ratio if row.endswith("tokens/s") else 1 / ratio
                 yield speed >= 1 - NOISE, f"no slower than the earlier release in '{row}': {speed:.2f} times as fast"
+
+    def _reads(self, least: float) -> Verdicts:
+        if self.bandwidths:
+            share = self._bandwidth_share()
+            yield share >= least, f"decoding reads at least {least:.0%} of memory bandwidth: {share:.0%}"
 
     def _ratios(self, row: str, who: str) -> list[float]:
         values = self._rows.get(row, {})
