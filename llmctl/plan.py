@@ -123,6 +123,7 @@ class PromptSpec:
     stop_ids: tuple[int, ...] = ()
     fallback: bool = False  # Nobody chose this template: the model has none.
     thinking: bool | None = None  # For a request that does not say.
+    whole_rows: bool = field(default=False, compare=False)  # Training encoded each prompt together with its answer.
     saved_twin: str | None = field(default=None, compare=False)  # Agrees with `template`; 0.1.0 used it instead.
 
 

@@ -8,6 +8,7 @@ from llmctl.plan import PromptSpec
 from llmctl.prompts import jinja
 from llmctl.prompts.choose_template import Choice, TemplateChooser
 from llmctl.prompts.files import TokenizerFiles, read_folder
+from llmctl.prompts.formats.catalog import table_of
 from llmctl.prompts.record import PromptRecord
 from llmctl.settings import Settings
 
@@ -44,6 +45,7 @@ def choose_prompt(
         stop_ids=stop_ids,
         fallback=choice.fallback,
         thinking=settings.think,
+        whole_rows=table_of(record.trainer) == "axolotl" and not record.instruction_format,
         saved_twin=choice.saved_twin,
     )
     said = [f"{token.strip()} ({why})" for token, why in stops.items()]

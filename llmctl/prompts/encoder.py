@@ -23,7 +23,7 @@ class PromptEncoder:
 
     def chat(self, chat: Chat) -> Prompt:
         marked = self._marking.render(chat)
-        text, ids = marked.replace(_MARK, ""), self._encode(marked)
+        text, ids = marked.replace(_MARK, ""), self._encode_prompt(marked)
         if chat.reference is None:
             return Prompt(text, ids)
         return Prompt(text, ids, self._continuation(marked, ids, self._as_written(chat, chat.reference, marked)))
@@ -37,6 +37,15 @@ class PromptEncoder:
         is_endless = spec.template_name in formats.FORMATS and not spec.fallback and not self._turn_end()
         tail = reference if is_endless else reference + self._eos
         return Prompt(text, ids, self._continuation(text, self._encode(text), tail))
+
+    def _encode_prompt(self, marked: str) -> list[int]:
+        """GPT-2's kind of tokenizer makes one token of a blank line at the end of a text, and two before a word."""
+        spec = self._template.spec
+        if spec.whole_rows and spec.template_name not in formats.FORMATS and marked.endswith("\n\n"):
+            *ids, last = self._encode(marked + "a")
+            if self._tokenizer.piece(last) == b"a":
+                return ids
+        return self._encode(marked)
 
     def _encode(self, marked: str) -> list[int]:
         """The template writes BOS, if the model wants one."""

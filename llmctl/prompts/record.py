@@ -7,7 +7,7 @@ from typing import Any
 @dataclass(frozen=True, kw_only=True)
 class PromptRecord:
     source: str = "the trainer's files"  # Named in reasons: "args.json".
-    trainer: str | None = None  # "llamafactory", "swift", "axolotl"...: one name can mean different formats.
+    trainer: str | None = None  # "LLaMA-Factory", "Axolotl"...: one name can mean different formats.
     template: str | None = None  # As the trainer spells it. "pretrain" is BOS and raw text; "completion" is raw text.
     saved_template: bool = False  # The trainer rendered the tokenizer's own template, whatever `template` names.
     jinja: str | None = None  # A template's source.
