@@ -50,7 +50,7 @@ RUNS = [
     Run("trl-dpo", "preferences", script="dpo.py"),
     Run("axolotl-alpaca", "instructions"),
     Run("axolotl-mapping", "instructions"),
-    Run("axolotl-chat", "questions", written_first="<think>\n\n</think>\n\n"),
+    Run("axolotl-chat", "questions", written_first="</think>\n\n"),  # Its template opens the thought.
 ]
 
 
