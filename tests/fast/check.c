@@ -157,6 +157,13 @@ static void check_four_bit(const kernels *k, pool *many, pool *one, int round) {
     compare("squares", args.squares, plain.squares, rows);
 }
 
+static void check_narrow(const kernels *k, pool *many, pool *one) {
+    size_t rows = 1 + below(40), columns = 1 + below(150), bytes = whole(rows, TILE) * tile_bytes(F16, columns);
+    narrow_args args = {rows, columns, floats(rows * columns), 0.25f, allocate(bytes)}, plain = args;
+    plain.tiles = allocate(bytes);
+    if (!k->narrow(many, &args) || !portable_kernels.narrow(one, &plain) || memcmp(args.tiles, plain.tiles, bytes)) exit(2);
+}
+
 int main(void) {
 #ifdef EMULATED
     extern const kernels emulated_kernels;
@@ -171,6 +178,7 @@ int main(void) {
             check_attention(sets[i], many, one, round);
             if (round % 4 == 0) check_delta_net(sets[i], many, one);
             if (round % 4 == 0) check_four_bit(sets[i], many, one, round);
+            if (round % 8 == 0) check_narrow(sets[i], many, one);
             check_rows(sets[i], many, one, round);
             while (owned_count) free(owned[--owned_count]);
         }

@@ -75,7 +75,7 @@ def test_the_largest_integers_do_not_overflow(processor, tokens):
 def test_a_token_gets_the_same_bits_in_any_batch(processor, kind):
     columns = 2112  # More than the bf16 kernels take at once.
     packed, x = pack(kind, normal(40, columns))[0], normal(140, 2 * columns)
-    update = bind_lora(40, normal(5, columns), [(slice(0, 40), normal(40, 5))], None, None, exact=False)
+    update = bind_lora(processor, 40, normal(5, columns), [(slice(0, 40), normal(40, 5))], None, None, exact=False)
     together = linear(processor, packed, x, ((0, 140, update),), gated=True)
     for begin, end in [*((3, 3 + count) for count in range(1, 10)), (127, 140), (139, 140)]:
         alone = linear(processor, packed, x[begin:end], ((0, end - begin, update),), gated=True)
@@ -89,7 +89,7 @@ def test_fused_loras_reach_only_their_own_rows_and_tokens(processor):
         [(slice(0, 21), normal(21, 3)), (slice(21, 26), normal(5, 17)), (slice(60, 70), normal(10, 4))],
     )
     magnitude, bias = normal(80), normal(80, seed=1)
-    update = bind_lora(70, down, ups, magnitude, bias, exact=True)
+    update = bind_lora(processor, 70, down, ups, magnitude, bias, exact=True)
     packed = replace(tiles.pack_floats(weight), bias=normal(80, seed=2))
 
     got = linear(processor, packed, x, ((2, 7, update),), norm=norm)
@@ -103,6 +103,12 @@ def test_fused_loras_reach_only_their_own_rows_and_tokens(processor):
     assert error(got, wanted) < 1e-6
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (16, 64), (37, 203), (500, 5)])
+def test_narrowing_rounds_as_numpy_does(processor, shape):
+    values = normal(*shape) * np.logspace(-10, 4, shape[1], dtype=np.float32)  # Some become subnormal, or zero.
+    assert np.array_equal(tiles.narrow(values, 0.5, processor), tiles.interleave((values / 2).astype(np.float16)))
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_rounding_activations_does_not_hide_a_bad_value(processor, bad):
     x = normal(2, 64)
@@ -113,8 +119,11 @@ def test_rounding_activations_does_not_hide_a_bad_value(processor, bad):
 
 def test_wrong_sizes_are_refused_at_the_boundary(processor):
     packed, x, out = tiles.pack_int8(normal(20, 64)), normal(2, 64), np.empty((2, 20), np.float32)
-    matrix, other = packed.bind(), bind_lora(21, normal(2, 64), [(slice(0, 21), normal(21, 2))], None, None, exact=True)
-    fitting = bind_lora(20, normal(2, 64), [(slice(0, 20), normal(20, 2))], None, None, exact=True)
+    matrix, other = (
+        packed.bind(),
+        bind_lora(processor, 21, normal(2, 64), [(slice(0, 21), normal(21, 2))], None, None, exact=True),
+    )
+    fitting = bind_lora(processor, 20, normal(2, 64), [(slice(0, 20), normal(20, 2))], None, None, exact=True)
 
     def multiply(spans=(), x=x, out=out, norm=None, gated=False):
         _kernels.run(processor, (("linear", matrix, spans, 2, x, out, norm, 0, gated, False),))
@@ -155,6 +164,7 @@ def test_wrong_sizes_are_refused_for_the_blocks(processor):
         ("add_norm", 2, 5, normal(2, 5), normal(2, 5), normal(5), 0.1, 1.0),
         ("gate", 2, 5, normal(2, 5), normal(2, 15), 3, 2, 1),
         ("cap", 2, 5, normal(2, 5), 3.0),
+        ("narrow", 2, 5, normal(2, 5), 3.0, np.empty((5, 16), np.uint16)),
     ]
     _kernels.run(processor, tuple(sound))
 

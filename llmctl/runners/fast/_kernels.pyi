@@ -87,6 +87,7 @@ def segments(state_bytes: int, rows: int, segments: tuple[tuple[int, int, ndarra
 #   "cap", rows, width, out, limit
 #   "quantise", rows, columns, codes, absmax, type, weights, bounds, code_pairs
 #   "tile_codes", rows, columns, codes, absmax, pair_squares, tiles, squares
+#   "narrow", rows, columns, values, scale, tiles
 Call = tuple[Any, ...]
 
 def run(processor: Processor, calls: tuple[Call, ...], /) -> None:

@@ -80,6 +80,13 @@ def interleave(rows: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(rows.reshape(-1, TILE, rows.shape[1]).transpose(0, 2, 1))
 
 
+def narrow(rows: np.ndarray, scale: float, processor: _kernels.Processor) -> np.ndarray:
+    """As `interleave`, of fp32 rows scaled and rounded to fp16."""
+    tiles = np.empty((-(-len(rows) // TILE), rows.shape[1], TILE), np.uint16)
+    _kernels.run(processor, (("narrow", *rows.shape, np.ascontiguousarray(rows), scale, tiles),))
+    return tiles
+
+
 def padded(array: np.ndarray, unit: int = TILE, axis: int = 0) -> np.ndarray:
     missing = -array.shape[axis] % unit
     return np.pad(array, [(0, missing * (i == axis)) for i in range(array.ndim)]) if missing else array

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import Lookup
 from llmctl.runners.fast.cpu.convert import pack_head
 from llmctl.runners.fast.cpu.pack_file import Entry, Rows
-from llmctl.runners.fast.cpu.tiles import F16, F32, TILE, Packed, interleave, padded
+from llmctl.runners.fast.cpu.tiles import F16, F32, TILE, Packed, interleave, narrow, padded
 from llmctl.runners.fast.updates import Fused, Updates, fuse
 
 
@@ -73,10 +74,12 @@ class Weights:
     def _bind(self, fused: Fused, packed: Packed, processor: _kernels.Processor) -> _kernels.Lora:
         magnitude = None if np.isnan(fused.magnitude).all() else _dora_factors(fused, packed, processor)
         bias = padded(fused.bias) + (0 if packed.bias is None else packed.bias) if fused.bias.any() else None
-        return bind_lora(packed.rows, fused.down, fused.ups, magnitude, bias, exact=self._precision.dtype == "fp32")
+        exact = self._precision.dtype == "fp32"
+        return bind_lora(processor, packed.rows, fused.down, fused.ups, magnitude, bias, exact=exact)
 
 
 def bind_lora(
+    processor: _kernels.Processor,
     rows: int,
     down: np.ndarray,
     ups: list[tuple[slice, np.ndarray]],
@@ -96,24 +99,23 @@ def bind_lora(
     starts = np.where(ends > 0, np.minimum(starts, len(down) - rank), -1).astype(np.int32)
     banded, first = np.zeros((tiles * TILE, rank), np.float32), 0
     for where, up in ups:
-        offsets = first - starts.repeat(TILE)[where]
-        for offset in np.unique(starts[where.start // TILE : -(-where.stop // TILE)]):
-            columns, chosen = slice(first - offset, first - offset + up.shape[1]), offsets == first - offset
-            np.copyto(banded[where, columns], up, where=chosen[:, None])
+        touched = starts[where.start // TILE : -(-where.stop // TILE)]
+        # A tile that it shares with another module may start at another row of `down`.
+        cuts = [where.start, *(where.start // TILE + 1 + np.flatnonzero(np.diff(touched))) * TILE, where.stop]
+        for begin, end in pairwise(cuts):
+            column = first - starts[begin // TILE]
+            banded[begin:end, column : column + up.shape[1]] = up[begin - where.start : end - where.start]
         first += up.shape[1]
-    dtype = np.float32 if exact else np.float16
-    (down, down_scale), (banded, up_scale) = _normalised(down, dtype), _normalised(banded, dtype)
+    (down_tiles, down_scale), (up_tiles, up_scale) = (_tiled(processor, each, exact) for each in (down, banded))
     scales = padded(np.full(len(down), down_scale * up_scale, np.float32))
     shape = (rows, down.shape[1], len(down), rank)
-    return _kernels.lora(
-        F32 if exact else F16, *shape, interleave(down), scales, interleave(banded), starts, magnitude, bias
-    )
+    return _kernels.lora(F32 if exact else F16, *shape, down_tiles, scales, up_tiles, starts, magnitude, bias)
 
 
-def _normalised(values: np.ndarray, dtype: type) -> tuple[np.ndarray, float]:
+def _tiled(processor: _kernels.Processor, values: np.ndarray, exact: bool) -> tuple[np.ndarray, float]:
     """Scaled by a power of two into the middle of fp16's range, where it keeps more digits than bf16."""
     scale = 2.0 ** (int(np.frexp(max(values.max(), -values.min(), 1e-20))[1]) - 10)
-    return (values * np.float32(1 / scale)).astype(dtype, copy=False), scale
+    return interleave(values * np.float32(1 / scale)) if exact else narrow(values, 1 / scale, processor), scale
 
 
 def _dora_factors(fused: Fused, packed: Packed, processor: _kernels.Processor) -> np.ndarray:

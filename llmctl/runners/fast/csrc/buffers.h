@@ -14,6 +14,7 @@ typedef struct held {
         delta_net_args delta_net; /* The same, with segments. */
         rows_args rows;
         four_bit_args four_bit;
+        narrow_args narrow;
     };
     size_t tokens, bytes; /* Of sequences or segments: their rows, and the size of a page or a state. */
     int (*run)(const kernels *k, pool *p, const struct held *call);

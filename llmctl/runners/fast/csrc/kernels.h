@@ -134,6 +134,14 @@ typedef struct {
     float *squares;            /* [rows]: each one's squared length. */
 } four_bit_args;
 
+/* Scales a LoRA's factor, rounds it to fp16, and lays it out as an F16 matrix's data. */
+typedef struct {
+    size_t rows, columns;
+    const float *values;
+    float scale;
+    uint16_t *tiles;
+} narrow_args;
+
 /* One implementation for each instruction set. The operations return 0 if they could not get memory. */
 typedef struct {
     const char *name;
@@ -142,6 +150,7 @@ typedef struct {
     int (*delta_net)(pool *p, const delta_net_args *args);
     int (*each_row)(pool *p, const rows_args *args);
     int (*four_bit)(pool *p, const four_bit_args *args);
+    int (*narrow)(pool *p, const narrow_args *args);
 } kernels;
 
 /* Those that this CPU can run, best first, ending in NULL. */

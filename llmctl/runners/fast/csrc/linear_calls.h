@@ -93,3 +93,17 @@ static void read_linear(held *h, PyObject *call) {
     a->norm = borrow_floats_or_none(h, norm, columns, "norm does not fit the matrix");
     read_spans(h, a, spans);
 }
+
+static int run_narrow(const kernels *k, pool *p, const held *call) { return k->narrow(p, &call->narrow); }
+
+static void read_narrow(held *h, PyObject *call) {
+    narrow_args *a = &h->narrow;
+    Py_ssize_t rows = 0, columns = 0;
+    PyObject *name, *values = NULL, *tiles = NULL;
+    int parsed = PyArg_ParseTuple(call, "OnnOfO", &name, &rows, &columns, &values, &a->scale, &tiles);
+    require(h, parsed && is_size(rows) && is_size(columns), "bad shape");
+    h->run = run_narrow;
+    a->rows = (size_t)rows, a->columns = (size_t)columns;
+    a->values = borrow(h, values, READ, a->rows * a->columns * sizeof(float), "values do not fit the shape");
+    a->tiles = borrow(h, tiles, WRITE, whole(a->rows, TILE) * tile_bytes(F16, a->columns), "tiles do not fit the shape");
+}

@@ -53,7 +53,7 @@ static const struct {
 } operations[] = {
     {"linear", read_linear},     {"attention", read_attention}, {"delta_net", read_delta_net},
     {"add_norm", read_add_norm}, {"gate", read_gate},           {"cap", read_cap},
-    {"quantise", read_quantise}, {"tile_codes", read_tile_codes},
+    {"quantise", read_quantise}, {"tile_codes", read_tile_codes}, {"narrow", read_narrow},
 };
 
 static held *read_call(PyObject *call) {

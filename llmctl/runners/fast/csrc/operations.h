@@ -7,8 +7,9 @@
 #include "delta_net.h"
 #include "four_bit.h"
 #include "linear.h"
+#include "narrow.h"
 #include "rows.h"
 
-#define TABLE(set) const kernels set##_kernels = {#set, linear, attention, delta_net, each_row, four_bit}
+#define TABLE(set) const kernels set##_kernels = {#set, linear, attention, delta_net, each_row, four_bit, narrow}
 #define TABLE_OF(set) TABLE(set)
 TABLE_OF(SET);
