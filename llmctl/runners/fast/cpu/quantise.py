@@ -12,7 +12,7 @@ from llmctl.runners.fast.checkpoint import BLOCK, FourBit
 from llmctl.runners.fast.cpu.tiles import FLOAT_TYPES, padded
 
 # fmt: off
-_LEVELS = {
+_LEVELS: dict[str, np.ndarray] = {
     "nf4": np.array([
         -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
         0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,

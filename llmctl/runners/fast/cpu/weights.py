@@ -99,9 +99,9 @@ def bind_lora(
     starts = np.where(ends > 0, np.minimum(starts, len(down) - rank), -1).astype(np.int32)
     banded, first = np.zeros((tiles * TILE, rank), np.float32), 0
     for where, up in ups:
-        touched = starts[where.start // TILE : -(-where.stop // TILE)]
+        own = starts[where.start // TILE : -(-where.stop // TILE)]
         # A tile that it shares with another module may start at another row of `down`.
-        cuts = [where.start, *(where.start // TILE + 1 + np.flatnonzero(np.diff(touched))) * TILE, where.stop]
+        cuts = [where.start, *(where.start // TILE + 1 + np.flatnonzero(np.diff(own))) * TILE, where.stop]
         for begin, end in pairwise(cuts):
             column = first - starts[begin // TILE]
             banded[begin:end, column : column + up.shape[1]] = up[begin - where.start : end - where.start]
