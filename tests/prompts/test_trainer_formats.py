@@ -206,7 +206,7 @@ def test_calls_are_read_as_each_format_writes_them(byte_level, key):
     options = {"tools": TOOLS, "chat_template": prompter.info()["chat_template"], "bos_token": "", "eos_token": "</s>"}
     (whole,), (start,) = (render_jinja_template([part], **options)[0] for part in (row, row[:1]))
     written = whole.removeprefix(start).removeprefix(formats.FORMATS[key].opener).removeprefix("</think>")
-    ids = [*prompter.encode(written, False), prompter.spec.stop_ids[0]]  # Some trainers add the EOS themselves.
+    ids = prompter.encode(f"{written}</s>", False)  # Some trainers add the EOS themselves.
     assert joined(read(prompter, question, ids)[0]) == wanted
 
 
