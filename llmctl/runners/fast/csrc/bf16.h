@@ -31,7 +31,7 @@ INLINE void bf16_tiles(const panel *p, size_t first_tile, const int tiles, size_
     UNROLLED for (int r = 0; r < tiles; r++)
         UNROLLED for (int t = 0; t < count; t++) sums[r][t] = v_load(out + (r * p->tokens + t) * TILE);
     for (size_t k = 0, ahead = p->ahead; k < p->pairs; k++, ahead += p->pace) {
-        UNROLLED for (int r = 0; r < tiles; r++) prefetch((uintptr_t)p->tiles[first_tile + r] + ahead);
+        UNROLLED for (int r = 0; r < tiles; r++) prefetch_far((uintptr_t)p->tiles[first_tile + r] + ahead);
         UNROLLED for (int word = 0; word < WORDS_IN_PAIR; word++, x++) {
             bf16_weights w[PANEL];
             UNROLLED for (int r = 0; r < tiles; r++) w[r] = v_load_bf16(p->tiles[first_tile + r] + k * PAIR_BYTES, word);
@@ -53,7 +53,7 @@ INLINE void bf16_group(const panel *p, size_t first, const int count) {
    starts `next` bytes on, so that memory is kept busy for as long as the arithmetic lasts. */
 static ISA void bf16_slice(panel p, size_t next) {
     size_t groups = whole(p.tokens, BF16_GROUP);
-    p.ahead = groups == 1 ? FLOATS_AHEAD : next;
+    p.ahead = groups == 1 ? WEIGHTS_AHEAD : next;
     p.pace = whole(PAIR_BYTES, groups);
     for (size_t t = 0, count; groups; t += count, groups--, p.ahead += p.pace * p.pairs) {
         switch (count = whole(p.tokens - t, groups)) {

@@ -4,7 +4,9 @@
 
 #include "scalar.h"
 
-enum { FLOATS_AHEAD = 2048 }; /* Bytes. The hardware's own prefetching stops at each page's end. */
+/* Bytes. The hardware's own prefetching stops at each page's end. Weights are fetched into the second cache, which can
+   wait for more lines at once than the first, and so keeps memory busy while a few tokens' arithmetic goes on. */
+enum { WEIGHTS_AHEAD = 8192 };
 
 INLINE vec v_load_some(const float *x, size_t count) {
     if (count >= TILE) return v_load(x);
@@ -94,7 +96,7 @@ INLINE void float_group(const product *p, const format type, size_t first, const
     for (int t = 0; t < count; t++) sums[t] = v_load(out + t * p->sums_stride);
     for (size_t k = 0; k < p->columns; k++, column += TILE * float_bytes(type)) {
         vec w = type == F32 ? v_load((const float *)column) : v_load_f16(column);
-        prefetch((uintptr_t)column + FLOATS_AHEAD);
+        prefetch_far((uintptr_t)column + WEIGHTS_AHEAD);
         for (int t = 0; t < count; t++) sums[t] = v_fma(w, v_splat(x[t * p->x_stride + k]), sums[t]);
     }
     for (int t = 0; t < count; t++) v_store(out + t * p->sums_stride, sums[t]);

@@ -209,14 +209,17 @@ static inline size_t delta_state(const delta_net_args *a) { return delta_matrice
 #define INLINE static inline __attribute__((always_inline)) ISA
 #define UNROLLED _Pragma("GCC unroll 16")
 #define prefetch(address) __builtin_prefetch((const void *)(address))
+#define prefetch_far(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
 #define TARGET(features)
 #define INLINE static __forceinline
 #define UNROLLED
 #if HAS_X86
 #define prefetch(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
+#define prefetch_far(address) _mm_prefetch((const char *)(address), _MM_HINT_T1)
 #else
 #define prefetch(address) __prefetch((const void *)(address))
+#define prefetch_far prefetch
 #endif
 #endif
 

@@ -3,7 +3,7 @@
      quantise   fills one
      int_block  adds a block of a tile, times each token's qblock, to sums[token][0..TILE) */
 
-enum { WEIGHTS_AHEAD = 2048, REDUCED_TOKENS = 16, LONGEST_RUN = 64 };
+enum { REDUCED_TOKENS = 16, LONGEST_RUN = 64 };
 
 /* One pass over the matrix, for up to MAX_TOKENS tokens from `first` on. */
 typedef struct {
@@ -72,8 +72,8 @@ INLINE void int_tile(const linear_pass *pass, const format type, size_t tile, fl
     const uint8_t *w = m->data + tile * blocks * block_bytes(type);
     const uint16_t *scales = m->block_scales + tile * blocks * TILE;
     for (size_t b = 0; b < blocks; b++, w += block_bytes(type), scales += TILE) {
-        for (size_t line = 0; line < block_bytes(type); line += 64) prefetch((uintptr_t)w + WEIGHTS_AHEAD + line);
-        prefetch((uintptr_t)scales + WEIGHTS_AHEAD / 4);
+        for (size_t line = 0; line < block_bytes(type); line += 64) prefetch_far((uintptr_t)w + WEIGHTS_AHEAD + line);
+        prefetch_far((uintptr_t)scales + WEIGHTS_AHEAD / 4);
         int_block(w, type, m->levels, v_load_f16(scales), pass->blocks + b * tokens, tokens, sums);
     }
 }
