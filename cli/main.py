@@ -1,6 +1,7 @@
 """The `llmctl` command: picks a subcommand, imports only that one, and turns failures into messages and exit codes."""
 
 import errno
+import gc
 import importlib
 import os
 import sys
@@ -234,6 +235,7 @@ def _explain(error: Exception) -> LlmctlError:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(5000)  # A start makes many objects and no garbage, and the default searches them often.
     use_utf8()
     code = run(sys.argv[1:])
     try:

@@ -1,5 +1,6 @@
 """What this machine has, learnt without importing torch."""
 
+import ctypes
 import math
 import os
 import platform
@@ -51,6 +52,12 @@ def total_memory() -> int:
 
 def available_memory() -> int:
     return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _memory_limits())])
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies between live blocks, unless it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _memory_limits() -> list[tuple[int, int]]:

@@ -79,9 +79,11 @@ def configs_near(adapter: Path, naming: set[str] | None = None) -> Iterator[Conf
         with suppress(LlmctlError, OSError):
             if file.stat().st_size > limits.FOUND_CONFIG_BYTES:
                 continue
+            if b"output_dir" not in file.read_bytes().replace(b"\0", b""):  # In any encoding, and far quicker.
+                continue
             text = read_text(file)
             is_named = naming is None or "\\u" in text or any(name in text for name in naming)
-            if is_named and "output_dir" in text and trainers.reader_of(values := read_values(file)):
+            if is_named and trainers.reader_of(values := read_values(file)):
                 yield Config(values, file, shown(file))
 
 

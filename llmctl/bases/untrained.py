@@ -29,7 +29,8 @@ def twins_of(token: int, head: Tensor) -> list[int]:
         return read_rows(max(start, 0), start + count).astype(np.float32)
 
     own = rows(token, 1)
-    radius = _NEAR * np.median(np.linalg.norm(rows(size // 4, _SAMPLE_ROWS), axis=1))
+    norms = np.sort(np.linalg.norm(rows(size // 4, _SAMPLE_ROWS), axis=1))
+    radius = _NEAR * norms[len(norms) // 2]  # np.median would import numpy.ma, on every start.
 
     def near(start: int, count: int) -> list[int]:
         found = np.flatnonzero(np.linalg.norm(rows(start, count) - own, axis=1) < radius) + max(start, 0)

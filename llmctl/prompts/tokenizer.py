@@ -16,7 +16,7 @@ from typing import Any
 import tokenizers
 import xxhash
 
-from llmctl import limits
+from llmctl import hardware, limits
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.prompts import files
 from llmctl.settings import cache_folder
@@ -203,6 +203,7 @@ def _read(path: Path) -> Tokenizer | None:
 def _unpack(content: bytes) -> Tokenizer:
     header, _, body = content.partition(b"\n")
     facts, backend = json.loads(header), tokenizers.Tokenizer.from_buffer(body)
+    hardware.trim_heap()  # Parsing leaves as much behind as the tokenizer holds: 90 MB for a large vocabulary.
     backend.no_truncation()  # A trainer saves these as it last used them.
     backend.no_padding()
     backend.encode_special_tokens = facts["split_special_tokens"]
