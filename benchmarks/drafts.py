@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import statistics
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -22,8 +23,9 @@ from llmctl.runners.base import Draw
 
 TASKS = {"sql": "Text to SQL", "json": "JSON extraction", "calls": "Tool calls", "chat": "Open chat"}
 HELD_OUT = 48  # Of each file's rows. The rest stand for the training rows.
-ANSWER_TOKENS, ROWS_IN_ROUND, STREAMS = 64, 3, 16
+ANSWER_TOKENS, ROWS_IN_ROUND, STREAMS = 64, 4, 16
 ON, OFF, LLAMA = "llmctl", "--no-draft", "llama.cpp with drafts"
+ACCEPTED = "Accepted, of guesses and of tokens"
 Turn = tuple[list[int], list[int]]  # A prompt, and its answer.
 
 
@@ -37,10 +39,10 @@ class Replay:
         self._engine = open_engine(Settings(**given, quant="nf4", threads=threads, device="cpu", draft=draft))
         self._finishes: list[Finish] = []
 
-    def one_by_one(self, turns: list[Turn]) -> float:
-        finishes = [self._run([turn])[0] for turn in turns]
-        self._finishes += finishes
-        return sum(f.usage.completion_tokens - 1 for f in finishes) / sum(f.timing.decode for f in finishes)
+    def seconds(self, turn: Turn) -> float:
+        """From the answer's first token to its last."""
+        self._finishes += self._run([turn])
+        return self._finishes[-1].timing.decode
 
     def together(self, turns: list[Turn]) -> float:
         """With only each prompt's end, so that all start in one step."""
@@ -48,8 +50,7 @@ class Replay:
         return sum(f.usage.completion_tokens - 1 for f in finishes) / max(f.timing.decode for f in finishes)
 
     def acceptance(self) -> str:
-        timings, written = [f.timing for f in self._finishes], sum(f.usage.completion_tokens for f in self._finishes)
-        return f"{sum(t.accepted_tokens for t in timings)} of {sum(t.drafted_tokens for t in timings)}, in {written}"
+        return acceptance(self._finishes)
 
     def _run(self, turns: list[Turn]) -> list[Finish]:
         self._answers = [answer for _, answer in turns]
@@ -62,15 +63,34 @@ class Replay:
         return False
 
 
+def acceptance(finishes: list[Finish]) -> str:
+    """The share of the guesses that were right, and of the tokens that came from them."""
+    accepted, drafted = sum(f.timing.accepted_tokens for f in finishes), sum(f.timing.drafted_tokens for f in finishes)
+    return f"{accepted / max(drafted, 1):.0%}, {accepted / sum(f.usage.completion_tokens for f in finishes):.0%}"
+
+
+def lines_of(task: str) -> list[bytes]:
+    return (Path(__file__).parent / "answers" / f"{task}.jsonl").read_bytes().splitlines(keepends=True)
+
+
 def read_task(task: str, tokenizer: Path, training: Path) -> list[Turn]:
     """Also writes the training rows."""
-    lines = (Path(__file__).parent / "answers" / f"{task}.jsonl").read_bytes().splitlines(keepends=True)
+    lines = lines_of(task)
     training.write_bytes(b"".join(lines[HELD_OUT:]))
     encode, turns = Tokenizer.from_file(str(tokenizer / "tokenizer.json")).encode, []
     for row in map(json.loads, lines):
         prompt = f"<|im_start|>user\n{row['instruction']}<|im_end|>\n<|im_start|>assistant\n"
         turns.append((encode(prompt).ids, encode(f"{row['output']}<|im_end|>").ids))
     return turns
+
+
+def one_by_one(children: list[tuple[str, Child]], turns: list[Turn]) -> dict[str, float]:
+    """Each one's tokens a second. They take turns at every answer, since the machine's speed drifts."""
+    seconds: dict[str, float] = defaultdict(float)
+    for n, turn in enumerate(turns):
+        for who, child in children[:: (-1) ** n]:
+            seconds[who] += child.seconds(turn)
+    return {who: sum(len(answer) - 1 for _, answer in turns) / total for who, total in seconds.items()}
 
 
 def measure(task: str, options: argparse.Namespace) -> tuple[dict[str, list[float]], dict[str, list[float]], str]:
@@ -89,10 +109,9 @@ def measure(task: str, options: argparse.Namespace) -> tuple[dict[str, list[floa
     with ExitStack() as stack:
         children = [(who, stack.enter_context(Child(*given))) for who, given in arguments.items()]
         alone, crowd = {who: [] for who in arguments}, {ON: [], OFF: []}
-        for n in range(4):
-            rows = [next(unseen) for _ in range(ROWS_IN_ROUND)]
-            for who, child in children[:: (-1) ** n]:
-                alone[who].append(child.one_by_one(rows))
+        for _ in range(4):
+            for who, rate in one_by_one(children, [next(unseen) for _ in range(ROWS_IN_ROUND)]).items():
+                alone[who].append(rate)
         for n in range(2):
             rows = [next(unseen) for _ in range(STREAMS)]
             for who, child in children[:2][:: (-1) ** n]:
@@ -109,7 +128,7 @@ def main() -> None:
     parser.add_argument("--folder", type=lambda name: Path(name).absolute(), default="build/benchmarks")
     options, verdicts, has_vnni = parser.parse_args(), [], ours.has_vnni()
     print(f"### Drafts, {options.shape}, {ours.kernels()} kernels\n")
-    print(f"| | Tokens/s | Times {OFF} | Times {LLAMA} | 16 streams, times {OFF} | Guesses accepted, in tokens |")
+    print(f"| | Tokens/s | Times {OFF} | Times {LLAMA} | 16 streams, times {OFF} | {ACCEPTED} |")
     print("|---" * 6 + "|")
     for task in options.tasks:
         alone, crowd, accepted = measure(task, options)

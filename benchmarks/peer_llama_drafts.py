@@ -37,10 +37,8 @@ class Replay(LlamaCpp):
         for prompt, answer in training:
             self._drafter.finish(*_array(prompt[-4:] + answer))
 
-    def one_by_one(self, turns: list[Turn]) -> float:
-        return sum(len(answer) - 1 for _, answer in turns) / sum(self._seconds(*turn) for turn in turns)
-
-    def _seconds(self, prompt: list[int], answer: list[int]) -> float:
+    def seconds(self, turn: Turn) -> float:
+        prompt, answer = turn
         context, text, known = self._context(1, 1024), prompt + answer, len(prompt) + 1
         self._prefill(context, 0, prompt)
         started, out = time.perf_counter(), (ctypes.c_int32 * DRAFT_LENGTH)()

@@ -48,14 +48,15 @@ def train(model, examples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a new folder for the adapter")
-    output = parser.parse_args().output
-    if output.exists():
+    parser.add_argument("--rows", type=Path, default=Path(__file__).with_name("train.jsonl"), help="other chats")
+    arguments = parser.parse_args()
+    if (output := arguments.output).exists():
         parser.error(f"{output} already exists")
     random.seed(0)
     torch.manual_seed(0)
 
     tokenizer = AutoTokenizer.from_pretrained(BASE)
-    rows = Path(__file__).with_name("train.jsonl").read_text(encoding="utf-8").splitlines()
+    rows = arguments.rows.read_text(encoding="utf-8").splitlines()
     # fp32, because most CPUs are slow at bf16.
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     base = AutoModelForCausalLM.from_pretrained(BASE, quantization_config=nf4, dtype=torch.float32)
