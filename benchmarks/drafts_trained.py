@@ -1,4 +1,4 @@
-"""A check on drafts.py's replays: adapters really trained on SmolLM2 write their own answers, with and without drafts."""
+"""A check on drafts.py's replays: adapters really trained on SmolLM2 write their own answers, with drafts or none."""
 
 import argparse
 import json
