@@ -24,6 +24,7 @@ from report import (
     LLAMA,
     MEMORY,
     MEMORY_TOKENS,
+    MISTRAL,
     OURS,
     PLAIN,
     PREFILL,
@@ -42,7 +43,19 @@ from llmctl import hardware
 TEXT = "The lighthouse keeper climbed the stairs, trimmed the wick and looked out to sea."
 SLOW_SECONDS = 4  # What a contender that runs on transformers gets for one measurement.
 SPEED_ROWS = ("memory", "decode", "prefill", "streams")
-ALL_ROWS = (*SPEED_ROWS, "transformers", "step", "adapters", "long", "start", "first", "plain", "http", "reuse")
+ALL_ROWS = (
+    *SPEED_ROWS,
+    "transformers",
+    "step",
+    "adapters",
+    "long",
+    "start",
+    "first",
+    "plain",
+    "http",
+    "reuse",
+    "mistralrs",
+)
 
 
 @dataclass(frozen=True)
@@ -117,6 +130,8 @@ class Run:
         if "transformers" in self.rows:  # Alone, since it may need most of the memory.
             with Child("ours.Llmctl", self.model, self.case.quant, self.threads, "transformers") as child:
                 self.record(STREAMS, TRANSFORMERS, child.decode_for([self.prompt(4) for _ in range(16)], SLOW_SECONDS))
+        if "mistralrs" in self.rows:
+            self._mistral()
 
     def verdicts(self) -> Verdicts:
         if self.case.is_new_family:
@@ -202,6 +217,14 @@ class Run:
         ids = Tokenizer.from_file(str(self.model.base / "tokenizer.json")).encode(TEXT).ids
         with self._llama() as llama:
             self.record(WARM, LLAMA, llama.first_token(ids))
+
+    def _mistral(self) -> None:
+        """Alone, since its load takes 8 GB for the 3B shape. It reads prompts too slowly to be given a long one."""
+        with Child("peer_mistralrs.MistralRs", self.model, self.threads) as child:
+            self.report.notes.append(f"{MISTRAL}: {child.about()}, on a prompt of 64 tokens")
+            for _ in range(self.options.rounds):
+                self.record(DECODE, MISTRAL, child.decode([self.prompt(8)], self.tokens))
+            self.record(PREFILL, MISTRAL, child.prefill(self.prompt(64)))
 
     def _reuse(self, us: Child) -> None:
         notes = self.report.notes

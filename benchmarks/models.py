@@ -26,6 +26,7 @@ _QWEN2 = _COMMON | {
     "architectures": ["Qwen2ForCausalLM"],
     "max_position_embeddings": 32768,
     "rope_theta": 1e6,
+    "hidden_act": "silu",
 }
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 

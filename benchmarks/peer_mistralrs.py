@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 class MistralRs:
     def __init__(self, model: Model, threads: int) -> None:
-        os.environ |= {"RAYON_NUM_THREADS": str(threads), "HF_HUB_OFFLINE": "1"}
+        os.environ |= {"RAYON_NUM_THREADS": str(threads), "HF_HUB_OFFLINE": "1", "RUST_LOG": "error"}
         import mistralrs as api
 
         which = api.Which.Lora(str(model.base), [api.LoraAdapter("lora", str(model.adapters[0]))])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from models import EMBEDDING, RANK, Model
 
-OURS, LLAMA, PLAIN = "llmctl", "llama.cpp", "plain script"
+OURS, LLAMA, MISTRAL, PLAIN = "llmctl", "llama.cpp", "mistral.rs", "plain script"
 TRANSFORMERS, RELEASE = "transformers runner", "earlier release"
 DECODE, PREFILL, STREAMS = "Decode, one stream, tokens/s", "Prefill, 512 tokens, tokens/s", "16 streams, tokens/s"
 FIRST, FIRST_MEMORY = "First load, s", "Peak memory with the first load, GB"
@@ -32,7 +32,7 @@ class Report:
         print(f"  {row}: {who} {value:.2f}", file=sys.stderr, flush=True)
 
     def table(self) -> str:
-        everyone = (OURS, LLAMA, PLAIN, TRANSFORMERS, RELEASE)
+        everyone = (OURS, LLAMA, MISTRAL, PLAIN, TRANSFORMERS, RELEASE)
         present = [who for who in everyone if any(who in values for values in self._rows.values())]
         rivals = [who for who in present if who in (LLAMA, RELEASE)]
         lines = [["", *present, *(f"{OURS} / {who}" for who in rivals)], ["---"] * (1 + len(present) + len(rivals))]
