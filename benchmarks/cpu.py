@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -202,12 +203,16 @@ class Run:
             self.record(PREFILL, who, child.prefill(prompt))
         for who, child in self.children.items() if "streams" in self.rows else ():
             self.record(STREAMS, who, child.decode(prompts, tokens))
-        for who in self.pythons if "step" in self.rows else ():  # As in a draft, each token needs its logits.
-            one, four = (self.children[who].decode(prompts[:streams], tokens) for streams in (1, 4))
-            self.record(STEP, who, 4 * one / four)
+        for who in self.pythons if "step" in self.rows else ():
+            self.record(STEP, who, statistics.median(self._step_cost(self.children[who]) for _ in range(5)))
         for who, child in self.children.items() if "adapters" in self.rows else ():
             if who != LLAMA:
                 self.record("16 streams over 4 adapters, tokens/s", who, child.decode(prompts, tokens, 4))
+
+    def _step_cost(self, us: Child) -> float:
+        """As in a draft, each token needs its logits. Both runs are short, so that the machine is the same for both."""
+        one, four = (us.decode([self.prompt(1) for _ in range(streams)], 3) for streams in (1, 4))
+        return 4 * one / four
 
     def _start(self) -> None:
         if "start" not in self.rows:
