@@ -119,7 +119,7 @@ class Run:
             self._long_context()
             self.plain = self._load_plain(stack) if "plain" in self.rows else {}
             if "http" in self.rows:
-                self.port = stack.enter_context(ours.server(self._command("serve", OURS)))
+                self.port = stack.enter_context(ours.server([*self._command("serve", OURS), "--no-draft"]))
             for _ in self._rounds():
                 self._one_stream()
                 self._batches()

@@ -123,5 +123,9 @@ def ratios(ours: list[float], theirs: list[float]) -> list[float]:
 
 def cell(values: list[float]) -> str:
     if len(values) < 2:
-        return "".join(f"{value:.3g}" for value in values)
-    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+        return "".join(map(_figure, values))
+    return f"{_figure(statistics.median(values))} ({_figure(min(values))}-{_figure(max(values))})"
+
+
+def _figure(value: float) -> str:
+    return f"{float(f'{value:.3g}'):g}"
