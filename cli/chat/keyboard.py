@@ -86,6 +86,7 @@ def _bindings() -> KeyBindings:
             buffer.validate_and_handle()
 
     @bindings.add("escape", "enter")
+    @bindings.add("escape", "c-j")  # As the terminal turns it, if it is pressed while a message is being printed.
     def new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 

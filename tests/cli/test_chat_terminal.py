@@ -140,7 +140,7 @@ def test_keys_pressed_during_an_answer_wait_for_the_next_prompt(tmp_path):
 
 def test_several_lines_and_completion(tmp_path):
     with start(tmp_path) as terminal:
-        for keys in (f"a{ALT_ENTER}b", "c\\\rd", "\x1b[200~e\r\nf\x1b[201~"):
+        for keys in (f"a{ALT_ENTER}b", "c\\\rd", "\x1b[200~e\r\nf\x1b[201~", "g\x1b\nh"):
             send(terminal, keys)
         for typed, completed in (("/adap", "/adapter"), (" mi", "/adapter mine"), ("\x15/load scr", "script.json")):
             terminal.type(typed)
@@ -150,7 +150,7 @@ def test_several_lines_and_completion(tmp_path):
         terminal.type("\x15/save a.jsonl\r/exit\r")
         assert terminal.finish() == 0
     messages = json.loads((tmp_path / "a.jsonl").read_bytes())["messages"]
-    assert [message["content"] for message in messages[::2]] == ["a\nb", "c\nd", "e\nf"]
+    assert [message["content"] for message in messages[::2]] == ["a\nb", "c\nd", "e\nf", "g\nh"]
 
 
 def test_compare_runs_side_by_side(tmp_path):
