@@ -3,7 +3,10 @@
 import argparse
 import json
 import os
+import queue
 import statistics
+import threading
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,7 +20,7 @@ from child import Child
 from report import cell, ratios
 from tokenizers import Tokenizer
 
-from llmctl import Finish, Request, Settings, hardware, open_engine
+from llmctl import Finish, Request, Settings, Stream, hardware, open_engine
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw
 
@@ -34,29 +37,45 @@ class Replay:
 
     def __init__(self, model: models.Model, threads: int, tokenizer: Path, training: Path, draft: bool) -> None:
         self._answers: list[list[int]] = []  # By seed.
-        sampler._adjust = self._raise
+        sampler.adjust = self._raise
         given = {"adapters": (str(model.adapters[0]),), "tokenizer": str(tokenizer), "trained_with": (str(training),)}
         self._engine = open_engine(Settings(**given, quant="nf4", threads=threads, device="cpu", draft=draft))
         self._finishes: list[Finish] = []
 
     def seconds(self, turn: Turn) -> float:
         """From the answer's first token to its last."""
-        self._finishes += self._run([turn])
+        self._finishes.append(self._submit([turn])[0].result().finish)
         return self._finishes[-1].timing.decode
 
-    def together(self, turns: list[Turn]) -> float:
-        """With only each prompt's end, so that all start in one step."""
-        finishes = self._run([(prompt[-7:], answer) for prompt, answer in turns])
-        return sum(f.usage.completion_tokens - 1 for f in finishes) / max(f.timing.decode for f in finishes)
+    def start_crowd(self, turns: list[Turn]) -> None:
+        """With only each prompt's end, so that the steps go on answers. From here on, each waits to be called for."""
+        worker, self._turn, self._steps = self._engine._worker, threading.Semaphore(0), queue.SimpleQueue()
+        step = worker._step
+
+        def gated() -> None:
+            self._turn.acquire()
+            crowd = list(worker._requests)
+            tokens, started = sum(len(seq.tokens) for seq in crowd), time.perf_counter()
+            step()
+            seconds = time.perf_counter() - started
+            self._steps.put((sum(len(seq.tokens) for seq in crowd) - tokens, seconds, len(worker._requests)))
+
+        worker._step = gated
+        self._submit([(prompt[-7:], answer) for prompt, answer in turns])
+
+    def step(self) -> tuple[int, float, int]:
+        """The tokens written, the seconds taken, and the requests left."""
+        self._turn.release()
+        return self._steps.get()
 
     def acceptance(self) -> str:
         return acceptance(self._finishes)
 
-    def _run(self, turns: list[Turn]) -> list[Finish]:
+    def _submit(self, turns: list[Turn]) -> list[Stream]:
         self._answers = [answer for _, answer in turns]
         samplings = [replace(ours.SAMPLING, seed=n, max_tokens=len(answer)) for n, answer in enumerate(self._answers)]
         requests = [Request(prompt=turn[0], sampling=how) for turn, how in zip(turns, samplings, strict=True)]
-        return [stream.result().finish for stream in [self._engine.submit(request) for request in requests]]
+        return self._engine.submit_all(requests)
 
     def _raise(self, logits: np.ndarray, draw: Draw) -> bool:
         logits[self._answers[draw.sampling.seed][len(draw.history) - draw.prompt_length]] += 1000
@@ -93,6 +112,22 @@ def one_by_one(children: list[tuple[str, Child]], turns: list[Turn]) -> dict[str
     return {who: sum(len(answer) - 1 for _, answer in turns) / total for who, total in seconds.items()}
 
 
+def together(children: list[tuple[str, Child]], turns: list[Turn]) -> dict[str, list[float]]:
+    """Each one's tokens a second for as long as its batch stays full. They take turns at every step."""
+    full, tokens, seconds = dict(children), defaultdict(int), defaultdict(float)
+    for child in full.values():
+        child.start_crowd(turns)
+        child.step()  # It reads the prompts.
+    while full:
+        who = min(full, key=lambda who: tokens[who])
+        written, took, left = full[who].step()
+        tokens[who] += written
+        seconds[who] += took
+        if left < STREAMS:
+            del full[who]
+    return {who: [tokens[who] / seconds[who]] for who in tokens}
+
+
 def measure(task: str, options: argparse.Namespace) -> tuple[dict[str, list[float]], dict[str, list[float]], str]:
     """Each contender's speeds alone and in a crowd, and how many guesses were right."""
     model, tokenizer = models.build(options.shape, options.folder), models.build("smol", options.folder).base
@@ -108,15 +143,11 @@ def measure(task: str, options: argparse.Namespace) -> tuple[dict[str, list[floa
         arguments[LLAMA] = ("peer_llama_drafts.Replay", *files, options.threads, drafter, turns[HELD_OUT:])
     with ExitStack() as stack:
         children = [(who, stack.enter_context(Child(*given))) for who, given in arguments.items()]
-        alone, crowd = {who: [] for who in arguments}, {ON: [], OFF: []}
+        alone = {who: [] for who in arguments}
         for _ in range(4):
             for who, rate in one_by_one(children, [next(unseen) for _ in range(ROWS_IN_ROUND)]).items():
                 alone[who].append(rate)
-        for n in range(2):
-            rows = [next(unseen) for _ in range(STREAMS)]
-            for who, child in children[:2][:: (-1) ** n]:
-                crowd[who].append(child.together(rows))
-        return alone, crowd, children[0][1].acceptance()
+        return alone, together(children[:2], list(unseen)), children[0][1].acceptance()
 
 
 def main() -> None:
