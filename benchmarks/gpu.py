@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from llmctl.settings import Settings
 
 CONTEXT, STREAMS, PROMPT = 4096, 16, 64
 DECODE, MANY = "Decode, tokens/s", f"{STREAMS} requests, tokens/s"
+LONG = f"Decode at {CONTEXT:,} tokens, tokens/s"
 PEAK, RESERVED = f"Peak at {CONTEXT:,} tokens, GB", "Of that, torch's, GB"
 CONTENDERS = {
     "plain": None,
@@ -111,17 +113,15 @@ def measure(name: str, model: Model, options: argparse.Namespace) -> dict[str, f
         return random.integers(3, model.config["vocab_size"], (count, length)).tolist()  # New, so none is cached.
 
     def throughput() -> float:
-        started = time.perf_counter()
-        answer(prompts(STREAMS, PROMPT), tokens)
-        return STREAMS * tokens / (time.perf_counter() - started)
+        count, started = STREAMS if choices else 2, time.perf_counter()  # In turn, two go at the rate of sixteen.
+        answer(prompts(count, PROMPT), tokens)
+        return count * tokens / (time.perf_counter() - started)
 
-    answer(prompts(STREAMS if choices else 1, PROMPT), tokens)
-    answer(prompts(1, PROMPT), tokens)
-    figures = {
-        DECODE: statistics.median((tokens - 1) / answer(prompts(1, PROMPT), tokens) for _ in range(options.rounds)),
-        MANY: statistics.median(throughput() for _ in range(options.rounds)),
-    }
-    answer(prompts(1, CONTEXT - tokens), tokens)
+    def decode(length: int) -> float:
+        return (tokens - 1) / answer(prompts(1, length), tokens)
+
+    rows = {DECODE: partial(decode, PROMPT), LONG: partial(decode, CONTEXT - tokens), MANY: throughput}
+    figures = {row: statistics.median([run() for _ in range(options.rounds + 1)][1:]) for row, run in rows.items()}
     return figures if device == "cpu" else figures | peaks(device, unloaded)
 
 
@@ -154,8 +154,10 @@ def table(results: dict[str, dict[str, float]]) -> str:
 def targets(results: dict[str, dict[str, float]]) -> str:
     lines, fast, plain = [], results.get("fast", {}), results.get("plain")
     if fast and plain:
-        for column, target in ((DECODE, 4), (MANY, 10)):
+        for column, target in ((DECODE, 5), (MANY, 20)):
             lines.append(f"- {column}: {fast[column] / plain[column]:.1f}x the plain script (at 3b, aim for {target}x)")
+    if fast:
+        lines.append(f"- {LONG}: {fast[LONG] / fast[DECODE]:.0%} of a short one (at 3b, aim for 85% or more)")
     if PEAK in fast:
         lines.append(f"- {PEAK}: {fast[PEAK]:.2f} (at 3b, aim for 4 or less)")
     return "\n".join(lines)

@@ -10,6 +10,7 @@ from rich.table import Table
 from llmctl.cli.console import amount, err, out
 from llmctl.errors import LlmctlError
 from llmctl.runners.fast.cpu.weight_cache import CachedWeights, list_packed, remove_packed
+from llmctl.selfcheck import verdict
 from llmctl.settings import cache_folder
 
 cache = typer.Typer(help="List or clear the packed weights.\n\nThey are rebuilt when needed. LLMCTL_CACHE moves them.")
@@ -41,12 +42,14 @@ def show(as_json: AsJson = False) -> None:
 
 @cache.command()
 def clear(base: Annotated[str | None, typer.Argument(help="Only bases whose name contains this.")] = None) -> None:
-    """Remove packed weights. Your models and adapters are not touched."""
+    """Remove packed weights, and with no base, the cards' self-checks. Your models and adapters are not touched."""
     items = [item for item in list_packed() if base is None or base.casefold() in (item.base or "").casefold()]
     if base and not items:
         raise LlmctlError(f"No packed weights are of a base named {base!r}.", "See `llmctl cache list`.")
     for item in items:
         remove_packed(item)
+    if base is None:
+        verdict.forget_all()
     err.print(f"Freed {_total(items)}.")
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,7 +40,8 @@ def generate_batch(
     def open_model() -> Engine:
         from llmctl.open import open_engine
 
-        return open_engine(settings, reporter)
+        quant = output.resumed_quant() if isinstance(output, Output) else None
+        return open_engine(replace(settings, resumed_quant=quant), reporter)
 
     with open_source(input_file, prompt_field, reporter) as source, ExitStack() as stack:
         output = _output(input_file, output_file, overwrite, stack)
@@ -138,6 +140,8 @@ def _summarise(tally: Tally, seconds: float, path: Path | None, reporter: Consol
         reporter.note('Answers that were cut off have "finish_reason": "length"; --max-tokens allows more.')
     if error := tally.first_error:
         reporter.warn(f"The first row to fail is on line {error['line']}: {error.get('message')}")
+    if tally.retriable and path:
+        reporter.note(f"{_rows(tally.retriable)} ran out of memory, which the same command tries again.")
 
 
 def _rows(count: int) -> str:

@@ -6,19 +6,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.table import Table
-from rich.text import Text
 
-from llmctl.cli.console import ConsoleReporter, amount, note, out, safe
+from llmctl.cli.console import ConsoleReporter, amount, note
+from llmctl.cli.facts import Line, show_facts, show_problems
 from llmctl.cli.options import with_settings
 from llmctl.errors import UsageError
 from llmctl.settings import SSH, Settings
 from llmctl.settings.chain import with_adapters
 
 Report = dict[str, Any]
-Line = tuple[str, str | None, str | None]  # A label, a value and its reason.
 
-_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 _FACT_WORDS = {"system": "system prompt", "rope": "RoPE scaling", "earlier": "earlier adapters"}
 
 
@@ -90,32 +87,8 @@ def _for_path(settings: Settings, path: str | None) -> Settings:
 
 def show_report(report: Report) -> None:
     if report["format"] or report["base"]["resolved"]:
-        _show_lines([*_adapter_lines(report), *_load_lines(report), *_fact_lines(report.get("facts"))])
-        out.print()
-    for problem in report["problems"]:
-        severity = (f"{problem['severity']}: ", _COLOURS[problem["severity"]])
-        out.print(Text.assemble(severity, safe(problem["message"])), soft_wrap=True)
-        if problem["fix"]:
-            out.print(f"  {problem['fix']}", soft_wrap=True)
-    if not report["problems"]:
-        out.print("No problems found.", style="green")
-
-
-def _show_lines(lines: list[Line]) -> None:
-    """Only a terminal gets wrapped cells: on a pipe, a path must stay whole."""
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    indent = max(len(label) for label, _, _ in lines) + 2
-    for label, value, reason in lines:
-        why = f"  ({safe(reason)})" if reason and reason != "unknown" else ""
-        cell = Text.assemble(safe(value or "unknown"), (why, "dim"))
-        if out.is_terminal:
-            table.add_row(label, cell)
-        else:
-            print(label.ljust(indent) + cell.plain.replace("\n", "\n" + " " * indent))
-    if out.is_terminal:
-        out.print(table)
+        show_facts([*_adapter_lines(report), *_load_lines(report), *_fact_lines(report.get("facts"))])
+    show_problems(report["problems"])
 
 
 def _adapter_lines(report: Report) -> Iterator[Line]:

@@ -26,6 +26,7 @@ COMMANDS = {
     "compare": "Score the base against adapters or checkpoints on your examples.",
     "merge": "Write a stand-alone model with the adapter merged in.",
     "cache": "Show or clear the cache of packed weights.",
+    "doctor": "Show what a bug report needs, and check each NVIDIA card.",
 }
 _CONTEXT = {"help_option_names": ["--help", "-h"], "max_content_width": 120}
 _DEBUG_HELP = "Show the traceback of an error."

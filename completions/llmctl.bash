@@ -16,7 +16,7 @@ _llmctl() {
     '')
         case ${COMP_WORDS[before]} in
         --install-completion) words='bash zsh fish powershell' ;;
-        *) options='--version --debug --install-completion --help -h' words='chat generate inspect-adapter serve adapters compare merge cache' ;;
+        *) options='--version --debug --install-completion --help -h' words='chat generate inspect-adapter serve adapters compare merge cache doctor' ;;
         esac ;;
     chat)
         case ${COMP_WORDS[before]} in
@@ -209,6 +209,10 @@ _llmctl() {
     cache)
         case ${COMP_WORDS[before]} in
         *) options='--json --debug --help -h' words='list clear' ;;
+        esac ;;
+    doctor)
+        case ${COMP_WORDS[before]} in
+        *) options='--json --debug --help -h' ;;
         esac ;;
     esac
     if [[ $options && ($typed == -* || ! $words$paths) ]]; then words=$options paths=; fi

@@ -5,7 +5,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
     # Each command's argument, then its options.
     $commands = @{
         '' = @(
-            @{ Flags = @(); Value = $true; Words = @('chat', 'generate', 'inspect-adapter', 'serve', 'adapters', 'compare', 'merge', 'cache'); Paths = ''; Help = '' }
+            @{ Flags = @(); Value = $true; Words = @('chat', 'generate', 'inspect-adapter', 'serve', 'adapters', 'compare', 'merge', 'cache', 'doctor'); Paths = ''; Help = '' }
             @{ Flags = @('--version'); Value = $false; Words = @(); Paths = ''; Help = 'Show the version and exit' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--install-completion'); Value = $true; Words = @('bash', 'zsh', 'fish', 'powershell'); Paths = ''; Help = 'Set up Tab completion' }
@@ -244,6 +244,12 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
         'cache' = @(
             @{ Flags = @(); Value = $true; Words = @('list', 'clear'); Paths = ''; Help = '' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print JSON' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'doctor' = @(
+            @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
+            @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print one JSON object' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )

@@ -15,6 +15,7 @@ import psutil
 from llmctl.libraries import torch_version
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+BF16_CAPABILITY = (8, 0)
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
@@ -25,10 +26,12 @@ class Gpu:
     total_memory: int
     free_memory: int
     capability: tuple[int, int]
+    driver: str | None = None
+    driver_cuda: tuple[int, int] | None = None  # The newest CUDA that the driver knows.
 
     @property
     def has_bf16(self) -> bool:
-        return self.capability >= (8, 0)
+        return self.capability >= BF16_CAPABILITY
 
 
 def cpu_threads() -> int:
@@ -44,6 +47,11 @@ def cpu_threads() -> int:
         if quota.isdigit() and period.isdigit():
             counts.append(math.floor(int(quota) / int(period)))
     return max(1, min(counts))
+
+
+def cpu_name() -> str:
+    named = re.search(r"^model name\s*: (.+)", _text(Path("/proc/cpuinfo")), re.M)
+    return named[1] if named else platform.processor() or platform.machine()
 
 
 def total_memory() -> int:
@@ -99,7 +107,8 @@ def gpus() -> list[Gpu]:
         return []
     try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
-        found = []
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+        found, driver = [], (pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
         for index, position in enumerate(_visible([pynvml.nvmlDeviceGetUUID(handle) for handle in handles])):
             handle = handles[position]
             try:
@@ -108,7 +117,7 @@ def gpus() -> list[Gpu]:
             except pynvml.NVMLError:  # Cards that share the system's memory report none.
                 total, free = total_memory(), available_memory()
             capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
-            found.append(Gpu(index, pynvml.nvmlDeviceGetName(handle), total, free, capability))
+            found.append(Gpu(index, pynvml.nvmlDeviceGetName(handle), total, free, capability, *driver))
         # CUDA's own order puts the fastest card first. Make torch number the cards as NVML and nvidia-smi do.
         if len(handles) > 1:
             os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
@@ -140,6 +149,11 @@ def torch_build() -> str:
     """The GPUs that the installed torch was built for: "cuda", "hip" (AMD), or "cpu" for none."""
     version = torch_version()
     return next((kind for kind in ("cuda", "hip") if version.get(kind)), "cpu")
+
+
+def driver_spills() -> bool:
+    """Whether NVIDIA's driver goes on in system memory when a card is full, many times slower: Windows' and WSL's."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
 def has_mps() -> bool:

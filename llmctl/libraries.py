@@ -50,6 +50,15 @@ def torch_version() -> dict[str, Any]:
     return names if "cuda" in names else vars(import_module("torch.version"))
 
 
+def version_of(distribution: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def _source(package: str, file: str) -> str:
     spec = find_spec(package)
     path = Path(spec.origin).parent / file if spec and spec.origin else None

@@ -78,13 +78,23 @@ DRAFT_LENGTH = 15
 DRAFT_TOKENS = 131_072  # Kept of an adapter's answers, and as many of its training rows'; four bytes each.
 DRAFT_ROWS = 2000
 
+# NVIDIA cards
+CUDA_BYTES = 1000 * MIB  # What CUDA itself is taken to need of each card.
+SELF_CHECK_START_SECONDS = 240  # To import the libraries, make the layers and compute their reference.
+SELF_CHECK_SECONDS = 90  # For each rung.
+
+# After running out of memory
+LEAST_STEP_TOKENS = 32
+RELIEF_REQUESTS = 64  # Once so many have finished, the whole batch is tried again.
+
 # The fast GPU runner
 GPU_CONTEXT = 32768  # The most that memory is set aside for, without --max-seq.
 GPU_BATCH = 32  # The default of --max-batch, memory allowing.
 GPU_SLOT_TOKENS = 512  # Of KV cache for each place in the batch, unless one whole context needs more.
 GPU_STEP_TOKENS = 512
 GPU_SPARE_BYTES = 256 * MIB  # For kernels, cuBLAS and the graphs themselves.
-GPU_GRAPHS = 96  # One more, and all are recorded afresh.
+GPU_GRAPHS = 96
+GPU_PLAIN_STEPS = 200  # With no room for another graph, so many steps run without one before all are recorded afresh.
 
 # Other machines
 CONNECT_SECONDS = 15

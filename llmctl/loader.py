@@ -7,11 +7,12 @@ from llmctl import planning
 from llmctl.bases.names import display_name
 from llmctl.engine.base import Engine, EngineInfo, ModelInfo
 from llmctl.engine.local import LocalEngine, Model
-from llmctl.errors import Problem, raise_errors
+from llmctl.errors import LlmctlError, Problem, raise_errors
 from llmctl.fingerprint import v1
 from llmctl.fingerprint.model import of_model, of_weights
 from llmctl.fingerprint.templates import shows_tools_as_released
 from llmctl.plan import Adapter, Plan
+from llmctl.planning.rungs import checked
 from llmctl.planning.training import trained_answers
 from llmctl.prompts.prompter import Prompter
 from llmctl.reporter import SILENT, Reporter
@@ -27,7 +28,18 @@ def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
 
 def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
     """Carry out a plan, downloading the base if need be."""
-    plan = prepare(plan, reporter)
+    prepared = prepare(plan, reporter)
+    plan = checked(prepared, reporter)
+    _report(plan.problems[len(prepared.problems) :], reporter)
+    try:
+        return start(plan, _make_runner(plan, reporter), reporter)
+    except LlmctlError as error:
+        if not (
+            error.code == "out_of_memory" and plan.cards and (plan.runner, plan.settings.runner) == ("fast", "auto")
+        ):
+            raise
+        reporter.note(f"{error.message} Trying the transformers runner, which sets no memory aside.")
+    plan = replace(plan, runner="transformers")  # Out here, no traceback holds the first one's weights.
     return start(plan, _make_runner(plan, reporter), reporter)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from llmctl.errors import Problem
+from llmctl.hardware import Gpu
 from llmctl.request import BASE, Sampling
 from llmctl.settings import Settings
 from llmctl.tensors import Tensor
@@ -133,7 +134,9 @@ class Plan:
     base: Base
     adapters: tuple[Adapter, ...] = ()
     precision: Precision = Precision()
-    device: str = "cpu"  # "cpu", "mps", "cuda:N", or "cuda" to spread over every card.
+    device: str = "cpu"  # "cpu", "mps", "cuda:N", or "cuda" to spread over `cards`.
+    cards: tuple[Gpu, ...] = ()  # NVIDIA's that it runs on.
+    graphs: bool = True  # Whether the fast runner may record CUDA graphs.
     runner: Literal["fast", "transformers"] = "transformers"
     prompts: Mapping[str, PromptSpec] = field(default_factory=dict)  # By adapter name, and BASE.
     defaults: Mapping[str, Sampling] = field(default_factory=dict)  # Likewise: the settings' over its own over ours.

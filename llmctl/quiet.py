@@ -1,4 +1,4 @@
-"""Keeps the model libraries from printing warnings and from downloading kernels."""
+"""Keeps the model libraries from printing warnings, and from downloading, compiling or hoarding kernels."""
 
 import importlib
 import logging
@@ -7,11 +7,19 @@ import sys
 import warnings
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "huggingface_hub", "kernels")
+_DEFAULTS = {
+    "TORCH_DISABLE_NATIVE_JIT": "1",  # torch would give some operations to Triton, which needs a C compiler.
+    # oneDNN, and torch's wrapper of it, each keep a bf16 kernel for up to 1,024 shapes, of about a megabyte each.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
 
 
 def quiet_libraries() -> None:
     """Call before importing torch, transformers or bitsandbytes. TRANSFORMERS_VERBOSITY turns their logs back on."""
     silence()
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
     if "bitsandbytes" not in sys.modules:
         # On some CPUs importing it fetches a kernel from the Hub and runs it, unless that package seems to be absent.
         imported = {"kernels": sys.modules["kernels"]} if "kernels" in sys.modules else {}

@@ -57,9 +57,25 @@ def _is_on(*variables: str) -> bool:
     return any(os.environ.get(name, "").lower() in ("1", "on", "yes", "true") for name in variables)
 
 
+def settings() -> dict[str, Any]:
+    """Which hub ids are fetched from. A mirror's address is cut to its host, since the rest may hold a key."""
+    is_modelscope = _is_on("USE_MODELSCOPE_HUB")
+    mirror = os.environ.get("MODELSCOPE_ENDPOINT" if is_modelscope else "HF_ENDPOINT", "")
+    return {
+        "name": "modelscope" if is_modelscope else "huggingface",
+        "mirror": re.split("[/?#]", mirror.split("://", 1)[-1].split("?")[0].rpartition("@")[2])[0] or None,
+        "offline": _is_offline(),
+        "cache": str(caches.modelscope_root() if is_modelscope else caches.hugging_face_root()),
+    }
+
+
+def _is_offline() -> bool:
+    return _is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+
+
 def download(name: HubName, pick: Pick, reporter: Reporter) -> Path:
     """The folder in the hub's own cache, once it holds the picked files."""
-    if _is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+    if _is_offline():
         message = f"{name.repo} is not on this machine, and offline mode is on."
         raise LlmctlError(message, "Unset HF_HUB_OFFLINE, or name a folder that holds it.", code="offline")
     # Owners differ between the hubs, so an id carries over only for makers known on both.

@@ -41,6 +41,11 @@ def error_line(row: Row, error: LlmctlError) -> Json:
     return carried(row) | ({"response": None} if row.openai else {}) | {"error": described}
 
 
+def is_retriable(line: Json) -> bool:
+    """Whether a line's fault may lie with the moment, and not with its row."""
+    return bool(line.get("error")) and line["error"].get("code") == "out_of_memory"
+
+
 def carried(row: Row) -> Json:
     """The fields that a row's line has whatever the outcome."""
     fields = row.record.fields

@@ -6,8 +6,9 @@ there is no moment at which the two could disagree.
 
 import json
 import os
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -63,6 +64,14 @@ class Output:
         """Refuse to add to lines whose "input", "options" or "engine" had none of these digests."""
         if not self.resumes:
             return
+        if self._origin().get(key) not in accepted:
+            raise LlmctlError(f"{self.path} was written with {_CHANGES[key]}, so this run cannot add to it.", _FIX)
+
+    def resumed_quant(self) -> str | None:
+        """As in Settings."""
+        return str(self._origin().get("quant") or "unknown") if self.resumes else None
+
+    def _origin(self) -> dict[str, Any]:
         try:
             state = json.loads(self._state.read_bytes())
         except (OSError, ValueError):
@@ -71,13 +80,13 @@ class Output:
             raise LlmctlError(f"{self.path} exists, and there is no record of the run that wrote it.", _FIX)
         if state.get("version") != VERSION:
             raise LlmctlError(f"{self.path} was started by another version of llmctl.", _FIX)
-        if state.get(key) not in accepted:
-            raise LlmctlError(f"{self.path} was written with {_CHANGES[key]}, so this run cannot add to it.", _FIX)
+        return state
 
     def finished_lines(self) -> Iterator[dict[str, Any]]:
         """What an earlier run wrote, but for a last line that it left unfinished."""
         if not self.resumes:
             return
+        self._kept = 0
         with self._real.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n"):
@@ -90,6 +99,21 @@ class Output:
                     raise self.edited(number)
                 self._kept += len(line)
                 yield value
+
+    def replace_lines(self, lines: Iterable[bytes]) -> None:
+        """Put these in the finished lines' place, all at once or not at all."""
+        draft = self._real.with_name(self._real.name + ".part")
+        try:
+            with self._explained():
+                with draft.open("wb") as file:
+                    size = sum(map(file.write, lines))
+                    file.flush()
+                    os.fsync(file.fileno())
+                shutil.copymode(self._real, draft)
+                draft.replace(self._real)
+            self._kept = size
+        finally:
+            draft.unlink(missing_ok=True)
 
     def edited(self, line: int) -> LlmctlError:
         return LlmctlError(f"Line {line} of {self.path} is not what the earlier run wrote there.", _FIX)

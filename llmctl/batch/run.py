@@ -32,6 +32,7 @@ class Tally:
     answered: int = 0  # In this run, though perhaps still waiting for their turn to be written.
     written: int = 0
     failed: int = 0
+    retriable: int = 0  # Of the failed: those that the next run tries again.
     cut_off: int = 0
     tokens: int = 0
     first_error: Json | None = None
@@ -60,7 +61,7 @@ class Batch:
             if not isinstance(output, Output):
                 with open_engine() as engine, watch():
                     self._check_schema(engine)
-                    for line in self._lines(engine, rows):
+                    for line in self._lines(engine, (self._answer(row, engine.info) for row in rows)):
                         output.write(line)
                         output.flush()
                 return
@@ -73,9 +74,14 @@ class Batch:
                     fingerprint, *older = self._fingerprints(engine.info)
                     output.check("engine", fingerprint, *older)
                     self._check_schema(engine)
-                    with output.writing(**origin, engine=fingerprint), watch():
-                        for line in self._lines(engine, rows):
-                            output.write(line)
+                    if engine.info.quant and str(engine.info.device).startswith("cuda"):
+                        origin["quant"] = engine.info.quant  # It may have gone by the memory that was free.
+                    with watch():
+                        if self.tally.retriable:
+                            self._retry(engine, output)
+                        with output.writing(**origin, engine=fingerprint):
+                            for line in self._lines(engine, (self._answer(row, engine.info) for row in rows)):
+                                output.write(line)
 
     def _noted(self, row: Row) -> Row:
         for example in row.examples:
@@ -115,9 +121,22 @@ class Batch:
                 raise output.edited(number) from None
             self.tally.resumed += 1
 
-    def _lines(self, engine: Engine, rows: Iterator[Row]) -> Iterator[bytes]:
-        info = engine.info
-        with closing(in_order(engine, (self._answer(row, info) for row in rows))) as results:
+    def _retry(self, engine: Engine, output: Output) -> None:
+        """Answer again the finished rows whose fault may have passed."""
+
+        def again(row: Row, line: Json) -> Job[tuple[Row, Json]]:
+            return (yield from self._answer(row, engine.info)) if jobs.is_retriable(line) else (row, line)
+
+        tally = self.tally
+        tally.resumed -= tally.retriable
+        tally.written = tally.failed = tally.cut_off = tally.retriable = 0
+        tally.first_error = None
+        with closing(rows_of(self._source, self._raw)) as rows:
+            finished = zip(output.finished_lines(), rows, strict=False)
+            output.replace_lines(self._lines(engine, (again(row, line) for line, row in finished)))
+
+    def _lines(self, engine: Engine, answers: Iterator[Job[tuple[Row, Json]]]) -> Iterator[bytes]:
+        with closing(in_order(engine, answers)) as results:
             for row, line in results:
                 yield encode_line(line)
                 self._count(row, line)
@@ -125,6 +144,7 @@ class Batch:
     def _count(self, row: Row, line: Json) -> None:
         if line.get("error"):
             self.tally.failed += 1
+            self.tally.retriable += jobs.is_retriable(line)
             self.tally.first_error = self.tally.first_error or line["error"]
         else:
             self.tally.cut_off += jobs.was_cut_off(row, line)

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 
+from llmctl import limits
 from llmctl.engine.prefix_cache import PrefixCache
 from llmctl.engine.sequence import Sequence
 from llmctl.runners.base import Runner
@@ -20,6 +21,8 @@ class Scheduler:
         self.cache = PrefixCache(runner)
         self._runner = runner
         self._steps = 0
+        self._max_batch, self._step_tokens = runner.max_batch, runner.step_tokens  # Less, once memory has run out.
+        self._finished = 0  # Requests, since then.
 
     @property
     def held_tokens(self) -> int:
@@ -44,6 +47,24 @@ class Scheduler:
             self.cache.keep(seq)
         else:
             self._runner.free(seq.id)
+        self._finished += 1
+        if self._finished >= limits.RELIEF_REQUESTS or not (intact and (self.running or self.waiting)):
+            self._lift_limits()
+
+    def relieve(self, failed: list[Sequence]) -> bool:
+        """After these ran out of memory: give something up, so that they can start again. False if nothing is left."""
+        for seq in failed:
+            self._restart(seq)
+        if self.cache.tokens:
+            self.cache.shrink(0)
+        elif len(self.running) > 1:
+            self._max_batch = len(self.running) // 2
+        elif self._step_tokens > limits.LEAST_STEP_TOKENS:
+            self._max_batch, self._step_tokens = 1, max(self._step_tokens // 4, limits.LEAST_STEP_TOKENS)
+        else:
+            return False
+        self._finished = 0
+        return True
 
     def schedule(self) -> list[tuple[Sequence, int]]:
         """The next step: sequences, and how many of their pending tokens each runs."""
@@ -55,26 +76,32 @@ class Scheduler:
         for seq in self._next_group():
             if seq.computed or self._start(seq, ready):
                 ready.append(seq)
-        step = _share_out(ready, self._runner.step_tokens)
+        step = _share_out(ready, self._step_tokens)
         for seq, _ in step:
             seq.last_step = self._steps
             seq.reused = seq.computed if seq.reused is None else seq.reused
         self.cache.shrink(self._runner.capacity - self.held_tokens)
         return step
 
+    def _lift_limits(self) -> None:
+        """Only when a request has ended, so that one that cannot fit is not tried for ever."""
+        self._max_batch, self._step_tokens, self._finished = self._runner.max_batch, self._runner.step_tokens, 0
+
+    def _restart(self, seq: Sequence) -> None:
+        self._runner.free(seq.id)
+        seq.computed = 0
+
     def _size(self, seq: Sequence) -> int:
         return self._runner.footprint(len(seq.tokens) + self._runner.virtual_tokens(seq.adapter), len(seq.snapshots))
 
     def _preempt(self) -> None:
         """When answers outgrow the budget, the newest gives way, to be computed again later."""
-        while len(self.running) > 1 and self.held_tokens > self._runner.capacity:
-            seq = self.running.pop()
-            self._runner.free(seq.id)
-            seq.computed = 0
-            self.waiting.appendleft(seq)
+        while len(self.running) > (1 if self.held_tokens > self._runner.capacity else self._max_batch):
+            self.waiting.appendleft(self.running.pop())
+            self._restart(self.waiting[0])
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._runner.max_batch:
+        while self.waiting and len(self.running) < self._max_batch:
             # Leave the others room to grow, or the newcomer would be preempted at once.
             room = self._runner.capacity * 0.95 - self.held_tokens
             if self.running and self._size(self.waiting[0]) > room:
@@ -85,8 +112,8 @@ class Scheduler:
         """Under LongRoPE, a sequence that passes the switch has other keys from its first token on."""
         for seq in self.running if self._runner.long_after else ():
             if not seq.is_long and len(seq.tokens) > (self._runner.long_after or 0):
-                self._runner.free(seq.id)
-                seq.is_long, seq.computed = True, 0
+                self._restart(seq)
+                seq.is_long = True
 
     def _next_group(self) -> list[Sequence]:
         """The sequences that can share a step with the one that has gone longest without."""

@@ -153,12 +153,22 @@ class Worker:
             return
         with self._failing(*works):
             started = time.perf_counter()
-            outcomes = self._runner.step(list(works.values()))
-            for (active, work), outcome in zip(works.items(), outcomes, strict=True):
-                with self._failing(active):
-                    self._record(active, work, outcome)
+            outcomes = dict(zip(works, self._compute(list(works.values())), strict=True))
+            for active, outcome in outcomes.items():
+                if not outcome.out_of_memory:
+                    with self._failing(active):
+                        self._record(active, works[active], outcome)
+            starved = [active for active, outcome in outcomes.items() if outcome.out_of_memory]
+            if starved and not self._scheduler.relieve([active.seq for active in starved]):
+                self._fail(starved, MemoryError())
             if drafter:
                 drafter.observe(len(works), sum(len(w.tokens) for w in works.values()), time.perf_counter() - started)
+
+    def _compute(self, works: list[Work]) -> list[Outcome]:
+        try:
+            return self._runner.step(works)
+        except MemoryError:
+            return [Outcome(out_of_memory=True) for _ in works]
 
     def _record(self, active: ActiveRequest, work: Work, outcome: Outcome) -> None:
         held = active.seq.computed + len(work.tokens)
@@ -194,7 +204,8 @@ class Worker:
 
     def _fail(self, requests: list[ActiveRequest], error: BaseException) -> None:
         if isinstance(error, MemoryError):
-            error = GenerationError("Out of memory.", "Lower --max-batch or --max-seq.", code="out_of_memory")
+            fix = "Shorten the prompt or the answer, free some memory, or use --quant nf4 if the base is unquantised."
+            error = GenerationError("Out of memory, even for this request alone.", fix, code="out_of_memory")
         if not isinstance(error, LlmctlError):
             _log_fault("A request failed inside the engine", error)
             error = GenerationError("The request failed inside the engine.", "Run with --debug to see why.")

@@ -11,10 +11,16 @@ from llmctl.folders import size_text, some
 from llmctl.hardware import Gpu
 from llmctl.models.shape import shape_of
 from llmctl.plan import Adapter, Base, Precision
+from llmctl.planning import cards as nvidia
 from llmctl.runners.fast.support import has_kernels, why_not
 from llmctl.settings import Settings, check_device
 
-_CUDA_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/"
+NO_KERNELS = Problem(
+    "warning",
+    "no_kernels",
+    "llmctl was installed without its compiled kernels, so it is slower on the CPU.",
+    "Install a C compiler, then reinstall.",
+)
 
 
 @dataclass
@@ -23,7 +29,8 @@ class Placement:
     device: str = "cpu"
     runner: Literal["fast", "transformers"] = "transformers"
     needed: int | None = None  # Bytes, roughly.
-    memory: int = 0  # The device's total.
+    memory: int = 0  # What the model may take: the cards' free memory, or all of the system's.
+    cards: list[Gpu] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
@@ -49,8 +56,7 @@ def place(settings: Settings, base: Base, adapters: Sequence[Adapter], precision
             placement.device = "mps"
         placement.reasons["device"] = "no CUDA device is usable"
     _choose_dtype(cards, placement)
-    maps_tables = placement.runner == "fast" and placement.device == "cpu"
-    placement.needed = memory_needed(base, placement.precision, maps_tables=maps_tables)
+    placement.needed = memory_needed(base, placement.precision, maps_tables=placement.runner == "fast")
     return placement
 
 
@@ -59,6 +65,19 @@ def memory_needed(base: Base, precision: Precision, *, maps_tables: bool = False
     stored = config.get("quantization_config")
     quant = "nf4" if isinstance(stored, dict) and stored.get("bits") == 4 else precision.quant
     return shape.memory(quant, 4 if precision.dtype == "fp32" else 2, maps_tables=maps_tables) if shape else None
+
+
+def too_large(settings: Settings, placement: Placement) -> Problem:
+    needed, room = placement.needed or 0, size_text(placement.memory)
+    has = f"room for {room} beside CUDA itself" if placement.cards else room
+    fixes = ["close the programs that use the card"] if needed <= nvidia.room(placement.cards, if_idle=True) else []
+    if placement.precision.quant not in ("none", "int8"):
+        fixes.append("use a smaller base or another device")
+    else:
+        fixes.append("start the batch again with --overwrite" if settings.resumed_quant else "use --quant nf4")
+    fix = ", or ".join(fixes)
+    message = f"The model needs about {size_text(needed)}, and {placement.device} has {has}."
+    return Problem("warning", "too_large", message, f"{fix[0].upper()}{fix[1:]}.")
 
 
 def _usable_cards(device: str, placement: Placement) -> list[Gpu]:
@@ -70,42 +89,40 @@ def _usable_cards(device: str, placement: Placement) -> list[Gpu]:
         return fault("no_device", "--device mps needs a Mac with Apple silicon.", "Use --device cpu.")
     if device in ("cpu", "mps") or (device != "auto" and hardware.torch_build() == "hip"):
         return []
-    cards = hardware.gpus()
-    if cards and hardware.torch_build() != "cuda":
-        message = f"The {cards[0].name} cannot be used, because this torch was built without CUDA."
-        build = "cu130" if cards[0].capability >= (7, 5) else "cu126"  # CUDA 13 dropped the older cards.
-        return fault("cpu_only_torch", message, f"Run: {_CUDA_TORCH}{build}")
-    if device != "auto" and not cards:
+    found = hardware.gpus()
+    if device != "auto" and not found:
         return fault("no_device", f"--device {device} needs an NVIDIA GPU, and none was found.", "Use --device cpu.")
-    if ":" not in device:
-        return cards
-    choices = ", ".join(f"cuda:{card.index}" for card in cards)
-    named = [card for card in cards if card.index == int(device[5:])]
-    return named or fault("no_device", f"There is no {device}.", f"This machine has {choices}.")
+    named = [card for card in found if ":" not in device or card.index == int(device[5:])]
+    if found and not named:
+        choices = ", ".join(f"cuda:{card.index}" for card in found)
+        return fault("no_device", f"There is no {device}.", f"This machine has {choices}.")
+    usable = [card for card in named if not nvidia.misfit(card)]
+    # A card that drives the display may be old, and a compute card beside it too new.
+    largest = max(named, key=lambda card: card.total_memory, default=None)
+    if largest and (problem := nvidia.misfit(largest)):
+        if not usable:
+            return fault(problem.code, problem.message, problem.fix or "")
+        placement.problems.append(problem)
+    return usable
 
 
 def _choose_cards(cards: list[Gpu], placement: Placement) -> list[Gpu]:
-    """One card if the model fits on it, since spreading is slower."""
-    needed = placement.needed or 0
-    best = max(cards, key=lambda card: (card.free_memory >= needed, card.total_memory >= needed, card.free_memory))
-    if (
-        len(cards) == 1
-        or best.free_memory >= needed
-        or sum(card.free_memory for card in cards) < needed <= best.total_memory
-    ):
-        placement.device, placement.memory = f"cuda:{best.index}", best.total_memory
-        placement.reasons["device"] = f"{best.name}, with {size_text(best.free_memory)} free"
-        return [best]
-    placement.device, placement.memory = "cuda", sum(card.total_memory for card in cards)
-    placement.reasons["device"] = f"spread over {len(cards)} cards, since it fits on none alone"
+    cards = placement.cards = nvidia.choose(cards, placement.needed or 0)
+    placement.memory = nvidia.room(cards)
+    if len(cards) == 1:
+        placement.device = f"cuda:{cards[0].index}"
+        placement.reasons["device"] = f"{cards[0].name}, with {size_text(cards[0].free_memory)} free"
+    else:
+        placement.device = "cuda"
+        placement.reasons["device"] = f"spread over {len(cards)} cards, since it fits on none alone"
     return cards
 
 
 def _choose_runner(settings: Settings, base: Base, adapters: Sequence[Adapter], placement: Placement) -> None:
     if settings.runner == "transformers":
         placement.reasons["runner"] = "set by --runner"
-    elif settings.runner == "auto" and placement.device != "cpu":
-        placement.reasons["runner"] = "the default on a GPU"
+    elif settings.runner == "auto" and placement.device != "cpu" and not placement.cards:
+        placement.reasons["runner"] = "the default on a GPU that is not NVIDIA's"
     elif base.config is None:
         placement.reasons["runner"] = "it depends on the base's config"
     elif obstacle := why_not(base.config, adapters, placement.precision, placement.device):
@@ -113,11 +130,8 @@ def _choose_runner(settings: Settings, base: Base, adapters: Sequence[Adapter], 
         if settings.runner == "fast":
             message = f"The fast runner cannot run this: {obstacle}."
             placement.problems.append(Problem("error", "runner", message, "Use --runner transformers."))
-        elif not has_kernels():
-            message = "llmctl was installed without its compiled kernels, so it is slower on the CPU."
-            placement.problems.append(
-                Problem("warning", "no_kernels", message, "Install a C compiler, then reinstall.")
-            )
+        elif placement.device == "cpu" and not has_kernels():
+            placement.problems.append(NO_KERNELS)
     else:
         placement.runner = "fast"
         placement.problems += _towers_left_out(adapters)

@@ -14,9 +14,9 @@ from llmctl.bases.weights import has_weights, weight_files
 from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
 from llmctl.folders import shown, size_text
 from llmctl.plan import Adapter, Base, Plan, Precision, PromptSpec, TrainingRecord
-from llmctl.planning import choice, defaults, known, precision, restoring, uploads
+from llmctl.planning import choice, defaults, known, precision, restoring, rungs, uploads
 from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
-from llmctl.planning.placement import Placement, place
+from llmctl.planning.placement import Placement, place, too_large
 from llmctl.planning.training import Records
 from llmctl.planning.weight_checks import check_weights
 from llmctl.prompts.choose import PromptRecord, choose_prompt
@@ -132,12 +132,13 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
     found.add("context", reason, problems + defaults.check_threads(settings))
     found.reasons["model"] = _sentence(adapters, base, why)
     order = ("error", "warning", "note")
-    return Plan(
+    planned = Plan(
         settings=settings,
         base=base,
         adapters=adapters,
         precision=placement.precision,
         device=placement.device,
+        cards=tuple(placement.cards),
         runner=placement.runner,
         prompts=prompts,
         defaults=sampling,
@@ -146,6 +147,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         reasons=found.reasons,
         problems=tuple(sorted(dict.fromkeys(found.problems), key=lambda problem: order.index(problem.severity))),
     )
+    return planned if has_errors(planned.problems) else rungs.as_remembered(planned)
 
 
 def _read_adapters(
@@ -226,10 +228,8 @@ def _place(settings: Settings, base: Base, sources: Sequence[AdapterFiles], foun
     if evidence:
         reason, guess = evidence.reason, evidence.guess
     else:
-        guess = not placement.fits
-        reason = "it fits in memory unquantised" if placement.needed else "the base's size is unknown"
+        guess, reason = _needs_quantising(settings, placement)
         if guess:
-            reason = f"unquantised it needs about {size_text(placement.needed or 0)} of {size_text(placement.memory)}"
             placement = place(settings, base, adapters, Precision(quant="nf4"))
         if sources:
             reason = f"a guess, as training left no record: {reason}; {precision.PROBE}"
@@ -238,17 +238,22 @@ def _place(settings: Settings, base: Base, sources: Sequence[AdapterFiles], foun
             Problem("note", "quant_guess", f"The base is quantised to {placement.precision.quant}: {reason}.")
         )
     if not placement.fits:
-        needed, total = size_text(placement.needed or 0), size_text(placement.memory)
-        message = f"The model needs about {needed}, and {placement.device} has {total}."
-        fix = (
-            "Use --quant nf4."
-            if placement.precision.quant in ("none", "int8")
-            else "Use a smaller base or another device."
-        )
-        problems.append(Problem("warning", "too_large", message, fix))
+        problems.append(too_large(settings, placement))
     found.add("quant", reason, problems + placement.problems)
     found.reasons |= placement.reasons
     return placement
+
+
+def _needs_quantising(settings: Settings, unquantised: Placement) -> tuple[bool, str]:
+    """With a reason. A card's free memory changes from run to run, and a batch must go on as it began."""
+    needed, room = unquantised.needed or 0, unquantised.memory
+    if unquantised.cards and settings.resumed_quant in ("nf4", "none"):
+        return settings.resumed_quant == "nf4", "the batch began that way"
+    if unquantised.cards and settings.resumed_quant:  # 0.1.0 kept no record, and went by the cards' whole memory.
+        room = sum(card.total_memory for card in unquantised.cards)
+    if needed > room:
+        return True, f"unquantised it needs about {size_text(needed)} of {size_text(room)}"
+    return False, "it fits in memory unquantised" if needed else "the base's size is unknown"
 
 
 def _with_tokenizer(settings: Settings, found: _Findings, reporter: Reporter) -> Settings:

@@ -56,11 +56,12 @@ class Outcome:
     target_scores: list[Score] = field(default_factory=list)
     after_drafted: list[Any] = field(default_factory=list)  # The logits after each guess, for `sampler.draw_from`.
     error: str | None = None  # Fails this sequence alone.
+    out_of_memory: bool = False  # The sequence was not run, and has been freed. It may start again.
 
 
 class Runner(ABC):
     context: int  # The longest sequence, in tokens.
-    capacity: int  # Tokens of KV cache that all sequences together may hold; at least one `context`'s footprint.
+    capacity: int  # Tokens of KV cache that all sequences together may hold. One that is alone may take more.
     max_batch: int  # Sequences in one step.
     step_tokens: int  # Tokens in one step.
     parameters: int

@@ -1,12 +1,14 @@
 """How much memory a device has left, and what to do when it runs out."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 
 from llmctl import hardware
 
+T = TypeVar("T")
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
 
 
@@ -17,6 +19,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _SIGNS)
 
 
+def if_it_fits(work: Callable[[], T]) -> T | None:
+    """None if the device runs out of memory."""
+    try:
+        return work()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+    give_back()  # Out here, no traceback holds the failed work's tensors.
+    return None
+
+
 def free_bytes(devices: Iterable[torch.device]) -> int:
     """Layers are spread about evenly over several cards, so the fullest one sets the limit."""
     free = [_free_on(device) for device in set(devices)]
@@ -25,8 +38,9 @@ def free_bytes(devices: Iterable[torch.device]) -> int:
 
 def _free_on(device: torch.device) -> int:
     if device.type == "cuda":
-        pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + pooled
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
     if device.type == "mps":
         return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     return hardware.available_memory()

@@ -1,6 +1,5 @@
-"""The one sampler. It uses only what numpy and torch share, so logits stay where they were computed."""
+"""Scores and draws from logits on the host. `device_sampler` does the same for those on a GPU."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,31 +7,29 @@ import numpy as np
 
 from llmctl.runners.base import Draw, Outcome, Score, Work
 
-Array = Any  # A numpy array or a torch tensor.
 Row = tuple[int, int]  # An index into the works, and a position in that work's tokens.
 
 ROWS_AT_ONCE = 64  # Scoring a long prompt must not hold all its logits.
 CACHED_LOGITS = 1 << 18  # About as many as a core's cache holds.
 BLOCK = 256  # A draw picks a block of the vocabulary and then a token in it, which spares one long running sum.
 GREEDY_BELOW = 1e-5
-NOT_FINITE = (
-    "The model's output is not finite (NaN or infinity). "
-    "A model trained in bf16 can overflow in fp16: try --dtype bf16 or --dtype fp32."
-)
+_OVERFLOW = "The model's output is not finite (NaN or infinity). A model trained in bf16 can overflow in fp16"
+NOT_FINITE = f"{_OVERFLOW}: try --dtype bf16 or --dtype fp32."
+NOT_FINITE_WITHOUT_BF16 = f"{_OVERFLOW}, and this card has no bf16: try --dtype fp32."
 NOTHING_ALLOWED = "The answer's format allows no token that the model can write."
 
 
 def needed_rows(works: Sequence[Work]) -> list[Row]:
-    return _scored_rows(works) + _drawn_rows(works) + _drafted_rows(works)
+    return scored_rows(works) + drawn_rows(works) + drafted_rows(works)
 
 
-def conclude(works: Sequence[Work], logits: Callable[[list[Row]], Array]) -> list[Outcome]:
-    """Score and draw what the works ask for. `logits` gives a fresh [len(rows), vocabulary] array."""
+def conclude(works: Sequence[Work], logits: Callable[[list[Row]], np.ndarray]) -> list[Outcome]:
+    """Score and draw what the works ask for. `logits` gives a fresh [len(rows), vocabulary] array of fp32."""
     outcomes = [Outcome() for _ in works]
-    for values, rows in _in_chunks(_scored_rows(works), logits):
+    for values, rows in in_chunks(scored_rows(works), logits):
         _handle(_score_rows, values, rows, works, outcomes)
-    drawn = _drawn_rows(works)
-    for values, rows in _in_chunks(drawn + _drafted_rows(works), logits):  # Together, so that the head is read once.
+    drawn = drawn_rows(works)
+    for values, rows in in_chunks(drawn + drafted_rows(works), logits):  # Together, so that the head is read once.
         count = len(set(rows).intersection(drawn))
         _handle(_draw_rows, values[:count], rows[:count], works, outcomes)
         for (i, _), row in zip(rows[count:], values[count:], strict=True):
@@ -40,22 +37,20 @@ def conclude(works: Sequence[Work], logits: Callable[[list[Row]], Array]) -> lis
     return outcomes
 
 
-def draw_from(logits: Array, how: Draw, top: int | None) -> Outcome:
+def draw_from(logits: np.ndarray, how: Draw, top: int | None) -> Outcome:
     """From one of an outcome's `after_drafted`, as a step with no drafts would have."""
     return conclude([Work(0, [0], draw=how, top=top)], lambda _: logits[None])[0]
 
 
-def _in_chunks(rows: list[Row], logits: Callable[[list[Row]], Array]) -> Iterator[tuple[Array, list[Row]]]:
+def in_chunks(rows: list[Row], logits: Callable[[list[Row]], Any]) -> Iterator[tuple[Any, list[Row]]]:
     for start in range(0, len(rows), ROWS_AT_ONCE):
-        values = logits(chunk := rows[start : start + ROWS_AT_ONCE])
-        yield _library(values).asarray(values, dtype=_library(values).float32), chunk
+        yield logits(chunk := rows[start : start + ROWS_AT_ONCE]), chunk
 
 
 def _handle(
-    handle: Callable[..., None], logits: Array, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]
+    handle: Callable[..., None], logits: np.ndarray, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]
 ) -> None:
-    # A CPU makes all its passes over a few rows before it goes on. A GPU is quickest with every row at once.
-    size = max(1, CACHED_LOGITS // logits.shape[1]) if isinstance(logits, np.ndarray) else ROWS_AT_ONCE
+    size = max(1, CACHED_LOGITS // logits.shape[1])  # All passes are made over a few rows before the next few.
     for at in range(0, len(rows), size):
         part, part_rows = logits[at : at + size], rows[at : at + size]
         for n in _blank_bad_rows(part):
@@ -63,30 +58,30 @@ def _handle(
         handle(part, part_rows, works, outcomes)
 
 
-def _scored_rows(works: Sequence[Work]) -> list[Row]:
+def scored_rows(works: Sequence[Work]) -> list[Row]:
     return [(i, work.first_scored + n) for i, work in enumerate(works) for n in range(len(work.targets))]
 
 
-def _drawn_rows(works: Sequence[Work]) -> list[Row]:
+def drawn_rows(works: Sequence[Work]) -> list[Row]:
     return [(i, len(work.tokens) - work.drafted - 1) for i, work in enumerate(works) if work.draw]
 
 
-def _drafted_rows(works: Sequence[Work]) -> list[Row]:
+def drafted_rows(works: Sequence[Work]) -> list[Row]:
     return [(i, n) for i, work in enumerate(works) for n in range(len(work.tokens) - work.drafted, len(work.tokens))]
 
 
-def _score_rows(logits: Array, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]) -> None:
+def _score_rows(logits: np.ndarray, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]) -> None:
     targets = [works[i].targets[position - works[i].first_scored] for i, position in rows]
     scores = _scores(logits, targets, [works[i].top or 0 for i, _ in rows])
     for (i, _), score in zip(rows, scores, strict=True):
         outcomes[i].target_scores.append(score)
 
 
-def _draw_rows(logits: Array, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]) -> None:
+def _draw_rows(logits: np.ndarray, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]) -> None:
     draws = [draw for i, _ in rows if (draw := works[i].draw)]
     scored = [n for n, (i, _) in enumerate(rows) if works[i].top is not None]
     raw = logits[scored]  # A copy: scores are those before any setting.
-    if any([_adjust(row, draw) for row, draw in zip(logits, draws, strict=True)]):  # noqa: C419 (every row)
+    if any([adjust(row, draw) for row, draw in zip(logits, draws, strict=True)]):  # noqa: C419 (every row)
         for n in _blank_bad_rows(logits):
             outcomes[rows[n][0]].error = NOTHING_ALLOWED
     tokens = _choose(logits, draws)
@@ -98,28 +93,31 @@ def _draw_rows(logits: Array, rows: list[Row], works: Sequence[Work], outcomes: 
             outcomes[rows[n][0]].score = score
 
 
-def _adjust(logits: Array, draw: Draw) -> bool:
-    """Apply penalties, biases and the mask to one row, in place. Returns whether any token was ruled out."""
-    sampling, xp = draw.sampling, _library(logits)
+def adjust(logits: Any, draw: Draw, xp: Any = np, beside: Callable[[np.ndarray], Any] = np.asarray) -> bool:
+    """Apply penalties, biases and the mask to one row, in place. Returns whether any token was ruled out.
+
+    For a row of torch's, `xp` is torch, and `beside` brings an array to the row's device.
+    """
+    sampling = draw.sampling
     if sampling.repetition_penalty not in (None, 1):
-        seen = _beside(logits, np.unique(draw.history))
+        seen = beside(np.unique(draw.history))
         values, penalty = logits[seen], sampling.repetition_penalty
         logits[seen] = xp.where(values > 0, values / penalty, values * penalty)
     presence, frequency = sampling.presence_penalty or 0, sampling.frequency_penalty or 0
     if (presence or frequency) and len(draw.history) > draw.prompt_length:
         written, counts = np.unique(draw.history[draw.prompt_length :], return_counts=True)
-        logits[_beside(logits, written)] -= _beside(logits, np.float32(presence + frequency * counts))
+        logits[beside(written)] -= beside((presence + frequency * counts).astype(np.float32))
     if bias := sampling.logit_bias:
-        logits[_beside(logits, np.array(list(bias)))] += _beside(logits, np.array(list(bias.values()), np.float32))
+        logits[beside(np.array(list(bias)))] += beside(np.array(list(bias.values()), np.float32))
     if draw.allowed is None:
         return False
     banned = np.ones(len(logits), bool)
     banned[: len(draw.allowed)] = ~draw.allowed[: len(logits)]
-    logits[:] = xp.where(_beside(logits, banned), -np.inf, logits)
+    logits[:] = xp.where(beside(banned), -np.inf, logits)
     return True
 
 
-def _choose(logits: Array, draws: list[Draw]) -> list[int]:
+def _choose(logits: np.ndarray, draws: list[Draw]) -> list[int]:
     warm = [n for n, draw in enumerate(draws) if (draw.sampling.temperature or 0) >= GREEDY_BELOW]
     if len(warm) == len(draws):
         return _sample(logits, draws)
@@ -130,8 +128,8 @@ def _choose(logits: Array, draws: list[Draw]) -> list[int]:
     return tokens
 
 
-def _sample(logits: Array, draws: list[Draw]) -> list[int]:
-    if not isinstance(logits, np.ndarray) or not any(draw.sampling.top_k for draw in draws):
+def _sample(logits: np.ndarray, draws: list[Draw]) -> list[int]:
+    if not any(draw.sampling.top_k for draw in draws):
         return _sample_nucleus(logits, draws)
     return [_sample_top_k(row, draw) for row, draw in zip(logits, draws, strict=True)]
 
@@ -146,7 +144,7 @@ def _sample_top_k(logits: np.ndarray, draw: Draw) -> int:
     return int(ids[_sample_nucleus(logits[ids][None], [draw])[0]])
 
 
-def _sample_nucleus(logits: Array, draws: list[Draw]) -> list[int]:
+def _sample_nucleus(logits: np.ndarray, draws: list[Draw]) -> list[int]:
     """Draw from the nucleus without sorting.
 
     A token is in the nucleus if the likelier ones hold less than top_p. One that is not rules out every token as
@@ -161,7 +159,7 @@ def _sample_nucleus(logits: Array, draws: list[Draw]) -> list[int]:
         # The likeliest token, of weight 1, is in every nucleus.
         if all(pivot == 1 or nucleus[n] == np.inf for n, pivot in zip(pending, pivots, strict=True)):
             return tokens
-        weights *= weights > _beside(weights, pivots)[:, None]
+        weights *= weights > pivots[:, None]
         masses = _masses(weights)
         likelier = masses.sum(-1)
         again = [k for k, n in enumerate(pending) if likelier[k] > 0 and likelier[k] >= nucleus[n]]
@@ -170,31 +168,31 @@ def _sample_nucleus(logits: Array, draws: list[Draw]) -> list[int]:
         weights, masses, pending = weights[again], masses[again], [pending[k] for k in again]
 
 
-def _weights(logits: Array, draws: list[Draw]) -> tuple[Array, np.ndarray, np.ndarray]:
+def _weights(logits: np.ndarray, draws: list[Draw]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Probabilities scaled to a top of 1, in whole blocks; their masses; and each row's top_p on that scale."""
-    xp, (rows, size) = _library(logits), logits.shape
-    logits -= xp.amax(logits, -1)[:, None]
-    logits /= _beside(logits, np.array([[draw.sampling.temperature] for draw in draws], np.float32))
+    rows, size = logits.shape
+    logits -= np.amax(logits, -1)[:, None]
+    logits /= np.array([[draw.sampling.temperature] for draw in draws], np.float32)
     limits = [k if 0 < (k := draw.sampling.top_k or 0) < size else 0 for draw in draws]
     if any(limits):
         best = _largest(logits, max(limits))[0]
         floors = np.array([[best[n, k - 1] if k else -np.inf] for n, k in enumerate(limits)], np.float32)
-        logits = xp.where(logits >= _beside(logits, floors), logits, -np.inf)
-    weights = xp.exp(logits, out=logits)
+        logits = np.where(logits >= floors, logits, -np.inf)
+    weights = np.exp(logits, out=logits)
     if size % BLOCK:
-        weights = xp.hstack([weights, xp.zeros((rows, -size % BLOCK), dtype=logits.dtype, device=logits.device)])
+        weights = np.hstack([weights, np.zeros((rows, -size % BLOCK), logits.dtype)])
     masses = _masses(weights)
     top_p = [np.inf if draw.sampling.top_p in (None, 1) else draw.sampling.top_p for draw in draws]
     nucleus = masses.sum(-1) * np.array(top_p)
     if any(draw.sampling.min_p for draw in draws):
-        weights *= weights >= _beside(weights, np.array([[draw.sampling.min_p or 0] for draw in draws], np.float32))
+        weights *= weights >= np.array([[draw.sampling.min_p or 0] for draw in draws], np.float32)
         masses = _masses(weights)
     return weights, masses, nucleus
 
 
-def _masses(weights: Array) -> np.ndarray:
+def _masses(weights: np.ndarray) -> np.ndarray:
     """The weight of each block of each row."""
-    return _host(weights.reshape(len(weights), -1, BLOCK).sum(-1))
+    return weights.reshape(len(weights), -1, BLOCK).sum(-1)
 
 
 def _peaks(logits: np.ndarray) -> np.ndarray:
@@ -202,11 +200,11 @@ def _peaks(logits: np.ndarray) -> np.ndarray:
     return np.maximum.reduceat(logits, np.arange(0, logits.shape[-1], BLOCK), axis=-1)
 
 
-def _pick(weights: Array, masses: np.ndarray, randoms: list[np.random.Generator]) -> tuple[list[int], np.ndarray]:
+def _pick(weights: np.ndarray, masses: np.ndarray, randoms: list[np.random.Generator]) -> tuple[list[int], np.ndarray]:
     """One token from each row, in proportion to its weight; and those weights."""
     blocks, rows = weights.reshape(len(randoms), -1, BLOCK), list(range(len(randoms)))
     chosen = _spin(masses, randoms)
-    inside = _host(blocks[rows, chosen])
+    inside = blocks[rows, chosen]
     offsets = _spin(inside, randoms)
     return [block * BLOCK + offset for block, offset in zip(chosen, offsets, strict=True)], inside[rows, offsets]
 
@@ -217,11 +215,10 @@ def _spin(weights: np.ndarray, randoms: list[np.random.Generator]) -> list[int]:
     return [int(row.searchsorted((1 - random.random()) * row[-1])) for row, random in zip(sums, randoms, strict=True)]
 
 
-def _scores(logits: Array, tokens: list[int], tops: list[int]) -> list[Score]:
+def _scores(logits: np.ndarray, tokens: list[int], tops: list[int]) -> list[Score]:
     """A token and its alternatives are read from one array, so that the best token's score equals the top one."""
-    xp = _library(logits)
-    logits -= xp.amax(logits, -1)[:, None]
-    logits -= xp.log(xp.exp(logits).sum(-1))[:, None]
+    logits -= np.amax(logits, -1)[:, None]
+    logits -= np.log(np.exp(logits).sum(-1))[:, None]
     own = logits[list(range(len(tokens))), tokens].tolist()
     if not any(tops):
         return [Score(token, logprob) for token, logprob in zip(tokens, own, strict=True)]
@@ -232,19 +229,16 @@ def _scores(logits: Array, tokens: list[int], tops: list[int]) -> list[Score]:
     ]
 
 
-def _blank_bad_rows(logits: Array) -> list[int]:
+def _blank_bad_rows(logits: np.ndarray) -> list[int]:
     """Zero the rows that are no distribution, so that they cannot disturb the others, and list them."""
-    bad: list[int] = np.flatnonzero(~np.isfinite(_host(_library(logits).amax(logits, -1)))).tolist()
+    bad: list[int] = np.flatnonzero(~np.isfinite(np.amax(logits, -1))).tolist()
     if bad:
         logits[bad] = 0
     return bad
 
 
-def _largest(rows: Array, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _largest(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's `count` largest values, in falling order, and their ids."""
-    if not isinstance(rows, np.ndarray):
-        values, ids = rows.topk(count)
-        return _host(values), _host(ids)
     # The best `count` blocks' peaks are that many values, so none of the largest lies below the lowest of them.
     peaks = _peaks(rows)
     floors = np.sort(peaks)[:, -count] if count <= peaks.shape[1] else np.full(len(rows), -np.inf)
@@ -253,15 +247,3 @@ def _largest(rows: Array, count: int) -> tuple[np.ndarray, np.ndarray]:
         near = np.flatnonzero(row >= floor)
         best[:] = near[np.argsort(-row[near], kind="stable")[:count]]
     return np.take_along_axis(rows, ids, 1), ids
-
-
-def _library(array: Array) -> Any:
-    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
-
-
-def _beside(array: Array, values: Any) -> Array:
-    return _library(array).asarray(values, device=array.device)
-
-
-def _host(array: Array) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else array.cpu().numpy()

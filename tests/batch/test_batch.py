@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -264,3 +265,36 @@ def test_a_full_disk(generate, tmp_path, out, room):
     assert bool(lines_of(out)) == (room == 3000)
     assert generate(None).returncode == 0
     assert_whole(out, 50)
+
+
+def test_rows_that_ran_out_of_memory_are_tried_again_and_no_others(generate, out):
+    rows = [*numbered(3), {"prompt": "fail"}, *numbered(8)[3:]]
+    generate(rows)
+    whole = out.read_bytes()
+    first = generate(None, "--overwrite", engine=EchoEngine(starved=["row 1 猫", "row 4 猫"], lasts=7))
+    assert first.returncode == 1 and len(lines_of(out)) == 7
+    before = out.read_bytes()
+    assert generate(None, engine=EchoEngine(lasts=1)).returncode == 1
+    assert out.read_bytes() == before and not list(out.parent.glob("*.part"))
+    second = generate(None, engine=(engine := EchoEngine(starved=["row 4 猫"])))
+    assert engine.submitted == 2 + 2 and "7 answered, 2 failed" in second.stderr
+    assert "1 row ran out of memory, which the same command tries again" in second.stderr
+    third = generate(None, engine=(engine := EchoEngine()))
+    assert engine.submitted == 1 and "8 answered, 1 failed" in third.stderr and out.read_bytes() == whole
+
+
+def test_a_batch_on_a_card_asks_for_the_precision_that_it_began_with(tmp_path, out, monkeypatch):
+    def open_engine(settings, reporter):
+        asked.append(settings.resumed_quant)
+        engine = EchoEngine(lasts=1)
+        engine._info = replace(engine.info, device="cuda:0", quant="nf4")
+        return engine
+
+    asked, source = [], write_rows(tmp_path / "in.jsonl", numbered(5))
+    monkeypatch.setattr("llmctl.open.open_engine", open_engine)
+    for flags in ([], [], ["--overwrite"]):
+        invoke("generate", "-i", source, *flags)
+    record = out.with_name(f"{out.name}.resume")
+    record.write_bytes(record.read_bytes().replace(b', "quant": "nf4"', b""))
+    invoke("generate", "-i", source)
+    assert asked == [None, "nf4", None, "unknown"] and len(lines_of(out)) == 2

@@ -1,4 +1,6 @@
-"""The sampler against transformers' logits processors, on numpy and on torch."""
+"""The sampler against transformers' logits processors, on the host and as on a GPU."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,17 +8,25 @@ import torch
 import transformers
 
 from llmctl.request import Sampling
+from llmctl.runners import device_sampler, sampler
 from llmctl.runners.base import Draw, Work
-from llmctl.runners.sampler import NOT_FINITE, NOTHING_ALLOWED, conclude
+from llmctl.runners.device_sampler import DeviceSampler
+from llmctl.runners.sampler import NOT_FINITE, NOTHING_ALLOWED, conclude, draw_from
 
 LOGITS = np.random.default_rng(0).standard_normal(700, np.float32) * 3
 
 
-@pytest.fixture(params=[np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+def on_device(works, logits):
+    step = DeviceSampler()
+    step.add([replace(work, seq=n) for n, work in enumerate(works)], lambda rows: torch.from_numpy(logits(rows)))
+    return list(step.outcomes().values())
+
+
+@pytest.fixture(params=[conclude, on_device])
 def run(request):
     def run(works, logits=LOGITS):
         table = np.broadcast_to(logits, (len(works), logits.shape[-1]))
-        return conclude(works, lambda rows: request.param(table[[i for i, _ in rows]]))
+        return request.param(works, lambda rows: table[[i for i, _ in rows]])
 
     return run
 
@@ -61,7 +71,7 @@ def test_a_seeded_draw_does_not_depend_on_its_neighbours(run):
 
 
 @pytest.mark.parametrize("size", [70_001, 1 << 18])
-def test_a_large_vocabulary_draws_what_torch_draws_from_all_of_it(size):
+def test_the_short_cut_for_top_k_draws_what_the_whole_vocabulary_gives(size, monkeypatch):
     logits = np.random.default_rng(size).standard_normal((12, size), np.float32)
     logits[:4, -3:] = 5  # A tie, in a last block that may be short.
 
@@ -69,7 +79,9 @@ def test_a_large_vocabulary_draws_what_torch_draws_from_all_of_it(size):
         works = [work(n, temperature=0.8, top_k=[2, 20, 0][n % 3], top_p=[1, 0.5][n % 2]) for n in range(12)]
         return [outcome.token for outcome in conclude(works, lambda rows: array)]
 
-    assert tokens(logits.copy()) == tokens(torch.from_numpy(logits))
+    short = tokens(logits.copy())
+    monkeypatch.setattr(sampler, "_sample", sampler._sample_nucleus)
+    assert short == tokens(logits)
 
 
 def test_penalties_and_biases(run):
@@ -116,3 +128,16 @@ def test_a_bad_row_fails_alone(run):
     outcomes = run(works, logits)
     assert [outcome.error for outcome in outcomes] == [NOT_FINITE, NOT_FINITE, NOTHING_ALLOWED, None]
     assert outcomes[3].token == LOGITS.argmax()
+
+
+def test_an_overflow_on_a_card_without_bf16_does_not_advise_it(monkeypatch):
+    monkeypatch.setattr(device_sampler, "lacks_bf16", lambda device: True)
+    works = [work(temperature=1), Work(0, [0], targets=[9])]
+    for outcome in on_device(works, lambda rows: np.full((len(rows), 700), np.nan, np.float32)):
+        assert outcome.error.endswith("this card has no bf16: try --dtype fp32.")
+
+
+def test_the_logits_after_a_draft_can_be_drawn_from(run):
+    (outcome,) = run([replace(work(temperature=0), tokens=[0, 1, 2], drafted=2)])
+    later = [draw_from(logits, work(temperature=0).draw, None).token for logits in outcome.after_drafted]
+    assert [outcome.token, *later] == [LOGITS.argmax()] * 3

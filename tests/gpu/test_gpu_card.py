@@ -1,20 +1,26 @@
 """What only a card can show, for both runners. Other files' tests run there too, through the `device` fixture."""
 
 import json
+import runpy
+import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from llmctl import hardware, loader
-from llmctl.errors import GenerationError
 from llmctl.events import TokenScore
 from llmctl.open import open_engine
+from llmctl.plan import Precision
 from llmctl.request import Request, Sampling
 from llmctl.runners import memory
-from llmctl.runners.base import Work
+from llmctl.runners.base import Draw, Work
 from llmctl.runners.fast.gpu import operations
+from llmctl.selfcheck import child, reference
+from llmctl.selfcheck.trial import Trial, miniature
+from llmctl.selfcheck.verdict import RUNGS
 from support.cli import run
 from support.folders import plan_for, reference_scores, scores, settings_for
 from support.gpu import NoWarnings, open_runner
@@ -61,6 +67,40 @@ def test_precisions(wide, runner, quant, dtype):
         assert_follows(engine, reference_model(*wide, quant=quant), CASES[quant, dtype])
 
 
+@pytest.mark.parametrize("quant", ["nf4", "none"])
+@pytest.mark.parametrize("shape", ["3b", "qwen3.5", "gemma4"])
+def test_real_shapes(shape, quant, tmp_path):
+    """The self-check's own steps, at widths and in types that reach the tensor cores."""
+    config = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "models.py"))["SHAPES"][shape]
+    dtype = "bf16" if hardware.gpus()[0].has_bf16 else "fp16"
+    trial = Trial("cuda:0", miniature(config), Precision(quant=quant, dtype=dtype))
+    reference.write(trial, tmp_path)
+    results = {rung: child.try_rung(rung, trial, tmp_path) for rung in RUNGS}
+    print(results)
+    assert not any(result.fault for result in results.values())
+
+
+def test_a_step_really_waits_once(wide):
+    runner = open_runner(*wide, device="cuda:0", quant="nf4", dtype="fp16")
+    draw = Draw(Sampling(temperature=0.7, top_p=0.9, repetition_penalty=1.1), np.random.default_rng(0), IDS, 3)
+    runner.step([Work(0, IDS, "lora"), Work(1, IDS)])
+    for seq in (2, 3):
+        with warnings.catch_warnings(record=True, action="always") as waits:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                runner.step([Work(0, [5], "lora", draw), greedy(1, [6]), greedy(seq, IDS)])
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    assert len([wait for wait in waits if "called a synchronizing" in str(wait.message)]) == 1
+
+
+def test_auto_and_doctor_find_that_the_fast_path_works(wide):
+    done = run("generate", "-a", wide[1], "--quant", "nf4", "--max-tokens", "8", "Hello")
+    assert done.returncode == 0 and "Running on the fast runner with CUDA graphs" in done.stderr
+    check = json.loads(run("doctor", "--json").stdout)["gpus"][0]["self_check"]
+    assert check["best"] == "graphs" and not any(result["fault"] for result in check["results"].values())
+
+
 def test_int8(wide):
     with open_engine(settings_for(wide[1], device="cuda:0", quant="int8", dtype="fp16")) as engine:
         assert engine.info.runner == "transformers"
@@ -97,9 +137,9 @@ def test_unloading_returns_the_memory(wide, runner):
 def test_really_running_out_of_memory(wide, monkeypatch):
     runner = open_runner(wide[0], device="cuda:0")
     expected = runner.step([greedy(0, IDS)])[0].token
-    with monkeypatch.context() as patch, pytest.raises(GenerationError, match="ran out of memory"):
+    with monkeypatch.context() as patch:
         patch.setattr(operations.Prefill, "_attend", lambda _, queries, *others: queries.new_empty(1 << 42))
-        runner.step([greedy(1, IDS)])
+        assert runner.step([greedy(1, IDS)])[0].out_of_memory
     runner.step([Work(1, IDS[:-1])])
     assert runner.step([greedy(1, IDS[-1:])])[0].token == expected
 

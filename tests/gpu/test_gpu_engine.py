@@ -14,7 +14,6 @@ from llmctl.request import Request, Sampling
 from llmctl.runners import memory
 from llmctl.runners.base import Work
 from llmctl.runners.fast.gpu import runner as gpu
-from llmctl.runners.fast.gpu.adapters import MIXED
 from support.folders import codes, copy_base, only_error, open_exact, plan_for
 from support.gpu import NoWarnings, TapeRecorder, open_runner, together
 from support.hf import assert_close, distributions, plain_adapter, random_ids, scoring
@@ -76,11 +75,11 @@ def test_more_requests_than_the_cache_holds(tiny_base, tiny_adapter, device):
         assert ask(engine, IDS).result().finish.usage.cached_tokens == len(IDS) - 1
 
 
-def test_sampling_draws_what_the_cpu_runner_draws(tiny_adapter, device):
+def test_settings_that_leave_one_token_draw_what_the_cpu_runner_draws(tiny_adapter, device):
     settings = [
-        {"temperature": 0.9, "top_p": 0.8, "seed": 1},
-        {"temperature": 1.2, "top_k": 20, "min_p": 0.05, "seed": 2},
-        {"temperature": 0.7, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {9: 3}, "seed": 3},
+        {"temperature": 0.9, "top_p": 1e-6},
+        {"temperature": 1.2, "top_k": 20, "min_p": 1},
+        {"temperature": 0.7, "top_k": 1, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {9: 3}},
         {"temperature": 0, "presence_penalty": 1},
     ]
     schema = {
@@ -89,13 +88,29 @@ def test_sampling_draws_what_the_cpu_runner_draws(tiny_adapter, device):
         "required": ["a"],
         "additionalProperties": False,
     }
-    constrained = Request(prompt=IDS, schema=schema, sampling=Sampling(seed=4, max_tokens=12))
+    constrained = Request(prompt=IDS, schema=schema, sampling=Sampling(temperature=0, max_tokens=12))
     answers = []
     for engine in (start(device, tiny_adapter)[0], open_exact(tiny_adapter)):
         with engine:
             streams = [ask(engine, IDS, **sampling) for sampling in settings]
             answers.append([*map(written, streams), engine.submit(constrained).result().text])
     assert answers[0] == answers[1]
+
+
+def test_a_seed_draws_the_same_again_and_in_a_crowd(tiny_adapter, device):
+    with start(device, tiny_adapter)[0] as engine:
+        alone = [written(ask(engine, IDS, temperature=1, top_p=0.9, seed=seed)) for seed in range(3)]
+        crowd = [ask(engine, IDS, temperature=1, top_p=0.9, seed=seed) for seed in range(3)]
+        assert list(map(written, crowd)) == alone and alone[0] != alone[1]
+
+
+def test_drafts_are_off_unless_asked_for(tiny_adapter, device):
+    for draft in (None, True):
+        with start(device, tiny_adapter, draft=draft)[0] as engine:
+            answer = written(ask(engine, IDS, tokens=20))
+            again = ask(engine, IDS, tokens=20).result()
+            assert [score.id for score in again.scores] == answer
+            assert bool(again.finish.timing.accepted_tokens) == bool(draft)
 
 
 def test_forks_share_slots_and_give_them_all_back(tiny_base, device):
@@ -124,7 +139,7 @@ def test_an_adapter_that_overflows_is_refused_and_spoils_no_other(tiny_base, tin
 def test_unloading_lets_go_of_every_tensor(tiny_base, tiny_adapter, device, monkeypatch):
     runner = open_runner(tiny_base, tiny_adapter, device=device)
     together(runner, [("lora", IDS[:5]), (None, IDS[:5])])
-    lora = weakref.ref(runner.model.adapters.loras[MIXED]["model.layers.0.mlp.down"].up)
+    lora = weakref.ref(runner.model.adapters.stacks._stacks["model.layers.0.mlp.down"].up)
     base = [weakref.ref(tensor) for tensor in (runner.model.weights.embedding, *runner.model.cache.layers.values())]
     alive = []  # When the allocator is asked to hand memory back.
     monkeypatch.setattr(
@@ -138,7 +153,8 @@ def test_unloading_lets_go_of_every_tensor(tiny_base, tiny_adapter, device, monk
 @pytest.mark.parametrize(
     ("cards", "options", "expected"),
     [
-        ([24], {"device": "cuda"}, "cuda:0 transformers"),
+        ([24], {"device": "cuda"}, "cuda:0 fast"),
+        ([24], {"quant": "int8"}, "cuda:0 transformers"),
         ([24], {"device": "cuda", "runner": "fast"}, "cuda:0 fast"),
         ([24], {"runner": "fast", "quant": "nf4"}, "cuda:0 fast"),
         ([8, 24], {"device": "cuda", "runner": "fast"}, "cuda:1 fast"),
@@ -162,7 +178,7 @@ def test_which_runner_a_card_gets(tiny_base, tmp_path, monkeypatch, cards, optio
 def test_a_card_that_torch_cannot_reach(tiny_base, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     plan = replace(plan_for(model=tiny_base, device="cpu"), runner="fast", device="cuda:0")
-    with pytest.raises(LlmctlError, match=r"torch sees no CUDA device\. Update the NVIDIA driver"):
+    with pytest.raises(LlmctlError, match=r"torch sees no CUDA device\. `llmctl doctor`"):
         loader.load(plan)
 
 

@@ -80,27 +80,44 @@ def test_a_graph_that_misses_the_cache_write_is_caught(tiny_base, monkeypatch):
     assert "did not give the same logits" in listener.said[0]
 
 
-def test_a_later_graph_that_fails_costs_no_request(tiny_base):
-    class OnlyOne(TapeRecorder):
+def test_no_memory_for_a_graph_costs_no_request_is_said_and_passes(tiny_base, monkeypatch):
+    class Full(TapeRecorder):
         def __call__(self, run):
-            if self.outputs:
+            if is_full:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             return super().__call__(run)
 
-    listener = Listener()
-    runner = open_runner(tiny_base, reporter=listener, recorder=OnlyOne)
+    monkeypatch.setattr(limits, "GPU_PLAIN_STEPS", 3)
+    listener, is_full, counts = Listener(), False, []
+    runner = open_runner(tiny_base, reporter=listener, recorder=Full)
     assert not listener.said
-    for actual in together(runner, [(None, IDS)] * 2):
-        assert_close(actual, reference_logprobs(reference_model(tiny_base), IDS))
-    assert len(listener.said) == 1
+    for is_full in (True, False):  # noqa: B007
+        for actual in together(runner, [(None, IDS)] * 2):
+            assert_close(actual, reference_logprobs(reference_model(tiny_base), IDS))
+        counts.append(len(runner.model.graphs))
+    assert counts == [0, 1] and len(listener.said) == 1 and "for a while" in listener.said[0]
 
 
-def test_the_number_of_graphs_is_bounded(tiny_base, device, monkeypatch):
-    monkeypatch.setattr(limits, "GPU_GRAPHS", 2)
+def test_a_graph_is_not_kept_on_the_word_of_a_step_that_overflows(tiny_base, device):
     runner = open_runner(tiny_base, device=device)
-    sequences = [(None, IDS[:length]) for length in (4, 6, 8, 10, 12)]
-    assert_close(together(runner, sequences)[-1], reference_logprobs(reference_model(tiny_base), IDS))
-    assert 0 < len(runner.model.graphs) <= 2
+    with torch.inference_mode():
+        runner.model.weights.embedding[5] = torch.nan
+    assert runner.step([greedy(0, [5]), greedy(1, [6])])[0].error
+    assert not len(runner.model.graphs)
+    runner.step([greedy(2, [7]), greedy(1, [6])])
+    assert len(runner.model.graphs) == 1
+
+
+def test_graphs_are_bounded_and_make_way_only_for_shapes_that_last(tiny_base, device, monkeypatch):
+    monkeypatch.setattr(limits, "GPU_GRAPHS", 2)
+    monkeypatch.setattr(limits, "GPU_PLAIN_STEPS", 6)
+    runner, expected = open_runner(tiny_base, device=device), reference_logprobs(reference_model(tiny_base), IDS)
+    together(runner, [(None, IDS[:4])] * 2)
+    kept = dict(runner.model.graphs._graphs)
+    assert_close(together(runner, [(None, IDS[:7])] * 4)[0], expected[:7])
+    assert runner.model.graphs._graphs.keys() == kept.keys() and len(kept) == 2
+    assert_close(together(runner, [(None, IDS)] * 4)[0], expected)
+    assert len(runner.model.graphs) == 1 and runner.model.graphs._graphs.keys().isdisjoint(kept)
 
 
 @pytest.mark.parametrize("poisoned", ["a finished sequence", "a neighbour", "the padding"])
@@ -110,7 +127,7 @@ def test_a_nan_in_the_cache_stays_with_its_owner(tiny_base, device, poisoned):
     cache = runner.model.cache
     slots = [0] if poisoned == "the padding" else cache.extend(0, 0).tolist()
     with torch.inference_mode():
-        cache.layers[0][slots] = torch.nan
+        cache.layers[0][:, slots] = torch.nan
     if poisoned == "a finished sequence":
         runner.free(0)
     first, *others = runner.step([greedy(0, [5]), greedy(1, IDS[4:5]), greedy(2, IDS[6:7])])

@@ -9,13 +9,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from llmctl.errors import GenerationError, LlmctlError
+from llmctl.errors import LlmctlError
 from llmctl.models.families import read_architecture
 from llmctl.plan import Base, Plan, Precision
 from llmctl.reporter import SILENT
 from llmctl.runners.base import Work
 from llmctl.runners.fast import checkpoint
-from llmctl.runners.fast.gpu import adapters, operations, weights
+from llmctl.runners.fast.gpu import operations, stacks, weights
 from llmctl.runners.fast.gpu.budget import Budget, share_out
 from llmctl.runners.fast.gpu.graphs import Graphs
 from llmctl.runners.fast.gpu.kv_cache import Cache
@@ -27,22 +27,12 @@ from llmctl.settings import Settings
 from llmctl.tensors import Tensor
 from support import kinds
 from support.folders import Listener
-from support.gpu import gpu_plan, open_runner, together
+from support.gpu import QWEN_3B, gpu_plan, open_runner, together
 from support.hf import assert_close, greedy, plain_adapter, random_ids
 from support.tiny import make_adapter, make_base, reference_logprobs, reference_model
 
 GB = 10**9
 IDS = random_ids(12)
-QWEN_3B = {
-    "model_type": "qwen2",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
-}
 
 
 def plan_3b(config=QWEN_3B, **settings):
@@ -93,19 +83,19 @@ def test_a_prompt_that_runs_out_of_memory_ends_no_answer(tiny_base, device, monk
     with monkeypatch.context() as patch:
         patch.setattr(operations.Prefill, "_attend", out_of_memory)
         failed, answered = runner.step([greedy(1, IDS), greedy(0, IDS[5:6])])
-        with pytest.raises(GenerationError, match=r"ran out of memory.*--max-seq") as caught:
-            runner.step([greedy(2, IDS)])
-    assert caught.value.code == "out_of_memory" and failed.error == str(caught.value)
+        (alone,) = runner.step([greedy(2, IDS)])
+    assert failed.out_of_memory and alone.out_of_memory and not answered.out_of_memory
     assert runner.model.cache.free_tokens == runner.capacity - 6
     later = runner.step([greedy(0, IDS[6:7]), greedy(1, IDS)])
     assert_close([outcome.score.logprob for outcome in (answered, *later)], expected[[5, 6, -1]].max(-1))
 
 
 def test_a_step_that_runs_out_of_memory_does_not_turn_graphs_off(tiny_base, monkeypatch):
-    runner = open_runner(tiny_base)
-    with monkeypatch.context() as patch, pytest.raises(GenerationError):
+    monkeypatch.setattr("llmctl.limits.GPU_PLAIN_STEPS", 4)
+    runner = open_runner(tiny_base, reporter=Listener())
+    with monkeypatch.context() as patch:
         patch.setattr(operations.Decode, "_attend", out_of_memory)
-        runner.step([greedy(0, [5]), greedy(1, [6])])
+        assert all(outcome.out_of_memory for outcome in runner.step([greedy(0, [5]), greedy(1, [6])]))
     assert_close(together(runner, [(None, IDS)] * 2)[0], reference_logprobs(reference_model(tiny_base), IDS))
     assert len(runner.model.graphs) == 1
 
@@ -113,7 +103,7 @@ def test_a_step_that_runs_out_of_memory_does_not_turn_graphs_off(tiny_base, monk
 def test_no_memory_for_adding_or_removing_an_adapter_leaves_the_others(tiny_base, tiny_adapter, tmp_path, monkeypatch):
     second = make_adapter(tmp_path / "second", tiny_base, seed=2)
     runner = open_runner(tiny_base, tiny_adapter, second)
-    monkeypatch.setattr(adapters, "_stacked", out_of_memory)
+    monkeypatch.setattr(stacks, "_stacked", out_of_memory)
     with pytest.raises(LlmctlError, match="not enough memory left for the adapter second"):
         runner.add_adapter("third", plain_adapter(second))
     runner.remove_adapter("lora")

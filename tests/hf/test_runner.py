@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmctl import hardware
-from llmctl.errors import GenerationError, LlmctlError
+from llmctl.errors import LlmctlError
 from llmctl.reporter import Reporter
 from llmctl.runners.hf.runner import TransformersRunner
 from llmctl.settings import Settings
@@ -178,8 +178,8 @@ def test_running_out_of_memory_fails_the_step_and_not_the_runner(runner):
     before = logprobs(runner, IDS)
     runner.step([greedy(1, IDS[:10])])
     greed = runner._models[None].model.model.layers[1].register_forward_hook(lambda *_: torch.empty(1 << 58))
-    with greed, pytest.raises(GenerationError, match=r"out of memory.*--max-batch"):
-        runner.step([greedy(0, IDS)])
+    with greed:
+        assert runner.step([greedy(0, IDS)])[0].out_of_memory
     assert runner.reusable(0, 20) == 0
     assert_close(distributions(runner.step([scoring(runner, 1, IDS[10:])])[0]), before[10:])
     runner.free(1)
@@ -275,3 +275,24 @@ def test_a_models_own_code_runs_only_when_trusted(copied, runner, monkeypatch, t
         TransformersRunner(plain_plan(copied, config=config))
     own = TransformersRunner(plain_plan(copied, Settings(trust_remote_code=True), config))
     assert_close(logprobs(own, IDS), torch.tensor(-logprobs(runner, IDS)).log_softmax(-1))
+
+
+@pytest.mark.parametrize("lacks_flash", [False, True])
+def test_gqa_is_left_to_sdpa_only_where_it_has_a_flash_kernel(runner, monkeypatch, lacks_flash):
+    expected, asked, attend = logprobs(runner, IDS), [], torch.nn.functional.scaled_dot_product_attention
+
+    def noting(*tensors, **options):
+        asked.append(options.get("enable_gqa"))
+        return attend(*tensors, **options)
+
+    monkeypatch.setattr("llmctl.runners.hf.attention.lacks_flash", lambda key: lacks_flash)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    assert_close(logprobs(runner, IDS), expected)
+    assert any(asked) != lacks_flash
+
+
+def test_the_budget_is_what_fits_and_not_the_whole_context(tiny_base, monkeypatch):
+    """Or the prefix cache would keep a quarter of memory that is not there."""
+    monkeypatch.setattr("llmctl.runners.memory.free_bytes", lambda devices: 100_000)
+    small = open_runner(tiny_base)
+    assert 0 < small.capacity < 100 < small.context

@@ -153,11 +153,11 @@ def machine(tiny_base, monkeypatch):
 @pytest.mark.parametrize(
     "cards, options, expected",
     [
-        ([(24, 8)], {}, "cuda:0 transformers none bf16"),
-        ([(8, 7)], {}, "cuda:0 transformers nf4 fp16"),
-        ([(8, 8), (24, 8)], {}, "cuda:1 transformers none bf16"),
-        ([(12, 8), (12, 7)], {}, "cuda transformers none fp16"),
-        ([(12, 8), (12, 8)], {"device": "cuda:1"}, "cuda:1 transformers nf4 bf16"),
+        ([(24, 8)], {}, "cuda:0 fast none bf16"),
+        ([(8, 7)], {}, "cuda:0 fast nf4 fp16"),
+        ([(8, 8), (24, 8)], {}, "cuda:1 fast none bf16"),
+        ([(12, 8), (12, 7)], {"obstacle": "spread"}, "cuda transformers none fp16"),
+        ([(12, 8), (12, 8)], {"device": "cuda:1"}, "cuda:1 fast nf4 bf16"),
         ([(24, 8)], {"runner": "fast"}, "cuda:0 fast none bf16"),
         ([(24, 8)], {"device": "cpu"}, "cpu fast none auto"),
         ([], {"ram": 8}, "cpu fast nf4 auto"),

@@ -14,12 +14,13 @@ from llmctl.events import Finish, Prompt, Text, Usage
 class EchoEngine(Engine):
     """The prompts "refuse", "fail" and "long" do as they say; one in `held` is answered only by `release()`."""
 
-    def __init__(self, adapters=("lora",), *, fingerprint="one", lasts=None, held=(), pause=0.0, keep=True):
+    def __init__(self, adapters=("lora",), *, fingerprint="one", lasts=None, held=(), starved=(), pause=0.0, keep=True):
         listed = tuple(AdapterInfo(name, f"out/{name}") for name in adapters)
         self._info = replace(EngineInfo(default=adapters[0], base_name="tiny", adapters=listed), max_batch=2)
         self._info = replace(self._info, fingerprint=fingerprint)
         self.requests, self.holding, self.submitted = [], [], 0
         self._lasts, self._held, self._pause, self._keep = lasts, held, pause, keep
+        self._starved = starved
         self._queue = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -40,6 +41,8 @@ class EchoEngine(Engine):
         stream = Stream(request.model or self.info.default, Prompt(text, []))
         if self._lasts is not None and self.submitted > self._lasts:
             self._queue.put((stream, EngineGone("The connection was lost.")))
+        elif text in self._starved:
+            self._queue.put((stream, GenerationError("Out of memory.", code="out_of_memory")))
         elif text in self._held:
             self.holding.append(stream)
         else:

@@ -12,6 +12,16 @@ from llmctl.settings import Settings
 from support.folders import Listener
 from support.hf import distributions, plain_adapter, plain_plan, scoring
 
+QWEN_3B = {
+    "model_type": "qwen2",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
 aten = torch.ops.aten
 # These wait for the device, or bring in values from the host. CUDA refuses both while it captures.
 UNCAPTURABLE = {aten.item, aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.lift_fresh, aten.lift_fresh_copy}
@@ -63,8 +73,14 @@ class NoWarnings(Listener):
         raise AssertionError(text)
 
 
-def gpu_plan(base, device="cpu", context=512, settings=None, **precision):
-    return replace(plain_plan(base, settings or Settings(), **precision), device=device, runner="fast", context=context)
+def gpu_plan(base, device="cpu", context=512, settings=None, graphs=True, **precision):
+    return replace(
+        plain_plan(base, settings or Settings(), **precision),
+        device=device,
+        runner="fast",
+        context=context,
+        graphs=graphs,
+    )
 
 
 def open_runner(base, *adapters, device="cpu", reporter=None, recorder=None, **options):

@@ -40,7 +40,7 @@ _ALWAYS_ALLOWED: dict[str, tuple[Any, ...]] = {"attention_chunk_size": (), "is_c
 
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
     """Raises Unsupported for anything that the stock class would compute differently."""
-    architecture, (family, text) = describe(config), _text_half(config)
+    architecture, (family, text) = describe(config), text_half(config)
     fields = text | {"partial_rotary_factor": rope_fields(text)["partial_rotary_factor"]}
     for name, values in (_ALWAYS_ALLOWED | family.allowed).items():
         if fields.get(name) not in (None, {}, [], *values):
@@ -57,7 +57,7 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
 
 def describe(config: Mapping[str, Any]) -> Architecture:
     """The model's names and shapes. Only `read_architecture` vouches for its arithmetic."""
-    family, text = _text_half(config)
+    family, text = text_half(config)
     try:
         if not 0 < text["num_hidden_layers"] <= limits.MODEL_LAYERS:
             raise ValueError("num_hidden_layers")
@@ -68,7 +68,7 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         raise Unsupported(f"the config has a missing or odd field ({error})") from error
 
 
-def _text_half(config: Mapping[str, Any]) -> tuple[Family, Config]:
+def text_half(config: Mapping[str, Any]) -> tuple[Family, Config]:
     """The language model's family, and its config with the defaults filled in."""
     text, inner = dict(config), config.get("text_config")
     if (assumed := MULTIMODAL.get(str(config.get("model_type")))) and isinstance(inner, dict):

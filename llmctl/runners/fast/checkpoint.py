@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -23,6 +23,16 @@ Lookup = Callable[[Sequence[int]], np.ndarray]  # From token ids to their rows o
 BLOCK = 64
 
 
+class Nested(NamedTuple):
+    """Scales that are quantised in their turn: a scale is levels[code] * absmax[its block] + offset."""
+
+    codes: np.ndarray
+    absmax: np.ndarray
+    levels: np.ndarray
+    offset: float
+    block: int
+
+
 @dataclass(frozen=True)
 class FourBit:
     """bitsandbytes' codes: a weight is levels[code] * absmax[its block], counting blocks through the flat matrix."""
@@ -32,6 +42,7 @@ class FourBit:
     absmax: np.ndarray  # After the round trip through double quantisation, if that is on.
     levels: np.ndarray
     block: int = BLOCK
+    nested: Nested | None = None  # How a checkpoint stored `absmax`.
 
     def dequantise(self) -> np.ndarray:
         size = self.shape[0] * self.shape[1]
@@ -103,11 +114,13 @@ class Checkpoint:
         if tuple(state["shape"]) != shape:
             raise self._misfit(key, tuple(state["shape"]), shape)
         absmax = self.read(f"{key}.absmax", -(-shape[0] * shape[1] // state["blocksize"]))
+        nested = None
         if block := state.get("nested_blocksize"):
-            peaks = self.read(f"{key}.nested_absmax", -(-len(absmax) // block)).repeat(block)[: len(absmax)]
-            absmax = self.read(f"{key}.nested_quant_map", 256)[absmax] * peaks + np.float32(state["nested_offset"])
+            peaks = self.read(f"{key}.nested_absmax", -(-len(absmax) // block))
+            nested = Nested(absmax, peaks, self.read(f"{key}.nested_quant_map", 256), state["nested_offset"], block)
+            absmax = nested.levels[absmax] * peaks.repeat(block)[: len(absmax)] + np.float32(nested.offset)
         codes, levels = self._find(key).read().view(np.uint8).ravel(), self.read(f"{key}.quant_map", 16)
-        return FourBit(shape, codes, absmax.astype(np.float32), levels.astype(np.float32), state["blocksize"])
+        return FourBit(shape, codes, absmax.astype(np.float32), levels.astype(np.float32), state["blocksize"], nested)
 
     def _find(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if key not in self._tensors:

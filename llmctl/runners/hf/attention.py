@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.integrations import sdpa_attention
+from transformers.integrations.sdpa_attention import sdpa_attention_forward, use_gqa_in_sdpa
 from transformers.masking_utils import causal_mask_function
 
+from llmctl.runners.device import lacks_flash
 from llmctl.runners.hf.kv_cache import BatchKVCache
 
 _NAME = "llmctl"
@@ -99,5 +101,11 @@ def _attend(
     return output[None], None
 
 
+def _leaves_gqa_to_sdpa(mask: torch.Tensor | None, key: torch.Tensor, *others: Any) -> bool:
+    """Without the flash kernel only the math one takes `enable_gqa`, and that holds every score in fp32."""
+    return not lacks_flash(key) and use_gqa_in_sdpa(mask, key, *others)
+
+
+sdpa_attention.use_gqa_in_sdpa = _leaves_gqa_to_sdpa
 AttentionInterface.register(_NAME, _attend)
 AttentionMaskInterface.register(_NAME, _mask_rule)

@@ -19,10 +19,12 @@ from llmctl.folders import size_text, some
 from llmctl.plan import Plan, Precision
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
+from llmctl.runners.device import open_cards
 from llmctl.tensors import Tensor
 from llmctl.text import is_utf8
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
+_WEIGHTS_SHARE = 0.9
 
 
 def load_base(plan: Plan, reporter: Reporter) -> Any:
@@ -54,7 +56,7 @@ def _from_pretrained(plan: Plan) -> tuple[Any, dict[str, Any]]:
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,  # So that they come back by name.
         "use_kernels": False,
-        **_placement(plan.device),
+        **_placement(plan),
     }
     if quantisation := _quantisation(plan.precision, config):
         options["quantization_config"] = quantisation
@@ -103,13 +105,16 @@ def _model_class(config: Any) -> Any:
     raise LlmctlError(message, code="not_causal")
 
 
-def _placement(device: str) -> dict[str, Any]:
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        raise LlmctlError("torch sees no CUDA device.", "Install a CUDA build of torch, or pass --device cpu.")
-    if device == "cuda" and torch.cuda.device_count() > 1:
-        cards = range(torch.cuda.device_count())
-        return {"device_map": "auto", "max_memory": {card: torch.cuda.mem_get_info(card)[0] for card in cards}}
-    return {"device_map": {"": "cuda:0" if device == "cuda" else device}}
+def _placement(plan: Plan) -> dict[str, Any]:
+    if not plan.device.startswith("cuda"):
+        return {"device_map": {"": plan.device}}
+    cards = [card.index for card in plan.cards]
+    open_cards(cards)
+    if plan.device == "cuda" and len(cards := cards or list(range(torch.cuda.device_count()))) > 1:
+        # Each card also holds its layers' share of the KV cache, and their activations.
+        room = {card: int(_WEIGHTS_SHARE * memory.free_bytes([torch.device("cuda", card)])) for card in cards}
+        return {"device_map": "auto", "max_memory": room}
+    return {"device_map": {"": "cuda:0" if plan.device == "cuda" else plan.device}}
 
 
 def _quantisation(precision: Precision, config: Any) -> BitsAndBytesConfig | None:
@@ -157,9 +162,9 @@ def own_progress(reporter: Reporter) -> Iterator[None]:
         transformers.logging.set_tqdm_hook(previous)
 
 
-def speed_up_on_cpu(model: Any, reporter: Reporter) -> None:
-    """bitsandbytes would expand every 4-bit matrix again for each token, so do it once if memory allows."""
-    if model.device.type != "cpu" or not getattr(model, "is_loaded_in_4bit", False):
+def expand_once(model: Any, reporter: Reporter) -> None:
+    """Off a card, bitsandbytes would expand every 4-bit matrix again for each token. Do it once if memory allows."""
+    if model.device.type not in ("cpu", "mps") or not getattr(model, "is_loaded_in_4bit", False):
         return
     layers = [module for module in model.modules() if hasattr(module, "support_avx512bf16_for_cpu")]
     needed = sum(layer.in_features * layer.out_features for layer in layers) * model.dtype.itemsize

@@ -15,14 +15,15 @@ import torch
 import transformers
 
 from llmctl import hardware, limits
-from llmctl.errors import GenerationError, LlmctlError
+from llmctl.errors import LlmctlError
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import SILENT, Reporter
 from llmctl.runners import memory, sampler
 from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.device_sampler import DeviceSampler
 from llmctl.runners.hf import fitting
 from llmctl.runners.hf.adapters import AdaptedModel, adapt
-from llmctl.runners.hf.model import load_base, speed_up_on_cpu, summary
+from llmctl.runners.hf.model import expand_once, load_base, summary
 from llmctl.runners.hf.passes import Alone, Packed, Passes, Piece
 
 
@@ -40,9 +41,10 @@ class TransformersRunner(Runner):
         torch.set_num_threads(plan.settings.threads or min(torch.get_num_threads(), hardware.cpu_threads()))
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length, which is every step.
         self._plan, self._reporter = plan, reporter
+        memory.give_back()  # What another runner left.
         model = load_base(plan, reporter)
         self.parameters = model.num_parameters()
-        speed_up_on_cpu(model, reporter)
+        expand_once(model, reporter)
         packs, token_bytes = _try_out(model)
         self._models: dict[str | None, AdaptedModel] = {None: AdaptedModel(model, packs)}
         self._sequences: dict[int, _Sequence] = {}
@@ -56,22 +58,17 @@ class TransformersRunner(Runner):
         self.step_tokens = max(self.max_batch, limits.HF_CPU_STEP_TOKENS if on_cpu else limits.HF_GPU_STEP_TOKENS)
         # The rest is for activations and logits, and on a CPU for other programs.
         room = (0.5 if on_cpu else 0.8) * memory.free_bytes(weight.device for weight in model.parameters())
-        self.capacity = max(self.context, min(int(room / max(token_bytes, 1)), self.context * self.max_batch))
+        self.capacity = max(1, min(int(room / max(token_bytes, 1)), self.context * self.max_batch))
 
     @torch.no_grad()
     def step(self, works: Sequence[Work]) -> list[Outcome]:
+        outcomes = None
         try:
-            return self._step(works)
-        except Exception as error:
-            if not memory.is_out_of_memory(error):
-                self._forget(works)
-                raise
-        # Out here the failed pass's tensors are no longer held by its traceback.
-        self._forget(works)
-        memory.give_back()
-        fix = "Shorten the prompt, or lower --max-batch or --max-seq."
-        fix += " --quant nf4 leaves more room." if self._plan.precision.quant == "none" else ""
-        raise GenerationError(f"The {self._plan.device} device ran out of memory.", fix, code="out_of_memory")
+            outcomes = memory.if_it_fits(lambda: self._step(works))
+        finally:
+            for work in () if outcomes else works:
+                self.free(work.seq)
+        return outcomes or [Outcome(out_of_memory=True) for _ in works]
 
     def _step(self, works: Sequence[Work]) -> list[Outcome]:
         wanted: dict[int, dict[int, int]] = defaultdict(dict)  # By work: position -> row of its logits.
@@ -85,9 +82,14 @@ class TransformersRunner(Runner):
         for pieces in passes.values():
             results = self._passes(pieces[0].seq).run(pieces)
             logits |= dict(zip((piece.seq for piece in pieces), results, strict=True))
-        return sampler.conclude(
-            works, lambda rows: torch.stack([logits[works[i].seq][wanted[i][at]] for i, at in rows]).float()
-        )
+
+        def stacked(rows: list[sampler.Row]) -> torch.Tensor:
+            return torch.stack([logits[works[i].seq][wanted[i][at]] for i, at in rows]).float()
+
+        if self._plan.device == "cpu":
+            return sampler.conclude(works, lambda rows: stacked(rows).numpy())
+        (on_device := DeviceSampler()).add(works, stacked)
+        return list(on_device.outcomes().values())
 
     def _piece(self, work: Work, wanted: list[int]) -> Piece | None:
         """What to run for a work. A sequence that must start again waits until some logits are wanted of it."""
@@ -108,10 +110,6 @@ class TransformersRunner(Runner):
 
     def _passes(self, seq: int) -> Passes:
         return self._packed if self._sequences[seq].adapted.packs else self._alone
-
-    def _forget(self, works: Sequence[Work]) -> None:
-        for work in works:
-            self.free(work.seq)
 
     def vocab_size(self, adapter: str | None) -> int:
         return fitting.vocabulary(self._models[adapter].model)

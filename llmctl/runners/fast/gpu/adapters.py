@@ -1,13 +1,6 @@
-"""Adapters on the device, unmerged.
+"""Adapters on the device, unmerged."""
 
-For each projection, the factors of all adapters are stacked along the rank. A step whose tokens share an adapter reads
-that adapter's slice. A mixed step reads the whole stack, and blanks each token's share of the other adapters' ranks.
-Either way a projection costs two products, and which token has which adapter is data that a graph can read.
-"""
-
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -15,22 +8,13 @@ import torch
 from llmctl.models import Unsupported
 from llmctl.models.blocks import Projection
 from llmctl.models.names import EMBEDDING, HEAD
+from llmctl.runners.device import send
 from llmctl.runners.fast.checkpoint import to_torch
+from llmctl.runners.fast.gpu.stacks import Lora, Stacks
 from llmctl.runners.fast.gpu.weights import Matrix, Part, Weights
 from llmctl.runners.fast.updates import LowRank, Updates, fuse
 
-MIXED = object()
 _ROWS_AT_ONCE = 4096  # Of a matrix that is widened to fp32.
-
-
-@dataclass(frozen=True, eq=False)
-class Lora:
-    """y += x @ down.T @ up, and then y += y * gain + shift."""
-
-    down: torch.Tensor  # [rank, columns]
-    up: torch.Tensor  # [rank, rows]
-    affine: torch.Tensor | None = None  # [2, rows]: DoRA's gain, and the shift. In a stack, [adapters, 2, rows].
-    owners: torch.Tensor | None = None  # In a stack, the number of each rank's adapter.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +26,7 @@ class Embeddings:
     loras: dict[str, Lora] = field(default_factory=dict)
 
     def embed(self, tokens: np.ndarray) -> torch.Tensor:
-        ids = torch.from_numpy(tokens).to(self.embedding.device)
+        ids = send(tokens, self.embedding.device)
         rows = self.embedding.index_select(0, ids)
         if lora := self.loras.get(EMBEDDING):
             rows.addmm_(lora.down.index_select(1, ids).T, lora.up)
@@ -53,12 +37,7 @@ class Adapters:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self.embeddings: dict[str | None, Embeddings] = {None: Embeddings(weights.embedding, weights.matrices[HEAD])}
-        self.loras: dict[Hashable, dict[str, Lora]] = {None: {}, MIXED: {}}  # By adapter, then by projection.
-        self._numbers: dict[str | None, int] = {None: 0}
-
-    def choose(self, keys: Sequence[str | None]) -> tuple[Hashable, np.ndarray]:
-        """Which `loras` serve these adapters, and each one's number in the stacks."""
-        return keys[0] if len(set(keys)) == 1 else MIXED, np.array([self._numbers[key] for key in keys], np.int64)
+        self.stacks = Stacks({}, weights.device)
 
     def add(self, key: str, updates: Updates) -> Embeddings:
         """Changes nothing if it fails."""
@@ -69,31 +48,18 @@ class Adapters:
             for projection in weights.architecture.projections
             if projection.modules.keys() & updates.low_rank.keys()
         }
-        self._restack({other: self.loras[other] for other in self.embeddings} | {key: loras})
+        self._restack({key: loras})
         self.embeddings[key] = embeddings
         return embeddings
 
     def remove(self, key: str) -> None:
         """If there is no memory for smaller stacks, this raises, and the old ones go on serving the others."""
-        del self.embeddings[key], self.loras[key]
-        self._restack({other: self.loras[other] for other in self.embeddings})
+        del self.embeddings[key]
+        self._restack({})
 
-    def _restack(self, adapters: dict[str | None, dict[str, Lora]]) -> None:
-        @cache  # Projections with the same ranks share one, and so share a step's mask.
-        def owners(ranks: tuple[int, ...]) -> torch.Tensor:
-            return torch.from_numpy(np.arange(len(ranks)).repeat(ranks)).to(self._weights.device)
-
-        loras: dict[Hashable, dict[str, Lora]] = {key: {} for key in (*adapters, MIXED)}
-        for name in dict.fromkeys(name for own in adapters.values() for name in own):
-            members = [own.get(name) for own in adapters.values()]
-            ranks = tuple(len(lora.down) if lora else 0 for lora in members)
-            stack = loras[MIXED][name] = _stacked(members, owners(ranks))
-            for key, lora, down, up in zip(
-                adapters, members, stack.down.split(ranks), stack.up.split(ranks), strict=True
-            ):
-                if lora:
-                    loras[key][name] = replace(lora, down=down, up=up)
-        self.loras, self._numbers = loras, {key: number for number, key in enumerate(adapters)}
+    def _restack(self, added: dict[str, dict[str, Lora]]) -> None:
+        kept = {key: self.stacks.loras(key) for key in self.embeddings if key is not None}
+        self.stacks = Stacks(kept | added, self._weights.device)
 
     def _embeddings(self, updates: Updates) -> Embeddings:
         base, low_rank = self.embeddings[None], updates.low_rank
@@ -146,12 +112,3 @@ def _affine(matrix: Matrix, lora: Lora, magnitude: np.ndarray, shift: np.ndarray
     if (bias := matrix.bias()) is not None:
         shifts = shifts - gain * bias
     return torch.stack([gain, shifts]).to(lora.up.dtype)
-
-
-def _stacked(members: list[Lora | None], owners: torch.Tensor) -> Lora:
-    present = [lora for lora in members if lora]
-    affines = [lora.affine if lora else None for lora in members]
-    affine = next((own for own in affines if own is not None), None)
-    if affine is not None:
-        affine = torch.stack([torch.zeros_like(affine) if own is None else own for own in affines])
-    return Lora(torch.cat([lora.down for lora in present]), torch.cat([lora.up for lora in present]), affine, owners)

@@ -31,7 +31,8 @@ def share_out(plan: Plan, architecture: Architecture, dtype: torch.dtype, free: 
     cached = token_bytes(architecture, dtype)
     # Attention gathers a layer's keys and values, both inside graphs and outside, and masks them for each new token.
     gathered = max(2 * block.kv_heads * block.head_size for block in architecture.find(Attention)) * dtype.itemsize
-    each = cached + 2 * gathered + step_tokens * (dtype.itemsize + 2)
+    scores = 10 * max(block.heads for block in architecture.find(Attention))  # Twice in fp32, and once more.
+    each = cached + 2 * gathered + scores + step_tokens * (dtype.itemsize + 2)
     spare = free - _working_bytes(plan, architecture, dtype, step_tokens)
     states = _state_slots(architecture, settings.max_batch or limits.GPU_BATCH, spare)
     room = max(0, spare - (states + RESERVED) * state_bytes(architecture)) // each

@@ -9,7 +9,11 @@ from typing import Protocol
 import torch
 
 from llmctl import limits
-from llmctl.reporter import Reporter
+from llmctl.reporter import Reporter, throttled
+from llmctl.runners import memory
+from llmctl.runners.device import send
+
+Agree = Callable[[torch.Tensor, torch.Tensor], bool | None]  # Of a replayed output and a plain one. None is no verdict.
 
 _ONE_CAPTURE = threading.Lock()  # torch allows one at a time in a process.
 
@@ -64,7 +68,7 @@ class _Graph:
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         for static, given in zip(self.inputs, inputs, strict=True):
-            static.copy_(given)
+            send(given, static)
         self.replay()
         return self.output
 
@@ -73,19 +77,16 @@ class Graphs:
     def __init__(self, device: torch.device, make_recorder: Callable[[], Recorder] | None, reporter: Reporter) -> None:
         self._device = device
         self._make_recorder = make_recorder
-        self._reporter = reporter
+        self._warn, self._warn_seldom = reporter.warn, throttled(reporter.warn, 600)
         self._recorder: Recorder | None = None
         self._graphs: dict[Hashable, _Graph] = {}
+        self._pause = 0  # Steps that must run without a graph before another is recorded.
 
     def __len__(self) -> int:
         return len(self._graphs)
 
     def run(
-        self,
-        key: Hashable,
-        forward: Callable[..., torch.Tensor],
-        inputs: Sequence[torch.Tensor],
-        agree: Callable[[torch.Tensor, torch.Tensor], bool],
+        self, key: Hashable, forward: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], agree: Agree
     ) -> torch.Tensor:
         """`forward(*inputs)`, good until the next call. It must be safe to repeat, and to run on zeros.
 
@@ -94,31 +95,59 @@ class Graphs:
         key = (key, *(tensor.shape for tensor in inputs))
         if key in self._graphs:
             return self._graphs[key](inputs)
-        inputs = [tensor.to(self._device) for tensor in inputs]
-        if not self._make_recorder:
-            return forward(*inputs)
-        if len(self._graphs) >= limits.GPU_GRAPHS:
-            self.clear()
-        try:
-            self._recorder = self._recorder or self._make_recorder()
-            graph = _record(self._recorder, forward, inputs)
-            replayed, fault = graph(inputs), "a replayed step did not give the same logits as a plain one"
-        except Exception as error:  # Whatever the cause, the plain step may still work.
-            graph, fault = None, f"one could not be recorded ({' '.join(str(error).split())[:160]})"
+        inputs = [send(tensor, self._device) for tensor in inputs]
+        graph = self._try_recording(forward, inputs) if self._may_record() else None
         if graph is None:
-            self.clear()
-        expected = forward(*inputs)  # Second, so that a replay cannot pass on what this wrote to the KV cache.
-        if graph and agree(replayed, expected):
-            self._graphs[key] = graph
-        else:
-            self.clear()
-            self._make_recorder = None
-            self._reporter.warn(f"Running without CUDA graphs, which is slower: {fault}.")
+            return forward(*inputs)
+        is_right = None
+        try:
+            expected = forward(*inputs)  # Second, so that a replay cannot pass on what this wrote to the KV cache.
+            is_right = agree(graph.output, expected)
+        finally:
+            self._settle(key, graph, is_right)
         return expected
 
     def clear(self) -> None:
         """Call before freeing anything that a graph reads. All go at once: they share a pool and cuBLAS's workspace."""
         self._graphs, self._recorder = {}, None
+
+    def _may_record(self) -> bool:
+        """With no room for another, those that there are stay until many steps have needed others."""
+        if self._pause:
+            self._pause -= 1
+            if not self._pause and len(self._graphs) >= limits.GPU_GRAPHS:
+                self.clear()
+            return False
+        return self._make_recorder is not None
+
+    def _try_recording(self, forward: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> _Graph | None:
+        """A graph that has been replayed once."""
+        assert self._make_recorder
+        try:
+            self._recorder = self._recorder or self._make_recorder()
+            (graph := _record(self._recorder, forward, inputs))(inputs)
+            return graph
+        except Exception as error:  # Whatever the cause, the plain step may still work.
+            if memory.is_out_of_memory(error):
+                self._pause = limits.GPU_PLAIN_STEPS
+                self._warn_seldom("Running without CUDA graphs for a while, which is slower: the card is full.")
+            else:
+                self._give_up(f"one could not be recorded ({' '.join(str(error).split())[:160]})")
+        self.clear()
+        return None
+
+    def _settle(self, key: Hashable, graph: _Graph, is_right: bool | None) -> None:
+        if is_right:
+            self._graphs[key] = graph
+            self._pause = limits.GPU_PLAIN_STEPS if len(self._graphs) >= limits.GPU_GRAPHS else 0
+            return
+        self.clear()  # Dropping even an unchecked graph spoils the others.
+        if is_right is not None:
+            self._give_up("a replayed step did not give the same logits as a plain one")
+
+    def _give_up(self, fault: str) -> None:
+        self._make_recorder = None
+        self._warn(f"Running without CUDA graphs, which is slower: {fault}.")
 
 
 def _record(recorder: Recorder, forward: Callable[..., torch.Tensor], like: Sequence[torch.Tensor]) -> _Graph:

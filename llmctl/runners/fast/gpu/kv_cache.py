@@ -9,7 +9,12 @@ import torch
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention
 
+SPLIT = 64  # Attention takes keys in parts of so many, so any number that it is given is a multiple.
 _NONE = np.empty(0, np.int64)
+
+
+def whole_splits(tokens: int) -> int:
+    return tokens + -tokens % SPLIT
 
 
 def token_bytes(architecture: Architecture, dtype: torch.dtype) -> int:
@@ -24,26 +29,27 @@ class Cache:
     def __init__(self, architecture: Architecture, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         """Slot 0 belongs to no sequence: the rows that pad a batch write there."""
         self.capacity = capacity
-        self.layers = {  # Keys' heads, then values'.
-            block.kv_layer: torch.zeros(capacity + 1, 2 * block.kv_heads, block.head_size, dtype=dtype, device=device)
+        self.size = size = whole_splits(capacity + 1)
+        self.layers = {  # Keys, then values.
+            block.kv_layer: torch.zeros(2, size, block.kv_heads, block.head_size, dtype=dtype, device=device)
             for block in _writers(architecture)
         }
         self._users = np.zeros(capacity + 1, np.int32)
-        self._free = list(range(capacity, 0, -1))
+        self._users[0] = 1
         self._slots: dict[int, np.ndarray] = {}
 
     @property
     def free_tokens(self) -> int:
-        return len(self._free)
+        return int((self._users == 0).sum())
 
     def length(self, seq: int) -> int:
         return len(self._slots.get(seq, _NONE))
 
     def extend(self, seq: int, tokens: int) -> np.ndarray:
         """Makes room for more tokens. Returns all the sequence's slots, by position."""
-        if tokens > len(self._free):
+        new = np.flatnonzero(self._users == 0)[:tokens]  # The lowest, so that a lone sequence can be read in place.
+        if len(new) < tokens:
             raise MemoryError
-        new = np.array([self._free.pop() for _ in range(tokens)], np.int64)
         self._users[new] = 1
         self._slots[seq] = np.concatenate([self._slots.get(seq, _NONE), new])
         return self._slots[seq]
@@ -55,6 +61,12 @@ class Cache:
         self._slots[seq] = kept
 
     def free(self, seq: int) -> None:
-        slots = self._slots.pop(seq, _NONE)
-        self._users[slots] -= 1
-        self._free += slots[self._users[slots] == 0][::-1].tolist()
+        self._users[self._slots.pop(seq, _NONE)] -= 1
+
+    def contain_overflows(self, slots: int) -> None:
+        """Move any NaN in the first slots from values to keys: a mask hides a key's, but 0 times a value's is NaN."""
+        for layer in self.layers.values():
+            keys, values = layer[:, :slots]
+            bad = ~values.isfinite()
+            keys.masked_fill_(bad, torch.nan)
+            values.masked_fill_(bad, 0)

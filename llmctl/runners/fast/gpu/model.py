@@ -1,7 +1,7 @@
 """Turns a step's works into the tensors of a pass, and its result into logits."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import cast
@@ -13,11 +13,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from llmctl.models.blocks import Attention
 from llmctl.models.names import HEAD
 from llmctl.runners.base import Work
+from llmctl.runners.device import send
 from llmctl.runners.fast import decoder
+from llmctl.runners.fast.checkpoint import to_torch
 from llmctl.runners.fast.gpu.adapters import Adapters, Embeddings
+from llmctl.runners.fast.gpu.attention import is_cheaper_in_place
 from llmctl.runners.fast.gpu.graphs import Graphs
-from llmctl.runners.fast.gpu.kv_cache import Cache, token_bytes
+from llmctl.runners.fast.gpu.kv_cache import Cache, token_bytes, whole_splits
 from llmctl.runners.fast.gpu.operations import Caches, Decode, Linears, Pass, Prefill, Prompt, Tokens
+from llmctl.runners.fast.gpu.stacks import Choice
 from llmctl.runners.fast.gpu.states import States
 from llmctl.runners.fast.gpu.weights import Weights
 from llmctl.runners.sampler import Row, needed_rows
@@ -40,7 +44,8 @@ class Model:
         self.adapters = Adapters(weights)
         self._shape = weights.architecture
         windows = [block.window or cache.capacity for block in self._shape.find(Attention)]
-        self._reach = min(max(windows), cache.capacity)  # No layer looks further back.
+        self._reach = whole_splits(min(max(windows), cache.capacity))  # No layer looks further back.
+        self._contained: tuple[int, int] | None = None  # The sequence and span that the last pass read in place.
         weight_bytes = sum(part.values.nbytes for matrix in weights.matrices.values() for part in matrix.parts)
         # What a pass costs anyway, in cells of a table. A cell's keys and values are read, written and read again.
         self._pass_cost = weight_bytes / (3 * token_bytes(self._shape, weights.dtype))
@@ -58,8 +63,11 @@ class Model:
         cut = min([0, *cuts], key=cost) if works else 0
         return [batch for batch in (works[:cut], works[cut:]) if batch]
 
-    def decode(self, works: Sequence[Work]) -> Logits:
-        """Works of one token each, padded to one of a few shapes so that a graph can be replayed."""
+    def decode(self, works: Sequence[Work], beside: Sequence[Work] = ()) -> Logits:
+        """Works of one token each, padded to one of a few shapes so that a graph can be replayed.
+
+        `beside` is the whole step that they are part of.
+        """
         slots = [self.cache.extend(work.seq, 1) for work in works]
         rows, width = padded_rows(len(works)), self._width(max(map(len, slots)))
         table = np.zeros((rows, width), np.int64)
@@ -67,23 +75,25 @@ class Model:
             # The masked columns repeat a slot of its own, since a mask does not hide a NaN in another's.
             row[:] = own[-1]
             row[: len(own)] = own[::-1][:width]
+        self.adapters.stacks.bring_forward({work.adapter for work in beside or works if len(work.tokens) == 1})
         choice, tokens = self._tokens(works, slots, rows)
+        ages = self._ages(works[0].seq if len(beside or works) == 1 else None, slots[0], width)
         moves = np.zeros((2, rows), np.int64)
         moves.T[: len(works)] = [(segment.before, segment.after) for (segment,) in self.states.extend(works)]
-        inputs = (*tokens, torch.from_numpy(table), torch.from_numpy(moves))
-        hidden = self.graphs.run(choice, partial(self._decode, choice), inputs, partial(self._agree, len(works)))
+        inputs = (*tokens, *map(torch.from_numpy, (table, ages, moves)))
+        hidden = self.graphs.run(choice.key, partial(self._decode, choice), inputs, partial(self._agree, len(works)))
         return partial(self._logits, works, hidden, {(i, 0): i for i in range(len(works))})
 
     def prefill(self, works: Sequence[Work]) -> Logits:
-        counts = [len(work.tokens) for work in works]
+        self._contained, counts = None, [len(work.tokens) for work in works]
         slots = [self.cache.extend(work.seq, count) for work, count in zip(works, counts, strict=True)]
         choice, tokens = self._tokens(works, slots, sum(counts))
         starts, wanted = [0, *accumulate(counts)], sorted(set(needed_rows(works))) or [(0, 0)]  # Kernels need a row.
         kept, each = self._indices([starts[i] + position for i, position in wanted]), Counter(i for i, _ in wanted)
         held = self._indices(np.concatenate(slots)).split([*map(len, slots)])
         prompts = [Prompt(held[i], segments, each[i]) for i, segments in enumerate(self.states.extend(works))]
-        tokens = Tokens(*(tensor.to(self.weights.device) for tensor in tokens))
-        hidden = self._forward(Prefill(self.weights, self.adapters.loras[choice], self._caches, tokens, prompts, kept))
+        tokens = Tokens(*(send(tensor, self.weights.device) for tensor in tokens))
+        hidden = self._forward(Prefill(self.weights, choice.loras, self._caches, tokens, prompts, kept))
         return partial(self._logits, works, hidden, {row: place for place, row in enumerate(wanted)})
 
     def fork(self, source: int, seq: int, length: int) -> None:
@@ -97,19 +107,31 @@ class Model:
     def _width(self, length: int) -> int:
         return min(max(NARROWEST, 1 << (length - 1).bit_length()), self._reach)
 
-    def _decode(self, choice: Hashable, *inputs: torch.Tensor) -> torch.Tensor:
-        *tokens, table, moves = inputs
-        loras = self.adapters.loras[choice]
-        return self._forward(Decode(self.weights, loras, self._caches, Tokens(*tokens), table, moves))
+    def _ages(self, lone: int | None, slots: np.ndarray, width: int) -> np.ndarray:
+        """As Decode takes them."""
+        used = int(slots.max()) + 1
+        step = max(NARROWEST, 1 << (used - 1).bit_length()) // 4  # Each span takes another graph.
+        span, contained, self._contained = min(used + -used % step, self.cache.size), self._contained, None
+        if lone is None or not is_cheaper_in_place(span, width):
+            return np.zeros(0, np.int32)
+        if contained != (lone, span):  # Others have written there since it was last looked at.
+            self.cache.contain_overflows(span)
+        self._contained, ages = (lone, span), np.full(span, len(slots), np.int32)
+        ages[slots[::-1]] = np.arange(len(slots))
+        return ages
+
+    def _decode(self, choice: Choice, *inputs: torch.Tensor) -> torch.Tensor:
+        *tokens, table, ages, moves = inputs
+        return self._forward(Decode(self.weights, choice.loras, self._caches, Tokens(*tokens), table, ages, moves))
 
     def _forward(self, ops: Pass) -> torch.Tensor:
         with sdpa_kernel(_KERNELS):
             return decoder.forward(self._shape, cast(decoder.Operations, ops))
 
-    def _tokens(self, works: Sequence[Work], slots: list[np.ndarray], rows: int) -> tuple[Hashable, Tokens]:
+    def _tokens(self, works: Sequence[Work], slots: list[np.ndarray], rows: int) -> tuple[Choice, Tokens]:
         """Which LoRAs the works need, and their tokens padded to `rows`."""
         keys = [work.adapter for work in works for _ in work.tokens]
-        choice, numbers = self.adapters.choose(keys)
+        choice, numbers = self.adapters.stacks.choose(keys)
         spans = [(own, len(own) - len(work.tokens)) for work, own in zip(works, slots, strict=True)]
         places = np.zeros((3, rows), np.int64)
         places[0, : len(keys)] = np.concatenate([np.arange(start, len(own)) for own, start in spans])
@@ -121,7 +143,9 @@ class Model:
             keys + keys[-1:] * (rows - len(keys)), lambda embeddings, own: embeddings.embed(ids[own])
         )
         if read_rows := self.weights.layer_rows:
-            embedded = torch.cat([embedded, self.weights.upload(read_rows(ids.tolist()))], 1)
+            embedded = torch.cat(
+                [embedded, send(to_torch(read_rows(ids.tolist())).to(embedded.dtype), embedded.device)], 1
+            )
         return choice, Tokens(embedded, self._rotation(places[0], is_long), torch.from_numpy(places))
 
     def _rotation(self, positions: np.ndarray, is_long: np.ndarray) -> torch.Tensor:
@@ -156,16 +180,17 @@ class Model:
             result[:, : part.shape[1]].index_copy_(0, self._indices(rows), part)
         return result
 
-    def _agree(self, rows: int, replayed: torch.Tensor, expected: torch.Tensor) -> bool:
-        """Rows that overflow anyway are the sampler's to report."""
+    def _agree(self, rows: int, replayed: torch.Tensor, expected: torch.Tensor) -> bool | None:
+        """A step that overflows anyway shows nothing of its graph, and is the sampler's to report."""
         got, wanted = (
             self._head(self.adapters.embeddings[None], hidden[:rows]).float() for hidden in (replayed, expected)
         )
-        is_close = (got - wanted).norm(dim=1) <= _AGREEMENT * wanted.norm(dim=1)
-        return bool((is_close | ~wanted.isfinite().all(1)).all())
+        if not wanted.isfinite().all():
+            return None
+        return bool(((got - wanted).norm(dim=1) <= _AGREEMENT * wanted.norm(dim=1)).all())
 
     def _indices(self, values: Sequence[int] | np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(np.asarray(values, np.int64)).to(self.weights.device)
+        return send(np.asarray(values, np.int64), self.weights.device)
 
 
 def padded_rows(count: int) -> int:

@@ -1,7 +1,7 @@
 """The decoder's operations over torch. None waits for the device or reads from the host, so a graph can hold them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -11,12 +11,14 @@ from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, si
 from llmctl.models.blocks import Activation, Attention, DeltaNet, Norm, Parameter, Projection, Table
 from llmctl.models.names import EMBEDDING
 from llmctl.models.rope import Rope
-from llmctl.runners.fast.gpu.adapters import Lora
+from llmctl.runners.fast.gpu.attention import FUSED_WIDTH, attend_fused, attend_split, is_cheaper_in_place
 from llmctl.runners.fast.gpu.delta_net import delta_net
-from llmctl.runners.fast.gpu.kv_cache import Cache
+from llmctl.runners.fast.gpu.kv_cache import Cache, whole_splits
+from llmctl.runners.fast.gpu.stacks import Lora
 from llmctl.runners.fast.gpu.states import Segment, States
 from llmctl.runners.fast.gpu.weights import Matrix, Weights, joined
 
+_Reader = Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]  # Of queries, a layer's cache and the scale.
 _ACTIVATIONS = {"silu": silu, "gelu": partial(gelu, approximate="tanh")}
 
 
@@ -77,10 +79,9 @@ class Linears:
             if id(lora.owners) not in self._foreign:
                 self._foreign[id(lora.owners)] = self._numbers[:, None] != lora.owners
             low.masked_fill_(self._foreign[id(lora.owners)], 0)
-            affine = None if affine is None else affine.index_select(0, self._numbers)
         y.addmm_(low, lora.up)
         if affine is not None:
-            gain, shift = affine.unbind(-2)
+            gain, shift = (affine if affine.dim() == 2 else affine.index_select(0, self._numbers)).unbind(-2)
             y.add_(torch.addcmul(shift, y, gain))
 
 
@@ -119,7 +120,7 @@ class Pass(Linears, ABC):
         self._turn(block.rope, turned, heads[:, : block.heads])
         held = self._cache.layers[block.kv_layer]
         if block.projected != "q":
-            held.index_copy_(0, self._written, heads[:, block.heads :])
+            held.index_copy_(1, self._written, heads[:, block.heads :].unflatten(1, (2, -1)).transpose(0, 1))
         attended = self._attend(block, heads[:, : block.heads].unflatten(1, (block.kv_heads, -1)), held)
         return attended if gates is None else attended * gates.sigmoid().flatten(1)
 
@@ -166,17 +167,18 @@ class Decode(Pass):
         caches: Caches,
         tokens: Tokens,
         table: torch.Tensor,
+        ages: torch.Tensor,
         moves: torch.Tensor,
     ) -> None:
         """A row of `table` has a sequence's slots, newest first, so that a window is its first columns.
 
-        `moves` is [2, sequences]: the slot of each one's state, before and after.
+        `ages` is empty, unless a lone sequence can be read in place. It then says how far back in that sequence each
+        of the pool's first slots is. `moves` is [2, sequences]: the slot of each one's state, before and after.
         """
         super().__init__(weights, loras, caches, tokens)
         self._before, self._after = moves
-        self._table = table
-        ages = torch.arange(table.shape[1], device=table.device)
-        self._too_old = self._mask(ages > self._positions[:, None])[:, None, None]
+        self._table, self._ages = table, ages
+        self._readers: dict[int, _Reader] = {}  # By window.
 
     def delta_net(self, block: DeltaNet, qkvz: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
         pool, inputs = self._states.layers[block], (qkvz[:, None], gates[:, None])
@@ -185,15 +187,35 @@ class Decode(Pass):
         return out[:, 0]
 
     def _attend(self, block: Attention, queries: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
-        # The queries that share a KV head stand where a prompt's tokens would, so keys are never repeated for them.
-        width = min(block.window or self._table.shape[1], self._table.shape[1])
+        if block.window not in self._readers:
+            self._readers[block.window] = self._reader(block.window)
+        return self._readers[block.window](queries, held, block.scale)
+
+    def _reader(self, window: int) -> _Reader:
+        """Works out, once a pass, which keys the layers with this window see."""
+        width, span = min(whole_splits(window) or self._table.shape[1], self._table.shape[1]), len(self._ages)
+        oldest = (self._positions.clamp(max=window - 1) if window else self._positions)[:, None]
+        if span and is_cheaper_in_place(span, width):
+            foreign = self._ages > oldest
+            return lambda queries, held, scale: attend_split(queries, held[:, :span, None], foreign, scale)
+        hidden = torch.arange(width, device=oldest.device) > oldest
+        attend, mask = (attend_fused, self._mask(hidden)) if width <= FUSED_WIDTH else (attend_split, hidden)
         rows = max(1, self._cache.capacity // width)  # Gather no more at once than a layer's cache holds.
-        parts = (tensor.split(rows) for tensor in (queries, self._table[:, :width], self._too_old[..., :width]))
-        results = []
-        for own, slots, mask in zip(*parts, strict=True):
-            keys, values = held.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2).chunk(2, 1)
-            results.append(scaled_dot_product_attention(own, keys, values, mask, scale=block.scale).flatten(1))
-        return joined(results)
+        turns = [
+            (slots.T.flatten(), own)
+            for slots, own in zip(self._table[:, :width].split(rows), mask.split(rows), strict=True)
+        ]
+
+        def gathered(queries: torch.Tensor, held: torch.Tensor, scale: float) -> torch.Tensor:
+            pairs = zip(queries.split(rows), turns, strict=True)
+            return joined(
+                [
+                    attend(q, held.index_select(1, slots).unflatten(1, (width, -1)), own, scale)
+                    for q, (slots, own) in pairs
+                ]
+            )
+
+        return gathered
 
     def narrow(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return arrays
@@ -248,8 +270,8 @@ class Prefill(Pass):
         results = []
         for own, (slots, mask) in zip(queries.split(self._counts), self._masks[block.window], strict=True):
             if len(own):
-                seen = held.index_select(0, slots).transpose(0, 1)[:, None]
-                keys, values = seen.expand(-1, queries.shape[2], -1, -1).chunk(2)
+                seen = held.index_select(1, slots).transpose(1, 2)[:, :, None]
+                keys, values = seen.expand(-1, -1, queries.shape[2], -1, -1)
                 attended = scaled_dot_product_attention(own.permute(1, 2, 0, 3), keys, values, mask, scale=block.scale)
                 results.append(attended.permute(2, 0, 1, 3).flatten(1))
         return joined(results)

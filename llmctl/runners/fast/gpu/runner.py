@@ -1,18 +1,21 @@
 """The fast runner on a GPU."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import TypeVar
 
 import torch
 
-from llmctl.errors import GenerationError, LlmctlError
+from llmctl.errors import LlmctlError
 from llmctl.models import Unsupported
 from llmctl.models.families import read_architecture
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import SILENT, Reporter
 from llmctl.runners import memory
 from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.device import open_cards
+from llmctl.runners.device_sampler import DeviceSampler
 from llmctl.runners.fast.gpu.budget import share_out
 from llmctl.runners.fast.gpu.graphs import CudaRecorder, Graphs, Recorder
 from llmctl.runners.fast.gpu.kv_cache import Cache
@@ -20,7 +23,6 @@ from llmctl.runners.fast.gpu.model import Logits, Model
 from llmctl.runners.fast.gpu.states import States
 from llmctl.runners.fast.gpu.weights import Weights
 from llmctl.runners.fast.updates import read_updates
-from llmctl.runners.sampler import conclude
 
 T = TypeVar("T")
 _TRIAL = -1  # The engine's sequences count from 0.
@@ -36,10 +38,10 @@ class GpuRunner(Runner):
         if plan.settings.threads:
             torch.set_num_threads(plan.settings.threads)
         if self._device.type == "cuda":
-            if not torch.cuda.is_available():
-                raise LlmctlError("torch sees no CUDA device.", "Update the NVIDIA driver, or pass --device cpu.")
+            open_cards([self._device.index])
             recorder = recorder or CudaRecorder
-        model = self._if_it_fits(lambda: self._load(Graphs(self._device, recorder, reporter), reporter))
+        graphs = Graphs(self._device, recorder if plan.graphs else None, reporter)
+        model = self._if_it_fits(lambda: self._load(graphs, reporter))
         if model is None:
             fix = "Free some of it" + (", or pass --quant nf4." if plan.precision.quant == "none" else ".")
             raise LlmctlError(f"The model does not fit in the memory of {plan.device}.", fix, code="out_of_memory")
@@ -66,30 +68,23 @@ class GpuRunner(Runner):
         return model
 
     def step(self, works: Sequence[Work]) -> list[Outcome]:
-        """Answers in progress and prompts run apart, so a prompt that runs out of memory ends no answer."""
-        outcomes: dict[int, Outcome] = {}
-        for batch in self.model.batches([work for work in works if len(work.tokens) == 1]):
-            outcomes |= self._run(self.model.decode, batch)
-        if prompts := [work for work in works if len(work.tokens) > 1]:
-            outcomes |= self._run(self.model.prefill, prompts)
-        if len(outcomes) == len(works):
-            return [outcomes[work.seq] for work in works]
-        fix = "Free some of its memory, or start with a lower --max-seq or --max-batch."
-        error = GenerationError(f"The {self._plan.device} device ran out of memory.", fix, code="out_of_memory")
-        if not outcomes:
-            raise error
-        return [outcomes.get(work.seq) or Outcome(error=str(error)) for work in works]
+        """Answers in progress and prompts run apart, so a prompt that runs out of memory holds up no answer."""
+        sampler = DeviceSampler()
+        answers, prompts = ([work for work in works if (len(work.tokens) > 1) == is_long] for is_long in (False, True))
+        for batch in self.model.batches(answers):
+            self._run(sampler, partial(self.model.decode, beside=works), batch)
+        if prompts:
+            self._run(sampler, self.model.prefill, prompts)
+        outcomes = self._if_it_fits(sampler.outcomes) or {}
+        if starved := [work.seq for work in works if work.seq not in outcomes]:
+            for seq in starved:
+                self.free(seq)
+            self.model.graphs.clear()  # Their pool only ever grows.
+            memory.give_back()
+        return [outcomes.get(work.seq) or Outcome(out_of_memory=True) for work in works]
 
-    def _run(self, run: Callable[[Sequence[Work]], Logits], works: list[Work]) -> dict[int, Outcome]:
-        """By sequence. If memory runs out there are none."""
-        outcomes = self._if_it_fits(lambda: conclude(works, run(works)))
-        if outcomes is not None:
-            return {work.seq: outcome for work, outcome in zip(works, outcomes, strict=True)}
-        for work in works:
-            self.free(work.seq)
-        self.model.graphs.clear()  # Their pool only ever grows.
-        memory.give_back()
-        return {}
+    def _run(self, sampler: DeviceSampler, run: Callable[[Sequence[Work]], Logits], works: list[Work]) -> None:
+        self._if_it_fits(lambda: sampler.add(works, run(works)))
 
     def vocab_size(self, adapter: str | None) -> int:
         return len(self.model.adapters.embeddings[adapter].embedding)
@@ -135,19 +130,7 @@ class GpuRunner(Runner):
         memory.give_back()
 
     def _if_it_fits(self, work: Callable[[], T]) -> T | None:
-        """None if the device runs out of memory."""
-        try:
-            with self._on_device():
-                return work()
-        except (MemoryError, RuntimeError) as error:
-            if not memory.is_out_of_memory(error):
-                raise
-        memory.give_back()  # Out here, no traceback holds the failed work's tensors.
-        return None
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
         """Both settings belong to a thread, and the engine's is not the one that loaded the model."""
         card = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
         with card, torch.inference_mode():
-            yield
+            return memory.if_it_fits(work)

@@ -15,6 +15,8 @@ from llmctl.reporter import Reporter
 from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit, to_torch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
+_NESTED_BLOCK = 256  # The only one that bitsandbytes' matmul reads.
+_WORTH_A_LAUNCH = 1 << 24  # Weights.
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,7 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A projection. It has one part unless its modules are stored in different ways."""
+    """A projection. It has one part unless its modules are stored in different ways, or are large."""
 
     parts: tuple[Part, ...]
 
@@ -106,32 +108,55 @@ class Weights:
         stored = checkpoint.linear(module, *shape)
         if not isinstance(stored, FourBit):
             return self.upload(stored), None
-        codes, absmax = (torch.from_numpy(array).to(self.device) for array in (stored.codes, stored.absmax))
-        return codes.view(-1, 1), _state(absmax, shape, stored.block, self._precision.quant)
+        return self._send(stored.codes).view(-1, 1), self._stored_state(stored)
+
+    def _stored_state(self, stored: FourBit) -> Any:
+        kind, nested = self._precision.quant, stored.nested
+        if not nested or nested.block != _NESTED_BLOCK:
+            return _state(self._send(stored.absmax), stored.shape, stored.block, kind)
+        peaks, levels, offset = (
+            self._send(np.asarray(x, np.float32)) for x in (nested.absmax, nested.levels, nested.offset)
+        )
+        inner = functional.QuantState(peaks, code=levels, blocksize=nested.block, dtype=torch.float32)
+        return _state(self._send(nested.codes), stored.shape, stored.block, kind, offset=offset, state2=inner)
 
     def _quantise(self, weight: np.ndarray) -> tuple[torch.Tensor, Any]:
-        """With the kernel that training used. The scales' second quantisation is undone, so that modules can fuse."""
+        """With the kernel that training used."""
         kind, twice = self._precision.quant, self._precision.double_quant
         values = to_torch(weight).to(self.device)
         codes, state = functional.quantize_4bit(values, blocksize=BLOCK, quant_type=kind, compress_statistics=twice)
-        absmax = functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if twice else state.absmax
-        return codes.view(-1, 1), _state(absmax.float(), weight.shape, BLOCK, kind)
+        return codes.view(-1, 1), _state(
+            state.absmax, weight.shape, BLOCK, kind, offset=state.offset, state2=state.state2
+        )
+
+    def _send(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
 
 
-def _state(absmax: torch.Tensor, shape: tuple[int, ...], block: int, kind: str) -> Any:
-    return functional.QuantState(absmax, torch.Size(shape), blocksize=block, quant_type=kind, dtype=torch.float32)
+def _state(absmax: torch.Tensor, shape: tuple[int, ...], block: int, kind: str, **nested: Any) -> Any:
+    return functional.QuantState(
+        absmax, torch.Size(shape), blocksize=block, quant_type=kind, dtype=torch.float32, **nested
+    )
 
 
 def _fused(parts: list[Part]) -> Matrix:
-    """Codes can be laid end to end if each module ends on a whole block."""
+    """Codes can be laid end to end if each module ends on a whole block.
+
+    Doubly quantised scales cannot, since each module has its own offset. Expanding them adds 9% to what is read,
+    which costs a small module less than its launch would.
+    """
     apart, states = Matrix(tuple(parts)), [part.state for part in parts if part.state is not None]
+    if len(parts) == 1 or (states and all(s.nested and s.shape.numel() >= _WORTH_A_LAUNCH for s in states)):
+        return apart
     state = None
     if states:
         block, columns = states[0].blocksize, states[0].shape[1]
         if len(states) < len(parts) or any(s.blocksize != block or s.shape.numel() % block for s in states):
             return apart
-        shape = (sum(s.shape[0] for s in states), columns)
-        state = _state(joined([s.absmax for s in states]), shape, block, states[0].quant_type)
+        scales = [
+            functional.dequantize_blockwise(s.absmax, s.state2) + s.offset if s.nested else s.absmax for s in states
+        ]
+        state = _state(joined(scales).float(), (sum(s.shape[0] for s in states), columns), block, states[0].quant_type)
     return Matrix((Part(joined([part.values for part in parts]), state, apart.bias()),))
 
 

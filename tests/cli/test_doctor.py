@@ -1,0 +1,85 @@
+import json
+import os
+
+import pytest
+
+from llmctl import __version__, doctor, hardware, libraries
+from llmctl.hardware import Gpu
+from llmctl.selfcheck import supervisor
+from llmctl.selfcheck.verdict import Result, Verdict
+from support.cli import invoke, run
+
+NO_CARD = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+
+
+def test_this_machine():
+    done = run("doctor", "--json", env=NO_CARD)
+    report = json.loads(done.stdout)
+    assert done.returncode == 0 and report["gpus"] == [] and report["cpu"]["kernels"] and report["hub"]["offline"]
+    assert report["versions"]["llmctl"] == __version__ and report["versions"]["torch"] and "cuda" in report["torch"]
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [("raise OSError('DLL load failed: c10.dll')", "OSError: DLL load failed"), ("import os; os._exit(9)", "status 9")],
+)
+def test_a_broken_torch(tmp_path, source, said):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").write_text(source, encoding="utf-8")
+    done = run(
+        "doctor", env=NO_CARD | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    )
+    assert done.returncode == 1 and said in done.stdout and "pip install" in done.stdout
+    assert "kernels" in done.stdout and "Traceback" not in done.stdout + done.stderr
+
+
+@pytest.fixture
+def working_torch(monkeypatch):
+    monkeypatch.setattr(doctor, "_torch", lambda problems: {"cuda": "13.0", "hip": None, "cuda_available": True})
+    monkeypatch.setattr(hardware, "torch_build", lambda: "cuda")
+    monkeypatch.setattr(libraries, "torch_version", lambda: {"__version__": "2.13.0+cu130", "cuda": "13.0"})
+    monkeypatch.setattr(hardware, "gpus", list)
+
+
+@pytest.mark.parametrize(
+    "mirror",
+    [
+        "https://me:SECRET@hub.test/x",
+        "https://hub.test/SECRET",
+        "hub.test?key=a@SECRET",
+        "https://a:S/ECRET@hub.test#SECRET",
+    ],
+)
+def test_no_key_is_printed(working_torch, mirror):
+    env = dict.fromkeys(["HF_TOKEN", "LLMCTL_API_KEY", "MODELSCOPE_API_TOKEN"], "SECRET") | {"HF_ENDPOINT": mirror}
+    for flags in ([], ["--json"]):
+        done = invoke("doctor", *flags, env=env)
+        assert "ECRET" not in done.stdout + done.stderr and "hub.test" in done.stdout
+
+
+def test_each_card_is_checked_or_told_what_it_needs(working_torch, monkeypatch):
+    def check(trial, *_):
+        trials.append(trial)
+        return Verdict(
+            {"graphs": Result("crashed"), "plain": Result(None, 0.004, 1.5), "transformers": Result(None, 0.004, 4)}
+        )
+
+    cards = [("GTX 1080", (6, 1)), ("RTX 2070", (7, 5))]
+    gpus, trials = [Gpu(n, name, 8 << 30, 7 << 30, cc, "580.1", (13, 0)) for n, (name, cc) in enumerate(cards)], []
+    monkeypatch.setattr(hardware, "gpus", lambda: gpus)
+    monkeypatch.setattr(supervisor, "check", check)
+    shown = invoke("doctor").stdout
+    assert [(trial.device, trial.precision.dtype, trial.config["hidden_size"]) for trial in trials] == [
+        ("cuda:1", "fp16", 2048)
+    ]
+    for part in ("pip install torch==2.13.0+cu126", "580.1, for CUDA up to 13.0", "0.4%, 1.50 ms a step  (the best)"):
+        assert part in shown
+    report = json.loads(invoke("doctor", "--json").stdout)
+    assert [card["self_check"] and card["self_check"]["best"] for card in report["gpus"]] == [None, "plain"]
+    assert [problem["code"] for problem in report["problems"]][:2] == ["card_unsupported", "self_check"]
+
+
+def test_a_cache_that_cannot_be_written_and_kernels_that_cannot_run(working_torch, tmp_path):
+    (tmp_path / "file").touch()
+    done = invoke("doctor", env={"LLMCTL_CACHE": tmp_path / "file" / "cache", "LLMCTL_KERNELS": "mmx"})
+    assert done.returncode == 1 and "cannot be written" in done.stdout and "this CPU cannot run" in done.stdout

@@ -1,0 +1,66 @@
+"""The self-check's child on a CPU, with a stand-in for graphs and a fault.
+
+python -m support.faulty_child FAULT WHERE FOLDER RUNG...
+WHERE names the rungs in which the fault strikes, or is "set-up".
+"""
+
+import os
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+from unittest import mock
+
+import torch
+
+from llmctl.runners.fast.gpu import operations, stacks
+from llmctl.runners.hf import passes
+from llmctl.selfcheck import child, reference
+from support.gpu import TapeRecorder
+
+
+def fail(fault, result=None):
+    if fault == "crash":  # As bitsandbytes does from C.
+        print("Error no kernel image is available", file=sys.stderr, flush=True)
+        os._exit(1)
+    if fault == "hang":
+        time.sleep(600)
+    if fault == "full":
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    if fault == "raise":
+        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+    if fault == "sync":
+        result.sum().item()
+    return result * torch.nan if fault == "nan" else result.flip(-1) if fault == "wrong" else result
+
+
+def injected(fault, rung):
+    """Patches that put a fault into a rung's real arithmetic."""
+    attend, add, split = operations.Decode._attend, passes._add_terms, operations.attend_split
+    if fault == "unmasked":  # Only where a long sequence's keys are split.
+        return mock.patch.object(
+            operations, "attend_split", lambda q, seen, hidden, scale: split(q, seen, hidden & False, scale)
+        )
+    if fault == "unmoved":  # The adapters' places change, and their weights stay.
+        return mock.patch.object(
+            stacks.Stacks, "bring_forward", lambda self, keys: self._order.reverse() or self._choices.clear()
+        )
+    if rung == "transformers":
+        return mock.patch.object(passes, "_add_terms", lambda *given: fail(fault, add(*given)))
+    return mock.patch.object(operations.Decode, "_attend", lambda *given: fail(fault, attend(*given)))
+
+
+def try_rung(rung, *others, real=child.try_rung):
+    with ExitStack() as patches:
+        if rung in where.split("+"):
+            patches.enter_context(injected(fault, rung))
+        return real(rung, *others)
+
+
+if __name__ == "__main__":
+    fault, where = sys.argv.pop(1), sys.argv.pop(1)
+    if where == "set-up":
+        reference.write = lambda *_: fail(fault)
+    child.GpuRunner, child.try_rung = partial(child.GpuRunner, recorder=TapeRecorder), try_rung
+    child._time = lambda runner: 1.0  # So that no test depends on speed.
+    child.main()
