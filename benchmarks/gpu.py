@@ -53,7 +53,7 @@ def open_llmctl(model: Model, device: str, choices: dict[str, Any]) -> TimedRun:
     if device == "cpu" and settings.runner == "fast":  # The loader would take the C kernels.
         from llmctl.runners.fast.gpu.runner import GpuRunner
 
-        plan = loader.prepare(loader.plan(settings))
+        plan = loader.prepare(loader.plan(replace(settings, runner="transformers")))
         engine = loader.start(plan, GpuRunner(plan, Warnings()))
     else:
         engine = open_engine(settings, Warnings())

@@ -14,7 +14,7 @@ from llmctl.request import Request, Sampling
 from llmctl.runners import memory
 from llmctl.runners.base import Work
 from llmctl.runners.fast.gpu import runner as gpu
-from support.folders import codes, copy_base, only_error, open_exact, plan_for
+from support.folders import codes, copy_base, only_error, plan_for
 from support.gpu import NoWarnings, TapeRecorder, open_runner, together
 from support.hf import assert_close, distributions, plain_adapter, random_ids, scoring
 from support.tiny import make_adapter, reference_logprobs, reference_model
@@ -23,7 +23,8 @@ IDS = random_ids(20)
 
 
 def start(device, *adapters, **options):
-    plan = loader.prepare(plan_for(*adapters, device=device, runner="fast", dtype="fp32", **options))
+    """Planned for transformers, since the fast runner's plan for a CPU needs the C kernels."""
+    plan = loader.prepare(plan_for(*adapters, device=device, runner="transformers", dtype="fp32", **options))
     runner = gpu.GpuRunner(plan, NoWarnings(), TapeRecorder if device == "cpu" else None)
     return loader.start(plan, runner), runner
 
@@ -75,7 +76,7 @@ def test_more_requests_than_the_cache_holds(tiny_base, tiny_adapter, device):
         assert ask(engine, IDS).result().finish.usage.cached_tokens == len(IDS) - 1
 
 
-def test_settings_that_leave_one_token_draw_what_the_cpu_runner_draws(tiny_adapter, device):
+def test_settings_that_leave_one_token_draw_what_the_hosts_sampler_draws(tiny_adapter, device):
     settings = [
         {"temperature": 0.9, "top_p": 1e-6},
         {"temperature": 1.2, "top_k": 20, "min_p": 1},
@@ -89,8 +90,8 @@ def test_settings_that_leave_one_token_draw_what_the_cpu_runner_draws(tiny_adapt
         "additionalProperties": False,
     }
     constrained = Request(prompt=IDS, schema=schema, sampling=Sampling(temperature=0, max_tokens=12))
-    answers = []
-    for engine in (start(device, tiny_adapter)[0], open_exact(tiny_adapter)):
+    answers, on_host = [], loader.load(plan_for(tiny_adapter, device="cpu", runner="transformers", dtype="fp32"))
+    for engine in (start(device, tiny_adapter)[0], on_host):
         with engine:
             streams = [ask(engine, IDS, **sampling) for sampling in settings]
             answers.append([*map(written, streams), engine.submit(constrained).result().text])
