@@ -22,7 +22,7 @@ from llmctl.request import Request
 from llmctl.settings import Settings
 from llmctl.settings.chain import apply_files
 
-_MACHINE_CALLS = ("adapters", "checkpoints", "inspect", "probe", "save")
+_MACHINE_CALLS = ("adapters", "checkpoints", "line_up", "inspect", "probe", "save")
 
 
 def serve(explain: Callable[[Exception], LlmctlError]) -> NoReturn:
@@ -84,6 +84,8 @@ class _Agent(Reporter):
             return self._engine.info
         args = [apply_files(arg) if isinstance(arg, Settings) else arg for arg in args]  # This machine's own.
         if name == "open":
+            if self._engine:
+                self._engine.close()
             self._engine = self._machine.open_engine(*args)
         if name in ("open", "info") and self._engine:
             return self._engine.info

@@ -1,21 +1,26 @@
 """`llmctl generate`: one prompt to stdout, or a file of them to a file."""
 
+import os
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from llmctl import limits
-from llmctl.cli.batch_common import PromptField, Raw, print_json
+from llmctl.cli.batch_common import Choices, PromptField, Raw, ReferenceField, SchemaFile, print_json, read_form
 from llmctl.cli.console import ConsoleReporter, err, safe
 from llmctl.cli.options import with_settings
+from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.events import Finish, Reasoning, Text, ToolCall
-from llmctl.request import Request
+from llmctl.request import Request, Sampling
 from llmctl.settings import RAY, SSH, URL, Settings
 from llmctl.text import decode
+
+_ROW_FILES = (".jsonl", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".arrow", ".gz", ".xz", ".bz2")
 
 
 @with_settings(remote=(URL, SSH, RAY))
@@ -28,19 +33,28 @@ def generate(
     input_file: Annotated[
         Path | None,
         typer.Option(
-            "--input", "-i", metavar="FILE", help="Rows to answer: JSONL, JSON, CSV, TSV or text; - is stdin."
+            "--input",
+            "-i",
+            metavar="FILE",
+            help="Rows to answer: JSONL, CSV, .xlsx, Parquet, text and more; - is stdin.",
         ),
     ] = None,
     output_file: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Where they go; - is stdout. Default: <input>.out.jsonl."),
     ] = None,
+    table: Annotated[
+        Path | None,
+        typer.Option(
+            "--table", metavar="FILE", help="Also write the input's columns and the answers as CSV, for Excel."
+        ),
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start the output again, and do not resume.")] = False,
     prompt_field: PromptField = None,
+    reference_field: ReferenceField = None,
     raw: Raw = False,
-    schema_file: Annotated[
-        Path | None, typer.Option("--schema", metavar="FILE", help="A JSON schema that every answer must fit.")
-    ] = None,
+    schema_file: SchemaFile = None,
+    choices: Choices = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the answer as JSON, with its prompt and usage.")
     ] = False,
@@ -53,44 +67,38 @@ def generate(
       llmctl generate -a out/my-lora "Why is the sky blue?"
       llmctl generate -a out/my-lora -i valid.jsonl
       llmctl generate -i questions.csv --prompt-field title -o answers.jsonl
+      llmctl generate -i tickets.xlsx --choices billing,bug,other --table labelled.csv
     """
     if prompt is not None or not input_file:
         _refuse_batch_flags(context)
         input_file = None
-    schema = _read_schema(schema_file) if schema_file else None
+    form = read_form(schema_file, choices)
+    if form.choices:  # Nobody wants a label drawn by lot, unless they say so.
+        settings = replace(settings, sampling=settings.sampling.over(Sampling(temperature=0)))
     if input_file:
         from llmctl.cli.generate_batch import generate_batch
 
-        generate_batch(settings, input_file, output_file, overwrite, prompt_field, raw, schema)
+        chosen = Chosen(prompt_field, reference_field)
+        generate_batch(
+            settings, input_file, output_file, table=table, overwrite=overwrite, chosen=chosen, raw=raw, form=form
+        )
         return
     text = _prompt_text(prompt, raw)
-    messages = [{"role": "user", "content": text}]
-    _answer(
-        settings, Request(prompt=text, schema=schema) if raw else Request(messages=messages, schema=schema), as_json
-    )
+    request = Request(prompt=text) if raw else Request(messages=[{"role": "user", "content": text}])
+    _answer(settings, form.on(request), as_json)
 
 
 def _refuse_batch_flags(context: typer.Context) -> None:
     """Their variables are left for the next batch."""
     flags = {"input_file": "--input", "output_file": "--output", "overwrite": "--overwrite"}
-    for name, flag in (flags | {"prompt_field": "--prompt-field"}).items():
+    for name, flag in (
+        flags | {"table": "--table", "prompt_field": "--prompt-field", "reference_field": "--reference-field"}
+    ).items():
         source = context.get_parameter_source(name)
         if source and source.name == "COMMANDLINE":
             if name == "input_file":
                 raise UsageError("Give a PROMPT or --input, not both.")
             raise UsageError(f"{flag} is for a batch.", "Name the file of prompts with --input.")
-
-
-def _read_schema(path: Path) -> dict[str, Any]:
-    from llmctl.folders import read_json
-
-    schema = read_json(path)
-    # OpenAI's wrappers around a schema would, taken as one, allow anything.
-    if schema.get("type") == "json_schema":
-        schema = schema.get("json_schema", schema)
-    if isinstance(schema, dict) and isinstance(schema.get("schema"), dict):
-        schema = schema["schema"]
-    return schema
 
 
 def _prompt_text(prompt: str | None, raw: bool) -> str:
@@ -100,11 +108,24 @@ def _prompt_text(prompt: str | None, raw: bool) -> str:
     if prompt is None or prompt == "-":
         prompt = _read_stdin()
         prompt = prompt.removesuffix("\n") if raw else prompt.rstrip("\n")
-    elif len(prompt) < 256 and prompt.endswith((".jsonl", ".json", ".csv", ".tsv", ".txt")) and Path(prompt).is_file():
-        ConsoleReporter().warn(f"{prompt} is taken as the prompt itself. To answer the file's rows, pass -i {prompt}.")
+    elif len(prompt) < 256 and os.path.exists(prompt) and (meant := _meant(prompt)):
+        ConsoleReporter().warn(f"{prompt} is taken as the prompt itself. {meant} {prompt}.")
     if not prompt.strip():
         raise UsageError("The prompt is empty.", fix)
     return prompt
+
+
+def _meant(path: str) -> str | None:
+    """For a prompt that names a file or a folder. A word such as "docs" may well be a prompt."""
+    from llmctl.adapters.find import runs_under
+    from llmctl.data.arrow import shards_of
+
+    if os.path.isfile(path):
+        return "To answer the file's rows, pass -i" if path.lower().endswith(_ROW_FILES) else None
+    if os.path.isfile(os.path.join(path, "dataset_dict.json")) or shards_of(Path(path)):
+        return "To answer the data set's rows, pass -i"
+    is_path = "/" in path or os.sep in path or any(runs_under(Path(path), depth=2))
+    return "To load an adapter from that folder, pass -a" if is_path else None
 
 
 def _read_stdin() -> str:
@@ -124,6 +145,9 @@ def _answer(settings: Settings, request: Request, as_json: bool) -> None:
             print_json(generation.to_json(), indent=None)
         finish = generation.finish if as_json else _show(stream)
         usage, context = finish.usage, engine.info.context
+    if finish.probabilities and not as_json:
+        likeliest = sorted(finish.probabilities.items(), key=lambda pair: -pair[1])
+        reporter.note(", ".join(f"{choice} {chance:.1%}" for choice, chance in likeliest))
     if finish.warning:
         reporter.warn(finish.warning)
     elif finish.reason == "length":

@@ -1,7 +1,9 @@
 """`llmctl generate -i FILE`: where the lines go, the progress bar and the summary."""
 
 import io
+import re
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -17,10 +19,13 @@ from rich.table import Table
 
 from llmctl.batch.output import Output
 from llmctl.batch.run import Batch, Tally
-from llmctl.cli.batch_common import check_not_input, open_source
+from llmctl.batch.table import START, write_batch_table
+from llmctl.cli.batch_common import check_not_input, check_replaceable, open_source
 from llmctl.cli.console import ConsoleReporter, err, safe
+from llmctl.data.columns import Chosen
 from llmctl.engine.base import Engine
 from llmctl.errors import EngineGone, UsageError
+from llmctl.request import Form
 from llmctl.settings import Settings
 
 _LOG_SECONDS = 30  # Between lines of progress, when stderr is a log.
@@ -30,10 +35,12 @@ def generate_batch(
     settings: Settings,
     input_file: Path,
     output_file: Path | None,
+    *,
+    table: Path | None,
     overwrite: bool,
-    prompt_field: str | None,
+    chosen: Chosen,
     raw: bool,
-    schema: dict[str, Any] | None,
+    form: Form,
 ) -> None:
     reporter = ConsoleReporter()
 
@@ -43,10 +50,14 @@ def generate_batch(
         quant = output.resumed_quant() if isinstance(output, Output) else None
         return open_engine(replace(settings, resumed_quant=quant), reporter)
 
-    with open_source(input_file, prompt_field, reporter) as source, ExitStack() as stack:
+    with open_source(input_file, chosen, reporter) as source, ExitStack() as stack:
         output = _output(input_file, output_file, overwrite, stack)
-        batch = Batch(source, raw=raw, schema=schema, reporter=reporter)
+        if table:
+            check_replaceable(table, "--table", START, input_file, output.path if isinstance(output, Output) else None)
+        batch = Batch(source, raw=raw, form=form, reporter=reporter)
         meter = _Meter(batch.tally, bar=err.is_interactive and not isinstance(output, _Terminal))
+        if table and not isinstance(output, Output):
+            output = _Copied(output, stack.enter_context(tempfile.TemporaryFile()))
         try:
             batch.run(open_model, output, meter.watch)
         except (KeyboardInterrupt, EngineGone):
@@ -55,14 +66,20 @@ def generate_batch(
                 done = f"{batch.tally.written:,} of {_rows(batch.tally.total)} are in {output.path}"
                 err.print(f"Stopped: {done}. Run {again} to resume.", soft_wrap=True)
             raise
-    _summarise(batch.tally, meter.seconds, output.path if isinstance(output, Output) else None, reporter)
+        _summarise(batch.tally, meter.seconds, output.path if isinstance(output, Output) else None, reporter)
+        if table:
+            lines = output.copy if isinstance(output, _Copied) else stack.enter_context(output.path.open("rb"))  # type: ignore[union-attr]
+            write_batch_table(lines, table)
+            reporter.note(f"The table is in {table}.")
     if batch.tally.failed:
         raise typer.Exit(1)
 
 
 def _output(input_file: Path, path: Path | None, overwrite: bool, stack: ExitStack) -> Output | IO[bytes]:
-    if path is None and str(input_file) != "-" and input_file.is_file():
-        path = input_file.with_name(f"{input_file.stem}.out.jsonl")
+    if path is None and str(input_file) != "-" and (input_file.is_file() or input_file.is_dir()):
+        named = input_file if input_file.name not in ("", "..") else input_file.resolve()
+        stem = named.name if named.is_dir() else Path(re.sub(r"(?i)\.(gz|xz|bz2)$", "", named.name)).stem
+        path = named.with_name(f"{stem}.out.jsonl")
     if path is None or str(path) == "-":
         return _Terminal() if sys.stdout.isatty() else sys.stdout.buffer
     if path.is_dir():
@@ -71,7 +88,9 @@ def _output(input_file: Path, path: Path | None, overwrite: bool, stack: ExitSta
         return stack.enter_context(path.open("wb"))
     check_not_input(path, input_file)
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".json"):
-        ConsoleReporter().warn(f"{path} will hold JSONL, one JSON object a line, whatever its name says.")
+        ConsoleReporter().warn(
+            f"{path} will hold JSONL, one JSON object a line, whatever its name says. --table writes CSV."
+        )
     return Output(path, overwrite)
 
 
@@ -79,6 +98,18 @@ class _Terminal(io.BytesIO):
     def write(self, line: Any) -> int:
         print(safe(line.decode()), end="", flush=True)
         return len(line)
+
+
+class _Copied(io.BytesIO):
+    """A stream that cannot be read back, with a copy that can."""
+
+    def __init__(self, stream: IO[bytes], copy: IO[bytes]) -> None:
+        self._stream, self.copy = stream, copy
+
+    def write(self, line: Any) -> int:
+        self._stream.write(line)
+        self._stream.flush()
+        return self.copy.write(line)
 
 
 class _Meter:

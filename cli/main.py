@@ -99,9 +99,9 @@ def load_command(name: str) -> Any:
 
 
 def _add_variables(command: Any) -> None:
-    """Every option has a variable, named after its flag."""
+    """Every option has a variable, named after its flag. But code is run only where the command line names it."""
     for option in command.params:
-        if isinstance(option, TyperOption) and not option.envvar:
+        if isinstance(option, TyperOption) and not option.envvar and "--scorer" not in option.opts:
             option.envvar = "LLMCTL_" + option.opts[0].lstrip("-").replace("-", "_").upper()
     for subcommand in getattr(command, "commands", {}).values():
         _add_variables(subcommand)

@@ -45,7 +45,7 @@ def with_settings(
         if model:
             settings = chain.apply_files(settings)
         if settings.ray:
-            from llmctl.cli.extras import require_extra
+            from llmctl.extras import require_extra
 
             require_extra("ray")
             settings = chain.for_ray(settings, flags, ConsoleReporter())

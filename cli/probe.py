@@ -11,8 +11,9 @@ from rich.text import Text
 from llmctl import limits
 from llmctl.cli.batch_common import open_source
 from llmctl.cli.console import ConsoleReporter, out, safe
+from llmctl.data.columns import UNCHOSEN
 from llmctl.errors import LlmctlError
-from llmctl.evaluate.scoring import read_examples
+from llmctl.evaluate.scoring import read_rows
 from llmctl.evaluate.trials import Probe, Trial
 from llmctl.machine import Json, Machine
 from llmctl.request import Request
@@ -45,9 +46,12 @@ def findings(advice: Json) -> dict[str, str]:
 
 def _read_rows(path: Path) -> list[Request]:
     reporter = ConsoleReporter()
-    with open_source(path, None, reporter) as source:
-        examples, _ = read_examples(source, reporter, limit=limits.PROBE_ROWS)
-    usable = [example for _, example in examples if example.reference and example.request.messages]
+    with open_source(path, UNCHOSEN, reporter) as source:
+        rows, _ = read_rows(source, reporter, limit=limits.PROBE_ROWS)
+    examples = [row.examples[0] for row in rows]
+    usable = [
+        example for example in examples if example.answer.text and not example.answer.calls and example.request.messages
+    ]
     if not usable:
         message = f"The first rows of {source.name} have no prompt with a separate answer."
         raise LlmctlError(message, "--probe needs a few of the rows that the adapter was trained on.")

@@ -9,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from llmctl.cli.console import ConsoleReporter, err
-from llmctl.cli.extras import require_extra
 from llmctl.cli.options import with_settings
+from llmctl.extras import require_extra
 from llmctl.serve.listener import listen, url_of
 from llmctl.settings import RAY, Settings
 from llmctl.settings.chain import named_models, read_files

@@ -53,8 +53,11 @@ _llmctl() {
         case ${COMP_WORDS[before]} in
         --input|-i) paths=file ;;
         --output|-o) paths=file ;;
+        --table) paths=file ;;
         --prompt-field) ;;
+        --reference-field) ;;
         --schema) paths=file ;;
+        --choices) ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
@@ -84,7 +87,7 @@ _llmctl() {
         --ssh-config) paths=file ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--input -i --output -o --overwrite --prompt-field --raw --schema --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h' ;;
+        *) options='--input -i --output -o --table --overwrite --prompt-field --reference-field --raw --schema --choices --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h' ;;
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
@@ -156,8 +159,15 @@ _llmctl() {
         --input|-i) paths=file ;;
         --checkpoints) paths=folder ;;
         --limit) ;;
+        --task) words='auto label json number text' ;;
+        --scorer) paths=file ;;
+        --rank-by) ;;
         --prompt-field) ;;
+        --reference-field) ;;
+        --schema) paths=file ;;
+        --choices) ;;
         --report) paths=file ;;
+        --rows) paths=file ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
@@ -185,7 +195,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--input -i --checkpoints --limit --prompt-field --raw --report --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
+        *) options='--input -i --checkpoints --limit --task --scorer --rank-by --loss-only --prompt-field --reference-field --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
         esac ;;
     merge)
         case ${COMP_WORDS[before]} in

@@ -49,12 +49,15 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
         )
         'generate' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = 'The prompt' }
-            @{ Flags = @('--input', '-i'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to answer: JSONL, JSON, CSV, TSV or text; - is stdin' }
+            @{ Flags = @('--input', '-i'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to answer: JSONL, CSV, .xlsx, Parquet, text and more; - is stdin' }
             @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'file'; Help = 'Where they go; - is stdout' }
+            @{ Flags = @('--table'); Value = $true; Words = @(); Paths = 'file'; Help = 'Also write the input''s columns and the answers as CSV, for Excel' }
             @{ Flags = @('--overwrite'); Value = $false; Words = @(); Paths = ''; Help = 'Start the output again, and do not resume' }
-            @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column that holds the prompt' }
+            @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the prompt, or several: "{context}\n{question}"' }
+            @{ Flags = @('--reference-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the right answer' }
             @{ Flags = @('--raw'); Value = $false; Words = @(); Paths = ''; Help = 'Send the prompt as it is, with no template' }
             @{ Flags = @('--schema'); Value = $true; Words = @(); Paths = 'file'; Help = 'A JSON schema that every answer must fit' }
+            @{ Flags = @('--choices'); Value = $true; Words = @(); Paths = ''; Help = 'Hold each answer to one of these, and give their probabilities' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print the answer as JSON, with its prompt and usage' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
@@ -179,9 +182,17 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--input', '-i'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows with reference answers, as generate reads them' }
             @{ Flags = @('--checkpoints'); Value = $true; Words = @(); Paths = 'folder'; Help = 'Compare every checkpoint of this training run' }
             @{ Flags = @('--limit'); Value = $true; Words = @(); Paths = ''; Help = 'Use only the first N rows' }
-            @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column that holds the prompt' }
+            @{ Flags = @('--task'); Value = $true; Words = @('auto', 'label', 'json', 'number', 'text'); Paths = ''; Help = 'How answers are marked' }
+            @{ Flags = @('--scorer'); Value = $true; Words = @(); Paths = 'file'; Help = 'Judge by a Python file''s score(answer, reference, row)' }
+            @{ Flags = @('--rank-by'); Value = $true; Words = @(); Paths = ''; Help = 'Order and judge by this metric, such as macro_f1' }
+            @{ Flags = @('--loss-only'); Value = $false; Words = @(); Paths = ''; Help = 'Generate nothing, which is far quicker' }
+            @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the prompt, or several: "{context}\n{question}"' }
+            @{ Flags = @('--reference-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the right answer' }
             @{ Flags = @('--raw'); Value = $false; Words = @(); Paths = ''; Help = 'Send the prompt as it is, with no template' }
-            @{ Flags = @('--report'); Value = $true; Words = @(); Paths = 'file'; Help = 'Write an HTML page with the answers side by side' }
+            @{ Flags = @('--schema'); Value = $true; Words = @(); Paths = 'file'; Help = 'A JSON schema that every answer must fit' }
+            @{ Flags = @('--choices'); Value = $true; Words = @(); Paths = ''; Help = 'Hold each answer to one of these, and give their probabilities' }
+            @{ Flags = @('--report'); Value = $true; Words = @(); Paths = 'file'; Help = 'Write an HTML page with charts and the answers' }
+            @{ Flags = @('--rows'); Value = $true; Words = @(); Paths = 'file'; Help = 'Write every answer and its scores, as JSONL or .csv' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print the table as JSON' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }

@@ -84,9 +84,12 @@ class Finish:
     stop_string: str | None = None
     timing: Timing = Timing()
     warning: str | None = None  # Hidden tokens explain why the answer is empty, or why it ran on.
+    probabilities: dict[str, float] | None = None  # Of each of Request.choices, among them.
 
-    def warning_json(self) -> dict[str, str]:
-        return {"warning": self.warning} if self.warning else {}
+    def remarks_json(self) -> dict[str, Any]:
+        """The fields that only some answers have."""
+        remarks = {"warning": self.warning, "probabilities": self.probabilities}
+        return {name: value for name, value in remarks.items() if value}
 
 
 Event = PromptScores | TokenScore | Reasoning | Text | ToolCall | Finish
@@ -130,5 +133,5 @@ class Generation:
             "tool_calls": [call.to_json() for call in self.tool_calls],
             "finish_reason": self.finish.reason,
             "usage": {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens},
-            **self.finish.warning_json(),
+            **self.finish.remarks_json(),
         }

@@ -43,11 +43,17 @@ SHUTDOWN_SECONDS = 30  # For running requests to finish.
 ROW_CHARS = 8 * MIB  # One line of JSONL or plain text, or one row of a table.
 ROW_DEPTH = 64  # Lists and objects inside each other.
 JSON_DOCUMENT_BYTES = 512 * MIB  # A JSON array is read whole; JSONL has no limit.
+WORKBOOK_BYTES = 512 * MIB  # Unpacked. Its texts are held whole.
 TITLE_ROWS = 20  # Above a table's header.
 ROWS_AHEAD = 256  # For each slot of the batch: finished rows that may wait for a slower one before them.
-REPORT_ROWS = 500  # Shown in the HTML report.
 PROBE_ROWS = 16
 PROBE_SYSTEMS = 8  # System prompts that it tries.
+
+# compare
+COMPARED_AT_ONCE = 4  # Adapters that are loaded together.
+LEAK_ROWS = 200_000  # Of each training file, searched for the rows that are compared on.
+JSON_FIELDS = 200  # The commonest, which get an accuracy of their own.
+REPORT_ROWS = 500  # Shown in the HTML report.
 
 # The transformers runner
 UNKNOWN_CONTEXT = 4096  # For a model that states none.
@@ -62,6 +68,9 @@ CHAT_FILE_BYTES = 256 * MIB
 # Structured output
 SCHEMA_CHARS = 256 * 1024
 JSON_INDENT = 24  # Spaces after a line break.
+ANSWER_CHOICES = 256  # Of --choices,
+ANSWER_CHOICE_CHARS = 1024
+SCORED_CHOICES = 4096  # and those times a request's prompts.
 FORCED_CALLS = 8  # Tool calls in one answer, when tool_choice demands a call.
 
 # Folders that one press of Tab searches for adapters

@@ -51,7 +51,7 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
     def model_of(own: Plan, adapter: Adapter | None) -> Model:
         key = adapter.name if adapter else BASE
         is_as_released = own is plan and own.defaults[key] == plan.sampling  # It gave all the first one's defaults.
-        facts = ModelInfo(own.defaults[key], of_model(own, adapter, weights))
+        facts = ModelInfo(own.defaults[key], of_model(own, adapter, weights), system=own.prompts[key].system)
         if is_as_released:
             facts = replace(facts, fingerprint_v1=as_released, tools_as_v1=shows_tools_as_released(own.prompts[key]))
         # Timing can hint at what drafts are made from, so a server takes no rows that it merely found.

@@ -1,6 +1,6 @@
 """What commands ask of the machine that holds the models. With --ssh, the same calls are answered there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from llmctl.engine.base import Engine
 from llmctl.errors import LlmctlError
-from llmctl.folders import as_path, not_found
+from llmctl.folders import as_path, not_found, shown
 from llmctl.reporter import Reporter
 from llmctl.request import Request
 from llmctl.settings import Settings
@@ -38,13 +38,28 @@ class Machine:
 
     def checkpoints(self, run: str) -> list[str]:
         """A run's checkpoints by step, then its final adapter, each as --adapter takes it."""
-        from llmctl.adapters.find import checkpoints
+        from llmctl.adapters.find import checkpoints, locate, run_of
 
         if not (folder := as_path(run)).is_dir():
             raise not_found("run", run, "--checkpoints takes the folder that the trainer wrote.")
+        if not checkpoints(folder) and (inner := run_of(locate(folder))) != run_of(folder) and checkpoints(inner):
+            self.reporter.note(f"Comparing the checkpoints of {shown(inner)}.")  # As in ms-swift's v0-… folders.
+            folder = inner
         if not (found := [str(path) for path in checkpoints(folder)]):
             raise LlmctlError(f"{run} has no checkpoints.", "For a single adapter, pass --adapter.")
         return found + [f"final={folder}"] * (folder / "adapter_config.json").is_file()
+
+    def line_up(self, settings: Settings, prompts: list[str]) -> Json:
+        """The fields of a Lineup."""
+        from llmctl.evaluate.lineup import line_up
+
+        return asdict(line_up(settings, prompts, self.reporter))
+
+    def engines(self, loads: Sequence[Settings]) -> Generator[Engine, None, None]:
+        """One after another: each is closed before the next is opened."""
+        for settings in loads:
+            with self.open_engine(settings) as engine:
+                yield engine
 
     def inspect(self, settings: Settings) -> Json:
         from llmctl.planning.inspection import describe, inspect_plan
@@ -94,6 +109,13 @@ class SshMachine(Machine):
 
     def checkpoints(self, run: str) -> list[str]:
         return self._connection.call("checkpoints", run)
+
+    def line_up(self, settings: Settings, prompts: list[str]) -> Json:
+        return self._connection.call("line_up", settings, prompts)
+
+    def engines(self, loads: Sequence[Settings]) -> Generator[Engine, None, None]:
+        """The far end closes each when the next is opened. Closing one here would close the connection."""
+        yield from map(self.open_engine, loads)
 
     def inspect(self, settings: Settings) -> Json:
         return self._connection.call("inspect", settings)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 
 class Reporter:
@@ -21,6 +22,13 @@ class Reporter:
 
 
 SILENT = Reporter()
+
+
+class Unrepeated(Reporter):
+    """Passes each text on once, for work that loads several times."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.note, self.warn, self.task = cache(reporter.note), cache(reporter.warn), reporter.task  # type: ignore[method-assign]
 
 
 def throttled(say: Callable[[str], None], seconds: float = 30) -> Callable[[str], None]:

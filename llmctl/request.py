@@ -1,6 +1,7 @@
 """The one request type that every command and protocol translates to."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -75,9 +76,11 @@ class Request:
     template_args: dict[str, Any] | None = None  # Extra variables for the template, from an allow-list.
     template: str | None = None  # The name of a built-in format, in place of the planned one.
     schema: dict[str, Any] | None = None  # A JSON schema that the answer must fit.
+    choices: Sequence[str] | None = None  # The answer is one of these, and its Finish has each one's probability.
     logprobs: int | None = None  # Score each new token, with this many alternatives.
     score_prompt: bool = False  # Score the prompt's tokens too.
     reference: str | None = None  # Score this answer, with its end of turn, and generate nothing.
+    reference_calls: list[dict[str, Any]] | None = None  # The tool calls that follow it: a name and arguments each.
     prediction: str | None = None  # Text that the answer may well repeat. It changes only the answer's speed.
     skip_special_tokens: bool | None = None  # True hides them all, False none, None those that frame a turn.
 
@@ -86,10 +89,26 @@ class Request:
             raise RequestError("Give either messages or a prompt.", param="messages")
         if self.logprobs is not None:
             check_number("logprobs", self.logprobs, int, 0, limits.TOP_LOGPROBS)
+        if self.choices is not None:
+            object.__setattr__(self, "choices", clean_choices(self.choices))
 
     @property
     def prompt_field(self) -> str:
         return "prompt" if self.messages is None else "messages"
+
+
+@dataclass(frozen=True)
+class Form:
+    """What --schema or --choices holds a command's answers to."""
+
+    schema: dict[str, Any] | None = None
+    choices: tuple[str, ...] | None = None
+
+    def on(self, request: Request) -> Request:
+        """A request's own comes first."""
+        if request.schema is not None or request.choices:
+            return request
+        return replace(request, schema=self.schema, choices=self.choices)
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
@@ -114,6 +133,15 @@ def clean_stops(stop: Any, param: str = "stop") -> tuple[str, ...]:
         message = f"{param} takes at most {count} strings of {length} characters."
         raise RequestError(message, param=param, code="invalid_value", subcode="stop_limit", values=[count, length])
     return tuple(text for text in stops if text)
+
+
+def clean_choices(choices: Any, param: str = "choices") -> tuple[str, ...]:
+    count, length = limits.ANSWER_CHOICES, limits.ANSWER_CHOICE_CHARS
+    is_list = isinstance(choices, list | tuple) and 0 < len(choices) <= count
+    if not is_list or not all(isinstance(text, str) and text.strip() and len(text) <= length for text in choices):
+        wanted = f"a list of 1 to {count} texts, each of 1 to {length} characters"
+        raise invalid(param, wanted, subcode="bad_choices", values=[count, length])
+    return tuple(dict.fromkeys(choices))
 
 
 def _clean_bias(bias: Any) -> dict[int, float]:

@@ -57,6 +57,8 @@ TEXTS = {
     "too_many_completions": "单个请求最多生成 {} 个结果。",
     "stop_limit": "{param} 最多 {} 个字符串，每个不超过 {} 个字符。",
     "bad_bias": "logit_bias 必须是 token id 到数字的映射，最多 {} 项。",
+    "bad_choices": "{param} 必须是 1 到 {} 个字符串的列表，每个 1 到 {} 个字符。",
+    "choices_clash": "{param} 不能与 {} 同时使用。",
     "unknown_part": "{param} 的类型是 {}，仅支持文本。",
     "unknown_key": "{param} 不接受 {}。可用：{}。",
     "needs_tools": "{param} 需要同时提供 tools。",

@@ -34,7 +34,11 @@ async def completions(body: Body) -> Response:
 class _ChunkWriter(Writer):
     """What the two routes share. A token's score waits for the frame that carries its text."""
 
-    params: ClassVar = {"schema": "response_format", "template_args": "chat_template_kwargs"}
+    params: ClassVar = {
+        "schema": "response_format",
+        "template_args": "chat_template_kwargs",
+        "choices": "guided_choice",
+    }
     kind: ClassVar[str]
 
     def __init__(self, body: Json) -> None:

@@ -37,7 +37,8 @@ async def tokenize(body: Body, host: TheHost) -> JSONResponse:
 def _rendered(engine: Engine, body: Json, model: str) -> Json:
     """For --url: the prompt as the model gets it, and the ids with which a `reference` answer would follow."""
     request = (completion_requests if body.get("messages") is None else chat_requests)(body)[0]
-    prompt = engine.render(replace(request, model=model, reference=optional(body, "reference", str)))
+    answer = {"reference": optional(body, "reference", str), "reference_calls": optional(body, "reference_calls", list)}
+    prompt = engine.render(replace(request, model=model, **answer))
     return {"prompt": prompt.text, "tokens": prompt.ids, "reference_tokens": prompt.reference_ids}
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from llmctl import limits
 from llmctl.cli.console import ConsoleReporter
 from llmctl.data.conversations import messages_of, structured
-from llmctl.data.examples import is_conversation
 from llmctl.data.input_file import InputFile
+from llmctl.data.layouts import is_conversation
 from llmctl.data.records import Record, from_lines
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.prompts.messages import read_messages

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from llmctl.batch import jobs
 from llmctl.batch.jobs import Json
@@ -20,7 +20,7 @@ from llmctl.engine.base import Engine, EngineInfo
 from llmctl.errors import GenerationError, RequestError
 from llmctl.fingerprint import digest
 from llmctl.reporter import SILENT, Reporter
-from llmctl.request import Request, Sampling
+from llmctl.request import Form, Request, Sampling
 
 
 @dataclass
@@ -43,10 +43,10 @@ class Batch:
     """One run over a file. `tally` is true at every moment, after a failure too."""
 
     def __init__(
-        self, source: InputFile, *, raw: bool = False, schema: dict[str, Any] | None = None, reporter: Reporter = SILENT
+        self, source: InputFile, *, raw: bool = False, form: Form | None = None, reporter: Reporter = SILENT
     ) -> None:
-        self._source, self._raw, self._schema, self._reporter = source, raw, schema, reporter
-        self._said_model = self._has_tools = False
+        self._source, self._raw, self._form, self._reporter = source, raw, form or Form(), reporter
+        self._said_model = self._has_tools = self._is_corrected = False
         self._naming: dict[tuple[str | None, str | None], Example] = {}  # One for each way that rows name a model.
         self.tally = Tally(total=check_rows(map(self._noted, rows_of(source, raw)), source.name, reporter))
 
@@ -60,7 +60,7 @@ class Batch:
         with closing(rows_of(self._source, self._raw)) as rows:
             if not isinstance(output, Output):
                 with open_engine() as engine, watch():
-                    self._check_schema(engine)
+                    self._check_form(engine)
                     for line in self._lines(engine, (self._answer(row, engine.info) for row in rows)):
                         output.write(line)
                         output.flush()
@@ -73,7 +73,7 @@ class Batch:
                 with open_engine() as engine:
                     fingerprint, *older = self._fingerprints(engine.info)
                     output.check("engine", fingerprint, *older)
-                    self._check_schema(engine)
+                    self._check_form(engine)
                     if engine.info.quant and str(engine.info.device).startswith("cuda"):
                         origin["quant"] = engine.info.quant  # It may have gone by the memory that was free.
                     with watch():
@@ -87,6 +87,7 @@ class Batch:
         for example in row.examples:
             self._naming.setdefault((example.request.model, example.model_hint), example)
             self._has_tools |= bool(example.request.tools)
+            self._is_corrected |= example.keys.is_corrected
         return row
 
     def _fingerprints(self, info: EngineInfo) -> list[str]:
@@ -97,14 +98,16 @@ class Batch:
         today = digest({name: model.fingerprint for name, model in models.items()})
         return [today, *filter(None, older if len(older) == 1 else ())]
 
-    def _check_schema(self, engine: Engine) -> None:
-        """A schema that cannot be used is no fault of the rows, so it must not turn each into an error line."""
-        if self._schema is not None:
-            messages = [{"role": "user", "content": "Hi"}]
-            engine.submit(Request(messages=messages, schema=self._schema, sampling=Sampling(max_tokens=1))).result()
+    def _check_form(self, engine: Engine) -> None:
+        """One that cannot be used is no fault of the rows, so it must not turn each into an error line."""
+        if self._form != Form():
+            request = Request(messages=[{"role": "user", "content": "Hi"}], sampling=Sampling(max_tokens=1))
+            engine.submit(self._form.on(request)).result()
 
     def _options(self) -> str:
-        options = {"raw": self._raw, "prompt_field": self._source.prompt_field, "schema": self._schema}
+        chosen = self._source.chosen
+        options = {"raw": self._raw, "prompt_field": chosen.prompt, "schema": self._form.schema}
+        options |= {"reference_field": chosen.reference, "choices": self._form.choices, "corrected": self._is_corrected}
         return hashlib.sha256(json.dumps({key: value for key, value in options.items() if value}).encode()).hexdigest()
 
     def _skip_finished(self, output: Output, rows: Iterator[Row]) -> None:
@@ -164,9 +167,7 @@ class Batch:
         return row, line
 
     def _request(self, example: Example, info: EngineInfo) -> Request:
-        request = example.request
-        schema = self._schema if request.schema is None else request.schema
-        return replace(request, model=self._model(example, info), schema=schema)
+        return self._form.on(replace(example.request, model=self._model(example, info)))
 
     def _model(self, example: Example, info: EngineInfo) -> str | None:
         """As on the server, a foreign name in "model" passes while there is only one adapter that it could mean."""

@@ -1,23 +1,50 @@
-"""The names under which trainers keep prompts, answers and settings. Earlier names win."""
+"""The names under which trainers and data sets keep prompts, answers and settings. Earlier names win."""
 
 import re
-from dataclasses import fields
+from dataclasses import dataclass, fields
 
 from llmctl.request import Sampling
 
 CONVERSATION = ("messages", "conversations", "conversation")
 QUESTION = ("instruction", "prompt", "query", "question", "problem", "input", "问题", "指令")
-PROMPT = (*CONVERSATION, "turns", *QUESTION, "text")
-REFERENCE = (
-    *("completion", "output", "response", "answer", "target", "solution", "chosen", "reference"),
-    *("answers", "targets", "label", "答案", "回答"),
+PASSAGE = ("text", "inputs", "sql_prompt", "sentence", "review", "文本")
+PROMPT = (*CONVERSATION, "turns", *QUESTION, *PASSAGE)
+SYSTEM = ("system", "system_prompt", "system_message")
+WRITTEN = ("completion", "output", "response")
+_ANSWER = (*WRITTEN, "answer", "target", "solution", "chosen", "reference", "answers", "targets")
+REFERENCE = (*_ANSWER, "label_text", "label", "答案", "回答", "outputs", "answerkey", "ground_truth", "sql", "标签")
+# References too, but only of a passage: beside a question they describe it.
+OF_PASSAGE = ("labels", "summary", "intent", "sentiment", "category", "class", "类别", "摘要")
+# What a question cannot be answered without. How training wrote them into the prompt is not known.
+BESIDE_QUESTION = (
+    *QUESTION,
+    *("context", "contexts", "passage", "document", "documents", "article", "evidence", "schema", "sql_context"),
+    *("choices", "options", "a", "functions"),
 )
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 SAMPLING = {field.name: field.name for field in fields(Sampling)}
 SAMPLING |= {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
-KNOWN = {*PROMPT, *REFERENCE, *SAMPLING, "system", "history", "context", "tools", "rejected", "adapter", "model"}
+# A table's header is given these names' usual spelling, which output lines then have: so this set does not grow.
+KNOWN = {*CONVERSATION, "turns", *QUESTION, "text", *_ANSWER, "label", "答案", "回答", *SAMPLING}
+KNOWN |= {"system", "history", "context", "tools", "rejected", "adapter", "model"}
+PLACE = re.compile(r"\{(\w[\w .-]*)\}")
 
 
 def plain(name: str) -> str:
     """A name without regard to case and spacing: " Max Tokens" is max_tokens."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """--prompt-field and --reference-field. The first may be a text with several {names} in it."""
+
+    prompt: str | None = None
+    reference: str | None = None
+
+    @property
+    def prompt_names(self) -> list[str]:
+        return PLACE.findall(self.prompt) or [self.prompt] if self.prompt else []
+
+
+UNCHOSEN = Chosen()

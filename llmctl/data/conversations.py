@@ -1,6 +1,7 @@
 """Conversations as trainers store them, turned into OpenAI's messages."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from llmctl.data.records import checked, parse_json
@@ -13,6 +14,21 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 _ROLES |= {"observation": "tool", "tool_response": "tool", "function": "tool"} | normaliser.ROLES
 _CALLS = ("function_call", "tool_call")
 _KEPT = ("name", "tool_calls", "tool_call_id", *normaliser.REASONING_KEYS)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str | None = None
+    calls: tuple[dict[str, Any], ...] = ()  # Each has a "name" and "arguments".
+
+    @property
+    def shown(self) -> str | None:
+        if not self.calls:
+            return self.text
+        return "\n".join(filter(None, [self.text, *(json.dumps(call, ensure_ascii=False) for call in self.calls)]))
+
+
+NO_ANSWER = Answer()
 
 
 def bad_row(message: str, fix: str | None = None) -> RequestError:
@@ -66,14 +82,17 @@ def tools_of(tools: Any) -> list[dict[str, Any]] | None:
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
 
 
-def split_answer(messages: list[Message]) -> tuple[list[Message], str | None]:
-    """The messages before the closing assistant turns, and the answer. A tool call is no answer in text."""
+def split_answer(messages: list[Message]) -> tuple[list[Message], Answer]:
+    """The messages before the closing assistant turns, and their answer. ms-swift gives each call a turn."""
     end = len(messages)
     while end and messages[end - 1]["role"] == "assistant":
         end -= 1
-    if end == len(messages) or messages[end].get("tool_calls"):
-        return messages[:end], None
-    return messages[:end], messages[end]["content"] or None
+    try:
+        closing = normaliser.read_messages(messages[end:]) if messages[end:] else []
+    except RequestError as error:
+        raise bad_row(f"In the closing turn, {error.message}") from None
+    calls = tuple(call["function"] for message in closing for call in message.get("tool_calls", ()))
+    return messages[:end], Answer("\n".join(filter(None, (message["content"] for message in closing))) or None, calls)
 
 
 def _message(turn: dict[str, Any], name: str) -> Message:

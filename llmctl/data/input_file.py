@@ -1,96 +1,105 @@
-"""An input file, in whichever encoding and layout it was saved, as a series of records."""
+"""An input file, of whichever format, as a series of records."""
 
-import codecs
 import hashlib
-import io
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from functools import cached_property
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Protocol, Self
 
-from llmctl import limits
-from llmctl.data import records, tables
+from llmctl.data import arrow
+from llmctl.data.columns import UNCHOSEN, Chosen
 from llmctl.data.records import Record
+from llmctl.data.text_file import TextFile
 from llmctl.errors import LlmctlError
 from llmctl.reporter import SILENT, Reporter
-from llmctl.text import encoding_of
 
-_BINARY_FIX = "Unpack it if it is compressed. Save an Excel, Parquet or Arrow table as JSONL or CSV."
-_HEAD_CHARS = limits.MIB
-# Half a character stands for bad bytes, and spoils just its row. surrogateescape fails on damaged UTF-16.
-_MARK_DAMAGE = "llmctl.mark_damage"
-codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
+_COMPRESSIONS = {"gzip": rb"\x1f\x8b", "lzma": rb"\xfd7zXZ", "bz2": rb"BZh\d(1AY&SY|\x17rE8P)"}  # By module.
+_FORMATS = "Name a JSONL, JSON, CSV, TSV, text, .xlsx, Parquet or Arrow file, or a folder that `datasets` saved."
+
+
+class _Format(Protocol):
+    def records(self) -> Iterator[Record]: ...
 
 
 class InputFile:
     """Can be read many times, one pass after another, without being held in memory."""
 
-    def __init__(self, file: IO[bytes], name: str, prompt_field: str | None = None, reporter: Reporter = SILENT):
-        self.name = name
-        self.prompt_field = prompt_field
-        self._file = file
+    def __init__(self, files: list[IO[bytes]], name: str, chosen: Chosen = UNCHOSEN, reporter: Reporter = SILENT):
+        """Only a `datasets` folder has several files."""
+        self.name, self.chosen = name, chosen
+        self._files, self._kind = files, ""
         self._stamp = self._current_stamp()
-        try:
-            self._text = io.TextIOWrapper(file, encoding_of(file, name, reporter.warn), errors=_MARK_DAMAGE)
-        except LlmctlError as error:
-            raise LlmctlError(error.message, _BINARY_FIX, code=error.code) from None
-        self._text.seek(0)
-        head = self._text.read(_HEAD_CHARS)
-        suffix = Path(name).suffix.lower()
-        self._json = records.json_layout(head, suffix)
-        self._header = None if self._json else tables.find_header(head, name, prompt_field)
-        if self._json == "document" and self._stamp[0] > limits.JSON_DOCUMENT_BYTES:
-            size = limits.JSON_DOCUMENT_BYTES // limits.MIB
-            raise LlmctlError(f"{name} is one JSON document of more than {size} MiB.", "Save it as JSONL.")
+        with self._decoding():
+            self._format = self._open(files[0], reporter)
 
     @classmethod
-    def open(cls, path: Path | IO[bytes], prompt_field: str | None = None, reporter: Reporter = SILENT) -> Self:
-        """Open a file, or take all of a pipe."""
-        if not isinstance(path, Path):
-            file, name = _spooled(path), "stdin"
-        elif not path.exists() or path.is_dir():
-            cause = "is a folder" if path.is_dir() else "does not exist"
-            raise LlmctlError(f"{path} {cause}.", "Name a JSONL, JSON, CSV, TSV or text file.")
-        elif path.is_file():
-            file, name = path.open("rb"), str(path)
-        else:
-            with path.open("rb") as pipe:
-                file, name = _spooled(pipe), str(path)
-        try:
-            return cls(file, name, prompt_field, reporter)
-        except BaseException:
-            file.close()
-            raise
+    def open(cls, path: Path | IO[bytes], chosen: Chosen = UNCHOSEN, reporter: Reporter = SILENT) -> Self:
+        """Open a file or a data set's folder, or take all of a pipe."""
+        with ExitStack() as on_error:
+            if not isinstance(path, Path):
+                files = [on_error.enter_context(_spooled(path))]
+            elif path.is_file() or (path.is_dir() and arrow.shards_of(path)):
+                files = [on_error.enter_context(each.open("rb")) for each in arrow.shards_of(path) or [path]]
+            elif path.is_dir() or not path.exists():
+                raise LlmctlError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.", _FORMATS)
+            else:
+                with path.open("rb") as pipe:
+                    files = [on_error.enter_context(_spooled(pipe))]
+            source = cls(files, str(path) if isinstance(path, Path) else "stdin", chosen, reporter)
+            on_error.pop_all()
+        return source
 
     def records(self) -> Iterator[Record]:
-        self._text.seek(0)
-        if self._json == "document":
-            found = records.from_document(self._document, self.name)
-        elif self._json == "lines":
-            found = records.from_lines(self._text, is_json=True)
-        elif self._header:
-            found = tables.from_table(self._text, self._header, self.name)
-        else:
-            found = records.from_lines(self._text, is_json=False)
-        for record in found:
-            self._check_unchanged()
-            yield record
+        with self._decoding():
+            for record in self._format.records():
+                self._check_unchanged()
+                yield record
         self._check_unchanged()
 
-    @cached_property
-    def _document(self) -> str:
-        """A JSON document has to be held whole, so every pass shares one reading of it."""
-        return self._text.read()
-
     def digest(self) -> str:
-        self._file.seek(0)
-        return hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[call-overload]
+        digest = hashlib.sha256()
+        for file in self._files:
+            position = file.tell()  # A decompressor counts on it.
+            file.seek(0)
+            hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type]
+            file.seek(position)
+        return digest.hexdigest()
+
+    def _open(self, file: IO[bytes], reporter: Reporter) -> _Format:
+        magic = file.read(16)
+        file.seek(0)
+        if magic.startswith(arrow.MAGICS) and b"\0" in magic + file.read(4096):
+            self._kind = "Parquet" if magic.startswith(arrow.PARQUET) else "Arrow"
+            return arrow.ArrowTable(self._files)
+        file.seek(0)
+        if magic.startswith(b"PK\x03\x04"):
+            from llmctl.data.workbook import Workbook
+
+            self._kind = "an Excel workbook"
+            return Workbook(file, self.name, self.chosen, reporter)
+        if module := next((name for name, start in _COMPRESSIONS.items() if re.match(start, magic)), None):
+            self._kind, file = "compressed text", import_module(module).open(file)
+        return TextFile(file, self.name, self.chosen, reporter)
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        """Each format's library has many exceptions for a damaged file."""
+        try:
+            yield
+        except Exception as error:
+            if not self._kind or isinstance(error, LlmctlError | MemoryError | ImportError):
+                raise
+            self._check_unchanged()
+            message = f"{self.name} cannot be read as {self._kind}: {' '.join(str(error).split())[:200].rstrip('.')}."
+            raise LlmctlError(message, "Copy or save it again.", code="damaged") from error
 
     def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
+        status = os.fstat(self._files[0].fileno())
         return status.st_size, status.st_mtime_ns
 
     def _check_unchanged(self) -> None:
@@ -101,7 +110,8 @@ class InputFile:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._text.close()
+        for file in self._files:
+            file.close()
 
 
 def _spooled(pipe: IO[bytes]) -> IO[bytes]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmctl.data.conversations import bad_row
-from llmctl.data.examples import Example, example_of
+from llmctl.data.examples import Example
 from llmctl.data.input_file import InputFile
+from llmctl.data.layouts import example_of
 from llmctl.data.records import Record
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.reporter import Reporter
@@ -16,7 +17,7 @@ from llmctl.wire import openai
 
 Json = dict[str, Any]
 
-_FAULTS_SHOWN = 5
+_FAULTS_SHOWN, _TURNS_SHOWN, _KEYS_SHOWN, _CHARS_SHOWN = 5, 3, 12, 64
 ROUTES = {
     "/v1/chat/completions": (openai.chat_requests, openai.chat_reply),
     "/v1/completions": (openai.completion_requests, openai.completion_reply),
@@ -36,7 +37,7 @@ class Row:
 def rows_of(source: InputFile, raw: bool = False) -> Generator[Row, None, None]:
     first = next((record.fields for record in source.records() if not record.fault), {})
     is_openai = (
-        "body" in first and ("custom_id" in first or isinstance(first["body"], dict)) and not source.prompt_field
+        "body" in first and ("custom_id" in first or isinstance(first["body"], dict)) and not source.chosen.prompt
     )
     # The ids that have been seen go to a temporary file, so that memory does not grow with them.
     with closing(sqlite3.connect("")) as seen:
@@ -46,7 +47,7 @@ def rows_of(source: InputFile, raw: bool = False) -> Generator[Row, None, None]:
                 if record.fault:
                     raise bad_row(record.fault)
                 fields = record.fields
-                examples = _openai_examples(fields, seen) if is_openai else [example_of(fields, source.prompt_field)]
+                examples = _openai_examples(fields, seen) if is_openai else [example_of(fields, source.chosen)]
                 row = Row(record, is_openai, [example.as_raw() if raw else example for example in examples])
             except RequestError as error:
                 row = Row(record, is_openai, fault=error)
@@ -69,16 +70,45 @@ def _openai_examples(fields: Json, seen: sqlite3.Connection) -> list[Example]:
 
 
 def check_rows(rows: Iterable[Row], name: str, reporter: Reporter) -> int:
-    """Report what is wrong with a file, and count its rows. A file with no good row is an error."""
-    total, bad, faults, caveats = 0, 0, list[str](), dict[str, None]()
+    """Report how a file is read and what is wrong with it, and count its rows. A file with no good row is an error."""
+    total, bad, faults, first = 0, 0, list[str](), None
+    caveats, unused = dict[str, None](), dict[str, None]()
     for row in rows:
-        total, bad = total + 1, bad + bool(row.fault)
+        total, bad, first = total + 1, bad + bool(row.fault), first or (row if row.examples else None)
         if row.fault and bad <= _FAULTS_SHOWN:
             faults.append(f"{name}, line {row.record.line}: {row.fault}")
         caveats |= {example.caveat: None for example in row.examples if example.caveat}
-    if total == bad:
+        if len(unused) <= _KEYS_SHOWN:
+            unused |= {key: None for example in row.examples for key in example.keys.unused}
+    if not first:
         raise LlmctlError(f"{faults[0]}\nNo row of the file can be used." if bad else f"{name} has no rows.")
+    reporter.note(
+        "\n".join([f"{name}, line {first.record.line}, is read as:", *_as_understood(first.examples[0], list(unused))])
+    )
     more = [f"{bad - len(faults):,} more rows of {name} are bad."] if bad > len(faults) else []
     for text in (*caveats, *faults, *more):
         reporter.warn(text)
     return total
+
+
+def _as_understood(example: Example, unused: list[str]) -> list[str]:
+    request, keys = example.request, example.keys
+    turns = [
+        (message.get("role"), message.get("content")) for message in request.messages or () if isinstance(message, dict)
+    ]
+    if len(turns) > _TURNS_SHOWN:
+        turns[1:-1] = [("", f"({len(turns) - 2} more messages)")]
+    lines = [(str(role), _short(text)) for role, text in turns] or [("raw text", _short(request.prompt))]
+    lines += [("tools", f"{len(request.tools)} of them")] if request.tools else []
+    lines += [("reference", _short(example.reference))] if example.reference else []
+    sources = [f"the prompt is {' + '.join(keys.prompt)}"] if keys.prompt else []
+    sources += [f"the reference is {keys.reference}"] if keys.reference else []
+    more = ", and more" * (len(unused) > _KEYS_SHOWN)
+    sources += [f"not used: {', '.join(map(_short, unused[:_KEYS_SHOWN]))}{more}"] if unused else []
+    lines += [("keys", "; ".join(sources))] if sources else []
+    return [f"  {label:<10.10} {text}" for label, text in lines]
+
+
+def _short(value: object) -> str:
+    text = ("" if value is None else str(value)).strip().replace("\n", "\\n")
+    return text if len(text) <= _CHARS_SHOWN else f"{text[: _CHARS_SHOWN - 21]}…{text[-20:]}"

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import IO
 
 from llmctl import limits
 from llmctl.data import columns
+from llmctl.data.columns import UNCHOSEN, Chosen
 from llmctl.data.records import TOO_LONG, Record, checked, lines_of
 from llmctl.errors import LlmctlError
 
@@ -20,40 +20,59 @@ _DELIMITERS = ",\t;|，"
 @dataclass(frozen=True)
 class Header:
     names: list[str]
-    delimiter: str
+    delimiter: str  # Empty in a workbook.
     line: int
 
 
-def find_header(head: str, name: str, prompt_field: str | None) -> Header | None:
+def find_header(head: str, name: str, suffix: str, chosen: Chosen) -> Header | None:
     """The row that names a prompt's column, under any title. None means that the file is plain text."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARS))
-    suffix = Path(name).suffix.lower()
-    is_table = suffix in (".csv", ".tsv") or prompt_field is not None
-    wanted = {columns.plain(prompt_field)} if prompt_field else set(columns.PROMPT)
+    is_table = suffix in (".csv", ".tsv") or chosen != UNCHOSEN
     tables = {delimiter: _first_rows(head, delimiter) for delimiter in _DELIMITERS}
     found = [
         Header(_names(cells), delimiter, line)
         for delimiter, rows in tables.items()
         for index, (line, cells) in enumerate(rows)
-        if wanted & set(map(columns.plain, cells)) and (is_table or _is_plainly_header(rows, index, suffix))
+        if _names_prompt(cells, chosen) and (is_table or _is_plainly_header(rows, index, suffix))
     ]
     if found:
         return max(found, key=_likelihood)
     if not is_table or not head.strip():
         return None
-    widest = max((cells for rows in tables.values() for _, cells in rows[:3]), key=len, default=[])
-    seen = ", ".join(f"{cell.strip()!r:.40}" for cell in widest[:12])
-    if prompt_field:
-        raise LlmctlError(f"{name} has no column {prompt_field!r}.", f"It starts with {seen}.")
+    raise no_header([cells for rows in tables.values() for _, cells in rows[:3]], name, chosen)
+
+
+def header_among(rows: list[tuple[int, list[str]]], chosen: Chosen) -> Header | None:
+    """Of a sheet's first rows, each with its number."""
+    found = [Header(_names(cells), "", line) for line, cells in rows if _names_prompt(cells, chosen)]
+    return max(found, key=_likelihood, default=None)
+
+
+def no_header(first_rows: list[list[str]], name: str, chosen: Chosen) -> LlmctlError:
+    widest = max(first_rows, key=lambda cells: len(_names(cells)), default=[])
+    seen = ", ".join(f"{cell.strip()!r:.40}" for cell in widest[: min(12, len(_names(widest)))]) or "nothing"
+    if chosen.prompt:
+        return LlmctlError(
+            f"{name} has no column {' or '.join(map(repr, chosen.prompt_names))}.", f"It starts with {seen}."
+        )
     fix = 'Name the column with --prompt-field, or add a header such as "prompt".'
-    raise LlmctlError(f"{name} has no header that names a prompt's column; it starts with {seen}.", fix)
+    return LlmctlError(f"{name} has no header that names a prompt's column; it starts with {seen}.", fix)
+
+
+def check_header(header: Header, name: str) -> None:
+    names = [columns.plain(column) for column in header.names]
+    for column in {*names} & {*columns.KNOWN, *columns.PROMPT, *columns.REFERENCE, *columns.SYSTEM}:
+        if names.count(column) > 1:
+            raise LlmctlError(f"{name}, line {header.line}: two columns are named {column!r}.", "Rename one.")
+
+
+def _names_prompt(cells: list[str], chosen: Chosen) -> bool:
+    return not {*map(columns.plain, chosen.prompt_names or columns.PROMPT)}.isdisjoint(map(columns.plain, cells))
 
 
 def from_table(text: IO[str], header: Header, name: str) -> Iterator[Record]:
     names, lines = header.names, _Lines(text, name)
-    for column in {*names} & columns.KNOWN:
-        if names.count(column) > 1:
-            raise LlmctlError(f"{name}, line {header.line}: two columns are named {column!r}.", "Rename one.")
+    check_header(header, name)
     for _ in islice(lines, header.line):
         pass
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
@@ -71,8 +90,13 @@ def from_table(text: IO[str], header: Header, name: str) -> Iterator[Record]:
             cells = ["".join(lines.row)]  # With one column, nobody quotes a comma.
         if lines.too_long:
             yield Record(line, fault=TOO_LONG)
-        elif any(map(str.strip, cells)) and _names(cells) != names:
-            yield _record(line, cells, header)
+        elif is_row(cells, header):
+            yield record_of(line, cells, header)
+
+
+def is_row(cells: list[str], header: Header) -> bool:
+    """Neither blank, nor the header again."""
+    return any(map(str.strip, cells)) and _names(cells) != header.names
 
 
 class _Lines:
@@ -120,13 +144,13 @@ def _unpadded(cells: list[str]) -> list[str]:
     return [cell.rstrip() if cell.rstrip().endswith('"') else cell for cell in cells]
 
 
-def _record(line: int, cells: list[str], header: Header) -> Record:
+def record_of(line: int, cells: list[str], header: Header) -> Record:
     names = header.names
-    if any(map(str.strip, cells[len(names) :])):
+    if header.delimiter and any(map(str.strip, cells[len(names) :])):
         fault = f"The row has {len(cells)} cells, and the header {len(names)}."
         return Record(line, fault=f"{fault} Put quotes around text that holds {header.delimiter!r}.")
     values = [cell.strip() for cell in cells] + [""] * len(names)
-    named = enumerate(zip(names, values, strict=False), 1)
+    named = enumerate(zip([*names, *[""] * (len(cells) - len(names))], values, strict=False), 1)
     return checked(line, {name or f"column_{index}": value for index, (name, value) in named if name or value})
 
 

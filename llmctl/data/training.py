@@ -10,8 +10,9 @@ from typing import Any
 
 from llmctl.data import columns
 from llmctl.data.conversations import structured
-from llmctl.data.examples import TEXT_PAIR, Example, Fields, example_of
+from llmctl.data.examples import TEXT_PAIR, Example
 from llmctl.data.input_file import InputFile
+from llmctl.data.layouts import Fields, example_of
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import unreadable
 from llmctl.plan import Rows
@@ -69,7 +70,7 @@ def is_text_pair(example: Example) -> bool:
 def _in_our_words(row: Fields, rows: Rows) -> Fields:
     moved = {ours: row[theirs] for ours, theirs in rows.columns.items() if theirs and theirs in row}
     unread = {ours for ours, theirs in rows.columns.items() if not theirs}
-    left_out = {*unread, *rows.columns.values(), *columns.MEDIA, *columns.SAMPLING}
+    left_out = {*unread, *columns.SYSTEM[1:], *rows.columns.values(), *columns.MEDIA, *columns.SAMPLING}
     fields = {name: value for name, value in row.items() if name not in left_out} | moved
     if rows.tags and isinstance(turns := structured(fields.get("messages"), "messages"), list):
         fields["messages"] = [tagged for turn in turns if (tagged := _turn(turn, rows.tags))]

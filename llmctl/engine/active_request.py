@@ -2,8 +2,6 @@
 
 import time
 
-import numpy as np
-
 from llmctl.engine.sequence import Sequence
 from llmctl.engine.stream import Stream
 from llmctl.errors import GenerationError
@@ -36,7 +34,7 @@ class ActiveRequest:
         self._reader = prompter.reader(request, prompt, sampling)
         self.seq.first_turn = next((n for n, token in enumerate(prompt.ids, 1) if token in self._reader.stop_ids), 0)
         self._constraint = prompter.constraint(request, prompt) if sampling.max_tokens else None
-        self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+        self._random = sampler.random_for(sampling)
         self._scores: list[TokenScore] = []
         if request.score_prompt:
             self.seq.unscored = 1

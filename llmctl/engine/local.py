@@ -4,9 +4,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 
 from llmctl import limits
+from llmctl.engine import choices
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
 from llmctl.engine.drafts.corpus import END, Corpus
@@ -67,6 +68,18 @@ class LocalEngine(Engine):
         return self.submit_all([request])[0]
 
     def submit_all(self, requests: Sequence[Request]) -> list[Stream]:
+        if not any(request.choices for request in requests):
+            return self._submit(requests)
+        groups = [list(alike) for _, alike in groupby(requests, lambda each: replace(each, sampling=Sampling()))]
+        parts = [choices.scorings(group[0]) if group[0].choices else group for group in groups]
+        defaults = [self._find(group[0].model).info.defaults for group in groups]
+        queued, streams = iter(self._submit([each for part in parts for each in part])), []
+        for group, part, usual in zip(groups, parts, defaults, strict=True):
+            own, asked = list(islice(queued, len(part))), [(each, each.sampling.over(usual)) for each in group]
+            streams += choices.drawn_from(own, asked) if group[0].choices else own
+        return streams
+
+    def _submit(self, requests: Sequence[Request]) -> list[Stream]:
         while True:
             models = [self._find(request.model) for request in requests]
             accepted = list(self._accept(requests, models))
@@ -90,6 +103,7 @@ class LocalEngine(Engine):
                 yield ActiveRequest(own, sampling, stream, prompter, model.key, prediction)
 
     def render(self, request: Request) -> Prompt:
+        request = replace(request, thinking=False) if request.choices else request
         return self._prompter(self._find(request.model)).render(request)
 
     def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:

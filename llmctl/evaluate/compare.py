@@ -1,172 +1,181 @@
-"""The base and each adapter answer the same examples, and are ranked by their references."""
+"""Marks every model's answers, and sums them up."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from llmctl.batch.jobs import converse
-from llmctl.batch.window import Job
+from llmctl.data.conversations import NO_ANSWER
 from llmctl.data.examples import Example
-from llmctl.engine.base import Engine
-from llmctl.errors import GenerationError, LlmctlError, RequestError
-from llmctl.evaluate.metrics import measure
+from llmctl.data.rows import Row
+from llmctl.errors import LlmctlError
+from llmctl.evaluate.answers import Answers, Prediction
+from llmctl.evaluate.drift import Drift
+from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.noise import Average
-from llmctl.evaluate.scoring import Loss, average_loss, run_all, score
-from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE, Sampling
+from llmctl.evaluate.scorer import Scorer
+from llmctl.evaluate.scoring import average_loss
+from llmctl.evaluate.tasks.base import Mark, Summary, Task
+from llmctl.evaluate.tasks.text import measure
+from llmctl.reporter import Reporter
+from llmctl.request import BASE
 
-METRICS = {"loss": "loss", "exact_match": "exact match", "rouge_l": "ROUGE-L", "chrf": "chrF"}
 _FAILURES_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Prediction:
-    text: str
-    reasoning: str | None
-    cut_off: bool
-    loss: Loss | None
-    scores: dict[str, float]  # By metric; empty without a reference.
-    warning: str | None = None
+_DETAILS = ("per_label", "confusion", "invalid_answers", "per_field")
 
 
 @dataclass(frozen=True)
 class Case:
     """One row, with every model's answer."""
 
-    line: int
-    example: Example
+    row: Row
     answers: dict[str, Prediction]
+    marks: dict[str, Mark] = field(default_factory=dict)
+
+    @property
+    def line(self) -> int:
+        return self.row.record.line
+
+    @property
+    def example(self) -> Example:
+        return self.row.examples[0]
 
 
 @dataclass(frozen=True)
 class Standing:
     model: str
     averages: dict[str, Average]  # By metric, for those that could be measured.
-    cut_off: float
+    summary: Summary
+    cut_off: float | None
     same_as_base: float | None
+    drift: Drift | None
+
+    def badness(self, metric: str) -> float:
+        return METRICS[metric].badness(self.averages[metric].mean) if metric in self.averages else float("inf")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
-    models: list[str]  # In the order given, the base first.
+    task: Task
+    standings: list[Standing]  # In the order given, the base first.
     cases: list[Case]
     skipped: int = 0
-    ranking: list[Standing] = field(default_factory=list)  # Best first.
+    unscored: int = 0  # Rows on which the scorer failed.
+    rank_by: str | None = None
+    twins: dict[str, str] = field(default_factory=dict)  # Models that were not run, and the one that each equals.
+    trained_on: list[int] | None = None  # Lines whose prompts are training rows.
 
     @property
     def ranked_by(self) -> str | None:
-        return next((metric for metric in ("loss", "chrf") if metric in self.ranking[0].averages), None)
+        return next(iter(self._measured(self.rank_by, "loss", "chrf", "score")), None)
+
+    @property
+    def judged_by(self) -> list[str]:
+        """The metric that picks the model to keep, and those that break its ties."""
+        return self._measured(self.rank_by, "score", *self.task.judged_by, "loss")
+
+    @cached_property
+    def ranking(self) -> list[Standing]:
+        return self.ordered([self.ranked_by] if self.ranked_by else [])
+
+    def ordered(self, metrics: Sequence[str]) -> list[Standing]:
+        """Best first."""
+        return sorted(self.standings, key=lambda standing: [*map(standing.badness, metrics)])
 
     def leader(self, metric: str) -> Standing:
-        return min(self.ranking, key=lambda standing: _badness(standing, metric))
+        return self.ordered([metric, *self.judged_by])[0]
 
     def is_close(self, standing: Standing, metric: str) -> bool:
         """Whether a model that does not lead in a metric is within noise of the one that does."""
         leader = self.leader(metric)
-        return standing is not leader and standing.averages[metric].within_noise(leader.averages[metric])
+        is_rival = standing is not leader and metric in standing.averages
+        return is_rival and standing.averages[metric].within_noise(leader.averages[metric])
 
-    def verdict(self) -> str:
-        best, *others = self.ranking
-        if not self.ranked_by:
-            return "The rows have no reference answers, so the models are not ranked."
-        if not others:
-            return f"{best.model} has nothing to be compared with."
-        lead = f"{best.model} has the {'lowest loss' if self.ranked_by == 'loss' else 'highest chrF'}"
-        close = [standing.model for standing in others if self.is_close(standing, self.ranked_by)]
-        if not close:
-            return f"{lead}, and its lead is beyond noise."
-        base = f" It does beat {BASE}." if BASE in self.models and BASE not in (best.model, *close) else ""
-        return f"{lead}, but its lead over {', '.join(close)} is within noise on these rows.{base}"
+    def name(self, standing: Standing) -> str:
+        return " = ".join([standing.model, *self._twins_of(standing)])
 
     def to_json(self) -> dict[str, Any]:
+        models = []
+        for standing in self.ranking:
+            figures = self._standing_json(standing)
+            models += [
+                figures,
+                *(figures | {"model": twin, "same_as": standing.model} for twin in self._twins_of(standing)),
+            ]
         return {
-            "models": [self._standing_json(standing) for standing in self.ranking],
+            "models": models,
             "ranked_by": self.ranked_by,
+            "task": self.task.name,
             "rows": len(self.cases),
             "rows_with_reference": sum(case.example.reference is not None for case in self.cases),
             "rows_skipped": self.skipped,
+            "rows_in_training": None if self.trained_on is None else len(self.trained_on),
         }
+
+    def _measured(self, *metrics: str | None) -> list[str]:
+        return [x for x in dict.fromkeys(metrics) if x and any(x in each.averages for each in self.standings)]
+
+    def _twins_of(self, standing: Standing) -> list[str]:
+        return [twin for twin, model in self.twins.items() if model == standing.model]
 
     def _standing_json(self, standing: Standing) -> dict[str, Any]:
         averages = standing.averages
+        figures = {metric: averages[metric].mean if metric in averages else None for metric in METRICS}
         return {
             "model": standing.model,
-            **{metric: averages[metric].mean if metric in averages else None for metric in METRICS},
+            **figures | ({"drift": 0.0} if standing.model == BASE and self._measured("drift") else {}),
+            **dict.fromkeys(_DETAILS) | standing.summary.details,
             "cut_off": standing.cut_off,
             "same_as_base": standing.same_as_base,
+            "same_as": None,
             "within_noise_of_best": [metric for metric in averages if self.is_close(standing, metric)],
         }
 
 
 def compare(
-    engine: Engine, examples: Sequence[tuple[int, Example]], sampling: Sampling, reporter: Reporter = SILENT
+    rows: Sequence[Row],
+    answers: Answers,
+    order: Sequence[str],
+    task: Task,
+    scorer: Scorer | None,
+    loss_only: bool,
+    reporter: Reporter,
 ) -> Comparison:
-    """`examples` come with their lines. Answers are greedy unless `sampling` has a temperature."""
-    info = engine.info
-    models = [BASE, *(adapter.name for adapter in info.adapters)]
-    if info.default not in (*models, info.base_name):  # A server that does not list its adapters.
-        models.append(info.default)
-    sampling = sampling.over(Sampling(temperature=0))
-    jobs = [_attempt(example, model, sampling) for _, example in examples for model in models]
-    results = iter(run_all(engine, jobs, "Comparing", "answers", reporter))
-    outcomes = [{model: next(results) for model in models} for _ in examples]
-    models = _able_models(models, outcomes, reporter)
-    cases = _whole_cases(examples, models, outcomes, reporter)
+    """`order` lists adapters' names, as the user gave them."""
+    models = _able_models(answers, reporter)
+    models.sort(key=lambda model: order.index(model) if model in order else -1)
+    cases, unscored = _whole_cases(rows, models, answers, reporter), 0
     for model in models:
         if warnings := [warning for case in cases if (warning := case.answers[model].warning)]:
             reporter.warn(f"{model}, in {len(warnings)} of {len(cases)} rows: {warnings[0]}")
-    comparison = Comparison(models, cases, len(examples) - len(cases), [_standing(model, cases) for model in models])
-    if comparison.ranked_by == "chrf":
-        reporter.warn("This engine cannot score a reference, so there is no loss; the ranking is by chrF.")
-    if metric := comparison.ranked_by:
-        comparison.ranking.sort(key=lambda standing: _badness(standing, metric))
-    return comparison
+    if not loss_only:
+        cases = [replace(case, marks={model: _mark(task, case, model) for model in models}) for case in cases]
+        unscored = _add_scores(scorer, cases, reporter) if scorer else 0
+    standings = [_standing(model, cases, task, answers.drifts.get(model)) for model in models]
+    return Comparison(task=task, standings=standings, cases=cases, skipped=len(rows) - len(cases), unscored=unscored)
 
 
-def _attempt(example: Example, model: str, sampling: Sampling) -> Job[Prediction | LlmctlError]:
-    """Of a row with several turns, the first: that is the one whose reference stands alone."""
-    request = replace(example.request, model=model, sampling=example.request.sampling.over(sampling))
-    reference, loss = example.reference, None
-    try:
-        try:
-            loss = None if reference is None else (yield from score(request, reference))
-        except RequestError as error:
-            if error.code != "unsupported":
-                raise
-        (answer,) = yield from converse(request)
-    except (RequestError, GenerationError) as error:
-        return error.with_traceback(None)
-    text = answer.text + "".join(f"\n{call.name}({call.arguments})" for call in answer.tool_calls)
-    scores = {} if reference is None else measure(text, reference)
-    return Prediction(text, answer.reasoning, answer.finish.reason == "length", loss, scores, answer.finish.warning)
-
-
-def _able_models(
-    models: list[str], outcomes: list[dict[str, Prediction | LlmctlError]], reporter: Reporter
-) -> list[str]:
-    able = [model for model in models if any(isinstance(row[model], Prediction) for row in outcomes)]
+def _able_models(answers: Answers, reporter: Reporter) -> list[str]:
+    outcomes = answers.by_model
+    able = [model for model, own in outcomes.items() if any(isinstance(each, Prediction) for each in own)]
     if not able:
-        raise LlmctlError(f"No row could be answered. {outcomes[0][models[-1]]}")
-    for model in models:
+        raise LlmctlError(f"No row could be answered. {next(reversed(outcomes.values()))[0]}")
+    for model, own in outcomes.items():
         if model not in able:
-            reporter.warn(f"{model} answered no row, and is left out. {outcomes[0][model]}")
+            reporter.warn(f"{model} answered no row, and is left out. {own[0]}")
     return able
 
 
-def _whole_cases(
-    examples: Sequence[tuple[int, Example]],
-    models: list[str],
-    outcomes: list[dict[str, Prediction | LlmctlError]],
-    reporter: Reporter,
-) -> list[Case]:
+def _whole_cases(rows: Sequence[Row], models: list[str], answers: Answers, reporter: Reporter) -> list[Case]:
     """A row that one model fails on is dropped for all, or their averages would not be comparable."""
     cases, failures = [], []
-    for (line, example), row in zip(examples, outcomes, strict=True):
-        answers = {model: answer for model in models if isinstance(answer := row[model], Prediction)}
-        if failed := next((model for model in models if model not in answers), None):
-            failures.append(f"Line {line} is left out, as {failed} failed on it: {row[failed]}")
+    for index, row in enumerate(rows):
+        outcomes = {model: answers.by_model[model][index] for model in models}
+        given = {model: outcome for model, outcome in outcomes.items() if isinstance(outcome, Prediction)}
+        if failed := next((model for model in models if model not in given), None):
+            failures.append(f"Line {row.record.line} is left out, as {failed} failed on it: {outcomes[failed]}")
         else:
-            cases.append(Case(line, example, answers))
+            cases.append(Case(row, given))
     if not cases:
         raise LlmctlError(f"No row was answered by every model. {failures[0]}")
     for failure in failures[:_FAILURES_SHOWN]:
@@ -174,18 +183,45 @@ def _whole_cases(
     return cases
 
 
-def _standing(model: str, cases: list[Case]) -> Standing:
-    answers = [case.answers[model] for case in cases]
-    scored = [answer for answer in answers if answer.scores]
-    averages = {}
-    if scored and all(answer.loss for case in cases for answer in case.answers.values() if answer.scores):
-        averages["loss"] = average_loss([answer.loss for answer in scored if answer.loss])
-    for metric in scored[0].scores if scored else ():
-        averages[metric] = Average.of([answer.scores[metric] for answer in scored])
+def _mark(task: Task, case: Case, model: str) -> Mark:
+    reference, prediction = case.example.answer, case.answers[model]
+    if reference == NO_ANSWER:
+        return Mark()
+    mark = task.mark(reference, prediction.answer)
+    scores = measure(prediction.text, reference.shown or "") | mark.scores
+    return replace(mark, scores={metric: float(value) for metric, value in scores.items()})
+
+
+def _add_scores(scorer: Scorer, cases: list[Case], reporter: Reporter) -> int:
+    """Returns on how many rows it failed. Those get no score for any model, and the rest of the work is not lost."""
+    failures = []
+    for case in [case for case in cases if case.example.reference is not None] or cases:
+        scores = {}
+        try:
+            for model, answer in case.answers.items():
+                scores[model] = scorer(answer.text, case.example.reference, case.row.record.fields)
+        except LlmctlError as error:
+            failures.append(f"The row on line {case.line} has no score: on the answer of {model}, {error}")
+            continue
+        for model, value in scores.items():
+            case.marks[model].scores["score"] = value
+    for failure in failures[:_FAILURES_SHOWN]:
+        reporter.warn(failure)
+    return len(failures)
+
+
+def _standing(model: str, cases: list[Case], task: Task, drift: Drift | None) -> Standing:
+    losses = [case.answers[model].loss for case in cases if all(answer.loss for answer in case.answers.values())]
+    averages = {"loss": average_loss([loss for loss in losses if loss])} if losses else {}
+    if not cases[0].marks:
+        return Standing(model, averages, Summary(), None, None, None)
+    marks = [case.marks[model] for case in cases]
+    for metric in METRICS:
+        if values := [mark.scores[metric] for mark in marks if metric in mark.scores]:
+            averages[metric] = Average.of(values)
+    own = [mark for mark in marks if not mark.scores.keys().isdisjoint(task.metrics)]
+    summary = task.summarise(own) if own else Summary()
+    averages |= summary.averages | ({"drift": drift.kl} if drift else {})
     same = [case.answers[BASE].text == case.answers[model].text for case in cases if BASE in case.answers]
-    cut_off = sum(answer.cut_off for answer in answers) / len(cases)
-    return Standing(model, averages, cut_off, sum(same) / len(same) if same else None)
-
-
-def _badness(standing: Standing, metric: str) -> float:
-    return standing.averages[metric].mean * (1 if metric == "loss" else -1)
+    cut_off = sum(case.answers[model].cut_off for case in cases) / len(cases)
+    return Standing(model, averages, summary, cut_off, sum(same) / len(same) if same else None, drift)

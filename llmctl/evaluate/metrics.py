@@ -1,44 +1,34 @@
-"""How near an answer is to its reference, from 0 to 1, in any script."""
+"""The figures that compare gives each model, by their keys in --json."""
 
-import re
-import unicodedata
-from functools import cache
-from typing import Any
-
-_THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
-# Scripts without spaces: Thai, Lao, Burmese, Khmer, kana and Han.
-_UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af])")
+from dataclasses import dataclass
 
 
-def measure(answer: str, reference: str) -> dict[str, float]:
-    """An answer comes without its reasoning, so the reference's is left out too."""
-    answer, reference = _plain(answer), _plain(_THOUGHT.sub("", reference))
-    if answer == reference:  # Also when there is no word to count, as in an emoji.
-        return {"exact_match": 1.0, "rouge_l": 1.0, "chrf": 1.0}
-    rouge, chrf = _scorers()
-    return {
-        "exact_match": 0.0,
-        "rouge_l": float(rouge.score(reference, answer)["rougeL"].fmeasure),
-        "chrf": chrf.sentence_score(answer, [reference]).score / 100,
-    }
+@dataclass(frozen=True)
+class Metric:
+    heading: str
+    is_share: bool = False
+    is_cost: bool = False  # Lower is better.
+    told: str = ""  # What a model with this figure does, for the verdict.
+
+    def text(self, value: float) -> str:
+        return f"{value:.1%}" if self.is_share else f"{value:.3f}"
+
+    def badness(self, value: float) -> float:
+        return value if self.is_cost else -value
 
 
-def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-class _Words:
-    """rouge-score's own tokenizer keeps only a-z and digits, so that any Chinese would score zero."""
-
-    def tokenize(self, text: str) -> list[str]:
-        text = unicodedata.normalize("NFKC", text).casefold()
-        letters = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)
-        return _UNSPACED.sub(r" \1 ", letters).split()
-
-
-@cache
-def _scorers() -> tuple[Any, Any]:
-    from rouge_score.rouge_scorer import RougeScorer
-    from sacrebleu.metrics import CHRF
-
-    return RougeScorer(["rougeL"], tokenizer=_Words()), CHRF()
+METRICS = {
+    "loss": Metric("loss", is_cost=True),
+    "exact_match": Metric("exact match", True, told="matches {} of the references exactly"),
+    "rouge_l": Metric("ROUGE-L"),
+    "chrf": Metric("chrF"),
+    "accuracy": Metric("accuracy", True, told="gets {} of the labels right"),
+    "macro_f1": Metric("macro F1"),
+    "invalid_label": Metric("no label", True, is_cost=True, told="answers with no label in {} of the rows"),
+    "json_valid": Metric("valid", True, told="writes valid JSON in {} of the rows"),
+    "json_match": Metric("all right", True, told="gets {} of the answers wholly right"),
+    "field_accuracy": Metric("fields right", True, told="gets {} of the fields right"),
+    "number_match": Metric("right number", True, told="gets {} of the final answers right"),
+    "score": Metric("score"),
+    "drift": Metric("drift", is_cost=True),
+}

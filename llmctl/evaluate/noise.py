@@ -33,9 +33,38 @@ class Average:
         return t * statistics.stdev(gaps) / math.sqrt(rows)
 
     def within_noise(self, other: "Average") -> bool:
+        if {*self.values, *other.values} <= {0, 1} and len({*self.weights}) == 1:
+            return _mcnemar(self.values, other.values) >= 0.05
         return abs(self.mean - other.mean) <= self.margin(other)
 
     def _pulls(self) -> list[float]:
         """How far each row moves the mean."""
         mean, typical = self.mean, statistics.fmean(self.weights)
         return [(value - mean) * weight / typical for value, weight in zip(self.values, self.weights, strict=True)]
+
+
+@dataclass(frozen=True)
+class Jackknifed(Average):
+    """A figure that is no mean over rows, such as an F1. `values` holds what it is with each row left out."""
+
+    whole: float
+
+    @property
+    def mean(self) -> float:
+        return self.whole
+
+    def within_noise(self, other: Average) -> bool:
+        return abs(self.mean - other.mean) <= self.margin(other)
+
+    def _pulls(self) -> list[float]:
+        centre = statistics.fmean(self.values)
+        return [(len(self.values) - 1) * (centre - value) for value in self.values]
+
+
+def _mcnemar(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """The exact two-sided p-value. With right or wrong answers, a t-test would trust a lead of just four rows."""
+    leads = [a > b for a, b in zip(ours, theirs, strict=True) if a != b]
+    total, ways = 0, 1
+    for wins in range(min(sum(leads), len(leads) - sum(leads)) + 1):
+        total, ways = total + ways, ways * (len(leads) - wins) // (wins + 1)
+    return 2 * total / 2 ** len(leads)

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeVar
 
 from llmctl.batch.window import Job, in_order
-from llmctl.data.examples import Example
 from llmctl.data.input_file import InputFile
-from llmctl.data.rows import check_rows, rows_of
+from llmctl.data.rows import Row, check_rows, rows_of
 from llmctl.engine.base import Engine
 from llmctl.errors import GenerationError
 from llmctl.evaluate.noise import Average
 from llmctl.reporter import Reporter
-from llmctl.request import Request
+from llmctl.request import Request, Sampling
 
 T = TypeVar("T")
 
@@ -27,13 +27,14 @@ class Loss:
     tokens: int
 
 
-def read_examples(
+def read_rows(
     source: InputFile, reporter: Reporter, raw: bool = False, limit: int | None = None
-) -> tuple[list[tuple[int, Example]], int]:
-    """The examples of the first `limit` rows, each with its line, and how many rows were bad."""
-    rows = list(islice(rows_of(source, raw), limit))
+) -> tuple[list[Row], int]:
+    """The good ones among the first `limit` rows, and how many were bad."""
+    with closing(rows_of(source, raw)) as read:
+        rows = list(islice(read, limit))
     check_rows(rows, source.name, reporter)
-    return [(row.record.line, row.examples[0]) for row in rows if row.examples], sum(bool(row.fault) for row in rows)
+    return [row for row in rows if row.examples], sum(bool(row.fault) for row in rows)
 
 
 def run_all(engine: Engine, jobs: list[Job[T]], label: str, unit: str, reporter: Reporter) -> list[T]:
@@ -48,8 +49,10 @@ def run_all(engine: Engine, jobs: list[Job[T]], label: str, unit: str, reporter:
         return list(in_order(engine, map(counted, jobs)))
 
 
-def score(request: Request, reference: str) -> Job[Loss]:
-    scored = yield replace(request, reference=reference)
+def score(request: Request, reference: str | None) -> Job[Loss]:
+    """With no reference, of the prompt itself."""
+    own = {"score_prompt": True, "sampling": Sampling(max_tokens=0)} if reference is None else {}
+    scored = yield replace(request, reference=reference, **own)  # type: ignore[arg-type]
     logprobs = [token.logprob for token in scored.prompt_scores if token.logprob is not None]
     if not logprobs or not all(map(math.isfinite, logprobs)):
         raise GenerationError("The reference has no finite loss.")

@@ -12,6 +12,7 @@ from llmctl.adapters.read import recorded_config
 from llmctl.adapters.record import read_record
 from llmctl.adapters.trainers import axolotl, trl, unsloth
 from llmctl.adapters.trainers.common import Config
+from llmctl.data.arrow import shards_of
 from llmctl.errors import LlmctlError, Problem, as_problem
 from llmctl.folders import as_path, not_found, shown
 from llmctl.plan import Fact, Rows, Status, TrainingRecord
@@ -69,6 +70,10 @@ class Records:
             return TrainingRecord(problems=(as_problem(error),))
         return replace(record, base=None, hub=None, revision=None, precision=None, rope=None, earlier=None)
 
+    def files_of(self, name: str, adapter: Path) -> list[Path]:
+        """Those of --trained-with that apply to an adapter."""
+        return [given.file for given in self._files_for(name, adapter)]
+
     def _files_for(self, name: str, adapter: Path) -> list[_Given]:
         """A file is for the adapter that it names or trained. Any other is for all that were named at the start."""
         run = find.run_of(adapter)
@@ -115,7 +120,9 @@ def _given(text: str, adapters: Mapping[str, Path]) -> _Given:
         raise LlmctlError(
             f"--trained-with {text} is for {owner}, but no adapter has that name.", fix, code="no_adapter"
         )
-    if not os.path.isfile(file := as_path(written)):
+    if os.path.isdir(file := as_path(written)) and shards_of(file):
+        return _Given(owner, Path(os.path.abspath(file)), None)
+    if not os.path.isfile(file):
         fix = "--trained-with takes the trainer's config, or a file of the training rows."
         if os.path.exists(file):
             raise LlmctlError(f"{written} is not a file.", fix, code="file_not_found")
@@ -201,4 +208,4 @@ def trained_answers(record: TrainingRecord, *, only_if_named: bool) -> Iterable[
 
     files = [rows for rows in record.rows.value[: limits.ROW_FILES] if rows.path]
     examples = (example for rows in files for example in examples_of(rows, limits.DRAFT_ROWS // len(files)))
-    return (example.reference for example in examples if example.reference)
+    return (example.answer.text for example in examples if example.answer.text)

@@ -66,6 +66,10 @@ class PromptEncoder:
     def _as_written(self, chat: Chat, answer: str, prompt: str) -> str:
         """What follows the prompt in a training row, up to the answer's end of turn if the format writes one."""
         whole, after = self._marking.render(chat, answer), self._marking.after_answer
+        if chat.reference_calls and not whole.startswith(prompt):
+            raise RequestError("This template rewrites the prompt of a turn that calls tools.", code="unsupported")
+        if chat.reference_calls and not whole.endswith(after):  # Some end such a turn with another token.
+            return whole[len(prompt) :]
         if whole.startswith(prompt) and whole[len(prompt) :].endswith(after):
             answer = whole[len(prompt) :].removesuffix(
                 after

@@ -43,6 +43,8 @@ class ChatTemplate:
             raise RequestError(message, _OTHER_TEMPLATE, param="tools", subcode="no_tool_support")
         messages = self._fit_calls(self._fit_system(messages))
         ending = [] if answer is None else [{"role": "assistant", "content": answer}]
+        if ending and chat.reference_calls:
+            ending = self._fit_calls(read_messages([ending[0] | {"tool_calls": chat.reference_calls}]))
         variables = self._variables | self._arguments(chat)
         try:
             return jinja.render(self.source, messages + ending, variables | self._tools(tools), answer is None)

@@ -18,6 +18,7 @@ def body_of(request: Request) -> Json:
     """Only what is set is sent, since strict servers refuse fields that they do not know."""
     body: Json = {"model": request.model, **request.sampling.given()}
     body["skip_special_tokens"] = request.skip_special_tokens
+    body["guided_choice"] = request.choices
     if request.schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
     if request.messages is None:
@@ -43,6 +44,7 @@ class Reply:
     def __init__(self, echoed: bool = False) -> None:
         self.reason: str | None = None
         self._warning: str | None = None
+        self._probabilities: dict[str, float] | None = None
         self._has_text = False
         self._echoed = echoed
         self._usage = Usage()
@@ -55,6 +57,8 @@ class Reply:
             self.reason = choice.get("finish_reason") or self.reason
             if isinstance(warning := choice.get("warning"), str):
                 self._warning = warning
+            if isinstance(chances := choice.get("probabilities"), dict):
+                self._probabilities = {text: float(chance) for text, chance in chances.items()}
             delta = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
             text, scores = delta.get("content") or "", _scores(choice.get("logprobs") or {})
             if self._echoed:
@@ -86,7 +90,7 @@ class Reply:
                 f"The answer is empty, though the server counted {count} tokens. If it hides special tokens, "
                 "a request with skip_special_tokens false shows them."
             )
-        return [*calls, Finish(reason, self._usage, warning=warning)]
+        return [*calls, Finish(reason, self._usage, warning=warning, probabilities=self._probabilities)]
 
     @staticmethod
     def _add_to_call(call: dict[str, str], piece: Json) -> None:

@@ -101,7 +101,11 @@ def _described(own: Json, context: int | None = None) -> EngineInfo:
         max_batch=own["max_batch"],
         models={
             name: ModelInfo(
-                Sampling(**each["defaults"]), each["fingerprint"], each["fingerprint_v1"], each["tools_as_v1"]
+                Sampling(**each["defaults"]),
+                each["fingerprint"],
+                each["fingerprint_v1"],
+                each["tools_as_v1"],
+                each.get("system"),
             )
             for name, each in own.get("models", {}).items()
         },
@@ -141,7 +145,11 @@ def as_chosen(info: EngineInfo, settings: Settings) -> EngineInfo:
         defaults = settings.sampling.over(model.defaults)
         fingerprint = digest(model.fingerprint, defaults, settings.system, settings.strip_system, settings.think)
         return ModelInfo(
-            defaults, fingerprint, v1.of_client(model.fingerprint_v1, default, settings), model.tools_as_v1
+            defaults,
+            fingerprint,
+            v1.of_client(model.fingerprint_v1, default, settings),
+            model.tools_as_v1,
+            model.system if settings.system is None else settings.system,
         )
 
     chosen = replace(info, default=default, adapters=adapters, max_batch=settings.max_batch or info.max_batch)

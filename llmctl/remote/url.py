@@ -46,6 +46,8 @@ class UrlEngine(Engine):
         request = self._complete(request)
         if request.reference is not None and not self._served.is_llmctl:
             raise RequestError("This server cannot score a reference.", code="unsupported")
+        if request.choices and not self._served.is_llmctl:  # Most would ignore the list, and none gives probabilities.
+            raise RequestError("Only llmctl's server can hold an answer to choices.", code="unsupported")
         stream = RemoteStream(request.model or "")
         self._streams.add(stream)
         stream.when_done(self._streams.discard)
@@ -90,7 +92,8 @@ class UrlEngine(Engine):
         return replace(request, model=model, sampling=sampling, messages=messages)
 
     def _render(self, request: Request) -> Prompt:
-        body = body_of(request) | {"reference": request.reference, "return_prompt": True}
+        body = body_of(request) | {"reference": request.reference, "reference_calls": request.reference_calls}
+        body["return_prompt"] = True
         reply = self._http.json(f"{self._http.root}/tokenize", body)
         return Prompt(reply["prompt"], reply["tokens"], reply["reference_tokens"])
 
@@ -166,7 +169,7 @@ class UrlEngine(Engine):
         stream.prompt = prompt = self._render(request)
         ids, echo = [*prompt.ids, *prompt.reference_ids], RemoteStream("")
         scoring = Request(prompt=ids, model=request.model, sampling=Sampling(max_tokens=0), score_prompt=True)
-        echo.add(*self._exchange(scoring, echo))
+        echo.add(*self._exchange(replace(scoring, logprobs=request.logprobs), echo))
         scored = echo.result()
         tokens = [replace(score, id=token) for score, token in zip(scored.prompt_scores, ids, strict=True)]
         return [PromptScores(tuple(tokens[len(prompt.ids) :])), Finish("length", scored.finish.usage)]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from llmctl.request import Sampling
 from llmctl.runners.base import Draw, Outcome, Score, Work
 
 Row = tuple[int, int]  # An index into the works, and a position in that work's tokens.
@@ -17,6 +18,10 @@ _OVERFLOW = "The model's output is not finite (NaN or infinity). A model trained
 NOT_FINITE = f"{_OVERFLOW}: try --dtype bf16 or --dtype fp32."
 NOT_FINITE_WITHOUT_BF16 = f"{_OVERFLOW}, and this card has no bf16: try --dtype fp32."
 NOTHING_ALLOWED = "The answer's format allows no token that the model can write."
+
+
+def random_for(sampling: Sampling) -> np.random.Generator:
+    return np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
 
 
 def needed_rows(works: Sequence[Work]) -> list[Row]:

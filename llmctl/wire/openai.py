@@ -11,7 +11,7 @@ from llmctl import limits
 from llmctl.errors import RequestError, invalid
 from llmctl.events import Finish, Generation, TokenScore, Usage
 from llmctl.prompts.messages import text_of
-from llmctl.request import Request, Sampling, check_number
+from llmctl.request import Request, Sampling, check_number, clean_choices
 from llmctl.wire.fields import Json, one_of, optional, refuse, required, unsupported
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -21,7 +21,7 @@ _REFUSED = (
     *("audio", "functions", "function_call", "web_search_options", "suffix", "chat_template", "documents"),
     *("continue_final_message", "min_tokens", "stop_token_ids", "bad_words", "allowed_token_ids", "use_beam_search"),
     *("truncate_prompt_tokens", "include_stop_str_in_output", "prompt_logprobs", "prompt_embeds"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "grammar"),
+    *("guided_json", "guided_regex", "guided_grammar", "structured_outputs", "grammar"),
 )
 
 
@@ -46,6 +46,7 @@ def chat_requests(body: Json) -> list[Request]:
         thinking=_thinking(body, template_args),
         template_args={key: value for key, value in template_args.items() if key not in _THINKING_SWITCHES} or None,
         schema=format_schema(body, "response_format", under="json_schema"),
+        choices=_guided_choice(body),
         prediction=_prediction(body),
         logprobs=top if optional(body, "logprobs", bool) else None,
         skip_special_tokens=optional(body, "skip_special_tokens", bool),
@@ -65,6 +66,7 @@ def completion_requests(body: Json) -> list[Request]:
         model=model_name(body),
         sampling=read_sampling(body, "max_completion_tokens", "max_tokens"),
         schema=format_schema(body, "response_format", under="json_schema"),
+        choices=_guided_choice(body),
         logprobs=logprobs,
         score_prompt=echo and logprobs is not None,
         skip_special_tokens=optional(body, "skip_special_tokens", bool),
@@ -103,6 +105,10 @@ def _thinking(body: Json, template_args: Json) -> bool | None:
         return any(given)
     effort = optional(body, "reasoning_effort", str)
     return None if effort is None else effort != "none"
+
+
+def _guided_choice(body: Json) -> tuple[str, ...] | None:
+    return None if body.get("guided_choice") is None else clean_choices(body["guided_choice"], "guided_choice")
 
 
 def _prediction(body: Json) -> str | None:
@@ -146,6 +152,8 @@ def _choices(body: Json, requests: list[Request]) -> list[Request]:
     if count * len(requests) > limits.COMPLETIONS:
         message = f"One request takes at most {limits.COMPLETIONS} completions."
         raise RequestError(message, param="n", subcode="too_many_completions", values=[limits.COMPLETIONS])
+    if len(requests) * len(requests[0].choices or ()) > limits.SCORED_CHOICES:
+        raise invalid("guided_choice", f"at most {limits.SCORED_CHOICES} texts, counting them once for each prompt")
     return [reseeded(request, index) for request in requests for index in range(count)]
 
 
@@ -194,7 +202,7 @@ def completion_reply(body: Json, generations: Sequence[Generation], model: str |
 
 def ending(finish: Finish) -> Json:
     """The fields of a choice that say how it ended."""
-    return {"finish_reason": finish.reason, **finish.warning_json()}
+    return {"finish_reason": finish.reason, **finish.remarks_json()}
 
 
 def _reply(kind: str, body: Json, generations: Sequence[Generation], model: str | None, choices: list[Json]) -> Json:

@@ -1,13 +1,20 @@
 """`compare` and `--probe`, on adapters that are really trained here."""
 
 import json
+import shutil
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 
+from llmctl import loader
+from llmctl.evaluate import drift
+from llmctl.events import TokenScore
+from llmctl.reporter import SILENT
 from support.cli import invoke
 from support.echo import EchoEngine
-from support.tiny import make_tokenizer, reference_model
+from support.folders import open_exact
+from support.tiny import make_adapter, make_tokenizer, reference_logprobs, reference_model
 from support.training import encode, loss_of, train
 
 PAIRS = {"cat": "猫 mao", "dog": "gou quan", "sky": "tian kong", "sea": "da hai", "tea": "lu cha", "rice": "mi fan"}
@@ -59,6 +66,125 @@ def test_a_tie_is_called_noise_and_a_failed_row_is_left_out_for_all(trained, tmp
     done = invoke("compare", "-i", rows, "-a", f"one={trained()}", "-a", f"two={trained()}", "--max-tokens", 12)
     assert "within noise on these rows. It does beat base." in done.stdout and "Rows: 6." in done.stdout
     assert done.returncode == 1 and "Line 7 is left out" in done.stderr and "line 8" in done.stderr
+
+
+EXACT = ("--dtype", "fp32", "--max-tokens", 6, "--json")
+
+
+def models_of(done):
+    assert done.returncode == 0, done.stderr
+    return {entry["model"]: entry for entry in json.loads(done.stdout)["models"]}
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The adapters of each load."""
+    names, load = [], loader.load
+    monkeypatch.setattr(
+        loader, "load", lambda plan, *rest: names.append([x.name for x in plan.adapters]) or load(plan, *rest)
+    )
+    return names
+
+
+def test_many_checkpoints_are_loaded_a_few_at_a_time_and_final_is_not_its_twins_rival(
+    tiny_base, tmp_path, rows_file, loads
+):
+    run = tmp_path / "output" / "v1-20260102-030405"
+    for step in range(1, 7):
+        make_adapter(run / f"checkpoint-{step}", tiny_base, seed=step)
+    make_adapter(run.with_name("v0-20260101-030405") / "checkpoint-9", tiny_base)
+    shutil.copytree(run / "checkpoint-6", run, dirs_exist_ok=True)
+    done = invoke("compare", "-i", rows_file, "--checkpoints", run.parent, *EXACT)
+    models = models_of(done)
+    assert [len(names) for names in loads] == [4, 2] and len(models) == 8 and "v1-2026" in done.stderr
+    assert models["final"] == models["checkpoint-6"] | {"model": "final", "same_as": "checkpoint-6"}
+    alone = models_of(invoke("compare", "-i", rows_file, "-a", run / "checkpoint-5", *EXACT))
+    for key in ("loss", "drift", "chrf", "same_as_base"):
+        assert [models[name][key] for name in alone] == [alone[name][key] for name in alone]
+    assert "final" not in json.loads(done.stdout)["verdict"]["text"].replace("= final", "")
+
+
+def test_adapters_that_rewrite_their_base_are_compared_with_it(tiny_base, tmp_path, rows_file, loads):
+    folders = {
+        f"p{n}": make_adapter(tmp_path / f"p{n}", tiny_base, seed=n, init_lora_weights="pissa") for n in range(2)
+    }
+    flags = [word for folder in folders.values() for word in ("-a", folder)]
+    models = models_of(invoke("compare", "-i", rows_file, *flags, *EXACT))
+    examples = [encode(make_tokenizer(), "chatml", row) for row in ROWS]
+    for name, folder in (folders | {"base": None}).items():
+        assert models[name]["loss"] == pytest.approx(
+            loss_of(reference_model(tiny_base, folder), examples).item(), abs=1e-3
+        )
+    assert loads == [[], ["p0"], ["p1"]] and models["p0"]["drift"] > 0
+
+
+def test_the_base_gets_the_adapters_system_prompt_and_training_rows_are_found(trained, tiny_base, tmp_path):
+    known = saved(tmp_path / "train.jsonl", [row | {"system": "Translate."} for row in ROWS[:4]])
+    rows = saved(
+        tmp_path / "valid.jsonl", [{"question": f" {word}", "answer": PAIRS[word]} for word in ("tea", "dog", "sea")]
+    )
+    done = invoke("compare", "-i", rows, "-a", trained(), "--trained-with", known, *EXACT)
+    told = models_of(invoke("compare", "-i", rows, "-m", tiny_base, "--system", "Translate.", *EXACT))
+    bare = models_of(invoke("compare", "-i", rows, "-m", tiny_base, *EXACT))
+    assert models_of(done)["base"]["loss"] == told["base"]["loss"] != bare["base"]["loss"]
+    assert (
+        json.loads(done.stdout)["rows_in_training"] == 2 and "are among the training rows (lines 2, 3)" in done.stderr
+    )
+
+
+def test_text_alone_and_tool_calls_get_the_loss_that_transformers_gives(tiny_base, tiny_adapter, tmp_path):
+    tokenizer, model = make_tokenizer(), reference_model(tiny_base, tiny_adapter)
+    ids = tokenizer.encode("Cats purr.")
+    models = models_of(
+        invoke("compare", "-i", "-", "-a", tiny_adapter, "--loss-only", *EXACT, input='{"text": "Cats purr."}')
+    )
+    assert models["lora"]["loss"] == pytest.approx(
+        -reference_logprobs(model, ids)[range(len(ids) - 1), ids[1:]].mean(), abs=1e-3
+    )
+    call = {"from": "function_call", "value": '{"name": "f", "arguments": {"a": 1}}'}
+    row = json.dumps({"conversations": [{"from": "human", "value": "Go"}, call]})
+    models = models_of(invoke("compare", "-i", "-", "-a", tiny_adapter, "--template", "chatml", *EXACT, input=row))
+    prompt = tokenizer.encode("<|im_start|>user\nGo<|im_end|>\n<|im_start|>assistant\n")
+    answer = tokenizer.encode(f"<tool_call>\n{call['value']}\n</tool_call><|im_end|>")
+    expected = reference_logprobs(model, prompt + answer)[np.arange(len(answer)) + len(prompt) - 1, answer]
+    assert models["lora"]["loss"] == pytest.approx(-expected.mean(), abs=1e-3) and models["lora"]["json_match"] == 0
+
+
+def test_a_schema_holds_the_compared_answers(tiny_adapter, tmp_path):
+    (tmp_path / "s.json").write_text('{"const": {"a": 1}}', encoding="utf-8")
+    flags = ("-a", tiny_adapter, "--schema", tmp_path / "s.json", "--json", "--max-tokens", 99)
+    models = models_of(invoke("compare", "-i", "-", *flags, input='{"prompt": "Go", "output": {"a": 1}}'))
+    assert [model["json_match"] for model in models.values()] == [1, 1]
+
+
+@pytest.mark.parametrize("spread", [0.1, 1, 6])
+def test_the_estimate_of_kl_is_unbiased_whatever_the_lists_share(spread):
+    chance = np.random.default_rng(0)
+    base = 2 * chance.standard_normal(300)
+    ours, theirs = (x - np.log(np.exp(x).sum()) for x in (base, base + spread * chance.standard_normal(300)))
+
+    def scored(logprobs, token, top=True):
+        likeliest = tuple(scored(logprobs, n, False) for n in np.argsort(-logprobs)[:20]) if top else ()
+        return TokenScore(token, b"%d" % token, logprobs[token], likeliest)
+
+    mean = sum(np.exp(ours[n]) * drift.kl_at(scored(ours, n), scored(theirs, n)) for n in range(300))
+    assert mean == pytest.approx((np.exp(ours) * (ours - theirs)).sum())
+
+
+def test_drift_is_near_the_kl_of_transformers_and_peft(smol, example_adapter):
+    with open_exact(example_adapter, quant="none") as engine:
+        meter = drift.DriftMeter(True, SILENT)
+        measured = meter.measure(engine, ["adapter", "base"])
+        prompts = [engine.render(sample.scoring) for sample in meter._samples]
+    models, kls = (reference_model(smol), reference_model(smol, example_adapter)), []
+    for prompt in prompts:
+        base, tuned = (
+            reference_logprobs(x, prompt.ids + prompt.reference_ids)[len(prompt.ids) - 1 : -2] for x in models
+        )
+        kls += list((np.exp(base) * (base - tuned)).sum(-1))
+    print("Estimated:", measured["adapter"].kl.mean, "Exact:", np.mean(kls))
+    assert measured["adapter"].kl.mean == pytest.approx(np.mean(kls), rel=0.15) and measured["base"].kl.mean == 0
+    assert [example.kl for example in measured["adapter"].worst] == sorted(measured["adapter"].kl.values)[:-4:-1]
 
 
 class Page(HTMLParser):

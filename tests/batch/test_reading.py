@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from llmctl import limits
 from llmctl.data import columns
+from llmctl.data.columns import Chosen
 from llmctl.data.input_file import InputFile
 from llmctl.data.rows import rows_of
 from llmctl.errors import LlmctlError
@@ -36,7 +37,7 @@ def read(tmp_path_factory):
 
     def read(name, data, prompt_field=None):
         (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        with InputFile.open(folder / name, prompt_field) as source:
+        with InputFile.open(folder / name, Chosen(prompt_field)) as source:
             return list(source.records())
 
     return read
@@ -238,6 +239,6 @@ def test_a_json_array_is_read_from_the_disk_once_however_many_passes_go_over_it(
     path = tmp_path / "a.json"
     path.write_text(json.dumps([{"prompt": f"Row {n}"} for n in range(50)], indent=1))
     raw = Counting(path)
-    with InputFile(io.BufferedReader(raw), "a.json") as source:
+    with InputFile([io.BufferedReader(raw)], "a.json") as source:
         assert [len(list(rows_of(source))) for _ in range(2)] == [50, 50]
     assert raw.total == path.stat().st_size

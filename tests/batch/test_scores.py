@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from llmctl.evaluate.metrics import measure
 from llmctl.evaluate.noise import Average
+from llmctl.evaluate.tasks.text import measure
 
 
 @pytest.mark.parametrize(

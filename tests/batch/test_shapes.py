@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from llmctl.data.examples import example_of
+from llmctl.data.columns import Chosen
+from llmctl.data.layouts import example_of
 from llmctl.errors import RequestError
 from llmctl.prompts.messages import read_messages
 from llmctl.request import Sampling
@@ -65,7 +66,7 @@ def test_a_text_preference_splits_between_words():
 def test_text_only_is_raw_and_warned_of_unless_it_is_named():
     example = example_of({"text": "Q: 2+2?"})
     assert example.request.prompt == "Q: 2+2?" and "answer inside" in example.caveat
-    named = example_of({"text": "2+2?", "label": 0}, "text")
+    named = example_of({"text": "2+2?", "label": 0}, Chosen("text"))
     assert (named.request.messages, named.reference, named.caveat) == ([ASK], "0", None)
 
 
@@ -81,7 +82,8 @@ def test_sharegpt_tools():
     assert request.messages[1]["tool_calls"][0]["function"] == {"name": "add", "arguments": '{"a": 2}'}
     assert request.messages[2] == said("tool", "4")
     ends_in_call = example_of({"conversations": [HUMAN, call]})
-    assert (ends_in_call.request.messages, ends_in_call.reference) == ([ASK], None)
+    assert ends_in_call.request.messages == [ASK]
+    assert ends_in_call.answer.calls == ({"name": "add", "arguments": {"a": 2}},)
 
 
 def test_raw():
@@ -120,3 +122,74 @@ def test_bad_rows(row, message):
 def test_a_row_and_a_request_with_the_same_messages_are_one_chat(key):
     messages = [said("developer", PARTS), said("user", PARTS), said("assistant", PARTS) | {key: "Hm."}, ASK]
     assert read_messages(example_of({"messages": messages}).request.messages) == read_messages(messages)
+
+
+# The keys of well-known public sets, with made-up values: each row, its user's turn, its reference and what is left.
+PUBLIC = {
+    "spider": ({"db_id": "d", "query": "SELECT 1", "question": "Q"}, "Q", "SELECT 1", ["db_id"]),
+    "metamath": ({"query": "Q", "question": "q", "response": "A"}, "Q", "A", ["question"]),
+    "sql-create-context": ({"question": "Q", "context": "T", "answer": "A"}, "Q", "A", ["context"]),
+    "gretel": ({"sql_prompt": "Q", "sql_context": "T", "sql": "A"}, "Q", "A", ["sql_context"]),
+    "ag_news": ({"text": "Q", "label": 0}, "Q", "0", []),
+    "setfit": ({"text": "Q", "label": 0, "label_text": "A"}, "Q", "A", ["label"]),
+    "a passage with no label yet": ({"text": "Q", "label": ""}, "Q", None, []),
+    "banking77": ({"text": "Q", "category": "A"}, "Q", "A", []),
+    "billsum": ({"text": "Q", "summary": "A", "title": "t"}, "Q", "A", ["title"]),
+    "sst2": ({"idx": 1, "sentence": "Q", "label": 1}, "Q", "1", ["idx"]),
+    "chnsenticorp": ({"label": "1", "review": "Q"}, "Q", "1", []),
+    "flan": ({"inputs": "Q", "targets": "A"}, "Q", "A", []),
+    "squad": (
+        {"context": "T", "question": "Q", "answers": {"text": ["A"], "answer_start": [0]}},
+        "Q",
+        "A",
+        ["context"],
+    ),
+    "squad 2": ({"question": "Q", "answers": {"text": [], "answer_start": []}}, "Q", None, []),
+    "triviaqa": ({"question": "Q", "answer": {"value": "A", "aliases": ["a"]}}, "Q", "A", []),
+    "arc": ({"question": "Q", "choices": {"text": ["x"]}, "answerKey": "A"}, "Q", "A", ["choices"]),
+    "ceval": ({"question": "Q", "A": "x", "B": "y", "answer": "A"}, "Q", "A", ["a", "b"]),
+    "medical-o1": ({"Question": "Q", "Complex_CoT": "hm", "Response": "A"}, "Q", "A", ["complex_cot"]),
+    "dolly without an answer": ({"instruction": "Q", "category": "qa"}, "Q", None, ["category"]),
+    "kto, to learn": ({"prompt": [said("user", "Q")], "completion": "A", "label": True}, "Q", "A", []),
+    "kto, to avoid": ({"prompt": "Q", "completion": "bad", "label": False}, "Q", None, []),
+    "kto_tag": ({"messages": [said("user", "Q"), said("assistant", "bad")], "kto_tag": False}, "Q", None, []),
+    "boolq": ({"question": "Q", "label": False}, "Q", "false", []),
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_sets_are_read_right_and_the_rest_is_named(name):
+    row, question, reference, unused = PUBLIC[name]
+    example = example_of(row)
+    assert [message["content"] for message in example.request.messages] == [question]
+    assert (example.reference, list(example.keys.unused)) == (reference, unused)
+    is_needed = {"context", "sql_context", "choices", "a", "question"}.intersection(unused)
+    assert bool(example.caveat and "is not sent" in example.caveat) == bool(is_needed)
+
+
+def test_a_system_prompt_under_another_name_is_sent():
+    example = example_of({"system_prompt": "Be brief.", "question": "2+2?", "response": "four"})
+    assert example.request.messages == [SYSTEM, ASK] and example.keys.is_corrected
+
+
+def test_a_whole_row_beside_its_answer_stays_raw():
+    assert example_of({"text": "Q: 2+2?\nA: four</s>", "output": "four"}).request.prompt
+
+
+def test_flags_name_the_reference_and_put_a_prompt_together():
+    row = {"Context": "Ann did. {question}", "question": "Who?", "n": [1], "query": "Ann", "answer": "no"}
+    example = example_of(row, Chosen(r"{context}\n{question} {n}", "Query"))
+    assert (example.request.messages, example.reference) == ([said("user", "Ann did. {question}\nWho? [1]")], "Ann")
+    assert example.keys.unused == ("answer",) and example.caveat is None
+    assert (
+        example_of({"query": "x", "prompt": "2+2?"}, Chosen(reference="prompt")).request.messages[0]["content"] == "x"
+    )
+    for chosen in (Chosen(reference="gold"), Chosen("{question} {gold}")):
+        with pytest.raises(RequestError, match="no 'gold'; its keys are 'Context', 'question'"):
+            example_of(row, chosen)
+
+
+def test_each_closing_turn_is_part_of_the_answer():
+    calls = [said("tool_call", json.dumps({"name": name, "arguments": {}})) for name in "ab"]
+    answer = example_of({"messages": [ASK, said("assistant", "Looking."), *calls]}).answer
+    assert (answer.text, [call["name"] for call in answer.calls]) == ("Looking.", ["a", "b"])

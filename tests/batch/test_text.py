@@ -85,14 +85,15 @@ def test_damage_is_named_by_its_place():
 @pytest.mark.parametrize(
     ("pack", "kind"),
     [
-        (gzip.compress, "gzip"),
-        (lzma.compress, "xz"),
-        (bz2.compress, "bzip2"),
-        (lambda rows: b"ARROW1\0\0" + rows, "arrow"),
-        (lambda rows: b"\xff\xff\xff\xff\x10\x01\0\0\x10\0\0\0\0\0\x0a\0\x0c\0\x06\0" + rows, "octet-stream"),
+        (lambda rows: gzip.compress(rows)[:-20], "cannot be read as compressed text"),
+        (lambda rows: lzma.compress(rows)[:-20], "cannot be read as compressed text"),
+        (lambda rows: bz2.compress(rows)[:-20], "cannot be read as compressed text"),
+        (lambda rows: b"ARROW1\0\0" + rows, "cannot be read as Arrow"),
+        (lambda rows: b"\xff\xff\xff\xff\x10\x01\0\0\x10\0\0\0\0\0\x0a\0" + rows, "cannot be read as Arrow"),
+        (lambda rows: b"\x28\xb5\x2f\xfd\0\0" + gzip.compress(rows), "is not text, but .*zstd.* Unpack it"),
     ],
 )
 def test_a_binary_file_is_not_blamed_on_its_encoding(tmp_path, pack, kind):
     (tmp_path / "rows").write_bytes(pack(b"".join(b'{"prompt": "Question %d"}\n' % n for n in range(50))))
-    with pytest.raises(LlmctlError, match=f"rows is not text, but .*{kind}.* as JSONL or CSV"):
-        InputFile.open(tmp_path / "rows")
+    with pytest.raises(LlmctlError, match=f"rows {kind}"), InputFile.open(tmp_path / "rows") as source:
+        list(source.records())

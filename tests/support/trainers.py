@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llmctl import planning
 from llmctl.data.input_file import InputFile
-from llmctl.evaluate.scoring import read_examples
+from llmctl.evaluate.scoring import read_rows
 from llmctl.prompts import formats
 from llmctl.prompts.prompter import Prompter
 from llmctl.reporter import SILENT
@@ -67,7 +67,8 @@ def check_prompts(run, plan):
     prompter = Prompter(plan.prompts[plan.adapters[0].name])
     fed = [json.loads(line) for line in Path("encoded", f"{run.name}.jsonl").read_bytes().splitlines()]
     with InputFile.open(Path("data", f"{run.rows}.jsonl")) as rows:
-        examples, bad = read_examples(rows, SILENT)
+        read, bad = read_rows(rows, SILENT)
+    examples = [(row.record.line, row.examples[0]) for row in read]
     assert (len(examples), bad) == (2, 0)
     for _, example in examples:
         prompt = prompter.render(replace(example.request, reference=example.reference))

@@ -16,6 +16,7 @@ from llmctl.errors import LlmctlError
 _EXTRAS = {
     "serve": ("The server", ("fastapi", "uvicorn", "prometheus_client"), ["fastapi", "uvicorn", "prometheus-client"]),
     "ray": ("--ray", ("ray", "grpc", "aiohttp", "fastapi"), ["ray[serve]"]),
+    "arrow": ("Reading Parquet, Arrow or a datasets folder", ("pyarrow",), ["pyarrow"]),
 }
 
 

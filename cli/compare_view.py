@@ -1,0 +1,55 @@
+"""A comparison in the terminal."""
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from llmctl.cli.console import out, safe
+from llmctl.evaluate.compare import Comparison, Standing
+from llmctl.evaluate.tables import LEGEND, Cell, main_table, parts_table
+from llmctl.evaluate.verdict import Verdict
+from llmctl.request import BASE
+
+_PARTS = 10
+
+
+def show(comparison: Comparison, verdict: Verdict) -> None:
+    rows, wraps = main_table(comparison), not out.is_terminal
+    _print(rows)
+    if any(cell.text.startswith("≈") for row in rows for cell in row[1:]):
+        out.print(LEGEND, style="dim", soft_wrap=wraps)
+    if (best := verdict.best) and (count := len(best.summary.parts)):
+        base = [each for each in comparison.standings if each.model == BASE and each is not best]
+        is_labels = comparison.task.name == "label"
+        heading = f"{'labels' if is_labels else 'fields'} of {best.model}"
+        out.print(f"\nThe {f'{_PARTS} worst ' * (count > _PARTS)}{heading}:")
+        _print(_labels(best) if is_labels else _fields([best, *base]))
+    style = "bold yellow" if verdict.is_broken else "bold"
+    out.print()
+    said = Text.assemble(f"Rows: {len(comparison.cases):,}. ", (safe(verdict.headline), style))
+    out.print(Text(" ").join([said, *(Text(safe(remark)) for remark in verdict.remarks)]), soft_wrap=wraps)
+
+
+def _labels(standing: Standing) -> list[list[Cell]]:
+    figures, confusion = standing.summary.details["per_label"], standing.summary.details["confusion"]
+    rows = [["label", "rows", "precision", "recall", "most often taken for"]]
+    for label in sorted(confusion, key=lambda label: figures[label]["f1"])[:_PARTS]:
+        own, mistakes = figures[label], [(count, other) for other, count in confusion[label].items() if other != label]
+        taken = "{1:.30} ({0})".format(*max(mistakes)) if mistakes else "-"
+        rows.append([f"{label:.40}", f"{own['support']:,}", f"{own['precision']:.0%}", f"{own['recall']:.0%}", taken])
+    return [[*map(Cell, row)] for row in rows]
+
+
+def _fields(standings: list[Standing]) -> list[list[Cell]]:
+    return [[Cell("field"), *(Cell(each.model) for each in standings)], *parts_table(standings, _PARTS)]
+
+
+def _print(rows: list[list[Cell]]) -> None:
+    """The first has the headings."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column(rows[0][0].text, overflow="fold")
+    for heading in rows[0][1:]:
+        table.add_column(heading.text, justify="right", no_wrap=True)
+    for row in rows[1:]:
+        table.add_row(*(Text(safe(cell.text), "bold green" if cell.best else "") for cell in row))
+    out.print(table)

@@ -1,0 +1,83 @@
+"""Records from Parquet and Arrow files, and from a folder that `datasets` saved."""
+
+import base64
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from llmctl import limits
+from llmctl.data.records import TOO_LONG, Record, checked, parse_json
+from llmctl.errors import LlmctlError
+from llmctl.folders import read_json, some
+
+PARQUET, ARROW_FILE, ARROW_STREAM = MAGICS = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_BATCH_ROWS = 64
+
+
+def shards_of(folder: Path) -> list[Path]:
+    """The files of a data set, in order. There are none if the folder is not one."""
+    if (index := folder / "dataset_dict.json").is_file():
+        splits = [folder / Path(str(split)).name for split in read_json(index).get("splits") or ()]
+        if len(splits) != 1:
+            raise LlmctlError(f"{folder} holds {len(splits)} splits.", f"Name one: {some(map(str, splits))}.")
+        folder = splits[0]
+    listed = read_json(state).get("_data_files") if (state := folder / "state.json").is_file() else None
+    entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
+    return [folder / Path(str(entry.get("filename"))).name for entry in entries]
+
+
+class ArrowTable:
+    def __init__(self, files: list[IO[bytes]]) -> None:
+        from llmctl.extras import require_extra  # Every start imports this module.
+
+        require_extra("arrow")
+        self._files = files
+
+    def records(self) -> Iterator[Record]:
+        """A row's number stands for its line."""
+        rows = (row for file in self._files for row in _rows(file))
+        for number, row in enumerate(rows, 1):
+            text = json.dumps(row, ensure_ascii=False, default=_as_text)
+            yield Record(number, fault=TOO_LONG) if len(text) > limits.ROW_CHARS else checked(number, parse_json(text))
+
+
+def _rows(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+    from pyarrow import ipc, parquet
+
+    file.seek(0)
+    magic = file.read(len(ARROW_FILE))
+    file.seek(0)
+    if magic.startswith(PARQUET):
+        batches = parquet.ParquetFile(file, pre_buffer=False).iter_batches(_BATCH_ROWS, use_threads=False)
+    elif magic == ARROW_FILE:
+        batches = map((reader := ipc.open_file(file)).get_batch, range(reader.num_record_batches))
+    else:
+        batches = ipc.open_stream(file)
+    for batch in batches:
+        batch.validate(full=True)  # Offsets in a damaged file would be followed.
+        classes = _class_names(batch.schema)
+        for start in range(0, len(batch), _BATCH_ROWS):
+            for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+                yield row | {
+                    key: names.get(row[key]) for key, names in classes.items() if isinstance(row.get(key), int)
+                }
+
+
+def _class_names(schema: Any) -> dict[str, dict[int, str]]:
+    """`datasets` stores a label as its number, and -1 for none."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    labels = {
+        key: kind for key, kind in features.items() if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
+    }
+    return {key: dict(enumerate(kind["names"])) for key, kind in labels.items() if kind.get("names")}
+
+
+def _as_text(value: object) -> str:
+    """Dates and decimals; and bytes, as which some writers store strings."""
+    if not isinstance(value, bytes):
+        return str(value)
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return base64.b64encode(value).decode()

@@ -1,0 +1,126 @@
+"""Forgetting: how far an adapter has moved the base on prompts that it was not trained for.
+
+The base writes an answer, and both then score those very tokens. Engines give only the likeliest few alternatives, so
+the KL is exact over those that both list, and estimated from the drawn token for the rest, which leaves it unbiased.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from llmctl import limits
+from llmctl.batch.window import Job
+from llmctl.engine.base import Engine
+from llmctl.errors import EngineGone, GenerationError, RequestError
+from llmctl.evaluate.noise import Average
+from llmctl.evaluate.scoring import run_all
+from llmctl.events import TokenScore
+from llmctl.reporter import SILENT, Reporter
+from llmctl.request import BASE, Request, Sampling
+
+PROMPTS = (
+    "Why does ice float on water?",
+    "Write two lines of a poem about autumn.",
+    "What is 17 times 6? Show your working.",
+    "Write a Python function that reverses a string.",
+    "Suggest a quick dinner for two.",
+    "Who was Marie Curie?",
+    "为什么天空是蓝色的？",
+    "写一句关于春天的诗。",
+    "把“谢谢你的帮助”翻译成英文。",
+    "小明有12个苹果，吃了5个，还剩几个？",
+    "给我三条改善睡眠的建议。",
+    "简单介绍一下长城。",
+)
+_TOKENS, _WORST = 32, 3
+_PLAIN = Sampling(max_tokens=_TOKENS, top_p=1, top_k=0, min_p=0, repetition_penalty=1, stop=())
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    kl: float
+    base: str  # The starts of the greedy answers.
+    adapter: str
+
+
+@dataclass(frozen=True)
+class Drift:
+    kl: Average  # In nats a token, by prompt.
+    worst: list[Example]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    prompt: str
+    scoring: Request
+    scores: Sequence[TokenScore]  # The base's.
+    greedy: str
+
+
+class DriftMeter:
+    """It takes the base's answers from the first engine, and measures the adapters of that and later ones."""
+
+    def __init__(self, with_examples: bool, reporter: Reporter) -> None:
+        self._with_examples, self._reporter = with_examples, reporter
+        self._samples: list[_Sample] = []
+        self._is_first = True
+
+    def measure(self, engine: Engine, models: list[str]) -> dict[str, Drift]:
+        is_first, self._is_first = self._is_first, False
+        if not (is_first or self._samples):
+            return {}
+        try:
+            with self._reporter.task("Measuring drift"):
+                jobs = [self._sample(engine, prompt, seed) for seed, prompt in enumerate(PROMPTS) if is_first]
+                self._samples += [sample for sample in run_all(engine, jobs, "", "", SILENT) if sample.scores]
+                return {model: self._drift(engine, model) for model in models if self._samples}
+        except EngineGone:
+            raise
+        except (RequestError, GenerationError) as error:
+            self._reporter.note(f"Drift is not measured. {error}")
+            return {}
+
+    def _drift(self, engine: Engine, model: str) -> Drift:
+        jobs = [_scores(replace(sample.scoring, model=model)) for sample in self._samples]
+        pairs = zip(self._samples, run_all(engine, jobs, "", "", SILENT), strict=True)
+        kls = [max(0, sum(map(kl_at, sample.scores, own)) / len(sample.scores)) for sample, own in pairs]
+        worst = sorted(zip(kls, self._samples, strict=True), key=lambda pair: -pair[0])[: _WORST * self._with_examples]
+        answers = run_all(engine, [_greedy(sample.prompt, model) for _, sample in worst], "", "", SILENT)
+        examples = [Example(each.prompt, kl, each.greedy, own) for (kl, each), own in zip(worst, answers, strict=True)]
+        return Drift(Average(kls, [len(sample.scores) for sample in self._samples]), examples)
+
+    def _sample(self, engine: Engine, prompt: str, seed: int) -> Job[_Sample]:
+        ids = engine.render(_asking(prompt, BASE)).ids
+        written = yield Request(prompt=ids, model=BASE, sampling=replace(_PLAIN, temperature=1, seed=seed))
+        scoring = Request(prompt=ids, model=BASE, reference=written.text, logprobs=limits.TOP_LOGPROBS)
+        scores = (yield from _scores(scoring)) if written.text else ()
+        # The last is an end of text that the base did not draw.
+        return _Sample(prompt, scoring, scores[:-1], (yield from _greedy(prompt, BASE)) if self._with_examples else "")
+
+
+def kl_at(base: TokenScore, tuned: TokenScore) -> float:
+    """KL(base ‖ tuned) at one position, for a token that the base drew."""
+    ours, theirs = (
+        {(x.id, x.piece): x.logprob or 0 for x in score.top[: limits.TOP_LOGPROBS]} for score in (base, tuned)
+    )
+    both = ours.keys() & theirs.keys()
+    kl = sum(math.exp(ours[token]) * (ours[token] - theirs[token]) for token in both)
+    our_rest, their_rest = (max(1 - sum(math.exp(side[token]) for token in both), 1e-6) for side in (ours, theirs))
+    rests = math.log(our_rest / their_rest)
+    is_listed = any(piece == base.piece for _, piece in both)
+    return kl + our_rest * rests + (0 if is_listed else (base.logprob or 0) - (tuned.logprob or 0) - rests)
+
+
+def _asking(prompt: str, model: str) -> Request:
+    messages = [{"role": "user", "content": prompt}]
+    return Request(messages=messages, model=model, thinking=False, sampling=replace(_PLAIN, temperature=0))
+
+
+def _greedy(prompt: str, model: str) -> Job[str]:
+    answer = yield _asking(prompt, model)
+    return answer.text + "…" * (answer.finish.reason == "length")
+
+
+def _scores(request: Request) -> Job[list[TokenScore]]:
+    return (yield request).prompt_scores

@@ -1,0 +1,47 @@
+"""What a kind of task does: marks one answer, and sums a model's marks up."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmctl.data.conversations import Answer
+from llmctl.evaluate.noise import Average
+
+_THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Which keys it has depends on the reference alone, so that all models are averaged over the same rows."""
+
+    scores: dict[str, float] = field(default_factory=dict)  # By metric.
+    expected: str | None = None  # A label or a final answer, as it was found in the reference,
+    given: str | None = None  # and in the answer.
+    fields: dict[str, list[bool]] = field(default_factory=dict)  # Whether each value under a path is right.
+
+
+@dataclass(frozen=True)
+class Summary:
+    averages: dict[str, Average] = field(default_factory=dict)  # By metric, beside the plain means of the scores.
+    parts: dict[str, Average] = field(default_factory=dict)  # Each label's F1, or each field's accuracy.
+    details: dict[str, Any] = field(default_factory=dict)  # For --json.
+
+
+class Task:
+    """Free text, which the others refine."""
+
+    name = "text"
+    metrics: tuple[str, ...] = ("exact_match", "rouge_l", "chrf")  # As its table shows them.
+    judged_by: tuple[str, ...] = ("loss", "chrf")  # The first that could be measured; the rest break ties.
+
+    def mark(self, reference: Answer, answer: Answer) -> Mark:
+        return Mark()
+
+    def summarise(self, marks: Sequence[Mark]) -> Summary:
+        return Summary()
+
+
+def without_thought(text: str | None) -> str:
+    """An answer comes without its reasoning, so a reference's is left out too."""
+    return _THOUGHT.sub("", text or "").strip()
