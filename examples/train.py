@@ -56,7 +56,7 @@ def main():
     torch.manual_seed(0)
 
     tokenizer = AutoTokenizer.from_pretrained(BASE)
-    rows = arguments.rows.read_text(encoding="utf-8").splitlines()
+    rows = [line for line in arguments.rows.read_bytes().splitlines() if line.strip()]
     # fp32, because most CPUs are slow at bf16.
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     base = AutoModelForCausalLM.from_pretrained(BASE, quantization_config=nf4, dtype=torch.float32)

@@ -106,7 +106,7 @@ class Batch:
 
     def _options(self) -> str:
         chosen = self._source.chosen
-        options = {"raw": self._raw, "prompt_field": chosen.prompt, "schema": self._form.schema}
+        options: Json = {"raw": self._raw, "prompt_field": chosen.prompt, "schema": self._form.schema}
         options |= {"reference_field": chosen.reference, "choices": self._form.choices, "corrected": self._is_corrected}
         return hashlib.sha256(json.dumps({key: value for key, value in options.items() if value}).encode()).hexdigest()
 

@@ -66,7 +66,7 @@ class InputFile:
         for file in self._files:
             position = file.tell()  # A decompressor counts on it.
             file.seek(0)
-            hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type]
+            hashlib.file_digest(file, lambda: digest)  # type: ignore[call-overload]
             file.seek(position)
         return digest.hexdigest()
 

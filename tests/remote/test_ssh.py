@@ -18,6 +18,7 @@ from support.folders import copy_adapter
 from support.server import PARROT, wait_for
 from support.sshd import has_ended
 from support.terminal import Terminal
+from support.tiny import make_adapter
 
 ODD = "out/跑 $(touch pwned); 'a'"
 NOISE = r"printf 'Welcome\n\377 no newline'; echo oops >&2; (sleep 0.3; printf later) &"
@@ -71,6 +72,13 @@ def test_compare_takes_the_hosts_checkpoints(box, compared):
     remote = compared("--checkpoints", "runs/lora", *box.options())
     assert remote == compared("--checkpoints", box.home / "runs/lora")
     assert {model["model"] for model in remote["models"]} == {"base", "checkpoint-5", "final"}
+
+
+def test_compare_loads_many_checkpoints_over_one_connection(box, compared, tiny_base):
+    for step in range(6):
+        make_adapter(box.home / f"many/checkpoint-{step}", tiny_base, seed=step)
+    remote = compared("--checkpoints", "many", "--choices", "a,b", *box.options())
+    assert remote == compared("--checkpoints", box.home / "many", "--choices", "a,b") and len(remote["models"]) == 7
 
 
 def test_chat_loads_one_of_the_hosts_adapters(box, tiny_base):

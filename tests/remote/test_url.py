@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from openai import BadRequestError, OpenAI
 
 from llmctl import limits
 from llmctl.errors import EngineGone
@@ -37,6 +38,20 @@ def test_a_batch_is_the_local_one(server, batch, local_lines, ending):
 )
 def test_request_options_apply_as_they_do_locally(server, batch, tiny_adapter, local_lines, options):
     assert batch(*server.options, *options) == batch("-a", tiny_adapter, *options)
+
+
+def test_choices_are_the_local_ones_here_and_through_the_sdk(server, batch, tiny_adapter):
+    lines = batch(*server.options, "--choices", "a,b,猫")
+    assert lines == batch("-a", tiny_adapter, "--choices", "a,b,猫")
+    client, wanted = OpenAI(base_url=f"{server.url}/v1", api_key="sesame"), lines[0]["generation"]
+    asked = {"model": "lora", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+    reply = client.chat.completions.create(**asked, n=2, extra_body={"guided_choice": ["a", "b", "猫"]})
+    given = [(choice.message.content, choice.probabilities) for choice in reply.choices]
+    assert given == [(wanted["text"], wanted["probabilities"])] * 2
+    for body in ({"guided_choice": "a"}, {"guided_choice": ["a"], "response_format": {"type": "json_object"}}):
+        with pytest.raises(BadRequestError) as caught:
+            client.chat.completions.create(**asked, extra_body=body)
+        assert caught.value.param == "guided_choice"
 
 
 @pytest.mark.parametrize("options", [[], ["--raw"]])
