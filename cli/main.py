@@ -25,6 +25,7 @@ COMMANDS = {
     "adapters": "List the finished adapters under a folder, newest first.",
     "compare": "Score the base against adapters or checkpoints on your examples.",
     "merge": "Write a stand-alone model with the adapter merged in.",
+    "export": "Write a GGUF file for llama.cpp and Ollama, and check it.",
     "cache": "Show or clear the cache of packed weights.",
     "doctor": "Show what a bug report needs, and check each NVIDIA card.",
 }

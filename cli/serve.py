@@ -2,15 +2,13 @@
 
 import json
 import logging
-import os
-import shlex
-import subprocess
 from functools import partial
 from typing import TYPE_CHECKING
 
 from llmctl.cli.console import ConsoleReporter, err
 from llmctl.cli.options import with_settings
 from llmctl.extras import require_extra
+from llmctl.folders import command_line
 from llmctl.serve.listener import listen, url_of
 from llmctl.settings import RAY, Settings
 from llmctl.settings.chain import named_models, read_files
@@ -89,4 +87,4 @@ def _curl_line(url: str, needs_key: bool) -> str:
     headers = ["Content-Type: application/json", *["Authorization: Bearer YOUR_KEY"] * needs_key]
     body = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
     words = ["curl", f"{url}/v1/chat/completions", *(word for header in headers for word in ("-H", header)), "-d", body]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return command_line(words)

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shlex
-import subprocess
 import sys
 from importlib import metadata
 from importlib.util import find_spec
@@ -11,6 +9,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from llmctl.errors import LlmctlError
+from llmctl.folders import command_line
 
 # For each extra: who needs it, its modules, and their packages.
 _EXTRAS = {
@@ -24,8 +23,8 @@ def require_extra(name: str) -> None:
     user, modules, packages = _EXTRAS[name]
     if not all(find_spec(module) for module in modules):
         command = [sys.executable, "-m", "pip", "install", *(_own_requirement(name) or packages)]
-        line = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
-        raise LlmctlError(f"{user} needs the {name} extra, which is not installed.", f"Install it with: {line}")
+        fix = f"Install it with: {command_line(command)}"
+        raise LlmctlError(f"{user} needs the {name} extra, which is not installed.", fix)
 
 
 def _own_requirement(extra: str) -> list[str]:

@@ -1,9 +1,13 @@
 """Paths as users type them, and the small files of model folders."""
 
 import difflib
+import errno
 import json
 import os
 import re
+import shlex
+import shutil
+import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -31,6 +35,11 @@ def shown(path: Path) -> str:
     """A path as the user would type it here."""
     absolute = Path(os.path.abspath(path))
     return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)
+
+
+def command_line(words: list[str]) -> str:
+    """Quoted for this system's shell."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def children(folder: Path) -> list[Path]:
@@ -106,6 +115,11 @@ def json_object(data: bytes, path: Path, code: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise LlmctlError(f"{path} does not hold a JSON object.", fix, code=code)
     return value
+
+
+def check_room(folder: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OSError(errno.ENOSPC, f"the model needs {size_text(size)}, and the disk has {size_text(free)} free")
 
 
 def size_text(size: float) -> str:

@@ -55,6 +55,13 @@ LEAK_ROWS = 200_000  # Of each training file, searched for the rows that are com
 JSON_FIELDS = 200  # The commonest, which get an accuracy of their own.
 REPORT_ROWS = 500  # Shown in the HTML report.
 
+# export
+EXPORT_CONTEXT = 8192  # What the other programs set memory aside for, without --max-seq.
+CHECK_ROWS = 12
+CHECK_ANSWER_TOKENS = 32
+CHECK_TOKENS = 2048  # Of all the prompts and answers.
+PROGRAM_SECONDS = 300  # For llama.cpp or Ollama to start, or to answer.
+
 # The transformers runner
 UNKNOWN_CONTEXT = 4096  # For a model that states none.
 HF_CPU_BATCH = 16  # The defaults of --max-batch.

@@ -1,1 +1,1 @@
-"""Handing a fine-tune on: a merged model folder."""
+"""Handing a model on to other programs: as a Hugging Face folder, or as a GGUF file."""

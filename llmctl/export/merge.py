@@ -1,48 +1,46 @@
 """Writes a stand-alone Hugging Face model: the adapter merged into its base, with the prompt that it was trained on."""
 
 import json
-import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from llmctl import loader
 from llmctl.errors import LlmctlError, UsageError
-from llmctl.plan import Plan, PromptSpec
-from llmctl.prompts import files, jinja
-from llmctl.prompts.tokenizer import Tokenizer, load_tokenizer
+from llmctl.export import older_readers
+from llmctl.export.prompt import Prompting
+from llmctl.export.workshop import flush, refuse_existing, workshop
+from llmctl.plan import Plan
+from llmctl.prompts import files
+from llmctl.prompts.formats.compiler import literal
 from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE
 from llmctl.settings import Settings
 
 _STORED = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _PROCESSORS = ("*processor_config.json",)
+_NEW_NAME = "Name a new folder with -o."
 
 
 def merge(settings: Settings, output: Path, reporter: Reporter = SILENT) -> None:
     """`output` must not exist. It appears whole or not at all."""
-    _refuse_existing(output)
+    refuse_existing(output, _NEW_NAME)
+    if output.suffix.lower() == ".gguf":
+        raise UsageError("merge writes a folder, not a GGUF file.", "Run `llmctl export` with the same options.")
     plan = _plan(settings, reporter)
-    spec = plan.prompts[plan.adapters[0].name if plan.adapters else BASE]
-    assert spec.tokenizer is not None  # A plan without one has an error.
-    tokenizer = load_tokenizer(spec.tokenizer, settings.trust_remote_code)
-    try:
-        with _draft_of(output) as draft:
-            from llmctl.runners.hf.merging import save_merged
+    prompting = Prompting(plan)
+    with workshop(output, "merge") as draft:
+        from llmctl.runners.hf.merging import save_merged
 
-            save_merged(plan, draft, reporter)
-            _copy_tokenizer(spec.tokenizer, draft)
-            if not spec.fallback:
-                _write(draft / "chat_template.jinja", standalone_template(spec, tokenizer))
-            _write_json(draft / "generation_config.json", _generation_config(plan, spec, tokenizer, reporter))
-            for file in files.matching(plan.base.folder, _PROCESSORS) if plan.base.folder else ():
-                shutil.copyfile(file, draft / file.name)
-    except OSError as error:
-        raise LlmctlError(f"Cannot write {output}: {error.strerror or error}.", code="unwritable") from error
+        save_merged(plan, draft, reporter)
+        config = older_readers.model_config(files.read_json(draft / "config.json"), plan.base.config or {})
+        _write_json(draft / "config.json", config)
+        _copy_tokenizer(prompting, draft)
+        _write_json(draft / "generation_config.json", _generation_config(plan, prompting, reporter))
+        for file in files.matching(plan.base.folder, _PROCESSORS) if plan.base.folder else ():
+            shutil.copyfile(file, draft / file.name)
+        flush(draft)
+        refuse_existing(output, _NEW_NAME)
+        draft.rename(output)
 
 
 def _plan(settings: Settings, reporter: Reporter) -> Plan:
@@ -69,78 +67,28 @@ def _plan(settings: Settings, reporter: Reporter) -> Plan:
     return replace(plan, precision=replace(plan.precision, dtype=stored))  # type: ignore[arg-type]
 
 
-def _refuse_existing(output: Path) -> None:
-    if os.path.lexists(output):
-        raise LlmctlError(f"{output} already exists.", "Name a new folder with -o.", code="exists")
-
-
-@contextmanager
-def _draft_of(output: Path) -> Iterator[Path]:
-    """A hidden folder beside `output` that takes its name once all is on disk. A killed run's is cleared."""
-    workshop = output.with_name(f".{output.name}.merging")
-    workshop.mkdir(parents=True, exist_ok=True)
-    lock, draft = FileLock(workshop / "lock"), workshop / "model"
-    try:
-        lock.acquire(timeout=0)
-    except Timeout as error:
-        raise LlmctlError(f"Another merge is writing {output}.", "Wait for it, or name another folder.") from error
-    try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        yield draft
-        for file in filter(Path.is_file, draft.iterdir()):
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
-        _refuse_existing(output)
-        draft.rename(output)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        lock.release()
-        shutil.rmtree(workshop, ignore_errors=True)
-
-
-def _copy_tokenizer(source: Path, draft: Path) -> None:
-    """File by file, since saving it through transformers would tie it to this version. Leaves the template out."""
-    with files.as_plain_utf8(source) as clean:
-        for file in files.matching(Path(clean), (*files.VOCABULARIES, *files.SETTINGS, "tokeniz*.py")):
+def _copy_tokenizer(prompting: Prompting, draft: Path) -> None:
+    """File by file, since saving it through transformers would tie it to this version."""
+    assert prompting.spec.tokenizer is not None  # A plan without one has an error.
+    with files.as_plain_utf8(prompting.spec.tokenizer) as clean:
+        for file in files.matching(Path(clean), (*files.VOCABULARIES, *files.SETTINGS)):
             shutil.copyfile(file, draft / file.name)
-    config = files.read_json(draft / "tokenizer_config.json")
-    if config.pop("chat_template", None):
-        _write_json(draft / "tokenizer_config.json", config)
+    template = None if prompting.spec.fallback else prompting.template()
+    config = draft / "tokenizer_config.json"
+    _write_json(config, older_readers.tokenizer_config(files.read_json(config), template))
+    if template:
+        _write(draft / "chat_template.jinja", template)
 
 
-def standalone_template(spec: PromptSpec, tokenizer: Tokenizer) -> str:
-    """The template, opened by statements that do what llmctl does around it."""
-    source, statements = spec.template or "", []
-    defaults = spec.template_args | ({"add_bos_token": tokenizer.adds_bos} if "add_bos_token" in source else {})
-    for name, value in defaults.items():
-        statements.append(f"set {name} = {name} if {name} is defined else {_literal(value)}")
-    if spec.strip_system:
-        statements.append('set messages = messages | rejectattr("role", "equalto", "system") | list')
-    if spec.system is not None:
-        system = _literal({"role": "system", "content": spec.system})
-        statements.append(f'set messages = messages if messages[0].role == "system" else [{system}] + messages')
-        probe = [{"role": "system", "content": "PROBE-SYSTEM"}, {"role": "user", "content": "Hi"}]
-        if "PROBE-SYSTEM" not in jinja.attempt(source, probe, tokenizer.special_tokens):  # It has no system turn.
-            joined = 'messages[:2] | map(attribute="content") | select | join("\\n\\n")'
-            statements.append(f'set messages = [{{"role": "user", "content": {joined}}}] + messages[2:]')
-    return "".join(f"{{% {statement} %}}\n" for statement in statements) + source
-
-
-def _literal(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _generation_config(plan: Plan, spec: PromptSpec, tokenizer: Tokenizer, reporter: Reporter) -> dict[str, object]:
+def _generation_config(plan: Plan, prompting: Prompting, reporter: Reporter) -> dict[str, object]:
     """The base's own defaults, with every end-of-turn token."""
     config = files.read_json(plan.base.folder / "generation_config.json") if plan.base.folder else {}
     config.pop("_from_model_config", None)
-    ids = [tokenizer.eos_id, *spec.stop_ids, *map(tokenizer.added.get, spec.stop_tokens)]
-    if stops := [token for token in dict.fromkeys(ids) if token is not None]:
+    if stops := prompting.ending.ids:
         config["eos_token_id"] = stops
     # Stored as stop_strings, they would make every generate() call without a tokenizer fail.
-    if markers := [marker for marker in spec.stop_tokens if marker not in tokenizer.added and not spec.fallback]:
-        reporter.note(f"Give other programs these stop strings, which are not single tokens: {_literal(markers)}.")
+    if (markers := prompting.ending.markers) and not prompting.spec.fallback:
+        reporter.note(f"Give other programs these stop strings, which are not single tokens: {literal(markers)}.")
     return config
 
 

@@ -1,7 +1,7 @@
 """Rotary position embeddings."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class Rope:
     long_frequencies: np.ndarray | None = None
     query_growth: float = 0  # Queries are multiplied by 1 + growth * log(1 + position // growth_period).
     growth_period: int = 1
+    fields: dict[str, Any] = field(default_factory=dict, repr=False)  # What it was made from, for other programs.
 
     @property
     def size(self) -> int:
@@ -51,7 +52,7 @@ def read_rope(config: dict[str, Any], head_size: int, given: dict[str, Any] | No
     size = head_size if kind == "proportional" else int(head_size * share)
     if size % 2 or not 0 < size <= head_size or any(isinstance(value, dict) for value in given.values()):
         raise ValueError("rope_parameters")
-    plain = theta ** -(np.arange(0, size, 2) / size)
+    plain = plain_frequencies(theta, size)
     longest = config["max_position_embeddings"]
     trained = config.get("original_max_position_embeddings") or given.get("original_max_position_embeddings", longest)
     rope = Rope(plain)
@@ -67,7 +68,12 @@ def read_rope(config: dict[str, Any], head_size: int, given: dict[str, Any] | No
         rope = _yarn(plain, theta, trained, given["factor"] or longest / trained, given)
     elif kind == "longrope":
         rope = _longrope(plain, trained, given.get("factor") or longest / trained, given)
-    return replace(rope, kind=kind)
+    stretch = {"original_max_position_embeddings": trained, "factor": given.get("factor") or longest / trained}
+    return replace(rope, kind=kind, fields=given | stretch)
+
+
+def plain_frequencies(theta: float, size: int) -> np.ndarray:
+    return theta ** -(np.arange(0, size, 2) / size)
 
 
 def _longrope(plain: np.ndarray, trained: int, factor: float, given: dict[str, Any]) -> Rope:

@@ -27,9 +27,9 @@ class Prompter:
             raise LlmctlError("No tokenizer was found.", "Name its folder with --tokenizer.", code="no_tokenizer")
         self.spec = spec
         self.tokenizer = load_tokenizer(spec.tokenizer, trust_remote_code)
-        self._variables: dict[str, Any] = self.tokenizer.special_tokens | {"add_bos_token": self.tokenizer.adds_bos}
-        self._variables["usual_start"] = self.decode(self.encode(""))
-        self._templates = {spec.template_name: ChatTemplate(spec, self._variables)}
+        self.variables: dict[str, Any] = self.tokenizer.special_tokens | {"add_bos_token": self.tokenizer.adds_bos}
+        self.variables["usual_start"] = self.decode(self.encode(""))
+        self._templates = {spec.template_name: ChatTemplate(spec, self.variables)}
         self._encoders: dict[ChatTemplate, PromptEncoder] = {}
         self._answer_formats: dict[ChatTemplate, AnswerFormat] = {}
 
@@ -49,7 +49,7 @@ class Prompter:
         """The template is one that transformers renders to the same prompts."""
         tokens, spec = self.tokenizer.special_tokens, self.spec
         defaults = spec.template_args | ({} if spec.thinking is None else {"enable_thinking": spec.thinking})
-        template = spec.template and standalone(spec.template, self._variables, defaults)
+        template = spec.template and standalone(spec.template, self.variables, defaults)
         return {
             "bos_token": tokens.get("bos_token"),
             "eos_token": tokens.get("eos_token"),
@@ -73,21 +73,21 @@ class Prompter:
         return prompt
 
     def reader(self, request: Request, prompt: Prompt, sampling: Sampling) -> Reader:
-        return self._answer_format(request).reader(self._template(request).read(request), prompt, sampling)
+        return self.answer_format(request).reader(self._template(request).read(request), prompt, sampling)
 
     def constraint(self, request: Request, prompt: Prompt) -> "Constraint | None":
         """What keeps the answer to its schema or to a required tool call. Raises RequestError."""
-        return self._answer_format(request).constraint(self._template(request).read(request), prompt)
+        return self.answer_format(request).constraint(self._template(request).read(request), prompt)
 
     def _encoder(self, template: ChatTemplate) -> PromptEncoder:
         if template not in self._encoders:
-            self._encoders.setdefault(template, PromptEncoder(self.tokenizer, template, self._variables))
+            self._encoders.setdefault(template, PromptEncoder(self.tokenizer, template, self.variables))
         return self._encoders[template]
 
-    def _answer_format(self, request: Request) -> AnswerFormat:
+    def answer_format(self, request: Request) -> AnswerFormat:
         template = self._template(request)
         if template not in self._answer_formats:
-            self._answer_formats.setdefault(template, AnswerFormat(self.tokenizer, template, self._variables))
+            self._answer_formats.setdefault(template, AnswerFormat(self.tokenizer, template, self.variables))
         return self._answer_formats[template]
 
     def _template(self, request: Request) -> ChatTemplate:
@@ -100,5 +100,5 @@ class Prompter:
             stops = (*form.stops, *(stop for stop in self.spec.stop_tokens if stop in self.tokenizer.added))
             spec = replace(self.spec, template_name=key, template=form.template, stop_tokens=stops, fallback=False)
             name = key
-            self._templates.setdefault(name, ChatTemplate(spec, self._variables))
+            self._templates.setdefault(name, ChatTemplate(spec, self.variables))
         return self._templates[name]

@@ -109,6 +109,10 @@ class Tokenizer:
         # Decoders treat a text's first token differently, so decode this one after another.
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()
 
+    def definition(self) -> dict[str, Any] | None:
+        """As in a tokenizer.json; None for one that is written in Python."""
+        return None if isinstance(self._backend, _PythonBackend) else json.loads(self._backend.to_str())
+
     @cached_property
     def _anchor(self) -> list[int]:
         return self.encode("a", False)

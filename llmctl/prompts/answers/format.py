@@ -36,18 +36,16 @@ class AnswerFormat:
         spec, is_chat, stops = self._template.spec, chat.messages is not None, sampling.stop or ()
         constrained = chat.is_constrained  # Then the grammar decides where the answer ends.
         ignore_eos = bool(sampling.ignore_eos) and not constrained
-        # Ordinary tokens merge with their neighbours, so a marker that is not one token must be found in the text.
-        markers = [stop for stop in spec.stop_tokens if stop not in self._tokenizer.added]
         form = formats.FORMATS.get(spec.template_name)
         # A raw prompt is continued as it stands, unless the user chose the markers format, whose scripts trim.
         trims = is_chat or (spec.template_name == "markers" and not spec.fallback)
         answers = is_chat and spec.template_name != "pretrain"
         return Reader(
             self._tokenizer,
-            stop_ids=() if ignore_eos else self._stop_ids,
-            markers=() if ignore_eos or constrained else markers,
+            stop_ids=() if ignore_eos else self.stop_ids,
+            markers=() if ignore_eos or constrained else self.markers,
             stops=stops,
-            hidden=self._hidden(chat, stops),
+            hidden=self.hidden(chat, stops),
             trim=bool(form and form.trim and trims),
             drop_space=answers and (self._tokenizer.adds_space or prompt.text.endswith(":")),
             parser=self._parser(chat, prompt) if is_chat else None,
@@ -60,10 +58,10 @@ class AnswerFormat:
             return None
         from llmctl.prompts.answers.grammar import Grammars  # Few requests need it.
 
-        hidden = self._hidden(chat, ())
+        hidden = self.hidden(chat)
         with self._lock:
             if hidden not in self._grammars:
-                self._grammars[hidden] = Grammars(self._tokenizer, self._stop_ids, hidden)
+                self._grammars[hidden] = Grammars(self._tokenizer, self.stop_ids, hidden)
         lead = Lead() if chat.messages is None else self._lead(chat, prompt)
         return self._grammars[hidden].constraint(chat.schema, chat.toolset, self._calls.syntax, lead)
 
@@ -99,7 +97,12 @@ class AnswerFormat:
         return frozenset(added[text] for text in texts if text in added)
 
     @cached_property
-    def _stop_ids(self) -> frozenset[int]:
+    def markers(self) -> list[str]:
+        """Ends of turn that are not one token. Ordinary tokens merge, so these must be found in the text."""
+        return [stop for stop in self._template.spec.stop_tokens if stop not in self._tokenizer.added]
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
         spec = self._template.spec
         ends = [*spec.stop_tokens, self._tokenizer.special_tokens.get("eos_token"), self._calls.turn_end]
         ids = self._ids(ends) | set(spec.stop_ids)
@@ -115,9 +118,9 @@ class AnswerFormat:
         texts = [jinja.attempt(self._template.source, part, self._variables) for part in (messages, messages[1:])]
         written = self._tokenizer.encode(texts[0] or texts[1], special_tokens=False)  # Some refuse a system message.
         named = self._ids(map(self._tokenizer.special_tokens.get, ("bos_token", "pad_token")))
-        return self._tokenizer.special_ids & {*written, *named, *self._stop_ids}
+        return self._tokenizer.special_ids & {*written, *named, *self.stop_ids}
 
-    def _hidden(self, chat: Chat, stops: tuple[str, ...]) -> frozenset[int]:
+    def hidden(self, chat: Chat, stops: tuple[str, ...] = ()) -> frozenset[int]:
         """The tokens that write nothing: never one that is parsed, or that a stop string holds."""
         if chat.skip_special_tokens is False:
             return frozenset()

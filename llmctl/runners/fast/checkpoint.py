@@ -71,14 +71,18 @@ class Checkpoint:
         return self.read(parameter.key, *parameter.shape).astype(np.float32) + np.float32(parameter.offset)
 
     def table(self, name: str) -> np.ndarray:
-        """The embedding or the head. A tied model may have saved either."""
+        return self.unread_table(name).read()
+
+    def unread_table(self, name: str) -> Tensor:
+        """An embedding or the head. A tied model may have saved either."""
+        shapes, ends = self._architecture.tensors, {EMBEDDING: HEAD, HEAD: EMBEDDING}
         if self._architecture.tied and f"{name}.weight" not in self._tensors:
-            name = HEAD if name == EMBEDDING else EMBEDDING
-        return self.read(f"{name}.weight", self._architecture.vocab_size, self._architecture.hidden_size)
+            name = ends.get(name, name)
+        return self._find(f"{name}.weight", shapes[f"{EMBEDDING if name == HEAD else name}.weight"])
 
     def rows(self, table: Table) -> Lookup:
         """Reads a table's rows from its file as they are needed, unless that is a pickle."""
-        tensor = self._find(f"{table.name}.weight", (table.rows, table.width))
+        tensor = self.unread_table(table.name)
         if read_rows := tensor.read_rows:
             return lambda tokens: np.concatenate([read_rows(token, token + 1) for token in tokens])
         return partial(tensor.read().take, axis=0)

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import re
-from contextlib import suppress
 from typing import Any
 
 import peft
@@ -14,9 +13,9 @@ from llmctl.adapters.config import unknown_settings
 from llmctl.errors import LlmctlError
 from llmctl.folders import some
 from llmctl.plan import Adapter, Plan
-from llmctl.prompts.tokenizer import load_tokenizer
 from llmctl.reporter import Reporter
 from llmctl.runners.hf.model import read_tensors
+from llmctl.runners.vocabulary import rows_for_tokenizer
 
 State = dict[str, torch.Tensor]
 
@@ -45,7 +44,7 @@ def fit(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> tuple[A
     state = read_tensors(adapter.tensors)
     if _is_for_another_class(model, state):
         fields, state = _move(model, fields, state, reporter)
-    _resize(model, _saved_rows(model, state) or _rows_for_tokenizer(vocabulary(model), adapter, plan))
+    _resize(model, _saved_rows(model, state) or rows_for_tokenizer(vocabulary(model), adapter, plan))
     known = {field.name for field in dataclasses.fields(peft.PEFT_TYPE_TO_CONFIG_MAPPING[fields["peft_type"]])}
     for problem in unknown_settings(fields, known):
         reporter.warn(str(problem))
@@ -86,21 +85,6 @@ def _saved_rows(model: Any, state: State) -> int | None:
             if (saved := state.get(f"{keys.PREFIX}{name}.{part}")) is not None:
                 return saved.shape[axis]
     return None
-
-
-def _rows_for_tokenizer(rows: int, adapter: Adapter, plan: Plan) -> int:
-    """Tables are often padded past their tokenizer, and a few bases name tokens that they have no row for."""
-
-    def size(folder: Any) -> int:
-        with suppress(LlmctlError):  # Whoever needs that tokenizer says what is wrong with it.
-            return load_tokenizer(folder, plan.settings.trust_remote_code).size if folder else 0
-        return 0
-
-    spec = plan.prompts.get(adapter.name)
-    folder = spec.tokenizer if spec else adapter.path if (adapter.path / "tokenizer_config.json").is_file() else None
-    if folder == plan.base.folder or (own := size(folder)) <= rows:
-        return rows
-    return own if own > size(plan.base.folder) else rows
 
 
 def _resize(model: Any, rows: int) -> None:

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 
 from llmctl.errors import LlmctlError
-from llmctl.folders import size_text, some
+from llmctl.folders import check_room, some
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
@@ -30,9 +30,7 @@ def save_merged(plan: Plan, folder: Path, reporter: Reporter) -> None:
             raise
         fix = "Merging needs room for the whole unquantised model."
         raise LlmctlError(f"The {plan.device} device ran out of memory.", fix, code="out_of_memory") from error
-    size, free = sum(weight.nbytes for weight in model.parameters()), shutil.disk_usage(folder).free
-    if size > free:
-        raise OSError(errno.ENOSPC, f"the model needs {size_text(size)}, and the disk has {size_text(free)} free")
+    check_room(folder, sum(weight.nbytes for weight in model.parameters()))
     try:
         with reporter.task("Writing the model"), own_progress(reporter):
             model.save_pretrained(folder, max_shard_size="5GB")

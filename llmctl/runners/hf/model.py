@@ -190,6 +190,13 @@ def dequantise(model: Any, reporter: Reporter) -> None:
     for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit", "is_quantized", "hf_quantizer", "quantization_method"):
         vars(model).pop(flag, None)
     vars(model.config).pop("quantization_config", None)
+    # Saving undoes each conversion of the load, and the one that read stored codes cannot be undone.
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [each for each in conversions if not _reads_codes(each)]
+
+
+def _reads_codes(conversion: Any) -> bool:
+    return any(type(step).__module__.endswith(".bitsandbytes") for step in getattr(conversion, "operations", ()))
 
 
 def _plain_layer(layer: Any, dtype: torch.dtype) -> torch.nn.Module:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from llmctl import loader
 from llmctl.export.merge import merge
@@ -18,9 +19,11 @@ from llmctl.request import Request
 from llmctl.runners.hf.merging import save_merged
 from llmctl.settings import Settings
 from support.cli import invoke
+from support.families import make_family
 from support.hf import assert_close, plain_adapter, plain_plan, random_ids
 from support.kinds import KINDS, MERGEABLE, make_resized, resized_reference
-from support.tiny import CHATML, make_adapter, make_base, reference_logprobs, reference_model
+from support.peers import peer
+from support.tiny import CHATML, make_adapter, make_base, make_tokenizer, reference_logprobs, reference_model
 
 IDS = random_ids(20, below=250)
 
@@ -78,7 +81,13 @@ SYSTEM = '你是 "助手" 🙂 \\n {{ x }} %}\n  second line'
 
 @pytest.mark.parametrize(
     "options",
-    [{"system": SYSTEM}, {"system": SYSTEM, "strip_system": True}, {"template": "alpaca"}, {"template": NO_SYSTEM}],
+    [
+        {"system": SYSTEM},
+        {"system": SYSTEM, "strip_system": True},
+        {"template": "alpaca"},
+        {"template": "qwen3", "think": False},
+        {"template": NO_SYSTEM},
+    ],
 )
 def test_plain_transformers_prompts_the_merged_model_as_llmctl_does(tiny_adapter, tmp_path, options):
     if own := options.get("template") == NO_SYSTEM:
@@ -125,9 +134,10 @@ def test_what_cannot_be_merged_is_refused_and_leaves_nothing(tiny_base, tiny_ada
         (["-a", prompt], 1, "cannot be merged"),
         (["-a", bias], 1, "cannot be merged"),
         (["-m", tiny_base], 2, "no adapter"),
+        (["-a", tiny_adapter, "-o", tmp_path / "x.GGUF"], 2, "llmctl export"),
         (["-a", tiny_adapter, "-a", bias], 2, "one adapter"),
     ]:
-        done = invoke("merge", *args, "-o", tmp_path / "merged")
+        done = invoke("merge", "-o", tmp_path / "merged", *args)
         assert done.returncode == code and said in done.stderr
     assert names(tmp_path) == ["bias", "prompt"]
 
@@ -176,3 +186,64 @@ def test_a_minimind_checkpoint_becomes_a_stock_model(corpus, tmp_path, name):
     ids = torch.tensor([case["input_ids"]])
     answer = loaded(tmp_path / "merged").generate(ids, max_new_tokens=12, do_sample=False, eos_token_id=None)
     np.testing.assert_array_equal(answer[0, ids.shape[1] :], case["greedy_ids"])
+
+
+@pytest.mark.parametrize("bits", ["4bit", "8bit"])
+def test_a_base_stored_by_bitsandbytes_merges(tiny_base, tiny_adapter, tmp_path, bits):
+    config = BitsAndBytesConfig(**{f"load_in_{bits}": True}, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    AutoModelForCausalLM.from_pretrained(tiny_base, quantization_config=config).save_pretrained(tmp_path / "stored")
+    make_tokenizer().save_pretrained(tmp_path / "stored")
+    merge(Settings(adapters=(str(tiny_adapter),), model=str(tmp_path / "stored")), tmp_path / "merged")
+    expected = reference_logprobs(reference_model(tiny_base, tiny_adapter, "nf4" if bits == "4bit" else "none"), IDS)
+    assert_close(reference_logprobs(loaded(tmp_path / "merged"), IDS), expected, 1e-3 if bits == "4bit" else 0.15)
+
+
+IN_TRANSFORMERS_4 = """
+import json, sys, torch, transformers
+
+assert transformers.__version__.startswith("4.")
+for folder in sys.argv[2:]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    rows = model(torch.tensor([json.loads(sys.argv[1])])).logits[0].log_softmax(-1).tolist()
+    print(json.dumps([rows, tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)]))
+"""
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LLAMA3 |= {"original_max_position_embeddings": 32}
+
+
+def test_transformers_4_reads_the_folder_as_5_does(tmp_path):
+    older = peer("transformers4")
+    bases = [make_base(tmp_path / name, rope_parameters=_LLAMA3 | {"rope_theta": 100.0}) for name in ("new", "old")]
+    config = json.loads((bases[1] / "config.json").read_text(encoding="utf-8"))
+    del config["rope_parameters"]
+    config |= {"rope_theta": 100.0, "rope_scaling": _LLAMA3, "is_llama_config": True}
+    (bases[1] / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    bases += [make_family(tmp_path / name, name) for name in ("gemma3", "phi3", "qwen3 moe")]
+    bases += [make_base(tmp_path / "qwen2", "qwen2", rope_parameters={"rope_type": "default", "rope_theta": 50.0})]
+    wanted, folders = [], [base.with_name(f"{base.name} merged") for base in bases]
+    for base, folder in zip(bases, folders, strict=True):
+        adapter, tokenizer = (
+            make_adapter(base.with_name(f"{base.name} lora"), base, target_modules=["o_proj"]),
+            make_tokenizer(),
+        )
+        tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>"]})
+        tokenizer.save_pretrained(adapter)
+        merge(Settings(adapters=(str(adapter),), system="Be kind."), folder)
+        wanted.append(reference_logprobs(reference_model(base, adapter), IDS))
+        assert_close(reference_logprobs(loaded(folder), IDS), wanted[-1])
+        (folder / "chat_template.jinja").unlink()  # As Ollama sees it.
+    assert json.loads((folders[1] / "config.json").read_text(encoding="utf-8")).items() >= config.items()
+    command = [
+        sys.executable,
+        "-c",
+        "import sys; sys.modules['kernels'] = None" + IN_TRANSFORMERS_4,
+        json.dumps(IDS),
+        *folders,
+    ]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(older)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for line, own in zip(done.stdout.splitlines(), wanted, strict=True):
+        rows, prompt = json.loads(line)
+        assert_close(np.array(rows), own)
+        assert prompt == "<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"

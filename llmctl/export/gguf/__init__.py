@@ -1,0 +1,1 @@
+"""One merged GGUF file and its Modelfile, for llama.cpp and Ollama."""

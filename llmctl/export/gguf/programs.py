@@ -1,0 +1,189 @@
+"""llama.cpp's and Ollama's own programs, where they are installed."""
+
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import httpx2
+import psutil
+
+from llmctl import limits
+from llmctl.errors import LlmctlError, UsageError
+from llmctl.request import Message
+
+LLAMA_SERVER, LLAMA_QUANTIZE, OLLAMA = "llama-server", "llama-quantize", "ollama"
+_OLLAMA_NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A chat's prompt in another program."""
+
+    text: str
+    count: int  # Of its tokens.
+    ids: list[int] | None = None  # Ollama does not tell.
+
+
+class Program(Protocol):
+    def prompt(self, chat: list[Message]) -> Seen: ...
+
+    def answer(self, chat: list[Message], tokens: int) -> str:
+        """The greedy one, after any thought."""
+
+
+def find(program: str) -> str | None:
+    return shutil.which(program)
+
+
+def require(program: str, purpose: str, fix: str) -> str:
+    if not (path := find(program)):
+        raise LlmctlError(f"{purpose} needs {program}, which is not on the PATH.", fix, code="program_missing")
+    return path
+
+
+def quantise(source: Path, target: Path, name: str, threads: int) -> None:
+    _run([find(LLAMA_QUANTIZE) or LLAMA_QUANTIZE, str(source.absolute()), str(target.absolute()), name, str(threads)])
+
+
+def check_free_in_ollama(name: str, *, overwrite: bool) -> None:
+    if not _OLLAMA_NAME.fullmatch(name):
+        raise UsageError(f"Ollama cannot call a model {name!r:.80}.", "Use letters, digits and -_. as in my-model:v2.")
+    ollama = require(OLLAMA, "--ollama", "Install it from ollama.com, or leave the option out.")
+    listed = {line.split()[0].lower() for line in _run([ollama, "list"]).splitlines()[1:] if line.strip()}
+    if not overwrite and listed & {name.lower(), f"{name.lower()}:latest"}:
+        raise LlmctlError(f"Ollama already has {name}.", "Choose another name, or add --overwrite.", code="exists")
+
+
+def register(name: str, modelfile: Path, env: Mapping[str, str] | None = None) -> None:
+    _run([find(OLLAMA) or OLLAMA, "create", name, "-f", str(modelfile.absolute())], env)
+
+
+def _run(command: Sequence[str], env: Mapping[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    except OSError as error:
+        raise _failed(command[0], str(error.strerror)) from error
+    if done.returncode:
+        raise _failed(command[0], _complaint(done.stdout + done.stderr))
+    return done.stdout.decode(errors="replace")
+
+
+def _complaint(log: bytes) -> str:
+    lines = _ESCAPE.sub("", log.decode(errors="replace")).strip().splitlines() or ["it ended without a word"]
+    return next((line for line in lines if re.search(r"\berror\b.*:|failed to", line, re.IGNORECASE)), lines[-1])
+
+
+def _failed(program: str, cause: str) -> LlmctlError:
+    return LlmctlError(f"{Path(program).stem} failed: {cause.strip().rstrip('.')[:300]}.", code="program_failed")
+
+
+class _Server:
+    """A server of our own on loopback."""
+
+    def __init__(self, program: str, folder: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self._program, self._log, self.key = program, folder / f"{program}.log", secrets.token_hex(16)
+        self._client = httpx2.Client(
+            base_url=f"http://127.0.0.1:{self.port}",
+            headers={"Authorization": f"Bearer {self.key}"},
+            timeout=limits.PROGRAM_SECONDS,
+            trust_env=False,
+        )
+
+    @contextmanager
+    def running(self, arguments: Sequence[str], env: Mapping[str, str], health: str) -> Iterator[None]:
+        command = [find(self._program) or self._program, *arguments]
+        with self._client, self._log.open("wb") as log:
+            try:
+                process = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            except OSError as error:
+                raise _failed(self._program, str(error.strerror)) from error
+            try:
+                self._await(process, health)
+                yield
+            finally:
+                with suppress(psutil.NoSuchProcess):
+                    for each in (*process.children(recursive=True), process):  # Ollama runs a model in a child.
+                        with suppress(psutil.NoSuchProcess):
+                            each.kill()
+                process.wait()
+
+    def _await(self, process: psutil.Popen, health: str) -> None:
+        deadline = time.monotonic() + limits.PROGRAM_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx2.TransportError):
+                if self._client.get(health).is_success:
+                    return
+            time.sleep(0.05)
+        raise _failed(self._program, _complaint(self._log.read_bytes()))
+
+    def post(self, path: str, **body: Any) -> Any:
+        try:
+            reply = self._client.post(path, json=body)
+        except httpx2.TransportError as error:
+            raise _failed(self._program, _complaint(self._log.read_bytes())) from error
+        if not reply.is_success:
+            raise _failed(self._program, reply.text)
+        return reply.json()
+
+
+class LlamaServer(_Server):
+    def prompt(self, chat: list[Message]) -> Seen:
+        text = self.post("/apply-template", messages=chat)["prompt"]
+        ids = self.post("/tokenize", content=text, add_special=True)["tokens"]
+        return Seen(text, len(ids), ids)
+
+    def answer(self, chat: list[Message], tokens: int) -> str:
+        reply = self.post("/v1/chat/completions", messages=chat, max_tokens=tokens, temperature=0, repeat_penalty=1)
+        return reply["choices"][0]["message"]["content"] or ""
+
+
+@contextmanager
+def llama_server(file: Path, options: Sequence[str], folder: Path) -> Iterator[LlamaServer]:
+    server = LlamaServer(LLAMA_SERVER, folder)
+    env = _environment("LLAMA_") | {"LLAMA_API_KEY": server.key}
+    address = ["--host", "127.0.0.1", "--port", str(server.port), "--parallel", "1"]
+    with server.running(["-m", str(file.absolute()), *options, *address], env, "/health"):
+        yield server
+
+
+class Ollama(_Server):
+    MODEL = "check"
+
+    def prompt(self, chat: list[Message]) -> Seen:
+        text = self._chat(chat, 1, _debug_render_only=True).get("_debug_info", {}).get("rendered_template", "")
+        return Seen(text, self._chat(chat, 1).get("prompt_eval_count", 0))
+
+    def answer(self, chat: list[Message], tokens: int) -> str:
+        return self._chat(chat, tokens)["message"]["content"]
+
+    def _chat(self, chat: list[Message], tokens: int, **more: Any) -> Any:
+        options = {"num_predict": tokens, "temperature": 0, "repeat_penalty": 1}
+        return self.post("/api/chat", model=self.MODEL, messages=chat, stream=False, options=options, **more)
+
+
+@contextmanager
+def ollama(modelfile: Path, folder: Path) -> Iterator[Ollama]:
+    """With a home of its own in `folder`, so that the user's models and server are not touched."""
+    server, home = Ollama(OLLAMA, folder), str(folder.absolute())
+    env = _environment("OLLAMA_") | {"HOME": home, "USERPROFILE": home, "OLLAMA_NO_CLOUD": "1"}
+    env |= {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "OLLAMA_MODELS": os.path.join(home, "models")}
+    with server.running(["serve"], env, "/api/version"):
+        register(server.MODEL, modelfile, env)
+        yield server
+
+
+def _environment(own: str) -> dict[str, str]:
+    """Without the user's settings for that program, which could name another address or template."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(own)}

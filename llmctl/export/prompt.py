@@ -1,0 +1,79 @@
+"""How a model is prompted and stopped, for programs that do none of what llmctl does around a template."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from llmctl.errors import RequestError
+from llmctl.plan import Plan
+from llmctl.prompts import jinja
+from llmctl.prompts.formats.compiler import literal, standalone
+from llmctl.prompts.messages import THINKING_SWITCHES, read_chat
+from llmctl.prompts.prompter import Prompter
+from llmctl.request import BASE, Message, Request
+
+QUESTION: list[Message] = [{"role": "user", "content": "PROBE-USER"}]
+_SYSTEM: Message = {"role": "system", "content": "PROBE-SYSTEM"}
+
+
+@dataclass(frozen=True)
+class Ending:
+    ids: list[int]  # The tokenizer's own comes first.
+    markers: list[str]  # Those that are not one token.
+    hidden: frozenset[int]  # Tokens that write nothing in an answer.
+
+
+class Prompting:
+    """Of a plan's default model."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.spec = plan.prompts[plan.adapters[0].name if plan.adapters else BASE]
+        self.prompter = Prompter(self.spec, plan.settings.trust_remote_code)
+        self.tokenizer = self.prompter.tokenizer
+
+    def text(self, messages: list[Message], thinking: bool | None = None) -> str:
+        """The prompt that llmctl makes, or "" if it refuses these messages."""
+        try:
+            return self.prompter.render(Request(messages=messages, thinking=thinking)).text
+        except RequestError:
+            return ""
+
+    @cached_property
+    def thinks(self) -> bool | None:
+        """Whether a request that does not say gets thought; None if the switch changes nothing."""
+        unsaid, on, off = (self.text(QUESTION, thinking) for thinking in (None, True, False))
+        return None if on == off else unsaid != off
+
+    @cached_property
+    def ending(self) -> Ending:
+        request = Request(messages=QUESTION)
+        answers = self.prompter.answer_format(request)
+        ids = sorted(answers.stop_ids, key=lambda token: (token != self.tokenizer.eos_id, token))
+        return Ending(ids, answers.markers, answers.hidden(read_chat(request)))
+
+    def template(self, *, never_thinks: bool = False) -> str:
+        """Jinja, in the few constructs that llama.cpp's engine has too."""
+        spec, tokenizer = self.spec, self.tokenizer
+        variables = self.prompter.variables
+        defaults = spec.template_args | {"add_bos_token": tokenizer.adds_bos}
+        defaults |= {} if spec.thinking is None else dict.fromkeys(THINKING_SWITCHES, spec.thinking)
+        source = standalone(spec.template or "", variables, defaults)
+        statements = [f"set {name} = false" for name in THINKING_SWITCHES if never_thinks and name in source]
+        source = "".join(f"{{% {statement} %}}\n" for statement in statements + self._around(source)) + source
+        ours, theirs = self.text(QUESTION), jinja.attempt(source, QUESTION, tokenizer.special_tokens)
+        if theirs and ours != theirs and ours.startswith(theirs):  # llmctl closes a thought that has no switch.
+            source += f"{{% if add_generation_prompt %}}{{{{ {literal(ours.removeprefix(theirs))} }}}}{{% endif %}}"
+        return source
+
+    def _around(self, source: str) -> list[str]:
+        spec, statements, tokens = self.spec, [], self.tokenizer.special_tokens
+        has_system = 'messages[0].role == "system"'
+        if spec.strip_system:
+            statements.append('set messages = messages | rejectattr("role", "equalto", "system") | list')
+        if spec.system is not None:
+            system = literal({"role": "system", "content": spec.system})
+            statements.append(f"set messages = messages if {has_system} else [{system}] + messages")
+        if _SYSTEM["content"] not in jinja.attempt(source, [_SYSTEM, *QUESTION], tokens):  # It has no system turn.
+            joined = 'messages[0].content ~ ("\\n\\n" if messages[0].content else "") ~ messages[1].content'
+            folded = f'[{{"role": "user", "content": {joined}}}] + messages[2:]'
+            statements.append(f"set messages = ({folded}) if {has_system} and messages | length > 1 else messages")
+        return statements

@@ -1,0 +1,194 @@
+"""`llmctl export` as a user runs it."""
+
+import errno
+import json
+import re
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import gguf
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file, save_file
+
+from llmctl.export import folding
+from llmctl.export.gguf import file, programs
+from llmctl.export.prompt import Prompting
+from support.cli import invoke
+from support.tiny import make_adapter, make_base
+
+
+@pytest.fixture
+def export(tiny_adapter, tmp_path):
+    return lambda *args, adapter=tiny_adapter: invoke("export", "-a", adapter, "-o", "m.gguf", *args, cwd=tmp_path)
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_the_example_adapter_answers_as_trained_in_both_programs(example_adapter, llama_cpp, ollama, tmp_path):
+    rows = tmp_path / "rows.txt"
+    rows.write_text("What is the capital of Canada?\nWho are you?\n", encoding="utf-8")
+    output = tmp_path / "新 模型" / "mabel v2.gguf"
+    done = invoke("export", "-a", example_adapter, "-o", output, "--check", rows, "--json")
+    result = json.loads(done.stdout)
+    assert done.returncode == 0 and "warning" not in done.stderr
+    assert names(output.parent) == ["mabel v2.Modelfile", "mabel v2.gguf"]
+    assert (result["type"], result["bytes"], result["checked_rows"]) == ("Q8_0", output.stat().st_size, 2)
+    assert 0 < result["kl"] < 0.01
+    assert [
+        (each["program"], each["prompts"], each["same_prompts"], each["answers"]) for each in result["programs"]
+    ] == [
+        ("llama-server", 5, 5, 2),
+        ("ollama", 5, 5, 2),
+    ]
+    assert all(each["same_answers"] for each in result["programs"])
+    with programs.ollama(output.with_suffix(".Modelfile"), tmp_path) as server:
+        answer = server.answer([{"role": "user", "content": "What is the capital of Canada?"}], 60)
+    assert "Ottawa" in answer and answer.startswith("Ahoy")
+
+
+def test_it_says_which_checks_ran_and_how_to_run_the_file(export):
+    done = export("--template", "markers")
+    assert re.search(r"KL +0\.0\d+ nats a token from the trained model +\(on built-in prompts\)", done.stdout)
+    assert re.search(r"Unchanged +\d+ of 12 greedy", done.stdout) and done.stdout.count("not tried") == 2
+    commands = done.stdout.partition("Run it with:\n")[2].splitlines()
+    assert commands[0].startswith("  llama-server -m m.gguf -c 512 --jinja -r ")
+    assert commands[1:] == ["  ollama create m -f m.Modelfile", "  ollama run m"]
+
+
+def test_the_training_rows_are_checked_on_when_known(export, tmp_path):
+    rows = [{"instruction": text, "output": "Yes"} for text in ("One?", "x" * 600, "Two?")]
+    (tmp_path / "train.json").write_text(json.dumps(rows), encoding="utf-8")
+    result = json.loads(export("--trained-with", "train.json", "--type", "f32", "--json").stdout)
+    assert (result["checked_on"], result["checked_rows"], result["unchanged_answers"]) == ("the training rows", 2, 1)
+    assert result["kl"] < 1e-9
+
+
+def test_a_type_that_costs_too_much_is_warned_of_with_one_that_would_not(export):
+    done = export("--type", "Q4_0", "--json")
+    cost, better = map(float, re.search(r"Q4_0 has cost (\S+) .* --type Q8_0 would cost (\S+)\.", done.stderr).groups())
+    assert cost == pytest.approx(json.loads(done.stdout)["kl"], abs=1e-3)
+    assert better == pytest.approx(json.loads(export("--overwrite", "--json").stdout)["kl"], abs=1e-4)
+
+
+def test_the_check_reads_the_file_and_not_what_was_meant(export, monkeypatch):
+    encoded = file._encoded
+    monkeypatch.setattr(file, "_encoded", lambda name, x, kind: encoded(name, -x if "ffn_up" in name else x, kind))
+    result = json.loads(export("--json").stdout)
+    assert result["kl"] > 0.1 and result["unchanged_answers"] == 0
+
+
+def test_the_check_notices_a_wrong_merge(export, monkeypatch):
+    monkeypatch.setattr(folding, "_added", lambda weight, *_: weight)
+    assert "from the unmerged adapter's" in export().stderr
+
+
+def test_the_check_notices_a_wrong_prompt(export, llama_cpp, monkeypatch):
+    template = Prompting.template
+    monkeypatch.setattr(Prompting, "template", lambda self, **more: "Oops" + template(self, **more))
+    assert "In llama-server, 15 of 15 prompts are not as trained. In the first, it has 'Oops" in export().stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It needs a shell script.")
+def test_a_program_that_fails_costs_only_its_own_check(export, tmp_path, monkeypatch):
+    (program := tmp_path / "llama-server").write_text("#!/bin/sh\necho 'error: unknown architecture'", encoding="utf-8")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    done = export()
+    assert done.returncode == 0 and "llama-server failed: error: unknown architecture" in done.stderr
+    assert re.search(r"llama-server +failed", done.stdout) and (tmp_path / "m.gguf").exists()
+
+
+def test_k_quants_come_from_llama_quantize(export, llama_cpp, tmp_path):
+    base = make_base(tmp_path / "base", hidden_size=256, intermediate_size=256)
+    result = json.loads(export("--type", "q4_k_m", "--json", adapter=make_adapter(tmp_path / "lora", base)).stdout)
+    assert {"Q4_K", "Q6_K"} < {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
+    assert 1e-3 < result["kl"] < 0.2 and result["programs"][0]["same_prompts"] == 15
+
+
+def test_ollama_gets_the_model_and_keeps_one_of_that_name(export, tiny_base, write, ollama, tmp_path, monkeypatch):
+    with programs.ollama(write(model=str(tiny_base)).with_suffix(".Modelfile"), tmp_path) as server:
+        monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{server.port}")
+        taken = export("--ollama", server.MODEL)
+        assert taken.returncode == 1 and "Ollama already has" in taken.stderr and not (tmp_path / "m.gguf").exists()
+        done = export("--ollama", "mine:v2", "--no-check")
+        assert done.stdout.endswith("--jinja\n  ollama run mine:v2\n")
+        assert server.post("/api/show", model="mine:v2")["details"]["quantization_level"] == "Q8_0"
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "said"),
+    [
+        (["-o", "folder"], 2, "must name a .gguf file"),
+        (["--type", "Q9"], 2, "Q8_0"),
+        (["--type", "Q4_K_M"], 1, "needs llama-quantize"),
+        (["--ollama", "mine"], 1, "needs ollama"),
+        (["--ollama", "-f my model"], 2, "cannot call a model"),
+        (["--check", "absent.jsonl"], 1, "absent.jsonl"),
+        (["--check", "absent.jsonl", "--no-check"], 2, "contradict"),
+        (["--max-seq", "8"], 1, "no prompt of at most 4 tokens"),
+        (["-a", "other"], 2, "one adapter"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(export, tmp_path, args, code, said):
+    done = export(*args)
+    assert (done.returncode, names(tmp_path)) == (code, []) and said in done.stderr and "Writing" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.Modelfile"])
+def test_nothing_is_overwritten_unasked(export, tmp_path, name):
+    (tmp_path / name).write_bytes(b"mine")
+    assert "already exists" in export().stderr
+    assert names(tmp_path) == [name] and (tmp_path / name).read_bytes() == b"mine"
+    assert export("--overwrite", "--no-check").returncode == 0 and (tmp_path / name).read_bytes() != b"mine"
+
+
+def test_a_full_disk_leaves_the_old_file_and_nothing_else(export, tmp_path, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "m.gguf").write_bytes(b"mine")
+    monkeypatch.setattr(file, "_encoded", fill)
+    assert "Cannot write m.gguf: No space left" in export("--overwrite").stderr
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert "the disk has 1.0 kB free" in export("--overwrite").stderr
+    assert names(tmp_path) == ["m.gguf"] and (tmp_path / "m.gguf").read_bytes() == b"mine"
+
+
+def test_weights_that_overflow_are_named(export, tiny_adapter, tmp_path):
+    adapter = shutil.copytree(tiny_adapter, tmp_path / "lora")
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    key = next(key for key in tensors if "0.mlp.up_proj.lora_B" in key)
+    save_file(tensors | {key: torch.full_like(tensors[key], 1e7)}, adapter / "adapter_model.safetensors")
+    assert "blk.0.ffn_up.weight is too large for F16" in export("--type", "F16", adapter=adapter).stderr
+    assert names(tmp_path) == ["lora"]
+
+
+STALLED = """
+import sys
+from llmctl.cli.main import run
+from llmctl.export.gguf import file
+
+def stall(*_):
+    print("header written", "torch" in sys.modules, flush=True)
+    sys.stdin.read()
+
+file._encoded = stall
+run(sys.argv[1:])
+"""
+
+
+def test_a_killed_export_leaves_no_file_and_the_next_one_cleans_up(export, tiny_adapter, tmp_path):
+    with FileLock(tmp_path / ".m.gguf.exporting" / "lock"):
+        assert "Another export" in export().stderr
+    command = [sys.executable, "-c", STALLED, "export", "-a", str(tiny_adapter), "-o", "m.gguf"]
+    with subprocess.Popen(command, cwd=tmp_path, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == "header written False\n"
+        process.kill()
+    assert names(tmp_path) == [".m.gguf.exporting"]
+    assert export("--no-check").returncode == 0 and names(tmp_path) == ["m.Modelfile", "m.gguf"]
