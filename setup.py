@@ -11,7 +11,7 @@ KERNELS = "llmctl/runners/fast/csrc"
 setup(
     package_dir=FOLDERS,
     packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
-    package_data={"": ["py.typed", "*.pyi", "*.jinja", "*.html", "*.toml", "*.json"]},
+    package_data={"": ["py.typed", "*.pyi", "*.jinja", "*.html", "*.css", "*.js", "*.svg", "*.toml", "*.json"]},
     include_package_data=False,
     ext_modules=[
         Extension(

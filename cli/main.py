@@ -21,7 +21,7 @@ COMMANDS = {
     "chat": "Talk to a model in the terminal.",
     "generate": "Answer one prompt, or every row of a file.",
     "inspect-adapter": "Show how an adapter would load, and what is wrong with it.",
-    "serve": "Serve the OpenAI-compatible HTTP API.",
+    "serve": "Serve a chat page and the OpenAI-compatible HTTP API.",
     "adapters": "List the finished adapters under a folder, newest first.",
     "compare": "Score the base against adapters or checkpoints on your examples.",
     "merge": "Write a stand-alone model with the adapter merged in.",

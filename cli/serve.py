@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @with_settings(remote=(RAY,), server=SERVER.values())
 def serve(settings: Settings, server: Values) -> None:
-    """Serve the OpenAI-compatible HTTP API, and Anthropic's Messages API.
+    """Serve a chat page, the OpenAI-compatible HTTP API, and Anthropic's Messages API.
 
     The sampling options are defaults for requests.
 
@@ -46,7 +46,7 @@ def serve(settings: Settings, server: Values) -> None:
         _log_to_stderr()
         models = named_models(settings, files)
         announce = partial(_banner, url, options)
-        host = Host(settings, models, partial(open_engine, reporter=reporter, serving=True), announce)
+        host = Host(settings, models, partial(open_engine, serving=True), announce, reporter)
         max_prompt = None if "max_seq" in (settings.given or ()) else files.max_prompt
         Server(create_app(host, options, files.labels, max_prompt)).run([listener])
 
@@ -76,6 +76,7 @@ def _banner(url: str, options: ServerSettings, loaded: "Loaded") -> None:
     waiting = f" (switch to: {', '.join(sorted(loaded.inactive))})" if loaded.inactive else ""
     lines = [
         f"Ready at {url}/v1",
+        f"  Page    {url}/",
         f"  Models  {', '.join(loaded.names())}{waiting}",
         f"  Base    {info.base_name}: {', '.join(filter(None, facts))}",
         f"  Try     {_curl_line(url, bool(options.api_key))}",

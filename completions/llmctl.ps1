@@ -5,7 +5,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
     # Each command's argument, then its options.
     $commands = @{
         '' = @(
-            @{ Flags = @(); Value = $true; Words = @('chat', 'generate', 'inspect-adapter', 'serve', 'adapters', 'compare', 'merge', 'cache', 'doctor'); Paths = ''; Help = '' }
+            @{ Flags = @(); Value = $true; Words = @('chat', 'generate', 'inspect-adapter', 'serve', 'adapters', 'compare', 'merge', 'export', 'cache', 'doctor'); Paths = ''; Help = '' }
             @{ Flags = @('--version'); Value = $false; Words = @(); Paths = ''; Help = 'Show the version and exit' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--install-completion'); Value = $true; Words = @('bash', 'zsh', 'fish', 'powershell'); Paths = ''; Help = 'Set up Tab completion' }
@@ -128,7 +128,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
             @{ Flags = @('--host'); Value = $true; Words = @(); Paths = ''; Help = 'The address to listen on: 127.0.0.1' }
             @{ Flags = @('--port'); Value = $true; Words = @(); Paths = ''; Help = 'The port: 8000' }
-            @{ Flags = @('--api-key'); Value = $true; Words = @(); Paths = ''; Help = 'Require this key on every route but /health' }
+            @{ Flags = @('--api-key'); Value = $true; Words = @(); Paths = ''; Help = 'Require this key on every route but /health and the page' }
             @{ Flags = @('--no-auth'); Value = $false; Words = @(); Paths = ''; Help = 'Listen beyond this machine without a key' }
             @{ Flags = @('--allow-host'); Value = $true; Words = @(); Paths = ''; Help = 'A name that clients use for this server, or ''*''' }
             @{ Flags = @('--cors-origin'); Value = $true; Words = @(); Paths = ''; Help = 'A web origin that may call the server, or ''*''' }
@@ -249,6 +249,44 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
+            @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+        )
+        'export' = @(
+            @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
+            @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'file'; Help = 'The file to write' }
+            @{ Flags = @('--type'); Value = $true; Words = @(); Paths = ''; Help = 'Q8_0, F16, BF16, Q5_0, Q4_0, or with llama-quantize a K-quant such as Q4_K_M' }
+            @{ Flags = @('--check'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to check the file on' }
+            @{ Flags = @('--no-check'); Value = $false; Words = @(); Paths = ''; Help = 'Only write the files' }
+            @{ Flags = @('--ollama'); Value = $true; Words = @(); Paths = ''; Help = 'Also add it to Ollama' }
+            @{ Flags = @('--overwrite'); Value = $false; Words = @(); Paths = ''; Help = 'Replace the files, and Ollama''s model' }
+            @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print one JSON object' }
+            @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
+            @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
+            @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
+            @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
+            @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
+            @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
+            @{ Flags = @('--template'); Value = $true; Words = @('auto', 'aeva', 'alpaca', 'alpaca_chat', 'alpaca_chat.load_camel_ai', 'alpaca_chat.load_concise', 'alpaca_chat.load_no_prompt', 'alpaca_chat.load_qa', 'alpaca_instruct', 'alpaca_instruct.load_no_prompt', 'bailing', 'bailing_v2', 'breeze', 'chatglm4', 'chatml', 'chatml_de', 'cohere', 'completion', 'cpm4', 'dbrx', 'deepseek', 'deepseek3', 'deepseek_coder', 'deepseek_r1', 'deepseek_v2_5', 'deepseek_v3', 'deepseek_v3_1', 'deepseekcoder', 'deepseekr1', 'default', 'dots_ocr', 'dummy', 'empty', 'ernie', 'ernie_nothink', 'ernie_vl', 'exaone', 'falcon', 'falcon_h1', 'fewshot', 'gemma', 'gemma2', 'gemma3', 'gemma3_text', 'gemma3_vision', 'gemma3n', 'gemma4', 'gemma4_nothinking', 'gemma4n', 'glm4', 'glm4_5', 'glm4_5v', 'glm4_7', 'glm4_moe', 'glm4v', 'glm5_1', 'glm5_2', 'glm_ocr', 'glmz1', 'gpt_oss', 'gpteacher', 'granite3', 'granite3_vision', 'granite4', 'hunyuan', 'hunyuan_moe', 'hunyuan_small', 'hy3', 'index', 'intern2', 'intern_s1', 'intern_vl', 'internlm2', 'internvl2', 'internvl2_5', 'internvl3_5', 'internvl_hf', 'keye_vl', 'kimi_k2', 'kimi_vl', 'lfm2', 'lfm2_vl', 'ling', 'ling2', 'llama', 'llama2', 'llama2_zh', 'llama3', 'llama3_2', 'llama3_2_vision', 'llama4', 'llava', 'llava_next', 'llava_next_llama3', 'llava_next_mistral', 'llava_next_qwen', 'llava_next_video', 'llava_next_video_mistral', 'llava_next_video_yi', 'llava_next_yi', 'markers', 'mimo', 'mimo_rl', 'mimo_v2', 'mimo_vl', 'minicpm', 'minicpm5', 'minicpm5_2b', 'minicpm_o', 'minicpm_v', 'minicpm_v_4_6', 'minicpmv2_6', 'minicpmv4', 'minicpmv4_5', 'minicpmv4_6', 'minimax1', 'minimax2', 'minimax_m2', 'minimax_m2_1', 'minimax_m2_5', 'minimax_m2_7', 'minimind', 'ministral', 'ministral3', 'mistral', 'mistral_2501', 'mistral_2503', 'mistral_nemo', 'mistral_small', 'mllama', 'moonlight', 'nemotron_h', 'olmo', 'olmoe', 'openchat', 'openchat-3.6', 'opencoder', 'paligemma', 'paligemma_chat', 'phi', 'phi3', 'phi4', 'phi4_mini', 'phi_3', 'phi_35', 'phi_small', 'pixtral', 'pretrain', 'qvq', 'qwen', 'qwen2_5', 'qwen2_5_math', 'qwen2_5_omni', 'qwen2_5_vl', 'qwen2_audio', 'qwen2_omni', 'qwen2_vl', 'qwen3', 'qwen3_5', 'qwen3_5_nothink', 'qwen3_6', 'qwen3_8', 'qwen3_coder', 'qwen3_nothink', 'qwen3_nothinking', 'qwen3_omni', 'qwen3_omni_nothink', 'qwen3_thinking', 'qwen3_vl', 'qwen3_vl_nothink', 'qwen_25', 'qwq', 'qwq_preview', 'sailor', 'seed_coder', 'seed_oss', 'smollm', 'smollm2', 'solar', 'starchat', 'telechat2', 'user_defined', 'vicuna', 'video_llava', 'xuanyuan', 'yi', 'yi_coder', 'yi_vl', 'youtu', 'youtu_vl', 'zephyr'); Paths = 'file'; Help = 'The prompt format: auto, chatml, alpaca, markers and others, or a file' }
+            @{ Flags = @('--system'); Value = $true; Words = @(); Paths = ''; Help = 'The system prompt, for requests that bring none' }
+            @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
+            @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
+            @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
+            @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
+            @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
+            @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
+            @{ Flags = @('--top-p'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from the likeliest tokens that add up to this probability' }
+            @{ Flags = @('--top-k'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from this many of the likeliest tokens; 0 turns it off' }
+            @{ Flags = @('--min-p'); Value = $true; Words = @(); Paths = ''; Help = 'Drop tokens less likely than this share of the likeliest' }
+            @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
+            @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
+            @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
         )

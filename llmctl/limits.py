@@ -38,6 +38,11 @@ COMPLETIONS = 256  # Prompts times n, in one request.
 QUEUE = 256  # The default of --max-queue.
 MODEL_NAME_CHARS = 256
 SHUTDOWN_SECONDS = 30  # For running requests to finish.
+CONNECTIONS = 1024  # Or twice --max-queue; fewer if the limit on open files needs it.
+UPLOAD_SECONDS = 60  # For a request's body.
+IDLE_SECONDS = 75  # Longer than clients keep an idle connection, so they never reuse a closed one.
+MARKDOWN_CHARS = 200_000  # That the page has parsed at once.
+REMARKS = 100  # The latest notes and warnings about the load, which the page shows.
 
 # Batch files
 ROW_CHARS = 8 * MIB  # One line of JSONL or plain text, or one row of a table.

@@ -1,6 +1,7 @@
 """How the library, which never prints, tells its caller what it is doing."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -29,6 +30,22 @@ class Unrepeated(Reporter):
 
     def __init__(self, reporter: Reporter) -> None:
         self.note, self.warn, self.task = cache(reporter.note), cache(reporter.warn), reporter.task  # type: ignore[method-assign]
+
+
+class Recorder(Reporter):
+    """Passes everything on, and keeps the latest texts with their severity."""
+
+    def __init__(self, reporter: Reporter, most: int) -> None:
+        self._reporter, self.task = reporter, reporter.task  # type: ignore[method-assign]
+        self.said: deque[tuple[str, str]] = deque(maxlen=most)
+
+    def note(self, text: str) -> None:
+        self.said.append(("note", text))
+        self._reporter.note(text)
+
+    def warn(self, text: str) -> None:
+        self.said.append(("warning", text))
+        self._reporter.warn(text)
 
 
 def throttled(say: Callable[[str], None], seconds: float = 30) -> Callable[[str], None]:

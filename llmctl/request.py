@@ -73,9 +73,10 @@ class Request:
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     thinking: bool | None = None
-    template_args: dict[str, Any] | None = None  # Extra variables for the template, from an allow-list.
+    template_args: dict[str, Any] | None = None  # Extra variables for the template.
     template: str | None = None  # The name of a built-in format, in place of the planned one.
     schema: dict[str, Any] | None = None  # A JSON schema that the answer must fit.
+    regex: str | None = None  # A pattern that the whole answer must match.
     choices: Sequence[str] | None = None  # The answer is one of these, and its Finish has each one's probability.
     logprobs: int | None = None  # Score each new token, with this many alternatives.
     score_prompt: bool = False  # Score the prompt's tokens too.
@@ -106,7 +107,7 @@ class Form:
 
     def on(self, request: Request) -> Request:
         """A request's own comes first."""
-        if request.schema is not None or request.choices:
+        if request.schema is not None or request.regex is not None or request.choices:
             return request
         return replace(request, schema=self.schema, choices=self.choices)
 

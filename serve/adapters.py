@@ -77,6 +77,7 @@ async def unload_adapter(http: Request, body: Body, host: TheHost) -> PlainTextR
             raise loaded.unknown(name, "lora_name")
         await loaded.call(lambda engine: engine.unload_adapter(name))
         loaded.unloaded.add(name)
+        http.app.state.metrics.forget_unloaded(loaded)
     return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
 

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Response
 
 from llmctl.engine.stream import Stream
-from llmctl.errors import invalid
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
 from llmctl.prompts.messages import text_of
 from llmctl.request import Message, Request, clean_stops
@@ -18,15 +17,29 @@ from llmctl.serve.errors import ApiError, anthropic_error
 from llmctl.serve.generation import EventWriter, GenerationResponse, frame, to_json
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
-from llmctl.wire.fields import Json, objects, one_of, optional, parts, refuse, required, text_part, texts
-from llmctl.wire.openai import function_tool, model_name, read_sampling
+from llmctl.wire.fields import (
+    Json,
+    left_out_json,
+    objects,
+    one_of,
+    optional,
+    parts,
+    refuse,
+    required,
+    text_part,
+    texts,
+    unsupported,
+)
+from llmctl.wire.openai import continued, function_tool, model_name, read_sampling
 
 router = APIRouter()
 # Claude Code's first system line changes with every request, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_TEXTS = ("text", "document", "search_result")
+_OWN_TOOLS = (None, "custom")  # Anthropic's servers run the others, such as web search.
 _BLOCKS = {
     "system": ("text",),
-    "user": ("text", "tool_result"),
+    "user": (*_TEXTS, "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -34,10 +47,7 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 @router.post("/v1/messages")
 async def messages(body: Body) -> Response:
-    request = _request(body)
-    if request.messages and request.messages[-1]["role"] == "assistant":
-        raise invalid("messages", "a conversation that does not end with the assistant's turn")
-    return GenerationResponse([request], _MessageWriter(), optional(body, "stream", bool, default=False))
+    return GenerationResponse([_request(body)], _MessageWriter(body), optional(body, "stream", bool, default=False))
 
 
 @router.post("/v1/messages/count_tokens")
@@ -57,7 +67,7 @@ def _request(body: Json) -> Request:
     thinking = optional(body, "thinking", dict)
     stops = None if body.get("stop_sequences") is None else clean_stops(body["stop_sequences"], "stop_sequences")
     return Request(
-        messages=turns,
+        messages=continued(turns) if turns and turns[-1]["role"] == "assistant" else turns,
         model=model_name(body),
         sampling=read_sampling(body | {"stop": stops}, "max_tokens"),
         tools=_tools(body) or None,
@@ -74,8 +84,8 @@ def _turns(message: Json, at: str) -> list[Message]:
     required(message, "content", str, list, at=at)
     content, thoughts, calls, results = [], [], [], []
     for block, place in parts(message, "content", _BLOCKS[role], at):
-        if block["type"] == "text":
-            content.append(text_part(required(block, "text", str, at=place)))
+        if block["type"] in _TEXTS:
+            content.append(text_part(_text(block, place)))
         elif block["type"] == "thinking":
             thoughts.append(required(block, "thinking", str, at=place))
         elif block["type"] == "tool_use":
@@ -83,17 +93,33 @@ def _turns(message: Json, at: str) -> list[Message]:
             calls.append(ToolCall(call_id, name, to_json(required(block, "input", dict, at=place))).to_json())
         elif block["type"] == "tool_result":
             call_id = required(block, "tool_use_id", str, at=place)
-            output = list(filter(None, texts(block, "content", ["text"], place)))
+            output = list(filter(None, (_text(*part) for part in parts(block, "content", _TEXTS, place))))
             results.append({"role": "tool", "tool_call_id": call_id, "content": output})
     turn = {"role": role, "content": content, "reasoning_content": text_of(thoughts), "tool_calls": calls}
     return results if results and not content else [*results, turn]
 
 
+def _text(block: Json, at: str) -> str:
+    """A document or a search result is its headings, and then its text."""
+    if block["type"] == "text":
+        return required(block, "text", str, at=at)
+    if optional(block, "citations", dict, at=at, default={}).get("enabled"):
+        raise unsupported(f"{at}.citations")
+    heading = optional(block, "title", str, at=at)
+    if block["type"] == "search_result":
+        lines = [required(block, "source", str, at=at), *texts(block, "content", ["text"], at)]
+    else:
+        source, place = required(block, "source", dict, at=at), f"{at}.source"
+        is_plain = one_of(source, "type", ("text", "content"), place) == "text"
+        body = [required(source, "data", str, at=place)] if is_plain else texts(source, "content", ["text"], place)
+        lines = [optional(block, "context", str, at=at), *body]
+    return "\n".join(filter(None, [heading, *lines]))
+
+
 def _tools(body: Json) -> list[Json]:
-    """Tools that Anthropic's own servers run, such as web search, are left out."""
     tools = []
     for tool, at in objects(optional(body, "tools", list, default=[]), "tools"):
-        if tool.get("type") in (None, "custom"):
+        if tool.get("type") in _OWN_TOOLS:
             name = required(tool, "name", str, at=at)
             description = optional(tool, "description", str, at=at, default="")
             schema = required(tool, "input_schema", dict, at=at)
@@ -119,6 +145,10 @@ def _schema(body: Json) -> Json | None:
 class _MessageWriter(EventWriter):
     params: ClassVar = {"schema": "output_config.format"}
 
+    def __init__(self, body: Json) -> None:
+        kinds = (tool.get("type") for tool in body.get("tools") or ())
+        self._left_out = left_out_json(str(kind) for kind in kinds if kind not in _OWN_TOOLS)
+
     def begin(self, model: str, stream: Stream) -> Iterator[Json]:
         self._blocks: list[Json] = []
         self.reply = {
@@ -130,6 +160,7 @@ class _MessageWriter(EventWriter):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": {"input_tokens": len(stream.prompt.ids), "output_tokens": 0},
+            **self._left_out,
         }
         yield {"type": "message_start", "message": self.reply}
 

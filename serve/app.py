@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import time
 from types import FrameType
 from typing import NoReturn
 
@@ -12,10 +13,12 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from llmctl import limits
-from llmctl.serve import adapters, anthropic, models, openai, responses, tokens
+from llmctl.serve import adapters, anthropic, models, openai, page, responses, tokens
+from llmctl.serve.connections import ACCEPTED_AT_ONCE, Connection, most_connections
 from llmctl.serve.errors import log
 from llmctl.serve.guards import Guard
 from llmctl.serve.host import Host
+from llmctl.serve.listener import BACKLOG
 from llmctl.serve.metrics import Metrics
 from llmctl.settings.server import ServerSettings
 
@@ -28,7 +31,7 @@ def create_app(
     state = app.state
     state.host, state.options, state.labels, state.max_prompt = host, options, labels or {}, max_prompt
     state.metrics, state.changing_adapters = Metrics(), asyncio.Lock()
-    for module in (openai, responses, anthropic, tokens, models, adapters):
+    for module in (openai, responses, anthropic, tokens, models, adapters, page):
         app.include_router(module.router)
     app.add_middleware(Guard, options=options)
     if options.cors_origin:  # Outside the guard: a preflight carries no key, and errors need the headers too.
@@ -51,9 +54,11 @@ class Server(uvicorn.Server):
     """Answers while the model loads. A signal lets running requests finish; a second one ends them."""
 
     def __init__(self, app: FastAPI) -> None:
+        Connection.most = most_connections(app.state.options.max_queue)
         config = uvicorn.Config(
             app,
-            http="h11",  # httptools, which uvicorn prefers where it is installed, buffers headers without end.
+            http=Connection,  # On h11: httptools, which uvicorn prefers, buffers headers without end.
+            backlog=ACCEPTED_AT_ONCE,
             h11_max_incomplete_event_size=2 * limits.HEADER_BYTES,
             lifespan="off",
             ws="none",
@@ -61,7 +66,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=75,  # Longer than clients keep an idle connection, so they never reuse a closed one.
+            timeout_keep_alive=limits.IDLE_SECONDS,
             timeout_graceful_shutdown=limits.SHUTDOWN_SECONDS + 5,
         )
         super().__init__(config)
@@ -79,6 +84,19 @@ class Server(uvicorn.Server):
             loading.result()
         if signal.SIGINT in self._signals:
             raise KeyboardInterrupt
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():  # asyncio takes one number for the kernel's queue and for its own bursts.
+            listener.listen(BACKLOG)
+
+    async def on_tick(self, counter: int) -> bool:
+        for connection in self._connections() if counter % 10 == 0 else ():
+            connection.check(time.monotonic())
+        return await super().on_tick(counter)
+
+    def _connections(self) -> list[Connection]:
+        return [each for each in self.server_state.connections if isinstance(each, Connection)]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._host.loaded and self._host.loaded.busy:
@@ -106,3 +124,6 @@ class Server(uvicorn.Server):
                 break
             await asyncio.sleep(0.1)
         await asyncio.to_thread(self._host.close)
+        await asyncio.sleep(2)
+        for connection in self._connections():  # Their clients are not reading.
+            connection.drop()

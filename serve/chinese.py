@@ -49,6 +49,7 @@ TEXTS = {
     "no_tool_support": "该模型的对话模板不支持工具调用。请改用支持的模板，例如 --template chatml。",
     "template_error": "对话模板拒绝了这些消息：{}。",
     "invalid_schema": "无法使用该 JSON schema：{}。",
+    "invalid_regex": "无法使用该正则表达式：{}。",
     "bad_token": "token id {}（{param}）超出词表大小 {}。",
     # Fields
     "missing_required_parameter": "缺少 {param}。",
@@ -60,7 +61,9 @@ TEXTS = {
     "bad_choices": "{param} 必须是 1 到 {} 个字符串的列表，每个 1 到 {} 个字符。",
     "choices_clash": "{param} 不能与 {} 同时使用。",
     "unknown_part": "{param} 的类型是 {}，仅支持文本。",
-    "unknown_key": "{param} 不接受 {}。可用：{}。",
+    "reserved_key": "{param} 不能设置 {}：它由 llmctl 提供。",
+    "cannot_continue": "无法续写含工具调用或受格式约束的回答。",
+    "two_forms": "{} 不能与 {} 同时使用。",
     "needs_tools": "{param} 需要同时提供 tools。",
     "unknown_tool": "{param} 指定的 {} 不在 tools 中。",
     "must_be": "{param} 必须是{}。",

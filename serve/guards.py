@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import json
+import re
 import time
 import uuid
 from typing import Annotated, Any, NoReturn
@@ -18,7 +19,8 @@ from llmctl.serve.errors import ApiError, error_response, explain, log
 from llmctl.settings.server import ServerSettings
 from llmctl.wire.fields import Json
 
-_PROBES = ("/health", "/v1/health", "/metrics")  # Polled too often to log.
+_PROBES = ("/health", "/v1/health", "/metrics", "/markdown")  # Polled too often to log.
+_PAGE = re.compile(r"/|/page/\w+\.\w+")  # Its files say nothing of the model, and ask for the key themselves.
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
@@ -51,7 +53,7 @@ class Guard:
             details["error"] = error.code or "invalid_request"
             if status is None:
                 await error_response(error, scope)(scope, receive, tagged)
-        if scope["path"] not in _PROBES or "error" in details:
+        if not (scope["path"] in _PROBES or _PAGE.fullmatch(scope["path"])) or "error" in details:
             details |= {"total": f"{time.perf_counter() - began:.3f}s", "id": request_id}
             fields = " ".join(f"{key}={value}" for key, value in details.items())
             log.info("%s %.200s %s %s", scope["method"], ascii(scope["path"])[1:-1], status, fields)
@@ -69,7 +71,7 @@ class Guard:
             message = f"The Origin {origin!r:.80} is not allowed."
             fix = "Add it with --cors-origin."
             raise ApiError(403, message, fix, code="origin_not_allowed", values=[f"{origin!r:.80}"])
-        if scope["path"] != "/health" and not self._has_key(headers):
+        if scope["path"] != "/health" and not _PAGE.fullmatch(scope["path"]) and not self._has_key(headers):
             message = "The API key is missing or wrong."
             raise ApiError(401, message, "Send it as Authorization: Bearer KEY.", code="invalid_api_key")
 

@@ -14,11 +14,11 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 
-from llmctl import planning
+from llmctl import limits, planning
 from llmctl.engine.base import Engine
 from llmctl.errors import LlmctlError, raise_errors, unknown_model
 from llmctl.folders import as_path, looks_like_hub_id
-from llmctl.reporter import SILENT
+from llmctl.reporter import SILENT, Recorder, Reporter
 from llmctl.request import BASE
 from llmctl.serve.errors import ApiError, log
 from llmctl.settings import Settings
@@ -89,8 +89,9 @@ class Host:
         self,
         settings: Settings,
         models: Mapping[str, Settings],
-        open_engine: Callable[[Settings], Engine],
+        open_engine: Callable[[Settings, Reporter], Engine],
         on_ready: Callable[[Loaded], None],
+        reporter: Reporter,
     ) -> None:
         self.settings = settings  # Of the model that is loaded, or is being loaded.
         self.models = models
@@ -98,6 +99,7 @@ class Host:
         self.loading = True
         self._open_engine = open_engine
         self._on_ready = on_ready
+        self.remarks = Recorder(reporter, limits.REMARKS)  # About the model that is loaded.
         self._switching = asyncio.Lock()
 
     def ready(self) -> Loaded:
@@ -171,7 +173,8 @@ class Host:
     async def _load(self, settings: Settings) -> None:
         def load() -> Engine:
             _give_memory_back()
-            return self._open_engine(settings)
+            self.remarks.said.clear()
+            return self._open_engine(settings, self.remarks)
 
         self.settings = settings
         engine = await _in_background(load)

@@ -7,6 +7,8 @@ import socket
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.settings.server import ServerSettings
 
+BACKLOG = 2048
+
 
 def listen(options: ServerSettings) -> socket.socket:
     """Open the port, so that a clash shows before any model loads."""
@@ -19,7 +21,7 @@ def listen(options: ServerSettings) -> socket.socket:
         message = f"On {options.host}, anyone who can reach this machine could use the server."
         raise UsageError(message, "Set --api-key (or LLMCTL_API_KEY), or pass --no-auth to allow that.")
     try:
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             message = f"Port {options.port} on {options.host} is already in use."

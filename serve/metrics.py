@@ -59,7 +59,17 @@ class Metrics:
     def meter(self, model: str, began: float) -> "Meter":
         return Meter(self, model, began)
 
+    def forget_unloaded(self, loaded: Loaded) -> None:
+        """A model's series go with it, once its last request has ended."""
+        for model in [name for name in self.waiting if not loaded.engine.info.find(name)]:
+            if not (self.waiting[model] or self.running[model]):
+                del self.waiting[model], self.running[model]
+                for metric in (*self.counters.values(), *self.histograms.values(), self.successes):
+                    metric.remove_by_labels({"model_name": model})
+
     def render(self, loaded: Loaded | None) -> bytes:
+        if loaded:
+            self.forget_unloaded(loaded)
         for gauge in (*self._gauges.values(), self._loras):
             gauge.clear()
         stats = loaded.engine.stats() if loaded else EngineStats()

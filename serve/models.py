@@ -70,6 +70,13 @@ async def get_model(name: str, host: TheHost) -> Json:
     return _card(host.ready(), name)
 
 
+@router.get("/v1/load")
+async def how_loaded(host: TheHost) -> Json:
+    info = host.ready().engine.info
+    facts = {name: getattr(info, name) for name in ("base_path", "parameters", "quant", "runner", "device", "context")}
+    return facts | {"remarks": [{"severity": kind, "message": text} for kind, text in list(host.remarks.said)]}
+
+
 @router.get("/metrics")
 async def metrics(http: Request, host: TheHost) -> Response:
     return Response(http.app.state.metrics.render(host.loaded), media_type=CONTENT_TYPE_PLAIN_0_0_4)

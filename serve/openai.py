@@ -38,6 +38,7 @@ class _ChunkWriter(Writer):
         "schema": "response_format",
         "template_args": "chat_template_kwargs",
         "choices": "guided_choice",
+        "regex": "guided_regex",
     }
     kind: ClassVar[str]
 

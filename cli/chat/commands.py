@@ -44,7 +44,7 @@ def handle(session: Session, line: str) -> bool:
         if match := _COMMAND.fullmatch(line.strip()):
             _run(session, match[1].lower(), match[2] or "")
         else:
-            session.answer(session.chat.followed_by(re.sub(r"^/(?=/[A-Za-z?])", "", line)))
+            session.answer(session.followed_by(re.sub(r"^/(?=/[A-Za-z?])", "", line)))
     except LlmctlError as error:
         show_error(error)
         return False
@@ -108,7 +108,7 @@ def _compare(session: Session, argument: str) -> None:
     names = [BASE, *(adapter.name for adapter in session.engine.info.adapters)]
     if len(names) == 1:
         raise LlmctlError("There is no adapter to compare with the base.", "Load one with /adapter PATH.")
-    turns = session.fitted(session.chat.followed_by(argument) if argument else session.chat.before_last_answer())
+    turns = session.fitted(session.followed_by(argument) if argument else session.chat.before_last_answer())
     seed = session.effective_sampling().seed  # One for all, so that chance does not pass for a difference.
     sampling = replace(session.sampling, seed=random.getrandbits(31) if seed is None else seed)
     while True:
@@ -182,6 +182,14 @@ def _think(session: Session, argument: str) -> None:
         note("This model's template has no switch for it, so the prompt stays the same.")
 
 
+def _history(session: Session, argument: str) -> None:
+    choice = argument.lower() or ("off" if session.keeps_history else "on")
+    if choice not in ("on", "off"):
+        raise LlmctlError(f"/history takes on or off, not {argument!r}.")
+    session.keeps_history = choice == "on"
+    note("The model sees the chat so far." if session.keeps_history else "Each message now starts a new chat.")
+
+
 def _retry(session: Session, _: str) -> None:
     before = session.last
     answer = session.answer(session.chat.before_last_answer())
@@ -206,7 +214,9 @@ def _clear(session: Session, _: str) -> None:
 
 def _prompt(session: Session, argument: str) -> None:
     chat = session.chat
-    turns = chat.before_last_answer() if chat.turns and not argument else chat.followed_by(argument or "Your message")
+    turns = (
+        chat.before_last_answer() if chat.turns and not argument else session.followed_by(argument or "Your message")
+    )
     prompt = session.render(session.request(session.fitted(turns)))
     if prompt is None and not argument and session.last and session.last.stream:
         prompt = session.last.stream.prompt
@@ -274,6 +284,7 @@ COMMANDS = {
     "system": Command(_system, "[TEXT|off]", "Show, set or remove the system prompt"),
     "set": Command(_set, "[NAME VALUE]", "Show or change sampling: /set temperature 0"),
     "think": Command(_think, "[on|off|auto]", "Switch a reasoning model's thinking"),
+    "history": Command(_history, "[on|off]", "Off sends one message at a time, as a classifier expects"),
     "retry": Command(_retry, "", "Answer the last message again"),
     "undo": Command(_undo, "", "Take back the last message and its answer"),
     "clear": Command(_clear, "", "Start a new chat"),

@@ -124,6 +124,7 @@ class _Completer(Completer):
                     yield Completion(f"/{known}", -len(name) - 1, display_meta=command.help)
             return
         words = {"adapter": [*self._adapter_names(), "off"], "set": SETTINGS, "think": [*THINKING], "system": ["off"]}
+        words["history"] = ["on", "off"]
         yield from (Completion(word, -len(typed)) for word in words.get(name, ()) if word.startswith(typed))
         if name in ("adapter", "save", "load"):
             paths = PathCompleter(only_directories=name == "adapter", expanduser=True)

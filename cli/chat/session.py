@@ -30,6 +30,7 @@ class Session:
         self.model: str | None = None  # None is the engine's default.
         self.sampling = Sampling()  # What /set has changed.
         self.thinking: bool | None = None
+        self.keeps_history = True  # If not, each message starts a new chat, as a classifier expects.
         self.last: Answer | None = None  # The last turn's answer, if it was made in this session.
         self._wait_for_engine = wait_for_engine
         self._tokens_per_byte = 0.0  # Of the last prompt.
@@ -44,6 +45,9 @@ class Session:
 
     def effective_sampling(self) -> Sampling:
         return self.sampling.over(self.engine.info.model(self.model).defaults)
+
+    def followed_by(self, text: str) -> list[Turn]:
+        return self.chat.followed_by(text)[0 if self.keeps_history else -1 :]
 
     def request(self, turns: list[Turn]) -> Request:
         messages, tools = self.chat.messages(turns), self.chat.tools

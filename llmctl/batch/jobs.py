@@ -62,5 +62,13 @@ def _free_name(name: str, fields: Json) -> str:
 
 def was_cut_off(row: Row, line: Json) -> bool:
     """Whether a line that is not an error holds an answer that ran out of tokens."""
-    answers = line["response"]["body"]["choices"] if row.openai else [line["generation"]]
+    answers = choices_of(line["response"]["body"]) if row.openai else [line["generation"]]
     return any(answer["finish_reason"] == "length" for answer in answers)
+
+
+def choices_of(reply: Json) -> list[Json]:
+    """Of a reply on any of OpenAI's routes."""
+    if "output" not in reply:
+        return reply["choices"]
+    text = "".join(part["text"] for item in reply["output"] if item["type"] == "message" for part in item["content"])
+    return [{"text": text, "finish_reason": "length" if reply["status"] == "incomplete" else "stop"}]

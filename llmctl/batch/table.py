@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from llmctl.batch.jobs import Json
+from llmctl.batch.jobs import Json, choices_of
 from llmctl.data.spreadsheet import write_table
 
 _ADDED = ("answer", "probability", "reasoning", "finish_reason", "error")
@@ -31,7 +31,7 @@ def _read(lines: IO[bytes]) -> Iterator[tuple[Json, Json]]:
         if error:
             yield line, {"error": error.get("message")}
         elif is_openai:
-            choice = reply["body"]["choices"][0]
+            choice = choices_of(reply["body"])[0]
             message = choice.get("message", {})
             yield line, _result(choice | message | {"text": choice.get("text", message.get("content"))})
         else:

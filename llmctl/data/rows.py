@@ -1,7 +1,7 @@
 """Records, understood as what each asks of the model: llmctl's own rows, or OpenAI Batch's."""
 
 import sqlite3
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,15 +12,20 @@ from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import example_of
 from llmctl.data.records import Record
 from llmctl.errors import LlmctlError, RequestError
+from llmctl.events import Generation
 from llmctl.reporter import Reporter
+from llmctl.request import Request
 from llmctl.wire import openai
+from llmctl.wire.responses.reply import whole_reply
+from llmctl.wire.responses.request import read_request
 
 Json = dict[str, Any]
 
 _FAULTS_SHOWN, _TURNS_SHOWN, _KEYS_SHOWN, _CHARS_SHOWN = 5, 3, 12, 64
-ROUTES = {
+ROUTES: dict[str, tuple[Callable[[Json], list[Request]], Callable[[Json, list[Generation]], Json]]] = {
     "/v1/chat/completions": (openai.chat_requests, openai.chat_reply),
     "/v1/completions": (openai.completion_requests, openai.completion_reply),
+    "/v1/responses": (lambda body: [read_request(body)], whole_reply),
 }
 
 

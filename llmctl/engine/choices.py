@@ -21,7 +21,7 @@ def scorings(request: Request) -> list[Request]:
     """A request for each choice. They share their prompt's cache."""
     chat = read_chat(request)
     others = {"a schema": chat.schema is not None, "tools": chat.toolset.callable, "thinking": chat.thinking}
-    others |= {"logit_bias": chat.sampling.logit_bias, "echo": chat.score_prompt}
+    others |= {"a regex": chat.regex is not None, "logit_bias": chat.sampling.logit_bias, "echo": chat.score_prompt}
     if clash := next((name for name, value in others.items() if value), None):
         message = f"An answer that is held to choices cannot also have {clash}."
         raise RequestError(message, param="choices", code="invalid_value", subcode="choices_clash", values=[clash])

@@ -8,6 +8,7 @@ import numpy as np
 
 from llmctl import hardware
 from llmctl.adapters import keys
+from llmctl.adapters.config import rewriting_init
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Parameter, Table
@@ -105,7 +106,8 @@ def _changes(adapter: Adapter, architecture: Architecture) -> _Changes:
             whole[place] = tensor
         else:
             rest[key.replace(".token_adapter.base_layer.", ".base_layer.")] = tensor
-    updates = read_updates(replace(adapter, config=config, tensors=rest), architecture)
+    rewrites = bool(rewriting_init(config))  # Trained biases count as rewriting too, and are among `whole`.
+    updates = read_updates(replace(adapter, config=config, tensors=rest, rewrites_base=rewrites), architecture)
     for module, update in updates.low_rank.items():
         if update.bias and f"{module}.bias" not in architecture.tensors:
             raise Unsupported(f"the adapter sets lora_bias, and {module} has no bias to add it to")

@@ -1,11 +1,13 @@
 """How a model is prompted and stopped, for programs that do none of what llmctl does around a template."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
 from llmctl.errors import RequestError
 from llmctl.plan import Plan
 from llmctl.prompts import jinja
+from llmctl.prompts.formats import FORMATS
 from llmctl.prompts.formats.compiler import literal, standalone
 from llmctl.prompts.messages import THINKING_SWITCHES, read_chat
 from llmctl.prompts.prompter import Prompter
@@ -50,19 +52,35 @@ class Prompting:
         ids = sorted(answers.stop_ids, key=lambda token: (token != self.tokenizer.eos_id, token))
         return Ending(ids, answers.markers, answers.hidden(read_chat(request)))
 
-    def template(self, *, never_thinks: bool = False) -> str:
+    @cached_property
+    def needs_fixed_thinking(self) -> bool:
+        """llama.cpp always sets the switch: on if it knows the template for a thinking one, and otherwise off."""
+        return self.thinks is False or (bool(self.thinks) and self.spec.template_name in FORMATS)
+
+    def template(self, *, for_llama_cpp: bool = False) -> str:
         """Jinja, in the few constructs that llama.cpp's engine has too."""
         spec, tokenizer = self.spec, self.tokenizer
         variables = self.prompter.variables
         defaults = spec.template_args | {"add_bos_token": tokenizer.adds_bos}
         defaults |= {} if spec.thinking is None else dict.fromkeys(THINKING_SWITCHES, spec.thinking)
         source = standalone(spec.template or "", variables, defaults)
-        statements = [f"set {name} = false" for name in THINKING_SWITCHES if never_thinks and name in source]
+        statements = self._for_llama_cpp(source) if for_llama_cpp else []
         source = "".join(f"{{% {statement} %}}\n" for statement in statements + self._around(source)) + source
         ours, theirs = self.text(QUESTION), jinja.attempt(source, QUESTION, tokenizer.special_tokens)
         if theirs and ours != theirs and ours.startswith(theirs):  # llmctl closes a thought that has no switch.
             source += f"{{% if add_generation_prompt %}}{{{{ {literal(ours.removeprefix(theirs))} }}}}{{% endif %}}"
         return source
+
+    def _for_llama_cpp(self, source: str) -> list[str]:
+        fixed: dict[str, str] = {}
+        if self.needs_fixed_thinking:
+            is_on = self.text(QUESTION) == self.text(QUESTION, thinking=True)
+            fixed |= dict.fromkeys(THINKING_SWITCHES, "true" if is_on else "none" if self.thinks else "false")
+        if self.tokenizer.bos_id is None:  # It would take GPT-2's id for one.
+            fixed["bos_token"] = '""'
+        statements = [f"set {name} = {value}" for name, value in fixed.items() if re.search(rf"\b{name}\b", source)]
+        # If a template never reads a system message, it moves that text into the user's.
+        return statements + ['set unread = messages[0].content ~ ""'] * self.spec.strip_system
 
     def _around(self, source: str) -> list[str]:
         spec, statements, tokens = self.spec, [], self.tokenizer.special_tokens

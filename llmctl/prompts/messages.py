@@ -4,7 +4,9 @@ Protocols and files only map their own shapes onto OpenAI's; what a role or a li
 """
 
 import json
-from dataclasses import dataclass, fields
+import re
+from collections.abc import Container
+from dataclasses import dataclass, fields, replace
 from typing import Any, NoReturn
 
 from llmctl.errors import RequestError, invalid, wrong_type
@@ -14,8 +16,13 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 THINKING_SWITCHES = ("enable_thinking", "open_thinking", "thinking")  # One switch, as different templates name it.
-# What a request may pass. A template's other variables include its special tokens and the messages themselves.
 _TEMPLATE_ARGS: dict[str, type] = dict.fromkeys(THINKING_SWITCHES, bool) | {"reasoning_effort": str, "date_string": str}
+# A request may set any variable but those that llmctl gives a template, and the sandbox's functions.
+_RESERVED = re.compile(
+    r"_.*|.*_token|messages|(xml_)?tools|documents|add_generation_prompt|usual_start|token_cut|self|loop"
+    r"|chat_template|tokenize|continue_final_message|raise_exception|strftime_now|namespace|dict|range"
+)
+_BROKEN_ARGUMENTS = "raw_arguments"
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Tools:
     callable: dict[str, dict[str, Any]]  # Each name's JSON schema.
     required: bool = False
     parallel: bool = False
+    barred: frozenset[str] = frozenset()  # Offered, but not allowed. A call of one stays text.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +44,13 @@ class Chat(Request):
 
     @property
     def is_constrained(self) -> bool:
-        """Whether a grammar holds the answer to a schema or to a tool call."""
-        return self.schema is not None or self.toolset.required
+        """Whether a grammar holds the answer to a schema, a pattern or a tool call."""
+        return self.schema is not None or self.regex is not None or self.toolset.required
+
+    @property
+    def begun(self) -> Message | None:
+        """The last message, if it is the start of the answer."""
+        return self.messages[-1] if self.messages and self.messages[-1].get("prefix") else None
 
 
 def read_chat(request: Request) -> Chat:
@@ -50,7 +63,12 @@ def read_chat(request: Request) -> Chat:
     given |= {"template_args": arguments, "thinking": any(switches) if switches else None}
     if request.messages is not None:
         given["messages"] = read_messages(request.messages)
-    return Chat(**given, toolset=toolset)
+    chat = Chat(**given, toolset=toolset)
+    if chat.begun and (chat.is_constrained or chat.choices or chat.reference is not None or "tool_calls" in chat.begun):
+        _refuse("messages", "cannot continue an answer that has calls, or is held to a form", subcode="cannot_continue")
+    if chat.regex is not None and chat.schema is not None:
+        _refuse("regex", "cannot be used with a schema", subcode="choices_clash", values=["schema"])
+    return chat
 
 
 def read_tools(request: Request) -> Tools:
@@ -62,6 +80,9 @@ def read_messages(messages: Any) -> list[Message]:
     if not isinstance(messages, list) or not messages:
         raise invalid("messages", "a list with at least one message", subcode="no_messages")
     clean = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    # Mistral and DeepSeek call it prefix, and Kimi partial. Clients leave the mark on answers that have since ended.
+    if clean[-1]["role"] == "assistant" and True in (messages[-1].get("prefix"), messages[-1].get("partial")):
+        clean[-1]["prefix"] = True
     pending: list[dict[str, Any]] = []
     for message in clean:
         if "tool_calls" in message:
@@ -86,19 +107,40 @@ def _tools(request: Request) -> Tools:
         return Tools([], {})
     if shown and request.messages is None:
         _refuse("tools", "need messages: a raw prompt has no template to show them")
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = _tools(_with_allowed_tools(request, choice.get("allowed_tools"), shown))
+        return replace(allowed, barred=frozenset(schemas.keys() - allowed.callable.keys()))
     if choice in (None, "auto"):
         return Tools(shown, schemas, parallel=request.parallel_tool_calls)
     if choice == "required":
         if not shown:
             _refuse("tool_choice", "needs tools", subcode="needs_tools")
         return Tools(shown, schemas, required=True, parallel=request.parallel_tool_calls)
+    name = _chosen_name(choice, schemas)
+    return Tools(shown, {name: schemas[name]}, required=True)
+
+
+def _with_allowed_tools(request: Request, allowed: Any, shown: list[dict[str, Any]]) -> Request:
+    """The others are not shown, since nothing holds a model that may call to the allowed ones."""
+    if not isinstance(allowed, dict) or not isinstance(allowed.get("tools"), list):
+        raise invalid("tool_choice.allowed_tools", "an object with a mode and a list of tools")
+    if allowed.get("mode") not in ("auto", "required"):
+        raise invalid("tool_choice.allowed_tools.mode", "auto or required")
+    by_name = {tool["function"]["name"]: tool for tool in shown}
+    names = {_chosen_name(choice, by_name) for choice in allowed["tools"]}
+    return replace(
+        request, tools=[tool for name, tool in by_name.items() if name in names], tool_choice=allowed["mode"]
+    )
+
+
+def _chosen_name(choice: Any, known: Container[str]) -> str:
     function = choice.get("function") if isinstance(choice, dict) else None
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise invalid("tool_choice", '"none", "auto", "required" or {"type": "function", "function": {"name": ...}}')
-    if name not in schemas:
+    if name not in known:
         name = f"{name!r:.80}"
         _refuse("tool_choice", f"names {name}, which is not among the tools", subcode="unknown_tool", values=[name])
-    return Tools(shown, {name: schemas[name]}, required=True)
+    return name
 
 
 def _refuse(where: str, fault: str, fix: str | None = None, **details: Any) -> NoReturn:
@@ -111,10 +153,10 @@ def _template_args(given: Any) -> dict[str, Any]:
         raise wrong_type(param, dict)
     arguments = {name: value for name, value in (given or {}).items() if value is not None}
     for name, value in arguments.items():
-        if name not in _TEMPLATE_ARGS:
-            name, known = f"{name!r:.40}", ", ".join(_TEMPLATE_ARGS)
-            _refuse(param, f"does not take {name}", f"It takes {known}.", subcode="unknown_key", values=[name, known])
-        if not isinstance(value, _TEMPLATE_ARGS[name]):
+        if not isinstance(name, str) or _RESERVED.fullmatch(name):
+            name = f"{name!r:.40}"
+            _refuse(param, f"cannot set {name}, which is llmctl's own", subcode="reserved_key", values=[name])
+        if not isinstance(value, _TEMPLATE_ARGS.get(name, object)):
             error = wrong_type(f"{param}.{name}", _TEMPLATE_ARGS[name])
             error.param = param
             raise error
@@ -138,7 +180,9 @@ def _message(message: Any, where: str) -> Message:
         thoughts = [message.get(key) for key in REASONING_KEYS]
         if thought := next((text for text in thoughts if text and isinstance(text, str)), None):
             clean |= {"reasoning_content": thought, "thinking": thought}
-        if calls := message.get("tool_calls"):
+        if not clean["content"] and isinstance(message.get("refusal"), str):
+            clean["content"] = message["refusal"]
+        if calls := message.get("tool_calls") or (message.get("function_call") and [message["function_call"]]):
             if not isinstance(calls, list):
                 raise wrong_type(f"{where}.tool_calls", list)
             clean["tool_calls"] = [_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
@@ -155,6 +199,8 @@ def text_of(content: Any, where: str = "content") -> str:
 
 
 def _part(part: Any, where: str) -> str:
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        part = {"text": part.get("refusal")}
     if isinstance(part, dict) and part.get("type", "text") not in TEXT_PARTS:
         kind = f"{part['type']!r:.40}"
         _refuse(where, f"is of type {kind}, and only text is supported", subcode="unknown_part", values=[kind])
@@ -170,14 +216,20 @@ def _call(call: Any, where: str) -> dict[str, Any]:
         _refuse(where, "must name a function")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
+        arguments = _arguments(arguments)
     if not isinstance(arguments, dict):
         raise invalid(f"{where}.function.arguments", "a JSON object")
     function = {"name": function["name"], "arguments": arguments}
     return {"id": str(call.get("id") or where), "type": "function", "function": function}
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    """A model once wrote this, so the client cannot mend it. Templates need an object, and get one that holds it."""
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {_BROKEN_ARGUMENTS: text}
 
 
 def _tool(tool: Any, where: str) -> dict[str, Any]:

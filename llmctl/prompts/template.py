@@ -1,6 +1,7 @@
 """A chat template and its traps. Probes with marker strings show what it loses; messages are reshaped to suit it."""
 
 import logging
+import secrets
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,11 +10,12 @@ from llmctl.errors import RequestError
 from llmctl.plan import PromptSpec
 from llmctl.prompts import jinja, reshape
 from llmctl.prompts.answers.reasoning import THINK, opens_reasoning
-from llmctl.prompts.messages import THINKING_SWITCHES, Chat, read_chat, read_messages
+from llmctl.prompts.messages import REASONING_KEYS, THINKING_SWITCHES, Chat, read_chat, read_messages
 from llmctl.request import Message, Request
 
 logger = logging.getLogger(__name__)
 
+_HERE = f"here{secrets.token_hex(16)}"  # No message can hold it by chance.
 _OTHER_TEMPLATE = "Use a template that has them, such as --template chatml."
 
 
@@ -31,18 +33,34 @@ class ChatTemplate:
     def render(self, request: Request, answer: str | None = None) -> str:
         """The prompt; or, given an answer, the whole conversation as a trainer would see it."""
         chat = self.read(request)
-        text = self._render(chat, answer)
+        if chat.begun:
+            return self._continuing(replace(chat, messages=(chat.messages or [])[:-1]), chat.begun)
+        text = self._render(chat, None if answer is None else {"role": "assistant", "content": answer})
         if chat.thinking is False and opens_reasoning(text):  # DeepSeek-R1's template has no switch.
             return text.rstrip() + f"\n\n{THINK.closer}\n\n"
         return text
 
-    def _render(self, chat: Chat, answer: str | None) -> str:
+    def _continuing(self, earlier: Chat, begun: Message) -> str:
+        """The conversation as a trainer would see it, cut off inside its last answer."""
+        if not earlier.messages:
+            raise RequestError("An answer needs a message before it.", param="messages", code="invalid_value")
+        text, thought = begun["content"], begun.get("reasoning_content")
+        if not thought and (not text or (THINK.opener in text and THINK.closer not in text)):
+            prompt = self.render(earlier)  # A template would close the thought, or write an empty one first.
+            return (prompt.rstrip().removesuffix(THINK.opener) if text and opens_reasoning(prompt) else prompt) + text
+        ending = {"content": text + _HERE} if text else dict.fromkeys(REASONING_KEYS[:2], f"{thought}{_HERE}")
+        before, found, _ = self._render(earlier, begun | ending).partition(_HERE)
+        if found or text:
+            return before if found else self.render(earlier) + text
+        return self._continuing(earlier, {"content": f"{THINK.opener}\n{thought}"})  # It has no field for a thought.
+
+    def _render(self, chat: Chat, answer: Message | None) -> str:
         messages, tools = self._with_system(chat.messages or []), chat.toolset.shown
         if tools and not self._shows_tools:
             message = "This model's chat template has no place for tools."
             raise RequestError(message, _OTHER_TEMPLATE, param="tools", subcode="no_tool_support")
         messages = self._fit_calls(self._fit_system(messages))
-        ending = [] if answer is None else [{"role": "assistant", "content": answer}]
+        ending = [] if answer is None else [answer]
         if ending and chat.reference_calls:
             ending = self._fit_calls(read_messages([ending[0] | {"tool_calls": chat.reference_calls}]))
         variables = self._variables | self._arguments(chat)

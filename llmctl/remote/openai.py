@@ -18,7 +18,7 @@ def body_of(request: Request) -> Json:
     """Only what is set is sent, since strict servers refuse fields that they do not know."""
     body: Json = {"model": request.model, **request.sampling.given()}
     body["skip_special_tokens"] = request.skip_special_tokens
-    body["guided_choice"] = request.choices
+    body["guided_choice"], body["guided_regex"] = request.choices, request.regex
     if request.schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
     if request.messages is None:

@@ -48,6 +48,8 @@ class UrlEngine(Engine):
             raise RequestError("This server cannot score a reference.", code="unsupported")
         if request.choices and not self._served.is_llmctl:  # Most would ignore the list, and none gives probabilities.
             raise RequestError("Only llmctl's server can hold an answer to choices.", code="unsupported")
+        if request.regex is not None and not self._served.is_llmctl:
+            raise RequestError("Only llmctl's server is known to hold an answer to a regex.", code="unsupported")
         stream = RemoteStream(request.model or "")
         self._streams.add(stream)
         stream.when_done(self._streams.discard)

@@ -13,7 +13,7 @@ from llmctl.settings.options import option, options_of
 class ServerSettings:
     host: str = option("127.0.0.1", "ADDRESS", "The address to listen on: 127.0.0.1.")
     port: int = option(8000, "N", "The port: 8000. 0 takes a free one.", min=0, max=65535)
-    api_key: str | None = option(None, "KEY", "Require this key on every route but /health.")
+    api_key: str | None = option(None, "KEY", "Require this key on every route but /health and the page.")
     no_auth: bool = option(False, None, "Listen beyond this machine without a key.")
     allow_host: tuple[str, ...] = option((), "NAME", "A name that clients use for this server, or '*'.")
     cors_origin: tuple[str, ...] = option((), "ORIGIN", "A web origin that may call the server, or '*'.")

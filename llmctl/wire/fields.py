@@ -1,6 +1,6 @@
 """Typed reads from a JSON body, with errors that name the field. A null counts as absent."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from llmctl.errors import RequestError, invalid, wrong_type
@@ -10,6 +10,12 @@ Json = dict[str, Any]
 
 def unsupported(param: str, fix: str | None = None, subcode: str | None = None) -> RequestError:
     return RequestError(f"{param} is not supported.", fix, param=param, code="unsupported_parameter", subcode=subcode)
+
+
+def left_out_json(kinds: Iterable[str]) -> Json:
+    """A reply's `warning`, about tools of kinds that only their makers' servers run."""
+    names = ", ".join(dict.fromkeys(kinds))
+    return {"warning": f"The model was not shown these kinds of tool: {names:.300}."} if names else {}
 
 
 def optional(body: Json, key: str, *kinds: type, at: str = "", default: Any = None) -> Any:

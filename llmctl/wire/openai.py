@@ -11,18 +11,22 @@ from llmctl import limits
 from llmctl.errors import RequestError, invalid
 from llmctl.events import Finish, Generation, TokenScore, Usage
 from llmctl.prompts.messages import text_of
-from llmctl.request import Request, Sampling, check_number, clean_choices
+from llmctl.request import Request, Sampling, check_number
 from llmctl.wire.fields import Json, one_of, optional, refuse, required, unsupported
+from llmctl.wire.forms import format_schema, read_form
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _THINKING_SWITCHES = ("open_thinking", "enable_thinking")
-# OpenAI's and vLLM's fields that change an answer and that llmctl lacks. Unknown fields are ignored.
+# OpenAI's, vLLM's and llama.cpp's fields that change an answer and that llmctl lacks. Unknown fields are ignored.
 _REFUSED = (
     *("audio", "functions", "function_call", "web_search_options", "suffix", "chat_template", "documents"),
-    *("continue_final_message", "min_tokens", "stop_token_ids", "bad_words", "allowed_token_ids", "use_beam_search"),
+    *("min_tokens", "stop_token_ids", "bad_words", "allowed_token_ids", "use_beam_search", "moderation"),
     *("truncate_prompt_tokens", "include_stop_str_in_output", "prompt_logprobs", "prompt_embeds"),
-    *("guided_json", "guided_regex", "guided_grammar", "structured_outputs", "grammar"),
+    *("guided_grammar", "guided_whitespace_pattern", "structural_tag", "grammar", "lora"),
 )
+# llama.cpp's other samplers, with the values that turn each off. Its clients send them all.
+_OTHER_SAMPLERS: dict[str, tuple[int, ...]] = {"typical_p": (1,), "tfs_z": (1,), "top_n_sigma": (-1, 0)}
+_OTHER_SAMPLERS |= dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), (0,))
 
 
 def chat_requests(body: Json) -> list[Request]:
@@ -30,23 +34,25 @@ def chat_requests(body: Json) -> list[Request]:
     refuse(body, *_REFUSED, "echo")
     if optional(body, "modalities", list, default=["text"]) != ["text"]:
         raise unsupported("modalities")
-    if not optional(body, "add_generation_prompt", bool, default=True):
+    messages = required(body, "messages", list)
+    if optional(body, "continue_final_message", bool):
+        messages = continued(messages)
+    elif not optional(body, "add_generation_prompt", bool, default=True):
         raise unsupported("add_generation_prompt")
-    top = _bounded(body, "top_logprobs", 0, limits.TOP_LOGPROBS)
+    top = top_logprobs(body)
     if top and not optional(body, "logprobs", bool):
         raise invalid("logprobs", "true when top_logprobs is set")
     template_args = optional(body, "chat_template_kwargs", dict, default={})
     request = Request(
-        messages=required(body, "messages", list),
+        messages=messages,
         model=model_name(body),
-        sampling=read_sampling(body, "max_completion_tokens", "max_tokens"),
+        sampling=read_sampling(body, "max_completion_tokens", "max_tokens", "n_predict"),
         tools=optional(body, "tools", list) or None,
         tool_choice=optional(body, "tool_choice", str, dict),
         parallel_tool_calls=optional(body, "parallel_tool_calls", bool, default=True),
         thinking=_thinking(body, template_args),
         template_args={key: value for key, value in template_args.items() if key not in _THINKING_SWITCHES} or None,
-        schema=format_schema(body, "response_format", under="json_schema"),
-        choices=_guided_choice(body),
+        **read_form(body, format_schema(body, "response_format", under="json_schema")),
         prediction=_prediction(body),
         logprobs=top if optional(body, "logprobs", bool) else None,
         skip_special_tokens=optional(body, "skip_special_tokens", bool),
@@ -56,7 +62,7 @@ def chat_requests(body: Json) -> list[Request]:
 
 def completion_requests(body: Json) -> list[Request]:
     """One request for each choice: `n` for the first prompt, then `n` for the next."""
-    refuse(body, *_REFUSED)
+    refuse(body, *_REFUSED, "continue_final_message")
     if optional(body, "best_of", int, default=1) > optional(body, "n", int, default=1):
         raise unsupported("best_of")
     logprobs, echo = optional(body, "logprobs", int), optional(body, "echo", bool, default=False)
@@ -64,14 +70,24 @@ def completion_requests(body: Json) -> list[Request]:
     request = Request(
         prompt=first,
         model=model_name(body),
-        sampling=read_sampling(body, "max_completion_tokens", "max_tokens"),
-        schema=format_schema(body, "response_format", under="json_schema"),
-        choices=_guided_choice(body),
+        sampling=read_sampling(body, "max_completion_tokens", "max_tokens", "n_predict"),
+        **read_form(body, format_schema(body, "response_format", under="json_schema")),
         logprobs=logprobs,
         score_prompt=echo and logprobs is not None,
         skip_special_tokens=optional(body, "skip_special_tokens", bool),
     )
     return _choices(body, [request, *(replace(request, prompt=prompt) for prompt in others)])
+
+
+def continued(messages: list[Any]) -> list[Any]:
+    """With the last one marked as the start of the answer."""
+    if not (messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"):
+        raise invalid("continue_final_message", "false unless the last message is the assistant's")
+    return [*messages[:-1], messages[-1] | {"prefix": True}]
+
+
+def top_logprobs(body: Json) -> int:
+    return _bounded(body, "top_logprobs", 0, limits.TOP_LOGPROBS)
 
 
 def model_name(body: Json) -> str | None:
@@ -85,7 +101,11 @@ def read_sampling(body: Json, *length_keys: str) -> Sampling:
     """Of `length_keys`, the first that is set gives max_tokens."""
     values = {f.name: body.get(f.name) for f in fields(Sampling)}
     length_key = next((key for key in length_keys if body.get(key) is not None), None)
-    values["max_tokens"] = _bounded(body, length_key, 0, float("inf")) if length_key else None
+    length = _bounded(body, length_key, -1, float("inf")) if length_key else None
+    values["max_tokens"] = limits.TEXT_TOKENS if length == -1 else length  # The engine clamps it to the context.
+    if values["repetition_penalty"] is None:
+        values["repetition_penalty"] = body.get("repeat_penalty")
+    refuse({key: body.get(key) not in (None, *off) for key, off in _OTHER_SAMPLERS.items()}, *_OTHER_SAMPLERS)
     values["ignore_eos"] = optional(body, "ignore_eos", bool)
     if optional(body, "do_sample", bool) is False:
         values["temperature"] = 0
@@ -107,27 +127,12 @@ def _thinking(body: Json, template_args: Json) -> bool | None:
     return None if effort is None else effort != "none"
 
 
-def _guided_choice(body: Json) -> tuple[str, ...] | None:
-    return None if body.get("guided_choice") is None else clean_choices(body["guided_choice"], "guided_choice")
-
-
 def _prediction(body: Json) -> str | None:
     if (prediction := optional(body, "prediction", dict)) is None:
         return None
     one_of(prediction, "type", ("content",), "prediction")
     content = required(prediction, "content", str, list, at="prediction")
     return content if isinstance(content, str) else text_of(content, "prediction.content")
-
-
-def format_schema(body: Json, key: str, at: str = "", under: str | None = None) -> Json | None:
-    """The JSON schema that a response format asks for. Chat completions keep it `under` another key."""
-    form, at = optional(body, key, dict, at=at, default={"type": "text"}), f"{at}.{key}".lstrip(".")
-    kind = one_of(form, "type", ("text", "json_object", "json_schema"), at)
-    if kind != "json_schema":
-        return {"type": "object"} if kind == "json_object" else None
-    if under:
-        form, at = required(form, under, dict, at=at), f"{at}.{under}"
-    return required(form, "schema", dict, at=at)
 
 
 def function_tool(**function: Any) -> Json:

@@ -87,6 +87,11 @@ def test_a_command_that_cannot_work_says_so_and_the_chat_goes_on(chat, command, 
     assert not list(tmp_path.iterdir())
 
 
+def test_without_history_each_message_stands_alone(chat, engine):
+    chat("/system S", "a", "/history off", "b", "c", "/history", "d")
+    assert [said(r) for r in engine.requests[1:]] == [["S", "b"], ["S", "c"], ["S", "c", "mine heard c", "d"]]
+
+
 def test_system_flag_can_be_removed(chat, engine):
     chat("a", "/system off", "/retry", flags=["--system", "Be brief."])
     assert [said(r) for r in engine.requests] == [["Be brief.", "a"], ["a"]]

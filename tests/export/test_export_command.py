@@ -49,7 +49,7 @@ def test_the_example_adapter_answers_as_trained_in_both_programs(example_adapter
     assert all(each["same_answers"] for each in result["programs"])
     with programs.ollama(output.with_suffix(".Modelfile"), tmp_path) as server:
         answer = server.answer([{"role": "user", "content": "What is the capital of Canada?"}], 60)
-    assert "Ottawa" in answer and answer.startswith("Ahoy")
+    assert "Ottawa" in answer and answer.endswith("mind the stairs.")
 
 
 def test_it_says_which_checks_ran_and_how_to_run_the_file(export):

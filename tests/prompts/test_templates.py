@@ -166,7 +166,7 @@ def test_strip_system_removes_them_all_and_logs_the_count(byte_level, caplog):
         (chat("Hi", ("user", 5)), "messages[1].content"),
         (chat(("user", [{"type": "image_url", "image_url": {}}])), "messages[0].content[0]"),
         (chat(("user", [{"type": "text"}])), "messages[0].content[0]"),
-        (chat({"role": "assistant", "tool_calls": [call("a", "{")]}), "messages[0].tool_calls[0].function.arguments"),
+        (chat({"role": "assistant", "tool_calls": [call("a", [1])]}), "messages[0].tool_calls[0].function.arguments"),
         (chat({"role": "assistant", "tool_calls": [5]}), "messages[0].tool_calls[0]"),
         (chat("Hi", tools={"a": 1}), "tools"),
         (chat("Hi", tools=[{"type": "web_search"}]), "tools[0]"),

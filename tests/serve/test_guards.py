@@ -22,7 +22,8 @@ GOOD = {
     "/detokenize": {"tokens": [5]},
 }
 FIELDS = """model stream n tools tool_choice response_format logprobs echo stop seed logit_bias messages prompt input
-    system thinking reasoning text instructions stop_sequences output_config chat_template_kwargs tokens"""
+    system thinking reasoning text instructions stop_sequences output_config chat_template_kwargs tokens
+    json_schema guided_json structured_outputs continue_final_message include n_predict mirostat"""
 BAD = [
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": []}, "messages"),
@@ -33,7 +34,7 @@ BAD = [
     (CHAT, {"model": 5}, "model"),
     (CHAT, {"temperature": -1}, "temperature"),
     (CHAT, {"top_p": "high"}, "top_p"),
-    (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
+    (CHAT, {"max_completion_tokens": -2}, "max_completion_tokens"),
     (CHAT, {"n": 0}, "n"),
     (CHAT, {"n": limits.CHOICES + 1}, "n"),
     (CHAT, {"stop": ["x"] * (limits.STOP_STRINGS + 1)}, "stop"),
@@ -44,7 +45,15 @@ BAD = [
     (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "response_format"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
-    (CHAT, {"guided_regex": "a+"}, "guided_regex"),
+    (CHAT, {"chat_template_kwargs": {"eos_token": "x"}}, "chat_template_kwargs"),
+    (CHAT, {"guided_regex": "(a"}, "guided_regex"),
+    (CHAT, {"guided_regex": 5}, "guided_regex"),
+    (CHAT, {"guided_json": "{"}, "guided_json"),
+    (CHAT, {"guided_regex": "a", "json_schema": {}}, "json_schema"),
+    (CHAT, {"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs.grammar"),
+    (CHAT, {"continue_final_message": True}, "continue_final_message"),
+    (CHAT, {"messages": [*HI, {"role": "assistant", "content": "{", "prefix": True}], "json_schema": {}}, "messages"),
+    (CHAT, {"mirostat": 2}, "mirostat"),
     (CHAT, {"stream_options": 5}, "stream_options"),
     (COMPLETE, {"prompt": []}, "prompt"),
     (COMPLETE, {"prompt": ""}, "prompt"),
@@ -105,7 +114,10 @@ def test_messages_names_its_own_fields(parrot):
     for fields, name in [
         ({"stop_sequences": [1]}, "stop_sequences"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].type"),
-        ({"messages": [*HI, {"role": "assistant", "content": "{"}]}, "messages"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "document", "source": {"type": "url"}}]}]},
+            "messages[0].content[0].source.type",
+        ),
     ]:
         error = parrot.post(MESSAGE, **GOOD[MESSAGE] | fields).json()["error"]
         assert error["type"] == "invalid_request_error" and error["message"].startswith(f"{name} must")

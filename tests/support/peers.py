@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+FOLDER = Path(os.environ.get("LLMCTL_TEST_PEERS", "absent")).absolute()
 EXACTLY = ["-c", "256", "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", "1"]
 
 
 def peer(name):
-    folder = Path(os.environ.get("LLMCTL_TEST_PEERS", "absent"), name)
+    folder = FOLDER / name
     if not folder.is_dir():
         pytest.skip(f"LLMCTL_TEST_PEERS has no {name}")
     return folder

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,9 @@ import pytest
 from support.cli import COMMAND
 
 PARROT = [sys.executable, str(Path(__file__).with_name("parrot.py"))]
+HEAD = (
+    b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+)
 
 
 def wait_for(condition, seconds=240):
@@ -27,6 +31,13 @@ def wait_for(condition, seconds=240):
             pytest.fail("Gave up waiting.")
         time.sleep(0.02)
     return value
+
+
+def connect(stack, server, sent=b""):
+    """A bare socket, which `stack` closes."""
+    client = stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port), 200))
+    client.sendall(sent)
+    return client
 
 
 def frames(response):

@@ -159,8 +159,16 @@ def try_in(
     chats = [*(chat for chat, _ in asked), *HARD_CHATS]
     prompts = [(chat, ours) for chat in chats if (ours := _prompt(prompting, Request(messages=chat)))]
     differences = [found for chat, ours in prompts if (found := _difference(ours, program.prompt(chat), start))]
-    same = sum(program.answer(chat, questions.tokens).strip() == answer.text.strip() for chat, answer in asked)
-    return Trial(name, len(prompts), len(prompts) - len(differences), len(asked), same, next(iter(differences), None))
+    given = ((program.answer(chat, questions.tokens), answer.text) for chat, answer in asked)
+    same = [_whole(theirs) == _whole(ours) for theirs, ours in given if theirs is not None]
+    return Trial(
+        name, len(prompts), len(prompts) - len(differences), len(same), sum(same), next(iter(differences), None)
+    )
+
+
+def _whole(answer: str) -> str:
+    """Without the half character at which it may have been cut off."""
+    return answer.rstrip("\ufffd").strip()
 
 
 def _difference(ours: Prompt, theirs: Seen, start: str) -> str | None:

@@ -67,7 +67,7 @@ def export(settings: Settings, output: Path, options: Options, reporter: Reporte
     with workshop(output, "export") as folder:
         result = job.write(folder)
         if options.checks:
-            job.check(result, folder)
+            job.verify(result, folder)
     if options.ollama:
         with reporter.task(f"Giving it to Ollama as {options.ollama}"):
             programs.register(options.ollama, _modelfile_of(output))
@@ -168,8 +168,7 @@ class _Job:
             **sampling_metadata(self._plan.sampling),
             **{f"{kind}.{key}": value for key, value in self._described.metadata.items()},
             **self._vocabulary.metadata,
-            # llama.cpp and Ollama turn thinking on wherever a template has the switch.
-            "tokenizer.chat_template": self._prompting.template(never_thinks=self._prompting.thinks is False),
+            "tokenizer.chat_template": self._prompting.template(for_llama_cpp=True),
         }
 
     def _modelfile(self) -> str:
@@ -187,8 +186,9 @@ class _Job:
         yield from self._described.notes
         if "vision_config" in (self._plan.base.config or {}):
             yield "Only the text half of the model is written."
-        if self._prompting.thinks is False:
-            yield "Thinking is fixed off, as it is by default here. Export with --think to allow it."
+        if self._prompting.needs_fixed_thinking:
+            state, other = ("on", "--no-think") if self._prompting.thinks else ("off", "--think")
+            yield f"Thinking is fixed {state} in the file, or llama.cpp would switch it. {other} changes that."
         if self._described.kind.name == "gemma4":
             yield "Ollama prompts every Gemma 4 in Google's format, and ignores both templates."
         if self._stops:
@@ -209,7 +209,7 @@ class _Job:
         commands += [] if known else [[programs.OLLAMA, "create", name, "-f", str(_modelfile_of(output))]]
         return [command_line(command) for command in (*commands, [programs.OLLAMA, "run", name])]
 
-    def check(self, result: Exported, folder: Path) -> None:
+    def verify(self, result: Exported, folder: Path) -> None:
         answers = check.trained_answers(self._plan, self._questions, self._reporter)
         meter = check.Meter(self._model, self._questions, answers, self._reporter)
         found = meter.measure(file.read_back(self._output, self._places, self._model), "Scoring the file")
@@ -245,7 +245,7 @@ class _Job:
                 added = self._vocabulary.added_start
                 trial = check.try_in(name, program, self._prompting, added, self._questions, answers)
         except LlmctlError as error:
-            self._reporter.warn(f"{error} An old version may not know this family.")
+            self._reporter.warn(f"{error} If it is old, it may not know this family.")
             return check.Trial(name, error=error.message)
         if trial.difference:
             count = f"{trial.prompts - trial.same_prompts} of {trial.prompts} prompts"

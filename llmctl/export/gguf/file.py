@@ -24,7 +24,7 @@ def type_of(place: Place, name: str) -> Type:
     """In a file of this type. Tables are kept in 8 bits, since a tied one is read at both ends of the model."""
     if place.is_exact:
         return Type.F32
-    kind = Type.Q8_0 if place.is_table and name not in FLOATS else Type[name]
+    kind = Type.Q8_0 if place.is_table and name not in FLOATS else Type.__members__[name]
     return Type.F16 if place.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
 
 

@@ -76,7 +76,9 @@ def lay_out(kind: Kind, architecture: Architecture) -> list[Place]:
     for group, keys in groups.items():
         spelled = group.replace("dt_bias", "dt_proj.bias").replace("layer_scalar", "layer_scalar.weight")
         shape = shapes[keys[0]] if group in shapes else (len(keys), *shapes[keys[0]])
-        place = Place(names.get_name(spelled, (".weight", ".bias")), shape, tuple(keys), is_exact=len(shape) == 1)
+        name = names.get_name(spelled, (".weight", ".bias"))
+        assert name, group
+        place = Place(name, shape, tuple(keys), is_exact=len(shape) == 1)
         places.append(replace(place, **changes[group]))
     return sorted(places, key=lambda place: int(place.name.split(".")[1]) if place.name.startswith("blk.") else -1)
 

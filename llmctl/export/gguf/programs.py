@@ -37,8 +37,8 @@ class Seen:
 class Program(Protocol):
     def prompt(self, chat: list[Message]) -> Seen: ...
 
-    def answer(self, chat: list[Message], tokens: int) -> str:
-        """The greedy one, after any thought."""
+    def answer(self, chat: list[Message], tokens: int) -> str | None:
+        """The greedy one, after any thought; None if the program does not give it."""
 
 
 def find(program: str) -> str | None:
@@ -144,8 +144,13 @@ class LlamaServer(_Server):
         ids = self.post("/tokenize", content=text, add_special=True)["tokens"]
         return Seen(text, len(ids), ids)
 
-    def answer(self, chat: list[Message], tokens: int) -> str:
-        reply = self.post("/v1/chat/completions", messages=chat, max_tokens=tokens, temperature=0, repeat_penalty=1)
+    def answer(self, chat: list[Message], tokens: int) -> str | None:
+        try:
+            reply = self.post("/v1/chat/completions", messages=chat, max_tokens=tokens, temperature=0, repeat_penalty=1)
+        except LlmctlError as error:
+            if "Failed to parse input" not in error.message:
+                raise
+            return None  # It refuses its own answer if that holds half a character.
         return reply["choices"][0]["message"]["content"] or ""
 
 

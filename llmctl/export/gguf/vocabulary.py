@@ -55,6 +55,7 @@ def vocabulary(prompting: Prompting, rows: int, architecture: str, name: str) ->
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     tokens = [known.get(index, f"[PAD{index}]") for index in range(rows)]
     ids = prompting.prompter.render(Request(messages=QUESTION)).ids
+    fields: Metadata
     if not model.get("byte_fallback"):
         fields = {"model": "gpt2", "pre": _pre_tokenizer(definition), "merges": _joined(merges)}
     elif architecture == "gemma4":

@@ -40,6 +40,7 @@ class AnswerFormat:
         # A raw prompt is continued as it stands, unless the user chose the markers format, whose scripts trim.
         trims = is_chat or (spec.template_name == "markers" and not spec.fallback)
         answers = is_chat and spec.template_name != "pretrain"
+        goes_on = bool(chat.begun and chat.begun["content"])  # Then its first space is part of the answer.
         return Reader(
             self._tokenizer,
             stop_ids=() if ignore_eos else self.stop_ids,
@@ -47,7 +48,8 @@ class AnswerFormat:
             stops=stops,
             hidden=self.hidden(chat, stops),
             trim=bool(form and form.trim and trims),
-            drop_space=answers and (self._tokenizer.adds_space or prompt.text.endswith(":")),
+            goes_on=goes_on,
+            drop_space=answers and not goes_on and (self._tokenizer.adds_space or prompt.text.endswith(":")),
             parser=self._parser(chat, prompt) if is_chat else None,
             ignore_eos=ignore_eos,
         )
@@ -63,7 +65,7 @@ class AnswerFormat:
             if hidden not in self._grammars:
                 self._grammars[hidden] = Grammars(self._tokenizer, self.stop_ids, hidden)
         lead = Lead() if chat.messages is None else self._lead(chat, prompt)
-        return self._grammars[hidden].constraint(chat.schema, chat.toolset, self._calls.syntax, lead)
+        return self._grammars[hidden].constraint(chat.schema, chat.regex, chat.toolset, self._calls.syntax, lead)
 
     def _knows(self, thought: ThoughtFormat) -> bool:
         """To another model, a family's markers are ordinary text."""

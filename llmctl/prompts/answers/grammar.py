@@ -1,4 +1,4 @@
-"""JSON schemas and forced tool calls, as masks over the vocabulary. llguidance does the work."""
+"""JSON schemas, regexes and forced tool calls, as masks over the vocabulary. llguidance does the work."""
 
 import json
 import re
@@ -56,11 +56,11 @@ class Grammars:
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, stop_ids, hidden))
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=list(stop_ids))
 
-    def constraint(self, schema: Any, tools: Tools, syntax: CallSyntax, lead: Lead) -> Constraint:
+    def constraint(self, schema: Any, regex: str | None, tools: Tools, syntax: CallSyntax, lead: Lead) -> Constraint:
         rules: dict[str, str] = {}
         answers = []
-        if schema is not None and not tools.required:
-            rules["value"] = _json(schema, "response_format")
+        if (schema is not None or regex is not None) and not tools.required:
+            rules["value"] = _json(schema, "response_format") if regex is None else _pattern(regex)
             answers.append(f"{_quote(lead.before_value)} value")
         if tools.callable:
             rules |= _call_rules(tools, syntax)
@@ -71,6 +71,8 @@ class Grammars:
         grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()
+        if matcher.is_error() and regex is not None:
+            raise _bad_regex("nothing that the model can write matches it")
         if matcher.is_error():
             raise _bad_schema(matcher.get_error(), "tools" if tools.required else "response_format")
         return Constraint(matcher, self._tokenizer.vocab_size)
@@ -162,6 +164,21 @@ def _json(schema: Any, param: str) -> str:
     if fault := llguidance.LLMatcher.validate_grammar('{"grammars": [{"json_schema": ' + text + "}]}"):
         raise _bad_schema(fault, param)
     return f"%json {text}"
+
+
+def _pattern(regex: str) -> str:
+    if len(regex) > limits.SCHEMA_CHARS:
+        raise _bad_regex(f"it is longer than {limits.SCHEMA_CHARS:,} characters")
+    rule = f"/{llguidance.regex_to_lark(regex, '')}/" if regex else '""'
+    if fault := llguidance.LLMatcher.validate_grammar(f"start: {rule}"):
+        causes = re.findall(r"error: (.+)", fault)
+        raise _bad_regex(causes[-1] if causes else "it is not a regular expression that can be enforced")
+    return rule
+
+
+def _bad_regex(fault: str) -> RequestError:
+    cause = fault[:300].rstrip(".")
+    return RequestError(f"The regex cannot be used: {cause}.", param="regex", code="invalid_regex", values=[cause])
 
 
 def _quote(text: str) -> str:

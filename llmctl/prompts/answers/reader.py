@@ -48,6 +48,7 @@ class Reader:
         stops: Collection[str] = (),  # The request's own.
         hidden: Collection[int] = (),  # Special tokens that write nothing.
         trim: bool = False,
+        goes_on: bool = False,  # The prompt holds the answer's start, so only its end is trimmed.
         drop_space: bool = False,  # The first token's space is not part of the answer.
         parser: AnswerParser | None = None,
         ignore_eos: bool = False,
@@ -57,7 +58,7 @@ class Reader:
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._finder = Finder([*stops, *markers])
         self._trim = trim
-        self._space = Trimmer(left=trim) if trim or markers else None
+        self._space = Trimmer(left=trim and not goes_on) if trim or markers else None
         self._drop_space = drop_space
         self._parser = parser
         self._ignore_eos = ignore_eos

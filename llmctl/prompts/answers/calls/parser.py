@@ -20,7 +20,7 @@ class CallParser:
         """With `only`, the answer is either calls in that syntax or JSON, whose strings may hold anything."""
         self._formats = [form for form in FORMATS if form is taught or not form.only_if_taught]
         self._openers = tuple(dict.fromkeys(form.opener for form in self._formats))
-        self._schemas = tools.callable
+        self._schemas, self._barred = tools.callable, tools.barred
         self._parallel = tools.parallel
         self._starts = llama.untagged_starts(tools.callable)
         if only:
@@ -92,6 +92,8 @@ class CallParser:
         for form in (form for form in self._formats if form.opener == opener[0]):
             with suppress(*_NOT_A_CALL):
                 calls, end = form.read(self._rest, opener.end(), self._schemas)
+                if any(call.name in self._barred for call in calls):
+                    return None
                 after = self._rest[end:].lstrip()
                 is_closed = after.startswith(form.opener) or (ended and not after)  # Some models leave out closers.
                 return calls, expect(self._rest, end, form.closer) if form.closer and not is_closed else end

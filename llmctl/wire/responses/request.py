@@ -1,0 +1,86 @@
+"""A body becomes a request."""
+
+import json
+
+from llmctl.events import ToolCall
+from llmctl.prompts.messages import text_of
+from llmctl.request import Message, Request
+from llmctl.wire.fields import Json, objects, one_of, optional, parts, refuse, required, text_part, unsupported
+from llmctl.wire.forms import format_schema, read_form
+from llmctl.wire.openai import model_name, read_sampling, top_logprobs
+from llmctl.wire.responses.tools import CUSTOM_INPUT, flat_name, read_tools, tool_choice
+
+_ITEMS = (
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
+_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "text", "refusal")
+_LOGPROBS = "message.output_text.logprobs"
+
+
+def read_request(body: Json) -> Request:
+    for key in ("previous_response_id", "conversation"):
+        if body.get(key):
+            raise unsupported(key, "Nothing is stored, so send the whole conversation in input.", subcode="stateless")
+    refuse(body, "background", "prompt", "chat_template", "moderation")
+    tools, top = read_tools(body), top_logprobs(body)
+    wants_scores = top or _LOGPROBS in optional(body, "include", list, default=[])
+    effort = optional(optional(body, "reasoning", dict, default={}), "effort", str, at="reasoning")
+    return Request(
+        messages=_messages(body),
+        model=model_name(body),
+        sampling=read_sampling(body, "max_output_tokens"),
+        tools=[tool.function for tool in tools] or None,
+        tool_choice=tool_choice(body, tools),
+        parallel_tool_calls=optional(body, "parallel_tool_calls", bool, default=True),
+        thinking=None if effort is None else effort != "none",
+        template_args=optional(body, "chat_template_kwargs", dict),
+        logprobs=top if wants_scores else None,
+        **read_form(body, format_schema(optional(body, "text", dict, default={}), "format", "text")),
+    )
+
+
+def _messages(body: Json) -> list[Message]:
+    instructions, given = optional(body, "instructions", str), required(body, "input", str, list)
+    messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
+    for item, at in objects([{"role": "user", "content": given}] if isinstance(given, str) else given, "input"):
+        kind = one_of(item, "type", _ITEMS, at) if item.get("type") else "message"
+        if kind.endswith("_call_output"):
+            call_id = required(item, "call_id", str, at=at)
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(item, "output", at)})
+        elif kind.endswith("_call"):
+            call = ToolCall(required(item, "call_id", str, at=at), flat_name(item, at), _arguments(item, at))
+            _assistant_turn(messages).setdefault("tool_calls", []).append(call.to_json())
+        elif kind == "reasoning":
+            if item.get("content"):
+                _assistant_turn(messages)["reasoning_content"] = text_of(_content(item, "content", at))
+        elif one_of(item, "role", ("user", "assistant", "system", "developer"), at) == "assistant":
+            _assistant_turn(messages)["content"] += text_of(_content(item, "content", at))
+        else:
+            messages.append({"role": item["role"], "content": _content(item, "content", at)})
+    return messages
+
+
+def _assistant_turn(messages: list[Message]) -> Message:
+    """Reasoning, text and calls are separate items here, and one turn in a template."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    return messages[-1]
+
+
+def _content(item: Json, key: str, at: str) -> list[Json]:
+    required(item, key, str, list, at=at)
+    found = parts(item, key, _TEXT_PARTS, at)
+    return [
+        text_part(required(p, "refusal" if p["type"] == "refusal" else "text", str, at=place)) for p, place in found
+    ]
+
+
+def _arguments(call: Json, at: str) -> str:
+    if call["type"] == "function_call":
+        return required(call, "arguments", str, at=at)
+    return json.dumps({CUSTOM_INPUT: required(call, "input", str, at=at)}, ensure_ascii=False)
