@@ -19,10 +19,12 @@ router = APIRouter()
 
 @router.post("/v1/responses")
 async def responses(body: Body) -> Response:
-    return GenerationResponse([read_request(body)], _Writer(body), optional(body, "stream", bool, default=False))
+    return GenerationResponse(
+        [read_request(body)], _ResponseWriter(body), optional(body, "stream", bool, default=False)
+    )
 
 
-class _Writer(EventWriter):
+class _ResponseWriter(EventWriter):
     params: ClassVar = {"messages": "input", "schema": "text.format"}
 
     def __init__(self, body: Json) -> None:

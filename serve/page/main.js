@@ -4,7 +4,9 @@ import { call, isHealthy, key } from "./api.js";
 import { newTry, stream } from "./ask.js";
 import { showLoad, showSettings, showVotes } from "./dialogs.js";
 import { $, download, fill, fitHeight, h, isSendKey, keepingFocus } from "./dom.js";
-import { change, chatRows, isEmpty, messageOf, newChat, promptOf, remove, requestOf, save, savedChats, settings, shown, tally, title } from "./store.js";
+import {
+  change, chatRows, isChatKey, isEmpty, messageOf, newChat, promptOf, remove, requestOf, save, savedChats, settings, shown, tally, title,
+} from "./store.js";
 import { TurnView } from "./turn.js";
 import { explain, language, say } from "./words.js";
 
@@ -364,7 +366,21 @@ $("scroll").onscroll = ({ target: { scrollTop, scrollHeight, clientHeight } }) =
 };
 new ResizeObserver(() => follows && $("scroll").scrollTo(0, $("scroll").scrollHeight)).observe($("turns"));
 for (const leaving of ["beforeunload", "pagehide"]) addEventListener(leaving, () => stopper && (stopper.abort(), keep()));
-addEventListener("focus", () => served && connect()); // Adapters may have been loaded meanwhile.
+addEventListener("focus", async () => {
+  const before = JSON.stringify(served); // Adapters may have been loaded meanwhile.
+  await learnModels().catch(connect);
+  if (served && JSON.stringify(served) !== before) refresh();
+});
+addEventListener("storage", ({ key: name }) => {
+  if (!isChatKey(name) || $("app").hidden) return;
+  // Another tab has written a chat. If it is this one, the next save from here must not undo that.
+  const newer = !stopper && name.endsWith(app.chat.id) && savedChats().find((chat) => chat.id === app.chat.id);
+  if (newer) {
+    app.chat = newer;
+    drawTurns();
+  }
+  refresh();
+});
 
 drawWords();
 connect();

@@ -36,11 +36,12 @@ export function newChat(turns = []) {
 }
 
 export const save = (chat) => !chat.turns.length || write(CHAT + chat.id, chat);
+export const isChatKey = (name) => name?.startsWith(CHAT);
 export const remove = (chat) => localStorage.removeItem(CHAT + chat.id);
 
 /** Newest first. */
 export function savedChats() {
-  const names = Object.keys(localStorage).filter((name) => name.startsWith(CHAT));
+  const names = Object.keys(localStorage).filter(isChatKey);
   return names.sort().reverse().map(read).filter((chat) => chat?.version === VERSION);
 }
 

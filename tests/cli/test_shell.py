@@ -65,7 +65,9 @@ def test_every_shared_option_has_a_variable_that_does_what_its_flag_does(setting
 @pytest.mark.parametrize("name", main.COMMANDS)
 def test_every_option_has_a_variable_named_after_its_flag(name):
     for option in main.load_command(name).params:
-        if option.param_type_name == "option" and option.name != "debug":
+        if "--scorer" in option.opts:
+            assert option.envvar is None  # Code runs only where the command line names it.
+        elif option.param_type_name == "option" and option.name != "debug":
             assert "--" + option.envvar.removeprefix("LLMCTL_").lower().replace("_", "-") in option.opts
 
 

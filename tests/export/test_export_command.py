@@ -3,6 +3,7 @@
 import errno
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -59,6 +60,14 @@ def test_it_says_which_checks_ran_and_how_to_run_the_file(export):
     commands = done.stdout.partition("Run it with:\n")[2].splitlines()
     assert commands[0].startswith("  llama-server -m m.gguf -c 512 --jinja -r ")
     assert commands[1:] == ["  ollama create m -f m.Modelfile", "  ollama run m"]
+
+
+def test_the_printed_command_gives_llama_cpp_the_stops(export, llama_cpp, tmp_path):
+    stops = ["\n\n# 问", "a,b \\n 'c'"]
+    result = json.loads(export("--no-check", "--json", *(word for stop in stops for word in ("--stop", stop))).stdout)
+    with programs.llama_server(tmp_path / "m.gguf", shlex.split(result["commands"][0])[3:], tmp_path) as server:
+        used = server.post("/completion", prompt="a", n_predict=1, logit_bias=[[40, 100]])["generation_settings"]
+    assert used["stop"] == stops
 
 
 def test_the_training_rows_are_checked_on_when_known(export, tmp_path):

@@ -1,12 +1,15 @@
 """What the file holds, against transformers + peft: read back here, and run by the real llama.cpp."""
 
 import json
+import random
 import shutil
+import string
 
 import gguf
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmctl import loader
@@ -18,18 +21,18 @@ from llmctl.models.families import FAMILIES as DESCRIBED
 from llmctl.models.families import text_half
 from llmctl.settings import Settings
 from support.families import FULL, LINEAR, SLIDING, STACKS, auto_class, layers, make_family
-from support.hf import random_ids
 from support.kinds import KINDS, MERGEABLE, make_resized, resized_reference
 from support.peers import EXACTLY, next_logprobs
 from support.tiny import make_adapter, make_base, make_tokenizer, reference_logprobs, reference_model
 
-IDS = random_ids(100, below=250)  # Past the windows, and YaRN's original length.
+TEXT = "".join(random.Random(0).choices(string.ascii_letters, k=100))  # Past the windows.
+IDS = make_tokenizer().encode(TEXT)
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 32}
 _LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 PLAIN = {
-    "llama": ("llama", {"rope_parameters": _LLAMA3, "attention_bias": True, "mlp_bias": True, "head_dim": 32}),
-    "mistral": ("mistral", {"sliding_window": None}),
+    "llama": ("llama", {"rope_parameters": _LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": _YARN}),
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": _YARN | {"attention_factor": 1.0}}),
 }
@@ -106,6 +109,23 @@ def test_llama_cpp_gives_a_familys_logits(made, write, llama_cpp, tmp_path, name
             # Its GELU goes through a table of fp16 values.
             within = 0.02 if "gemma" in name else 2e-3
             assert_near(next_logprobs(server, IDS[:length], wanted.shape[1]), wanted[length - 1], within)
+
+
+@pytest.mark.parametrize("name", [*PLAIN, *OTHERS])
+def test_ollama_gives_a_familys_likeliest_tokens(made, write, ollama, tmp_path, name):
+    """It has its own code for the newer families, which reads other keys."""
+    adapter, wanted = made(name)
+    if "gemma" in name:  # Its window is a token wider than transformers', which is nothing in a window of 512.
+        base = AutoModelForCausalLM.from_pretrained(adapter.with_name("base"), sliding_window=24 + 1)
+        wanted = reference_logprobs(PeftModel.from_pretrained(base, adapter).eval(), IDS)
+    ascii_ids = make_tokenizer().encode(string.ascii_letters + string.digits + string.punctuation)
+    ends = [end for end in range(40, 100) if wanted[end].argmax() in ascii_ids]  # It drops half a character's scores.
+    options = {"raw": True, "stream": False, "logprobs": True, "top_logprobs": 8}
+    options["options"] = {"num_predict": 1, "temperature": 0}
+    with programs.ollama(write(adapter, max_seq=256).with_suffix(".Modelfile"), tmp_path) as server:
+        for end in (ends[0], ends[-1]):
+            (scores,) = server.post("/api/generate", model=server.MODEL, prompt=TEXT[: end + 1], **options)["logprobs"]
+            assert_near([each["logprob"] for each in scores["top_logprobs"]], np.sort(wanted[end])[:-9:-1], 0.03)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "gemma4 small", "ministral3"])

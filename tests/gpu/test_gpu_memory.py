@@ -175,7 +175,11 @@ def test_no_operation_mixes_the_device_with_the_host(tmp_path, meta):
 def test_a_3b_qlora_holds_under_3_3_gb_of_tensors(monkeypatch, meta):
     """That leaves room under 4 GB for what only a card shows: CUDA itself, and memory that torch keeps in reserve."""
     monkeypatch.setattr(checkpoint, "open_weights", lambda base: {})
-    monkeypatch.setattr(checkpoint.Checkpoint, "read", lambda self, key, *shape: np.broadcast_to(np.float16(0), shape))
+    monkeypatch.setattr(
+        checkpoint.Checkpoint,
+        "_find",
+        lambda self, key, shape: Tensor(shape, np.float16, lambda: np.broadcast_to(np.float16(0), shape)),
+    )
     monkeypatch.setattr(
         weights, "to_torch", lambda array: torch.empty(array.shape, dtype=torch.bfloat16, device="meta")
     )

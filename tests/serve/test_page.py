@@ -133,6 +133,19 @@ def test_a_reload_keeps_an_answer_that_was_arriving(user, server, holding):
         expect(user.answers).to_contain_text("so farStopped")
 
 
+def test_two_tabs_add_to_one_chat(user, server):
+    user.send("[[one]]")
+    other = user.page.context.new_page()
+    other.goto(server.url)
+    expect(other.locator(".chip").first).to_be_visible()
+    other.locator("#message").fill("[[two]]")
+    other.keyboard.press("Enter")
+    expect(user.answers.locator(".figures")).to_have_text(re.compile("^4 tokens"))
+    expect(user.answers.locator(".markdown")).to_have_text("two")
+    user.send("[[three]]")
+    assert texts(user.sent()[-1]) == ["[[one]]", "one", "[[two]]", "two", "[[three]]"]
+
+
 def test_settings_cut_offs_and_one_message_at_a_time(user):
     user.set(System_prompt="Label it.", Temperature=0, Longest_answer=3)
     user.page.get_by_label("No history").check()

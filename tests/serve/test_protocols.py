@@ -237,10 +237,10 @@ def test_streamed_and_plain_replies_agree_whatever_the_model_says(parrot, pieces
     assert chunks[-1]["finish_reason"] == plain["finish_reason"]
 
 
-@pytest.mark.parametrize("make_writer", [_MessageWriter, lambda: _ResponseWriter({})])
+@pytest.mark.parametrize("make_writer", [_MessageWriter, _ResponseWriter])
 def test_a_plain_reply_encodes_no_frames(make_writer, monkeypatch):
     encoded = []
     monkeypatch.setattr(generation, "to_json", lambda data: encoded.append(data) or "")
     streams, events = [Stream("m", Prompt("Hi", [1]))], [Text("你"), Text("好"), Finish("stop", Usage(1, 2))]
-    assert "你好" in str(make_writer().whole("m", streams, [events])) and not encoded
-    assert make_writer().open("m", streams) and encoded
+    assert "你好" in str(make_writer({}).whole("m", streams, [events])) and not encoded
+    assert make_writer({}).open("m", streams) and encoded

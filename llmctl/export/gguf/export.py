@@ -66,8 +66,12 @@ def export(settings: Settings, output: Path, options: Options, reporter: Reporte
     job = _Job(plan, output, options, reporter)
     with workshop(output, "export") as folder:
         result = job.write(folder)
-        if options.checks:
-            job.verify(result, folder)
+        try:
+            if options.checks:
+                job.verify(result, folder)
+        except LlmctlError as error:
+            message = f"{output} is written, but its check failed. {error.message}"
+            raise LlmctlError(message, error.fix, code=error.code) from error
     if options.ollama:
         with reporter.task(f"Giving it to Ollama as {options.ollama}"):
             programs.register(options.ollama, _modelfile_of(output))

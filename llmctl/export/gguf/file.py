@@ -40,9 +40,7 @@ def write(
     path: Path, metadata: Metadata, tensors: dict[str, tuple[Tensor, Type]], advance: Callable[[int], None]
 ) -> None:
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
-    for key, value in metadata.items():
-        if key != "general.architecture":
-            writer.add_key_value(key, value, _Value.UINT32 if type(value) is int else _Value.get_type(value))
+    add_metadata(writer, {key: value for key, value in metadata.items() if key != "general.architecture"})
     for name, (tensor, kind) in tensors.items():
         writer.add_tensor_info(name, tensor.shape, FLOAT, _bytes(tensor.shape, kind), kind)
     try:
@@ -57,6 +55,11 @@ def write(
             for piece in pieces(tensor):
                 advance(file.write(_encoded(name, piece, kind).data))
         writer.write_padding(file, file.tell())
+
+
+def add_metadata(writer: gguf.GGUFWriter, metadata: Metadata) -> None:
+    for key, value in metadata.items():
+        writer.add_key_value(key, value, _Value.UINT32 if type(value) is int else _Value.get_type(value))
 
 
 def _encoded(name: str, values: np.ndarray, kind: Type) -> np.ndarray:
