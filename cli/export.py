@@ -76,6 +76,10 @@ def _checks(result: "Exported") -> list[Line]:
         else:
             prompts = f"{trial.same_prompts} of {trial.prompts} prompts as trained"
             lines.append(
-                (name, f"{prompts}; {trial.same_answers} of {trial.answers} answers the same as llmctl's", None)
+                (
+                    name,
+                    f"{prompts}; {trial.same_answers} of {trial.answers} answers as llmctl's",
+                    "rounding flips near ties",
+                )
             )
     return lines

@@ -29,7 +29,7 @@ from llmctl.reporter import SILENT, Reporter, Unrepeated
 from llmctl.settings import Settings
 from llmctl.tensors import Tensor
 
-TOO_FAR = 0.02  # In nats. Q8_0 is at a quarter of this on the smallest models, and 4 bits at several times it.
+TOO_FAR = 0.02  # In nats. On the smallest models, Q8_0 is at a tenth of this, and 4 bits at several times it.
 _MISMERGED = 0.3  # The runners' own rounding moves a log-probability by a tenth of this.
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -72,10 +73,18 @@ def _encoded(name: str, values: np.ndarray, kind: Type) -> np.ndarray:
     return np.ascontiguousarray(gguf.quantize(np.ascontiguousarray(values), kind))
 
 
+class _Reader(gguf.GGUFReader):
+    """It keeps two views for each token, and those of a memmap take half a minute and a gigabyte for Gemma's."""
+
+    def _get(self, *args: Any, **options: Any) -> Any:
+        self.data = np.asarray(self.data)  # type: ignore[assignment]
+        return super()._get(*args, **options)
+
+
 def read_back(path: Path, places: Sequence[Place], like: Merged) -> Merged:
     """The model that a file holds."""
     # Through reads and not the reader's map, whose pages would count as our memory and lock the file on Windows.
-    found = {each.name: (int(each.data_offset), each.tensor_type) for each in gguf.GGUFReader(path).tensors}
+    found = {each.name: (int(each.data_offset), each.tensor_type) for each in _Reader(path).tensors}
     written = {
         place: by_rows(place.shape, partial(_read_rows, path, *found[place.name], place.shape)) for place in places
     }
