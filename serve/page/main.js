@@ -359,12 +359,24 @@ $("theme").onclick = () => {
   drawWords();
 };
 
-let lastTop = 0;
-$("scroll").onscroll = ({ target: { scrollTop, scrollHeight, clientHeight } }) => {
-  follows = scrollHeight - scrollTop - clientHeight < 40 || (follows && scrollTop >= lastTop);
-  lastTop = scrollTop;
+// Only the user's own moves end the following: a page that shrinks and grows fires scroll events too.
+const scroller = $("scroll");
+const leavesEnd = {
+  wheel: (event) => event.deltaY < 0,
+  touchmove: () => true,
+  pointerdown: (event) => event.target === scroller, // Its scroll bar.
+  keydown: (event) => ["PageUp", "ArrowUp", "Home"].includes(event.key),
+  click: () => !stopper, // What is unfolded stays in view.
 };
-new ResizeObserver(() => follows && $("scroll").scrollTo(0, $("scroll").scrollHeight)).observe($("turns"));
+for (const [type, leaves] of Object.entries(leavesEnd)) {
+  scroller.addEventListener(type, (event) => (follows &&= !leaves(event)), { passive: true });
+}
+scroller.onscroll = () => {
+  follows ||= scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 2;
+};
+const follower = new ResizeObserver(() => follows && scroller.scrollTo(0, scroller.scrollHeight));
+for (const element of [scroller, $("turns")]) follower.observe(element);
+
 for (const leaving of ["beforeunload", "pagehide"]) addEventListener(leaving, () => stopper && (stopper.abort(), keep()));
 addEventListener("focus", async () => {
   const before = JSON.stringify(served); // Adapters may have been loaded meanwhile.

@@ -68,11 +68,14 @@ def test_installs_and_answers_outside_the_checkout(sdist, tmp_path, tiny_adapter
     assert json.loads(done.stdout) == wanted.to_json()
     assert json.loads(plan)["runner"] == ("fast" if has_compiler else "transformers")
     assert ("slower" in done.stderr) != has_compiler
+    if not has_compiler:
+        exported = command("export", "-a", tiny_adapter, "--quant", "nf4", "-o", tmp_path / "m.gguf", "--json")
+        assert 0 < json.loads(exported.stdout)["kl"] < 0.01 and "unmerged" not in exported.stderr
     data = [
         file
         for name in ("llmctl", "cli", "serve")
         for file in (ROOT / name).rglob("*")
-        if file.suffix in (".html", ".jinja")
+        if file.suffix in (".html", ".jinja", ".js", ".css", ".svg")
     ]
     assert all(any((tmp_path / "site").rglob(file.name)) for file in data)
 

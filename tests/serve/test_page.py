@@ -133,6 +133,20 @@ def test_a_reload_keeps_an_answer_that_was_arriving(user, server, holding):
         expect(user.answers).to_contain_text("so farStopped")
 
 
+def test_the_view_follows_an_answer_until_the_reader_scrolls_up(user, server, holding):
+    lines = "line\n\n" * 30
+    user.send(f"[[{lines}]]")
+    with holding(server.folder):
+        user.send(f"[[{lines}middle^\n\n{lines}end]]", wait=False)
+        expect(user.answers.get_by_text("middle")).to_be_in_viewport()
+        user.page.mouse.move(700, 300)
+        user.page.mouse.wheel(0, -500)
+        expect(user.answers.get_by_text("middle")).not_to_be_in_viewport()
+    expect(user.answers.get_by_text("end", exact=True)).to_be_visible()
+    expect(user.answers.get_by_text("middle")).not_to_be_in_viewport()
+    expect(user.answers.get_by_text("end", exact=True)).not_to_be_in_viewport()
+
+
 def test_two_tabs_add_to_one_chat(user, server):
     user.send("[[one]]")
     other = user.page.context.new_page()
