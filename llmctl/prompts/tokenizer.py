@@ -4,10 +4,13 @@ import importlib.util
 import json
 import os
 import re
+import subprocess
+import sys
 import tempfile
 import threading
 import weakref
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -22,6 +25,8 @@ from llmctl.prompts import files
 from llmctl.settings import cache_folder
 
 _CACHE_VERSION = 1
+_BUILD = f"import pathlib, sys, {__name__} as own; own.load_tokenizer(pathlib.Path(sys.argv[1]))"
+_ASIDE_SECONDS = 60
 _LONG_TEXT = 4096  # Characters; from here on, encoding is worth releasing the GIL for.
 _PIECE = 1 << 16  # Characters; a longer text is counted in pieces before it is encoded whole.
 _PROBE = " Hello,  wörld 123\n\n你好 🙂 "
@@ -168,13 +173,35 @@ class _PythonTokenizer(Tokenizer):
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
     """Folders with the same files share one tokenizer."""
-    key = _key(folder, trust_remote_code)
-    path = cache_folder() / "tokenizers" / f"{key}.v{_CACHE_VERSION}"
+    path = _cache_path(folder, trust_remote_code)
     with _loading:
         tokenizer = _loaded[str(path)] = (
             _loaded.get(str(path)) or _read(path) or _build(folder, trust_remote_code, path)
         )
     return tokenizer
+
+
+@contextmanager
+def building_aside(folder: Path) -> Iterator[None]:
+    """Has a child fill the cache meanwhile, since importing transformers takes seconds. A failure only costs them."""
+    child = None
+    with suppress(OSError, LlmctlError):
+        if not _cache_path(folder, False).exists():
+            command = [sys.executable, "-P", "-c", _BUILD, str(folder)]
+            child = subprocess.Popen(command, **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL))  # type: ignore[call-overload]
+    try:
+        yield
+        with suppress(subprocess.TimeoutExpired):
+            if child:
+                child.wait(_ASIDE_SECONDS)
+    finally:
+        if child:
+            child.kill()
+            child.wait()
+
+
+def _cache_path(folder: Path, trust_remote_code: bool) -> Path:
+    return cache_folder() / "tokenizers" / f"{_key(folder, trust_remote_code)}.v{_CACHE_VERSION}"
 
 
 def _key(folder: Path, trust_remote_code: bool) -> str:

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -131,3 +132,13 @@ def test_the_cache_command_lists_and_clears(tmp_path, tiny_base):
     assert (left["base"], left["quant"], left["bytes"]) == (str(tiny_base), "none", os.path.getsize(left["path"]))
     assert invoke("cache", "clear").returncode == 0
     assert json.loads(invoke("cache", "--json").stdout) == []
+
+
+@pytest.mark.parametrize("child", ["works", "fails"])
+def test_the_tokenizer_is_built_beside_the_first_load(tiny_base, tmp_path, child):
+    script = "import sys; from llmctl.cli.main import run; from llmctl.runners.fast.cpu import weight_cache as own; "
+    script += "from llmctl.prompts import tokenizer; tokenizer._BUILD = 'exit(1)'; " * (child == "fails")
+    script += "own.SLOW_TO_PACK = 0; print(run(sys.argv[1:]), 'transformers' in sys.modules)"
+    command = [sys.executable, "-c", script, "generate", "-m", str(tiny_base), "--max-tokens", "1", "Hi"]
+    done = subprocess.run(command, env=os.environ | {"LLMCTL_CACHE": str(tmp_path)}, capture_output=True, check=True)
+    assert done.stdout.split()[-2:] == [b"0", str(child == "fails").encode()]

@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -15,13 +15,16 @@ from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Parameter
 from llmctl.models.names import EMBEDDING
 from llmctl.plan import Plan
+from llmctl.prompts.tokenizer import building_aside
 from llmctl.reporter import Reporter
+from llmctl.request import BASE
 from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu import pack_file
 from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
 from llmctl.settings import cache_folder
 
 FORMAT = 2  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
+SLOW_TO_PACK = 100_000_000  # Parameters. From here on, the tokenizer is built meanwhile.
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,12 @@ def open_packed(plan: Plan, architecture: Architecture, threads: int, reporter: 
         processor = _kernels.processor(_kernels.instruction_sets()[0], threads)  # Each set gives the same codes.
         checkpoint, quant = Checkpoint(plan.base, architecture, plan.precision), plan.precision.quant
         label = "Packing the weights" if quant == "none" else f"Quantising to {quant}"
-        with reporter.task(f"{label} (first load only)", len(architecture.projections) + 1) as advance:
+        spec = plan.prompts.get(plan.adapters[0].name if plan.adapters else BASE)
+        tokenizer = spec and architecture.parameters >= SLOW_TO_PACK and spec.tokenizer
+        with (
+            reporter.task(f"{label} (first load only)", len(architecture.projections) + 1) as advance,
+            building_aside(tokenizer) if tokenizer else nullcontext(),
+        ):
             about = {"format": FORMAT, "base": plan.base.resolved, "quant": quant}
             pack_file.write(file, about, convert(checkpoint, architecture, plan.precision, processor, advance))
 
