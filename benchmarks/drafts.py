@@ -49,18 +49,18 @@ class Replay:
 
     def start_crowd(self, turns: list[Turn]) -> None:
         """With only each prompt's end, so that the steps go on answers. From here on, each waits to be called for."""
-        worker, self._turn, self._steps = self._engine._worker, threading.Semaphore(0), queue.SimpleQueue()
-        step = worker._step
+        lane, self._turn, self._steps = self._engine._lane, threading.Semaphore(0), queue.SimpleQueue()
+        step = lane._step
 
         def gated() -> None:
             self._turn.acquire()
-            crowd = list(worker._requests)
+            crowd = list(lane._requests)
             tokens, started = sum(len(seq.tokens) for seq in crowd), time.perf_counter()
             step()
             seconds = time.perf_counter() - started
-            self._steps.put((sum(len(seq.tokens) for seq in crowd) - tokens, seconds, len(worker._requests)))
+            self._steps.put((sum(len(seq.tokens) for seq in crowd) - tokens, seconds, len(lane._requests)))
 
-        worker._step = gated
+        lane._step = gated
         self._submit([(prompt[-7:], answer) for prompt, answer in turns])
 
     def step(self) -> tuple[int, float, int]:

@@ -30,6 +30,10 @@ def generate(
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="The prompt. Without it, or as -, stdin is read.")
     ] = None,
+    image_files: Annotated[
+        list[Path] | None,
+        typer.Option("--image", metavar="FILE", help="Show a vision model this image with the prompt. Repeatable."),
+    ] = None,
     input_file: Annotated[
         Path | None,
         typer.Option(
@@ -65,6 +69,7 @@ def generate(
 
     \b
       llmctl generate -a out/my-lora "Why is the sky blue?"
+      llmctl generate -a out/my-lora --image receipt.jpg "What is the total?"
       llmctl generate -a out/my-lora -i valid.jsonl
       llmctl generate -i questions.csv --prompt-field title -o answers.jsonl
       llmctl generate -i tickets.xlsx --choices billing,bug,other --table labelled.csv
@@ -72,6 +77,9 @@ def generate(
     if prompt is not None or not input_file:
         _refuse_batch_flags(context)
         input_file = None
+    if image_files and (input_file or raw):
+        message = "--image goes with one PROMPT, through the chat template."
+        raise UsageError(message, "Leave out --raw." if raw else 'In a file, give the rows an "images" key.')
     form = read_form(schema_file, choices)
     if form.choices:  # Nobody wants a label drawn by lot, unless they say so.
         settings = replace(settings, sampling=settings.sampling.over(Sampling(temperature=0)))
@@ -85,7 +93,16 @@ def generate(
         return
     text = _prompt_text(prompt, raw)
     request = Request(prompt=text) if raw else Request(messages=[{"role": "user", "content": text}])
+    if image_files:
+        settings, request = replace(settings, only_images=True), _with_images(request, image_files)
     _answer(settings, form.on(request), as_json)
+
+
+def _with_images(request: Request, files: list[Path]) -> Request:
+    from llmctl.data.pictures import with_images
+    from llmctl.images import Image
+
+    return replace(request, messages=with_images(request.messages or [], [Image.from_file(file) for file in files]))
 
 
 def _refuse_batch_flags(context: typer.Context) -> None:

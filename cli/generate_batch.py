@@ -48,7 +48,7 @@ def generate_batch(
         from llmctl.open import open_engine
 
         quant = output.resumed_quant() if isinstance(output, Output) else None
-        return open_engine(replace(settings, resumed_quant=quant), reporter)
+        return open_engine(replace(settings, resumed_quant=quant, only_images=batch.only_images), reporter)
 
     with open_source(input_file, chosen, reporter) as source, ExitStack() as stack:
         output = _output(input_file, output_file, overwrite, stack)

@@ -145,9 +145,20 @@ def _load_lines(report: Report) -> Iterator[Line]:
     yield "Template", report["template"], reasons["template"]
     if report["system"] is not None:
         yield "System", report["system"] or "(empty)", reasons["system"]
+    if images := report.get("images"):
+        yield "Images", reasons["images"], None
+        yield "  run by", f"transformers, in {images['dtype']}", _image_use(images)
+    elif report.get("has_tower"):
+        yield "Images", "not read", reasons["images"]
     yield "Stops", reasons["stops"], None
     if report["sample_prompt"]:
         yield "Sample", report["sample_prompt"].replace("\n", "\\n\n").removesuffix("\n"), None
+
+
+def _image_use(images: Report) -> str:
+    tower = f"with the adapter's {images['tower_tensors']} tensors on the tower" if images["tower_tensors"] else ""
+    copy = "beside text, a second copy that loads with the first image" if images["second_copy"] else ""
+    return "; ".join(filter(None, [tower, copy]))
 
 
 def _fact_lines(facts: Report | None) -> Iterator[Line]:

@@ -14,6 +14,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from llmctl import __version__
 from llmctl.cli.console import err, show_error, use_utf8
+from llmctl.cli.help import HELP_ALL, write_all, write_everyday
 from llmctl.errors import LlmctlError, UsageError
 
 # A command is the function (or typer.Typer) of its own name in cli/<name>.py.
@@ -29,14 +30,14 @@ COMMANDS = {
     "cache": "Show or clear the cache of packed weights.",
     "doctor": "Show what a bug report needs, and check each NVIDIA card.",
 }
-_CONTEXT = {"help_option_names": ["--help", "-h"], "max_content_width": 120}
+_CONTEXT = {"help_option_names": ["--help", "-h", HELP_ALL], "max_content_width": 120}
 _DEBUG_HELP = "Show the traceback of an error."
 
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """A stray word is most often a prompt without its quotes, or a path without its flag."""
-        ctx.allow_extra_args = True
+        ctx.allow_extra_args, ctx.meta[HELP_ALL] = True, HELP_ALL in args
         if not (extra := super().parse_args(ctx, args)):
             return []
         if "prompt" in ctx.params:
@@ -48,15 +49,7 @@ class _Command(TyperCommand):
         raise UsageError(f"{ctx.command_path} does not expect {' '.join(extra)!r:.80}.", fix)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        """Typer's plain help, with each group of options under its own heading."""
-        sections: dict[str, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                default = "Options" if isinstance(parameter, TyperOption) else "Arguments"
-                sections.setdefault(getattr(parameter, "rich_help_panel", None) or default, []).append(record)
-        for title, records in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(records)
+        (write_all if ctx.meta.get(HELP_ALL) else write_everyday)(self.get_params(ctx), ctx, formatter)
 
 
 class _Commands(TyperGroup):

@@ -16,7 +16,7 @@ _llmctl() {
     '')
         case ${COMP_WORDS[before]} in
         --install-completion) words='bash zsh fish powershell' ;;
-        *) options='--version --debug --install-completion --help -h' words='chat generate inspect-adapter serve adapters compare merge export cache doctor' ;;
+        *) options='--version --debug --install-completion --help -h --help-all' words='chat generate inspect-adapter serve adapters compare merge export cache doctor' ;;
         esac ;;
     chat)
         case ${COMP_WORDS[before]} in
@@ -47,10 +47,11 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
+        *) options='--adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     generate)
         case ${COMP_WORDS[before]} in
+        --image) paths=file ;;
         --input|-i) paths=file ;;
         --output|-o) paths=file ;;
         --table) paths=file ;;
@@ -87,7 +88,7 @@ _llmctl() {
         --ssh-config) paths=file ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--input -i --output -o --table --overwrite --prompt-field --reference-field --raw --schema --choices --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h' ;;
+        *) options='--image --input -i --output -o --table --overwrite --prompt-field --reference-field --raw --schema --choices --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h --help-all' ;;
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
@@ -109,7 +110,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--json --probe --save --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --ssh --ssh-command --ssh-config --debug --help -h' paths=adapter ;;
+        *) options='--json --probe --save --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=adapter ;;
         esac ;;
     serve)
         case ${COMP_WORDS[before]} in
@@ -145,14 +146,14 @@ _llmctl() {
         --stop) ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ray --replicas --debug --help -h' ;;
+        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ray --replicas --debug --help -h --help-all' ;;
         esac ;;
     adapters)
         case ${COMP_WORDS[before]} in
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--all --json --ssh --ssh-command --ssh-config --debug --help -h' paths=folder ;;
+        *) options='--all --json --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=folder ;;
         esac ;;
     compare)
         case ${COMP_WORDS[before]} in
@@ -195,7 +196,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--input -i --checkpoints --limit --task --scorer --rank-by --loss-only --prompt-field --reference-field --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h' ;;
+        *) options='--input -i --checkpoints --limit --task --scorer --rank-by --loss-only --prompt-field --reference-field --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     merge)
         case ${COMP_WORDS[before]} in
@@ -214,7 +215,7 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic' ;;
-        *) options='--output -o --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h' ;;
+        *) options='--output -o --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
         esac ;;
     export)
         case ${COMP_WORDS[before]} in
@@ -244,15 +245,15 @@ _llmctl() {
         --repetition-penalty) ;;
         --seed) ;;
         --stop) ;;
-        *) options='--output -o --type --check --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h' ;;
+        *) options='--output -o --type --check --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h --help-all' ;;
         esac ;;
     cache)
         case ${COMP_WORDS[before]} in
-        *) options='--json --debug --help -h' words='list clear' ;;
+        *) options='--json --debug --help -h --help-all' words='list clear' ;;
         esac ;;
     doctor)
         case ${COMP_WORDS[before]} in
-        *) options='--json --debug --help -h' ;;
+        *) options='--json --debug --help -h --help-all' ;;
         esac ;;
     esac
     if [[ $options && ($typed == -* || ! $words$paths) ]]; then words=$options paths=; fi

@@ -31,6 +31,7 @@ complete -c llmctl -n '__llmctl_in' -l version -d 'Show the version and exit'
 complete -c llmctl -n '__llmctl_in' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in' -l install-completion -r -f -a 'bash zsh fish powershell' -d 'Set up Tab completion'
 complete -c llmctl -n '__llmctl_in' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in' -l help-all -d 'Explain every option'
 
 complete -c llmctl -n '__llmctl_in chat' -l adapter -s a -r -f -a '(__llmctl_adapters)' -d 'An adapter\'s folder or Hub id'
 complete -c llmctl -n '__llmctl_in chat' -l model -s m -l model-path -r -F -d 'The adapter\'s base, or a full model'
@@ -65,7 +66,9 @@ complete -c llmctl -n '__llmctl_in chat' -l ssh-command -r -f -d 'How that host\
 complete -c llmctl -n '__llmctl_in chat' -l ssh-config -r -F -d 'A config for ssh, in place of ~/.ssh/config'
 complete -c llmctl -n '__llmctl_in chat' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in chat' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in chat' -l help-all -d 'Explain every option'
 
+complete -c llmctl -n '__llmctl_in generate' -l image -r -F -d 'Show a vision model this image with the prompt'
 complete -c llmctl -n '__llmctl_in generate' -l input -s i -r -F -d 'Rows to answer: JSONL, CSV, .xlsx, Parquet, text and more; - is stdin'
 complete -c llmctl -n '__llmctl_in generate' -l output -s o -r -F -d 'Where they go; - is stdout'
 complete -c llmctl -n '__llmctl_in generate' -l table -r -F -d 'Also write the input\'s columns and the answers as CSV, for Excel'
@@ -111,6 +114,7 @@ complete -c llmctl -n '__llmctl_in generate' -l ray -r -f -a 'local' -d 'Run on 
 complete -c llmctl -n '__llmctl_in generate' -l replicas -r -f -d 'How many engines run on it'
 complete -c llmctl -n '__llmctl_in generate' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in generate' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in generate' -l help-all -d 'Explain every option'
 
 complete -c llmctl -n '__llmctl_in inspect-adapter' -f -a '(__llmctl_adapters)'
 complete -c llmctl -n '__llmctl_in inspect-adapter' -l json -d 'Print one JSON object'
@@ -139,6 +143,7 @@ complete -c llmctl -n '__llmctl_in inspect-adapter' -l ssh-command -r -f -d 'How
 complete -c llmctl -n '__llmctl_in inspect-adapter' -l ssh-config -r -F -d 'A config for ssh, in place of ~/.ssh/config'
 complete -c llmctl -n '__llmctl_in inspect-adapter' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in inspect-adapter' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in inspect-adapter' -l help-all -d 'Explain every option'
 
 complete -c llmctl -n '__llmctl_in serve' -l host -r -f -d 'The address to listen on: 127.0.0.1'
 complete -c llmctl -n '__llmctl_in serve' -l port -r -f -d 'The port: 8000'
@@ -180,6 +185,7 @@ complete -c llmctl -n '__llmctl_in serve' -l ray -r -f -a 'local' -d 'Run on thi
 complete -c llmctl -n '__llmctl_in serve' -l replicas -r -f -d 'How many engines run on it'
 complete -c llmctl -n '__llmctl_in serve' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in serve' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in serve' -l help-all -d 'Explain every option'
 
 complete -c llmctl -n '__llmctl_in adapters' -f -a '(__fish_complete_directories (__llmctl_typed))'
 complete -c llmctl -n '__llmctl_in adapters' -l all -d 'Add unfinished and broken ones'
@@ -189,6 +195,7 @@ complete -c llmctl -n '__llmctl_in adapters' -l ssh-command -r -f -d 'How that h
 complete -c llmctl -n '__llmctl_in adapters' -l ssh-config -r -F -d 'A config for ssh, in place of ~/.ssh/config'
 complete -c llmctl -n '__llmctl_in adapters' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in adapters' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in adapters' -l help-all -d 'Explain every option'
 
 complete -c llmctl -n '__llmctl_in compare' -l input -s i -r -F -d 'Rows with reference answers, as generate reads them'
 complete -c llmctl -n '__llmctl_in compare' -l checkpoints -r -f -a '(__fish_complete_directories (__llmctl_typed))' -d 'Compare every checkpoint of this training run'
@@ -238,6 +245,7 @@ complete -c llmctl -n '__llmctl_in compare' -l ssh-command -r -f -d 'How that ho
 complete -c llmctl -n '__llmctl_in compare' -l ssh-config -r -F -d 'A config for ssh, in place of ~/.ssh/config'
 complete -c llmctl -n '__llmctl_in compare' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in compare' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in compare' -l help-all -d 'Explain every option'
 
 complete -c llmctl -n '__llmctl_in merge' -l output -s o -r -f -a '(__fish_complete_directories (__llmctl_typed))' -d 'The folder to make'
 complete -c llmctl -n '__llmctl_in merge' -l adapter -s a -r -f -a '(__llmctl_adapters)' -d 'An adapter\'s folder or Hub id'
@@ -260,6 +268,7 @@ complete -c llmctl -n '__llmctl_in merge' -l rope-scaling -r -f -a 'yarn linear 
 complete -c llmctl -n '__llmctl_in merge' -l trust-remote-code -d 'Run Python code that comes with the model'
 complete -c llmctl -n '__llmctl_in merge' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in merge' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in merge' -l help-all -d 'Explain every option'
 
 complete -c llmctl -n '__llmctl_in export' -l output -s o -r -F -d 'The file to write'
 complete -c llmctl -n '__llmctl_in export' -l type -r -f -d 'Q8_0, F16, BF16, Q5_0, Q4_0, or with llama-quantize a K-quant such as Q4_K_M'
@@ -296,12 +305,15 @@ complete -c llmctl -n '__llmctl_in export' -l seed -r -f -d 'Makes sampling repe
 complete -c llmctl -n '__llmctl_in export' -l stop -r -f -d 'End the answer at this text'
 complete -c llmctl -n '__llmctl_in export' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in export' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in export' -l help-all -d 'Explain every option'
 
 complete -c llmctl -n '__llmctl_in cache' -f -a 'list clear'
 complete -c llmctl -n '__llmctl_in cache' -l json -d 'Print JSON'
 complete -c llmctl -n '__llmctl_in cache' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in cache' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in cache' -l help-all -d 'Explain every option'
 
 complete -c llmctl -n '__llmctl_in doctor' -l json -d 'Print one JSON object'
 complete -c llmctl -n '__llmctl_in doctor' -l debug -d 'Show the traceback of an error'
 complete -c llmctl -n '__llmctl_in doctor' -l help -s h -d 'Show the help'
+complete -c llmctl -n '__llmctl_in doctor' -l help-all -d 'Explain every option'

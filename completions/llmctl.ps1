@@ -10,6 +10,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--install-completion'); Value = $true; Words = @('bash', 'zsh', 'fish', 'powershell'); Paths = ''; Help = 'Set up Tab completion' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'chat' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
@@ -46,9 +47,11 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'generate' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = 'The prompt' }
+            @{ Flags = @('--image'); Value = $true; Words = @(); Paths = 'file'; Help = 'Show a vision model this image with the prompt' }
             @{ Flags = @('--input', '-i'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to answer: JSONL, CSV, .xlsx, Parquet, text and more; - is stdin' }
             @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'file'; Help = 'Where they go; - is stdout' }
             @{ Flags = @('--table'); Value = $true; Words = @(); Paths = 'file'; Help = 'Also write the input''s columns and the answers as CSV, for Excel' }
@@ -94,6 +97,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--replicas'); Value = $true; Words = @(); Paths = ''; Help = 'How many engines run on it' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'inspect-adapter' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = 'adapter'; Help = 'A run folder, checkpoint or id' }
@@ -123,6 +127,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'serve' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
@@ -166,6 +171,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--replicas'); Value = $true; Words = @(); Paths = ''; Help = 'How many engines run on it' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'adapters' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = 'folder'; Help = 'Where to look' }
@@ -176,6 +182,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'compare' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
@@ -227,6 +234,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'merge' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
@@ -251,6 +259,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'export' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
@@ -289,18 +298,21 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'cache' = @(
             @{ Flags = @(); Value = $true; Words = @('list', 'clear'); Paths = ''; Help = '' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print JSON' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
         'doctor' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print one JSON object' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
+            @{ Flags = @('--help-all'); Value = $false; Words = @(); Paths = ''; Help = 'Explain every option' }
         )
     }
     $words = @($ast.CommandElements | Where-Object { $_.Extent.EndOffset -lt $cursor } | ForEach-Object { $_.Extent.Text })

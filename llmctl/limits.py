@@ -9,6 +9,15 @@ TOP_LOGPROBS = 20
 LOGIT_BIASES = 1024
 TEXT_TOKENS = 500_000  # Whatever the context: tokenizing takes hundreds of bytes a token.
 
+# Images
+IMAGES = 32  # In one request, its earlier turns included.
+IMAGE_BYTES = 20 * MIB
+IMAGE_PIXELS = 65_000_000
+IMAGE_BODY_BYTES = 28 * MIB  # Of a request's images in base64, beside BODY_BYTES for the rest.
+IMAGE_CACHE_BYTES = 128 * MIB  # What the vision tower made of the latest images.
+IMAGE_LAYOUTS = 1024  # Images whose tokens are remembered.
+IMAGE_RETRY_SECONDS = 60  # After the model for images failed to load.
+
 # Model and adapter folders
 TENSOR_HEADER_BYTES = 100 * MIB
 UNMAPPED_PICKLE_BYTES = 512 * MIB  # A larger pickle is memory-mapped.

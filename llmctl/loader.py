@@ -12,6 +12,7 @@ from llmctl.fingerprint import v1
 from llmctl.fingerprint.model import of_model, of_weights
 from llmctl.fingerprint.templates import shows_tools_as_released
 from llmctl.plan import Adapter, Plan
+from llmctl.planning.images import for_images
 from llmctl.planning.rungs import checked
 from llmctl.planning.training import trained_answers
 from llmctl.prompts.prompter import Prompter
@@ -51,13 +52,15 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
     def model_of(own: Plan, adapter: Adapter | None) -> Model:
         key = adapter.name if adapter else BASE
         is_as_released = own is plan and own.defaults[key] == plan.sampling  # It gave all the first one's defaults.
-        facts = ModelInfo(own.defaults[key], of_model(own, adapter, weights), system=own.prompts[key].system)
+        spec = own.prompts[key]
+        facts = ModelInfo(own.defaults[key], of_model(own, adapter, weights), system=spec.system)
+        facts = replace(facts, images=spec.images.digest if spec.images else "")
         if is_as_released:
-            facts = replace(facts, fingerprint_v1=as_released, tools_as_v1=shows_tools_as_released(own.prompts[key]))
+            facts = replace(facts, fingerprint_v1=as_released, tools_as_v1=shows_tools_as_released(spec))
         # Timing can hint at what drafts are made from, so a server takes no rows that it merely found.
         record = own.records.get(key) if drafts else None
         answers = trained_answers(record, only_if_named=plan.settings.serving) if record else ()
-        return Model(key if adapter else info.base_name, adapter, own.prompts[key], facts, answers)
+        return Model(key if adapter else info.base_name, adapter, spec, facts, answers)
 
     def read_adapter(name: str, path: str) -> tuple[Model, list[str]]:
         late = planning.plan_adapter(plan, name, path)
@@ -66,7 +69,8 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
 
     info = _describe(plan, runner)
     make_prompter = partial(Prompter, trust_remote_code=plan.settings.trust_remote_code)
-    engine = LocalEngine(runner, info, model_of(plan, None), make_prompter, read_adapter, drafts)
+    open_image_runner = partial(_make_image_runner, plan, reporter)
+    engine = LocalEngine(runner, info, model_of(plan, None), make_prompter, read_adapter, drafts, open_image_runner)
     try:
         for adapter in plan.adapters:
             engine.attach(model_of(plan, adapter))
@@ -118,6 +122,21 @@ def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
     from llmctl.runners.hf.runner import TransformersRunner
 
     return TransformersRunner(plan, reporter)
+
+
+def _make_image_runner(plan: Plan, reporter: Reporter) -> Runner:
+    alone = "--runner transformers keeps one copy for both."
+    reporter.note(f"Loading a second copy of the model, with its vision tower, for requests with images. {alone}")
+    try:
+        runner = _make_runner(for_images(plan), reporter)
+    except LlmctlError as error:
+        if error.code == "out_of_memory":
+            raise LlmctlError(f"The copy for images does not fit on {plan.device}.", alone, code=error.code) from error
+        raise
+    if not runner.reads_images:
+        runner.close()
+        raise LlmctlError("llmctl cannot give images to this architecture.", code="images_unsupported")
+    return runner
 
 
 def _describe(plan: Plan, runner: Runner) -> EngineInfo:

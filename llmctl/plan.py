@@ -8,11 +8,12 @@ from typing import Any, Generic, Literal, TypeVar
 from llmctl.errors import Problem
 from llmctl.hardware import Gpu
 from llmctl.request import BASE, Sampling
-from llmctl.settings import Settings
+from llmctl.settings import Dtype, Settings
 from llmctl.tensors import Tensor
 
 T = TypeVar("T")
 Status = Literal["recorded", "given", "guessed"]
+_WITH_TEXT_CLASS = ("qwen3_5", "llama4", "mllama")  # transformers can load these without their towers.
 SAVED_RECORD = "llmctl.json"
 
 
@@ -47,7 +48,7 @@ class Precision:
     double_quant: bool = True
     skip_modules: tuple[str, ...] | None = None  # As llm_int8_skip_modules; None leaves just the head unquantised.
     prequantised: bool = False  # The base's files already hold bitsandbytes' codes.
-    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # Stays "auto" only on the fast CPU runner.
+    dtype: Dtype = "auto"  # Stays "auto" only on the fast CPU runner.
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,19 @@ class Rope:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Resize:
+    """What a trainer did to each image before the model's own processor."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    min_side: int | None = None
+    size: tuple[int, ...] | None = None  # A width and a height to stretch to, or the side of a square to pad to.
+    filter: str = "bicubic"
+    options: dict[str, Any] = field(default_factory=dict)  # That it gave the processor.
+    qwen_bounds: dict[str, int] = field(default_factory=dict)  # ms-swift's variables, such as image_max_token_num.
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingRecord:
     """How an adapter was trained. A field that is None is unknown; a fact whose value is None says there was none."""
 
@@ -99,6 +113,7 @@ class TrainingRecord:
     rope: Fact[Rope | None] | None = None
     earlier: Fact[tuple[str, ...]] | None = None  # Adapters that were merged into the base first.
     rows: Fact[tuple[Rows, ...]] | None = None
+    resize: Fact[Resize] | None = None
     problems: tuple[Problem, ...] = ()
 
     def facts(self) -> dict[str, Fact[Any]]:
@@ -108,6 +123,17 @@ class TrainingRecord:
         """These facts, and the other's where these are silent."""
         problems = tuple(dict.fromkeys(self.problems + other.problems))
         return TrainingRecord(**other.facts() | self.facts(), problems=problems)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSpec:
+    """How one adapter, or the bare base, is shown images."""
+
+    processor: Path  # The folder with its settings.
+    model_type: str
+    frame: tuple[int | None, int | None]  # The tokens around an image that a template writes, and the processor not.
+    resize: Resize
+    digest: str  # Of all that decides the pixels that the tower gets.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +152,7 @@ class PromptSpec:
     thinking: bool | None = None  # For a request that does not say.
     whole_rows: bool = field(default=False, compare=False)  # Training encoded each prompt together with its answer.
     saved_twin: str | None = field(default=None, compare=False)  # Agrees with `template`; 0.1.0 used it instead.
+    images: ImageSpec | None = field(default=None, compare=False)  # None if it reads none.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +164,7 @@ class Plan:
     device: str = "cpu"  # "cpu", "mps", "cuda:N", or "cuda" to spread over `cards`.
     cards: tuple[Gpu, ...] = ()  # NVIDIA's that it runs on.
     graphs: bool = True  # Whether the fast runner may record CUDA graphs.
+    plain_towers: bool = False  # Training quantised only the language model.
     runner: Literal["fast", "transformers"] = "transformers"
     prompts: Mapping[str, PromptSpec] = field(default_factory=dict)  # By adapter name, and BASE.
     defaults: Mapping[str, Sampling] = field(default_factory=dict)  # Likewise: the settings' over its own over ours.
@@ -144,6 +172,13 @@ class Plan:
     context: int | None = None  # --max-seq, capped by what the base supports; None if unknown.
     reasons: Mapping[str, str] = field(default_factory=dict)  # By "model", "base", "quant", "template" and so on.
     problems: tuple[Problem, ...] = ()
+
+    @property
+    def loads_towers(self) -> bool:
+        """Whether the runner holds all of a multimodal model from the start, and not just what text needs."""
+        is_asked = self.settings.only_images or self.settings.runner == "transformers"
+        has_text_class = str((self.base.config or {}).get("model_type")).startswith(_WITH_TEXT_CLASS)
+        return self.runner == "transformers" and (is_asked or not has_text_class)
 
     @property
     def sampling(self) -> Sampling:

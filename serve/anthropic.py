@@ -11,6 +11,7 @@ from fastapi import APIRouter, Response
 
 from llmctl.engine.stream import Stream
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.images import not_data
 from llmctl.prompts.messages import text_of
 from llmctl.request import Message, Request, clean_stops
 from llmctl.serve.errors import ApiError, anthropic_error
@@ -39,7 +40,7 @@ _TEXTS = ("text", "document", "search_result")
 _OWN_TOOLS = (None, "custom")  # Anthropic's servers run the others, such as web search.
 _BLOCKS = {
     "system": ("text",),
-    "user": (*_TEXTS, "tool_result"),
+    "user": (*_TEXTS, "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -84,8 +85,8 @@ def _turns(message: Json, at: str) -> list[Message]:
     required(message, "content", str, list, at=at)
     content, thoughts, calls, results = [], [], [], []
     for block, place in parts(message, "content", _BLOCKS[role], at):
-        if block["type"] in _TEXTS:
-            content.append(text_part(_text(block, place)))
+        if block["type"] in (*_TEXTS, "image"):
+            content.append(_part(block, place))
         elif block["type"] == "thinking":
             thoughts.append(required(block, "thinking", str, at=place))
         elif block["type"] == "tool_use":
@@ -93,10 +94,20 @@ def _turns(message: Json, at: str) -> list[Message]:
             calls.append(ToolCall(call_id, name, to_json(required(block, "input", dict, at=place))).to_json())
         elif block["type"] == "tool_result":
             call_id = required(block, "tool_use_id", str, at=place)
-            output = list(filter(None, (_text(*part) for part in parts(block, "content", _TEXTS, place))))
+            output = [_part(*each) for each in parts(block, "content", (*_TEXTS, "image"), place)]
+            output = [part for part in output if part != text_part("")]
             results.append({"role": "tool", "tool_call_id": call_id, "content": output})
     turn = {"role": role, "content": content, "reasoning_content": text_of(thoughts), "tool_calls": calls}
     return results if results and not content else [*results, turn]
+
+
+def _part(block: Json, at: str) -> Json:
+    if block["type"] != "image":
+        return text_part(_text(block, at))
+    source = required(block, "source", dict, at=at)
+    if source.get("type") != "base64":
+        raise not_data(f"{at}.source")
+    return {"type": "image_url", "image_url": "data:;base64," + required(source, "data", str, at=f"{at}.source")}
 
 
 def _text(block: Json, at: str) -> str:

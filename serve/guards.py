@@ -21,6 +21,8 @@ from llmctl.wire.fields import Json
 
 _PROBES = ("/health", "/v1/health", "/metrics", "/markdown")  # Polled too often to log.
 _PAGE = re.compile(r"/|/page/\w+\.\w+")  # Its files say nothing of the model, and ask for the key themselves.
+# A data URL, or Anthropic's bare base64. Short ones do not count, or a body could be a million of them.
+_IMAGE_DATA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=\\]{1000,}')
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
@@ -103,16 +105,23 @@ async def _read_body(http: Request) -> Json:
     # A browser sends any other content type across sites without asking first.
     if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Content-Type must be application/json.", code="unsupported_media_type")
-    size = limits.BODY_BYTES // limits.MIB
-    too_large = ApiError(413, f"The body is over {size} MiB.", code="request_too_large", values=[size])
-    if int(http.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise too_large
+    loaded = http.app.state.host.loaded
+    takes_images = not loaded or any(model.images for model in loaded.engine.info.models.values())
+    most = limits.BODY_BYTES + limits.IMAGE_BODY_BYTES * takes_images
+    _check_size(int(http.headers.get("content-length", 0)), most)
     data = bytearray()
     async for chunk in http.stream():
         data += chunk
-        if len(data) > limits.BODY_BYTES:
-            raise too_large
+        _check_size(len(data), most)
+    if len(data) > limits.BODY_BYTES:
+        _check_size(len(data) - sum(x.end() - x.start() for x in _IMAGE_DATA.finditer(data)), limits.BODY_BYTES)
     return _parse(data)
+
+
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        mebibytes = most // limits.MIB
+        raise ApiError(413, f"The body is over {mebibytes} MiB.", code="request_too_large", values=[mebibytes])
 
 
 def _parse(data: bytearray) -> Json:

@@ -13,7 +13,7 @@ from llmctl.serve.errors import ApiError, openai_error
 from llmctl.serve.generation import GenerationResponse, Writer, frame
 from llmctl.serve.guards import Body
 from llmctl.wire import openai as wire
-from llmctl.wire.fields import Json, optional
+from llmctl.wire.fields import Json, optional, required
 
 router = APIRouter()
 _DONE = "data: [DONE]\n\n"
@@ -29,6 +29,13 @@ async def chat_completions(http: Request, body: Body) -> Response:
 async def completions(body: Body) -> Response:
     stream = optional(body, "stream", bool, default=False)
     return GenerationResponse(wire.completion_requests(body), _CompletionWriter(body), stream)
+
+
+@router.post("/score")
+async def score(body: Body) -> Response:
+    """For --url and the page: a `reference` answer's scores, where ids cannot stand for the prompt."""
+    required(body, "reference", str)
+    return GenerationResponse([wire.reference_request(body)], _CompletionWriter({"logprobs": 0}), stream=False)
 
 
 class _ChunkWriter(Writer):

@@ -10,7 +10,7 @@ from llmctl.errors import invalid
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
 from llmctl.wire.fields import Json, optional, refuse, required
-from llmctl.wire.openai import chat_requests, completion_requests, model_name
+from llmctl.wire.openai import chat_requests, model_name, reference_request
 
 router = APIRouter()
 
@@ -36,9 +36,7 @@ async def tokenize(body: Body, host: TheHost) -> JSONResponse:
 
 def _rendered(engine: Engine, body: Json, model: str) -> Json:
     """For --url: the prompt as the model gets it, and the ids with which a `reference` answer would follow."""
-    request = (completion_requests if body.get("messages") is None else chat_requests)(body)[0]
-    answer = {"reference": optional(body, "reference", str), "reference_calls": optional(body, "reference_calls", list)}
-    prompt = engine.render(replace(request, model=model, **answer))
+    prompt = engine.render(replace(reference_request(body), model=model))
     return {"prompt": prompt.text, "tokens": prompt.ids, "reference_tokens": prompt.reference_ids}
 
 

@@ -77,3 +77,17 @@ def family(tmp_path_factory):
         return base, make_adapter(folder / "lora", base, target_parameters=STACKS if "moe" in name else None)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Gives the base of one of `support.vision.SEEING`, and a LoRA on its language model, tower and projector."""
+    from support.vision import make_seeing, make_seeing_adapter
+
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp("seeing")
+        base = make_seeing(folder / "base", name)
+        return base, make_seeing_adapter(folder / "lora", base)
+
+    return make

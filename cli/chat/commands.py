@@ -16,8 +16,10 @@ from rich.table import Table
 from llmctl.cli.chat.conversation import Conversation
 from llmctl.cli.chat.session import Session, is_overflow
 from llmctl.cli.console import note, out, safe, show_error
+from llmctl.data.pictures import shown_text
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import as_path
+from llmctl.images import Image, reads_no_images
 from llmctl.request import BASE, Sampling
 from llmctl.settings import SAMPLING
 
@@ -44,7 +46,7 @@ def handle(session: Session, line: str) -> bool:
         if match := _COMMAND.fullmatch(line.strip()):
             _run(session, match[1].lower(), match[2] or "")
         else:
-            session.answer(session.followed_by(re.sub(r"^/(?=/[A-Za-z?])", "", line)))
+            session.ask(re.sub(r"^/(?=/[A-Za-z?])", "", line))
     except LlmctlError as error:
         show_error(error)
         return False
@@ -125,6 +127,22 @@ def _compare(session: Session, argument: str) -> None:
         note("Each saw the earlier answers, and may copy their style. /clear first for a fresh comparison.")
 
 
+def _image(session: Session, argument: str) -> None:
+    if not argument:
+        raise LlmctlError("/image needs a file.", "Type /image FILE, or drag one here after /image.")
+    if argument == "off":
+        session.images = []
+        note("The next message has no image.")
+        return
+    written = _unquoted(argument)
+    path = as_path(written if os.name == "nt" or os.path.exists(written) else re.sub(r"\\(\W)", r"\1", written))
+    image = Image.from_file(path.absolute())
+    if not session.settings.url and not session.engine.info.model(session.model).images:
+        raise reads_no_images()
+    session.images.append(image)
+    note(f"The next message has {', '.join(each.path.name for each in session.images if each.path)}.")
+
+
 def _system(session: Session, argument: str) -> None:
     if not argument:
         out.print(session.chat.system or "None is set; /prompt shows any that the template adds.", soft_wrap=True)
@@ -202,13 +220,13 @@ def _retry(session: Session, _: str) -> None:
 def _undo(session: Session, _: str) -> None:
     if not session.chat.turns:
         raise LlmctlError("There is nothing to undo.")
-    text = " ".join(session.chat.turns.pop()[0]["content"].split())
+    text = " ".join(shown_text(session.chat.turns.pop()[0]["content"]).split())
     session.last = None
     note(f"Took back: {text[:50]}{'…' if len(text) > 50 else ''}")
 
 
 def _clear(session: Session, _: str) -> None:
-    session.chat, session.last = Conversation(system=session.chat.system), None
+    session.chat, session.last, session.images = Conversation(system=session.chat.system), None, []
     note("Started a new chat." + (" The system prompt stays." if session.chat.system else ""))
 
 
@@ -249,7 +267,7 @@ def _load(session: Session, argument: str) -> None:
         raise LlmctlError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
     session.chat, session.last = chat, None
     for turn in chat.turns:
-        session.view.replay(turn[0]["content"], turn[-1]["content"] if len(turn) > 1 else "")
+        session.view.replay(shown_text(turn[0]["content"]), shown_text(turn[-1]["content"]) if len(turn) > 1 else "")
     turns = "1 turn" if len(chat.turns) == 1 else f"{len(chat.turns)} turns"
     note(f"Loaded {turns}{' and a system prompt' if chat.system else ''} from {path}.")
     if chat.answered() != chat.turns:
@@ -281,6 +299,7 @@ class Command:
 COMMANDS = {
     "adapter": Command(_adapter, "[NAME|PATH|off]", "List, switch or load adapters"),
     "compare": Command(_compare, "[TEXT]", "The base and each adapter answer, side by side"),
+    "image": Command(_image, "FILE|off", "Send an image with the next message"),
     "system": Command(_system, "[TEXT|off]", "Show, set or remove the system prompt"),
     "set": Command(_set, "[NAME VALUE]", "Show or change sampling: /set temperature 0"),
     "think": Command(_think, "[on|off|auto]", "Switch a reasoning model's thinking"),

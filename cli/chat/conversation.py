@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +11,14 @@ from typing import Any
 
 from llmctl import limits
 from llmctl.cli.console import ConsoleReporter
+from llmctl.data.columns import IMAGES
 from llmctl.data.conversations import messages_of, structured
 from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import is_conversation
+from llmctl.data.pictures import as_row, images_in, with_images
 from llmctl.data.records import Record, from_lines
 from llmctl.errors import LlmctlError, RequestError
+from llmctl.images import Image
 from llmctl.prompts.messages import read_messages
 from llmctl.request import Message
 
@@ -37,8 +41,8 @@ class Conversation:
         """The turns, less a last message that got no answer: templates want the roles to alternate."""
         return self.turns[:-1] if self.turns and self.turns[-1][-1]["role"] != "assistant" else self.turns
 
-    def followed_by(self, text: str) -> list[Turn]:
-        return [*self.answered(), [{"role": "user", "content": text}]]
+    def followed_by(self, text: str, images: Sequence[Image] = ()) -> list[Turn]:
+        return [*self.answered(), with_images([{"role": "user", "content": text}], images)]
 
     def before_last_answer(self) -> list[Turn]:
         if not self.turns:
@@ -50,7 +54,7 @@ class Conversation:
         """Add this chat to a file as its last row, and return that row's number."""
         if not self.answered():
             raise LlmctlError("There is no answer to save yet.")
-        row = {"messages": self.messages(self.answered())} | ({"tools": self.tools} if self.tools else {})
+        row = as_row(self.messages(self.answered()), path.parent) | ({"tools": self.tools} if self.tools else {})
         _check_size(path)
         old = path.read_bytes() if path.is_file() else b""
         count = _chats_in(path, old) if old.strip() else 0
@@ -78,8 +82,10 @@ class Conversation:
             )
         row = rows[number - 1]
         try:
-            messages = _messages(row)
+            messages = _messages(row, path.parent)
         except RequestError as error:
+            if error.code == "invalid_image":
+                raise
             raise LlmctlError(f"Row {number} of {path} is not a chat. {row.fault or error}", _SHAPE) from None
         chat = cls(tools=row.fields["tools"] if isinstance(row.fields.get("tools"), list) else None)
         for index, message in enumerate(messages):
@@ -97,10 +103,12 @@ def _check_size(path: Path) -> None:
         raise LlmctlError(f"{path} is over {limits.CHAT_FILE_BYTES // limits.MIB} MB.", "Use a smaller file for chats.")
 
 
-def _messages(row: Record) -> list[Message]:
+def _messages(row: Record, folder: Path) -> list[Message]:
     """A row's checked messages, with their other keys, such as a trainer's "weight", kept for the next /save."""
     turns = row.fields.get("messages")
-    messages = messages_of(turns, "messages")
+    column = next((name for name in IMAGES if row.fields.get(name)), None)
+    images = [image.loaded() for image in images_in(row.fields[column], column, folder)] if column else []
+    messages = with_images(messages_of(turns, "messages"), images, folder)
     read_messages(messages)
     return [turn | message for turn, message in zip(structured(turns, "messages"), messages, strict=True)]
 

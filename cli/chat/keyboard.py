@@ -126,7 +126,7 @@ class _Completer(Completer):
         words = {"adapter": [*self._adapter_names(), "off"], "set": SETTINGS, "think": [*THINKING], "system": ["off"]}
         words["history"] = ["on", "off"]
         yield from (Completion(word, -len(typed)) for word in words.get(name, ()) if word.startswith(typed))
-        if name in ("adapter", "save", "load"):
+        if name in ("adapter", "image", "save", "load"):
             paths = PathCompleter(only_directories=name == "adapter", expanduser=True)
             for path in paths.get_completions(Document(typed), complete_event):
                 if not path.display_text.startswith(".") or len(path.display_text) > len(path.text) + 1:

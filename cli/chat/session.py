@@ -13,6 +13,7 @@ from llmctl.cli.console import note
 from llmctl.engine.base import Engine
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.events import Prompt
+from llmctl.images import Image
 from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
@@ -30,6 +31,7 @@ class Session:
         self.model: str | None = None  # None is the engine's default.
         self.sampling = Sampling()  # What /set has changed.
         self.thinking: bool | None = None
+        self.images: list[Image] = []  # For the next message.
         self.keeps_history = True  # If not, each message starts a new chat, as a classifier expects.
         self.last: Answer | None = None  # The last turn's answer, if it was made in this session.
         self._wait_for_engine = wait_for_engine
@@ -47,7 +49,7 @@ class Session:
         return self.sampling.over(self.engine.info.model(self.model).defaults)
 
     def followed_by(self, text: str) -> list[Turn]:
-        return self.chat.followed_by(text)[0 if self.keeps_history else -1 :]
+        return self.chat.followed_by(text, self.images)[0 if self.keeps_history else -1 :]
 
     def request(self, turns: list[Turn]) -> Request:
         messages, tools = self.chat.messages(turns), self.chat.tools
@@ -82,7 +84,7 @@ class Session:
         return len(prompt.ids) if prompt and prompt.ids else self._bytes(turns) * self._tokens_per_byte
 
     def _bytes(self, turns: list[Turn]) -> int:
-        return len(json.dumps(self.chat.messages(turns), ensure_ascii=False).encode(errors="replace"))
+        return len(json.dumps(self.chat.messages(turns), ensure_ascii=False, default=repr).encode(errors="replace"))
 
     def submit(self, request: Request) -> Answer:
         """A refusal becomes the answer's error."""
@@ -91,6 +93,15 @@ class Session:
             return Answer(name, engine.submit(request))
         except LlmctlError as error:
             return Answer(name, error)
+
+    def ask(self, text: str) -> None:
+        """The images stay for the next try, unless the message has become part of the chat."""
+        turns = self.followed_by(text)
+        try:
+            self.answer(turns)
+        finally:
+            if self.chat.turns and self.chat.turns[-1][0] is turns[-1][0]:
+                self.images = []
 
     def answer(self, turns: list[Turn]) -> Answer:
         """Answer the last of `turns`, which then become the conversation. A refusal changes nothing."""

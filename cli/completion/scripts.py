@@ -10,6 +10,7 @@ import jinja2
 import typer
 
 from llmctl.cli import main
+from llmctl.cli.help import HELP_ALL
 from llmctl.prompts import formats
 
 FILES = {"bash": "llmctl.bash", "zsh": "_llmctl", "fish": "llmctl.fish", "powershell": "llmctl.ps1"}
@@ -57,7 +58,11 @@ def _command(name: str) -> Command:
 
 def _options(command: Any) -> list[Parameter]:
     own = [_parameter(p, command.name) for p in command.params if p.param_type_name == "option" and not p.hidden]
-    return [*own, Parameter(("--help", "-h"), "Show the help", takes_value=False)]
+    return [
+        *own,
+        Parameter(("--help", "-h"), "Show the help", takes_value=False),
+        Parameter((HELP_ALL,), "Explain every option", takes_value=False),
+    ]
 
 
 def _parameter(parameter: Any, command: str) -> Parameter:

@@ -20,7 +20,8 @@ _MLX_LINEAR = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_
 _MLX_EMBEDDING = {"lora_a": "lora_embedding_A", "lora_b": "lora_embedding_B"}
 _TINKER_HEAD = "unembed_tokens"
 _MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
-OTHER_SENSES = re.compile(r"(^|\.)(vis(ion|ual)\w*|audio_\w+|multi_modal_projector|embed_(vision|audio))\.")
+AUDIO = re.compile(r"(^|\.)(audio_\w+|embed_audio)\.")
+OTHER_SENSES = re.compile(rf"(^|\.)(vis(ion|ual)\w*|multi_modal_projector|connector|embed_vision)\.|{AUDIO.pattern}")
 
 
 def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Converted:
@@ -116,10 +117,10 @@ def for_text_model(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> tup
 
 
 def renamed(
-    config: Mapping[str, Any], tensors: Mapping[str, T], rename: Callable[[str], str]
+    config: Mapping[str, Any], tensors: Mapping[str, T], rename: Callable[[str], str], has_towers: bool = False
 ) -> tuple[dict[str, Any], dict[str, T], list[str]]:
-    """Rename the language model's modules in a config and its tensors. Also returns the keys left out."""
-    dropped = [key for key in tensors if OTHER_SENSES.search(key)]
+    """Rename the modules in a config and its tensors. Also returns the towers' keys that were left out."""
+    dropped = [key for key in tensors if not has_towers and OTHER_SENSES.search(key)]
     kept = {keys.split(key): tensor for key, tensor in tensors.items() if key not in dropped}
     changed: dict[str, Any] = dict.fromkeys(
         config.keys() & {"layers_to_transform", "layers_pattern", "exclude_modules"}
@@ -132,6 +133,8 @@ def renamed(
     # Stacked experts are named by target_parameters.
     changed["target_modules"] = sorted(module for module in targets if not stacked_experts(module))
     if saved := config.get("modules_to_save"):
-        changed["modules_to_save"] = [rename(name) for name in saved if not OTHER_SENSES.search(f"{name}.")]
+        changed["modules_to_save"] = [
+            rename(name) for name in saved if has_towers or not OTHER_SENSES.search(f"{name}.")
+        ]
     moved = {f"{keys.PREFIX}{rename(module)}.{part}": tensor for (module, part), tensor in kept.items()}
     return dict(config) | changed, moved, dropped

@@ -2,19 +2,22 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
 
+from llmctl import limits
 from llmctl.adapters import find
 from llmctl.errors import LlmctlError, Problem
 from llmctl.folders import read_json, shown
-from llmctl.plan import SAVED_RECORD, Fact, Precision, Rope, Rows, Status, TrainingRecord
+from llmctl.plan import SAVED_RECORD, Fact, Precision, Resize, Rope, Rows, Status, TrainingRecord
 
 VERSION = 1
 _WEIGHTS_END = 1 << 16  # The bytes at the end of the weights that tell one training from another.
+_LONGEST_SIDE = math.isqrt(limits.IMAGE_PIXELS)
 _WRITE_AGAIN = "Mend it, or delete it and run `llmctl inspect-adapter --save` again."
 
 Check = Callable[[Any], bool]
@@ -22,6 +25,10 @@ Check = Callable[[Any], bool]
 
 def _is(*kinds: type) -> Check:
     return lambda value: type(value) in kinds
+
+
+def _is_up_to(most: int) -> Check:
+    return lambda value: type(value) is int and 0 < value <= most
 
 
 def _or_null(check: Check) -> Check:
@@ -68,6 +75,14 @@ _VALUES: dict[str, Check] = {
     "system": _MAYBE_TEXT,
     "rope": _or_null(_object("parameters", parameters=_is(dict), length=_or_null(_is(int)))),
     "earlier": _list_of(_TEXT),
+    "resize": _object(
+        **dict.fromkeys(("min_pixels", "min_side"), _or_null(_is_up_to(limits.IMAGE_PIXELS))),
+        max_pixels=_or_null(_is_up_to(2**63)),
+        size=_or_null(lambda value: _list_of(_is_up_to(_LONGEST_SIDE))(value) and len(value) in (1, 2)),
+        filter=lambda value: value in ("bilinear", "bicubic", "lanczos"),
+        options=_object(do_pan_and_scan=_is(bool), crop_to_patches=_is(bool)),
+        qwen_bounds=_values_of(_is_up_to(2**63)),
+    ),
     "rows": _list_of(
         _object("name", name=_TEXT, path=_MAYBE_TEXT, columns=_WORDS, tags=_WORDS, notes_thinking=_is(bool))
     ),
@@ -118,6 +133,8 @@ def _fact(name: str, entry: Any, file: Path) -> Fact[Any]:
         value = _with_tuples(value)
     elif name == "rope" and value:
         value = Rope(**value)
+    elif name == "resize":
+        value = Resize(**_with_tuples(value))
     elif name == "earlier":
         value = tuple(str(_found(path, file.parent) or path) for path in value)
     elif name == "rows":
@@ -148,7 +165,7 @@ def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any
             return [asdict(rows) | {"path": rows.path and written(rows.path)} for rows in value]
         if name == "earlier":
             return [written(path) for path in value]
-        return asdict(value) if isinstance(value, Rope) else value
+        return asdict(value) if isinstance(value, Rope | Resize) else value
 
     facts = {
         name: {"value": plain(name, fact.value), "status": fact.status, "source": fact.source}

@@ -21,6 +21,7 @@ VERSION = 1
 _SYNC_SECONDS = 1.0
 _FIX = "Pass --overwrite to start again, or -o to write elsewhere."
 _CHANGES = {"input": "another input file", "options": "other options", "engine": "another model or other settings"}
+_CHANGES["images"] = "other images"
 
 
 def encode_line(value: Any) -> bytes:
@@ -60,8 +61,8 @@ class Output:
                 os.unlink(lock.lock_file)
             lock.release()
 
-    def check(self, key: str, *accepted: str) -> None:
-        """Refuse to add to lines whose "input", "options" or "engine" had none of these digests."""
+    def check(self, key: str, *accepted: str | None) -> None:
+        """Refuse to add to lines whose "input", "images", "options" or "engine" had none of these digests."""
         if not self.resumes:
             return
         if self._origin().get(key) not in accepted:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
@@ -15,10 +15,12 @@ from llmctl.batch.output import Output, encode_line
 from llmctl.batch.window import Job, in_order
 from llmctl.data.examples import Example
 from llmctl.data.input_file import InputFile
+from llmctl.data.pictures import images_of
 from llmctl.data.rows import Row, check_rows, rows_of
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.errors import GenerationError, RequestError
 from llmctl.fingerprint import digest
+from llmctl.prompts.messages import image_parts
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import Form, Request, Sampling
 
@@ -47,6 +49,8 @@ class Batch:
     ) -> None:
         self._source, self._raw, self._form, self._reporter = source, raw, form or Form(), reporter
         self._said_model = self._has_tools = self._is_corrected = False
+        self.only_images = True  # Whether every row has one.
+        self._images = ""  # A digest of the images in the rows, if there are any.
         self._naming: dict[tuple[str | None, str | None], Example] = {}  # One for each way that rows name a model.
         self.tally = Tally(total=check_rows(map(self._noted, rows_of(source, raw)), source.name, reporter))
 
@@ -69,6 +73,8 @@ class Batch:
             with output.locked():
                 for key, value in origin.items():
                     output.check(key, value)
+                output.check("images", self._images, None)
+                origin |= {"images": self._images} if self._images else {}
                 self._skip_finished(output, rows)
                 with open_engine() as engine:
                     fingerprint, *older = self._fingerprints(engine.info)
@@ -88,14 +94,25 @@ class Batch:
             self._naming.setdefault((example.request.model, example.model_hint), example)
             self._has_tools |= bool(example.request.tools)
             self._is_corrected |= example.keys.is_corrected
+            self._note_images(example.request)
         return row
+
+    def _note_images(self, request: Request) -> None:
+        """The input's own digest does not cover the files that it names."""
+        if not any(image_parts(request.messages)):
+            self.only_images = False
+            return
+        contents = []
+        with suppress(RequestError):  # Its row will fail.
+            contents = [image.digest for image in images_of(request.messages)]
+        self._images = digest(self._images, contents)
 
     def _fingerprints(self, info: EngineInfo) -> list[str]:
         """Of the models that the rows use, and no others: today's, then 0.1.0's if it had one for them all."""
         names = {info.find(self._model(example, info)) for example in self._naming.values()}
         models = {name: info.model(name) for name in names if name}
         older = {model.fingerprint_v1 if model.tools_as_v1 or not self._has_tools else "" for model in models.values()}
-        today = digest({name: model.fingerprint for name, model in models.items()})
+        today = digest({name: x.fingerprint + (x.images if self._images else "") for name, x in models.items()})
         return [today, *filter(None, older if len(older) == 1 else ())]
 
     def _check_form(self, engine: Engine) -> None:

@@ -21,7 +21,8 @@ BESIDE_QUESTION = (
     *("context", "contexts", "passage", "document", "documents", "article", "evidence", "schema", "sql_context"),
     *("choices", "options", "a", "functions"),
 )
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+IMAGES = ("images", "image")
+OTHER_MEDIA = ("video", "videos", "audio", "audios")
 SAMPLING = {field.name: field.name for field in fields(Sampling)}
 SAMPLING |= {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
 # A table's header is given these names' usual spelling, which output lines then have: so this set does not grow.

@@ -58,6 +58,11 @@ def text_of(content: Any, name: str) -> str:
         raise bad_row(error.message) from None
 
 
+def content_of(content: Any, name: str) -> Any:
+    """Text; or, with an image among them, the parts as they are."""
+    return content if isinstance(content, list) and any(map(normaliser.is_image, content)) else text_of(content, name)
+
+
 def messages_of(turns: Any, name: str) -> list[Message]:
     """From OpenAI messages or ShareGPT turns."""
     turns = structured(turns, name)
@@ -104,7 +109,7 @@ def _message(turn: dict[str, Any], name: str) -> Message:
         return {"role": "assistant", "content": "", "tool_calls": [_call(*each) for each in enumerate(calls)]}
     if role not in _ROLES:
         raise bad_row(f'"{name}" has a message with the role {role!r:.40}.', "Use system, user, assistant or tool.")
-    message = {"role": _ROLES[role], "content": text_of(content, "content")}
+    message = {"role": _ROLES[role], "content": content_of(content, "content")}
     message |= {key: turn[key] for key in _KEPT if turn.get(key)}
     if "tool_calls" in message:
         message["tool_calls"] = structured(message["tool_calls"], "tool_calls")

@@ -32,6 +32,7 @@ class InputFile:
     def __init__(self, files: list[IO[bytes]], name: str, chosen: Chosen = UNCHOSEN, reporter: Reporter = SILENT):
         """Only a `datasets` folder has several files."""
         self.name, self.chosen = name, chosen
+        self.folder = Path(name).parent  # Of the images that its rows name.
         self._files, self._kind = files, ""
         self._stamp = self._current_stamp()
         with self._decoding():

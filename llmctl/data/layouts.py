@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from llmctl.data import columns
@@ -13,6 +14,7 @@ from llmctl.data.conversations import (
     NO_ANSWER,
     Answer,
     bad_row,
+    content_of,
     history_of,
     messages_of,
     split_answer,
@@ -21,7 +23,9 @@ from llmctl.data.conversations import (
     tools_of,
 )
 from llmctl.data.examples import TEXT_ONLY, TEXT_PAIR, Example, Keys
+from llmctl.data.pictures import TAG, count_places, images_in, with_images
 from llmctl.errors import RequestError
+from llmctl.prompts.messages import image_parts
 from llmctl.request import Message, Request, Sampling
 
 Fields = dict[str, Any]
@@ -33,8 +37,8 @@ _UNDESIRABLE = "Rows whose label is false hold an answer to avoid, as in KTO, so
 class _Reading:
     """Takes a row's fields as it uses them, so that what is left can be named."""
 
-    def __init__(self, row: Fields, chosen: Chosen) -> None:
-        self._row, self._chosen = row, chosen
+    def __init__(self, row: Fields, chosen: Chosen, folder: Path) -> None:
+        self._row, self._chosen, self._folder = row, chosen, folder
         self.left = {columns.plain(name): value for name, value in row.items() if not _is_empty(value)}
         self._prompt_keys: list[str] = []
         self._reference_key: str | None = None
@@ -43,9 +47,9 @@ class _Reading:
     def example(self) -> Example:
         left, named = self.left, self._take_named_reference()
         name = self._prompt_name()
-        if media := next((key for key in columns.MEDIA if key in left and not self._chosen.prompt), None):
-            raise bad_row(f'The row has "{media}", and only text can be sent.')
-        example = self._read(name)
+        if media := next((key for key in columns.OTHER_MEDIA if key in left and not self._chosen.prompt), None):
+            raise bad_row(f'The row has "{media}", and only text and images can be sent.')
+        example = self._with_images(self._read(name))
         if self._chosen.reference:
             self._reference_key = columns.plain(self._chosen.reference)
             example = replace(example, answer=NO_ANSWER if named is None else _answer_in(named, self._reference_key))
@@ -61,6 +65,25 @@ class _Reading:
         return replace(
             example, request=request, model_hint=hint if isinstance(hint, str) else None, caveat=caveat, keys=keys
         )
+
+    def _with_images(self, example: Example) -> Example:
+        """A column of them is left out where the messages bring their own, or --prompt-field gives them no place."""
+        column, messages = next((name for name in columns.IMAGES if name in self.left), None), example.request.messages
+        if messages is None:
+            if column:
+                fix = f'Give one as in training: --prompt-field "{{{column}}}Describe it." --reference-field text'
+                raise bad_row(f'The row has "{column}", and no question about it.', fix)
+            return example
+        has_parts = any(image_parts(messages))
+        if column and (count_places(messages) or not (has_parts or self._chosen.prompt)):
+            images = images_in(self._take_prompt_part(column), column, self._folder)
+        elif has_parts:
+            images = []
+        else:
+            unsent = f'"{column}" is not sent. To send it, give it a place: --prompt-field "{{{column}}}{{question}}".'
+            return replace(example, caveat=unsent) if column else example
+        request = replace(example.request, messages=with_images(messages, images, self._folder))
+        return replace(example, request=request, caveat=None if example.caveat == TEXT_PAIR else example.caveat)
 
     def _take_named_reference(self) -> Any:
         wanted = self._chosen.reference
@@ -83,7 +106,13 @@ class _Reading:
             return "chosen"
         if empty := next((name for name in self._row if columns.plain(name) in wanted), None):
             raise bad_row(f'"{empty}" is empty.')
-        raise bad_row(f"The row has no prompt; its keys are {self._keys()}.", "Name the right one with --prompt-field.")
+        image = next((name for name in columns.IMAGES if name in left), None)
+        fix = (
+            f'Give one with --prompt-field "{{{image}}}Describe it."'
+            if image
+            else "Name the right one with --prompt-field."
+        )
+        raise bad_row(f"The row has no prompt; its keys are {self._keys()}.", fix)
 
     def _is_sql(self) -> bool:
         """As in Spider, where the query answers the question. ms-swift's rows have a query and a response."""
@@ -114,8 +143,8 @@ class _Reading:
                 raise bad_row('"turns" must be a list of the user\'s messages.')
             first, *later = (text_of(turn, name) for turn in turns)
             return replace(self._asking({"role": "user", "content": first}, name), later_turns=tuple(later))
-        message: Message = {"role": "user", "content": text_of(value, name)}
-        if name == "instruction":
+        message: Message = {"role": "user", "content": content_of(value, name)}
+        if name == "instruction" and isinstance(message["content"], str):
             extra = text_of(self._take_prompt_part("input", "context"), "input")
             message["alpaca"] = {"instruction": message["content"], "input": extra}
             message["content"] += f"\n{extra}" if extra else ""
@@ -123,12 +152,15 @@ class _Reading:
 
     def _filled_in(self) -> str:
         def value(place: re.Match[str]) -> str:
-            found = self.left.get(columns.plain(place[1]), "")
+            found = self.left.get(name := columns.plain(place[1]), "")
+            if name in columns.IMAGES and found:
+                return TAG * len(images_in(found, name, self._folder))
             return found if isinstance(found, str) else json.dumps(found, ensure_ascii=False)
 
         text = columns.PLACE.sub(value, (self._chosen.prompt or "").replace("\\n", "\n"))
-        for name in self._chosen.prompt_names:
-            self._take_prompt_part(columns.plain(name))
+        for name in map(columns.plain, self._chosen.prompt_names):
+            if name not in columns.IMAGES:
+                self._take_prompt_part(name)
         return text
 
     def _is_passage(self, text: str) -> bool:
@@ -224,9 +256,9 @@ class _Reading:
         return ", ".join(f"{name!r:.40}" for name in list(self._row)[:12]) or "none"
 
 
-def example_of(row: Fields, chosen: Chosen = UNCHOSEN) -> Example:
-    """Raises RequestError."""
-    return _Reading(row, chosen).example()
+def example_of(row: Fields, chosen: Chosen = UNCHOSEN, folder: Path = Path()) -> Example:
+    """Images are looked for in `folder`. Raises RequestError."""
+    return _Reading(row, chosen, folder).example()
 
 
 def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

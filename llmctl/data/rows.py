@@ -10,6 +10,7 @@ from llmctl.data.conversations import bad_row
 from llmctl.data.examples import Example
 from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import example_of
+from llmctl.data.pictures import images_of, shown_text
 from llmctl.data.records import Record
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.events import Generation
@@ -52,11 +53,18 @@ def rows_of(source: InputFile, raw: bool = False) -> Generator[Row, None, None]:
                 if record.fault:
                     raise bad_row(record.fault)
                 fields = record.fields
-                examples = _openai_examples(fields, seen) if is_openai else [example_of(fields, source.chosen)]
+                examples = _openai_examples(fields, seen) if is_openai else [_example(fields, source)]
                 row = Row(record, is_openai, [example.as_raw() if raw else example for example in examples])
             except RequestError as error:
                 row = Row(record, is_openai, fault=error)
             yield row
+
+
+def _example(fields: Json, source: InputFile) -> Example:
+    example = example_of(fields, source.chosen, source.folder)
+    for image in images_of(example.request.messages):
+        image.check()
+    return example
 
 
 def _openai_examples(fields: Json, seen: sqlite3.Connection) -> list[Example]:
@@ -103,7 +111,7 @@ def _as_understood(example: Example, unused: list[str]) -> list[str]:
     ]
     if len(turns) > _TURNS_SHOWN:
         turns[1:-1] = [("", f"({len(turns) - 2} more messages)")]
-    lines = [(str(role), _short(text)) for role, text in turns] or [("raw text", _short(request.prompt))]
+    lines = [(str(role), _short(shown_text(text))) for role, text in turns] or [("raw text", _short(request.prompt))]
     lines += [("tools", f"{len(request.tools)} of them")] if request.tools else []
     lines += [("reference", _short(example.reference))] if example.reference else []
     sources = [f"the prompt is {' + '.join(keys.prompt)}"] if keys.prompt else []

@@ -31,7 +31,7 @@ def examples_of(rows: Rows, limit: int | None = None) -> Iterator[Example]:
             for record in islice(source.records(), limit):
                 with suppress(RequestError):
                     if not record.fault:
-                        example = example_of(_in_our_words(record.fields, rows))
+                        example = example_of(_in_our_words(record.fields, rows), folder=source.folder)
                         yield _with_thinking_noted(example) if rows.notes_thinking else example
     except OSError as error:
         raise unreadable(rows.path, error) from error
@@ -70,7 +70,7 @@ def is_text_pair(example: Example) -> bool:
 def _in_our_words(row: Fields, rows: Rows) -> Fields:
     moved = {ours: row[theirs] for ours, theirs in rows.columns.items() if theirs and theirs in row}
     unread = {ours for ours, theirs in rows.columns.items() if not theirs}
-    left_out = {*unread, *columns.SYSTEM[1:], *rows.columns.values(), *columns.MEDIA, *columns.SAMPLING}
+    left_out = {*unread, *columns.SYSTEM[1:], *rows.columns.values(), *columns.OTHER_MEDIA, *columns.SAMPLING}
     fields = {name: value for name, value in row.items() if name not in left_out} | moved
     if rows.tags and isinstance(turns := structured(fields.get("messages"), "messages"), list):
         fields["messages"] = [tagged for turn in turns if (tagged := _turn(turn, rows.tags))]

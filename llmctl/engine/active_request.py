@@ -1,6 +1,7 @@
 """One accepted request: what it asks of each step, and the events that each outcome becomes."""
 
 import time
+from typing import TYPE_CHECKING
 
 from llmctl.engine.sequence import Sequence
 from llmctl.engine.stream import Stream
@@ -10,6 +11,9 @@ from llmctl.prompts.prompter import Prompter
 from llmctl.request import Request, Sampling
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw, Outcome, Score, Work
+
+if TYPE_CHECKING:
+    from llmctl.prompts.processor import PlacedImage
 
 
 class ActiveRequest:
@@ -21,11 +25,12 @@ class ActiveRequest:
         prompter: Prompter,
         adapter: str | None,
         prediction: list[int],
+        images: "tuple[PlacedImage, ...]" = (),
     ) -> None:
         """`sampling` has its defaults filled in, and a max_tokens that fits the context."""
         prompt = stream.prompt
         self.stream = stream
-        self.seq = Sequence([*prompt.ids, *prompt.reference_ids], adapter)
+        self.seq = Sequence([*prompt.ids, *prompt.reference_ids], adapter, images=images)
         self.prediction = prediction
         self._drafted = self._accepted = 0
         self._top = request.logprobs
@@ -62,6 +67,7 @@ class ActiveRequest:
         seq, end = self.seq, self.seq.computed + count
         work = Work(seq.id, seq.tokens[seq.computed : end] + draft, seq.adapter, drafted=len(draft), top=self._top)
         work.snapshots, work.is_long, work.undoable = seq.snapshots, seq.is_long, bool(draft)
+        work.images = seq.images
         if seq.unscored is not None and seq.unscored <= end:
             work.targets = seq.tokens[seq.unscored : end + 1]
             work.first_scored = seq.unscored - 1 - seq.computed

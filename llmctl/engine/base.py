@@ -29,6 +29,7 @@ class ModelInfo:
     fingerprint_v1: str = ""  # What 0.1.0 called an engine in which this model answered the same, if there was one.
     tools_as_v1: bool = True  # False limits that to requests without tools.
     system: str | None = None  # What a request gets if it brings none; None is the template's own.
+    images: str = ""  # A digest of how images are prepared for it; empty if it reads none.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, islice
 
 from llmctl import limits
@@ -11,9 +12,11 @@ from llmctl.engine import choices
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
 from llmctl.engine.drafts.corpus import END, Corpus
+from llmctl.engine.image_lane import ImageLane
+from llmctl.engine.lane import Lane
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker
-from llmctl.errors import EngineGone, LlmctlError, RequestError, too_long, unknown_model
+from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, too_long, unknown_model
 from llmctl.events import Prompt
 from llmctl.fingerprint import digest
 from llmctl.plan import Adapter, PromptSpec
@@ -35,10 +38,14 @@ class Model:
     prompter: Prompter | None = None  # Made on first use: the base's is seldom needed.
     vocab_size: int = 0  # These two are the runner's word, once it has the model.
     context: int = 0
+    image_lane: Lane | None = None  # Once that lane has the adapter.
 
     @property
     def key(self) -> str | None:
         return self.adapter.digest if self.adapter else None
+
+    def prompts_as(self, other: "Model") -> bool:
+        return (self.spec, self.spec.images) == (other.spec, other.spec.images)
 
 
 class LocalEngine(Engine):
@@ -50,6 +57,7 @@ class LocalEngine(Engine):
         make_prompter: Callable[[PromptSpec], Prompter],
         read_adapter: Callable[[str, str], tuple[Model, list[str]]],
         drafts: bool = False,
+        open_image_runner: Callable[[], Runner] | None = None,
     ) -> None:
         """`info` describes the bare base. The engine owns the runner from here on."""
         self._info = info
@@ -59,7 +67,9 @@ class LocalEngine(Engine):
         self._read_adapter = read_adapter
         self._changing = threading.Lock()  # One load or unload at a time.
         self._naming = threading.RLock()  # Keeps a request from being queued after its adapter's retirement.
-        self._worker = Worker(runner, drafts)
+        self._lane = Lane(runner, drafts)
+        self._worker = Worker(self._lane)
+        self._images = ImageLane(self._worker, self._lane, open_image_runner, info.device == "cpu")
         self._measure(base)
         self._publish({})
         self._study(base)
@@ -83,9 +93,11 @@ class LocalEngine(Engine):
         while True:
             models = [self._find(request.model) for request in requests]
             accepted = list(self._accept(requests, models))
+            pairs = zip(accepted, models, strict=True)
+            lanes = [self._image_lane(model) if active.seq.images else self._lane for active, model in pairs]
             with self._naming:  # A model may have been replaced while its prompt was rendered.
                 if all(model is self._find(request.model) for request, model in zip(requests, models, strict=True)):
-                    self._worker.submit(accepted)
+                    self._worker.post(partial(_enqueue, accepted, lanes))
                     return [active.stream for active in accepted]
 
     def _accept(self, requests: Sequence[Request], models: list[Model]) -> Iterator[ActiveRequest]:
@@ -97,10 +109,20 @@ class LocalEngine(Engine):
             _check_ids([*prompt.ids, *prompt.reference_ids], model, chat.prompt_field)
             prediction = prompter.encode(chat.prediction, False) if chat.prediction else []
             _check_ids(prediction, model, "prediction")
+            images = prompter.images(chat, prompt)
             for request, _ in alike:
                 sampling, stream = self._fit(request, prompt, model), Stream(model.name, prompt)
                 own = replace(chat, sampling=request.sampling)
-                yield ActiveRequest(own, sampling, stream, prompter, model.key, prediction)
+                yield ActiveRequest(own, sampling, stream, prompter, model.key, prediction, images)
+
+    def _image_lane(self, model: Model) -> Lane:
+        if model.image_lane is None:
+            with self._changing:
+                lane = self._images.open()
+                if model.adapter and self._adapters.get(model.name) is model:  # Or it would never be retired.
+                    self._worker.call(partial(_add_for_images, lane, model.adapter))
+                model.image_lane = lane
+        return model.image_lane
 
     def render(self, request: Request) -> Prompt:
         request = replace(request, thinking=False) if request.choices else request
@@ -132,7 +154,7 @@ class LocalEngine(Engine):
         assert model.adapter
         self._prompter(model)  # A broken tokenizer or template fails the load, and not the first request.
         with self._changing:
-            self._worker.add_adapter(model.adapter)
+            self._worker.call(partial(self._lane.add_adapter, model.adapter))
             self._measure(model)
             self._publish(self._adapters | {model.name: model})
         self._study(model)
@@ -183,14 +205,15 @@ class LocalEngine(Engine):
 
     def _prompter(self, model: Model) -> Prompter:
         if model.prompter is None:
-            twins = (m.prompter for m in (self._base, *self._adapters.values()) if m.spec == model.spec)
+            twins = (m.prompter for m in (self._base, *self._adapters.values()) if m.prompts_as(model))
             model.prompter = next(filter(None, twins), None) or self._make_prompter(model.spec)
         return model.prompter
 
     def _measure(self, model: Model) -> None:
         """Asked once, since only the engine's thread may call the runner."""
-        model.vocab_size = self._worker.call(lambda runner: runner.vocab_size(model.key))
-        model.context = self._worker.call(lambda runner: runner.context - runner.virtual_tokens(model.key))
+        runner = self._lane.runner
+        model.vocab_size = self._worker.call(lambda: runner.vocab_size(model.key))
+        model.context = self._worker.call(lambda: runner.context - runner.virtual_tokens(model.key))
 
     def _study(self, model: Model) -> None:
         """No answer waits for this, since drafts change none."""
@@ -204,7 +227,7 @@ class LocalEngine(Engine):
                     if len(corpus) > limits.DRAFT_TOKENS * 0.9:
                         break
             with suppress(EngineGone):
-                self._worker.teach(model.key, corpus)
+                self._worker.post(partial(self._lane.teach, model.key, corpus))
 
         if model.trained_answers:
             threading.Thread(target=study, name="llmctl-drafts", daemon=True).start()
@@ -219,6 +242,19 @@ class LocalEngine(Engine):
             raise too_long(model.context, length, request.prompt_field)
         _check_ids(list(sampling.logit_bias or ()), model, "logit_bias")
         return replace(sampling, max_tokens=room if wanted is None else min(wanted, room))
+
+
+def _enqueue(requests: list[ActiveRequest], lanes: list[Lane]) -> None:
+    for active, lane in zip(requests, lanes, strict=True):
+        lane.accept(active)
+
+
+def _add_for_images(lane: Lane, adapter: Adapter) -> None:
+    """Its tower's tensors may not fit, which fails the request and not the engine."""
+    try:
+        lane.add_adapter(adapter)
+    except LlmctlError as error:
+        raise GenerationError(error.message, error.fix, code=error.code) from error
 
 
 def _check_ids(ids: list[int], model: Model, param: str) -> None:

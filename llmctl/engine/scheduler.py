@@ -155,4 +155,4 @@ def _share_out(ready: list[Sequence], budget: int) -> list[tuple[Sequence, int]]
     for seq in sorted(prompts, key=lambda seq: seq.pending):
         more = min(seq.pending - counts.get(seq, 0), budget)
         counts[seq], budget = counts.get(seq, 0) + more, budget - more
-    return [(seq, count) for seq, count in counts.items() if count]
+    return [(seq, seq.chunk(count)) for seq, count in counts.items() if count]

@@ -3,6 +3,10 @@
 import itertools
 import operator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llmctl.prompts.processor import PlacedImage
 
 _ids = itertools.count()
 
@@ -18,6 +22,7 @@ class Sequence:
     first_turn: int = 0  # Where the prompt's first turn ends, which is often a system prompt that others share.
     snapshots: tuple[int, ...] = ()  # As in Work, in order.
     is_long: bool = False
+    images: "tuple[PlacedImage, ...]" = ()
     id: int = field(default_factory=lambda: next(_ids))
     prompt_length: int = field(init=False)
 
@@ -35,4 +40,15 @@ class Sequence:
         # The token before one that is drawn or scored has to run, for its logits.
         limit = min(len(other.tokens), (self.unscored or len(self.tokens)) - 1)
         differences = itertools.compress(range(limit), map(operator.ne, self.tokens, other.tokens))
-        return next(differences, limit)
+        shared = next(differences, limit)
+        # Any two images of one size have the same tokens.
+        for ours, theirs in itertools.zip_longest(self.images, other.images):
+            spans = [image.span for image in (ours, theirs) if image]
+            if not (ours and theirs and (ours.key, ours.span) == (theirs.key, theirs.span)) or shared in spans[0]:
+                return min(shared, *(span.start for span in spans))
+        return shared
+
+    def chunk(self, count: int) -> int:
+        """About so many pending tokens. An image's may see each other, so they run together, and end the chunk."""
+        ahead = (image.span for image in self.images if self.computed <= image.span.start < self.computed + count)
+        return span.stop - self.computed if (span := next(ahead, None)) else count

@@ -1,92 +1,67 @@
-"""The engine's thread: the only one that touches the scheduler and the runner. A turn is schedule, run, record."""
+"""The engine's thread: the only one that touches the schedulers and the runners."""
 
-import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import TypeVar
 
-from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import EngineStats
-from llmctl.engine.drafts.corpus import Corpus
-from llmctl.engine.drafts.drafter import Drafter
-from llmctl.engine.scheduler import Scheduler
-from llmctl.engine.sequence import Sequence
-from llmctl.errors import EngineGone, GenerationError, LlmctlError
-from llmctl.plan import Adapter
-from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.engine.lane import Lane
+from llmctl.errors import EngineGone
 
 T = TypeVar("T")
 _GONE = "The model was unloaded before the request could finish."
 
-log = logging.getLogger(__name__)
-log.addHandler(logging.NullHandler())  # Python would otherwise print to stderr, where nobody asked for a log.
-
 
 class Worker:
-    """Runs requests on a thread of its own, which it tells what to do through an inbox."""
+    """Runs lanes on a thread of its own, which it tells what to do through an inbox."""
 
-    def __init__(self, runner: Runner, drafts: bool) -> None:
-        self._runner = runner
-        self._drafter = Drafter(runner) if drafts else None
-        self._scheduler = Scheduler(runner)
-        self._requests: dict[Sequence, ActiveRequest] = {}
-        self._adapters: set[str] = set()
-        self._retired: set[str] = set()  # Adapters to remove once their requests end.
+    def __init__(self, lane: Lane) -> None:
+        self._lanes = [lane]
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closed = False
         self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="llmctl-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, requests: list[ActiveRequest]) -> None:
-        self._post(lambda: self._accept(requests))
+    def add_lane(self, lane: Lane) -> None:
+        self.call(lambda: self._lanes.append(lane))
 
-    def call(self, work: Callable[[Runner], T]) -> T:
-        """Use the runner between two steps, and wait for the result."""
+    def post(self, message: Callable[[], None]) -> None:
+        """Have something done between two steps. It must not raise."""
+        with self._closing:
+            self.check_open()
+            self._inbox.put(message)
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Have something done between two steps, and wait for the result."""
         done: Future[T] = Future()
 
         def run() -> None:
             try:
-                done.set_result(work(self._runner))
+                done.set_result(work())
             except Exception as error:
                 done.set_exception(error)
             except BaseException as panic:
                 done.set_exception(RuntimeError(f"{type(panic).__name__}: {panic}"))
 
-        self._post(run)
+        self.post(run)
         return done.result()
 
-    def add_adapter(self, adapter: Adapter) -> None:
-        """Waits until the runner has it, under its digest."""
-
-        def add(runner: Runner) -> None:
-            if adapter.digest not in self._adapters:
-                runner.add_adapter(adapter.digest, adapter)
-            self._adapters.add(adapter.digest)
-            self._retired.discard(adapter.digest)
-
-        self.call(add)
-
-    def teach(self, adapter: str | None, training: Corpus) -> None:
-        """Draft an adapter's answers from these too."""
-
-        def teach() -> None:
-            if self._drafter and (adapter is None or adapter in self._adapters):
-                self._drafter.teach(adapter, training)
-
-        self._post(teach)
-
     def retire_adapter(self, key: str) -> None:
-        self._post(lambda: self._retired.add(key))
+        def retire() -> None:
+            for lane in self._lanes:
+                lane.retire_adapter(key)
+
+        self.post(retire)
 
     def stats(self) -> EngineStats:
-        scheduler = self._scheduler
-        held = sum(len(seq.tokens) for seq in list(scheduler.running))
-        return EngineStats(len(scheduler.running), len(scheduler.waiting), min(1, held / self._runner.capacity))
+        running = {lane: list(lane.scheduler.running) for lane in list(self._lanes)}
+        use = max(sum(len(seq.tokens) for seq in own) / lane.runner.capacity for lane, own in running.items())
+        waiting = sum(len(lane.scheduler.waiting) for lane in running)
+        return EngineStats(sum(map(len, running.values())), waiting, min(1, use))
 
     def close(self) -> None:
         with self._closing:
@@ -98,125 +73,23 @@ class Worker:
         if self._closed:
             raise EngineGone(_GONE)
 
-    def _post(self, message: Callable[[], None]) -> None:
-        with self._closing:
-            self.check_open()
-            self._inbox.put(message)
-
     def _run(self) -> None:
+        """Busy lanes get equal time and not equal steps, or a slow one would set the other's pace."""
+        spent: dict[Lane, float] = {}
         while self._read_inbox():
-            try:
-                self._end_cancelled()
-                self._step()
-                self._remove_retired()
-            except BaseException as error:  # No request is to blame, and none may be left waiting for ever.
-                self._fail(list(self._requests.values()), error)
-        for active in self._requests.values():
-            active.stream.put(EngineGone(_GONE))
-        self._requests.clear()
-        with self._failing():
-            self._runner.close()
+            least = min(spent.values(), default=0)
+            spent = {lane: spent.get(lane, least) for lane in self._lanes if lane.is_busy}
+            lane, started = min(spent, key=spent.__getitem__), time.perf_counter()
+            lane.turn()
+            spent[lane] += time.perf_counter() - started
+        for lane in self._lanes:
+            lane.close(_GONE)
 
     def _read_inbox(self) -> bool:
         """Carry out the messages, waiting for one if there is nothing else to do. False means close."""
-        while not self._inbox.empty() or not (self._requests or self._retired):
+        while not self._inbox.empty() or not any(lane.is_busy for lane in self._lanes):
             message = self._inbox.get()
             if message is None:
                 return False
             message()
         return True
-
-    def _accept(self, requests: list[ActiveRequest]) -> None:
-        for active in requests:
-            with self._failing(active):
-                self._requests[active.seq] = active
-                self._scheduler.add(active.seq)
-                if self._drafter:
-                    self._drafter.start(active)
-
-    def _end_cancelled(self) -> None:
-        for active in [active for active in self._requests.values() if active.stream.cancelled]:
-            with self._failing(active):
-                self._drop(active, intact=True)
-                active.finish("cancelled")
-
-    def _step(self) -> None:
-        counts = {self._requests[seq]: count for seq, count in self._scheduler.schedule()}
-        # A step that reads a prompt has no idle arithmetic for drafts to use.
-        drafter = self._drafter if counts and all(active.is_decoding for active in counts) else None
-        drafts = drafter.draft(list(counts), self._scheduler.room) if drafter else {}
-        works: dict[ActiveRequest, Work] = {}
-        for active, count in counts.items():
-            with self._failing(active):
-                works[active] = active.work(count, drafts.get(active, []))
-        if not works:
-            return
-        with self._failing(*works):
-            started = time.perf_counter()
-            outcomes = dict(zip(works, self._compute(list(works.values())), strict=True))
-            for active, outcome in outcomes.items():
-                if not outcome.out_of_memory:
-                    with self._failing(active):
-                        self._record(active, works[active], outcome)
-            starved = [active for active, outcome in outcomes.items() if outcome.out_of_memory]
-            if starved and not self._scheduler.relieve([active.seq for active in starved]):
-                self._fail(starved, MemoryError())
-            if drafter:
-                drafter.observe(len(works), sum(len(w.tokens) for w in works.values()), time.perf_counter() - started)
-
-    def _compute(self, works: list[Work]) -> list[Outcome]:
-        try:
-            return self._runner.step(works)
-        except MemoryError:
-            return [Outcome(out_of_memory=True) for _ in works]
-
-    def _record(self, active: ActiveRequest, work: Work, outcome: Outcome) -> None:
-        held = active.seq.computed + len(work.tokens)
-        reason = active.record(work, outcome)
-        if active.seq.computed < held:  # Some of a draft was wrong.
-            self._runner.truncate(active.seq.id, active.seq.computed)
-        if reason:
-            self._drop(active, intact=True)
-            active.finish(reason)
-
-    def _remove_retired(self) -> None:
-        for key in [key for key in self._retired if all(seq.adapter != key for seq in self._requests)]:
-            self._retired.remove(key)
-            self._adapters.remove(key)
-            self._scheduler.cache.forget(key)
-            if self._drafter:
-                self._drafter.forget(key)
-            self._runner.remove_adapter(key)
-
-    def _drop(self, active: ActiveRequest, *, intact: bool) -> None:
-        if self._requests.pop(active.seq, None):
-            if self._drafter:
-                self._drafter.finish(active)
-            self._scheduler.remove(active.seq, intact=intact)
-
-    @contextmanager
-    def _failing(self, *requests: ActiveRequest) -> Iterator[None]:
-        """An exception inside ends these requests and no others. A panic in a Rust library is no Exception."""
-        try:
-            yield
-        except BaseException as error:
-            self._fail(list(requests), error)
-
-    def _fail(self, requests: list[ActiveRequest], error: BaseException) -> None:
-        if isinstance(error, MemoryError):
-            fix = "Shorten the prompt or the answer, free some memory, or use --quant nf4 if the base is unquantised."
-            error = GenerationError("Out of memory, even for this request alone.", fix, code="out_of_memory")
-        if not isinstance(error, LlmctlError):
-            _log_fault("A request failed inside the engine", error)
-            error = GenerationError("The request failed inside the engine.", "Run with --debug to see why.")
-        for active in requests:
-            try:
-                self._drop(active, intact=False)
-            except BaseException as second:
-                _log_fault("Could not free a failed request", second)
-            # A new error for each: the first one's traceback would keep the step's tensors alive.
-            active.stream.put(GenerationError(error.message, error.fix, code=error.code))
-
-
-def _log_fault(what: str, error: BaseException) -> None:
-    log.error("%s: %r", what, error, exc_info=error if log.isEnabledFor(logging.DEBUG) else None)

@@ -1,21 +1,28 @@
 """A comparison as one HTML page that needs nothing else."""
 
+import io
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 
 from llmctl import limits
+from llmctl.data.pictures import images_of, shown_text
+from llmctl.errors import RequestError
 from llmctl.evaluate.compare import Case, Comparison, Standing
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.tables import LEGEND, main_table, parts_table
 from llmctl.evaluate.tasks.labels import NO_LABEL
 from llmctl.evaluate.verdict import Verdict
+from llmctl.images import Image
 from llmctl.request import BASE
 
 START = rb"(?s).*<title>llmctl compare"  # Of a page that this wrote.
 _WIDTH, _HEIGHT, _MARGIN = 480, 170, 56  # Of a chart's plotting area, and around it.
+_THUMBNAIL = (320, 180)
 _MODELS, _LABELS, _PARTS = 5, 30, 60  # Side by side; in the confusion matrix; and fields or labels listed.
 
 
@@ -32,6 +39,8 @@ def html_page(comparison: Comparison, verdict: Verdict, title: str) -> str:
         comparison=comparison,
         verdict=verdict,
         legend=LEGEND,
+        shown_text=shown_text,
+        thumbnails=_thumbnails,
         table=main_table(comparison),
         charts=[_chart(comparison, metric) for metric in charts if len(ordered) > 1],
         judged=judged,
@@ -41,6 +50,15 @@ def html_page(comparison: Comparison, verdict: Verdict, title: str) -> str:
         differing=sum(map(_differs, comparison.cases)),
         cases=[(case, _cards(case, [*shown, *ordered], metric)) for case in cases[: limits.REPORT_ROWS]],
     )
+
+
+def _thumbnails(messages: Any) -> Iterator[str]:
+    for image in images_of(messages):
+        with suppress(RequestError):  # Its file has gone since.
+            picture, small = image.decode(), io.BytesIO()
+            picture.thumbnail(_THUMBNAIL)
+            picture.save(small, "JPEG")
+            yield Image(small.getvalue()).url()
 
 
 def _differs(case: Case) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.batch.output import encode_line
+from llmctl.data.pictures import shown_text
 from llmctl.data.spreadsheet import write_table
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.metrics import METRICS
@@ -25,7 +26,7 @@ def _lines(comparison: Comparison) -> Iterator[dict[str, Any]]:
     runs |= {twin: model for twin, model in comparison.twins.items() if model in runs}
     for case in comparison.cases:
         request = case.example.request
-        prompt = request.messages[-1].get("content") if request.messages else request.prompt
+        prompt = shown_text(request.messages[-1].get("content")) if request.messages else request.prompt
         for name, model in runs.items():
             answer, mark = case.answers[model], case.marks.get(model)
             line = {"line": case.line, "model": name, "prompt": prompt, "reference": case.example.reference}

@@ -10,14 +10,14 @@ from llmctl.errors import LlmctlError, UsageError
 from llmctl.export import older_readers
 from llmctl.export.prompt import Prompting
 from llmctl.export.workshop import flush, refuse_existing, workshop
-from llmctl.plan import Plan
-from llmctl.prompts import files
+from llmctl.folders import read_text
+from llmctl.plan import Plan, Resize
+from llmctl.prompts import files, jinja
 from llmctl.prompts.formats.compiler import literal
 from llmctl.reporter import SILENT, Reporter
 from llmctl.settings import Settings
 
 _STORED = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_PROCESSORS = ("*processor_config.json",)
 _NEW_NAME = "Name a new folder with -o."
 
 
@@ -36,8 +36,7 @@ def merge(settings: Settings, output: Path, reporter: Reporter = SILENT) -> None
         _write_json(draft / "config.json", config)
         _copy_tokenizer(prompting, draft)
         _write_json(draft / "generation_config.json", _generation_config(plan, prompting, reporter))
-        for file in files.matching(plan.base.folder, _PROCESSORS) if plan.base.folder else ():
-            shutil.copyfile(file, draft / file.name)
+        _copy_processor(plan, prompting, draft, reporter)
         flush(draft)
         refuse_existing(output, _NEW_NAME)
         draft.rename(output)
@@ -78,6 +77,19 @@ def _copy_tokenizer(prompting: Prompting, draft: Path) -> None:
     _write_json(config, older_readers.tokenizer_config(files.read_json(config), template))
     if template:
         _write(draft / "chat_template.jinja", template)
+
+
+def _copy_processor(plan: Plan, prompting: Prompting, draft: Path, reporter: Reporter) -> None:
+    images = prompting.spec.images
+    folder = images.processor if images else plan.base.folder
+    for file in files.matching(folder, files.PROCESSORS) if folder else ():
+        _write(draft / file.name, read_text(file))
+    if images and not jinja.writes_images(prompting.template()):
+        reporter.note("The trained template takes text alone: other programs must put the image tokens into the text.")
+    if images and images.resize != Resize():
+        reporter.note(
+            f"Training resized images before the processor, so other programs must too ({plan.reasons['images']})."
+        )
 
 
 def _generation_config(plan: Plan, prompting: Prompting, reporter: Reporter) -> dict[str, object]:

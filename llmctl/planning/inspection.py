@@ -6,6 +6,7 @@ from typing import Any
 
 from llmctl import prompts
 from llmctl.adapters import find, keys, saved
+from llmctl.adapters.convert import AUDIO, OTHER_SENSES
 from llmctl.adapters.listing import method_of, recorded_base
 from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import recorded_config
@@ -13,8 +14,9 @@ from llmctl.bases import names
 from llmctl.errors import LlmctlError, as_problem
 from llmctl.models.names import stacked_experts
 from llmctl.models.shape import shape_of
-from llmctl.plan import Adapter, Base, Fact, Plan, TrainingRecord
+from llmctl.plan import Adapter, Base, Fact, ImageSpec, Plan, TrainingRecord
 from llmctl.planning import known, planner, precision
+from llmctl.planning.images import for_images
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE
 from llmctl.settings import Settings
@@ -61,12 +63,25 @@ def describe(plan: Plan) -> dict[str, Any]:
         "template": spec.template_name if spec.template else None,
         "system": spec.system,
         "sample_prompt": prompts.sample(spec),
+        "has_tower": bool((plan.base.config or {}).get("vision_config")),
+        "images": _images(plan, adapter, spec.images) if spec.images else None,
         "stop_tokens": list(spec.stop_tokens),
         "stop_ids": list(spec.stop_ids),
         "sampling": {name: list(value) if name == "stop" else value for name, value in plan.sampling.given().items()},
         "facts": _facts(plan, adapter) if adapter and adapter.format != "unknown" else None,
         "reasons": {topic: reason for topic, reason in plan.reasons.items() if topic not in hidden},
         "problems": [asdict(problem) for problem in plan.problems],
+    }
+
+
+def _images(plan: Plan, adapter: Adapter | None, spec: ImageSpec) -> dict[str, Any]:
+    tensors = [key for key in adapter.tensors if OTHER_SENSES.search(key) and not AUDIO.search(key)] if adapter else []
+    return {
+        "processor": str(spec.processor),
+        "resize": {name: list(x) if isinstance(x, tuple) else x for name, x in asdict(spec.resize).items()},
+        "dtype": for_images(plan).precision.dtype,
+        "second_copy": not plan.loads_towers,
+        "tower_tensors": len(tensors),
     }
 
 

@@ -1,19 +1,18 @@
 """Where a model runs: the device, the runner and the dtype."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llmctl import hardware
-from llmctl.adapters.convert import OTHER_SENSES
 from llmctl.errors import Problem
-from llmctl.folders import size_text, some
+from llmctl.folders import size_text
 from llmctl.hardware import Gpu
 from llmctl.models.shape import shape_of
-from llmctl.plan import Adapter, Base, Precision
+from llmctl.plan import Adapter, Base, Plan, Precision
 from llmctl.planning import cards as nvidia
 from llmctl.runners.fast.support import has_kernels, why_not
-from llmctl.settings import Settings, check_device
+from llmctl.settings import Dtype, Settings, check_device
 
 NO_KERNELS = Problem(
     "warning",
@@ -121,6 +120,8 @@ def _choose_cards(cards: list[Gpu], placement: Placement) -> list[Gpu]:
 def _choose_runner(settings: Settings, base: Base, adapters: Sequence[Adapter], placement: Placement) -> None:
     if settings.runner == "transformers":
         placement.reasons["runner"] = "set by --runner"
+    elif settings.runner == "auto" and settings.only_images:
+        placement.reasons["runner"] = "every prompt has an image"
     elif settings.runner == "auto" and placement.device != "cpu" and not placement.cards:
         placement.reasons["runner"] = "the default on a GPU that is not NVIDIA's"
     elif base.config is None:
@@ -134,17 +135,15 @@ def _choose_runner(settings: Settings, base: Base, adapters: Sequence[Adapter], 
             placement.problems.append(NO_KERNELS)
     else:
         placement.runner = "fast"
-        placement.problems += _towers_left_out(adapters)
         placement.reasons["runner"] = (
             "set by --runner" if settings.runner == "fast" else "it supports all of this model"
         )
 
 
-def _towers_left_out(adapters: Sequence[Adapter]) -> Iterator[Problem]:
-    for adapter in adapters:
-        if unused := [key for key in adapter.tensors if OTHER_SENSES.search(key)]:
-            message = f"Prompts are text, so {len(unused)} image or audio tensors are left out: {some(unused)}."
-            yield Problem("warning", "vision_dropped", message)
+def transformers_dtype(plan: Plan) -> Dtype:
+    placement = Placement(plan.precision, plan.device)
+    _choose_dtype(list(plan.cards), placement)
+    return placement.precision.dtype
 
 
 def _choose_dtype(cards: list[Gpu], placement: Placement) -> None:

@@ -7,14 +7,15 @@ from pathlib import Path
 from llmctl.adapters import find
 from llmctl.adapters.fit import fit
 from llmctl.adapters.progress import read_progress
+from llmctl.adapters.trainers import swift
 from llmctl.bases import hub, minimind
 from llmctl.bases.config import with_config
 from llmctl.bases.names import HubName
 from llmctl.bases.weights import has_weights, weight_files
 from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
 from llmctl.folders import shown, size_text
-from llmctl.plan import Adapter, Base, Plan, Precision, PromptSpec, TrainingRecord
-from llmctl.planning import choice, defaults, known, precision, restoring, rungs, uploads
+from llmctl.plan import Adapter, Base, ImageSpec, Plan, Precision, PromptSpec, TrainingRecord
+from llmctl.planning import choice, defaults, images, known, precision, restoring, rungs, uploads
 from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
 from llmctl.planning.placement import Placement, place, too_large
 from llmctl.planning.training import Records
@@ -140,6 +141,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         device=placement.device,
         cards=tuple(placement.cards),
         runner=placement.runner,
+        plain_towers=bool(sources) and known.trainer_of(sources[0].record) == swift.NAME,
         prompts=prompts,
         defaults=sampling,
         records={source.adapter.name: source.record for source in sources} | {BASE: bare_record},
@@ -285,6 +287,19 @@ def _prompt(
     found.reasons = reasons | found.reasons  # Those of the default adapter come first, and stay.
     if not has_errors(found.problems):
         found.problems += problems
+    return replace(spec, images=_images(settings, base, source, found, bare))
+
+
+def _images(
+    settings: Settings, base: Base, source: AdapterFiles | None, found: _Findings, bare: TrainingRecord | None
+) -> ImageSpec | None:
+    adapter, record = (source.adapter, source.record) if source else (None, bare or TrainingRecord())
+    spec, reason = images.choose_images(base, adapter, record)
+    found.reasons.setdefault("images", reason)
+    if base.config and (base.folder or base.checkpoint):
+        found.problems += images.unused_towers(adapter, spec) if adapter else ()
+        if settings.only_images and not spec:
+            found.problems.append(Problem("error", "images_unsupported", f"This model reads no images: {reason}."))
     return spec
 
 

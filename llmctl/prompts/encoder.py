@@ -1,7 +1,7 @@
 """A request's prompt and reference answer as the token ids that training would have made of them."""
 
 import secrets
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llmctl import limits
 from llmctl.errors import RequestError
@@ -12,6 +12,9 @@ from llmctl.prompts.messages import Chat
 from llmctl.prompts.template import ChatTemplate
 from llmctl.prompts.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from llmctl.prompts.processor import Processor
+
 _MARK = f"<cut {secrets.token_hex(16)}>"  # Stands at a format's cuts. No message can hold it by chance.
 
 
@@ -21,12 +24,17 @@ class PromptEncoder:
         self._marking = ChatTemplate(template.spec, variables | {CUT: _MARK}) if CUT in template.source else template
         self._eos = tokenizer.special_tokens.get("eos_token", "")
 
-    def chat(self, chat: Chat) -> Prompt:
-        marked = self._marking.render(chat)
-        text, ids = marked.replace(_MARK, ""), self._encode_prompt(marked)
+    def chat(self, chat: Chat, processor: "Processor | None" = None) -> Prompt:
+        """A chat with images needs the processor. The prompt's text has just a placeholder for each."""
+        marked = full = self._marking.render(chat)
+        text = marked.replace(_MARK, "")
+        if processor:
+            is_cut = self._template.spec.template_name.startswith("swift:")  # It expands ids, and not text.
+            text, full = processor.shown(text), processor.expand(marked, chat.images, _MARK * is_cut)
+        ids = self._encode_prompt(full)
         if chat.reference is None:
             return Prompt(text, ids)
-        return Prompt(text, ids, self._continuation(marked, ids, self._as_written(chat, chat.reference, marked)))
+        return Prompt(text, ids, self._continuation(full, ids, self._as_written(chat, chat.reference, marked)))
 
     def raw(self, text: str, ids: list[int] | None, reference: str | None) -> Prompt:
         """`ids` are the text's, where the request gave those."""

@@ -15,6 +15,7 @@ from llmctl.text import decode, is_utf8
 
 VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "*.tiktoken", "tekken.json", "tokeniz*.py")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+PROCESSORS = ("*processor_config.json",)
 _ADDED_TOKENS_BYTES = 4 << 20  # They open a tokenizer.json; Gemma 3's 6,400 take about 1 MiB.
 
 
@@ -95,7 +96,7 @@ def read_bytes(path: Path) -> bytes:
 @contextmanager
 def as_plain_utf8(folder: Path) -> Iterator[str]:
     """The folder, or a clean copy of its tokenizer if an editor saved a file with a BOM, which transformers refuses."""
-    paths = matching(folder, (*VOCABULARIES, *SETTINGS, "config.json", "chat_template.*", "*.py"))
+    paths = matching(folder, (*VOCABULARIES, *SETTINGS, *PROCESSORS, "config.json", "chat_template.*", "*.py"))
     edited = [path for path in paths if path.suffix in (".json", ".jinja") and not is_utf8(path)]
     if not edited:
         yield str(folder)

@@ -12,6 +12,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
+from llmctl.prompts.reshape import in_parts
+
+_TEXT_PART = {"type": "text", "text": "PROBE-TEXT"}
+
 
 class TemplateFailed(Exception):
     """A template does not compile, or will not take these messages. The text is fit for users."""
@@ -82,6 +86,31 @@ def compile_template(source: str) -> jinja2.Template:
 
 def render(source: str, messages: list[dict[str, Any]], variables: dict[str, Any], opener: bool = True) -> str:
     """`opener` asks for the start of the assistant's next turn."""
+    return _render(source, [*map(in_parts, messages)] if reads_only_parts(source) else messages, variables, opener)
+
+
+@lru_cache(maxsize=64)
+def reads_only_parts(source: str) -> bool:
+    """Some vision models' templates lose content that is plain text."""
+    return "PROBE-TEXT" not in _probe(source, "PROBE-TEXT") and "PROBE-TEXT" in _probe(source, [_TEXT_PART])
+
+
+@lru_cache(maxsize=64)
+def writes_images(source: str) -> bool:
+    with_image = _probe(source, [_TEXT_PART, {"type": "image"}])
+    return "PROBE-TEXT" in with_image and with_image != _probe(source, [_TEXT_PART])
+
+
+def _probe(source: str, content: Any) -> str:
+    """Nothing, if the template fails or prints a list as it stands."""
+    try:
+        text = _render(source, [{"role": "user", "content": content}], {"bos_token": "", "eos_token": ""}, True)
+    except TemplateFailed:
+        return ""
+    return "" if re.search("PROBE-TEXT['\"]}", text) else text
+
+
+def _render(source: str, messages: list[dict[str, Any]], variables: dict[str, Any], opener: bool) -> str:
     template = compile_template(source)
     defaults = {"tools": None, "documents": None}
     try:

@@ -5,15 +5,20 @@ Protocols and files only map their own shapes onto OpenAI's; what a role or a li
 
 import json
 import re
-from collections.abc import Container
+import secrets
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, NoReturn
 
+from llmctl import limits
 from llmctl.errors import RequestError, invalid, wrong_type
+from llmctl.images import Image, bad_image
 from llmctl.request import Message, Request
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 TEXT_PARTS = ("text", "input_text", "output_text")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE = f"<image {secrets.token_hex(16)}>"  # Stands for one in a parsed message. No text can hold it by chance.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 THINKING_SWITCHES = ("enable_thinking", "open_thinking", "thinking")  # One switch, as different templates name it.
 _TEMPLATE_ARGS: dict[str, type] = dict.fromkeys(THINKING_SWITCHES, bool) | {"reasoning_effort": str, "date_string": str}
@@ -41,6 +46,7 @@ class Chat(Request):
     """A request that has been parsed: `messages` are normalised, and `thinking` is the switch however it was set."""
 
     toolset: Tools
+    images: tuple[Image, ...] = ()  # One for each IMAGE in the messages.
 
     @property
     def is_constrained(self) -> bool:
@@ -61,9 +67,10 @@ def read_chat(request: Request) -> Chat:
     switches = [switch for switch in (request.thinking, *map(arguments.get, THINKING_SWITCHES)) if switch is not None]
     given = {field.name: getattr(request, field.name) for field in fields(Request)}
     given |= {"template_args": arguments, "thinking": any(switches) if switches else None}
+    images: list[Image] = []
     if request.messages is not None:
-        given["messages"] = read_messages(request.messages)
-    chat = Chat(**given, toolset=toolset)
+        given["messages"] = read_messages(request.messages, images)
+    chat = Chat(**given, toolset=toolset, images=tuple(image.loaded() for image in images))
     if chat.begun and (chat.is_constrained or chat.choices or chat.reference is not None or "tool_calls" in chat.begun):
         _refuse("messages", "cannot continue an answer that has calls, or is held to a form", subcode="cannot_continue")
     if chat.regex is not None and chat.schema is not None:
@@ -75,11 +82,15 @@ def read_tools(request: Request) -> Tools:
     return read_chat(request).toolset
 
 
-def read_messages(messages: Any) -> list[Message]:
-    """Fresh messages with text content, known roles, arguments as objects, and a name on each tool result."""
+def read_messages(messages: Any, images: list[Image] | None = None) -> list[Message]:
+    """Fresh messages with text content, known roles, arguments as objects, and a name on each tool result.
+
+    Their images are added to `images`.
+    """
+    images = [] if images is None else images
     if not isinstance(messages, list) or not messages:
         raise invalid("messages", "a list with at least one message", subcode="no_messages")
-    clean = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    clean = [_message(message, f"messages[{index}]", images) for index, message in enumerate(messages)]
     # Mistral and DeepSeek call it prefix, and Kimi partial. Clients leave the mark on answers that have since ended.
     if clean[-1]["role"] == "assistant" and True in (messages[-1].get("prefix"), messages[-1].get("partial")):
         clean[-1]["prefix"] = True
@@ -163,7 +174,7 @@ def _template_args(given: Any) -> dict[str, Any]:
     return arguments
 
 
-def _message(message: Any, where: str) -> Message:
+def _message(message: Any, where: str, images: list[Image]) -> Message:
     if not isinstance(message, dict):
         raise invalid(where, "an object with a role and content", subcode="not_a_message")
     role = message.get("role")
@@ -172,7 +183,8 @@ def _message(message: Any, where: str) -> Message:
         raise invalid(f"{where}.role", f"one of {known}, not {role}", subcode="unknown_role", values=[known, role])
     if message.get("content") is None and role not in ("assistant", "tool"):
         _refuse(f"{where}.content", "is missing", subcode="missing_required_parameter")
-    clean: Message = {"role": ROLES[role], "content": text_of(message.get("content"), f"{where}.content")}
+    content = text_of(message.get("content"), f"{where}.content", images if role in ("user", "tool") else None)
+    clean: Message = {"role": ROLES[role], "content": content}
     clean |= {key: message[key] for key in ("name", "tool_call_id") if isinstance(message.get(key), str)}
     if role == "user" and isinstance(message.get("alpaca"), dict):
         clean["alpaca"] = {key: str(message["alpaca"].get(key) or "") for key in ("instruction", "input")}
@@ -189,21 +201,76 @@ def _message(message: Any, where: str) -> Message:
     return clean
 
 
-def text_of(content: Any, where: str = "content") -> str:
-    """A message's content as text: its parts, joined by newlines."""
+def text_of(content: Any, where: str = "content", images: list[Image] | None = None) -> str:
+    """A message's content as text: its parts, joined by newlines. Images are added to `images`, or refused."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
         raise invalid(where, "text, or a list of text parts", subcode="not_content")
-    return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    pieces: list[str] = []
+    for index, part in enumerate(content):
+        if is_image(part) and images is not None:
+            if len(images) == limits.IMAGES:
+                message = f"A request takes at most {limits.IMAGES} images."
+                raise bad_image(message, subcode="too_many_images", values=[limits.IMAGES])
+            images.append(_image(part, f"{where}[{index}]"))
+            pieces.append(IMAGE)
+        else:
+            gap = "\n" if pieces and pieces[-1] != IMAGE else ""
+            pieces.append(gap + _part(part, f"{where}[{index}]"))
+    return "".join(pieces)
+
+
+def is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in IMAGE_PARTS
+
+
+def image_part(image: Image) -> dict[str, Any]:
+    return {"type": "image", "image": image}
+
+
+def image_parts(messages: Any) -> Iterator[dict[str, Any]]:
+    """Of messages that have not been parsed, and may be malformed."""
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict) and isinstance(message.get("content"), list):
+            yield from filter(is_image, message["content"])
+
+
+def with_image_urls(messages: list[Message]) -> list[Message]:
+    """As JSON can hold them, for another machine. Raises RequestError for a file that cannot be read."""
+
+    def inline(part: Any) -> Any:
+        if is_image(part) and isinstance(part.get("image"), Image):
+            return {"type": "image_url", "image_url": {"url": part["image"].url()}}
+        return part
+
+    return [m | {"content": [*map(inline, m["content"])]} if any(image_parts([m])) else m for m in messages]
+
+
+def _image(part: dict[str, Any], where: str) -> Image:
+    source = part.get("image_url") or part.get("image") or part.get("url")
+    if isinstance(source, Image):
+        return source
+    url, detail = (
+        (source.get("url"), source.get("detail")) if isinstance(source, dict) else (source, part.get("detail"))
+    )
+    try:
+        return replace(Image.from_url(url if isinstance(url, str) else ""), is_low_detail=detail == "low")
+    except RequestError as error:
+        error.param = where
+        raise
 
 
 def _part(part: Any, where: str) -> str:
     if isinstance(part, dict) and part.get("type") == "refusal":
         part = {"text": part.get("refusal")}
+    if is_image(part):
+        _refuse(where, "is an image, which only a user's or a tool's message may hold", subcode="misplaced_image")
     if isinstance(part, dict) and part.get("type", "text") not in TEXT_PARTS:
         kind = f"{part['type']!r:.40}"
-        _refuse(where, f"is of type {kind}, and only text is supported", subcode="unknown_part", values=[kind])
+        _refuse(
+            where, f"is of type {kind}, and only text and images are supported", subcode="unknown_part", values=[kind]
+        )
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
         _refuse(where, "has no text")

@@ -1,22 +1,26 @@
 """Everything between a request and the scheduler that needs a tokenizer."""
 
+import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.events import Prompt
+from llmctl.images import reads_no_images
 from llmctl.plan import PromptSpec
 from llmctl.prompts import formats
 from llmctl.prompts.answers.format import AnswerFormat
 from llmctl.prompts.answers.reader import Reader
 from llmctl.prompts.encoder import PromptEncoder
 from llmctl.prompts.formats.compiler import standalone
+from llmctl.prompts.messages import Chat
 from llmctl.prompts.template import ChatTemplate
 from llmctl.prompts.tokenizer import load_tokenizer
 from llmctl.request import Request, Sampling
 
 if TYPE_CHECKING:
     from llmctl.prompts.answers.grammar import Constraint
+    from llmctl.prompts.processor import PlacedImage, Processor
 
 
 class Prompter:
@@ -32,6 +36,9 @@ class Prompter:
         self._templates = {spec.template_name: ChatTemplate(spec, self.variables)}
         self._encoders: dict[ChatTemplate, PromptEncoder] = {}
         self._answer_formats: dict[ChatTemplate, AnswerFormat] = {}
+        self._trust_remote_code = trust_remote_code
+        self._image_processor: Processor | None = None
+        self._loading = threading.Lock()
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         return self.tokenizer.encode(text, special_tokens)
@@ -62,7 +69,7 @@ class Prompter:
         template = self._template(request)
         encoder, chat = self._encoder(template), template.read(request)
         if chat.messages is not None:
-            prompt = encoder.chat(chat)
+            prompt = encoder.chat(chat, self._processor() if chat.images else None)
         elif isinstance(chat.prompt, str):
             prompt = encoder.raw(chat.prompt, None, chat.reference)
         else:
@@ -72,12 +79,25 @@ class Prompter:
             raise RequestError("The prompt is empty.", param=param, code="invalid_value", subcode="empty_prompt")
         return prompt
 
+    def images(self, chat: Chat, prompt: Prompt) -> "tuple[PlacedImage, ...]":
+        return self._processor().place([*prompt.ids, *prompt.reference_ids], chat.images) if chat.images else ()
+
     def reader(self, request: Request, prompt: Prompt, sampling: Sampling) -> Reader:
         return self.answer_format(request).reader(self._template(request).read(request), prompt, sampling)
 
     def constraint(self, request: Request, prompt: Prompt) -> "Constraint | None":
         """What keeps the answer to its schema or to a required tool call. Raises RequestError."""
         return self.answer_format(request).constraint(self._template(request).read(request), prompt)
+
+    def _processor(self) -> "Processor":
+        from llmctl.prompts.processor import Processor
+
+        if self.spec.images is None:
+            raise reads_no_images()
+        with self._loading:
+            if self._image_processor is None:
+                self._image_processor = Processor(self.spec, self.decode, self._trust_remote_code)
+            return self._image_processor
 
     def _encoder(self, template: ChatTemplate) -> PromptEncoder:
         if template not in self._encoders:

@@ -6,6 +6,7 @@ from typing import Any
 
 import xxhash
 
+from llmctl.prompts.messages import IMAGE
 from llmctl.request import Message
 
 
@@ -83,3 +84,12 @@ def filled(tool: dict[str, Any]) -> dict[str, Any]:
     function = tool["function"]
     parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
     return tool | {"function": function | {"description": function.get("description", ""), "parameters": parameters}}
+
+
+def in_parts(message: Message) -> Message:
+    """With its content as the list that a processor's template reads."""
+    if not isinstance(text := message.get("content"), str):
+        return message
+    pieces = [piece for piece in re.split(f"({IMAGE})", text) if piece] or [""]
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts}

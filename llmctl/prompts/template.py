@@ -8,7 +8,7 @@ from typing import Any
 
 from llmctl.errors import RequestError
 from llmctl.plan import PromptSpec
-from llmctl.prompts import jinja, reshape
+from llmctl.prompts import formats, jinja, reshape
 from llmctl.prompts.answers.reasoning import THINK, opens_reasoning
 from llmctl.prompts.messages import REASONING_KEYS, THINKING_SWITCHES, Chat, read_chat, read_messages
 from llmctl.request import Message, Request
@@ -64,12 +64,18 @@ class ChatTemplate:
         if ending and chat.reference_calls:
             ending = self._fit_calls(read_messages([ending[0] | {"tool_calls": chat.reference_calls}]))
         variables = self._variables | self._arguments(chat)
+        # Trainers' own formats put an image's tokens into the text, and leave the spaces around it alone.
+        has_parts = chat.images and self.spec.template_name not in formats.FORMATS and jinja.writes_images(self.source)
+
+        def whole(turns: list[Message]) -> list[Message]:
+            return [reshape.in_parts(turn) if has_parts else turn for turn in turns + ending]
+
         try:
-            return jinja.render(self.source, messages + ending, variables | self._tools(tools), answer is None)
+            return jinja.render(self.source, whole(messages), variables | self._tools(tools), answer is None)
         except jinja.TemplateFailed as error:
             # Strict templates want alternating roles, and every field of a tool.
             variables |= self._tools([reshape.filled(tool) for tool in tools])
-            if text := jinja.attempt(self.source, reshape.alternating(messages) + ending, variables, answer is None):
+            if text := jinja.attempt(self.source, whole(reshape.alternating(messages)), variables, answer is None):
                 return text
             cause = str(error).rstrip(".")
             message = f"The chat template refused these messages: {cause}."

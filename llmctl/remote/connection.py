@@ -58,7 +58,11 @@ class Connection:
             if self._gone:
                 raise EngineGone(self._gone.message, self._gone.fix)
             self._waiting[number := next(self._numbers)] = waiter
-        self._channel.send(number, name, *args)
+        try:
+            self._channel.send(number, name, *args)
+        except LlmctlError:  # An image's file cannot be read.
+            self._forget(number)
+            raise
         return number
 
     def _forget(self, number: int) -> None:

@@ -106,6 +106,7 @@ def _described(own: Json, context: int | None = None) -> EngineInfo:
                 each["fingerprint_v1"],
                 each["tools_as_v1"],
                 each.get("system"),
+                each.get("images", ""),
             )
             for name, each in own.get("models", {}).items()
         },
@@ -150,6 +151,7 @@ def as_chosen(info: EngineInfo, settings: Settings) -> EngineInfo:
             v1.of_client(model.fingerprint_v1, default, settings),
             model.tools_as_v1,
             model.system if settings.system is None else settings.system,
+            model.images,
         )
 
     chosen = replace(info, default=default, adapters=adapters, max_batch=settings.max_batch or info.max_batch)

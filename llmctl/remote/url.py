@@ -8,7 +8,8 @@ from llmctl import limits
 from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
-from llmctl.events import Event, Finish, Prompt, PromptScores
+from llmctl.events import Event, Finish, Prompt, PromptScores, TokenScore
+from llmctl.prompts.messages import image_parts, with_image_urls
 from llmctl.remote.http import Http, RetryableError
 from llmctl.remote.openai import Reply, body_of
 from llmctl.remote.served import as_chosen, discover, has_changed
@@ -16,6 +17,7 @@ from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter, throttled
 from llmctl.request import BASE, Request, Sampling
 from llmctl.settings import LOAD_OPTIONS, OPTIONS, Settings
+from llmctl.wire.fields import Json
 
 _RAW_TOKENS = 1024  # OpenAI's own default for /completions is 16.
 
@@ -91,12 +93,10 @@ class UrlEngine(Engine):
             messages = [{"role": "system", "content": self._settings.system}, *messages]
         if request.thinking is None and "enable_thinking" not in (request.template_args or {}):
             request = replace(request, thinking=self._settings.think)
-        return replace(request, model=model, sampling=sampling, messages=messages)
+        return replace(request, model=model, sampling=sampling, messages=messages and with_image_urls(messages))
 
     def _render(self, request: Request) -> Prompt:
-        body = body_of(request) | {"reference": request.reference, "reference_calls": request.reference_calls}
-        body["return_prompt"] = True
-        reply = self._http.json(f"{self._http.root}/tokenize", body)
+        reply = self._http.json(f"{self._http.root}/tokenize", _with_reference(request) | {"return_prompt": True})
         return Prompt(reply["prompt"], reply["tokens"], reply["reference_tokens"])
 
     def _run(self, request: Request, stream: RemoteStream) -> None:
@@ -169,12 +169,21 @@ class UrlEngine(Engine):
     def _score(self, request: Request, stream: RemoteStream) -> list[Event]:
         """The server tokenises the reference as it would a trained answer, and then scores an echo of it all."""
         stream.prompt = prompt = self._render(request)
+        if any(image_parts(request.messages)):  # Ids say nothing of an image.
+            reply = Reply()
+            scores = reply.read(self._http.json(f"{self._http.root}/score", _with_reference(request)))
+            pairs = zip((x for x in scores if isinstance(x, TokenScore)), prompt.reference_ids, strict=True)
+            return [PromptScores(tuple(replace(score, id=token) for score, token in pairs)), *reply.close()]
         ids, echo = [*prompt.ids, *prompt.reference_ids], RemoteStream("")
         scoring = Request(prompt=ids, model=request.model, sampling=Sampling(max_tokens=0), score_prompt=True)
         echo.add(*self._exchange(replace(scoring, logprobs=request.logprobs), echo))
         scored = echo.result()
         tokens = [replace(score, id=token) for score, token in zip(scored.prompt_scores, ids, strict=True)]
         return [PromptScores(tuple(tokens[len(prompt.ids) :])), Finish("length", scored.finish.usage)]
+
+
+def _with_reference(request: Request) -> Json:
+    return body_of(request) | {"reference": request.reference, "reference_calls": request.reference_calls}
 
 
 def _refuse_load_options(settings: Settings) -> None:

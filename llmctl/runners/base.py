@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from llmctl.plan import Adapter
 from llmctl.request import Sampling
+
+if TYPE_CHECKING:
+    from llmctl.prompts.processor import PlacedImage
 
 
 @dataclass(slots=True)
@@ -40,6 +43,7 @@ class Work:
     ] = ()  # The lengths that must stay `reusable`, once reached. Earlier steps' others need not.
     undoable: bool = False  # Until the sequence's next step, it must stay reusable to any length within this one.
     is_long: bool = False  # The whole sequence is longer than the runner's `long_after`.
+    images: "Sequence[PlacedImage]" = ()  # All of the sequence's. The tokens hold each whole, or not at all.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +70,7 @@ class Runner(ABC):
     step_tokens: int  # Tokens in one step.
     parameters: int
     needs_snapshots = False  # It forgets the past, in recurrent layers or windows, so not every prefix is reusable.
+    reads_images = False
     can_undo = False  # It honours Work.undoable, which drafts need.
     is_repeatable = False  # A token's logits are the same bit for bit in any step.
     long_after: int | None = None  # A sequence that grows past this length must start again, as `is_long`.

@@ -81,6 +81,7 @@ class Settings:
     origin: str | None = None  # Where `adapters` and `model` came from, if not from flags: a variable or a file.
     named: str | None = None  # The model's name in a settings file, if it has one.
     serving: bool = field(default=False, compare=False, repr=False)  # Others' requests will share the engine.
+    only_images: bool = field(default=False, compare=False, repr=False)  # No prompt will be text alone.
     # For a batch that resumes: the --quant that its first run ended up with, or "unknown".
     resumed_quant: str | None = field(default=None, compare=False, repr=False)
     # The fields, sampling's too, that flags or variables set. It lets `--quant auto` overrule a file.

@@ -79,6 +79,13 @@ def completion_requests(body: Json) -> list[Request]:
     return _choices(body, [request, *(replace(request, prompt=prompt) for prompt in others)])
 
 
+def reference_request(body: Json) -> Request:
+    """Of either kind of body, with llmctl's own fields for an answer to score."""
+    request = (completion_requests if body.get("messages") is None else chat_requests)(body)[0]
+    calls = optional(body, "reference_calls", list)
+    return replace(request, reference=optional(body, "reference", str), reference_calls=calls)
+
+
 def continued(messages: list[Any]) -> list[Any]:
     """With the last one marked as the start of the answer."""
     if not (messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"):

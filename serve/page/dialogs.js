@@ -58,8 +58,11 @@ export function showSettings(model) {
 export function showRequest(request) {
   const prompt = call("tokenize", { ...request, return_prompt: true });
   const exact = prompt.then((reply) => codeBlock(say("exactPrompt", reply.tokens.length), reply.prompt));
-  open("request", later(exact), codeBlock("curl", curl(request)), codeBlock("Python", python(request)));
+  open("request", later(exact), snippet("curl", curl(request)), snippet("Python", python(request)));
 }
+
+/** An image's data is copied, and not shown. */
+const snippet = (title, text) => codeBlock(title, text.replace(/(;base64,[\w+/]{16})[\w+/=]+/g, "$1…"), text);
 
 /** The key itself is never shown: the lines read it from a variable. */
 function curl(request) {

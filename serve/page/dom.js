@@ -51,10 +51,12 @@ function copyOverPlainHttp(text) {
   document.execCommand("copy");
 }
 
-export function codeBlock(title, text) {
-  const bar = h("figcaption", null, h("span", null, title), copyButton(() => text));
+export function codeBlock(title, text, copied = text) {
+  const bar = h("figcaption", null, h("span", null, title), copyButton(() => copied));
   return h("figure.code", null, bar, h("pre", { tabIndex: 0 }, h("code", null, text)));
 }
+
+export const thumbnail = (src) => h("img.thumbnail", { src, alt: say("image") });
 
 export function download(name, rows) {
   const lines = rows.map((row) => `${JSON.stringify(row)}\n`);

@@ -2,10 +2,13 @@
 
 import { call, isHealthy, key } from "./api.js";
 import { newTry, stream } from "./ask.js";
+import { acceptImages, showAttached } from "./attach.js";
 import { showLoad, showSettings, showVotes } from "./dialogs.js";
 import { $, download, fill, fitHeight, h, isSendKey, keepingFocus } from "./dom.js";
+import { loadImages } from "./images.js";
 import {
   change, chatRows, isChatKey, isEmpty, messageOf, newChat, promptOf, remove, requestOf, save, savedChats, settings, shown, tally, title,
+  usedImages,
 } from "./store.js";
 import { TurnView } from "./turn.js";
 import { explain, language, say } from "./words.js";
@@ -54,7 +57,7 @@ const app = {
   /** An earlier message forks the chat, so that what followed it is kept. */
   edit(index, content) {
     if (!isReady()) return;
-    const input = [{ role: "user", content }];
+    const input = [{ ...shown(app.chat.turns[index]).input[0], content }];
     if (index === app.chat.turns.length - 1) return app.retry(input);
     openChat(newChat(structuredClone(app.chat.turns.slice(0, index))));
     app.ask(input);
@@ -183,6 +186,7 @@ function welcome() {
 function refresh() {
   for (const view of views) view.refresh();
   $("send").textContent = say(stopper ? "stop" : "send");
+  $("attach").hidden = !Object.values(served?.models ?? {}).some((model) => model.images);
   const canCompare = served?.names.length > 1;
   $("compare").parentElement.hidden = !canCompare;
   $("blind").parentElement.hidden = !canCompare;
@@ -302,8 +306,10 @@ function askForKey() {
 
 function send() {
   const box = $("message");
-  if (!box.value.trim() || !app.ask([{ role: "user", content: box.value }])) return;
+  const { images } = settings;
+  if (!(box.value.trim() || images.length) || !app.ask([{ role: "user", content: box.value, ...(images.length && { images }) }])) return;
   box.value = "";
+  showAttached([]);
   change({ draft: "", chat: app.chat.id });
   fitHeight(box);
 }
@@ -383,8 +389,9 @@ addEventListener("focus", async () => {
   await learnModels().catch(connect);
   if (served && JSON.stringify(served) !== before) refresh();
 });
-addEventListener("storage", ({ key: name }) => {
+addEventListener("storage", async ({ key: name }) => {
   if (!isChatKey(name) || $("app").hidden) return;
+  await loadImages(usedImages());
   // Another tab has written a chat. If it is this one, the next save from here must not undo that.
   const newer = !stopper && name.endsWith(app.chat.id) && savedChats().find((chat) => chat.id === app.chat.id);
   if (newer) {
@@ -395,4 +402,7 @@ addEventListener("storage", ({ key: name }) => {
 });
 
 drawWords();
+await loadImages(usedImages(), true);
+showAttached();
+acceptImages(announce);
 connect();

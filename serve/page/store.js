@@ -3,6 +3,8 @@
 // A chat has turns, and a turn has tries, of which `at` is shown: retrying or editing adds one, and loses nothing.
 // A try has the `input` messages, the settings that it was asked with, an answer from each model, and the `chosen` one.
 
+import { withParts, withTags } from "./images.js";
+
 const SETTINGS = "llmctl.settings";
 const CHAT = "llmctl.chat."; // A key for each, so that two tabs do not overwrite each other's.
 const VERSION = 1;
@@ -25,7 +27,7 @@ function write(name, value) {
   }
 }
 
-export const settings = { models: [], system: "", tools: "", sampling: {}, draft: "", ...read(SETTINGS) };
+export const settings = { models: [], system: "", tools: "", sampling: {}, draft: "", images: [], ...read(SETTINGS) };
 
 export function change(changes) {
   write(SETTINGS, Object.assign(settings, changes));
@@ -45,8 +47,14 @@ export function savedChats() {
   return names.sort().reverse().map(read).filter((chat) => chat?.version === VERSION);
 }
 
+/** The ids of those that are waiting to be sent, or are in a saved chat. */
+export function usedImages() {
+  const messages = savedChats().flatMap((chat) => chat.turns.flatMap((turn) => turn.tries.flatMap((each) => each.input)));
+  return new Set([...settings.images, ...messages.flatMap((message) => message.images ?? [])]);
+}
+
 export const shown = (turn) => turn.tries[turn.at];
-export const title = (chat) => shown(chat.turns[0]).input[0].content.slice(0, 80);
+export const title = (chat) => shown(chat.turns[0]).input[0].content.slice(0, 80) || "…";
 export const isEmpty = (answer) => !(answer.content || answer.reasoning || answer.calls.length);
 
 export function messageOf({ content, reasoning, calls }) {
@@ -63,7 +71,7 @@ export function promptOf(chat, index, attempt = shown(chat.turns[index])) {
 }
 
 export function requestOf(chat, index, answer, attempt = shown(chat.turns[index])) {
-  return { model: answer.model, messages: promptOf(chat, index, attempt), ...attempt.options };
+  return { model: answer.model, messages: promptOf(chat, index, attempt).map(withParts), ...attempt.options };
 }
 
 const toolsOf = ({ options: { tools } }) => tools && { tools };
@@ -74,7 +82,7 @@ export function chatRows(chat) {
   const startsRow = (each) => !each || (each.single && each.input[0].role === "user");
   return answered
     .filter((_, n) => startsRow(answered[n + 1]?.[1]))
-    .map(([index, each]) => ({ messages: [...promptOf(chat, index), messageOf(each.answers[each.chosen])], ...toolsOf(each) }));
+    .map(([index, each]) => ({ ...withTags("messages", [...promptOf(chat, index), messageOf(each.answers[each.chosen])]), ...toolsOf(each) }));
 }
 
 function votes(chats) {
@@ -105,7 +113,7 @@ export function preferenceRows(chats) {
     const winner = attempt.answers[attempt.chosen];
     const others = new Map(attempt.answers.filter((each) => each.finish).map((each) => [written(each), each]));
     others.delete(written(winner));
-    const row = (loser) => ({ prompt: attempt.prompt, chosen: [messageOf(winner)], rejected: [messageOf(loser)], ...toolsOf(attempt) });
+    const row = (loser) => ({ ...withTags("prompt", attempt.prompt), chosen: [messageOf(winner)], rejected: [messageOf(loser)], ...toolsOf(attempt) });
     return [...others.values()].map(row);
   });
 }

@@ -8,20 +8,31 @@ import { say } from "./words.js";
 const FULL_COLOUR = 5; // In nats: about 150 times.
 const STEPS = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1, Home: -Infinity, End: Infinity };
 
-/** Both models score the very same tokens, after the adapter's own prompt. */
 async function score(request, answer) {
-  const { model, messages, tools, enable_thinking } = request;
-  const ids = async (all) => (await call("tokenize", { model, messages: all, tools, enable_thinking })).tokens;
-  const begun = { ...messageOf({ ...answer, calls: [] }), prefix: true };
-  const [before, prompt] = await Promise.all([ids(messages), ids([...messages, begun])]);
-  const start = prompt.findIndex((id, n) => id !== before[n]);
-  const echo = (name) => call("v1/completions", { model: name, prompt, echo: true, logprobs: 1, max_tokens: 0 });
-  const [ours, base] = (await Promise.all([echo(model), echo("base")])).map((reply) => reply.choices[0].logprobs);
-  const tokens = ours.tokens.map((token, n) => {
+  const hasImages = request.messages.some((message) => Array.isArray(message.content));
+  const { start, replies } = await (hasImages ? scoreAsReference : scoreEcho)(request, answer);
+  const [ours, base] = replies.map((reply) => reply.choices[0].logprobs);
+  const parting = hasImages ? ours.tokens.findIndex((token, n) => token !== base.tokens[n]) : -1;
+  const tokens = ours.tokens.slice(0, parting < 0 ? undefined : parting).map((token, n) => {
     const [best] = Object.entries(base.top_logprobs[n] ?? {}).sort((a, b) => b[1] - a[1]);
     return { bytes: bytesOf(token), ours: ours.token_logprobs[n], base: base.token_logprobs[n], best };
   });
   return wholeCharacters(start < 0 ? [] : tokens.slice(start));
+}
+
+/** Both models score the very same tokens, after the adapter's own prompt. */
+async function scoreEcho({ model, messages, tools, enable_thinking }, answer) {
+  const ids = async (all) => (await call("tokenize", { model, messages: all, tools, enable_thinking })).tokens;
+  const begun = { ...messageOf({ ...answer, calls: [] }), prefix: true };
+  const [before, prompt] = await Promise.all([ids(messages), ids([...messages, begun])]);
+  const echo = (name) => call("v1/completions", { model: name, prompt, echo: true, logprobs: 1, max_tokens: 0 });
+  return { start: prompt.findIndex((id, n) => id !== before[n]), replies: await Promise.all([model, "base"].map(echo)) };
+}
+
+/** Ids say nothing of an image, so here each model reads the chat in its own format. */
+async function scoreAsReference({ model, messages, tools, enable_thinking }, answer) {
+  const body = { messages, tools, enable_thinking, reference: answer.content, logprobs: true, top_logprobs: 1 };
+  return { start: 0, replies: await Promise.all([model, "base"].map((name) => call("score", { ...body, model: name }))) };
 }
 
 function bytesOf(token) {

@@ -1,7 +1,8 @@
 // One turn on the page: the message, and each model's answer.
 
 import { showRequest } from "./dialogs.js";
-import { button, codeBlock, copyButton, fill, fitHeight, h, isSendKey, keepingFocus } from "./dom.js";
+import { button, codeBlock, copyButton, fill, fitHeight, h, isSendKey, keepingFocus, thumbnail } from "./dom.js";
+import { urlOf } from "./images.js";
 import { Markdown } from "./markdown.js";
 import { isEmpty, requestOf, shown } from "./store.js";
 import { tokenView } from "./tokens.js";
@@ -54,7 +55,9 @@ export class TurnView {
 
   #showQuestion() {
     const bubble = ({ role, content }) => h("p.plain.bubble", null, role === "tool" && h("span.label", null, say("toolResult")), content);
-    fill(this.#question, this.attempt.input.map(bubble));
+    const images = this.attempt.input.flatMap((message) => message.images ?? []);
+    const texts = this.attempt.input.filter((message) => message.content || !message.images);
+    fill(this.#question, images.length && h("div.row.images", null, images.map(urlOf).map(thumbnail)), texts.map(bubble));
   }
 
   #edit() {

@@ -204,3 +204,11 @@ def test_a_card_of_this_machine_is_not_asked_of_ray(monkeypatch, tmp_path, flags
     monkeypatch.setattr("llmctl.open.open_engine", lambda settings, _: seen.append(settings) or ScriptedEngine())
     invoke("generate", "Hi", "--ray", "local", *flags, env={"LLMCTL_DEVICE": "cuda:1"}, cwd=tmp_path)
     assert seen[0].device == device
+
+
+@pytest.mark.parametrize("name", ["chat", "generate", "serve", "compare"])
+def test_help_explains_the_everyday_options_and_names_the_rest(name):
+    short, whole = (invoke(name, flag).stdout for flag in ("--help", "--help-all"))
+    flags = {option.opts[0] for option in main.load_command(name).params if option.opts[0].startswith("-")}
+    assert flags <= set(short.replace(",", " ").split()) and len(short) < len(whole) / 2
+    assert "An adapter's folder" in short and "Stretch the context" not in short and "Stretch the context" in whole

@@ -18,6 +18,7 @@ from llmctl.settings import Settings
 from support.cli import COMMAND, invoke
 from support.server import frames, running_server, wait_for
 from support.sshd import free_port, has_ended
+from support.vision import picture
 
 LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 needs_two_cores = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="two replicas need two cores")
@@ -168,3 +169,14 @@ def test_the_artifacts_hold_what_decides_the_plan_and_no_more(tiny_adapter, tmp_
         assert ours == theirs and (number or ours.system == "From the run.")
         assert not {"optimizer.pt", "secrets.json"} & {file.name for file in folder.rglob("*")}
         (run / "args.json").unlink(missing_ok=True)
+
+
+def test_an_image_and_the_adapters_processor_reach_the_worker(seeing, tmp_path):
+    base, lora = seeing("qwen3.5")
+    run = shutil.copytree(lora, tmp_path / "run")
+    pixels = json.loads((base / "preprocessor_config.json").read_bytes()) | {"image_mean": [1, 0, 1]}
+    (run / "preprocessor_config.json").write_text(json.dumps(pixels), encoding="utf-8")
+    picture().save(tmp_path / "a.png")
+    command = ("generate", "--image", tmp_path / "a.png", "?", "--temperature", 0, "--max-tokens", 8, "--dtype", "fp32")
+    there = invoke(*command, "-a", run, "--ray", "local")
+    assert there.stdout == invoke(*command, "-a", run).stdout != invoke(*command, "-a", lora).stdout, there.stderr

@@ -19,6 +19,7 @@ from support.server import PARROT, wait_for
 from support.sshd import has_ended
 from support.terminal import Terminal
 from support.tiny import make_adapter
+from support.vision import picture
 
 ODD = "out/跑 $(touch pwned); 'a'"
 NOISE = r"printf 'Welcome\n\377 no newline'; echo oops >&2; (sleep 0.3; printf later) &"
@@ -175,3 +176,13 @@ def test_an_adapter_loaded_later_warns_at_this_end(box, tiny_adapter):
     copy_adapter(tiny_adapter, box.home / "blank", lambda tensors: {key: 0 * each for key, each in tensors.items()})
     done = invoke("chat", *box.options(), "-a", "runs/lora", input="/adapter blank\n")
     assert done.returncode == 0 and "warning: blank cannot change the model" in done.stderr
+
+
+def test_images_are_read_here_and_answered_there(box, seeing, tmp_path):
+    for seed in (1, 2):
+        picture(seed).save(tmp_path / f"{seed}.png")
+    (tmp_path / "3.png").write_bytes(b"No picture")
+    (tmp_path / "rows.csv").write_text("prompt,image\n?,1.png\n?,3.png\n?,2.png\n", encoding="utf-8")
+    command = ("generate", "-a", seeing("qwen3.5")[1], "-i", tmp_path / "rows.csv", "-o", "-", "--dtype", "fp32")
+    there, here = (invoke(*command, "--temperature", 0, "--max-tokens", 5, *x).stdout for x in (box.options(), ()))
+    assert there == here and here.count('"generation"') == 2 and "3.png is not a PNG" in here

@@ -63,7 +63,8 @@ BAD = [
     (COMPLETE, {"suffix": "x"}, "suffix"),
     (RESPOND, {"previous_response_id": "resp_1"}, "previous_response_id"),
     (RESPOND, {"input": []}, "input"),
-    (RESPOND, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+    (RESPOND, {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
+    (RESPOND, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),
     ("/tokenize", {"messages": HI, "chat_template": "{{ 1 }}"}, "chat_template"),
     ("/detokenize", {"tokens": [-1]}, "tokens"),
 ]
@@ -113,7 +114,7 @@ def test_a_long_prompt_is_refused_in_the_words_that_clients_look_for(parrot):
 def test_messages_names_its_own_fields(parrot):
     for fields, name in [
         ({"stop_sequences": [1]}, "stop_sequences"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "messages[0].content[0].type"),
         (
             {"messages": [{"role": "user", "content": [{"type": "document", "source": {"type": "url"}}]}]},
             "messages[0].content[0].source.type",

@@ -95,7 +95,12 @@ def make_family(folder, name, *, multimodal=False, dtype=torch.float32, **change
         kind, tower = MULTIMODAL[kind]
         ties = {"tie_word_embeddings": config.tie_word_embeddings}
         config = AutoConfig.for_model(kind, text_config=config, vision_config=dict(tower), **ties)
-    model = auto_class(multimodal).from_config(config)
+    randomise(auto_class(multimodal).from_config(config), kind).to(dtype).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def randomise(model, kind):
     for key, tensor in model.state_dict().items():
         if key.endswith("A_log"):
             tensor.copy_(torch.linspace(-5, 1, len(tensor)))  # From long memories to short ones.
@@ -105,6 +110,4 @@ def make_family(folder, name, *, multimodal=False, dtype=torch.float32, **change
             tensor.normal_(std=tensor.shape[-1] ** -0.5)
         if kind.startswith("gemma4") and key.endswith("q_norm.weight"):
             tensor.mul_(len(tensor) ** -0.5)  # Its scores have no other scale.
-    model.to(dtype).save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
-    return folder
+    return model

@@ -6,7 +6,7 @@ from typing import Any
 from llmctl.adapters.trainers.common import Config, Values, is_on, parse_yaml, precision_of, text_of
 from llmctl.errors import Problem
 from llmctl.folders import read_text
-from llmctl.plan import Rope, Rows, TrainingRecord
+from llmctl.plan import Fact, Resize, Rope, Rows, TrainingRecord
 
 NAME = "Axolotl"
 _FORMAT_KEYS = ("format", "no_input_format", "system_format", "system_prompt")
@@ -43,6 +43,7 @@ def read(config: Config) -> TrainingRecord:
         rope=config.fact(_rope(config)),
         earlier=config.fact(()),  # It trains on in the adapter of lora_model_dir.
         rows=config.fact(rows) if rows else None,
+        resize=_resize(config),
         problems=(mixed,) if any(other != template for other in others) else (),
     )
 
@@ -69,6 +70,13 @@ def _template(config: Config, dataset: Values) -> dict[str, Any]:
         "jinja": jinja,
         "template_args": dict(config.get("chat_template_kwargs") or {}),
     }
+
+
+def _resize(config: Config) -> Fact[Resize] | None:
+    if not (size := config.get("image_size")):
+        return None
+    sides = tuple(map(int, size if isinstance(size, list) else [size]))
+    return config.fact(Resize(size=sides, filter=config.text("image_resize_algorithm") or "bilinear"))
 
 
 def _rope(config: Config) -> Rope | None:

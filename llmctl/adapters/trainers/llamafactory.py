@@ -1,6 +1,7 @@
 """LLaMA-Factory. Only its web UI leaves the config in the run."""
 
 import contextlib
+import math
 import os
 import re
 from dataclasses import replace
@@ -18,9 +19,10 @@ from llmctl.adapters.trainers.common import (
     thought_keeping,
 )
 from llmctl.errors import LlmctlError
-from llmctl.plan import Rope, Rows, TrainingRecord
+from llmctl.plan import Resize, Rope, Rows, TrainingRecord
 
 NAME = "LLaMA-Factory"
+RESIZE = Resize(min_pixels=32 * 32, max_pixels=768 * 768)
 _OWN_KEYS = {"stage", "finetuning_type", "default_system", "cutoff_len", "quantization_bit", "top.model_name"}
 _CUTOFF = 2048  # The default of cutoff_len.
 # A column that dataset_info.json does not name is not read, so `system` has no default.
@@ -55,6 +57,7 @@ def read(config: Config) -> TrainingRecord:
         rope=config.fact(_rope(config)),
         earlier=config.fact(_earlier(config, is_quantised)),
         rows=config.fact(rows) if rows else None,
+        resize=config.fact(resize) if (resize := _resize(config)) != RESIZE else None,
     )
     return record.over(quantised_by(config.get("quantization_method") if is_quantised else None, precision, config))
 
@@ -65,6 +68,19 @@ def _template(config: Config) -> dict[str, Any]:
         "tool_format": config.text("tool_format"),
         "template_args": thought_keeping(config),
     }
+
+
+def _resize(config: Config) -> Resize:
+    def pixels(name: str, default: int | None) -> int | None:
+        """The web UI's own file writes "768*768"."""
+        return math.prod(map(int, str(config.get(name)).split("*"))) if config.get(name) else default
+
+    switches = {"do_pan_and_scan": "image_do_pan_and_scan", "crop_to_patches": "crop_to_patches"}
+    return Resize(
+        min_pixels=pixels("image_min_pixels", RESIZE.min_pixels),
+        max_pixels=pixels("image_max_pixels", RESIZE.max_pixels),
+        options={option: True for option, name in switches.items() if is_on(config.get(name))},
+    )
 
 
 def _rope(config: Config) -> Rope | None:
@@ -113,8 +129,9 @@ def _layout(entry: Values) -> dict[str, Any]:
     columns, tags = entry.get("columns") or {}, entry.get("tags") or {}
     usual = _ALPACA if entry.get("formatting", "alpaca") == "alpaca" else _SHAREGPT
     named = {ours: columns.get(key) if "columns" in entry else default for ours, (key, default) in usual.items()}
+    images = {"images": columns["images"]} if columns.get("images") else {}
     return {
-        "columns": named | {name: columns.get(name) for name in _OPTIONAL},
+        "columns": named | {name: columns.get(name) for name in _OPTIONAL} | images,
         "tags": {tags[f"{name}_tag"]: ours for name, ours in _TAGS.items() if tags.get(f"{name}_tag")},
         "notes_thinking": entry.get("formatting") == "openai",
     }

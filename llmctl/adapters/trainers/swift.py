@@ -7,9 +7,10 @@ from typing import Any
 from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of, quantised_by, switch, thought_keeping
 from llmctl.errors import Problem
 from llmctl.folders import read_text
-from llmctl.plan import Fact, Rope, Rows, TrainingRecord
+from llmctl.plan import Fact, Resize, Rope, Rows, TrainingRecord
 
 NAME = "ms-swift"
+QWEN_BOUNDS = ("min_pixels", "max_pixels", "image_min_token_num", "image_max_token_num")
 _OWN_KEYS = {"swift_version", "train_type", "tuner_type", "sft_type"}
 
 
@@ -38,9 +39,17 @@ def read(config: Config) -> TrainingRecord:
         rope=config.fact(_rope(config)),
         earlier=config.fact(()),  # It trains on in the adapter that it is given.
         rows=config.fact(rows) if rows else None,
+        resize=_resize(config),
         problems=(lost,) if config.get("new_special_tokens") else (),
     )
     return record.over(quantised_by(method, precision, config))
+
+
+def _resize(config: Config) -> Fact[Resize] | None:
+    pixels = max(0, int(config.get("max_pixels") or 0)) or None
+    variables = {name.lower(): value for name, value in _mapping(config.get("model_kwargs")).items()}
+    bounds = {name: int(variables[name]) for name in QWEN_BOUNDS if variables.get(name)}
+    return config.fact(Resize(max_pixels=pixels, filter="bilinear", qwen_bounds=bounds)) if pixels or bounds else None
 
 
 def _is_as_typed(config: Config) -> bool:

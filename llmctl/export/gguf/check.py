@@ -20,6 +20,7 @@ from llmctl.export.folding import Merged
 from llmctl.export.gguf.programs import Program, Seen
 from llmctl.export.prompt import Prompting
 from llmctl.plan import Plan
+from llmctl.prompts.messages import image_parts
 from llmctl.reporter import Reporter
 from llmctl.request import BASE, Message, Request, Sampling
 
@@ -106,6 +107,8 @@ def _plain(request: Request) -> Request:
 
 
 def _prompt(prompting: Prompting, request: Request) -> Prompt | None:
+    if any(image_parts(request.messages)):  # The file has no tower.
+        return None
     try:
         return prompting.prompter.render(request)
     except RequestError:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from llmctl.events import Reasoning, Text
 from llmctl.prompts.answers.scan import Finder, Trimmer
+from llmctl.prompts.messages import IMAGE
 from llmctl.request import Message
 
 
@@ -49,7 +50,7 @@ def _assistants_turn(prompt: str, messages: Sequence[Message]) -> str:
     """What follows the last message of anyone else; nothing, if the template rewrote that message."""
     prefilled = 0
     for message in reversed(messages):
-        text = message["content"].strip()
+        text = message["content"].rpartition(IMAGE)[2].strip()
         if message["role"] != "assistant":
             start = prompt.rfind(text, 0, len(prompt) - prefilled)
             return prompt[start + len(text) :] if start >= 0 else ""

@@ -39,6 +39,7 @@ class AdaptedModel:
     prefix: Any = None  # Prefix tuning: a transformers cache of the virtual tokens.
     virtual_tokens: int = 0
     stepwise: bool = False  # Right only as `generate` runs it: a whole prompt, then one token at a time.
+    tower: Any = None  # The model that encodes images, if that is not `model`.
 
 
 def adapt(base: AdaptedModel, adapter: Adapter, plan: Plan, reporter: Reporter) -> AdaptedModel:
@@ -52,8 +53,10 @@ def adapt(base: AdaptedModel, adapter: Adapter, plan: Plan, reporter: Reporter) 
         if isinstance(start, torch.Tensor):
             return AdaptedModel(model, packs, prompt=start[0].to(model.dtype), virtual_tokens=start.shape[1])
         return AdaptedModel(model, packs, prefix=start, virtual_tokens=config.num_virtual_tokens)
-    loras = _plain_loras(base.model, model) if packs else None
-    return AdaptedModel(base.model, packs, loras) if loras else AdaptedModel(model, packs, stepwise=stepwise)
+    if packs and (loras := _plain_loras(base.model, model)):
+        changes_tower = len(loras) < len(_tuned_layers(model))
+        return AdaptedModel(base.model, packs, loras, tower=model if changes_tower else None)
+    return AdaptedModel(model, packs, stepwise=stepwise)
 
 
 def apply_adapter(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> Any:
@@ -151,17 +154,21 @@ def _shared_parts(base: Any) -> Iterator[Any]:
         yield from (vars(module).get(name) for name in ("quant_state", "state", "_hf_hook", "hf_quantizer"))
 
 
+def _tuned_layers(model: Any) -> dict[str, Any]:
+    return {name: x for name, x in model.named_modules() if isinstance(x, peft.tuners.tuners_utils.BaseTunerLayer)}
+
+
 def _plain_loras(base: Any, model: Any) -> dict[Any, tuple[torch.Tensor, torch.Tensor]] | None:
-    """None if the adapter does anything but add a low-rank term to layers that see every token of a pass."""
-    originals, loras = dict(base.named_modules()), {}
-    for name, layer in model.named_modules():
-        if not isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
-            continue
+    """The decoder's. None if the adapter does anything but add low-rank terms that every token of a pass gets."""
+    originals, decoder, loras = dict(base.named_modules()), set(base.get_decoder().modules()), {}
+    for name, layer in _tuned_layers(model).items():
         is_plain = type(layer).__module__.startswith("peft.tuners.lora.") and type(layer).__name__.startswith("Linear")
         if not is_plain or layer.lora_variant or layer.lora_bias[SLOT] or name not in originals:
             return None
         if originals[name] is base.get_output_embeddings() or ".experts." in name:
             return None
+        if originals[name] not in decoder and hasattr(base.config, "vision_config"):
+            continue
         down, up = layer.lora_A[SLOT].weight.data, layer.lora_B[SLOT].weight.data
         loras[originals[name]] = (down.T, up.T * layer.scaling[SLOT])
     weights = {(weight.data_ptr(), weight.shape) for weight in base.parameters()}

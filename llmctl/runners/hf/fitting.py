@@ -11,7 +11,6 @@ import torch
 from llmctl.adapters import convert, keys
 from llmctl.adapters.config import unknown_settings
 from llmctl.errors import LlmctlError
-from llmctl.folders import some
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import Reporter
 from llmctl.runners.hf.model import read_tensors
@@ -43,7 +42,7 @@ def fit(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> tuple[A
         fields["prompt_tuning_init"] = "RANDOM"  # The saved rows replace it, and "TEXT" would fetch a tokenizer.
     state = read_tensors(adapter.tensors)
     if _is_for_another_class(model, state):
-        fields, state = _move(model, fields, state, reporter)
+        fields, state = _move(model, fields, state)
     _resize(model, _saved_rows(model, state) or rows_for_tokenizer(vocabulary(model), adapter, plan))
     known = {field.name for field in dataclasses.fields(peft.PEFT_TYPE_TO_CONFIG_MAPPING[fields["peft_type"]])}
     for problem in unknown_settings(fields, known):
@@ -64,18 +63,23 @@ def _is_for_another_class(model: Any, state: State) -> bool:
     return not roots <= names.keys()
 
 
-def _move(model: Any, fields: dict[str, Any], state: State, reporter: Reporter) -> tuple[dict[str, Any], State]:
-    """Rename the language model's tensors for this class. No prompt reaches the others."""
+def _move(model: Any, fields: dict[str, Any], state: State) -> tuple[dict[str, Any], State]:
+    """Rename the tensors for this class. A text half gets none of the towers', which no text reaches."""
     names = {module: name for name, module in model.named_modules()}
     decoder, head = names[model.get_decoder()], names[model.get_output_embeddings()]
+    towers = {_in_tower(name): name for name in names.values() if convert.OTHER_SENSES.search(f"{name}.")}
 
     def rename(module: str) -> str:
+        if convert.OTHER_SENSES.search(f"{module}."):
+            return towers.get(_in_tower(module), module)
         return head if module.endswith("lm_head") else _DECODER.sub(f"{decoder}.", module)
 
-    fields, state, dropped = convert.renamed(fields, state, rename)
-    if dropped:
-        reporter.warn(f"Prompts are text, so {len(dropped)} image or audio tensors are left out: {some(dropped)}.")
-    return fields, state
+    return convert.renamed(fields, state, rename, has_towers=bool(towers))[:2]
+
+
+def _in_tower(module: str) -> str:
+    """Without the parts of its name that have come and gone."""
+    return module.removeprefix("model.").replace(".vision_model.", ".")
 
 
 def _saved_rows(model: Any, state: State) -> int | None:

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError
 from llmctl.folders import size_text, some
+from llmctl.models.names import HEAD
 from llmctl.plan import Plan, Precision
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
@@ -25,6 +26,7 @@ from llmctl.text import is_utf8
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
 _WEIGHTS_SHARE = 0.9
+_TOWERS = r"model\.(?!language_model|text_model)\w+"
 
 
 def load_base(plan: Plan, reporter: Reporter) -> Any:
@@ -58,7 +60,7 @@ def _from_pretrained(plan: Plan) -> tuple[Any, dict[str, Any]]:
         "use_kernels": False,
         **_placement(plan),
     }
-    if quantisation := _quantisation(plan.precision, config):
+    if quantisation := _quantisation(plan.precision, config, plan.plain_towers):
         options["quantization_config"] = quantisation
     if plan.base.checkpoint or not _is_plain(plan.base.folder):
         return model_class.from_pretrained(None, state_dict=read_tensors(open_weights(plan.base)), **options)
@@ -89,7 +91,7 @@ def _config_and_class(plan: Plan) -> tuple[Any, Any]:
         message = f"transformers {transformers.__version__} does not know the architecture {kind!r}."
         raise LlmctlError(message, "Try `pip install --upgrade transformers`.", code="unknown_architecture")
     config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    model_class = _model_class(config)
+    model_class = _model_class(config, plan.loads_towers)
     if model_class.config_class is type(text := config.get_text_config()):  # The class may be just the text half.
         if hasattr(config, "quantization_config"):
             text.quantization_config = config.quantization_config
@@ -97,8 +99,10 @@ def _config_and_class(plan: Plan) -> tuple[Any, Any]:
     return config, model_class
 
 
-def _model_class(config: Any) -> Any:
-    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+def _model_class(config: Any, whole: bool) -> Any:
+    """Some multimodal models have a class for their text half, which is lighter."""
+    mappings = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING]
+    for classes in reversed(mappings) if whole and hasattr(config, "vision_config") else mappings:
         if type(config) in classes and not getattr(config, "is_encoder_decoder", False):
             return classes[type(config)]
     message = f"A {config.model_type} model is not a causal language model, the only kind that llmctl runs."
@@ -117,13 +121,15 @@ def _placement(plan: Plan) -> dict[str, Any]:
     return {"device_map": {"": "cuda:0" if plan.device == "cuda" else plan.device}}
 
 
-def _quantisation(precision: Precision, config: Any) -> BitsAndBytesConfig | None:
+def _quantisation(precision: Precision, config: Any, plain_towers: bool) -> BitsAndBytesConfig | None:
     dtype = DTYPES[precision.dtype]
     if precision.prequantised:
         config.quantization_config["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
     if precision.prequantised or precision.quant == "none":
         return None
     skipped = None if precision.skip_modules is None else list(precision.skip_modules)
+    if plain_towers and hasattr(config, "vision_config"):
+        skipped = [*(skipped or [HEAD]), _TOWERS]
     if precision.quant == "int8":
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
     return BitsAndBytesConfig(

@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from llmctl.runners.hf.adapters import AdaptedModel
 from llmctl.runners.hf.attention import AttentionMetadata, packed_attention
@@ -35,6 +35,8 @@ class Piece:
     tokens: Sequence[int]
     held: int = 0  # Tokens that it has already, virtual ones aside.
     wanted: Sequence[int] = ()  # Indices into `tokens` whose logits are needed.
+    inputs: dict[str, Any] = field(default_factory=dict)  # For an image among them. It then has a pass to itself.
+    rope: torch.Tensor | None = None  # [3, tokens], where an image has made those differ from `positions`.
 
     @property
     def lead(self) -> int:
@@ -83,7 +85,7 @@ class Packed(Passes):
     @staticmethod
     def suits(model: Any) -> bool:
         """Whether tokens meet only in attention, and are told their place only by position ids."""
-        if not model.is_backend_compatible() or "position_ids" not in _arguments(model.__class__):
+        if not model.is_backend_compatible() or "position_ids" not in forward_arguments(model.__class__):
             return False
         config = model.config.get_text_config()
         if config._attn_implementation not in ("sdpa", "eager") or getattr(config, "attention_chunk_size", None):
@@ -99,6 +101,9 @@ class Packed(Passes):
         wanted = [spans[piece.seq][piece.lead + index] for piece in pieces for index in piece.wanted]
         # With no mask, transformers would read the jumps in the positions and add a rule of its own.
         options = {"position_ids": positions, "attention_mask": torch.ones_like(positions), "use_cache": False}
+        if any(piece.rope is not None for piece in pieces):
+            ropes = [torch.tensor([x.positions] * 3) if x.rope is None else x.rope for x in ordered]
+            options["position_ids"] = torch.cat(ropes, 1)[:, None].to(model.device)
         with packed_attention(model, self._metadata(pieces, spans)), _mixed_loras(ordered, spans):
             logits, _ = _forward(model, ordered, wanted, options)
         return list(logits.split([len(piece.wanted) for piece in pieces]))
@@ -152,7 +157,7 @@ class Alone(Passes):
 
     def _run(self, piece: Piece) -> torch.Tensor:
         model = piece.adapted.model
-        arguments = _arguments(model.__class__)
+        arguments = forward_arguments(model.__class__)
         name = next((name for name in _CACHE_NAMES if name in arguments), "cache")
         held = self._caches[piece.seq] if piece.held else copy.deepcopy(piece.adapted.prefix)
         wanted = [piece.lead + index for index in piece.wanted]
@@ -161,6 +166,8 @@ class Alone(Passes):
             options["attention_mask"] = torch.ones(1, piece.positions.stop, dtype=torch.long, device=model.device)
             if "position_ids" in arguments:
                 options["position_ids"] = torch.tensor([piece.positions], device=model.device)
+        if piece.rope is not None:
+            options["position_ids"] = piece.rope[:, None].to(model.device)
         logits, output = _forward(model, [piece], wanted, options)
         self._caches[piece.seq] = next((output[name] for name in _CACHE_NAMES if name in output), None)
         return logits
@@ -171,7 +178,8 @@ class Alone(Passes):
             return held is not None
         if piece.adapted.stepwise or _is_own_code(model):
             return False
-        return _holds_only(held, _ATTENTION) or model.config.get_text_config().model_type in _RESUMING
+        is_stateless = _holds_only(held, (*_ATTENTION, DummyLayer))  # Which stands for a layer that reads another's.
+        return is_stateless or model.config.get_text_config().model_type in _RESUMING
 
     def can_cut(self, seq: int) -> bool:
         return _holds_only(self._caches[seq], (DynamicLayer,))
@@ -200,13 +208,13 @@ def _is_own_code(model: Any) -> bool:
 
 
 @cache
-def _arguments(model_class: Any) -> frozenset[str]:
+def forward_arguments(model_class: Any) -> frozenset[str]:
     return frozenset(inspect.signature(model_class.forward).parameters)
 
 
 def _forward(model: Any, pieces: Sequence[Piece], wanted: list[int], options: dict[str, Any]) -> tuple[Any, Any]:
     """Run the pieces as one row, and the head on the wanted positions only."""
-    ids = [torch.tensor(piece.tokens) for piece in pieces]
+    ids, options = [torch.tensor(piece.tokens) for piece in pieces], options | pieces[0].inputs
     if any(piece.lead for piece in pieces):
         embed, prompt = model.get_input_embeddings(), pieces[0].adapted.prompt
         assert prompt is not None
@@ -214,7 +222,7 @@ def _forward(model: Any, pieces: Sequence[Piece], wanted: list[int], options: di
         options["inputs_embeds"] = torch.cat([part.to(model.device) for row in rows for part in row])[None]
     else:
         options["input_ids"] = torch.cat(ids)[None].to(model.device)
-    if "logits_to_keep" not in _arguments(model.__class__):
+    if "logits_to_keep" not in forward_arguments(model.__class__):
         output = model(**options, return_dict=True)
         return output.logits[0, wanted], output
     # A list, since accelerate would move a tensor to the first card, and the last layer may be on another.

@@ -25,6 +25,7 @@ from llmctl.runners.hf import fitting
 from llmctl.runners.hf.adapters import AdaptedModel, adapt
 from llmctl.runners.hf.model import expand_once, load_base, summary
 from llmctl.runners.hf.passes import Alone, Packed, Passes, Piece
+from llmctl.runners.hf.vision import Vision
 
 
 @dataclass
@@ -49,6 +50,8 @@ class TransformersRunner(Runner):
         self._models: dict[str | None, AdaptedModel] = {None: AdaptedModel(model, packs)}
         self._sequences: dict[int, _Sequence] = {}
         self._packed, self._alone = Packed(), Alone()
+        self._vision = Vision(model) if Vision.suits(model) else None
+        self.reads_images = self._vision is not None
 
         on_cpu = model.device.type == "cpu"
         config = model.config.get_text_config()
@@ -74,11 +77,15 @@ class TransformersRunner(Runner):
         wanted: dict[int, dict[int, int]] = defaultdict(dict)  # By work: position -> row of its logits.
         for index, position in sampler.needed_rows(works):
             wanted[index].setdefault(position, len(wanted[index]))
-        passes = defaultdict(list)
+        passes, logits = defaultdict[bool, list[Piece]](list), dict[int, torch.Tensor]()
         for index, work in enumerate(works):
-            if piece := self._piece(work, list(wanted[index])):
-                passes[self._sequences[work.seq].is_long].append(piece)
-        logits: dict[int, torch.Tensor] = {}
+            if not (piece := self._piece(work, list(wanted[index]))):
+                continue
+            parts = self._with_images(piece, work)
+            if parts[0].inputs:
+                logits[work.seq] = self._run_in_turn(parts)
+            else:
+                passes[self._sequences[work.seq].is_long] += parts
         for pieces in passes.values():
             results = self._passes(pieces[0].seq).run(pieces)
             logits |= dict(zip((piece.seq for piece in pieces), results, strict=True))
@@ -90,6 +97,19 @@ class TransformersRunner(Runner):
             return sampler.conclude(works, lambda rows: stacked(rows).numpy())
         (on_device := DeviceSampler()).add(works, stacked)
         return list(on_device.outcomes().values())
+
+    def _with_images(self, piece: Piece, work: Work) -> list[Piece]:
+        if not (work.images and self._vision):
+            return [piece]
+        return list(self._vision.pieces(piece, self._sequences[work.seq].tokens, work.images))
+
+    def _run_in_turn(self, parts: list[Piece]) -> torch.Tensor:
+        passes, rows = self._passes(parts[0].seq), list[torch.Tensor]()
+        for part in parts:
+            if rows and not passes.can_extend(part):
+                raise LlmctlError("With this model and adapter, a prompt can hold only one image.")
+            rows += passes.run([part])
+        return torch.cat(rows)
 
     def _piece(self, work: Work, wanted: list[int]) -> Piece | None:
         """What to run for a work. A sequence that must start again waits until some logits are wanted of it."""
@@ -120,6 +140,8 @@ class TransformersRunner(Runner):
 
     def remove_adapter(self, key: str) -> None:
         self._models.pop(key, None)
+        if self._vision:
+            self._vision.forget()
         memory.give_back()
 
     @torch.no_grad()
@@ -132,6 +154,7 @@ class TransformersRunner(Runner):
         self._packed, self._alone = Packed(), Alone()
         self._sequences.clear()
         self._models.clear()
+        self._vision = None
         memory.give_back()
 
     def reusable(self, seq: int, length: int) -> int:

@@ -3,6 +3,7 @@
 import json
 
 from llmctl.events import ToolCall
+from llmctl.images import not_data
 from llmctl.prompts.messages import text_of
 from llmctl.request import Message, Request
 from llmctl.wire.fields import Json, objects, one_of, optional, parts, refuse, required, text_part, unsupported
@@ -74,10 +75,15 @@ def _assistant_turn(messages: list[Message]) -> Message:
 
 def _content(item: Json, key: str, at: str) -> list[Json]:
     required(item, key, str, list, at=at)
-    found = parts(item, key, _TEXT_PARTS, at)
-    return [
-        text_part(required(p, "refusal" if p["type"] == "refusal" else "text", str, at=place)) for p, place in found
-    ]
+    return [_part(part, place) for part, place in parts(item, key, (*_TEXT_PARTS, "input_image"), at)]
+
+
+def _part(part: Json, at: str) -> Json:
+    if part["type"] == "input_image":
+        if not str(part.get("image_url")).lower().startswith("data:"):
+            raise not_data(f"{at}.image_url")
+        return part
+    return text_part(required(part, "refusal" if part["type"] == "refusal" else "text", str, at=at))
 
 
 def _arguments(call: Json, at: str) -> str:

@@ -1,0 +1,154 @@
+"""One runner with its scheduler and its requests. A turn is schedule, run, record."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llmctl.engine.active_request import ActiveRequest
+from llmctl.engine.drafts.corpus import Corpus
+from llmctl.engine.drafts.drafter import Drafter
+from llmctl.engine.scheduler import Scheduler
+from llmctl.engine.sequence import Sequence
+from llmctl.errors import EngineGone, GenerationError, LlmctlError
+from llmctl.plan import Adapter
+from llmctl.runners.base import Outcome, Runner, Work
+
+log = logging.getLogger(__name__)
+log.addHandler(logging.NullHandler())  # Python would otherwise print to stderr, where nobody asked for a log.
+
+
+class Lane:
+    def __init__(self, runner: Runner, drafts: bool = False) -> None:
+        self.runner = runner
+        self.scheduler = Scheduler(runner)
+        self._drafter = Drafter(runner) if drafts else None
+        self._requests: dict[Sequence, ActiveRequest] = {}
+        self._adapters: set[str] = set()
+        self._retired: set[str] = set()  # Adapters to remove once their requests end.
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._requests or self._retired)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        if adapter.digest not in self._adapters:
+            self.runner.add_adapter(adapter.digest, adapter)
+        self._adapters.add(adapter.digest)
+        self._retired.discard(adapter.digest)
+
+    def retire_adapter(self, key: str) -> None:
+        self._retired |= self._adapters & {key}
+
+    def teach(self, adapter: str | None, training: Corpus) -> None:
+        if self._drafter and (adapter is None or adapter in self._adapters):
+            self._drafter.teach(adapter, training)
+
+    def turn(self) -> None:
+        try:
+            self._end_cancelled()
+            self._step()
+            self._remove_retired()
+        except BaseException as error:  # No request is to blame, and none may be left waiting for ever.
+            self._fail(list(self._requests.values()), error)
+
+    def close(self, why: str) -> None:
+        for active in self._requests.values():
+            active.stream.put(EngineGone(why))
+        self._requests.clear()
+        with self._failing():
+            self.runner.close()
+
+    def accept(self, active: ActiveRequest) -> None:
+        with self._failing(active):
+            self._requests[active.seq] = active
+            self.scheduler.add(active.seq)
+            if self._drafter:
+                self._drafter.start(active)
+
+    def _end_cancelled(self) -> None:
+        for active in [active for active in self._requests.values() if active.stream.cancelled]:
+            with self._failing(active):
+                self._drop(active, intact=True)
+                active.finish("cancelled")
+
+    def _step(self) -> None:
+        counts = {self._requests[seq]: count for seq, count in self.scheduler.schedule()}
+        # A step that reads a prompt has no idle arithmetic for drafts to use.
+        drafter = self._drafter if counts and all(active.is_decoding for active in counts) else None
+        drafts = drafter.draft(list(counts), self.scheduler.room) if drafter else {}
+        works: dict[ActiveRequest, Work] = {}
+        for active, count in counts.items():
+            with self._failing(active):
+                works[active] = active.work(count, drafts.get(active, []))
+        if not works:
+            return
+        with self._failing(*works):
+            started = time.perf_counter()
+            outcomes = dict(zip(works, self._compute(list(works.values())), strict=True))
+            for active, outcome in outcomes.items():
+                if not outcome.out_of_memory:
+                    with self._failing(active):
+                        self._record(active, works[active], outcome)
+            starved = [active for active, outcome in outcomes.items() if outcome.out_of_memory]
+            if starved and not self.scheduler.relieve([active.seq for active in starved]):
+                self._fail(starved, MemoryError())
+            if drafter:
+                drafter.observe(len(works), sum(len(w.tokens) for w in works.values()), time.perf_counter() - started)
+
+    def _compute(self, works: list[Work]) -> list[Outcome]:
+        try:
+            return self.runner.step(works)
+        except MemoryError:
+            return [Outcome(out_of_memory=True) for _ in works]
+
+    def _record(self, active: ActiveRequest, work: Work, outcome: Outcome) -> None:
+        held = active.seq.computed + len(work.tokens)
+        reason = active.record(work, outcome)
+        if active.seq.computed < held:  # Some of a draft was wrong.
+            self.runner.truncate(active.seq.id, active.seq.computed)
+        if reason:
+            self._drop(active, intact=True)
+            active.finish(reason)
+
+    def _remove_retired(self) -> None:
+        for key in [key for key in self._retired if all(seq.adapter != key for seq in self._requests)]:
+            self._retired.remove(key)
+            self._adapters.remove(key)
+            self.scheduler.cache.forget(key)
+            if self._drafter:
+                self._drafter.forget(key)
+            self.runner.remove_adapter(key)
+
+    def _drop(self, active: ActiveRequest, *, intact: bool) -> None:
+        if self._requests.pop(active.seq, None):
+            if self._drafter:
+                self._drafter.finish(active)
+            self.scheduler.remove(active.seq, intact=intact)
+
+    @contextmanager
+    def _failing(self, *requests: ActiveRequest) -> Iterator[None]:
+        """An exception inside ends these requests and no others. A panic in a Rust library is no Exception."""
+        try:
+            yield
+        except BaseException as error:
+            self._fail(list(requests), error)
+
+    def _fail(self, requests: list[ActiveRequest], error: BaseException) -> None:
+        if isinstance(error, MemoryError):
+            fix = "Shorten the prompt or the answer, free some memory, or use --quant nf4 if the base is unquantised."
+            error = GenerationError("Out of memory, even for this request alone.", fix, code="out_of_memory")
+        if not isinstance(error, LlmctlError):
+            _log_fault("A request failed inside the engine", error)
+            error = GenerationError("The request failed inside the engine.", "Run with --debug to see why.")
+        for active in requests:
+            try:
+                self._drop(active, intact=False)
+            except BaseException as second:
+                _log_fault("Could not free a failed request", second)
+            # A new error for each: the first one's traceback would keep the step's tensors alive.
+            active.stream.put(GenerationError(error.message, error.fix, code=error.code))
+
+
+def _log_fault(what: str, error: BaseException) -> None:
+    log.error("%s: %r", what, error, exc_info=error if log.isEnabledFor(logging.DEBUG) else None)

@@ -1,0 +1,94 @@
+"""Whether a model reads images, with which processor, and how its trainer sized them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llmctl.adapters import find
+from llmctl.adapters.convert import AUDIO, OTHER_SENSES
+from llmctl.adapters.trainers import llamafactory, swift, unsloth
+from llmctl.errors import LlmctlError, Problem
+from llmctl.fingerprint import digest
+from llmctl.folders import some
+from llmctl.plan import Adapter, Base, ImageSpec, Plan, Resize, TrainingRecord
+from llmctl.planning.known import trainer_of
+from llmctl.planning.placement import transformers_dtype
+from llmctl.prompts.files import read_json
+
+_FRAMES = (("vision_start_token_id", "vision_end_token_id"), ("image_start_token_id", "image_end_token_id"))
+_UNRECORDED = {
+    swift.NAME: "it does not record variables such as MAX_PIXELS",
+    unsloth.NAME: "Unsloth does not record its collator's resizing",
+}
+
+
+def choose_images(base: Base, adapter: Adapter | None, record: TrainingRecord) -> tuple[ImageSpec | None, str]:
+    """With how images are prepared, or why none are read."""
+    config = base.config
+    if config is None:
+        return None, "unknown until the base is at hand"
+    if not config.get("vision_config"):
+        return None, "the base has no vision tower"
+    if adapter and "prompt_embeddings" in adapter.tensors:
+        return None, "llmctl does not put images after prompt or prefix tuning"
+    own = [find.folder_of(adapter.path), find.run_of(adapter.path)] if adapter else []
+    try:
+        folder, settings = next(((x, found) for x in (*own, base.folder) if x and (found := _settings(x))), (None, ()))
+    except LlmctlError as error:  # Text does without them.
+        return None, error.message.rstrip(".")
+    if folder is None:
+        return None, "the base's folder has no preprocessor_config.json"
+    kind = str(config.get("model_type"))
+    resize, how = _resize(record, config)
+    frame = next(((config[start], config.get(end)) for start, end in _FRAMES if start in config), (None, None))
+    spec = ImageSpec(processor=folder, model_type=kind, frame=frame, resize=resize, digest=digest(settings, resize))
+    whose = "the processor saved with the adapter" if folder in own else "the base's processor"
+    return spec, f"{whose}; {how}"
+
+
+def _settings(folder: Path) -> tuple[object, ...]:
+    """Empty if the folder has no image processor. Newer files hold it inside the processor's own."""
+    whole, part = (read_json(folder / name) for name in ("processor_config.json", "preprocessor_config.json"))
+    return (whole, part) if part or whole.get("image_processor") else ()
+
+
+def _resize(record: TrainingRecord, config: dict[str, Any]) -> tuple[Resize, str]:
+    trainer, is_qwen = trainer_of(record), str(config.get("model_type")).startswith("qwen")
+    resize = record.resize.value if record.resize else llamafactory.RESIZE if trainer == llamafactory.NAME else Resize()
+    why, most = record.resize.reason if record.resize else f"{trainer}'s default", resize.max_pixels
+    if is_qwen and trainer == llamafactory.NAME:
+        resize = replace(resize, min_side=28)
+    if is_qwen and trainer == swift.NAME:
+        size = _swifts_size(resize.qwen_bounds, config["vision_config"])
+        resize, most = replace(resize, options={"size": size}), min(filter(None, [most, size["longest_edge"]]))
+    if resize.size:
+        return resize, f"{resize.size[0]} x {resize.size[-1]} pixels, {why}"
+    how = f"at most {most:,} pixels, {why}" if most else "sized by it alone"
+    return resize, how + (f" ({_UNRECORDED[trainer]})" if trainer in _UNRECORDED and not record.resize else "")
+
+
+def _swifts_size(bounds: dict[str, int], tower: dict[str, Any]) -> dict[str, int]:
+    """It sizes Qwen's images with qwen-vl-utils, whose limits are not the processor's."""
+    token = (tower.get("patch_size", 14) * tower.get("spatial_merge_size", 2)) ** 2
+
+    def pixels(end: str, default: int) -> int:
+        return token * (bounds.get(f"image_{end}_token_num") or bounds.get(f"{end}_pixels", 0) // token or default)
+
+    return {"shortest_edge": pixels("min", 4), "longest_edge": pixels("max", 16384)}
+
+
+def unused_towers(adapter: Adapter, spec: ImageSpec | None) -> Iterator[Problem]:
+    if spec:
+        unused, why = [key for key in adapter.tensors if AUDIO.search(key)], "No audio is read, so {} audio"
+    else:
+        unused = [key for key in adapter.tensors if OTHER_SENSES.search(key)]
+        why = "This model reads only text, so {} image or audio"
+    if unused:
+        yield Problem("warning", "vision_dropped", f"{why.format(len(unused))} tensors are left out: {some(unused)}.")
+
+
+def for_images(plan: Plan) -> Plan:
+    """The plan of the whole model in transformers, which answers the requests with images."""
+    precision = replace(plan.precision, dtype=transformers_dtype(plan))
+    return replace(plan, runner="transformers", precision=precision, settings=replace(plan.settings, only_images=True))

@@ -1,0 +1,223 @@
+"""Answers about images, held to transformers + peft."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from llmctl import GenerationError, LlmctlError, Request, RequestError, Sampling, Settings, open_engine
+from llmctl.runners.hf import vision
+from support.tiny import make_adapter, reference_model
+from support.vision import AUTO, SEEING, as_openai, make_seeing_adapter, picture, processor_of, reference_scores, turn
+
+ONE = [turn(picture(1), "What is this?")]
+OTHER = [turn(picture(2), "What is this?")]
+LATER = [*ONE, turn("A cat.", role="assistant"), turn("And ", picture(3, (24, 56)), picture(4, (64, 16)), "these?")]
+SAMPLING = Sampling(max_tokens=6, temperature=0, logit_bias=dict.fromkeys([2, *range(259, 267)], -100))
+
+
+def opened(base, *adapters, **settings):
+    settings = {"dtype": "fp32", "device": "cpu", "quant": "none"} | settings
+    return open_engine(Settings(model=str(base), adapters=tuple(map(str, adapters)), **settings))
+
+
+def ask(engine, messages, **fields):
+    return engine.submit(Request(messages=as_openai(messages), logprobs=0, **{"sampling": SAMPLING} | fields))
+
+
+def check(stream, messages, base, adapter=None, model=None):
+    result = stream.result()
+    model = model or reference_model(base, adapter, auto=AUTO)
+    scores = result.scores or result.prompt_scores
+    ids, expected = reference_scores(model, processor_of(base), messages, [score.id for score in scores])
+    assert stream.prompt.ids == ids
+    assert [score.logprob for score in scores] == pytest.approx(expected, abs=5e-4)
+    return result
+
+
+@pytest.fixture
+def towers(monkeypatch):
+    """One entry for each time that a vision tower runs."""
+    runs, run = [], vision._run_tower
+    monkeypatch.setattr(vision, "_run_tower", lambda *args: runs.append(1) or run(*args))
+    return runs
+
+
+@pytest.mark.parametrize("name", SEEING)
+def test_each_family_scores_as_peft_does(seeing, name, towers):
+    base, lora = seeing(name)
+    with opened(base, lora) as engine:
+        first = check(ask(engine, ONE), ONE, base, lora)
+        assert len(towers) == 1
+        check(ask(engine, LATER), LATER, base, lora)
+        assert len(towers) == 3  # The first turn's image is not encoded again.
+        # The same ids, and another image. They run together with the base's answer, and with text.
+        streams = [ask(engine, OTHER), ask(engine, ONE, model="base"), ask(engine, ONE), ask(engine, [turn("Hi")])]
+        other = check(streams[0], OTHER, base, lora)
+        check(streams[1], ONE, base)
+        assert check(streams[2], ONE, base, lora).text == first.text
+        assert other.finish.usage.cached_tokens < 70 and other.scores != first.scores
+        assert streams[3].result().finish.usage.completion_tokens == 6
+        check(ask(engine, LATER, reference="Two dogs."), LATER, base, lora)
+
+
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3.5", "gemma3"])
+def test_steps_that_are_shorter_than_an_image_do_not_cut_it(seeing, name, monkeypatch):
+    monkeypatch.setattr("llmctl.limits.HF_CPU_STEP_TOKENS", 7)
+    base, lora = seeing(name)
+    with opened(base, lora, runner="transformers", max_batch=2) as engine:
+        streams = [ask(engine, LATER), ask(engine, OTHER), ask(engine, LATER)]
+        for stream, messages in zip(streams, (LATER, OTHER, LATER), strict=True):
+            check(stream, messages, base, lora)
+
+
+def test_a_later_turn_starts_from_the_cache_past_its_image(seeing):
+    base, lora = seeing("qwen3-vl")
+    with opened(base, lora) as engine:
+        first = ask(engine, ONE).result()
+        later = check(ask(engine, LATER), LATER, base, lora)
+        assert later.finish.usage.cached_tokens >= first.finish.usage.prompt_tokens
+
+
+def test_a_sequence_that_starts_again_gets_all_of_its_images(seeing, monkeypatch):
+    base, lora = seeing("qwen3-vl")
+
+    def full(*_):
+        raise MemoryError
+
+    with opened(base, lora) as engine:
+        ask(engine, LATER).result()
+        monkeypatch.setattr("llmctl.runners.hf.passes.Packed.keep", full)
+        check(ask(engine, LATER), LATER, base, lora)
+
+
+@pytest.mark.parametrize("lora", [{"use_dora": True}, {"modules_to_save": ["merger"], "target_modules": ["q_proj"]}])
+def test_dora_and_a_projector_that_was_trained_whole(seeing, tmp_path, lora):
+    base, _ = seeing("qwen2.5-vl")
+    adapter = make_seeing_adapter(tmp_path / "lora", base, **lora)
+    with opened(base, adapter) as engine:
+        check(ask(engine, LATER), LATER, base, adapter)
+
+
+def test_adapters_that_leave_the_tower_alone_share_its_work(seeing, tmp_path, towers):
+    base, _ = seeing("qwen2.5-vl")
+    adapter = make_seeing_adapter(tmp_path / "lora", base, target_modules=["q_proj"])
+    with opened(base, adapter) as engine:
+        check(ask(engine, ONE), ONE, base, adapter)
+        check(ask(engine, ONE, model="base"), ONE, base)
+    assert len(towers) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "renames"),
+    [
+        ("qwen2.5-vl", {"model.model.visual": "model.visual", "model.language_model.": "model."}),
+        (
+            "gemma3",
+            {
+                "model.model.vision_tower": "model.vision_tower.vision_model",
+                "model.language_model": "language_model.model",
+            },
+        ),
+    ],
+)
+def test_an_adapter_with_older_module_names_keeps_its_tower(seeing, tmp_path, name, renames):
+    base, lora = seeing(name)
+    old = shutil.copytree(lora, tmp_path / "old")
+    tensors = load_file(old / "adapter_model.safetensors")
+    for ours, theirs in renames.items():
+        assert any(ours in key for key in tensors)
+        tensors = {key.replace(ours, theirs): tensor for key, tensor in tensors.items()}
+    save_file(tensors, old / "adapter_model.safetensors")
+    config = json.loads((old / "adapter_config.json").read_bytes())
+    config["target_modules"] = sorted({key.removeprefix("base_model.model.").split(".lora_")[0] for key in tensors})
+    (old / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+    with opened(base, old) as engine:
+        check(ask(engine, ONE), ONE, base, lora)
+
+
+@pytest.mark.parametrize("trainer", ["peft", "swift"])
+def test_the_tower_is_quantised_if_training_quantised_it(seeing, tmp_path, trainer):
+    base, lora = seeing("qwen3-vl")
+    adapter, plain = shutil.copytree(lora, tmp_path / "run"), reference_model(base, auto=AUTO)
+    model = reference_model(base, lora, quant="nf4", auto=AUTO)
+    if trainer == "swift":
+        arguments = {"swift_version": "4", "template": "qwen3_vl", "template_backend": "jinja", "system": None}
+        (adapter / "args.json").write_text(json.dumps(arguments), encoding="utf-8")
+        for name, weight in plain.model.visual.named_parameters():
+            module = model.base_model.model.model.visual.get_submodule(name.rpartition(".")[0])
+            getattr(getattr(module, "base_layer", module), name.rpartition(".")[2]).data = weight.data
+    with opened(base, adapter, quant="nf4") as engine:
+        check(ask(engine, ONE), ONE, base, model=model)
+
+
+def test_text_keeps_the_fast_runner_and_its_answers(seeing):
+    base, lora = seeing("qwen3.5")
+    with opened(base, lora, dtype="auto") as engine:
+        before = ask(engine, [turn("Hi")]).result()
+        assert engine.info.runner == "fast" and len(engine._worker._lanes) == 1
+        with ThreadPoolExecutor(3) as pool:  # One load, however many ask at once.
+            streams = list(pool.map(lambda _: ask(engine, ONE), range(3)))
+        assert ask(engine, [turn("Hi")]).result().scores == before.scores
+        for stream in streams:
+            check(stream, ONE, base, lora)
+        assert len(engine._worker._lanes) == 2
+
+
+def test_an_image_request_is_cancelled_and_its_adapter_replaced(seeing, tmp_path):
+    base, lora = seeing("qwen3.5")
+    newer = make_seeing_adapter(tmp_path / "newer", base, seed=5)
+    with opened(base, lora, dtype="auto") as engine:
+        stream = ask(engine, ONE, sampling=Sampling(max_tokens=1500, ignore_eos=True))
+        next(iter(stream))
+        engine.load_adapter("lora", str(newer))
+        stream.cancel()
+        assert stream.result().finish.reason == "cancelled"
+        check(ask(engine, ONE), ONE, base, newer)
+        assert [len(lane._adapters) for lane in engine._worker._lanes] == [1, 1]
+
+
+def test_a_second_copy_that_does_not_fit_fails_only_images_and_is_not_tried_for_each(seeing, monkeypatch):
+    base, lora = seeing("qwen3.5")
+    tries = []
+
+    def too_large(*_):
+        tries.append(1)
+        raise LlmctlError("Too large.", code="out_of_memory")
+
+    with opened(base, lora, dtype="auto") as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr("llmctl.runners.hf.runner.load_base", too_large)
+            for _ in range(2):
+                with pytest.raises(GenerationError, match="--runner transformers keeps one copy"):
+                    ask(engine, ONE)
+        assert len(tries) == 1 and ask(engine, [turn("Hi")]).result().scores
+        monkeypatch.setattr("llmctl.limits.IMAGE_RETRY_SECONDS", 0.5)
+        engine._images._failure = (0, engine._images._failure[1])
+        check(ask(engine, ONE), ONE, base, lora)
+
+
+def test_an_adapter_of_the_text_half_answers_about_images(seeing, tmp_path):
+    base, _ = seeing("qwen3.5")
+    adapter = make_adapter(tmp_path / "text", base, target_modules=["down_proj"])
+    model = reference_model(base, auto=AUTO)
+    model.model.language_model = reference_model(base, adapter).base_model.model.model
+    with opened(base, adapter, dtype="auto") as engine:
+        check(ask(engine, ONE), ONE, base, model=model)
+
+
+def test_what_cannot_be_shown_is_refused_by_name(seeing, tiny_base):
+    with opened(tiny_base) as engine, pytest.raises(RequestError, match="reads no images"):
+        ask(engine, ONE)
+    with opened(seeing("qwen3-vl")[0], max_seq=100) as engine:
+        for messages, words in [
+            ([turn(picture(), "<|image_pad|>")], "own image tokens"),
+            ([turn(picture(), role="system"), turn("Hi")], "only a user's or a tool's"),
+            ([turn(picture(size=(900, 4)))], "900 x 4"),
+            ([turn(*[picture()] * 33)], "at most 32 images"),
+            ([turn(*[picture()] * 8)], "maximum context length"),
+        ]:
+            with pytest.raises(RequestError, match=words):
+                ask(engine, messages)
