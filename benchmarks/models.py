@@ -75,11 +75,14 @@ _GEMMA4 = _COMMON | {
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     },
 }
+_TINY_RECURRENT = {"layer_types": ["linear_attention", "full_attention"]}
+_TINY_RECURRENT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "max_position_embeddings": 32768}
 SHAPES: dict[str, dict[str, Any]] = {
     "3b": _QWEN2 | _sizes(151936, 2048, 11008, 36, 16, 2),  # Qwen2.5-3B
     "qwen3.5": _QWEN3_5,  # Qwen3.5-0.8B
     "gemma4": _GEMMA4,  # Gemma 4 E2B
     "tiny": _QWEN2 | _sizes(1024, 256, 512, 2, 4, 2),  # For trying a benchmark out.
+    "tiny-recurrent": _QWEN3_5 | _sizes(1024, 256, 512, 2, 2, 1) | _TINY_RECURRENT,
 }
 _SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _CHATML = (

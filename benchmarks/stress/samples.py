@@ -1,5 +1,7 @@
 """Good inputs that use as much of each format as they can, for the fuzzer to spoil."""
 
+from support.vision import data_url, picture
+
 HEADER = {
     "__metadata__": {"format": "pt"},
     "a": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]},
@@ -41,6 +43,12 @@ ADAPTER_FILES = {
         "quant_method": "bnb",
         "model_revision": "main",
         "new_special_tokens": [],
+        "max_pixels": 900,
+        "model_kwargs": {"image_max_token_num": 9},
+        "rope_scaling": "yarn",
+        "max_model_len": 64,
+        "dataset": ["rows.jsonl#5"],
+        "columns": {"q": "query"},
         **_FOUR_BIT,
     },
     "trainer_state.json": {
@@ -55,7 +63,36 @@ ADAPTER_FILES = {
         "template": "qwen",
         "quantization_bit": 4,
         "default_system": "Hi",
+        "image_max_pixels": "30*30",
+        "image_do_pan_and_scan": True,
+        "rope_scaling": "yarn",
+        "cutoff_len": 64,
+        "dataset": "rows",
+        "adapter_name_or_path": "earlier",
+        "tool_format": "qwen",
     },
+    "llmctl.json": {
+        "version": 1,
+        "weights": {"file": "gone", "end_sha256": "0"},
+        "facts": {
+            name: {"value": value, "status": "given", "source": "a.yaml"}
+            for name, value in {
+                "trainer": "ms-swift",
+                "precision": {"quant": "nf4", "double_quant": True, "skip_modules": ["lm_head"]},
+                "template": {
+                    "template": "qwen",
+                    "template_args": {"a": 1},
+                    "stop_tokens": ["x"],
+                    "tool_format": "hermes",
+                },
+                "system": "Hi",
+                "rope": {"parameters": {"rope_type": "yarn", "factor": 2}, "length": 64},
+                "rows": [{"name": "a", "path": "a.jsonl", "columns": {"query": "q"}, "tags": {}}],
+                "resize": {"max_pixels": 900, "size": [8, 8], "filter": "bilinear", "qwen_bounds": {"max_pixels": 900}},
+            }.items()
+        },
+    },
+    "preprocessor_config.json": {"image_processor_type": "Qwen2VLImageProcessor", "size": {"longest_edge": 64}},
     "torchtune_config.yaml": {
         "model": {"_component_": "qlora_x"},
         "checkpointer": {"checkpoint_dir": "b"},
@@ -65,6 +102,8 @@ ADAPTER_FILES = {
         "base_model": "a/b",
         "adapter": "qlora",
         "bnb_config_kwargs": _FOUR_BIT,
+        "image_size": [8, 8],
+        "image_resize_algorithm": "bicubic",
         "eot_tokens": ["<|im_end|>"],
         "datasets": [{"type": "chat_template", "chat_template": "jinja", "chat_template_jinja": "{{ messages }}"}],
     },
@@ -175,6 +214,54 @@ BODIES = {
         ],
     },
     "/tokenize": {"messages": _MESSAGES, "tools": _TOOLS, "return_prompt": True, "reference": "So"},
+    "/score": {"messages": _MESSAGES, "tools": _TOOLS, "reference": "So", "reference_calls": [{"name": "f"}]},
+    "/markdown": {"text": "# T\n\n|a|b|\n|-|-:|\n|*1*|[2](x)|\n\n1. ![a](b)\n\n```py\nx\n```"},
+}
+_ASK = {"role": "user", "content": "Hi"}
+_IMAGE = data_url(picture(size=(8, 8)))
+_IMAGE_BLOCK = {
+    "type": "image",
+    "source": {"type": "base64", "media_type": "image/png", "data": _IMAGE.partition(",")[2]},
+}
+# Bodies that cannot be joined with those above, with their routes.
+OTHER_BODIES = {
+    "choices": ("/v1/chat/completions", {"messages": [_ASK], "guided_choice": ["a", "b"], "n": 2}),
+    "regex": ("/v1/chat/completions", {"messages": [_ASK], "structured_outputs": {"regex": "a+"}, "max_tokens": 2}),
+    "prefix": (
+        "/v1/chat/completions",
+        {
+            "messages": [_ASK, {"role": "assistant", "content": "So", "reasoning_content": "Hm", "prefix": True}],
+            "prediction": {"type": "content", "content": _TEXT},
+        },
+    ),
+    "namespaces": (
+        "/v1/responses",
+        {
+            "input": [_ASK, {"type": "custom_tool_call", "call_id": "1", "name": "c", "input": "x"}],
+            "tools": [
+                {"type": "namespace", "name": "n", "description": "N", "tools": [{"type": "function", **_FUNCTION}]},
+                {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}},
+            ],
+            "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "c"}]},
+            "include": ["message.output_text.logprobs"],
+        },
+    ),
+    "chat image": (
+        "/v1/chat/completions",
+        {"messages": [_ASK | {"content": [{"type": "image_url", "image_url": {"url": _IMAGE, "detail": "low"}}]}]},
+    ),
+    "responses image": (
+        "/v1/responses",
+        {"input": [_ASK | {"content": [{"type": "input_image", "image_url": _IMAGE}]}]},
+    ),
+    "messages image": (
+        "/v1/messages",
+        {
+            "messages": [
+                _ASK | {"content": [_IMAGE_BLOCK, {"type": "document", "source": {"type": "text", "data": "A"}}]}
+            ]
+        },
+    ),
 }
 
 ROWS = [
@@ -183,6 +270,11 @@ ROWS = [
     {"instruction": "Do", "input": "this", "output": "So", "system": "Be brief.", "history": [["Hi", "Yes"]]},
     {"chosen": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "A"}], "rejected": []},
     {"question_id": 1, "turns": ["Hi", "More"], "reference": ["So"], "adapter": "base", "stop": ["x"]},
+    {"query": "<image>What?", "images": [{"bytes": _IMAGE, "path": "a.png"}], "response": "So"},
+    {
+        "messages": [_ASK | {"content": [{"type": "image"}, {"type": "image", "image": _IMAGE}, *_TEXT]}],
+        "image": "a.png",
+    },
 ]
 OPENAI_BATCH = [
     {"custom_id": path, "method": "POST", "url": path, "body": BODIES[path] | {"stream": False}}

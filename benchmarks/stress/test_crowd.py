@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from support.server import running_server, wait_for
+from support.vision import data_url, picture
 
 from ..models import build
 from .measure import memory, timed
@@ -56,13 +57,14 @@ class Operator:
         self.overwrite(5 - version)  # Until the next change, the file is not what is served.
 
 
-@pytest.fixture
-def operator(tiny, tmp_path):
+@pytest.fixture(params=["tiny", "recurrent"])
+def operator(request, tmp_path):
+    tiny = request.getfixturevalue(request.param)
     shutil.copytree(tiny.adapters[2], tmp_path / "hot")
     adapters = json.dumps([f"one={tiny.adapters[0]}", f"two={tiny.adapters[1]}", "hot=hot"])
     tables = (f'[models.{name}]\nadapter = {adapters}\nquant = "{quant}"\n' for name, quant in MODELS.items())
     (tmp_path / "llmctl.toml").write_text("".join(tables), encoding="utf-8")
-    with running_server("--adapter-dir", ".", "--runner", "fast", "--device", "cpu", cwd=tmp_path) as server:
+    with running_server("--adapter-dir", ".", "--runner", "fast", "--device", "cpu", "--draft", cwd=tmp_path) as server:
         yield Operator(server, tiny, tmp_path)
         assert "Traceback" not in server.log and " 500 " not in server.log
 
@@ -126,6 +128,9 @@ def test_a_crowd(operator, say):
     early, late = statistics.median(sizes[8:16]), statistics.median(sizes[24:32])  # The same model in both.
     say(f"{dict(counts)} in {time.perf_counter() - began:.0f} s, with {len(sizes)} reloads and switches")
     say(f"{len(refused)} retries after 503; {early:.1f} MiB after warm-up, {late:.1f} MiB 800 requests later")
+    drafted, accepted = (server.metric(f"spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted"))
+    say(f"{accepted:.0f} of {drafted:.0f} drafted tokens accepted, of the models that are still served")
+    assert 0 < accepted < drafted
     assert not counts["wrong"] and late < early + 10
 
 
@@ -165,6 +170,26 @@ def test_an_adapter_is_overwritten_while_it_is_served(tiny, tmp_path, runner):
         file.write_bytes(data)
         assert ask(server, "hot", 0) == old != new
         assert reload().status_code == 200 and ask(server, "hot", 0) == new
+
+
+def test_a_crowd_with_images_and_text(seeing, say):
+    """The images are of one size, so their prompts have the same ids."""
+    parts = [[{"type": "image_url", "image_url": {"url": data_url(picture(n))}}, "What?"] for n in range(12)]
+    with running_server("-a", seeing, "--device", "cpu", "--dtype", "fp32") as server:
+
+        def answer(content):
+            reply = server.chat(content, max_tokens=12, temperature=0, ignore_eos=True)
+            return reply.json()["choices"][0]["message"]["content"]
+
+        contents, sizes = [*parts, *PROMPTS], []
+        alone = [*map(answer, contents)]
+        assert len(set(alone[: len(parts)])) == len(parts)
+        with ThreadPoolExecutor(32) as pool:
+            for _ in range(4):
+                assert [*pool.map(answer, contents * 10)] == alone * 10
+                sizes.append(memory(server.process))
+    say(f"960 requests, half with an image: {sizes[1]:.0f} MiB after warm-up, {sizes[-1]:.0f} MiB 480 later")
+    assert sizes[-1] < sizes[1] + 30
 
 
 def test_health_answers_during_generation(tmp_path, say):

@@ -1,24 +1,31 @@
 """Spoilt input for each parser that llmctl has of its own. Anything but a LlmctlError is a fault."""
 
+import csv
+import gzip
+import io
 import json
 import os
 import shutil
 import traceback
 from contextlib import chdir, suppress
 
+import openpyxl
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 import yaml
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from llmctl.data.input_file import InputFile
-from llmctl.data.rows import rows_of
+from llmctl.data.rows import check_rows, rows_of
 from llmctl.errors import LlmctlError
 from llmctl.planning import inspection
 from llmctl.prompts.answers.calls.parser import CallParser
 from llmctl.prompts.answers.reader import AnswerParser
 from llmctl.prompts.answers.reasoning import THINK, ThoughtParser
 from llmctl.prompts.messages import Tools
+from llmctl.reporter import SILENT
 from llmctl.settings import Settings, chain
 from llmctl.tensors import open_tensors
 from support.server import running_server
@@ -63,14 +70,15 @@ def test_a_safetensors_header(tmp_path):
 
 
 @pytest.mark.parametrize("name", samples.ADAPTER_FILES)
-def test_an_adapters_files(tiny, tmp_path, name):
-    folder = shutil.copytree(tiny.adapters[0], tmp_path / "lora")
+def test_an_adapters_files(tiny, seeing, tmp_path, name):
+    lora, base = (tiny.adapters[0], tiny.base) if name == "adapter_config.json" else (seeing, seeing.parent / "base")
+    folder = shutil.copytree(lora, tmp_path / "lora")
     card = samples.CARD if name == "README.md" else "{}"
     dump = json.dumps if name.endswith(".json") else lambda value: card.format(yaml.safe_dump(value))
 
     def parse(content):
         (folder / name).write_bytes(content)
-        plan = inspection.inspect_plan(Settings(adapters=(str(folder),), model=str(tiny.base), device="cpu"))
+        plan = inspection.inspect_plan(Settings(adapters=(str(folder),), model=str(base), device="cpu"))
         json.dumps(inspection.describe(plan), allow_nan=False)
 
     fuzz(mutations.files(samples.ADAPTER_FILES[name], dump), parse, 600 if name == "adapter_config.json" else 200)
@@ -80,7 +88,24 @@ def lines(rows):
     return "\n".join(map(json.dumps, rows))
 
 
+def written(write):
+    write(file := io.BytesIO())
+    return mutations.data(file.getvalue())
+
+
+def workbook(file):
+    book = openpyxl.Workbook()
+    for row in csv.reader(io.StringIO(samples.TABLE)):
+        book.active.append(row)
+    book.save(file)
+
+
+TABLE = pyarrow.table({"question": ["Hi", "好"], "label": [0, 1], "image": [{"bytes": b"\x89PNG"}, None]})
 BATCHES = {
+    "rows.parquet": written(lambda file: pyarrow.parquet.write_table(TABLE, file)),
+    "rows.arrow": written(lambda file: pyarrow.feather.write_feather(TABLE, file, "uncompressed")),
+    "rows.xlsx": written(workbook),
+    "rows.jsonl.gz": mutations.data(gzip.compress(lines(samples.ROWS).encode())),
     "rows.jsonl": mutations.files(samples.ROWS, lines),
     "rows.json": mutations.files(samples.ROWS, lambda rows: json.dumps(rows, indent=1)),
     "openai.jsonl": mutations.files(samples.OPENAI_BATCH, lines),
@@ -94,7 +119,7 @@ def test_a_batch_file(tmp_path, name):
     def parse(content):
         (tmp_path / name).write_bytes(content)
         with InputFile.open(tmp_path / name) as source:
-            list(rows_of(source))
+            check_rows(rows_of(source), name, SILENT)
 
     fuzz(BATCHES[name], parse, 800)
 
@@ -140,18 +165,21 @@ def test_tags_and_tool_calls():
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
+def server(seeing):
     options = ("--runner", "fast", "--device", "cpu", "--template", "chatml", "--max-tokens", 2, "--max-seq", 1024)
-    with running_server("-a", tiny.adapters[0], *options) as running:
+    with running_server("-a", f"lora0={seeing}", *options) as running:
         yield running
 
 
-@pytest.mark.parametrize("path", samples.BODIES)
-def test_a_request_body(server, path):
+BODIES = {path: (path, body) for path, body in samples.BODIES.items()} | samples.OTHER_BODIES
+
+
+@pytest.mark.parametrize(("path", "body"), BODIES.values(), ids=BODIES)
+def test_a_request_body(server, path, body):
     def parse(content):
         logged = len(server.log)
         reply = server.http.post(path, content=content, headers={"Content-Type": "application/json"})
         assert reply.status_code < 500 and "Traceback" not in server.log[logged:], server.log.splitlines()[-2]
 
-    assert server.post(path, **samples.BODIES[path]).status_code == 200
-    fuzz(mutations.files(samples.BODIES[path], json.dumps), parse, 600)
+    assert server.post(path, **body).status_code == 200
+    fuzz(mutations.files(body, json.dumps), parse, 600)
