@@ -1,6 +1,5 @@
 """`llmctl adapters`: the adapters under a folder."""
 
-import json
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ import typer
 from rich.table import Table
 
 from llmctl.bases.names import from_cache_path
-from llmctl.cli.console import ConsoleReporter, err, out
+from llmctl.cli.console import ConsoleReporter, err, out, print_json
 from llmctl.cli.options import with_settings
 from llmctl.folders import shown
 from llmctl.settings import SSH, Settings
@@ -36,7 +35,7 @@ def adapters(
         rows = machine.adapters(folder)
     listed = [row for row in rows if everything or row["state"] == "finished"]
     if as_json:
-        print(json.dumps(listed, indent=2, ensure_ascii=False))
+        print_json(listed)
     elif listed:
         _show(listed if settings.ssh else [row | {"path": shown(Path(row["path"]))} for row in listed], everything)
     else:

@@ -1,7 +1,6 @@
 """What the commands that read a file of rows share."""
 
 import csv
-import json
 import os
 import re
 import sys
@@ -98,9 +97,3 @@ def check_replaceable(path: Path, flag: str, start: bytes, *others: Path | None)
 def check_not_input(output: Path, source: Path) -> None:
     if output.exists() and source.exists() and output.samefile(source):
         raise UsageError(f"{output} is the input file.", "Name another file to write.")
-
-
-def print_json(value: Any, indent: int | None = 2) -> None:
-    """Readable in any script, with the characters that a terminal would obey left as escapes."""
-    text = json.dumps(value, ensure_ascii=False, indent=indent)
-    print(re.sub("[\x7f-\x9f\u202d\u202e]", lambda match: f"\\u{ord(match[0]):04x}", text), flush=True)

@@ -1,13 +1,12 @@
 """`llmctl cache`: the packed weights that make later loads quick."""
 
-import json
 from datetime import datetime
 from typing import Annotated
 
 import typer
 from rich.table import Table
 
-from llmctl.cli.console import amount, err, out
+from llmctl.cli.console import amount, err, out, print_json
 from llmctl.errors import LlmctlError
 from llmctl.runners.fast.cpu.weight_cache import CachedWeights, list_packed, remove_packed
 from llmctl.selfcheck import verdict
@@ -29,7 +28,7 @@ def show(as_json: AsJson = False) -> None:
     """List the packed weights, newest first."""
     items = list_packed()
     if as_json:
-        print(json.dumps([_to_json(item) for item in items], ensure_ascii=False, indent=2))
+        print_json([_to_json(item) for item in items])
         return
     if items:
         table = Table("Base", "Quant", "Size", "Built", box=None)

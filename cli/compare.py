@@ -15,10 +15,9 @@ from llmctl.cli.batch_common import (
     SchemaFile,
     check_replaceable,
     open_source,
-    print_json,
     read_form,
 )
-from llmctl.cli.console import ConsoleReporter
+from llmctl.cli.console import ConsoleReporter, print_json
 from llmctl.cli.options import is_from_variable, with_settings
 from llmctl.data.columns import Chosen
 from llmctl.errors import LlmctlError, UsageError

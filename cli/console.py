@@ -1,6 +1,7 @@
 """The terminal: results go to `out`, the rest to `err`, and nobody's text is read as markup or escapes."""
 
 import io
+import json
 import re
 import sys
 import threading
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from llmctl.errors import LlmctlError
+from llmctl.folders import size_text
 from llmctl.reporter import Reporter
 
 if TYPE_CHECKING:
@@ -95,9 +97,7 @@ class ConsoleReporter(Reporter):
 
 def amount(count: float, unit: str) -> str:
     """As in "1.2 GB" or "300 rows"."""
-    from rich.filesize import decimal
-
-    return decimal(int(count)) if unit == "B" else f"{count:,.0f} {unit}".strip()
+    return size_text(count) if unit == "B" else f"{count:,.0f} {unit}".strip()
 
 
 def _start_bars() -> "Progress":
@@ -114,3 +114,9 @@ def _start_bars() -> "Progress":
     bars = progress.Progress(*columns, console=err, transient=True, redirect_stdout=False)
     bars.start()
     return bars
+
+
+def print_json(value: Any, indent: int | None = 2) -> None:
+    """Readable in any script, with the characters that a terminal would obey left as escapes."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    print(re.sub("[\x7f-\x9f\u202d\u202e]", lambda match: f"\\u{ord(match[0]):04x}", text), flush=True)

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from llmctl.cli.batch_common import print_json
-from llmctl.cli.console import ConsoleReporter, amount
+from llmctl.cli.console import ConsoleReporter, amount, print_json
 from llmctl.cli.facts import Line, show_facts, show_problems
 
 Report = dict[str, Any]

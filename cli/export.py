@@ -1,13 +1,12 @@
 """llmctl export."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmctl.cli.console import ConsoleReporter, out
+from llmctl.cli.console import ConsoleReporter, out, print_json
 from llmctl.cli.facts import Line, show_facts
 from llmctl.cli.options import with_settings
 from llmctl.folders import size_text
@@ -46,7 +45,7 @@ def export(
     options = gguf.Options(type=kind, checks=not no_check, check_file=rows, ollama=ollama, overwrite=overwrite)
     result = gguf.export(settings, output.expanduser(), options, ConsoleReporter())
     if as_json:
-        print(json.dumps(asdict(result), ensure_ascii=False, indent=2))
+        print_json(asdict(result))
         return
     show_facts(
         [

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from llmctl import limits
-from llmctl.cli.batch_common import Choices, PromptField, Raw, ReferenceField, SchemaFile, print_json, read_form
-from llmctl.cli.console import ConsoleReporter, err, safe
+from llmctl.cli.batch_common import Choices, PromptField, Raw, ReferenceField, SchemaFile, read_form
+from llmctl.cli.console import ConsoleReporter, err, print_json, safe
 from llmctl.cli.options import with_settings
 from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
@@ -135,7 +135,7 @@ def _prompt_text(prompt: str | None, raw: bool) -> str:
 def _meant(path: str) -> str | None:
     """For a prompt that names a file or a folder. A word such as "docs" may well be a prompt."""
     from llmctl.adapters.find import runs_under
-    from llmctl.data.arrow import shards_of
+    from llmctl.folders import shards_of
 
     if os.path.isfile(path):
         return "To answer the file's rows, pass -i" if path.lower().endswith(_ROW_FILES) else None

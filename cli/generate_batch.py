@@ -25,6 +25,7 @@ from llmctl.cli.console import ConsoleReporter, err, safe
 from llmctl.data.columns import Chosen
 from llmctl.engine.base import Engine
 from llmctl.errors import EngineGone, UsageError
+from llmctl.folders import counted
 from llmctl.request import Form
 from llmctl.settings import Settings
 
@@ -63,7 +64,7 @@ def generate_batch(
         except (KeyboardInterrupt, EngineGone):
             if isinstance(output, Output) and batch.tally.written:
                 again = "the command without --overwrite" if overwrite else "the same command"
-                done = f"{batch.tally.written:,} of {_rows(batch.tally.total)} are in {output.path}"
+                done = f"{batch.tally.written:,} of {counted(batch.tally.total, 'row')} are in {output.path}"
                 err.print(f"Stopped: {done}. Run {again} to resume.", soft_wrap=True)
             raise
         _summarise(batch.tally, meter.seconds, output.path if isinstance(output, Output) else None, reporter)
@@ -124,7 +125,7 @@ class _Meter:
     def watch(self) -> Iterator[None]:
         tally = self._tally
         if 0 < tally.resumed < tally.total:
-            err.print(f"Resuming after {tally.resumed:,} of {_rows(tally.total)}.", style="dim")
+            err.print(f"Resuming after {tally.resumed:,} of {counted(tally.total, 'row')}.", style="dim")
         self._start, stop = time.monotonic(), threading.Event()
         with ExitStack() as stack:
             if self._bar:
@@ -149,7 +150,7 @@ class _Meter:
     def _status(self) -> str:
         tally, seconds = self._tally, max(time.monotonic() - self._start, 1e-3)
         done = tally.resumed + tally.answered
-        status = f"{done:,} of {_rows(tally.total)}"
+        status = f"{done:,} of {counted(tally.total, 'row')}"
         if not tally.tokens:
             return status
         left = (tally.total - done) * seconds / max(tally.answered, 1)
@@ -159,10 +160,10 @@ class _Meter:
 def _summarise(tally: Tally, seconds: float, path: Path | None, reporter: ConsoleReporter) -> None:
     counts = f"{tally.total - tally.failed:,} answered, {tally.failed:,} failed, {tally.cut_off:,} cut off"
     if tally.resumed == tally.total:
-        summary = f"{path} already has all {_rows(tally.total)}: {counts}. --overwrite does them again."
+        summary = f"{path} already has all {counted(tally.total, 'row')}: {counts}. --overwrite does them again."
     else:
         speed = f"{tally.tokens:,} tokens in {_duration(seconds)}, {tally.tokens / max(seconds, 1e-3):,.0f} tokens/s"
-        summary = f"{_rows(tally.total)}{f' in {path}' if path else ''}: {counts}.\n{speed}."
+        summary = f"{counted(tally.total, 'row')}{f' in {path}' if path else ''}: {counts}.\n{speed}."
     err.print(summary, soft_wrap=True)
     if tally.warnings:
         [(warning, _)] = tally.warnings.most_common(1)
@@ -172,11 +173,7 @@ def _summarise(tally: Tally, seconds: float, path: Path | None, reporter: Consol
     if error := tally.first_error:
         reporter.warn(f"The first row to fail is on line {error['line']}: {error.get('message')}")
     if tally.retriable and path:
-        reporter.note(f"{_rows(tally.retriable)} ran out of memory, which the same command tries again.")
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+        reporter.note(f"{counted(tally.retriable, 'row')} ran out of memory, which the same command tries again.")
 
 
 def _duration(seconds: float) -> str:

@@ -22,7 +22,7 @@ def write_all(parameters: list[Any], context: Any, formatter: Any) -> None:
 
 
 def write_everyday(parameters: list[Any], context: Any, formatter: Any) -> None:
-    sections, named = defaultdict(list), defaultdict(list)
+    sections, named = defaultdict(list), defaultdict[str, list[str]](list)
     for parameter in sorted(parameters, key=lambda each: (isinstance(each, TyperOption), "--adapter" not in each.opts)):
         plain = copy.copy(parameter)
         plain.show_envvar = False

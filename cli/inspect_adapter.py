@@ -1,16 +1,16 @@
 """`llmctl inspect-adapter`: the plan for an adapter, and what is wrong with it."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from llmctl.cli.console import ConsoleReporter, amount, note
+from llmctl.cli.console import ConsoleReporter, amount, note, print_json
 from llmctl.cli.facts import Line, show_facts, show_problems
 from llmctl.cli.options import with_settings
 from llmctl.errors import UsageError
+from llmctl.folders import counted
 from llmctl.settings import SSH, Settings
 from llmctl.settings.chain import with_adapters
 
@@ -72,7 +72,7 @@ def inspect_adapter(
                     note("What the probe left in doubt was not saved.")
         finally:
             if as_json:
-                print(json.dumps(report, indent=2, ensure_ascii=False))
+                print_json(report)
     if is_broken:
         raise typer.Exit(1)
 
@@ -118,7 +118,7 @@ def _progress(training: Report) -> str:
         parts.append(f"step {training['step']}" + (f" of {training['max_steps']}" if training["max_steps"] else ""))
     parts += [f"{name} {training[name]:.4g}" for name in ("epoch", "loss") if training[name] is not None]
     if count := len(training["checkpoints"]):
-        parts.append(f"{count} checkpoint{'s' * (count > 1)}")
+        parts.append(counted(count, "checkpoint"))
     if training["best_checkpoint"]:
         parts.append(f"the best is {training['best_checkpoint']}")
     return ", ".join(parts)

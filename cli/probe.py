@@ -15,6 +15,7 @@ from llmctl.data.columns import UNCHOSEN
 from llmctl.errors import LlmctlError
 from llmctl.evaluate.scoring import read_rows
 from llmctl.evaluate.trials import Probe, Trial
+from llmctl.folders import counted
 from llmctl.machine import Json, Machine
 from llmctl.request import Request
 from llmctl.settings import Settings
@@ -68,7 +69,7 @@ def _show_trials(result: Probe, advised: Trial) -> None:
             cells = [trial.template, *[_short(trial.system)] * has_systems, trial.quant, loss]
             table.add_row(*map(Text, cells), style="bold green" if trial is advised and not result.doubt else None)
     rows = len(result.trials[0].loss.values)
-    out.print(f"\nLoss on {rows} row{'s' * (rows != 1)}, best first:\n")
+    out.print(f"\nLoss on {counted(rows, 'row')}, best first:\n")
     out.print(table)
 
 

@@ -109,3 +109,8 @@ def raise_errors(problems: Iterable[Problem]) -> None:
 
 def as_problem(error: LlmctlError) -> Problem:
     return Problem("error", error.code or "error", error.message, error.fix)
+
+
+def summary(error: BaseException) -> str:
+    """A library's message, on one line and with no full stop."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -8,9 +8,10 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from llmctl import limits
 from llmctl.errors import LlmctlError
@@ -84,6 +85,10 @@ def check_is_data(path: Path) -> None:
         raise unreadable(path, error) from error
     if not start:
         raise LlmctlError(f"{path} is empty.", "Copy or save it again, or use another checkpoint.", code="empty_file")
+    refuse_lfs_pointer(start, path)
+
+
+def refuse_lfs_pointer(start: bytes, path: Path) -> None:
     if start.startswith(b"version https://git-lfs"):
         message = f"{path} is a Git LFS pointer, not the file itself."
         raise LlmctlError(message, "Run `git lfs pull` in that repository.", code="lfs_pointer")
@@ -133,3 +138,36 @@ def some(names: Iterable[str]) -> str:
     """The first few of many names."""
     listed = list(names)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
+def shards_of(folder: Path) -> list[Path]:
+    """The files of a data set, in order. There are none if the folder is not one."""
+    if (index := folder / "dataset_dict.json").is_file():
+        splits = [folder / Path(str(split)).name for split in read_json(index).get("splits") or ()]
+        if len(splits) != 1:
+            raise LlmctlError(f"{folder} holds {len(splits)} splits.", f"Name one: {some(map(str, splits))}.")
+        folder = splits[0]
+    listed = read_json(state).get("_data_files") if (state := folder / "state.json").is_file() else None
+    entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
+    return [folder / Path(str(entry.get("filename"))).name for entry in entries]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+@contextmanager
+def replacing(path: Path, *, is_locked: bool = False) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` whole, or not at all. A lone writer reuses a draft that a kill left."""
+    draft = path.with_name(f"{path.name}.part" if is_locked else f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.is_file():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()

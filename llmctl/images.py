@@ -41,6 +41,7 @@ class Image:
 
     data: bytes | None = None
     path: Path | None = None  # Read when the bytes are first needed, so that a file's rows need not hold them all.
+    address: str | None = None  # Never fetched. A training row that has one still shows its system prompt.
     is_low_detail: bool = False
 
     @classmethod
@@ -65,10 +66,12 @@ class Image:
             raise bad_image("An image's data is not valid base64.", subcode="not_base64") from None
 
     def __repr__(self) -> str:
-        return f"Image({self.path or self.digest})"
+        return f"Image({self.path or self.address or self.digest})"
 
     def check(self) -> None:
         """What can be known of its file without reading it."""
+        if self.address:
+            raise bad_image(f"llmctl does not fetch {self.address:.100}.", "Download the image, and give its path.")
         if self.data is None and self.path:
             try:
                 if not self.path.is_file():
@@ -80,9 +83,9 @@ class Image:
                 raise self._unreadable(error) from error
 
     def read(self) -> bytes:
+        self.check()
         if self.data is not None or not self.path:
             return self.data or b""
-        self.check()
         try:
             return self.path.read_bytes()
         except OSError as error:

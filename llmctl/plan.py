@@ -181,6 +181,10 @@ class Plan:
         return self.runner == "transformers" and (is_asked or not has_text_class)
 
     @property
+    def default_name(self) -> str:
+        """Of the model that answers when a request names none."""
+        return self.adapters[0].name if self.adapters else BASE
+
+    @property
     def sampling(self) -> Sampling:
-        """The defaults of the model that answers when a request names none."""
-        return self.defaults[self.adapters[0].name if self.adapters else BASE]
+        return self.defaults[self.default_name]

@@ -169,3 +169,15 @@ def _damaged(path: Path) -> LlmctlError:
 def _cut_off(path: Path, size: int, needed: int) -> LlmctlError:
     message = f"{path} is cut off: it has {size:,} bytes and needs at least {needed:,}."
     return LlmctlError(message, _COPY_AGAIN, code="truncated")
+
+
+def to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def floats(tensor: Tensor) -> np.ndarray:
+    return tensor.read().astype(np.float32, copy=False)

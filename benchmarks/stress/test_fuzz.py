@@ -17,9 +17,11 @@ import yaml
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from llmctl.data.conversations import Answer
 from llmctl.data.input_file import InputFile
 from llmctl.data.rows import check_rows, rows_of
 from llmctl.errors import LlmctlError
+from llmctl.evaluate.tasks import guess_task, make_task
 from llmctl.planning import inspection
 from llmctl.prompts.answers.calls.parser import CallParser
 from llmctl.prompts.answers.reader import AnswerParser
@@ -147,6 +149,20 @@ def test_a_settings_file(tmp_path, name, good, dump):
 
     with chdir(tmp_path):
         fuzz(mutations.files(good, dump), parse, 1500)
+
+
+def test_answers_are_marked():
+    def parse(given):
+        reference, answer = (Answer(content.decode(errors="replace")) for content in given)
+        guess_task([reference] * 3)
+        for name in ("label", "json", "number"):
+            task = make_task(name, [reference])
+            if (mark := task.mark(reference, answer)).scores:
+                task.summarise([mark])
+
+    good = ['```json\n{"a": [1, {"b": 2.5}]}\n```', "So \\boxed{\\frac{1}{2}}", "#### -1,234.5e3", "<think>a</think>12"]
+    texts = st.one_of(mutations.data(text.encode()) for text in good)
+    fuzz(st.tuples(texts, texts), parse, 3000)
 
 
 def test_tags_and_tool_calls():

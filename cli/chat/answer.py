@@ -6,6 +6,7 @@ import time
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError
 from llmctl.events import Finish, Reasoning, Text, ToolCall
+from llmctl.folders import counted
 from llmctl.request import Message
 
 
@@ -76,7 +77,7 @@ class Answer:
         usage = self.finish.usage
         count, seconds = usage.completion_tokens, self.finish.timing.decode or self._seconds
         used = usage.prompt_tokens + count
-        parts = [f"{count:,} token{'' if count == 1 else 's'}"]
+        parts = [counted(count, "token")]
         if count > 1 and seconds:
             parts.append(f"{(count - 1) / seconds:.1f} tokens/s")  # The first token comes from the prefill.
         if drafted := self.finish.timing.drafted_tokens:

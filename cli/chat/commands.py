@@ -18,7 +18,7 @@ from llmctl.cli.chat.session import Session, is_overflow
 from llmctl.cli.console import note, out, safe, show_error
 from llmctl.data.pictures import shown_text
 from llmctl.errors import LlmctlError, RequestError
-from llmctl.folders import as_path
+from llmctl.folders import as_path, counted
 from llmctl.images import Image, reads_no_images
 from llmctl.request import BASE, Sampling
 from llmctl.settings import SAMPLING
@@ -268,7 +268,7 @@ def _load(session: Session, argument: str) -> None:
     session.chat, session.last = chat, None
     for turn in chat.turns:
         session.view.replay(shown_text(turn[0]["content"]), shown_text(turn[-1]["content"]) if len(turn) > 1 else "")
-    turns = "1 turn" if len(chat.turns) == 1 else f"{len(chat.turns)} turns"
+    turns = counted(len(chat.turns), "turn")
     note(f"Loaded {turns}{' and a system prompt' if chat.system else ''} from {path}.")
     if chat.answered() != chat.turns:
         note("/retry answers the last message.")

@@ -20,6 +20,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "target_modules": _NAMES,
     "exclude_modules": _NAMES,
     "modules_to_save": (list, type(None)),
+    "target_parameters": _NAMES,
     "rank_pattern": _NUMBERS,
     "alpha_pattern": _NUMBERS,
     "layers_to_transform": (int, list, type(None)),

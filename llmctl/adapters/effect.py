@@ -14,7 +14,7 @@ from llmctl.adapters import convert, keys
 from llmctl.adapters.config import rewriting_init
 from llmctl.errors import Problem
 from llmctl.plan import Adapter
-from llmctl.tensors import Tensor
+from llmctl.tensors import Tensor, floats
 
 Parts = Mapping[str, Tensor]
 BaseWeight = Callable[[str], Tensor | None]  # By name; None if it is out of reach.
@@ -43,7 +43,7 @@ class _Reason:
     fix: str = "It looks untrained: use a later checkpoint, and check that the learning rate was not 0."
 
 
-def check_effect(adapter: Adapter, base_weight: BaseWeight) -> list[Problem]:
+def check_effect(adapter: Adapter, base_weight: BaseWeight, reads_images: bool = False) -> list[Problem]:
     config = adapter.config
     if config.get("layer_replication"):
         return []  # It adds layers, whatever its tensors hold.
@@ -54,12 +54,12 @@ def check_effect(adapter: Adapter, base_weight: BaseWeight) -> list[Problem]:
             reason = _why_as_split(module, parts, config, base_weight)
         else:
             reason = _why_nil(module, parts, config)
-        if not (reason := _why_not_run(module) or reason):
+        if not (reason := _why_not_run(module, reads_images) or reason):
             return []
         reasons.append(reason)
     subject = adapter.name
     for key, tensor in others.items():
-        if not (reason := _why_not_run(key) or _why_unchanged(key, tensor, config, base_weight)):
+        if not (reason := _why_not_run(key, reads_images) or _why_unchanged(key, tensor, config, base_weight)):
             subject, reasons = f"Apart from tensors such as {key}, {adapter.name}", reasons[: len(updates)]
             break
         reasons.append(reason)
@@ -84,8 +84,10 @@ def _sorted_out(tensors: Parts) -> tuple[dict[str, dict[str, Tensor]], dict[str,
     return updates, others
 
 
-def _why_not_run(name: str) -> _Reason | None:
-    found = convert.OTHER_SENSES.search(f"{name}.") or _NEVER_RUN.search(f"{name}.")
+def _why_not_run(name: str, reads_images: bool) -> _Reason | None:
+    found = (convert.AUDIO if reads_images else convert.OTHER_SENSES).search(f"{name}.") or _NEVER_RUN.search(
+        f"{name}."
+    )
     fix = "Train with target_modules that name the language model's layers."
     return _Reason(f"it adapts {found[0].strip('.')}, which text never runs", "no_effect", fix) if found else None
 
@@ -95,7 +97,7 @@ def _why_nil(module: str, parts: Parts, config: Mapping[str, Any]) -> _Reason | 
         return _Reason(
             f"its {setting} is 0", "no_effect", "Put back the value that training used, or train with another."
         )
-    values = {part: _floats(parts[part]) for part in sorted(parts, reverse=True)}
+    values = {part: floats(parts[part]) for part in sorted(parts, reverse=True)}
     if neutral := {part: _NEUTRAL[part] for part in values if part in _NEUTRAL}:
         untouched = all((values[part] == value).all() for part, value in neutral.items())
         said = " and ".join(f"{part} is {value}" for part, value in neutral.items())
@@ -112,11 +114,11 @@ def _why_as_split(module: str, parts: Parts, config: Mapping[str, Any], base_wei
     init, weight = rewriting_init(config), base_weight(f"{module}.weight")
     if init not in ("pissa", "olora") or not weight or parts.keys() != {"lora_A", "lora_B"}:
         return None
-    a, b = _floats(parts["lora_A"]), _floats(parts["lora_B"])
+    a, b = floats(parts["lora_A"]), floats(parts["lora_B"])
     if weight.shape != (len(b), a.shape[-1]):
         return None
     scale = keys.lora_scale(config, module) if init == "pissa" else 1
-    part = b.T @ _floats(weight)  # At the start, what is left of the weight has nothing along B's columns.
+    part = b.T @ floats(weight)  # At the start, what is left of the weight has nothing along B's columns.
     untouched = np.linalg.norm(part - scale * (b.T @ b) @ a) <= _ROUNDING * np.linalg.norm(part)
     return _Reason(f"its matrices are still as {init} took them from the base") if part.any() and untouched else None
 
@@ -143,7 +145,7 @@ def _why_unchanged(key: str, tensor: Tensor, config: Mapping[str, Any], base_wei
         return _why_nil(module, {part: tensor}, config)
     if part == "lora_magnitude_vector":
         weight = base_weight(f"{module}.weight")
-        same = weight and _close(tensor, np.linalg.norm(_floats(weight), axis=-1))
+        same = weight and _close(tensor, np.linalg.norm(floats(weight), axis=-1))
         return _Reason("DoRA's magnitudes are the base's own") if same else None
     if found := _TOKEN_ROWS.fullmatch(key):
         weight, ids = base_weight(f"{found[1]}.weight"), _trainable_ids(found[1], config)
@@ -160,10 +162,6 @@ def _trainable_ids(module: str, config: Mapping[str, Any]) -> list[int]:
     return next((own for name, own in ids.items() if module.endswith(name)), []) if isinstance(ids, dict) else ids
 
 
-def _floats(tensor: Tensor) -> np.ndarray:
-    return tensor.read().astype(np.float32)
-
-
 def _equal(saved: Tensor, original: np.ndarray) -> bool:
     """Training may have run in a narrower type than the base is stored in."""
     return np.array_equal(saved.read(), original.astype(np.float32).astype(saved.dtype))
@@ -172,4 +170,4 @@ def _equal(saved: Tensor, original: np.ndarray) -> bool:
 def _close(saved: Tensor, original: np.ndarray) -> bool:
     if saved.size != original.size:
         return False
-    return _equal(saved, original) or np.allclose(_floats(saved).ravel(), original.ravel(), rtol=_ROUNDING, atol=0)
+    return _equal(saved, original) or np.allclose(floats(saved).ravel(), original.ravel(), rtol=_ROUNDING, atol=0)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmctl import limits
+from llmctl.bases.names import ADAPTER_WEIGHTS
 from llmctl.bases.weights import has_weights
 from llmctl.errors import LlmctlError
 from llmctl.folders import children, shown, some
 
 CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # The first one present wins.
 MLX_SNAPSHOT = re.compile(r"\d+_adapters\.safetensors")
 _CHECKPOINT = re.compile(r"(?:checkpoint|epoch|step|global_step)[-_]?(\d+)")
 _MINIMIND_LORA = re.compile(r"lora_.+_\d+(_moe)?\.pth")
@@ -29,7 +29,7 @@ def weights_file(path: Path) -> Path | None:
     """The weights of an adapter's folder. An unfinished mlx-lm run may have only snapshots."""
     if os.path.isfile(path):
         return path
-    named = [path / name for name in WEIGHTS if os.path.isfile(path / name)]
+    named = [path / name for name in ADAPTER_WEIGHTS if os.path.isfile(path / name)]
     return named[0] if named else next(reversed(_snapshots(path)), None)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from llmctl.adapters import checks, convert, find, keys
 from llmctl.adapters.config import clean_config, format_of, rewriting_init
 from llmctl.adapters.trainers import unsloth
+from llmctl.bases.names import ADAPTER_WEIGHTS
 from llmctl.errors import LlmctlError, Problem, as_problem
 from llmctl.folders import check_is_data, read_json, shown
 from llmctl.plan import Adapter
@@ -115,7 +116,7 @@ def conversion_files(path: Path) -> list[Path]:
 def _open_weights(path: Path, quick: bool) -> dict[str, Tensor] | None:
     file = find.weights_file(path)
     if not file:
-        message = f"{path} has a config but no weights ({find.WEIGHTS[0]})."
+        message = f"{path} has a config but no weights ({ADAPTER_WEIGHTS[0]})."
         raise LlmctlError(message, "Wait for training to save, or copy the file here.", code="no_weights")
     if quick and file.suffix != ".safetensors":
         check_is_data(file)

@@ -12,7 +12,7 @@ from typing import Any, get_args
 from llmctl import limits
 from llmctl.adapters import find
 from llmctl.errors import LlmctlError, Problem
-from llmctl.folders import read_json, shown
+from llmctl.folders import read_json, replacing, shown
 from llmctl.plan import SAVED_RECORD, Fact, Precision, Resize, Rope, Rows, Status, TrainingRecord
 
 VERSION = 1
@@ -113,7 +113,7 @@ def from_json(values: Mapping[str, Any], file: Path) -> TrainingRecord:
     version, facts = values.get("version"), values.get("facts")
     if type(version) is int and version > VERSION:
         message = f"{shown(file)} is of version {version}, and this llmctl reads version {VERSION}."
-        raise LlmctlError(message, "Run `pip install -U llmctl`.", code="newer_record")
+        raise LlmctlError(message, "Install a newer llmctl, from where this one came.", code="newer_record")
     if version != VERSION or not isinstance(facts, dict):
         raise LlmctlError(f'{shown(file)} needs "version": 1 and "facts".', _WRITE_AGAIN, code="bad_record")
     known = {name: _fact(name, entry, file) for name, entry in facts.items() if name in _VALUES}
@@ -191,18 +191,11 @@ def encode(record: TrainingRecord, folder: Path | None = None, adapter: Path | N
 def save(record: TrainingRecord, folder: Path, adapter: Path) -> Path:
     """The file appears whole or not at all."""
     file = folder / SAVED_RECORD
-    draft = folder / f".{SAVED_RECORD}.{os.getpid()}"
     try:
-        with draft.open("wb") as stream:
+        with replacing(file) as stream:
             stream.write(encode(record, folder, adapter))
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
     except OSError as error:
         raise LlmctlError(f"Cannot write {shown(file)}: {error.strerror}.", code="unwritable") from error
-    finally:
-        if os.path.lexists(draft):
-            draft.unlink()
     return file
 
 

@@ -96,8 +96,7 @@ def _stretched(config: dict[str, Any], scaling: str | None, *, native: bool) -> 
             f"--rope-scaling cannot be {scaling}.", "Give yarn, linear or dynamic, or a factor too: yarn:4."
         )
     text = dict(text_config(config))
-    rope = text.pop("rope_parameters", None) or text.get("rope_scaling") or {}
-    theta = rope.get("rope_theta") or text.get("rope_theta") or (1e4 if config.get("model_type") == "llama" else None)
+    rope, theta = rope_of(config)
     length = first_count(text, "max_position_embeddings")
     if not theta or not length or rope.get("rope_type", rope.get("type", "default")) != "default":
         message = "--rope-scaling needs plain rotary positions, which this model does not have."
@@ -110,9 +109,7 @@ def _stretched(config: dict[str, Any], scaling: str | None, *, native: bool) -> 
         text["max_position_embeddings"] = int(
             stretch.get("original_max_position_embeddings", length) * stretch["factor"]
         )
-    text.pop("rope_scaling", None)
-    text["rope_parameters"] = rope | {"rope_theta": theta} | stretch
-    return config | {"text_config": text} if isinstance(config.get("text_config"), dict) else text
+    return with_rope_parameters(config, text, rope | {"rope_theta": theta} | stretch)
 
 
 def longest_context(config: Mapping[str, Any] | None) -> int | None:
@@ -124,3 +121,18 @@ def longest_context(config: Mapping[str, Any] | None) -> int | None:
         trained = first_count(rope, "original_max_position_embeddings") or (length if kind == "dynamic" else 0)
         length = max(length, int(trained * (rope.get("factor") or 1)))
     return length or None
+
+
+def rope_of(config: Mapping[str, Any]) -> tuple[dict[str, Any], float | None]:
+    """The text half's RoPE parameters, under their old name or their new, and its theta."""
+    text = text_config(config)
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    return rope, rope.get("rope_theta") or text.get("rope_theta") or (
+        1e4 if config.get("model_type") == "llama" else None
+    )
+
+
+def with_rope_parameters(config: dict[str, Any], text: Mapping[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
+    """`config` with this text half, whose RoPE has these parameters."""
+    changed = {name: value for name, value in text.items() if name != "rope_scaling"} | {"rope_parameters": parameters}
+    return config | {"text_config": changed} if isinstance(config.get("text_config"), dict) else changed

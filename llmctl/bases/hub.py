@@ -19,7 +19,7 @@ from llmctl.reporter import Reporter
 
 Pick = Callable[[Iterable[str]], list[str]]  # From a repository's files, those to download.
 
-_SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".yaml", ".md")
+SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".yaml", ".md")
 _MORE_TEMPLATES = "additional_chat_templates/"  # Such as the one for tools.
 _MIRRORS = (
     "Check the network, or use a mirror: set HF_ENDPOINT (such as https://hf-mirror.com), "
@@ -28,7 +28,7 @@ _MIRRORS = (
 
 
 def small_files(files: Iterable[str]) -> list[str]:
-    return [file for file in files if "/" not in file.removeprefix(_MORE_TEMPLATES) and file.endswith(_SMALL)]
+    return [file for file in files if "/" not in file.removeprefix(_MORE_TEMPLATES) and file.endswith(SMALL_FILES)]
 
 
 def config_file(files: Iterable[str]) -> list[str]:
@@ -44,10 +44,7 @@ def model_files(files: Iterable[str]) -> list[str]:
 
 def adapter_files(files: Iterable[str]) -> list[str]:
     files = list(files)
-    weights = [
-        name for name in ("adapter_model.safetensors", "adapters.safetensors", "adapter_model.bin") if name in files
-    ]
-    return small_files(files) + weights[:1]
+    return small_files(files) + [name for name in names.ADAPTER_WEIGHTS if name in files][:1]
 
 
 _SETTINGS = (small_files, config_file)  # Too small for their size to be worth a word.

@@ -28,6 +28,7 @@ FOLDER_WORD = re.compile(  # Usual names of folders, which are not owners.
 )
 _BNB_SUFFIX = re.compile(r"(-unsloth)?-bnb-4bit$", re.I)
 MLX_SUFFIX = re.compile(r"(-mlx)?-\d-?bit(-mlx|-dwq)?$", re.I)
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # The first present wins.
 
 
 @dataclass(frozen=True)

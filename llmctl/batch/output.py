@@ -6,7 +6,6 @@ there is no moment at which the two could disagree.
 
 import json
 import os
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from llmctl.errors import LlmctlError
+from llmctl.folders import replacing
 
 VERSION = 1
 _SYNC_SECONDS = 1.0
@@ -103,18 +103,9 @@ class Output:
 
     def replace_lines(self, lines: Iterable[bytes]) -> None:
         """Put these in the finished lines' place, all at once or not at all."""
-        draft = self._real.with_name(self._real.name + ".part")
-        try:
-            with self._explained():
-                with draft.open("wb") as file:
-                    size = sum(map(file.write, lines))
-                    file.flush()
-                    os.fsync(file.fileno())
-                shutil.copymode(self._real, draft)
-                draft.replace(self._real)
-            self._kept = size
-        finally:
-            draft.unlink(missing_ok=True)
+        with self._explained(), replacing(self._real, is_locked=True) as file:
+            size = sum(map(file.write, lines))
+        self._kept = size
 
     def edited(self, line: int) -> LlmctlError:
         return LlmctlError(f"Line {line} of {self.path} is not what the earlier run wrote there.", _FIX)

@@ -3,28 +3,13 @@
 import base64
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from llmctl import limits
 from llmctl.data.records import TOO_LONG, Record, checked, parse_json
-from llmctl.errors import LlmctlError
-from llmctl.folders import read_json, some
 
 PARQUET, ARROW_FILE, ARROW_STREAM = MAGICS = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _BATCH_ROWS = 64
-
-
-def shards_of(folder: Path) -> list[Path]:
-    """The files of a data set, in order. There are none if the folder is not one."""
-    if (index := folder / "dataset_dict.json").is_file():
-        splits = [folder / Path(str(split)).name for split in read_json(index).get("splits") or ()]
-        if len(splits) != 1:
-            raise LlmctlError(f"{folder} holds {len(splits)} splits.", f"Name one: {some(map(str, splits))}.")
-        folder = splits[0]
-    listed = read_json(state).get("_data_files") if (state := folder / "state.json").is_file() else None
-    entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
-    return [folder / Path(str(entry.get("filename"))).name for entry in entries]
 
 
 class ArrowTable:

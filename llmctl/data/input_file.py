@@ -15,7 +15,8 @@ from llmctl.data import arrow
 from llmctl.data.columns import UNCHOSEN, Chosen
 from llmctl.data.records import Record
 from llmctl.data.text_file import TextFile
-from llmctl.errors import LlmctlError
+from llmctl.errors import LlmctlError, summary
+from llmctl.folders import shards_of
 from llmctl.reporter import SILENT, Reporter
 
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b", "lzma": rb"\xfd7zXZ", "bz2": rb"BZh\d(1AY&SY|\x17rE8P)"}  # By module.
@@ -44,8 +45,8 @@ class InputFile:
         with ExitStack() as on_error:
             if not isinstance(path, Path):
                 files = [on_error.enter_context(_spooled(path))]
-            elif path.is_file() or (path.is_dir() and arrow.shards_of(path)):
-                files = [on_error.enter_context(each.open("rb")) for each in arrow.shards_of(path) or [path]]
+            elif path.is_file() or (path.is_dir() and shards_of(path)):
+                files = [on_error.enter_context(each.open("rb")) for each in shards_of(path) or [path]]
             elif path.is_dir() or not path.exists():
                 raise LlmctlError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.", _FORMATS)
             else:
@@ -96,7 +97,7 @@ class InputFile:
             if not self._kind or isinstance(error, LlmctlError | MemoryError | ImportError):
                 raise
             self._check_unchanged()
-            message = f"{self.name} cannot be read as {self._kind}: {' '.join(str(error).split())[:200].rstrip('.')}."
+            message = f"{self.name} cannot be read as {self._kind}: {summary(error)}."
             raise LlmctlError(message, "Copy or save it again.", code="damaged") from error
 
     def _current_stamp(self) -> tuple[int, int]:

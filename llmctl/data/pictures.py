@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llmctl.data.conversations import bad_row, structured, text_of
-from llmctl.folders import as_path
+from llmctl.folders import as_path, counted
 from llmctl.images import Image
 from llmctl.prompts.messages import image_part, image_parts, is_image
 from llmctl.request import Message
@@ -28,7 +29,7 @@ def with_images(messages: list[Message], images: Sequence[Image], folder: Path =
     """`images` fill the tags and the empty image parts, in order. Any that have no place open the first question."""
     places = count_places(messages) if images else sum(not _source(part) for part in image_parts(messages))
     if places > len(images):
-        raise bad_row(f"The messages have a place for {places} image{'s' * (places > 1)}, and {len(images)} given.")
+        raise bad_row(f"The messages have a place for {counted(places, 'image')}, and {len(images)} given.")
     waiting = iter(images)
     unplaced = [image_part(next(waiting)) for _ in range(len(images) - places)]
     first = next((message for message in messages if message["role"] == "user"), None)
@@ -110,7 +111,8 @@ def _image(value: Any, folder: Path) -> Image:
     if isinstance(value, Image):
         return value
     if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path") or value.get("url")
+        image = _image(value.get("bytes") or value.get("path") or value.get("url"), folder)
+        return replace(image, is_low_detail=value.get("detail") == "low")
     if not isinstance(value, str) or "\0" in value:
         raise bad_row("An image must be a file's path, or its data in base64.")
     if value.startswith("data:"):
@@ -118,7 +120,7 @@ def _image(value: Any, folder: Path) -> Image:
     if _BASE64.fullmatch(value):
         return Image.from_base64(value)
     if re.match("https?://", value, re.IGNORECASE):
-        raise bad_row(f"llmctl does not fetch {value:.100}.", "Download the image, and give its path.")
+        return Image(address=value)
     path = as_path(value.strip().removeprefix("file://"))
     # Trainers also look in the folder that they were started in.
     found = next((place for place in (folder / path, path) if os.path.isfile(place)), folder / path)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from llmctl.data import columns
@@ -31,10 +32,18 @@ def examples_of(rows: Rows, limit: int | None = None) -> Iterator[Example]:
             for record in islice(source.records(), limit):
                 with suppress(RequestError):
                     if not record.fault:
-                        example = example_of(_in_our_words(record.fields, rows), folder=source.folder)
+                        example = _example(_in_our_words(record.fields, rows), source.folder)
                         yield _with_thinking_noted(example) if rows.notes_thinking else example
     except OSError as error:
         raise unreadable(rows.path, error) from error
+
+
+def _example(row: Fields, folder: Path) -> Example:
+    """A row whose images cannot be placed still shows how it was prompted."""
+    try:
+        return example_of(row, folder=folder)
+    except RequestError:
+        return example_of({name: value for name, value in row.items() if name not in columns.IMAGES})
 
 
 def system_prompts(examples: list[Example]) -> Counter[str | None]:

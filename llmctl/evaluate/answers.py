@@ -15,6 +15,7 @@ from llmctl.evaluate.drift import Drift, DriftMeter
 from llmctl.evaluate.scoring import Loss, run_all, score
 from llmctl.evaluate.tasks.structured import NOT_JSON, parsed
 from llmctl.events import Generation
+from llmctl.prompts.messages import is_system
 from llmctl.reporter import Reporter
 from llmctl.request import BASE, Form, Request, Sampling
 
@@ -82,7 +83,7 @@ def _attempt(example: Example, model: str, asking: Asking, system: str | None) -
     """Of a row with several turns, the first: that is the one whose reference stands alone."""
     sampling = example.request.sampling.over(asking.sampling).over(Sampling(temperature=0))
     request = replace(example.request, model=model, sampling=sampling)
-    if system is not None and request.messages and request.messages[0].get("role") not in ("system", "developer"):
+    if system is not None and request.messages and not is_system(request.messages[0]):
         request = with_system(request, system)
     try:
         loss = yield from _loss(example, request)

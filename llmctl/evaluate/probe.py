@@ -41,7 +41,7 @@ class _Prompting(NamedTuple):
 def probe_plan(plan: Plan, rows: list[Request], open_engine: Callable[[Settings], Engine], reporter: Reporter) -> Probe:
     """What a flag or the base's own files have settled is not varied."""
     settings, planned = plan.settings, plan.precision.quant
-    spec, suspects = plan.prompts[plan.adapters[0].name if plan.adapters else BASE], suspects_of(plan)
+    spec, suspects = plan.prompts[plan.default_name], suspects_of(plan)
     is_settled = settings.quant != "auto" or plan.precision.prequantised
     quants = [planned] if is_settled else list(dict.fromkeys((planned, *QUANTS)))
     if settings.template != "auto":

@@ -15,11 +15,11 @@ from llmctl.models.blocks import Parameter, Table
 from llmctl.models.families import read_architecture
 from llmctl.models.names import EMBEDDING, HEAD, text_name
 from llmctl.plan import Adapter, Plan, Precision
-from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit, to_torch
+from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit
 from llmctl.runners.fast.support import has_kernels
-from llmctl.runners.fast.updates import LowRank, Updates, floats, read_updates
+from llmctl.runners.fast.updates import LowRank, Updates, read_updates
 from llmctl.runners.vocabulary import rows_for_tokenizer
-from llmctl.tensors import Tensor
+from llmctl.tensors import Tensor, floats, to_torch
 
 FLOAT = np.dtype(np.float32)
 ROWS_AT_ONCE = 4096  # Of a table, which may hold half of a model.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmctl import loader
-from llmctl.errors import LlmctlError, UsageError
+from llmctl.errors import LlmctlError, UsageError, has_errors
 from llmctl.export import older_readers
 from llmctl.export.prompt import Prompting
 from llmctl.export.workshop import flush, refuse_existing, workshop
@@ -51,7 +51,7 @@ def _plan(settings: Settings, reporter: Reporter) -> Plan:
     device = "cpu" if settings.device == "auto" else settings.device
     dtype = "bf16" if settings.dtype == "auto" else settings.dtype
     plan = loader.plan(replace(settings, runner="transformers", device=device, dtype=dtype), reporter)
-    is_sound = all(problem.severity != "error" for problem in plan.problems)
+    is_sound = not has_errors(plan.problems)
     if is_sound and not plan.adapters and not plan.base.checkpoint:
         raise UsageError("There is no adapter to merge.", "Name one with --adapter.")
     if is_sound and any("prompt_embeddings" in adapter.tensors for adapter in plan.adapters):

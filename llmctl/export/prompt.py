@@ -11,7 +11,7 @@ from llmctl.prompts.formats import FORMATS
 from llmctl.prompts.formats.compiler import literal, standalone
 from llmctl.prompts.messages import THINKING_SWITCHES, read_chat
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import BASE, Message, Request
+from llmctl.request import Message, Request
 
 QUESTION: list[Message] = [{"role": "user", "content": "PROBE-USER"}]
 _SYSTEM: Message = {"role": "system", "content": "PROBE-SYSTEM"}
@@ -28,7 +28,7 @@ class Prompting:
     """Of a plan's default model."""
 
     def __init__(self, plan: Plan) -> None:
-        self.spec = plan.prompts[plan.adapters[0].name if plan.adapters else BASE]
+        self.spec = plan.prompts[plan.default_name]
         self.prompter = Prompter(self.spec, plan.settings.trust_remote_code)
         self.tokenizer = self.prompter.tokenizer
 

@@ -10,14 +10,15 @@ from llmctl.bases import caches, hub
 from llmctl.bases.names import HubName, from_cache_path
 from llmctl.bases.weights import has_weights
 from llmctl.errors import UsageError
-from llmctl.folders import as_path, children, close_paths, looks_like_hub_id, not_found, shown
+from llmctl.folders import as_path, close_paths, looks_like_hub_id, not_found, shown
+from llmctl.prompts.files import VOCABULARIES, matching
 from llmctl.reporter import Reporter
 from llmctl.request import BASE
 from llmctl.settings import Settings
 from llmctl.settings.chain import choose_by_variables
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NAMED = re.compile(r"([^/\\=]+)=(.+)", re.S)
+NAMED = re.compile(r"([^/\\=]+)=(.+)", re.S)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def name_adapters(texts: tuple[str, ...]) -> list[Named]:
     """Split [NAME=]PATH. Folders of the same name are told apart by the folders above them."""
     pairs = []
     for text in texts:
-        match = None if os.path.exists(text) else _NAMED.fullmatch(text)  # A run may be called "lr=1e-4".
+        match = None if os.path.exists(text) else NAMED.fullmatch(text)  # A run may be called "lr=1e-4".
         if not text.strip():
             raise UsageError("--adapter is empty.", "Give a folder or a Hub id.")
         pairs.append((match[1], match[2]) if match else (None, text))
@@ -109,4 +110,4 @@ def find_tokenizer(source: str, reporter: Reporter) -> Path:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(re.fullmatch(r"tokenizer\.json|vocab\..+|.+\.(model|tiktoken)", file.name) for file in children(folder))
+    return bool(matching(folder, VOCABULARIES))

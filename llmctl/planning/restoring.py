@@ -1,7 +1,7 @@
 """The base as training had it: with earlier adapters merged in, and its positions stretched."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from llmctl.adapters import find
 from llmctl.adapters.read import read_adapter
 from llmctl.adapters.stack import NotStackable, stacked
+from llmctl.bases.config import rope_of, with_rope_parameters
 from llmctl.errors import LlmctlError, Problem, as_problem, raise_errors
 from llmctl.folders import as_path, looks_like_hub_id, shown
 from llmctl.models.shape import first_count, text_config
@@ -95,14 +96,13 @@ def check_rope(settings: Settings, base: Base, source: AdapterFiles, running: Se
 def _stretched(config: dict[str, Any], rope: Rope) -> dict[str, Any]:
     """As trainers do, this replaces any scaling of the base's own. Raises ValueError if it cannot."""
     text = dict(text_config(config))
-    own: Mapping[str, Any] = text.pop("rope_parameters", None) or text.get("rope_scaling") or {}
+    own, theta = rope_of(config)
     parameters, kind = dict(rope.parameters), rope.parameters.get("rope_type")
     original = first_count(parameters, _ORIGINAL) or first_count(own, _ORIGINAL)
     original = original or first_count(text, "max_position_embeddings")
     if "factor" not in parameters and (rope.length or 0) <= original:
         return config
     factor = float(parameters.get("factor") or math.ceil((rope.length or 0) / original))
-    theta = own.get("rope_theta") or text.get("rope_theta") or (1e4 if config.get("model_type") == "llama" else None)
     if kind not in _ROPE_KINDS or not theta or not factor >= 1:
         raise ValueError(kind)
     if kind != "dynamic" or "factor" not in parameters:
@@ -111,7 +111,5 @@ def _stretched(config: dict[str, Any], rope: Rope) -> dict[str, Any]:
         text["max_position_embeddings"] = int(rope.length)
     parameters.pop(_ORIGINAL, None)
     kept = {name: own[name] for name in ("partial_rotary_factor", "mrope_section", "mrope_interleaved") if name in own}
-    text.pop("rope_scaling", None)
-    text["rope_parameters"] = {"rope_theta": theta} | kept | parameters | {"factor": factor}
-    text["rope_parameters"] |= {_ORIGINAL: original} if kind in ("yarn", "llama3") else {}
-    return config | {"text_config": text} if isinstance(config.get("text_config"), dict) else text
+    parameters |= {"factor": factor} | ({_ORIGINAL: original} if kind in ("yarn", "llama3") else {})
+    return with_rope_parameters(config, text, {"rope_theta": theta} | kept | parameters)

@@ -26,7 +26,7 @@ class Suspects:
 
 
 def suspects_of(plan: Plan) -> Suspects:
-    name = plan.adapters[0].name if plan.adapters else BASE
+    name = plan.default_name
     record, spec = plan.records[name], plan.prompts[name]
     nearby = _nearby_records(plan)
     named = [_template_of(other) for other in nearby]

@@ -1,7 +1,6 @@
 """How each adapter was trained: from --trained-with, llmctl.json, the run's own files, and a config found nearby."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +11,10 @@ from llmctl.adapters.read import recorded_config
 from llmctl.adapters.record import read_record
 from llmctl.adapters.trainers import axolotl, trl, unsloth
 from llmctl.adapters.trainers.common import Config
-from llmctl.data.arrow import shards_of
 from llmctl.errors import LlmctlError, Problem, as_problem
-from llmctl.folders import as_path, not_found, shown
+from llmctl.folders import as_path, not_found, shards_of, shown
 from llmctl.plan import Fact, Rows, Status, TrainingRecord
-
-_NAMED = re.compile(r"([^/\\=]+)=(.+)", re.S)
+from llmctl.planning.choice import NAMED
 
 
 @dataclass(frozen=True)
@@ -113,7 +110,7 @@ class Records:
 
 
 def _given(text: str, adapters: Mapping[str, Path]) -> _Given:
-    named = None if os.path.exists(as_path(text)) else _NAMED.fullmatch(text)
+    named = None if os.path.exists(as_path(text)) else NAMED.fullmatch(text)
     owner, written = (named[1], named[2]) if named else (None, text)
     if owner and owner not in adapters:
         fix = f"The adapters are {', '.join(adapters)}." if adapters else "Name it with --adapter NAME=PATH."

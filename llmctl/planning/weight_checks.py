@@ -29,7 +29,7 @@ def check_weights(plan: Plan) -> Plan:
     prompts, found = dict(plan.prompts), []
     with suppress(LlmctlError, OSError):  # A file that cannot be read is for the load to report.
         for adapter in plan.adapters:
-            found += check_effect(adapter, base.get)
+            found += check_effect(adapter, base.get, bool(prompts[adapter.name].images))
         for owner in plan.adapters or [None]:
             name = owner.name if owner else BASE
             if twins := _turn_end_twins(prompts[name], base.frozen_head(owner)):

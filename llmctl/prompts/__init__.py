@@ -1,4 +1,4 @@
-"""Messages to token ids, and token ids to events. Only a tokenizer's first build imports transformers."""
+"""Messages to token ids, and token ids to events. Only images and a tokenizer's first build need transformers."""
 
 from typing import TYPE_CHECKING
 

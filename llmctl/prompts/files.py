@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.errors import LlmctlError
-from llmctl.folders import json_object
+from llmctl.folders import json_object, refuse_lfs_pointer
 from llmctl.text import decode, is_utf8
 
 VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "*.tiktoken", "tekken.json", "tokeniz*.py")
@@ -88,8 +88,7 @@ def read_bytes(path: Path) -> bytes:
         data = path.read_bytes()
     except OSError as error:
         raise LlmctlError(f"Cannot read {path}: {error.strerror}.", code="bad_tokenizer") from error
-    if data.startswith(b"version https://git-lfs"):
-        raise LlmctlError(f"{path} is a Git LFS pointer.", "Run `git lfs pull` in its folder.", code="lfs_pointer")
+    refuse_lfs_pointer(data, path)
     return data
 
 

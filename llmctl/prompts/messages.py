@@ -78,10 +78,6 @@ def read_chat(request: Request) -> Chat:
     return chat
 
 
-def read_tools(request: Request) -> Tools:
-    return read_chat(request).toolset
-
-
 def read_messages(messages: Any, images: list[Image] | None = None) -> list[Message]:
     """Fresh messages with text content, known roles, arguments as objects, and a name on each tool result.
 
@@ -221,6 +217,10 @@ def text_of(content: Any, where: str = "content", images: list[Image] | None = N
     return "".join(pieces)
 
 
+def is_system(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("role") in ("system", "developer")
+
+
 def is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in IMAGE_PARTS
 
@@ -241,7 +241,10 @@ def with_image_urls(messages: list[Message]) -> list[Message]:
 
     def inline(part: Any) -> Any:
         if is_image(part) and isinstance(part.get("image"), Image):
-            return {"type": "image_url", "image_url": {"url": part["image"].url()}}
+            return {
+                "type": "image_url",
+                "image_url": {"url": part["image"].url()} | ({"detail": "low"} if part["image"].is_low_detail else {}),
+            }
         return part
 
     return [m | {"content": [*map(inline, m["content"])]} if any(image_parts([m])) else m for m in messages]

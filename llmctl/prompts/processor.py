@@ -9,7 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from llmctl import limits
-from llmctl.errors import LlmctlError, RequestError
+from llmctl.errors import LlmctlError, RequestError, summary
 from llmctl.images import Image, bad_image
 from llmctl.plan import ImageSpec, PromptSpec, Resize
 from llmctl.prompts.files import as_plain_utf8
@@ -111,7 +111,7 @@ class Processor:
             try:
                 made = self._processor(images=[[resized(picture, resize)]], text=[self._mark], **options)
             except ValueError as error:  # Too narrow, say.
-                cause = " ".join(str(error).split())[:200].rstrip(".")
+                cause = summary(error)
                 message = f"The model's processor refuses an image of {picture.width} x {picture.height}: {cause}."
                 raise bad_image(message) from error
             self._latest = image.digest, made
@@ -159,7 +159,7 @@ def _load(spec: PromptSpec, images: ImageSpec, trust_remote_code: bool) -> Any:
     except LlmctlError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:200].rstrip(".")
+        cause = summary(error)
         message = f"llmctl cannot use the image processor of this {images.model_type} model: {cause}."
         raise RequestError(message, param="messages", code="images_unsupported") from error
     return processor

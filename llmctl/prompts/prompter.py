@@ -1,6 +1,7 @@
 """Everything between a request and the scheduler that needs a tokenizer."""
 
 import threading
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,7 @@ class Prompter:
         self._encoders: dict[ChatTemplate, PromptEncoder] = {}
         self._answer_formats: dict[ChatTemplate, AnswerFormat] = {}
         self._trust_remote_code = trust_remote_code
-        self._image_processor: Processor | None = None
+        self._image_processor: Processor | RequestError | None = None
         self._loading = threading.Lock()
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
@@ -96,7 +97,12 @@ class Prompter:
             raise reads_no_images()
         with self._loading:
             if self._image_processor is None:
-                self._image_processor = Processor(self.spec, self.decode, self._trust_remote_code)
+                try:
+                    self._image_processor = Processor(self.spec, self.decode, self._trust_remote_code)
+                except RequestError as error:  # Kept, or each row of a batch would try again.
+                    self._image_processor = error
+            if isinstance(self._image_processor, RequestError):
+                raise copy(self._image_processor)
             return self._image_processor
 
     def _encoder(self, template: ChatTemplate) -> PromptEncoder:

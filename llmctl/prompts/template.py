@@ -190,10 +190,6 @@ class ChatTemplate:
         return self._keeps([reshape.styled(message, style) for message in chat], *markers, text, tools=True)
 
 
-def asks_to_think(request: Request) -> bool | None:
-    return read_chat(request).thinking
-
-
 _SYSTEM = {"role": "system", "content": "PROBE-SYSTEM"}
 _USER = {"role": "user", "content": "PROBE-USER"}
 _ANSWER = {"role": "assistant", "content": "PROBE-ANSWER"}

@@ -2,11 +2,9 @@
 
 import importlib.util
 import json
-import os
 import re
 import subprocess
 import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
@@ -20,7 +18,8 @@ import tokenizers
 import xxhash
 
 from llmctl import hardware, limits
-from llmctl.errors import LlmctlError, RequestError
+from llmctl.errors import LlmctlError, RequestError, summary
+from llmctl.folders import replacing
 from llmctl.prompts import files
 from llmctl.settings import cache_folder
 
@@ -245,10 +244,8 @@ def _write(path: Path, content: bytes) -> None:
     """Atomic. A cache that cannot be written only costs time."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_bytes(xxhash.xxh3_128_hexdigest(content).encode() + b"\n" + content)
-            os.replace(draft, path)
+        with replacing(path) as file:
+            file.write(xxhash.xxh3_128_hexdigest(content).encode() + b"\n" + content)
 
 
 def _build(folder: Path, trust_remote_code: bool, path: Path) -> Tokenizer:
@@ -277,6 +274,6 @@ def _from_transformers(folder: Path, trust_remote_code: bool) -> Any:
             if "trust_remote_code" in str(error):
                 message = f"The tokenizer in {folder} needs its own Python code."
                 raise LlmctlError(message, "If you trust it, pass --trust-remote-code.", code="remote_code") from error
-            cause = " ".join(str(error).split())[:300].rstrip(".")
+            cause = summary(error)
             fix = "Copy its files again, or name another with --tokenizer."
             raise LlmctlError(f"Cannot load the tokenizer in {folder}: {cause}.", fix, code="bad_tokenizer") from error

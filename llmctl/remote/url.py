@@ -9,7 +9,7 @@ from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
 from llmctl.events import Event, Finish, Prompt, PromptScores, TokenScore
-from llmctl.prompts.messages import image_parts, with_image_urls
+from llmctl.prompts.messages import image_parts, is_system, with_image_urls
 from llmctl.remote.http import Http, RetryableError
 from llmctl.remote.openai import Reply, body_of
 from llmctl.remote.served import as_chosen, discover, has_changed
@@ -88,8 +88,8 @@ class UrlEngine(Engine):
         if messages is None and not self._served.is_llmctl:
             sampling = sampling.over(Sampling(max_tokens=_RAW_TOKENS))
         if messages and self._settings.strip_system:
-            messages = [message for message in messages if not _is_system(message)]
-        if messages and self._settings.system is not None and not _is_system(messages[0]):
+            messages = [message for message in messages if not is_system(message)]
+        if messages and self._settings.system is not None and not is_system(messages[0]):
             messages = [{"role": "system", "content": self._settings.system}, *messages]
         if request.thinking is None and "enable_thinking" not in (request.template_args or {}):
             request = replace(request, thinking=self._settings.think)
@@ -191,7 +191,3 @@ def _refuse_load_options(settings: Settings) -> None:
         if getattr(settings, name) != getattr(Settings, name):
             message = f"{OPTIONS[name].flag} cannot apply with --url: the server has loaded its model already."
             raise UsageError(message, "Leave it out here, and give it to the server.")
-
-
-def _is_system(message: object) -> bool:
-    return isinstance(message, dict) and message.get("role") in ("system", "developer")

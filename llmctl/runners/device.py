@@ -8,6 +8,8 @@ import torch
 from llmctl import hardware, limits
 from llmctl.errors import LlmctlError
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
+
 
 def open_cards(indices: Iterable[int]) -> None:
     """Where the driver would spill into system memory and crawl, have torch run out of memory instead."""

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from llmctl.adapters.find import CONFIG
-from llmctl.errors import LlmctlError
+from llmctl.errors import LlmctlError, summary
 from llmctl.folders import read_json
 from llmctl.plan import Adapter, Base, Plan, Precision
 from llmctl.reporter import Reporter
@@ -22,7 +22,6 @@ from llmctl.request import Sampling
 from llmctl.runners import memory
 from llmctl.runners.base import Draw, Outcome, Runner, Score, Work
 from llmctl.runners.fast.gpu.runner import GpuRunner
-from llmctl.runners.hf.model import summary
 from llmctl.runners.hf.runner import TransformersRunner
 from llmctl.selfcheck import reference
 from llmctl.selfcheck.reference import ADAPTERS, LAST, SEQUENCES

@@ -13,7 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from llmctl.models.blocks import Attention
 from llmctl.models.families import describe
 from llmctl.reporter import SILENT
-from llmctl.runners.hf.model import DTYPES, own_progress
+from llmctl.runners.device import DTYPES
+from llmctl.runners.hf.model import own_progress
 from llmctl.selfcheck.trial import VOCABULARY, Trial
 
 ADAPTERS = ("first", "second")

@@ -12,7 +12,7 @@ import pytest
 
 from support.cli import invoke
 from support.tiny import reference_model
-from support.vision import AUTO, data_url, encoded, picture, processor_of, reference_scores, turn
+from support.vision import AUTO, data_url, encoded, make_seeing_adapter, picture, processor_of, reference_scores, turn
 
 A, B = "图 片/a.png", "图 片/b.png"
 SHORT = ("--temperature", 0, "--max-tokens", 5, "--dtype", "fp32")
@@ -230,3 +230,26 @@ def test_merge_keeps_the_tower_and_the_adapters_processor(seeing, folder, name):
         for model in (reference_model(folder / "merged", auto=AUTO), reference_model(base, lora, auto=AUTO))
     )
     assert processor.image_processor.resample == 0 and merged == pytest.approx(unmerged, abs=1e-3)
+
+
+@pytest.mark.parametrize("images", [["https://example.invalid/a.png"], ["gone.png"], [None, 5]])
+def test_training_rows_show_their_system_prompt_whatever_their_images(lora, tmp_path, images):
+    messages = [{"role": "system", "content": "Read."}, user("<image>?"), {"role": "assistant", "content": "So"}]
+    rows = write(tmp_path / "train.jsonl", {"messages": messages, "images": images})
+    assert json.loads(invoke("inspect-adapter", lora, "--trained-with", rows, "--json").stdout)["system"] == "Read."
+
+
+def test_a_lora_on_the_tower_alone_is_not_called_useless(lora, folder):
+    adapter = make_seeing_adapter(folder / "tower", lora.parent / "base", target_modules=["qkv"])
+    assert json.loads(invoke("inspect-adapter", adapter, "--json").stdout)["problems"] == []
+    bare = json.loads(
+        invoke("generate", "-m", lora.parent / "base", "--image", folder / "data" / A, "What?", "--json", *SHORT).stdout
+    )
+    assert one(adapter, folder / "data" / A)["text"] != bare["text"]
+
+
+def test_a_processor_that_cannot_load_fails_only_the_rows_with_images(lora, folder):
+    run = shutil.copytree(lora, folder / "run")
+    write(run / "preprocessor_config.json", {"image_processor_type": "Gone"})
+    lines, _ = batch(run, write(folder / "data" / "rows.jsonl", *[{"prompt": "?", "image": A}] * 2, {"prompt": "Hi"}))
+    assert [line.get("error", {}).get("code") for line in lines] == ["images_unsupported", "images_unsupported", None]

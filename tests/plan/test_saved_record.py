@@ -129,7 +129,7 @@ def test_it_never_switches_on_remote_code(run, tiny_base):
 @pytest.mark.parametrize(
     "text, words",
     [
-        ('{"version": 2, "facts": []}', "pip install -U llmctl"),
+        ('{"version": 2, "facts": []}', "Install a newer llmctl"),
         ('{"version": 1, "facts": {', "not valid JSON"),
         ("", "empty"),
         ('{"system": "S"}', '"version": 1'),

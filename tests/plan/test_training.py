@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.feather
 import pytest
 import yaml
 from hypothesis import HealthCheck, given, settings
@@ -123,6 +124,16 @@ def test_each_trainer_s_config_leads_to_its_rows(run, values, trainer, precision
     assert f"{plan.precision.quant} {plan.precision.double_quant}" == precision
     assert [rows.path for rows in record.rows.value] == [Path("elsewhere/data/r.jsonl").absolute()]
     assert f"system\n{SYSTEM}<|im_end|>" in sample(plan.prompts["run"])
+
+
+@pytest.mark.parametrize("named", ["set", "set/train"])
+def test_a_config_may_name_a_folder_that_datasets_saved(run, named):
+    write_json(Path("set/dataset_dict.json"), {"splits": ["test", "train"]})
+    write_json(Path("set/train/state.json"), {"_data_files": [{"filename": "a.arrow"}]})
+    write_json(Path("set/train/dataset_info.json"), {"features": {}})
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist([chat()]), "set/train/a.arrow")
+    write_yaml(Path("job.yml"), {"base_model": "base", "datasets": [{"path": named, "type": "chat_template"}]})
+    assert plan_for(run, trained_with=("job.yml",)).prompts["run"].system == SYSTEM
 
 
 @pytest.mark.parametrize(

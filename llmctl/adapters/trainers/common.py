@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from llmctl import limits
 from llmctl.errors import LlmctlError, Problem
-from llmctl.folders import as_path, children, read_json, read_text
+from llmctl.folders import as_path, children, read_json, read_text, shards_of
 from llmctl.plan import Fact, Precision, Rows, Status, TrainingRecord
 
 T = TypeVar("T")
@@ -58,7 +58,11 @@ class Config:
     def rows(self, written: str, **layout: Any) -> list[Rows]:
         """The files of a data set. In a folder they are those of its train split, if it names one."""
         path = self.find(written)
-        if path and os.path.isdir(path):
+        if path and os.path.isfile(path / "state.json") and shards_of(path):
+            files = [path]
+        elif path and os.path.isfile(path / "dataset_dict.json") and os.path.isdir(path / "train"):
+            files = [path / "train"]
+        elif path and os.path.isdir(path):
             inside = (*children(path), *children(path / "data"))
             files = [file for file in inside if file.suffix in ROW_SUFFIXES and os.path.isfile(file)]
             files = [file for file in files if "train" in file.name] or files

@@ -7,6 +7,7 @@ from llmctl.evaluate.tasks.base import Task, without_thought
 from llmctl.evaluate.tasks.labels import Labels, key_of
 from llmctl.evaluate.tasks.numbers import NUMBER, Numbers, marked_answer
 from llmctl.evaluate.tasks.structured import Structured, parsed
+from llmctl.folders import counted
 
 _MOST = 0.8  # Of the references: a few may be odd.
 _LABEL_CHARS, _LABEL_WORDS = 64, 6
@@ -41,7 +42,7 @@ def guess_task(references: Sequence[Answer]) -> tuple[str, str]:
         if not is_few:
             return "number", "the references are numbers"
     if is_few and _most([len(text) <= _LABEL_CHARS and len(text.split()) <= _LABEL_WORDS for text in texts]):
-        return "label", f"the references are {len(distinct)} short text{'s' * (len(distinct) > 1)}, repeated"
+        return "label", f"the references are {counted(len(distinct), 'short text')}, repeated"
     return "text", "the references are not labels, JSON or numbers"
 
 

@@ -22,7 +22,7 @@ from llmctl.export.prompt import Prompting
 from llmctl.plan import Plan
 from llmctl.prompts.messages import image_parts
 from llmctl.reporter import Reporter
-from llmctl.request import BASE, Message, Request, Sampling
+from llmctl.request import Message, Request, Sampling
 
 _GREEDY = Sampling(temperature=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
 _SYSTEM, _USER, _ANSWER, _LATER = (
@@ -85,8 +85,8 @@ def choose_questions(
         if chosen := fitting[: len(list(takewhile(lambda total: total <= limits.CHECK_TOKENS, totals)))]:
             return Questions(source, [request for request, _ in chosen], [prompt for _, prompt in chosen], tokens)
     longest = min(context, limits.CHECK_TOKENS) - tokens
-    message = f"The check found no prompt of at most {longest:,} tokens in {source} that the template takes."
-    raise LlmctlError(message, "Give shorter rows with --check, or add --no-check.", code="nothing_to_check")
+    message = f"The check found no text-only prompt of at most {longest:,} tokens in {source} that the template takes."
+    raise LlmctlError(message, "Give other rows with --check, or add --no-check.", code="nothing_to_check")
 
 
 def _sources(plan: Plan, file: Path | None, reporter: Reporter) -> Iterable[tuple[str, list[Request]]]:
@@ -95,7 +95,7 @@ def _sources(plan: Plan, file: Path | None, reporter: Reporter) -> Iterable[tupl
             rows, _ = read_rows(source, reporter, limit=limits.CHECK_ROWS)
         yield str(file), [_plain(row.examples[0].request) for row in rows]
         return
-    record = plan.records.get(plan.adapters[0].name if plan.adapters else BASE)
+    record = plan.records.get(plan.default_name)
     known = [rows for rows in record.rows.value if rows.path] if record and record.rows else []
     examples = (example for rows in known for example in examples_of(rows, limits.CHECK_ROWS))
     yield "the training rows", [_plain(example.request) for example in islice(examples, limits.CHECK_ROWS)]

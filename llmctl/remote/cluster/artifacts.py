@@ -9,6 +9,7 @@ from pathlib import Path
 from llmctl.adapters import find, saved
 from llmctl.adapters.read import conversion_files
 from llmctl.adapters.record import SIDE_FILE_NAMES
+from llmctl.bases.hub import SMALL_FILES
 from llmctl.errors import LlmctlError
 from llmctl.folders import as_path, children
 from llmctl.plan import SAVED_RECORD, Adapter, Plan, TrainingRecord
@@ -18,7 +19,6 @@ from llmctl.reporter import SILENT
 from llmctl.request import BASE
 from llmctl.settings import REMOTE_FIELDS, Settings
 
-_SMALL_FILES = (".json", ".jinja", ".yaml", ".txt", ".model", ".tiktoken", ".py")
 _FOLDERS_KEPT = 4  # A run's name can say that it was trained in 4 bits.
 
 
@@ -95,4 +95,4 @@ def _adapter_files(path: Path) -> list[Path]:
 
 def _small_files(folder: Path) -> list[Path]:
     files = [*children(folder), *children(folder / "additional_chat_templates")]
-    return [file for file in files if file.suffix in _SMALL_FILES and file.is_file()]
+    return [file for file in files if file.suffix in SMALL_FILES and file.is_file()]

@@ -14,6 +14,7 @@ from llmctl import __version__, limits
 from llmctl.engine.base import EngineInfo
 from llmctl.engine.stream import POLL_SECONDS
 from llmctl.errors import EngineGone, LlmctlError
+from llmctl.folders import counted
 from llmctl.remote import codec
 from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.remote.cluster.session import Session, cause
@@ -48,9 +49,7 @@ class Deployment:
         running: futures.Future[Any] = futures.Future()
         threading.Thread(target=self._run, args=(running,), daemon=True).start()
         try:
-            with self._reporter.task(
-                f"Starting {self._count} replica{'s' * (self._count > 1)}", self._count
-            ) as advance:
+            with self._reporter.task(f"Starting {counted(self._count, 'replica')}", self._count) as advance:
                 info = self._follow(running, advance)
             return running.result(), info
         except (ray.exceptions.RayError, RuntimeError) as error:

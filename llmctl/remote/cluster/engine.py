@@ -8,7 +8,7 @@ from typing import Any
 
 from llmctl import limits, loader
 from llmctl.engine.stream import Stream
-from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError
+from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError, has_errors
 from llmctl.plan import Plan
 from llmctl.remote import codec
 from llmctl.remote.cluster.artifacts import Artifacts
@@ -105,7 +105,7 @@ def _plan_here(settings: Settings, reporter: Reporter) -> Plan:
         raise UsageError(f"--device {settings.device} cannot apply with --ray: Ray picks the cards.", "Give cuda.")
     plan = loader.plan(replace(settings, device="cpu", runner="auto", dtype="auto"), reporter)
     plan = replace(plan, problems=tuple(problem for problem in plan.problems if problem.severity != "warning"))
-    if settings.ray == LOCAL or any(problem.severity == "error" for problem in plan.problems):
+    if settings.ray == LOCAL or has_errors(plan.problems):
         return loader.prepare(plan, reporter)  # Raises, or downloads the base once for all replicas.
     reporter.note(plan.reasons["model"])
     return plan

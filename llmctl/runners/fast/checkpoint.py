@@ -5,9 +5,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from llmctl.bases.weights import open_weights
@@ -137,14 +136,6 @@ class Checkpoint:
     def _misfit(self, key: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> LlmctlError:
         message = f"In {self._name}, {key} has the shape {list(found)}, but config.json implies {list(wanted)}."
         return LlmctlError(message, "Use the config.json that was saved with these weights.", code="bad_config")
-
-
-def to_torch(array: np.ndarray) -> Any:
-    import torch
-
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def _by_text_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

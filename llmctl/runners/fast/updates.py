@@ -14,7 +14,7 @@ from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Experts, Projection
 from llmctl.models.names import EMBEDDING, HEAD, stacked_experts, text_name
 from llmctl.plan import Adapter
-from llmctl.tensors import Tensor
+from llmctl.tensors import Tensor, floats
 
 # Settings that the tensors already express, or that matter only in training. Any other may change the arithmetic.
 _UNDERSTOOD = {
@@ -70,10 +70,6 @@ def fuse(projection: Projection, low_rank: dict[str, LowRank]) -> Fused:
             magnitude[rows] = floats(update.magnitude) if update.magnitude else np.nan
             bias[rows] = update.scale * floats(update.bias) if update.bias else 0
     return Fused(np.concatenate(downs), ups, magnitude, bias)
-
-
-def floats(tensor: Tensor) -> np.ndarray:
-    return tensor.read().astype(np.float32, copy=False)
 
 
 def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:

@@ -16,13 +16,12 @@ import torch
 from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
 from llmctl.adapters import keys
-from llmctl.errors import LlmctlError
+from llmctl.errors import LlmctlError, summary
 from llmctl.folders import some
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
 from llmctl.runners.hf import fitting
-from llmctl.runners.hf.model import summary
 
 SLOT = "llmctl_adapter"  # The adapter's name inside peft; no part of a module's name.
 _UNPACKABLE = ("ADAPTION_PROMPT", "LILY", "SHADOW")  # Methods that look past the token at hand.
@@ -71,7 +70,7 @@ def apply_adapter(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) 
         if memory.is_out_of_memory(error):
             message = f"There is not enough memory left for the adapter {adapter.name}."
             raise LlmctlError(message, "Load fewer adapters.", code="out_of_memory") from error
-        raise _misfit(adapter, f"peft says: {summary(error).rstrip('.')}.") from error
+        raise _misfit(adapter, f"peft says: {summary(error)}.") from error
     return tuned.eval().requires_grad_(False)
 
 

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from llmctl.errors import LlmctlError
+from llmctl.errors import LlmctlError, summary
 from llmctl.folders import check_room, some
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
 from llmctl.runners.hf.adapters import apply_adapter
-from llmctl.runners.hf.model import dequantise, load_base, own_progress, summary
+from llmctl.runners.hf.model import dequantise, load_base, own_progress
 
 
 @torch.no_grad()
@@ -58,7 +58,7 @@ def _merged(plan: Plan, reporter: Reporter) -> Any:
         except (RuntimeError, TypeError, ValueError) as error:
             if memory.is_out_of_memory(error):
                 raise
-            raise _unmergeable(f"peft says: {summary(error).rstrip('.')}.") from error
+            raise _unmergeable(f"peft says: {summary(error)}.") from error
         _tie_if_equal(model)
         _check_fits_config(model)
     return model

@@ -14,17 +14,16 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
 from llmctl.bases.weights import open_weights
-from llmctl.errors import LlmctlError
+from llmctl.errors import LlmctlError, summary
 from llmctl.folders import size_text, some
 from llmctl.models.names import HEAD
 from llmctl.plan import Plan, Precision
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
-from llmctl.runners.device import open_cards
-from llmctl.tensors import Tensor
+from llmctl.runners.device import DTYPES, open_cards
+from llmctl.tensors import Tensor, to_torch
 from llmctl.text import is_utf8
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
 _WEIGHTS_SHARE = 0.9
 _TOWERS = r"model\.(?!language_model|text_model)\w+"
 
@@ -221,16 +220,4 @@ def _plain_layer(layer: Any, dtype: torch.dtype) -> torch.nn.Module:
 
 
 def read_tensors(tensors: Mapping[str, Tensor]) -> dict[str, torch.Tensor]:
-    return {key: _to_torch(tensor.read()) for key, tensor in tensors.items()}
-
-
-def _to_torch(array: np.ndarray) -> torch.Tensor:
-    array = np.require(array, requirements=["C", "W"])
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def summary(error: Exception) -> str:
-    """A library's message, on one line."""
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return {key: to_torch(np.require(tensor.read(), requirements=["C", "W"])) for key, tensor in tensors.items()}

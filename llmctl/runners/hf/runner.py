@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from llmctl import hardware, limits
-from llmctl.errors import LlmctlError
+from llmctl.errors import LlmctlError, summary
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import SILENT, Reporter
 from llmctl.runners import memory, sampler
@@ -23,7 +23,7 @@ from llmctl.runners.base import Outcome, Runner, Work
 from llmctl.runners.device_sampler import DeviceSampler
 from llmctl.runners.hf import fitting
 from llmctl.runners.hf.adapters import AdaptedModel, adapt
-from llmctl.runners.hf.model import expand_once, load_base, summary
+from llmctl.runners.hf.model import expand_once, load_base
 from llmctl.runners.hf.passes import Alone, Packed, Passes, Piece
 from llmctl.runners.hf.vision import Vision
 

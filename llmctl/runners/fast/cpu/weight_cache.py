@@ -17,7 +17,6 @@ from llmctl.models.names import EMBEDDING
 from llmctl.plan import Plan
 from llmctl.prompts.tokenizer import building_aside
 from llmctl.reporter import Reporter
-from llmctl.request import BASE
 from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu import pack_file
 from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
@@ -49,7 +48,7 @@ def open_packed(plan: Plan, architecture: Architecture, threads: int, reporter: 
         processor = _kernels.processor(_kernels.instruction_sets()[0], threads)  # Each set gives the same codes.
         checkpoint, quant = Checkpoint(plan.base, architecture, plan.precision), plan.precision.quant
         label = "Packing the weights" if quant == "none" else f"Quantising to {quant}"
-        spec = plan.prompts.get(plan.adapters[0].name if plan.adapters else BASE)
+        spec = plan.prompts.get(plan.default_name)
         tokenizer = spec and architecture.parameters >= SLOW_TO_PACK and spec.tokenizer
         with (
             reporter.task(f"{label} (first load only)", len(architecture.projections) + 1) as advance,

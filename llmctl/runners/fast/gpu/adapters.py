@@ -9,10 +9,10 @@ from llmctl.models import Unsupported
 from llmctl.models.blocks import Projection
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.runners.device import send
-from llmctl.runners.fast.checkpoint import to_torch
 from llmctl.runners.fast.gpu.stacks import Lora, Stacks
 from llmctl.runners.fast.gpu.weights import Matrix, Part, Weights
 from llmctl.runners.fast.updates import LowRank, Updates, fuse
+from llmctl.tensors import to_torch
 
 _ROWS_AT_ONCE = 4096  # Of a matrix that is widened to fp32.
 

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from llmctl import limits
+from llmctl.errors import summary
 from llmctl.reporter import Reporter, throttled
 from llmctl.runners import memory
 from llmctl.runners.device import send
@@ -132,7 +133,7 @@ class Graphs:
                 self._pause = limits.GPU_PLAIN_STEPS
                 self._warn_seldom("Running without CUDA graphs for a while, which is slower: the card is full.")
             else:
-                self._give_up(f"one could not be recorded ({' '.join(str(error).split())[:160]})")
+                self._give_up(f"one could not be recorded ({summary(error)})")
         self.clear()
         return None
 

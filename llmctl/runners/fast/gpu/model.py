@@ -15,7 +15,6 @@ from llmctl.models.names import HEAD
 from llmctl.runners.base import Work
 from llmctl.runners.device import send
 from llmctl.runners.fast import decoder
-from llmctl.runners.fast.checkpoint import to_torch
 from llmctl.runners.fast.gpu.adapters import Adapters, Embeddings
 from llmctl.runners.fast.gpu.attention import is_cheaper_in_place
 from llmctl.runners.fast.gpu.graphs import Graphs
@@ -25,6 +24,7 @@ from llmctl.runners.fast.gpu.stacks import Choice
 from llmctl.runners.fast.gpu.states import States
 from llmctl.runners.fast.gpu.weights import Weights
 from llmctl.runners.sampler import Row, needed_rows
+from llmctl.tensors import to_torch
 
 Logits = Callable[[list[Row]], torch.Tensor]
 

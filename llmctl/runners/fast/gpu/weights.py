@@ -12,9 +12,10 @@ from llmctl.models.blocks import Attention, DeltaNet, Parameter, Projection
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
-from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit, to_torch
+from llmctl.runners.device import DTYPES
+from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit
+from llmctl.tensors import to_torch
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
 _NESTED_BLOCK = 256  # The only one that bitsandbytes' matmul reads.
 _WORTH_A_LAUNCH = 1 << 24  # Weights.
 
