@@ -11,6 +11,7 @@ from llmctl.evaluate.verdict import Verdict
 from llmctl.request import BASE
 
 _PARTS = 10
+_PIPE_WIDTH = 1000
 
 
 def show(comparison: Comparison, verdict: Verdict) -> None:
@@ -52,4 +53,6 @@ def _print(rows: list[list[Cell]]) -> None:
         table.add_column(heading.text, justify="right", no_wrap=True)
     for row in rows[1:]:
         table.add_row(*(Text(safe(cell.text), "bold green" if cell.best else "") for cell in row))
-    out.print(table)
+    if not out.is_terminal:  # A pipe has no width to keep to, and a folded "checkpoint-12" reads as a number.
+        table.width = out.measure(table, options=out.options.update_width(_PIPE_WIDTH)).maximum
+    out.print(table, crop=False)

@@ -11,11 +11,13 @@ import typer
 from llmctl import limits
 from llmctl.cli.batch_common import Choices, PromptField, Raw, ReferenceField, SchemaFile, read_form
 from llmctl.cli.console import ConsoleReporter, err, print_json, safe
+from llmctl.cli.help import REPEAT_IMAGE
 from llmctl.cli.options import with_settings
 from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.events import Finish, Reasoning, Text, ToolCall
+from llmctl.images import Image, names_image
 from llmctl.request import Request, Sampling
 from llmctl.settings import RAY, SSH, URL, Settings
 from llmctl.text import decode
@@ -91,7 +93,11 @@ def generate(
             settings, input_file, output_file, table=table, overwrite=overwrite, chosen=chosen, raw=raw, form=form
         )
         return
+    if image_files and names_image(prompt) and os.path.isfile(prompt or ""):
+        raise UsageError(f"{prompt} is an image, and not a prompt.", REPEAT_IMAGE)
     text = _prompt_text(prompt, raw)
+    if not image_files and "<image>" in text:
+        ConsoleReporter().warn("The prompt has <image> and there is no --image, so the tag is sent as text.")
     request = Request(prompt=text) if raw else Request(messages=[{"role": "user", "content": text}])
     if image_files:
         settings, request = replace(settings, only_images=True), _with_images(request, image_files)
@@ -100,7 +106,6 @@ def generate(
 
 def _with_images(request: Request, files: list[Path]) -> Request:
     from llmctl.data.pictures import with_images
-    from llmctl.images import Image
 
     return replace(request, messages=with_images(request.messages or [], [Image.from_file(file) for file in files]))
 
@@ -137,6 +142,8 @@ def _meant(path: str) -> str | None:
     from llmctl.adapters.find import runs_under
     from llmctl.folders import shards_of
 
+    if os.path.isfile(path) and names_image(path):
+        return "To ask about it, pass a prompt and --image"
     if os.path.isfile(path):
         return "To answer the file's rows, pass -i" if path.lower().endswith(_ROW_FILES) else None
     if os.path.isfile(os.path.join(path, "dataset_dict.json")) or shards_of(Path(path)):
@@ -157,6 +164,8 @@ def _answer(settings: Settings, request: Request, as_json: bool) -> None:
 
     reporter = ConsoleReporter()
     with open_engine(settings, reporter) as engine, engine.submit(request) as stream:
+        if settings.only_images and stream.prompt.ids:  # On a CPU, this can take minutes.
+            reporter.note(f"Reading the prompt: {len(stream.prompt.ids):,} tokens, with its images.")
         if as_json:
             generation = stream.result()
             print_json(generation.to_json(), indent=None)

@@ -134,11 +134,15 @@ def _load_lines(report: Report) -> Iterator[Line]:
     if base["parameters"]:
         count = base["parameters"]
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
-        yield "  model", f"{base['model_type']}, about {size} parameters", None
+        yield (
+            "  model",
+            f"{base['model_type']}, about {size} parameters",
+            report.get("has_tower") and "not counting its tower",
+        )
     for label in ("Quant", "Dtype", "Device", "Runner"):
         yield label, report[label.lower()], reasons.get(label.lower())
     memory = ", ".join(f"{name} {amount(size, 'B')}" for name, size in (report["memory"] or {}).items())
-    yield "Memory", memory, memory and "estimates, for a short chat"
+    yield "Memory", memory, memory and f"estimates, for a short chat{' of text' * bool(report.get('has_tower'))}"
     yield "Context", report["context"] and f"{report['context']:,} tokens", reasons["context"]
     yield "Sampling", ", ".join(f"{name} {value}" for name, value in report["sampling"].items()), reasons["sampling"]
     yield "Tokenizer", reasons["tokenizer"], None

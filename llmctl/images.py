@@ -17,12 +17,17 @@ if TYPE_CHECKING:
     import PIL.Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic")
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 _LOW_DETAIL = (512, 512)  # As at OpenAI.
 
 
 def bad_image(message: str, fix: str | None = None, *, subcode: str | None = None, **details: Any) -> RequestError:
     return RequestError(message, fix, param="messages", code="invalid_image", subcode=subcode, **details)
+
+
+def names_image(text: Any) -> bool:
+    return isinstance(text, str) and len(text) < 1024 and text.strip().lower().endswith(SUFFIXES)
 
 
 def not_data(param: str) -> RequestError:
@@ -76,7 +81,7 @@ class Image:
             try:
                 if not self.path.is_file():
                     raise bad_image(
-                        f"The image {self.path} {'is no file' if self.path.exists() else 'does not exist'}."
+                        f"The image {self.path} {'is not a file' if self.path.exists() else 'does not exist'}."
                     )
                 self._check_size(self.path.stat().st_size)
             except OSError as error:

@@ -19,7 +19,7 @@ from llmctl.cli.console import note, out, safe, show_error
 from llmctl.data.pictures import shown_text
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import as_path, counted
-from llmctl.images import Image, reads_no_images
+from llmctl.images import Image, names_image, reads_no_images
 from llmctl.request import BASE, Sampling
 from llmctl.settings import SAMPLING
 
@@ -45,6 +45,8 @@ def handle(session: Session, line: str) -> bool:
     try:
         if match := _COMMAND.fullmatch(line.strip()):
             _run(session, match[1].lower(), match[2] or "")
+        elif names_image(_unquoted(line.strip())) and os.path.isfile(_dragged(line.strip())) and _sees(session):
+            _image(session, line.strip())
         else:
             session.ask(re.sub(r"^/(?=/[A-Za-z?])", "", line))
     except LlmctlError as error:
@@ -67,6 +69,16 @@ def _run(session: Session, name: str, argument: str) -> None:
 def _unquoted(text: str) -> str:
     """Dragging a file into a terminal puts quotes round it."""
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def _dragged(text: str) -> Path:
+    """Some terminals put backslashes before its spaces instead."""
+    written = _unquoted(text)
+    return as_path(written if os.name == "nt" or os.path.exists(written) else re.sub(r"\\(\W)", r"\1", written))
+
+
+def _sees(session: Session) -> bool:
+    return bool(session.engine.info.model(session.model).images)
 
 
 def _adapter(session: Session, argument: str) -> None:
@@ -134,10 +146,11 @@ def _image(session: Session, argument: str) -> None:
         session.images = []
         note("The next message has no image.")
         return
-    written = _unquoted(argument)
-    path = as_path(written if os.name == "nt" or os.path.exists(written) else re.sub(r"\\(\W)", r"\1", written))
+    path = _dragged(argument)
+    if " " in argument and not os.path.exists(path):
+        raise LlmctlError(f"There is no file {path}.", "/image takes one file. The message goes on the next line.")
     image = Image.from_file(path.absolute())
-    if not session.settings.url and not session.engine.info.model(session.model).images:
+    if not (session.settings.url or _sees(session)):  # Other servers do not say.
         raise reads_no_images()
     session.images.append(image)
     note(f"The next message has {', '.join(each.path.name for each in session.images if each.path)}.")

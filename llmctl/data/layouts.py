@@ -23,8 +23,9 @@ from llmctl.data.conversations import (
     tools_of,
 )
 from llmctl.data.examples import TEXT_ONLY, TEXT_PAIR, Example, Keys
-from llmctl.data.pictures import TAG, count_places, images_in, with_images
+from llmctl.data.pictures import TAG, UNFILLED, count_places, images_in, with_images
 from llmctl.errors import RequestError
+from llmctl.images import names_image
 from llmctl.prompts.messages import image_parts
 from llmctl.request import Message, Request, Sampling
 
@@ -75,15 +76,30 @@ class _Reading:
                 raise bad_row(f'The row has "{column}", and no question about it.', fix)
             return example
         has_parts = any(image_parts(messages))
+        if (
+            self._has(columns.IMAGES)
+            and not self._chosen.prompt
+            and not column
+            and not has_parts
+            and count_places(messages)
+        ):
+            raise bad_row(f"The prompt has {TAG}, and the row's images are empty.")
         if column and (count_places(messages) or not (has_parts or self._chosen.prompt)):
             images = images_in(self._take_prompt_part(column), column, self._folder)
         elif has_parts:
             images = []
         else:
-            unsent = f'"{column}" is not sent. To send it, give it a place: --prompt-field "{{{column}}}{{question}}".'
-            return replace(example, caveat=unsent) if column else example
+            return replace(example, caveat=self._unsent_images(column, messages) or example.caveat)
         request = replace(example.request, messages=with_images(messages, images, self._folder))
         return replace(example, request=request, caveat=None if example.caveat == TEXT_PAIR else example.caveat)
+
+    def _unsent_images(self, column: str | None, messages: list[Message]) -> str | None:
+        if column:
+            return f'"{column}" is not sent. To send it, give it a place: --prompt-field "{{{column}}}{{question}}".'
+        for name, value in self.left.items():
+            if names_image(value[0] if isinstance(value, list) else value):
+                return f'"{name}" seems to name images, and is not sent. To send them, call it "images".'
+        return UNFILLED if count_places(messages) else None
 
     def _take_named_reference(self) -> Any:
         wanted = self._chosen.reference

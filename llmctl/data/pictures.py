@@ -15,6 +15,7 @@ from llmctl.prompts.messages import image_part, image_parts, is_image
 from llmctl.request import Message
 
 TAG = "<image>"
+UNFILLED = f"A prompt has {TAG} and no image, so the tag is sent as text."
 _SOURCES = ("image", "image_url", "url", "path", "base64")  # Of a part, in TRL's, swift's and Axolotl's rows.
 _BASE64 = re.compile(r"(iVBORw0K|/9j/|UklGR|R0lGOD|Qk|SUkq|TU0A)[A-Za-z0-9+/=\s]{24,}")  # How the formats begin.
 

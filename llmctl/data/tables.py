@@ -56,6 +56,8 @@ def no_header(first_rows: list[list[str]], name: str, chosen: Chosen) -> LlmctlE
             f"{name} has no column {' or '.join(map(repr, chosen.prompt_names))}.", f"It starts with {seen}."
         )
     fix = 'Name the column with --prompt-field, or add a header such as "prompt".'
+    if image := next((cell.strip() for cell in widest if columns.plain(cell) in columns.IMAGES), None):
+        fix = f'To ask one question of every image, pass --prompt-field "{{{image}}}Describe it."'
     return LlmctlError(f"{name} has no header that names a prompt's column; it starts with {seen}.", fix)
 
 

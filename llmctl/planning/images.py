@@ -64,7 +64,7 @@ def _resize(record: TrainingRecord, config: dict[str, Any]) -> tuple[Resize, str
         resize, most = replace(resize, options={"size": size}), min(filter(None, [most, size["longest_edge"]]))
     if resize.size:
         return resize, f"{resize.size[0]} x {resize.size[-1]} pixels, {why}"
-    how = f"at most {most:,} pixels, {why}" if most else "sized by it alone"
+    how = f"at most {most:,} pixels, {why}" if most else "no other resizing is recorded"
     return resize, how + (f" ({_UNRECORDED[trainer]})" if trainer in _UNRECORDED and not record.resize else "")
 
 

@@ -22,6 +22,9 @@ export async function loadImages(used, sweep = false) {
 export async function addImage(file) {
   if (!TYPES.includes(file.type)) throw "notAnImage";
   if (file.size > MOST_MIB * 2 ** 20) throw "imageTooLarge";
+  const bitmap = await createImageBitmap(file).catch(() => null);
+  if (!bitmap) throw "notAnImage";
+  bitmap.close();
   const reader = new FileReader();
   await new Promise((resume) => Object.assign(reader, { onloadend: resume }).readAsDataURL(file));
   if (!reader.result) throw "notAnImage";

@@ -12,8 +12,9 @@ async function score(request, answer) {
   const hasImages = request.messages.some((message) => Array.isArray(message.content));
   const { start, replies } = await (hasImages ? scoreAsReference : scoreEcho)(request, answer);
   const [ours, base] = replies.map((reply) => reply.choices[0].logprobs);
-  const parting = hasImages ? ours.tokens.findIndex((token, n) => token !== base.tokens[n]) : -1;
-  const tokens = ours.tokens.slice(0, parting < 0 ? undefined : parting).map((token, n) => {
+  // A reference is scored with its end of turn, which is left out here.
+  const end = hasImages ? ours.tokens.findIndex((token, n) => token !== base.tokens[n]) : undefined;
+  const tokens = ours.tokens.slice(0, end).map((token, n) => {
     const [best] = Object.entries(base.top_logprobs[n] ?? {}).sort((a, b) => b[1] - a[1]);
     return { bytes: bytesOf(token), ours: ours.token_logprobs[n], base: base.token_logprobs[n], best };
   });

@@ -40,7 +40,7 @@ const WORDS = {
   image: ["An image", "图片"],
   addImage: ["Add an image", "添加图片"],
   removeImage: ["Remove the image", "移除图片"],
-  notAnImage: ["{} is not a PNG, JPEG, WebP, GIF or BMP picture.", "{} 不是 PNG、JPEG、WebP、GIF 或 BMP 图片。"],
+  notAnImage: ["{} is not a whole PNG, JPEG, WebP, GIF or BMP picture.", "{} 不是完整的 PNG、JPEG、WebP、GIF 或 BMP 图片。"],
   imageTooLarge: ["{} is over {} MiB.", "{} 超过 {} MiB。"],
   readsNoImages: ["This model reads no images.", "该模型不能读取图片。"],
   send: ["Send", "发送"],

@@ -83,7 +83,7 @@ def test_a_bad_image_fails_its_own_row(lora, folder):
         "gone.png": "gone.png does not exist",
         "cut.png": "cut.png is damaged",
         "words.png": "words.png is not a PNG",
-        "图 片": "is no file",
+        "图 片": "is not a file",
         "https://example.invalid/a.png": "does not fetch",
         "x" * 5000: "Cannot read the image",
     }
@@ -125,6 +125,8 @@ def test_faults_show_before_the_model_loads(tiny_adapter, folder):
     for options, words in [
         (("--image", "gone.png", "Hi"), "gone.png does not exist"),
         (("--image", folder / "data" / A, "Hi"), "reads no images: the base has no vision tower"),
+        (("--image", folder / "data" / A, folder / "data" / B), "--image before each file"),
+        (("--image", folder / "data" / A, folder / "data" / B, "Hi"), "--image before each file"),
         (("--image", "a.png", "--raw", "Hi"), "Leave out --raw"),
         (("--image", "a.png", "-i", "rows.jsonl"), '"images" key'),
     ]:
@@ -140,7 +142,7 @@ def test_text_on_a_vision_model_imports_no_more_than_before(lora):
 
 
 def test_chat_sends_saves_and_loads_images(lora, folder):
-    script = ["/image gone.png", f"/image 'data/{B}'", "/image off", f"/image data/{A}".replace(" 片", "\\ 片")]
+    script = ["/image gone.png", f"/image 'data/{B}'", "/image off", f"data/{A}".replace(" 片", "\\ 片")]
     script += [
         "What?",
         "And?",
@@ -253,3 +255,13 @@ def test_a_processor_that_cannot_load_fails_only_the_rows_with_images(lora, fold
     write(run / "preprocessor_config.json", {"image_processor_type": "Gone"})
     lines, _ = batch(run, write(folder / "data" / "rows.jsonl", *[{"prompt": "?", "image": A}] * 2, {"prompt": "Hi"}))
     assert [line.get("error", {}).get("code") for line in lines] == ["images_unsupported", "images_unsupported", None]
+
+
+def test_an_image_that_was_meant_and_is_not_sent_is_named(lora, folder):
+    rows = [{"prompt": "<image>?"}, {"prompt": "?", "image_path": A}, {"prompt": "<image>?", "images": []}]
+    lines, done = batch(lora, write(folder / "data" / "rows.jsonl", *rows))
+    assert "the tag is sent as text" in done.stderr and '"image_path" seems to name images' in done.stderr
+    assert ["generation" in line for line in lines] == [True, True, False]
+    assert "the tag is sent as text" in invoke("generate", "-a", lora, "<image>?", *SHORT).stderr
+    (folder / "only.csv").write_text(f"image\n{A}\n", encoding="utf-8")
+    assert '"{image}Describe it."' in batch(lora, folder / "only.csv")[1].stderr

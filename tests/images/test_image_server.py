@@ -132,7 +132,11 @@ def test_the_page_takes_pasted_dropped_and_chosen_images(server, folder):
         user = Visitor(browser, server.url).ready()
         page, attached = user.page, user.page.locator("#attached img")
         page.evaluate(give, ["drop", DATA, "application/pdf"])
-        expect(page.locator("#banner")).to_contain_text("x is not a PNG")
+        expect(page.locator("#banner")).to_contain_text("x is not a whole PNG")
+        for name in ("words.png", "words.pdf"):
+            (folder / name).write_text("Words", encoding="utf-8")
+            page.locator("#files").set_input_files(folder / name)
+            expect(page.locator("#banner")).to_contain_text(f"{name} is not a whole PNG")
         for count, kind in enumerate(["paste", "drop"], 1):
             page.evaluate(give, [kind, DATA, "image/png"])
             expect(attached).to_have_count(count)

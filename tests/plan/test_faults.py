@@ -104,6 +104,7 @@ def test_bad_tensors(folder, change, code, named):
         ({"r": 0}, "bad_config", "r in"),
         ({"lora_alpha": "16"}, "bad_config", "lora_alpha"),
         ({"target_modules": "("}, "bad_config", "target_modules"),
+        ({"target_parameters": True}, "bad_config", "target_parameters"),
         ({"rank_pattern": {"q_proj": None}}, "bad_config", "rank_pattern"),
     ],
 )
