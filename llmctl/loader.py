@@ -135,7 +135,7 @@ def _make_image_runner(plan: Plan, reporter: Reporter) -> Runner:
         raise
     if not runner.reads_images:
         runner.close()
-        raise LlmctlError("llmctl cannot give images to this architecture.", code="images_unsupported")
+        raise LlmctlError("This model has no vision tower that llmctl can give images to.", code="images_unsupported")
     return runner
 
 

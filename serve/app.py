@@ -31,6 +31,7 @@ def create_app(
     state = app.state
     state.host, state.options, state.labels, state.max_prompt = host, options, labels or {}, max_prompt
     state.metrics, state.changing_adapters = Metrics(), asyncio.Lock()
+    state.reading_images = asyncio.Semaphore(2)  # They wait for each other, and must not take the threads from text.
     for module in (openai, responses, anthropic, tokens, models, adapters, page):
         app.include_router(module.router)
     app.add_middleware(Guard, options=options)

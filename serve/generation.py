@@ -5,7 +5,7 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import ClassVar
@@ -18,6 +18,7 @@ from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, RequestError, too_long
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.prompts.messages import image_parts
 from llmctl.request import Request
 from llmctl.serve.errors import ApiError, explain, wording
 from llmctl.serve.host import Loaded
@@ -105,6 +106,8 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope["app"].state
         self._metrics: Metrics = state.metrics
+        has_images = any(image_parts(self._requests[0].messages))
+        self._turn = state.reading_images if has_images else nullcontext()
         model = await self._start(state.host.ready(), state.options.max_queue, state.max_prompt)
         watcher = asyncio.create_task(self._watch(receive))
         try:
@@ -130,7 +133,8 @@ class GenerationResponse(Response):
 
         loaded.busy += count
         try:
-            await asyncio.to_thread(self._submit, loaded.engine, name, max_prompt)
+            async with self._turn:
+                await asyncio.to_thread(self._submit, loaded.engine, name, max_prompt)
         except RequestError as error:
             error.param = self._writer.params.get(error.param or "", error.param)
             raise

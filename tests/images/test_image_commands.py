@@ -1,4 +1,4 @@
-"""Images in generate, chat, compare, inspect-adapter, merge and export."""
+"""Images in generate, chat, compare, inspect-adapter and merge."""
 
 import base64
 import json
@@ -9,6 +9,7 @@ import sys
 import pyarrow
 import pyarrow.parquet
 import pytest
+from safetensors.torch import load_file, save_file
 
 from support.cli import invoke
 from support.tiny import reference_model
@@ -265,3 +266,11 @@ def test_an_image_that_was_meant_and_is_not_sent_is_named(lora, folder):
     assert "the tag is sent as text" in invoke("generate", "-a", lora, "<image>?", *SHORT).stderr
     (folder / "only.csv").write_text(f"image\n{A}\n", encoding="utf-8")
     assert '"{image}Describe it."' in batch(lora, folder / "only.csv")[1].stderr
+
+
+def test_a_copy_with_no_towers_weights_still_runs_text(lora, tmp_path):
+    base = shutil.copytree(lora.parent / "base", tmp_path / "base")
+    tensors = load_file(base / "model.safetensors")
+    save_file({key: x for key, x in tensors.items() if "visual" not in key}, base / "model.safetensors")
+    command = ("generate", "-a", lora, "Hi", "--runner", "transformers", *SHORT)
+    assert invoke(*command, "-m", base).stdout == invoke(*command).stdout != ""

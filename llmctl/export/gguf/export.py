@@ -189,7 +189,7 @@ class _Job:
     def _notes(self) -> Iterator[str]:
         yield from self._described.notes
         if "vision_config" in (self._plan.base.config or {}):
-            yield "Only the text half of the model is written."
+            yield "Only the text half of the model is written, so it reads no images. `llmctl merge` keeps the tower."
         if self._prompting.needs_fixed_thinking:
             state, other = ("on", "--no-think") if self._prompting.thinks else ("off", "--think")
             yield f"Thinking is fixed {state} in the file, or llama.cpp would switch it. {other} changes that."

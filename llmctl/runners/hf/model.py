@@ -13,6 +13,7 @@ from transformers import BitsAndBytesConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
+from llmctl.adapters.convert import OTHER_SENSES
 from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError, summary
 from llmctl.folders import size_text, some
@@ -90,7 +91,7 @@ def _config_and_class(plan: Plan) -> tuple[Any, Any]:
         message = f"transformers {transformers.__version__} does not know the architecture {kind!r}."
         raise LlmctlError(message, "Try `pip install --upgrade transformers`.", code="unknown_architecture")
     config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    model_class = _model_class(config, plan.loads_towers)
+    model_class = _model_class(config, plan.loads_towers and hasattr(config, "vision_config") and _has_towers(plan))
     if model_class.config_class is type(text := config.get_text_config()):  # The class may be just the text half.
         if hasattr(config, "quantization_config"):
             text.quantization_config = config.quantization_config
@@ -98,10 +99,15 @@ def _config_and_class(plan: Plan) -> tuple[Any, Any]:
     return config, model_class
 
 
+def _has_towers(plan: Plan) -> bool:
+    """Some copies keep the whole model's config, and only its text half's weights."""
+    return any(map(OTHER_SENSES.search, open_weights(plan.base)))
+
+
 def _model_class(config: Any, whole: bool) -> Any:
     """Some multimodal models have a class for their text half, which is lighter."""
     mappings = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING]
-    for classes in reversed(mappings) if whole and hasattr(config, "vision_config") else mappings:
+    for classes in reversed(mappings) if whole else mappings:
         if type(config) in classes and not getattr(config, "is_encoder_decoder", False):
             return classes[type(config)]
     message = f"A {config.model_type} model is not a causal language model, the only kind that llmctl runs."
