@@ -178,7 +178,7 @@ def test_a_crowd_with_images_and_text(seeing, say):
     with running_server("-a", seeing, "--device", "cpu", "--dtype", "fp32") as server:
 
         def answer(content):
-            reply = server.chat(content, max_tokens=12, temperature=0, ignore_eos=True)
+            reply = server.chat(content, max_tokens=24, temperature=0, ignore_eos=True)
             return reply.json()["choices"][0]["message"]["content"]
 
         contents, sizes = [*parts, *PROMPTS], []

@@ -57,8 +57,8 @@ def test_twenty_killed_merges(tiny, tmp_path, say):
 
     def start():
         """Returns once the merge has begun to write, whatever an earlier one left."""
-        (workshop / "model").mkdir(parents=True, exist_ok=True)
-        (stale := workshop / "model" / "stale").touch()
+        (workshop / "work").mkdir(parents=True, exist_ok=True)
+        (stale := workshop / "work" / "stale").touch()
         merging = forks.Process(target=main.run, args=(["merge", "-a", str(tiny.adapters[0]), "-o", str(output)],))
         merging.start()
         while stale.exists() and merging.is_alive():
@@ -66,7 +66,7 @@ def test_twenty_killed_merges(tiny, tmp_path, say):
         return merging
 
     def until_written(merging):
-        while merging.is_alive() and not output.exists() and not any(workshop.glob("model/*")):
+        while merging.is_alive() and not output.exists() and not any(workshop.glob("work/*")):
             time.sleep(0.0005)
 
     merging, began = start(), time.perf_counter()
@@ -85,7 +85,7 @@ def test_twenty_killed_merges(tiny, tmp_path, say):
         merging.kill()
         merging.join()
         assert not output.exists() or contents(output) == wanted
-        half_written, whole = half_written + any(workshop.glob("model/*")), whole + output.exists()
+        half_written, whole = half_written + any(workshop.glob("work/*")), whole + output.exists()
     shutil.rmtree(output, ignore_errors=True)
     start().join()
     say(f"20 kills: {half_written} left a half-written draft, {whole} a whole model, the others nothing")
@@ -126,8 +126,11 @@ def test_a_full_or_read_only_cache_only_costs_time(tiny, tmp_path, answer, optio
 
 
 def test_a_built_cache_serves_though_it_is_read_only(tiny, tmp_path, answer):
+    assert (
+        run("generate", "-a", tiny.adapters[0], *ASK, "Hi", env={"LLMCTL_CACHE": tmp_path / "built"}).stdout == answer
+    )
     with small_disk(tmp_path / "disk", "size=64m") as (disk, inside):
-        shutil.copytree(os.environ["LLMCTL_CACHE"], disk, dirs_exist_ok=True)
+        shutil.copytree(tmp_path / "built", disk, dirs_exist_ok=True)
         assert inside("mount", "-o", "remount,bind,ro", tmp_path / "disk").returncode == 0
         done = inside(*COMMAND, "generate", "-a", tiny.adapters[0], *ASK, "Hi", LLMCTL_CACHE=tmp_path / "disk")
         assert (done.returncode, done.stdout) == (0, answer) and "LLMCTL_CACHE" not in done.stderr, done.stderr

@@ -89,9 +89,15 @@ def huge(path, start):
     os.truncate(path, 2 * CAP)
 
 
+def long_line(path):
+    with path.open("wb") as file:
+        file.writelines([b'{"prompt": "', *[b"a" * MIB] * 1024])
+
+
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
 FILES = {
-    "line": ("in.jsonl", lambda path: huge(path, b'{"prompt": "' + b"a" * MIB), "longer than"),
+    "line": ("in.jsonl", long_line, "longer than"),
+    "zeros": ("in.jsonl", lambda path: huge(path, b'{"prompt": "' + b"a" * MIB), "not text"),
     "row nesting": ("in.jsonl", lambda path: path.write_text(f'{{"a": {nested(MIB)}}}', "ascii"), "nested"),
     "row's prompt": (
         "in.jsonl",

@@ -14,25 +14,27 @@ TURN_END = 16  # So many of a prompt's last tokens may be gone when its answer i
 class PrefixCache:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._idle: list[Sequence] = []  # Least recently used first.
+        self._idle: dict[Sequence, int] = {}  # With their sizes; the least recently used first.
 
     @property
     def tokens(self) -> int:
-        return sum(map(self._size, self._idle))
+        return sum(self._idle.values())
 
     def keep(self, seq: Sequence) -> None:
         if not seq.computed or not self._runner.reusable(seq.id, seq.computed):
             self._runner.free(seq.id)
             return
-        self._idle.append(seq)
+        self._idle[seq] = size = self._runner.footprint(seq.computed, len(seq.snapshots))
         # The newest stays whatever its length: it is the chat in progress.
-        self.shrink(max(self._size(seq), int(self._runner.capacity * SHARE_OF_CAPACITY)))
+        self.shrink(max(size, int(self._runner.capacity * SHARE_OF_CAPACITY)))
 
     def restore(self, seq: Sequence, running: Iterable[Sequence]) -> None:
         """Start a sequence from the longest prefix that an idle or a running one holds."""
         shared = {other: min(seq.shared_with(other), other.computed) for other in (*reversed(self._idle), *running)}
-        matches = [(common and self._runner.reusable(other.id, common), other) for other, common in shared.items()]
-        length, source = max(matches, key=lambda match: match[0], default=(0, seq))
+        length, source = 0, seq
+        for other, common in shared.items():
+            if common > length and (reusable := self._runner.reusable(other.id, common)) > length:
+                length, source = reusable, other
         seq.snapshots = ()
         if length:
             self._take(source, seq, length, shared[source])
@@ -53,19 +55,18 @@ class PrefixCache:
 
     def shrink(self, tokens: int) -> None:
         while self._idle and (self.tokens > tokens or len(self._idle) > MOST_SEQUENCES):
-            self._runner.free(self._idle.pop(0).id)
+            self._drop(next(iter(self._idle)))
 
     def forget(self, adapter: str) -> None:
         for seq in [seq for seq in self._idle if seq.adapter == adapter]:
-            self._idle.remove(seq)
-            self._runner.free(seq.id)
+            self._drop(seq)
 
     def _take(self, source: Sequence, seq: Sequence, length: int, shared: int) -> None:
         changed = TURN_END if self._runner.needs_snapshots else 1
         if source in self._idle and shared >= source.prompt_length - changed:
             # The same conversation goes on, so its cache is taken over and not copied.
             self._runner.truncate(source.id, length)
-            self._idle.remove(source)
+            del self._idle[source]
             seq.id = source.id
         else:
             self._runner.fork(source.id, seq.id, length)
@@ -73,5 +74,6 @@ class PrefixCache:
         inherited = [kept for kept in source.snapshots if kept <= length]
         seq.snapshots = tuple(sorted({*inherited[:1], *inherited[-1:]}))
 
-    def _size(self, seq: Sequence) -> int:
-        return self._runner.footprint(seq.computed, len(seq.snapshots))
+    def _drop(self, seq: Sequence) -> None:
+        del self._idle[seq]
+        self._runner.free(seq.id)

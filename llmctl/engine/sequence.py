@@ -41,7 +41,10 @@ class Sequence:
         limit = min(len(other.tokens), (self.unscored or len(self.tokens)) - 1)
         differences = itertools.compress(range(limit), map(operator.ne, self.tokens, other.tokens))
         shared = next(differences, limit)
-        # Any two images of one size have the same tokens.
+        return self._before_other_images(other, shared) if self.images or other.images else shared
+
+    def _before_other_images(self, other: "Sequence", shared: int) -> int:
+        """Any two images of one size have the same tokens."""
         for ours, theirs in itertools.zip_longest(self.images, other.images):
             spans = [image.span for image in (ours, theirs) if image]
             if not (ours and theirs and (ours.key, ours.span) == (theirs.key, theirs.span)) or shared in spans[0]:

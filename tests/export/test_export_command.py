@@ -19,6 +19,7 @@ from llmctl.export import folding
 from llmctl.export.gguf import file, programs
 from llmctl.export.prompt import Prompting
 from support.cli import invoke
+from support.families import auto_class, make_family
 from support.tiny import make_adapter, make_base
 
 
@@ -201,3 +202,10 @@ def test_a_killed_export_leaves_no_file_and_the_next_one_cleans_up(export, tiny_
         process.kill()
     assert names(tmp_path) == [".m.gguf.exporting"]
     assert export("--no-check").returncode == 0 and names(tmp_path) == ["m.Modelfile", "m.gguf"]
+
+
+def test_a_vision_model_is_said_to_lose_its_tower(export, tmp_path):
+    base = make_family(tmp_path / "base", "ministral3", multimodal=True)
+    adapter = make_adapter(tmp_path / "lora", base, auto=auto_class(True), target_modules=["q_proj"])
+    done = export("--no-check", adapter=adapter)
+    assert done.returncode == 0 and "Only the text half" in done.stderr, done.stderr
