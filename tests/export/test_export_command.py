@@ -141,7 +141,7 @@ def test_ollama_gets_the_model_and_keeps_one_of_that_name(export, tiny_base, wri
         (["--ollama", "-f my model"], 2, "cannot call a model"),
         (["--check", "absent.jsonl"], 1, "absent.jsonl"),
         (["--check", "absent.jsonl", "--no-check"], 2, "contradict"),
-        (["--max-seq", "8"], 1, "no prompt of at most 4 tokens"),
+        (["--max-seq", "8"], 1, "no text-only prompt of at most 4 tokens"),
         (["-a", "other"], 2, "one adapter"),
     ],
 )
