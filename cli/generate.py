@@ -17,6 +17,7 @@ from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.events import Finish, Reasoning, Text, ToolCall
+from llmctl.folders import shards_of
 from llmctl.images import Image, names_image
 from llmctl.request import Request, Sampling
 from llmctl.settings import RAY, SSH, URL, Settings
@@ -140,11 +141,10 @@ def _prompt_text(prompt: str | None, raw: bool) -> str:
 def _meant(path: str) -> str | None:
     """For a prompt that names a file or a folder. A word such as "docs" may well be a prompt."""
     from llmctl.adapters.find import runs_under
-    from llmctl.folders import shards_of
 
-    if os.path.isfile(path) and names_image(path):
-        return "To ask about it, pass a prompt and --image"
     if os.path.isfile(path):
+        if names_image(path):
+            return "To ask about it, pass a prompt and --image"
         return "To answer the file's rows, pass -i" if path.lower().endswith(_ROW_FILES) else None
     if os.path.isfile(os.path.join(path, "dataset_dict.json")) or shards_of(Path(path)):
         return "To answer the data set's rows, pass -i"

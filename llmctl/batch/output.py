@@ -20,8 +20,12 @@ from llmctl.folders import replacing
 VERSION = 1
 _SYNC_SECONDS = 1.0
 _FIX = "Pass --overwrite to start again, or -o to write elsewhere."
-_CHANGES = {"input": "another input file", "options": "other options", "engine": "another model or other settings"}
-_CHANGES["images"] = "other images"
+_CHANGES = {
+    "input": "another input file",
+    "options": "other options",
+    "engine": "another model or other settings",
+    "images": "other images",
+}
 
 
 def encode_line(value: Any) -> bytes:

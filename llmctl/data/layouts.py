@@ -75,31 +75,26 @@ class _Reading:
                 fix = f'Give one as in training: --prompt-field "{{{column}}}Describe it." --reference-field text'
                 raise bad_row(f'The row has "{column}", and no question about it.', fix)
             return example
-        has_parts = any(image_parts(messages))
-        if (
-            self._has(columns.IMAGES)
-            and not self._chosen.prompt
-            and not column
-            and not has_parts
-            and count_places(messages)
-        ):
-            raise bad_row(f"The prompt has {TAG}, and the row's images are empty.")
-        if column and (count_places(messages) or not (has_parts or self._chosen.prompt)):
+        has_parts, places = any(image_parts(messages)), count_places(messages)
+        if column and (places or not (has_parts or self._chosen.prompt)):
             images = images_in(self._take_prompt_part(column), column, self._folder)
         elif has_parts:
             images = []
+        elif places and self._has(columns.IMAGES) and not self._chosen.prompt:
+            raise bad_row(f"The prompt has {TAG}, and the row's images are empty.")
         else:
-            return replace(example, caveat=self._unsent_images(column, messages) or example.caveat)
+            caveat = self._unsent_images(column) or (UNFILLED if places else None)
+            return replace(example, caveat=caveat) if caveat else example
         request = replace(example.request, messages=with_images(messages, images, self._folder))
         return replace(example, request=request, caveat=None if example.caveat == TEXT_PAIR else example.caveat)
 
-    def _unsent_images(self, column: str | None, messages: list[Message]) -> str | None:
+    def _unsent_images(self, column: str | None) -> str | None:
         if column:
             return f'"{column}" is not sent. To send it, give it a place: --prompt-field "{{{column}}}{{question}}".'
         for name, value in self.left.items():
             if names_image(value[0] if isinstance(value, list) else value):
                 return f'"{name}" seems to name images, and is not sent. To send them, call it "images".'
-        return UNFILLED if count_places(messages) else None
+        return None
 
     def _take_named_reference(self) -> Any:
         wanted = self._chosen.reference

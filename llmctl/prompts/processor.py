@@ -111,9 +111,8 @@ class Processor:
             try:
                 made = self._processor(images=[[resized(picture, resize)]], text=[self._mark], **options)
             except ValueError as error:  # Too narrow, say.
-                cause = summary(error)
-                message = f"The model's processor refuses an image of {picture.width} x {picture.height}: {cause}."
-                raise bad_image(message) from error
+                size = f"{picture.width} x {picture.height}"
+                raise bad_image(f"The model's processor refuses an image of {size}: {summary(error)}.") from error
             self._latest = image.digest, made
         return self._latest[1]
 
@@ -159,7 +158,6 @@ def _load(spec: PromptSpec, images: ImageSpec, trust_remote_code: bool) -> Any:
     except LlmctlError:
         raise
     except Exception as error:
-        cause = summary(error)
-        message = f"llmctl cannot use the image processor of this {images.model_type} model: {cause}."
+        message = f"llmctl cannot use the image processor of this {images.model_type} model: {summary(error)}."
         raise RequestError(message, param="messages", code="images_unsupported") from error
     return processor
