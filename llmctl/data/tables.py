@@ -97,8 +97,8 @@ def from_table(text: IO[str], header: Header, name: str) -> Iterator[Record]:
 
 
 def is_row(cells: list[str], header: Header) -> bool:
-    """Neither blank, nor the header again."""
-    return any(map(str.strip, cells)) and _names(cells) != header.names
+    """Neither blank, nor the header again, nor the end of the code fence that a chat model puts round a table."""
+    return "".join(cells).strip() not in ("", "```") and _names(cells) != header.names
 
 
 class _Lines:

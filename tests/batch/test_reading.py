@@ -107,6 +107,12 @@ def test_prompt_field_finds_the_header(read):
     assert read("a.csv", "Week 3\nid;Title\n1;Hi\n", "title")[0].fields == {"id": "1", "Title": "Hi"}
 
 
+@pytest.mark.parametrize("table", ["prompt\nHi\nUse ``` here\n", "prompt,id\nHi,1\nUse ``` here,2\n"])
+def test_a_table_in_a_code_fence_reads_like_a_bare_one(read, table):
+    fenced, bare = ([record.fields for record in read("a.csv", text)] for text in (f"```csv\n{table}```\n", table))
+    assert fenced == bare and [fields["prompt"] for fields in bare] == ["Hi", "Use ``` here"]
+
+
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
