@@ -22,12 +22,12 @@ from llmctl.cli.options import is_from_variable, with_settings
 from llmctl.data.columns import Chosen
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.evaluate.metrics import METRICS
-from llmctl.folders import some
-from llmctl.prompts.messages import image_parts
+from llmctl.prompts.messages import has_images
 from llmctl.reporter import Reporter, Unrepeated
 from llmctl.request import Form
 from llmctl.settings import SSH, URL, Settings
 from llmctl.settings.chain import with_adapters
+from llmctl.wording import some
 
 if TYPE_CHECKING:
     from llmctl.data.examples import Example
@@ -108,7 +108,7 @@ def compare(
     task = _task(task_name, examples, form, Reporter() if loss_only else reporter)
     _check_rank_by(rank_by, task, scorer is not None, loss_only)
     asking = Asking(settings.sampling, form, loss_only, with_examples=report is not None)
-    settings = replace(settings, only_images=all(any(image_parts(each.request.messages)) for each in examples))
+    settings = replace(settings, only_images=all(has_images(each.request.messages) for each in examples))
     lineup, answers = _answer(
         settings, _run_folder(context, settings, checkpoints, reporter), examples, asking, reporter
     )

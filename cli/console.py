@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.text import Text
 
 from llmctl.errors import LlmctlError
-from llmctl.folders import size_text
 from llmctl.reporter import Reporter
+from llmctl.wording import size_text
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -9,8 +9,8 @@ import typer
 from llmctl.cli.console import ConsoleReporter, out, print_json
 from llmctl.cli.facts import Line, show_facts
 from llmctl.cli.options import with_settings
-from llmctl.folders import size_text
 from llmctl.settings import Settings
+from llmctl.wording import size_text
 
 if TYPE_CHECKING:
     from llmctl.export.gguf.export import Exported

@@ -11,19 +11,19 @@ import typer
 from llmctl import limits
 from llmctl.cli.batch_common import Choices, PromptField, Raw, ReferenceField, SchemaFile, read_form
 from llmctl.cli.console import ConsoleReporter, err, print_json, safe
-from llmctl.cli.help import REPEAT_IMAGE
+from llmctl.cli.mistakes import REPEAT_IMAGE
 from llmctl.cli.options import with_settings
 from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.events import Finish, Reasoning, Text, ToolCall
-from llmctl.folders import shards_of
+from llmctl.folders import COMPRESSED_SUFFIXES, ROW_SUFFIXES, shards_of
 from llmctl.images import Image, names_image
 from llmctl.request import Request, Sampling
 from llmctl.settings import RAY, SSH, URL, Settings
 from llmctl.text import decode
 
-_ROW_FILES = (".jsonl", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".arrow", ".gz", ".xz", ".bz2")
+_ROW_FILES = (*ROW_SUFFIXES, ".xlsx", *COMPRESSED_SUFFIXES)
 
 
 @with_settings(remote=(URL, SSH, RAY))

@@ -25,9 +25,9 @@ from llmctl.cli.console import ConsoleReporter, err, safe
 from llmctl.data.columns import Chosen
 from llmctl.engine.base import Engine
 from llmctl.errors import EngineGone, UsageError
-from llmctl.folders import counted
 from llmctl.request import Form
 from llmctl.settings import Settings
+from llmctl.wording import counted
 
 _LOG_SECONDS = 30  # Between lines of progress, when stderr is a log.
 

@@ -8,7 +8,6 @@ from typing import Any
 from typer.core import TyperOption
 
 HELP_ALL = "--help-all"
-REPEAT_IMAGE = "Give --image before each file, and then the prompt."
 # Of the options that commands share. A command's own are always explained.
 _EVERYDAY = ("--adapter", "--model", "--system", "--max-tokens", "--temperature", "--host", "--port")
 _LAST = ("--debug", "--help")

@@ -10,9 +10,9 @@ from llmctl.cli.console import ConsoleReporter, amount, note, print_json
 from llmctl.cli.facts import Line, show_facts, show_problems
 from llmctl.cli.options import with_settings
 from llmctl.errors import UsageError
-from llmctl.folders import counted
 from llmctl.settings import SSH, Settings
 from llmctl.settings.chain import with_adapters
+from llmctl.wording import counted
 
 Report = dict[str, Any]
 

@@ -13,8 +13,9 @@ import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from llmctl import __version__
+from llmctl.cli import mistakes
 from llmctl.cli.console import err, show_error, use_utf8
-from llmctl.cli.help import HELP_ALL, REPEAT_IMAGE, write_all, write_everyday
+from llmctl.cli.help import HELP_ALL, write_all, write_everyday
 from llmctl.errors import LlmctlError, UsageError
 
 # A command is the function (or typer.Typer) of its own name in cli/<name>.py.
@@ -36,21 +37,11 @@ _DEBUG_HELP = "Show the traceback of an error."
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """A stray word is most often a prompt without its quotes, or a path without its flag."""
         ctx.allow_extra_args, ctx.meta[HELP_ALL] = True, HELP_ALL in args
-        if self.name == "chat" and "--image" in args:
-            raise UsageError("chat has no --image.", "In the chat, type /image FILE before the message.")
-        if not (extra := super().parse_args(ctx, args)):
-            return []
-        if ctx.params.get("image_files") and os.path.isfile(ctx.params["prompt"] or ""):
-            fix = REPEAT_IMAGE
-        elif "prompt" in ctx.params:
-            fix = "Put the whole prompt in quotes."
-        elif "adapters" in ctx.params and "path" not in ctx.params and not ctx.params["adapters"]:
-            fix = f"To name an adapter, write --adapter {extra[0]}"
-        else:
-            fix = f"A path with spaces needs quotes, and each value its own flag. See '{ctx.command_path} --help'."
-        raise UsageError(f"{ctx.command_path} does not expect {' '.join(extra)!r:.80}.", fix)
+        mistakes.refuse_borrowed_flags(self.name, args)
+        if extra := super().parse_args(ctx, args):
+            raise mistakes.stray_words(ctx, extra)
+        return []
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         (write_all if ctx.meta.get(HELP_ALL) else write_everyday)(self.get_params(ctx), ctx, formatter)

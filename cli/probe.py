@@ -15,10 +15,10 @@ from llmctl.data.columns import UNCHOSEN
 from llmctl.errors import LlmctlError
 from llmctl.evaluate.scoring import read_rows
 from llmctl.evaluate.trials import Probe, Trial
-from llmctl.folders import counted
-from llmctl.machine import Json, Machine
-from llmctl.request import Request
+from llmctl.machine import Machine
+from llmctl.request import Json, Request
 from llmctl.settings import Settings
+from llmctl.wording import counted
 
 _TRIALS_SHOWN = 10
 _SYSTEM_CHARS = 32

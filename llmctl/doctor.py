@@ -8,25 +8,23 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 from llmctl import __version__, hardware, libraries, limits
 from llmctl.bases import hub
 from llmctl.errors import LlmctlError, Problem, as_problem
-from llmctl.folders import size_text
 from llmctl.hardware import Gpu
 from llmctl.plan import Precision
 from llmctl.planning import cards as nvidia
 from llmctl.planning.placement import NO_KERNELS
 from llmctl.reporter import Reporter
+from llmctl.request import Json
 from llmctl.runners.fast.cpu.weight_cache import list_packed
 from llmctl.runners.fast.support import has_kernels
 from llmctl.selfcheck import supervisor
 from llmctl.selfcheck.trial import Trial, miniature
 from llmctl.selfcheck.verdict import GRAPHS, RUNGS
 from llmctl.settings import cache_folder
-
-Json = dict[str, Any]
+from llmctl.wording import size_text
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "tokenizers", "huggingface-hub", "numpy")
 _TYPICAL = {  # Qwen2.5-3B.

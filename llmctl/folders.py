@@ -16,7 +16,10 @@ from typing import IO, Any
 from llmctl import limits
 from llmctl.errors import LlmctlError
 from llmctl.text import decode
+from llmctl.wording import size_text, some
 
+ROW_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".txt", ".parquet", ".arrow")  # Those that trainers read too.
+COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2")
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
 
 
@@ -127,19 +130,6 @@ def check_room(folder: Path, size: int) -> None:
         raise OSError(errno.ENOSPC, f"the model needs {size_text(size)}, and the disk has {size_text(free)} free")
 
 
-def size_text(size: float) -> str:
-    for unit, step in (("GB", 1e9), ("MB", 1e6)):
-        if size >= step:
-            return f"{size / step:.1f} {unit}"
-    return f"{size / 1e3:.1f} kB"
-
-
-def some(names: Iterable[str]) -> str:
-    """The first few of many names."""
-    listed = list(names)
-    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
-
-
 def shards_of(folder: Path) -> list[Path]:
     """The files of a data set, in order. There are none if the folder is not one."""
     if (index := folder / "dataset_dict.json").is_file():
@@ -152,19 +142,16 @@ def shards_of(folder: Path) -> list[Path]:
     return [folder / Path(str(entry.get("filename"))).name for entry in entries]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 @contextmanager
-def replacing(path: Path, *, is_locked: bool = False) -> Iterator[IO[bytes]]:
+def replacing(path: Path, *, is_locked: bool = False, syncs: bool = True) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` whole, or not at all. A lone writer reuses a draft that a kill left."""
     draft = path.with_name(f"{path.name}.part" if is_locked else f".{path.name}.{os.urandom(4).hex()}")
     try:
         with draft.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if syncs:
+                file.flush()
+                os.fsync(file.fileno())
         if path.is_file():
             shutil.copymode(path, draft)
         draft.replace(path)

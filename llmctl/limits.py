@@ -78,7 +78,7 @@ PROGRAM_SECONDS = 300  # For llama.cpp or Ollama to start, or to answer.
 
 # The transformers runner
 UNKNOWN_CONTEXT = 4096  # For a model that states none.
-HF_CPU_BATCH = 16  # The defaults of --max-batch.
+CPU_BATCH = 16  # The defaults of --max-batch.
 HF_GPU_BATCH = 64
 HF_CPU_STEP_TOKENS = 256
 HF_GPU_STEP_TOKENS = 1024

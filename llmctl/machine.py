@@ -4,16 +4,14 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from llmctl.engine.base import Engine
 from llmctl.errors import LlmctlError
 from llmctl.folders import as_path, not_found, shown
 from llmctl.reporter import Reporter
-from llmctl.request import Request
+from llmctl.request import Json, Request
 from llmctl.settings import Settings
-
-Json = dict[str, Any]
 
 
 def machine_for(settings: Settings, reporter: Reporter) -> "Machine":

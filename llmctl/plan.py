@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from llmctl import limits
 from llmctl.errors import Problem
-from llmctl.hardware import Gpu
+from llmctl.hardware import Gpu, cpu_threads
 from llmctl.request import BASE, Sampling
 from llmctl.settings import Dtype, Settings
 from llmctl.tensors import Tensor
@@ -41,6 +42,10 @@ class Base:
     config: dict[str, Any] | None = None  # Its config.json with --rope-scaling applied; None if out of reach.
     checkpoint: Path | None = None  # A MiniMind .pth, which has no folder of its own.
 
+    @property
+    def has_tower(self) -> bool:
+        return bool((self.config or {}).get("vision_config"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Precision:
@@ -49,6 +54,10 @@ class Precision:
     skip_modules: tuple[str, ...] | None = None  # As llm_int8_skip_modules; None leaves just the head unquantised.
     prequantised: bool = False  # The base's files already hold bitsandbytes' codes.
     dtype: Dtype = "auto"  # Stays "auto" only on the fast CPU runner.
+
+    @property
+    def is_four_bit(self) -> bool:
+        return self.quant in ("nf4", "fp4")
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,11 @@ class TrainingRecord:
     resize: Fact[Resize] | None = None
     problems: tuple[Problem, ...] = ()
 
+    @property
+    def row_files(self) -> list[Rows]:
+        """The first files of training rows, of those that are on this machine."""
+        return [rows for rows in self.rows.value if rows.path][: limits.ROW_FILES] if self.rows else []
+
     def facts(self) -> dict[str, Fact[Any]]:
         return {each.name: fact for each in fields(self) if isinstance(fact := getattr(self, each.name), Fact)}
 
@@ -179,6 +193,10 @@ class Plan:
         is_asked = self.settings.only_images or self.settings.runner == "transformers"
         has_text_class = str((self.base.config or {}).get("model_type")).startswith(_WITH_TEXT_CLASS)
         return self.runner == "transformers" and (is_asked or not has_text_class)
+
+    @property
+    def threads(self) -> int:
+        return self.settings.threads or cpu_threads()
 
     @property
     def default_name(self) -> str:

@@ -10,7 +10,8 @@ from llmctl.errors import RequestError, invalid
 
 BASE = "base"  # The name of the bare base, beside the adapters' names.
 
-Message = dict[str, Any]  # As in OpenAI's chat API.
+Json = dict[str, Any]  # An object.
+Message = Json  # As in OpenAI's chat API.
 
 # name: (type, lowest, highest)
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -155,3 +156,7 @@ def _clean_bias(bias: Any) -> dict[int, float]:
     for value in bias.values():
         check_number("logit_bias", value, float, -100, 100)
     return {int(token): float(value) for token, value in bias.items()}
+
+
+# For measuring: the model's own distribution, whatever its defaults or the settings say.
+UNSHAPED = Sampling(top_p=1, top_k=0, min_p=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)

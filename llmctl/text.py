@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, NoReturn
 
 from llmctl.errors import LlmctlError
 
@@ -48,6 +48,11 @@ def decode(data: bytes, name: object, warn: Warn = _log.warning, errors: str = "
     except UnicodeDecodeError as error:
         message = f"{name} is damaged at byte {error.start}."
         raise LlmctlError(message, "Save it as UTF-8.", code="not_text") from None
+
+
+def refuse_constant(name: str) -> NoReturn:
+    """For a JSON parser's `parse_constant`: Python's reads NaN and Infinity, which JSON lacks."""
+    raise ValueError(f"{name} is not JSON")
 
 
 def is_utf8(path: Path) -> bool:

@@ -8,18 +8,19 @@ from pathlib import Path
 from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 
+from llmctl.bases.names import ADAPTER_WEIGHTS
 from llmctl.engine.base import Engine
 from llmctl.errors import LlmctlError, invalid
 from llmctl.folders import as_path, children
-from llmctl.request import BASE
+from llmctl.request import BASE, Json
 from llmctl.serve.errors import ApiError
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
-from llmctl.wire.fields import Json, optional, required
+from llmctl.wire.fields import optional, required
 
 router = APIRouter()
 _NAME = re.compile(r"\w[\w.:/@+ -]{0,127}")
-_WEIGHTS = ("adapter_model.safetensors", "adapters.safetensors")
+_WEIGHTS = [name for name in ADAPTER_WEIGHTS if name.endswith(".safetensors")]
 
 
 @router.get("/v1/adapters")

@@ -13,13 +13,12 @@ from llmctl.engine.stream import Stream
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
 from llmctl.images import not_data
 from llmctl.prompts.messages import text_of
-from llmctl.request import Message, Request, clean_stops
+from llmctl.request import Json, Message, Request, clean_stops
 from llmctl.serve.errors import ApiError, anthropic_error
 from llmctl.serve.generation import EventWriter, GenerationResponse, frame, to_json
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
 from llmctl.wire.fields import (
-    Json,
     left_out_json,
     objects,
     one_of,

@@ -9,8 +9,8 @@ from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError
+from llmctl.request import Json
 from llmctl.serve.chinese import translate
-from llmctl.wire.fields import Json
 from llmctl.wire.openai import error_body
 
 log = logging.getLogger("llmctl.serve")

@@ -18,12 +18,11 @@ from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, RequestError, too_long
 from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
-from llmctl.prompts.messages import image_parts
-from llmctl.request import Request
+from llmctl.prompts.messages import has_images
+from llmctl.request import Json, Request
 from llmctl.serve.errors import ApiError, explain, wording
 from llmctl.serve.host import Loaded
 from llmctl.serve.metrics import Metrics
-from llmctl.wire.fields import Json
 
 _KEEP_ALIVE_SECONDS = 15
 _STREAM_HEADERS = [
@@ -106,8 +105,7 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope["app"].state
         self._metrics: Metrics = state.metrics
-        has_images = any(image_parts(self._requests[0].messages))
-        self._turn = state.reading_images if has_images else nullcontext()
+        self._turn = state.reading_images if has_images(self._requests[0].messages) else nullcontext()
         model = await self._start(state.host.ready(), state.options.max_queue, state.max_prompt)
         watcher = asyncio.create_task(self._watch(receive))
         try:

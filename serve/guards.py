@@ -6,7 +6,7 @@ import json
 import re
 import time
 import uuid
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from starlette.datastructures import Headers
@@ -15,9 +15,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmctl import limits
 from llmctl.errors import invalid
+from llmctl.request import Json
 from llmctl.serve.errors import ApiError, error_response, explain, log
 from llmctl.settings.server import ServerSettings
-from llmctl.wire.fields import Json
+from llmctl.text import refuse_constant
 
 _PROBES = ("/health", "/v1/health", "/metrics", "/markdown")  # Polled too often to log.
 _PAGE = re.compile(r"/|/page/\w+\.\w+")  # Its files say nothing of the model, and ask for the key themselves.
@@ -126,7 +127,7 @@ def _check_size(size: int, most: int) -> None:
 
 def _parse(data: bytearray) -> Json:
     try:
-        body = json.loads(data, parse_constant=_not_json)
+        body = json.loads(data, parse_constant=refuse_constant)
     except UnicodeDecodeError:
         raise ApiError(400, "The body is not UTF-8.", code="invalid_json", subcode="not_utf8") from None
     except json.JSONDecodeError as error:
@@ -152,10 +153,6 @@ def _check_depth(body: Json) -> None:
             return
     message = f"The body is nested more than {limits.BODY_DEPTH} levels deep."
     raise ApiError(400, message, code="invalid_json", subcode="too_deep", values=[limits.BODY_DEPTH])
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
 
 
 def _check_encodable(key: str, value: Any) -> None:

@@ -1,10 +1,8 @@
 """The one model in memory: loading it, switching it, and finding what a request's `model` means."""
 
 import asyncio
-import ctypes
 import gc
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -14,7 +12,7 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 
-from llmctl import limits, planning
+from llmctl import hardware, limits, planning
 from llmctl.engine.base import Engine
 from llmctl.errors import LlmctlError, raise_errors, unknown_model
 from llmctl.folders import as_path, looks_like_hub_id
@@ -172,7 +170,8 @@ class Host:
 
     async def _load(self, settings: Settings) -> None:
         def load() -> Engine:
-            _give_memory_back()
+            gc.collect()
+            hardware.trim_heap()  # Loading on another thread, this model would not reuse what the last one freed.
             self.remarks.said.clear()
             return self._open_engine(settings, self.remarks)
 
@@ -190,13 +189,6 @@ def _log_failure(settings: Settings, error: Exception) -> None:
     if not isinstance(error, _Logged):
         traceback = None if isinstance(error, LlmctlError) else error
         log.error("The model %r failed to load: %s", settings.named, error, exc_info=traceback)
-
-
-def _give_memory_back() -> None:
-    """glibc keeps what a model freed, and the next one, loading on another thread, would not reuse it."""
-    gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _check(settings: Settings) -> None:

@@ -8,10 +8,10 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from llmctl import hardware
-from llmctl.request import BASE
+from llmctl.request import BASE, Json
 from llmctl.serve.guards import Body
 from llmctl.serve.host import Host, Loaded, TheHost
-from llmctl.wire.fields import Json, required
+from llmctl.wire.fields import required
 
 router = APIRouter()
 _SERVER_ID = uuid.uuid4().hex

@@ -9,11 +9,12 @@ from fastapi import APIRouter, Request, Response
 
 from llmctl.engine.stream import Stream
 from llmctl.events import Event, Finish, Generation, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
+from llmctl.request import Json
 from llmctl.serve.errors import ApiError, openai_error
 from llmctl.serve.generation import GenerationResponse, Writer, frame
 from llmctl.serve.guards import Body
 from llmctl.wire import openai as wire
-from llmctl.wire.fields import Json, optional, required
+from llmctl.wire.fields import optional, required
 
 router = APIRouter()
 _DONE = "data: [DONE]\n\n"

@@ -7,10 +7,11 @@ from fastapi import APIRouter, Response
 
 from llmctl.engine.stream import Stream
 from llmctl.events import Event
+from llmctl.request import Json
 from llmctl.serve.errors import ApiError
 from llmctl.serve.generation import EventWriter, GenerationResponse, frame
 from llmctl.serve.guards import Body
-from llmctl.wire.fields import Json, optional
+from llmctl.wire.fields import optional
 from llmctl.wire.responses.reply import ReplyBuilder
 from llmctl.wire.responses.request import read_request
 

@@ -7,9 +7,10 @@ from fastapi.responses import JSONResponse
 
 from llmctl.engine.base import Engine
 from llmctl.errors import invalid
+from llmctl.request import Json
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
-from llmctl.wire.fields import Json, optional, refuse, required
+from llmctl.wire.fields import optional, refuse, required
 from llmctl.wire.openai import chat_requests, model_name, reference_request
 
 router = APIRouter()

@@ -6,8 +6,8 @@ import time
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError
 from llmctl.events import Finish, Reasoning, Text, ToolCall
-from llmctl.folders import counted
 from llmctl.request import Message
+from llmctl.wording import counted
 
 
 class Answer:

@@ -18,10 +18,11 @@ from llmctl.cli.chat.session import Session, is_overflow
 from llmctl.cli.console import note, out, safe, show_error
 from llmctl.data.pictures import shown_text
 from llmctl.errors import LlmctlError, RequestError
-from llmctl.folders import as_path, counted
+from llmctl.folders import as_path
 from llmctl.images import Image, names_image, reads_no_images
 from llmctl.request import BASE, Sampling
 from llmctl.settings import SAMPLING
+from llmctl.wording import counted
 
 SETTINGS = [option.name for option in SAMPLING] + ["presence_penalty", "frequency_penalty"]
 THINKING = {"on": True, "off": False, "auto": None}

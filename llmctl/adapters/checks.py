@@ -9,8 +9,8 @@ import xxhash
 
 from llmctl.adapters import keys
 from llmctl.errors import Problem
-from llmctl.folders import some
 from llmctl.tensors import Tensor
+from llmctl.wording import some
 
 _MATRICES = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 _SAVE_AGAIN = "Save the adapter again, or use another checkpoint."

@@ -7,9 +7,9 @@ from typing import Any
 
 from llmctl.adapters import keys
 from llmctl.errors import LlmctlError, Problem
-from llmctl.folders import some
 from llmctl.libraries import lora_config_fields, peft_has_method
 from llmctl.tensors import Tensor
+from llmctl.wording import some
 
 _REDONE_AT_LOAD = ("pissa", "olora", "loftq")  # peft takes the initial adapter out of the base again.
 _NEEDS_TRAINING_DATA = ("corda", "astra", "lora_ga", "lora-ga")  # Likewise, but from statistics that are not saved.

@@ -9,9 +9,9 @@ import numpy as np
 
 from llmctl.adapters import keys
 from llmctl.errors import LlmctlError, Problem
-from llmctl.folders import some
 from llmctl.models.names import stacked_experts
 from llmctl.tensors import Tensor
+from llmctl.wording import some
 
 T = TypeVar("T")
 Converted = tuple[dict[str, Any], dict[str, Tensor]]

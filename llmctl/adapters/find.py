@@ -10,7 +10,8 @@ from llmctl import limits
 from llmctl.bases.names import ADAPTER_WEIGHTS
 from llmctl.bases.weights import has_weights
 from llmctl.errors import LlmctlError
-from llmctl.folders import children, shown, some
+from llmctl.folders import children, shown
+from llmctl.wording import some
 
 CONFIG = "adapter_config.json"
 MLX_SNAPSHOT = re.compile(r"\d+_adapters\.safetensors")

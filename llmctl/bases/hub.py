@@ -14,8 +14,8 @@ from llmctl import limits
 from llmctl.bases import caches, names
 from llmctl.bases.names import HubName
 from llmctl.errors import LlmctlError
-from llmctl.folders import size_text
 from llmctl.reporter import Reporter
+from llmctl.wording import size_text
 
 Pick = Callable[[Iterable[str]], list[str]]  # From a repository's files, those to download.
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from llmctl.bases import minimind
 from llmctl.errors import LlmctlError
-from llmctl.folders import read_json, some
+from llmctl.folders import read_json
 from llmctl.plan import Base
 from llmctl.tensors import Tensor, open_tensors
+from llmctl.wording import some
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # In the order that transformers prefers.
 

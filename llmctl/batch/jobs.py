@@ -1,15 +1,12 @@
 """What a row asks of the engine, and the line that records the outcome: llmctl's own, or OpenAI Batch's."""
 
 from dataclasses import replace
-from typing import Any
 
 from llmctl.batch.window import Job
 from llmctl.data.rows import ROUTES, Row
 from llmctl.errors import GenerationError, LlmctlError
 from llmctl.events import Generation
-from llmctl.request import Request
-
-Json = dict[str, Any]
+from llmctl.request import Json, Request
 
 
 def converse(request: Request, later_turns: tuple[str, ...] = ()) -> Job[list[Generation]]:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import IO
 
 from llmctl.batch import jobs
-from llmctl.batch.jobs import Json
 from llmctl.batch.output import Output, encode_line
 from llmctl.batch.window import Job, in_order
 from llmctl.data.examples import Example
@@ -20,9 +19,9 @@ from llmctl.data.rows import Row, check_rows, rows_of
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.errors import GenerationError, RequestError
 from llmctl.fingerprint import digest
-from llmctl.prompts.messages import image_parts
+from llmctl.prompts.messages import has_images
 from llmctl.reporter import SILENT, Reporter
-from llmctl.request import Form, Request, Sampling
+from llmctl.request import Form, Json, Request, Sampling
 
 
 @dataclass
@@ -99,7 +98,7 @@ class Batch:
 
     def _note_images(self, request: Request) -> None:
         """The input's own digest does not cover the files that it names."""
-        if not any(image_parts(request.messages)):
+        if not has_images(request.messages):
             self.only_images = False
             return
         contents = []

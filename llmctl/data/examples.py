@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from llmctl.data.conversations import NO_ANSWER, Answer, bad_row
-from llmctl.prompts.messages import image_parts
+from llmctl.prompts.messages import has_images
 from llmctl.request import Request
 
 TEXT_ONLY = (
@@ -46,7 +46,7 @@ class Example:
             return self
         if len(messages) > 1 or messages[0]["role"] != "user" or self.later_turns or self.request.tools:
             raise bad_row("--raw needs a single prompt, and this row is a conversation.")
-        if any(image_parts(messages)):
+        if has_images(messages):
             raise bad_row("--raw takes only text, and this row has an image.")
         request = replace(self.request, messages=None, prompt=messages[0]["content"])
         return replace(self, request=request, caveat=None if self.caveat == TEXT_PAIR else self.caveat)

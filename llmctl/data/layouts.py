@@ -26,7 +26,7 @@ from llmctl.data.examples import TEXT_ONLY, TEXT_PAIR, Example, Keys
 from llmctl.data.pictures import TAG, UNFILLED, count_places, images_in, with_images
 from llmctl.errors import RequestError
 from llmctl.images import names_image
-from llmctl.prompts.messages import image_parts
+from llmctl.prompts.messages import has_images
 from llmctl.request import Message, Request, Sampling
 
 Fields = dict[str, Any]
@@ -75,7 +75,7 @@ class _Reading:
                 fix = f'Give one as in training: --prompt-field "{{{column}}}Describe it." --reference-field text'
                 raise bad_row(f'The row has "{column}", and no question about it.', fix)
             return example
-        has_parts, places = any(image_parts(messages)), count_places(messages)
+        has_parts, places = has_images(messages), count_places(messages)
         if column and (places or not (has_parts or self._chosen.prompt)):
             images = images_in(self._take_prompt_part(column), column, self._folder)
         elif has_parts:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.data.conversations import bad_row, structured, text_of
-from llmctl.folders import as_path, counted
+from llmctl.folders import as_path
 from llmctl.images import Image
 from llmctl.prompts.messages import image_part, image_parts, is_image
 from llmctl.request import Message
+from llmctl.wording import counted
 
 TAG = "<image>"
 UNFILLED = f"A prompt has {TAG} and no image, so the tag is sent as text."

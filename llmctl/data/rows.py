@@ -4,7 +4,6 @@ import sqlite3
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from llmctl.data.conversations import bad_row
 from llmctl.data.examples import Example
@@ -15,12 +14,10 @@ from llmctl.data.records import Record
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.events import Generation
 from llmctl.reporter import Reporter
-from llmctl.request import Request
+from llmctl.request import Json, Request
 from llmctl.wire import openai
 from llmctl.wire.responses.reply import whole_reply
 from llmctl.wire.responses.request import read_request
-
-Json = dict[str, Any]
 
 _FAULTS_SHOWN, _TURNS_SHOWN, _KEYS_SHOWN, _CHARS_SHOWN = 5, 3, 12, 64
 ROUTES: dict[str, tuple[Callable[[Json], list[Request]], Callable[[Json, list[Generation]], Json]]] = {

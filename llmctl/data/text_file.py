@@ -12,6 +12,7 @@ from llmctl.data import records, tables
 from llmctl.data.columns import Chosen
 from llmctl.data.records import Record
 from llmctl.errors import LlmctlError
+from llmctl.folders import COMPRESSED_SUFFIXES
 from llmctl.reporter import Reporter
 from llmctl.text import encoding_of
 
@@ -31,7 +32,7 @@ class TextFile:
             raise LlmctlError(error.message, _BINARY_FIX, code=error.code) from None
         self._text.seek(0)
         head, path = self._text.read(_HEAD_CHARS), Path(name.lower())
-        suffix = (path.with_suffix("") if path.suffix in (".gz", ".xz", ".bz2") else path).suffix
+        suffix = (path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix
         self._json = records.json_layout(head, suffix)
         self._header = None if self._json else tables.find_header(head, name, suffix, chosen)
         if self._json == "document" and _is_longer(file, limits.JSON_DOCUMENT_BYTES):

@@ -14,8 +14,8 @@ from llmctl.data import tables
 from llmctl.data.columns import Chosen
 from llmctl.data.records import TOO_LONG, Record
 from llmctl.errors import LlmctlError
-from llmctl.folders import some
 from llmctl.reporter import Reporter
+from llmctl.wording import some
 
 
 class Workbook:

@@ -16,7 +16,7 @@ from llmctl.evaluate.noise import Average
 from llmctl.evaluate.scoring import run_all
 from llmctl.events import TokenScore
 from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE, Request, Sampling
+from llmctl.request import BASE, UNSHAPED, Request
 
 PROMPTS = (
     "Why does ice float on water?",
@@ -33,7 +33,7 @@ PROMPTS = (
     "简单介绍一下长城。",
 )
 _TOKENS, _WORST = 32, 3
-_PLAIN = Sampling(max_tokens=_TOKENS, top_p=1, top_k=0, min_p=0, repetition_penalty=1, stop=())
+_PLAIN = replace(UNSHAPED, max_tokens=_TOKENS, stop=())
 
 
 @dataclass(frozen=True)

@@ -80,9 +80,7 @@ def _loads(plan: Plan, twins: dict[str, str]) -> list[dict[str, Any]]:
 def _trained_on(plan: Plan, prompts: Sequence[str]) -> list[int] | None:
     from llmctl.data.training import examples_of
 
-    files = {
-        rows.path: rows for record in plan.records.values() if record.rows for rows in record.rows.value if rows.path
-    }
+    files = {rows.path: rows for record in plan.records.values() for rows in record.row_files}
     wanted, found = set(prompts), set[str]()
     for rows in list(files.values())[: limits.ROW_FILES]:
         with suppress(LlmctlError):  # The load reports rows that cannot be read.

@@ -5,8 +5,8 @@ from typing import Any
 
 from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.metrics import METRICS
-from llmctl.folders import some
 from llmctl.request import BASE
+from llmctl.wording import some
 
 
 @dataclass(frozen=True)

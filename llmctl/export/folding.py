@@ -6,7 +6,6 @@ from functools import cache, partial
 
 import numpy as np
 
-from llmctl import hardware
 from llmctl.adapters import keys
 from llmctl.adapters.config import rewriting_init
 from llmctl.models import Unsupported
@@ -15,7 +14,7 @@ from llmctl.models.blocks import Parameter, Table
 from llmctl.models.families import read_architecture
 from llmctl.models.names import EMBEDDING, HEAD, text_name
 from llmctl.plan import Adapter, Plan, Precision
-from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit
+from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit, check_readable
 from llmctl.runners.fast.support import has_kernels
 from llmctl.runners.fast.updates import LowRank, Updates, read_updates
 from llmctl.runners.vocabulary import rows_for_tokenizer
@@ -56,8 +55,7 @@ def fold(plan: Plan) -> Merged:
     """Of a prepared plan. Raises Unsupported, naming what has no place."""
     config, precision = plan.base.config or {}, plan.precision
     stored = read_architecture(config)
-    if config.get("quantization_config") and not (precision.prequantised and precision.quant in ("nf4", "fp4")):
-        raise Unsupported("the base's files are quantised, and not to bitsandbytes' 4 bits")
+    check_readable(config, precision)
     adapter = plan.adapters[0] if plan.adapters else None
     architecture = _with_vocabulary(stored, _vocabulary(adapter, stored, plan)) if adapter else stored
     changes = _changes(adapter, architecture) if adapter else _Changes(Updates(), {}, {})
@@ -157,7 +155,7 @@ class _Folder:
             return stored.dequantise()
         if not self._checkpoint.is_quantised(module):
             return stored.astype(FLOAT)
-        return _rounded(stored, self._plan.precision, self._plan.settings.threads or hardware.cpu_threads())
+        return _rounded(stored, self._plan.precision, self._plan.threads)
 
     def _table(self, table: Table) -> Tensor:
         changes, source = self._changes, self._source(table)
@@ -218,10 +216,9 @@ def _rounded(weight: np.ndarray, precision: Precision, threads: int) -> np.ndarr
         step = np.maximum(np.abs(values).max(1, keepdims=True), 1e-30) / 127
         return np.rint(values / step) * step
     if has_kernels():
-        from llmctl.runners.fast import _kernels
-        from llmctl.runners.fast.cpu.quantise import quantise
+        from llmctl.runners.fast.cpu.quantise import fastest_processor, quantise
 
-        return quantise(weight, precision, _kernels.processor(_kernels.instruction_sets()[0], threads)).dequantise()
+        return quantise(weight, precision, fastest_processor(threads)).dequantise()
     from llmctl.quiet import quiet_libraries
 
     quiet_libraries()

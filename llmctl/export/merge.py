@@ -9,15 +9,15 @@ from llmctl import loader
 from llmctl.errors import LlmctlError, UsageError, has_errors
 from llmctl.export import older_readers
 from llmctl.export.prompt import Prompting
-from llmctl.export.workshop import flush, refuse_existing, workshop
+from llmctl.export.workshop import flush, for_writing, refuse_existing, workshop
 from llmctl.folders import read_text
+from llmctl.models.shape import text_config
 from llmctl.plan import Plan, Resize
 from llmctl.prompts import files, jinja
 from llmctl.prompts.formats.compiler import literal
 from llmctl.reporter import SILENT, Reporter
-from llmctl.settings import Settings
+from llmctl.settings import TORCH_DTYPES, Settings
 
-_STORED = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _NEW_NAME = "Name a new folder with -o."
 
 
@@ -43,14 +43,12 @@ def merge(settings: Settings, output: Path, reporter: Reporter = SILENT) -> None
 
 
 def _plan(settings: Settings, reporter: Reporter) -> Plan:
-    """Merging needs no GPU, and keeps the precision that the base is stored in."""
+    """Merging keeps the precision that the base is stored in."""
     if settings.runner == "fast":
         raise UsageError("merge works through transformers and peft.", "Leave out --runner fast.")
-    if len(settings.adapters) > 1:
-        raise UsageError("merge takes one adapter.", "Give --adapter once.")
-    device = "cpu" if settings.device == "auto" else settings.device
+    settings = for_writing(settings, "merge")
     dtype = "bf16" if settings.dtype == "auto" else settings.dtype
-    plan = loader.plan(replace(settings, runner="transformers", device=device, dtype=dtype), reporter)
+    plan = loader.plan(replace(settings, runner="transformers", dtype=dtype), reporter)
     is_sound = not has_errors(plan.problems)
     if is_sound and not plan.adapters and not plan.base.checkpoint:
         raise UsageError("There is no adapter to merge.", "Name one with --adapter.")
@@ -61,9 +59,9 @@ def _plan(settings: Settings, reporter: Reporter) -> Plan:
     if settings.dtype != "auto":
         return plan
     config = plan.base.config or {}
-    config = config.get("text_config", {}) | config
-    stored = _STORED.get(config.get("dtype") or config.get("torch_dtype") or "", "fp32")
-    return replace(plan, precision=replace(plan.precision, dtype=stored))  # type: ignore[arg-type]
+    config = {**text_config(config), **config}
+    stored = TORCH_DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", "fp32")
+    return replace(plan, precision=replace(plan.precision, dtype=stored))
 
 
 def _copy_tokenizer(prompting: Prompting, draft: Path) -> None:

@@ -3,9 +3,8 @@
 Those ignore what they do not know, so a model with only `rope_parameters` would run with the default theta.
 """
 
-from typing import Any
-
-Json = dict[str, Any]
+from llmctl.models.names import FULL, SLIDING
+from llmctl.request import Json
 
 # What merging may change. In everything else, the base's own words stand.
 _CHANGED = (
@@ -40,8 +39,8 @@ def model_config(saved: Json, original: Json) -> Json:
 
 def _older_rope(config: Json) -> Json:
     rope, older = dict(config.get("rope_parameters") or {}), {}
-    if config.get("model_type") == "gemma3_text" and rope.keys() == {"sliding_attention", "full_attention"}:
-        rope, older = dict(rope["full_attention"]), {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
+    if config.get("model_type") == "gemma3_text" and rope.keys() == {SLIDING, FULL}:
+        rope, older = dict(rope[FULL]), {"rope_local_base_freq": rope[SLIDING]["rope_theta"]}
     if "rope_theta" not in rope:
         return {}
     older |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}

@@ -13,8 +13,7 @@ from llmctl.prompts.messages import THINKING_SWITCHES, read_chat
 from llmctl.prompts.prompter import Prompter
 from llmctl.request import Message, Request
 
-QUESTION: list[Message] = [{"role": "user", "content": "PROBE-USER"}]
-_SYSTEM: Message = {"role": "system", "content": "PROBE-SYSTEM"}
+QUESTION: list[Message] = [jinja.USER]
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,9 @@ class Prompting:
         if spec.system is not None:
             system = literal({"role": "system", "content": spec.system})
             statements.append(f"set messages = messages if {has_system} else [{system}] + messages")
-        if _SYSTEM["content"] not in jinja.attempt(source, [_SYSTEM, *QUESTION], tokens):  # It has no system turn.
+        if jinja.SYSTEM["content"] not in jinja.attempt(
+            source, [jinja.SYSTEM, *QUESTION], tokens
+        ):  # It has no system turn.
             joined = 'messages[0].content ~ ("\\n\\n" if messages[0].content else "") ~ messages[1].content'
             folded = f'[{{"role": "user", "content": {joined}}}] + messages[2:]'
             statements.append(f"set messages = ({folded}) if {has_system} and messages | length > 1 else messages")

@@ -5,6 +5,7 @@ import re
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 LAYERS = "model.layers"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # A config's `layer_types`.
 
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
 

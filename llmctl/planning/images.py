@@ -10,11 +10,11 @@ from llmctl.adapters.convert import AUDIO, OTHER_SENSES
 from llmctl.adapters.trainers import llamafactory, swift, unsloth
 from llmctl.errors import LlmctlError, Problem
 from llmctl.fingerprint import digest
-from llmctl.folders import some
 from llmctl.plan import Adapter, Base, ImageSpec, Plan, Resize, TrainingRecord
 from llmctl.planning.known import trainer_of
 from llmctl.planning.placement import transformers_dtype
 from llmctl.prompts.files import read_json
+from llmctl.wording import some
 
 _FRAMES = (("vision_start_token_id", "vision_end_token_id"), ("image_start_token_id", "image_end_token_id"))
 _UNRECORDED = {
@@ -28,7 +28,7 @@ def choose_images(base: Base, adapter: Adapter | None, record: TrainingRecord) -
     config = base.config
     if config is None:
         return None, "unknown until the base is at hand"
-    if not config.get("vision_config"):
+    if not base.has_tower:
         return None, "the base has no vision tower"
     if adapter and "prompt_embeddings" in adapter.tensors:
         return None, "llmctl does not put images after prompt or prefix tuning"
@@ -55,8 +55,9 @@ def _settings(folder: Path) -> tuple[object, ...]:
 
 def _resize(record: TrainingRecord, config: dict[str, Any]) -> tuple[Resize, str]:
     trainer, is_qwen = trainer_of(record), str(config.get("model_type")).startswith("qwen")
-    resize = record.resize.value if record.resize else llamafactory.RESIZE if trainer == llamafactory.NAME else Resize()
-    why, most = record.resize.reason if record.resize else f"{trainer}'s default", resize.max_pixels
+    default = llamafactory.RESIZE if trainer == llamafactory.NAME else Resize()
+    resize, why = (record.resize.value, record.resize.reason) if record.resize else (default, f"{trainer}'s default")
+    most = resize.max_pixels
     if is_qwen and trainer == llamafactory.NAME:
         resize = replace(resize, min_side=28)
     if is_qwen and trainer == swift.NAME:

@@ -6,13 +6,13 @@ from typing import Literal
 
 from llmctl import hardware
 from llmctl.errors import Problem
-from llmctl.folders import size_text
 from llmctl.hardware import Gpu
 from llmctl.models.shape import shape_of
 from llmctl.plan import Adapter, Base, Plan, Precision
 from llmctl.planning import cards as nvidia
 from llmctl.runners.fast.support import has_kernels, why_not
 from llmctl.settings import Dtype, Settings, check_device
+from llmctl.wording import size_text
 
 NO_KERNELS = Problem(
     "warning",

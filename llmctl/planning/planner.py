@@ -13,7 +13,7 @@ from llmctl.bases.config import with_config
 from llmctl.bases.names import HubName
 from llmctl.bases.weights import has_weights, weight_files
 from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
-from llmctl.folders import shown, size_text
+from llmctl.folders import shown
 from llmctl.plan import Adapter, Base, ImageSpec, Plan, Precision, PromptSpec, TrainingRecord
 from llmctl.planning import choice, defaults, images, known, precision, restoring, rungs, uploads
 from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
@@ -24,6 +24,7 @@ from llmctl.prompts.choose import PromptRecord, choose_prompt
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE, Sampling
 from llmctl.settings import Settings
+from llmctl.wording import size_text
 
 
 @dataclass

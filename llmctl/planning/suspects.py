@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
 
 from llmctl import limits
 from llmctl.adapters import configs, find
@@ -67,7 +66,7 @@ def _template_of(record: TrainingRecord) -> str | None:
 
 def _systems_in(record: TrainingRecord) -> list[tuple[str | None, str]]:
     found = [(record.system.value, record.system.source)] if record.system else []
-    for rows in islice(record.rows.value if record.rows else (), limits.ROW_FILES):
+    for rows in record.row_files:
         with suppress(LlmctlError):
             commonest = system_prompts(list(examples_of(rows, limits.SYSTEM_ROWS))).most_common(2)
             found += [(text, shown(rows.path)) for text, _ in commonest if rows.path]

@@ -203,6 +203,6 @@ def trained_answers(record: TrainingRecord, *, only_if_named: bool) -> Iterable[
         return ()
     from llmctl.data.training import examples_of
 
-    files = [rows for rows in record.rows.value[: limits.ROW_FILES] if rows.path]
+    files = record.row_files
     examples = (example for rows in files for example in examples_of(rows, limits.DRAFT_ROWS // len(files)))
     return (example.answer.text for example in examples if example.answer.text)

@@ -15,6 +15,10 @@ from jinja2.utils import Namespace
 from llmctl.prompts.reshape import in_parts
 
 _TEXT_PART = {"type": "text", "text": "PROBE-TEXT"}
+# Turns whose texts can be found again in whatever a template makes of them.
+SYSTEM = {"role": "system", "content": "PROBE-SYSTEM"}
+USER = {"role": "user", "content": "PROBE-USER"}
+ANSWER = {"role": "assistant", "content": "PROBE-ANSWER"}
 
 
 class TemplateFailed(Exception):

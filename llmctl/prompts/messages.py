@@ -236,18 +236,20 @@ def image_parts(messages: Any) -> Iterator[dict[str, Any]]:
             yield from filter(is_image, message["content"])
 
 
+def has_images(messages: Any) -> bool:
+    return any(image_parts(messages))
+
+
 def with_image_urls(messages: list[Message]) -> list[Message]:
     """As JSON can hold them, for another machine. Raises RequestError for a file that cannot be read."""
 
     def inline(part: Any) -> Any:
         if is_image(part) and isinstance(part.get("image"), Image):
-            return {
-                "type": "image_url",
-                "image_url": {"url": part["image"].url()} | ({"detail": "low"} if part["image"].is_low_detail else {}),
-            }
+            detail = {"detail": "low"} if part["image"].is_low_detail else {}
+            return {"type": "image_url", "image_url": {"url": part["image"].url()} | detail}
         return part
 
-    return [m | {"content": [*map(inline, m["content"])]} if any(image_parts([m])) else m for m in messages]
+    return [m | {"content": [*map(inline, m["content"])]} if has_images([m]) else m for m in messages]
 
 
 def _image(part: dict[str, Any], where: str) -> Image:

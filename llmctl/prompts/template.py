@@ -10,6 +10,7 @@ from llmctl.errors import RequestError
 from llmctl.plan import PromptSpec
 from llmctl.prompts import formats, jinja, reshape
 from llmctl.prompts.answers.reasoning import THINK, opens_reasoning
+from llmctl.prompts.jinja import ANSWER, SYSTEM, USER
 from llmctl.prompts.messages import REASONING_KEYS, THINKING_SWITCHES, Chat, read_chat, read_messages
 from llmctl.request import Message, Request
 
@@ -84,7 +85,7 @@ class ChatTemplate:
     @cached_property
     def after_answer(self) -> str:
         """What the template writes after a conversation's last answer."""
-        return jinja.attempt(self.source, [_USER, _ANSWER], self._variables, opener=False).partition("PROBE-ANSWER")[2]
+        return jinja.attempt(self.source, [USER, ANSWER], self._variables, opener=False).partition("PROBE-ANSWER")[2]
 
     def _arguments(self, chat: Chat) -> dict[str, Any]:
         thinking = chat.thinking
@@ -141,7 +142,7 @@ class ChatTemplate:
         retold = []
         for message in messages:
             if "tool_calls" in message and message["content"]:
-                if self._keeps([_USER, _ANSWER, _ANSWER, _USER], "PROBE-ANSWER"):
+                if self._keeps([USER, ANSWER, ANSWER, USER], "PROBE-ANSWER"):
                     retold.append({"role": "assistant", "content": message["content"]})
                 else:
                     logger.warning("The chat template has no place for text beside a tool call, so it is left out.")
@@ -155,20 +156,20 @@ class ChatTemplate:
 
     @cached_property
     def _keeps_system(self) -> bool:
-        return self._keeps([_SYSTEM, _USER], "PROBE-SYSTEM")
+        return self._keeps([SYSTEM, USER], "PROBE-SYSTEM")
 
     @cached_property
     def _keeps_system_to_the_end(self) -> bool:
-        return self._keeps([_SYSTEM, _USER, _ANSWER], "PROBE-SYSTEM")
+        return self._keeps([SYSTEM, USER, ANSWER], "PROBE-SYSTEM")
 
     @cached_property
     def _keeps_later_system(self) -> bool:
         later = {"role": "system", "content": "PROBE-LATER"}
-        return self._keeps([_SYSTEM, _USER, _ANSWER, later, _USER], "PROBE-SYSTEM", "PROBE-LATER")
+        return self._keeps([SYSTEM, USER, ANSWER, later, USER], "PROBE-SYSTEM", "PROBE-LATER")
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return self._keeps([_USER], "probe_tool", tools=True)
+        return self._keeps([USER], "probe_tool", tools=True)
 
     @cached_property
     def _call_style(self) -> str | None:
@@ -185,14 +186,11 @@ class ChatTemplate:
     def _keeps_calls(self, style: str, count: int, text: str = "") -> bool:
         calls = [{"name": "probe_tool", "arguments": {"key": f"PROBE-CALL{n}"}} for n in range(count)]
         results = [{"role": "tool", "content": f"PROBE-RESULT{n}"} for n in range(count)]
-        chat = read_messages([_USER, {"role": "assistant", "content": text, "tool_calls": calls}, *results])
+        chat = read_messages([USER, {"role": "assistant", "content": text, "tool_calls": calls}, *results])
         markers = [f"PROBE-{kind}{n}" for kind in ("CALL", "RESULT") for n in range(count)]
         return self._keeps([reshape.styled(message, style) for message in chat], *markers, text, tools=True)
 
 
-_SYSTEM = {"role": "system", "content": "PROBE-SYSTEM"}
-_USER = {"role": "user", "content": "PROBE-USER"}
-_ANSWER = {"role": "assistant", "content": "PROBE-ANSWER"}
 _PROBE_KEY = {"key": {"type": "string", "description": "A key."}}
 _PROBE_TOOL = {
     "type": "function",

@@ -6,7 +6,7 @@ from typing import Any
 
 from llmctl import errors, events
 from llmctl.engine import base
-from llmctl.prompts.messages import image_parts, with_image_urls
+from llmctl.prompts.messages import has_images, with_image_urls
 from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
@@ -52,7 +52,7 @@ def _tagged(value: Any) -> Any:
         name = next(name for name, kind in _ERRORS.items() if isinstance(value, kind))
         details = {key: item for key in ("code", "subcode", "values", "param") if (item := getattr(value, key, None))}
         return {name: _tagged([value.message, value.fix, details])}
-    if isinstance(value, Request) and any(image_parts(value.messages)):
+    if isinstance(value, Request) and has_images(value.messages):
         value = replace(value, messages=with_image_urls(value.messages or []))
     kind = _RECORDS[type(value).__name__]
     return {kind.__name__: [[field.name, _tagged(getattr(value, field.name))] for field in fields(kind)]}

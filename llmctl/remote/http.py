@@ -13,7 +13,7 @@ import httpx2
 from llmctl import __version__, limits
 from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError
 from llmctl.remote.stream import RemoteStream
-from llmctl.wire.fields import Json
+from llmctl.request import Json
 
 _ROUTE = re.compile(r"(/v1)?(/chat/completions|/completions|/models)?/*$")
 _OVERFLOW = re.compile(r"maximum context length|context (size|window)", re.I)

@@ -8,8 +8,7 @@ from typing import Any
 
 from llmctl.errors import GenerationError
 from llmctl.events import Event, Finish, FinishReason, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
-from llmctl.request import Request
-from llmctl.wire.fields import Json
+from llmctl.request import Json, Request
 
 _NO_ID = -1  # Replies name tokens by their text.
 

@@ -9,9 +9,8 @@ from llmctl.errors import EngineGone, LlmctlError
 from llmctl.fingerprint import digest, v1
 from llmctl.remote.http import Http, RetryableError
 from llmctl.reporter import Reporter
-from llmctl.request import BASE, Sampling
+from llmctl.request import BASE, Json, Sampling
 from llmctl.settings import Settings
-from llmctl.wire.fields import Json
 
 
 @dataclass(frozen=True)

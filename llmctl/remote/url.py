@@ -9,15 +9,14 @@ from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
 from llmctl.events import Event, Finish, Prompt, PromptScores, TokenScore
-from llmctl.prompts.messages import image_parts, is_system, with_image_urls
+from llmctl.prompts.messages import has_images, is_system, with_image_urls
 from llmctl.remote.http import Http, RetryableError
 from llmctl.remote.openai import Reply, body_of
 from llmctl.remote.served import as_chosen, discover, has_changed
 from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter, throttled
-from llmctl.request import BASE, Request, Sampling
+from llmctl.request import BASE, Json, Request, Sampling
 from llmctl.settings import LOAD_OPTIONS, OPTIONS, Settings
-from llmctl.wire.fields import Json
 
 _RAW_TOKENS = 1024  # OpenAI's own default for /completions is 16.
 
@@ -169,7 +168,7 @@ class UrlEngine(Engine):
     def _score(self, request: Request, stream: RemoteStream) -> list[Event]:
         """The server tokenises the reference as it would a trained answer, and then scores an echo of it all."""
         stream.prompt = prompt = self._render(request)
-        if any(image_parts(request.messages)):  # Ids say nothing of an image.
+        if has_images(request.messages):  # Ids say nothing of an image.
             reply = Reply()
             scores = reply.read(self._http.json(f"{self._http.root}/score", _with_reference(request)))
             pairs = zip((x for x in scores if isinstance(x, TokenScore)), prompt.reference_ids, strict=True)

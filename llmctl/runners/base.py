@@ -38,12 +38,15 @@ class Work:
     first_scored: int = 0
     top: int | None = None  # Alternatives to give with each score. If None, the drawn token is not scored.
     # The rest matter only to a runner that says so.
-    snapshots: Sequence[
-        int
-    ] = ()  # The lengths that must stay `reusable`, once reached. Earlier steps' others need not.
+    snapshots: Sequence[int] = ()  # The only lengths that must stay `reusable`, once reached.
     undoable: bool = False  # Until the sequence's next step, it must stay reusable to any length within this one.
     is_long: bool = False  # The whole sequence is longer than the runner's `long_after`.
     images: "Sequence[PlacedImage]" = ()  # All of the sequence's. The tokens hold each whole, or not at all.
+
+    def stops(self, start: int) -> list[int]:
+        """The lengths past `start` at which a recurrent state is kept: the snapshots, and the step's end."""
+        end = start + len(self.tokens)
+        return [*sorted({length for length in self.snapshots if start < length < end}), end]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from llmctl.models.blocks import Attention, Layer
 from llmctl.models.families import describe, text_half
+from llmctl.models.names import FULL, LINEAR, SLIDING
 from llmctl.plan import Plan, Precision
 
 VOCABULARY = 1024
@@ -45,8 +46,8 @@ def miniature(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _type(layer: Layer) -> str:
     if not isinstance(layer.mixer, Attention):
-        return "linear_attention"
-    return "sliding_attention" if layer.mixer.window else "full_attention"
+        return LINEAR
+    return SLIDING if layer.mixer.window else FULL
 
 
 def _shares_keys(layer: Layer) -> bool:

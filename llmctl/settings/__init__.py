@@ -13,6 +13,7 @@ from llmctl.settings.options import Option, option, options_of
 
 Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
+TORCH_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # As configs name them.
 RunnerName = Literal["auto", "fast", "transformers"]
 _DEVICES = r"auto|cpu|mps|cuda(:[0-9]{1,3})?"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from llmctl.errors import UsageError
-from llmctl.settings import OPTIONS, Dtype
+from llmctl.settings import OPTIONS, TORCH_DTYPES, Dtype
 from llmctl.settings.files import Files, read_text
 from llmctl.settings.options import Option
 from llmctl.settings.server import SERVER
@@ -20,7 +20,7 @@ _KEYS = (
 )
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _QUANTS = {"int4": "nf4", "int8": "int8", "fp16": "none", "bf16": "none", "fp32": "none"}
-_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"} | {name: name for name in get_args(Dtype)}
+_DTYPES = TORCH_DTYPES | {name: name for name in get_args(Dtype)}
 _ANSWER_ROOM = 1024  # MAX_SEQ caps the prompt alone, so the context adds an answer of the default length.
 
 

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from llmctl.errors import RequestError, invalid, wrong_type
-
-Json = dict[str, Any]
+from llmctl.request import Json
 
 
 def unsupported(param: str, fix: str | None = None, subcode: str | None = None) -> RequestError:

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from llmctl.errors import RequestError, invalid
-from llmctl.request import clean_choices
-from llmctl.wire.fields import Json, one_of, optional, required, unsupported
+from llmctl.request import Json, clean_choices
+from llmctl.wire.fields import one_of, optional, required, unsupported
 
 _ANY_OBJECT = {"type": "object"}
 # Where each field of a Request may be given.

@@ -11,8 +11,8 @@ from llmctl import limits
 from llmctl.errors import RequestError, invalid
 from llmctl.events import Finish, Generation, TokenScore, Usage
 from llmctl.prompts.messages import text_of
-from llmctl.request import Request, Sampling, check_number
-from llmctl.wire.fields import Json, one_of, optional, refuse, required, unsupported
+from llmctl.request import Json, Request, Sampling, check_number
+from llmctl.wire.fields import one_of, optional, refuse, required, unsupported
 from llmctl.wire.forms import format_schema, read_form
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.

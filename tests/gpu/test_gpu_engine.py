@@ -119,13 +119,13 @@ def test_forks_share_slots_and_give_them_all_back(tiny_base, device):
     cache, other = runner.model.cache, IDS[:10] + random_ids(4, 1)
     runner.step([Work(0, IDS)])
     runner.fork(0, 1, 10)
-    assert cache.free_tokens == runner.capacity - len(IDS)
+    assert len(cache.free_slots) == runner.capacity - len(IDS)
     runner.truncate(0, 5)
     runner.step([Work(0, random_ids(30, 2))])  # It must not overwrite what the fork still reads.
     runner.free(0)
     assert_close(distributions(runner.step([scoring(runner, 1, other[10:])])[0]), reference_logprobs(model, other)[10:])
     runner.free(1)
-    assert cache.free_tokens == runner.capacity
+    assert len(cache.free_slots) == runner.capacity
 
 
 def test_an_adapter_that_overflows_is_refused_and_spoils_no_other(tiny_base, tiny_adapter, device):

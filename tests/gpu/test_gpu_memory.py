@@ -85,7 +85,7 @@ def test_a_prompt_that_runs_out_of_memory_ends_no_answer(tiny_base, device, monk
         failed, answered = runner.step([greedy(1, IDS), greedy(0, IDS[5:6])])
         (alone,) = runner.step([greedy(2, IDS)])
     assert failed.out_of_memory and alone.out_of_memory and not answered.out_of_memory
-    assert runner.model.cache.free_tokens == runner.capacity - 6
+    assert len(runner.model.cache.free_slots) == runner.capacity - 6
     later = runner.step([greedy(0, IDS[6:7]), greedy(1, IDS)])
     assert_close([outcome.score.logprob for outcome in (answered, *later)], expected[[5, 6, -1]].max(-1))
 

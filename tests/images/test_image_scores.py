@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
-from llmctl import GenerationError, LlmctlError, Request, RequestError, Sampling, Settings, open_engine
+from llmctl import GenerationError, LlmctlError, Request, RequestError, Sampling, Settings, limits, open_engine
 from llmctl.runners.hf import vision
 from support.tiny import make_adapter, reference_model
 from support.vision import AUTO, SEEING, as_openai, make_seeing_adapter, picture, processor_of, reference_scores, turn
@@ -194,8 +194,7 @@ def test_a_second_copy_that_does_not_fit_fails_only_images_and_is_not_tried_for_
                 with pytest.raises(GenerationError, match="--runner transformers keeps one copy"):
                     ask(engine, ONE)
         assert len(tries) == 1 and ask(engine, [turn("Hi")]).result().scores
-        monkeypatch.setattr("llmctl.limits.IMAGE_RETRY_SECONDS", 0.5)
-        engine._images._failure = (0, engine._images._failure[1])
+        engine._images._next_try -= limits.IMAGE_RETRY_SECONDS  # As if that long had passed.
         check(ask(engine, ONE), ONE, base, lora)
 
 

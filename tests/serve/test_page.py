@@ -30,16 +30,8 @@ def browser():
 @pytest.fixture(scope="module")
 def server(tiny_adapter, other_adapter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
-    options = (
-        "-a",
-        f"mine={tiny_adapter}",
-        "-a",
-        f"other={other_adapter}",
-        "--template",
-        "chatml",
-        "--max-tokens",
-        500,
-    )
+    adapters = ("-a", f"mine={tiny_adapter}", "-a", f"other={other_adapter}")
+    options = (*adapters, "--template", "chatml", "--max-tokens", 500)
     with running_server(*options, "--max-batch", 3, "--max-queue", 0, program=PARROT, cwd=folder) as running:
         running.folder = folder
         yield running
@@ -360,37 +352,16 @@ def test_the_keyboard_alone_reaches_every_control(user):
     for _ in range(40):
         user.page.keyboard.press("Tab")
         reached.append(user.page.evaluate("document.activeElement.dataset.action ?? document.activeElement.id"))
-    assert set(reached) >= {
-        "new",
-        "mine",
-        "base",
-        "open-settings",
-        "open-load",
-        "copy",
-        "tokens",
-        "request",
-        "retry",
-        "edit",
-        "blind",
-        "send",
-    }
+    controls = "new mine base open-settings open-load copy tokens request retry edit blind send"
+    assert set(reached) >= set(controls.split())
     user.button("Retry").focus()
     user.page.keyboard.press("Enter")
     expect(user.page.get_by_text("2 / 2")).to_be_visible()
     expect(user.box).to_be_focused()
 
 
-PIECES = [
-    "Some words, *and* **more**. ",
-    "\n",
-    "\n\n",
-    "\n\n",
-    "- item\n",
-    "  - inner\n",
-    "1. one\n",
-    "\n```\ncode\n\n```\n",
-    "# Title\n",
-]
+PIECES = ["Some words, *and* **more**. ", "\n", "\n\n", "\n\n", "- item\n", "  - inner\n", "1. one\n"]
+PIECES += ["\n```\ncode\n\n```\n", "# Title\n"]
 PIECES += ["|a|b|\n|-|-|\n|1|2|\n", "> quote\n", "---\n", "    indented\n", "猫🙂", "\r\n", "===\n"]
 GROWING = """async ([text, cuts]) => {
     const { Markdown } = await import("./page/markdown.js");

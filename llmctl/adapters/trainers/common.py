@@ -9,13 +9,11 @@ from typing import Any, TypeVar
 
 from llmctl import limits
 from llmctl.errors import LlmctlError, Problem
-from llmctl.folders import as_path, children, read_json, read_text, shards_of
+from llmctl.folders import ROW_SUFFIXES, as_path, children, read_json, read_text, shards_of
 from llmctl.plan import Fact, Precision, Rows, Status, TrainingRecord
 
 T = TypeVar("T")
 Values = Mapping[str, Any]
-
-ROW_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 
 
 @dataclass(frozen=True)

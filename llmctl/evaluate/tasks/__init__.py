@@ -7,7 +7,7 @@ from llmctl.evaluate.tasks.base import Task, without_thought
 from llmctl.evaluate.tasks.labels import Labels, key_of
 from llmctl.evaluate.tasks.numbers import NUMBER, Numbers, marked_answer
 from llmctl.evaluate.tasks.structured import Structured, parsed
-from llmctl.folders import counted
+from llmctl.wording import counted
 
 _MOST = 0.8  # Of the references: a few may be odd.
 _LABEL_CHARS, _LABEL_WORDS = 64, 6

@@ -4,13 +4,14 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from llmctl import limits
 from llmctl.data.conversations import Answer
 from llmctl.data.records import checked
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.tasks.base import Mark, Summary, Task, without_thought
+from llmctl.text import refuse_constant
 
 NOT_JSON = object()
 _FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)
@@ -53,13 +54,9 @@ class Structured(Task):
 
 def parsed(text: str, fenced: bool) -> Any:
     """As strictly as a program would."""
-
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(constant)
-
     inner = _FENCED.fullmatch(text) if fenced else None
     try:
-        value = json.loads(inner[1] if inner else text, parse_constant=refuse)
+        value = json.loads(inner[1] if inner else text, parse_constant=refuse_constant)
     except (ValueError, RecursionError):
         return NOT_JSON
     return NOT_JSON if checked(0, {"": value}).fault else value

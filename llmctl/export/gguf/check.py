@@ -1,5 +1,6 @@
 """Whether a written file is the model that was trained: by its weights, and in the programs that will run it."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice, takewhile
@@ -20,11 +21,10 @@ from llmctl.export.folding import Merged
 from llmctl.export.gguf.programs import Program, Seen
 from llmctl.export.prompt import Prompting
 from llmctl.plan import Plan
-from llmctl.prompts.messages import image_parts
+from llmctl.prompts.messages import has_images
 from llmctl.reporter import Reporter
-from llmctl.request import Message, Request, Sampling
+from llmctl.request import UNSHAPED, Message, Request
 
-_GREEDY = Sampling(temperature=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
 _SYSTEM, _USER, _ANSWER, _LATER = (
     {"role": role, "content": content}
     for role, content in (
@@ -96,7 +96,7 @@ def _sources(plan: Plan, file: Path | None, reporter: Reporter) -> Iterable[tupl
         yield str(file), [_plain(row.examples[0].request) for row in rows]
         return
     record = plan.records.get(plan.default_name)
-    known = [rows for rows in record.rows.value if rows.path] if record and record.rows else []
+    known = record.row_files if record else []
     examples = (example for rows in known for example in examples_of(rows, limits.CHECK_ROWS))
     yield "the training rows", [_plain(example.request) for example in islice(examples, limits.CHECK_ROWS)]
     yield "built-in prompts", [Request(messages=[{"role": "user", "content": text}]) for text in PROMPTS]
@@ -107,7 +107,7 @@ def _plain(request: Request) -> Request:
 
 
 def _prompt(prompting: Prompting, request: Request) -> Prompt | None:
-    if any(image_parts(request.messages)):  # The file has no tower.
+    if has_images(request.messages):  # The file has no tower.
         return None
     try:
         return prompting.prompter.render(request)
@@ -117,9 +117,10 @@ def _prompt(prompting: Prompting, request: Request) -> Prompt | None:
 
 def trained_answers(plan: Plan, questions: Questions, reporter: Reporter) -> list[Answer]:
     """From the model as every other command runs it, with its adapter unmerged."""
+    greedy = replace(UNSHAPED, temperature=0, max_tokens=questions.tokens)
 
     def ask(request: Request) -> Job[Answer]:
-        written = yield replace(request, sampling=replace(_GREEDY, max_tokens=questions.tokens), logprobs=0)
+        written = yield replace(request, sampling=greedy, logprobs=0)
         return Answer(
             written.text, [each.id for each in written.scores], [each.logprob or 0 for each in written.scores]
         )
@@ -180,8 +181,5 @@ def _difference(ours: Prompt, theirs: Seen, start: str) -> str | None:
     text, other = ours.text.removeprefix(start), theirs.text.removeprefix(start)
     if not other or text == other:
         return f"the same text becomes {theirs.count} tokens where training had {len(ours.ids)}, or other ones"
-    at = max(
-        0,
-        next((n for n, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), min(len(text), len(other))) - 10,
-    )
+    at = max(0, sum(takewhile(bool, map(operator.eq, text, other))) - 10)  # A little before they part.
     return f"it has {other[at : at + 50]!r} where training had {text[at : at + 50]!r}"

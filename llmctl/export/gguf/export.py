@@ -10,7 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from llmctl import hardware, limits, loader
+from llmctl import limits, loader
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.export.folding import FLOAT, fold
 from llmctl.export.gguf import check, file, kinds, programs, types
@@ -19,7 +19,7 @@ from llmctl.export.gguf.layout import lay_out
 from llmctl.export.gguf.modelfile import can_quote, modelfile, sampling_metadata
 from llmctl.export.gguf.vocabulary import vocabulary
 from llmctl.export.prompt import Prompting
-from llmctl.export.workshop import flush, refuse_existing, workshop
+from llmctl.export.workshop import flush, for_writing, refuse_existing, workshop
 from llmctl.folders import check_room, command_line
 from llmctl.models import Unsupported
 from llmctl.models.families import text_half
@@ -60,9 +60,9 @@ class Exported:
 def export(settings: Settings, output: Path, options: Options, reporter: Reporter = SILENT) -> Exported:
     """The files appear whole or not at all, and stay whatever the check finds."""
     reporter, options = Unrepeated(reporter), replace(options, type=types.read_type(options.type))
-    _check_options(settings, output, options)
-    device = "cpu" if settings.device == "auto" else settings.device  # A small card must not change the precision.
-    plan = loader.prepare(loader.plan(replace(settings, device=device), reporter), reporter)
+    settings = for_writing(settings, "export")
+    _check_options(output, options)
+    plan = loader.prepare(loader.plan(settings, reporter), reporter)
     job = _Job(plan, output, options, reporter)
     with workshop(output, "export") as folder:
         result = job.write(folder)
@@ -83,11 +83,9 @@ def _modelfile_of(output: Path) -> Path:
     return output.with_suffix(".Modelfile")
 
 
-def _check_options(settings: Settings, output: Path, options: Options) -> None:
+def _check_options(output: Path, options: Options) -> None:
     if output.suffix.lower() != ".gguf" or not can_quote(output.name):
         raise UsageError(f"-o must name a .gguf file, not {str(output)!r}.", "For a folder, use `llmctl merge`.")
-    if len(settings.adapters) > 1:
-        raise UsageError("export takes one adapter.", "Give --adapter once.")
     if options.check_file and not options.checks:
         raise UsageError("--check and --no-check contradict each other.")
     _refuse_existing(output, options)
@@ -143,7 +141,7 @@ class _Job:
             check_room(folder, file.size_of(self._places, "F16") + file.size_of(self._places, "Q5_1"))
             self._write_as("F16", whole := folder / "f16.gguf")
             with self._reporter.task(f"Quantising to {name}"):
-                programs.quantise(whole, draft, name, self._plan.settings.threads or hardware.cpu_threads())
+                programs.quantise(whole, draft, name, self._plan.threads)
             whole.unlink()
         else:
             self._write_as(name, draft)
@@ -188,7 +186,7 @@ class _Job:
 
     def _notes(self) -> Iterator[str]:
         yield from self._described.notes
-        if "vision_config" in (self._plan.base.config or {}):
+        if self._plan.base.has_tower:
             yield "Only the text half of the model is written, so it reads no images. `llmctl merge` keeps the tower."
         if self._prompting.needs_fixed_thinking:
             state, other = ("on", "--no-think") if self._prompting.thinks else ("off", "--think")

@@ -53,11 +53,15 @@ class Place:
 
     def _written(self, values: np.ndarray) -> np.ndarray:
         values = _ordered(values.reshape(self.shape), self.rows, self.columns)
-        return -np.exp(values) if self.is_log else values if self.factor == 1 else values * np.float32(self.factor)
+        if self.is_log:
+            return -np.exp(values)
+        return values if self.factor == 1 else values * np.float32(self.factor)
 
     def _restored(self, values: np.ndarray) -> np.ndarray:
         values = _ordered(values, *(None if order is None else order.argsort() for order in (self.rows, self.columns)))
-        return np.log(-values) if self.is_log else values if self.factor == 1 else values / np.float32(self.factor)
+        if self.is_log:
+            return np.log(-values)
+        return values if self.factor == 1 else values / np.float32(self.factor)
 
 
 def _ordered(values: np.ndarray, rows: np.ndarray | None, columns: np.ndarray | None) -> np.ndarray:

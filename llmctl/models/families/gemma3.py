@@ -6,10 +6,8 @@ from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Layer
 from llmctl.models.families import parts
 from llmctl.models.families.parts import WHOLE_HEAD_ROPE, Config, Family
-from llmctl.models.names import LAYERS
+from llmctl.models.names import FULL, LAYERS, SLIDING
 from llmctl.models.rope import Rope, read_rope, rope_fields
-
-FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def describe(config: Config) -> Architecture:

@@ -10,9 +10,8 @@ from typing import Any
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention, LayerEmbedding, LayerInput, Parameter, Table
 from llmctl.models.families import gemma3, parts
-from llmctl.models.families.gemma3 import FULL, SLIDING
 from llmctl.models.families.parts import WHOLE_HEAD_ROPE, Config, Family
-from llmctl.models.names import LAYERS
+from llmctl.models.names import FULL, LAYERS, SLIDING
 from llmctl.models.rope import Rope, read_rope, rope_fields
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from llmctl import limits
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Activation, Attention, Experts, Layer, Mlp, Norm, Parameter, Projection, Table
-from llmctl.models.names import EMBEDDING, LAYERS
+from llmctl.models.names import EMBEDDING, FULL, LAYERS
 from llmctl.models.rope import Rope
 
 Config = dict[str, Any]
@@ -43,8 +43,8 @@ def head_size(config: Config) -> int:
 def layer_types(config: Config, other: str, period: int) -> list[str]:
     """The config's list; by default, full attention in each period's last layer, and the other type elsewhere."""
     count = config["num_hidden_layers"]
-    types = config.get("layer_types") or [other if (i + 1) % period else "full_attention" for i in range(count)]
-    if len(types) < count or set(types) - {other, "full_attention"}:
+    types = config.get("layer_types") or [other if (i + 1) % period else FULL for i in range(count)]
+    if len(types) < count or set(types) - {other, FULL}:
         raise ValueError("layer_types")
     return list(types[:count])
 

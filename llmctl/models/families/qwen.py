@@ -4,6 +4,7 @@ from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention
 from llmctl.models.families import parts
 from llmctl.models.families.parts import SILU, WHOLE_HEAD_ROPE, Config, Family
+from llmctl.models.names import SLIDING
 from llmctl.models.rope import Rope, read_rope
 
 
@@ -15,7 +16,7 @@ def describe(config: Config) -> Architecture:
 def _attention(config: Config, index: int, rope: Rope) -> Attention:
     slides = index >= config["max_window_layers"]
     if config.get("layer_types"):
-        slides = parts.layer_types(config, "sliding_attention", 1)[index] == "sliding_attention"
+        slides = parts.layer_types(config, SLIDING, 1)[index] == SLIDING
     window = int(config["sliding_window"] or 0) if slides and config.get("use_sliding_window") else 0
     if config["model_type"] == "qwen2":
         return parts.attention(config | {"attention_bias": False}, index, rope, window=window, qkv_bias=True)

@@ -4,7 +4,7 @@ from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention, DeltaNet, Parameter
 from llmctl.models.families import parts
 from llmctl.models.families.parts import SILU, Config, Family
-from llmctl.models.names import LAYERS
+from llmctl.models.names import FULL, LAYERS, LINEAR
 from llmctl.models.rope import read_rope
 
 
@@ -23,12 +23,12 @@ def describe_moe(config: Config) -> Architecture:
 
 def _mixers(config: Config) -> list[Attention | DeltaNet]:
     rope = read_rope(config, parts.head_size(config))  # For text, all three of its kinds of position are the same.
-    types = parts.layer_types(config, "linear_attention", config["full_attention_interval"])
-    if "full_attention" not in types:
+    types = parts.layer_types(config, LINEAR, config["full_attention_interval"])
+    if FULL not in types:
         raise ValueError("layer_types")
     return [
         parts.attention(config, i, rope, gated=True, **parts.head_norms(config, i, offset=1))
-        if kind == "full_attention"
+        if kind == FULL
         else _delta_net(config, f"{LAYERS}.{i}.linear_attn")
         for i, kind in enumerate(types)
     ]

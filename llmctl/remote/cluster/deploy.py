@@ -14,13 +14,13 @@ from llmctl import __version__, limits
 from llmctl.engine.base import EngineInfo
 from llmctl.engine.stream import POLL_SECONDS
 from llmctl.errors import EngineGone, LlmctlError
-from llmctl.folders import counted
 from llmctl.remote import codec
 from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.remote.cluster.session import Session, cause
 from llmctl.remote.cluster.workers import Coordinator, Replica, unlike
 from llmctl.reporter import Reporter
 from llmctl.settings import Settings
+from llmctl.wording import counted
 
 _NO_ACCESS_LOG = {"enable_access_log": False, "log_level": "WARNING"}
 

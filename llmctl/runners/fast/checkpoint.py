@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError
+from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Experts, Parameter, Table
 from llmctl.models.names import EMBEDDING, HEAD, multimodal_names, text_name
@@ -19,7 +20,8 @@ from llmctl.tensors import Tensor
 
 Lookup = Callable[[Sequence[int]], np.ndarray]  # From token ids to their rows of a table.
 
-BLOCK = 64
+BLOCK = 64  # Weights that share a scale.
+NESTED_BLOCK = 256  # Scales that share one under double quantisation. bitsandbytes' matmul reads no other number.
 
 
 class Nested(NamedTuple):
@@ -47,6 +49,11 @@ class FourBit:
         size = self.shape[0] * self.shape[1]
         pairs = np.stack([np.repeat(self.levels, 16), np.tile(self.levels, 16)], axis=1)
         return (pairs[self.codes].ravel()[:size] * np.repeat(self.absmax, self.block)[:size]).reshape(self.shape)
+
+
+def check_readable(config: Mapping[str, Any], precision: Precision) -> None:
+    if config.get("quantization_config") and not (precision.prequantised and precision.is_four_bit):
+        raise Unsupported("the base's files are quantised, and not to bitsandbytes' 4 bits")
 
 
 class Checkpoint:

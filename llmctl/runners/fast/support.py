@@ -1,12 +1,15 @@
 """Whether the fast runner can run a model as transformers would, and if not, why."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+from llmctl.errors import LlmctlError
 from llmctl.models import Unsupported
 from llmctl.models.families import read_architecture
 from llmctl.plan import Adapter, Precision
+from llmctl.runners.fast.checkpoint import check_readable
 from llmctl.runners.fast.updates import read_updates
 
 _DENSE = {
@@ -31,10 +34,9 @@ def why_not(
         architecture = read_architecture(config)
         for adapter in adapters:
             read_updates(adapter, architecture)
+        check_readable(config, precision)
     except Unsupported as reason:
         return str(reason)
-    if config.get("quantization_config") and not (precision.prequantised and precision.quant in ("nf4", "fp4")):
-        return "the base's files are quantised, and not to bitsandbytes' 4 bits"
     if device == "cuda":
         return "it runs on one NVIDIA card, and does not spread a model over several"
     kind = device.partition(":")[0]
@@ -45,3 +47,13 @@ def why_not(
     if kind == "cuda":
         return "on a GPU it runs NF4, FP4 and floats, and not int8" if precision.quant == "int8" else None
     return None if has_kernels() else "its C kernels were not compiled at install"
+
+
+@contextmanager
+def applying(adapter: Adapter) -> Iterator[None]:
+    """For an adapter that comes after the runner was chosen."""
+    try:
+        yield
+    except Unsupported as reason:
+        message = f"The fast runner cannot apply {adapter.name}: {reason}."
+        raise LlmctlError(message, "Start llmctl with --runner transformers.", code="unsupported") from reason

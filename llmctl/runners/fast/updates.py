@@ -58,6 +58,10 @@ class Fused:
     magnitude: np.ndarray  # DoRA's, for each row; NaN where there is none.
     bias: np.ndarray
 
+    @property
+    def has_dora(self) -> bool:
+        return not np.isnan(self.magnitude).all()
+
 
 def fuse(projection: Projection, low_rank: dict[str, LowRank]) -> Fused:
     downs, ups = [], []

@@ -17,11 +17,11 @@ from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
 from llmctl.adapters import keys
 from llmctl.errors import LlmctlError, summary
-from llmctl.folders import some
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
 from llmctl.runners.hf import fitting
+from llmctl.wording import some
 
 SLOT = "llmctl_adapter"  # The adapter's name inside peft; no part of a module's name.
 _UNPACKABLE = ("ADAPTION_PROMPT", "LILY", "SHADOW")  # Methods that look past the token at hand.

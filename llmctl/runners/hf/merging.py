@@ -13,12 +13,13 @@ import torch
 from safetensors import SafetensorError
 
 from llmctl.errors import LlmctlError, summary
-from llmctl.folders import check_room, some
+from llmctl.folders import check_room
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.runners import memory
 from llmctl.runners.hf.adapters import apply_adapter
 from llmctl.runners.hf.model import dequantise, load_base, own_progress
+from llmctl.wording import some
 
 
 @torch.no_grad()

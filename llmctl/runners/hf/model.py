@@ -16,7 +16,6 @@ from transformers.pytorch_utils import Conv1D
 from llmctl.adapters.convert import OTHER_SENSES
 from llmctl.bases.weights import open_weights
 from llmctl.errors import LlmctlError, summary
-from llmctl.folders import size_text, some
 from llmctl.models.names import HEAD
 from llmctl.plan import Plan, Precision
 from llmctl.reporter import Reporter
@@ -24,6 +23,7 @@ from llmctl.runners import memory
 from llmctl.runners.device import DTYPES, open_cards
 from llmctl.tensors import Tensor, to_torch
 from llmctl.text import is_utf8
+from llmctl.wording import size_text, some
 
 _WEIGHTS_SHARE = 0.9
 _TOWERS = r"model\.(?!language_model|text_model)\w+"

@@ -57,7 +57,7 @@ class TransformersRunner(Runner):
         config = model.config.get_text_config()
         self._rope_type, self._short = _rope_switch(config)
         self.context = plan.context or getattr(config, "max_position_embeddings", None) or limits.UNKNOWN_CONTEXT
-        self.max_batch = plan.settings.max_batch or (limits.HF_CPU_BATCH if on_cpu else limits.HF_GPU_BATCH)
+        self.max_batch = plan.settings.max_batch or (limits.CPU_BATCH if on_cpu else limits.HF_GPU_BATCH)
         self.step_tokens = max(self.max_batch, limits.HF_CPU_STEP_TOKENS if on_cpu else limits.HF_GPU_STEP_TOKENS)
         # The rest is for activations and logits, and on a CPU for other programs.
         room = (0.5 if on_cpu else 0.8) * memory.free_bytes(weight.device for weight in model.parameters())

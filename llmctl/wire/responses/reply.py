@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llmctl.events import Event, Finish, Generation, Reasoning, Text, TokenScore, ToolCall
-from llmctl.wire.fields import Json, left_out_json
+from llmctl.request import Json
+from llmctl.wire.fields import left_out_json
 from llmctl.wire.openai import chat_logprobs
 from llmctl.wire.responses.tools import CUSTOM_INPUT, Tool, is_shown, read_tools
 

@@ -5,8 +5,8 @@ import json
 from llmctl.events import ToolCall
 from llmctl.images import not_data
 from llmctl.prompts.messages import text_of
-from llmctl.request import Message, Request
-from llmctl.wire.fields import Json, objects, one_of, optional, parts, refuse, required, text_part, unsupported
+from llmctl.request import Json, Message, Request
+from llmctl.wire.fields import objects, one_of, optional, parts, refuse, required, text_part, unsupported
 from llmctl.wire.forms import format_schema, read_form
 from llmctl.wire.openai import model_name, read_sampling, top_logprobs
 from llmctl.wire.responses.tools import CUSTOM_INPUT, flat_name, read_tools, tool_choice

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from llmctl.wire.fields import Json, objects, one_of, optional, required
+from llmctl.request import Json
+from llmctl.wire.fields import objects, one_of, optional, required
 from llmctl.wire.openai import function_tool
 
 CUSTOM_INPUT = "input"  # A custom tool takes free text, which becomes this one argument.

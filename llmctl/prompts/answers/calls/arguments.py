@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from llmctl.prompts.answers.calls.base import expect, json_at, literal, text_until
+from llmctl.prompts.answers.calls.base import bare_value, expect, json_at, text_until
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -38,7 +38,7 @@ def _referred(schema: Any, reference: str) -> Any:
 
 def cast(text: str, types: set[str]) -> Any:
     stays_text = "string" in types and not ("null" in types and text in ("null", "None"))
-    return text if stays_text else literal(text)
+    return text if stays_text else bare_value(text)
 
 
 def value_until(text: str, start: int, closer: str, types: set[str], padding: str = "") -> tuple[Any, int]:

@@ -9,14 +9,16 @@ import secrets
 import string
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from llmctl.events import ToolCall
+from llmctl.text import refuse_constant
 
 Schemas = Mapping[str, dict[str, Any]]  # The parameters of each tool, by its name.
 Parsed = tuple[list[ToolCall], int]  # The calls, and where they end.
 
 _SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder(strict=False, parse_constant=refuse_constant)  # Models put real newlines in strings.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,13 +63,6 @@ class CallFormat:
     syntax: CallSyntax
 
 
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
-
-
-_DECODER = json.JSONDecoder(strict=False, parse_constant=_no_constant)  # Models put real newlines in strings.
-
-
 def skip_space(text: str, start: int) -> int:
     space = _SPACE.match(text, start)
     return space.end() if space else start
@@ -101,6 +96,13 @@ def read_json_calls(text: str, start: int, schemas: Schemas) -> Parsed:
     return calls_of(value), end
 
 
+def read_named_call(head: re.Pattern[str], text: str, start: int, schemas: Schemas) -> Parsed:
+    """A head whose first group is the tool's name, and then the arguments as JSON."""
+    named = match_at(head, text, start)
+    arguments, end = json_at(text, named.end())
+    return [make_call(named[1], arguments)], end
+
+
 def calls_of(value: Any) -> list[ToolCall]:
     """From an object with a name and arguments, or a list of such."""
     calls = []
@@ -124,7 +126,7 @@ def make_call(name: Any, arguments: Any) -> ToolCall:
     return ToolCall(call_id, name, text)
 
 
-def literal(text: str) -> Any:
+def bare_value(text: str) -> Any:
     """The value that bare text spells in JSON, or as Python writes scalars; else the text."""
     try:
         return _DECODER.decode({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))

@@ -1,8 +1,9 @@
 """gpt-oss: <|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}<|call|>"""
 
 import re
+from functools import partial
 
-from llmctl.prompts.answers.calls.base import CallFormat, CallSyntax, Parsed, Schemas, json_at, make_call, match_at
+from llmctl.prompts.answers.calls.base import CallFormat, CallSyntax, read_named_call
 
 # The model writes the first, and its template the second. ChannelParser rewrites every such header as the first.
 HEADS = (
@@ -12,17 +13,10 @@ HEADS = (
 _OPENER, _, _AFTER_NAME = HEADS[0].partition("NAME")
 _HEAD = re.compile(rf"([^\s<]+){re.escape(_AFTER_NAME)}")
 
-
-def _read(text: str, start: int, schemas: Schemas) -> Parsed:
-    head = match_at(_HEAD, text, start)
-    arguments, end = json_at(text, head.end())
-    return [make_call(head[1], arguments)], end
-
-
 FORMAT = CallFormat(
     sign="to=assistant<|channel|>",  # In the header of a tool's result.
     opener=_OPENER,
-    read=_read,
+    read=partial(read_named_call, _HEAD),
     markers=("<|channel|>", "<|constrain|>", "<|message|>"),
     turn_end="<|call|>",
     syntax=CallSyntax(heads=HEADS, tail="", between=None),

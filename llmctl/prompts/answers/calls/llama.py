@@ -14,9 +14,9 @@ from llmctl.prompts.answers.calls.base import (
     calls_of,
     expect,
     json_at,
-    make_call,
     match_at,
     read_json_calls,
+    read_named_call,
 )
 
 FORMAT = CallFormat(
@@ -47,8 +47,7 @@ def untagged_starts(schemas: Schemas) -> tuple[str, ...]:
 def read_untagged(text: str, start: int, schemas: Schemas) -> Parsed:
     """Only the name of an offered tool tells a call from ordinary JSON."""
     if (named := _NAME_LINE.match(text, start)) and named[1] in schemas:
-        arguments, end = json_at(text, named.end())
-        return [make_call(named[1], arguments)], end
+        return read_named_call(_NAME_LINE, text, start, schemas)
     lead = match_at(_LEAD, text, start)
     value, end = (_python_at if lead[2] else json_at)(text, lead.end())
     calls = calls_of(value)

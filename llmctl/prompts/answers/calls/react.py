@@ -1,22 +1,16 @@
 """Calls in plain words, which LLaMA-Factory teaches wherever a family has no format of its own."""
 
 import re
+from functools import partial
 
-from llmctl.prompts.answers.calls.base import CallFormat, CallSyntax, Parsed, Schemas, json_at, make_call, match_at
+from llmctl.prompts.answers.calls.base import CallFormat, CallSyntax, read_named_call
 
 _HEAD = re.compile(r"\s*([\w.-]+)\s*Action Input:")
-
-
-def _read(text: str, start: int, schemas: Schemas) -> Parsed:
-    head = match_at(_HEAD, text, start)
-    arguments, end = json_at(text, head.end())
-    return [make_call(head[1], arguments)], end
-
 
 FORMAT = CallFormat(
     sign="Action Input:",
     opener="Action:",
-    read=_read,
+    read=partial(read_named_call, _HEAD),
     markers=(),
     only_if_taught=True,
     syntax=CallSyntax(heads=("Action: NAME\nAction Input: ",), tail="", between="\n"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from llmctl.plan import Precision
 from llmctl.runners.fast import _kernels
-from llmctl.runners.fast.checkpoint import BLOCK, FourBit
+from llmctl.runners.fast.checkpoint import BLOCK, NESTED_BLOCK, FourBit
 from llmctl.runners.fast.cpu.tiles import FLOAT_TYPES, padded
 
 # fmt: off
@@ -20,8 +20,12 @@ _LEVELS: dict[str, np.ndarray] = {
     "fp4": np.array([0, 0.0625, 8, 12, 4, 6, 2, 3, 0, -0.0625, -8, -12, -4, -6, -2, -3], np.float32) / 12,
 }
 # fmt: on
-_SCALE_BLOCK = 256  # Scales that share one of their own, under double quantisation.
 _LAST_BIN = 65535
+
+
+def fastest_processor(threads: int) -> _kernels.Processor:
+    """For quantising, which gives the same codes in every instruction set."""
+    return _kernels.processor(_kernels.instruction_sets()[0], threads)
 
 
 def quantise(weight: np.ndarray, precision: Precision, processor: _kernels.Processor) -> FourBit:
@@ -37,7 +41,7 @@ def quantise(weight: np.ndarray, precision: Precision, processor: _kernels.Proce
 @np.errstate(all="ignore")  # A weight that is not finite is reported when it reaches the logits.
 def _through_eight_bits(absmax: np.ndarray) -> np.ndarray:
     offset = _sum(absmax) / np.float32(len(absmax))
-    blocks = padded(absmax - offset, _SCALE_BLOCK).reshape(-1, _SCALE_BLOCK)
+    blocks = padded(absmax - offset, NESTED_BLOCK).reshape(-1, NESTED_BLOCK)
     peaks = np.abs(blocks).max(-1, keepdims=True)
     bins = (np.clip(blocks * (1 / peaks), -1, 1) + 1) * np.float32(_LAST_BIN / 2) + 0.5
     return (_level_in_bin().take(bins.astype(np.uint16)) * peaks).ravel()[: len(absmax)] + offset

@@ -7,8 +7,7 @@ from typing import cast
 import numpy as np
 
 from llmctl import hardware, limits
-from llmctl.errors import LlmctlError, UsageError
-from llmctl.models import Unsupported
+from llmctl.errors import UsageError
 from llmctl.models.blocks import DeltaNet
 from llmctl.models.families import read_architecture
 from llmctl.plan import Adapter, Plan
@@ -22,6 +21,7 @@ from llmctl.runners.fast.cpu.states import States
 from llmctl.runners.fast.cpu.tiles import F16, F32
 from llmctl.runners.fast.cpu.weight_cache import open_packed
 from llmctl.runners.fast.cpu.weights import Variant, Weights
+from llmctl.runners.fast.support import applying
 from llmctl.runners.fast.updates import read_updates
 from llmctl.runners.sampler import Row, conclude
 
@@ -32,14 +32,12 @@ class CpuRunner(Runner):
     can_undo = is_repeatable = True
 
     def __init__(self, plan: Plan, reporter: Reporter) -> None:
-        threads = plan.settings.threads or hardware.cpu_threads()
-        self.processor = _kernels.processor(instruction_set(exact=plan.precision.dtype == "fp32"), threads)
+        self.processor = _kernels.processor(instruction_set(exact=plan.precision.dtype == "fp32"), plan.threads)
         self.architecture = architecture = read_architecture(plan.base.config or {})
-        self.weights = Weights(architecture, open_packed(plan, architecture, threads, reporter), plan.precision)
+        self.weights = Weights(architecture, open_packed(plan, architecture, reporter), plan.precision)
         if block := architecture.layer_embedding:  # Half of such a model, and so not copied into the weight cache.
-            self.weights.tables[block.table.name] = Checkpoint(plan.base, architecture, plan.precision).rows(
-                block.table
-            )
+            checkpoint = Checkpoint(plan.base, architecture, plan.precision)
+            self.weights.tables[block.table.name] = checkpoint.rows(block.table)
         self.pages = Pages(architecture, F32 if plan.precision.dtype == "fp32" else F16)
         is_recurrent = bool(architecture.find(DeltaNet))
         self.states = States(architecture, self.weights.parameters, self.processor) if is_recurrent else None
@@ -48,7 +46,7 @@ class CpuRunner(Runner):
         self.context = plan.context or architecture.context
         self.long_after = architecture.long_after
         self.needs_snapshots = is_recurrent or any(0 < window < self.context for window in self.pages.page_bytes)
-        self.max_batch = plan.settings.max_batch or 16
+        self.max_batch = plan.settings.max_batch or limits.CPU_BATCH
         self.step_tokens = max(STEP_TOKENS, self.max_batch)
         self._token_bytes = self.pages.token_bytes or 1
         budget = min(limits.CPU_KV_BYTES, hardware.available_memory() // 2)
@@ -85,11 +83,8 @@ class CpuRunner(Runner):
         return len(self._variants[adapter].embedding)
 
     def add_adapter(self, key: str, adapter: Adapter) -> None:
-        try:
+        with applying(adapter):
             updates = read_updates(adapter, self.architecture)
-        except Unsupported as reason:
-            message = f"The fast runner cannot apply {adapter.name}: {reason}."
-            raise LlmctlError(message, "Start llmctl with --runner transformers.", code="unsupported") from reason
         self._variants[key] = self.weights.adapt(updates, self.processor)
 
     def remove_adapter(self, key: str) -> None:

@@ -65,7 +65,7 @@ class States:
         held.undo = Undo(start, held.state) if work.undoable else None
         held.owns_state &= not work.undoable
         segments = []
-        for begin, stop in pairwise([start, *sorted({n for n in work.snapshots if start < n < end}), end]):
+        for begin, stop in pairwise([start, *work.stops(start)]):
             before, held.state = held.state, held.state if held.owns_state else self._new_state()
             held.owns_state = stop not in work.snapshots
             if not held.owns_state:

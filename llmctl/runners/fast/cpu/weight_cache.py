@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from llmctl.bases.weights import weight_files
 from llmctl.errors import LlmctlError
+from llmctl.folders import replacing
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Parameter
 from llmctl.models.names import EMBEDDING
@@ -35,17 +36,17 @@ class CachedWeights:
     quant: str | None
 
 
-def open_packed(plan: Plan, architecture: Architecture, threads: int, reporter: Reporter) -> dict[str, Entry]:
+def open_packed(plan: Plan, architecture: Architecture, reporter: Reporter) -> dict[str, Entry]:
     path = _path(plan, architecture)
 
     def read(file: IO[bytes]) -> dict[str, Entry]:
-        return pack_file.read(file, threads, sparse=EMBEDDING)
+        return pack_file.read(file, plan.threads, sparse=EMBEDDING)
 
     def write(file: IO[bytes]) -> None:
-        from llmctl.runners.fast import _kernels
         from llmctl.runners.fast.cpu.convert import convert
+        from llmctl.runners.fast.cpu.quantise import fastest_processor
 
-        processor = _kernels.processor(_kernels.instruction_sets()[0], threads)  # Each set gives the same codes.
+        processor = fastest_processor(plan.threads)
         checkpoint, quant = Checkpoint(plan.base, architecture, plan.precision), plan.precision.quant
         label = "Packing the weights" if quant == "none" else f"Quantising to {quant}"
         spec = plan.prompts.get(plan.default_name)
@@ -130,14 +131,8 @@ def _replace(path: Path, write: Callable[[IO[bytes]], None]) -> None:
     for outdated in path.parent.glob(f"{_lock_path(path).stem}-*"):
         with suppress(OSError):  # On Windows, one that is still mapped stays until the next build.
             outdated.unlink()
-    partial = path.with_suffix(".part")
-    try:
-        with partial.open("wb") as file:
-            write(file)
-        # No fsync: a file that a power cut left incomplete fails its checksums.
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path, is_locked=True, syncs=False) as file:  # What a power cut leaves fails its checksums.
+        write(file)
 
 
 def _path(plan: Plan, architecture: Architecture) -> Path:

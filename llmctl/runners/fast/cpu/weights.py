@@ -72,7 +72,7 @@ class Weights:
         return _kernels.attention(*sizes, block.gated, block.normalises_values, queries, keys, eps)
 
     def _bind(self, fused: Fused, packed: Packed, processor: _kernels.Processor) -> _kernels.Lora:
-        magnitude = None if np.isnan(fused.magnitude).all() else _dora_factors(fused, packed, processor)
+        magnitude = _dora_factors(fused, packed, processor) if fused.has_dora else None
         bias = padded(fused.bias) + (0 if packed.bias is None else packed.bias) if fused.bias.any() else None
         exact = self._precision.dtype == "fp32"
         return bind_lora(processor, packed.rows, fused.down, fused.ups, magnitude, bias, exact=exact)

@@ -11,7 +11,7 @@ from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.runners.device import send
 from llmctl.runners.fast.gpu.stacks import Lora, Stacks
 from llmctl.runners.fast.gpu.weights import Matrix, Part, Weights
-from llmctl.runners.fast.updates import LowRank, Updates, fuse
+from llmctl.runners.fast.updates import Fused, LowRank, Updates, fuse
 from llmctl.tensors import to_torch
 
 _ROWS_AT_ONCE = 4096  # Of a matrix that is widened to fp32.
@@ -86,9 +86,7 @@ class Adapters:
         # Tensor cores want sizes that are multiples of 8.
         down, up = (np.pad(part, ((0, -len(part) % 8), (0, 0))) for part in (fused.down, diagonal))
         lora = Lora(self._upload(down), self._upload(up))
-        if np.isnan(fused.magnitude).all() and not fused.bias.any():
-            return lora
-        return replace(lora, affine=_affine(matrix, lora, fused.magnitude, fused.bias))
+        return replace(lora, affine=_affine(matrix, lora, fused)) if fused.has_dora or fused.bias.any() else lora
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
         """Blanking does not hide a NaN or an infinity, so one in a stack would spoil every adapter's answers."""
@@ -98,14 +96,14 @@ class Adapters:
         return values.to(self._weights.device)
 
 
-def _affine(matrix: Matrix, lora: Lora, magnitude: np.ndarray, shift: np.ndarray) -> torch.Tensor:
+def _affine(matrix: Matrix, lora: Lora, fused: Fused) -> torch.Tensor:
     """DoRA scales each row to its magnitude (NaN if it has none), but not the base's bias.
 
     The gain is kept less one, since it is near one, where 16 bits are coarse.
     """
-    wanted, shifts = (torch.from_numpy(array).to(lora.up.device) for array in (magnitude, shift))
+    wanted, shifts = (torch.from_numpy(array).to(lora.up.device) for array in (fused.magnitude, fused.bias))
     gain = torch.zeros_like(shifts)
-    if not np.isnan(magnitude).all():
+    if fused.has_dora:
         pieces = zip(matrix.dense().split(_ROWS_AT_ONCE), lora.up.T.split(_ROWS_AT_ONCE), strict=True)
         norms = torch.cat([(base.float() + up.float() @ lora.down.float()).norm(dim=1) for base, up in pieces])
         gain = torch.where(wanted.isnan(), 0, wanted / norms.clamp(min=1e-15) - 1)

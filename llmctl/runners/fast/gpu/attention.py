@@ -6,9 +6,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from llmctl.runners.fast.gpu.kv_cache import SPLIT
 
-FUSED_WIDTH = (
-    512  # Up to here SDPA's one launch is quicker, though it gives a thread block to each KV head and no more.
-)
+# Up to here SDPA's one launch is quicker, though it gives a thread block to each KV head and no more.
+FUSED_WIDTH = 512
 
 
 def is_cheaper_in_place(span: int, width: int) -> bool:

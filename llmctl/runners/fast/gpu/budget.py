@@ -6,13 +6,13 @@ import torch
 
 from llmctl import limits
 from llmctl.errors import LlmctlError
-from llmctl.folders import size_text
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention
 from llmctl.plan import Plan
 from llmctl.runners.fast.gpu.kv_cache import token_bytes
 from llmctl.runners.fast.gpu.states import RESERVED, state_bytes
 from llmctl.runners.sampler import ROWS_AT_ONCE
+from llmctl.wording import size_text
 
 
 @dataclass(frozen=True)

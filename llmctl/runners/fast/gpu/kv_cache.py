@@ -39,15 +39,15 @@ class Cache:
         self._slots: dict[int, np.ndarray] = {}
 
     @property
-    def free_tokens(self) -> int:
-        return int((self._users == 0).sum())
+    def free_slots(self) -> np.ndarray:
+        return np.flatnonzero(self._users == 0)
 
     def length(self, seq: int) -> int:
         return len(self._slots.get(seq, _NONE))
 
     def extend(self, seq: int, tokens: int) -> np.ndarray:
         """Makes room for more tokens. Returns all the sequence's slots, by position."""
-        new = np.flatnonzero(self._users == 0)[:tokens]  # The lowest, so that a lone sequence can be read in place.
+        new = self.free_slots[:tokens]  # The lowest, so that a lone sequence can be read in place.
         if len(new) < tokens:
             raise MemoryError
         self._users[new] = 1

@@ -8,7 +8,6 @@ from typing import TypeVar
 import torch
 
 from llmctl.errors import LlmctlError
-from llmctl.models import Unsupported
 from llmctl.models.families import read_architecture
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import SILENT, Reporter
@@ -22,6 +21,7 @@ from llmctl.runners.fast.gpu.kv_cache import Cache
 from llmctl.runners.fast.gpu.model import Logits, Model
 from llmctl.runners.fast.gpu.states import States
 from llmctl.runners.fast.gpu.weights import Weights
+from llmctl.runners.fast.support import applying
 from llmctl.runners.fast.updates import read_updates
 
 T = TypeVar("T")
@@ -90,13 +90,10 @@ class GpuRunner(Runner):
         return len(self.model.adapters.embeddings[adapter].embedding)
 
     def add_adapter(self, key: str, adapter: Adapter) -> None:
-        try:
+        with applying(adapter):
             updates = read_updates(adapter, self._architecture)
             self.model.graphs.clear()
             added = self._if_it_fits(lambda: self.model.adapters.add(key, updates))
-        except Unsupported as reason:
-            message = f"The fast runner cannot apply {adapter.name}: {reason}."
-            raise LlmctlError(message, "Start llmctl with --runner transformers.", code="unsupported") from reason
         if added is None:
             message = f"There is not enough memory left for the adapter {adapter.name}."
             raise LlmctlError(message, "Load fewer adapters, or start with a lower --max-seq.", code="out_of_memory")

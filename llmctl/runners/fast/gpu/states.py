@@ -64,8 +64,7 @@ class States:
 
     def _cut(self, work: Work, free: list[int]) -> list[Segment]:
         slots = self._slots[work.seq]
-        start, end = max(slots), max(slots) + len(work.tokens)
-        stops = [*sorted({n for n in work.snapshots if start < n < end}), end]
+        stops = work.stops(start := max(slots))
         if len(stops) > len(free):
             raise MemoryError
         slots |= {stop: free.pop() for stop in stops}

@@ -13,10 +13,9 @@ from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.runners.device import DTYPES
-from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit
+from llmctl.runners.fast.checkpoint import BLOCK, NESTED_BLOCK, Checkpoint, FourBit
 from llmctl.tensors import to_torch
 
-_NESTED_BLOCK = 256  # The only one that bitsandbytes' matmul reads.
 _WORTH_A_LAUNCH = 1 << 24  # Weights.
 
 
@@ -113,7 +112,7 @@ class Weights:
 
     def _stored_state(self, stored: FourBit) -> Any:
         kind, nested = self._precision.quant, stored.nested
-        if not nested or nested.block != _NESTED_BLOCK:
+        if not nested or nested.block != NESTED_BLOCK:
             return _state(self._send(stored.absmax), stored.shape, stored.block, kind)
         peaks, levels, offset = (
             self._send(np.asarray(x, np.float32)) for x in (nested.absmax, nested.levels, nested.offset)
