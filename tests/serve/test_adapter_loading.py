@@ -42,7 +42,8 @@ def test_an_adapters_life(server, holding):
         with holding(server.folder):
             running = pool.submit(digest, server, "new", "~")
             wait_for(lambda: server.metric("num_requests_running"))
-            assert 'lora_adapters="new"' in server.http.get("/metrics").text
+            # The engine's thread may start a request just before the event loop counts it.
+            wait_for(lambda: 'lora_adapters="new"' in server.http.get("/metrics").text)
             assert load(server, "new", server.root / "second", load_inplace=True).status_code == 200
             assert digest(server, "new") not in (first, "None")
             removed = server.post("/v1/unload_lora_adapter", lora_name="new")
