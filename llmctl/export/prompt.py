@@ -89,9 +89,8 @@ class Prompting:
         if spec.system is not None:
             system = literal({"role": "system", "content": spec.system})
             statements.append(f"set messages = messages if {has_system} else [{system}] + messages")
-        if jinja.SYSTEM["content"] not in jinja.attempt(
-            source, [jinja.SYSTEM, *QUESTION], tokens
-        ):  # It has no system turn.
+        has_system_turn = jinja.SYSTEM["content"] in jinja.attempt(source, [jinja.SYSTEM, *QUESTION], tokens)
+        if not has_system_turn:
             joined = 'messages[0].content ~ ("\\n\\n" if messages[0].content else "") ~ messages[1].content'
             folded = f'[{{"role": "user", "content": {joined}}}] + messages[2:]'
             statements.append(f"set messages = ({folded}) if {has_system} and messages | length > 1 else messages")
