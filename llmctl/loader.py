@@ -54,7 +54,9 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
         is_as_released = own is plan and own.defaults[key] == plan.sampling  # It gave all the first one's defaults.
         spec = own.prompts[key]
         images = spec.images.digest if spec.images else ""
-        facts = ModelInfo(own.defaults[key], of_model(own, adapter, weights), system=spec.system, images=images)
+        facts = ModelInfo(
+            own.defaults[key], of_model(own, adapter, weights), system=spec.system, images=images, setup=own.setups[key]
+        )
         if is_as_released:
             facts = replace(facts, fingerprint_v1=as_released, tools_as_v1=shows_tools_as_released(spec))
         # Timing can hint at what drafts are made from, so a server takes no rows that it merely found.

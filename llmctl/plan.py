@@ -3,19 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 from llmctl import limits
 from llmctl.errors import Problem
+from llmctl.facts import Fact, Setup
 from llmctl.hardware import Gpu, cpu_threads
 from llmctl.request import BASE, Sampling
 from llmctl.settings import Dtype, Settings
 from llmctl.tensors import Tensor
 
-T = TypeVar("T")
-Status = Literal["recorded", "given", "guessed"]
 _WITH_TEXT_CLASS = ("qwen3_5", "llama4", "mllama")  # transformers can load these without their towers.
-SAVED_RECORD = "llmctl.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,19 +58,14 @@ class Precision:
         return self.quant in ("nf4", "fp4")
 
 
-@dataclass(frozen=True)
-class Fact(Generic[T]):
-    """Something that is known of an adapter's training, and how."""
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """One side of a file that the script divided with `datasets`' `train_test_split`."""
 
-    value: T
-    status: Status
-    source: str  # A file, or a flag.
-    saved: bool = False  # It comes by way of llmctl.json.
-
-    @property
-    def reason(self) -> str:
-        origin = f"{self.status} {'with' if self.source.startswith('--') else 'in'} {self.source}"
-        return f"{origin}, kept in {SAVED_RECORD}" if self.saved else origin
+    part: Literal["train", "test"]
+    test_size: float | int  # A share of the rows, or a count.
+    seed: int | None = None  # None if it is not known; the rows of each side are then not known either.
+    shuffle: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +77,17 @@ class Rows:
     columns: dict[str, str | None] = field(default_factory=dict)  # The file's name for each of ours; None is not read.
     tags: dict[str, str | None] = field(default_factory=dict)  # Our word for each key or role of a turn; None drops it.
     notes_thinking: bool = False  # LLaMA-Factory's openai format adds "detailed thinking off" to the system prompt.
+    split: Split | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSettings:
+    """How the trainer worked out its loss. A field that is None is unknown."""
+
+    tokens: Literal["all", "answers"] | None = None  # Which tokens of a row it scored.
+    eval_batch_size: int | None = None
+    max_length: int | None = None  # Longer rows were cut.
+    packing: bool | None = None  # Whether rows were joined into sequences of max_length.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +126,8 @@ class TrainingRecord:
     rope: Fact[Rope | None] | None = None
     earlier: Fact[tuple[str, ...]] | None = None  # Adapters that were merged into the base first.
     rows: Fact[tuple[Rows, ...]] | None = None
+    validation: Fact[tuple[Rows, ...]] | None = None  # The rows that the logged validation loss is of.
+    loss: Fact[LossSettings] | None = None
     resize: Fact[Resize] | None = None
     problems: tuple[Problem, ...] = ()
 
@@ -183,6 +189,7 @@ class Plan:
     prompts: Mapping[str, PromptSpec] = field(default_factory=dict)  # By adapter name, and BASE.
     defaults: Mapping[str, Sampling] = field(default_factory=dict)  # Likewise: the settings' over its own over ours.
     records: Mapping[str, TrainingRecord] = field(default_factory=dict)  # How each was trained, by the same names.
+    setups: Mapping[str, Setup] = field(default_factory=dict)  # What each runs with, by the same names.
     context: int | None = None  # --max-seq, capped by what the base supports; None if unknown.
     reasons: Mapping[str, str] = field(default_factory=dict)  # By "model", "base", "quant", "template" and so on.
     problems: tuple[Problem, ...] = ()
@@ -202,6 +209,10 @@ class Plan:
     def default_name(self) -> str:
         """Of the model that answers when a request names none."""
         return self.adapters[0].name if self.adapters else BASE
+
+    @property
+    def setup(self) -> Setup:
+        return self.setups[self.default_name]
 
     @property
     def sampling(self) -> Sampling:

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 
 from llmctl.bases.names import ADAPTER_WEIGHTS
-from llmctl.engine.base import Engine
+from llmctl.engine.base import Engine, ModelInfo
 from llmctl.errors import LlmctlError, invalid
 from llmctl.folders import as_path, children
 from llmctl.request import BASE, Json
@@ -33,9 +33,13 @@ async def list_adapters(host: TheHost) -> Json:
         "max_batch": info.max_batch,
         "defaults": info.model(default).defaults.given(),
         "fingerprint": info.fingerprint,
-        "models": {name: asdict(model) | {"defaults": model.defaults.given()} for name, model in models.items()},
+        "models": {name: _model_json(model) for name, model in models.items()},
     }
     return {"object": "list", "base": info.base_name, "data": data} | for_clients
+
+
+def _model_json(model: ModelInfo) -> Json:
+    return asdict(model) | {"defaults": model.defaults.given(), "setup": model.setup and model.setup.to_json()}
 
 
 @router.post("/v1/load_lora_adapter")

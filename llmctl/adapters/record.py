@@ -10,8 +10,9 @@ from llmctl.adapters import find
 from llmctl.adapters.trainers import Reader, axolotl, llamafactory, read_with, swift, torchtune, trl, unsloth
 from llmctl.adapters.trainers.common import Config, Values, bitsandbytes_precision, read_values
 from llmctl.errors import LlmctlError, Problem
+from llmctl.facts import Fact
 from llmctl.folders import read_text, shown
-from llmctl.plan import Fact, TrainingRecord
+from llmctl.plan import TrainingRecord
 
 _CARD = "README.md"
 _CARD_TAGS = {"llama-factory": llamafactory.NAME, "axolotl": axolotl.NAME, "unsloth": unsloth.NAME, "trl": trl.NAME}

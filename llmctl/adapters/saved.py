@@ -5,19 +5,21 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from llmctl import limits
 from llmctl.adapters import find
 from llmctl.errors import LlmctlError, Problem
+from llmctl.facts import SAVED_RECORD, Fact, Status
 from llmctl.folders import read_json, replacing, shown
-from llmctl.plan import SAVED_RECORD, Fact, Precision, Resize, Rope, Rows, Status, TrainingRecord
+from llmctl.plan import LossSettings, Precision, Resize, Rope, Rows, Split, TrainingRecord
 
 VERSION = 1
 _WEIGHTS_END = 1 << 16  # The bytes at the end of the weights that tell one training from another.
 _LONGEST_SIDE = math.isqrt(limits.IMAGE_PIXELS)
+_ROW_FACTS = ("rows", "validation")
 _WRITE_AGAIN = "Mend it, or delete it and run `llmctl inspect-adapter --save` again."
 
 Check = Callable[[Any], bool]
@@ -61,6 +63,25 @@ TEMPLATE_FIELDS: dict[str, Check] = {
     "template_args": _is(dict),
     "stop_tokens": _list_of(_TEXT),
 }
+_SPLIT = _object(
+    "part",
+    "test_size",
+    part=lambda value: value in ("train", "test"),
+    test_size=lambda value: type(value) in (int, float) and 0 < value < 2**63,
+    seed=_or_null(lambda value: type(value) is int and value >= 0),
+    shuffle=_is(bool),
+)
+_ROWS = _list_of(
+    _object(
+        "name",
+        name=_TEXT,
+        path=_MAYBE_TEXT,
+        columns=_WORDS,
+        tags=_WORDS,
+        notes_thinking=_is(bool),
+        split=_or_null(_SPLIT),
+    )
+)
 _VALUES: dict[str, Check] = {
     **dict.fromkeys(("trainer", "base", "revision"), _TEXT),
     "hub": lambda value: value in ("huggingface", "modelscope"),
@@ -83,8 +104,13 @@ _VALUES: dict[str, Check] = {
         options=_object(do_pan_and_scan=_is(bool), crop_to_patches=_is(bool)),
         qwen_bounds=_values_of(_is_up_to(2**63)),
     ),
-    "rows": _list_of(
-        _object("name", name=_TEXT, path=_MAYBE_TEXT, columns=_WORDS, tags=_WORDS, notes_thinking=_is(bool))
+    "rows": _ROWS,
+    "validation": _ROWS,
+    "loss": _object(
+        tokens=lambda value: value in ("all", "answers", None),
+        eval_batch_size=_or_null(_is_up_to(2**63)),
+        max_length=_or_null(_is_up_to(2**63)),
+        packing=_MAYBE_SWITCH,
     ),
 }
 
@@ -137,9 +163,16 @@ def _fact(name: str, entry: Any, file: Path) -> Fact[Any]:
         value = Resize(**_with_tuples(value))
     elif name == "earlier":
         value = tuple(str(_found(path, file.parent) or path) for path in value)
-    elif name == "rows":
-        value = tuple(Rows(**rows | {"path": _found(rows.get("path"), file.parent)}) for rows in value)
+    elif name in _ROW_FACTS:
+        value = tuple(_rows(rows, file.parent) for rows in value)
+    elif name == "loss":
+        value = LossSettings(**value)
     return Fact(value, entry.get("status", "given"), entry.get("source", SAVED_RECORD), saved=True)
+
+
+def _rows(values: dict[str, Any], folder: Path) -> Rows:
+    split = Split(**values["split"]) if values.get("split") else None
+    return replace(Rows(**values), path=_found(values.get("path"), folder), split=split)
 
 
 def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
@@ -158,14 +191,20 @@ def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any
         is_relatable = folder and os.path.isabs(path) and Path(path).anchor == folder.anchor
         return Path(os.path.relpath(path, folder)).as_posix() if is_relatable else str(path)
 
+    def plain_rows(rows: Rows) -> dict[str, Any]:
+        values = asdict(rows) | {"path": rows.path and written(rows.path)}
+        if rows.split is None:
+            del values["split"]
+        return values
+
     def plain(name: str, value: Any) -> Any:
         if name == "precision":
             return {field: getattr(value, field) for field in ("quant", "double_quant", "skip_modules")}
-        if name == "rows":
-            return [asdict(rows) | {"path": rows.path and written(rows.path)} for rows in value]
+        if name in _ROW_FACTS:
+            return [plain_rows(rows) for rows in value]
         if name == "earlier":
             return [written(path) for path in value]
-        return asdict(value) if isinstance(value, Rope | Resize) else value
+        return asdict(value) if isinstance(value, Rope | Resize | LossSettings) else value
 
     facts = {
         name: {"value": plain(name, fact.value), "status": fact.status, "source": fact.source}

@@ -9,6 +9,7 @@ from typing import Self
 from llmctl.engine.stream import Stream
 from llmctl.errors import RequestError, unknown_model
 from llmctl.events import Prompt
+from llmctl.facts import Setup
 from llmctl.request import BASE, Request, Sampling
 
 
@@ -30,6 +31,7 @@ class ModelInfo:
     tools_as_v1: bool = True  # False limits that to requests without tools.
     system: str | None = None  # What a request gets if it brings none; None is the template's own.
     images: str = ""  # A digest of how images are prepared for it; empty if it reads none.
+    setup: Setup | None = None  # None for a model on a server that is not llmctl's.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,10 @@ from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import recorded_config
 from llmctl.bases import names
 from llmctl.errors import LlmctlError, as_problem
+from llmctl.facts import Fact
 from llmctl.models.names import stacked_experts
 from llmctl.models.shape import shape_of
-from llmctl.plan import Adapter, Base, Fact, ImageSpec, Plan, TrainingRecord
+from llmctl.plan import Adapter, Base, ImageSpec, Plan, TrainingRecord
 from llmctl.planning import known, planner, precision
 from llmctl.planning.images import for_images
 from llmctl.reporter import SILENT, Reporter

@@ -8,8 +8,9 @@ from typing import Literal
 from llmctl.adapters import find, saved
 from llmctl.bases.names import from_cache_path
 from llmctl.errors import LlmctlError, UsageError, raise_errors
+from llmctl.facts import Fact
 from llmctl.folders import as_path
-from llmctl.plan import Fact, Plan, Precision, TrainingRecord
+from llmctl.plan import Plan, Precision, TrainingRecord
 from llmctl.planning import choice, known
 from llmctl.prompts import formats
 

@@ -8,9 +8,10 @@ from llmctl.adapters import find
 from llmctl.adapters.trainers import axolotl, llamafactory, swift, trl, unsloth
 from llmctl.bases import names
 from llmctl.errors import Problem
+from llmctl.facts import SAVED_RECORD, Fact
 from llmctl.folders import shown
 from llmctl.models.shape import text_config
-from llmctl.plan import SAVED_RECORD, Base, Fact, Plan, Rope, TrainingRecord
+from llmctl.plan import Base, Plan, Rope, TrainingRecord
 from llmctl.prompts import formats
 from llmctl.prompts.choose import PromptRecord
 from llmctl.settings import Settings

@@ -18,6 +18,7 @@ from llmctl.plan import Adapter, Base, ImageSpec, Plan, Precision, PromptSpec, T
 from llmctl.planning import choice, defaults, images, known, precision, restoring, rungs, uploads
 from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
 from llmctl.planning.placement import Placement, place, too_large
+from llmctl.planning.setup import setup_of
 from llmctl.planning.training import Records
 from llmctl.planning.weight_checks import check_weights
 from llmctl.prompts.choose import PromptRecord, choose_prompt
@@ -95,7 +96,7 @@ def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
         records={name: source.record},
         problems=own_problems,
     )
-    return check_weights(alone)
+    return check_weights(replace(alone, setups={name: setup_of(alone, name)}))
 
 
 def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
@@ -150,6 +151,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         reasons=found.reasons,
         problems=tuple(sorted(dict.fromkeys(found.problems), key=lambda problem: order.index(problem.severity))),
     )
+    planned = replace(planned, setups={name: setup_of(planned, name) for name in prompts})
     return planned if has_errors(planned.problems) else rungs.as_remembered(planned)
 
 

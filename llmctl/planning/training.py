@@ -12,8 +12,9 @@ from llmctl.adapters.record import read_record
 from llmctl.adapters.trainers import axolotl, trl, unsloth
 from llmctl.adapters.trainers.common import Config
 from llmctl.errors import LlmctlError, Problem, as_problem
+from llmctl.facts import Fact, Status
 from llmctl.folders import as_path, not_found, shards_of, shown
-from llmctl.plan import Fact, Rows, Status, TrainingRecord
+from llmctl.plan import Rows, TrainingRecord
 from llmctl.planning.choice import NAMED
 
 

@@ -8,8 +8,9 @@ from llmctl.bases import hub, names
 from llmctl.bases.names import HubName
 from llmctl.bases.resolve import resolve_recorded
 from llmctl.errors import LlmctlError, Problem
+from llmctl.facts import Fact
 from llmctl.folders import read_json
-from llmctl.plan import Adapter, Base, Fact, TrainingRecord
+from llmctl.plan import Adapter, Base, TrainingRecord
 from llmctl.planning.base_choice import AdapterFiles
 from llmctl.reporter import Reporter
 from llmctl.settings import Settings

@@ -6,6 +6,7 @@ from typing import Any
 
 from llmctl import errors, events
 from llmctl.engine import base
+from llmctl.facts import Fact, Setup
 from llmctl.prompts.messages import has_images, with_image_urls
 from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
@@ -15,7 +16,7 @@ _RECORDS = {
     for kind in (
         *(Settings, Request, Sampling, base.AdapterInfo, base.ModelInfo, base.EngineInfo, base.EngineStats),
         *(events.Prompt, events.Text, events.Reasoning, events.ToolCall, events.TokenScore, events.PromptScores),
-        *(events.Usage, events.Timing, events.Finish),
+        *(events.Usage, events.Timing, events.Finish, Fact, Setup),
     )
 }
 _ERRORS = {  # Narrowest first.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from llmctl import limits
 from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
 from llmctl.errors import EngineGone, LlmctlError
+from llmctl.facts import Setup
 from llmctl.fingerprint import digest, v1
 from llmctl.remote.http import Http, RetryableError
 from llmctl.reporter import Reporter
@@ -106,6 +107,7 @@ def _described(own: Json, context: int | None = None) -> EngineInfo:
                 each["tools_as_v1"],
                 each.get("system"),
                 each.get("images", ""),
+                Setup.from_json(each["setup"]) if each.get("setup") else None,
             )
             for name, each in own.get("models", {}).items()
         },

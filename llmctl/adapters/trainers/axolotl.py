@@ -5,8 +5,9 @@ from typing import Any
 
 from llmctl.adapters.trainers.common import Config, Values, is_on, parse_yaml, precision_of, text_of
 from llmctl.errors import Problem
+from llmctl.facts import Fact
 from llmctl.folders import read_text
-from llmctl.plan import Fact, Resize, Rope, Rows, TrainingRecord
+from llmctl.plan import Resize, Rope, Rows, TrainingRecord
 
 NAME = "Axolotl"
 _FORMAT_KEYS = ("format", "no_input_format", "system_format", "system_prompt")

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from llmctl import limits
 from llmctl.errors import LlmctlError, Problem
+from llmctl.facts import Fact, Status
 from llmctl.folders import ROW_SUFFIXES, as_path, children, read_json, read_text, shards_of
-from llmctl.plan import Fact, Precision, Rows, Status, TrainingRecord
+from llmctl.plan import Precision, Rows, TrainingRecord
 
 T = TypeVar("T")
 Values = Mapping[str, Any]

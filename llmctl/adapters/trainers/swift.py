@@ -6,8 +6,9 @@ from typing import Any
 
 from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of, quantised_by, switch, thought_keeping
 from llmctl.errors import Problem
+from llmctl.facts import Fact
 from llmctl.folders import read_text
-from llmctl.plan import Fact, Resize, Rope, Rows, TrainingRecord
+from llmctl.plan import Resize, Rope, Rows, TrainingRecord
 
 NAME = "ms-swift"
 QWEN_BOUNDS = ("min_pixels", "max_pixels", "image_min_token_num", "image_max_token_num")

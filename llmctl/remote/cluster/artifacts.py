@@ -11,8 +11,9 @@ from llmctl.adapters.read import conversion_files
 from llmctl.adapters.record import SIDE_FILE_NAMES
 from llmctl.bases.hub import SMALL_FILES
 from llmctl.errors import LlmctlError
+from llmctl.facts import SAVED_RECORD
 from llmctl.folders import as_path, children
-from llmctl.plan import SAVED_RECORD, Adapter, Plan, TrainingRecord
+from llmctl.plan import Adapter, Plan, TrainingRecord
 from llmctl.planning.restoring import locate_earlier
 from llmctl.prompts import formats
 from llmctl.reporter import SILENT

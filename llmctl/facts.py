@@ -1,0 +1,112 @@
+"""Facts of training with how each is known, and the setup that a model runs with."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+T = TypeVar("T")
+# recorded: the trainer's files or script say so.  given: the user says so.
+# verified: the trainer's own log was reproduced with it.  guessed: it is only the likeliest.
+Status = Literal["recorded", "given", "verified", "guessed"]
+SAVED_RECORD = "llmctl.json"
+
+_SYSTEM_CHARS_SHOWN = 40
+_PART_NAMES = {"precision": "precision", "template": "template", "system": "system prompt"}
+
+
+@dataclass(frozen=True)
+class Fact(Generic[T]):
+    """Something that is known of an adapter's training, and how it is known."""
+
+    value: T
+    status: Status
+    source: str  # A file, a flag, or whatever else it was learned from.
+    saved: bool = False  # It comes by way of llmctl.json.
+
+    @property
+    def is_guess(self) -> bool:
+        return self.status == "guessed"
+
+    @property
+    def reason(self) -> str:
+        """Says where the fact is from, as in "recorded in args.json"."""
+        if self.source.startswith("--"):
+            preposition = "with"
+        else:
+            preposition = {"guessed": "from", "verified": "by"}.get(self.status, "in")
+        origin = f"{self.status} {preposition} {self.source}"
+        return f"{origin}, kept in {SAVED_RECORD}" if self.saved else origin
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The precision and prompt that a model runs with, and how sure it is that training used the same.
+
+    Whatever shows a result takes its words from here, so that a guess is called a guess everywhere.
+    """
+
+    precision: Fact[str]  # "nf4", "fp4", "int8" or "none".
+    template: Fact[str]  # A built-in format's name, a file's path, or "adapter" or "base" for their own.
+    system: Fact[str | None]  # None leaves it to the template.
+    overruled: tuple[str, ...] = ()  # The parts that are known to have been different in training.
+
+    def parts(self) -> dict[str, Fact[Any]]:
+        return {"precision": self.precision, "template": self.template, "system": self.system}
+
+    @property
+    def guesses(self) -> list[str]:
+        """Names the parts that are only guessed."""
+        return [name for name, fact in self.parts().items() if fact.is_guess]
+
+    @property
+    def is_as_trained(self) -> bool:
+        return not self.guesses and not self.overruled
+
+    @property
+    def caveat(self) -> str | None:
+        """Says why the setup cannot be called "as trained", as in "the precision is a guess". None if it can."""
+        clauses = []
+        if self.guesses:
+            clauses.append(f"{_listed(self.guesses)} {'is a guess' if len(self.guesses) == 1 else 'are guesses'}")
+        if self.overruled:
+            clauses.append(f"{_listed(self.overruled)} {'is' if len(self.overruled) == 1 else 'are'} not as trained")
+        return ", and ".join(clauses) or None
+
+    def describe(self, part: str) -> str:
+        """Puts one part's value into words, as in "NF4" or "the adapter's template"."""
+        if part == "precision":
+            return "unquantised" if self.precision.value == "none" else self.precision.value.upper()
+        if part == "template":
+            name = self.template.value
+            return f"the {name}'s template" if name in ("adapter", "base") else f"the template {name}"
+        if self.system.value is None:
+            return "no system prompt of its own"
+        text = " ".join(self.system.value.split())
+        if len(text) > _SYSTEM_CHARS_SHOWN:
+            text = text[:_SYSTEM_CHARS_SHOWN] + "…"
+        return f'the system prompt "{text}"'
+
+    def summary(self) -> str:
+        """Names all three parts in one line, and marks those that are guessed, verified or not as trained."""
+        return ", ".join(self.describe(part) + self._mark(part) for part in self.parts())
+
+    def _mark(self, part: str) -> str:
+        if part in self.overruled:
+            return " (not as trained)"
+        return {"guessed": " (a guess)", "verified": " (verified)"}.get(self.parts()[part].status, "")
+
+    def to_json(self) -> dict[str, Any]:
+        parts = {
+            name: {"value": fact.value, "status": fact.status, "source": fact.source}
+            for name, fact in self.parts().items()
+        }
+        return parts | {"overruled": list(self.overruled), "as_trained": self.is_as_trained}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Setup":
+        parts = {name: Fact(**values[name]) for name in _PART_NAMES}
+        return cls(**parts, overruled=tuple(values["overruled"]))
+
+
+def _listed(parts: list[str] | tuple[str, ...]) -> str:
+    *others, last = (_PART_NAMES[part] for part in parts)
+    return f"the {', '.join(others)} and {last}" if others else f"the {last}"
