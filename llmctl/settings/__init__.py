@@ -33,7 +33,7 @@ class Settings:
     )
     tokenizer: str | None = option(None, "PATH_OR_ID", "A tokenizer in place of the adapter's or the base's.")
     trained_with: tuple[str, ...] = option(
-        (), "FILE", "The trainer's config, or the rows it trained on. May be repeated."
+        (), "FILE", "The script, notebook or config that trained it, or its rows. May be repeated."
     )
     quant: Quant = option("auto", None, "How the base's weights are quantised. auto follows the training.")
     dtype: Dtype = option("auto", None, "The precision to compute in.")
