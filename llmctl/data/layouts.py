@@ -22,7 +22,7 @@ from llmctl.data.conversations import (
     text_of,
     tools_of,
 )
-from llmctl.data.examples import TEXT_ONLY, TEXT_PAIR, Example, Keys
+from llmctl.data.examples import TEXT_ONLY, TEXT_PAIR, Caveat, Example, Keys
 from llmctl.data.pictures import TAG, UNFILLED, count_places, images_in, with_images
 from llmctl.errors import RequestError
 from llmctl.images import names_image
@@ -61,11 +61,10 @@ class _Reading:
             tools=tools_of(left.pop("tools")) if "tools" in left and example.request.messages else None,
         )
         hint = left.pop("model", None)
-        caveat = example.caveat or self._caveat(name)
+        if unsent := self._caveat(name):
+            example = example.with_caveat(Caveat("not_sent", unsent, spoils_prompt=True))
         keys = Keys(tuple(self._prompt_keys), self._reference_key, tuple(left), self._is_corrected)
-        return replace(
-            example, request=request, model_hint=hint if isinstance(hint, str) else None, caveat=caveat, keys=keys
-        )
+        return replace(example, request=request, model_hint=hint if isinstance(hint, str) else None, keys=keys)
 
     def _with_images(self, example: Example) -> Example:
         """A column of them is left out where the messages bring their own, or --prompt-field gives them no place."""
@@ -84,9 +83,11 @@ class _Reading:
             raise bad_row(f"The prompt has {TAG}, and the row's images are empty.")
         else:
             caveat = self._unsent_images(column) or (UNFILLED if places else None)
-            return replace(example, caveat=caveat) if caveat else example
+            return example.with_caveat(
+                Caveat("no_image", caveat, spoils_prompt=not self._chosen.prompt) if caveat else None
+            )
         request = replace(example.request, messages=with_images(messages, images, self._folder))
-        return replace(example, request=request, caveat=None if example.caveat == TEXT_PAIR else example.caveat)
+        return replace(example, request=request).without_caveat("text_pair")
 
     def _unsent_images(self, column: str | None) -> str | None:
         if column:
@@ -144,7 +145,7 @@ class _Reading:
             return self._shared_start(value, left.pop("rejected"))
         if name == "text" and not is_chosen:
             if not self._is_passage(text := text_of(value, name)):
-                return Example(Request(prompt=text), caveat=TEXT_ONLY)
+                return Example(Request(prompt=text), caveats=(Caveat("text_only", TEXT_ONLY, spoils_prompt=True),))
             self._is_corrected = True
         if name in columns.CONVERSATION or is_conversation(value):
             return self._conversation(messages_of(value, name), name)
@@ -193,7 +194,7 @@ class _Reading:
         is_pair = name == "prompt" and "completion" in self.left and not self._chosen.prompt
         example = Example(self._chat([message]), self._answer(name))
         is_pair = is_pair and self.left.keys().isdisjoint(columns.BESIDE_QUESTION)
-        return self._judged(replace(example, caveat=TEXT_PAIR if is_pair else None))
+        return self._judged(example.with_caveat(Caveat("text_pair", TEXT_PAIR) if is_pair else None))
 
     def _judged(self, example: Example) -> Example:
         """KTO's rows say whether their answer is one to learn or to avoid."""
@@ -202,7 +203,7 @@ class _Reading:
                 del self.left[name]
                 if verdict == "false":
                     self._reference_key = None
-                    return replace(example, answer=NO_ANSWER, caveat=_UNDESIRABLE)
+                    return replace(example, answer=NO_ANSWER).with_caveat(Caveat("answer_to_avoid", _UNDESIRABLE))
         return example
 
     def _answer(self, prompt: str) -> Answer:

@@ -194,3 +194,24 @@ def test_each_closing_turn_is_part_of_the_answer():
     calls = [said("tool_call", json.dumps({"name": name, "arguments": {}})) for name in "ab"]
     answer = example_of({"messages": [ASK, said("assistant", "Looking."), *calls]}).answer
     assert (answer.text, [call["name"] for call in answer.calls]) == ("Looking.", ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("row", "is_incomplete"),
+    [
+        ({"question": "Who?", "context": "Ann did.", "answer": "Ann"}, True),
+        ({"text": "Q: 2+2?\nA: four"}, True),
+        ({"question": "What is <image>?", "answer": "A cat"}, True),
+        ({"prompt": "2+2?", "completion": "four"}, False),
+        ({"prompt": "2+2?", "completion": "five", "label": False}, False),
+        ({"question": "2+2?", "answer": "four", "source": "a book"}, False),
+    ],
+)
+def test_a_prompt_is_incomplete_when_it_lacks_a_part_or_holds_its_answer(row, is_incomplete):
+    assert example_of(row).is_incomplete == is_incomplete
+
+
+def test_saying_how_to_ask_makes_a_prompt_complete():
+    whole = example_of({"text": "Q: 2+2?\nA: four"}).as_raw()
+    assert whole.is_text_only and not whole.is_incomplete
+    assert not example_of({"question": "Who?", "context": "Ann did."}, Chosen("question")).is_incomplete
