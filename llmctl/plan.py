@@ -109,6 +109,10 @@ class Resize:
     filter: str = "bicubic"
     options: dict[str, Any] = field(default_factory=dict)  # That it gave the processor.
     qwen_bounds: dict[str, int] = field(default_factory=dict)  # ms-swift's variables, such as image_max_token_num.
+    max_side: int | None = None  # A larger image is shrunk, in proportion, until `side` is this long.
+    side: Literal["width", "height", "longer", "shorter"] = "width"
+    ignores_exif: bool = False  # A photo stays as it is stored, and is not turned upright.
+    drops_alpha: bool = False  # Transparent pixels show their own colour, and are not laid over white.
 
 
 @dataclass(frozen=True, kw_only=True)

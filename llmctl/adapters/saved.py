@@ -20,6 +20,7 @@ VERSION = 1
 _WEIGHTS_END = 1 << 16  # The bytes at the end of the weights that tell one training from another.
 _LONGEST_SIDE = math.isqrt(limits.IMAGE_PIXELS)
 _ROW_FACTS = ("rows", "validation")
+_OPTIONAL_IN_RESIZE = ("max_side", "side", "ignores_exif", "drops_alpha")  # Written only where they are set.
 _WRITE_AGAIN = "Mend it, or delete it and run `llmctl inspect-adapter --save` again."
 
 Check = Callable[[Any], bool]
@@ -103,6 +104,10 @@ _VALUES: dict[str, Check] = {
         filter=lambda value: value in ("bilinear", "bicubic", "lanczos"),
         options=_object(do_pan_and_scan=_is(bool), crop_to_patches=_is(bool)),
         qwen_bounds=_values_of(_is_up_to(2**63)),
+        max_side=_or_null(_is_up_to(2**63)),
+        side=lambda value: value in ("width", "height", "longer", "shorter"),
+        ignores_exif=_is(bool),
+        drops_alpha=_is(bool),
     ),
     "rows": _ROWS,
     "validation": _ROWS,
@@ -197,6 +202,10 @@ def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any
             del values["split"]
         return values
 
+    def plain_resize(resize: Resize) -> dict[str, Any]:
+        unset = [name for name in _OPTIONAL_IN_RESIZE if getattr(resize, name) == getattr(Resize(), name)]
+        return {name: value for name, value in asdict(resize).items() if name not in unset}
+
     def plain(name: str, value: Any) -> Any:
         if name == "precision":
             return {field: getattr(value, field) for field in ("quant", "double_quant", "skip_modules")}
@@ -204,7 +213,9 @@ def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any
             return [plain_rows(rows) for rows in value]
         if name == "earlier":
             return [written(path) for path in value]
-        return asdict(value) if isinstance(value, Rope | Resize | LossSettings) else value
+        if name == "resize":
+            return plain_resize(value)
+        return asdict(value) if isinstance(value, Rope | LossSettings) else value
 
     facts = {
         name: {"value": plain(name, fact.value), "status": fact.status, "source": fact.source}
