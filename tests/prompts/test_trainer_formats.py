@@ -169,6 +169,16 @@ def test_an_axolotl_mapping_with_a_bad_slot_is_a_warning(byte_level, piece):
     assert choose(byte_level, record)[2][0].code == "unknown_template"
 
 
+@pytest.mark.parametrize("given", ["", "1 and 2"])
+def test_unsloths_alpaca_always_has_an_input(byte_level, given):
+    row = {"role": "user", "content": "Add", "alpaca": {"instruction": "Add", "input": given}} if given else "Add"
+    prompter = make_prompter(byte_level, PromptRecord(trainer="Unsloth", template="unsloth:alpaca"))
+    opening, rest = prompter.render(chat(row)).text.split("\n\n", 1)
+    assert "paired with an input" in opening
+    assert rest == f"### Instruction:\nAdd\n\n### Input:\n{given}\n\n### Response:\n"
+    assert "unsloth:alpaca" in formats.candidates("Unsloth")
+
+
 def test_pretraining_is_raw_text(byte_level):
     prompter = make_prompter(byte_level, PromptRecord(trainer="LLaMA-Factory", template="completion"))
     assert prompter.render(chat("Once upon")).text == "Once upon"
