@@ -110,9 +110,12 @@ def _card(card: Gpu, torch: Json | None, problems: list[Problem], reporter: Repo
     precision = Precision(quant="nf4", dtype="bf16" if card.has_bf16 else "fp16")
     trial = Trial(f"cuda:{card.index}", miniature(_TYPICAL), precision)
     verdict = supervisor.check(trial, reporter, f"Checking the {card.name}")
-    if verdict.rung != GRAPHS:
+    fix = "Close the programs that use the card, and update its driver. If that does not help, report this output."
+    if verdict.is_wrong:
+        message = f"No runner gives right answers on the {card.name}: {verdict.reason}."
+        problems.append(Problem("error", "self_check", message, fix))
+    elif verdict.rung != GRAPHS:
         message = f"The {card.name} gets {RUNGS[verdict.rung]}: {verdict.reason}."
-        fix = "Close the programs that use the card, and update its driver. If that does not help, report this output."
         problems.append(Problem("warning", "self_check", message, fix))
     results = {rung: {"fault": x.fault, "error": x.error, "step_ms": x.step_ms} for rung, x in verdict.results.items()}
     return facts | {"self_check": {"best": verdict.rung, "dtype": precision.dtype, "results": results}}

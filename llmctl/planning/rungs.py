@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from llmctl.errors import Problem
+from llmctl.errors import Problem, raise_errors
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.selfcheck import verdict as verdicts
@@ -10,6 +10,8 @@ from llmctl.selfcheck.trial import trial_for
 from llmctl.selfcheck.verdict import GRAPHS, PLAIN, RUNGS, TRANSFORMERS, Verdict
 
 _UNCHECKED = "it supports all of this model, and the first load checks it on this card"
+_CODE = "self_check"
+_AGAIN = "`llmctl doctor` has the details, and `llmctl cache clear` has it checked again."
 
 
 def as_remembered(plan: Plan) -> Plan:
@@ -22,35 +24,52 @@ def as_remembered(plan: Plan) -> Plan:
 
 
 def checked(plan: Plan, reporter: Reporter) -> Plan:
-    """Runs the self-check, if the plan still waits for one."""
-    if plan.reasons.get("runner") != _UNCHECKED:
+    """Runs the self-check, if the plan still waits for one. Raises if no runner gives right numbers on the card."""
+    if not _awaits_check(plan):
         return plan
     from llmctl.selfcheck.supervisor import check
 
     card, trial = plan.cards[0], trial_for(plan)
     verdict = check(trial, reporter, f"Checking the {card.name} (first load only)")
     verdicts.remember(card, trial, verdict)
-    return _with_verdict(plan, verdict)
+    plan = _with_verdict(plan, verdict)
+    raise_errors(plan.problems)
+    return plan
+
+
+def _awaits_check(plan: Plan) -> bool:
+    """A runner that the user named is not checked. For any other, a verdict always leaves a problem in the plan."""
+    has_verdict = any(problem.code == _CODE for problem in plan.problems)
+    return bool(plan.cards) and plan.runner == "fast" and plan.settings.runner == "auto" and not has_verdict
 
 
 def _with_verdict(plan: Plan, verdict: Verdict) -> Plan:
-    results, again = verdict.results, "`llmctl doctor` has the details, and `llmctl cache clear` has it checked again."
     if plan.settings.runner == "fast":
-        if not results[GRAPHS].fault:
-            return plan
-        rung = PLAIN if results[PLAIN].fault else GRAPHS
-        message = f"In this card's self-check, {RUNGS[rung]} {results[rung].fault}. It runs without graphs."
-        return replace(plan, graphs=False, problems=(*plan.problems, Problem("warning", "self_check", message, again)))
-    rung, is_faulty = verdict.rung, any(result.fault for result in results.values())
-    message = f"Running on {RUNGS[rung]}: {verdict.reason}."
-    if results[rung].fault:
-        problem = Problem("warning", "self_check", message, f"If it fails or answers badly, use --device cpu. {again}")
-    else:
-        problem = Problem("note", "self_check", message, again if is_faulty and rung != GRAPHS else None)
+        return _without_faulty_graphs(plan, verdict)
     return replace(
         plan,
-        runner="transformers" if rung == TRANSFORMERS else "fast",
-        graphs=rung == GRAPHS,
+        runner="transformers" if verdict.rung == TRANSFORMERS else "fast",
+        graphs=verdict.rung == GRAPHS,
         reasons={**plan.reasons, "runner": verdict.reason},
-        problems=(*plan.problems, problem),
+        problems=(*plan.problems, _explained(verdict)),
     )
+
+
+def _without_faulty_graphs(plan: Plan, verdict: Verdict) -> Plan:
+    results = verdict.results
+    if not results[GRAPHS].fault:
+        return plan
+    rung = PLAIN if results[PLAIN].fault else GRAPHS
+    message = f"In this card's self-check, {RUNGS[rung]} {results[rung].fault}. It runs without graphs."
+    return replace(plan, graphs=False, problems=(*plan.problems, Problem("warning", _CODE, message, _AGAIN)))
+
+
+def _explained(verdict: Verdict) -> Problem:
+    if verdict.is_wrong:
+        message = f"No runner gives right answers on this card: {verdict.reason}."
+        return Problem("error", _CODE, message, f"Use --device cpu, or try another --dtype. {_AGAIN}")
+    message = f"Running on {RUNGS[verdict.rung]}: {verdict.reason}."
+    if verdict.results[verdict.rung].fault:
+        return Problem("warning", _CODE, message, f"If it fails or answers badly, use --device cpu. {_AGAIN}")
+    has_fallen_back = verdict.rung != GRAPHS and any(result.fault for result in verdict.results.values())
+    return Problem("note", _CODE, message, _AGAIN if has_fallen_back else None)

@@ -37,7 +37,7 @@ _TIMED_STEPS = 12
 
 
 class _Fault(Exception):
-    pass
+    """A rung's numbers are wrong in a way that needs no reference to see."""
 
 
 class _Warnings(Reporter):
@@ -66,7 +66,7 @@ def try_rung(rung: str, trial: Trial, folder: Path) -> Result:
             error = _distance(_logprobs(runner), np.load(folder / "expected.npy"))
             step_ms = _time(runner)
     except _Fault as fault:
-        return Result(str(fault))
+        return Result(str(fault), is_wrong=True)
     except Exception as failure:
         if memory.is_out_of_memory(failure) or (isinstance(failure, LlmctlError) and failure.code == "out_of_memory"):
             return Result("ran out of memory", may_pass=True)
@@ -76,7 +76,7 @@ def try_rung(rung: str, trial: Trial, folder: Path) -> Result:
             f"lost them ({warnings.said[0].partition(': ')[2].rstrip('.')})", may_pass="full" in warnings.said[0]
         )
     if not error <= MOST_ERROR[trial.precision.dtype]:
-        return Result("gave wrong numbers", error)
+        return Result("gave wrong numbers", error, is_wrong=True)
     return Result(None, error, step_ms)
 
 

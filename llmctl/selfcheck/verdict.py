@@ -11,7 +11,7 @@ from llmctl.hardware import Gpu
 from llmctl.selfcheck.trial import Trial
 from llmctl.settings import cache_folder
 
-FORMAT = 1  # Raise it when the check or the fast path changes. Cards are then checked again.
+FORMAT = 2  # Raise it when the check or the fast path changes. Cards are then checked again.
 GRAPHS, PLAIN, TRANSFORMERS = "graphs", "plain", "transformers"
 RUNGS = {
     GRAPHS: "the fast runner with CUDA graphs",
@@ -29,6 +29,7 @@ class Result:
     error: float | None = None  # The worst row's distance from the reference, as a share of that row's norm.
     step_ms: float | None = None  # Of one answer.
     may_pass: bool = False  # The fault may lie with the moment, as when the card was full.
+    is_wrong: bool = False  # It ran, and computed something else than the reference.
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Verdict:
         return next(
             (rung for rung, ms in passed.items() if ms <= _CLEARLY_QUICKER * min(passed.values())), TRANSFORMERS
         )
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether every rung failed, and the last one would answer with wrong numbers rather than stop."""
+        return self.results[self.rung].is_wrong
 
     @property
     def reason(self) -> str:

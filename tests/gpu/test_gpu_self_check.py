@@ -81,6 +81,7 @@ def test_a_fault_in_the_arithmetic_is_found(written, monkeypatch, fault, rung, s
     with faulty_child.injected(fault, rung):
         result = child.try_rung(rung, TRIAL, written)
     assert result.fault.startswith(said) and result.may_pass == (fault == "full")
+    assert result.is_wrong == (fault in ("nan", "wrong", "unmasked", "unmoved"))
 
 
 @pytest.mark.parametrize(
@@ -183,6 +184,16 @@ def test_auto_takes_the_best_rung_says_why_and_remembers(card, faults, rung, sai
         assert card.load() == rung and card.checks == 1
         assert sum(said in line for line in card.listener.said) == 1
     assert plan_for(card.adapter).runner == card.plan.runner
+
+
+def test_a_card_on_which_every_runner_computes_wrongly_is_refused(card):
+    wrong = Result("gave wrong numbers", 0.9, is_wrong=True)
+    card.verdict = Verdict(dict(zip(RUNGS, [Result("crashed"), wrong, wrong], strict=True)))
+    for _ in ("checked", "remembered"):
+        with pytest.raises(LlmctlError) as caught:
+            card.load()
+        assert (caught.value.code, card.checks) == ("self_check", 1)
+    assert not hasattr(card, "plan")
 
 
 def test_what_makes_a_card_be_checked_again(card, tmp_path, monkeypatch):
