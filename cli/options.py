@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Annotated, Any, get_type_hints
 
@@ -12,6 +13,8 @@ from llmctl.settings import MODEL, RAY, SAMPLING, SSH, URL, chain
 from llmctl.settings.options import Option, Values
 
 _REMOTES = {"URL options": URL, "SSH options": SSH, "Ray options": RAY}
+# The commands that only show answers. The others measure or write a model, which must be one that the user meant.
+_FIRST_TRIES = ("chat", "generate", "serve")
 
 
 def with_settings(
@@ -42,6 +45,7 @@ def with_settings(
             values["server"] = variables | flags
         flags, variables = _take(values, (option for group in groups.values() for option in group), context)
         settings = chain.from_flags(flags, variables, ConsoleReporter())
+        settings = replace(settings, allows_starter=context.command.name in _FIRST_TRIES)
         if model:
             settings = chain.apply_files(settings)
         if settings.ray:

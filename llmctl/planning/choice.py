@@ -9,8 +9,8 @@ from llmctl.adapters import find, listing
 from llmctl.bases import caches, hub
 from llmctl.bases.names import HubName, from_cache_path
 from llmctl.bases.weights import has_weights
-from llmctl.errors import UsageError
-from llmctl.folders import as_path, close_paths, looks_like_hub_id, not_found, shown
+from llmctl.errors import LlmctlError, UsageError
+from llmctl.folders import as_path, close_paths, command_line, looks_like_hub_id, not_found, shown
 from llmctl.prompts.files import VOCABULARIES, matching
 from llmctl.reporter import Reporter
 from llmctl.request import BASE
@@ -20,6 +20,12 @@ from llmctl.settings.chain import choose_by_variables
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMED = re.compile(r"([^/\\=]+)=(.+)", re.S)
 
+_SAMPLE_FOLDERS = {"examples", "tests"}  # A cloned project's adapters are not the user's runs.
+_STARTER_REASON = (
+    "a tiny starter model, not one of yours: there is no training run here, and --adapter or --model names another"
+)
+_TRY_THE_STARTER = f"For a first try, give --model {STARTER}."
+
 
 @dataclass(frozen=True)
 class Named:
@@ -28,19 +34,88 @@ class Named:
 
 
 def choose(settings: Settings) -> tuple[Settings, str]:
-    """Settings that name an adapter or a model, and why those."""
+    """Returns settings that name an adapter or a model, and the reason for them as the user is told it."""
     settings = choose_by_variables(settings)
     if not settings.adapters and settings.model and _is_only_an_adapter(as_path(settings.model)):
         settings = replace(settings, adapters=(settings.model,), model=None)
     if settings.adapters or settings.model:
-        return settings, f"from {settings.origin}" if settings.origin else "as named"
-    runs = listing.nearby_runs()
-    if newest := next((run for run in runs if not listing.why_unfinished(run.adapter)), None):
-        return replace(settings, adapters=(str(newest.folder),)), "the newest finished adapter here"
-    passed = f"{shown(runs[0].folder)} is unfinished" if runs else "no adapter was named or found"
+        return settings, _how_named(settings)
+    if runs := listing.nearby_runs():
+        return _newest_finished(settings, runs)
     if os.path.isfile("model/config.json"):
-        return replace(settings, model="./model"), f"the model in ./model, since {passed}"
-    return replace(settings, model=STARTER), f"the starter model, since {passed}"
+        return replace(settings, model="./model", found="model"), "the model in ./model, since no adapter is named"
+    _refuse_to_pass_over_a_run()
+    if not settings.allows_starter:
+        message = "No adapter or model is named, and there is no training run here."
+        raise LlmctlError(message, "Name one with --adapter or --model.", code="no_model")
+    return replace(settings, model=STARTER, found="starter"), _STARTER_REASON
+
+
+def is_named(settings: Settings) -> bool:
+    """Whether the user's own command named what these chosen settings load, rather than a variable, file or search."""
+    return not settings.origin and not settings.found
+
+
+def is_base_named(settings: Settings) -> bool:
+    """Whether the user chose the base in these chosen settings, and so overrules the one that an adapter records."""
+    return bool(settings.model) and not settings.found
+
+
+def _how_named(settings: Settings) -> str:
+    if settings.origin:
+        return f"from {settings.origin}"
+    runs = [named.source for named in name_adapters(settings.adapters) if _stands_for_a_save(named.source)]
+    return f"the latest save of {', '.join(runs)}" if runs else "as named"
+
+
+def _stands_for_a_save(source: str) -> bool:
+    """Whether this names a run, by its folder or its id, and not one adapter's own files."""
+    path = as_path(source)
+    if os.path.exists(path):
+        return not find.weights_file(path)
+    return not re.search(r"[\\/]", source)
+
+
+def _newest_finished(settings: Settings, runs: list[listing.Run]) -> tuple[Settings, str]:
+    """Chooses among runs that are sorted newest first. Whether its files are sound is for the plan to find."""
+    newest = runs[0]
+    chosen = next((run for run in runs if not listing.why_unfinished(run.adapter)), None)
+    if chosen is None:
+        raise _unfinished(newest.folder, newest.adapter)
+    reason = "the newest adapter here"
+    if chosen is not newest:
+        reason = f"the newest finished adapter here; {shown(newest.folder)} is newer, but unfinished"
+    return replace(settings, adapters=(str(chosen.folder),), found="adapter"), reason
+
+
+def _unfinished(run: Path, adapter: Path) -> LlmctlError:
+    message = f"No adapter is named, and the run {shown(run)} is unfinished: {listing.why_unfinished(adapter)}."
+    if find.weights_file(adapter):
+        fix = f"To use its last checkpoint, give {_adapter_flag(run)}."
+    else:
+        fix = f"Once it has saved a checkpoint, give {_adapter_flag(run)}. `llmctl adapters --all` lists the runs here."
+    return LlmctlError(message, fix, code="unfinished_run")
+
+
+def _refuse_to_pass_over_a_run() -> None:
+    """Raises if there is a run outside the folders that adapters are taken from, since the user may well mean it."""
+    for run, adapter in find.runs_under(Path()):
+        if _SAMPLE_FOLDERS.isdisjoint(run.parts):
+            if listing.why_unfinished(adapter):
+                raise _unfinished(run, adapter)
+            message = f"No adapter is named, and there is a run in {shown(run)}."
+            fix = f"To use it, give {_adapter_flag(run)}; `llmctl adapters` lists all. {_TRY_THE_STARTER}"
+            raise LlmctlError(message, fix, code="no_model")
+    for pattern in ("checkpoint-*/", "*/checkpoint-*/", "*/*/checkpoint-*/"):
+        for checkpoint in Path().glob(pattern):
+            if _SAMPLE_FOLDERS.isdisjoint(checkpoint.parts):
+                message = f"No model is named, and {shown(checkpoint)} is a checkpoint that holds no adapter."
+                fix = f"If it is a full model, give {command_line(['--model', shown(checkpoint)])}. {_TRY_THE_STARTER}"
+                raise LlmctlError(message, fix, code="no_model")
+
+
+def _adapter_flag(run: Path) -> str:
+    return command_line(["-a", shown(run)])
 
 
 def _is_only_an_adapter(path: Path) -> bool:

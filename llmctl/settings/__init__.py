@@ -15,6 +15,7 @@ Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
 TORCH_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # As configs name them.
 RunnerName = Literal["auto", "fast", "transformers"]
+Found = Literal["adapter", "model", "starter"]
 _DEVICES = r"auto|cpu|mps|cuda(:[0-9]{1,3})?"
 
 
@@ -81,6 +82,10 @@ class Settings:
     sampling: Sampling = field(default_factory=Sampling)  # Defaults for requests.
     origin: str | None = None  # Where `adapters` and `model` came from, if not from flags: a variable or a file.
     named: str | None = None  # The model's name in a settings file, if it has one.
+    # What was found to load, if neither an adapter nor a model was named.
+    found: Found | None = field(default=None, compare=False, repr=False)
+    # With nothing named and no run here, the starter model may answer.
+    allows_starter: bool = field(default=False, compare=False, repr=False)
     serving: bool = field(default=False, compare=False, repr=False)  # Others' requests will share the engine.
     only_images: bool = field(default=False, compare=False, repr=False)  # No prompt will be text alone.
     # For a batch that resumes: the --quant that its first run ended up with, or "unknown".

@@ -51,7 +51,7 @@ def apply_files(settings: Settings) -> Settings:
     if not (settings.url or settings.ssh):
         return _combine(settings, files, _chosen_name(settings, files))
     given = {key: value for key, value in files.values.items() if key in _FOR_REQUESTS} | _given(settings)
-    return _settings(given, origin=settings.origin, given=tuple(given))
+    return _settings(given, origin=settings.origin, given=tuple(given), **_purpose(settings))
 
 
 def for_ray(settings: Settings, flags: Values, reporter: Reporter) -> Settings:
@@ -81,7 +81,7 @@ def named_models(settings: Settings, files: Files) -> dict[str, Settings]:
 def with_adapters(settings: Settings, adapters: tuple[str, ...]) -> Settings:
     """The settings that --adapter flags would give: a variable's or file's own choice of model is set aside."""
     kept = {name: value for name, value in _given(settings).items() if not (settings.origin and name in CHOICE)}
-    return apply_files(_settings(kept | {"adapters": adapters}, given=("adapters", *kept)))
+    return apply_files(_settings(kept | {"adapters": adapters}, given=("adapters", *kept), **_purpose(settings)))
 
 
 def _spelling(name: str, flags: Values) -> str:
@@ -130,7 +130,13 @@ def _combine(settings: Settings, files: Files, name: str | None) -> Settings:
     choice = choice_in(own) or choice_in(given) or choice_in(files.values)
     values: Values = files.values | own | given | {"adapters": (), "model": None} | choice
     origin = settings.origin if choice_in(given) or not choice else files.origin
-    return _settings(values, named=name, origin=origin, given=tuple(sorted(given)))
+    return _settings(values, named=name, origin=origin, given=tuple(sorted(given)), **_purpose(settings))
+
+
+def _purpose(settings: Settings) -> Values:
+    """Returns the fields in which a command says what it loads the model for. No file has a say in those."""
+    rebuilt = ("sampling", "origin", "named", "found", "given")
+    return {f.name: getattr(settings, f.name) for f in fields(settings) if not f.metadata and f.name not in rebuilt}
 
 
 def _settings(values: Values, **notes: Any) -> Settings:

@@ -113,11 +113,10 @@ def test_names(put):
 
 def test_the_order_of_choice(put, tiny_base, monkeypatch):
     Path("output").write_text("A log, not a folder of runs.", encoding="utf-8")
-    assert plan_for().base.resolved == STARTER
-    put("out/running/checkpoint-5", step=5)
-    assert "running is unfinished" in plan_for().reasons["model"]
+    assert plan_for(allows_starter=True).base.resolved == STARTER
     model = copy_base(tiny_base, Path("model")).absolute()
     assert plan_for().base.folder == model
+    put("out/running/checkpoint-5", step=5)
     older = put("here", age=20)
     assert plan_for().adapters[0].path == older
     newer = put("saves/Qwen/lora/train_1/checkpoint-10", age=10, step=10)
