@@ -1,46 +1,65 @@
-"""Averages over rows, and whether two of them differ by more than the choice of rows would explain."""
+"""Averages over rows, and whether two of them differ by more than the choice of prompts would explain."""
 
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 _T_95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # Student's t, two-sided, by degrees of freedom.
 
 
 @dataclass(frozen=True)
 class Average:
-    """Each row's value and weight: for a loss, the row's mean and its number of tokens."""
+    """Each row's value and weight: for a loss, the row's mean and its number of tokens.
+
+    Rows that share a prompt rise and fall together, so the tests take them as one observation. `prompts` has a key
+    for each row's prompt. A row without a key stands alone.
+    """
 
     values: Sequence[float]
     weights: Sequence[float]
+    prompts: Sequence[str | None] = field(default=(), kw_only=True)
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Average":
-        return cls(values, [1] * len(values))
+    def of(cls, values: Sequence[float], prompts: Sequence[str | None] = ()) -> "Average":
+        return cls(values, [1] * len(values), prompts=prompts)
 
     @property
     def mean(self) -> float:
         return statistics.fmean(self.values, self.weights)
 
     def margin(self, other: "Average") -> float:
-        """Half of the 95% interval of the difference, for averages over the same rows (a paired t-test)."""
-        rows = len(self.values)
-        if rows < 2:
+        """Returns half of the 95% interval of the difference, for averages over the same rows.
+
+        It is a paired t-test, with the standard error clustered by prompt.
+        """
+        gaps = self._summed_by_prompt(ours - theirs for ours, theirs in zip(self._pulls(), other._pulls(), strict=True))
+        if len(gaps) < 2:
             return math.inf
-        gaps = [ours - theirs for ours, theirs in zip(self._pulls(), other._pulls(), strict=True)]
-        t = _T_95.get(rows - 1, 1.96 + 2.4 / (rows - 1) + 3 / (rows - 1) ** 2)  # Within 0.5% from five on.
-        return t * statistics.stdev(gaps) / math.sqrt(rows)
+        freedom = len(gaps) - 1
+        t = _T_95.get(freedom, 1.96 + 2.4 / freedom + 3 / freedom**2)  # Within 0.5% from five on.
+        return t * statistics.stdev(gaps) * math.sqrt(len(gaps)) / len(self.values)
 
     def within_noise(self, other: "Average") -> bool:
-        if {*self.values, *other.values} <= {0, 1} and len({*self.weights}) == 1:
-            return _mcnemar(self.values, other.values) >= 0.05
+        is_right_or_wrong = {*self.values, *other.values} <= {0, 1} and len({*self.weights, *other.weights}) == 1
+        if is_right_or_wrong:
+            leads = (ours - theirs for ours, theirs in zip(self.values, other.values, strict=True))
+            return _sign_test(self._summed_by_prompt(leads)) >= 0.05
         return abs(self.mean - other.mean) <= self.margin(other)
 
     def _pulls(self) -> list[float]:
-        """How far each row moves the mean."""
-        mean, typical = self.mean, statistics.fmean(self.weights)
+        """Returns how far each row moves the mean."""
+        mean = self.mean
+        typical = statistics.fmean(self.weights)
         return [(value - mean) * weight / typical for value, weight in zip(self.values, self.weights, strict=True)]
+
+    def _summed_by_prompt(self, by_row: Iterable[float]) -> list[float]:
+        sums: dict[str | int, float] = defaultdict(float)
+        for row, value in enumerate(by_row):
+            prompt = self.prompts[row] if self.prompts else None
+            sums[prompt or row] += value
+        return list(sums.values())
 
 
 @dataclass(frozen=True)
@@ -61,10 +80,16 @@ class Jackknifed(Average):
         return [(len(self.values) - 1) * (centre - value) for value in self.values]
 
 
-def _mcnemar(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    """The exact two-sided p-value. With right or wrong answers, a t-test would trust a lead of just four rows."""
-    leads = [a > b for a, b in zip(ours, theirs, strict=True) if a != b]
-    total, ways = 0, 1
-    for wins in range(min(sum(leads), len(leads) - sum(leads)) + 1):
-        total, ways = total + ways, ways * (len(leads) - wins) // (wins + 1)
-    return 2 * total / 2 ** len(leads)
+def _sign_test(leads: Sequence[float]) -> float:
+    """Returns the exact two-sided p-value of the leads' signs. With one row to a prompt, it is McNemar's test.
+
+    With right or wrong answers, a t-test would trust a lead of just four rows.
+    """
+    wins = sum(lead > 0 for lead in leads)
+    losses = sum(lead < 0 for lead in leads)
+    total = 0
+    ways = 1
+    for count in range(min(wins, losses) + 1):
+        total += ways
+        ways = ways * (wins + losses - count) // (count + 1)
+    return 2 * total / 2 ** (wins + losses)

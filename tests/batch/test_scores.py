@@ -1,11 +1,12 @@
 """The figures of compare, held to values worked out elsewhere."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from llmctl.evaluate.noise import Average
-from llmctl.evaluate.tasks.text import measure
+from llmctl.evaluate.tasks.text import measure, words_of
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,23 @@ from llmctl.evaluate.tasks.text import measure
 )
 def test_rouge_l_counts_words_or_chinese_characters(answer, reference, rouge_l):
     assert measure(answer, reference)["rouge_l"] == pytest.approx(rouge_l)
+
+
+def test_rouge_l_is_rouge_scores():
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=words_of))
+    chance = random.Random(0)
+    pieces = [*"天空是蓝色的。", " cat ", " sat "]
+    for _ in range(100):
+        answer, reference = ("".join(chance.choices(pieces, k=chance.randint(1, 150))) for _ in range(2))
+        expected = scorer.score(reference, answer)["rougeL"].fmeasure
+        assert measure(answer, reference)["rouge_l"] == pytest.approx(expected, abs=1e-12)
+
+
+def test_rouge_l_of_a_very_long_answer():
+    """A table of answer by reference would have 300 million cells."""
+    assert measure("天空" * 7_500, "天空是蓝" * 5_000)["rouge_l"] == pytest.approx(2 * 10_000 / 35_000)
 
 
 def test_chrf_is_sacrebleus():
@@ -51,3 +69,27 @@ def test_equal_models_are_told_apart_one_time_in_twenty():
         return not first.within_noise(second)
 
     assert 0.03 < sum(differ() for _ in range(1000)) / 1000 < 0.08
+
+
+def test_copies_of_a_row_add_no_evidence():
+    ours, theirs = [2.0, 1.1, 3.5, 0.7, 1.9], [1.2, 1.3, 2.1, 0.9, 1.0]
+    prompts = list("abcde") * 4
+    copied = Average.of(ours * 4, prompts).margin(Average.of(theirs * 4, prompts))
+    assert copied == pytest.approx(Average.of(ours).margin(Average.of(theirs)))
+    assert Average.of([1] * 20, prompts).within_noise(Average.of([0] * 20, prompts))
+    assert not Average.of([1] * 20).within_noise(Average.of([0] * 20))
+
+
+def test_equal_models_are_told_apart_one_time_in_twenty_when_rows_share_prompts():
+    chance = random.Random(0)
+
+    def differ():
+        prompts = [str(prompt) for prompt in range(20) for _ in range(chance.randint(1, 4))]
+
+        def model():
+            skill = {prompt: chance.gauss(2, 1) for prompt in prompts}
+            return Average.of([chance.gauss(skill[prompt], 0.2) for prompt in prompts], prompts)
+
+        return not model().within_noise(model())
+
+    assert 0.03 < sum(differ() for _ in range(600)) / 600 < 0.09

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from functools import cache
 from typing import Any
 
@@ -12,34 +13,54 @@ _UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u
 
 
 def measure(answer: str, reference: str) -> dict[str, float]:
-    """An answer comes without its reasoning, so the reference's is left out too."""
-    answer, reference = _plain(answer), _plain(without_thought(reference))
+    """Returns the exact match, ROUGE-L and chrF of an answer. The reference's reasoning is left out."""
+    answer = _plain(answer)
+    reference = _plain(without_thought(reference))
     if answer == reference:  # Also when there is no word to count, as in an emoji.
         return {"exact_match": 1.0, "rouge_l": 1.0, "chrf": 1.0}
-    rouge, chrf = _scorers()
     return {
         "exact_match": 0.0,
-        "rouge_l": float(rouge.score(reference, answer)["rougeL"].fmeasure),
-        "chrf": chrf.sentence_score(answer, [reference]).score / 100,
+        "rouge_l": _rouge_l(words_of(answer), words_of(reference)),
+        "chrf": _chrf().sentence_score(answer, [reference]).score / 100,
     }
+
+
+def words_of(text: str) -> list[str]:
+    """Splits a text into words, or into characters where its script has no spaces."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    letters = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)
+    return _UNSPACED.sub(r" \1 ", letters).split()
 
 
 def _plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-class _Words:
-    """rouge-score's own tokenizer keeps only a-z and digits, so that any Chinese would score zero."""
+def _rouge_l(answer: list[str], reference: list[str]) -> float:
+    """Returns the F-measure of the longest common subsequence."""
+    common = _common_length(*sorted([answer, reference], key=len))
+    return 2 * common / (len(answer) + len(reference)) if common else 0.0
 
-    def tokenize(self, text: str) -> list[str]:
-        text = unicodedata.normalize("NFKC", text).casefold()
-        letters = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)
-        return _UNSPACED.sub(r" \1 ", letters).split()
+
+def _common_length(shorter: list[str], longer: list[str]) -> int:
+    """Returns the length of the longest common subsequence, by the bit-parallel method.
+
+    The usual table takes seconds for a few thousand words. Here one integer is a whole row of it: a bit is 0 where
+    the row steps up by one.
+    """
+    places: dict[str, int] = defaultdict(int)
+    for place, word in enumerate(shorter):
+        places[word] |= 1 << place
+    all_ones = (1 << len(shorter)) - 1
+    row = all_ones
+    for word in longer:
+        matches = row & places.get(word, 0)
+        row = ((row + matches) | (row - matches)) & all_ones
+    return len(shorter) - row.bit_count()
 
 
 @cache
-def _scorers() -> tuple[Any, Any]:
-    from rouge_score.rouge_scorer import RougeScorer
+def _chrf() -> Any:
     from sacrebleu.metrics import CHRF
 
-    return RougeScorer(["rougeL"], tokenizer=_Words()), CHRF()
+    return CHRF()
