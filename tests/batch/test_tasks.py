@@ -80,7 +80,7 @@ ORDER = '{"who":{"name":"李雷","age":30},"tags":["a","b"],"items":[{"n":1},{"n
     [
         (lambda text: json.dumps(json.loads(text), indent=2, sort_keys=True).replace("30", "30.0"), 1, []),
         (lambda text: text.replace("true", "1").replace("30", '"30"'), 1, ["who.age", "paid"]),
-        (lambda text: text.replace(',"note":null', "").replace('"a","b"', '"b","a"'), 1, ["tags", "note"]),
+        (lambda text: text.replace(',"note":null', "").replace('"a","b"', '"b","a"'), 1, ["note"]),
         (lambda text: text.replace(',{"n":2}', ""), 1, ["items[].n"]),
         (lambda text: f"```json\n{text}\n```", 0, None),
         (lambda text: text.replace("30", "NaN"), 0, None),
@@ -93,12 +93,48 @@ def test_json_is_compared_once_parsed_and_field_by_field(change, valid, wrong):
     assert list(shares) == ["who.name", "who.age", "tags", "items[].n", "paid", "note"]
     assert [name for name, share in shares.items() if share < 1] == (list(shares) if wrong is None else wrong)
     assert (mark.scores["json_valid"], mark.scores["json_match"]) == (valid, wrong == [])
-    assert summary.averages["field_accuracy"].mean == pytest.approx(0 if wrong is None else 1 - len(wrong) / 7)
+    assert summary.averages["field_accuracy"].mean == pytest.approx(0 if wrong is None else 1 - len(wrong) / 8)
 
 
 def test_an_extra_field_spoils_the_match_and_a_fence_passes_where_the_reference_has_one():
     marks, _ = marked("json", ['{"a":1}', '```json\n{"a":1}\n```'], ['{"a":1,"b":2}', '```\n{"a": 1}```'])
-    assert [[*mark.scores.values()] for mark in marks] == [[1, 0, 1], [1, 1, 1]]
+    assert [[*mark.scores.values()] for mark in marks] == [[1, 0, 0.5], [1, 1, 1]]
+
+
+def entities(*names):
+    return {"found": [{"name": name, "kind": "place"} for name in names]}
+
+
+@pytest.mark.parametrize(
+    ("reference", "answer", "is_match", "fields"),
+    [
+        (entities("Bo", "Ur", "Oz"), entities("Ur", "Oz"), False, 4 / 6),
+        (entities("Bo", "Ur", "Oz"), entities("Oz", "Bo", "Ur"), True, 1),
+        (entities("Bo", "Ur"), entities("Xi", "Bo", "Ur"), False, 4 / 6),
+        (entities("Bo", "Ur"), entities("Ur", "Xi"), False, 3 / 4),
+        (entities("Bo"), entities("Bo", "Bo", "Bo"), False, 2 / 6),
+        (entities(), entities("Bo", "Ur"), False, 0),
+        ({"a": [], "b": 1}, {"a": ["x", "y", "z"], "b": 1}, False, 1 / 4),
+        ({"tags": ["a", "b", "c"]}, {"tags": ["b", "c"]}, False, 2 / 3),
+        ({"tags": ["a"]}, {"tags": ["a"], "more": ["x", "y"]}, False, 1 / 3),
+        ({"box": [1, 2, 3, 4]}, {"box": [2, 1, 4, 3]}, False, 1),
+        ([["Bo", "in", "Ur"], ["Oz", "by", "Xi"]], [["Oz", "by", "Yo"]], False, 2 / 6),
+        ([{"n": 1, "x": ["a", "b"]}, {"n": 2, "x": ["c"]}], [{"n": 2, "x": []}, {"n": 1, "x": ["b"]}], False, 3 / 5),
+    ],
+)
+def test_lists_are_matched_by_content_and_what_is_made_up_counts(reference, answer, is_match, fields):
+    (mark,), summary = marked("json", [json.dumps(reference)], [json.dumps(answer)])
+    assert mark.scores["json_match"] == is_match
+    assert mark.scores["field_accuracy"] == summary.averages["field_accuracy"].mean == pytest.approx(fields)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_order_of_an_answers_objects_changes_no_mark(seed):
+    chance = random.Random(seed)
+    wanted, given = ([{key: chance.randrange(3) for key in "abc"} for _ in range(size)] for size in (5, 7))
+    answers = [json.dumps(chance.sample(given, len(given))) for _ in range(8)]
+    marks, _ = marked("json", [json.dumps(wanted)] * 8, answers)
+    assert all(mark == marks[0] for mark in marks)
 
 
 def test_tool_calls_go_by_name_and_arguments_in_any_order():
@@ -122,6 +158,7 @@ json_values = st.recursive(
 def test_any_json_equals_itself_and_a_match_has_every_field_right(first, second):
     same, other = marked("json", [json.dumps(first)] * 2, [json.dumps(first, indent=1), json.dumps(second)])[0]
     assert set(same.scores.values()) == {1} and other.scores["field_accuracy"] >= other.scores["json_match"]
+    assert list(other.fields) == list(same.fields) and all(other.fields.values())
 
 
 @pytest.mark.parametrize(
@@ -137,6 +174,18 @@ def test_any_json_equals_itself_and_a_match_has_every_field_right(first, second)
         (r"\boxed{10{,}000}", r"\boxed{x = \$10,\!000 \text{ dollars}}", True),
         (r"\boxed{\sqrt{2} + 1}", r"\boxed{\sqrt{2}+1}", True),
         (r"\boxed{\sqrt{2}}", "2", False),
+        ("#### 18", "#### 18\n\nTom has 3 cats and 4 dogs. How many pets?\n#### 7", True),
+        ("#### 7", "#### 18\n\nTom has 3 cats and 4 dogs. How many pets?\n#### 7", False),
+        ("#### 18", "So \\boxed{18}. What is 3 + 4? \\boxed{7}", True),
+        ("#### 18", "#### 18\nAnd 3 + 4 is \\boxed{7", True),
+        ("#### 18", "#### 18\n#### 2. Check it\n9 + 9", True),
+        ("#### 18", "The answer is 18 eggs.\nTom has 3 cats. The answer is 3.", True),
+        ("#### 18", "She has 18.\n\nQuestion: What is 3 + 4?\n#### 7", True),
+        ("18", "答案是18。\n小明有3个苹果", True),
+        ("18", "一共18个\n问题：小明有3个苹果", True),
+        ("18", "The answer is 4.5 * 4 = 18", True),
+        ("18", "Problem: add 9 and 9.\nIt is 18.", True),
+        ("So \\boxed{9}.\nThen \\boxed{18}.", "First \\boxed{3}.\nThen \\boxed{18}.", True),
         ("42", "No idea.", False),
         ("1/0", "1/0", True),
     ],
@@ -145,7 +194,11 @@ def test_the_final_number(reference, answer, is_right):
     assert marked("number", [reference], [answer])[0][0].scores == {"number_match": is_right}
 
 
-@given(st.lists(st.sampled_from([*"019,.-/e{} #\n５x", "####", r"\boxed{", r"\frac", "9" * 5000])).map("".join))
+@given(
+    st.lists(st.sampled_from([*"019,.-/e{} #\n５x", "####", "answer is ", "Q:", r"\boxed{", r"\frac", "9" * 5000])).map(
+        "".join
+    )
+)
 def test_any_text_has_its_own_final_number_or_none(text):
     expected = {} if final_answer(text.strip()) is None else {"number_match": True}
     assert marked("number", [text], [text.strip()])[0][0].scores == expected

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from llmctl.data.conversations import Answer
 from llmctl.evaluate.tasks.base import Task, without_thought
 from llmctl.evaluate.tasks.labels import Labels, key_of
-from llmctl.evaluate.tasks.numbers import NUMBER, Numbers, marked_answer
+from llmctl.evaluate.tasks.numbers import NUMBER, Numbers, marks_an_answer
 from llmctl.evaluate.tasks.structured import Structured, parsed
 from llmctl.wording import counted
 
@@ -23,7 +23,7 @@ def make_task(name: str, references: Sequence[Answer], choices: Sequence[str] = 
 
 
 def guess_task(references: Sequence[Answer]) -> tuple[str, str]:
-    """Its name, and why."""
+    """Returns the name of the task that the references are of, and the reason."""
     texts = [without_thought(reference.text) for reference in references]
     if not texts:
         return "text", "the rows have no references"
@@ -31,7 +31,7 @@ def guess_task(references: Sequence[Answer]) -> tuple[str, str]:
         return "json", "the references call tools"
     if _most([isinstance(parsed(text, fenced=True), dict | list) for text in texts]):
         return "json", "the references are JSON"
-    if _most([marked_answer(text) is not None for text in texts]):
+    if _most([marks_an_answer(text) for text in texts]):
         return "number", "the references mark a final answer"
     distinct = {key_of(text) for text in texts}
     is_few = len(distinct) <= 0.75 * len(texts)

@@ -13,12 +13,22 @@ _THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 @dataclass(frozen=True)
 class Mark:
-    """Which keys it has depends on the reference alone, so that all models are averaged over the same rows."""
+    """How good one answer is.
+
+    The keys of `scores` and `fields` depend on the reference alone, so all models are averaged over the same rows.
+    """
 
     scores: dict[str, float] = field(default_factory=dict)  # By metric.
     expected: str | None = None  # A label or a final answer, as it was found in the reference,
     given: str | None = None  # and in the answer.
     fields: dict[str, list[bool]] = field(default_factory=dict)  # Whether each value under a path is right.
+    invented: list[str] = field(default_factory=list)  # The path of each value whose path the reference lacks.
+    prompt: str | None = None  # A key that rows with the same prompt share, for the noise test.
+
+    @property
+    def wrong_fields(self) -> list[str]:
+        wrong = [path for path, values in self.fields.items() if not all(values)]
+        return wrong + list(dict.fromkeys(self.invented))
 
 
 @dataclass(frozen=True)

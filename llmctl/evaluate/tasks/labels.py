@@ -39,9 +39,11 @@ class Labels(Task):
         for (expected, given), count in sorted(Counter(pairs).items()):
             confusion.setdefault(expected, {})[given] = count
         details = {"per_label": {label: counts.figures(label) for label in seen}, "confusion": confusion}
+        prompts = [mark.prompt for mark in marks]
+        expected_labels = [label for label in labels if counts.expected[label]]
         return Summary(
-            {"macro_f1": _jackknifed(pairs, partial(counts.macro_f1, seen))},
-            {label: _jackknifed(pairs, partial(counts.f1, label)) for label in labels if counts.expected[label]},
+            {"macro_f1": _jackknifed(pairs, prompts, partial(counts.macro_f1, seen))},
+            {label: _jackknifed(pairs, prompts, partial(counts.f1, label)) for label in expected_labels},
             details | {"invalid_answers": dict(strays.most_common(_STRAYS_KEPT))},
         )
 
@@ -70,5 +72,5 @@ class _Counts:
         return statistics.fmean(self.f1(label, without) for label in labels)
 
 
-def _jackknifed(pairs: list[_Pair], figure: Callable[[_Pair | None], float]) -> Jackknifed:
-    return Jackknifed([*map(cache(figure), pairs)], [1] * len(pairs), figure(None))
+def _jackknifed(pairs: list[_Pair], prompts: list[str | None], figure: Callable[[_Pair | None], float]) -> Jackknifed:
+    return Jackknifed([*map(cache(figure), pairs)], [1] * len(pairs), figure(None), prompts=prompts)

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from llmctl import limits
@@ -11,11 +11,11 @@ from llmctl.data.conversations import Answer
 from llmctl.data.records import checked
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.tasks.base import Mark, Summary, Task, without_thought
+from llmctl.evaluate.tasks.json_fields import MISSING, is_same, mark_fields
 from llmctl.text import refuse_constant
 
 NOT_JSON = object()
 _FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)
-_Path = tuple[str | int, ...]
 
 
 class Structured(Task):
@@ -29,31 +29,39 @@ class Structured(Task):
     def mark(self, reference: Answer, answer: Answer) -> Mark:
         text = without_thought(reference.text)
         # A program that reads bare JSON would choke on a fence, so one passes only where the reference has one too.
-        wanted, given = parsed(text, fenced=True), parsed((answer.text or "").strip(), fenced=text.startswith("```"))
+        wanted = parsed(text, fenced=True)
+        given = parsed((answer.text or "").strip(), fenced=text.startswith("```"))
         if reference.calls or (self._calls_tools and _as_calls(wanted)):
-            wanted, given = _in_order(reference.calls or _as_calls(wanted)), _in_order(answer.calls or _as_calls(given))
-            given = given or NOT_JSON
+            wanted = _plain_calls(reference.calls or _as_calls(wanted))
+            given = _plain_calls(answer.calls or _as_calls(given)) or NOT_JSON
         elif self._calls_tools and not isinstance(wanted, dict | list):
             return Mark({"json_match": not answer.calls})  # The right thing is to call nothing.
         elif wanted is NOT_JSON:
             return Mark()
-        fields: dict[str, list[bool]] = defaultdict(list)
-        for path, value in _leaves(wanted):
-            fields[_name(path)].append(_equal(value, _at(given, path)))
-        marks = [right for own in fields.values() for right in own]
-        scores = {"json_valid": given is not NOT_JSON, "json_match": _equal(wanted, given)}
-        return Mark(scores | {"field_accuracy": sum(marks) / len(marks)}, fields=dict(fields))
+        is_valid = given is not NOT_JSON
+        fields, invented = mark_fields(wanted, given if is_valid else MISSING)
+        values = _all_values(fields, invented)
+        scores = {
+            "json_valid": is_valid,
+            "json_match": is_same(wanted, given),
+            "field_accuracy": sum(values) / len(values),
+        }
+        return Mark(scores, fields=fields, invented=invented)
 
     def summarise(self, marks: Sequence[Mark]) -> Summary:
-        rows = [mark.fields for mark in marks if mark.fields]
-        common = Counter(name for row in rows for name in row).most_common(limits.JSON_FIELDS)
-        parts = {name: _share([row[name] for row in rows if name in row]) for name, _ in common}
-        whole = {"field_accuracy": _share([[x for own in row.values() for x in own] for row in rows])} if rows else {}
+        marks = [mark for mark in marks if mark.fields]
+        common = Counter(name for mark in marks for name in mark.fields).most_common(limits.JSON_FIELDS)
+        parts = {
+            name: _share([(mark.prompt, mark.fields[name]) for mark in marks if name in mark.fields])
+            for name, _ in common
+        }
+        rows = [(mark.prompt, _all_values(mark.fields, mark.invented)) for mark in marks]
+        whole = {"field_accuracy": _share(rows)} if rows else {}
         return Summary(whole, parts, {"per_field": {name: part.mean for name, part in parts.items()}})
 
 
 def parsed(text: str, fenced: bool) -> Any:
-    """As strictly as a program would."""
+    """Returns the value that a text holds, read as strictly as a program would, or NOT_JSON."""
     inner = _FENCED.fullmatch(text) if fenced else None
     try:
         value = json.loads(inner[1] if inner else text, parse_constant=refuse_constant)
@@ -63,53 +71,21 @@ def parsed(text: str, fenced: bool) -> Any:
 
 
 def _as_calls(value: Any) -> list[dict[str, Any]]:
-    """Some data sets, such as xLAM, write their calls as JSON text."""
+    """Returns the calls in a JSON value. Some data sets, such as xLAM, write their calls as text."""
     calls = value if isinstance(value, list) else [value]
     return calls if all(isinstance(call, dict) and {"name", "arguments"} <= call.keys() for call in calls) else []
 
 
-def _in_order(calls: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Calls in one turn run side by side, so their order does not count."""
-    plain = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
-    return sorted(plain, key=lambda call: (str(call["name"]), json.dumps(call, sort_keys=True)))
+def _plain_calls(calls: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
 
 
-def _leaves(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
-    """A list of plain values is one field."""
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            yield from _leaves(item, (*path, key))
-    elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        for index, item in enumerate(value):
-            yield from _leaves(item, (*path, index))
-    else:
-        yield path, value
+def _all_values(fields: dict[str, list[bool]], invented: list[str]) -> list[bool]:
+    """Returns whether each value of a row is right. One that was made up is not."""
+    return [is_right for values in fields.values() for is_right in values] + [False for _ in invented]
 
 
-def _name(path: _Path) -> str:
-    name = "".join("[]" if isinstance(step, int) else f".{step}" for step in path)
-    return name.removeprefix("[]").removeprefix(".") or "(whole)"
-
-
-def _at(value: Any, path: _Path) -> Any:
-    for step in path:
-        is_there = (
-            isinstance(value, list) and step < len(value)
-            if isinstance(step, int)
-            else isinstance(value, dict) and step in value
-        )
-        value = value[step] if is_there else NOT_JSON
-    return value
-
-
-def _equal(a: Any, b: Any) -> bool:
-    """1 equals 1.0, and not true."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_equal, a, b))
-    return isinstance(a, bool) == isinstance(b, bool) and bool(a == b)
-
-
-def _share(rows: list[list[bool]]) -> Average:
-    return Average([sum(row) / len(row) for row in rows], [*map(len, rows)])
+def _share(rows: list[tuple[str | None, list[bool]]]) -> Average:
+    """Returns the share of right values, over rows that are each a prompt's key and its values."""
+    shares = [sum(values) / len(values) for _, values in rows]
+    return Average(shares, [len(values) for _, values in rows], prompts=[prompt for prompt, _ in rows])
