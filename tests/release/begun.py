@@ -11,10 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from release.surface import FILES
-
 from support.cli import invoke
 
+FILES = Path(__file__).with_name("files")
 PROJECT = Path(__file__).with_name("project")
 # The options of each half-done batch, by the name of its file.
 BATCHES = {
