@@ -27,6 +27,7 @@ FOLDER_WORD = re.compile(  # Usual names of folders, which are not owners.
     re.I,
 )
 _BNB_SUFFIX = re.compile(r"(-unsloth)?-bnb-4bit$", re.I)
+_FORMAT_SUFFIX = re.compile(r"(-(hf|bf16|fp16|(unsloth-)?bnb-[48]bit))+$", re.I)
 MLX_SUFFIX = re.compile(r"(-mlx)?-\d-?bit(-mlx|-dwq)?$", re.I)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # The first present wins.
 
@@ -99,8 +100,15 @@ def float_twin(repo: str) -> str | None:
 
 def same_model(one: str, other: str) -> bool:
     """Whether two ids or paths name one model, whoever hosts it and however it is quantised."""
+    return _plain_name(one) == _plain_name(other)
 
-    def plain(text: str) -> str:
-        return MLX_SUFFIX.sub("", _BNB_SUFFIX.sub("", model_name(text))).casefold().removeprefix("meta-")
 
-    return plain(one) == plain(other)
+def _plain_name(text: str) -> str:
+    """Returns a model's name without what uploaders and download tools add to it."""
+    name = model_name(text)
+    with_owner = re.fullmatch(r"(.+?)(?:--|_+)(.+)", name)  # As in the folder Qwen_Qwen3-4B.
+    if with_owner and with_owner[1].casefold() in OWNERS and maker_id(with_owner[2]):
+        name = with_owner[2]
+    name = _FORMAT_SUFFIX.sub("", name)
+    name = MLX_SUFFIX.sub("", name)
+    return re.sub(r"[._ ]", "-", name).casefold().removeprefix("meta-")

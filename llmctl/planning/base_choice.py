@@ -11,6 +11,7 @@ from llmctl.adapters.listing import recorded_base
 from llmctl.adapters.read import read_adapter, recorded_config
 from llmctl.bases import names
 from llmctl.bases.config import float_original
+from llmctl.bases.identity import same_weights
 from llmctl.bases.resolve import Resolved, minimind_base, resolve_given, resolve_recorded
 from llmctl.bases.weights import has_weights
 from llmctl.errors import LlmctlError, Problem, as_problem
@@ -82,10 +83,18 @@ def _missing(base: Base) -> Problem:
 
 def is_own_base(source: AdapterFiles, base: Base) -> bool:
     """Whether the adapter's files name this base, as far as they name any."""
-    if not source.base or names.same_model(source.base, base.resolved or ""):
+    return _was_trained_on(source, base, [base.resolved or ""])
+
+
+def _was_trained_on(source: AdapterFiles, base: Base, base_names: list[str]) -> bool:
+    """The weights tell, if the adapter's own base is on this machine too. Otherwise only the names can."""
+    if not source.base:
         return True
-    theirs = resolve_recorded(source.base, find.folder_of(source.adapter.path))[0].folder
-    return bool(base.folder and theirs and theirs.samefile(base.folder))
+    own, _ = _resolve(source)
+    if own.folder and base.folder and (is_same := same_weights(own.folder, base.folder)) is not None:
+        return is_same
+    own_names = filter(None, (source.base, own.resolved))
+    return any(names.same_model(one, other) for one in own_names for other in base_names)
 
 
 def check_config_base(source: AdapterFiles) -> list[Problem]:
@@ -98,17 +107,22 @@ def check_config_base(source: AdapterFiles) -> list[Problem]:
 
 
 def check_same_base(source: AdapterFiles, base: Base, *, given: bool) -> list[Problem]:
-    """A base and its instruct twin have the same shapes, so only their names can tell."""
+    """Refuses an adapter that was trained on another base. If the user has `given` this base, it only warns."""
     name, own = source.adapter.name, os.path.realpath(find.folder_of(source.adapter.path))
     if base.folder and has_weights(base.folder):
         folder = Path(os.path.realpath(base.folder))
         if str(folder) == own or (folder.name == "merged" and folder.parent.samefile(find.run_of(Path(own)))):
             message = f"{base.resolved} already has {name} merged into it, which would apply it twice."
             return [Problem("error", "merged_base", message, "Leave out either --adapter or --model.")]
-    aliases = [base.resolved or "", *([] if given else [base.recorded or ""])]
-    if not source.base or any(names.same_model(source.base, alias) for alias in aliases):
+    base_names = [base.resolved or ""]
+    if base.recorded and not given:  # The base was found by that name.
+        base_names.append(base.recorded)
+    if _was_trained_on(source, base, base_names):
         return []
-    if base.folder and (theirs := _resolve(source)[0].folder) and theirs.samefile(base.folder):
-        return []
-    message = f"{name} was trained on {source.base}, but runs on {base.resolved}."
-    return [Problem("warning", "other_base", message, "Unless they are the same model, it will not behave as trained.")]
+    if given:
+        message = f"{name} was trained on {source.base}, but runs on {base.resolved}."
+        fix = "Unless they are the same model, it will not behave as trained."
+        return [Problem("warning", "other_base", message, fix)]
+    message = f"{name} was trained on {source.base}, and the base here is {base.resolved}."
+    fix = f"Run it by itself. To put it on this base all the same, start with --model {base.resolved}."
+    return [Problem("error", "other_base", message, fix)]

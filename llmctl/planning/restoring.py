@@ -9,7 +9,7 @@ from typing import Any
 from llmctl.adapters import find
 from llmctl.adapters.read import read_adapter
 from llmctl.adapters.stack import NotStackable, stacked
-from llmctl.bases.config import rope_of, with_rope_parameters
+from llmctl.bases.config import rope_of, with_config, with_rope_parameters
 from llmctl.errors import LlmctlError, Problem, as_problem, raise_errors
 from llmctl.folders import as_path, looks_like_hub_id, shown
 from llmctl.models.shape import first_count, text_config
@@ -67,30 +67,46 @@ def _read(path: Path) -> Adapter:
 
 
 def with_rope(settings: Settings, base: Base, sources: Sequence[AdapterFiles]) -> tuple[Base, list[Problem]]:
-    """The base with the RoPE scaling of training, unless --rope-scaling decides."""
-    if settings.rope_scaling or not base.config:
+    """Returns the base with the RoPE scaling of training, unless --rope-scaling decides.
+
+    An adapter that records none gets none, as it would alone.
+    """
+    if settings.rope_scaling or not base.config or not sources:
         return base, []
-    facts = [fact for source in sources if (fact := source.record.rope)]
-    try:
-        configs = [_stretched(base.config, fact.value) if fact.value else base.config for fact in facts]
-    except (ArithmeticError, TypeError, ValueError):
-        fact = next(fact for fact in facts if fact.value)
-        message = f"The RoPE scaling that is {fact.reason} does not fit this base, and is not applied."
-        return base, [Problem("warning", "rope_not_applied", message, "--rope-scaling sets one.")]
+    configs = []
+    for source in sources:
+        fact = source.record.rope
+        if not fact or not fact.value:
+            configs.append(base.config)
+            continue
+        try:
+            configs.append(_stretched(base.config, fact.value))
+        except (ArithmeticError, TypeError, ValueError):
+            message = f"The RoPE scaling that is {fact.reason} does not fit this base."
+            fix = "Set one with --rope-scaling, or run without any by --rope-scaling none."
+            return base, [Problem("error", "rope_not_applied", message, fix)]
     if any(config != configs[0] for config in configs):
         message = "The adapters were trained with different RoPE scaling."
-        return base, [Problem("error", "rope_conflict", message, "Choose one for all with --rope-scaling, or none.")]
-    return replace(base, config=configs[0] if configs else base.config), []
+        fix = "Run them one at a time, or choose one scaling for all with --rope-scaling, which may be none."
+        return base, [Problem("error", "rope_conflict", message, fix)]
+    return replace(base, config=configs[0]), []
 
 
 def check_rope(settings: Settings, base: Base, source: AdapterFiles, running: Sequence[Rope | None]) -> list[Problem]:
-    """For an adapter that joins a loaded base. `running` is the scaling of those that it was loaded for."""
-    fact = source.record.rope
-    if settings.rope_scaling or not fact or not base.config or fact.value in (running or [None]):
+    """Refuses a late adapter that needs other RoPE scaling than the loaded base has, unless --rope-scaling decides.
+
+    `running` is the scaling of the adapters that the base was loaded for.
+    """
+    is_any_scaled = any(running) or (source.record.rope and source.record.rope.value)
+    if settings.rope_scaling or not base.config or not is_any_scaled:
         return []
-    is_unscaled = not any(running) and with_rope(settings, base, [source])[0].config == base.config
+    as_stored, _ = with_config(base, settings)
+    needed, problems = with_rope(settings, as_stored, [source])
+    if problems or needed.config == base.config:
+        return problems
     message = f"{source.adapter.name} was trained with other RoPE scaling than the running base has."
-    return [] if is_unscaled else [Problem("warning", "rope_differs", message, "Start with it to run it as trained.")]
+    fix = "Start llmctl with this adapter, or with --rope-scaling, which then holds for all."
+    return [Problem("error", "rope_differs", message, fix)]
 
 
 def _stretched(config: dict[str, Any], rope: Rope) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from llmctl import planning
 from llmctl.bases import hub
+from llmctl.errors import LlmctlError
 from llmctl.remote.cluster.artifacts import Artifacts
 from support.cli import invoke
 from support.folders import (
@@ -28,7 +29,7 @@ from support.folders import (
     write_json,
     write_yaml,
 )
-from support.tiny import make_adapter, reference_model
+from support.tiny import make_adapter, make_base, reference_model
 
 RUNNERS = ("fast", "transformers")
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
@@ -99,7 +100,7 @@ def test_earlier_adapters_go_to_a_late_load_and_to_a_cluster(saves, tiny_base, t
 
 def test_an_earlier_adapter_that_cannot_be_applied_is_named(saves, tiny_base):
     run = web_ui("saves/run", adapter_name_or_path="saves/a", create_new_adapter=True)
-    plan = plan_for(run, model=copy_base(tiny_base, Path("with-a-merged")))
+    plan = plan_for(run, model=make_base(Path("with-a-merged"), seed=1))
     assert plan.adapters[0].config["r"] == 4 and "earlier_not_applied" in codes(plan, "warning")
     shutil.rmtree("saves/a")
     assert "saves/a" in only_error(plan_for(run)).message
@@ -138,10 +139,13 @@ def test_rope_scaling(tiny_base, tiny_adapter, file, values, rope, context):
 def test_adapters_that_need_different_rope_scaling(saves):
     long, short = web_ui("saves/a", rope_scaling="yarn"), web_ui("saves/b")
     assert only_error(plan_for(long, short)).code == "rope_conflict"
-    assert codes(planning.plan_adapter(plan_for(short), "late", long)) == ["rope_differs"]
-    assert codes(planning.plan_adapter(plan_for(long), "late", short)) == ["rope_differs"]
+    for first, late in ((short, long), (long, short)):
+        with pytest.raises(LlmctlError) as caught:
+            planning.plan_adapter(plan_for(first), "late", late)
+        assert caught.value.code == "rope_differs"
+        assert codes(planning.plan_adapter(plan_for(first, rope_scaling="none"), "late", late)) == []
     assert codes(planning.plan_adapter(plan_for(long), "late", long)) == []
-    assert codes(plan_for(web_ui("saves/a", rope_scaling="sideways"))) == ["rope_not_applied"]
+    assert codes(plan_for(web_ui("saves/a", rope_scaling="sideways")), "error") == ["rope_not_applied"]
 
 
 def listed():

@@ -24,6 +24,7 @@ from support.folders import (
     renamed,
     write_json,
 )
+from support.tiny import make_base
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 LINEARS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
@@ -180,7 +181,7 @@ def test_the_wrong_base(tiny_base, tiny_adapter, changes, cause):
 
 
 def test_another_base_of_the_same_shape_is_a_warning(tiny_base, tiny_adapter):
-    assert codes(plan_for(tiny_adapter, model=copy_base(tiny_base, Path("base-instruct")))) == ["other_base"]
+    assert codes(plan_for(tiny_adapter, model=make_base(Path("base-instruct"), seed=1)), "warning") == ["other_base"]
     assert not plan_for(tiny_adapter, model=tiny_base).problems
 
 
