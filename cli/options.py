@@ -10,6 +10,7 @@ import typer
 
 from llmctl.cli.console import ConsoleReporter
 from llmctl.settings import MODEL, RAY, SAMPLING, SSH, URL, chain
+from llmctl.settings.exposure import server_values
 from llmctl.settings.options import Option, Values
 
 _REMOTES = {"URL options": URL, "SSH options": SSH, "Ray options": RAY}
@@ -42,7 +43,7 @@ def with_settings(
         context = values["context"] if "context" in hints else values.pop("context")
         if server:
             flags, variables = _take(values, server, context)
-            values["server"] = variables | flags
+            values["server"] = server_values(chain.read_files().serve, variables | flags, ConsoleReporter())
         flags, variables = _take(values, (option for group in groups.values() for option in group), context)
         settings = chain.from_flags(flags, variables, ConsoleReporter())
         settings = replace(settings, allows_starter=context.command.name in _FIRST_TRIES)

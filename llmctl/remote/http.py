@@ -1,6 +1,5 @@
 """HTTP to an OpenAI-compatible server, with every failure sorted into: the request's fault, passing, or for good."""
 
-import ipaddress
 import json
 import re
 import socket
@@ -14,6 +13,8 @@ from llmctl import __version__, limits
 from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError
 from llmctl.remote.stream import RemoteStream
 from llmctl.request import Json
+from llmctl.settings import URL_KEY_VARIABLE
+from llmctl.settings.exposure import is_loopback
 
 _ROUTE = re.compile(r"(/v1)?(/chat/completions|/completions|/models)?/*$")
 _OVERFLOW = re.compile(r"maximum context length|context (size|window)", re.I)
@@ -43,7 +44,7 @@ class Http:
             headers={"User-Agent": f"llmctl/{__version__}", "Accept-Language": "en"}
             | ({"Authorization": f"Bearer {key.strip()}"} if key else {}),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
-            trust_env=not _is_loopback(address.host),  # A proxy cannot reach this machine's loopback.
+            trust_env=not is_loopback(address.host),  # A proxy cannot reach this machine's loopback.
         )
 
     def json(self, url: str, body: Json | None = None) -> Json:
@@ -122,7 +123,7 @@ class Http:
         said = f"{self.root} answered {status}: {message}"
         if status == 401:
             problem = "refused the key" if self._has_key else "needs a key"
-            return EngineGone(f"{self.root} {problem}.", "Give its key with --api-key or LLMCTL_API_KEY.")
+            return EngineGone(f"{self.root} {problem}.", f"Give its key with --api-key or {URL_KEY_VARIABLE}.")
         if status in (408, 429) or status >= 500:
             return RetryableError(said, status, wait, code)
         if status in (400, 413, 422) or code == "model_not_found":
@@ -138,13 +139,6 @@ def _parse(url: str) -> httpx2.URL:
             if (address.port or 0) < 1 << 16:
                 return address
     raise UsageError("--url is not an HTTP address.", "Write it as http://HOST:PORT, with or without /v1.")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _details(body: Json) -> tuple[str, str | None, str | None]:

@@ -16,6 +16,7 @@ Dtype = Literal["auto", "bf16", "fp16", "fp32"]
 TORCH_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # As configs name them.
 RunnerName = Literal["auto", "fast", "transformers"]
 Found = Literal["adapter", "model", "starter"]
+URL_KEY_VARIABLE = "LLMCTL_URL_API_KEY"
 _DEVICES = r"auto|cpu|mps|cuda(:[0-9]{1,3})?"
 
 
@@ -66,7 +67,14 @@ class Settings:
     url: str | None = option(
         None, "URL", "Use a running OpenAI-compatible server. --adapter and --model then name its models.", place="url"
     )
-    api_key: str | None = option(None, "KEY", "That server's key.", place="url")
+    # Not LLMCTL_API_KEY, which guards the user's own server and must not go to whichever one --url names.
+    api_key: str | None = option(
+        None,
+        "KEY",
+        "That server's key. Its variable is LLMCTL_URL_API_KEY.",
+        place="url",
+        own_variable=URL_KEY_VARIABLE,
+    )
     ssh: str | None = option(
         None, "HOST", "Run on this host, through ssh. Adapters and models are then that host's.", place="ssh"
     )

@@ -21,6 +21,7 @@ class Option:
     pattern: str | None = None
     place: str | None = None  # The option, such as "ssh", that this one needs.
     per_request: bool = False  # It shapes requests, so it also applies to a model that runs elsewhere.
+    own_variable: str = ""  # Where the flag does not give it.
 
     @property
     def flag(self) -> str:
@@ -32,7 +33,7 @@ class Option:
 
     @property
     def variable(self) -> str:
-        return "LLMCTL_" + self.key.upper()
+        return self.own_variable or "LLMCTL_" + self.key.upper()
 
     def from_variable(self) -> Any:
         """The variable of an option that takes text. Semicolons part several values: a colon belongs to a drive."""

@@ -8,12 +8,12 @@ from typing import Any
 
 from llmctl.errors import RequestError, UsageError
 from llmctl.request import Sampling
-from llmctl.settings import MODEL
+from llmctl.settings import MODEL, OPTIONS, REMOTE_FIELDS
 from llmctl.settings.files import SAMPLING_FIELDS, Files, choice_in, read_text
 from llmctl.settings.options import Option, Values
 from llmctl.settings.server import SERVER
 
-# A downloaded model's folder could bring its own llmctl.toml, so no file may allow remote code.
+# A downloaded model's folder could bring its own llmctl.toml, so no file may allow remote code or name another machine.
 _MODEL_KEYS = {option.key: option for option in MODEL if option.name != "trust_remote_code"}
 _BACKSLASH_FIX = r"Put a Windows path in single quotes: 'C:\models\my-model'."
 
@@ -85,6 +85,8 @@ def _value(option: Option, value: Any, place: str, written: str) -> Any:
 def _key_hint(key: str, known: list[str]) -> str:
     if key == "trust_remote_code":
         return "No file can allow that: pass --trust-remote-code, or set LLMCTL_TRUST_REMOTE_CODE."
+    if key in REMOTE_FIELDS and key not in SERVER:
+        return f"No file can send prompts elsewhere: pass {OPTIONS[key].flag}, or set {OPTIONS[key].variable}."
     if key in SERVER:
         return "It belongs under [serve]."
     if key in (*_MODEL_KEYS, *SAMPLING_FIELDS):

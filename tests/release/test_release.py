@@ -7,6 +7,12 @@ from release.surface import BATCHES, FILES, MODEL, SHORT, SURFACES, listed, run_
 
 from support.cli import invoke
 
+# Promises that were taken back because users gain by it. CHANGELOG.md has the upgrade step for each.
+WITHDRAWN = {
+    # The key of one's own server was sent to whichever server --url named.
+    *(f'llmctl {name} | --api-key | variable = "LLMCTL_API_KEY"' for name in ("chat", "generate", "compare")),
+}
+
 
 def lines_of(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
@@ -17,7 +23,7 @@ def test_nothing_that_was_released_is_gone(name, tmp_path):
     released = (FILES.with_name("promises") / f"{name}.txt").read_text(encoding="utf-8").splitlines()
     today = set(listed(name, tmp_path))
     assert released
-    assert [line for line in released if line not in today] == []
+    assert [line for line in released if line not in today | WITHDRAWN] == []
 
 
 def assert_resumes(folder, name, **where):
