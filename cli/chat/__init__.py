@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -10,7 +11,12 @@ from llmctl.settings import SSH, URL, Settings
 
 
 @with_settings(remote=(URL, SSH))
-def chat(settings: Settings) -> None:
+def chat(
+    settings: Settings,
+    no_history: Annotated[
+        bool, typer.Option("--no-history", help="Do not keep what you type on disk, where Up finds it in later chats.")
+    ] = False,
+) -> None:
     """Talk to a model in the terminal. Type /help there for its commands.
 
     When stdin is a pipe, each line is a message or a command.
@@ -21,7 +27,9 @@ def chat(settings: Settings) -> None:
       llmctl chat < questions.txt
     """
     if sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty()) and os.environ.get("TERM") != "dumb":
-        from llmctl.cli.chat.terminal import converse
-    else:
-        from llmctl.cli.chat.piped import converse
-    raise typer.Exit(converse(settings))
+        from llmctl.cli.chat import terminal
+
+        raise typer.Exit(terminal.converse(settings, saves_history=not no_history))
+    from llmctl.cli.chat import piped
+
+    raise typer.Exit(piped.converse(settings))

@@ -17,6 +17,7 @@ from llmctl.cli.chat.conversation import Conversation
 from llmctl.cli.chat.session import Session, is_overflow
 from llmctl.cli.console import note, out, safe, show_error
 from llmctl.data.pictures import shown_text
+from llmctl.data.training import with_system
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import as_path
 from llmctl.images import Image, names_image, reads_no_images
@@ -89,6 +90,8 @@ def _adapter(session: Session, argument: str) -> None:
         current = session.model_name if session.model_name in paths else BASE
         for name, path in (paths | {BASE: info.base_name}).items():
             out.print(f"{'*' if name == current else ' '} {name}  {path}", soft_wrap=True)
+            if setup := session.setup(name):
+                note(f"    {setup.summary()}")
         return
     wanted = _unquoted(argument)
     if wanted in paths:
@@ -98,6 +101,8 @@ def _adapter(session: Session, argument: str) -> None:
     else:
         session.model = _load_adapter(session, wanted, paths)
     note(f"The bare base, {info.base_name}, answers now." if session.model == BASE else f"{session.model} answers now.")
+    if setup := session.setup(session.model):
+        note(f"It runs with: {setup.summary()}.")
 
 
 def _load_adapter(session: Session, wanted: str, loaded: dict[str, str]) -> str:
@@ -126,8 +131,13 @@ def _compare(session: Session, argument: str) -> None:
     turns = session.fitted(session.followed_by(argument) if argument else session.chat.before_last_answer())
     seed = session.effective_sampling().seed  # One for all, so that chance does not pass for a difference.
     sampling = replace(session.sampling, seed=random.getrandbits(31) if seed is None else seed)
+    system = _system_for_base(session)
     while True:
-        answers = [session.submit(replace(session.request(turns), model=name, sampling=sampling)) for name in names]
+        request = replace(session.request(turns), sampling=sampling)
+        requests = {name: replace(request, model=name) for name in names}
+        if system is not None:
+            requests[BASE] = with_system(requests[BASE], system)
+        answers = [session.submit(each) for each in requests.values()]
         if len(turns) == 1 or not any(map(is_overflow, answers)):
             break
         for answer in answers:
@@ -138,6 +148,20 @@ def _compare(session: Session, argument: str) -> None:
     session.view.compare(answers)
     if len(turns) > 1:
         note("Each saw the earlier answers, and may copy their style. /clear first for a fresh comparison.")
+
+
+def _system_for_base(session: Session) -> str | None:
+    """Returns the system prompt that an adapter gets by itself. Without it, its effect would pass for the adapter's."""
+    info = session.engine.info
+    if session.chat.system is not None or session.settings.strip_system:
+        return None
+    names = [adapter.name for adapter in info.adapters]
+    name = session.model_name if session.model_name in names else names[0]
+    system = info.model(name).system
+    if system is None or system == info.model(BASE).system:
+        return None
+    note(f"{BASE} gets the system prompt of {name} too.")
+    return system
 
 
 def _image(session: Session, argument: str) -> None:
@@ -159,10 +183,12 @@ def _image(session: Session, argument: str) -> None:
 
 def _system(session: Session, argument: str) -> None:
     if not argument:
-        out.print(session.chat.system or "None is set; /prompt shows any that the template adds.", soft_wrap=True)
+        system = session.chat.system or session.engine.info.model(session.model).system
+        out.print(system or "None is set; /prompt shows any that the template adds.", soft_wrap=True)
     elif argument == "off":
         session.chat.system = None
-        note("Removed the system prompt.")
+        has_own = session.engine.info.model(session.model).system is not None
+        note("Back to the model's own system prompt." if has_own else "Removed the system prompt.")
     elif session.settings.strip_system:
         raise LlmctlError("--strip-system leaves system prompts out.", "Start the chat without it.")
     else:
@@ -235,6 +261,7 @@ def _undo(session: Session, _: str) -> None:
     if not session.chat.turns:
         raise LlmctlError("There is nothing to undo.")
     text = " ".join(shown_text(session.chat.turns.pop()[0]["content"]).split())
+    session.chat.unseen = 0  # There may be room for them again.
     session.last = None
     note(f"Took back: {text[:50]}{'…' if len(text) > 50 else ''}")
 
@@ -311,7 +338,9 @@ class Command:
 
 
 COMMANDS = {
-    "adapter": Command(_adapter, "[NAME|PATH|off]", "List, switch or load adapters"),
+    "adapter": Command(
+        _adapter, "[NAME|PATH|off]", "List adapters with their precision and prompt; switch or load one"
+    ),
     "compare": Command(_compare, "[TEXT]", "The base and each adapter answer, side by side"),
     "image": Command(_image, "FILE|off", "Send an image with the next message"),
     "system": Command(_system, "[TEXT|off]", "Show, set or remove the system prompt"),

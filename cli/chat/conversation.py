@@ -32,6 +32,7 @@ class Conversation:
     system: str | None = None
     turns: list[Turn] = field(default_factory=list)
     tools: list[dict[str, Any]] | None = None  # From a loaded row.
+    unseen: int = 0  # How many of the oldest turns no longer fit the context. They are still saved.
 
     def messages(self, turns: list[Turn]) -> list[Message]:
         system = [] if self.system is None else [{"role": "system", "content": self.system}]

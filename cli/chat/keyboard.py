@@ -22,9 +22,9 @@ from llmctl.cli.chat.commands import COMMANDS, SETTINGS, THINKING
 _STYLE = Style.from_dict({"prompt": "bold ansicyan", "status": "ansibrightblack"})
 
 
-def input_line(adapter_names: Callable[[], list[str]]) -> PromptSession[str]:
+def input_line(adapter_names: Callable[[], list[str]], saves_history: bool) -> PromptSession[str]:
     return PromptSession(
-        history=_history(),
+        history=_history_on_disk() if saves_history else InMemoryHistory(),
         completer=_Completer(adapter_names),
         key_bindings=_bindings(),
         multiline=True,
@@ -99,7 +99,7 @@ class _History(FileHistory):
             super().store_string(string)
 
 
-def _history() -> History:
+def _history_on_disk() -> History:
     path = platformdirs.user_state_path("llmctl", appauthor=False) / "history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

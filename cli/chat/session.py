@@ -13,7 +13,9 @@ from llmctl.cli.console import note
 from llmctl.engine.base import Engine
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.events import Prompt
+from llmctl.facts import Setup
 from llmctl.images import Image
+from llmctl.remote.client_system import with_given_system
 from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
@@ -39,7 +41,10 @@ class Session:
 
     @cached_property
     def engine(self) -> Engine:
-        return self._wait_for_engine()
+        engine = self._wait_for_engine()
+        if self.chat.system is not None and (setup := self._setup_in(engine, self.model)):
+            note(f"With this chat's own system prompt, it runs with: {setup.summary()}.")
+        return engine
 
     @property
     def model_name(self) -> str:
@@ -47,6 +52,16 @@ class Session:
 
     def effective_sampling(self) -> Sampling:
         return self.sampling.over(self.engine.info.model(self.model).defaults)
+
+    def setup(self, model: str | None) -> Setup | None:
+        """Returns what a model runs with in this chat. None if its server does not say."""
+        return self._setup_in(self.engine, model)
+
+    def _setup_in(self, engine: Engine, model: str | None) -> Setup | None:
+        setup = engine.info.model(model).setup
+        if setup is None or self.chat.system is None:
+            return setup
+        return with_given_system(setup, self.chat.system, "this chat")
 
     def followed_by(self, text: str) -> list[Turn]:
         return self.chat.followed_by(text, self.images)[0 if self.keeps_history else -1 :]
@@ -66,6 +81,7 @@ class Session:
 
     def fitted(self, turns: list[Turn]) -> list[Turn]:
         """The newest turns that leave room for an answer: max_tokens, or a quarter of the context if that is less."""
+        turns = turns[min(self.chat.unseen, len(turns) - 1) :]
         context = self.engine.info.context
         if context is None or len(turns) == 1:
             return turns
@@ -125,13 +141,16 @@ class Session:
             if not self.chat.turns or turns != self.chat.before_last_answer():  # A failed retry keeps the old answer.
                 self.chat.turns, self.last = turns, None
             return
-        self.chat.turns, self.last = [*kept[:-1], [*kept[-1], answer.message()]], answer
+        self.chat.turns = [*turns[:-1], [*turns[-1], answer.message()]]
+        self.last = answer
         if answer.finish:
             self._tokens_per_byte = answer.finish.usage.prompt_tokens / self._bytes(kept)
-        if dropped := len(turns) - len(kept):
-            which = "the oldest turn" if dropped == 1 else f"the {dropped} oldest turns"
+        unseen = len(turns) - len(kept)
+        if unseen > self.chat.unseen:
+            which = "the oldest turn" if unseen == 1 else f"the {unseen} oldest turns"
             stays = " The system prompt stays." if self.chat.system else ""
-            note(f"The context is full: dropped {which}.{stays}", "yellow")
+            note(f"The context is full: dropped {which} from the prompt.{stays} /save still keeps all.", "yellow")
+        self.chat.unseen = unseen
 
 
 def is_overflow(answer: Answer) -> bool:

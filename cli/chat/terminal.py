@@ -29,8 +29,8 @@ class _LoadFailed(Exception):
     """Gets past the handlers that would carry on after a failed command."""
 
 
-def converse(settings: Settings) -> int:
-    terminal = _Terminal(settings)
+def converse(settings: Settings, saves_history: bool) -> int:
+    terminal = _Terminal(settings, saves_history)
     loading = terminal.loading
     try:
         # ssh may ask for a password, so the keyboard is left to it until the first report, which follows the login.
@@ -51,8 +51,8 @@ def converse(settings: Settings) -> int:
 
 
 class _Terminal:
-    def __init__(self, settings: Settings) -> None:
-        self._line = input_line(self._adapter_names)
+    def __init__(self, settings: Settings, saves_history: bool) -> None:
+        self._line = input_line(self._adapter_names, saves_history)
         self._line.default_buffer.on_text_changed += lambda _: self._make_room_for_menu()
         self._session = Session(settings, self._wait_for_engine, choose_view(partial(watch_keys, self._line)))
         self.loading = Loading(engine_settings(settings))

@@ -141,11 +141,23 @@ def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(chat,
     engine.context, engine.remote = 200, remote
     done = chat("/system S", *(f"message {n}" for n in range(9)), "/compare")
     assert done.returncode == 0
-    assert "dropped the oldest turn. The system prompt stays." in done.stderr
+    assert "dropped the oldest turn from the prompt. The system prompt stays." in done.stderr
     last = said(engine.requests[-1])
     assert (last[0], last[-3:]) == ("S", ["message 7", "mine heard message 7", "message 8"])
     if remote != "blind":
         assert max(len(engine._render(request).ids) for request in engine.requests) <= 150
+
+
+@pytest.mark.parametrize("remote", [False, True, "blind"])
+def test_save_keeps_the_turns_that_left_the_context(chat, engine, remote, tmp_path):
+    engine.context, engine.remote = 200, remote
+    questions = [f"message {n}" for n in range(9)]
+    assert chat(*questions, "/retry", "/save all.jsonl").returncode == 0
+    assert "message 0" not in said(engine.requests[-1])
+    [row] = rows(tmp_path / "all.jsonl")
+    assert [message["content"] for message in row["messages"]] == [
+        text for question in questions for text in (question, f"mine heard {question}")
+    ]
 
 
 def test_a_history_too_long_to_tokenize_is_shortened_like_any_other(chat, engine, monkeypatch):

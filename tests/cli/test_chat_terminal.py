@@ -43,6 +43,16 @@ def test_typing_while_the_model_loads(tmp_path):
         assert "Loading" not in terminal.text
 
 
+@pytest.mark.parametrize("switched_off", ["0", "1"])
+def test_what_is_typed_is_kept_on_disk_unless_that_is_switched_off(tmp_path, switched_off):
+    with start(
+        tmp_path, env={"XDG_STATE_HOME": str(tmp_path / "state"), "LLMCTL_NO_HISTORY": switched_off}
+    ) as terminal:
+        send(terminal, "my secret")
+    is_kept = any(b"my secret" in path.read_bytes() for path in tmp_path.rglob("history"))
+    assert is_kept == (switched_off == "0")
+
+
 def test_ctrl_d_during_a_slow_command_is_kept_and_the_terminal_is_given_back(tmp_path):
     os.mkfifo(tmp_path / "slow.jsonl")
     with start(tmp_path) as terminal:
