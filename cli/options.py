@@ -46,7 +46,8 @@ def with_settings(
             values["server"] = server_values(chain.read_files().serve, variables | flags, ConsoleReporter())
         flags, variables = _take(values, (option for group in groups.values() for option in group), context)
         settings = chain.from_flags(flags, variables, ConsoleReporter())
-        settings = replace(settings, allows_starter=context.command.name in _FIRST_TRIES)
+        name = context.command.name
+        settings = replace(settings, allows_starter=name in _FIRST_TRIES, comparing=name == "compare")
         if model:
             settings = chain.apply_files(settings)
         if settings.ray:

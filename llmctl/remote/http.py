@@ -29,6 +29,10 @@ class RetryableError(EngineGone):
         self.wait = wait
 
 
+class SilenceError(EngineGone):
+    """The server took the request, and then said nothing for too long."""
+
+
 class Http:
     def __init__(self, url: str, key: str | None) -> None:
         address = _parse(url)
@@ -51,6 +55,14 @@ class Http:
         with self._response(url, body) as response:
             return self._object(response.read())
 
+    def value(self, url: str, seconds: float) -> Any:
+        """Gets JSON of any type, and waits only so long for it."""
+        with self._response(url, None, seconds) as response:
+            try:
+                return json.loads(response.read())
+            except (ValueError, RecursionError):
+                raise self.not_openai() from None
+
     def chunks(self, url: str, body: Json, stream: RemoteStream) -> Iterator[Json | None]:
         """Each JSON object of the reply, streamed or whole, and then None if the server marks the end."""
         with self._response(url, body) as response:
@@ -69,8 +81,9 @@ class Http:
         self._client.close()
 
     @contextmanager
-    def _response(self, url: str, body: Json | None) -> Iterator[httpx2.Response]:
-        timeout = httpx2.Timeout(self.patience, connect=limits.CONNECT_SECONDS)
+    def _response(self, url: str, body: Json | None, seconds: float | None = None) -> Iterator[httpx2.Response]:
+        seconds = seconds or self.patience
+        timeout = httpx2.Timeout(seconds, connect=limits.CONNECT_SECONDS)
         # ASCII, so that half of a character reaches the server and is refused there.
         content = {"content": json.dumps(body), "headers": {"Content-Type": "application/json"}} if body else {}
         try:
@@ -79,7 +92,7 @@ class Http:
                     raise self._refusal(response)
                 yield response
         except (httpx2.ReadTimeout, httpx2.WriteTimeout):
-            raise EngineGone(f"{self.root} said nothing for {self.patience:g} s.", "Check the server.") from None
+            raise SilenceError(f"{self.root} said nothing for {seconds:g} s.", "Check the server.") from None
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             raise RetryableError(f"Cannot reach {self.root}: {_cause(error)}.") from error
         except httpx2.RequestError as error:

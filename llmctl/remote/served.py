@@ -1,5 +1,6 @@
 """What a server offers, and which of its models the settings ask for."""
 
+import os
 import time
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
 from llmctl.errors import EngineGone, LlmctlError
 from llmctl.facts import Setup
 from llmctl.fingerprint import digest, v1
+from llmctl.remote.client_system import with_given_system
 from llmctl.remote.http import Http, RetryableError
 from llmctl.reporter import Reporter
 from llmctl.request import BASE, Json, Sampling
@@ -25,6 +27,8 @@ def discover(http: Http, settings: Settings, reporter: Reporter) -> Served:
     wanted = _wanted(settings)
     try:
         cards = {card["id"]: card for card in _wait_for_cards(http, bool(wanted), reporter)}
+        listed = list(cards)
+        cards |= {name: card for name in wanted if (card := _card_by_alias(name, cards))}
         if not cards and not wanted:
             raise LlmctlError(f"{http.root} lists no models.", "Name one with --model.")
         own = _own_details(http) if any(card.get("owned_by") == "llmctl" for card in cards.values()) else None
@@ -34,13 +38,37 @@ def discover(http: Http, settings: Settings, reporter: Reporter) -> Served:
             served = _other(cards, settings, next(iter([*wanted, *cards])))
     except (TypeError, LookupError, AttributeError):
         raise http.not_openai() from None
+    known = (*cards, BASE, served.info.base_name) if own else cards
     for name in wanted:
-        if cards and name not in (*cards, *((BASE, served.info.base_name) if own else ())):
-            message, fix = f"{http.root} lists no model named {name!r}.", f"It has: {', '.join(cards):.400}."
-            if own:
+        if listed and name not in known:
+            message = f"{http.root} lists no model named {name!r}."
+            fix = f"It has: {', '.join(listed):.400}. With --url, only the server's own models can be named."
+            # A gateway may pass on more names than it lists. But a server of one model answers to any name with it.
+            may_be_unlisted = not own and len(listed) > 1 and name not in settings.adapters and not os.path.exists(name)
+            if not may_be_unlisted:
                 raise LlmctlError(message, fix, code="model_not_found")
-            reporter.warn(f"{message} {fix}")  # Others may know a model by more names than they list.
+            reporter.warn(f"{message} {fix}")
     return served
+
+
+def _card_by_alias(name: str, cards: dict[str, Json]) -> Json | None:
+    """Finds a model by another name that its server takes: Ollama's without `:latest`, or one of llama-server's."""
+    if name in cards:
+        return cards[name]
+    for listed, card in cards.items():
+        is_ollama_name = ":" in listed and listed.casefold() in (name.casefold(), f"{name}:latest".casefold())
+        if is_ollama_name or name in (card.get("aliases") or ()):
+            return card
+    return None
+
+
+def has_busy_slots(http: Http) -> bool:
+    """Whether a llama-server says that it is answering someone. One that hangs does not say so, and nor do others."""
+    try:
+        slots = http.value(f"{http.root}/slots", seconds=limits.CONNECT_SECONDS)
+    except LlmctlError:
+        return False
+    return isinstance(slots, list) and any(isinstance(slot, dict) and slot.get("is_processing") for slot in slots)
 
 
 def _wait_for_cards(http: Http, is_named: bool, reporter: Reporter) -> list[Json]:
@@ -121,6 +149,8 @@ def _other(cards: dict[str, Json], settings: Settings, default: str) -> Served:
     parents = {name: card["parent"] for name, card in cards.items() if card.get("parent")}
     names = list(dict.fromkeys([*settings.adapters, *parents]))
     base = next((name for name in (settings.model, parents.get(default), default) if name and name not in names), None)
+    if settings.comparing and base not in (settings.model, *parents.values()):
+        base = None  # It is only the first in the list, and may well be a fine-tuned GGUF.
     card = cards.get(default, {})
     context = card.get("max_model_len") or cards.get(base or "", {}).get("max_model_len")
     info = EngineInfo(
@@ -146,14 +176,12 @@ def as_chosen(info: EngineInfo, settings: Settings) -> EngineInfo:
     def used(model: ModelInfo) -> ModelInfo:
         defaults = settings.sampling.over(model.defaults)
         fingerprint = digest(model.fingerprint, defaults, settings.system, settings.strip_system, settings.think)
-        return ModelInfo(
-            defaults,
-            fingerprint,
-            v1.of_client(model.fingerprint_v1, default, settings),
-            model.tools_as_v1,
-            model.system if settings.system is None else settings.system,
-            model.images,
-        )
+        fingerprint_v1 = v1.of_client(model.fingerprint_v1, default, settings)
+        model = replace(model, defaults=defaults, fingerprint=fingerprint, fingerprint_v1=fingerprint_v1)
+        if settings.system is None:
+            return model
+        setup = model.setup and with_given_system(model.setup, settings.system, "--system")
+        return replace(model, system=settings.system, setup=setup)
 
     chosen = replace(info, default=default, adapters=adapters, max_batch=settings.max_batch or info.max_batch)
     names = (chosen.find(default) or default, *(adapter.name for adapter in adapters), BASE)

@@ -39,6 +39,10 @@ class RemoteStream(Stream):
             self._has_events |= bool(events)
         self.put(*events)
 
+    @property
+    def has_begun(self) -> bool:
+        return self._has_events
+
     def rewind(self) -> bool:
         """Take back the events so far, so that the request can run again. False if they may have been read."""
         with self._changed:

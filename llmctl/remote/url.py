@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from dataclasses import replace
 
 from llmctl import limits
@@ -10,9 +11,9 @@ from llmctl.engine.stream import Stream
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
 from llmctl.events import Event, Finish, Prompt, PromptScores, TokenScore
 from llmctl.prompts.messages import has_images, is_system, with_image_urls
-from llmctl.remote.http import Http, RetryableError
+from llmctl.remote.http import Http, RetryableError, SilenceError
 from llmctl.remote.openai import Reply, body_of
-from llmctl.remote.served import as_chosen, discover, has_changed
+from llmctl.remote.served import as_chosen, discover, has_busy_slots, has_changed
 from llmctl.remote.stream import RemoteStream
 from llmctl.reporter import Reporter, throttled
 from llmctl.request import BASE, Json, Request, Sampling
@@ -40,8 +41,11 @@ class UrlEngine(Engine):
         self._streams: set[RemoteStream] = set()
         self._closed = False
         self._answers = 0
+        self._last_heard = -float("inf")  # When any request last got a piece of its answer.
         why = "as named" if settings.adapters or settings.model else "its first model"
-        reporter.note(f"Using {self._info.default} at {self._http.root}: {why}.")
+        setup = self._info.model(None).setup
+        how = f" It runs with: {setup.summary()}." if setup else ""
+        reporter.note(f"Using {self._info.default} at {self._http.root}: {why}.{how}")
 
     def submit(self, request: Request) -> Stream:
         request = self._complete(request)
@@ -117,6 +121,10 @@ class UrlEngine(Engine):
             try:
                 self._attempt(request, stream)
                 self._answers += 1
+            except SilenceError:
+                if stream.has_begun or not self._is_answering_others():
+                    raise
+                self._note(f"{self._http.root} is busy with other requests. Waiting.")
             except RetryableError as error:
                 # A rate limit that lets other requests through is no reason to give up.
                 is_turn_taking = error.status == 429 and answers != self._answers
@@ -128,6 +136,11 @@ class UrlEngine(Engine):
                 self._note(f"{error.message} Trying again.")
                 backoff = limits.URL_RETRY_SECONDS * 2 ** (tries - 1) * random.uniform(0.75, 1.25)
                 stream.ended.wait(max(backoff, min(error.wait, limits.URL_RETRY_AFTER_SECONDS)))
+
+    def _is_answering_others(self) -> bool:
+        """llama-server and Ollama say nothing to a request while it waits for its turn."""
+        was_heard = time.monotonic() - self._last_heard < self._http.patience
+        return was_heard or has_busy_slots(self._http)
 
     def _verdict(self, error: RetryableError, request: Request, tries: int) -> LlmctlError:
         """If the server can answer something else, the request is at fault, and must not hold up its batch for ever."""
@@ -160,7 +173,9 @@ class UrlEngine(Engine):
         reply, is_marked = Reply(request.score_prompt), False
         for chunk in self._http.chunks(f"{self._http.api}/{route}", body_of(request), stream):
             is_marked |= chunk is None
-            stream.add(*reply.read(chunk) if chunk else ())
+            if events := list(reply.read(chunk)) if chunk else []:
+                self._last_heard = time.monotonic()
+                stream.add(*events)
         if not (is_marked or reply.reason):
             raise RetryableError(f"The connection to {self._http.root} was lost before the answer was whole.")
         return reply.close()

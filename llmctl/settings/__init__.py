@@ -94,6 +94,8 @@ class Settings:
     found: Found | None = field(default=None, compare=False, repr=False)
     # With nothing named and no run here, the starter model may answer.
     allows_starter: bool = field(default=False, compare=False, repr=False)
+    # Results are set against the base's, so no model of a server may be taken for the base on a guess.
+    comparing: bool = field(default=False, compare=False, repr=False)
     serving: bool = field(default=False, compare=False, repr=False)  # Others' requests will share the engine.
     only_images: bool = field(default=False, compare=False, repr=False)  # No prompt will be text alone.
     # For a batch that resumes: the --quant that its first run ended up with, or "unknown".

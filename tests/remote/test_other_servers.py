@@ -22,8 +22,11 @@ class Handler(BaseHTTPRequestHandler):
     """`server.script(text, try)` gives a status, a whole reply, or the chunks of a stream."""
 
     def do_GET(self):
+        self.server.keys.append(self.headers["Authorization"])
+        if self.path == "/slots":
+            return self.whole(200, self.server.slots)
         found = self.path == self.server.list_path
-        self.whole(200 if found else 404, {"data": self.server.cards} if found else {"detail": "Not Found"})
+        return self.whole(200 if found else 404, {"data": self.server.cards} if found else {"detail": "Not Found"})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -61,6 +64,7 @@ def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.bodies, running.tries, running.script = [], Counter(), lambda text, attempt: None
         running.cards, running.list_path = [{"id": "first"}, {"id": "second"}], "/v1/models"
+        running.keys, running.slots = [], []
         running.url = f"http://127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield running
@@ -148,6 +152,13 @@ def test_compare_finds_vllms_adapters_and_ranks_without_a_loss(server, compared)
     assert {body["model"] for body in server.bodies} == {"org/base", "sql"}
 
 
+def test_compare_calls_no_model_the_base_unless_the_server_or_the_user_does(server, compared):
+    server.cards = [{"id": "tuned:latest"}, {"id": "qwen:latest"}]
+    assert [model["model"] for model in compared("--url", server.url)["models"]] == ["tuned:latest"]
+    table = compared("--url", server.url, "-a", "tuned", "-m", "qwen")
+    assert {model["model"] for model in table["models"]} == {"base", "tuned"}
+
+
 def test_routes_without_v1_and_servers_without_a_list(server):
     server.list_path = "/api/v4/models"
     assert invoke("generate", "a", "--url", f"{server.url}/api/v4").stdout == "A\n"
@@ -166,3 +177,43 @@ def test_a_server_that_never_answers(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         done = invoke("generate", "Hi", "--url", f"127.0.0.1:{mute.getsockname()[1]}")
     assert done.returncode == 1 and "said nothing for 0.2 s" in done.stderr
+
+
+def test_the_key_of_ones_own_server_is_not_sent(server):
+    assert invoke("generate", "a", "--url", server.url, env={"LLMCTL_API_KEY": "mine"}).returncode == 0
+    assert invoke("generate", "a", "--url", server.url, env={"LLMCTL_URL_API_KEY": "theirs"}).returncode == 0
+    assert server.keys == [None, "Bearer theirs"]
+
+
+@pytest.mark.parametrize(
+    ("cards", "flag", "name"),
+    [
+        (["tuned.gguf"], "-a", "out/my-lora"),
+        (["tuned.gguf"], "-m", "Qwen/Qwen3-4B"),
+        (["first", "second"], "-a", "third"),
+        (["first", "second"], "-m", "."),
+        (["q4:v2", "q8:latest"], "-a", "q4"),
+    ],
+)
+def test_a_model_never_answers_under_a_name_that_is_not_its_own(server, cards, flag, name):
+    server.cards = [{"id": card} for card in cards]
+    done = invoke("generate", "a", "--url", server.url, flag, name)
+    assert (done.returncode, server.bodies) == (1, []) and cards[0] in done.stderr
+
+
+@pytest.mark.parametrize("card", [{"id": "q4:latest"}, {"id": "Q4:latest"}, {"id": "m.gguf", "aliases": ["q4"]}])
+def test_a_model_is_found_by_the_other_names_that_its_server_takes(server, card):
+    server.cards = [card]
+    done = invoke("generate", "a", "--url", server.url, "-a", "q4")
+    assert (done.stdout, server.bodies[0]["model"]) == ("A\n", "q4") and "warning" not in done.stderr
+
+
+@pytest.mark.parametrize("is_busy", [True, False])
+def test_a_request_waits_for_as_long_as_the_server_is_answering_others(server, monkeypatch, is_busy):
+    monkeypatch.setattr(limits, "URL_OTHER_SILENCE_SECONDS", 0.3)
+    over = threading.Event()
+    server.slots = [{"id": 0, "is_processing": is_busy}]
+    server.script = lambda text, attempt: attempt < 3 and over.wait() and None
+    done = invoke("generate", "a", "--url", server.url)
+    over.set()
+    assert (done.returncode, done.stdout) == ((0, "A\n") if is_busy else (1, ""))
