@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,7 @@ Pick = Callable[[Iterable[str]], list[str]]  # From a repository's files, those 
 
 SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".yaml", ".md")
 _MORE_TEMPLATES = "additional_chat_templates/"  # Such as the one for tools.
-_MIRRORS = (
-    "Check the network, or use a mirror: set HF_ENDPOINT (such as https://hf-mirror.com), "
-    "or USE_MODELSCOPE_HUB=1 for ModelScope."
-)
+_STARTS_AGAIN = "Files that were finished are kept, but the one that was cut off will start from its beginning."
 
 
 def small_files(files: Iterable[str]) -> list[str]:
@@ -83,24 +81,31 @@ def download(name: HubName, pick: Pick, reporter: Reporter) -> Path:
 
 
 def _from_hugging_face(name: HubName, pick: Pick, reporter: Reporter) -> Path:
-    from huggingface_hub import hf_hub_download
+    from llmctl.bases.hub_failures import explain
 
-    options: dict[str, Any] = {"revision": name.revision, "cache_dir": caches.hugging_face_root()}
+    sizes: dict[str, int] = {}
+    progress = _Progress()
     try:
         with _quiet("huggingface_hub"):
             sizes = _to_download(name, pick)
-            total, label = sum(sizes.values()), f"Reading the settings of {name.repo}"
+            total = sum(sizes.values())
+            label = f"Reading the settings of {name.repo}"
             if pick not in _SETTINGS:
                 reporter.note(f"Downloading {name.repo}: {size_text(total)}.")
                 label = "Downloading"
             with reporter.task(label, total or None, "B") as advance:
-                options |= {"endpoint": _endpoint(), "tqdm_class": _bar(advance)}
-                paths = [hf_hub_download(name.repo, file, **options) for file in sizes]
+                paths = [_download_file(name, file, progress, advance) for file in sizes]
     except LlmctlError:
         raise
+    except KeyboardInterrupt:
+        if progress.counted:
+            reporter.note(_STARTS_AGAIN)
+        raise
     except Exception as error:  # The library lets through errors of its HTTP and Xet clients.
-        raise _failure(name, error) from error
-    return Path(paths[-1]).parents[list(sizes)[-1].count("/")]
+        if progress.counted:
+            reporter.note(_STARTS_AGAIN)
+        raise explain(name, error, is_listed=bool(sizes)) from error
+    return paths[-1].parents[list(sizes)[-1].count("/")]
 
 
 def _to_download(name: HubName, pick: Pick) -> dict[str, int]:
@@ -126,39 +131,50 @@ def _endpoint() -> str | None:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
-def _bar(advance: Callable[[int], None]) -> type:
-    """A tqdm that draws nothing and reports to `advance`."""
+@dataclass
+class _Progress:
+    """Of the file that is being downloaded. Xet counts bytes twice: as they arrive, and later as they are written."""
+
+    received: int = 0
+    written: int = 0
+    counted: int = 0  # What has been reported.
+
+    def report(self, size: int | None, advance: Callable[[int], None]) -> None:
+        done = max(self.received, self.written)
+        done = min(done, size or done)
+        advance(done - self.counted)
+        self.counted = done
+
+
+def _download_file(name: HubName, file: str, progress: _Progress, advance: Callable[[int], None]) -> Path:
+    from huggingface_hub import hf_hub_download
     from tqdm import tqdm
 
     class Bar(tqdm):
+        """Draws nothing. Since it has `update_transfer`, the library makes just one for a file."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(total=options.get("total"), disable=True)
-            advance(options.get("initial") or 0)
 
         def update(self, n: float | None = 1) -> None:
-            advance(int(n or 0))
+            progress.written += int(n or 0)
+            progress.report(self.total, advance)
 
-    return Bar
+        def update_transfer(self, n: float | None = 1) -> None:
+            progress.received += int(n or 0)
+            progress.report(self.total, advance)
 
+        def set_postfix_str(self, *args: Any, **options: Any) -> None:
+            pass
 
-def _failure(name: HubName, error: Exception) -> LlmctlError:
-    from huggingface_hub import errors
+        set_transfer_postfix_str = set_postfix_str
 
-    if isinstance(error, errors.GatedRepoError):
-        fix = "Accept its licence on its Hugging Face page, then run `hf auth login` or set HF_TOKEN."
-        return LlmctlError(f"{name.repo} is gated.", fix, code="gated")
-    if isinstance(error, errors.RevisionNotFoundError):
-        fix = f"To use its latest one, give --model {name.repo}."
-        return LlmctlError(f"{name.repo} has no revision {name.revision}.", fix, code="not_on_hub")
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 404) or isinstance(error, errors.HFValidationError):
-        message = f"{name.repo} is neither a folder here nor a public repository on Hugging Face."
-        return LlmctlError(message, "Check the spelling; for a private one, set HF_TOKEN.", code="not_on_hub")
-    if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError | TimeoutError):
-        message = f"Cannot save {name.repo} in {caches.hugging_face_root()}: {error.strerror}."
-        return LlmctlError(message, "Make room there, or set HF_HOME to another folder.", code="download_failed")
-    cause = f"HTTP {status}" if status else "the connection failed"
-    return LlmctlError(f"Cannot download {name.repo}: {cause}.", _MIRRORS, code="download_failed")
+    cache = caches.hugging_face_root()
+    path = hf_hub_download(
+        name.repo, file, revision=name.revision, cache_dir=cache, endpoint=_endpoint(), tqdm_class=Bar
+    )
+    progress.received = progress.written = progress.counted = 0
+    return Path(path)
 
 
 def _from_modelscope(name: HubName, pick: Pick, reporter: Reporter) -> Path:

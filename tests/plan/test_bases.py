@@ -206,7 +206,7 @@ def test_no_network(mirror):
     mirror.shutdown()
     mirror.server_close()
     done = invoke("generate", "--model", REPO, "Hello")
-    assert done.returncode == 1 and "the connection failed" in done.stderr and "HF_ENDPOINT" in done.stderr
+    assert done.returncode == 1 and "connection to the mirror" in done.stderr and "HF_ENDPOINT" in done.stderr
 
 
 def test_modelscope_ids_without_its_library(trained_on, mirror, monkeypatch):
