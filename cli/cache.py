@@ -8,11 +8,14 @@ from rich.table import Table
 
 from llmctl.cli.console import amount, err, out, print_json
 from llmctl.errors import LlmctlError
-from llmctl.runners.fast.cpu.weight_cache import CachedWeights, list_packed, remove_packed
+from llmctl.runners.fast.cpu.weight_cache import SIZE_VARIABLE, CachedWeights, list_packed, remove_packed, size_limit
 from llmctl.selfcheck import verdict
 from llmctl.settings import cache_folder
 
-cache = typer.Typer(help="List or clear the packed weights.\n\nThey are rebuilt when needed. LLMCTL_CACHE moves them.")
+cache = typer.Typer(
+    help="List or clear the packed weights.\n\n"
+    f"They are rebuilt when needed. LLMCTL_CACHE moves them, and {SIZE_VARIABLE} sets how much is kept."
+)
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -31,12 +34,15 @@ def show(as_json: AsJson = False) -> None:
         print_json([_to_json(item) for item in items])
         return
     if items:
-        table = Table("Base", "Quant", "Size", "Built", box=None)
+        table = Table("Base", "Quant", "Size", "Built", "Last used", box=None)
         table.columns[0].overflow = "fold"
         for item in items:
-            table.add_row(item.base or "(incomplete)", item.quant or "", amount(item.size, "B"), _built(item)[:16])
+            minutes = (_time(item.built)[:16], _time(item.used)[:16])
+            table.add_row(item.base or "(incomplete)", item.quant or "", amount(item.size, "B"), *minutes)
         out.print(table)
     err.print(f"{_total(items)} of packed weights in {cache_folder()}", soft_wrap=True)
+    rule = "the least recently used are dropped, unless they are in use"
+    err.print(f"Beyond {amount(size_limit(), 'B')}, {rule}. {SIZE_VARIABLE} changes that size.", soft_wrap=True)
 
 
 @cache.command()
@@ -53,11 +59,12 @@ def clear(base: Annotated[str | None, typer.Argument(help="Only bases whose name
 
 
 def _to_json(item: CachedWeights) -> dict[str, object]:
-    return {"base": item.base, "quant": item.quant, "bytes": item.size, "built": _built(item), "path": str(item.path)}
+    times = {"built": _time(item.built), "used": _time(item.used)}
+    return {"base": item.base, "quant": item.quant, "bytes": item.size, **times, "path": str(item.path)}
 
 
-def _built(item: CachedWeights) -> str:
-    return datetime.fromtimestamp(item.built).astimezone().isoformat(" ", "seconds")
+def _time(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp).astimezone().isoformat(" ", "seconds")
 
 
 def _total(items: list[CachedWeights]) -> str:

@@ -123,6 +123,33 @@ def test_a_build_that_is_killed_is_never_used(tmp_path, folder):
     assert interrupted >= 10
 
 
+def test_past_its_size_it_drops_the_least_recently_used_and_never_one_in_use(tiny_base, tmp_path, monkeypatch):
+    def kept():
+        return {os.path.basename(item.base) for item in weight_cache.list_packed()}
+
+    def load(name):
+        answer(tmp_path / name)
+
+    for name in "abcde":
+        shutil.copytree(tiny_base, tmp_path / name)
+    with open_engine(Settings(model=str(tmp_path / "a"), runner="fast")):
+        monkeypatch.setenv("LLMCTL_CACHE_GB", str(3.5 * weight_cache.list_packed()[0].size / 1e9))
+        for name in "bcbd":
+            load(name)
+        assert kept() == {"a", "b", "d"}
+    load("e")
+    assert kept() == {"b", "d", "e"}
+    monkeypatch.setenv("LLMCTL_CACHE_GB", "0")
+    load("c")
+    assert kept() == {"c"}
+
+
+def test_the_cache_command_states_the_size():
+    assert "20.0 GB" in invoke("cache").stderr
+    assert "2.5 GB" in invoke("cache", env={"LLMCTL_CACHE_GB": 2.5}).stderr
+    assert [invoke("cache", env={"LLMCTL_CACHE_GB": size}).returncode for size in ("lots", -1, "inf", "nan")] == [2] * 4
+
+
 def test_the_cache_command_lists_and_clears(tmp_path, tiny_base):
     answer(tiny_base), answer(make_base(tmp_path / "[red]another"), "int8")
     assert "[red]another" in invoke("cache", env={"COLUMNS": 300}).stdout

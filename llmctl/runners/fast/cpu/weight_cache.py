@@ -1,7 +1,9 @@
 """Packed weights on disk: built once for each base and precision, and memory-mapped from then on."""
 
 import hashlib
+import math
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from llmctl.bases.weights import weight_files
-from llmctl.errors import LlmctlError
+from llmctl.errors import LlmctlError, UsageError
 from llmctl.folders import replacing
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Parameter
@@ -22,9 +24,12 @@ from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu import pack_file
 from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
 from llmctl.settings import cache_folder
+from llmctl.wording import counted, size_text
 
 FORMAT = 2  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
 SLOW_TO_PACK = 100_000_000  # Parameters. From here on, the tokenizer is built meanwhile.
+WEIGHT_CACHE_BYTES = 20_000_000_000
+SIZE_VARIABLE = "LLMCTL_CACHE_GB"
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class CachedWeights:
     path: Path
     size: int
     built: float
+    used: float  # When it was last loaded.
     base: str | None  # None for a file that is damaged or half written.
     quant: str | None
 
@@ -40,7 +46,11 @@ def open_packed(plan: Plan, architecture: Architecture, reporter: Reporter) -> d
     path = _path(plan, architecture)
 
     def read(file: IO[bytes]) -> dict[str, Entry]:
-        return pack_file.read(file, plan.threads, sparse=EMBEDDING)
+        _mark_in_use(file)
+        entries = pack_file.read(file, plan.threads, sparse=EMBEDDING)
+        with suppress(OSError):
+            _use_stamp(path).touch()
+        return entries
 
     def write(file: IO[bytes]) -> None:
         from llmctl.runners.fast.cpu.convert import convert
@@ -60,10 +70,14 @@ def open_packed(plan: Plan, architecture: Architecture, reporter: Reporter) -> d
 
     with suppress(OSError, Damaged), path.open("rb") as file:
         return read(file)
+    limit = size_limit()
     try:
-        return _build(path, write, read, reporter)
+        entries = _build(path, write, read, reporter)
     except OSError as error:
         reporter.warn(f"{_cannot_write(path.parent, error)} Each start will pack them again: set LLMCTL_CACHE.")
+    else:
+        _trim(limit, path, reporter)
+        return entries
     try:
         with tempfile.TemporaryFile() as scratch:
             write(scratch)
@@ -71,6 +85,17 @@ def open_packed(plan: Plan, architecture: Architecture, reporter: Reporter) -> d
     except OSError as error:
         fix = "Free some space, point LLMCTL_CACHE at another disk, or use --runner transformers."
         raise LlmctlError(_cannot_write(Path(tempfile.gettempdir()), error), fix, code="cache_unwritable") from error
+
+
+def size_limit() -> int:
+    """Returns how many bytes of packed weights are kept."""
+    text = os.environ.get(SIZE_VARIABLE)
+    if not text:
+        return WEIGHT_CACHE_BYTES
+    with suppress(ValueError):
+        if 0 <= (size := float(text) * 1e9) < math.inf:
+            return int(size)
+    raise UsageError(f"{SIZE_VARIABLE} cannot be {text!r}.", "Give a number of gigabytes, such as 50.")
 
 
 def list_packed() -> list[CachedWeights]:
@@ -82,7 +107,11 @@ def list_packed() -> list[CachedWeights]:
             with suppress(Damaged):
                 about = pack_file.read_about(file)
             status = os.fstat(file.fileno())
-            found.append(CachedWeights(path, status.st_size, status.st_mtime, about.get("base"), about.get("quant")))
+            used = status.st_mtime
+            with suppress(OSError):
+                used = max(used, _use_stamp(path).stat().st_mtime)
+            base, quant = about.get("base"), about.get("quant")
+            found.append(CachedWeights(path, status.st_size, status.st_mtime, used, base, quant))
     return sorted(found, key=lambda item: -item.built)
 
 
@@ -93,10 +122,53 @@ def remove_packed(item: CachedWeights) -> None:
     try:
         with FileLock(_lock_path(item.path), timeout=0):
             item.path.unlink(missing_ok=True)
+            _use_stamp(item.path).unlink(missing_ok=True)
     except Timeout as error:
         raise LlmctlError(f"{item.path} is being built by another llmctl.", "Try again once it has loaded.") from error
     except OSError as error:
         raise LlmctlError(f"Cannot remove {item.path}: {error.strerror}.", "Stop any llmctl that uses it.") from error
+
+
+def _trim(limit: int, just_built: Path, reporter: Reporter) -> None:
+    """Removes the files that were used longest ago, until the rest fit the limit. One that is in use stays."""
+    try:
+        items = sorted(list_packed(), key=lambda item: item.used)
+    except OSError:  # Another user's file, perhaps. The load does not depend on this.
+        return
+    excess = sum(item.size for item in items) - limit
+    removed = []
+    for item in items:
+        if excess <= 0:
+            break
+        with suppress(LlmctlError, OSError):  # It is being built; or, on Windows, it is mapped.
+            if item.path != just_built and not _is_in_use(item.path):
+                remove_packed(item)
+                excess -= item.size
+                removed.append(item)
+    if removed:
+        freed = f"{counted(len(removed), 'file')} ({size_text(sum(item.size for item in removed))})"
+        reporter.note(f"The weight cache holds {size_text(limit)}, so it dropped {freed}. {SIZE_VARIABLE} raises that.")
+
+
+def _mark_in_use(file: IO[bytes]) -> None:
+    """Takes a shared lock, which the memory map inherits and so holds until the model is closed or its process ends."""
+    if sys.platform != "win32":  # Windows itself refuses to delete a mapped file.
+        import fcntl
+
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def _is_in_use(path: Path) -> bool:
+    if sys.platform != "win32":
+        import fcntl
+
+        with path.open("r+b") as file:  # On NFS an exclusive lock needs a writable file.
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    return False
 
 
 def _build(
@@ -146,6 +218,11 @@ def _path(plan: Plan, architecture: Architecture) -> Path:
 
 def _lock_path(path: Path) -> Path:
     return path.with_name(path.name.split("-")[0] + ".lock")
+
+
+def _use_stamp(path: Path) -> Path:
+    """An empty file that each load touches. A pack's own access time also changes when it is listed, or never."""
+    return _lock_path(path).with_suffix(".used")
 
 
 def _folder() -> Path:
