@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from llmctl.request import Sampling as Sampling
     from llmctl.settings import Settings as Settings
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, since every command pays for what this file imports.
 _HOMES = {
