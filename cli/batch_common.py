@@ -1,5 +1,6 @@
 """What the commands that read a file of rows share."""
 
+import codecs
 import csv
 import os
 import re
@@ -18,6 +19,27 @@ from llmctl.request import Form, clean_choices
 if TYPE_CHECKING:
     from llmctl.data.input_file import InputFile
 
+
+def _check_encoding(name: str | None) -> str | None:
+    """Returns Python's own name for an encoding, so that two spellings of one are the same option."""
+    if not name:
+        return None
+    try:
+        "".encode(name)  # Unlike a look-up, this refuses the codecs that are not for text, such as base64.
+    except (LookupError, ValueError):
+        raise UsageError(f"There is no encoding named {name!r}.", "Use utf-8, gbk, big5, cp1252 or the like.") from None
+    return codecs.lookup(name).name
+
+
+Encoding = Annotated[
+    str | None,
+    typer.Option(
+        "--encoding",
+        metavar="NAME",
+        help="The input's encoding, such as gbk or cp1251, where it cannot be told.",
+        callback=_check_encoding,
+    ),
+]
 PromptField = Annotated[
     str | None,
     typer.Option(
@@ -39,12 +61,12 @@ Choices = Annotated[
 ]
 
 
-def open_source(path: Path, chosen: Chosen, reporter: Reporter) -> "InputFile":
+def open_source(path: Path, chosen: Chosen, reporter: Reporter, encoding: str | None = None) -> "InputFile":
     from llmctl.data.input_file import InputFile
 
     if str(path) == "-" and sys.stdin.isatty():
         raise UsageError("- reads the rows from stdin, and nothing is piped in.")
-    return InputFile.open(sys.stdin.buffer if str(path) == "-" else path, chosen, reporter)
+    return InputFile.open(sys.stdin.buffer if str(path) == "-" else path, chosen, reporter, encoding)
 
 
 def read_form(schema_file: Path | None, choices: str | None) -> Form:

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from llmctl import limits
-from llmctl.cli.batch_common import Choices, PromptField, Raw, ReferenceField, SchemaFile, read_form
+from llmctl.cli.batch_common import Choices, Encoding, PromptField, Raw, ReferenceField, SchemaFile, read_form
 from llmctl.cli.console import ConsoleReporter, err, print_json, safe
 from llmctl.cli.mistakes import REPEAT_IMAGE
-from llmctl.cli.options import with_settings
+from llmctl.cli.options import is_from_variable, with_settings
 from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError, UsageError
@@ -59,6 +59,7 @@ def generate(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start the output again, and do not resume.")] = False,
     prompt_field: PromptField = None,
     reference_field: ReferenceField = None,
+    encoding: Encoding = None,
     raw: Raw = False,
     schema_file: SchemaFile = None,
     choices: Choices = None,
@@ -84,25 +85,45 @@ def generate(
         message = "--image goes with one PROMPT, through the chat template."
         raise UsageError(message, "Leave out --raw." if raw else 'In a file, give the rows an "images" key.')
     form = read_form(schema_file, choices)
-    if form.choices:  # Nobody wants a label drawn by lot, unless they say so.
-        settings = replace(settings, sampling=settings.sampling.over(Sampling(temperature=0)))
+    temperature = _flagged_temperature(context, settings)
+    if form.choices:  # A temperature that was set for chatting must not draw a label by lot.
+        settings = replace(
+            settings, sampling=replace(settings.sampling, temperature=0 if temperature is None else temperature)
+        )
     if input_file:
         from llmctl.cli.generate_batch import generate_batch
 
-        chosen = Chosen(prompt_field, reference_field)
         generate_batch(
-            settings, input_file, output_file, table=table, overwrite=overwrite, chosen=chosen, raw=raw, form=form
+            settings,
+            input_file,
+            output_file,
+            table=table,
+            overwrite=overwrite,
+            chosen=Chosen(prompt_field, reference_field),
+            encoding=encoding,
+            raw=raw,
+            form=form,
+            choice_temperature=temperature,
         )
         return
     if image_files and names_image(prompt) and os.path.isfile(prompt or ""):
         raise UsageError(f"{prompt} is an image, and not a prompt.", REPEAT_IMAGE)
-    text = _prompt_text(prompt, raw)
+    text = _prompt_text(prompt, raw, encoding)
     if not image_files and "<image>" in text:
         ConsoleReporter().warn("The prompt has <image> and there is no --image, so the tag is sent as text.")
     request = Request(prompt=text) if raw else Request(messages=[{"role": "user", "content": text}])
     if image_files:
-        settings, request = replace(settings, only_images=True), _with_images(request, image_files)
+        settings = replace(settings, only_images=True)
+        request = _with_images(request, image_files)
+    if form.choices:
+        request = replace(request, sampling=Sampling(temperature=temperature))
     _answer(settings, form.on(request), as_json)
+
+
+def _flagged_temperature(context: typer.Context, settings: Settings) -> float | None:
+    """Returns the temperature that the command line sets. One from a file or a variable does not count."""
+    is_flagged = "temperature" in (settings.given or ()) and not is_from_variable(context, "temperature")
+    return settings.sampling.temperature if is_flagged else None
 
 
 def _with_images(request: Request, files: list[Path]) -> Request:
@@ -124,12 +145,12 @@ def _refuse_batch_flags(context: typer.Context) -> None:
             raise UsageError(f"{flag} is for a batch.", "Name the file of prompts with --input.")
 
 
-def _prompt_text(prompt: str | None, raw: bool) -> str:
+def _prompt_text(prompt: str | None, raw: bool, encoding: str | None) -> str:
     fix = "Give one as an argument, pipe it in, or name a file with --input."
     if prompt is None and sys.stdin.isatty():
         raise UsageError("There is no prompt.", fix)
     if prompt is None or prompt == "-":
-        prompt = _read_stdin()
+        prompt = _read_stdin(encoding)
         prompt = prompt.removesuffix("\n") if raw else prompt.rstrip("\n")
     elif len(prompt) < 256 and os.path.exists(prompt) and (meant := _meant(prompt)):
         ConsoleReporter().warn(f"{prompt} is taken as the prompt itself. {meant} {prompt}.")
@@ -152,11 +173,11 @@ def _meant(path: str) -> str | None:
     return "To load an adapter from that folder, pass -a" if is_path else None
 
 
-def _read_stdin() -> str:
+def _read_stdin(encoding: str | None) -> str:
     data = sys.stdin.buffer.read(limits.ROW_CHARS + 1)
     if len(data) > limits.ROW_CHARS:
         raise LlmctlError(f"The prompt is larger than {limits.ROW_CHARS // limits.MIB} MiB.", "For a batch, pass -i -.")
-    return decode(data, "The prompt on stdin", ConsoleReporter().warn)
+    return decode(data, "The prompt on stdin", ConsoleReporter().warn, encoding)
 
 
 def _answer(settings: Settings, request: Request, as_json: bool) -> None:

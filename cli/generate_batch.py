@@ -40,8 +40,10 @@ def generate_batch(
     table: Path | None,
     overwrite: bool,
     chosen: Chosen,
+    encoding: str | None,
     raw: bool,
     form: Form,
+    choice_temperature: float | None,
 ) -> None:
     reporter = ConsoleReporter()
 
@@ -51,11 +53,11 @@ def generate_batch(
         quant = output.resumed_quant() if isinstance(output, Output) else None
         return open_engine(replace(settings, resumed_quant=quant, only_images=batch.only_images), reporter)
 
-    with open_source(input_file, chosen, reporter) as source, ExitStack() as stack:
+    with open_source(input_file, chosen, reporter, encoding) as source, ExitStack() as stack:
         output = _output(input_file, output_file, overwrite, stack)
         if table:
             check_replaceable(table, "--table", START, input_file, output.path if isinstance(output, Output) else None)
-        batch = Batch(source, raw=raw, form=form, reporter=reporter)
+        batch = Batch(source, raw=raw, form=form, choice_temperature=choice_temperature, reporter=reporter)
         meter = _Meter(batch.tally, bar=err.is_interactive and not isinstance(output, _Terminal))
         if table and not isinstance(output, Output):
             output = _Copied(output, stack.enter_context(tempfile.TemporaryFile()))

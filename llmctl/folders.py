@@ -81,41 +81,30 @@ def unreadable(path: Path, error: OSError) -> LlmctlError:
 
 def check_is_data(path: Path) -> None:
     """Refuse what a failed save or a clone without Git LFS leaves in a file's place."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(32)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if not start:
-        raise LlmctlError(f"{path} is empty.", "Copy or save it again, or use another checkpoint.", code="empty_file")
-    refuse_lfs_pointer(start, path)
+    if not _read_bytes(path, 32):
+        raise _empty(path)
 
 
-def refuse_lfs_pointer(start: bytes, path: Path) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        message = f"{path} is a Git LFS pointer, not the file itself."
-        raise LlmctlError(message, "Run `git lfs pull` in that repository.", code="lfs_pointer")
-
-
-def read_small(path: Path) -> bytes:
-    check_is_data(path)
-    if path.stat().st_size > limits.SIDE_FILE_BYTES:
+def read_small(path: Path, *, most: int | None = None, may_be_empty: bool = False) -> bytes:
+    """Returns the whole of a settings file, template or the like, which may have `most` bytes."""
+    if os.path.isfile(path) and path.stat().st_size > (most or limits.SIDE_FILE_BYTES):
         raise LlmctlError(f"{path} is too large to be a settings file.", code="bad_config")
-    return path.read_bytes()
+    data = _read_bytes(path)
+    if not data and not may_be_empty:
+        raise _empty(path)
+    return data
 
 
-def read_text(path: Path) -> str:
-    return decode(read_small(path), path, errors="replace")
+def read_text(path: Path, *, most: int | None = None, may_be_empty: bool = False) -> str:
+    """Returns the text of a small file, in whichever encoding it was saved. A damaged one is refused by line."""
+    return decode(read_small(path, most=most, may_be_empty=may_be_empty), path)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return json_object(read_small(path), path, "bad_config")
-
-
-def json_object(data: bytes, path: Path, code: str) -> dict[str, Any]:
+def read_json(path: Path, code: str = "bad_config") -> dict[str, Any]:
+    """Returns the object that a small file holds. `code` is that of the error if it holds none."""
     fix = "Mend it, or copy it again."
     try:
-        value = json.loads(data)
+        value = json.loads(read_small(path))
     except UnicodeDecodeError as error:
         raise LlmctlError(f"{path} is not Unicode text.", "Save it as UTF-8.", code=code) from error
     except (ValueError, RecursionError) as error:
@@ -123,6 +112,22 @@ def json_object(data: bytes, path: Path, code: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise LlmctlError(f"{path} does not hold a JSON object.", fix, code=code)
     return value
+
+
+def _read_bytes(path: Path, size: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(size)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if data.startswith(b"version https://git-lfs"):
+        message = f"{path} is a Git LFS pointer, not the file itself."
+        raise LlmctlError(message, "Run `git lfs pull` in that repository.", code="lfs_pointer")
+    return data
+
+
+def _empty(path: Path) -> LlmctlError:
+    return LlmctlError(f"{path} is empty.", "Copy or save it again, or use another checkpoint.", code="empty_file")
 
 
 def check_room(folder: Path, size: int) -> None:
@@ -158,3 +163,15 @@ def replacing(path: Path, *, is_locked: bool = False, syncs: bool = True) -> Ite
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+@contextmanager
+def writing_whole(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file that the user named, to be written whole or not at all. Raises LlmctlError that names it."""
+    is_stream = path.exists() and not path.is_file()  # A pipe or a device, which must not be replaced.
+    try:
+        with path.open("wb") if is_stream else replacing(path.resolve()) as file:
+            yield file
+    except OSError as error:
+        fix = None if is_stream or not path.exists() else "The earlier file is as it was."
+        raise LlmctlError(f"Cannot write {path}: {error.strerror}.", fix, code="unwritable") from error

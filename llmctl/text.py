@@ -1,14 +1,15 @@
 """Bytes to text, for every file and pipe. JSON needs no such step, since its parser takes bytes."""
 
 import io
+import json
 import logging
 import re
 from collections.abc import Callable
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, NoReturn
 
+from llmctl import limits
 from llmctl.errors import LlmctlError
 
 Warn = Callable[[str], None]
@@ -16,38 +17,46 @@ Warn = Callable[[str], None]
 _CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 # With what Windows calls "ANSI" for our users. Among more candidates, a short file is too often guessed wrong.
 _GUESSED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "gb18030", "big5", "cp932", "cp1252")
-_SAMPLE_BLOCKS, _BLOCK_BYTES = 8, 512
-_ASCII = bytes(range(128))
-_LONG_ASCII = re.compile(rb"(?<=[\t-~]{4})(?:[\t-~]{4})+(?=[\t-~]{4})")  # In fours, so that UTF-16 stays aligned.
+# A word with bytes beyond ASCII. In East Asian code pages, the second byte of a character may be an ASCII one.
+_WORD = re.compile(rb"[A-Za-z]{0,3}(?:[\x80-\xff][0-9@-~]?)+[a-z]{0,3}")
+_WORDS_READ = 2000
+_START_BYTES = 4096
+# So much of a file in a code page may be valid UTF-8 by chance: a few short words, and a share of the rest.
+_CHANCE_BYTES = 24
+_CHANCE_SHARE = 0.1
 _log = logging.getLogger(__name__)
+_log.addHandler(logging.NullHandler())
 
 
 def encoding_of(file: IO[bytes], name: object, warn: Warn = _log.warning) -> str:
-    """The codec that reads a file. A guess is reported."""
+    """Names the codec that reads a file, and warns if that is a guess. Raises LlmctlError for a binary file."""
     import chardet
 
-    sample = _sample(file)
+    evidence = _evidence(file)
     found = chardet.detect(
-        sample + b" ",
-        max_bytes=len(sample) or 1,  # With a byte to spare, the sample may end inside a character.
+        evidence + b" ",
+        max_bytes=len(evidence) or 1,  # With a byte to spare, the evidence may end inside a character.
         include_encodings=_CERTAIN + _GUESSED,
         no_match_encoding="utf-8",
         compat_names=False,
     )
-    if (encoding := found["encoding"]) is None:
+    encoding = found["encoding"]
+    if encoding is None:
         raise LlmctlError(f"{name} is not text, but {found['mime_type']}.", code="not_text")
     if encoding not in _CERTAIN:
         warn(f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, save it as UTF-8.")
-    return "utf-8" if encoding == "ascii" else encoding  # A pipe may bring more than it has so far.
+    return "utf-8" if encoding == "ascii" else encoding
 
 
-def decode(data: bytes, name: object, warn: Warn = _log.warning, errors: str = "strict") -> str:
-    """The text of a whole file, with \\n for line ends."""
+def decode(data: bytes, name: object, warn: Warn = _log.warning, encoding: str | None = None) -> str:
+    """Returns the text of a whole file, with \\n for line ends. Raises LlmctlError that names a damaged line."""
+    encoding = encoding or encoding_of(io.BytesIO(data), name, warn)
     try:
-        return data.decode(encoding_of(io.BytesIO(data), name, warn), errors).replace("\r\n", "\n")
+        return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        message = f"{name} is damaged at byte {error.start}."
-        raise LlmctlError(message, "Save it as UTF-8.", code="not_text") from None
+        line = error.object[: error.start].count(b"\n") + 1
+        message = f"{name}, line {line}, has bytes that are not {encoding} text."
+        raise LlmctlError(message, "Mend that line, and save it as UTF-8.", code="not_text") from None
 
 
 def refuse_constant(name: str) -> NoReturn:
@@ -57,15 +66,36 @@ def refuse_constant(name: str) -> NoReturn:
 
 def is_utf8(path: Path) -> bool:
     """Whether a file is UTF-8 with no byte-order mark, which is all that transformers reads."""
-    with path.open("rb") as file:
-        return encoding_of(file, path) == "utf-8"
+    data = path.read_bytes()
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return json.detect_encoding(data) == "utf-8"
 
 
-def _sample(file: IO[bytes]) -> bytes:
-    """The first blocks that are not plain ASCII. Repeats and long ASCII runs would drown their few telling bytes."""
-    blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
-    telling = islice((block for block in blocks if not block.isascii() or b"\0" in block), _SAMPLE_BLOCKS)
-    distinct: dict[bytes, bytes] = {}
-    for line in io.BytesIO(b"".join(telling)):
-        distinct.setdefault(line.translate(None, _ASCII) or line, line)
-    return _LONG_ASCII.sub(b"", b"".join(distinct.values()))
+def _evidence(file: IO[bytes]) -> bytes:
+    """Returns the part of a file that tells its encoding: the first words beyond ASCII, each once.
+
+    Given all of it, chardet goes by the English around those words. It takes a table with Chinese labels for
+    Windows-1252, and likewise a UTF-8 file with one stray byte.
+    """
+    block = file.read(limits.MIB)
+    if b"\0" in block[:_START_BYTES]:  # UTF-16, UTF-32 or no text at all, none of which can be cut into words.
+        return block[:_START_BYTES]
+    while block and block.isascii():
+        block = file.read(limits.MIB)
+    matches = islice(_WORD.finditer(block), _WORDS_READ)
+    # A word at the very end may have been cut short, which a space after it would hide.
+    words = dict.fromkeys(match[0] + b" " if match.end() < len(block) else match[0] for match in matches)
+    all_words = b"".join(words)
+    utf8_words = b"".join(map(_utf8_part, words))
+    by_chance = min(len(all_words) / 2, _CHANCE_BYTES + _CHANCE_SHARE * len(all_words))
+    return utf8_words if len(utf8_words) > by_chance else all_words
+
+
+def _utf8_part(word: bytes) -> bytes:
+    """Returns a word without its stray bytes, or nothing if they are over a quarter of its bytes beyond ASCII."""
+    kept = word.decode("utf-8", "ignore").encode()
+    strays = len(word) - len(kept)
+    return kept if 4 * strays <= sum(byte > 127 for byte in word) else b""

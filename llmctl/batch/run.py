@@ -44,9 +44,20 @@ class Batch:
     """One run over a file. `tally` is true at every moment, after a failure too."""
 
     def __init__(
-        self, source: InputFile, *, raw: bool = False, form: Form | None = None, reporter: Reporter = SILENT
+        self,
+        source: InputFile,
+        *,
+        raw: bool = False,
+        form: Form | None = None,
+        choice_temperature: float | None = None,
+        reporter: Reporter = SILENT,
     ) -> None:
-        self._source, self._raw, self._form, self._reporter = source, raw, form or Form(), reporter
+        """With a `choice_temperature`, an answer is drawn from its choices, and need not be the likeliest."""
+        self._source = source
+        self._raw = raw
+        self._form = form or Form()
+        self._choice_sampling = Sampling(temperature=choice_temperature)
+        self._reporter = reporter
         self._said_model = self._has_tools = self._is_corrected = False
         self.only_images = True  # Whether every row has one.
         self._images = ""  # A digest of the images in the rows, if there are any.
@@ -124,6 +135,7 @@ class Batch:
         chosen = self._source.chosen
         options: Json = {"raw": self._raw, "prompt_field": chosen.prompt, "schema": self._form.schema}
         options |= {"reference_field": chosen.reference, "choices": self._form.choices, "corrected": self._is_corrected}
+        options |= {"encoding": self._source.encoding}
         return hashlib.sha256(json.dumps({key: value for key, value in options.items() if value}).encode()).hexdigest()
 
     def _skip_finished(self, output: Output, rows: Iterator[Row]) -> None:
@@ -183,7 +195,10 @@ class Batch:
         return row, line
 
     def _request(self, example: Example, info: EngineInfo) -> Request:
-        return self._form.on(replace(example.request, model=self._model(example, info)))
+        request = self._form.on(replace(example.request, model=self._model(example, info)))
+        if request.choices:
+            return replace(request, sampling=request.sampling.over(self._choice_sampling))
+        return request
 
     def _model(self, example: Example, info: EngineInfo) -> str | None:
         """As on the server, a foreign name in "model" passes while there is only one adapter that it could mean."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from llmctl import limits
+from llmctl.data.headers import distinct
 from llmctl.data.records import TOO_LONG, Record, checked, parse_json
 
 PARQUET, ARROW_FILE, ARROW_STREAM = MAGICS = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
@@ -13,6 +14,8 @@ _BATCH_ROWS = 64
 
 
 class ArrowTable:
+    is_table = True
+
     def __init__(self, files: list[IO[bytes]]) -> None:
         from llmctl.extras import require_extra  # Every start imports this module.
 
@@ -42,10 +45,13 @@ def _rows(file: IO[bytes]) -> Iterator[dict[str, Any]]:
     for batch in batches:
         batch.validate(full=True)  # Offsets in a damaged file would be followed.
         classes = _class_names(batch.schema)
+        names = distinct(batch.schema.names)
         for start in range(0, len(batch), _BATCH_ROWS):
-            for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+            values = [column.to_pylist() for column in batch.slice(start, _BATCH_ROWS).columns]
+            for cells in zip(*values, strict=True):
+                row = dict(zip(names, cells, strict=True))
                 yield row | {
-                    key: names.get(row[key]) for key, names in classes.items() if isinstance(row.get(key), int)
+                    key: labels.get(row[key]) for key, labels in classes.items() if isinstance(row.get(key), int)
                 }
 
 

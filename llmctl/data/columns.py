@@ -21,6 +21,7 @@ BESIDE_QUESTION = (
     *("context", "contexts", "passage", "document", "documents", "article", "evidence", "schema", "sql_context"),
     *("choices", "options", "a", "functions"),
 )
+OF_PROMPT = (*PROMPT, *SYSTEM, "context")
 IMAGES = ("images", "image")
 OTHER_MEDIA = ("video", "videos", "audio", "audios")
 SAMPLING = {field.name: field.name for field in fields(Sampling)}

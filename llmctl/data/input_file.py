@@ -24,23 +24,38 @@ _FORMATS = "Name a JSONL, JSON, CSV, TSV, text, .xlsx, Parquet or Arrow file, or
 
 
 class _Format(Protocol):
+    is_table: bool
+
     def records(self) -> Iterator[Record]: ...
 
 
 class InputFile:
     """Can be read many times, one pass after another, without being held in memory."""
 
-    def __init__(self, files: list[IO[bytes]], name: str, chosen: Chosen = UNCHOSEN, reporter: Reporter = SILENT):
-        """Only a `datasets` folder has several files."""
-        self.name, self.chosen = name, chosen
+    def __init__(
+        self,
+        files: list[IO[bytes]],
+        name: str,
+        chosen: Chosen = UNCHOSEN,
+        reporter: Reporter = SILENT,
+        encoding: str | None = None,
+    ) -> None:
+        """Only a `datasets` folder has several files. With no `encoding`, that of a text is found out."""
+        self.name = name
+        self.chosen = chosen
+        self.encoding = encoding
         self.folder = Path(name).parent  # Of the images that its rows name.
-        self._files, self._kind = files, ""
+        self._files = files
+        self._kind = ""
         self._stamp = self._current_stamp()
         with self._decoding():
             self._format = self._open(files[0], reporter)
+        self.is_table = self._format.is_table  # CSV, a workbook, Parquet or Arrow.
 
     @classmethod
-    def open(cls, path: Path | IO[bytes], chosen: Chosen = UNCHOSEN, reporter: Reporter = SILENT) -> Self:
+    def open(
+        cls, path: Path | IO[bytes], chosen: Chosen = UNCHOSEN, reporter: Reporter = SILENT, encoding: str | None = None
+    ) -> Self:
         """Open a file or a data set's folder, or take all of a pipe."""
         with ExitStack() as on_error:
             if not isinstance(path, Path):
@@ -52,7 +67,7 @@ class InputFile:
             else:
                 with path.open("rb") as pipe:
                     files = [on_error.enter_context(_spooled(pipe))]
-            source = cls(files, str(path) if isinstance(path, Path) else "stdin", chosen, reporter)
+            source = cls(files, str(path) if isinstance(path, Path) else "stdin", chosen, reporter, encoding)
             on_error.pop_all()
         return source
 
@@ -85,8 +100,9 @@ class InputFile:
             self._kind = "an Excel workbook"
             return Workbook(file, self.name, self.chosen, reporter)
         if module := next((name for name, start in _COMPRESSIONS.items() if re.match(start, magic)), None):
-            self._kind, file = "compressed text", import_module(module).open(file)
-        return TextFile(file, self.name, self.chosen, reporter)
+            self._kind = "compressed text"
+            file = import_module(module).open(file)
+        return TextFile(file, self.name, self.chosen, reporter, self.encoding)
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:

@@ -11,7 +11,12 @@ from llmctl.errors import LlmctlError
 
 TOO_LONG = f"The row is longer than {limits.ROW_CHARS:,} characters."
 _TOO_DEEP = f"The row is nested more than {limits.ROW_DEPTH} levels deep."
-_NOT_TEXT = "The row has bytes that are not text in the file's encoding, or half of a character."
+FENCE = re.compile(r"```[\w-]*")  # A line that a chat model puts above and below what it writes.
+_OPENING_FENCE = re.compile(rf"\s*{FENCE.pattern}[ \t]*\n")
+_NOT_TEXT = (
+    "The row has bytes that are not text in the file's encoding, or half of a character. "
+    "Mend the row, or name the right encoding with --encoding."
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SPACE = re.compile(r"\s*")
 _GAP = re.compile(r"[\s,]*")
@@ -64,12 +69,24 @@ def lines_of(text: IO[str]) -> Iterator[str | None]:
         yield None
 
 
-def from_lines(text: IO[str], is_json: bool) -> Iterator[Record]:
-    """A record for each line that is not blank: JSONL, or plain prompts."""
+def is_fenced(text: str) -> bool:
+    return bool(_OPENING_FENCE.match(text))
+
+
+def unfenced(text: str) -> str:
+    """Takes away a code fence round a text, and leaves its lines where they were."""
+    opening = _OPENING_FENCE.match(text)
+    if not opening:
+        return text
+    return "\n" * opening[0].count("\n") + text[opening.end() :].rstrip().removesuffix("```")
+
+
+def from_lines(text: IO[str], is_json: bool, skips_fences: bool = False) -> Iterator[Record]:
+    """Yields a record for each line that is not blank: JSONL, or plain prompts."""
     for number, line in enumerate(lines_of(text), 1):
         if line is None:
             yield Record(number, fault=TOO_LONG)
-        elif line.strip():
+        elif line.strip() and not (skips_fences and FENCE.fullmatch(line.strip())):
             try:
                 yield checked(number, parse_json(line.rstrip().removesuffix(",")) if is_json else line.strip())
             except ValueError as error:

@@ -1,5 +1,6 @@
 """Writes CSV that Excel opens right: Chinese as Chinese, and no cell as a formula."""
 
+import codecs
 import csv
 import json
 import re
@@ -7,14 +8,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from llmctl.folders import writing_whole
+
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 
 
 def write_table(path: Path, names: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    """Without the byte-order mark, Excel reads the system's code page."""
-    with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-        writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", quoting=csv.QUOTE_ALL)
+    """Writes a table whole or not at all. Raises LlmctlError that names the file."""
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+    with writing_whole(path) as file:
+        # Without the byte-order mark, Excel reads the system's code page. Half of a character is kept as its escape.
+        text = codecs.getwriter("utf-8-sig")(file, "backslashreplace")
+        writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL)
         writer.writerow(map(_cell, names))
         writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from llmctl import limits
-from llmctl.data import records, tables
+from llmctl.data import headers, records, tables
 from llmctl.data.columns import Chosen
 from llmctl.data.records import Record
 from llmctl.errors import LlmctlError
@@ -18,23 +18,29 @@ from llmctl.text import encoding_of
 
 _BINARY_FIX = "Unpack it if it is an archive. Save a table as .xlsx, Parquet, JSONL or CSV."
 _HEAD_CHARS = limits.MIB
-# Half a character stands for bad bytes, and spoils just its row. surrogateescape fails on damaged UTF-16.
+# Half a character stands for bad bytes, so that their row is refused. surrogateescape fails on damaged UTF-16.
 _MARK_DAMAGE = "llmctl.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
 
 class TextFile:
-    def __init__(self, file: IO[bytes], name: str, chosen: Chosen, reporter: Reporter) -> None:
+    """JSONL, a JSON document, a table or plain lines, told apart by how the text starts."""
+
+    def __init__(self, file: IO[bytes], name: str, chosen: Chosen, reporter: Reporter, encoding: str | None) -> None:
         self._name = name
         try:
-            self._text = io.TextIOWrapper(file, encoding_of(file, name, reporter.warn), errors=_MARK_DAMAGE)
+            encoding = encoding or encoding_of(file, name, reporter.warn)
         except LlmctlError as error:
             raise LlmctlError(error.message, _BINARY_FIX, code=error.code) from None
-        self._text.seek(0)
-        head, path = self._text.read(_HEAD_CHARS), Path(name.lower())
-        suffix = (path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix
-        self._json = records.json_layout(head, suffix)
+        self._text = io.TextIOWrapper(file, encoding, errors=_MARK_DAMAGE)
+        head = self._read(_HEAD_CHARS)
+        suffix = _suffix(name)
+        self._is_fenced = records.is_fenced(head)
+        self._json = records.json_layout(records.unfenced(head), suffix)
         self._header = None if self._json else tables.find_header(head, name, suffix, chosen)
+        self.is_table = self._header is not None
+        if self._header:
+            headers.check_header(self._header, name, chosen)
         if self._json == "document" and _is_longer(file, limits.JSON_DOCUMENT_BYTES):
             most = limits.JSON_DOCUMENT_BYTES // limits.MIB
             raise LlmctlError(f"{name} is one JSON document of more than {most} MiB.", "Save it as JSONL.")
@@ -45,12 +51,27 @@ class TextFile:
             return records.from_document(self._document, self._name)
         if self._header:
             return tables.from_table(self._text, self._header, self._name)
-        return records.from_lines(self._text, is_json=bool(self._json))
+        return records.from_lines(self._text, is_json=bool(self._json), skips_fences=self._is_fenced)
 
     @cached_property
     def _document(self) -> str:
         """A JSON document has to be held whole, so every pass shares one reading of it."""
-        return self._text.read()
+        return records.unfenced(self._read())
+
+    def _read(self, size: int = -1) -> str:
+        """Reads from the start of the text, less any byte-order mark."""
+        self._text.seek(0)
+        try:
+            return self._text.read(size).removeprefix("\ufeff")
+        except UnicodeError as error:  # As from utf-16, for a file with no mark.
+            message = f"{self._name} cannot be read as {self._text.encoding}: {error}."
+            raise LlmctlError(message, "Give another --encoding, or leave it out.", code="not_text") from None
+
+
+def _suffix(name: str) -> str:
+    """Returns the suffix of what a file holds: ".csv" for "a.CSV.gz"."""
+    path = Path(name.lower())
+    return (path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix
 
 
 def _is_longer(file: IO[bytes], size: int) -> bool:

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llmctl.errors import LlmctlError
-from llmctl.folders import json_object, refuse_lfs_pointer
-from llmctl.text import decode, is_utf8
+from llmctl import folders
+from llmctl.text import is_utf8
 
 VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "*.tiktoken", "tekken.json", "tokeniz*.py")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
@@ -74,22 +73,17 @@ def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
+def read_bytes(path: Path) -> bytes:
+    return folders.read_small(path, may_be_empty=True)
+
+
 def read_template(path: Path) -> str:
-    return decode(read_bytes(path), path)
+    return folders.read_text(path, may_be_empty=True)
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """An absent file is an empty one."""
-    return json_object(read_bytes(path), path, "bad_tokenizer") if path.is_file() else {}
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise LlmctlError(f"Cannot read {path}: {error.strerror}.", code="bad_tokenizer") from error
-    refuse_lfs_pointer(data, path)
-    return data
+    """Returns the object in one of a tokenizer's files, or an empty one if the file is absent."""
+    return folders.read_json(path, "bad_tokenizer") if path.is_file() else {}
 
 
 @contextmanager
@@ -102,8 +96,8 @@ def as_plain_utf8(folder: Path) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory() as copy:
         for path in paths:
-            data = read_bytes(path)
-            Path(copy, path.name).write_bytes(decode(data, path).encode() if path in edited else data)
+            data = folders.read_text(path).encode() if path in edited else read_bytes(path)
+            Path(copy, path.name).write_bytes(data)
         yield copy
 
 

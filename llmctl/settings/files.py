@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from llmctl import limits
+from llmctl import folders, limits
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.request import Sampling
 from llmctl.settings.options import Values
-from llmctl.text import decode
 
 CHOICE = ("adapters", "model")
 SAMPLING_FIELDS = [f.name for f in fields(Sampling)]
@@ -32,11 +31,8 @@ def choice_in(values: Values) -> Values:
 
 
 def read_text(path: Path) -> str:
+    """Returns the text of a settings file. A fault in it counts as a wrong option."""
     try:
-        if path.stat().st_size > limits.SETTINGS_FILE_BYTES:
-            raise UsageError(f"{path} is too large to be a settings file.")
-        return decode(path.read_bytes(), path).replace("\r", "\n")
+        return folders.read_text(path, most=limits.SETTINGS_FILE_BYTES, may_be_empty=True).replace("\r", "\n")
     except LlmctlError as error:
         raise UsageError(error.message, error.fix) from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None

@@ -8,6 +8,7 @@ import lzma
 
 import pytest
 
+from llmctl import limits
 from llmctl.data.input_file import InputFile
 from llmctl.errors import LlmctlError
 from llmctl.text import decode, encoding_of
@@ -74,12 +75,12 @@ def test_a_few_chinese_labels_in_an_english_table(labels):
 
 def test_only_the_start_of_a_large_file_is_read():
     file = io.BytesIO("你好，世界\n".encode() * 1_000_000)
-    assert encoding_of(file, "a.txt") == "utf-8" and file.tell() < 100_000
+    assert encoding_of(file, "a.txt") == "utf-8" and file.tell() <= limits.MIB
 
 
-def test_damage_is_named_by_its_place():
-    with pytest.raises(LlmctlError, match="txt is damaged at byte 6"):
-        read("你好吗".encode()[:-1])
+def test_damage_is_named_by_its_line():
+    with pytest.raises(LlmctlError, match="txt, line 2, has bytes"):
+        read("Hi\n你好吗".encode()[:-1])
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_jinja_file_reads_the_same_however_it_was_saved(base, tmp_path, encodi
         (b"{% for m in messages %}\n{{ m.content ", "line 2"),
         (b"### Instruction: {instruction}", "leaves out the user's message"),
         (b"", "leaves out the user's message"),
-        ("{{ messages }}问".encode()[:-1], "damaged at byte 14"),
+        ("{{ messages }}问".encode()[:-1], "line 1, has bytes"),
         (b"{{ messages.append(1) }}", "sandbox"),
         (b"{% set ns = namespace(_hidden=1) %}", "sandbox"),
     ],
