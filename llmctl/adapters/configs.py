@@ -3,7 +3,7 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -75,7 +75,8 @@ def configs_of(adapter: Path) -> list[Config]:
 
 def configs_near(adapter: Path, naming: set[str] | None = None) -> Iterator[Config]:
     """Those in the run, the working folder and their usual config folders. `naming` spares parsing most of them."""
-    for file in islice(_files(find.run_of(adapter), Path.cwd()), limits.CONFIG_FILES):
+    files = files_near((find.run_of(adapter), Path.cwd()), (*_YAML, ".json"), _USUAL_FOLDERS)
+    for file in islice(files, limits.CONFIG_FILES):
         with suppress(LlmctlError, OSError):
             if file.stat().st_size > limits.FOUND_CONFIG_BYTES:
                 continue
@@ -87,7 +88,8 @@ def configs_near(adapter: Path, naming: set[str] | None = None) -> Iterator[Conf
                 yield Config(values, file, shown(file))
 
 
-def _files(*roots: Path) -> Iterator[Path]:
+def files_near(roots: Iterable[Path], suffixes: Container[str], usual_folders: Container[str]) -> Iterator[Path]:
+    """Yields the files with these suffixes in the roots, and then a few levels down in the roots' usual folders."""
     queue = deque((root, 0) for root in roots)
     seen: set[str] = set()
     while queue and len(seen) < limits.CONFIG_FOLDERS:
@@ -96,9 +98,9 @@ def _files(*roots: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         for child in children(folder):
-            if child.suffix.lower() in (*_YAML, ".json"):
+            if child.suffix.lower() in suffixes:
                 yield from [child] if os.path.isfile(child) else []
-            elif (0 < level < limits.CONFIG_DEPTH or (not level and child.name in _USUAL_FOLDERS)) and child.is_dir():
+            elif (0 < level < limits.CONFIG_DEPTH or (not level and child.name in usual_folders)) and child.is_dir():
                 queue.append((child, level + 1))
 
 

@@ -1,0 +1,127 @@
+"""Parses a script or a notebook into cells of Python."""
+
+import ast
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmctl.errors import LlmctlError
+from llmctl.folders import check_is_data, json_object, shown
+from llmctl.limits import MIB
+from llmctl.text import decode
+from llmctl.wording import size_text
+
+CODE_BYTES = MIB  # Of a script, or of all the code cells of a notebook.
+NOTEBOOK_BYTES = 64 * MIB  # With its outputs.
+_REPARSED_CHARS = 2 * MIB  # A cell is parsed again after each of IPython's lines is taken out.
+
+_FIX = "Give the script or notebook that training was started with."
+_IPYTHON_LINE = re.compile(
+    r"(?P<indent>[ \t]*)(?:(?P<name>\w+)\s*=\s*[!%]|[!%?]|(?:pip3?|conda|cd|ls|pwd|mkdir)\s|[\w.]+\?+\s*$)"
+)
+_CELL_MAGIC = re.compile(r"(?:[ \t]*(?:#.*)?\n)*[ \t]*%%(?P<command>.*)")
+_MAGIC_WITH_PYTHON = re.compile(r"(capture|time|prun|wandb)\b|(write)?file\s.*\.py\s*$")
+_ASSIGNED_NAMES = re.compile(r"^[ \t]*(\w+(?:, ?\w+)*)(?:[.\[][^=\n]*| *)=(?!=)", re.M)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A cell of a notebook, or the whole of a script."""
+
+    statements: list[ast.stmt]
+    is_doubtful: bool = False  # The notebook shows that other cells were run, and not that this one was.
+
+
+def read_cells(file: Path) -> list[Cell]:
+    """Returns a file's code. Raises LlmctlError if it is too large or not Python, and OSError if it is unreadable."""
+    check_is_data(file)
+    is_notebook = file.suffix.lower() == ".ipynb"
+    _check_size(file, file.stat().st_size, NOTEBOOK_BYTES if is_notebook else CODE_BYTES)
+    if is_notebook:
+        return _notebook_cells(file)
+    try:
+        return [Cell(_parse(decode(file.read_bytes(), shown(file))))]
+    except SyntaxError as error:
+        place = f" at line {error.lineno}" if error.lineno else ""
+        raise LlmctlError(f"{shown(file)} is not valid Python{place}.", _FIX, code="bad_script") from error
+
+
+def _check_size(file: Path, size: int, limit: int) -> None:
+    if size > limit:
+        raise LlmctlError(f"{shown(file)} is too large: the limit is {size_text(limit)}.", _FIX, code="bad_script")
+
+
+def _notebook_cells(file: Path) -> list[Cell]:
+    cells = json_object(file.read_bytes(), file, "bad_script").get("cells")
+    if not isinstance(cells, list):
+        raise LlmctlError(f"{shown(file)} is not a notebook: it has no cells.", _FIX, code="bad_script")
+    code = [cell for cell in cells if isinstance(cell, dict) and cell.get("cell_type") == "code"]
+    texts = [_text_of(cell) for cell in code]
+    _check_size(file, sum(map(len, texts)), CODE_BYTES)
+    were_run = [bool(cell.get("execution_count") or cell.get("outputs")) for cell in code]
+    shows_runs = any(cell.get("execution_count") for cell in code)
+    return [
+        Cell(_parse_cell(text), is_doubtful=shows_runs and not was_run)
+        for text, was_run in zip(texts, were_run, strict=True)
+    ]
+
+
+def _text_of(cell: dict[str, object]) -> str:
+    source = cell.get("source")
+    lines = source if isinstance(source, list) else [source]
+    return "".join(line for line in lines if isinstance(line, str)).replace("\r\n", "\n")
+
+
+def _parse_cell(text: str) -> list[ast.stmt]:
+    """Parses a cell. A broken one may have been whole when it was run, so what it assigns becomes unknown."""
+    magic = _CELL_MAGIC.match(text)
+    if magic and not _MAGIC_WITH_PYTHON.match(magic["command"]):
+        return []
+    try:
+        return _parse(_without_first_indent(text[magic.end() :] if magic else text))
+    except SyntaxError:
+        names = [name.strip() for found in _ASSIGNED_NAMES.findall(text) for name in found.split(",")]
+        return [ast.Delete([ast.Name(name, ast.Del()) for name in names])]
+
+
+def _without_first_indent(text: str) -> str:
+    """Takes the first line's indent off every line, as IPython does."""
+    lines = text.lstrip("\n").split("\n")
+    indent = lines[0].removesuffix(lines[0].lstrip())
+    return "\n".join(line.removeprefix(indent) for line in lines)
+
+
+def _parse(text: str) -> list[ast.stmt]:
+    """Parses Python that may have IPython's shell lines and magics in it. Raises SyntaxError.
+
+    Only lines that the parser refuses are taken out, since a line of a prompt may start with "!" or "%" too.
+    """
+    lines = re.split(r"\r\n?|\n", text)
+    for _ in range(1 + _REPARSED_CHARS // (len(text) + 1)):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Of escapes such as "\d".
+                return ast.parse("\n".join(lines)).body
+        except SyntaxError as error:
+            if not _take_out_ipython(lines, error.lineno or 0):
+                raise
+        except (MemoryError, RecursionError, ValueError) as error:  # Nested too deeply, or not text.
+            raise SyntaxError(str(error)) from error
+    raise SyntaxError("too many lines are not Python")
+
+
+def _take_out_ipython(lines: list[str], number: int) -> bool:
+    """Replaces the line with this number, and those that continue it, if it is IPython's. Returns whether it was."""
+    if not 0 < number <= len(lines):
+        return False
+    first = last = number - 1
+    while first and lines[first - 1].endswith("\\"):
+        first -= 1
+    while last + 1 < len(lines) and lines[last].endswith("\\"):
+        last += 1
+    found = _IPYTHON_LINE.match(lines[first])
+    if not found:
+        return False
+    statement = f"del {found['name']}" if found["name"] else "pass"
+    lines[first : last + 1] = [found["indent"] + statement] + [""] * (last - first)
+    return True
