@@ -9,7 +9,7 @@ from llmctl.cli.console import ConsoleReporter, err
 from llmctl.cli.options import with_settings
 from llmctl.extras import require_extra
 from llmctl.folders import command_line
-from llmctl.serve.listener import listen, url_of
+from llmctl.serve.listener import is_private, listen, url_of
 from llmctl.settings import RAY, Settings
 from llmctl.settings.chain import named_models, read_files
 from llmctl.settings.options import Values
@@ -35,8 +35,9 @@ def serve(settings: Settings, server: Values) -> None:
     options = ServerSettings(**files.serve | server)
     with listen(options) as listener:
         url = url_of(listener)
-        everywhere = listener.getsockname()[0] in ("0.0.0.0", "::")
-        err.print(f"Listening on {url}" + (" and every other address of this machine" * everywhere), soft_wrap=True)
+        address = listener.getsockname()[0]
+        others = " and every other address of this machine" if address in ("0.0.0.0", "::") else ""
+        err.print(f"Listening on {url}{others}", soft_wrap=True)
         if files.unused:
             reporter.note(f"llmctl does not use these keys of .env.tune: {', '.join(files.unused)}.")
         from llmctl.open import open_engine
@@ -48,7 +49,8 @@ def serve(settings: Settings, server: Values) -> None:
         announce = partial(_banner, url, options)
         host = Host(settings, models, partial(open_engine, serving=True), announce, reporter)
         max_prompt = None if "max_seq" in (settings.given or ()) else files.max_prompt
-        Server(create_app(host, options, files.labels, max_prompt)).run([listener])
+        app = create_app(host, options, files.labels, max_prompt, is_private=is_private(address, options))
+        Server(app).run([listener])
 
 
 class _Stderr(logging.Handler):

@@ -62,7 +62,8 @@ def unknown_model(name: str, known: Iterable[str]) -> RequestError:
     if not names:
         fix = "No settings file names any."
         return RequestError(message, fix, param="model", code=code, subcode="no_models", values=[shown])
-    return RequestError(message, f"Use: {names}.", param="model", code=code, subcode="no_model", values=[shown, names])
+    fix = f"Use: {names}."
+    return RequestError(message, fix, param="model", code=code, subcode="unknown_model", values=[shown, names])
 
 
 def too_long(limit: int, length: int, param: str, *, from_env_tune: bool = False) -> RequestError:

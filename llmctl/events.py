@@ -83,7 +83,7 @@ class Finish:
     usage: Usage
     stop_string: str | None = None
     timing: Timing = Timing()
-    warning: str | None = None  # Hidden tokens explain why the answer is empty, or why it ran on.
+    warning: str | None = None  # The prompt lost some text, or hidden tokens left the answer empty or let it run on.
     probabilities: dict[str, float] | None = None  # Of each of Request.choices, among them.
 
     def remarks_json(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ BASE = "base"  # The name of the bare base, beside the adapters' names.
 
 Json = dict[str, Any]  # An object.
 Message = Json  # As in OpenAI's chat API.
+CACHE_SALT_CHARS = 1024
 
 # name: (type, lowest, highest)
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -74,17 +75,24 @@ class Request:
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     thinking: bool | None = None
+    reasoning_effort: str | None = None  # Such as "low". The template gets the nearest level that it knows.
     template_args: dict[str, Any] | None = None  # Extra variables for the template.
     template: str | None = None  # The name of a built-in format, in place of the planned one.
     schema: dict[str, Any] | None = None  # A JSON schema that the answer must fit.
     regex: str | None = None  # A pattern that the whole answer must match.
-    choices: Sequence[str] | None = None  # The answer is one of these, and its Finish has each one's probability.
+    # The answer is the likeliest of these, or is drawn if this request's own sampling has a temperature.
+    # Its Finish has each one's probability.
+    choices: Sequence[str] | None = None
     logprobs: int | None = None  # Score each new token, with this many alternatives.
     score_prompt: bool = False  # Score the prompt's tokens too.
     reference: str | None = None  # Score this answer, with its end of turn, and generate nothing.
     reference_calls: list[dict[str, Any]] | None = None  # The tool calls that follow it: a name and arguments each.
     prediction: str | None = None  # Text that the answer may well repeat. It changes only the answer's speed.
     skip_special_tokens: bool | None = None  # True hides them all, False none, None those that frame a turn.
+    cache_salt: str | None = None  # Only requests with the same salt share its prefix cache. Nobody drafts from it.
+    # A server sets these two on what its clients send, so they reach the engine wherever that runs.
+    from_client: bool = False  # Typed turn markers stay text, and the prefix cache is shared in whole blocks.
+    shares_drafts: bool = True  # It may draft from other requests' answers, and they from its answer.
 
     def __post_init__(self) -> None:
         if (self.messages is None) == (self.prompt is None):
@@ -93,6 +101,12 @@ class Request:
             check_number("logprobs", self.logprobs, int, 0, limits.TOP_LOGPROBS)
         if self.choices is not None:
             object.__setattr__(self, "choices", clean_choices(self.choices))
+        if self.cache_salt is not None:
+            _check_salt(self.cache_salt)
+
+    def sampling_over(self, defaults: Sampling) -> Sampling:
+        """Returns its sampling with the gaps filled from `defaults`. No default makes it draw from its choices."""
+        return self.sampling.over(replace(defaults, temperature=0) if self.choices else defaults)
 
     @property
     def prompt_field(self) -> str:
@@ -144,6 +158,13 @@ def clean_choices(choices: Any, param: str = "choices") -> tuple[str, ...]:
         wanted = f"a list of 1 to {count} texts, each of 1 to {length} characters"
         raise invalid(param, wanted, subcode="bad_choices", values=[count, length])
     return tuple(dict.fromkeys(choices))
+
+
+def _check_salt(salt: Any) -> None:
+    """An empty salt is most likely a variable that was never set, and it would protect nothing."""
+    if not isinstance(salt, str) or not 0 < len(salt) <= CACHE_SALT_CHARS:
+        wanted = f"a string of 1 to {CACHE_SALT_CHARS} characters"
+        raise invalid("cache_salt", wanted, subcode="bad_salt", values=[CACHE_SALT_CHARS])
 
 
 def _clean_bias(bias: Any) -> dict[int, float]:

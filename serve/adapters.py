@@ -26,9 +26,9 @@ _WEIGHTS = [name for name in ADAPTER_WEIGHTS if name.endswith(".safetensors")]
 @router.get("/v1/adapters")
 async def list_adapters(host: TheHost) -> Json:
     loaded = host.ready()
-    info, default = loaded.engine.info, loaded.resolve(None)[0]
+    info, default = loaded.engine.info, loaded.resolve(None).name
     data = [asdict(adapter) | {"default": adapter.name == default} for adapter in info.adapters]
-    models = {name: info.model(loaded.resolve(name)[0]) for name in (*loaded.names(), BASE)}
+    models = {name: info.model(loaded.resolve(name).name) for name in (*loaded.names(), BASE)}
     for_clients = {
         "max_batch": info.max_batch,
         "defaults": info.model(default).defaults.given(),

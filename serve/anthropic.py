@@ -15,10 +15,13 @@ from llmctl.images import not_data
 from llmctl.prompts.messages import text_of
 from llmctl.request import Json, Message, Request, clean_stops
 from llmctl.serve.errors import ApiError, anthropic_error
-from llmctl.serve.generation import EventWriter, GenerationResponse, frame, to_json
+from llmctl.serve.generation import EventWriter, GenerationResponse, Writer, frame, to_json
 from llmctl.serve.guards import Body
-from llmctl.serve.host import TheHost
+from llmctl.serve.host import Resolved, TheHost
+from llmctl.wire.extensions import read_extensions
 from llmctl.wire.fields import (
+    add_remarks,
+    add_warning,
     left_out_json,
     objects,
     one_of,
@@ -31,6 +34,7 @@ from llmctl.wire.fields import (
     unsupported,
 )
 from llmctl.wire.openai import continued, function_tool, model_name, read_sampling
+from llmctl.wire.thinking import read_thinking
 
 router = APIRouter()
 # Claude Code's first system line changes with every request, which would defeat the prefix cache.
@@ -52,19 +56,20 @@ async def messages(body: Body) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: Body, host: TheHost) -> Json:
-    request, loaded = _request(body), host.ready()
-    request = replace(request, model=loaded.resolve(request.model)[0])
-    return {"input_tokens": len((await loaded.call(lambda engine: engine.render(request))).ids)}
+    request = _request(body)
+    loaded = host.ready()
+    model = loaded.resolve(request.model)
+    prompt = await loaded.call(lambda engine: engine.render(replace(request, model=model.name, from_client=True)))
+    return {"input_tokens": len(prompt.ids), **model.warning_json()}
 
 
 def _request(body: Json) -> Request:
-    refuse(body, "mcp_servers", "container", "chat_template")
+    refuse(body, "mcp_servers", "container")
     system = list(filter(None, (_BILLING_LINE.sub("", text) for text in texts(body, "system", ["text"]))))
     turns: list[Message] = [{"role": "system", "content": system}] if system else []
     for message, at in objects(required(body, "messages", list), "messages"):
         turns += _turns(message, at)
     choice = optional(body, "tool_choice", dict, default={"type": "auto"})
-    thinking = optional(body, "thinking", dict)
     stops = None if body.get("stop_sequences") is None else clean_stops(body["stop_sequences"], "stop_sequences")
     return Request(
         messages=continued(turns) if turns and turns[-1]["role"] == "assistant" else turns,
@@ -73,8 +78,8 @@ def _request(body: Json) -> Request:
         tools=_tools(body) or None,
         tool_choice=_tool_choice(choice),
         parallel_tool_calls=not optional(choice, "disable_parallel_tool_use", bool, at="tool_choice"),
-        thinking=required(thinking, "type", str, at="thinking") != "disabled" if thinking else None,
-        schema=_schema(body),
+        **read_thinking(body),
+        **read_extensions(body, _schema(body)),
     )
 
 
@@ -153,25 +158,26 @@ def _schema(body: Json) -> Json | None:
 
 
 class _MessageWriter(EventWriter):
-    params: ClassVar = {"schema": "output_config.format"}
+    params: ClassVar = Writer.params | {"schema": "output_config.format"}
 
     def __init__(self, body: Json) -> None:
         kinds = (tool.get("type") for tool in body.get("tools") or ())
         self._left_out = left_out_json(str(kind) for kind in kinds if kind not in _OWN_TOOLS)
 
-    def begin(self, model: str, stream: Stream) -> Iterator[Json]:
+    def begin(self, model: Resolved, stream: Stream) -> Iterator[Json]:
         self._blocks: list[Json] = []
         self.reply = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": model,
+            "model": model.shown,
             "content": self._blocks,
             "stop_reason": None,
             "stop_sequence": None,
             "usage": {"input_tokens": len(stream.prompt.ids), "output_tokens": 0},
             **self._left_out,
         }
+        add_warning(self.reply, model.warning)
         yield {"type": "message_start", "message": self.reply}
 
     def add(self, event: Event) -> Iterator[Json]:
@@ -208,8 +214,9 @@ class _MessageWriter(EventWriter):
         delta = {"stop_reason": "stop_sequence" if stop else _STOP_REASONS[finish.reason], "stop_sequence": stop}
         usage = {"input_tokens": finish.usage.prompt_tokens, "output_tokens": finish.usage.completion_tokens}
         self.reply |= delta | {"usage": usage}
+        add_remarks(self.reply, finish)
         yield self._block_event("stop")
-        yield {"type": "message_delta", "delta": delta, "usage": usage}
+        yield {"type": "message_delta", "delta": delta, "usage": usage, **finish.remarks_json()}
         yield {"type": "message_stop"}
 
     def _block_event(self, name: str, **fields: Any) -> Json:

@@ -24,12 +24,18 @@ from llmctl.settings.server import ServerSettings
 
 
 def create_app(
-    host: Host, options: ServerSettings, labels: dict[str, str] | None = None, max_prompt: int | None = None
+    host: Host,
+    options: ServerSettings,
+    labels: dict[str, str] | None = None,
+    max_prompt: int | None = None,
+    *,
+    is_private: bool = False,
 ) -> FastAPI:
-    """`labels` and `max_prompt` are from .env.tune."""
+    """`labels` and `max_prompt` are from .env.tune. Only a server that `is_private` drafts from earlier answers."""
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _pass_to_guard})
     state = app.state
     state.host, state.options, state.labels, state.max_prompt = host, options, labels or {}, max_prompt
+    state.is_private = is_private
     state.metrics, state.changing_adapters = Metrics(), asyncio.Lock()
     state.reading_images = asyncio.Semaphore(2)  # They wait for each other, and must not take the threads from text.
     for module in (openai, responses, anthropic, tokens, models, adapters, page):

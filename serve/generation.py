@@ -21,7 +21,7 @@ from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
 from llmctl.prompts.messages import has_images
 from llmctl.request import Json, Request
 from llmctl.serve.errors import ApiError, explain, wording
-from llmctl.serve.host import Loaded
+from llmctl.serve.host import Loaded, Resolved
 from llmctl.serve.metrics import Metrics
 
 _KEEP_ALIVE_SECONDS = 15
@@ -44,10 +44,15 @@ def frame(data: Json, event: str | None = None) -> str:
 class Writer(ABC):
     """Turns one reply's events into a protocol's frames, or into its plain reply."""
 
-    params: ClassVar[dict[str, str]] = {}  # The protocol's names for the fields of a Request.
+    # The protocol's names for the fields of a Request.
+    params: ClassVar[dict[str, str]] = {
+        "template_args": "chat_template_kwargs",
+        "choices": "guided_choice",
+        "regex": "guided_regex",
+    }
 
     @abstractmethod
-    def open(self, model: str, streams: Sequence[Stream]) -> str: ...
+    def open(self, model: Resolved, streams: Sequence[Stream]) -> str: ...
 
     @abstractmethod
     def write(self, index: int, event: Event) -> str: ...
@@ -56,7 +61,7 @@ class Writer(ABC):
     def fail(self, error: ApiError, text: str) -> str: ...
 
     @abstractmethod
-    def whole(self, model: str, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json: ...
+    def whole(self, model: Resolved, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json: ...
 
     def close(self) -> str:
         return ""
@@ -71,18 +76,18 @@ class EventWriter(Writer):
     reply: Json
 
     @abstractmethod
-    def begin(self, model: str, stream: Stream) -> Iterator[Json]: ...
+    def begin(self, model: Resolved, stream: Stream) -> Iterator[Json]: ...
 
     @abstractmethod
     def add(self, event: Event) -> Iterator[Json]: ...
 
-    def open(self, model: str, streams: Sequence[Stream]) -> str:
+    def open(self, model: Resolved, streams: Sequence[Stream]) -> str:
         return "".join(frame(data, data["type"]) for data in self.begin(model, streams[0]))
 
     def write(self, index: int, event: Event) -> str:
         return "".join(frame(data, data["type"]) for data in self.add(event))
 
-    def whole(self, model: str, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
+    def whole(self, model: Resolved, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
         for _ in chain(self.begin(model, streams[0]), *map(self.add, events[0])):
             pass
         return self.reply
@@ -106,44 +111,50 @@ class GenerationResponse(Response):
         state = scope["app"].state
         self._metrics: Metrics = state.metrics
         self._turn = state.reading_images if has_images(self._requests[0].messages) else nullcontext()
-        model = await self._start(state.host.ready(), state.options.max_queue, state.max_prompt)
+        loaded: Loaded = state.host.ready()
+        model = loaded.resolve(self._requests[0].model)
+        self._requests = [
+            replace(request, model=model.name, from_client=True, shares_drafts=state.is_private)
+            for request in self._requests
+        ]
+        await self._start(loaded, state.options.max_queue, state.max_prompt)
         watcher = asyncio.create_task(self._watch(receive))
         try:
             await (self._send_stream if self._streamed else self._send_whole)(model, scope, receive, send)
         finally:
             watcher.cancel()
             self._cancel()
-            scope["log"] |= self._summary()
+            scope["log"] |= self._summary(model)
 
-    async def _start(self, loaded: Loaded, max_queue: int, max_prompt: int | None) -> str:
-        """Returns the model's name in the reply."""
-        name, shown = loaded.resolve(self._requests[0].model)
-        count, loop = len(self._requests), asyncio.get_running_loop()
-        if loaded.busy and loaded.busy + count > loaded.engine.info.max_batch + max_queue:
+    async def _start(self, loaded: Loaded, max_queue: int, max_prompt: int | None) -> None:
+        # Each of a request's `choices` is scored as a sequence of its own.
+        sequences_each = len(self._requests[0].choices or ()) or 1
+        sequences = sequences_each * len(self._requests)
+        if loaded.busy and loaded.busy + sequences > loaded.engine.info.max_batch + max_queue:
             raise ApiError(429, "The queue is full.", "Try again shortly.", code="queue_full", retry=True)
+        loop = asyncio.get_running_loop()
 
-        def release(amount: int) -> None:
-            loaded.busy -= amount
+        def release(requests: int) -> None:
+            loaded.busy -= requests * sequences_each
 
         def ended(_: Stream) -> None:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(release, 1)
 
-        loaded.busy += count
+        loaded.busy += sequences
         try:
             async with self._turn:
-                await asyncio.to_thread(self._submit, loaded.engine, name, max_prompt)
+                await asyncio.to_thread(self._submit, loaded.engine, max_prompt)
         except RequestError as error:
             error.param = self._writer.params.get(error.param or "", error.param)
             raise
         finally:
-            release(count - len(self._streams))
+            release(len(self._requests) - len(self._streams))
             for stream in self._streams:  # A slot is free once the engine is done, however slowly the client reads.
                 stream.when_done(ended)
-        return shown
 
-    def _submit(self, engine: Engine, model: str, max_prompt: int | None) -> None:
-        self._streams = engine.submit_all([replace(request, model=model) for request in self._requests])
+    def _submit(self, engine: Engine, max_prompt: int | None) -> None:
+        self._streams = engine.submit_all(self._requests)
         if max_prompt and (length := max(len(stream.prompt.ids) for stream in self._streams)) > max_prompt:
             self._cancel()
             raise too_long(max_prompt, length, self._requests[0].prompt_field, from_env_tune=True)
@@ -158,7 +169,7 @@ class GenerationResponse(Response):
         for stream in self._streams:
             stream.cancel()
 
-    async def _send_whole(self, model: str, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_whole(self, model: Resolved, scope: Scope, receive: Receive, send: Send) -> None:
         events: list[list[Event]] = [[] for _ in self._streams]
 
         async def keep(index: int, event: Event) -> None:
@@ -173,7 +184,7 @@ class GenerationResponse(Response):
         reply = await asyncio.to_thread(lambda: JSONResponse(self._writer.whole(model, self._streams, events)))
         await reply(scope, receive, send)
 
-    async def _send_stream(self, model: str, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_stream(self, model: Resolved, scope: Scope, receive: Receive, send: Send) -> None:
         async def emit(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
@@ -225,9 +236,11 @@ class GenerationResponse(Response):
         finally:
             meter.close()
 
-    def _summary(self) -> Json:
+    def _summary(self, model: Resolved) -> Json:
         """For the log: counts and timings, never text."""
         summary: Json = {"model": self._streams[0].model}
+        if model.warning:
+            summary["asked_for"] = "unknown_model"
         if finishes := self._finishes:
             tokens = sum(finish.usage.completion_tokens for finish in finishes)
             summary |= {
@@ -237,7 +250,7 @@ class GenerationResponse(Response):
                 "finish": ",".join(sorted({finish.reason for finish in finishes})),
             }
             if any(finish.warning for finish in finishes):
-                summary["warning"] = "hidden_tokens"
+                summary["warning"] = "in_reply"
             for phase in ("queue", "prefill", "decode"):
                 summary[phase] = f"{max(getattr(finish.timing, phase) for finish in finishes):.3f}s"
         return summary

@@ -17,12 +17,26 @@ from llmctl.engine.base import Engine
 from llmctl.errors import LlmctlError, raise_errors, unknown_model
 from llmctl.folders import as_path, looks_like_hub_id
 from llmctl.reporter import SILENT, Recorder, Reporter
-from llmctl.request import BASE
+from llmctl.request import BASE, Json
 from llmctl.serve.errors import ApiError, log
 from llmctl.settings import Settings
 
 T = TypeVar("T")
 _DRAIN_POLL_SECONDS = 0.02
+_UNKNOWN_NAMES_LOGGED = 100
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """The model that answers a request."""
+
+    name: str  # As the engine knows it.
+    shown: str  # As the reply names it.
+    warning: str | None = None  # The request named a model that does not exist.
+
+    def warning_json(self) -> Json:
+        """Returns the fields to add to a reply."""
+        return {"warning": self.warning} if self.warning else {}
 
 
 @dataclass
@@ -35,7 +49,8 @@ class Loaded:
     inactive: frozenset[str]  # The other named models.
     since: int = field(default_factory=lambda: int(time.time()))
     unloaded: set[str] = field(default_factory=set)  # Never taken for "any name": another model would answer.
-    busy: int = 0  # Answers that are running or queued, and other calls into the engine.
+    unknown_names: set[str] = field(default_factory=set)  # Those that the log has told of.
+    busy: int = 0  # Sequences that are running or queued, and other calls into the engine.
 
     @property
     def name(self) -> str:
@@ -47,22 +62,23 @@ class Loaded:
         bare = BASE if self.default != info.base_name else self.name
         return list(dict.fromkeys([self.name, *(adapter.name for adapter in info.adapters), bare]))
 
-    def resolve(self, asked: str | None) -> tuple[str, str]:
-        """The engine's name for the model that `asked` means, and the name that the reply carries."""
+    def resolve(self, asked: str | None) -> Resolved:
+        """Returns the model that a request's `model` means."""
         info = self.engine.info
-        found, key = info.find(asked), (asked or "").strip().lower()
+        found = info.find(asked)
+        key = (asked or "").strip().lower()
         if asked and found == asked:
-            return asked, asked
+            return Resolved(asked, asked)
         if not asked or key == self.named:
-            return self._default(), self.name
+            return Resolved(self._default(), self.name)
         if found == BASE:
-            return asked, self.name if asked == self.default else asked
+            return Resolved(asked, self.name if asked == self.default else asked)
         if key in self.inactive:
             message = f"The model {key!r} is not loaded."
             fix = "Load it with POST /v1/switch-model."
             raise ApiError(400, message, fix, param="model", code="model_not_active", values=[repr(key)])
         if all(adapter.name == self.default for adapter in info.adapters) and asked not in self.unloaded:
-            return self._default(), self.named or asked
+            return Resolved(self._default(), self.named or asked, self._warn_of_unknown(asked))
         raise self.unknown(asked)
 
     async def call(self, work: Callable[[Engine], T]) -> T:
@@ -75,6 +91,16 @@ class Loaded:
 
     def unknown(self, name: str, param: str = "model") -> ApiError:
         return ApiError.of(unknown_model(name, self.names()), 404, param)
+
+    def _warn_of_unknown(self, asked: str) -> str:
+        """Returns the reply's warning, and logs it the first time that a name is seen."""
+        warning = (
+            f"No model is named {asked!r:.80}, so {self.name!r} was used. The models are: {', '.join(self.names())}."
+        )
+        if asked not in self.unknown_names and len(self.unknown_names) < _UNKNOWN_NAMES_LOGGED:
+            self.unknown_names.add(asked)
+            log.warning("%s", warning)
+        return warning
 
     def _default(self) -> str:
         return self.engine.info.default if self.default in self.unloaded else self.default

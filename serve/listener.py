@@ -32,6 +32,11 @@ def listen(options: ServerSettings) -> socket.socket:
     return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
 
 
+def is_private(address: str, options: ServerSettings) -> bool:
+    """Whether only this machine uses the server. On loopback, a key or a host name suggests a proxy or a tunnel."""
+    return ipaddress.ip_address(address).is_loopback and not (options.api_key or options.allow_host)
+
+
 def url_of(listener: socket.socket) -> str:
     """A URL that works from this machine."""
     host, port = listener.getsockname()[:2]

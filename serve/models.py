@@ -83,9 +83,10 @@ async def metrics(http: Request, host: TheHost) -> Response:
 
 
 def _card(loaded: Loaded, name: str) -> Json:
-    info, (inner, _) = loaded.engine.info, loaded.resolve(name)
-    path = next((adapter.path for adapter in info.adapters if adapter.name == inner), None)
-    card = {"id": name, "object": "model", "created": loaded.since, "owned_by": "llmctl"}
+    info = loaded.engine.info
+    model = loaded.resolve(name)
+    path = next((adapter.path for adapter in info.adapters if adapter.name == model.name), None)
+    card = {"id": name, "object": "model", "created": loaded.since, "owned_by": "llmctl", **model.warning_json()}
     return card | {"root": path or info.base_path, "parent": BASE if path else None, "max_model_len": info.context}
 
 

@@ -13,6 +13,7 @@ from llmctl.request import Json
 from llmctl.serve.errors import ApiError, openai_error
 from llmctl.serve.generation import GenerationResponse, Writer, frame
 from llmctl.serve.guards import Body
+from llmctl.serve.host import Resolved
 from llmctl.wire import openai as wire
 from llmctl.wire.fields import optional, required
 
@@ -42,12 +43,7 @@ async def score(body: Body) -> Response:
 class _ChunkWriter(Writer):
     """What the two routes share. A token's score waits for the frame that carries its text."""
 
-    params: ClassVar = {
-        "schema": "response_format",
-        "template_args": "chat_template_kwargs",
-        "choices": "guided_choice",
-        "regex": "guided_regex",
-    }
+    params: ClassVar = Writer.params | {"schema": "response_format"}
     kind: ClassVar[str]
 
     def __init__(self, body: Json) -> None:
@@ -57,13 +53,15 @@ class _ChunkWriter(Writer):
         self._scores: defaultdict[int, list[TokenScore]] = defaultdict(list)
         self._usages: dict[int, Usage] = {}
         self._envelope: Json = {}
+        self._first_chunk_only: Json = {}
 
     @abstractmethod
     def _content(self, index: int, text: str) -> Json:
         """A choice's fields, for a frame with this text."""
 
-    def open(self, model: str, streams: Sequence[Stream]) -> str:
-        self._envelope = wire.envelope(self.kind, model)
+    def open(self, model: Resolved, streams: Sequence[Stream]) -> str:
+        self._envelope = wire.envelope(self.kind, model.shown)
+        self._first_chunk_only = model.warning_json()
         return ""
 
     def write(self, index: int, event: Event) -> str:
@@ -87,7 +85,10 @@ class _ChunkWriter(Writer):
         return frame(self._envelope | {"choices": [choice]} | openai_error(error, text)) + _DONE
 
     def _chunk(self, index: int, content: Json) -> str:
-        return frame(self._envelope | {"choices": [{"index": index, "finish_reason": None, **content}]})
+        chunk = self._envelope | {"choices": [{"index": index, "finish_reason": None, **content}]}
+        chunk |= self._first_chunk_only
+        self._first_chunk_only = {}
+        return frame(chunk)
 
 
 class _ChatWriter(_ChunkWriter):
@@ -97,7 +98,7 @@ class _ChatWriter(_ChunkWriter):
         super().__init__(body)
         self._calls: Counter[int] = Counter()
 
-    def open(self, model: str, streams: Sequence[Stream]) -> str:
+    def open(self, model: Resolved, streams: Sequence[Stream]) -> str:
         super().open(model, streams)
         return "".join(self._chunk(index, self._content(index, "", role="assistant")) for index in range(len(streams)))
 
@@ -110,8 +111,8 @@ class _ChatWriter(_ChunkWriter):
             return self._chunk(index, self._content(index, "", tool_calls=[call]))
         return super().write(index, event)
 
-    def whole(self, model: str, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
-        return wire.chat_reply(self._body, _gather(streams, events), model)
+    def whole(self, model: Resolved, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
+        return wire.chat_reply(self._body, _gather(streams, events), model.shown) | model.warning_json()
 
     def _content(self, index: int, text: str, **others: object) -> Json:
         scores = self._scores.pop(index, None)
@@ -122,7 +123,7 @@ class _ChatWriter(_ChunkWriter):
 class _CompletionWriter(_ChunkWriter):
     kind = "text_completion"
 
-    def open(self, model: str, streams: Sequence[Stream]) -> str:
+    def open(self, model: Resolved, streams: Sequence[Stream]) -> str:
         super().open(model, streams)
         self._echoes = [stream.prompt.text if self._body.get("echo") else "" for stream in streams]
         self._tables = [wire.CompletionLogprobs(echo) for echo in self._echoes]
@@ -136,8 +137,8 @@ class _CompletionWriter(_ChunkWriter):
             return self._chunk(index, {"text": self._echoes[index], "logprobs": scores})
         return super().write(index, event)
 
-    def whole(self, model: str, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
-        return wire.completion_reply(self._body, _gather(streams, events), model)
+    def whole(self, model: Resolved, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
+        return wire.completion_reply(self._body, _gather(streams, events), model.shown) | model.warning_json()
 
     def _content(self, index: int, text: str) -> Json:
         scores = self._scores.pop(index, None)

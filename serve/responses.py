@@ -9,9 +9,10 @@ from llmctl.engine.stream import Stream
 from llmctl.events import Event
 from llmctl.request import Json
 from llmctl.serve.errors import ApiError
-from llmctl.serve.generation import EventWriter, GenerationResponse, frame
+from llmctl.serve.generation import EventWriter, GenerationResponse, Writer, frame
 from llmctl.serve.guards import Body
-from llmctl.wire.fields import optional
+from llmctl.serve.host import Resolved
+from llmctl.wire.fields import add_warning, optional
 from llmctl.wire.responses.reply import ReplyBuilder
 from llmctl.wire.responses.request import read_request
 
@@ -26,14 +27,15 @@ async def responses(body: Body) -> Response:
 
 
 class _ResponseWriter(EventWriter):
-    params: ClassVar = {"messages": "input", "schema": "text.format"}
+    params: ClassVar = Writer.params | {"messages": "input", "schema": "text.format"}
 
     def __init__(self, body: Json) -> None:
         self._builder = ReplyBuilder(body)
         self.reply = self._builder.reply
 
-    def begin(self, model: str, stream: Stream) -> Iterator[Json]:
-        return self._builder.begin(model)
+    def begin(self, model: Resolved, stream: Stream) -> Iterator[Json]:
+        add_warning(self.reply, model.warning)
+        return self._builder.begin(model.shown)
 
     def add(self, event: Event) -> Iterator[Json]:
         return self._builder.add(event)

@@ -19,25 +19,25 @@ router = APIRouter()
 @router.post("/tokenize")
 async def tokenize(body: Body, host: TheHost) -> JSONResponse:
     loaded = host.ready()
-    model, _ = loaded.resolve(model_name(body))
+    resolved = loaded.resolve(model_name(body))
+    model = resolved.name
     wants_pieces = optional(body, "return_token_strs", bool)
 
     def reply(engine: Engine) -> JSONResponse:
         if optional(body, "return_prompt", bool):
-            return JSONResponse(_rendered(engine, body, model))
+            return JSONResponse(_rendered(engine, body, model) | resolved.warning_json())
         ids = _ids(engine, body, model)
         pieces = {token: engine.detokenize([token], model) for token in set(ids)} if wants_pieces else None
         texts = None if pieces is None else [pieces[token] for token in ids]
-        return JSONResponse(
-            {"count": len(ids), "max_model_len": engine.info.context, "tokens": ids, "token_strs": texts}
-        )
+        fields = {"count": len(ids), "max_model_len": engine.info.context, "tokens": ids, "token_strs": texts}
+        return JSONResponse(fields | resolved.warning_json())
 
     return await loaded.call(reply)
 
 
 def _rendered(engine: Engine, body: Json, model: str) -> Json:
     """For --url: the prompt as the model gets it, and the ids with which a `reference` answer would follow."""
-    prompt = engine.render(replace(reference_request(body), model=model))
+    prompt = engine.render(replace(reference_request(body), model=model, from_client=True))
     return {"prompt": prompt.text, "tokens": prompt.ids, "reference_tokens": prompt.reference_ids}
 
 
@@ -47,7 +47,7 @@ def _ids(engine: Engine, body: Json, model: str) -> list[int]:
         special = optional(body, "add_special_tokens", bool, default=True)
         return engine.tokenize(required(body, "prompt", str), model, special)
     refuse(body, "add_special_tokens")
-    return engine.render(replace(chat_requests(body)[0], model=model)).ids
+    return engine.render(replace(chat_requests(body)[0], model=model, from_client=True)).ids
 
 
 @router.post("/detokenize")
@@ -55,12 +55,12 @@ async def detokenize(body: Body, host: TheHost) -> Json:
     loaded, ids = host.ready(), required(body, "tokens", list)
     if not {type(token) for token in ids} <= {int}:
         raise invalid("tokens", "a list of token ids", subcode="not_token_ids")
-    model, _ = loaded.resolve(model_name(body))
-    return {"prompt": await loaded.call(lambda engine: engine.detokenize(ids, model))}
+    model = loaded.resolve(model_name(body))
+    return {"prompt": await loaded.call(lambda engine: engine.detokenize(ids, model.name)), **model.warning_json()}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(host: TheHost, model: str | None = None) -> Json:
     loaded = host.ready()
-    name, _ = loaded.resolve(model)
-    return await loaded.call(lambda engine: engine.tokenizer_info(name))
+    resolved = loaded.resolve(model)
+    return await loaded.call(lambda engine: engine.tokenizer_info(resolved.name)) | resolved.warning_json()

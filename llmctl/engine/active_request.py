@@ -3,12 +3,13 @@
 import time
 from typing import TYPE_CHECKING
 
-from llmctl.engine.sequence import Sequence
+from llmctl.engine.sequence import CACHE_BLOCK, Sequence
 from llmctl.engine.stream import Stream
 from llmctl.errors import GenerationError
 from llmctl.events import Event, Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
+from llmctl.prompts.messages import Chat
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import Request, Sampling
+from llmctl.request import Sampling
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw, Outcome, Score, Work
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 class ActiveRequest:
     def __init__(
         self,
-        request: Request,
+        request: Chat,
         sampling: Sampling,
         stream: Stream,
         prompter: Prompter,
@@ -31,7 +32,11 @@ class ActiveRequest:
         prompt = stream.prompt
         self.stream = stream
         self.seq = Sequence([*prompt.ids, *prompt.reference_ids], adapter, images=images)
+        self.seq.cache_salt = request.cache_salt
+        self.seq.block = CACHE_BLOCK if request.from_client else 1
+        self.shares_drafts = request.shares_drafts and request.cache_salt is None
         self.prediction = prediction
+        self._prompt_warning = prompter.warning(request)
         self._drafted = self._accepted = 0
         self._top = request.logprobs
         self._sampling = sampling
@@ -91,11 +96,13 @@ class ActiveRequest:
         events = self._reader.close()
         if reason == "stop" and self._reader.called_tools:
             reason = "tool_calls"
-        usage = Usage(self.seq.prompt_length, self._written, self.seq.reused or 0, self._reader.reasoning_tokens)
+        cached = self.seq.whole_blocks(self.seq.reused or 0)
+        usage = Usage(self.seq.prompt_length, self._written, cached, self._reader.reasoning_tokens)
         now = time.perf_counter()
         started, first_token = self._started or now, self._first_token or now
         timing = Timing(started - self._queued, first_token - started, now - first_token, self._drafted, self._accepted)
-        warning = None if reason == "cancelled" else self._reader.warning(cut_off=reason == "length")
+        answer_warning = None if reason == "cancelled" else self._reader.warning(cut_off=reason == "length")
+        warning = " ".join(filter(None, (self._prompt_warning, answer_warning))) or None
         self.stream.put(*events, Finish(reason, usage, self._reader.stop_string, timing, warning))
 
     @property

@@ -1,5 +1,6 @@
-"""An answer that is held to a list. Each choice is scored whole, as a trained answer would be, and one is then drawn.
+"""An answer that is held to a list. Each choice is scored whole, as a trained answer would be.
 
+The likeliest is the answer, unless the request has a temperature.
 A grammar would choose by first tokens, and give no probabilities.
 """
 

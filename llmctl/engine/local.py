@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import groupby, islice
 
@@ -45,7 +45,8 @@ class Model:
         return self.adapter.digest if self.adapter else None
 
     def prompts_as(self, other: "Model") -> bool:
-        return (self.spec, self.spec.images) == (other.spec, other.spec.images)
+        """Whether the two can share a Prompter. A spec's own equality leaves out some of its fields."""
+        return all(getattr(self.spec, field.name) == getattr(other.spec, field.name) for field in fields(PromptSpec))
 
 
 class LocalEngine(Engine):
@@ -83,10 +84,13 @@ class LocalEngine(Engine):
         groups = [list(alike) for _, alike in groupby(requests, lambda each: replace(each, sampling=Sampling()))]
         parts = [choices.scorings(group[0]) if group[0].choices else group for group in groups]
         defaults = [self._find(group[0].model).info.defaults for group in groups]
-        queued, streams = iter(self._submit([each for part in parts for each in part])), []
+        queued = iter(self._submit([each for part in parts for each in part]))
+        streams: list[Stream] = []
         for group, part, usual in zip(groups, parts, defaults, strict=True):
-            own, asked = list(islice(queued, len(part))), [(each, each.sampling.over(usual)) for each in group]
-            streams += choices.drawn_from(own, asked) if group[0].choices else own
+            own = list(islice(queued, len(part)))
+            if group[0].choices:
+                own = choices.drawn_from(own, [(request, request.sampling_over(usual)) for request in group])
+            streams += own
         return streams
 
     def _submit(self, requests: Sequence[Request]) -> list[Stream]:
@@ -102,6 +106,7 @@ class LocalEngine(Engine):
 
     def _accept(self, requests: Sequence[Request], models: list[Model]) -> Iterator[ActiveRequest]:
         """Neighbours that differ only in their sampling are parsed, rendered and tokenised once."""
+        siblings = object()
         pairs = zip(requests, models, strict=True)
         for (first, model), alike in groupby(pairs, lambda pair: (replace(pair[0], sampling=Sampling()), pair[1])):
             chat, prompter = read_chat(first), self._prompter(model)
@@ -113,7 +118,9 @@ class LocalEngine(Engine):
             for request, _ in alike:
                 sampling, stream = self._fit(request, prompt, model), Stream(model.name, prompt)
                 own = replace(chat, sampling=request.sampling)
-                yield ActiveRequest(own, sampling, stream, prompter, model.key, prediction, images)
+                active = ActiveRequest(own, sampling, stream, prompter, model.key, prediction, images)
+                active.seq.siblings = siblings
+                yield active
 
     def _image_lane(self, model: Model) -> Lane:
         if model.image_lane is None:

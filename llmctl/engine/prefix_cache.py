@@ -30,7 +30,7 @@ class PrefixCache:
 
     def restore(self, seq: Sequence, running: Iterable[Sequence]) -> None:
         """Start a sequence from the longest prefix that an idle or a running one holds."""
-        shared = {other: min(seq.shared_with(other), other.computed) for other in (*reversed(self._idle), *running)}
+        shared = {other: self._shared(seq, other) for other in (*reversed(self._idle), *running)}
         length, source = 0, seq
         for other, common in shared.items():
             if common > length and (reusable := self._runner.reusable(other.id, common)) > length:
@@ -41,7 +41,7 @@ class PrefixCache:
         if self._runner.needs_snapshots:
             # Where later prompts are likely to part from this one.
             for wanted in sorted((seq.first_turn, max(shared.values(), default=0), seq.prompt_length - TURN_END)):
-                self.offer(seq, wanted)
+                self.offer(seq, seq.whole_blocks(wanted))
 
     def offer(self, seq: Sequence, length: int) -> int:
         """Have a running sequence keep about `length` tokens for others to start from. Returns how many it will."""
@@ -61,9 +61,23 @@ class PrefixCache:
         for seq in [seq for seq in self._idle if seq.adapter == adapter]:
             self._drop(seq)
 
+    def _shared(self, seq: Sequence, other: Sequence) -> int:
+        """Returns how many of the tokens that `other` holds `seq` may start from."""
+        common = min(seq.common_start(other), other.computed)
+        allowed = seq.allowed_from(other, common)
+        if 0 < allowed < common == other.computed and self._is_indivisible(other):
+            return common  # It is one block, which only a guess at all of it can match.
+        return allowed
+
+    def _is_indivisible(self, seq: Sequence) -> bool:
+        """Whether the runner can reuse a finished sequence only as a whole."""
+        return seq in self._idle and not self._runner.reusable(seq.id, seq.computed - 1)
+
     def _take(self, source: Sequence, seq: Sequence, length: int, shared: int) -> None:
         changed = TURN_END if self._runner.needs_snapshots else 1
-        if source in self._idle and shared >= source.prompt_length - changed:
+        has_its_prompt = shared >= source.prompt_length - changed
+        has_all_its_blocks = shared >= seq.whole_blocks(source.computed)
+        if source in self._idle and (has_its_prompt or has_all_its_blocks):
             # The same conversation goes on, so its cache is taken over and not copied.
             self._runner.truncate(source.id, length)
             del self._idle[source]

@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llmctl.prompts.processor import PlacedImage
 
+# A server's clients share the prefix cache in blocks of this many tokens. If it were shared by the token, what a
+# prompt reuses would confirm a guess at the next token of another client's text, and then at the one after.
+CACHE_BLOCK = 16
+
 _ids = itertools.count()
 
 
@@ -23,6 +27,9 @@ class Sequence:
     snapshots: tuple[int, ...] = ()  # As in Work, in order.
     is_long: bool = False
     images: "tuple[PlacedImage, ...]" = ()
+    cache_salt: str | None = None
+    block: int = 1  # It takes others' tokens in whole blocks of this size.
+    siblings: object = field(default_factory=object)  # The same for those of one client's call, which need no blocks.
     id: int = field(default_factory=lambda: next(_ids))
     prompt_length: int = field(init=False)
 
@@ -34,8 +41,26 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     def shared_with(self, other: "Sequence") -> int:
-        """How many leading tokens could be taken from `other`, once it has computed them."""
-        if other is self or (other.adapter, other.is_long) != (self.adapter, self.is_long):
+        """Returns how many leading tokens could be taken from `other`, once it has computed them."""
+        return self.allowed_from(other, self.common_start(other))
+
+    def allowed_from(self, other: "Sequence", length: int) -> int:
+        """Returns how many of `other`'s first `length` tokens this sequence may take."""
+        return length if other.siblings is self.siblings else self.whole_blocks(length)
+
+    def whole_blocks(self, length: int) -> int:
+        """Rounds a length down to the end of a block that is not inside an image."""
+        length -= length % self.block
+        for image in reversed(self.images):
+            if length in image.span:
+                length = image.span.start - image.span.start % self.block
+        return length
+
+    def common_start(self, other: "Sequence") -> int:
+        """Returns the exact number of leading tokens that have the same keys and values in both."""
+        if other is self or other.cache_salt != self.cache_salt:
+            return 0
+        if (other.adapter, other.is_long) != (self.adapter, self.is_long):
             return 0
         # The token before one that is drawn or scored has to run, for its logits.
         limit = min(len(other.tokens), (self.unscored or len(self.tokens)) - 1)

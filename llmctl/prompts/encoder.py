@@ -1,6 +1,7 @@
 """A request's prompt and reference answer as the token ids that training would have made of them."""
 
 import secrets
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from llmctl import limits
@@ -11,6 +12,7 @@ from llmctl.prompts.formats.compiler import CUT
 from llmctl.prompts.messages import Chat
 from llmctl.prompts.template import ChatTemplate
 from llmctl.prompts.tokenizer import Tokenizer
+from llmctl.prompts.turn_markers import BREAK, TurnMarkers
 
 if TYPE_CHECKING:
     from llmctl.prompts.processor import Processor
@@ -20,18 +22,24 @@ _MARK = f"<cut {secrets.token_hex(16)}>"  # Stands at a format's cuts. No messag
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, variables: dict[str, Any]) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer = tokenizer
+        self._template = template
+        self._variables = variables
         self._marking = ChatTemplate(template.spec, variables | {CUT: _MARK}) if CUT in template.source else template
         self._eos = tokenizer.special_tokens.get("eos_token", "")
 
     def chat(self, chat: Chat, processor: "Processor | None" = None) -> Prompt:
         """A chat with images needs the processor. The prompt's text has just a placeholder for each."""
+        if chat.from_client:
+            chat = self._turn_markers.broken(chat)
         marked = full = self._marking.render(chat)
-        text = marked.replace(_MARK, "")
+        text = marked.replace(_MARK, "").replace(BREAK, "")
         if processor:
             is_cut = self._template.spec.template_name.startswith("swift:")  # It expands ids, and not text.
             text, full = processor.shown(text), processor.expand(marked, chat.images, _MARK * is_cut)
         ids = self._encode_prompt(full)
+        if chat.from_client:
+            self._turn_markers.check(full, ids)
         if chat.reference is None:
             return Prompt(text, ids)
         return Prompt(text, ids, self._continuation(full, ids, self._as_written(chat, chat.reference, marked)))
@@ -46,6 +54,10 @@ class PromptEncoder:
         tail = reference if is_endless else reference + self._eos
         return Prompt(text, ids, self._continuation(text, self._encode(text), tail))
 
+    @cached_property
+    def _turn_markers(self) -> TurnMarkers:
+        return TurnMarkers(self._tokenizer, self._template.spec, self._variables)
+
     def _encode_prompt(self, marked: str) -> list[int]:
         """GPT-2's kind of tokenizer makes one token of a blank line at the end of a text, and two before a word."""
         spec = self._template.spec
@@ -58,9 +70,16 @@ class PromptEncoder:
     def _encode(self, marked: str) -> list[int]:
         """The template writes BOS, if the model wants one."""
         parts = [part for part in marked.split(_MARK) if part]
-        if len(parts) > 1 and len(marked) > limits.TEXT_TOKENS:
-            self._tokenizer.encode("".join(parts), False)  # Refuses a text that is too long as a whole.
-        return [token for part in parts for token in self._tokenizer.encode(part, False)]
+        if (len(parts) > 1 or BREAK in marked) and len(marked) > limits.TEXT_TOKENS:
+            whole = "".join(parts).replace(BREAK, " ")
+            self._tokenizer.encode(whole, False)  # Refuses a text that is too long as a whole.
+        ids: list[int] = []
+        for part in parts:
+            first, *after_breaks = part.split(BREAK)
+            ids += self._tokenizer.encode(first, False)
+            for piece in after_breaks:
+                ids += self._tokenizer.encode_continuation(piece)
+        return ids
 
     def _encode_raw(self, text: str) -> list[int]:
         """With one BOS where the model expects one, whether or not the text brings its own."""

@@ -80,6 +80,10 @@ class Prompter:
             raise RequestError("The prompt is empty.", param=param, code="invalid_value", subcode="empty_prompt")
         return prompt
 
+    def warning(self, chat: Chat) -> str | None:
+        """Returns a warning if the prompt leaves out some of the chat's text."""
+        return self._template(chat).warning(chat)
+
     def images(self, chat: Chat, prompt: Prompt) -> "tuple[PlacedImage, ...]":
         return self._processor().place([*prompt.ids, *prompt.reference_ids], chat.images) if chat.images else ()
 

@@ -10,14 +10,17 @@ from llmctl.errors import RequestError
 from llmctl.plan import PromptSpec
 from llmctl.prompts import formats, jinja, reshape
 from llmctl.prompts.answers.reasoning import THINK, opens_reasoning
+from llmctl.prompts.effort import nearest_effort
 from llmctl.prompts.jinja import ANSWER, SYSTEM, USER
 from llmctl.prompts.messages import REASONING_KEYS, THINKING_SWITCHES, Chat, read_chat, read_messages
 from llmctl.request import Message, Request
 
 logger = logging.getLogger(__name__)
+logger.addHandler(logging.NullHandler())  # Python would otherwise print warnings to stderr.
 
 _HERE = f"here{secrets.token_hex(16)}"  # No message can hold it by chance.
 _OTHER_TEMPLATE = "Use a template that has them, such as --template chatml."
+_TEXT_LEFT_OUT = "The chat template has no place for text beside a tool call, so it is left out."
 
 
 class ChatTemplate:
@@ -40,6 +43,13 @@ class ChatTemplate:
         if chat.thinking is False and opens_reasoning(text):  # DeepSeek-R1's template has no switch.
             return text.rstrip() + f"\n\n{THINK.closer}\n\n"
         return text
+
+    def warning(self, chat: Chat) -> str | None:
+        """Returns a warning if the prompt leaves out some of the chat's text."""
+        has_text_beside_call = any("tool_calls" in message and message["content"] for message in chat.messages or ())
+        if has_text_beside_call and not (self._keeps_text_beside_calls or self._keeps_two_answers):
+            return _TEXT_LEFT_OUT
+        return None
 
     def _continuing(self, earlier: Chat, begun: Message) -> str:
         """The conversation as a trainer would see it, cut off inside its last answer."""
@@ -92,7 +102,12 @@ class ChatTemplate:
         if thinking is None and chat.is_constrained:
             thinking = False  # A grammar leaves no room for thought that nobody asked for.
         switches = {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
-        return self.spec.template_args | (chat.template_args or {}) | switches
+        given = (chat.template_args or {}) | switches
+        arguments = self.spec.template_args | given
+        if chat.reasoning_effort is not None and "reasoning_effort" not in given:
+            effort = nearest_effort(chat.reasoning_effort, self.source, self._variables | arguments)
+            arguments["reasoning_effort"] = effort
+        return arguments
 
     def _tools(self, tools: list[dict[str, Any]]) -> dict[str, Any]:
         """An empty list changes some prompts. SmolLM3 has its own name for the variable."""
@@ -142,16 +157,16 @@ class ChatTemplate:
         retold = []
         for message in messages:
             if "tool_calls" in message and message["content"]:
-                if self._keeps([USER, ANSWER, ANSWER, USER], "PROBE-ANSWER"):
+                if self._keeps_two_answers:
                     retold.append({"role": "assistant", "content": message["content"]})
                 else:
-                    logger.warning("The chat template has no place for text beside a tool call, so it is left out.")
+                    logger.warning(_TEXT_LEFT_OUT)
                 message = message | {"content": ""}
             retold.append(message)
         return retold
 
     def _keeps(self, messages: list[Message], *markers: str, tools: bool = False) -> bool:
-        text = jinja.attempt(self.source, messages, self._variables | self._tools([_PROBE_TOOL] if tools else []))
+        text = jinja.attempt(self.source, messages, self._variables | self._tools([PROBE_TOOL] if tools else []))
         return all(marker in text for marker in markers)
 
     @cached_property
@@ -166,6 +181,10 @@ class ChatTemplate:
     def _keeps_later_system(self) -> bool:
         later = {"role": "system", "content": "PROBE-LATER"}
         return self._keeps([SYSTEM, USER, ANSWER, later, USER], "PROBE-SYSTEM", "PROBE-LATER")
+
+    @cached_property
+    def _keeps_two_answers(self) -> bool:
+        return self._keeps([USER, ANSWER, ANSWER, USER], "PROBE-ANSWER")
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -192,7 +211,7 @@ class ChatTemplate:
 
 
 _PROBE_KEY = {"key": {"type": "string", "description": "A key."}}
-_PROBE_TOOL = {
+PROBE_TOOL: dict[str, Any] = {
     "type": "function",
     "function": {
         "name": "probe_tool",

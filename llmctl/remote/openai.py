@@ -17,7 +17,9 @@ def body_of(request: Request) -> Json:
     """Only what is set is sent, since strict servers refuse fields that they do not know."""
     body: Json = {"model": request.model, **request.sampling.given()}
     body["skip_special_tokens"] = request.skip_special_tokens
-    body["guided_choice"], body["guided_regex"] = request.choices, request.regex
+    body["guided_choice"] = request.choices
+    body["guided_regex"] = request.regex
+    body["cache_salt"] = request.cache_salt
     if request.schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
     if request.messages is None:
@@ -26,6 +28,7 @@ def body_of(request: Request) -> Json:
         thinking = {} if request.thinking is None else {"enable_thinking": request.thinking}
         body |= {"messages": request.messages, "tools": request.tools, "tool_choice": request.tool_choice}
         body["chat_template_kwargs"] = (request.template_args or {}) | thinking or None
+        body["reasoning_effort"] = request.reasoning_effort
         body["parallel_tool_calls"] = None if request.parallel_tool_calls else False
         body["prediction"] = {"type": "content", "content": request.prediction} if request.prediction else None
         if request.logprobs is not None:

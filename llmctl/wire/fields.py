@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from llmctl.errors import RequestError, invalid, wrong_type
+from llmctl.events import Finish
 from llmctl.request import Json
 
 
@@ -15,6 +16,19 @@ def left_out_json(kinds: Iterable[str]) -> Json:
     """A reply's `warning`, about tools of kinds that only their makers' servers run."""
     names = ", ".join(dict.fromkeys(kinds))
     return {"warning": f"The model was not shown these kinds of tool: {names:.300}."} if names else {}
+
+
+def add_warning(reply: Json, warning: str | None) -> None:
+    """Puts a warning in a reply's `warning`, after any that it has."""
+    if warning:
+        reply["warning"] = f"{reply['warning']} {warning}" if "warning" in reply else warning
+
+
+def add_remarks(reply: Json, finish: Finish) -> None:
+    """Gives a reply that has only one answer the fields that OpenAI's older routes put on each choice."""
+    add_warning(reply, finish.warning)
+    if finish.probabilities:
+        reply["probabilities"] = finish.probabilities
 
 
 def optional(body: Json, key: str, *kinds: type, at: str = "", default: Any = None) -> Any:

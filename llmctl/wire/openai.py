@@ -12,18 +12,12 @@ from llmctl.errors import RequestError, invalid
 from llmctl.events import Finish, Generation, TokenScore, Usage
 from llmctl.prompts.messages import text_of
 from llmctl.request import Json, Request, Sampling, check_number
+from llmctl.wire.extensions import read_extensions
 from llmctl.wire.fields import one_of, optional, refuse, required, unsupported
-from llmctl.wire.forms import format_schema, read_form
+from llmctl.wire.forms import format_schema
+from llmctl.wire.thinking import read_thinking
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
-_THINKING_SWITCHES = ("open_thinking", "enable_thinking")
-# OpenAI's, vLLM's and llama.cpp's fields that change an answer and that llmctl lacks. Unknown fields are ignored.
-_REFUSED = (
-    *("audio", "functions", "function_call", "web_search_options", "suffix", "chat_template", "documents"),
-    *("min_tokens", "stop_token_ids", "bad_words", "allowed_token_ids", "use_beam_search", "moderation"),
-    *("truncate_prompt_tokens", "include_stop_str_in_output", "prompt_logprobs", "prompt_embeds"),
-    *("guided_grammar", "guided_whitespace_pattern", "structural_tag", "grammar", "lora"),
-)
 # llama.cpp's other samplers, with the values that turn each off. Its clients send them all.
 _OTHER_SAMPLERS: dict[str, tuple[int, ...]] = {"typical_p": (1,), "tfs_z": (1,), "top_n_sigma": (-1, 0)}
 _OTHER_SAMPLERS |= dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), (0,))
@@ -31,7 +25,7 @@ _OTHER_SAMPLERS |= dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability
 
 def chat_requests(body: Json) -> list[Request]:
     """One request for each of the `n` choices. `model` is passed on as it was written."""
-    refuse(body, *_REFUSED, "echo")
+    refuse(body, "echo")
     if optional(body, "modalities", list, default=["text"]) != ["text"]:
         raise unsupported("modalities")
     messages = required(body, "messages", list)
@@ -42,7 +36,6 @@ def chat_requests(body: Json) -> list[Request]:
     top = top_logprobs(body)
     if top and not optional(body, "logprobs", bool):
         raise invalid("logprobs", "true when top_logprobs is set")
-    template_args = optional(body, "chat_template_kwargs", dict, default={})
     request = Request(
         messages=messages,
         model=model_name(body),
@@ -50,19 +43,17 @@ def chat_requests(body: Json) -> list[Request]:
         tools=optional(body, "tools", list) or None,
         tool_choice=optional(body, "tool_choice", str, dict),
         parallel_tool_calls=optional(body, "parallel_tool_calls", bool, default=True),
-        thinking=_thinking(body, template_args),
-        template_args={key: value for key, value in template_args.items() if key not in _THINKING_SWITCHES} or None,
-        **read_form(body, format_schema(body, "response_format", under="json_schema")),
         prediction=_prediction(body),
         logprobs=top if optional(body, "logprobs", bool) else None,
-        skip_special_tokens=optional(body, "skip_special_tokens", bool),
+        **read_thinking(body),
+        **read_extensions(body, format_schema(body, "response_format", under="json_schema")),
     )
     return _choices(body, [request])
 
 
 def completion_requests(body: Json) -> list[Request]:
     """One request for each choice: `n` for the first prompt, then `n` for the next."""
-    refuse(body, *_REFUSED, "continue_final_message")
+    refuse(body, "continue_final_message")
     if optional(body, "best_of", int, default=1) > optional(body, "n", int, default=1):
         raise unsupported("best_of")
     logprobs, echo = optional(body, "logprobs", int), optional(body, "echo", bool, default=False)
@@ -71,10 +62,9 @@ def completion_requests(body: Json) -> list[Request]:
         prompt=first,
         model=model_name(body),
         sampling=read_sampling(body, "max_completion_tokens", "max_tokens", "n_predict"),
-        **read_form(body, format_schema(body, "response_format", under="json_schema")),
         logprobs=logprobs,
         score_prompt=echo and logprobs is not None,
-        skip_special_tokens=optional(body, "skip_special_tokens", bool),
+        **read_extensions(body, format_schema(body, "response_format", under="json_schema")),
     )
     return _choices(body, [request, *(replace(request, prompt=prompt) for prompt in others)])
 
@@ -123,15 +113,6 @@ def _bounded(body: Json, key: str, low: int, high: float) -> int:
     value = low if body.get(key) is None else body[key]
     check_number(key, value, int, low, high)
     return value
-
-
-def _thinking(body: Json, template_args: Json) -> bool | None:
-    switches = [optional(body, key, bool) for key in _THINKING_SWITCHES]
-    switches += [optional(template_args, key, bool, at="chat_template_kwargs") for key in _THINKING_SWITCHES]
-    if given := [switch for switch in switches if switch is not None]:
-        return any(given)
-    effort = optional(body, "reasoning_effort", str)
-    return None if effort is None else effort != "none"
 
 
 def _prediction(body: Json) -> str | None:

@@ -34,9 +34,7 @@ def expected(tiny_base, tiny_adapter):
 
 
 def test_each_probability_is_that_of_the_whole_answer_with_its_end(engine, expected):
-    answer = engine.submit(
-        Request(messages=ASK, choices=CHOICES, sampling=Sampling(temperature=0), logprobs=1)
-    ).result()
+    answer = engine.submit(Request(messages=ASK, choices=CHOICES, logprobs=1)).result()
     assert answer.finish.probabilities == pytest.approx(expected, rel=1e-3)
     assert answer.text == max(expected, key=expected.get) and answer.finish.reason == "stop"
     assert b"".join(score.piece for score in answer.scores) == f"{answer.text}<|im_end|>".encode()

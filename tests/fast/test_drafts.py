@@ -144,3 +144,12 @@ def test_a_runner_that_cannot_undo_says_so(tiny_adapter):
 def test_the_flag_is_no_part_of_what_a_batch_resumes_by(tiny_adapter):
     with engine(tiny_adapter, draft=False) as off, engine(tiny_adapter, draft=True) as on:
         assert off.info == on.info
+
+
+@pytest.mark.parametrize("apart", [{"shares_drafts": False}, {"cache_salt": "mine"}])
+def test_a_request_that_is_kept_apart_neither_teaches_nor_learns(tiny_adapter, text, apart):
+    with engine(tiny_adapter) as model:
+        assert ask(model, **apart).text == text
+        assert accepted(ask(model)) < 8
+        assert accepted(ask(model, **apart)) < 8
+        assert accepted(ask(model, prediction=text, **apart)) > 30

@@ -15,6 +15,7 @@ from llmctl.engine.stream import Stream
 from llmctl.events import Finish, Prompt, Text, Usage
 from llmctl.serve import generation
 from llmctl.serve.anthropic import _MessageWriter
+from llmctl.serve.host import Resolved
 from llmctl.serve.responses import _ResponseWriter
 from support.server import frames
 
@@ -92,13 +93,15 @@ def test_stops_limits_and_tool_choice(parrot):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_completions_place_each_prompts_choices(parrot, streamed):
-    reply = parrot.openai.completions.create(model="m", prompt=["[[a]]", "[[bb]]"], n=2, echo=True, stream=streamed)
+    options = {"stream": True, "stream_options": {"include_usage": True}} if streamed else {}
+    reply = parrot.openai.completions.create(model="m", prompt=["[[a]]", "[[bb]]"], n=2, echo=True, **options)
+    chunks = list(reply) if streamed else [reply]
     texts = [""] * 4
-    for chunk in reply if streamed else [reply]:
+    for chunk in chunks:
         for choice in chunk.choices:
             texts[choice.index] += choice.text
     assert texts == ["[[a]]a", "[[a]]a", "[[bb]]bb", "[[bb]]bb"]
-    assert streamed or (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (11, 10)
+    assert (chunks[-1].usage.prompt_tokens, chunks[-1].usage.completion_tokens) == (11, 10)
 
 
 def test_tokens_go_round(parrot):
@@ -242,5 +245,5 @@ def test_a_plain_reply_encodes_no_frames(make_writer, monkeypatch):
     encoded = []
     monkeypatch.setattr(generation, "to_json", lambda data: encoded.append(data) or "")
     streams, events = [Stream("m", Prompt("Hi", [1]))], [Text("你"), Text("好"), Finish("stop", Usage(1, 2))]
-    assert "你好" in str(make_writer({}).whole("m", streams, [events])) and not encoded
-    assert make_writer({}).open("m", streams) and encoded
+    assert "你好" in str(make_writer({}).whole(Resolved("m", "m"), streams, [events])) and not encoded
+    assert make_writer({}).open(Resolved("m", "m"), streams) and encoded

@@ -25,7 +25,8 @@ class Drafter:
         self._rests: dict[ActiveRequest, int] = {}
 
     def start(self, active: ActiveRequest) -> None:
-        self._guessers[active] = Guesser(self._memories[active.seq.adapter], active.seq.tokens, active.prediction)
+        memory = self._memories[active.seq.adapter]
+        self._guessers[active] = Guesser(memory, active.seq.tokens, active.prediction, active.shares_drafts)
 
     def draft(self, step: list[ActiveRequest], room: int) -> dict[ActiveRequest, list[int]]:
         """For a step of answers in progress. `room` is what the KV budget has left."""

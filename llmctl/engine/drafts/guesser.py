@@ -38,8 +38,13 @@ class Memory:
 
 
 class Guesser:
-    def __init__(self, memory: Memory, tokens: list[int], prediction: Sequence[int]) -> None:
-        """`tokens` is the sequence's own list, which grows."""
+    def __init__(self, memory: Memory, tokens: list[int], prediction: Sequence[int], shares: bool = True) -> None:
+        """`tokens` is the sequence's own list, which grows.
+
+        Unless it `shares`, it neither guesses from other answers nor leaves its own for them. Otherwise the speed of
+        one answer would show what another one said.
+        """
+        self._answers = memory.answers if shares else Corpus(limits.DRAFT_TOKENS)
         self._memory, self._tokens, self._prompt_length = memory, tokens, len(tokens)
         self._own, self._seen = Corpus(limits.DRAFT_TOKENS), 0
         self._prediction = Corpus(limits.DRAFT_TOKENS, [*tokens[-LONGEST:], *prediction] if prediction else ())
@@ -60,7 +65,7 @@ class Guesser:
         """Keep the answer for later ones, with the prompt's end, after which it began."""
         if len(self._tokens) > self._prompt_length:
             self._catch_up()
-            self._memory.answers.extend([*self._tokens[max(0, self._prompt_length - 4) :], END])
+            self._answers.extend([*self._tokens[max(0, self._prompt_length - 4) :], END])
 
     def _catch_up(self) -> None:
         """Learn from the tokens written since the last guesses, whether or not those were used."""
@@ -74,7 +79,7 @@ class Guesser:
         self._guesses = []
 
     def _next(self, context: list[int], chance: float) -> Guess | None:
-        sources = (self._prediction, self._own, self._memory.answers, self._memory.training)
+        sources = (self._prediction, self._own, self._answers, self._memory.training)
         matches = {n: match for n, source in enumerate(sources) if len(source) and (match := source.match(context))}
         if not matches:
             return None

@@ -9,7 +9,7 @@ from typing import Any
 
 from llmctl.events import Event, Finish, Generation, Reasoning, Text, TokenScore, ToolCall
 from llmctl.request import Json
-from llmctl.wire.fields import left_out_json
+from llmctl.wire.fields import add_remarks, left_out_json
 from llmctl.wire.openai import chat_logprobs
 from llmctl.wire.responses.tools import CUSTOM_INPUT, Tool, is_shown, read_tools
 
@@ -136,6 +136,7 @@ class ReplyBuilder:
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             },
         }
+        add_remarks(self.reply, finish)
         yield self._event(status, response=self.reply)
 
     def _part_event(self, name: str, /, **fields: Any) -> Json:

@@ -6,10 +6,12 @@ from llmctl.events import ToolCall
 from llmctl.images import not_data
 from llmctl.prompts.messages import text_of
 from llmctl.request import Json, Message, Request
+from llmctl.wire.extensions import read_extensions
 from llmctl.wire.fields import objects, one_of, optional, parts, refuse, required, text_part, unsupported
-from llmctl.wire.forms import format_schema, read_form
+from llmctl.wire.forms import format_schema
 from llmctl.wire.openai import model_name, read_sampling, top_logprobs
 from llmctl.wire.responses.tools import CUSTOM_INPUT, flat_name, read_tools, tool_choice
+from llmctl.wire.thinking import read_thinking
 
 _ITEMS = (
     "message",
@@ -27,10 +29,9 @@ def read_request(body: Json) -> Request:
     for key in ("previous_response_id", "conversation"):
         if body.get(key):
             raise unsupported(key, "Nothing is stored, so send the whole conversation in input.", subcode="stateless")
-    refuse(body, "background", "prompt", "chat_template", "moderation")
+    refuse(body, "background", "prompt")
     tools, top = read_tools(body), top_logprobs(body)
     wants_scores = top or _LOGPROBS in optional(body, "include", list, default=[])
-    effort = optional(optional(body, "reasoning", dict, default={}), "effort", str, at="reasoning")
     return Request(
         messages=_messages(body),
         model=model_name(body),
@@ -38,10 +39,9 @@ def read_request(body: Json) -> Request:
         tools=[tool.function for tool in tools] or None,
         tool_choice=tool_choice(body, tools),
         parallel_tool_calls=optional(body, "parallel_tool_calls", bool, default=True),
-        thinking=None if effort is None else effort != "none",
-        template_args=optional(body, "chat_template_kwargs", dict),
         logprobs=top if wants_scores else None,
-        **read_form(body, format_schema(optional(body, "text", dict, default={}), "format", "text")),
+        **read_thinking(body),
+        **read_extensions(body, format_schema(optional(body, "text", dict, default={}), "format", "text")),
     )
 
 
