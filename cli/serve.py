@@ -32,7 +32,7 @@ def serve(settings: Settings, server: Values) -> None:
     """
     require_extra("serve")
     files, reporter = read_files(), ConsoleReporter()
-    options = ServerSettings(**files.serve | server)
+    options = ServerSettings(**server)
     with listen(options) as listener:
         url = url_of(listener)
         address = listener.getsockname()[0]
