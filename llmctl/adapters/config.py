@@ -30,9 +30,11 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 
 def format_of(recorded: Mapping[str, Any]) -> str:
-    if "peft_type" in recorded:
+    """Returns whose form the tensors have. On a Mac, Unsloth saves mlx-lm's, and adds a peft_type but no `r`."""
+    is_mlx = "lora_parameters" in recorded or recorded.get("fine_tune_type") == "full"
+    if "peft_type" in recorded and ("r" in recorded or not is_mlx):
         return "peft"
-    if "lora_parameters" in recorded:
+    if is_mlx:
         return "mlx"
     if "model_name" in recorded or "model_class" in recorded:
         message = "This adapter is of the AdapterHub `adapters` library, not PEFT."
@@ -74,7 +76,8 @@ def _check_values(config: Mapping[str, Any]) -> None:
     for name, types in _TYPES.items():
         if not isinstance(value := config.get(name), types):
             raise refuse(name)
-        if "modules" in name and isinstance(value, list) and not all(isinstance(item, str) for item in value):
+        holds_names = isinstance(value, list) and name != "layers_to_transform"
+        if holds_names and not all(isinstance(item, str) for item in value or ()):
             raise refuse(name)
         try:
             for pattern in [value] if isinstance(value, str) else value if isinstance(value, dict) else ():
@@ -111,6 +114,7 @@ def _settle_lora(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> list[
         problems.append(Problem("note", "dora_inferred", "The config does not say DoRA, but the tensors do."))
     if not config.get("target_modules") and not config.get("target_parameters"):
         config["target_modules"] = sorted(keys.lora_ranks(tensors))
+    _target_inner_linears(config, tensors)
     init = str(config.get("init_lora_weights")).lower()
     convert = f"Put the adapter as saved before training in the run's {rewriting_init(config)}_init folder."
     if init.startswith(_NEEDS_TRAINING_DATA):
@@ -127,6 +131,19 @@ def _settle_lora(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> list[
         message = f"modules_to_save lists {some(lost)}, but the weights hold no {lost[0]}.weight."
         problems.append(Problem("error", "missing_tensor", message, "Save the adapter again, or use a checkpoint."))
     return problems
+
+
+def _target_inner_linears(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Gemma 4's towers wrap each linear layer. Unsloth adapts the inner one, while its config names the wrapper."""
+    adapted = keys.adapted_modules(config, tensors)
+    missed = [module for module in adapted if not keys.is_targeted(module, config)]
+    wrappers = {module: module.removesuffix(".linear") for module in missed}
+    if not missed or not all(keys.is_targeted(wrapper, config) for wrapper in wrappers.values()):
+        return
+    config["target_modules"] = adapted
+    for field in ("rank_pattern", "alpha_pattern"):
+        values = {module: keys.patterned(wrapper, config.get(field), None) for module, wrapper in wrappers.items()}
+        config[field] = {module: value for module, value in values.items() if value} | (config.get(field) or {})
 
 
 def _unsaved_modules(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:

@@ -18,24 +18,31 @@ Converted = tuple[dict[str, Any], dict[str, Tensor]]
 
 _MLX_LINEAR = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 _MLX_EMBEDDING = {"lora_a": "lora_embedding_A", "lora_b": "lora_embedding_B"}
+# Modules that Unsloth may train whole on a Mac. MLX stores others, such as norms and convolutions, in its own way.
+_MLX_WHOLE = re.compile(r"(?P<module>(.+\.)?(embed_tokens|lm_head))(\.embedding|\.linear)?\.(?P<part>weight|bias)")
 _TINKER_HEAD = "unembed_tokens"
 _MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 AUDIO = re.compile(r"(^|\.)(audio_\w+|embed_audio)\.")
-OTHER_SENSES = re.compile(rf"(^|\.)(vis(ion|ual)\w*|multi_modal_projector|connector|embed_vision)\.|{AUDIO.pattern}")
+_SIGHT = r"vis(ion|ual)\w*|(multi_modal|mm)_projector|connector|embed_vision"
+OTHER_SENSES = re.compile(rf"(^|\.)({_SIGHT})\.|{AUDIO.pattern}")
 
 
 def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Converted:
     """mlx-lm stores both matrices transposed, and applies `scale` whatever alpha says."""
     if recorded.get("fine_tune_type") == "full":
-        message = "This mlx-lm run trained all the weights, so it is not an adapter."
+        message = "This MLX run trained all the weights, so it is not an adapter."
         raise LlmctlError(message, "Make a model of it with mlx_lm.fuse, and give that as --model.", code="mlx_full")
     tensors: dict[str, Tensor] = {}
     for key, tensor in saved.items():
         module, _, part = key.rpartition(".")
         parts = _MLX_EMBEDDING if module.endswith(("embed_tokens", "wte")) else _MLX_LINEAR
-        if part not in parts:
+        if whole := _MLX_WHOLE.fullmatch(key):
+            is_adapted = f"{whole['module']}.lora_a" in saved
+            owner = f"{whole['module']}.base_layer" if is_adapted else whole["module"]
+            tensors[f"{keys.PREFIX}{owner}.{whole['part']}"] = tensor
+        elif part not in parts:
             raise LlmctlError(f"llmctl cannot apply the mlx-lm tensor {key}.", code="unknown_tensor")
-        if len(tensor.shape) == 3:
+        elif len(tensor.shape) == 3:
             tensors |= _mlx_experts(module, parts[part], tensor)
         else:
             tensors[f"{keys.PREFIX}{module}.{parts[part]}"] = tensor.transposed()
@@ -44,7 +51,20 @@ def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Conver
     if not isinstance(rank, int) or not isinstance(scale, int | float):
         raise LlmctlError("lora_parameters in adapter_config.json needs a rank and a scale.", code="bad_config")
     dora = recorded.get("fine_tune_type") == "dora" or bool(recorded.get("use_dora"))
-    return _lora_config(tensors, rank, scale * rank) | {"use_dora": dora}, tensors
+    return _lora_config(tensors, rank, scale * rank) | {"use_dora": dora} | _mlx_patterns(recorded, tensors), tensors
+
+
+def _mlx_patterns(recorded: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Returns each module's rank and alpha, if they differ. Only Unsloth's adapters may."""
+    scales = recorded.get("unsloth_mlx_lora_module_scales")
+    if not scales:
+        return {}
+    if not isinstance(scales, dict) or not all(isinstance(scale, int | float) for scale in scales.values()):
+        raise LlmctlError("unsloth_mlx_lora_module_scales in adapter_config.json needs numbers.", code="bad_config")
+    ranks = keys.lora_ranks(tensors)
+    usual = recorded["lora_parameters"]["scale"]
+    alphas = {module: scales.get(module, usual) * rank for module, rank in ranks.items()}
+    return {"rank_pattern": ranks, "alpha_pattern": alphas}
 
 
 def _mlx_experts(module: str, part: str, stacked: Tensor) -> dict[str, Tensor]:
@@ -108,7 +128,7 @@ def _lora_config(tensors: Mapping[str, Tensor], rank: int, alpha: float) -> dict
 
 def for_text_model(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[Converted, list[Problem]]:
     """Move an adapter trained on a multimodal class to a base that is just its language model."""
-    if not any("language_model." in key for key in tensors):
+    if not any("language_model." in key or OTHER_SENSES.search(key) for key in tensors):
         return (config, dict(tensors)), []
     config, moved, dropped = renamed(config, tensors, lambda module: module.replace("language_model.", ""))
     message = f"The base reads only text, so {len(dropped)} image or audio tensors are left out: {some(dropped)}."
@@ -125,16 +145,29 @@ def renamed(
     changed: dict[str, Any] = dict.fromkeys(
         config.keys() & {"layers_to_transform", "layers_pattern", "exclude_modules"}
     )
+    adapted = keys.adapted_modules(config, tensors.keys() - set(dropped))
+    changed["target_modules"] = sorted(set(map(rename, adapted)))
     if config.get("peft_type") == "LORA":
+        parameters = _adapted_parameters(config, {module for module, _ in kept})
+        if parameters:
+            changed["target_parameters"] = [rename(name) for name in parameters]
         for field in ("rank_pattern", "alpha_pattern"):
-            values = {rename(module): keys.patterned(module, config.get(field), None) for module, _ in kept}
-            changed[field] = {module: value for module, value in values.items() if value is not None}
-    targets = {rename(module) for module, part in kept if not part.startswith(("weight", "bias", "token_adapter"))}
-    # Stacked experts are named by target_parameters.
-    changed["target_modules"] = sorted(module for module in targets if not stacked_experts(module))
+            values = {rename(name): keys.patterned(name, config.get(field), None) for name in (*adapted, *parameters)}
+            changed[field] = {name: value for name, value in values.items() if value is not None}
     if saved := config.get("modules_to_save"):
         changed["modules_to_save"] = [
             rename(name) for name in saved if has_towers or not OTHER_SENSES.search(f"{name}.")
         ]
     moved = {f"{keys.PREFIX}{rename(module)}.{part}": tensor for (module, part), tensor in kept.items()}
     return dict(config) | changed, moved, dropped
+
+
+def _adapted_parameters(config: Mapping[str, Any], modules: set[str]) -> list[str]:
+    """Returns the whole name of each weight of these modules that target_parameters names."""
+    targets = config.get("target_parameters")
+    if not isinstance(targets, list):
+        return []
+    weights = {target.rpartition(".")[2] for target in targets}
+    names = {f"{module}.weight" for module in modules}
+    names |= {f"{owner}.{weight}" for owner in map(stacked_experts, modules) if owner for weight in weights}
+    return sorted(name for name in names if keys.is_listed(name, targets))

@@ -115,7 +115,8 @@ def _rewrites_base(adapter: Adapter, shape: Shape | None) -> bool:
         return True
     if config.get("peft_type") != "LORA" and not any(keys.split(key)[0].endswith(_TABLES) for key in adapter.tensors):
         return False
-    for module, parts in keys.by_module(adapter.tensors).items():
+    # A tower that was trained whole is no part of this: each adapter gets its own copy of it.
+    for module, parts in _text_modules(adapter).items():
         table = _weight_shape(parts) if module.endswith(_TABLES) else None
         if table and shape and table[0] != shape.vocab:
             return True

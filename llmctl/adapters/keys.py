@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llmctl.errors import LlmctlError
+from llmctl.models.names import stacked_experts
 from llmctl.tensors import Tensor
 
 PREFIX = "base_model.model."
@@ -55,6 +56,18 @@ def lora_ranks(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """The rows of each module's A matrix."""
     parts = ((*split(key), tensor.shape) for key, tensor in tensors.items())
     return {module: shape[0] for module, part, shape in parts if shape and re.match(r"lora_(embedding_)?A", part)}
+
+
+def adapted_modules(config: Mapping[str, Any], tensor_keys: Iterable[str]) -> list[str]:
+    """Returns the modules that target_modules must name: not those saved whole, nor those of target_parameters."""
+    is_lora = config.get("peft_type") == "LORA"
+    modules = {
+        module
+        for module, part in map(split, tensor_keys)
+        if (part.startswith("lora_") if is_lora else not part.startswith(("weight", "bias", "token_adapter")))
+    }
+    parameters = config.get("target_parameters")
+    return sorted(name for name in modules if not stacked_experts(name) and not is_listed(f"{name}.weight", parameters))
 
 
 def layer_of(module: str) -> int | None:

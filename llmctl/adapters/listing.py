@@ -99,7 +99,9 @@ _NOT_FAULTS = ("no_weights", "classifier")  # A classifier is a sound adapter, t
 
 
 def recorded_base(recorded: dict[str, Any]) -> str | None:
-    base = recorded.get("model" if "lora_parameters" in recorded else "base_model_name_or_path")
+    base = recorded.get("base_model_name_or_path")
+    if "lora_parameters" in recorded:
+        base = recorded.get("model") or base
     return base if isinstance(base, str) and base.strip() else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from llmctl.adapters import checks, convert, find, keys
 from llmctl.adapters.config import clean_config, format_of, rewriting_init
+from llmctl.adapters.second_file import second_files, with_second_files
 from llmctl.adapters.trainers import unsloth
 from llmctl.bases.names import ADAPTER_WEIGHTS
 from llmctl.errors import LlmctlError, Problem, as_problem
@@ -63,7 +64,7 @@ def _read(reading: Reading, quick: bool) -> None:
     except LlmctlError as error:  # The config is still worth showing.
         reading.problems.append(as_problem(error))
     if kind == "peft":
-        config = {name: value for name, value in recorded.items() if name != unsloth.METHOD}
+        config = {name: value for name, value in recorded.items() if name not in unsloth.MARKS}
         config, tensors = convert.from_tinker(config, keys.normalise(saved or {}))
     else:
         config, tensors = convert.from_minimind(saved or {}) if native else convert.from_mlx(recorded, saved or {})
@@ -75,10 +76,16 @@ def _read(reading: Reading, quick: bool) -> None:
         tensors = plain[1]
         config, problems = clean_config(plain[0], tensors)
         problems.append(Problem("note", "converted", message))
-    if quick and conversion_files(path):
+    if quick and _plain_lora_files(path):
         problems = [problem for problem in problems if problem.code != "needs_conversion"]
     reading.problems += problems
     reading.adapter = replace(reading.adapter, config=config, tensors=tensors)
+    if tensors and kind == "peft":
+        if config["peft_type"] == "LORA":
+            tensors, problems = unsloth.in_pefts_layout(recorded, config, tensors)
+            reading.problems += problems
+        tensors = with_second_files(path, tensors, quick=quick)
+        reading.adapter = replace(reading.adapter, tensors=tensors)
     if saved is not None:
         reading.problems += checks.check_shapes(config, tensors)
     if tensors and not quick:
@@ -105,6 +112,11 @@ def _start_of(path: Path, init: str | None) -> Path | None:
 
 
 def conversion_files(path: Path) -> list[Path]:
+    """Returns the files of weights that reading an adapter needs, besides its own."""
+    return [*_plain_lora_files(path), *second_files(path)]
+
+
+def _plain_lora_files(path: Path) -> list[Path]:
     """The files outside an adapter's own that make a plain LoRA of it."""
     if not (init := rewriting_init(recorded_config(path))):
         return []

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from llmctl.adapters import keys
+from llmctl.adapters import experts, keys
 from llmctl.adapters.convert import OTHER_SENSES
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
@@ -80,7 +80,9 @@ def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:
     """Places every tensor that text can reach, without reading any, or raises Unsupported."""
     config = adapter.config
     _check_config(adapter)
-    saved = {name: found for name, found in keys.by_module(adapter.tensors).items() if not is_for_other_senses(name)}
+    blocks = {block.name: block for block in architecture.find(Experts)}
+    tensors = experts.in_todays_orientation(config, adapter.tensors, partial(_shape_of_expert, blocks))
+    saved = {name: found for name, found in keys.by_module(tensors).items() if not is_for_other_senses(name)}
     parts = defaultdict(dict, {text_name(name): found for name, found in saved.items()})
     if len(parts) < len(saved):
         raise Unsupported(f"{adapter.name} has tensors for one module under two names")
@@ -94,7 +96,6 @@ def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:
         for name, found in saved.items()
         if found and not stacked_experts(name)
     }
-    blocks = {block.name: block for block in architecture.find(Experts)}
     for name in dict.fromkeys(filter(None, map(stacked_experts, saved))):
         low_rank |= _of_experts(name, saved, blocks.get(text_name(name)), config)
     if config.get("ensure_weight_tying") and low_rank.keys() & {EMBEDDING, HEAD}:
@@ -155,6 +156,12 @@ def _low_rank(name: str, parts: dict[str, Tensor], shape: tuple[int, int] | None
     return LowRank(down, up, keys.lora_scale(config, name), bias, magnitude)
 
 
+def _shape_of_expert(blocks: dict[str, Experts], stack: experts.Stack) -> tuple[int, ...] | None:
+    block = blocks.get(text_name(stack.module))
+    projections = block.stacks.get(stack.weight) if block else None
+    return (projections[0].rows, projections[0].columns) if projections else None
+
+
 def _of_experts(
     name: str, saved: dict[str, dict[str, Tensor]], block: Experts | None, config: dict[str, Any]
 ) -> dict[str, LowRank]:
@@ -179,11 +186,6 @@ def _unstacked(
 ) -> list[tuple[Tensor, Tensor]]:
     """Each expert's `down` and `up`. Its rows of A lie together, and its columns of B are `count` apart."""
     a, b = (replace(parts[part], read=cache(parts[part].read)) for part in _FACTORS)
-    factors = [
-        (a.part(slice(n * rank, (n + 1) * rank)), b.part(slice(None), slice(n, None, count))) for n in range(count)
-    ]
-    if (a.shape, b.shape) == ((rank * count, like.columns), (like.rows, rank * count)):
-        return factors
-    if (a.shape, b.shape) == ((rank * count, like.rows), (like.columns, rank * count)):  # From peft 0.18 or earlier.
-        return [(up.transposed(), down.transposed()) for down, up in factors]
-    raise Unsupported(f"the adapter's tensors at {name} do not fit the base")
+    if (a.shape, b.shape) != ((rank * count, like.columns), (like.rows, rank * count)):
+        raise Unsupported(f"the adapter's tensors at {name} do not fit the base")
+    return [(a.part(slice(n * rank, (n + 1) * rank)), b.part(slice(None), slice(n, None, count))) for n in range(count)]

@@ -114,6 +114,8 @@ def _make_room(tuned: Any, state: dict[str, torch.Tensor], adapter: Adapter) -> 
     for key, (saved, slot) in pairs.items():
         if SLOT in key:
             continue
+        if saved.is_floating_point() and not slot.is_floating_point():
+            raise _misfit(adapter, f"It replaces {_short(key)}, which is quantised in the base.")
         value = saved.to(slot.device, slot.dtype)
         if not torch.equal(value, slot) and id(slot) in claimed:  # Tied in the base, but saved with two values.
             owner, _, name = key.rpartition(".")

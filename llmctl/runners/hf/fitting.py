@@ -3,18 +3,22 @@
 import copy
 import dataclasses
 import re
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import peft
 import torch
 
-from llmctl.adapters import convert, keys
+from llmctl.adapters import convert, experts, keys
 from llmctl.adapters.config import unknown_settings
 from llmctl.errors import LlmctlError
+from llmctl.models.names import stacked_experts
 from llmctl.plan import Adapter, Plan
 from llmctl.reporter import Reporter
 from llmctl.runners.hf.model import read_tensors
 from llmctl.runners.vocabulary import rows_for_tokenizer
+from llmctl.tensors import Tensor
 
 State = dict[str, torch.Tensor]
 
@@ -40,9 +44,14 @@ def fit(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> tuple[A
         raise LlmctlError(message, "Run it with peft itself.", code="unsupported_method")
     if fields.get("prompt_tuning_init"):
         fields["prompt_tuning_init"] = "RANDOM"  # The saved rows replace it, and "TEXT" would fetch a tokenizer.
-    state = read_tensors(adapter.tensors)
-    if _is_for_another_class(model, state):
-        fields, state = _move(model, fields, state)
+    tensors = adapter.tensors
+    if _is_for_another_class(model, tensors):
+        fields, tensors = _move(model, fields, tensors)
+    if fields["peft_type"] == "LORA" and any(map(stacked_experts, keys.by_module(tensors))):
+        # peft would take a target such as gate_proj for an expert of transformers 4, and double the stack's rank.
+        fields["target_modules"] = keys.adapted_modules(fields, tensors)
+        tensors = experts.in_todays_orientation(fields, tensors, partial(_shape_of_expert, model))
+    state = read_tensors(tensors)
     _resize(model, _saved_rows(model, state) or rows_for_tokenizer(vocabulary(model), adapter, plan))
     known = {field.name for field in dataclasses.fields(peft.PEFT_TYPE_TO_CONFIG_MAPPING[fields["peft_type"]])}
     for problem in unknown_settings(fields, known):
@@ -54,16 +63,25 @@ def vocabulary(model: Any) -> int:
     return model.get_input_embeddings().weight.shape[0]
 
 
-def _is_for_another_class(model: Any, state: State) -> bool:
+def _shape_of_expert(model: Any, stack: experts.Stack) -> tuple[int, ...] | None:
+    """Returns the outputs and inputs of one expert in a stack, as peft reads them."""
+    module = dict(model.named_modules()).get(stack.module)
+    if (weight := getattr(module, stack.weight, None)) is None:
+        return None
+    shape = tuple(weight.shape[1:])
+    return shape[::-1] if getattr(module, "is_transposed", False) else shape
+
+
+def _is_for_another_class(model: Any, tensors: Mapping[str, Tensor]) -> bool:
     """A multimodal model can be loaded whole or as its text half, and its modules were once named otherwise."""
     names = dict(model.named_modules())
-    if not any("language_model" in name for name in (*names, *state)):
+    if not any("language_model" in name for name in (*names, *tensors)):
         return False
-    roots = {re.split(r"\.\d+(?:\.|$)", keys.split(key)[0])[0] for key in state if key.startswith(keys.PREFIX)}
+    roots = {re.split(r"\.\d+(?:\.|$)", keys.split(key)[0])[0] for key in tensors if key.startswith(keys.PREFIX)}
     return not roots <= names.keys()
 
 
-def _move(model: Any, fields: dict[str, Any], state: State) -> tuple[dict[str, Any], State]:
+def _move(model: Any, fields: dict[str, Any], tensors: Mapping[str, Tensor]) -> convert.Converted:
     """Rename the tensors for this class. A text half gets none of the towers', which no text reaches."""
     names = {module: name for name, module in model.named_modules()}
     decoder, head = names[model.get_decoder()], names[model.get_output_embeddings()]
@@ -74,12 +92,12 @@ def _move(model: Any, fields: dict[str, Any], state: State) -> tuple[dict[str, A
             return towers.get(_in_tower(module), module)
         return head if module.endswith("lm_head") else _DECODER.sub(f"{decoder}.", module)
 
-    return convert.renamed(fields, state, rename, has_towers=bool(towers))[:2]
+    return convert.renamed(fields, tensors, rename, has_towers=bool(towers))[:2]
 
 
 def _in_tower(module: str) -> str:
-    """Without the parts of its name that have come and gone."""
-    return module.removeprefix("model.").replace(".vision_model.", ".")
+    """Without the parts of its name that have come and gone. Qwen's `visual` is `vision_tower` in MLX."""
+    return re.sub(r"^visual\b", "vision_tower", module.removeprefix("model.")).replace(".vision_model.", ".")
 
 
 def _saved_rows(model: Any, state: State) -> int | None:

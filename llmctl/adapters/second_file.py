@@ -1,0 +1,83 @@
+"""Weights that were trained whole and saved beside a LoRA, in a file that peft does not read."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from llmctl.adapters import find, keys
+from llmctl.errors import LlmctlError
+from llmctl.folders import check_is_data, children, read_json, shown
+from llmctl.tensors import Tensor, open_tensors
+
+_SWIFTS_TOWER = "vit.safetensors"
+# Their trainers load each of these over the base's weights, and so does llmctl.
+NAMES = (
+    _SWIFTS_TOWER,
+    "non_lora_trainables.bin",  # LLaVA and its many forks.
+    "non_lora_state_dict.bin",  # Qwen-VL-Series-Finetune.
+    "trainable_params.bin",  # LongLoRA.
+)
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+# The adapter itself, whole or merged models, a trainer's state, and a value head, which text does not need.
+_ACCOUNTED_FOR = re.compile(
+    r"(\d+_)?adapter|((pytorch|hf|ft)[-_])?model|consolidated|merged|.*(optim|scheduler|scaler|state|args)|value_head"
+)
+# Both safetensors and torch's pickles start with their tensors' names, as plain text.
+_NAMES_BYTES = 1 << 16
+_OF_THE_MODEL = re.compile(
+    rb"(?<![\w.])(base_model|model|language_model|visual|vision_\w+|\w*projector|lm_head)\.[\w.]*(weight|bias)"
+)
+
+
+def second_files(path: Path) -> list[Path]:
+    """Returns the files beside an adapter that hold more of a model's weights, whether or not they can be applied."""
+    if path.suffix == ".pth":
+        return []
+    files = [file for file in children(find.folder_of(path)) if file.suffix in _SUFFIXES]
+    return [file for file in files if file.name in NAMES or _holds_more_weights(file)]
+
+
+def _holds_more_weights(file: Path) -> bool:
+    if _ACCOUNTED_FOR.match(file.name):
+        return False
+    with suppress(OSError), file.open("rb") as stream:
+        start = stream.read(_NAMES_BYTES)
+        return bool(_OF_THE_MODEL.search(start)) and b"lora" not in start.lower()
+    return False
+
+
+def with_second_files(path: Path, tensors: Mapping[str, Tensor], *, quick: bool) -> dict[str, Tensor]:
+    """Returns an adapter's tensors together with those saved beside it. `quick` opens no pickle."""
+    files = second_files(path)
+    _check_tower_is_there(find.folder_of(path), files)
+    more: dict[str, Tensor] = {}
+    for file in files:
+        if file.name not in NAMES:
+            message = f"{shown(file)} holds weights that are not in the adapter, and llmctl does not know their use."
+            fix = (
+                f"If training loaded them over the base's, rename the file to {_name_to_give(file)}. "
+                "If they are no part of this adapter, move it to another folder."
+            )
+            raise LlmctlError(message, fix, code="unknown_weights_file")
+        if quick and file.suffix != ".safetensors":
+            check_is_data(file)
+        else:
+            more |= keys.normalise(open_tensors(file))
+    return more | dict(tensors)
+
+
+def _name_to_give(file: Path) -> str:
+    return _SWIFTS_TOWER if file.suffix == ".safetensors" else "non_lora_trainables.bin"
+
+
+def _check_tower_is_there(folder: Path, files: list[Path]) -> None:
+    """Raises if ms-swift's arguments say that it saved the tower, and a copy has left that file behind."""
+    try:
+        arguments = read_json(folder / "args.json")
+    except LlmctlError:
+        return
+    has_trained_tower = (arguments.get("tuner_type") or arguments.get("train_type")) == "lora_llm"
+    if has_trained_tower and folder / _SWIFTS_TOWER not in files:
+        message = f"ms-swift trained this adapter's vision tower too, but {shown(folder)} has no {_SWIFTS_TOWER}."
+        raise LlmctlError(message, "Copy that file from the checkpoint.", code="missing_weights_file")
