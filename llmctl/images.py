@@ -110,20 +110,21 @@ class Image:
         kind = self._open(data).get_format_mimetype()
         return f"data:{'image/jpeg' if kind == 'image/mpo' else kind};base64,{base64.b64encode(data).decode()}"
 
-    def decode(self) -> "PIL.Image.Image":
-        """In RGB as a viewer shows it: upright, and over white."""
+    def decode(self, *, ignores_exif: bool = False, drops_alpha: bool = False) -> "PIL.Image.Image":
+        """Returns it in RGB. By default that is as a viewer shows it: upright, and over white."""
         import PIL.Image
         from PIL import ImageOps
 
         opened = self._open(self.read())
         try:
-            picture = ImageOps.exif_transpose(opened)
+            picture = opened if ignores_exif else ImageOps.exif_transpose(opened)
             if picture.mode.startswith("I"):  # Converting would clip its 16 bits.
                 picture = picture.convert("I").point(lambda value: value / 257)
-            if picture.has_transparency_data:
+            if picture.has_transparency_data and not drops_alpha:
                 white = PIL.Image.new("RGBA", picture.size, "white")
                 picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
-            picture = picture.convert("RGB")
+            # Pillow warns when a palette with transparency goes straight to RGB.
+            picture = (picture.convert("RGBA") if picture.has_transparency_data else picture).convert("RGB")
         except Exception as error:  # Each decoder has its own.
             raise bad_image(f"{self._named} is damaged or cut off.", subcode="damaged_image") from error
         if self.is_low_detail:

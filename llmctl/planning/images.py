@@ -7,7 +7,7 @@ from typing import Any
 
 from llmctl.adapters import find
 from llmctl.adapters.convert import AUDIO, OTHER_SENSES
-from llmctl.adapters.trainers import llamafactory, swift, unsloth
+from llmctl.adapters.trainers import axolotl, llamafactory, swift, unsloth
 from llmctl.errors import LlmctlError, Problem
 from llmctl.fingerprint import digest
 from llmctl.plan import Adapter, Base, ImageSpec, Plan, Resize, TrainingRecord
@@ -19,8 +19,10 @@ from llmctl.wording import some
 _FRAMES = (("vision_start_token_id", "vision_end_token_id"), ("image_start_token_id", "image_end_token_id"))
 _UNRECORDED = {
     swift.NAME: "it does not record variables such as MAX_PIXELS",
-    unsloth.NAME: "Unsloth does not record its collator's resizing",
+    unsloth.NAME: "it does not record its collator's `resize`",
 }
+_SIDES = {"width": "wide", "height": "high", "longer": "on the longer side", "shorter": "on the shorter side"}
+_DROP_ALPHA = (llamafactory.NAME, swift.NAME, axolotl.NAME, unsloth.NAME)
 
 
 def choose_images(base: Base, adapter: Adapter | None, record: TrainingRecord) -> tuple[ImageSpec | None, str]:
@@ -40,7 +42,7 @@ def choose_images(base: Base, adapter: Adapter | None, record: TrainingRecord) -
     if folder is None:
         return None, "the base's folder has no preprocessor_config.json"
     kind = str(config.get("model_type"))
-    resize, how = _resize(record, config)
+    resize, how = _resize(record, config, adapter)
     frame = next(((config[start], config.get(end)) for start, end in _FRAMES if start in config), (None, None))
     spec = ImageSpec(processor=folder, model_type=kind, frame=frame, resize=resize, digest=digest(settings, resize))
     whose = "the processor saved with the adapter" if folder in own else "the base's processor"
@@ -53,20 +55,46 @@ def _settings(folder: Path) -> tuple[object, ...]:
     return (whole, part) if part or whole.get("image_processor") else ()
 
 
-def _resize(record: TrainingRecord, config: dict[str, Any]) -> tuple[Resize, str]:
-    trainer, is_qwen = trainer_of(record), str(config.get("model_type")).startswith("qwen")
-    default = llamafactory.RESIZE if trainer == llamafactory.NAME else Resize()
-    resize, why = (record.resize.value, record.resize.reason) if record.resize else (default, f"{trainer}'s default")
+def _resize(record: TrainingRecord, config: dict[str, Any], adapter: Adapter | None) -> tuple[Resize, str]:
+    """Returns what the trainer did to each image, and that in words."""
+    trainer = trainer_of(record)
+    if record.resize:
+        resize, why = record.resize.value, record.resize.reason
+    else:
+        resize, why = _default_resize(trainer, config, adapter), f"{trainer}'s default"
     most = resize.max_pixels
+    is_qwen = str(config.get("model_type")).startswith("qwen")
     if is_qwen and trainer == llamafactory.NAME:
         resize = replace(resize, min_side=28)
     if is_qwen and trainer == swift.NAME:
         size = _swifts_size(resize.qwen_bounds, config["vision_config"])
-        resize, most = replace(resize, options={"size": size}), min(filter(None, [most, size["longest_edge"]]))
+        resize = replace(resize, options={"size": size})
+        most = min(filter(None, [most, size["longest_edge"]]))
     if resize.size:
-        return resize, f"{resize.size[0]} x {resize.size[-1]} pixels, {why}"
-    how = f"at most {most:,} pixels, {why}" if most else "no other resizing is recorded"
-    return resize, how + (f" ({_UNRECORDED[trainer]})" if trainer in _UNRECORDED and not record.resize else "")
+        how = f"{resize.size[0]} x {resize.size[-1]} pixels, {why}"
+    elif resize.max_side:
+        how = f"at most {resize.max_side:,} pixels {_SIDES[resize.side]}, {why}"
+    else:
+        how = f"at most {most:,} pixels, {why}" if most else "no other resizing is recorded"
+    if trainer in _UNRECORDED and not record.resize:
+        how += f" ({_UNRECORDED[trainer]})"
+    return _as_opened(resize, record), how
+
+
+def _default_resize(trainer: str | None, config: dict[str, Any], adapter: Adapter | None) -> Resize:
+    if trainer == unsloth.NAME:
+        return unsloth.default_resize(config, is_mac=adapter is not None and adapter.format == "mlx")
+    return llamafactory.RESIZE if trainer == llamafactory.NAME else Resize()
+
+
+def _as_opened(resize: Resize, record: TrainingRecord) -> Resize:
+    """Adds where the trainer opened an image otherwise than a viewer does."""
+    trainer = trainer_of(record)
+    # `datasets` turns the images that it decodes. LLaMA-Factory lets it decode those that lie inside a data set.
+    holds_images = any(rows.path and rows.path.suffix in (".parquet", ".arrow") for rows in record.row_files)
+    if trainer == swift.NAME or (trainer == llamafactory.NAME and not holds_images):
+        resize = replace(resize, ignores_exif=True)
+    return replace(resize, drops_alpha=True) if trainer in _DROP_ALPHA else resize
 
 
 def _swifts_size(bounds: dict[str, int], tower: dict[str, Any]) -> dict[str, int]:

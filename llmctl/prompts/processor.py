@@ -106,7 +106,8 @@ class Processor:
 
     def _process(self, image: Image) -> Any:
         if self._latest[0] != image.digest:
-            picture, resize = image.decode(), self._spec.resize
+            resize = self._spec.resize
+            picture = image.decode(ignores_exif=resize.ignores_exif, drops_alpha=resize.drops_alpha)
             options = {"return_tensors": "pt", "return_text_replacement_offsets": True} | resize.options
             try:
                 made = self._processor(images=[[resized(picture, resize)]], text=[self._mark], **options)
@@ -130,6 +131,15 @@ def resized(picture: "PIL.Image.Image", resize: Resize) -> "PIL.Image.Image":
     if resize.size:
         size = (resize.size[0], resize.size[-1])
         return picture.resize(size, method) if len(resize.size) == 2 else ImageOps.pad(picture, size, method, "black")
+    sides = {
+        "width": picture.width,
+        "height": picture.height,
+        "longer": max(picture.size),
+        "shorter": min(picture.size),
+    }
+    if resize.max_side and (length := sides[resize.side]) > resize.max_side:
+        width, height = (max(1, (each * resize.max_side + length // 2) // length) for each in picture.size)
+        picture = picture.resize((width, height), method)
     if resize.max_pixels and picture.width * picture.height > resize.max_pixels:
         picture = scaled(resize.max_pixels)
     if resize.min_pixels and picture.width * picture.height < resize.min_pixels:

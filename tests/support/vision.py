@@ -133,8 +133,8 @@ def encoded(image, kind="PNG", **options):
     return file.getvalue()
 
 
-def data_url(image, kind="PNG"):
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(encoded(image, kind)).decode()}"
+def data_url(image, kind="PNG", **options):
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(encoded(image, kind, **options)).decode()}"
 
 
 def turn(*parts, role="user"):
