@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmctl.errors import LlmctlError
-from llmctl.folders import check_is_data, json_object, shown
+from llmctl.folders import read_json, read_text, shown
 from llmctl.limits import MIB
-from llmctl.text import decode
 from llmctl.wording import size_text
 
 CODE_BYTES = MIB  # Of a script, or of all the code cells of a notebook.
@@ -35,13 +34,12 @@ class Cell:
 
 def read_cells(file: Path) -> list[Cell]:
     """Returns a file's code. Raises LlmctlError if it is too large or not Python, and OSError if it is unreadable."""
-    check_is_data(file)
     is_notebook = file.suffix.lower() == ".ipynb"
     _check_size(file, file.stat().st_size, NOTEBOOK_BYTES if is_notebook else CODE_BYTES)
     if is_notebook:
         return _notebook_cells(file)
     try:
-        return [Cell(_parse(decode(file.read_bytes(), shown(file))))]
+        return [Cell(_parse(read_text(file)))]
     except SyntaxError as error:
         place = f" at line {error.lineno}" if error.lineno else ""
         raise LlmctlError(f"{shown(file)} is not valid Python{place}.", _FIX, code="bad_script") from error
@@ -53,7 +51,7 @@ def _check_size(file: Path, size: int, limit: int) -> None:
 
 
 def _notebook_cells(file: Path) -> list[Cell]:
-    cells = json_object(file.read_bytes(), file, "bad_script").get("cells")
+    cells = read_json(file, "bad_script").get("cells")
     if not isinstance(cells, list):
         raise LlmctlError(f"{shown(file)} is not a notebook: it has no cells.", _FIX, code="bad_script")
     code = [cell for cell in cells if isinstance(cell, dict) and cell.get("cell_type") == "code"]
