@@ -102,9 +102,14 @@ def read_text(path: Path, *, most: int | None = None, may_be_empty: bool = False
 
 def read_json(path: Path, code: str = "bad_config") -> dict[str, Any]:
     """Returns the object that a small file holds. `code` is that of the error if it holds none."""
+    return json_object(read_small(path), path, code)
+
+
+def json_object(data: bytes, path: Path, code: str) -> dict[str, Any]:
+    """Parses the bytes of a file that must hold a JSON object."""
     fix = "Mend it, or copy it again."
     try:
-        value = json.loads(read_small(path))
+        value = json.loads(data)
     except UnicodeDecodeError as error:
         raise LlmctlError(f"{path} is not Unicode text.", "Save it as UTF-8.", code=code) from error
     except (ValueError, RecursionError) as error:

@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 
 from llmctl.data.conversations import Answer
 from llmctl.data.input_file import InputFile
-from llmctl.data.rows import check_rows, rows_of
+from llmctl.data.preview import check_rows
+from llmctl.data.rows import rows_of
 from llmctl.errors import LlmctlError
 from llmctl.evaluate.tasks import guess_task, make_task
 from llmctl.planning import inspection

@@ -43,6 +43,11 @@ def is_retriable(line: Json) -> bool:
     return bool(line.get("error")) and line["error"].get("code") == "out_of_memory"
 
 
+def is_bad_row(line: Json) -> bool:
+    """Whether a line says that its row could not be read."""
+    return bool(line.get("error")) and line["error"].get("code") == "invalid_row"
+
+
 def carried(row: Row) -> Json:
     """The fields that a row's line has whatever the outcome."""
     fields = row.record.fields

@@ -33,6 +33,10 @@ def encode_line(value: Any) -> bytes:
     return (json.dumps(value, ensure_ascii=False) + "\n").encode("utf-8", "backslashreplace")
 
 
+def _refusal(message: str, cause: str) -> LlmctlError:
+    return LlmctlError(message, _FIX, code="cannot_resume", subcode=cause)
+
+
 class Output:
     """Checks and extends a batch's output. Use it inside `locked()`. The disk is untouched before `writing()`."""
 
@@ -70,7 +74,18 @@ class Output:
         if not self.resumes:
             return
         if self._origin().get(key) not in accepted:
-            raise LlmctlError(f"{self.path} was written with {_CHANGES[key]}, so this run cannot add to it.", _FIX)
+            raise _refusal(
+                f"{self.path} was written with {_CHANGES[key]}, so this run cannot add to it.", f"other_{key}"
+            )
+
+    def check_reading(self, earlier_options: list[str]) -> None:
+        """Refuse to add to lines whose "options" had one of the digests that earlier readings of the file give."""
+        if self.resumes and self._origin().get("options") in earlier_options:
+            message = (
+                f"{self.path} was begun by an earlier llmctl, which made other prompts or settings of these rows, "
+                "so this run cannot add to it."
+            )
+            raise _refusal(message, "other_reading")
 
     def resumed_quant(self) -> str | None:
         """As in Settings."""
@@ -82,9 +97,9 @@ class Output:
         except (OSError, ValueError):
             state = None
         if not isinstance(state, dict):
-            raise LlmctlError(f"{self.path} exists, and there is no record of the run that wrote it.", _FIX)
+            raise _refusal(f"{self.path} exists, and there is no record of the run that wrote it.", "no_record")
         if state.get("version") != VERSION:
-            raise LlmctlError(f"{self.path} was started by another version of llmctl.", _FIX)
+            raise _refusal(f"{self.path} was started by another version of llmctl.", "other_version")
         return state
 
     def finished_lines(self) -> Iterator[dict[str, Any]]:
@@ -112,7 +127,11 @@ class Output:
         self._kept = size
 
     def edited(self, line: int) -> LlmctlError:
-        return LlmctlError(f"Line {line} of {self.path} is not what the earlier run wrote there.", _FIX)
+        message = (
+            f"Line {line} of {self.path} is not what this run would have there: "
+            "it was edited, or an earlier llmctl read its row differently."
+        )
+        return _refusal(message, "other_line")
 
     @contextmanager
     def writing(self, **origin: Any) -> Iterator["Output"]:

@@ -12,10 +12,11 @@ from typing import IO
 from llmctl.batch import jobs
 from llmctl.batch.output import Output, encode_line
 from llmctl.batch.window import Job, in_order
-from llmctl.data.examples import Example
+from llmctl.data.examples import Example, Reading
 from llmctl.data.input_file import InputFile
 from llmctl.data.pictures import images_of
-from llmctl.data.rows import Row, check_rows, rows_of
+from llmctl.data.preview import check_rows, text_pair_advice
+from llmctl.data.rows import Row, rows_of
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.errors import GenerationError, RequestError
 from llmctl.fingerprint import digest
@@ -58,7 +59,10 @@ class Batch:
         self._form = form or Form()
         self._choice_sampling = Sampling(temperature=choice_temperature)
         self._reporter = reporter
-        self._said_model = self._has_tools = self._is_corrected = False
+        self._said_model = False
+        self._has_tools = False
+        self._text_pair: Example | None = None  # The first, if any row is one.
+        self._reading = Reading.FIRST
         self.only_images = True  # Whether every row has one.
         self._images = ""  # A digest of the images in the rows, if there are any.
         self._naming: dict[tuple[str | None, str | None], Example] = {}  # One for each way that rows name a model.
@@ -75,14 +79,16 @@ class Batch:
             if not isinstance(output, Output):
                 with open_engine() as engine, watch():
                     self._check_form(engine)
+                    self._advise(engine.info)
                     for line in self._lines(engine, (self._answer(row, engine.info) for row in rows)):
                         output.write(line)
                         output.flush()
                 return
-            origin = {"input": self._source.digest(), "options": self._options()}
+            origin = {"input": self._source.digest(), "options": self._options(self._reading)}
             with output.locked():
-                for key, value in origin.items():
-                    output.check(key, value)
+                output.check("input", origin["input"])
+                output.check_reading([self._options(earlier) for earlier in Reading if earlier < self._reading])
+                output.check("options", origin["options"])
                 output.check("images", self._images, None)
                 origin |= {"images": self._images} if self._images else {}
                 self._skip_finished(output, rows)
@@ -90,6 +96,7 @@ class Batch:
                     fingerprint, *older = self._fingerprints(engine.info)
                     output.check("engine", fingerprint, *older)
                     self._check_form(engine)
+                    self._advise(engine.info)
                     if engine.info.quant and str(engine.info.device).startswith("cuda"):
                         origin["quant"] = engine.info.quant  # It may have gone by the memory that was free.
                     with watch():
@@ -103,7 +110,9 @@ class Batch:
         for example in row.examples:
             self._naming.setdefault((example.request.model, example.model_hint), example)
             self._has_tools |= bool(example.request.tools)
-            self._is_corrected |= example.keys.is_corrected
+            self._reading = max(self._reading, example.reading)
+            if example.is_text_pair and not self._text_pair:
+                self._text_pair = example
             self._note_images(example.request)
         return row
 
@@ -131,11 +140,24 @@ class Batch:
             request = Request(messages=[{"role": "user", "content": "Hi"}], sampling=Sampling(max_tokens=1))
             engine.submit(self._form.on(request)).result()
 
-    def _options(self) -> str:
-        chosen = self._source.chosen
-        options: Json = {"raw": self._raw, "prompt_field": chosen.prompt, "schema": self._form.schema}
-        options |= {"reference_field": chosen.reference, "choices": self._form.choices, "corrected": self._is_corrected}
-        options |= {"encoding": self._source.encoding}
+    def _advise(self, info: EngineInfo) -> None:
+        """Warns if plain prompt/completion rows get a chat template that is only a guess."""
+        if self._text_pair:
+            name = info.find(self._model(self._text_pair, info)) or info.default
+            if advice := text_pair_advice(info.model(name).setup):
+                self._reporter.warn(advice)
+
+    def _options(self, reading: Reading) -> str:
+        """Returns a digest of what decides the rows' requests. An option that is not set leaves it unchanged."""
+        options = {
+            "raw": self._raw,
+            "prompt_field": self._source.chosen.prompt,
+            "schema": self._form.schema,
+            "reference_field": self._source.chosen.reference,
+            "choices": self._form.choices,
+            "corrected": True if reading == Reading.SECOND else int(reading),  # Stored records have true for it.
+            "encoding": self._source.encoding,
+        }
         return hashlib.sha256(json.dumps({key: value for key, value in options.items() if value}).encode()).hexdigest()
 
     def _skip_finished(self, output: Output, rows: Iterator[Row]) -> None:
@@ -146,6 +168,8 @@ class Batch:
                 if row is None or any(line[name] != value for name, value in jobs.carried(row).items()):
                     raise output.edited(number)
                 if (row.fault or line.get("error")) and line["error"]["line"] != row.record.line:
+                    raise output.edited(number)
+                if not row.fault and jobs.is_bad_row(line):  # An earlier release could not read it.
                     raise output.edited(number)
                 self._count(row, line)
             except (KeyError, TypeError):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from functools import lru_cache
 
 from llmctl.request import Sampling
 
@@ -15,12 +16,12 @@ _ANSWER = (*WRITTEN, "answer", "target", "solution", "chosen", "reference", "ans
 REFERENCE = (*_ANSWER, "label_text", "label", "答案", "回答", "outputs", "answerkey", "ground_truth", "sql", "标签")
 # References too, but only of a passage: beside a question they describe it.
 OF_PASSAGE = ("labels", "summary", "intent", "sentiment", "category", "class", "类别", "摘要")
-# What a question cannot be answered without. How training wrote them into the prompt is not known.
-BESIDE_QUESTION = (
-    *QUESTION,
-    *("context", "contexts", "passage", "document", "documents", "article", "evidence", "schema", "sql_context"),
-    *("choices", "options", "a", "functions"),
-)
+NESTED_REFERENCE = ("ground_truth", "answer", "reference", "target", "solution")  # Inside another column.
+# A text that a question is about. How training wrote it into the prompt is not known.
+BACKGROUND = ("context", "contexts", "passage", "document", "documents", "article", "evidence", "schema", "sql_context")
+BARE_QUESTION = ("query", "question", "problem", "问题", "sql_prompt")  # Unlike a "prompt", it may need such a text.
+# What a question cannot be answered without.
+BESIDE_QUESTION = (*QUESTION, *BACKGROUND, "choices", "options", "选项", "a", "functions")
 OF_PROMPT = (*PROMPT, *SYSTEM, "context")
 IMAGES = ("images", "image")
 OTHER_MEDIA = ("video", "videos", "audio", "audios")
@@ -32,6 +33,7 @@ KNOWN |= {"system", "history", "context", "tools", "rejected", "adapter", "model
 PLACE = re.compile(r"\{(\w[\w .-]*)\}")
 
 
+@lru_cache(maxsize=1024)
 def plain(name: str) -> str:
     """A name without regard to case and spacing: " Max Tokens" is max_tokens."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -43,6 +45,10 @@ class Chosen:
 
     prompt: str | None = None
     reference: str | None = None
+
+    @property
+    def is_template(self) -> bool:
+        return bool(PLACE.search(self.prompt or ""))
 
     @property
     def prompt_names(self) -> list[str]:

@@ -1,9 +1,13 @@
 """Conversations as trainers store them, turned into OpenAI's messages."""
 
+import ast
 import json
+import re
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from llmctl import limits
 from llmctl.data.records import checked, parse_json
 from llmctl.errors import RequestError
 from llmctl.events import ToolCall
@@ -14,6 +18,13 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 _ROLES |= {"observation": "tool", "tool_response": "tool", "function": "tool"} | normaliser.ROLES
 _CALLS = ("function_call", "tool_call")
 _KEPT = ("name", "tool_calls", "tool_call_id", *normaliser.REASONING_KEYS)
+# The keys of an exchange that is kept as one object, as Firefly and XTuner keep them.
+_ASKING = ("human", "user", "question", "input", "prompt", "query", "instruction")
+_ANSWERING = ("assistant", "gpt", "bot", "answer", "output", "response")
+_STRUCTURE_START = re.compile(r"""\s*(\[\s*[\[\]{("']|\{\s*["'}])""")
+# NumPy writes no commas between the items of an array, and Python would join two such strings into one.
+_ARRAY_GAP = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\]])(?P<item>\s+(?=['"{\[]))?""")
+PYTHON_CELL_CHARS = limits.MIB  # Python's parser takes hundreds of bytes for each value.
 
 
 @dataclass(frozen=True)
@@ -35,17 +46,37 @@ def bad_row(message: str, fix: str | None = None) -> RequestError:
     return RequestError(message, fix, code="invalid_row")
 
 
+def is_structured(value: Any) -> bool:
+    """Whether a value is a list or an object, or text that starts like one. "[urgent] Call back" does not."""
+    return isinstance(value, list | dict) or (isinstance(value, str) and bool(_STRUCTURE_START.match(value)))
+
+
 def structured(value: Any, name: str) -> Any:
-    """Tables, and many data sets, keep lists and objects as JSON text."""
+    """Returns the list or object that a table, like many data sets, keeps as text. Raises RequestError."""
     if not isinstance(value, str):
         return value
     try:
-        record = checked(0, {name: parse_json(value)})
+        record = checked(0, {name: _parse_cell(value)})
     except ValueError:
         raise bad_row(f'"{name}" is not valid JSON.') from None
     if record.fault:
         raise bad_row(record.fault)
     return record.fields[name]
+
+
+def parsed_cell(value: Any) -> Any:
+    """Returns the list or object that a text spells, and any other value as it is."""
+    if not is_structured(value):
+        return value
+    try:
+        return structured(value, "cell")
+    except RequestError:
+        return value
+
+
+def as_text(value: Any) -> str:
+    """Returns text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def text_of(content: Any, name: str) -> str:
@@ -71,12 +102,18 @@ def messages_of(turns: Any, name: str) -> list[Message]:
     return [_message(turn, name) for turn in turns]
 
 
-def history_of(pairs: Any) -> list[Message]:
-    pairs = structured(pairs, "history")
-    if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        turns = [turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True)]
-        return [{"role": role, "content": text_of(text, "history")} for role, text in turns]
-    return messages_of(pairs, "history")
+def conversation_of(turns: Any, name: str) -> list[Message]:
+    """Reads messages, ShareGPT's turns, or pairs of a question and its answer."""
+    turns = structured(turns, name)
+    if isinstance(turns, list):
+        turns = [message for turn in turns for message in _unpaired(turn)]
+    return messages_of(turns, name)
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether a value is a list of messages or of ShareGPT's turns."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
 def tools_of(tools: Any) -> list[dict[str, Any]] | None:
@@ -100,7 +137,43 @@ def split_answer(messages: list[Message]) -> tuple[list[Message], Answer]:
     return messages[:end], Answer("\n".join(filter(None, (message["content"] for message in closing))) or None, calls)
 
 
+def _parse_cell(text: str) -> Any:
+    """Parses JSON, or the Python spelling that pandas and `datasets` write into a CSV. Raises ValueError."""
+    try:
+        return parse_json(text)
+    except ValueError:
+        if len(text) > PYTHON_CELL_CHARS:
+            raise
+    text = _ARRAY_GAP.sub(lambda found: found[0] + "," if found["item"] else found[0], text.strip())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of odd escapes.
+            return parse_json(json.dumps(ast.literal_eval(text)))
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError(str(error)) from error
+
+
+def _unpaired(turn: Any) -> list[Any]:
+    """Returns the messages of an exchange that is stored as a pair, and any other turn by itself."""
+    if isinstance(turn, list) and len(turn) == 2:
+        return [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
+    if not isinstance(turn, dict) or turn.get("role") or turn.get("from"):
+        return [turn]
+    texts = {key.lower(): value for key, value in turn.items() if value not in (None, "")}
+    questions = [texts[key] for key in reversed(_ASKING) if key in texts]  # So an instruction is before its input.
+    if not questions:
+        return [turn]
+    question = questions[0] if len(questions) == 1 else "\n".join(map(as_text, questions))
+    answer = next((texts[key] for key in _ANSWERING if key in texts), None)
+    contents = {"system": texts.get("system"), "user": question, "assistant": answer}
+    return [{"role": role, "content": content} for role, content in contents.items() if content is not None]
+
+
 def _message(turn: dict[str, Any], name: str) -> Message:
+    if not turn.get("role") and not turn.get("from"):
+        keys = ", ".join(f"{key!r:.40}" for key in list(turn)[:6]) or "none"
+        raise bad_row(
+            f'"{name}" has a message with no role; its keys are {keys}.', 'Give each a "role" and a "content".'
+        )
     role = str(turn.get("role") or turn.get("from")).strip().lower()
     content = turn.get("content", turn.get("value"))
     if role in _CALLS:
@@ -120,5 +193,4 @@ def _call(index: int, call: Any) -> dict[str, Any]:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise bad_row('A function_call turn must hold JSON with a "name" and "arguments".')
     arguments = call.get("arguments", {})
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(f"call{index:05}", call["name"], text).to_json()
+    return ToolCall(f"call{index:05}", call["name"], as_text(arguments)).to_json()

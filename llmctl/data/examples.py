@@ -1,6 +1,8 @@
 """What a row asks of the model, and the answer that it expects."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Literal
 
 from llmctl.data.conversations import NO_ANSWER, Answer, bad_row
@@ -13,24 +15,49 @@ TEXT_ONLY = (
 )
 TEXT_PAIR = '"prompt" goes through the chat template. If TRL trained on these prompt/completion rows, pass --raw.'
 
+CaveatCode = Literal[
+    "text_only",
+    "text_pair",
+    "not_sent",
+    "wording_guessed",
+    "no_image",
+    "answer_to_avoid",
+    "options_worded",
+    "answer_is_index",
+    "no_such_option",
+]
+
 
 @dataclass(frozen=True)
 class Caveat:
     """Something about a kind of row that the user should hear once."""
 
-    code: Literal["text_only", "text_pair", "not_sent", "no_image", "answer_to_avoid"]
+    code: CaveatCode
     text: str
-    spoils_prompt: bool = False  # A part that the prompt needs is not sent, or the answer is inside it.
+    spoils_prompt: bool = False  # See Example.is_incomplete.
+
+
+class Reading(IntEnum):
+    """The ways in which releases have read rows. A batch must not mix the answers to two readings of its file."""
+
+    FIRST = 0
+    SECOND = 1  # Text-to-SQL, labelled text and "system_prompt" got their right prompts.
+    THIRD = 2  # Data stopped being sampling; options, contexts, functions and cells of messages reached the prompt.
 
 
 @dataclass(frozen=True)
 class Keys:
-    """Which of a row's fields became what."""
+    """Which of a row's fields became what, by their plain names."""
 
     prompt: tuple[str, ...] = ()
     reference: str | None = None
+    settings: tuple[str, ...] = ()
+    other: tuple[str, ...] = ()  # Used, as "tools" and "rejected" are.
     unused: tuple[str, ...] = ()
-    is_corrected: bool = False  # 0.1.0 made another prompt of the row, so its answers must not be added to.
+
+    @property
+    def used(self) -> set[str]:
+        return {*self.prompt, *filter(None, [self.reference]), *self.settings, *self.other}
 
 
 @dataclass(frozen=True)
@@ -43,6 +70,7 @@ class Example:
     model_hint: str | None = None  # A "model" field, which may name a hosted model and not one of ours.
     caveats: tuple[Caveat, ...] = ()
     keys: Keys = Keys()
+    reading: Reading = Reading.FIRST  # The earliest that made this request of the row.
 
     @property
     def reference(self) -> str | None:
@@ -50,8 +78,17 @@ class Example:
         return self.answer.shown
 
     @property
+    def question(self) -> str | None:
+        """The last message, if that is plain text."""
+        content = self.request.messages[-1]["content"] if self.request.messages else None
+        return content if isinstance(content, str) else None
+
+    @property
     def is_incomplete(self) -> bool:
-        """Whether the prompt lacks a part of the row that it needs, or may hold its own answer. `caveat` says which."""
+        """Whether no model should be judged by this prompt. `caveat` says why.
+
+        It lacks a part of the row that it needs, or has its parts in a guessed wording, or may hold its own answer.
+        """
         return any(caveat.spoils_prompt for caveat in self.caveats)
 
     @property
@@ -62,19 +99,41 @@ class Example:
 
     @property
     def is_text_only(self) -> bool:
-        """Whether the row is one finished text, from which no answer can be split off."""
-        return any(caveat.code == "text_only" for caveat in self.caveats)
+        """Whether the row is one finished text, from which no answer has been split off."""
+        return self.has_caveat("text_only")
 
     @property
     def is_text_pair(self) -> bool:
         """Whether the row is a prompt and a completion as plain text, which TRL joins with no template."""
-        return any(caveat.code == "text_pair" for caveat in self.caveats)
+        return self.has_caveat("text_pair")
+
+    def has_caveat(self, code: CaveatCode) -> bool:
+        return any(caveat.code == code for caveat in self.caveats)
 
     def with_caveat(self, caveat: Caveat | None) -> "Example":
         return replace(self, caveats=(*self.caveats, caveat)) if caveat else self
 
-    def without_caveat(self, code: str) -> "Example":
+    def without_caveat(self, code: CaveatCode) -> "Example":
         return replace(self, caveats=tuple(caveat for caveat in self.caveats if caveat.code != code))
+
+    def with_question(self, text: str) -> "Example":
+        """Returns the example with this text in its last message."""
+        *earlier, last = self.request.messages or []
+        return replace(self, request=replace(self.request, messages=[*earlier, last | {"content": text}]))
+
+    def using(
+        self, *, prompt: Iterable[str] = (), settings: Iterable[str] = (), other: Iterable[str] = ()
+    ) -> "Example":
+        """Returns the example with more of the row's keys noted as used."""
+        keys = self.keys
+        keys = replace(
+            keys, prompt=(*keys.prompt, *prompt), settings=(*keys.settings, *settings), other=(*keys.other, *other)
+        )
+        return self if keys == self.keys else replace(self, keys=keys)
+
+    def read_since(self, reading: Reading) -> "Example":
+        """Returns the example, marked as one of which earlier readings made another request."""
+        return replace(self, reading=max(self.reading, reading))
 
     def as_raw(self) -> "Example":
         """With no template. Raises RequestError for anything more than one message from the user."""

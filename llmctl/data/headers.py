@@ -29,6 +29,14 @@ class Header:
         """The names of the columns, with a number after any that is repeated."""
         return distinct(self.cells)
 
+    def name_for_unnamed(self, number: int) -> str:
+        name = f"column_{number}"
+        return distinct([*self.names, name])[-1] if name in self._taken else name
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        return set(self.names)
+
 
 def distinct(names: Sequence[str]) -> list[str]:
     """Numbers the names that are repeated: Comment, Comment_2. Blank ones stay blank."""
@@ -122,7 +130,7 @@ def record_of(line: int, cells: list[str], header: Header) -> Record:
         if name:
             fields[name] = cell
         elif cell:
-            fields[distinct([*names, f"column_{number}"])[-1]] = cell
+            fields[header.name_for_unnamed(number)] = cell
     return checked(line, fields)
 
 

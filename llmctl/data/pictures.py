@@ -23,8 +23,11 @@ _BASE64 = re.compile(r"(iVBORw0K|/9j/|UklGR|R0lGOD|Qk|SUkq|TU0A)[A-Za-z0-9+/=\s]
 
 def images_in(value: Any, name: str, folder: Path) -> list[Image]:
     """Of a column, which holds one or a list."""
-    value = structured(value, name) if isinstance(value, str) and value.startswith(('["', "[{", "[]")) else value
-    return [_image(each, folder) for each in (value if isinstance(value, list) else [value]) if each is not None]
+    return [_image(each, folder) for each in _listed(value, name)]
+
+
+def count_images(value: Any, name: str) -> int:
+    return len(_listed(value, name))
 
 
 def with_images(messages: list[Message], images: Sequence[Image], folder: Path = Path()) -> list[Message]:
@@ -85,6 +88,12 @@ def as_row(messages: list[Message], folder: Path) -> dict[str, Any]:
     if not (images := images_of(messages)):
         return {"messages": messages}
     return {"messages": [*map(tagged, messages)], "images": [*map(written, images)]}
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    if isinstance(value, str) and value.startswith(('["', "['", "[{", "[]")):
+        value = structured(value, name)
+    return [each for each in (value if isinstance(value, list) else [value]) if each is not None]
 
 
 def _filled(content: Any, waiting: Iterator[Image], has_tags: bool, folder: Path) -> Iterator[dict[str, Any]]:

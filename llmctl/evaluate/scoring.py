@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from llmctl.batch.window import Job, in_order
 from llmctl.data.input_file import InputFile
-from llmctl.data.rows import Row, check_rows, rows_of
+from llmctl.data.preview import check_rows
+from llmctl.data.rows import Row, rows_of
 from llmctl.engine.base import Engine
 from llmctl.errors import GenerationError
 from llmctl.evaluate.noise import Average
@@ -30,8 +31,11 @@ class Loss:
 def read_rows(
     source: InputFile, reporter: Reporter, raw: bool = False, limit: int | None = None
 ) -> tuple[list[Row], int]:
-    """The good ones among the first `limit` rows, and how many were bad."""
-    with closing(rows_of(source, raw)) as read:
+    """Returns the good ones among the first `limit` rows, and how many were bad.
+
+    These rows are for measuring, so a key such as "temperature" is data. Only "sampling" holds settings.
+    """
+    with closing(rows_of(source, raw, as_data=True)) as read:
         rows = list(islice(read, limit))
     check_rows(rows, source.name, reporter)
     return [row for row in rows if row.examples], sum(bool(row.fault) for row in rows)

@@ -219,7 +219,10 @@ def test_damage_gives_only_worded_errors(tmp_path_factory, name, edits):
         assert name in error.message
 
 
-words = st.sampled_from([*sorted(columns.KNOWN), "role", "content", "from", "value", "user", "gpt", "function_call"])
+OF_TURNS = ["role", "content", "from", "value", "user", "gpt", "function_call", "human"]
+words = st.sampled_from(
+    [*sorted(columns.KNOWN), *OF_TURNS, "choices", "a", "b", "sampling", "functions", "ground_truth"]
+)
 scalars = st.one_of(words, st.none(), st.booleans(), st.integers(), st.floats(), st.sampled_from(["", "[]", "[1]"]))
 values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(words, inner), max_leaves=6)
 turns = st.lists(st.fixed_dictionaries({"role": st.sampled_from(["user", "gpt", "tool_call"]), "content": values}))

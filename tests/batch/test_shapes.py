@@ -5,6 +5,7 @@ import json
 import pytest
 
 from llmctl.data.columns import Chosen
+from llmctl.data.examples import Reading
 from llmctl.data.layouts import example_of
 from llmctl.errors import RequestError
 from llmctl.prompts.messages import read_messages
@@ -71,7 +72,7 @@ def test_text_only_is_raw_and_warned_of_unless_it_is_named():
 
 
 def test_a_column_that_is_not_sent_is_named():
-    assert '"context" is not sent' in example_of({"question": "Who?", "context": "Ann did."}).caveat
+    assert '"context" is not sent' in example_of({"prompt": "Who?", "context": "Ann did."}).caveat
 
 
 def test_sharegpt_tools():
@@ -129,8 +130,8 @@ def test_a_row_and_a_request_with_the_same_messages_are_one_chat(key):
 PUBLIC = {
     "spider": ({"db_id": "d", "query": "SELECT 1", "question": "Q"}, "Q", "SELECT 1", ["db_id"]),
     "metamath": ({"query": "Q", "question": "q", "response": "A"}, "Q", "A", ["question"]),
-    "sql-create-context": ({"question": "Q", "context": "T", "answer": "A"}, "Q", "A", ["context"]),
-    "gretel": ({"sql_prompt": "Q", "sql_context": "T", "sql": "A"}, "Q", "A", ["sql_context"]),
+    "sql-create-context": ({"question": "Q", "context": "T", "answer": "A"}, "T\n\nQ", "A", []),
+    "gretel": ({"sql_prompt": "Q", "sql_context": "T", "sql": "A"}, "T\n\nQ", "A", []),
     "ag_news": ({"text": "Q", "label": 0}, "Q", "0", []),
     "setfit": ({"text": "Q", "label": 0, "label_text": "A"}, "Q", "A", ["label"]),
     "a passage with no label yet": ({"text": "Q", "label": ""}, "Q", None, []),
@@ -141,14 +142,14 @@ PUBLIC = {
     "flan": ({"inputs": "Q", "targets": "A"}, "Q", "A", []),
     "squad": (
         {"context": "T", "question": "Q", "answers": {"text": ["A"], "answer_start": [0]}},
-        "Q",
+        "T\n\nQ",
         "A",
-        ["context"],
+        [],
     ),
     "squad 2": ({"question": "Q", "answers": {"text": [], "answer_start": []}}, "Q", None, []),
     "triviaqa": ({"question": "Q", "answer": {"value": "A", "aliases": ["a"]}}, "Q", "A", []),
     "arc": ({"question": "Q", "choices": {"text": ["x"]}, "answerKey": "A"}, "Q", "A", ["choices"]),
-    "ceval": ({"question": "Q", "A": "x", "B": "y", "answer": "A"}, "Q", "A", ["a", "b"]),
+    "ceval": ({"question": "Q", "A": "x", "B": "y", "answer": "A"}, "Q\nA. x\nB. y", "A", []),
     "medical-o1": ({"Question": "Q", "Complex_CoT": "hm", "Response": "A"}, "Q", "A", ["complex_cot"]),
     "dolly without an answer": ({"instruction": "Q", "category": "qa"}, "Q", None, ["category"]),
     "kto, to learn": ({"prompt": [said("user", "Q")], "completion": "A", "label": True}, "Q", "A", []),
@@ -170,7 +171,7 @@ def test_public_sets_are_read_right_and_the_rest_is_named(name):
 
 def test_a_system_prompt_under_another_name_is_sent():
     example = example_of({"system_prompt": "Be brief.", "question": "2+2?", "response": "four"})
-    assert example.request.messages == [SYSTEM, ASK] and example.keys.is_corrected
+    assert example.request.messages == [SYSTEM, ASK] and example.reading == Reading.SECOND
 
 
 def test_a_whole_row_beside_its_answer_stays_raw():

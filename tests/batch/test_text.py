@@ -5,13 +5,18 @@ import gzip
 import io
 import json
 import lzma
+import subprocess
+import sys
 
 import pytest
 
 from llmctl import limits
 from llmctl.data.input_file import InputFile
 from llmctl.errors import LlmctlError
+from llmctl.folders import read_text
 from llmctl.text import decode, encoding_of
+from support.cli import invoke
+from support.echo import EchoEngine
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 SIMPLIFIED = [
@@ -98,3 +103,54 @@ def test_a_binary_file_is_not_blamed_on_its_encoding(tmp_path, pack, kind):
     (tmp_path / "rows").write_bytes(pack(b"".join(b'{"prompt": "Question %d"}\n' % n for n in range(50))))
     with pytest.raises(LlmctlError, match=f"rows {kind}"), InputFile.open(tmp_path / "rows") as source:
         list(source.records())
+
+
+SOUND = {
+    "french": ["Où est la gare ?", "Quel est le prix du café ?", "Résumez ce texte."],
+    "german": ["Wie spät ist es?", "Erkläre die Größe", "Können Sie helfen?"],
+    "english": ["It’s fine", "Hello", "Bye"],
+    "chinese": SIMPLIFIED,
+}
+
+
+def records_of(data, **options):
+    with InputFile.open(io.BytesIO(data), **options) as source:
+        return {record.line: record.fields.get("prompt") for record in source.records()}
+
+
+@pytest.mark.parametrize("language", SOUND)
+@pytest.mark.parametrize("damaged", [b"Price: 5\xa0EUR", b"it\x92s", "天空为什么".encode()[:-1] + b"?"])
+def test_a_stray_byte_spoils_only_its_own_line(language, damaged):
+    for place in (0, 2):
+        lines = [text.encode() for text in SOUND[language]]
+        lines.insert(place, damaged)
+        expected = [*SOUND[language][:place], None, *SOUND[language][place:]]
+        assert records_of(b"\n".join(lines)) == dict(enumerate(expected, 1))
+        with pytest.raises(LlmctlError, match=f"line {place + 1},"):
+            read(b"\n".join(lines))
+
+
+def test_an_encoding_can_be_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    (tmp_path / "a.csv").write_bytes("prompt\nГде вокзал?\n".encode("cp1251"))
+
+    def generate(name):
+        return invoke("generate", "-i", "a.csv", "-o", "-", "--encoding", name, cwd=tmp_path)
+
+    done = generate("windows-1251")
+    assert json.loads(done.stdout)["prompt"] == "Где вокзал?" and "warning" not in done.stderr
+    assert [generate(name).returncode for name in ("utf-8", "utf-16", "base64", "klingon")] == [1, 1, 2, 2]
+    assert records_of('[{"prompt": "é"}]'.encode("utf-8-sig"), encoding="utf-8") == {1: "é"}
+
+
+def test_a_small_file_is_refused_and_not_patched(tmp_path):
+    (tmp_path / "system.txt").write_bytes("Réponds en français.\nSois bref".encode() + b"\xa0!")
+    with pytest.raises(LlmctlError, match="line 2") as caught:
+        read_text(tmp_path / "system.txt")
+    assert caught.value.code == "not_text"
+
+
+def test_the_library_prints_no_guess():
+    code = "from llmctl.text import decode; print(len(decode(b'caf\\xe9 cr\\xe8me', 'a.txt')))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout.strip(), done.stderr) == ("10", "")

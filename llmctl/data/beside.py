@@ -1,0 +1,112 @@
+"""What lies beside a prompt in its row: a system prompt, earlier turns, tools, and a text to answer from."""
+
+from dataclasses import replace
+from typing import Any
+
+from llmctl.data import columns
+from llmctl.data.conversations import as_text, conversation_of, is_structured, parsed_cell, text_of, tools_of
+from llmctl.data.examples import Caveat, Example, Reading
+from llmctl.data.pictures import shown_text
+from llmctl.data.row_view import RowView, first_of
+
+
+def with_earlier_turns(example: Example, row: RowView) -> Example:
+    """Puts the row's system prompt and history before its messages. A "History" of plain text is only data."""
+    messages = example.request.messages
+    if messages is None or not row.has(["history", *columns.SYSTEM]):
+        return example
+    left = row.left(example.keys)
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    rest = messages[len(system) :]
+    if is_structured(left.get("history")):
+        rest = conversation_of(left["history"], "history") + rest
+        example = example.using(prompt=["history"])
+    if not system and (name := first_of(left, columns.SYSTEM)):
+        system = [{"role": "system", "content": text_of(left[name], "system")}]
+        example = example.using(prompt=[name]).read_since(Reading.FIRST if name == "system" else Reading.SECOND)
+    return replace(example, request=replace(example.request, messages=system + rest))
+
+
+def with_tools(example: Example, row: RowView) -> Example:
+    """Offers the row's functions to the model. "Tools" that are plain text, or a list of names, are only data."""
+    if example.request.messages is None or not row.has(["tools", "functions"]):
+        return example
+    left = row.left(example.keys)
+    if is_structured(left.get("tools")) and not _is_list_of(parsed_cell(left["tools"]), str):
+        name = "tools"
+    elif _is_list_of(functions := parsed_cell(left.get("functions")), dict) and all("name" in f for f in functions):
+        name = "functions"  # OpenAI's older word for them.
+        example = example.read_since(Reading.THIRD)
+    else:
+        return example
+    return replace(example, request=replace(example.request, tools=tools_of(left[name]))).using(other=[name])
+
+
+def with_background(example: Example, row: RowView) -> Example:
+    """Puts the text that a question is about above it. The wording is a guess, so compare will not judge by it."""
+    question = example.question
+    missing = _missing(example, row)
+    names = [name for name in missing if name in columns.BACKGROUND]
+    if question is None or not names or example.keys.prompt[0] not in columns.BARE_QUESTION:
+        return example
+    text = "\n\n".join([*(_paragraphs(row.values[name]) for name in names), question])
+    message = (
+        f'"{names[0]}" is sent above "{example.keys.prompt[0]}", but how training joined them is not known. '
+        + _how_to_say(example, missing)
+    )
+    example = example.with_question(text).using(prompt=names).read_since(Reading.THIRD)
+    return example.with_caveat(Caveat("wording_guessed", message, spoils_prompt=True))
+
+
+def with_unsent_named(example: Example, row: RowView, prompt_name: str, is_conversation: bool) -> Example:
+    """Adds a caveat if a part of the row that a question needs is not in the prompt."""
+    missing = _missing(example, row)
+    if is_conversation:  # A trainer sends a conversation as it is, and a question beside one is a copy.
+        missing = [name for name in missing if name not in columns.QUESTION]
+    elif prompt_name == "instruction":  # Beside an instruction, a "prompt" is usually its rendering.
+        instruction = row.values[prompt_name]
+        missing = [name for name in missing if not _is_within(instruction, as_text(row.values[name]))]
+    if not missing:
+        return example
+    message = f'"{prompt_name}" is taken as the prompt, and "{missing[0]}" is not sent.'
+    if not is_conversation:
+        message += " " + _how_to_say(example, missing)
+    return example.with_caveat(Caveat("not_sent", message, spoils_prompt=not is_conversation))
+
+
+def _missing(example: Example, row: RowView) -> list[str]:
+    """Names the columns that a question would need, and whose text is nowhere in the prompt."""
+    left = row.left(example.keys)
+    names = [name for name in left if name in columns.BESIDE_QUESTION]
+    if "a" in names:
+        names += [letter for letter in "bcdefghij" if letter in left]
+    if not names:
+        return []
+    messages = example.request.messages or [{"content": example.request.prompt}]
+    sent = "\n".join(shown_text(message["content"]) for message in messages)
+    return [name for name in names if not _is_within(left[name], sent)]
+
+
+def _how_to_say(example: Example, missing: list[str]) -> str:
+    """Suggests a --prompt-field that names every part of the prompt."""
+    parts = [name for name in example.keys.prompt if name not in (*columns.SYSTEM, "history")]
+    above = [name for name in missing if name in columns.BACKGROUND]
+    below = [name for name in missing if name not in above]
+    template = "\\n".join(f"{{{name}}}" for name in (*above, *parts, *below))
+    return f'Pass --prompt-field "{template}", worded as in training.'
+
+
+def _is_within(value: Any, text: str) -> bool:
+    """Whether a value, or each item of a list, is written in the text, whatever the spacing."""
+    words = " ".join(text.split())
+    items = value if isinstance(value, list) else [value]
+    return all(" ".join(as_text(item).split()) in words for item in items)
+
+
+def _paragraphs(value: Any) -> str:
+    parsed = parsed_cell(value)
+    return "\n\n".join(parsed) if _is_list_of(parsed, str) else as_text(value)
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
