@@ -15,20 +15,34 @@ _PIPE_WIDTH = 1000
 
 
 def show(comparison: Comparison, verdict: Verdict) -> None:
-    rows, wraps = main_table(comparison), not out.is_terminal
+    """Prints the table, the best model's weak spots, the settings that were used, and the verdict."""
+    rows = main_table(comparison)
     _print(rows)
     if any(cell.text.startswith("≈") for row in rows for cell in row[1:]):
-        out.print(LEGEND, style="dim", soft_wrap=wraps)
-    if (best := verdict.best) and (count := len(best.summary.parts)):
-        base = [each for each in comparison.standings if each.model == BASE and each is not best]
-        is_labels = comparison.task.name == "label"
-        heading = f"{'labels' if is_labels else 'fields'} of {best.model}"
-        out.print(f"\nThe {f'{_PARTS} worst ' * (count > _PARTS)}{heading}:")
-        _print(_labels(best) if is_labels else _fields([best, *base]))
-    style = "bold yellow" if verdict.is_broken else "bold"
+        _say(LEGEND, "dim")
+    if verdict.best and verdict.best.summary.parts:
+        _show_parts(comparison, verdict.best)
     out.print()
-    said = Text.assemble(f"Rows: {len(comparison.cases):,}. ", (safe(verdict.headline), style))
-    out.print(Text(" ").join([said, *(Text(safe(remark)) for remark in verdict.remarks)]), soft_wrap=wraps)
+    for line in comparison.conditions.setup_lines():
+        _say(line)
+    _say(" ".join([f"{comparison.rows_text}.", *comparison.conditions.asking_lines()]))
+    out.print()
+    headline = Text(safe(verdict.headline))
+    headline.stylize("bold yellow" if verdict.is_broken else "bold")
+    _say(Text(" ").join([headline, *(Text(safe(remark)) for remark in verdict.remarks)]))
+
+
+def _say(text: str | Text, style: str | None = None) -> None:
+    out.print(text, style=style, soft_wrap=not out.is_terminal)
+
+
+def _show_parts(comparison: Comparison, best: Standing) -> None:
+    is_labels = comparison.task.name == "label"
+    parts = "labels" if is_labels else "fields"
+    which = f"{_PARTS} worst {parts}" if len(best.summary.parts) > _PARTS else parts
+    out.print(f"\nThe {which} of {best.model}:")
+    base = [each for each in comparison.standings if each.model == BASE and each is not best]
+    _print(_labels(best) if is_labels else _fields([best, *base]))
 
 
 def _labels(standing: Standing) -> list[list[Cell]]:
@@ -46,7 +60,7 @@ def _fields(standings: list[Standing]) -> list[list[Cell]]:
 
 
 def _print(rows: list[list[Cell]]) -> None:
-    """The first has the headings."""
+    """Prints a table whose first row has the headings."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(rows[0][0].text, overflow="fold")
     for heading in rows[0][1:]:

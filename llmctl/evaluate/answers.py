@@ -1,15 +1,15 @@
-"""The base and each adapter answer the same rows, in as many loads as it takes."""
+"""The base and each adapter answer the same rows, and their references are scored."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmctl.batch.window import Job
 from llmctl.data.conversations import NO_ANSWER, Answer
-from llmctl.data.examples import TEXT_ONLY, Example
+from llmctl.data.examples import Example
 from llmctl.data.training import with_system
-from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.base import Engine
 from llmctl.errors import GenerationError, LlmctlError, RequestError
 from llmctl.evaluate.drift import Drift, DriftMeter
 from llmctl.evaluate.scoring import Loss, run_all, score
@@ -17,17 +17,17 @@ from llmctl.evaluate.tasks.structured import NOT_JSON, parsed
 from llmctl.events import Generation
 from llmctl.prompts.messages import is_system
 from llmctl.reporter import Reporter
-from llmctl.request import BASE, Form, Request, Sampling
+from llmctl.request import BASE, Form, Json, Request, Sampling
 
 
 @dataclass(frozen=True)
 class Asking:
     """How every row is asked."""
 
-    sampling: Sampling = field(default_factory=Sampling)  # Greedy, unless it has a temperature.
+    sampling: Sampling
     form: Form = field(default_factory=Form)
     loss_only: bool = False
-    with_examples: bool = False  # Of drift.
+    with_drift_examples: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,43 +46,50 @@ class Prediction:
 
 @dataclass
 class Answers:
+    base_name: str = BASE  # The base's folder name or Hub id.
     by_model: dict[str, list[Prediction | LlmctlError]] = field(default_factory=dict)  # One for each row.
     drifts: dict[str, Drift] = field(default_factory=dict)
+    samplings: dict[str, Sampling] = field(default_factory=dict)  # With each model's own defaults filled in.
+    left_out: dict[str, Json] = field(default_factory=dict)  # The `code` and `reason` of each that could not be run.
+
+    def add(self, other: "Answers") -> None:
+        self.base_name = other.base_name
+        self.by_model |= other.by_model
+        self.drifts |= other.drifts
+        self.samplings |= other.samplings
 
 
-def gather(
-    engines: Iterable[Engine], examples: Sequence[Example], asking: Asking, system: str | None, reporter: Reporter
+def ask_all(
+    engine: Engine,
+    models: dict[str, str],
+    examples: Sequence[Example],
+    asking: Asking,
+    base_system: str | None,
+    meter: DriftMeter,
+    reporter: Reporter,
 ) -> Answers:
-    """The first engine answers as the base too, with the `system` prompt of the first adapter if that is known."""
-    found, meter = Answers(), DriftMeter(asking.with_examples, reporter)
-    for engine in engines:
-        adapters, is_first = _adapters(engine.info), not found.by_model
-        if is_first and adapters and system is None:
-            system = engine.info.model(adapters[0]).system
-        if is_first and system is not None and system != engine.info.model(BASE).system:
-            reporter.note(f"{BASE} gets the adapter's system prompt too.")
-        models = [BASE] * is_first + adapters
-        jobs = [
-            _attempt(each, model, asking, system if model == BASE else None) for each in examples for model in models
-        ]
-        label = f"Comparing {', '.join(models)}"
-        results = run_all(engine, jobs, label, "answers", reporter)
-        found.by_model |= {model: results[n :: len(models)] for n, model in enumerate(models)}
-        if not asking.loss_only:
-            found.drifts |= meter.measure(engine, adapters)
-    return found
-
-
-def _adapters(info: EngineInfo) -> list[str]:
-    names = [adapter.name for adapter in info.adapters]
-    is_unlisted = info.default not in (*names, BASE, info.base_name)  # A server that does not list its adapters.
-    return names + [info.default] * is_unlisted
+    """Has each model answer each example. `models` maps their names in the comparison to those in the engine."""
+    if BASE in models.values() and base_system not in (None, engine.info.model(BASE).system):
+        reporter.note(f"{BASE} gets the adapter's system prompt too.")
+    jobs = [
+        _attempt(example, model, asking, base_system if model == BASE else None)
+        for example in examples
+        for model in models.values()
+    ]
+    results = run_all(engine, jobs, f"Comparing {', '.join(models)}", "answers", reporter)
+    adapters = [model for model in models.values() if model != BASE]
+    drifts = {} if asking.loss_only else meter.measure(engine, adapters)
+    return Answers(
+        base_name=engine.info.base_name,
+        by_model={name: results[index :: len(models)] for index, name in enumerate(models)},
+        drifts={name: drifts[model] for name, model in models.items() if model in drifts},
+        samplings={name: asking.sampling.over(engine.info.model(model).defaults) for name, model in models.items()},
+    )
 
 
 def _attempt(example: Example, model: str, asking: Asking, system: str | None) -> Job[Prediction | LlmctlError]:
-    """Of a row with several turns, the first: that is the one whose reference stands alone."""
-    sampling = example.request.sampling.over(asking.sampling).over(Sampling(temperature=0))
-    request = replace(example.request, model=model, sampling=sampling)
+    """Scores an example's reference, and answers it. Of several turns, only the first one's reference stands alone."""
+    request = replace(example.request, model=model, sampling=example.request.sampling.over(asking.sampling))
     if system is not None and request.messages and not is_system(request.messages[0]):
         request = with_system(request, system)
     try:
@@ -95,11 +102,12 @@ def _attempt(example: Example, model: str, asking: Asking, system: str | None) -
 
 
 def _loss(example: Example, request: Request) -> Job[Loss | None]:
-    answer, request = example.answer, replace(request, choices=None)
+    answer = example.answer
+    request = replace(request, choices=None)
     try:
         if answer != NO_ANSWER:
             return (yield from score(replace(request, reference_calls=[*answer.calls] or None), answer.text or ""))
-        if example.caveat == TEXT_ONLY:
+        if example.is_text_only:
             with suppress(GenerationError):  # A single token has no loss, and nor has a server that cannot echo.
                 return (yield from score(request, None))
     except RequestError as error:
@@ -113,7 +121,8 @@ def _predicted(loss: Loss | None, generation: Generation) -> Prediction:
         return text if (value := parsed(text, fenced=False)) is NOT_JSON else value
 
     calls = tuple({"name": call.name, "arguments": arguments(call.arguments)} for call in generation.tool_calls)
-    finish, answer = generation.finish, Answer(generation.text, calls)
+    finish = generation.finish
+    answer = Answer(generation.text, calls)
     return Prediction(
         loss, answer, generation.reasoning, finish.reason == "length", finish.probabilities, finish.warning
     )

@@ -5,7 +5,8 @@ the KL is exact over those that both list, and estimated from the drawn token fo
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from llmctl import limits
@@ -62,30 +63,45 @@ class DriftMeter:
     """It takes the base's answers from the first engine, and measures the adapters of that and later ones."""
 
     def __init__(self, with_examples: bool, reporter: Reporter) -> None:
-        self._with_examples, self._reporter = with_examples, reporter
+        self._with_examples = with_examples
+        self._reporter = reporter
         self._samples: list[_Sample] = []
-        self._is_first = True
+        self._has_asked_base = False
 
     def measure(self, engine: Engine, models: list[str]) -> dict[str, Drift]:
-        is_first, self._is_first = self._is_first, False
-        if not (is_first or self._samples):
+        """Returns the drift of each of these adapters that can be measured."""
+        if self._has_asked_base and not self._samples:
             return {}
+        drifts = {}
+        with self._reporter.task("Measuring drift"):
+            if not self._has_asked_base:
+                with self._noting_failure("Drift is not measured."):
+                    jobs = [self._sample(engine, prompt, seed) for seed, prompt in enumerate(PROMPTS)]
+                    self._samples = [sample for sample in run_all(engine, jobs, "", "", SILENT) if sample.scores]
+                self._has_asked_base = True
+            for model in models if self._samples else ():
+                with self._noting_failure(f"The drift of {model} is not measured."):
+                    drifts[model] = self._drift(engine, model)
+        return drifts
+
+    @contextmanager
+    def _noting_failure(self, note: str) -> Iterator[None]:
         try:
-            with self._reporter.task("Measuring drift"):
-                jobs = [self._sample(engine, prompt, seed) for seed, prompt in enumerate(PROMPTS) if is_first]
-                self._samples += [sample for sample in run_all(engine, jobs, "", "", SILENT) if sample.scores]
-                return {model: self._drift(engine, model) for model in models if self._samples}
+            yield
         except EngineGone:
             raise
         except (RequestError, GenerationError) as error:
-            self._reporter.note(f"Drift is not measured. {error}")
-            return {}
+            self._reporter.note(f"{note} {error}")
 
     def _drift(self, engine: Engine, model: str) -> Drift:
         jobs = [_scores(replace(sample.scoring, model=model)) for sample in self._samples]
         pairs = zip(self._samples, run_all(engine, jobs, "", "", SILENT), strict=True)
-        kls = [max(0, sum(map(kl_at, sample.scores, own)) / len(sample.scores)) for sample, own in pairs]
-        worst = sorted(zip(kls, self._samples, strict=True), key=lambda pair: -pair[0])[: _WORST * self._with_examples]
+        estimates = [sum(map(kl_at, sample.scores, own)) / len(sample.scores) for sample, own in pairs]
+        if not all(map(math.isfinite, estimates)):
+            raise GenerationError("Its probabilities are not finite numbers.")
+        kls = [max(0, estimate) for estimate in estimates]
+        ranked = sorted(zip(kls, self._samples, strict=True), key=lambda pair: -pair[0])
+        worst = ranked[:_WORST] if self._with_examples else []
         answers = run_all(engine, [_greedy(sample.prompt, model) for _, sample in worst], "", "", SILENT)
         examples = [Example(each.prompt, kl, each.greedy, own) for (kl, each), own in zip(worst, answers, strict=True)]
         return Drift(Average(kls, [len(sample.scores) for sample in self._samples]), examples)

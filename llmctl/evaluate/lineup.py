@@ -1,87 +1,249 @@
 """Who is compared, and in which loads. It is worked out on the machine that has the models."""
 
+import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
 
 from llmctl import limits
 from llmctl.data.examples import Example
-from llmctl.errors import LlmctlError
+from llmctl.engine.base import EngineInfo
+from llmctl.errors import LlmctlError, Problem
 from llmctl.fingerprint import digest
+from llmctl.folders import as_path, shown, unreadable
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
+from llmctl.request import BASE, Json
 from llmctl.settings import Settings
 
 FINAL = "final"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lineup:
-    """Plain values, since it travels over SSH."""
+    """The models of a comparison. It holds only plain values, since it travels over SSH."""
 
-    order: list[str] = field(default_factory=list)  # The adapters' names, as given.
-    loads: list[dict[str, Any]] = field(default_factory=lambda: [{}])  # What each changes in the settings.
+    order: list[str]  # The adapters' names, as given.
+    loads: list[list[str]]  # The adapters of each. The first can be the base.
     twins: dict[str, str] = field(default_factory=dict)  # The checkpoint that `final` equals.
+    left_out: dict[str, Json] = field(default_factory=dict)  # Each faulty adapter's `code` and `reason`.
+    setups: dict[str, Json] = field(default_factory=dict)  # Each model's Setup, where it is known.
+    system: str | None = None  # The first adapter's system prompt, which the base gets too.
+    steps: dict[str, dict[str, int]] = field(default_factory=dict)  # By run, the number of each of its checkpoints.
     trained_on: list[int] | None = None  # Which of the prompts are training rows; None if those are not known.
-    system: str | None = None  # The first adapter's.
 
-    def settings(self, given: Settings) -> list[Settings]:
-        """For each load. The first one can answer as the base."""
-        return [replace(given, **load, origin=None, given=None) if load else given for load in self.loads]
+    # What it takes to load only some of the adapters.
+    paths: dict[str, str] = field(default_factory=dict)
+    trained_with: dict[str, list[str]] = field(default_factory=dict)  # Each adapter's files of --trained-with.
+    base: str | None = None
+    quant: str = "auto"
+
+    @classmethod
+    def of_server(cls, info: EngineInfo) -> "Lineup":
+        """Returns the lineup of a running server: all that it has loaded."""
+        names = [adapter.name for adapter in info.adapters]
+        if info.default not in (*names, BASE, info.base_name):  # A server that does not list its adapters.
+            names.append(info.default)
+        return cls(
+            order=names,
+            loads=[names],
+            setups={name: setup.to_json() for name in (BASE, *names) if (setup := info.model(name).setup)},
+            system=info.model(names[0]).system if names else None,
+        )
+
+    def settings_for(self, given: Settings, names: list[str]) -> Settings:
+        """Returns the settings that load these adapters, or with none the bare base."""
+        if self._is_as_given(names):
+            return given
+        settings = _with_only(given, names, self.paths, self.trained_with)
+        if not names:
+            settings = replace(settings, model=self.base)
+        if self.loads == [names]:
+            return settings
+        # By itself, a part of the lineup might get another precision than the rest.
+        return replace(settings, quant=self.quant)  # type: ignore[arg-type]
+
+    def loaded_names(self, names: list[str]) -> dict[str, str]:
+        """Returns what the engine that `settings_for` opens calls each of these adapters."""
+        return {name: name if self._is_as_given(names) else _loadable(name) for name in names}
+
+    def _is_as_given(self, names: list[str]) -> bool:
+        return names == self.order and not self.left_out
 
 
 def line_up(settings: Settings, prompts: Sequence[str], reporter: Reporter) -> Lineup:
-    """`prompts` are from `prompt_key`. All are planned together first, so that a fault shows before any work."""
-    from llmctl import planning
+    """Plans all the adapters together, so that a fault shows before any work. `prompts` are from `prompt_key`."""
+    from llmctl import loader
 
-    plan = planning.fetch(planning.plan(settings, reporter), reporter, weights=False)
-    if any(problem.severity == "error" and problem.code != "runs_alone" for problem in plan.problems):
-        return Lineup()  # The load says which model was chosen, and then why it fails.
-    final = next((adapter.digest for adapter in plan.adapters if adapter.name == FINAL), None)
-    same = [adapter.name for adapter in plan.adapters if adapter.digest == final and adapter.name != FINAL]
-    twins = {FINAL: same[-1]} if same else {}
-    names = [each.name for each in plan.adapters]
+    plan, left_out = _sound_plan(settings, reporter)
+    if errors := _errors(plan):
+        loader.prepare(replace(plan, problems=tuple(errors)), reporter)  # Says which model was chosen, and raises.
+    names = [adapter.name for adapter in plan.adapters]
+    paths = {adapter.name: str(adapter.path) for adapter in plan.adapters}
+    twins = _twins(plan)
+    loads = _loads(plan, twins)
     systems = [plan.prompts[name].system for name in names]
     if len(set(systems)) > 1:
         reporter.note(f"The adapters were trained with different system prompts. The base gets that of {names[0]}.")
-    return Lineup(names, _loads(plan, twins), twins, _trained_on(plan, prompts), next(iter(systems), None))
+    if len(loads) > 1:
+        reporter.note(f"The comparison takes {len(loads)} loads. {names[0]} runs with: {plan.setup.summary()}.")
+    return Lineup(
+        order=names,
+        loads=loads,
+        twins=twins,
+        left_out=left_out,
+        setups={name: setup.to_json() for name, setup in plan.setups.items()},
+        system=systems[0] if systems else None,
+        steps=_steps(plan),
+        trained_on=_trained_on(plan, prompts),
+        paths=paths,
+        trained_with=_training_files(plan.settings, paths),
+        base=_base_of(plan),
+        quant=plan.precision.quant,
+    )
 
 
 def prompt_key(example: Example) -> str:
-    """The same for a prompt in any layout, whatever its system prompt and spacing."""
+    """Returns a key that is the same for a prompt in any layout, whatever its system prompt and spacing."""
     texts = [message.get("content") for message in example.request.messages or () if message.get("role") != "system"]
     return digest([str(text).split() for text in texts or [example.request.prompt]])
 
 
-def _loads(plan: Plan, twins: dict[str, str]) -> list[dict[str, Any]]:
-    """A few at a time; and one that rewrites the base by itself."""
+def leave_out(name: str, fault: LlmctlError | Problem, reporter: Reporter) -> Json:
+    """Says that a model is left out of the comparison, and returns the record of why."""
+    reporter.warn(f"{name} is left out. {fault}")
+    return {"code": fault.code or "error", "reason": fault.message}
+
+
+def as_llmctl_error(error: LlmctlError | OSError) -> LlmctlError:
+    """Puts into words what happens when a trainer deletes a checkpoint while it is being read."""
+    return error if isinstance(error, LlmctlError) else unreadable(Path(error.filename or "a model's files"), error)
+
+
+def _sound_plan(settings: Settings, reporter: Reporter) -> tuple[Plan, dict[str, Json]]:
+    """Plans without the adapters that have faults of their own. Returns the plan, and why each of those is left out."""
+    from llmctl import planning
+    from llmctl.planning.choice import name_adapters
+
+    paths = {each.name: each.source for each in name_adapters(settings.adapters)}
+    left_out: dict[str, Json] = {}
+    remaining = settings
+    may_retry = len(paths) > 1  # A checkpoint that was half written may be whole a moment later.
+    while True:  # One fault can hide another.
+        try:
+            plan = planning.fetch(planning.plan(remaining, reporter), reporter, weights=False)
+        except (LlmctlError, OSError):
+            faults = _own_faults(remaining, paths, None)
+            if not faults:
+                raise
+        else:
+            if not _errors(plan):
+                return plan, left_out
+            faults = _own_faults(remaining, paths, {error.code for error in _errors(plan)})
+            if not faults and not may_retry:
+                return plan, left_out
+        if not faults:
+            may_retry = False
+            continue
+        files = _training_files(remaining, paths)
+        left_out |= {name: leave_out(name, fault, reporter) for name, fault in faults.items()}
+        paths = {name: path for name, path in paths.items() if name not in faults}
+        remaining = _with_only(settings, list(paths), paths, files)
+
+
+def _own_faults(settings: Settings, paths: dict[str, str], codes: set[str] | None) -> dict[str, LlmctlError | Problem]:
+    """Returns the adapters that fail when planned alone, with one of the `codes` if those are given.
+
+    It returns none where the command itself is at fault: if they all fail, or if a name is mistyped.
+    """
+    from llmctl import planning
+    from llmctl.adapters.find import is_checkpoint
     from llmctl.planning.training import Records
 
-    adapters, most = [each for each in plan.adapters if each.name not in twins], limits.COMPARED_AT_ONCE
-    sharing = [each for each in adapters if not each.rewrites_base]
-    if len(sharing) == len(plan.adapters) <= most:
-        return [{}]
+    if len(paths) < 2 or Records(settings.trained_with, {name: as_path(path) for name, path in paths.items()}).problems:
+        return {}
+    files = _training_files(settings, paths)
+    faults: dict[str, LlmctlError | Problem] = {}
+    for name, path in paths.items():
+        try:
+            errors = _errors(planning.plan(_with_only(settings, [name], paths, files)))
+        except (LlmctlError, OSError) as error:
+            faults[name] = as_llmctl_error(error)
+            continue
+        if errors and not os.path.exists(as_path(path)) and not is_checkpoint(as_path(path)):
+            return {}
+        if own := [error for error in errors if codes is None or error.code in codes]:
+            faults[name] = own[0]
+    return faults if len(faults) < len(paths) else {}
+
+
+def _errors(plan: Plan) -> list[Problem]:
+    """Returns the plan's errors. An adapter that must run alone is none, since it gets a load of its own."""
+    return [problem for problem in plan.problems if problem.severity == "error" and problem.code != "runs_alone"]
+
+
+def _with_only(settings: Settings, names: list[str], paths: dict[str, str], files: dict[str, list[str]]) -> Settings:
+    adapters = tuple(f"{_loadable(name)}={paths[name]}" for name in names)
+    trained_with = tuple(f"{_loadable(name)}={file}" for name in names for file in files[name])
+    return replace(settings, adapters=adapters, trained_with=trained_with, origin=None, given=None)
+
+
+def _loadable(name: str) -> str:
+    """Returns a name that NAME=PATH can hold, for a folder such as lr=1e-4."""
+    return name.replace("=", "＝")
+
+
+def _training_files(settings: Settings, paths: dict[str, str]) -> dict[str, list[str]]:
+    from llmctl.planning.training import Records
+
+    folders = {name: as_path(path) for name, path in paths.items()}
+    records = Records(settings.trained_with, folders)
+    return {name: [str(file) for file in records.files_of(name, folder)] for name, folder in folders.items()}
+
+
+def _base_of(plan: Plan) -> str:
+    """Returns the plan's base as --model takes it. Its weights may be yet to download."""
+    from llmctl.bases.weights import has_weights
+
+    base = plan.base
+    return str(base.checkpoint or (base.folder if base.folder and has_weights(base.folder) else base.resolved))
+
+
+def _twins(plan: Plan) -> dict[str, str]:
+    final = next((adapter.digest for adapter in plan.adapters if adapter.name == FINAL), None)
+    same = [adapter.name for adapter in plan.adapters if adapter.digest == final and adapter.name != FINAL]
+    return {FINAL: same[-1]} if same else {}
+
+
+def _loads(plan: Plan, twins: dict[str, str]) -> list[list[str]]:
+    """Groups the adapters a few at a time. One that rewrites the base gets a load of its own."""
+    adapters = [adapter for adapter in plan.adapters if adapter.name not in twins]
+    sharing = [adapter.name for adapter in adapters if not adapter.rewrites_base]
+    most = limits.COMPARED_AT_ONCE
     groups = [sharing[start : start + most] for start in range(0, len(sharing), most)] or [[]]
-    groups += [[each] for each in adapters if each.rewrites_base]
-    records = Records(plan.settings.trained_with, {each.name: each.path for each in plan.adapters})
-    base = plan.base.checkpoint or plan.base.folder or plan.base.resolved
-    return [
-        {
-            "adapters": tuple(f"{each.name}={each.path}" for each in group),
-            "trained_with": tuple(f"{x.name}={file}" for x in group for file in records.files_of(x.name, x.path)),
-            "model": plan.settings.model if group else str(base),
-            "quant": plan.precision.quant,
-        }
-        for group in groups
-    ]
+    return groups + [[adapter.name] for adapter in adapters if adapter.rewrites_base]
+
+
+def _steps(plan: Plan) -> dict[str, dict[str, int]]:
+    from llmctl.adapters.find import is_checkpoint, run_of
+
+    steps: dict[str, dict[str, int]] = {}
+    for adapter in plan.adapters:
+        run = run_of(adapter.path)
+        inside_run = os.path.relpath(adapter.path, run)
+        if is_checkpoint(adapter.path) and (number := re.search(r"[0-9]+", inside_run)):
+            steps.setdefault(shown(run), {})[adapter.name] = int(number[0])
+    return steps
 
 
 def _trained_on(plan: Plan, prompts: Sequence[str]) -> list[int] | None:
     from llmctl.data.training import examples_of
 
     files = {rows.path: rows for record in plan.records.values() for rows in record.row_files}
-    wanted, found = set(prompts), set[str]()
+    wanted = set(prompts)
+    found: set[str] = set()
     for rows in list(files.values())[: limits.ROW_FILES]:
         with suppress(LlmctlError):  # The load reports rows that cannot be read.
             found |= wanted.intersection(map(prompt_key, examples_of(rows, limits.LEAK_ROWS)))

@@ -1,10 +1,13 @@
 """A comparison as one HTML page that needs nothing else."""
 
 import io
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -12,51 +15,92 @@ import jinja2
 from llmctl import limits
 from llmctl.data.pictures import images_of, shown_text
 from llmctl.errors import RequestError
+from llmctl.evaluate.answers import Prediction
+from llmctl.evaluate.charts import bars_of, trends_of
 from llmctl.evaluate.compare import Case, Comparison, Standing
 from llmctl.evaluate.metrics import METRICS
-from llmctl.evaluate.tables import LEGEND, main_table, parts_table
+from llmctl.evaluate.tables import columns_of, main_table, parts_table
+from llmctl.evaluate.tasks.base import Mark
 from llmctl.evaluate.tasks.labels import NO_LABEL
 from llmctl.evaluate.verdict import Verdict
+from llmctl.folders import writing_whole
 from llmctl.images import Image
 from llmctl.request import BASE
 
 START = rb"(?s).*<title>llmctl compare"  # Of a page that this wrote.
-_WIDTH, _HEIGHT, _MARGIN = 480, 170, 56  # Of a chart's plotting area, and around it.
 _THUMBNAIL = (320, 180)
-_MODELS, _LABELS, _PARTS = 5, 30, 60  # Side by side; in the confusion matrix; and fields or labels listed.
+_MODELS = 5  # Side by side.
+_LABELS = 30  # In a confusion matrix.
+_PARTS = 60  # Fields or labels that are listed.
+_HEADING_BYTES = 80  # Of all of a confusion matrix's labels. With more, its columns are headed by numbers.
+_RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match")
 
 
-def html_page(comparison: Comparison, verdict: Verdict, title: str) -> str:
+@dataclass(frozen=True)
+class _Card:
+    """One answer to a row, with the models that gave it."""
+
+    models: list[str]
+    answer: Prediction
+    outcome: str | None  # "right" or "wrong", where the task has such a thing.
+    figure: str
+    note: str
+
+
+def write_report(path: Path, comparison: Comparison, verdict: Verdict, title: str, warnings: Sequence[str]) -> None:
+    """Writes the page whole, or leaves the earlier one. `warnings` are all that the terminal showed."""
+    page = _page(comparison, verdict, title, warnings)
+    with writing_whole(path) as file:
+        file.write(page.encode(errors="backslashreplace"))  # A model may write half of a character.
+
+
+def _page(comparison: Comparison, verdict: Verdict, title: str, warnings: Sequence[str]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
+    template = environment.from_string(_packaged("report.html"))
     ordered = comparison.ordered(comparison.judged_by)
-    shown = [each for each in ordered if each.model != BASE][: _MODELS - 1] + [x for x in ordered if x.model == BASE]
-    judged, metric = shown[0], next((metric for metric in comparison.judged_by if metric != "macro_f1"), "loss")
-    cases = sorted(comparison.cases, key=lambda case: (not _differs(case), -_badness(case, judged.model, metric)))
-    charts = [metric for metric in dict.fromkeys([verdict.metric, "loss"]) if metric and metric in judged.averages]
+    adapters = [each for each in ordered if each.model != BASE][: _MODELS - 1]
+    shown = [each for each in ordered if each.model == BASE or any(each is adapter for adapter in adapters)]
+    best = verdict.best or shown[0]
+    best_adapter = adapters[0] if adapters else best
+    kept = best.model if verdict.best and not verdict.is_broken else None
+    row_metric = next((key for key in comparison.judged_by if key not in ("macro_f1", "drift")), "loss")
+    charted = [key for key in dict.fromkeys([verdict.quoted, verdict.metric, "loss"]) if key and key in best.averages]
+    cases = sorted(comparison.cases, key=lambda case: (not _differs(case), -_badness(case, best.model, row_metric)))
+    matrices = [best] if best is best_adapter else [best, best_adapter]
     return template.render(
         title=title,
+        style=_packaged("report.css"),
         comparison=comparison,
+        conditions=comparison.conditions,
         verdict=verdict,
-        legend=LEGEND,
+        warnings=warnings,
+        base=BASE,
         shown_text=shown_text,
         thumbnails=_thumbnails,
         table=main_table(comparison),
-        charts=[_chart(comparison, metric) for metric in charts if len(ordered) > 1],
-        judged=judged,
+        columns=columns_of(comparison).values(),
+        bar_charts=[bars_of(comparison, key, kept) for key in charted if len(ordered) > 1],
+        trends=[trend for key in charted for trend in trends_of(comparison, key, kept)],
+        best=best,
+        best_adapter=best_adapter,
         shown=shown,
-        confusion=_confusion(judged),
+        confusions=[_confusion(each) for each in matrices if "confusion" in each.summary.details],
         parts=parts_table(shown, _PARTS),
         differing=sum(map(_differs, comparison.cases)),
-        cases=[(case, _cards(case, [*shown, *ordered], metric)) for case in cases[: limits.REPORT_ROWS]],
+        cases=[(case, _cards(case, [*shown, *ordered], row_metric)) for case in cases[: limits.REPORT_ROWS]],
     )
+
+
+def _packaged(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def _thumbnails(messages: Any) -> Iterator[str]:
     for image in images_of(messages):
         with suppress(RequestError):  # Its file has gone since.
-            picture, small = image.decode(), io.BytesIO()
+            picture = image.decode()
             picture.thumbnail(_THUMBNAIL)
+            small = io.BytesIO()
             picture.save(small, "JPEG")
             yield Image(small.getvalue()).url()
 
@@ -66,65 +110,59 @@ def _differs(case: Case) -> bool:
 
 
 def _badness(case: Case, model: str, metric: str) -> float:
-    loss, scores = case.answers[model].loss, case.marks[model].scores if case.marks else {}
+    """Returns how badly a model did on a row, to put the worst first."""
+    scores = case.marks[model].scores if case.marks else {}
     if metric in scores:
         return METRICS[metric].badness(scores[metric]) - scores.get("field_accuracy", 0)
-    return loss.mean if loss and metric not in ("accuracy", "json_match", "number_match") else -float("inf")
+    loss = case.answers[model].loss
+    return loss.mean if loss and metric not in _RIGHT_OR_WRONG else -math.inf
 
 
-def _cards(case: Case, standings: list[Standing], metric: str) -> list[dict[str, Any]]:
-    """One for each different answer, with the models that gave it."""
+def _cards(case: Case, standings: list[Standing], metric: str) -> list[_Card]:
+    """Returns a card for each different answer to a row. With only losses, each model has its own."""
     alike = defaultdict(list)
     for model in dict.fromkeys(standing.model for standing in standings):
         alike[case.answers[model].text if case.marks else model].append(model)
     cards = []
     for models in list(alike.values())[: _MODELS + 1]:
-        mark = case.marks.get(models[0])
-        scores, fields = (mark.scores, mark.fields) if mark else ({}, {})
-        key = metric if metric in scores else "chrf"
-        outcome = ("right" if scores[key] else "wrong") if key in ("accuracy", "json_match", "number_match") else None
-        figure = f"{METRICS[key].heading} {METRICS[key].text(scores[key])}" if key in scores else ""
-        wrong = [name for name, marks in fields.items() if not all(marks)] if scores.get("json_valid") else []
-        note = (
-            "no label"
-            if scores.get("invalid_label")
-            else "not valid"
-            if scores.get("json_valid") == 0
-            else ", ".join(wrong)
-        )
-        cards.append(
-            {"models": models, "answer": case.answers[models[0]], "outcome": outcome, "figure": figure, "note": note}
-        )
+        mark = case.marks.get(models[0], Mark())
+        key = next((key for key in (metric, *_RIGHT_OR_WRONG, "chrf") if key in mark.scores), None)
+        outcome = None
+        figure = ""
+        if key in _RIGHT_OR_WRONG:
+            outcome = "right" if mark.scores[key] else "wrong"
+        elif key == "chrf" and mark.scores["exact_match"]:
+            outcome = "right"
+        elif key:
+            figure = f"{METRICS[key].heading} {METRICS[key].text(mark.scores[key])}"
+        cards.append(_Card(models, case.answers[models[0]], outcome, figure, _what_is_wrong(mark)))
     return cards
 
 
-def _confusion(standing: Standing) -> dict[str, Any] | None:
-    """With many labels, of those that are most often mistaken."""
-    counts, figures = standing.summary.details.get("confusion"), standing.summary.details.get("per_label", {})
-    if not counts:
-        return None
+def _what_is_wrong(mark: Mark) -> str:
+    scores = mark.scores
+    if scores.get("invalid_label"):
+        return "no label"
+    if scores.get("number_match") == 0:
+        return f"read as {mark.given}" if mark.given else "no number"
+    if scores.get("json_valid") == 0:
+        return "not valid"
+    if scores.get("json_match") == 0 and scores.get("field_accuracy") == 1:
+        return "a list is in another order"
+    return ", ".join(mark.wrong_fields)
+
+
+def _confusion(standing: Standing) -> dict[str, Any]:
+    """Returns a model's confusion matrix. Of many labels, it has those that are most often mistaken."""
+    counts = standing.summary.details["confusion"]
+    figures = standing.summary.details["per_label"]
     labels = sorted(sorted(figures, key=lambda label: figures[label]["f1"])[:_LABELS])
-    columns = labels + [NO_LABEL] * any(NO_LABEL in row for row in counts.values())
-    return {"labels": labels, "columns": columns, "counts": counts, "figures": figures}
-
-
-def _chart(comparison: Comparison, metric: str) -> dict[str, object]:
-    """By model, in the order given: for a run's checkpoints, that of their steps."""
-    kind, best = METRICS[metric], comparison.leader(metric)
-    values = {n: each.averages[metric].mean for n, each in enumerate(comparison.standings) if metric in each.averages}
-    low, high = (0, 1) if kind.is_share else (min(0, *values.values()), max(values.values()))
-    span, step = high - low or 1.0, _WIDTH / len(comparison.standings)
-
-    def height(value: float) -> float:
-        return round(24 + _HEIGHT * (1 - (value - low) / span), 1)
-
-    points = [
-        {"model": comparison.standings[n].model, "text": kind.text(value), "best": comparison.standings[n] is best}
-        | {"x": round(_MARGIN + step * (n + 0.5), 1), "y": height(value)}
-        for n, value in values.items()
-    ]
-    levels = [low + span * part / 4 for part in range(5)]
-    ticks = [{"text": f"{level:.0%}" if kind.is_share else f"{level:.2f}", "y": height(level)} for level in levels]
-    frame = {"left": _MARGIN, "right": _MARGIN + _WIDTH, "bottom": 24 + _HEIGHT}
-    title = f"{kind.heading[0].upper()}{kind.heading[1:]}" if metric != "chrf" else kind.heading
-    return {"title": title, "is_cost": kind.is_cost, "points": points, "ticks": ticks} | frame
+    has_strays = any(NO_LABEL in row for row in counts.values())
+    return {
+        "standing": standing,
+        "labels": labels,
+        "columns": [*labels, NO_LABEL] if has_strays else labels,
+        "is_numbered": len("".join(labels).encode()) > _HEADING_BYTES,
+        "counts": counts,
+        "figures": figures,
+    }

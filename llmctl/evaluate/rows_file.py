@@ -9,15 +9,17 @@ from llmctl.data.pictures import shown_text
 from llmctl.data.spreadsheet import write_table
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.metrics import METRICS
+from llmctl.folders import writing_whole
 
 START = rb'(\xef\xbb\xbf)?("line"[,\t]"model"[,\t]"prompt"|\{"line": \d+, "model": )'  # Of a file that this wrote.
 
 
 def write_rows(comparison: Comparison, path: Path) -> None:
+    """Writes the file whole, or leaves the earlier one."""
     if path.suffix.lower() in (".csv", ".tsv"):
         write_table(path, list(dict.fromkeys(name for line in _lines(comparison) for name in line)), _lines(comparison))
         return
-    with path.open("wb") as file:
+    with writing_whole(path) as file:
         file.writelines(map(encode_line, _lines(comparison)))
 
 
@@ -34,5 +36,5 @@ def _lines(comparison: Comparison) -> Iterator[dict[str, Any]]:
             line["loss"] = answer.loss and answer.loss.mean
             line |= {metric: mark.scores[metric] for metric in METRICS if mark and metric in mark.scores}
             if mark and mark.fields:
-                line["wrong_fields"] = [path for path, marks in mark.fields.items() if not all(marks)]
+                line["wrong_fields"] = mark.wrong_fields
             yield line | {key: value for key in ("probabilities", "reasoning") if (value := getattr(answer, key))}

@@ -1,20 +1,25 @@
 """Which model to keep, in words that need no table."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.metrics import METRICS
 from llmctl.request import BASE
-from llmctl.wording import some
+from llmctl.wording import counted, some
+
+_MOST_DIGITS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     headline: str
     best: Standing | None = None
-    metric: str | None = None
+    metric: str | None = None  # The one that picked `best`.
+    quoted: str | None = None  # The one that the headline gives, which may be a plainer one that agrees.
     is_broken: bool = False
+    tied_with: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -23,102 +28,194 @@ class Verdict:
         return {
             "keep": keep,
             "by": self.metric,
+            "tied_with": self.tied_with,
             "text": " ".join([self.headline, *self.remarks]),
             "warnings": self.warnings,
         }
 
 
 def judge(comparison: Comparison) -> Verdict:
-    if not (metrics := comparison.judged_by):
-        return Verdict("The rows have no reference answers, so the models are not ranked.")
-    (best, *others), metric = comparison.ordered(metrics), metrics[0]
-    fault, warnings = _fault(comparison, best, metric), _leak(comparison)
-    if best.cut_off and best.cut_off > 0.5:
-        warnings.append(f"{best.cut_off:.0%} of the answers of {best.model} were cut off; --max-tokens allows more.")
+    """Picks the model to keep, and says why, and how sure that is."""
+    if not comparison.judged_by:
+        return Verdict(headline="The rows have no reference answers, so the models are not ranked.")
+    metric = comparison.judged_by[0]
+    best, *rivals = (each for each in comparison.ordered(comparison.judged_by) if metric in each.averages)
+    tied = [rival for rival in rivals if rival.badness(metric) == best.badness(metric)]
+    fault = _fault(comparison, best, metric)
+    quoted = metric
+    remarks: list[str] = []
     if fault:
-        warnings.append(
-            "If training went well, `llmctl inspect-adapter --probe` checks that it is prompted as trained."
-        )
-        headline = f"None is ready to ship: even the best, {comparison.name(best)}, {fault}."
-        return Verdict(headline, best, metric, True, _of_loss(comparison, best, metric), warnings)
-    remarks = [*_of_noise(comparison, best, metric), *_of_loss(comparison, best, metric)] if others else []
-    return Verdict(_headline(comparison, best, others, metric), best, metric, False, remarks, warnings)
-
-
-def _headline(comparison: Comparison, best: Standing, others: list[Standing], metric: str) -> str:
-    if not others:
-        return f"{comparison.name(best)} has nothing to be compared with. It {_does(best, metric, is_best=False)}."
-    if best.model == BASE:
-        against = f"{_figure(others[0], metric)} for {others[0].model}"
-        return f"Keep no adapter: the base {_does(best, metric)}, against {against}."
-    base = next((each for each in others if each.model == BASE and metric in each.averages), None)
-    against = f", against {_figure(base, metric)} for the base" if base else ""
-    return f"Keep {comparison.name(best)}: it {_does(best, metric)}{against}."
-
-
-def _does(standing: Standing, metric: str, is_best: bool = True) -> str:
-    kind, figure = METRICS[metric], _figure(standing, metric)
-    if kind.told:
-        return kind.told.format(figure)
-    return (
-        f"has the {'lowest' if kind.is_cost else 'highest'} {kind.heading}, {figure}"
-        if is_best
-        else f"has a {kind.heading} of {figure}"
+        headline = f"None is ready to ship: even the best, {_the(comparison.name(best))}, {fault}."
+    elif not rivals:
+        headline = f"{comparison.name(best)} has nothing to be compared with. It {_does(best, metric)}."
+    else:
+        # An adapter has to beat the base, and the base the best adapter.
+        rival = next((each for each in rivals if each.model == BASE), rivals[0])
+        quoted = metric if tied else _plainest_metric(comparison, best, rival, metric)
+        headline, remarks = _recommendation(comparison, best, rival, metric, quoted)
+        remarks += _on_ties(comparison, best, tied, rival)
+        remarks += _on_noise(comparison, best, rivals, tied, metric)
+    return Verdict(
+        headline=headline,
+        best=best,
+        metric=metric,
+        quoted=quoted,
+        is_broken=bool(fault),
+        tied_with=[each.model for each in tied],
+        remarks=remarks + _on_disagreement(comparison, best, metric),
+        warnings=_warnings(comparison, best, bool(fault)),
     )
 
 
-def _figure(standing: Standing, metric: str) -> str:
-    return (
-        METRICS[metric].text(standing.averages[metric].mean).replace(".0%", "%")
-        if metric in standing.averages
-        else "none"
-    )
+def _recommendation(
+    comparison: Comparison, best: Standing, rival: Standing, metric: str, quoted: str
+) -> tuple[str, list[str]]:
+    """Returns the headline, and the deciding figures if it does not hold them."""
+    is_base = best.model == BASE
+    keep = "Keep no adapter" if is_base else f"Keep {comparison.name(best)}"
+    subject = "the base" if is_base else "it"
+    other = _the(rival.model)
+    if best.badness(metric) == rival.badness(metric):
+        tie = f": the base ties with {other}, as" if is_base else f", though it ties with {other}:"
+        return f"{keep}{tie} each {_does(best, metric)}.", []
+    lead = _lead(best, rival, metric)
+    if quoted != metric:
+        return f"{keep}: {subject} {_lead(best, rival, quoted)}.", [f"It {lead}."]
+    if rows := _rows_ahead(best, rival, metric):
+        does = "predicts the reference" if metric == "loss" else "scores"
+        return f"{keep}: {subject} {does} better than {other} in {rows} rows.", [f"It {lead}."]
+    return f"{keep}: {subject} {lead}.", []
+
+
+def _plainest_metric(comparison: Comparison, best: Standing, rival: Standing, metric: str) -> str:
+    """Returns a count of right answers in place of the loss, where the best has most of them right and leads there."""
+    count = "exact_match" if comparison.task.name == "text" else comparison.task.judged_by[0]
+    if metric != "loss" or count not in best.averages:
+        return metric
+    leads = comparison.leader(count) is best and best.badness(count) < rival.badness(count)
+    return count if leads and best.averages[count].mean >= 0.5 else metric
+
+
+def _rows_ahead(best: Standing, rival: Standing, metric: str) -> str | None:
+    """Counts the rows on which the best leads, for a metric that is no count itself. None unless they are most."""
+    if metric not in ("loss", "rouge_l", "chrf", "score"):
+        return None
+    badness = METRICS[metric].badness
+    pairs = list(zip(best.averages[metric].values, rival.averages[metric].values, strict=True))
+    ahead = sum(badness(ours) < badness(theirs) for ours, theirs in pairs)
+    return f"{ahead:,} of {len(pairs):,}" if 2 * ahead > len(pairs) else None
+
+
+def _lead(best: Standing, rival: Standing, metric: str) -> str:
+    """Says how the best leads, as in "gets 6 of 6 right, against 0 of 6 for the base"."""
+    kind = METRICS[metric]
+    ours, theirs = _figures(best, rival, metric)
+    superlative = "lowest" if kind.is_cost else "highest"
+    does = kind.counted.format(ours) if kind.is_share else f"has the {superlative} {kind.name}, {ours}"
+    return f"{does}, against {theirs} for {_the(rival.model)}"
+
+
+def _does(standing: Standing, metric: str) -> str:
+    kind = METRICS[metric]
+    if kind.is_share:
+        return kind.counted.format(standing.count(metric))
+    return f"has a {kind.name} of {kind.text(standing.averages[metric].mean)}"
+
+
+def _figures(best: Standing, rival: Standing, metric: str) -> tuple[str, str]:
+    """Returns two models' counts, or their figures with as many digits as it takes to tell them apart."""
+    if METRICS[metric].is_share:
+        return best.count(metric), rival.count(metric)
+    ours = best.averages[metric].mean
+    theirs = rival.averages[metric].mean
+    digits = next((n for n in range(3, _MOST_DIGITS) if round(ours, n) != round(theirs, n)), _MOST_DIGITS)
+    return f"{ours:.{digits}f}", f"{theirs:.{digits}f}"
+
+
+def _on_ties(comparison: Comparison, best: Standing, tied: list[Standing], rival: Standing) -> list[str]:
+    """Names the models that tie with the best, and the metric that broke each tie."""
+    by_breaker: dict[str | None, list[Standing]] = defaultdict(list)
+    for other in tied:
+        breaker = next((each for each in comparison.judged_by if best.badness(each) != other.badness(each)), None)
+        by_breaker[breaker].append(other)
+    remarks = []
+    for breaker, others in by_breaker.items():
+        is_in_headline = len(tied) == 1 and tied[0] is rival
+        tie = "The tie" if is_in_headline else f"A tie with {some(_the(other.model) for other in others)}"
+        if breaker is None:
+            remarks.append(f"{tie} is broken by nothing that was measured, so the first is named.")
+        else:
+            ours, theirs = _figures(best, others[0], breaker)
+            whose = f" for {_the(others[0].model)}" if len(others) > 1 else ""
+            remarks.append(f"{tie} is broken by {METRICS[breaker].name}: {ours}, against {theirs}{whose}.")
+    return remarks
+
+
+def _on_noise(
+    comparison: Comparison, best: Standing, rivals: list[Standing], tied: list[Standing], metric: str
+) -> list[str]:
+    tied_names = [each.model for each in tied]
+    behind = [each for each in rivals if each.model not in tied_names]
+    close = [each.model for each in behind if comparison.is_close(each, metric)]
+    if not close and not tied:
+        return ["Its lead is beyond noise."]
+    remarks = [f"Its lead over {some(map(_the, close))} is within noise on these rows."] if close else []
+    if BASE in (*close, *tied_names):
+        remarks.append("So these rows do not show that training helped.")
+    elif any(each.model == BASE for each in behind):
+        remarks.append("Its lead over the base is beyond noise.")
+    return remarks
+
+
+def _on_disagreement(comparison: Comparison, best: Standing, metric: str) -> list[str]:
+    """Says if the loss would pick another model or, where the loss picks, if the answers would."""
+    other = "loss"
+    if metric == "loss":
+        other = "chrf" if comparison.task.name == "text" else comparison.task.judged_by[0]
+    if other not in best.averages or (leader := comparison.leader(other)) is best:
+        return []
+    is_close = comparison.is_close(best, other)
+    if other == "loss":
+        slightly = ", though within noise" if is_close else ""
+        return [f"The loss disagrees{slightly}: it is lowest for {_the(leader.model)}."]
+    return [] if is_close else [f"By {METRICS[other].name}, the answers of {_the(leader.model)} are better."]
 
 
 def _fault(comparison: Comparison, best: Standing, metric: str) -> str | None:
-    """Free text seldom matches exactly, and a scorer's zero may be a fine score."""
+    """Says what makes even the best model unfit, if anything does."""
+    # Free text seldom matches exactly, and a scorer's zero may be a fine score.
     own = "rouge_l" if comparison.task.name == "text" else comparison.task.judged_by[0]
     is_judged = own in best.averages and metric != "score"
     if is_judged and not any(each.averages[own].mean for each in comparison.standings):
         fields = best.averages.get("field_accuracy")
-        return (
-            f"gets no answer wholly right, and {fields.mean:.0%} of the fields"
-            if fields and fields.mean
-            else "gets nothing right"
+        if fields and fields.mean:
+            return f"gets no answer wholly right, and {best.count('field_accuracy')} fields"
+        return f"gets nothing right in {counted(len(best.averages[own].values), 'row')}"
+    return "is cut off in most of its answers" if best.is_mostly_cut_off else None
+
+
+def _warnings(comparison: Comparison, best: Standing, is_broken: bool) -> list[str]:
+    warnings = []
+    if adapters := [model for model in comparison.left_out if model != BASE]:
+        warnings.append(f"The verdict does not cover {some(adapters)}, which could not be run.")
+    if comparison.skipped:
+        warnings.append(f"Rows left out: {comparison.skipped:,}.")
+    if comparison.unscored:
+        warnings.append(f"Rows that the scorer failed on: {comparison.unscored:,}.")
+    if lines := comparison.trained_on:
+        verb, noun = ("is", "line") if len(lines) == 1 else ("are", "lines")
+        warnings.append(
+            f"{len(lines):,} of the {len(comparison.cases):,} rows {verb} among the training rows "
+            f"({noun} {some(map(str, lines))}), which flatters the adapters."
         )
-    if best.cut_off and best.cut_off > 0.5:
-        return "is cut off in most of its answers"
-    return None
+    if best.is_mostly_cut_off:
+        warnings.append(f"{best.cut_off:.0%} of the answers of {best.model} were cut off; --max-tokens allows more.")
+    if is_broken:
+        warnings.append(
+            "If training went well, `llmctl inspect-adapter --probe` checks that it is prompted as trained."
+        )
+    return warnings
 
 
-def _of_noise(comparison: Comparison, best: Standing, metric: str) -> list[str]:
-    rivals = [each for each in comparison.ordered(comparison.judged_by) if each is not best and metric in each.averages]
-    close = [each.model for each in rivals if comparison.is_close(each, metric)]
-    if not close:
-        return ["Its lead is beyond noise."] if rivals else []
-    beats = f" It does beat {BASE}." if any(each.model == BASE for each in rivals) and BASE not in close else ""
-    unproven = " So these rows do not show that training helped." if BASE in close else ""
-    return [f"Its lead over {some(close)} is within noise on these rows.{beats}{unproven}"]
-
-
-def _of_loss(comparison: Comparison, best: Standing, metric: str) -> list[str]:
-    """Or, where the loss is what judges, of the answers' likeness to the references."""
-    other = "chrf" if metric == "loss" else "loss"
-    if other not in best.averages or (leader := comparison.leader(other)) is best:
-        return []
-    if other == "loss":
-        slightly = ", though within noise" if comparison.is_close(best, other) else ""
-        return [f"The loss disagrees{slightly}: it is lowest for {leader.model}."]
-    return (
-        []
-        if comparison.is_close(best, other)
-        else [f"The answers of {leader.model} are nearer the references, by chrF."]
-    )
-
-
-def _leak(comparison: Comparison) -> list[str]:
-    if not (lines := comparison.trained_on):
-        return []
-    which = f"line{'s' * (len(lines) > 1)} {some(map(str, lines))}"
-    counts = f"{len(lines):,} of the {len(comparison.cases):,} rows {'is' if len(lines) == 1 else 'are'}"
-    return [f"{counts} among the training rows ({which}), which flatters the adapters."]
+def _the(model: str) -> str:
+    return "the base" if model == BASE else model

@@ -61,10 +61,10 @@ def test_checkpoints_are_ranked_by_the_loss_that_a_trainer_reports(trained, tiny
     assert "loss" not in models["base"]["within_noise_of_best"]
 
 
-def test_a_tie_is_called_noise_and_a_failed_row_is_left_out_for_all(trained, tmp_path):
+def test_a_tie_is_named_and_a_failed_row_is_left_out_for_all(trained, tmp_path):
     rows = saved(tmp_path / "rows.jsonl", [*ROWS, {"prompt": "x" * 600, "answer": "y"}, {"title": "z"}])
     done = invoke("compare", "-i", rows, "-a", f"one={trained()}", "-a", f"two={trained()}", "--max-tokens", 12)
-    assert "within noise on these rows. It does beat base." in done.stdout and "Rows: 6." in done.stdout
+    assert "A tie with two" in done.stdout and "6 rows; 2 more left out." in done.stdout
     assert done.returncode == 1 and "Line 7 is left out" in done.stderr and "line 8" in done.stderr
 
 
@@ -206,7 +206,7 @@ def test_the_report_shows_the_worst_first_and_text_as_text(trained, tmp_path):
     for _ in range(2):  # A report may replace a report.
         assert invoke("compare", "-i", rows, "-a", trained(), "--max-tokens", 12, "--report", report).returncode == 0
     page = Page(report)
-    assert "polyline" in page.tags and not page.tags & {"script", "img", "src", "onerror"}
+    assert not page.tags & {"script", "img", "src", "onerror"}
     assert page.texts.count(markup) == 2 and page.texts.index(markup) < page.texts.index("猫 mao")
 
 
@@ -216,10 +216,20 @@ def test_the_report_replaces_nothing_else(rows_file, tmp_path):
     assert done.returncode == 1 and (tmp_path / "index.html").read_text(encoding="utf-8") == "mine"
 
 
+SERVER = ("--url", "http://127.0.0.1:1")  # Never reached: the tests put an engine in its place.
+
+
+def test_with_no_loss_labels_are_ranked_by_a_metric_that_the_table_has(monkeypatch, tmp_path):
+    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    rows = saved(tmp_path / "rows.jsonl", [{"prompt": "yes", "answer": "yes"}] * 4)
+    done = invoke("compare", "-i", rows, *SERVER, "--json")
+    assert json.loads(done.stdout)["ranked_by"] == "accuracy" and "chrF" not in done.stderr
+
+
 def test_an_engine_that_cannot_score(monkeypatch, tmp_path):
     monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
     rows = saved(tmp_path / "rows.jsonl", [{"prompt": "a<b>", "answer": "A<B>"}, {"prompt": "1", "answer": "1"}])
-    done = invoke("compare", "-i", rows, "--json", "--report", tmp_path / "r.html")
+    done = invoke("compare", "-i", rows, *SERVER, "--json", "--report", tmp_path / "r.html")
     assert [
         (m["model"], m["loss"], m["exact_match"], m["same_as_base"]) for m in json.loads(done.stdout)["models"]
     ] == [
@@ -231,7 +241,7 @@ def test_an_engine_that_cannot_score(monkeypatch, tmp_path):
 
 def test_rows_without_references_are_not_ranked(monkeypatch, tmp_path):
     monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
-    done = invoke("compare", "-i", "-", "--report", tmp_path / "r.html", input="Hi\n")
+    done = invoke("compare", "-i", "-", *SERVER, "--report", tmp_path / "r.html", input="Hi\n")
     assert done.returncode == 0 and "not ranked" in done.stdout and "HI" in Page(tmp_path / "r.html").texts
 
 

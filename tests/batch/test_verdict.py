@@ -2,50 +2,16 @@
 
 import csv
 import json
+from functools import partial
 
 import pytest
 
-from llmctl.engine.base import AdapterInfo, Engine, EngineInfo
-from llmctl.engine.stream import Stream
-from llmctl.events import Finish, Prompt, PromptScores, Text, TokenScore, Usage
-from support.cli import invoke
-
-TRUTH = ["billing", "bug", "other"] * 10
-
-
-class Given(Engine):
-    """Each model is (its answer to row n, its loss). An answer that ends in … was cut off."""
-
-    def __init__(self, models):
-        adapters = tuple(AdapterInfo(name, name) for name in models if name != "base")
-        self._info, self._models = EngineInfo(default=adapters[0].name, base_name="tiny", adapters=adapters), models
-
-    def submit(self, request):
-        (answer, loss), row = self._models[request.model], int(request.messages[-1]["content"])
-        stream = Stream(request.model, Prompt("", []))
-        if request.reference is None:
-            stream.put(Text(answer(row)), Finish("length" if answer(row).endswith("…") else "stop", Usage()))
-        else:
-            stream.put(PromptScores((TokenScore(0, b"", -loss * (1 + row % 3 / 10)),)), Finish("length", Usage()))
-        return stream
-
-    def close(self):
-        pass
-
-
-def right_in(count, loss):
-    return lambda row: TRUTH[row] if row < count else "=bug?" if row % 2 else TRUTH[row - 1], loss
+from support.given import TRUTH, compare_given, right_in
 
 
 @pytest.fixture
-def compare(tmp_path, monkeypatch):
-    def compare(models, *flags, truth=TRUTH, **options):
-        rows = "".join(json.dumps({"text": str(n), "label": label}) + "\n" for n, label in enumerate(truth))
-        (tmp_path / "v.jsonl").write_text(rows, encoding="utf-8")
-        monkeypatch.setattr("llmctl.open.open_engine", lambda *_: Given({"base": right_in(0, 5)} | models))
-        return invoke("compare", "-i", "v.jsonl", "--url", "http://127.0.0.1:1", *flags, cwd=tmp_path, **options)
-
-    return compare
+def compare(tmp_path):
+    return partial(compare_given, tmp_path)
 
 
 RUN = {"early": right_in(15, 0.4), "middle": right_in(26, 0.5), "late": right_in(27, 0.9)}
@@ -56,8 +22,8 @@ def test_the_tasks_metric_picks_and_the_loss_still_orders(compare):
     assert [model["model"] for model in report["models"]] == ["early", "middle", "late", "base"]
     assert (report["task"], report["ranked_by"], report["verdict"]["keep"]) == ("label", "loss", "late")
     assert report["verdict"]["text"] == (
-        "Keep late: it gets 90% of the labels right, against 0% for the base. Its lead over middle is within noise on "
-        "these rows. It does beat base. The loss disagrees: it is lowest for early."
+        "Keep late: it gets 27 of 30 right, against 0 of 30 for the base. Its lead over middle is within noise on "
+        "these rows. Its lead over the base is beyond noise. The loss disagrees: it is lowest for early."
     )
     late = report["models"][2]
     assert (late["accuracy"], late["invalid_label"], late["invalid_answers"]) == (0.9, 2 / 30, {"=bug?": 2})
@@ -68,7 +34,8 @@ def test_the_tasks_metric_picks_and_the_loss_still_orders(compare):
 def test_rank_by_and_task_overrule(compare):
     report = json.loads(compare(RUN, "--json", "--rank-by", "macro_f1").stdout)
     assert report["models"][0]["model"] == "late" and report["ranked_by"] == report["verdict"]["by"] == "macro_f1"
-    assert "Keep early: it has the lowest loss" in compare(RUN, "--task", "text").stdout
+    verdict = json.loads(compare(RUN, "--json", "--task", "text").stdout)["verdict"]
+    assert (verdict["keep"], verdict["by"]) == ("early", "loss")
     done = compare(RUN, "--rank-by", "json_match")
     assert done.returncode == 2 and "accuracy, macro_f1" in done.stderr
 
@@ -82,9 +49,12 @@ def test_the_terminal_shows_the_confusions(compare):
 @pytest.mark.parametrize(
     ("models", "said"),
     [
-        ({"a": right_in(0, 1), "b": right_in(0, 2)}, "None is ready to ship: even the best, a, gets nothing right."),
+        (
+            {"a": right_in(0, 1), "b": right_in(0, 2)},
+            "None is ready to ship: even the best, a, gets nothing right in 30 rows.",
+        ),
         ({"a": (lambda row: TRUTH[row] if row < 9 else "It is…", 1)}, "even the best, a, is cut off in most"),
-        ({"base": right_in(30, 1), "a": right_in(9, 0.5)}, "Keep no adapter: the base gets 100% of the labels right"),
+        ({"base": right_in(30, 1), "a": right_in(9, 0.5)}, "Keep no adapter: the base gets 30 of 30 right"),
         ({"a": right_in(2, 1)}, "within noise on these rows. So these rows do not show that training helped."),
     ],
 )
@@ -97,9 +67,9 @@ def test_a_run_that_is_no_good_is_not_called_a_winner(compare, models, said):
 def test_compact_json_references(compare, tmp_path):
     models = {"a": (lambda row: json.dumps({"<b>": {"n": row}, "ok": row < 20}, indent=1), 1)}
     done = compare(models, "--report", "r.html", truth=[f'{{"<b>":{{"n":{n}}},"ok":true}}' for n in range(30)])
-    assert "gets 66.7% of the answers wholly right" in done.stdout and "ok 67% 0%" in " ".join(done.stdout.split())
+    assert "gets 20 of 30 wholly right" in done.stdout and "ok 67% 0%" in " ".join(done.stdout.split())
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
-    assert page.index("<h1>Keep a") < page.index("All right by checkpoint") < page.index("Accuracy by field")
+    assert page.index("<h1>Keep a") < page.index("<h2>All right") < page.index("Accuracy by field")
     assert "&lt;b&gt;.n" in page and "<b>" not in page
 
 
@@ -157,3 +127,64 @@ def test_loss_only_generates_nothing(compare, tmp_path):
     assert (
         report["verdict"]["keep"] == "b" and report["models"][0]["accuracy"] is report["models"][0]["cut_off"] is None
     )
+
+
+def verdict_of(done):
+    return json.loads(done.stdout)["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("models", "keep", "tied_with", "said"),
+    [
+        ({"base": right_in(9, 5), "a": right_in(9, 1)}, "a", ["base"], "broken by loss: 1.100, against 5.500"),
+        ({"base": right_in(9, 1), "a": right_in(9, 5)}, "base", ["a"], "the base ties with a, as each gets 9 of 30"),
+        (
+            {"a": right_in(20, 1.0001), "b": right_in(20, 1)},
+            "b",
+            ["a"],
+            "A tie with a is broken by loss: 1.1000, against 1.1001.",
+        ),
+        ({"a": right_in(20, 1), "b": right_in(20, 1)}, "a", ["b"], "broken by nothing"),
+    ],
+)
+def test_a_tie_is_named_with_what_broke_it(compare, models, keep, tied_with, said):
+    verdict = verdict_of(compare(models, "--json"))
+    assert (verdict["keep"], verdict["tied_with"]) == (keep, tied_with)
+    assert said in verdict["text"] and "within noise" not in verdict["text"]
+
+
+def test_free_text_is_recommended_in_counts_too(compare):
+    exact = verdict_of(compare({"a": right_in(30, 0.002)}, "--task", "text", "--json"))
+    assert exact["by"] == "loss" and "30 of 30 exactly right, against 0 of 30" in exact["text"]
+    loose = verdict_of(compare({"a": right_in(3, 1)}, "--task", "text", "--json"))
+    assert "better than the base in 30 of 30 rows" in loose["text"]
+
+
+def test_rows_that_repeat_a_prompt_do_not_make_a_lead_certain(compare):
+    def within_noise(rows):
+        base = json.loads(compare({"a": right_in(30, 1)}, "--json", rows=rows).stdout)["models"][-1]
+        return "accuracy" in base["within_noise_of_best"]
+
+    rows = [{"text": str(n), "label": TRUTH[n]} for n in range(5)]
+    assert within_noise(rows * 2)
+    assert not within_noise([row | {"system": system} for row in rows for system in "AB"])
+
+
+def test_only_a_flag_or_its_variable_makes_compare_sample(compare, tmp_path):
+    def temperatures(*flags, **options):
+        done = compare(RUN, "--json", *flags, **options)
+        used = {request.sampling.temperature for request in done.requests if request.reference is None}
+        assert used == {json.loads(done.stdout)["sampling"]["temperature"]}
+        return used
+
+    (tmp_path / "llmctl.toml").write_text("temperature = 0.9\nmax-tokens = 7\n", encoding="utf-8")
+    assert temperatures() == {0}
+    assert temperatures("--temperature", 0.5) == temperatures(env={"LLMCTL_TEMPERATURE": 0.5}) == {0.5}
+    assert json.loads(compare(RUN, "--json").stdout)["sampling"] == {"max_tokens": 7, "temperature": 0}
+
+
+def test_a_model_that_fails_on_most_rows_does_not_cost_the_others_those_rows(compare):
+    done = compare(RUN | {"diverged": (lambda row: "bug" if row < 3 else None, 1)}, "--json")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["rows"], result["verdict"]["keep"]) == (1, 30, "late")
+    assert [(each["model"], each["code"]) for each in result["left_out"]] == [("diverged", "not_finite")]

@@ -1,0 +1,161 @@
+"""What each model of a comparison ran with: its precision, template and system prompt, and how it was asked."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llmctl.data.examples import Example
+from llmctl.data.training import system_of
+from llmctl.evaluate.answers import Asking
+from llmctl.evaluate.lineup import Lineup
+from llmctl.facts import Fact, Setup
+from llmctl.request import BASE, UNSHAPED, Json, Sampling
+from llmctl.settings import Settings
+from llmctl.wording import counted, some
+
+RAW_TEMPLATE = "completion"
+_ONLY_FOR_DRAWING = ("top_p", "top_k", "min_p", "seed")  # They change nothing in a greedy answer.
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the compared models ran with."""
+
+    setups: dict[str, Setup]  # By model, where it is known.
+    samplings: dict[str, Json]  # By model. Empty if nothing was generated.
+    remarks: list[str]  # What else shaped the prompts or the answers.
+    rows_differ: bool  # Some of the rows, and not all, set aside the template or the system prompt.
+
+    def is_as_trained(self, model: str) -> bool:
+        return model != BASE and self.setups[model].is_as_trained and not self.rows_differ
+
+    def models_by_setup(self) -> list[list[str]]:
+        """Groups the adapters that ran alike. The base comes last, by itself."""
+        groups = defaultdict(list)
+        for model, setup in self.setups.items():
+            if model != BASE:
+                groups[setup.summary(), setup.system.value].append(model)
+        return [*groups.values(), [BASE]] if BASE in self.setups else list(groups.values())
+
+    @property
+    def shared_sampling(self) -> Json | None:
+        """The settings with which every model answered."""
+        if not self.samplings:
+            return None
+        first, *others = self.samplings.values()
+        return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
+
+    def setup_lines(self) -> list[str]:
+        """Returns a sentence for each setup."""
+        lines = []
+        previous = None
+        for models in self.models_by_setup():
+            summary = self.setups[models[0]].summary()
+            claim = ", as trained" if self.is_as_trained(models[0]) else ""
+            is_repeat = models == [BASE] and summary == previous
+            lines.append(f"Setup of {some(models)}{claim}: {'the same' if is_repeat else summary}.")
+            previous = summary
+        return lines or ["The server does not say which precision, template or system prompt it uses."]
+
+    def asking_lines(self) -> list[str]:
+        """Returns sentences on how the rows were asked and the answers chosen."""
+        groups = defaultdict(list)
+        for model, sampling in self.samplings.items():
+            groups[_sampling_text(sampling)].append(model)
+        if len(groups) == 1:
+            return [f"Answers were {next(iter(groups))}.", *self.remarks]
+        return [*(f"The answers of {some(models)} were {text}." for text, models in groups.items()), *self.remarks]
+
+    def to_json(self, model: str) -> Json:
+        setup = self.setups[model].to_json() if model in self.setups else None
+        if setup:
+            setup["as_trained"] = self.is_as_trained(model)
+        return {"setup": setup, "sampling": self.samplings.get(model)}
+
+
+def conditions_of(
+    lineup: Lineup, samplings: dict[str, Sampling], examples: Sequence[Example], asking: Asking, settings: Settings
+) -> Conditions:
+    """Works out what the models in `samplings` ran with.
+
+    The setups are the lineup's and not the engines': a load that is told its precision would not call it a guess.
+    """
+    setups = {name: Setup.from_json(lineup.setups[name]) for name in samplings if name in lineup.setups}
+    first = next((setups[name] for name in lineup.order if name in setups), None)
+    if first and BASE in setups:
+        system = setups[BASE].system if lineup.system is None else first.system
+        setups[BASE] = replace(setups[BASE], precision=first.precision, system=system)
+
+    raw_rows = sum(example.request.messages is None for example in examples)
+    own_systems = [] if settings.strip_system else [text for each in examples if (text := _own_system(each))]
+    remarks = _asking_remarks(examples, asking, settings)
+    rows_differ = False
+    if raw_rows == len(examples):
+        remarks.append("The prompts were sent as they are, with no template.")
+        if any(example.reference is not None for example in examples):  # Finished text has its template written in.
+            setups = _with_rows(_with_rows(setups, "template", RAW_TEMPLATE), "system", None)
+    elif len(own_systems) == len(examples) and len(set(own_systems)) == 1:
+        setups = _with_rows(setups, "system", own_systems[0])
+    else:
+        usual = first.system.value if first else None
+        if raw_rows:
+            remarks.append(f"{counted(raw_rows, 'row')} went with no template.")
+        if others := sum(text != usual for text in own_systems):
+            remarks.append(f"{counted(others, 'row')} brought another system prompt, which was used.")
+        rows_differ = bool(raw_rows or others)
+    used = {} if asking.loss_only else {name: _in_effect(sampling) for name, sampling in samplings.items()}
+    return Conditions(setups, used, remarks, rows_differ)
+
+
+def _own_system(example: Example) -> str | None:
+    system = system_of(example.request)
+    return str(system) if system else None
+
+
+def _with_rows(setups: dict[str, Setup], part: str, value: str | None) -> dict[str, Setup]:
+    """Returns the setups with a part that all the rows have set for themselves."""
+    changed = {}
+    for model, setup in setups.items():
+        fact = setup.parts()[part]
+        if fact.value == value and not fact.is_guess:
+            continue
+        is_against_training = model != BASE and not fact.is_guess and part not in setup.overruled
+        overruled = (*setup.overruled, part) if is_against_training else setup.overruled
+        parts: dict[str, Any] = {part: Fact(value, "given", "the rows")}
+        changed[model] = replace(setup, **parts, overruled=overruled)
+    return setups | changed
+
+
+def _asking_remarks(examples: Sequence[Example], asking: Asking, settings: Settings) -> list[str]:
+    remarks = []
+    if asking.form.choices:
+        remarks.append(f"They were held to {counted(len(asking.form.choices), 'choice')}.")
+    if asking.form.schema is not None:
+        remarks.append("They were held to a JSON schema.")
+    if not asking.loss_only and (own := sum(bool(example.request.sampling.given()) for example in examples)):
+        remarks.append(f"{counted(own, 'row')} brought other sampling settings, which were used.")
+    if settings.think is not None:
+        remarks.append(f"Thinking was {'on' if settings.think else 'off'}.")
+    if settings.strip_system:
+        remarks.append("System messages were left out.")
+    return remarks
+
+
+def _in_effect(sampling: Sampling) -> Json:
+    """Returns the settings that can change an answer."""
+    neutral = UNSHAPED.given() | {"stop": ()}
+    idle = () if sampling.temperature else _ONLY_FOR_DRAWING
+    return {name: value for name, value in sampling.given().items() if name not in idle and value != neutral.get(name)}
+
+
+def _sampling_text(sampling: Json) -> str:
+    others = dict(sampling)
+    temperature = others.pop("temperature")
+    parts = [f"sampled at temperature {temperature:g}" if temperature else "greedy"]
+    if "max_tokens" in others:
+        parts.append(f"at most {counted(others.pop('max_tokens'), 'token')} long")
+    if others:
+        settings = {name: list(value) if isinstance(value, tuple) else value for name, value in others.items()}
+        parts.append("with " + ", ".join(f"{name} {value}" for name, value in settings.items()))
+    return ", ".join(parts)

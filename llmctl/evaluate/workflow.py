@@ -1,0 +1,117 @@
+"""compare from start to end: from a file of rows to a comparison."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from llmctl.data.examples import Example
+from llmctl.data.input_file import InputFile
+from llmctl.errors import LlmctlError, UsageError
+from llmctl.evaluate import checks
+from llmctl.evaluate.answers import Asking
+from llmctl.evaluate.compare import Comparison, mark_answers, sum_up
+from llmctl.evaluate.lineup import Lineup, prompt_key
+from llmctl.evaluate.loads import Loads, ModelHost
+from llmctl.evaluate.metrics import METRICS
+from llmctl.evaluate.scorer import Scorer
+from llmctl.evaluate.scoring import read_rows
+from llmctl.evaluate.setups import conditions_of
+from llmctl.prompts.messages import has_images
+from llmctl.reporter import SILENT, Reporter
+from llmctl.request import Form
+from llmctl.settings import Settings
+from llmctl.settings.chain import with_adapters
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions:
+    """The options of `llmctl compare`, beside those that choose and load the models."""
+
+    checkpoints: str | None = None  # A run's folder, on the machine that has the models.
+    limit: int | None = None
+    task: str = "auto"
+    scorer: Scorer | None = None
+    rank_by: str | None = None
+    loss_only: bool = False
+    raw: bool = False
+    form: Form = field(default_factory=Form)
+    temperature: float = 0  # The settings' own is not used, since it may be a file's, and meant for chat.
+    with_drift_examples: bool = False
+
+    def __post_init__(self) -> None:
+        needs_answers = {"--scorer": self.scorer, "--schema": self.form.schema, "--choices": self.form.choices}
+        for flag, value in needs_answers.items():
+            if self.loss_only and value is not None:
+                raise UsageError(f"{flag} needs answers, and --loss-only generates none.")
+
+
+def compare_models(
+    settings: Settings, source: InputFile, options: CompareOptions, connect: Callable[[], ModelHost], reporter: Reporter
+) -> Comparison:
+    """Has the base and each adapter answer the rows of `source`, and scores them.
+
+    `connect` reaches the machine that has the models. It is not called until the rows have been checked.
+    """
+    rows, bad_rows = read_rows(source, reporter, options.raw, options.limit)
+    examples = [row.examples[0] for row in rows]
+    has_scorer = options.scorer is not None
+    checks.check_prompts(rows, options.loss_only)
+    checks.check_references(examples, has_scorer, options.loss_only, reporter)
+    task = checks.choose_task(options.task, examples, options.form, SILENT if options.loss_only else reporter)
+    checks.check_rank_by(options.rank_by, task, has_scorer, options.loss_only)
+
+    sampling = replace(settings.sampling, temperature=options.temperature)
+    asking = Asking(sampling, options.form, options.loss_only, options.with_drift_examples)
+    with closing(Loads(connect, reporter)) as loads:
+        if options.checkpoints:
+            named = () if settings.origin else settings.adapters
+            settings = with_adapters(settings, (*loads.host.checkpoints(options.checkpoints), *named))
+        only_images = all(has_images(example.request.messages) for example in examples)
+        settings = replace(settings, comparing=True, only_images=only_images)
+        lineup = _line_up(loads.host, settings, examples)
+        checks.check_text_pairs(examples, lineup)
+        answers = loads.answer(settings, lineup, examples, asking)
+
+    marked = mark_answers(rows, answers, lineup.order, None if options.loss_only else task, options.scorer, reporter)
+    samplings = {model: answers.samplings[model] for model in marked.models}
+    comparison = Comparison(
+        task=task,
+        standings=[sum_up(model, marked.cases, task, answers.drifts.get(model)) for model in marked.models],
+        cases=marked.cases,
+        base_name=answers.base_name,
+        conditions=conditions_of(lineup, samplings, [case.example for case in marked.cases], asking, settings),
+        skipped=bad_rows + len(rows) - len(marked.cases),
+        unscored=marked.unscored,
+        left_out=answers.left_out | marked.left_out,
+        rank_by=options.rank_by,
+        twins=lineup.twins,
+        steps=lineup.steps,
+        trained_on=_lines_trained_on(lineup, [row.record.line for row in rows], {case.line for case in marked.cases}),
+    )
+    _check_ranking(comparison, options, reporter)
+    return comparison
+
+
+def _line_up(host: ModelHost, settings: Settings, examples: Sequence[Example]) -> Lineup:
+    if settings.url:
+        with closing(host.engines([settings])) as engines:
+            return Lineup.of_server(next(engines).info)
+    return Lineup(**host.line_up(settings, [prompt_key(example) for example in examples]))
+
+
+def _lines_trained_on(lineup: Lineup, lines: list[int], compared: set[int]) -> list[int] | None:
+    if lineup.trained_on is None:
+        return None
+    return [lines[index] for index in lineup.trained_on if lines[index] in compared]
+
+
+def _check_ranking(comparison: Comparison, options: CompareOptions, reporter: Reporter) -> None:
+    """Says so if the table cannot be ordered as was expected."""
+    ranked_by = comparison.ranked_by
+    no_loss = "This engine cannot score a reference, so there is no loss"
+    if options.loss_only and not ranked_by:
+        raise LlmctlError(f"{no_loss}.", "Leave out --loss-only.")
+    if options.rank_by and options.rank_by != ranked_by:
+        reporter.warn(f"There is no {options.rank_by} to rank by.")
+    elif not options.rank_by and ranked_by not in (None, "loss", "score"):
+        reporter.warn(f"{no_loss}; the ranking is by {METRICS[str(ranked_by)].name}.")
