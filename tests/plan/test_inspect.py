@@ -88,7 +88,7 @@ def test_an_adapter_that_was_not_named_is_explained_even_if_broken(tiny_adapter)
     (copy_adapter(tiny_adapter, Path("out/run")) / WEIGHTS).write_bytes(b"")
     for command in ["inspect-adapter"], ["generate", "Hi"]:
         done = invoke(*command)
-        assert done.returncode == 1 and done.stderr.startswith(f"Using {Path('out/run')} (the newest finished")
+        assert done.returncode == 1 and done.stderr.startswith(f"Using {Path('out/run')} (the newest adapter here)")
 
 
 def test_the_dtype_is_unknown_while_the_runner_is(tiny_adapter):
