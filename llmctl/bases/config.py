@@ -22,15 +22,16 @@ _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "seq_length", "max_s
 
 def with_config(base: Base, settings: Settings) -> tuple[Base, list[Problem]]:
     """Fill in `config` if the base is within reach, and check what is there."""
-    problems: list[Problem] = []
     try:
         _refuse_mlx(base, None)
         if base.checkpoint:
             tensors = minimind.open_checkpoint(base.checkpoint)
             config = minimind.config_of(base.checkpoint, tensors)
             if any(".lora." in key for key in tensors) and not settings.adapters:
-                message = f"{base.checkpoint.name} also holds a LoRA, which is left out."
-                problems.append(Problem("warning", "lora_left_out", message, "Give the same file as --adapter too."))
+                message = f"{base.checkpoint.name} also holds a LoRA, which --model alone would leave out."
+                raise LlmctlError(message, "Give the same file as --adapter too.", code="lora_left_out")
+            if not settings.tokenizer:
+                minimind.refuse_found_tokenizer_of_another_version(base.checkpoint, config)
         elif base.folder:
             if not (base.folder / "config.json").exists():
                 message = f"{base.folder} is not a model: it has no config.json."
@@ -49,8 +50,8 @@ def with_config(base: Base, settings: Settings) -> tuple[Base, list[Problem]]:
     except UsageError:
         raise
     except LlmctlError as error:
-        problems.append(as_problem(error))
-    return base, problems
+        return base, [as_problem(error)]
+    return base, []
 
 
 def float_original(base: Base) -> str | None:

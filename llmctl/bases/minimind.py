@@ -140,3 +140,10 @@ def check_tokenizer(folder: Path, config: Mapping[str, Any]) -> list[Problem]:
     message = f"The checkpoint is MiniMind {ours}, but the tokenizer in {folder} looks like MiniMind {theirs}'s."
     fix = "If the answers are nonsense, name the one that it was trained with: --tokenizer FOLDER."
     return [Problem("warning", "tokenizer_mismatch", message, fix)]
+
+
+def refuse_found_tokenizer_of_another_version(checkpoint: Path, config: Mapping[str, Any]) -> None:
+    """Raises where the answers would be nonsense. A tokenizer that the user names only gets the warning."""
+    for problem in check_tokenizer(find_tokenizer(checkpoint), config):
+        fix = "Name the one that it was trained with, even if it is this one: --tokenizer FOLDER."
+        raise LlmctlError(problem.message, fix, code=problem.code)

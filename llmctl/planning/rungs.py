@@ -59,6 +59,10 @@ def _without_faulty_graphs(plan: Plan, verdict: Verdict) -> Plan:
     results = verdict.results
     if not results[GRAPHS].fault:
         return plan
+    if results[PLAIN].is_wrong:
+        message = f"In this card's self-check, {RUNGS[PLAIN]} {results[PLAIN].fault}."
+        refusal = Problem("error", _CODE, message, f"Leave out --runner fast. {_AGAIN}")
+        return replace(plan, problems=(*plan.problems, refusal))
     rung = PLAIN if results[PLAIN].fault else GRAPHS
     message = f"In this card's self-check, {RUNGS[rung]} {results[rung].fault}. It runs without graphs."
     return replace(plan, graphs=False, problems=(*plan.problems, Problem("warning", _CODE, message, _AGAIN)))

@@ -189,9 +189,9 @@ def test_auto_takes_the_best_rung_says_why_and_remembers(card, faults, rung, sai
 def test_a_card_on_which_every_runner_computes_wrongly_is_refused(card):
     wrong = Result("gave wrong numbers", 0.9, is_wrong=True)
     card.verdict = Verdict(dict(zip(RUNGS, [Result("crashed"), wrong, wrong], strict=True)))
-    for _ in ("checked", "remembered"):
+    for runner in ("auto", "auto", "fast"):  # The first checks, and the others remember.
         with pytest.raises(LlmctlError) as caught:
-            card.load()
+            card.load(runner=runner)
         assert (caught.value.code, card.checks) == ("self_check", 1)
     assert not hasattr(card, "plan")
 
@@ -219,9 +219,9 @@ def test_what_makes_a_card_be_checked_again(card, tmp_path, monkeypatch):
 
 def test_a_runner_that_is_named_is_not_checked_but_hears_of_an_earlier_fault(card):
     assert [card.load(runner="fast"), card.load(runner="transformers"), card.checks] == ["graphs", "transformers", 0]
-    card.verdict = verdict_of("gave NaN", "gave NaN", None)
+    card.verdict = verdict_of("crashed", "crashed", None)
     card.load()
-    assert card.load(runner="fast") == "plain" and "without graphs gave NaN" in card.listener.said[-1]
+    assert card.load(runner="fast") == "plain" and "without graphs crashed" in card.listener.said[-1]
 
 
 def test_auto_loads_a_model_that_only_transformers_has_room_for(card):

@@ -57,7 +57,9 @@ def test_the_tokenizer_is_needed_and_must_be_of_the_same_version(project, golden
     shutil.rmtree("model")
     assert only_error(plan_for(model=project)).code == "no_tokenizer"
     assert not plan_for(model=project, tokenizer=str(golden / "v2")).problems
-    assert codes(plan_for(model=project, tokenizer=str(golden / "v3"))) == ["tokenizer_mismatch"]
+    assert codes(plan_for(model=project, tokenizer=str(golden / "v3")), "warning") == ["tokenizer_mismatch"]
+    shutil.copytree(golden / "v3", "model")
+    assert only_error(plan_for(model=project)).code == "tokenizer_mismatch"
 
 
 def test_a_config_beside_the_file_overrides_only_what_the_tensors_cannot_show(project):
@@ -73,8 +75,9 @@ def test_files_under_checkpoints(project):
     base, lora = (torch.load(file, weights_only=True) for file in (project, "out/lora/lora_identity_64.pth"))
     both = Path("out/lora_identity_64_resume.pth")
     torch.save({"model": {f"module.{k}": v for k, v in (base | lora).items()}, "optimizer": {}, "epoch": 1}, both)
-    assert plan_for(model=both).base.config == plan_for(model=project).base.config
-    assert codes(plan_for(model=both)) == ["lora_left_out"]
+    assert not plan_for(both, model=both).problems
+    assert plan_for(both, model=both).base.config == plan_for(model=project).base.config
+    assert only_error(plan_for(model=both)).code == "lora_left_out"
     assert plan_for(both).adapters[0].digest == plan_for("out/lora/lora_identity_64.pth").adapters[0].digest
 
 
