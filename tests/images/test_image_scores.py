@@ -81,6 +81,16 @@ def test_a_later_turn_starts_from_the_cache_past_its_image(seeing):
         assert later.finish.usage.cached_tokens >= first.finish.usage.prompt_tokens
 
 
+def test_a_clients_blocks_do_not_cut_an_image(seeing):
+    base, lora = seeing("gemma3")  # An image's tokens see each other, so half of one would give other scores.
+    with opened(base, lora) as engine:
+        for padding in range(0, 16, 3):
+            first, second = ([turn("x" * padding, picture(1), question)] for question in ("Who?", "A cat?"))
+            ask(engine, first, from_client=True).result()
+            answer = check(ask(engine, second, from_client=True), second, base, lora)
+            assert answer.finish.usage.cached_tokens % 16 == 0
+
+
 def test_a_sequence_that_starts_again_gets_all_of_its_images(seeing, monkeypatch):
     base, lora = seeing("qwen3-vl")
 
