@@ -6,6 +6,7 @@ from typing import Any
 from llmctl.data import columns
 from llmctl.data.conversations import as_text, conversation_of, is_structured, parsed_cell, text_of, tools_of
 from llmctl.data.examples import Caveat, Example, Reading
+from llmctl.data.multiple_choice import with_options
 from llmctl.data.pictures import shown_text
 from llmctl.data.row_view import RowView, first_of
 
@@ -42,20 +43,29 @@ def with_tools(example: Example, row: RowView) -> Example:
     return replace(example, request=replace(example.request, tools=tools_of(left[name]))).using(other=[name])
 
 
-def with_background(example: Example, row: RowView) -> Example:
-    """Puts the text that a question is about above it. The wording is a guess, so compare will not judge by it."""
+def with_rest_of_question(example: Example, row: RowView, prompt_name: str) -> Example:
+    """Joins a question with the texts that it is about, and then with its options.
+
+    Options have a usual wording. Other texts have none, so compare will not judge by the guess that is made here.
+    """
     question = example.question
     missing = _missing(example, row)
-    names = [name for name in missing if name in columns.BACKGROUND]
-    if question is None or not names or example.keys.prompt[0] not in columns.BARE_QUESTION:
-        return example
-    text = "\n\n".join([*(_paragraphs(row.values[name]) for name in names), question])
-    message = (
-        f'"{names[0]}" is sent above "{example.keys.prompt[0]}", but how training joined them is not known. '
-        + _how_to_say(example, missing)
-    )
-    example = example.with_question(text).using(prompt=names).read_since(Reading.THIRD)
-    return example.with_caveat(Caveat("wording_guessed", message, spoils_prompt=True))
+    above = []
+    below = []
+    if prompt_name == "instruction":
+        below = [name for name in missing if name in (*columns.BACKGROUND, *columns.BARE_QUESTION)]
+    elif prompt_name in columns.BARE_QUESTION:
+        above = [name for name in missing if name in (*columns.BACKGROUND, "input")]
+    if question is None or not (above or below):
+        return with_options(example, row, prompt_name)
+
+    texts = {name: _paragraphs(row.values[name]) for name in (*above, *below)}
+    text = "\n\n".join([*(texts[name] for name in above), question, *(texts[name] for name in below)])
+    keys = replace(example.keys, prompt=(*above, *example.keys.prompt, *below))
+    example = replace(example.with_question(text), keys=keys).read_since(Reading.THIRD)
+    example = with_options(example, row, prompt_name)
+    message = f'"{next(iter(texts))}" is sent with "{prompt_name}", but how training joined them is not known.'
+    return example.with_caveat(Caveat("wording_guessed", f"{message} {_how_to_say(example, [])}", spoils_prompt=True))
 
 
 def with_unsent_named(example: Example, row: RowView, prompt_name: str, is_conversation: bool) -> Example:
@@ -63,9 +73,8 @@ def with_unsent_named(example: Example, row: RowView, prompt_name: str, is_conve
     missing = _missing(example, row)
     if is_conversation:  # A trainer sends a conversation as it is, and a question beside one is a copy.
         missing = [name for name in missing if name not in columns.QUESTION]
-    elif prompt_name == "instruction":  # Beside an instruction, a "prompt" is usually its rendering.
-        instruction = row.values[prompt_name]
-        missing = [name for name in missing if not _is_within(instruction, as_text(row.values[name]))]
+    elif "prompt" in missing and _is_within(row.values[prompt_name], as_text(row.values["prompt"])):
+        missing.remove("prompt")  # It is the instruction as a template renders it.
     if not missing:
         return example
     message = f'"{prompt_name}" is taken as the prompt, and "{missing[0]}" is not sent.'
@@ -92,7 +101,8 @@ def _how_to_say(example: Example, missing: list[str]) -> str:
     parts = [name for name in example.keys.prompt if name not in (*columns.SYSTEM, "history")]
     above = [name for name in missing if name in columns.BACKGROUND]
     below = [name for name in missing if name not in above]
-    template = "\\n".join(f"{{{name}}}" for name in (*above, *parts, *below))
+    places = [f"{name.upper()}. {{{name}}}" if len(name) == 1 else f"{{{name}}}" for name in (*above, *parts, *below)]
+    template = "\\n".join(places)
     return f'Pass --prompt-field "{template}", worded as in training.'
 
 

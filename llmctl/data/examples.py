@@ -117,9 +117,13 @@ class Example:
         return replace(self, caveats=tuple(caveat for caveat in self.caveats if caveat.code != code))
 
     def with_question(self, text: str) -> "Example":
-        """Returns the example with this text in its last message."""
+        """Returns the example with this text in its last message. What follows an Alpaca instruction is its input."""
         *earlier, last = self.request.messages or []
-        return replace(self, request=replace(self.request, messages=[*earlier, last | {"content": text}]))
+        last = last | {"content": text}
+        if "alpaca" in last:
+            instruction = last["alpaca"]["instruction"]
+            last["alpaca"] = {"instruction": instruction, "input": text.removeprefix(instruction).lstrip("\n")}
+        return replace(self, request=replace(self.request, messages=[*earlier, last]))
 
     def using(
         self, *, prompt: Iterable[str] = (), settings: Iterable[str] = (), other: Iterable[str] = ()

@@ -10,7 +10,6 @@ from llmctl.data import beside, columns
 from llmctl.data.columns import UNCHOSEN, Chosen
 from llmctl.data.conversations import bad_row, is_conversation
 from llmctl.data.examples import TEXT_PAIR, Caveat, Example, Reading
-from llmctl.data.multiple_choice import with_options
 from llmctl.data.references import reference_names, with_reference
 from llmctl.data.row_images import with_row_images
 from llmctl.data.row_settings import with_model, with_sampling
@@ -38,8 +37,7 @@ def example_of(
     example = beside.with_earlier_turns(example, view)
     example = with_reference(example, view, name)
     if shape.is_question and not chosen.prompt:
-        example = with_options(example, view)
-        example = beside.with_background(example, view)
+        example = beside.with_rest_of_question(example, view, name)
     example = with_row_images(example, view, folder)
     example = beside.with_tools(example, view)
 

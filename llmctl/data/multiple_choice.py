@@ -36,7 +36,7 @@ class _Options:
     is_list: bool = False  # Then an answer may be an index.
 
 
-def with_options(example: Example, row: RowView) -> Example:
+def with_options(example: Example, row: RowView, prompt_name: str) -> Example:
     """Puts a row's options below its question, unless they are there already."""
     left = row.left(example.keys)
     options = _in_one_column(left) or _in_columns(left, example.answer.text)
@@ -44,7 +44,7 @@ def with_options(example: Example, row: RowView) -> Example:
     if not options or question is None:
         return example
     example = example.using(prompt=options.keys)
-    if example.keys.prompt[0] in columns.BARE_QUESTION:  # "3 or 4?" has its options, and still needs their letters.
+    if prompt_name in columns.BARE_QUESTION:  # "3 or 4?" has its options, and still needs their letters.
         are_there = all(_is_listed(label, text, question) for label, text in options.texts.items())
     else:
         are_there = all(text in question for text in options.texts.values())

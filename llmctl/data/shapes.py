@@ -172,7 +172,8 @@ SHAPES = (
     Shape(_is_finished_text, _read_finished_text),
     Shape(_is_conversation, _read_conversation, is_conversation=True),
     Shape(lambda row, name: name == "turns" and is_structured(row.values[name]), _read_turns),
-    Shape(lambda row, name: name == "instruction", _read_alpaca),
+    Shape(lambda row, name: name == "instruction" and row.has(["input"]), _read_alpaca),
+    Shape(lambda row, name: name == "instruction", _read_alpaca, is_question=True),
     Shape(lambda row, name: True, _read_question, is_question=True),
 )
 

@@ -22,7 +22,8 @@ class Sheet:
 
     def __init__(self, worksheet: Any, awaits_calculation: bool) -> None:
         self._worksheet = worksheet
-        self._awaits_calculation = awaits_calculation
+        self._zeros: set[Place] = set()
+        self._has_results = False  # Whether any formula has a value other than 0.
         self._merges: dict[int, list[Place]] = defaultdict(list)  # By first row: the last row, and the first column.
         self.uncalculated: set[Place] = set()
         self.failed: set[Place] = set()  # These show #REF!, #N/A or the like.
@@ -33,6 +34,8 @@ class Sheet:
                     element.clear()
                 elif element.tag == _MERGE:
                     self._note_merge(element.attrib["ref"])
+        if awaits_calculation and not self._has_results:  # XlsxWriter, and so pandas, stores 0 for every formula.
+            self.uncalculated |= self._zeros
 
     def rows(self, after: int = 0) -> Iterator[NumberedRow]:
         """Yields the rows below the row `after`. A cell that is merged downwards counts in each row that it spans."""
@@ -53,13 +56,16 @@ class Sheet:
         for cell in row:
             if cell.find(_FORMULA) is None or "r" not in cell.attrib:
                 continue
+            place = coordinate_to_tuple(cell.attrib["r"])
             value = cell.findtext(_VALUE)
-            is_missing = not value and cell.get("t") not in ("str", "inlineStr")  # A formula may well give "".
-            is_placeholder = value == "0" and self._awaits_calculation  # As XlsxWriter, and so pandas, leaves it.
-            if is_missing or is_placeholder:
-                self.uncalculated.add(coordinate_to_tuple(cell.attrib["r"]))
+            if not value and cell.get("t") not in ("str", "inlineStr"):  # A formula for text may well give "".
+                self.uncalculated.add(place)
             elif cell.get("t") == "e":
-                self.failed.add(coordinate_to_tuple(cell.attrib["r"]))
+                self.failed.add(place)
+            elif value == "0":
+                self._zeros.add(place)
+            else:
+                self._has_results = True
 
     def _note_merge(self, cells: str) -> None:
         column, first_line, _, last_line = range_boundaries(cells)

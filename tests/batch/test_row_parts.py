@@ -64,8 +64,8 @@ def test_the_terms_of_a_sum_are_no_options():
 
 
 def test_options_that_cannot_be_sent_are_all_in_the_advice():
-    example = example_of({"instruction": "Pick.", "A": "x", "B": "y", "C": "z", "output": "B"})
-    assert example.is_incomplete and r'"{instruction}\n{a}\n{b}\n{c}"' in example.caveat
+    example = example_of({"instruction": "Pick.", "input": "", "A": "x", "B": "y", "C": "z", "output": "B"})
+    assert example.is_incomplete and r'"{instruction}\nA. {a}\nB. {b}\nC. {c}"' in example.caveat
 
 
 def test_a_context_is_sent_and_its_wording_is_called_a_guess():
@@ -73,6 +73,14 @@ def test_a_context_is_sent_and_its_wording_is_called_a_guess():
     example = example_of(row)
     assert example.question == "Ann did.\n\nBob did not.\n\nWho?"
     assert example.has_caveat("wording_guessed") and example.is_incomplete
+
+
+def test_an_instruction_with_no_input_gets_the_question_beside_it():
+    example = example_of({"instruction": "Pick one.", "question": "Which sails?", "options": SHIPS, "output": "B"})
+    [message] = example.request.messages
+    assert message["content"] == f"Pick one.\n\n{LETTERED}"
+    assert message["alpaca"] == {"instruction": "Pick one.", "input": LETTERED}
+    assert r'"{instruction}\n{question}\n{options}"' in example.caveat
 
 
 @pytest.mark.parametrize(
