@@ -15,7 +15,19 @@ from llmctl.wording import some
 
 CONFIG = "adapter_config.json"
 MLX_SNAPSHOT = re.compile(r"\d+_adapters\.safetensors")
-_CHECKPOINT = re.compile(r"(?:checkpoint|epoch|step|global_step)[-_]?(\d+)")
+_COUNT = r"(?:checkpoint|ckpt|epoch|(?:global_)?step|iter)[-_=]?"
+# Such as checkpoint-30, epoch_1_step_200, checkpoint-epoch-2 and OpenRLHF's global_step30_hf.
+_CHECKPOINT = re.compile(rf"(?:{_COUNT}(?:\d+[-_]?)?){{0,2}}{_COUNT}\d+(?:_hf)?")
+# Where trainers put the adapter inside a checkpoint's folder, if not at its top.
+_INNER_FOLDERS = (
+    Path("actor/lora_adapter"),  # verl.
+    Path("policy/lora_adapter"),
+    Path("policy/weights/model"),  # NeMo RL.
+    Path("model"),  # NeMo AutoModel.
+    Path("lora_adapter"),
+    Path("adapter_model"),  # The QLoRA script, and callbacks copied from it.
+    Path("adapter"),
+)
 _MINIMIND_LORA = re.compile(r"lora_.+_\d+(_moe)?\.pth")
 _CONVERTED = "pissa_converted"  # LLaMA-Factory's copy of a PiSSA adapter that leaves the base alone.
 SWIFT_CONVERTED = Path("converted/default")  # ms-swift's, in each checkpoint.
@@ -39,7 +51,24 @@ def folder_of(path: Path) -> Path:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return bool(_CHECKPOINT.fullmatch(path.name) or MLX_SNAPSHOT.fullmatch(path.name))
+    return bool(_CHECKPOINT.fullmatch(step_folder(path).name) or MLX_SNAPSHOT.fullmatch(path.name))
+
+
+def step_folder(path: Path) -> Path:
+    """Returns the checkpoint's folder that holds this adapter in a subfolder, or else the path itself."""
+    for inner in _INNER_FOLDERS:
+        depth = len(inner.parts)
+        if path.parts[-depth:] == inner.parts and _CHECKPOINT.fullmatch(path.parents[depth - 1].name):
+            return path if checkpoints(path) else path.parents[depth - 1]
+    return path
+
+
+def _adapter_in(folder: Path) -> Path | None:
+    """Returns the folder with the weights, if this is a checkpoint's folder that has any."""
+    if not _CHECKPOINT.fullmatch(folder.name) or not os.path.isdir(folder):
+        return None
+    places = (folder / inner for inner in (Path(), *_INNER_FOLDERS))
+    return next((place for place in places if weights_file(place) and is_checkpoint(place)), None)
 
 
 def run_of(path: Path) -> Path:
@@ -47,7 +76,8 @@ def run_of(path: Path) -> Path:
     path = Path(os.path.abspath(path))
     if path.parts[-2:] == SWIFT_CONVERTED.parts:
         return run_of(path.parents[1])
-    return path.parent if is_checkpoint(path) or path.name == _CONVERTED or _is_link(path) else path
+    is_in_run = is_checkpoint(path) or path.name == _CONVERTED or _is_link(path)
+    return step_folder(path).parent if is_in_run else path
 
 
 def without_version(run: Path) -> Path:
@@ -74,9 +104,13 @@ def quantised_word(path: Path) -> str | None:
 
 def checkpoints(run: Path) -> list[Path]:
     """A run's checkpoints that have weights, in step order."""
-    steps = {child: int(match[1]) for child in children(run) if (match := _CHECKPOINT.fullmatch(child.name))}
-    saved = [child for child in steps if os.path.isdir(child) and weights_file(child)]
-    return sorted(saved, key=steps.__getitem__) or _snapshots(run)
+    saved = filter(None, map(_adapter_in, children(run)))
+    return sorted(saved, key=_counts) or _snapshots(run)
+
+
+def _counts(checkpoint: Path) -> list[int]:
+    """Returns the numbers in a checkpoint's name: its step, or its epoch and then its step."""
+    return [int(number) for number in re.findall(r"\d+", step_folder(checkpoint).name)]
 
 
 def _snapshots(folder: Path) -> list[Path]:
@@ -87,6 +121,8 @@ def adapter_of(run: Path) -> Path | None:
     """The final save, else the last checkpoint, else a config that has no weights yet."""
     if weights_file(run):
         return run
+    if inner := _adapter_in(run):
+        return inner
     if saved := checkpoints(run):
         return saved[-1]
     return run if os.path.isfile(run / CONFIG) else None
@@ -103,7 +139,9 @@ def runs_under(root: Path, depth: int = limits.SCAN_DEPTH) -> Iterator[tuple[Pat
         seen.add(real)
         if adapter := adapter_of(folder):
             yield folder, adapter
-            seen.update(os.path.realpath(saved) for saved in checkpoints(folder))  # Hides links such as "best".
+            # Hides links such as "best" and "LATEST".
+            seen.update(os.path.realpath(step_folder(saved)) for saved in checkpoints(folder))
+            seen.add(os.path.realpath(adapter))
         if level < depth:
             entries = children(folder)
             yield from ((file, file) for file in entries if _MINIMIND_LORA.fullmatch(file.name) and file.is_file())

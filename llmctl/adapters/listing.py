@@ -4,6 +4,7 @@ import difflib
 import os
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from llmctl.adapters import find
 from llmctl.adapters.progress import read_progress
-from llmctl.adapters.read import read_adapter, recorded_config
+from llmctl.adapters.read import is_cut_off, read_adapter, recorded_config
 from llmctl.adapters.record import read_record
 from llmctl.bases import names
 from llmctl.errors import LlmctlError
@@ -29,10 +30,11 @@ class Run:
 
 
 def newest_first(found: Iterable[tuple[Path, Path]]) -> list[Run]:
-    runs = {
-        os.path.realpath(adapter): Run(folder, adapter, (find.weights_file(adapter) or adapter).stat().st_mtime)
-        for folder, adapter in found
-    }
+    runs = {}
+    for folder, adapter in found:
+        with suppress(OSError):  # A trainer has just deleted it.
+            saved = (find.weights_file(adapter) or adapter).stat().st_mtime
+            runs[os.path.realpath(adapter)] = Run(folder, adapter, saved)
     return sorted(runs.values(), key=lambda run: run.saved, reverse=True)
 
 
@@ -43,9 +45,17 @@ def nearby_runs() -> list[Run]:
 
 
 def why_unfinished(adapter: Path) -> str | None:
+    """Returns what shows that training, or its last save, has not ended; None if nothing does."""
     if not find.weights_file(adapter):
         return "no weights yet"
+    if find.is_checkpoint(adapter) and is_cut_off(adapter):
+        return "its last checkpoint is cut off"
     progress = read_progress(adapter)
+    if progress.step is None and find.is_checkpoint(adapter):
+        # The state is the last file of a checkpoint to be written.
+        others = (read_progress(other) for other in find.checkpoints(find.run_of(adapter))[-2:])
+        if not all(other.finished for other in others):
+            return "its last checkpoint is incomplete"
     return None if progress.finished else f"step {progress.step} of {progress.max_steps}"
 
 

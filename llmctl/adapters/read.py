@@ -1,5 +1,6 @@
 """An adapter's files as an Adapter, with whatever is wrong with them."""
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,13 @@ from llmctl.adapters.config import clean_config, format_of, rewriting_init
 from llmctl.adapters.second_file import second_files, with_second_files
 from llmctl.adapters.trainers import unsloth
 from llmctl.bases.names import ADAPTER_WEIGHTS
-from llmctl.errors import LlmctlError, Problem, as_problem
-from llmctl.folders import check_is_data, read_json, shown
+from llmctl.errors import LlmctlError, Problem, as_problem, has_errors
+from llmctl.folders import check_is_data, read_json, shown, unreadable
 from llmctl.plan import Adapter
 from llmctl.tensors import Tensor, open_tensors
 
 _EMPTY_PICKLE_BYTES = 1400  # torch saves an empty dict in less, and any LoRA in more.
+_CUT_OFF = ("empty_file", "truncated")
 
 
 @dataclass
@@ -29,13 +31,13 @@ def recorded_config(path: Path) -> dict[str, Any]:
     """adapter_config.json as the trainer wrote it; empty if there is none to read."""
     try:
         return {} if path.suffix == ".pth" else read_json(_config_file(path))
-    except LlmctlError:
+    except (LlmctlError, OSError):
         return {}
 
 
 def _config_file(path: Path) -> Path:
     own = find.folder_of(path) / find.CONFIG
-    return own if own.exists() or not find.is_checkpoint(path) else path.parent / find.CONFIG
+    return own if own.exists() or not find.is_checkpoint(path) else find.step_folder(path).parent / find.CONFIG
 
 
 def read_adapter(name: str, path: Path, *, quick: bool = False) -> Reading:
@@ -45,6 +47,11 @@ def read_adapter(name: str, path: Path, *, quick: bool = False) -> Reading:
         _read(reading, quick)
     except LlmctlError as error:
         reading.problems.append(as_problem(error))
+    except OSError as error:
+        reading.problems.append(as_problem(unreadable(Path(error.filename or path), error)))
+    if has_errors(reading.problems) and not os.path.exists(path):  # Trainers delete old checkpoints at any moment.
+        message = f"{shown(path)} was deleted while it was being read."
+        reading.problems = [Problem("error", "unreadable", message, "Try again, or name a later checkpoint.")]
     reading.problems = [_with_way_out(problem, path) for problem in reading.problems]
     return reading
 
@@ -136,15 +143,27 @@ def _open_weights(path: Path, quick: bool) -> dict[str, Tensor] | None:
     return open_tensors(file)
 
 
+def is_cut_off(path: Path) -> bool:
+    """Whether the weights end early, as they do while they are saved and after a trainer was killed."""
+    try:
+        _open_weights(path, quick=True)
+    except LlmctlError as error:
+        return error.code in _CUT_OFF
+    except OSError:
+        return False
+    return False
+
+
 def _with_way_out(problem: Problem, path: Path) -> Problem:
     """Point from a bad save to the latest checkpoint whose header is sound."""
-    if problem.code not in ("empty_weights", "empty_file", "truncated", "ungathered"):
+    if problem.code not in (*_CUT_OFF, "empty_weights", "ungathered"):
         return problem
     for other in reversed(find.checkpoints(find.run_of(path))):
         try:
             tensors = _open_weights(other, quick=True)
-        except LlmctlError:
+            is_other = not other.samefile(path)
+        except (LlmctlError, OSError):
             continue
-        if not other.samefile(path) and (tensors is None or not checks.check_shapes({"peft_type": ""}, tensors)):
+        if is_other and (tensors is None or not checks.check_shapes({"peft_type": ""}, tensors)):
             return replace(problem, fix=f"Use the checkpoint {shown(other)}, which has weights.")
     return problem
