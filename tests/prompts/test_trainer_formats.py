@@ -18,6 +18,7 @@ from support.trainers import ARGUMENTS, CHATS, TOOLS
 
 OPENER = "<|im_start|>assistant\n"
 EMPTY = "<think>\n\n</think>\n\n"
+THOUGHT = "<think>\nHm.\n</think>\n\n"
 TURNS = ("Q1", ("assistant", "A1"), "Q2")
 # Their markers are given as ids, which the corpus's tokenizer lacks. swift's own chat leaves its raw format unused.
 NOT_COMPARABLE = {"llamafactory:chatglm3", "llamafactory:yuan", "swift:dummy", "swift:_all"}
@@ -133,12 +134,32 @@ def test_think_without_a_switch_is_a_warning(byte_level):
     assert choose(byte_level, None, template="qwen3", think=True)[2] == []
 
 
-def test_earlier_thoughts_are_dropped_unless_they_are_preserved(byte_level):
+def test_earlier_thoughts_are_kept_unless_training_dropped_them(byte_level):
     inline, apart = ("assistant", "<think>\nHm.\n</think>\n\nA"), {"role": "assistant", "content": "A"}
     for answer in (inline, apart | {"reasoning_content": "Hm."}):
-        for arguments, expected in (({}, "A"), ({"preserve_thinking": True}, inline[1])):
+        for arguments, expected in (({"preserve_thinking": False}, "A"), ({}, inline[1])):
             text = make_prompter(byte_level, swift(template_args=arguments)).render(chat("Q", answer, "R")).text
             assert f"{OPENER}{expected}<|im_end|>" in text
+
+
+def factory(**fields):
+    return PromptRecord(trainer="LLaMA-Factory", template="qwen3", **fields)
+
+
+@pytest.mark.parametrize(
+    ("record", "answer", "written"),
+    [
+        (factory(thinking=False), "A", EMPTY + "A"),
+        (factory(thinking=False), THOUGHT + "A", EMPTY + "A"),
+        (factory(thinking=True), "A", EMPTY + "A"),
+        (factory(thinking=True, template_args={"preserve_thinking": False}), THOUGHT + "A", THOUGHT + "A"),
+        (swift(empty_thought=True), "A", EMPTY + "A"),
+        (swift(empty_thought=False), "A", "A"),
+    ],
+)
+def test_an_earlier_answer_is_written_as_in_a_training_row(byte_level, record, answer, written):
+    text = make_prompter(byte_level, record).render(chat("Q", ("assistant", answer), "R")).text
+    assert f"Q<|im_end|>\n{OPENER}{written}<|im_end|>" in text
 
 
 def test_swifts_jinja_backend_keeps_its_default_system_prompt_and_switch(tmp_path):

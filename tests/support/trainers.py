@@ -128,10 +128,14 @@ def cases_of(trainer):
 
 
 def their_ids(trainer, tokenizer, cases):
+    return run_encoder(trainer, tokenizer, [(name, thinking, CHATS[title]) for name, thinking, title in cases])
+
+
+def run_encoder(trainer, tokenizer, chats, *arguments):
     python = Path(os.environ["TRAINERS_FOLDER"], "envs", trainer, "bin", "python")
     script = Path(__file__).parent.parent / "trainers" / "encoders" / f"with_{trainer}.py"
-    job = json.dumps([str(tokenizer), [(name, thinking, CHATS[title]) for name, thinking, title in cases]])
-    done = subprocess.run([python, script], input=job, capture_output=True, text=True)
+    job = json.dumps([str(tokenizer), chats])
+    done = subprocess.run([python, script, *arguments], input=job, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 

@@ -175,6 +175,11 @@ class _Compiler:
         before, _, after = form.thought.partition("{text}")
         end = literal(after.strip())
         preserved = f"preserve_thinking if preserve_thinking is defined else {literal(form.preserve_thinking)}"
+        if form.keeps_thoughts == "while thinking":
+            preserved = "thinks is not false"
+        past = [self._write(self.turn_cut + form.past_thought if form.past_thought else "")]
+        if not form.past_thought_after_results:
+            past = ['if loop.previtem and loop.previtem.role == "user"', *past, "endif"]
         empty = [self._write(self.turn_cut + form.empty_thought)]
         return [
             f"if not ({_LAST}) and not ({preserved})",
@@ -183,7 +188,7 @@ class _Compiler:
             f"set text = {literal(before)} ~ message.reasoning_content ~ {literal(after)} ~ text",
             "endif",
             f"if {end} not in text",
-            *_either(_LAST, empty, [self._write(form.past_thought)]),
+            *_either(_LAST, empty, past),
             "endif",
         ]
 

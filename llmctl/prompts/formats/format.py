@@ -45,6 +45,9 @@ class Format:
     empty_thought: str = ""  # Was trained before an answer that has none.
     past_thought: str = ""  # Is left of an earlier answer's.
     preserve_thinking: bool = False  # Earlier answers keep theirs after all.
+    # Where training scored every answer of a chat, they keep theirs whatever preserve_thinking says.
+    keeps_thoughts: Literal["if preserved", "while thinking"] = "if preserved"
+    past_thought_after_results: bool = True  # An answer that follows a tool's results gets a `past_thought` too.
 
     # Three Jinja fragments. Each writes a {text}, and may read the one that it replaces as `text`.
     offer: str | None = None  # The system text, from `tools`. None if the format has no tools.

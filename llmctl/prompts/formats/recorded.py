@@ -8,6 +8,7 @@ from llmctl.prompts.formats.format import Format, escape
 from llmctl.prompts.record import PromptRecord
 
 USER_DEFINED = "axolotl:user_defined"
+_NO_THOUGHT_AFTER_RESULTS = ("swift:gemma4",)
 
 
 def as_trained(key: str, record: PromptRecord) -> Format:
@@ -17,7 +18,27 @@ def as_trained(key: str, record: PromptRecord) -> Format:
         form = replace(form, call_turn="{text}" if form.last_answer else "{text}{eos}")
     if record.empty_thought is False and form.empty_thought:
         form = replace(form, thinks=None, empty_thought="")
+    form = _with_trained_history(form, key, record)
     return form if record.response_prefix is None else replace(form, think_on="", think_off="")
+
+
+def _with_trained_history(form: Format, key: str, record: PromptRecord) -> Format:
+    """Returns the format with earlier answers as in a training row, where each is written like the last.
+
+    The tables follow the trainers' own chat commands, which drop the thoughts of earlier answers.
+    """
+    if form.thought is None:
+        return form
+    if key.startswith("llamafactory:"):
+        return replace(form, keeps_thoughts="while thinking", past_thought=form.empty_thought)
+    if record.template_args.get("preserve_thinking") is False:
+        return form
+    return replace(
+        form,
+        preserve_thinking=True,
+        past_thought=form.empty_thought,
+        past_thought_after_results=key not in _NO_THOUGHT_AFTER_RESULTS,
+    )
 
 
 def user_defined(given: dict[str, str]) -> Format:

@@ -1,4 +1,7 @@
-"""Reads [tokenizer folder, [[name, thinking, chat], ...]], and prints LLaMA-Factory's prompt and answer ids."""
+"""Reads [tokenizer folder, [[name, thinking, chat], ...]], and prints LLaMA-Factory's prompt and answer ids.
+
+With the argument `rows`, it prints the ids of each whole chat as supervised training encodes it.
+"""
 
 import json
 import sys
@@ -21,6 +24,9 @@ def encode(tokenizer, name, thinking, chat):
     # The converter adds words about tools to the system text, for some rows; the format is what is compared here.
     system = next((message["content"] for message in chat["messages"] if message["role"] == "system"), "")
     try:
+        if "rows" in sys.argv:
+            pairs = template.encode_multiturn(tokenizer, row["_prompt"] + row["_response"], system, tools)
+            return [token for pair in pairs for part in pair for token in part]
         prompt, answer = template.encode_oneturn(tokenizer, row["_prompt"] + row["_response"], system, tools)
     except ValueError:  # GLM-4 takes no parallel calls.
         return None

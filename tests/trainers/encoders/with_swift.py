@@ -1,4 +1,7 @@
-"""Reads [tokenizer folder, [[name, thinking, chat], ...]], and prints ms-swift's ids for each prompt and answer."""
+"""Reads [tokenizer folder, [[name, thinking, chat], ...]], and prints ms-swift's ids for each prompt and answer.
+
+With the argument `rows`, it prints the ids of each whole chat as supervised training encodes it.
+"""
 
 import json
 import sys
@@ -28,6 +31,8 @@ def encode(tokenizer, name, thinking, chat):
     is_raw = name == "dummy"  # It is trained as raw text, though `swift infer` then uses the tokenizer's template.
     if is_raw and len(question["messages"]) > 1:
         return None
+    if "rows" in sys.argv:
+        return ids(tokenizer, name, thinking, chat, "train")
     prompt = ids(tokenizer, name, thinking, question, "train" if is_raw else "transformers")
     row = ids(tokenizer, name, thinking, chat, "train")
     return prompt, row[len(prompt) :] if row[: len(prompt)] == prompt else None
