@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import PIL.Image
 
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+_QUICKLY_PROCESSED_PIXELS = 1_000_000  # A larger image is counted first, since its request may not fit the context.
 
 
 @dataclass(frozen=True)
@@ -88,34 +90,58 @@ class Processor:
     def _layout(self, image: Image) -> _Layout:
         """Remembered, since a chat sends each image again in every turn."""
         with self._lock:
-            layout = self._layouts.pop(image.digest, None)
-            if layout is None:
-                made = self._process(image)
-                grid = tuple(made["image_grid_thw"][0].tolist()) if "image_grid_thw" in made else None
-                text = made["text_replacement_offsets"][0][0]["replacement"]
-                layout = _Layout(text, int((made["input_ids"] == self._token).sum()), grid)
+            layout = self._layouts.pop(image.digest, None) or self._measure(image)
             self._layouts[image.digest] = layout
             if len(self._layouts) > limits.IMAGE_LAYOUTS:
                 del self._layouts[next(iter(self._layouts))]
             return layout
 
+    def _measure(self, image: Image) -> _Layout:
+        picture = self._picture(image)
+        if picture.width * picture.height > _QUICKLY_PROCESSED_PIXELS and (layout := self._by_size(picture)):
+            return layout
+        made = self._process(picture)
+        self._latest = image.digest, made
+        grid = tuple(made["image_grid_thw"][0].tolist()) if "image_grid_thw" in made else None
+        text = made["text_replacement_offsets"][0][0]["replacement"]
+        return _Layout(text, int((made["input_ids"] == self._token).sum()), grid)
+
+    def _by_size(self, picture: "PIL.Image.Image") -> _Layout | None:
+        """Returns the layout without making the tensors, for Qwen, whose processor keeps a photo at its full size."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        pixels = self._processor.image_processor
+        is_qwens = self._spec.model_type in _QWENS and type(pixels).__name__.startswith("Qwen2VLImageProcessor")
+        if not is_qwens or not pixels.do_resize:
+            return None
+        bounds = self._spec.resize.options.get("size", pixels.size)
+        side = pixels.patch_size * pixels.merge_size  # Of one token's square.
+        try:
+            size = smart_resize(picture.height, picture.width, side, bounds["shortest_edge"], bounds["longest_edge"])
+        except ValueError:  # Too narrow. Processing it says so.
+            return None
+        count = math.prod(size) // side**2
+        return _Layout(self._mark * count, count, (1, *(length // pixels.patch_size for length in size)))
+
     def _inputs(self, image: Image) -> dict[str, Any]:
         with self._lock:
-            made, self._latest = self._process(image), ("", None)
+            (digest, made), self._latest = self._latest, ("", None)
+            if digest != image.digest:
+                made = self._process(self._picture(image))
         return {name: value for name, value in made.items() if name not in _OF_TEXT}
 
-    def _process(self, image: Image) -> Any:
-        if self._latest[0] != image.digest:
-            resize = self._spec.resize
-            picture = image.decode(ignores_exif=resize.ignores_exif, drops_alpha=resize.drops_alpha)
-            options = {"return_tensors": "pt", "return_text_replacement_offsets": True} | resize.options
-            try:
-                made = self._processor(images=[[resized(picture, resize)]], text=[self._mark], **options)
-            except ValueError as error:  # Too narrow, say.
-                size = f"{picture.width} x {picture.height}"
-                raise bad_image(f"The model's processor refuses an image of {size}: {summary(error)}.") from error
-            self._latest = image.digest, made
-        return self._latest[1]
+    def _picture(self, image: Image) -> "PIL.Image.Image":
+        """Returns the image as the trainer would have given it to the processor."""
+        resize = self._spec.resize
+        return resized(image.decode(ignores_exif=resize.ignores_exif, drops_alpha=resize.drops_alpha), resize)
+
+    def _process(self, picture: "PIL.Image.Image") -> Any:
+        options = {"return_tensors": "pt", "return_text_replacement_offsets": True} | self._spec.resize.options
+        try:
+            return self._processor(images=[[picture]], text=[self._mark], **options)
+        except ValueError as error:  # Too narrow, say.
+            size = f"{picture.width} x {picture.height}"
+            raise bad_image(f"The model's processor refuses an image of {size}: {summary(error)}.") from error
 
 
 def resized(picture: "PIL.Image.Image", resize: Resize) -> "PIL.Image.Image":

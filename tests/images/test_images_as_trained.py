@@ -1,6 +1,8 @@
 """Towers that were trained beside a LoRA, and images as each trainer opened and sized them."""
 
+import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,16 +11,18 @@ from PIL import Image as Pillow
 from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import load_file, save_file
 
-from llmctl import Request, Sampling
+from llmctl import Request, RequestError, Sampling
 from llmctl.adapters.read import read_adapter
 from llmctl.adapters.trainers import unsloth
+from llmctl.images import Image
 from llmctl.plan import Resize
-from llmctl.prompts.processor import resized
+from llmctl.prompts.messages import IMAGE
+from llmctl.prompts.processor import Processor, resized
 from llmctl.remote.cluster.artifacts import Artifacts
 from support.cli import invoke
 from support.folders import WEIGHTS, codes, copy_adapter, only_error, open_exact, plan_for, settings_for, write_json
 from support.tiny import make_adapter, reference_model
-from support.vision import AUTO, as_openai, data_url, picture, processor_of, reference_scores, turn
+from support.vision import AUTO, as_openai, data_url, encoded, picture, processor_of, reference_scores, turn
 
 QUESTION = [turn(picture(1), "What is this?")]
 SAMPLING = Sampling(max_tokens=3, temperature=0, logit_bias=dict.fromkeys([2, *range(259, 267)], -100))
@@ -176,3 +180,24 @@ def test_an_image_is_opened_as_its_trainer_opened_it(seeing, tmp_path, config, i
             return [score.logprob for score in engine.submit(request).result().scores]
 
         assert answer(data_url(stored, exif=exif)) == pytest.approx(answer(data_url(seen)), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("qwen2.5-vl", {}), ("qwen3.5", {"size": {"shortest_edge": 64, "longest_edge": 30_000}})]
+)
+def test_large_photos_are_counted_exactly_without_being_processed(seeing, monkeypatch, name, options):
+    spec = plan_for(model=seeing(name)[0]).prompts["base"]
+    processor = Processor(replace(spec, images=replace(spec.images, resize=Resize(options=options))), str, False)
+    rng, token = random.Random(0), processor._token
+    for _ in range(4):
+        width = rng.randrange(300, 4000)
+        photo = Image(encoded(Pillow.new("L", (width, 1_100_000 // width))))
+        with monkeypatch.context() as patch:
+            patch.delattr(Processor, "_process")
+            count = processor.expand(IMAGE, [photo]).count("<|image_pad|>")
+            (placed,) = processor.place([token] * count, [photo])
+        inputs = placed.inputs()
+        assert (len(inputs["pixel_values"]), inputs["image_grid_thw"].tolist()) == (4 * count, [list(placed.grid)])
+    with pytest.raises(RequestError) as raised:
+        processor.expand(IMAGE, [Image(encoded(Pillow.new("L", (30_000, 40))))])
+    assert raised.value.code == "invalid_image"
