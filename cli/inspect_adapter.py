@@ -6,20 +6,28 @@ from typing import Annotated, Any
 
 import typer
 
-from llmctl.cli.console import ConsoleReporter, amount, note, print_json
+from llmctl.cli.console import ConsoleReporter, amount, note, out, print_json
 from llmctl.cli.facts import Line, show_facts, show_problems
 from llmctl.cli.options import with_settings
 from llmctl.errors import UsageError
+from llmctl.facts import Setup
 from llmctl.settings import SSH, Settings
 from llmctl.settings.chain import with_adapters
 from llmctl.wording import counted
 
 Report = dict[str, Any]
 
-_FACT_WORDS = {"system": "system prompt", "rope": "RoPE scaling", "earlier": "earlier adapters"}
+_SETTLING = "Give the training script, config or rows with --trained-with FILE, or test with --probe ROWS."
+_PROBE_FIELDS = ("probe", "probe_advice", "probe_log")
+_FACT_WORDS = {
+    "validation": "validation rows",
+    "system": "system prompt",
+    "rope": "RoPE scaling",
+    "earlier": "earlier adapters",
+}
 
 
-@with_settings(sampling=False, remote=(SSH,))
+@with_settings(remote=(SSH,))
 def inspect_adapter(
     settings: Settings,
     path: Annotated[
@@ -42,13 +50,13 @@ def inspect_adapter(
       llmctl inspect-adapter out/my-lora
       llmctl inspect-adapter out/my-lora --model Qwen/Qwen3-0.6B --json
       llmctl inspect-adapter out/my-lora --probe train.jsonl
-      llmctl inspect-adapter out/my-lora --trained-with train.yaml --save
+      llmctl inspect-adapter out/my-lora --trained-with train.py --save
     """
     from llmctl.machine import machine_for
 
     settings = _for_path(settings, path)
     with machine_for(settings, ConsoleReporter()) as machine:
-        report: Report = machine.inspect(settings) | ({"probe": None, "probe_advice": None} if probe_file else {})
+        report: Report = machine.inspect(settings) | (dict.fromkeys(_PROBE_FIELDS) if probe_file else {})
         report |= {"saved": None} if save else {}
         is_broken = any(problem["severity"] == "error" for problem in report["problems"])
         is_named = (settings.adapters or settings.model) and not settings.origin
@@ -88,7 +96,14 @@ def _for_path(settings: Settings, path: str | None) -> Settings:
 def show_report(report: Report) -> None:
     if report["format"] or report["base"]["resolved"]:
         show_facts([*_adapter_lines(report), *_load_lines(report), *_fact_lines(report.get("facts"))])
-    show_problems(report["problems"])
+    is_broken = any(problem["severity"] == "error" for problem in report["problems"])
+    setup = Setup.from_json(report["setup"])
+    if report["problems"] or setup.is_as_trained:
+        show_problems(report["problems"])
+    if setup.caveat and not is_broken:
+        out.print(f"It would load, but {setup.caveat}.", style="bold yellow", soft_wrap=True)
+        if setup.guesses and report["format"]:
+            out.print(f"  {_SETTLING}", soft_wrap=True)
 
 
 def _adapter_lines(report: Report) -> Iterator[Line]:
@@ -173,10 +188,10 @@ def _fact_lines(facts: Report | None) -> Iterator[Line]:
         yield "Rows", ", ".join(each["path"] or f"{each['name']} (not on this machine)" for each in rows), None
     if rope := facts["rope"]["value"]:
         yield "RoPE", ", ".join(f"{name} {value}" for name, value in rope["parameters"].items()), "as trained"
-    for status in ("recorded", "given", "guessed", "unknown"):
+    for status in ("verified", "recorded", "given", "guessed", "unknown"):
         by_source: dict[str, list[str]] = {}
         for name, fact in facts.items():
-            if fact["status"] == status:
+            if fact["status"] == status and not (status == "unknown" and name in ("validation", "sampling")):
                 source = f" ({fact['source']}{', kept in llmctl.json' * fact['saved']})" if fact["source"] else ""
                 by_source.setdefault(source, []).append(_FACT_WORDS.get(name, name))
         if by_source:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 # recorded: the trainer's files or script say so.  given: the user says so.
 # verified: the trainer's own log was reproduced with it.  guessed: it is only the likeliest.
 Status = Literal["recorded", "given", "verified", "guessed"]
@@ -21,6 +22,10 @@ class Fact(Generic[T]):
     status: Status
     source: str  # A file, a flag, or whatever else it was learned from.
     saved: bool = False  # It comes by way of llmctl.json.
+
+    def of(self, value: U) -> "Fact[U]":
+        """Returns another value that is known in the same way."""
+        return Fact(value, self.status, self.source, self.saved)
 
     @property
     def is_guess(self) -> bool:

@@ -37,6 +37,24 @@ CONFIG_FILES = 1000
 FOUND_CONFIG_BYTES = 64 << 10
 ROW_FILES = 16  # Read for the system prompt that they share,
 SYSTEM_ROWS = 500  # this many rows of each.
+SIBLING_RUNS = 32  # Folders beside a final save that are searched for its checkpoints.
+
+# Finding its rows nearby, by the trainer's log
+NEARBY_ROW_FOLDERS = 50
+NEARBY_ROW_FILES = 64
+COUNTED_BYTES = 16 * MIB  # Of all the files whose rows are counted.
+LINES_SPEEDUP = 32  # JSONL takes only this fraction of those.
+BATCHES_PER_STEP = (*range(1, 17), 20, 24, 32, 48, 64, 128, 256)  # Gradient accumulation times devices.
+TOKENISED_FILES = 8  # Of those with the right number of rows,
+TOKENISED_ROWS = 2000  # this many rows each,
+TOKENISED_TOKENS = 200_000  # up to this many tokens.
+
+# Reproducing its logged validation loss
+VALIDATION_FILES = 3
+VERIFIED_PROMPTS = 6
+VERIFIED_ROWS = 20_000
+VERIFIED_TOKENS = 50_000  # In the validation rows, for a command that was not asked to verify.
+PROBED_TOKENS = 1_000_000  # The same for --probe, and on a card.
 
 # The HTTP API
 BODY_BYTES = 4 * MIB
@@ -60,7 +78,8 @@ JSON_DOCUMENT_BYTES = 512 * MIB  # A JSON array is read whole; JSONL has no limi
 WORKBOOK_BYTES = 512 * MIB  # Unpacked. Its texts are held whole.
 TITLE_ROWS = 20  # Above a table's header.
 ROWS_AHEAD = 256  # For each slot of the batch: finished rows that may wait for a slower one before them.
-PROBE_ROWS = 16
+PROBE_FIRST_ROWS = 16  # Scored under every likely prompt. More rows follow until one candidate stands out,
+PROBE_ROWS = 512  # up to this many.
 PROBE_SYSTEMS = 8  # System prompts that it tries.
 
 # compare

@@ -12,6 +12,7 @@ from llmctl.fingerprint import v1
 from llmctl.fingerprint.model import of_model, of_weights
 from llmctl.fingerprint.templates import shows_tools_as_released
 from llmctl.plan import Adapter, Plan
+from llmctl.planning.choice import is_named
 from llmctl.planning.images import for_images
 from llmctl.planning.rungs import checked
 from llmctl.planning.training import trained_answers
@@ -66,6 +67,7 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
 
     def read_adapter(name: str, path: str) -> tuple[Model, list[str]]:
         late = planning.plan_adapter(plan, name, path)
+        reporter.note(f"{name}: {late.setup.summary()}.")
         _report(late.problems, reporter)
         return model_of(late, late.adapters[0]), [str(problem) for problem in late.problems]
 
@@ -84,16 +86,32 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
 
 
 def prepare(plan: Plan, reporter: Reporter = SILENT) -> Plan:
-    """Say what was chosen, refuse a plan with errors, and fetch the base's files."""
-    if plan.reasons.get("choice") == "as named" or not (plan.adapters or plan.base.resolved):
-        raise_errors(plan.problems)  # Otherwise the user must first learn what the error is about.
-    if choice := plan.reasons.get("model"):
-        reporter.note(choice)
+    """Says what was chosen and how it runs, refuses a plan with errors, and fetches the base's files."""
+    try:
+        raise_errors(plan.problems)
+        plan = planning.fetch(plan, reporter, weights=False)
+        raise_errors(plan.problems)  # Some show only once the base is at hand.
+    except LlmctlError:
+        if not is_named(plan.settings) and (plan.adapters or plan.base.resolved):
+            reporter.note(plan.reasons["model"])  # The user must first learn what the error is about.
+        raise
+    say = reporter.warn if plan.settings.found == "starter" else reporter.note
+    for line in introduction(plan):
+        say(line)
+    plan = planning.fetch_weights(plan, reporter)
     raise_errors(plan.problems)
-    plan = planning.fetch(plan, reporter)
-    raise_errors(plan.problems)  # Some show only once the base is at hand.
     _report(plan.problems, reporter)
     return plan
+
+
+def introduction(plan: Plan) -> list[str]:
+    """Returns the lines that open a load: the models, and the precision and prompt of each, with guesses marked."""
+    summary = plan.setup.summary()
+    lines = [f"{plan.reasons['model'].removesuffix('.')}: {summary}."]
+    for adapter in plan.adapters[1:]:
+        if (own := plan.setups[adapter.name].summary()) != summary:
+            lines.append(f"{adapter.name}: {own}.")
+    return lines
 
 
 def _report(problems: tuple[Problem, ...], reporter: Reporter) -> None:

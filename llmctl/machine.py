@@ -1,9 +1,7 @@
 """What commands ask of the machine that holds the models. With --ssh, the same calls are answered there."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Self
 
 from llmctl.engine.base import Engine
@@ -67,11 +65,9 @@ class Machine:
     def probe(self, settings: Settings, rows: list[Request]) -> Json:
         """The fields of a Probe."""
         from llmctl.evaluate.probe import probe_plan
-        from llmctl.open import open_engine
         from llmctl.planning.inspection import inspect_plan
 
-        quiet = _OnlyProgress(self.reporter)
-        return asdict(probe_plan(inspect_plan(settings), rows, partial(open_engine, reporter=quiet), self.reporter))
+        return asdict(probe_plan(inspect_plan(settings), rows, self.reporter))
 
     def save(self, settings: Settings, probed: Json) -> str:
         """Keep how the adapter was trained in its folder, with what the probe found. Returns the file."""
@@ -126,15 +122,3 @@ class SshMachine(Machine):
 
     def close(self) -> None:
         self._connection.close()
-
-
-class _OnlyProgress(Reporter):
-    """Each load would repeat what the plan already shows."""
-
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
-
-    def task(  # type: ignore[override]
-        self, label: str, total: int | None = None, unit: str = ""
-    ) -> AbstractContextManager[Callable[[int], None]]:
-        return self._reporter.task(label, total, unit)

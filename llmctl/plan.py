@@ -1,7 +1,8 @@
 """The Plan seam: every decision about a load, with its reason. `inspect-adapter` shows it and `load` carries it out."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -66,6 +67,10 @@ class Split:
     test_size: float | int  # A share of the rows, or a count.
     seed: int | None = None  # None if it is not known; the rows of each side are then not known either.
     shuffle: bool = True
+
+    def test_rows(self, total: int) -> int:
+        """Returns how many of a file's rows are on the test side."""
+        return math.ceil(self.test_size * total) if self.test_size < 1 else int(self.test_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +138,7 @@ class TrainingRecord:
     validation: Fact[tuple[Rows, ...]] | None = None  # The rows that the logged validation loss is of.
     loss: Fact[LossSettings] | None = None
     resize: Fact[Resize] | None = None
+    sampling: Fact[Sampling] | None = None  # What suits its answers, or what the user saved for it.
     problems: tuple[Problem, ...] = ()
 
     @property
@@ -147,6 +153,16 @@ class TrainingRecord:
         """These facts, and the other's where these are silent."""
         problems = tuple(dict.fromkeys(self.problems + other.problems))
         return TrainingRecord(**other.facts() | self.facts(), problems=problems)
+
+    def improved_by(self, other: "TrainingRecord") -> "TrainingRecord":
+        """Returns these facts with the other's where these are silent, or only guess at what the other knows."""
+        ours = self.facts()
+        better = {
+            name: fact
+            for name, fact in other.facts().items()
+            if name in ours and ours[name].is_guess and not fact.is_guess
+        }
+        return replace(self.over(other), **better)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,6 +32,13 @@ class Unrepeated(Reporter):
         self.note, self.warn, self.task = cache(reporter.note), cache(reporter.warn), reporter.task  # type: ignore[method-assign]
 
 
+class OnlyProgress(Reporter):
+    """Passes on progress and no text, for a load whose plan the user has been told already."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.task = reporter.task  # type: ignore[method-assign]
+
+
 class Recorder(Reporter):
     """Passes everything on, and keeps the latest texts with their severity."""
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmctl.adapters import find
-from llmctl.adapters.trainers import Reader, axolotl, llamafactory, read_with, swift, torchtune, trl, unsloth
+from llmctl.adapters.trainers import Reader, axolotl, llamafactory, mlx, read_with, swift, torchtune, trl, unsloth
 from llmctl.adapters.trainers.common import Config, Values, bitsandbytes_precision, read_values
 from llmctl.errors import LlmctlError, Problem
 from llmctl.facts import Fact
@@ -87,7 +87,8 @@ def _card(config: Config) -> TrainingRecord:
 
 def _by_marks(own: Path, recorded: Values) -> TrainingRecord:
     if "lora_parameters" in recorded:
-        return TrainingRecord(trainer=Fact("mlx-lm", "recorded", find.CONFIG))
+        config = Config(recorded, own / find.CONFIG, find.CONFIG, run=own)
+        return read_with(mlx.read, config)
     run = find.run_of(own)
     # Axolotl writes these before training, and its config only after.
     if all(os.path.exists(run / name) for name in (find.CONFIG, "config.json")) and not find.weights_file(run):

@@ -1,6 +1,5 @@
 """llmctl.json, which keeps an adapter's record in its folder. It holds facts of training, and never an option."""
 
-import hashlib
 import json
 import math
 import os
@@ -11,14 +10,16 @@ from typing import Any, get_args
 
 from llmctl import limits
 from llmctl.adapters import find
-from llmctl.errors import LlmctlError, Problem
+from llmctl.adapters.trainer_log import end_digest
+from llmctl.errors import LlmctlError, Problem, RequestError
 from llmctl.facts import SAVED_RECORD, Fact, Status
 from llmctl.folders import read_json, replacing, shown
 from llmctl.plan import LossSettings, Precision, Resize, Rope, Rows, Split, TrainingRecord
+from llmctl.request import Sampling
 
 VERSION = 1
-_WEIGHTS_END = 1 << 16  # The bytes at the end of the weights that tell one training from another.
 _LONGEST_SIDE = math.isqrt(limits.IMAGE_PIXELS)
+_COPY = "copy_of_runs_file"  # Marks the copy in a checkpoint, which is for when that is taken out of its run.
 _ROW_FACTS = ("rows", "validation")
 _OPTIONAL_IN_RESIZE = ("max_side", "side", "ignores_exif", "drops_alpha")  # Written only where they are set.
 _WRITE_AGAIN = "Mend it, or delete it and run `llmctl inspect-adapter --save` again."
@@ -52,6 +53,14 @@ def _object(*required: str, **fields: Check) -> Check:
         return has_keys and all(fields[name](item) for name, item in value.items())
 
     return check
+
+
+def _is_sampling(value: Any) -> bool:
+    try:
+        Sampling(**value)
+    except (TypeError, RequestError):
+        return False
+    return True
 
 
 _TEXT, _MAYBE_TEXT, _MAYBE_SWITCH = _is(str), _or_null(_is(str)), _or_null(_is(bool))
@@ -109,6 +118,7 @@ _VALUES: dict[str, Check] = {
         ignores_exif=_is(bool),
         drops_alpha=_is(bool),
     ),
+    "sampling": _is_sampling,
     "rows": _ROWS,
     "validation": _ROWS,
     "loss": _object(
@@ -124,10 +134,13 @@ def read_saved(adapter: Path) -> tuple[TrainingRecord, TrainingRecord]:
     """What the adapter's folder keeps, and then its run's: what holds for these weights, and what is out of date."""
     own = Path(os.path.abspath(find.folder_of(adapter)))
     current, outdated = TrainingRecord(), TrainingRecord()
-    for file in dict.fromkeys(folder / SAVED_RECORD for folder in (own, find.run_of(own))):
+    run_file = find.run_of(own) / SAVED_RECORD
+    for file in dict.fromkeys([own / SAVED_RECORD, run_file]):
         if not os.path.lexists(file):
             continue
         values = read_json(file)
+        if values.get(_COPY) and os.path.lexists(run_file) and file != run_file:  # The run's may have been edited.
+            continue
         record = from_json(values, file)
         if _is_current(values.get("weights"), file.parent):
             current = current.over(record)
@@ -148,7 +161,7 @@ def from_json(values: Mapping[str, Any], file: Path) -> TrainingRecord:
     if version != VERSION or not isinstance(facts, dict):
         raise LlmctlError(f'{shown(file)} needs "version": 1 and "facts".', _WRITE_AGAIN, code="bad_record")
     known = {name: _fact(name, entry, file) for name, entry in facts.items() if name in _VALUES}
-    unused = [*(values.keys() - {"version", "facts", "weights"}), *(facts.keys() - known.keys())]
+    unused = [*(values.keys() - {"version", "facts", "weights", _COPY}), *(facts.keys() - known.keys())]
     message = f"{shown(file)} holds {', '.join(sorted(unused))}, which is no fact of training and is not used."
     return TrainingRecord(**known, problems=(Problem("warning", "unknown_facts", message),) if unused else ())
 
@@ -170,6 +183,8 @@ def _fact(name: str, entry: Any, file: Path) -> Fact[Any]:
         value = tuple(str(_found(path, file.parent) or path) for path in value)
     elif name in _ROW_FACTS:
         value = tuple(_rows(rows, file.parent) for rows in value)
+    elif name == "sampling":
+        value = Sampling(**value)
     elif name == "loss":
         value = LossSettings(**value)
     return Fact(value, entry.get("status", "given"), entry.get("source", SAVED_RECORD), saved=True)
@@ -211,6 +226,8 @@ def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any
             return {field: getattr(value, field) for field in ("quant", "double_quant", "skip_modules")}
         if name in _ROW_FACTS:
             return [plain_rows(rows) for rows in value]
+        if name == "sampling":
+            return value.given()
         if name == "earlier":
             return [written(path) for path in value]
         if name == "resize":
@@ -229,33 +246,48 @@ def is_storable(record: TrainingRecord) -> bool:
     return all(_VALUES[name](fact["value"]) for name, fact in to_json(record).items())
 
 
-def encode(record: TrainingRecord, folder: Path | None = None, adapter: Path | None = None) -> bytes:
-    """The file for `folder`. With an adapter, it also notes which weights it was saved for."""
+def encode(
+    record: TrainingRecord, folder: Path | None = None, adapter: Path | None = None, *, is_copy: bool = False
+) -> bytes:
+    """Returns the file for `folder`. With an adapter, it also notes which weights it was saved for."""
     values: dict[str, Any] = {"version": VERSION}
+    if is_copy:
+        values[_COPY] = True
     if folder and adapter and (weights := find.weights_file(adapter)):
-        values["weights"] = {"file": Path(os.path.relpath(weights, folder)).as_posix(), "end_sha256": _end(weights)}
+        file = Path(os.path.relpath(weights, folder)).as_posix()
+        values["weights"] = {"file": file, "end_sha256": end_digest(weights)}
     values["facts"] = to_json(record, folder)
     return (json.dumps(values, ensure_ascii=False, indent=2) + "\n").encode(errors="backslashreplace")
 
 
 def save(record: TrainingRecord, folder: Path, adapter: Path) -> Path:
-    """The file appears whole or not at all."""
+    """Writes the record into a folder, and a copy into each checkpoint there that has no file of its own."""
+    _write(folder / SAVED_RECORD, encode(record, folder, adapter))
+    for checkpoint in filter(Path.is_dir, find.checkpoints(folder)):
+        if not has_own_file(checkpoint):
+            _write(checkpoint / SAVED_RECORD, encode(record, checkpoint, checkpoint, is_copy=True))
+    return folder / SAVED_RECORD
+
+
+def has_own_file(folder: Path) -> bool:
+    """Whether a record was saved for this very folder. A copy of its run's does not count."""
     file = folder / SAVED_RECORD
     try:
+        return not read_json(file).get(_COPY)
+    except LlmctlError:
+        return os.path.lexists(file)
+
+
+def _write(file: Path, content: bytes) -> None:
+    """Writes a file whole or not at all."""
+    try:
         with replacing(file) as stream:
-            stream.write(encode(record, folder, adapter))
+            stream.write(content)
     except OSError as error:
         raise LlmctlError(f"Cannot write {shown(file)}: {error.strerror}.", code="unwritable") from error
-    return file
 
 
 def _is_current(weights: Any, folder: Path) -> bool:
-    """Weights that are gone say nothing: trainers delete old checkpoints."""
+    """Whether the weights are still those that a file was saved for. Deleted ones say nothing: trainers do that."""
     file = folder / str(weights.get("file")) if isinstance(weights, dict) else None
-    return not file or not os.path.isfile(file) or _end(file) == weights.get("end_sha256")
-
-
-def _end(weights: Path) -> str:
-    with weights.open("rb") as stream:
-        stream.seek(max(0, weights.stat().st_size - _WEIGHTS_END))
-        return hashlib.sha256(stream.read()).hexdigest()
+    return not file or not os.path.isfile(file) or end_digest(file) == weights.get("end_sha256")

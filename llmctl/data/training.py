@@ -11,12 +11,13 @@ from typing import Any
 
 from llmctl.data import columns
 from llmctl.data.conversations import structured
-from llmctl.data.examples import TEXT_PAIR, Example
+from llmctl.data.examples import TEXT_PAIR, Caveat, Example
 from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import Fields, example_of
+from llmctl.data.records import Record
 from llmctl.errors import LlmctlError, RequestError
 from llmctl.folders import unreadable
-from llmctl.plan import Rows
+from llmctl.plan import Rows, Split
 from llmctl.request import Request
 
 _THINKING_OFF = "detailed thinking off"
@@ -24,12 +25,17 @@ _ROLE_KEYS = ("role", "from")
 
 
 def examples_of(rows: Rows, limit: int | None = None) -> Iterator[Example]:
-    """The examples among a file's first `limit` rows. Bad rows are passed over, as trainers do."""
+    """The examples among a file's first `limit` rows. Bad rows are passed over, as trainers do.
+
+    Only the test side of a split is picked out. For the training side, which is most of the file, all rows are read.
+    """
     if rows.path is None:
         raise LlmctlError(f"The rows of {rows.name} are not on this machine.", code="rows_not_found")
     try:
         with InputFile.open(rows.path) as source:
-            for record in islice(source.records(), limit):
+            is_test_side = rows.split and rows.split.part == "test"
+            records = _test_side(source, rows.split) if rows.split and is_test_side else source.records()
+            for record in islice(records, limit):
                 with suppress(RequestError):
                     if not record.fault:
                         example = _example(_in_our_words(record.fields, rows), source.folder)
@@ -38,12 +44,38 @@ def examples_of(rows: Rows, limit: int | None = None) -> Iterator[Example]:
         raise unreadable(rows.path, error) from error
 
 
+def _test_side(source: InputFile, split: Split) -> list[Record]:
+    """Returns the rows that `datasets`' train_test_split puts on the test side, in its order."""
+    import numpy as np
+
+    total = sum(1 for _ in source.records())
+    count = split.test_rows(total)
+    if split.shuffle:
+        indices = np.random.default_rng(split.seed).permutation(total)[:count].tolist()
+    else:
+        indices = list(range(max(0, total - count), total))
+    wanted = set(indices)
+    records = {index: record for index, record in enumerate(source.records()) if index in wanted}
+    return [records[index] for index in indices]
+
+
+def count_rows(file: Path) -> int:
+    """Returns the number of rows in a file. Raises OSError or LlmctlError if it cannot be read."""
+    if file.suffix == ".jsonl":  # Far quicker than parsing them.
+        with file.open("rb") as lines:
+            return sum(1 for line in lines if len(line) > 2 and not line.isspace())
+    with InputFile.open(file) as source:
+        return sum(1 for _ in source.records())
+
+
 def _example(row: Fields, folder: Path) -> Example:
     """A row whose images cannot be placed still shows how it was prompted."""
     try:
-        return example_of(row, folder=folder)
+        example = example_of(row, folder=folder)
     except RequestError:
-        return example_of({name: value for name, value in row.items() if name not in columns.IMAGES})
+        example = example_of({name: value for name, value in row.items() if name not in columns.IMAGES})
+    is_plain_preference = isinstance(row.get("prompt"), str) and isinstance(row.get("chosen"), str)
+    return example.with_caveat(Caveat("text_pair", TEXT_PAIR)) if is_plain_preference else example
 
 
 def system_prompts(examples: list[Example]) -> Counter[str | None]:
@@ -71,9 +103,12 @@ def _with_thinking_noted(example: Example) -> Example:
     return replace(example, request=with_system(example.request, system)) if system else example
 
 
-def is_text_pair(example: Example) -> bool:
-    """Whether it is a prompt and a completion as plain text, which TRL joins with no template."""
-    return example.caveat == TEXT_PAIR
+def is_chat(example: Example) -> bool:
+    """Whether the row holds messages, to which trainers apply the tokenizer's chat template."""
+    keys = example.keys
+    if any(key in columns.CONVERSATION for key in keys.prompt):
+        return True
+    return "prompt" in keys.prompt and keys.reference in ("completion", "chosen") and not example.is_text_pair
 
 
 def _in_our_words(row: Fields, rows: Rows) -> Fields:

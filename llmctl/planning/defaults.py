@@ -6,34 +6,63 @@ from pathlib import Path
 from llmctl import limits
 from llmctl.bases.config import longest_context
 from llmctl.errors import LlmctlError, Problem, UsageError
+from llmctl.facts import SAVED_RECORD
 from llmctl.folders import read_json
-from llmctl.plan import Base
+from llmctl.plan import Base, TrainingRecord
 from llmctl.request import Sampling
 from llmctl.settings import Settings
 
 OURS = Sampling(temperature=0.7, top_p=0.9, max_tokens=1024)
 _FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 _FIELDS["max_new_tokens"] = "max_tokens"
+_FROM_FILE = "from generation_config.json"
 
 
-def choose_sampling(settings: Settings, folders: list[Path | None]) -> tuple[Sampling, str, list[Problem]]:
-    """The settings' own, over the first generation_config.json in `folders`, over ours."""
-    files = (folder / "generation_config.json" for folder in folders if folder)
-    file = next((file for file in files if file.is_file()), None)
-    theirs, problems = Sampling(), []
+def choose_sampling(
+    settings: Settings, record: TrainingRecord, adapter_folder: Path | None, base_folder: Path | None
+) -> tuple[Sampling, str, list[Problem]]:
+    """Returns a model's default sampling, and where each part of it is from.
+
+    Each setting comes from the first of these that has it: the options; what was saved for the adapter; the adapter's
+    own generation_config.json; greedy, if its training answers have one right form; the base's file; llmctl's defaults.
+    """
+    problems: list[Problem] = []
+    own = _generation_config(adapter_folder, problems)
+    of_base = _generation_config(base_folder, problems)
+    layers = [(settings.sampling, "as set")]
+    if record.sampling and record.sampling.saved:
+        layers.append((record.sampling.value, f"kept in {SAVED_RECORD}"))
+    if own is not None and own != of_base:  # Trainers copy the base's file, which then says nothing of the adapter.
+        layers.append((own, _FROM_FILE))
+    if record.sampling and not record.sampling.saved:
+        layers.append(
+            (record.sampling.value, f"since the answers in {record.sampling.source} are labels, numbers or JSON")
+        )
+    if of_base is not None and own in (None, of_base):
+        layers.append((of_base, _FROM_FILE))
+    chosen = Sampling()
+    sources = []
+    for sampling, where in layers:
+        if taken := [name for name in sampling.given() if name not in chosen.given()]:
+            sources.append(f"{', '.join(taken)} {where}")
+        chosen = chosen.over(sampling)
+    reason = "; ".join([*sources, "the rest by default"]) if sources else "llmctl's defaults"
+    return chosen.over(OURS), reason, problems
+
+
+def _generation_config(folder: Path | None, problems: list[Problem]) -> Sampling | None:
+    """Returns the sampling in a folder's generation_config.json, or None if it has no such file."""
+    file = folder / "generation_config.json" if folder else None
+    if not file or not file.is_file():
+        return None
     try:
-        values = read_json(file) if file else {}
+        values = read_json(file)
         if values.get("do_sample") is False:
             values["temperature"] = 0
-        theirs = Sampling(**{field: values.get(name) for name, field in _FIELDS.items()})
+        return Sampling(**{field: values.get(name) for name, field in _FIELDS.items()})
     except LlmctlError as error:
         problems.append(Problem("warning", "bad_side_file", f"{file} is not used for sampling: {error.message}"))
-    taken = [name for name in theirs.given() if name not in settings.sampling.given()]
-    sources = [f"{', '.join(names)} {where}" for names, where in (
-        (settings.sampling.given(), "as set"), (taken, "from generation_config.json"), (["the rest"], "by default")
-    ) if names]  # fmt: skip
-    reason = "; ".join(sources) if len(sources) > 1 else "llmctl's defaults"
-    return settings.sampling.over(theirs.over(OURS)), reason, problems
+        return Sampling()
 
 
 def check_threads(settings: Settings) -> list[Problem]:

@@ -16,7 +16,7 @@ from llmctl.facts import Fact
 from llmctl.models.names import stacked_experts
 from llmctl.models.shape import shape_of
 from llmctl.plan import Adapter, Base, ImageSpec, Plan, TrainingRecord
-from llmctl.planning import known, planner, precision
+from llmctl.planning import known, planner
 from llmctl.planning.images import for_images
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import BASE
@@ -26,7 +26,19 @@ _ADAPTER_FIELDS = (
     "name path format trainer peft_type method task_type rank alpha scale dora ranks target_modules layers "
     "saved_modules tensors parameters size training"
 )
-_FACTS = ("trainer", "base", "precision", "template", "thinking", "system", "rope", "earlier", "rows")
+_FACTS = (
+    "trainer",
+    "base",
+    "precision",
+    "template",
+    "thinking",
+    "system",
+    "rope",
+    "earlier",
+    "rows",
+    "validation",
+    "sampling",
+)
 
 
 def inspect_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
@@ -70,6 +82,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "stop_ids": list(spec.stop_ids),
         "sampling": {name: list(value) if name == "stop" else value for name, value in plan.sampling.given().items()},
         "facts": _facts(plan, adapter) if adapter and adapter.format != "unknown" else None,
+        "setup": plan.setup.to_json(),
         "reasons": {topic: reason for topic, reason in plan.reasons.items() if topic not in hidden},
         "problems": [asdict(problem) for problem in plan.problems],
     }
@@ -87,11 +100,11 @@ def _images(plan: Plan, adapter: Adapter | None, spec: ImageSpec) -> dict[str, A
 
 
 def _facts(plan: Plan, adapter: Adapter) -> dict[str, Any]:
-    """Each fact of training: its value, whether it is recorded, given, guessed or unknown, and where it is from."""
+    """Returns each fact of training with its value, status and source. The status of a missing one is "unknown"."""
     record = known.with_flags(plan, adapter.name)
     if not (record.base and record.base.source == "--model"):
         record = replace(record, base=_base_fact(plan, adapter) or record.base)
-    record = record.over(_evident(plan, adapter, record))
+    record = record.over(_guessed_template(plan, adapter))
     facts = saved.to_json(record)
     unknown = {"value": None, "status": "unknown", "source": None}
     kept = {name for name, fact in record.facts().items() if fact.saved}
@@ -105,18 +118,11 @@ def _base_fact(plan: Plan, adapter: Adapter) -> Fact[str] | None:
     return Fact(plan.base.resolved or "", "guessed", "its name") if is_guess else None
 
 
-def _evident(plan: Plan, adapter: Adapter, record: TrainingRecord) -> TrainingRecord:
-    """What no record says, but the folder suggests."""
-    evidence, spec = precision.trained_precision(adapter, record), plan.prompts[adapter.name]
-    quant = template = None
-    if evidence:
-        origin = ("guessed", "the folder's name") if evidence.guess else ("recorded", find.CONFIG)
-        quant = Fact(evidence.precision, *origin)  # type: ignore[arg-type]
-    if spec.template_name == "adapter" and not known.has_own_templates(record):
-        template = Fact[dict[str, Any]]({}, "recorded", "its tokenizer")
-    elif spec.template_name == "base" and not known.has_own_templates(record):
-        template = Fact[dict[str, Any]]({}, "guessed", "the base's tokenizer")
-    return TrainingRecord(precision=quant, template=template)
+def _guessed_template(plan: Plan, adapter: Adapter) -> TrainingRecord:
+    """Returns the tokenizer's own template as a guess, unless the trainer is one that has templates of its own."""
+    template = plan.setups[adapter.name].template
+    is_own = template.value in ("adapter", "base") and not known.has_own_templates(plan.records[adapter.name])
+    return TrainingRecord(template=template.of({}) if is_own else None)
 
 
 def _adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any]:

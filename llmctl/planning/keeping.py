@@ -11,7 +11,7 @@ from llmctl.errors import LlmctlError, UsageError, raise_errors
 from llmctl.facts import Fact
 from llmctl.folders import as_path
 from llmctl.plan import Plan, Precision, TrainingRecord
-from llmctl.planning import choice, known
+from llmctl.planning import choice, known, nearby_rows, verified
 from llmctl.prompts import formats
 
 
@@ -32,8 +32,21 @@ def save_record(plan: Plan, probed: Probed | None = None) -> Path:
     adapter = plan.adapters[0]
     if adapter.format == "minimind":
         raise LlmctlError("A MiniMind LoRA has no folder of its own to save in.", "Put its options in llmctl.toml.")
-    record = known.with_flags(plan, adapter.name)
+    record = _without_defaults(known.with_flags(plan, adapter.name))
     return saved.save(_with_probed(plan, record, probed or Probed()), _folder_for(plan), adapter.path)
+
+
+def _without_defaults(record: TrainingRecord) -> TrainingRecord:
+    """Leaves out a guessed precision or template that any load would guess again. Kept, it would hide a better one."""
+    is_default = {
+        name: fact.is_guess and not fact.saved and fact.source not in (verified.BY_LOSS, nearby_rows.BY_TOKENS)
+        for name, fact in record.facts().items()
+    }
+    return replace(
+        record,
+        precision=None if is_default.get("precision") else record.precision,
+        template=None if is_default.get("template") else record.template,
+    )
 
 
 def _folder_for(plan: Plan) -> Path:
@@ -45,17 +58,17 @@ def _folder_for(plan: Plan) -> Path:
         )
     named = find.folder_of(as_path(choice.name_adapters(plan.settings.adapters)[0].source))
     is_named = os.path.exists(named) and named.samefile(own)
-    return own if is_named or (own / saved.SAVED_RECORD).exists() else find.run_of(own)
+    return own if is_named or saved.has_own_file(own) else find.run_of(own)
 
 
 def _with_probed(plan: Plan, record: TrainingRecord, probed: Probed) -> TrainingRecord:
     """What the probe only confirms keeps its better source."""
     spec = plan.prompts[plan.adapters[0].name]
-    is_known = bool(record.template) and probed.template == spec.template_name
+    is_known = record.template is not None and probed.template == spec.template_name
     if probed.template and formats.find(probed.template) and not is_known:
         template = known.with_template(record, {"template": probed.template})
         record = replace(record, template=Fact(template, "guessed", "--probe"))
-    if probed.system is not None:
+    if probed.system is not None and not (record.system and record.system.value == probed.system):
         record = replace(record, system=Fact(probed.system, "guessed", "--probe"))
     is_known = plan.precision.prequantised or bool(record.precision and record.precision.value.quant == probed.quant)
     if probed.quant and not is_known:

@@ -14,6 +14,7 @@ from llmctl.models.shape import text_config
 from llmctl.plan import Base, Plan, Rope, TrainingRecord
 from llmctl.prompts import formats
 from llmctl.prompts.choose import PromptRecord
+from llmctl.request import Sampling
 from llmctl.settings import Settings
 
 _WITH_OWN_TEMPLATES = (llamafactory.NAME, swift.NAME, axolotl.NAME)
@@ -34,9 +35,10 @@ def has_own_templates(record: TrainingRecord) -> bool:
 def prompt_record(record: TrainingRecord) -> PromptRecord:
     return PromptRecord(
         source=_file_of(record.template) or PromptRecord.source,
+        origin=record.template.reason if record.template else PromptRecord.origin,
         trainer=trainer_of(record),
         system=record.system.value if record.system else None,
-        system_source=_file_of(record.system),
+        system_origin=record.system.reason if record.system else None,
         thinking=record.thinking.value if record.thinking else None,
         **record.template.value if record.template else {},
     )
@@ -52,17 +54,30 @@ def likely_template(record: TrainingRecord, base: Base) -> str | None:
     return formats.likely(trainer_of(record), name, (base.config or {}).get("model_type"))
 
 
-def check_unknowns(settings: Settings, adapter: Path, record: TrainingRecord, base: Base) -> list[Problem]:
+def with_likely_template(record: TrainingRecord, base: Base) -> TrainingRecord:
+    """Guesses the template of a trainer that has its own, and left no record of which one it used."""
+    likely = likely_template(record, base) if has_own_templates(record) and not record.template else None
+    if not likely:
+        return record
+    guess = Fact[dict[str, Any]]({"template": likely}, "guessed", f"{trainer_of(record)}'s usual one for this base")
+    return replace(record, template=guess)
+
+
+def check_unknowns(settings: Settings, adapter: Path, record: TrainingRecord) -> list[Problem]:
+    """Says what would settle the template or the system prompt, if training left no record of it."""
     trainer, run = trainer_of(record), shown(find.run_of(adapter))
-    if has_own_templates(record) and not record.template and settings.template == "auto":
-        message = (
-            f"{trainer} left no record in {run} of its template or system prompt, "
-            "so the tokenizer's own template is used, which may not be the one that was trained."
+    is_guessed = not record.template or (record.template.is_guess and not record.template.saved)
+    if has_own_templates(record) and is_guessed and settings.template == "auto":
+        taken = (
+            f"{record.template.value.get('template')} is the likeliest"
+            if record.template
+            else "the tokenizer's is a guess"
         )
-        likely = likely_template(record, base)
-        flag = f"--template {likely} (the likely one)" if likely else "--template NAME"
-        fix = f"Give its config with --trained-with FILE, or {flag}. `llmctl inspect-adapter --save` keeps them."
-        return [Problem("warning", "template_unknown", message, fix)]
+        message = f"{trainer} left no record in {run} of its template or system prompt, and {taken}."
+        fix = (
+            "Give its config with --trained-with FILE, or --template NAME. `llmctl inspect-adapter --save` keeps them."
+        )
+        return [Problem("note" if record.template else "warning", "template_unknown", message, fix)]
     lacks_config = has_own_templates(record) and (not record.template or record.template.source.startswith("--"))
     is_told = settings.system is not None or settings.strip_system or record.system
     if (lacks_config or trainer in _WITH_SYSTEM_IN_ROWS) and not is_told:
@@ -93,7 +108,17 @@ def with_flags(plan: Plan, name: str) -> TrainingRecord:
         text = text_config(plan.base.config)
         rope = Rope(parameters=text.get("rope_parameters") or {}, length=text.get("max_position_embeddings"))
         facts["rope"] = Fact(None if settings.rope_scaling == "none" else rope, "given", "--rope-scaling")
+    if sampling := _flagged_sampling(settings):
+        facts["sampling"] = Fact(
+            sampling.over(record.sampling.value) if record.sampling else sampling, "given", "--save"
+        )
     return replace(record, **facts)  # type: ignore[arg-type]
+
+
+def _flagged_sampling(settings: Settings) -> Sampling | None:
+    """Returns the sampling that flags set. A settings file's is for every model, and says nothing of this one."""
+    flagged = {name: value for name, value in settings.sampling.given().items() if name in (settings.given or ())}
+    return Sampling(**flagged) if flagged else None
 
 
 def with_template(record: TrainingRecord, chosen: dict[str, str]) -> dict[str, Any]:

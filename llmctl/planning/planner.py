@@ -1,162 +1,182 @@
 """Puts the decisions together into a Plan, and downloads what it lacks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from llmctl.adapters import find
-from llmctl.adapters.fit import fit
 from llmctl.adapters.progress import read_progress
 from llmctl.adapters.trainers import swift
-from llmctl.bases import hub, minimind
+from llmctl.bases import hub
 from llmctl.bases.config import with_config
 from llmctl.bases.names import HubName
 from llmctl.bases.weights import has_weights, weight_files
 from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
+from llmctl.facts import Fact
 from llmctl.folders import shown
-from llmctl.plan import Adapter, Base, ImageSpec, Plan, Precision, PromptSpec, TrainingRecord
-from llmctl.planning import choice, defaults, images, known, precision, restoring, rungs, uploads
+from llmctl.plan import Adapter, Base, Plan, Precision, TrainingRecord
+from llmctl.planning import choice, defaults, known, precision, restoring, rungs, uploads
 from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
+from llmctl.planning.model import Findings, ModelPlan, plan_adapter_on, plan_bare
 from llmctl.planning.placement import Placement, place, too_large
-from llmctl.planning.setup import setup_of
+from llmctl.planning.setup import NO_RECORD, setup_of
 from llmctl.planning.training import Records
 from llmctl.planning.weight_checks import check_weights
-from llmctl.prompts.choose import PromptRecord, choose_prompt
 from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE, Sampling
+from llmctl.request import BASE
 from llmctl.settings import Settings
 from llmctl.wording import size_text
 
-
-@dataclass
-class _Findings:
-    reasons: dict[str, str] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
-
-    def add(self, topic: str, reason: str, problems: Sequence[Problem] = ()) -> None:
-        self.reasons[topic] = reason
-        self.problems += problems
+_PROBE = "`llmctl inspect-adapter --probe ROWS` tests it"
+_SEVERITIES = ("error", "warning", "note")
 
 
 def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
-    """Faults of the folders become the plan's problems. Only an adapter or tokenizer named by Hub id is downloaded."""
+    """Makes every decision about a load, without the base's weights.
+
+    Faults of the folders become the plan's problems. Only an adapter or tokenizer named by Hub id is downloaded.
+    """
     chosen, why = choice.choose(settings)
     return check_weights(_plan(chosen, why, reporter))
 
 
+def again(plan: Plan, reporter: Reporter = SILENT) -> Plan:
+    """Plans a load afresh, after more has been found out about its adapters."""
+    downloaded = plan.base.folder if plan.base.hub else None
+    return check_weights(_plan(plan.settings, plan.reasons["choice"], reporter, downloaded))
+
+
 def fetch(plan: Plan, reporter: Reporter = SILENT, *, weights: bool = True) -> Plan:
-    """Download the base's small files and plan again; then, if that shows no error, download its weights."""
+    """Downloads the base's small files and plans again; then, if that shows no error, downloads its weights."""
     base = plan.base
     if not base.hub or not base.resolved:
         return plan
     if base.folder and has_weights(base.folder) and base.config and plan.prompts[BASE].tokenizer:
         return plan
-    name = HubName(base.resolved, base.revision, base.hub)
-    folder = hub.download(name, hub.small_files, reporter)
-    plan = _plan(plan.settings, plan.reasons["choice"], reporter, folder)
-    if not weights or has_errors(plan.problems) or has_weights(folder):
-        return check_weights(plan)
-    folder = hub.download(name, hub.model_files, reporter)
-    plan = replace(plan, base=replace(plan.base, folder=folder))
+    folder = hub.download(HubName(base.resolved, base.revision, base.hub), hub.small_files, reporter)
+    plan = check_weights(_plan(plan.settings, plan.reasons["choice"], reporter, folder))
+    return fetch_weights(plan, reporter) if weights else plan
+
+
+def fetch_weights(plan: Plan, reporter: Reporter = SILENT) -> Plan:
+    """Downloads the weights of a base whose small files have been fetched, unless the plan has an error."""
+    base = plan.base
+    if not base.hub or not base.resolved or has_errors(plan.problems) or (base.folder and has_weights(base.folder)):
+        return plan
+    folder = hub.download(HubName(base.resolved, base.revision, base.hub), hub.model_files, reporter)
+    plan = replace(plan, base=replace(base, folder=folder))
     weight_files(plan.base)  # Raises for a repository without weights in a format that we load.
     return check_weights(plan)
 
 
 def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
-    """A running plan with just one other adapter, and just that adapter's problems. Raises its errors."""
+    """Returns a running plan with just one other adapter, and just that adapter's problems. Raises its errors."""
+    settings, base = plan.settings, plan.base
     located = choice.find_adapter(str(path), SILENT)
-    records = Records(plan.settings.trained_with, {adapter.name: adapter.path for adapter in plan.adapters})
+    records = Records(settings.trained_with, {adapter.name: adapter.path for adapter in plan.adapters})
     source = AdapterFiles.read(name, located, records.of(name, located))
-    problems = [*records.problems, *source.problems, *source.record.problems]
-    problems += check_same_base(source, plan.base, given=True)
-    raise_errors(problems)
-    found = _Findings(problems=problems + _progress_notes(source.adapter.path, str(path)))
+    findings = Findings(problems=[*records.problems, *source.problems, *source.record.problems])
+    findings.problems += check_same_base(source, base, given=choice.is_base_named(settings))
+    raise_errors(findings.problems)
+    findings.problems += _progress_notes(source.adapter.path, str(path))
     running = [record.rope.value for record in plan.records.values() if record.rope]
-    problems = _fit(plan.settings, source, plan.base, SILENT)
-    problems += restoring.check_rope(plan.settings, plan.base, source, running)
-    problems += known.check_unknowns(plan.settings, source.adapter.path, source.record, plan.base)
-    trained = precision.trained_precision(source.adapter, source.record)
-    problems += precision.choose_precision(
-        replace(plan.settings, quant=plan.precision.quant), plan.base, [(source.adapter, trained)]
-    )[1]
+    findings.problems += restoring.check_rope(settings, base, source, running)
+    model = plan_adapter_on(base, source, _with_tokenizer(settings, findings, SILENT), findings, SILENT)
+    raise_errors(findings.problems)
+    findings.problems += _check_joining(plan, model)
+    raise_errors(findings.problems)
+    shared = plan.setups[BASE].precision.of(plan.precision)
+    return check_weights(replace(_with_models(plan, [model], shared), problems=tuple(dict.fromkeys(findings.problems))))
+
+
+def _check_joining(plan: Plan, model: ModelPlan) -> list[Problem]:
+    """Checks an adapter against the precision and the runner that a running plan has settled."""
+    assert model.adapter
+    as_running = replace(plan.settings, quant=plan.precision.quant)
+    _, problems = precision.choose_precision(as_running, plan.base, [(model.adapter, model.record.precision)])
     if plan.runner == "fast":
         as_running = replace(plan.settings, runner="fast", device=plan.device)
-        problems += place(as_running, plan.base, [source.adapter], plan.precision).problems
-    raise_errors(problems)
-    found.problems += problems
-    spec = _prompt(_with_tokenizer(plan.settings, found, SILENT), plan.base, source, found)
-    raise_errors(found.problems)
-    sampling = _sampling(plan.settings, plan.base, source.adapter, found)
-    own_problems = tuple(dict.fromkeys(found.problems))
-    alone = replace(
-        plan,
-        adapters=(source.adapter,),
-        prompts={name: spec},
-        defaults={name: sampling},
-        records={name: source.record},
-        problems=own_problems,
-    )
-    return check_weights(replace(alone, setups={name: setup_of(alone, name)}))
+        problems += place(as_running, plan.base, [model.adapter], plan.precision).problems
+    return problems
 
 
 def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
-    found = _Findings({"choice": why})
-    sources, bare_record = _read_adapters(settings, found, reporter)
-    is_read = not has_errors(found.problems)  # Otherwise the faulty file may be the one that holds what is unknown.
-    base, reason, problems = choose_base(settings.model, sources)
-    found.add("base", reason, problems)
-    base, problems = with_config(replace(base, folder=downloaded or base.folder), settings)
-    found.problems += problems
-    base, problems = restoring.with_rope(settings, base, sources)
-    found.problems += problems
-    for source in sources:
-        if not has_errors(source.problems):
-            found.problems += _fit(settings, source, base, reporter)
-        if is_read:
-            found.problems += known.check_unknowns(settings, source.adapter.path, source.record, base)
-    adapters = tuple(source.adapter for source in sources)
-    found.problems += _check_company(adapters)
-    if not any(problem.code == uploads.EXPERTS for problem in found.problems):
-        found.problems += uploads.check_base(base)
-    placement = _place(settings, base, sources, found)
-
-    prompting = _with_tokenizer(settings, found, reporter)
-    awaited = base.hub and base.folder and not downloaded and not choice.has_tokenizer(base.folder)
-    at_hand = replace(base, folder=None) if awaited else base
-    prompts = {source.adapter.name: _prompt(prompting, at_hand, source, found) for source in sources}
-    bare = _Findings() if sources else found  # The bare base's troubles matter little when an adapter is the default.
-    prompts[BASE] = _prompt(prompting, at_hand, None, bare, bare_record)
-    if sources and not prompts[BASE].tokenizer and base.folder and (downloaded or has_weights(base.folder)):
-        prompts[BASE] = prompts[adapters[0].name]
-
-    sampling = {adapter.name: _sampling(settings, base, adapter, found) for adapter in adapters}
-    sampling[BASE] = _sampling(settings, base, None, found)
+    findings = Findings({"choice": why})
+    sources, bare_record = _read_adapters(settings, findings, reporter)
+    base = _choose_base(settings, sources, downloaded, findings)
+    models = _plan_models(settings, base, sources, bare_record, bool(downloaded), findings, reporter)
+    adapters = [model.adapter for model in models if model.adapter]
+    findings.problems += _check_company(adapters)
+    if not any(problem.code == uploads.EXPERTS for problem in findings.problems):
+        findings.problems += uploads.check_base(base)
+    placement, chosen_precision = _place(settings, base, models, findings)
     context, reason, problems = defaults.choose_context(settings, base)
-    found.add("context", reason, problems + defaults.check_threads(settings))
-    found.reasons["model"] = _sentence(adapters, base, why)
-    order = ("error", "warning", "note")
+    findings.add("context", reason, problems + defaults.check_threads(settings))
+    findings.add("model", _sentence(adapters, base, why))
+    by_severity = sorted(dict.fromkeys(findings.problems), key=lambda problem: _SEVERITIES.index(problem.severity))
     planned = Plan(
         settings=settings,
         base=base,
-        adapters=adapters,
         precision=placement.precision,
         device=placement.device,
         cards=tuple(placement.cards),
         runner=placement.runner,
         plain_towers=bool(sources) and known.trainer_of(sources[0].record) == swift.NAME,
-        prompts=prompts,
-        defaults=sampling,
-        records={source.adapter.name: source.record for source in sources} | {BASE: bare_record},
         context=context,
-        reasons=found.reasons,
-        problems=tuple(sorted(dict.fromkeys(found.problems), key=lambda problem: order.index(problem.severity))),
+        reasons=findings.reasons,
+        problems=tuple(by_severity),
     )
-    planned = replace(planned, setups={name: setup_of(planned, name) for name in prompts})
+    planned = _with_models(planned, models, chosen_precision)
     return planned if has_errors(planned.problems) else rungs.as_remembered(planned)
 
 
+def _with_models(plan: Plan, models: Sequence[ModelPlan], shared_precision: Fact[Precision]) -> Plan:
+    return replace(
+        plan,
+        adapters=tuple(model.adapter for model in models if model.adapter),
+        prompts={model.name: model.prompt for model in models},
+        defaults={model.name: model.sampling for model in models},
+        records={model.name: model.record for model in models},
+        setups={model.name: setup_of(model, shared_precision, plan.settings) for model in models},
+    )
+
+
+def _choose_base(
+    settings: Settings, sources: Sequence[AdapterFiles], downloaded: Path | None, findings: Findings
+) -> Base:
+    """Returns the base, with its config and the RoPE scaling of training."""
+    base, reason, problems = choose_base(settings.model, sources)
+    findings.add("base", reason, problems)
+    base, problems = with_config(replace(base, folder=downloaded or base.folder), settings)
+    findings.problems += problems
+    base, problems = restoring.with_rope(settings, base, sources)
+    findings.problems += problems
+    return base
+
+
+def _plan_models(
+    settings: Settings,
+    base: Base,
+    sources: Sequence[AdapterFiles],
+    bare_record: TrainingRecord,
+    is_downloaded: bool,
+    findings: Findings,
+    reporter: Reporter,
+) -> list[ModelPlan]:
+    """Plans each adapter, and last the bare base."""
+    settings = _with_tokenizer(settings, findings, reporter)
+    is_awaited = base.hub and base.folder and not is_downloaded and not choice.has_tokenizer(base.folder)
+    at_hand = replace(base, folder=None) if is_awaited else base
+    models = [plan_adapter_on(at_hand, source, settings, findings, reporter) for source in sources]
+    # The bare base's troubles matter little when an adapter is the default.
+    bare = plan_bare(at_hand, bare_record, settings, Findings() if sources else findings)
+    if models and not bare.prompt.tokenizer and base.folder and (is_downloaded or has_weights(base.folder)):
+        bare = replace(bare, prompt=models[0].prompt)
+    return [*models, bare]
+
+
 def _read_adapters(
-    settings: Settings, found: _Findings, reporter: Reporter
+    settings: Settings, findings: Findings, reporter: Reporter
 ) -> tuple[list[AdapterFiles], TrainingRecord]:
     """The adapters, and the bare base's record."""
     paths: dict[choice.Named, Path] = {}
@@ -164,29 +184,19 @@ def _read_adapters(
         try:
             paths[named] = choice.find_adapter(named.source, reporter)
         except LlmctlError as error:
-            found.problems.append(_with_origin(as_problem(error), settings))
+            findings.problems.append(_with_origin(as_problem(error), settings))
     records = Records(settings.trained_with, {named.name: path for named, path in paths.items()})
     sources = [AdapterFiles.read(named.name, path, records.of(named.name, path)) for named, path in paths.items()]
     for named, source in zip(paths, sources, strict=True):
         path = source.adapter.path
         problems, of_run = source.problems + _progress_notes(path, named.source), list(source.record.problems)
-        if len(settings.adapters) > 1 or found.reasons["choice"] != "as named":
+        if len(settings.adapters) > 1 or not choice.is_named(settings):
             problems = [_with_path(problem, path) for problem in problems]
             of_run = [_with_path(problem, find.run_of(path)) for problem in of_run]
-        found.problems += problems + of_run + check_config_base(source)
+        findings.problems += problems + of_run + check_config_base(source)
     bare = TrainingRecord() if settings.adapters else records.of_base()
-    found.problems += [*records.problems, *bare.problems]
+    findings.problems += [*records.problems, *bare.problems]
     return sources, bare
-
-
-def _fit(settings: Settings, source: AdapterFiles, base: Base, reporter: Reporter) -> list[Problem]:
-    """Makes the source's adapter the one that the runner gets."""
-    if refusal := uploads.check_adapter(source.adapter):
-        return refusal
-    source.record, of_upload = uploads.with_skipped_modules(settings, source, base, reporter)
-    source.adapter, of_earlier = restoring.with_earlier(source, base, reporter)
-    source.adapter, misfits = fit(source.adapter, base.config)
-    return of_upload + of_earlier + misfits
 
 
 def _with_origin(problem: Problem, settings: Settings) -> Problem:
@@ -223,30 +233,35 @@ def _check_company(adapters: Sequence[Adapter]) -> list[Problem]:
     return [Problem("error", "runs_alone", message, "Run it by itself.")]
 
 
-def _place(settings: Settings, base: Base, sources: Sequence[AdapterFiles], found: _Findings) -> Placement:
-    adapters = (
-        [] if has_errors(found.problems) else [source.adapter for source in sources]
-    )  # Runners expect sound ones.
-    trained = [(s.adapter, precision.trained_precision(s.adapter, s.record)) for s in sources]
-    evidence, problems = precision.choose_precision(settings, base, trained)
-    placement = place(settings, base, adapters, evidence.precision if evidence else Precision())
-    if evidence:
-        reason, guess = evidence.reason, evidence.guess
+def _place(
+    settings: Settings, base: Base, models: Sequence[ModelPlan], findings: Findings
+) -> tuple[Placement, Fact[Precision]]:
+    """Chooses the precision, the device and the runner. Also returns how the precision is known."""
+    trained = [(model.adapter, model.record.precision) for model in models if model.adapter]
+    adapters = [] if findings.has_errors else [adapter for adapter, _ in trained]  # Runners expect sound ones.
+    chosen, problems = precision.choose_precision(settings, base, trained)
+    placement = place(settings, base, adapters, chosen.value if chosen else Precision())
+    if chosen:
+        reason = f"{chosen.reason}; {_PROBE}" if chosen.is_guess else chosen.reason
     else:
-        guess, reason = _needs_quantising(settings, placement)
-        if guess:
+        needs_quantising, reason = _needs_quantising(settings, placement)
+        if needs_quantising:
             placement = place(settings, base, adapters, Precision(quant="nf4"))
-        if sources:
-            reason = f"a guess, as training left no record: {reason}; {precision.PROBE}"
-    if guess:
-        problems.append(
-            Problem("note", "quant_guess", f"The base is quantised to {placement.precision.quant}: {reason}.")
-        )
+            chosen = Fact(placement.precision, "guessed", "the memory that it needs")
+        elif trained:
+            chosen = Fact(placement.precision, "guessed", NO_RECORD)
+        else:
+            chosen = Fact(placement.precision, "recorded", "the base's files")
+        if trained:
+            reason = f"a guess, as training left no record: {reason}; {_PROBE}"
+    if chosen.is_guess and placement.precision.quant != "none":
+        message = f"The base is quantised to {placement.precision.quant}: {reason}."
+        problems.append(Problem("note", "quant_guess", message))
     if not placement.fits:
         problems.append(too_large(settings, placement))
-    found.add("quant", reason, problems + placement.problems)
-    found.reasons |= placement.reasons
-    return placement
+    findings.add("quant", reason, problems + placement.problems)
+    findings.reasons |= placement.reasons
+    return placement, chosen.of(placement.precision)
 
 
 def _needs_quantising(settings: Settings, unquantised: Placement) -> tuple[bool, str]:
@@ -261,56 +276,14 @@ def _needs_quantising(settings: Settings, unquantised: Placement) -> tuple[bool,
     return False, "it fits in memory unquantised" if needed else "the base's size is unknown"
 
 
-def _with_tokenizer(settings: Settings, found: _Findings, reporter: Reporter) -> Settings:
+def _with_tokenizer(settings: Settings, findings: Findings, reporter: Reporter) -> Settings:
     """Settings whose `tokenizer`, if any, is a folder on this machine."""
     try:
         folder = choice.find_tokenizer(settings.tokenizer, reporter) if settings.tokenizer else None
     except LlmctlError as error:
-        found.problems.append(as_problem(error))
+        findings.problems.append(as_problem(error))
         folder = None
     return replace(settings, tokenizer=str(folder.absolute()) if folder else None)
-
-
-def _prompt(
-    settings: Settings, base: Base, source: AdapterFiles | None, found: _Findings, bare: TrainingRecord | None = None
-) -> PromptSpec:
-    record = known.prompt_record(source.record if source else bare or TrainingRecord())
-    base_folder = base.folder
-    if base.checkpoint and base.config:
-        if base.checkpoint.name.startswith("pretrain") and not source and not record.template:
-            record = PromptRecord(template="pretrain", trainer="MiniMind", source=base.checkpoint.name)
-        try:
-            base_folder = Path(settings.tokenizer) if settings.tokenizer else minimind.find_tokenizer(base.checkpoint)
-            found.problems += minimind.check_tokenizer(base_folder, base.config)
-        except LlmctlError as error:
-            found.problems.append(as_problem(error))
-    has_folder = source and source.adapter.format != "minimind"
-    folder = find.folder_of(source.adapter.path) if source and has_folder else None
-    spec, reasons, problems = choose_prompt(settings, folder, base_folder, record)
-    found.reasons = reasons | found.reasons  # Those of the default adapter come first, and stay.
-    if not has_errors(found.problems):
-        found.problems += problems
-    return replace(spec, images=_images(settings, base, source, found, bare))
-
-
-def _images(
-    settings: Settings, base: Base, source: AdapterFiles | None, found: _Findings, bare: TrainingRecord | None
-) -> ImageSpec | None:
-    adapter, record = (source.adapter, source.record) if source else (None, bare or TrainingRecord())
-    spec, reason = images.choose_images(base, adapter, record)
-    found.reasons.setdefault("images", reason)
-    if base.config and (base.folder or base.checkpoint):
-        found.problems += images.unused_towers(adapter, spec) if adapter else ()
-        if settings.only_images and not spec:
-            found.problems.append(Problem("error", "images_unsupported", f"This model reads no images: {reason}."))
-    return spec
-
-
-def _sampling(settings: Settings, base: Base, adapter: Adapter | None, found: _Findings) -> Sampling:
-    own = find.folder_of(adapter.path) if adapter else None
-    sampling, reason, problems = defaults.choose_sampling(settings, [own, base.folder])
-    found.add("sampling", found.reasons.get("sampling", reason), problems)  # The default model's reason stays.
-    return sampling
 
 
 def _sentence(adapters: Sequence[Adapter], base: Base, why: str) -> str:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from llmctl import limits
 from llmctl.adapters import configs, find
@@ -24,10 +25,11 @@ class Suspects:
     systems: dict[str, str] = field(default_factory=dict)  # Each text, with where it was found.
 
 
-def suspects_of(plan: Plan) -> Suspects:
-    name = plan.default_name
+def suspects_of(plan: Plan, name: str | None = None) -> Suspects:
+    """Returns the templates and system prompts that are worth trying on one of the plan's models, or its default."""
+    name = name or plan.default_name
     record, spec = plan.records[name], plan.prompts[name]
-    nearby = _nearby_records(plan)
+    nearby = _nearby_records(plan, name)
     named = [_template_of(other) for other in nearby]
     likely = list(dict.fromkeys(filter(None, [known.likely_template(record, plan.base), *named])))
     found = [pair for each in (record, *nearby) for pair in _systems_in(each)]
@@ -45,11 +47,32 @@ def suspects_of(plan: Plan) -> Suspects:
     return Suspects(likely, formats.candidates(known.trainer_of(record)), systems)
 
 
-def _nearby_records(plan: Plan) -> list[TrainingRecord]:
+def prompt_candidates(plan: Plan, name: str, *, with_systems: bool) -> list[tuple[dict[str, Any], str | None]]:
+    """Returns pairs of a template, as a record has it, and a system prompt. The planned pair is first.
+
+    The others each differ from it in one part that is only a guess, or that a flag overrules.
+    """
+    record = plan.records[name]
+    setup = plan.setups[name]
+    suspects = suspects_of(plan, name)
+    flagged = known.with_flags(plan, name)
+    template = record.template.value if record.template else {}
+    system = record.system.value if record.system else None
+    pairs = [(template, system), (flagged.template.value if flagged.template else template, plan.prompts[name].system)]
+    if setup.system.is_guess and with_systems:
+        pairs += [(template, other) for other in [None, *suspects.systems]][:3]
+    if setup.template.is_guess:
+        names = [*suspects.likely, "completion", "alpaca", *suspects.others]
+        pairs += [({}, system), *((known.with_template(record, {"template": other}), system) for other in names)]
+    return pairs
+
+
+def _nearby_records(plan: Plan, name: str) -> list[TrainingRecord]:
     """Of configs for this base, whatever their output folder: a run is often moved or renamed."""
-    if not plan.adapters:
+    path = next((adapter.path for adapter in plan.adapters if adapter.name == name), None)
+    if not path:
         return []
-    path, base = plan.adapters[0].path, plan.base.recorded or plan.base.resolved or ""
+    base = plan.base.recorded or plan.base.resolved or ""
     run = find.run_of(path).name
     records = []
     for config in sorted(configs.configs_near(path), key=lambda config: run not in str(config.get("output_dir"))):

@@ -94,7 +94,7 @@ def _choose_system(settings: Settings, record: PromptRecord, choice: Choice) -> 
     if settings.system is not None:
         return settings.system, "given with --system"
     if record.system is not None:
-        return record.system, f"recorded in {record.system_source or record.source}"
+        return record.system, record.system_origin or record.origin
     if choice.system:
         return choice.system, f"{record.trainer}'s default for {record.template}"
     return None, "none is recorded, so the template's default, if it has one"

@@ -100,7 +100,7 @@ class TemplateChooser:
             message = f"{record.source} names the template {record.template!r}, which is not built in."
             self._warn("unknown_template", message, _GIVE_JINJA)
             return None
-        choice = self._built_in(key, f"recorded in {record.source}")
+        choice = self._built_in(key, record.origin)
         return self._beside(own, choice) if own else choice
 
     def _user_defined(self, given: dict[str, str]) -> Choice | None:

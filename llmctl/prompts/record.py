@@ -7,6 +7,7 @@ from typing import Any
 @dataclass(frozen=True, kw_only=True)
 class PromptRecord:
     source: str = "the trainer's files"  # Named in reasons: "args.json".
+    origin: str = "recorded in the trainer's files"  # How the template is known.
     trainer: str | None = None  # "LLaMA-Factory", "Axolotl"...: one name can mean different formats.
     template: str | None = None  # As the trainer spells it. "pretrain" is BOS and raw text; "completion" is raw text.
     saved_template: bool = False  # The trainer rendered the tokenizer's own template, whatever `template` names.
@@ -15,7 +16,7 @@ class PromptRecord:
     template_args: dict[str, Any] = field(default_factory=dict)  # Variables that the template was given.
     tool_format: str | None = None  # LLaMA-Factory's tool_format, or swift's agent_template.
     system: str | None = None
-    system_source: str | None = None  # Where `system` is from, if not from `source`.
+    system_origin: str | None = None  # How `system` is known.
     thinking: bool | None = None
     empty_thought: bool | None = None  # Whether swift put one before each answer that had no thought.
     response_prefix: str | None = None  # Text that every answer was made to start with. Even "" is one.

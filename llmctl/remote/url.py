@@ -87,7 +87,7 @@ class UrlEngine(Engine):
             raise RequestError("The server does not say which model is the base.", "Name it with --model.")
         if self._served.is_llmctl:
             self.info.resolve(model)  # The server might let its default answer to any name.
-        sampling, messages = request.sampling.over(self._settings.sampling), request.messages
+        sampling, messages = request.sampling_over(self._settings.sampling), request.messages
         if messages is None and not self._served.is_llmctl:
             sampling = sampling.over(Sampling(max_tokens=_RAW_TOKENS))
         if messages and self._settings.strip_system:
@@ -190,7 +190,7 @@ class UrlEngine(Engine):
             return [PromptScores(tuple(replace(score, id=token) for score, token in pairs)), *reply.close()]
         ids, echo = [*prompt.ids, *prompt.reference_ids], RemoteStream("")
         scoring = Request(prompt=ids, model=request.model, sampling=Sampling(max_tokens=0), score_prompt=True)
-        echo.add(*self._exchange(replace(scoring, logprobs=request.logprobs), echo))
+        echo.add(*self._exchange(replace(scoring, logprobs=request.logprobs, cache_salt=request.cache_salt), echo))
         scored = echo.result()
         tokens = [replace(score, id=token) for score, token in zip(scored.prompt_scores, ids, strict=True)]
         return [PromptScores(tuple(tokens[len(prompt.ids) :])), Finish("length", scored.finish.usage)]

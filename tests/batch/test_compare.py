@@ -259,14 +259,16 @@ def test_the_probe_finds_how_an_adapter_was_trained(trained, rows_file, template
 
 def test_the_probe_prints_flags(trained, rows_file):
     done = invoke("inspect-adapter", trained("alpaca"), "--probe", rows_file, "--quant", "none")
-    assert "Use: --template alpaca --quant none" in done.stdout and "Too close to call" not in done.stdout
+    assert "Use: --template alpaca --quant none" in done.stdout and "undecided" not in done.stdout
 
 
-def test_in_doubt_the_probe_keeps_the_plan(trained, tmp_path):
+def test_in_doubt_the_probe_advises_nothing(trained, tmp_path):
     """One row can tell nothing apart, though the right pair has the lowest loss on it."""
     done = invoke("inspect-adapter", trained("alpaca", "nf4"), "--probe", saved(tmp_path / "one.jsonl", ROWS[:1]))
     assert done.stdout.split("─\n")[1].split()[:2] == ["alpaca", "nf4"]
-    assert "Use: --quant none\n" in done.stdout and "--template chatml is within noise of alpaca" in done.stdout
+    assert (
+        "Use:" not in done.stdout and "--template is undecided" in done.stdout and "--quant is undecided" in done.stdout
+    )
 
 
 def test_the_probe_needs_answers(trained):

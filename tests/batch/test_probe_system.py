@@ -47,7 +47,7 @@ def test_it_finds_the_system_prompt_of_a_config_nearby_and_saves_it(probe):
         write_yaml(Path(f"configs/{name}.yaml"), {"stage": "sft", "default_system": system, "output_dir": name})
     done = probe("--save")
     assert f"Use: --template llamafactory:smollm2 --system '{training.SHOUT}' --quant none" in done.stdout
-    assert str(Path("configs/b.yaml")) in done.stdout and "Too close" not in done.stdout
+    assert str(Path("configs/b.yaml")) in done.stdout and "undecided" not in done.stdout
     plan = plan_for("moved")
     assert plan.prompts["moved"].system == training.SHOUT and not plan.problems
     assert plan.records["moved"].system.status == "guessed"
@@ -61,8 +61,7 @@ def test_a_system_prompt_that_the_rows_share_is_advised(probe):
 def test_it_says_when_nothing_fits_and_saves_no_guess(probe):
     done = probe("--save")
     assert "Nothing fits clearly" in done.stdout and "Use:" not in done.stdout
-    record = plan_for("moved").records["moved"]
-    assert (record.template, record.system) == (None, None)
+    assert not {"template", "system"} & json.loads(Path("moved/llmctl.json").read_bytes())["facts"].keys()
 
 
 def test_the_base_s_default_system_prompt_is_among_the_suspects(probe):

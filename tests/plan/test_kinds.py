@@ -10,6 +10,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from llmctl.errors import LlmctlError
 from support.folders import (
     WEIGHTS,
     codes,
@@ -193,7 +194,9 @@ def test_mlx_snapshots_and_full_runs(tiny_base, tiny_adapter):
     (folder / "adapters.safetensors").rename(folder / "0000100_adapters.safetensors")
     for path in folder, folder / "0000100_adapters.safetensors":
         assert plan_for(path).adapters[0].digest == digest
-    assert "mlx is unfinished" in plan_for().reasons["model"]
+    with pytest.raises(LlmctlError) as refusal:
+        plan_for()
+    assert refusal.value.code == "unfinished_run"
     assert only_error(plan_for(as_mlx(tiny_adapter, tiny_base, fine_tune_type="full"))).code == "mlx_full"
 
 

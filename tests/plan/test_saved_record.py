@@ -158,7 +158,7 @@ def test_a_failed_save_leaves_the_old_file(run, monkeypatch):
 
 
 def test_it_has_a_place_for_all_that_trainers_say_of_a_template():
-    elsewhere = {"source", "trainer", "system", "system_source", "thinking"}
+    elsewhere = {"source", "trainer", "system", "origin", "system_origin", "thinking"}
     assert {field.name for field in fields(PromptRecord)} - elsewhere == saved.TEMPLATE_FIELDS.keys()
 
 

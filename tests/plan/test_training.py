@@ -52,11 +52,11 @@ def run(tiny_adapter):
     return folder
 
 
-def test_an_unrecorded_template_is_a_warning_that_names_the_likely_one(run):
+def test_an_unrecorded_template_is_guessed_to_be_the_trainers_own(run):
     copy_adapter(run, Path("other"), base_model_name_or_path="Qwen/Qwen3-4B-Instruct-2507")
-    (warning,) = plan_for(tagged(Path("other"), "llama-factory")).problems
-    assert (warning.severity, warning.code) == ("warning", "template_unknown")
-    assert "--template llamafactory:qwen3_nothink" in warning.fix and "--trained-with" in warning.fix
+    plan = plan_for(tagged(Path("other"), "llama-factory"))
+    assert (plan.setup.template.value, plan.setup.template.status) == ("llamafactory:qwen3_nothink", "guessed")
+    assert codes(plan) == ["template_unknown"] and "--trained-with" in plan.problems[0].fix
     assert codes(plan_for(run / "checkpoint-1")) == ["template_unknown"]
     assert codes(plan_for(run, template="chatml")) == ["system_unknown"]
     assert codes(plan_for(run, template="chatml", system="S")) == []
@@ -319,7 +319,7 @@ def test_inspection_gives_the_standing_of_each_fact(run):
         return [f"{facts[name]['status']} {facts[name]['source']}" for name in ("precision", "template", "system")]
 
     shutil.copytree(run, "my_qlora")
-    assert standings("my_qlora") == ["guessed the folder's name", "unknown None", "unknown None"]
+    assert standings("my_qlora") == ['guessed "qlora" in the folder\'s name', "unknown None", "unknown None"]
     assert standings("my_qlora", "--trained-with", factory(), "--system", "S") == [
         "given train.yaml",
         "given train.yaml",

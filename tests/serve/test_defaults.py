@@ -60,7 +60,7 @@ def test_the_likeliest_choice_is_the_answer_unless_the_request_has_a_temperature
 def test_no_default_draws_a_choice_in_python_over_a_url_or_in_a_batch(server, tiny_adapter, tmp_path):
     hot = Sampling(temperature=50, top_p=1)
     requests = [Request(messages=ASK, choices=LABELS, sampling=Sampling(seed=seed)) for seed in range(6)]
-    remote = Settings(url=server.url, api_key=server.key)
+    remote = Settings(url=server.url, api_key=server.key, sampling=hot)
     with open_exact(tiny_adapter, sampling=hot) as here, open_engine(remote) as there:
         for answer in [engine.submit(request).result() for engine in (here, there) for request in requests]:
             assert answer.text == likeliest(answer.finish.probabilities)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from llmctl.adapters import find
 from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of
-from llmctl.plan import Rows, TrainingRecord
+from llmctl.plan import Adapter, Rows, TrainingRecord
 
 NAME = "TRL"
 _OWN_KEYS = {"model_name_or_path", "dataset_name", "use_peft", "lora_r"}
@@ -26,6 +27,13 @@ def read(config: Config) -> TrainingRecord:
         rope=config.fact(None),
         rows=config.fact(rows) if rows else None,
     )
+
+
+def has_qlora_weights(adapter: Adapter) -> bool:
+    """Whether the LoRA is in bf16, to which TRL casts one on a quantised base. peft otherwise keeps it in fp32."""
+    if (find.folder_of(adapter.path) / "zero_to_fp32.py").exists():  # DeepSpeed saves bf16 too.
+        return False
+    return {tensor.dtype.name for key, tensor in adapter.tensors.items() if ".lora_A" in key} == {"bfloat16"}
 
 
 def _rows(config: Config) -> tuple[Rows, ...]:

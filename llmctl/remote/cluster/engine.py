@@ -107,7 +107,8 @@ def _plan_here(settings: Settings, reporter: Reporter) -> Plan:
     plan = replace(plan, problems=tuple(problem for problem in plan.problems if problem.severity != "warning"))
     if settings.ray == LOCAL or has_errors(plan.problems):
         return loader.prepare(plan, reporter)  # Raises, or downloads the base once for all replicas.
-    reporter.note(plan.reasons["model"])
+    for line in loader.introduction(plan):
+        reporter.note(line)
     return plan
 
 

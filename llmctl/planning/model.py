@@ -1,0 +1,142 @@
+"""Plans one model: an adapter, whether it is named at the start or loaded later, or the bare base."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from llmctl.adapters import find
+from llmctl.adapters.fit import fit
+from llmctl.adapters.trainer_log import log_of
+from llmctl.bases import minimind
+from llmctl.errors import LlmctlError, Problem, as_problem, has_errors
+from llmctl.facts import Fact
+from llmctl.plan import Adapter, Base, ImageSpec, PromptSpec, TrainingRecord
+from llmctl.planning import defaults, images, known, precision, restoring, uploads
+from llmctl.planning.base_choice import AdapterFiles
+from llmctl.planning.nearby_rows import with_nearby_rows
+from llmctl.prompts.choose import choose_prompt
+from llmctl.reporter import Reporter
+from llmctl.request import BASE, Sampling
+from llmctl.settings import Settings
+
+
+@dataclass
+class Findings:
+    """Collects the reasons and problems of a plan while it is made."""
+
+    reasons: dict[str, str] = field(default_factory=dict)  # By topic.
+    problems: list[Problem] = field(default_factory=list)
+
+    def add(self, topic: str, reason: str, problems: Sequence[Problem] = ()) -> None:
+        """Notes a decision. The first reason for a topic stays, since the default model is planned first."""
+        self.reasons.setdefault(topic, reason)
+        self.problems += problems
+
+    @property
+    def has_errors(self) -> bool:
+        return has_errors(self.problems)
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    adapter: Adapter | None  # None for the bare base.
+    record: TrainingRecord  # With all that was found or guessed.
+    prompt: PromptSpec
+    sampling: Sampling
+
+    @property
+    def name(self) -> str:
+        return self.adapter.name if self.adapter else BASE
+
+
+def plan_adapter_on(
+    base: Base, source: AdapterFiles, settings: Settings, findings: Findings, reporter: Reporter
+) -> ModelPlan:
+    """Fits an adapter to its base, completes its record, and chooses its prompt and sampling.
+
+    `settings.tokenizer`, if set, must be a folder on this machine.
+    """
+    is_readable = not findings.has_errors
+    if not has_errors(source.problems):
+        source = _fitted(source, base, settings, findings, reporter)
+    adapter = source.adapter
+    record = known.with_likely_template(source.record, base)
+    if is_readable and (log := log_of(adapter.path)):
+        prompt_of = partial(trained_prompt, base, adapter, settings=settings)
+        record = with_nearby_rows(record, adapter.path, log, prompt_of, settings.trust_remote_code)
+        findings.problems += [problem for problem in record.problems if problem not in source.record.problems]
+    record = replace(record, precision=precision.trained_precision(adapter, record))
+    if is_readable:  # Otherwise the faulty file may be the one that holds what is unknown.
+        findings.problems += known.check_unknowns(settings, adapter.path, record)
+    return _planned(base, adapter, record, settings, findings)
+
+
+def plan_bare(base: Base, record: TrainingRecord, settings: Settings, findings: Findings) -> ModelPlan:
+    """Chooses the prompt and sampling of the base with no adapter."""
+    if base.checkpoint and base.config and base.checkpoint.name.startswith("pretrain") and not record.template:
+        record = replace(record, template=Fact({"template": "pretrain"}, "recorded", base.checkpoint.name))
+    return _planned(base, None, record, settings, findings)
+
+
+def trained_prompt(base: Base, adapter: Adapter, record: TrainingRecord, settings: Settings) -> PromptSpec:
+    """Returns the prompt that a record stands for, whatever the options say of the template and the system prompt."""
+    unflagged = replace(settings, template="auto", system=None, strip_system=False, think=None)
+    return _prompt(unflagged, base, adapter, record, Findings())
+
+
+def _fitted(
+    source: AdapterFiles, base: Base, settings: Settings, findings: Findings, reporter: Reporter
+) -> AdapterFiles:
+    """Returns the source with the adapter that the runner gets: joined to any earlier ones, and keyed for this base."""
+    if refusal := uploads.check_adapter(source.adapter):
+        findings.problems += refusal
+        return source
+    record, of_upload = uploads.with_skipped_modules(settings, source, base, reporter)
+    source = replace(source, record=record)
+    joined, of_earlier = restoring.with_earlier(source, base, reporter)
+    adapter, misfits = fit(joined, base.config)
+    findings.problems += of_upload + of_earlier + misfits
+    return replace(source, adapter=adapter)
+
+
+def _planned(
+    base: Base, adapter: Adapter | None, record: TrainingRecord, settings: Settings, findings: Findings
+) -> ModelPlan:
+    prompt = _prompt(settings, base, adapter, record, findings)
+    prompt = replace(prompt, images=_images(settings, base, adapter, record, findings))
+    folder = find.folder_of(adapter.path) if adapter else None
+    sampling, reason, problems = defaults.choose_sampling(settings, record, folder, base.folder)
+    findings.add("sampling", reason, problems)
+    return ModelPlan(adapter, record, prompt, sampling)
+
+
+def _prompt(
+    settings: Settings, base: Base, adapter: Adapter | None, record: TrainingRecord, findings: Findings
+) -> PromptSpec:
+    base_folder = base.folder
+    if base.checkpoint and base.config:
+        try:
+            base_folder = Path(settings.tokenizer) if settings.tokenizer else minimind.find_tokenizer(base.checkpoint)
+            findings.problems += minimind.check_tokenizer(base_folder, base.config)
+        except LlmctlError as error:
+            findings.problems.append(as_problem(error))
+    folder = find.folder_of(adapter.path) if adapter and adapter.format != "minimind" else None
+    spec, reasons, problems = choose_prompt(settings, folder, base_folder, known.prompt_record(record))
+    for topic, reason in reasons.items():
+        findings.add(topic, reason)
+    if not findings.has_errors:  # They would only follow from that error.
+        findings.problems += problems
+    return spec
+
+
+def _images(
+    settings: Settings, base: Base, adapter: Adapter | None, record: TrainingRecord, findings: Findings
+) -> ImageSpec | None:
+    spec, reason = images.choose_images(base, adapter, record)
+    findings.add("images", reason)
+    if base.config and (base.folder or base.checkpoint):
+        findings.problems += images.unused_towers(adapter, spec) if adapter else ()
+        if settings.only_images and not spec:
+            findings.problems.append(Problem("error", "images_unsupported", f"This model reads no images: {reason}."))
+    return spec
