@@ -46,10 +46,12 @@ def _show_parts(comparison: Comparison, best: Standing) -> None:
 
 
 def _labels(standing: Standing) -> list[list[Cell]]:
-    figures, confusion = standing.summary.details["per_label"], standing.summary.details["confusion"]
+    figures = standing.summary.details["per_label"]
+    confusion = standing.summary.details["confusion"]
     rows = [["label", "rows", "precision", "recall", "most often taken for"]]
     for label in sorted(confusion, key=lambda label: figures[label]["f1"])[:_PARTS]:
-        own, mistakes = figures[label], [(count, other) for other, count in confusion[label].items() if other != label]
+        own = figures[label]
+        mistakes = [(count, other) for other, count in confusion[label].items() if other != label]
         taken = "{1:.30} ({0})".format(*max(mistakes)) if mistakes else "-"
         rows.append([f"{label:.40}", f"{own['support']:,}", f"{own['precision']:.0%}", f"{own['recall']:.0%}", taken])
     return [[*map(Cell, row)] for row in rows]

@@ -160,11 +160,20 @@ def _on_noise(
     if not close and not tied:
         return ["Its lead is beyond noise."]
     remarks = [f"Its lead over {some(map(_the, close))} is within noise on these rows."] if close else []
-    if BASE in (*close, *tied_names):
-        remarks.append("So these rows do not show that training helped.")
-    elif any(each.model == BASE for each in behind):
-        remarks.append("Its lead over the base is beyond noise.")
-    return remarks
+    base = next((each for each in rivals if each.model == BASE), None)
+    if base is None:
+        return remarks
+    if BASE not in (*close, *tied_names):
+        return [*remarks, "Its lead over the base is beyond noise."]
+    if metric == "json_match" and _leads_in_fields(best, base):
+        return [*remarks, "Counted by fields, its lead over the base is beyond noise."]
+    return [*remarks, "So these rows do not show that training helped."]
+
+
+def _leads_in_fields(best: Standing, base: Standing) -> bool:
+    """Tells whether the best has more fields right, beyond noise. That takes fewer rows to show than whole answers."""
+    key = "field_accuracy"
+    return best.badness(key) < base.badness(key) and not best.averages[key].within_noise(base.averages[key])
 
 
 def _on_disagreement(comparison: Comparison, best: Standing, metric: str) -> list[str]:

@@ -188,3 +188,9 @@ def test_a_model_that_fails_on_most_rows_does_not_cost_the_others_those_rows(com
     result = json.loads(done.stdout)
     assert (done.returncode, result["rows"], result["verdict"]["keep"]) == (1, 30, "late")
     assert [(each["model"], each["code"]) for each in result["left_out"]] == [("diverged", "not_finite")]
+
+
+def test_right_fields_can_show_that_training_helped_where_whole_answers_are_too_few(compare):
+    truth = [json.dumps({"a": n, "b": 1, "c": 2}) for n in range(6)]
+    text = verdict_of(compare({"a": (lambda row: truth[max(row, 2)], 1)}, "--json", truth=truth))["text"]
+    assert "4 of 6" in text and "by fields" in text and "do not show" not in text
