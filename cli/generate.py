@@ -86,10 +86,9 @@ def generate(
         raise UsageError(message, "Leave out --raw." if raw else 'In a file, give the rows an "images" key.')
     form = read_form(schema_file, choices)
     temperature = _flagged_temperature(context, settings)
-    if form.choices:  # A temperature that was set for chatting must not draw a label by lot.
-        settings = replace(
-            settings, sampling=replace(settings.sampling, temperature=0 if temperature is None else temperature)
-        )
+    if form.choices and temperature is None and settings.sampling.temperature != 0:
+        # A temperature that was set for chatting must not draw a label by lot.
+        settings = replace(settings, sampling=replace(settings.sampling, temperature=0))
     if input_file:
         from llmctl.cli.generate_batch import generate_batch
 
