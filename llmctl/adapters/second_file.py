@@ -49,10 +49,11 @@ def _holds_more_weights(file: Path) -> bool:
 
 def with_second_files(path: Path, tensors: Mapping[str, Tensor], *, quick: bool) -> dict[str, Tensor]:
     """Returns an adapter's tensors together with those saved beside it. `quick` opens no pickle."""
-    files = second_files(path)
-    _check_tower_is_there(find.folder_of(path), files)
+    if lacks_tower(folder := find.folder_of(path)):
+        message = f"ms-swift trained this adapter's vision tower too, but {shown(folder)} has no {_SWIFTS_TOWER}."
+        raise LlmctlError(message, "Copy that file from the checkpoint.", code="missing_weights_file")
     more: dict[str, Tensor] = {}
-    for file in files:
+    for file in second_files(path):
         if file.name not in NAMES:
             message = f"{shown(file)} holds weights that are not in the adapter, and llmctl does not know their use."
             fix = (
@@ -71,13 +72,11 @@ def _name_to_give(file: Path) -> str:
     return _SWIFTS_TOWER if file.suffix == ".safetensors" else "non_lora_trainables.bin"
 
 
-def _check_tower_is_there(folder: Path, files: list[Path]) -> None:
-    """Raises if ms-swift's arguments say that it saved the tower, and a copy has left that file behind."""
+def lacks_tower(folder: Path) -> bool:
+    """Whether ms-swift's arguments say that it saved the tower, and a copy has left that file behind."""
     try:
         arguments = read_json(folder / "args.json")
     except LlmctlError:
-        return
+        return False
     has_trained_tower = (arguments.get("tuner_type") or arguments.get("train_type")) == "lora_llm"
-    if has_trained_tower and folder / _SWIFTS_TOWER not in files:
-        message = f"ms-swift trained this adapter's vision tower too, but {shown(folder)} has no {_SWIFTS_TOWER}."
-        raise LlmctlError(message, "Copy that file from the checkpoint.", code="missing_weights_file")
+    return has_trained_tower and not (folder / _SWIFTS_TOWER).exists()
