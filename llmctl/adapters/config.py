@@ -76,8 +76,8 @@ def _check_values(config: Mapping[str, Any]) -> None:
     for name, types in _TYPES.items():
         if not isinstance(value := config.get(name), types):
             raise refuse(name)
-        holds_names = isinstance(value, list) and name != "layers_to_transform"
-        if holds_names and not all(isinstance(item, str) for item in value or ()):
+        names = value if isinstance(value, list) and name != "layers_to_transform" else []
+        if not all(isinstance(item, str) for item in names):
             raise refuse(name)
         try:
             for pattern in [value] if isinstance(value, str) else value if isinstance(value, dict) else ():

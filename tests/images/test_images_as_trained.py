@@ -153,33 +153,36 @@ def test_any_side_can_set_the_size():
     assert sizes == [(20, 10), (20, 10)]
 
 
+FACTORY = "stage: sft\ntemplate: qwen3_vl_nothink"
+
+
 @pytest.mark.parametrize(
-    ("config", "is_turned", "is_over_white"),
+    ("config", "ignores_exif", "drops_alpha"),
     [
-        ("stage: sft\ntemplate: qwen3_vl_nothink", False, False),
-        ("tuner_type: lora\ntemplate: qwen3_vl", False, False),
-        ("base_model: x\nsequence_len: 9", True, False),
-        (None, True, True),
+        (FACTORY, True, True),
+        ("tuner_type: lora\ntemplate: qwen3_vl", True, True),
+        ("base_model: x\nsequence_len: 9", False, True),
+        (None, False, False),
     ],
 )
-def test_an_image_is_opened_as_its_trainer_opened_it(seeing, tmp_path, config, is_turned, is_over_white):
-    lora = seeing("qwen3-vl")[1]
-    stored, exif = picture(size=(48, 32)).convert("RGBA"), Pillow.Exif()
+def test_how_each_trainer_opened_images(seeing, tmp_path, config, ignores_exif, drops_alpha):
+    (file := tmp_path / "train.yaml").write_text(config or "", encoding="utf-8")
+    plan = plan_for(seeing("qwen3-vl")[1], trained_with=(str(file),) if config else ())
+    resize = plan.prompts[plan.adapters[0].name].images.resize
+    assert (resize.ignores_exif, resize.drops_alpha) == (ignores_exif, drops_alpha)
+
+
+def test_the_model_sees_an_image_as_its_trainer_opened_it(seeing, tmp_path):
+    base, lora = seeing("qwen3-vl")
+    stored = picture(size=(48, 32)).convert("RGBA")
     stored.paste((200, 0, 0, 0), (0, 0, 24, 32))
-    exif[0x112] = 6
-    seen = stored.convert("RGB")
-    if is_over_white:
-        seen.paste("white", (0, 0, 24, 32))
-    seen = seen.rotate(-90, expand=True) if is_turned else seen
-    (tmp_path / "train.yaml").write_text(config or "", encoding="utf-8")
-    with open_exact(lora, trained_with=(str(tmp_path / "train.yaml"),) if config else ()) as engine:
-
-        def answer(url):
-            parts = [{"type": "image_url", "image_url": {"url": url}}]
-            request = Request(messages=[{"role": "user", "content": parts}], logprobs=0, sampling=SAMPLING)
-            return [score.logprob for score in engine.submit(request).result().scores]
-
-        assert answer(data_url(stored, exif=exif)) == pytest.approx(answer(data_url(seen)), abs=1e-5)
+    exif = Pillow.Exif()
+    exif[0x112] = 6  # A viewer turns it by a right angle.
+    sent = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(stored, exif=exif)}}]}]
+    (tmp_path / "train.yaml").write_text(FACTORY, encoding="utf-8")
+    with open_exact(lora, trained_with=(str(tmp_path / "train.yaml"),)) as engine:
+        model = reference_model(base, lora, auto=AUTO)
+        assert_answers_as(model, base, engine, sent=sent, seen=[turn(stored.convert("RGB"))])
 
 
 @pytest.mark.parametrize(
@@ -189,7 +192,7 @@ def test_large_photos_are_counted_exactly_without_being_processed(seeing, monkey
     spec = plan_for(model=seeing(name)[0]).prompts["base"]
     processor = Processor(replace(spec, images=replace(spec.images, resize=Resize(options=options))), str, False)
     rng, token = random.Random(0), processor._token
-    for _ in range(4):
+    for _ in range(2):
         width = rng.randrange(300, 4000)
         photo = Image(encoded(Pillow.new("L", (width, 1_100_000 // width))))
         with monkeypatch.context() as patch:

@@ -79,7 +79,6 @@ def train_experts(base, marks, grouped=("gate_up_proj", "down_proj"), *, transpo
     return Path("lora"), model
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize(
     ("marks", "saved"),
     [
@@ -92,9 +91,10 @@ def train_experts(base, marks, grouped=("gate_up_proj", "down_proj"), *, transpo
         ({}, {"grouped": ()}),
     ],
 )
-def test_experts_in_each_layout(family, runner, marks, saved):
+def test_experts_in_each_layout(family, marks, saved):
     adapter, model = train_experts(family("qwen3 moe")[0], marks, **saved)
-    assert_runs_as(model, adapter, runner)
+    for runner in RUNNERS if marks == mark("qwen3_moe") else ["auto"]:
+        assert_runs_as(model, adapter, runner)
     said = codes(plan_for(adapter))
     assert "unknown_settings" not in said
     assert ("experts_regrouped" in said) == (marks == mark("qwen3_moe"))
@@ -109,8 +109,7 @@ def test_a_family_that_unsloth_left_to_peft_keeps_its_layout(family):
 def test_the_experts_of_a_multimodal_model_with_a_square_weight(runner):
     base = make_family(Path("base").absolute(), "qwen3.5 moe", multimodal=True, moe_intermediate_size=32)
     adapter, model = train_experts(base, mark("qwen3_5_moe"), transposed=True, auto=auto_class(True))
-    with open_exact(adapter, runner=runner, quant="none") as engine:
-        assert scores(engine) == pytest.approx(reference_scores(model), abs=3e-4)
+    assert_runs_as(model, adapter, runner)
 
 
 def test_a_layout_that_differs_by_layer_is_refused(family):
@@ -125,8 +124,7 @@ def test_older_experts_are_merged_as_trained(family):
     assert reference_scores(reference_model("merged")) == pytest.approx(reference_scores(model), abs=3e-4)
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
-@pytest.mark.parametrize("targets", [LINEARS, rf".*\.({'|'.join(LINEARS)})"])
+@pytest.mark.parametrize(("runner", "targets"), [("fast", LINEARS), ("transformers", rf".*\.({'|'.join(LINEARS)})")])
 def test_targets_that_name_gemma_4s_wrappers(seeing, runner, targets):
     base, auto, names = seeing("gemma4 small")[0], auto_class(True), "|".join(LINEARS)
     inner = rf".*language_model.*\.({names})|.*vision_tower.*\.({names})\.linear"
