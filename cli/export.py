@@ -1,39 +1,41 @@
 """llmctl export."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmctl.cli.console import ConsoleReporter, out, print_json
+from llmctl.cli.console import ConsoleReporter, out, print_json, safe
 from llmctl.cli.facts import Line, show_facts
 from llmctl.cli.options import with_settings
+from llmctl.cli.writing import CheckOption, NoCheckOption, check_lines, exiting_on_signals, setup_lines
 from llmctl.settings import Settings
 from llmctl.wording import size_text
 
 if TYPE_CHECKING:
-    from llmctl.export.gguf.export import Exported
+    from llmctl.export.prompt_check import Trial
 
-_TYPE_HELP = "Q8_0, F16, BF16, Q5_0, Q4_0, or with llama-quantize a K-quant such as Q4_K_M."
-_CHECK_HELP = "Rows to check the file on. The default is the training rows, or built-in prompts."
+_TYPE_HELP = (
+    "Q8_0, F16, BF16, Q5_0, Q4_0, or with llama-quantize a K-quant such as Q4_K_M. "
+    "The default is Q8_0, or a larger type if that changes answers."
+)
 
 
 @with_settings
 def export(
     settings: Settings,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.gguf", help="The file to write.")],
-    kind: Annotated[str, typer.Option("--type", metavar="TYPE", help=_TYPE_HELP)] = "Q8_0",
-    check: Annotated[Path | None, typer.Option("--check", metavar="FILE", help=_CHECK_HELP)] = None,
-    no_check: Annotated[bool, typer.Option("--no-check", help="Only write the files.")] = False,
+    kind: Annotated[str | None, typer.Option("--type", metavar="TYPE", help=_TYPE_HELP)] = None,
+    check: CheckOption = None,
+    no_check: NoCheckOption = False,
     ollama: Annotated[str | None, typer.Option("--ollama", metavar="NAME", help="Also add it to Ollama.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the files, and Ollama's model.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Write one merged GGUF file and its Modelfile, for llama.cpp and Ollama, and check them.
 
-    The trained prompt format, system prompt, stops and sampling go with it. The check measures how far the file is from
-    the trained model, and tries it in llama-server and Ollama if they are installed.
+    The prompt format, system prompt, stops and sampling go with it. The check measures how far the file is from the
+    unmerged model, and tries it in llama-server and Ollama if they are installed. A wrong file is not kept.
 
     \b
       llmctl export -a out/my-lora -o my-model.gguf
@@ -43,42 +45,31 @@ def export(
 
     rows = check and check.expanduser()
     options = gguf.Options(type=kind, checks=not no_check, check_file=rows, ollama=ollama, overwrite=overwrite)
-    result = gguf.export(settings, output.expanduser(), options, ConsoleReporter())
+    with exiting_on_signals():
+        result = gguf.export(settings, output.expanduser(), options, ConsoleReporter())
     if as_json:
-        print_json(asdict(result))
+        print_json(result.to_json())
         return
-    show_facts(
-        [
-            ("File", result.file, f"{result.type}, {size_text(result.bytes)}"),
-            ("Modelfile", result.modelfile, None),
-            *_checks(result),
-        ]
-    )
+    lines: list[Line] = [
+        ("File", result.file, f"{result.type}, {size_text(result.bytes)}"),
+        ("Modelfile", result.modelfile, None),
+        *setup_lines(result.setup, result.sampling),
+        *check_lines(result.setup, result.kl, result.unchanged_answers, result.checked_on, result.checked_rows),
+    ]
+    if options.checks:
+        trials = {trial.program: trial for trial in result.programs}
+        lines += [_trial_line(name, trials.get(name)) for name in ("llama-server", "ollama")]
+    show_facts(lines)
     out.print("Run it with:")
     for command in result.commands:
-        out.print(f"  {command}", soft_wrap=True)
+        print(f"  {safe(command)}")  # The console would turn a tab into spaces.
 
 
-def _checks(result: "Exported") -> list[Line]:
-    if result.kl is None or result.unchanged_answers is None:
-        return [("Check", "not run", None)]
-    rows, trials = result.checked_rows, {trial.program: trial for trial in result.programs}
-    lines: list[Line] = [
-        ("KL", f"{result.kl:.4f} nats a token from the trained model", f"on {result.checked_on}"),
-        ("Unchanged", f"{round(result.unchanged_answers * rows)} of {rows} greedy answers", "by the file's weights"),
-    ]
-    for name in ("llama-server", "ollama"):
-        if not (trial := trials.get(name)):
-            lines.append((name, "not tried", "it is not installed"))
-        elif trial.error:
-            lines.append((name, "failed", None))
-        else:
-            prompts = f"{trial.same_prompts} of {trial.prompts} prompts as trained"
-            lines.append(
-                (
-                    name,
-                    f"{prompts}; {trial.same_answers} of {trial.answers} answers as llmctl's",
-                    "rounding flips near ties",
-                )
-            )
-    return lines
+def _trial_line(name: str, trial: "Trial | None") -> Line:
+    if not trial:
+        return name, "not tried", "it is not installed"
+    if trial.error:
+        return name, "failed", None
+    prompts = f"{trial.same_prompts} of {trial.prompts} prompts"
+    answers = f"{trial.same_answers} of {trial.answers} answers"
+    return name, f"{prompts} and {answers} as llmctl's", "rounding flips near ties"

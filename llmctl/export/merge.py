@@ -1,110 +1,157 @@
-"""Writes a stand-alone Hugging Face model: the adapter merged into its base, with the prompt that it was trained on."""
+"""Writes a stand-alone Hugging Face model: the adapter merged into its base, with its prompt and sampling."""
 
-import json
 import shutil
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from llmctl import loader
-from llmctl.errors import LlmctlError, UsageError, has_errors
-from llmctl.export import older_readers
+from llmctl import hardware, limits
+from llmctl.errors import LlmctlError, UsageError
+from llmctl.export import side_files
+from llmctl.export.fidelity import Fidelity
+from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt import Prompting
-from llmctl.export.workshop import flush, for_writing, refuse_existing, workshop
-from llmctl.folders import read_text
+from llmctl.export.prompt_check import Trial
+from llmctl.export.questions import Answer, Questions, choose_questions, refuse_unused_file, unmerged_answers
+from llmctl.export.workshop import flush, refuse_existing, workshop
+from llmctl.facts import Setup
 from llmctl.models.shape import text_config
-from llmctl.plan import Plan, Resize
-from llmctl.prompts import files, jinja
-from llmctl.prompts.formats.compiler import literal
-from llmctl.reporter import SILENT, Reporter
-from llmctl.settings import TORCH_DTYPES, Settings
+from llmctl.plan import Plan
+from llmctl.quiet import quiet_libraries
+from llmctl.reporter import SILENT, Reporter, Unrepeated
+from llmctl.request import Sampling
+from llmctl.settings import TORCH_DTYPES, Dtype, Settings
+from llmctl.wording import size_text
+
+MOST_LOST = 0.05  # The share of an adapter's effect, by KL, that rounding to 16 bits may cost.
 
 _NEW_NAME = "Name a new folder with -o."
 
 
-def merge(settings: Settings, output: Path, reporter: Reporter = SILENT) -> None:
-    """`output` must not exist. It appears whole or not at all."""
+@dataclass(kw_only=True)
+class MergedFolder:
+    dtype: Dtype
+    bytes: int = 0
+    setup: Setup
+    sampling: Sampling
+    kl: float | None = None
+    unchanged_answers: float | None = None
+    checked_on: str | None = None
+    checked_rows: int = 0
+    prompts: Trial | None = None  # Those that transformers makes. None if unchecked, or if there is no template.
+
+
+def merge(
+    settings: Settings,
+    output: Path,
+    reporter: Reporter = SILENT,
+    *,
+    checks: bool = True,
+    check_file: Path | None = None,
+) -> MergedFolder:
+    """Writes `output`, which must not exist. It appears whole, or not at all if the check finds it wrong."""
     refuse_existing(output, _NEW_NAME)
+    refuse_unused_file(checks, check_file)
     if output.suffix.lower() == ".gguf":
         raise UsageError("merge writes a folder, not a GGUF file.", "Run `llmctl export` with the same options.")
-    plan = _plan(settings, reporter)
-    prompting = Prompting(plan)
-    with workshop(output, "merge") as draft:
-        from llmctl.runners.hf.merging import save_merged
-
-        save_merged(plan, draft, reporter)
-        config = older_readers.model_config(files.read_json(draft / "config.json"), plan.base.config or {})
-        _write_json(draft / "config.json", config)
-        _copy_tokenizer(prompting, draft)
-        _write_json(draft / "generation_config.json", _generation_config(plan, prompting, reporter))
-        _copy_processor(plan, prompting, draft, reporter)
-        flush(draft)
-        refuse_existing(output, _NEW_NAME)
-        draft.rename(output)
-
-
-def _plan(settings: Settings, reporter: Reporter) -> Plan:
-    """Merging keeps the precision that the base is stored in."""
     if settings.runner == "fast":
         raise UsageError("merge works through transformers and peft.", "Leave out --runner fast.")
-    settings = for_writing(settings, "merge")
-    dtype = "bf16" if settings.dtype == "auto" else settings.dtype
-    plan = loader.plan(replace(settings, runner="transformers", dtype=dtype), reporter)
-    is_sound = not has_errors(plan.problems)
-    if is_sound and not plan.adapters and not plan.base.checkpoint:
-        raise UsageError("There is no adapter to merge.", "Name one with --adapter.")
-    if is_sound and any("prompt_embeddings" in adapter.tensors for adapter in plan.adapters):
-        message = "Prompt and prefix tuning add to the input and not to the weights, so they cannot be merged."
-        raise LlmctlError(message, "Run the adapter as it is, with `llmctl serve`.", code="not_mergeable")
-    plan = loader.prepare(plan, reporter)
-    if settings.dtype != "auto":
-        return plan
+    reporter = Unrepeated(reporter)
+    plan = prepared_plan(settings, "merge", reporter)
+    prompting = Prompting(plan)
+    dtype = _stored_dtype(plan) if settings.dtype == "auto" else settings.dtype
+    result = MergedFolder(dtype=dtype, setup=plan.setup, sampling=plan.sampling)
+    with workshop(output, "merge") as folder:
+        writer = _Writer(plan, prompting, folder, reporter)
+        if checks:
+            writer.write_checked(result, check_file)
+        else:
+            writer.write(dtype)
+        result.bytes = _size_of(folder)
+        flush(folder)
+        refuse_existing(output, _NEW_NAME)
+        folder.rename(output)
+    return result
+
+
+def _stored_dtype(plan: Plan) -> Dtype:
     config = plan.base.config or {}
     config = {**text_config(config), **config}
-    stored = TORCH_DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", "fp32")
-    return replace(plan, precision=replace(plan.precision, dtype=stored))
+    return TORCH_DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", "fp32")
 
 
-def _copy_tokenizer(prompting: Prompting, draft: Path) -> None:
-    """File by file, since saving it through transformers would tie it to this version."""
-    assert prompting.spec.tokenizer is not None  # A plan without one has an error.
-    with files.as_plain_utf8(prompting.spec.tokenizer) as clean:
-        for file in files.matching(Path(clean), (*files.VOCABULARIES, *files.SETTINGS)):
-            shutil.copyfile(file, draft / file.name)
-    template = None if prompting.spec.fallback else prompting.template()
-    config = draft / "tokenizer_config.json"
-    _write_json(config, older_readers.tokenizer_config(files.read_json(config), template))
-    if template:
-        _write(draft / "chat_template.jinja", template)
+def _size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
 
 
-def _copy_processor(plan: Plan, prompting: Prompting, draft: Path, reporter: Reporter) -> None:
-    images = prompting.spec.images
-    folder = images.processor if images else plan.base.folder
-    for file in files.matching(folder, files.PROCESSORS) if folder else ():
-        _write(draft / file.name, read_text(file))
-    if images and not jinja.writes_images(prompting.template()):
-        reporter.note("The trained template takes text alone: other programs must put the image tokens into the text.")
-    if images and images.resize != Resize():
-        reporter.note(
-            f"Training resized images before the processor, so other programs must too ({plan.reasons['images']})."
-        )
+def _in_transformers(plan: Plan, dtype: Dtype) -> Plan:
+    """Returns the plan that loads all of the model, towers included, in this type."""
+    settings = replace(plan.settings, runner="transformers")
+    return replace(plan, runner="transformers", settings=settings, precision=replace(plan.precision, dtype=dtype))
 
 
-def _generation_config(plan: Plan, prompting: Prompting, reporter: Reporter) -> dict[str, object]:
-    """The base's own defaults, with every end-of-turn token."""
-    config = files.read_json(plan.base.folder / "generation_config.json") if plan.base.folder else {}
-    config.pop("_from_model_config", None)
-    if stops := prompting.ending.ids:
-        config["eos_token_id"] = stops
-    # Stored as stop_strings, they would make every generate() call without a tokenizer fail.
-    if (markers := prompting.ending.markers) and not prompting.spec.fallback:
-        reporter.note(f"Give other programs these stop strings, which are not single tokens: {literal(markers)}.")
-    return config
+class _Writer:
+    def __init__(self, plan: Plan, prompting: Prompting, folder: Path, reporter: Reporter) -> None:
+        self._plan = plan
+        self._prompting = prompting
+        self._folder = folder
+        self._reporter = reporter
 
+    def write(self, dtype: Dtype, before_merging: Callable[[Any], None] | None = None) -> None:
+        from llmctl.runners.hf.merging import save_merged
 
-def _write_json(path: Path, value: object) -> None:
-    _write(path, json.dumps(value, ensure_ascii=False, indent=2) + "\n")
+        save_merged(_in_transformers(self._plan, dtype), self._folder, self._reporter, before_merging)
+        side_files.write(self._plan, self._prompting, self._folder, self._reporter)
 
+    def write_checked(self, result: MergedFolder, check_file: Path | None) -> None:
+        """Writes the folder in `result.dtype`, or in fp32 if that loses the adapter, and fills `result` in."""
+        plan = self._plan
+        reporter = self._reporter
+        questions = choose_questions(plan, self._prompting, check_file, plan.context or limits.CHECK_TOKENS, reporter)
+        if plan.runner == "transformers":  # Answering must need no more memory than merging.
+            plan = _in_transformers(plan, result.dtype)
+        answers = unmerged_answers(plan, questions, reporter)
+        found, share_lost = self._write_and_measure(result.dtype, answers)
+        if share_lost > MOST_LOST:
+            loss = f"The adapter's changes are so small that rounding to {result.dtype} costs {share_lost:.0%} of them"
+            if self._plan.settings.dtype == "auto":
+                self._make_room_for_fp32(loss, result.dtype)
+                reporter.note(f"{loss}, so the model is written in fp32. Load it in fp32 too.")
+                result.dtype = "fp32"
+                found, _ = self._write_and_measure("fp32", answers)
+            else:
+                reporter.warn(f"{loss}. --dtype fp32 keeps them.")
+        result.kl = found.kl
+        result.unchanged_answers = found.unchanged
+        result.checked_on = questions.source
+        result.checked_rows = len(answers)
+        if not self._prompting.spec.fallback:
+            result.prompts = self._try_prompts(questions)
 
-def _write(path: Path, text: str) -> None:
-    path.write_text(text, encoding="utf-8", newline="\n")
+    def _write_and_measure(self, dtype: Dtype, answers: list[Answer]) -> tuple[Fidelity, float]:
+        """Returns how far the folder is from the unmerged model, and the share of the adapter that it lacks."""
+        quiet_libraries()
+        from llmctl.export.merge_check import MergeCheck
+
+        check = MergeCheck(_in_transformers(self._plan, dtype), answers, self._reporter)
+        self.write(dtype, check.score_unmerged)
+        found = check.measure(self._folder)
+        return found, check.share_lost(found)
+
+    def _make_room_for_fp32(self, loss: str, dtype: Dtype) -> None:
+        needed = 2 * _size_of(self._folder)
+        if self._plan.device == "cpu" and needed > hardware.available_memory():
+            fix = f"Free {size_text(needed)}, or use `llmctl export --type F16`. --dtype {dtype} accepts the loss."
+            raise LlmctlError(f"{loss}, and there is no memory to merge in fp32.", fix, code="out_of_memory")
+        shutil.rmtree(self._folder)
+        self._folder.mkdir()
+
+    def _try_prompts(self, questions: Questions) -> Trial:
+        from llmctl.export.merge_check import try_prompts
+
+        trial = try_prompts(self._folder, self._plan, self._prompting, questions, self._reporter)
+        trial.refuse_wrong_prompts()
+        if warning := trial.error or trial.warning:
+            self._reporter.warn(warning)
+        return trial

@@ -5,15 +5,36 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from llmctl.errors import RequestError
+from llmctl.events import Prompt
 from llmctl.plan import Plan
 from llmctl.prompts import jinja
 from llmctl.prompts.formats import FORMATS
 from llmctl.prompts.formats.compiler import literal, standalone
 from llmctl.prompts.messages import THINKING_SWITCHES, read_chat
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import Message, Request
+from llmctl.request import Json, Message, Request
 
 QUESTION: list[Message] = [jinja.USER]
+
+# Some vision models' templates lose content that is plain text.
+_TEXT_INTO_PARTS = [
+    "set in_parts = namespace(messages=[])",
+    "for message in messages",
+    'set as_parts = {"role": message.role, "content": [{"type": "text", "text": message.content}]}',
+    "set in_parts.messages = in_parts.messages + [as_parts if message.content is string else message]",
+    "endfor",
+    "set messages = in_parts.messages",
+]
+
+# What the built-in formats use of Jinja that llama.cpp lacks, and what it can do in its place.
+# An empty expression keeps the space beside a statement.
+_FOR_LLAMA_CPP = {
+    r'\{\{ ([^{}]+?) \| map\("(\w+)"\) \| join\((".*?")\) \}\}': (
+        r'{{ "" }}{% for item in \1 %}{{ item | \2 }}{{ "" if loop.last else \3 }}{% endfor %}{{ "" }}'
+    ),
+    r'map\(attribute="(\w+)\.(\w+)"\)': r'map(attribute="\1") | map(attribute="\2")',
+    r"\| select \|": '| reject("equalto", "") |',
+}
 
 
 @dataclass(frozen=True)
@@ -31,12 +52,17 @@ class Prompting:
         self.prompter = Prompter(self.spec, plan.settings.trust_remote_code)
         self.tokenizer = self.prompter.tokenizer
 
-    def text(self, messages: list[Message], thinking: bool | None = None) -> str:
-        """The prompt that llmctl makes, or "" if it refuses these messages."""
+    def prompt(self, request: Request) -> Prompt | None:
+        """Returns the prompt that llmctl makes, or None if it refuses the request."""
         try:
-            return self.prompter.render(Request(messages=messages, thinking=thinking)).text
+            return self.prompter.render(request)
         except RequestError:
-            return ""
+            return None
+
+    def text(self, messages: list[Message], thinking: bool | None = None, tools: list[Json] | None = None) -> str:
+        """Returns the text of llmctl's prompt for a chat, or "" if it refuses the chat."""
+        prompt = self.prompt(Request(messages=messages, thinking=thinking, tools=tools))
+        return prompt.text if prompt else ""
 
     @cached_property
     def thinks(self) -> bool | None:
@@ -63,8 +89,15 @@ class Prompting:
         defaults = spec.template_args | {"add_bos_token": tokenizer.adds_bos}
         defaults |= {} if spec.thinking is None else dict.fromkeys(THINKING_SWITCHES, spec.thinking)
         source = standalone(spec.template or "", variables, defaults)
-        statements = self._for_llama_cpp(source) if for_llama_cpp else []
-        source = "".join(f"{{% {statement} %}}\n" for statement in statements + self._around(source)) + source
+        statements = []
+        if for_llama_cpp:
+            statements = self._for_llama_cpp(source)
+            for pattern, replacement in _FOR_LLAMA_CPP.items() if spec.template_name in FORMATS else ():
+                source = re.sub(pattern, replacement, source)
+        statements += self._around(source)
+        if jinja.reads_only_parts(source):
+            statements += _TEXT_INTO_PARTS
+        source = "".join(f"{{% {statement} %}}\n" for statement in statements) + source
         ours, theirs = self.text(QUESTION), jinja.attempt(source, QUESTION, tokenizer.special_tokens)
         if theirs and ours != theirs and ours.startswith(theirs):  # llmctl closes a thought that has no switch.
             source += f"{{% if add_generation_prompt %}}{{{{ {literal(ours.removeprefix(theirs))} }}}}{{% endif %}}"

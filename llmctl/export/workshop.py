@@ -1,23 +1,14 @@
-"""What merge and export share: their settings, and output that appears whole or not at all."""
+"""Output that appears whole or not at all."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llmctl.errors import LlmctlError, UsageError
-from llmctl.settings import Settings
-
-
-def for_writing(settings: Settings, command: str) -> Settings:
-    """Neither command needs a GPU, and a small card must not change the precision."""
-    if len(settings.adapters) > 1:
-        raise UsageError(f"{command} takes one adapter.", "Give --adapter once.")
-    return replace(settings, device="cpu") if settings.device == "auto" else settings
+from llmctl.errors import LlmctlError
 
 
 @contextmanager

@@ -15,17 +15,38 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
+from llmctl.errors import LlmctlError
 from llmctl.export import folding
+from llmctl.export.gguf import export as exporting
 from llmctl.export.gguf import file, programs
+from llmctl.export.gguf.go import writing
 from llmctl.export.prompt import Prompting
+from llmctl.settings import Settings
 from support.cli import invoke
 from support.families import auto_class, make_family
-from support.tiny import make_adapter, make_base
+from support.tiny import CHATML, make_adapter, make_base
 
 
 @pytest.fixture
 def export(tiny_adapter, tmp_path):
     return lambda *args, adapter=tiny_adapter: invoke("export", "-a", adapter, "-o", "m.gguf", *args, cwd=tmp_path)
+
+
+@pytest.fixture
+def refusal(tiny_adapter, tmp_path):
+    """Returns the error of an export that was to replace earlier files, which must be as they were."""
+
+    def refusal(**options):
+        earlier = {"m.Modelfile": b"mine", "m.gguf": b"mine too"}
+        for name, content in earlier.items():
+            (tmp_path / name).write_bytes(content)
+        with pytest.raises(LlmctlError) as caught:
+            settings = Settings(adapters=(str(tiny_adapter),))
+            exporting.export(settings, tmp_path / "m.gguf", exporting.Options(overwrite=True, **options))
+        assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == earlier
+        return caught.value
+
+    return refusal
 
 
 def names(folder):
@@ -55,7 +76,7 @@ def test_the_example_adapter_answers_as_trained_in_both_programs(example_adapter
 
 
 def test_it_says_which_checks_ran_and_how_to_run_the_file(export):
-    done = export("--template", "markers")
+    done = export("--template", "markers", "--quant", "none", "--system", "Be brief.")
     assert re.search(r"KL +0\.0\d+ nats a token from the trained model +\(on built-in prompts\)", done.stdout)
     assert re.search(r"Unchanged +\d+ of 12 greedy", done.stdout) and done.stdout.count("not tried") == 2
     commands = done.stdout.partition("Run it with:\n")[2].splitlines()
@@ -64,9 +85,10 @@ def test_it_says_which_checks_ran_and_how_to_run_the_file(export):
 
 
 def test_the_printed_command_gives_llama_cpp_the_stops(export, llama_cpp, tmp_path):
-    stops = ["\n\n# 问", "a,b \\n 'c'"]
-    result = json.loads(export("--no-check", "--json", *(word for stop in stops for word in ("--stop", stop))).stdout)
-    with programs.llama_server(tmp_path / "m.gguf", shlex.split(result["commands"][0])[3:], tmp_path) as server:
+    stops = ["\n\n# 问", "a,b \\n 'c'", "\t", "\r\n\x1b\u3000  [b]"]
+    printed = export("--no-check", *(word for stop in stops for word in ("--stop", stop))).stdout
+    command = printed.partition("Run it with:\n")[2].splitlines()[0]
+    with programs.llama_server(tmp_path / "m.gguf", shlex.split(command)[3:], tmp_path) as server:
         used = server.post("/completion", prompt="a", n_predict=1, logit_bias=[[40, 100]])["generation_settings"]
     assert used["stop"] == stops
 
@@ -86,31 +108,94 @@ def test_a_type_that_costs_too_much_is_warned_of_with_one_that_would_not(export)
     assert better == pytest.approx(json.loads(export("--overwrite", "--json").stdout)["kl"], abs=1e-4)
 
 
-def test_the_check_reads_the_file_and_not_what_was_meant(export, monkeypatch):
+def test_a_default_type_that_costs_too_much_gives_way_to_a_larger_one(export, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "TOO_FAR", 1e-5)
+    result = json.loads(export("--json").stdout)
+    assert result["type"] == "F16" and result["kl"] < 1e-5
+    assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors} == {"F16", "F32"}
+
+
+def test_the_check_reads_the_file_and_not_what_was_meant(refusal, monkeypatch):
     encoded = file._encoded
     monkeypatch.setattr(file, "_encoded", lambda name, x, kind: encoded(name, -x if "ffn_up" in name else x, kind))
-    result = json.loads(export("--json").stdout)
-    assert result["kl"] > 0.1 and result["unchanged_answers"] == 0
+    assert refusal().code == "wrong_merge"
 
 
-def test_the_check_notices_a_wrong_merge(export, monkeypatch):
+def test_a_wrong_merge_is_refused(refusal, export, monkeypatch):
     monkeypatch.setattr(folding, "_added", lambda weight, *_: weight)
-    assert "from the unmerged adapter's" in export().stderr
+    assert refusal().code == "wrong_merge"
+    done = export("--overwrite")
+    assert (done.returncode, done.stdout) == (1, "")
 
 
-def test_the_check_notices_a_wrong_prompt(export, llama_cpp, monkeypatch):
+def test_a_wrong_prompt_in_llama_cpp_is_refused(refusal, llama_cpp, monkeypatch):
     template = Prompting.template
     monkeypatch.setattr(Prompting, "template", lambda self, **more: "Oops" + template(self, **more))
-    assert "In llama-server, 15 of 15 prompts are not as trained. In the first, it has 'Oops" in export().stderr
+    error = refusal()
+    assert error.code == "wrong_prompts" and "15 of 15" in error.message and "'Oops" in error.message
+
+
+def test_a_wrong_prompt_in_ollama_is_refused_and_ollama_gets_nothing(refusal, ollama, monkeypatch):
+    write, register, registered = writing.write, programs.register, []
+    monkeypatch.setattr(writing, "write", lambda *args, **more: "Oops" + write(*args, **more))
+    monkeypatch.setattr(programs, "check_free_in_ollama", lambda *_, **__: None)
+    # Only the check's own Ollama is given an environment.
+    monkeypatch.setattr(
+        programs, "register", lambda name, path, env=None: register(name, path, env) if env else registered.append(name)
+    )
+    assert refusal(ollama="mine").code == "wrong_prompts" and registered == []
+
+
+def test_a_format_that_a_go_template_cannot_write_is_refused_with_no_ollama(export, tmp_path):
+    (tmp_path / "numbered.jinja").write_text(CHATML.replace("m.role", "loop.index"), encoding="utf-8")
+    done = export("--template", "numbered.jinja")
+    assert done.returncode == 1 and "several turns" in done.stderr and names(tmp_path) == ["numbered.jinja"]
+    assert export("--template", "numbered.jinja", "--no-check").returncode == 0
+
+
+def test_what_no_chat_can_say_is_no_wrong_prompt(export, llama_cpp, tmp_path):
+    rows = [{"instruction": "Add", "input": text, "output": "2"} for text in ("1 + 1", "")]
+    (tmp_path / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
+    (trial,) = json.loads(export("--template", "alpaca", "--check", "rows.json", "--json").stdout)["programs"]
+    assert (trial["prompts"], trial["same_prompts"], trial["wrong_prompts"]) == (5, 4, 0) and trial["limit"]
+
+
+def test_a_guess_is_called_one_in_the_summary_the_json_and_the_file(export, tmp_path):
+    (tmp_path / "own.jinja").write_text(CHATML, encoding="utf-8")
+    options = ["--template", tmp_path / "own.jinja", "--system", "Be brief.", "--temperature", "0", "--overwrite"]
+    summary = export(*options).stdout
+    assert "the trained model" not in summary and "as trained" not in summary and "precision is a guess" in summary
+    assert re.search(
+        r"Precision +unquantised .*\nTemplate .*own.jinja.*\nSystem .*Be brief.*\nSampling +greedy", summary
+    )
+    result = json.loads(export(*options, "--no-check", "--json").stdout)
+    assert (result["setup"]["precision"]["status"], result["setup"]["as_trained"]) == ("guessed", False)
+    assert result["sampling"]["temperature"] == 0
+    fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
+    description, kept = (fields[key].contents() for key in ("general.description", "llmctl.setup"))
+    assert "(a guess)" in description and json.loads(kept)["precision"]["status"] == "guessed"
+    assert tmp_path.name not in description + kept
+    assert (tmp_path / "m.Modelfile").read_text(encoding="utf-8").startswith(f"# {description}\n")
+
+
+def test_a_model_that_ollama_cannot_run_is_not_added_to_it(tiny_adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr(programs, "check_free_in_ollama", lambda *_, **__: None)
+    monkeypatch.setattr(programs, "find", lambda name: str(tmp_path / "absent") if name == "ollama" else None)
+    monkeypatch.setattr(programs, "register", lambda *_: pytest.fail("It was added."))
+    with pytest.raises(LlmctlError) as caught:
+        exporting.export(Settings(adapters=(str(tiny_adapter),)), tmp_path / "m.gguf", exporting.Options(ollama="mine"))
+    assert caught.value.code == "program_failed" and names(tmp_path) == ["m.Modelfile", "m.gguf"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It needs a shell script.")
 def test_a_program_that_fails_costs_only_its_own_check(export, tmp_path, monkeypatch):
-    (program := tmp_path / "llama-server").write_text("#!/bin/sh\necho 'error: unknown architecture'", encoding="utf-8")
+    program = tmp_path / "llama-server"
+    program.write_text('#!/bin/sh\nshift 2\necho error: unknown architecture with "$@"', encoding="utf-8")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    done = export()
+    done = export("--threads", "1")
     assert done.returncode == 0 and "llama-server failed: error: unknown architecture" in done.stderr
+    assert "--threads 1 " in done.stderr
     assert re.search(r"llama-server +failed", done.stdout) and (tmp_path / "m.gguf").exists()
 
 

@@ -13,12 +13,14 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX a
 from llmctl import loader
 from llmctl.errors import LlmctlError
 from llmctl.export.gguf import programs
-from llmctl.export.gguf.go_template import go_template
+from llmctl.export.gguf.go.template import go_template
 from llmctl.export.prompt import Prompting
+from llmctl.export.prompt_check import compare_prompts
 from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 from support.families import make_family
 from support.tiny import CHATML, SPECIALS, make_base, make_tokenizer
+from support.tool_chats import TOOLS, random_chat
 
 TEXTS = [
     "你好，世界！订单号是20240517，共3,456.78元。",
@@ -134,6 +136,7 @@ FORMATS = {
     "qwen3.5.jinja": {},
     "deepseek-r1-distill-qwen.jinja": {"think": False},
     "phi-3.5-mini-instruct.jinja": {"system": "Be kind."},
+    "mistral-nemo-instruct.jinja": {"system": "Be kind."},
 }
 
 
@@ -171,6 +174,30 @@ def test_ollama_prompts_as_trained(exported, ollama, tmp_path, name):
             assert off["_debug_info"]["rendered_template"] == render(_CHAT, thinking=False).text != render(_CHAT).text
 
 
+@pytest.mark.parametrize("name", ["qwen", "llamafactory:default", "llamafactory:gemma4"])
+def test_llama_cpp_can_offer_tools_in_a_built_in_format(tiny_base, write, llama_cpp, tmp_path, name):
+    prompting = Prompting(loader.plan(Settings(model=str(tiny_base), template=name)))
+    with programs.llama_server(write(model=str(tiny_base), template=name), ["-c", "512"], tmp_path) as server:
+        for chat in map(random_chat, range(3)):
+            assert server.prompt(chat, TOOLS).text == prompting.text(chat, tools=TOOLS)
+
+
+def test_a_limit_of_llama_cpp_is_told_from_a_wrong_prompt(tiny_base, write, llama_cpp, tmp_path):
+    but_later_systems = "messages[:1] + (messages[1:] | rejectattr('role', 'equalto', 'system') | list)"
+    losing = CHATML.replace("messages", but_later_systems)
+    (tmp_path / "own.jinja").write_text(losing.replace("m.content", "m.content | trim"), encoding="utf-8")
+    settings = {"model": str(tiny_base), "template": str(tmp_path / "own.jinja")}
+    prompting = Prompting(loader.plan(Settings(**settings)))
+    chats = [[{"role": "user", "content": "\u3000\u3000你好"}], [*_CHAT[1:3], *_CHAT[:2]], _CHAT]
+    requests = [Request(messages=chat) for chat in chats]
+    with programs.llama_server(write(**settings), ["-c", "512"], tmp_path) as server:
+        limited = compare_prompts(server, prompting, requests, "", lambda _: None)
+        other = Prompting(loader.plan(Settings(**settings, system="Be kind.")))
+        wrong = compare_prompts(server, other, requests, "", lambda _: None)
+    assert (limited.same_prompts, limited.wrong_prompts) == (1, 0)
+    assert (wrong.same_prompts, wrong.wrong_prompts) == (1, 2)
+
+
 def test_both_programs_add_one_bos(write, llama_cpp, ollama, tmp_path):
     tokenizer = sentence_piece(LlamaTokenizer, legacy=True, add_bos_token=True)
     assert tokenizer.encode("a")[0] == tokenizer.bos_token_id
@@ -200,6 +227,22 @@ def test_sampling_stops_and_context_reach_both_programs(tiny_base, write, llama_
     assert shown["system"] == 'Say "hi"\n{now}'
 
 
+def test_a_greedy_model_is_greedy_in_both_programs_with_no_options(tiny_adapter, write, llama_cpp, ollama, tmp_path):
+    path, chat = write(tiny_adapter, sampling=Sampling(temperature=0, max_tokens=24)), _CHAT[3:]
+    with programs.llama_server(path, ["--threads", "1"], tmp_path) as server:
+        ids = server.prompt(chat).ids
+        ask = {"prompt": ids, "n_predict": 24, "return_tokens": True, "cache_prompt": False}
+        # It refuses an answer that holds half a character.
+        ask["logit_bias"] = [[token, False] for token in set(range(259)) - set(make_tokenizer().encode("abcdefgh"))]
+        unsaid = server.post("/completion", **ask)["tokens"]
+        assert unsaid == server.post("/completion", **ask, temperature=0, repeat_penalty=1)["tokens"]
+        assert unsaid != server.post("/completion", **ask, temperature=0, repeat_penalty=1.1)["tokens"]
+    with programs.ollama(path.with_suffix(".Modelfile"), tmp_path) as server:
+        greedy, ask = server.answer(chat, 24), {"model": server.MODEL, "messages": chat, "stream": False}
+        assert server.post("/api/chat", **ask)["message"]["content"] == greedy
+        assert server.post("/v1/chat/completions", **ask)["choices"][0]["message"]["content"] == greedy
+
+
 def test_only_the_tokens_that_llmctl_hides_are_control_tokens(tiny_base, write, tmp_path):
     base, tokenizer = make_base(tmp_path / "base", vocab_size=262), make_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|sql|>"]})
@@ -214,7 +257,8 @@ def test_only_the_tokens_that_llmctl_hides_are_control_tokens(tiny_base, write, 
     ("template", "said"),
     [
         (CHATML, []),
-        (CHATML.replace("m.content", "m.content | trim"), ["trim"]),
+        (CHATML.replace("m.content", "m.content | trim"), []),
+        (CHATML.replace("m.content", "m.content.lstrip()"), ["trim"]),
         (CHATML.replace("m.role", "loop.index"), ["several turns"]),
         ("{{ strftime_now('%Y') }}{{ tools or '' }}" + CHATML, ["date", "tools"]),
     ],

@@ -111,6 +111,18 @@ def test_llama_cpp_gives_a_familys_logits(made, write, llama_cpp, tmp_path, name
             assert_near(next_logprobs(server, IDS[:length], wanted.shape[1]), wanted[length - 1], within)
 
 
+@pytest.mark.parametrize("mscale_all_dim", [1.0, 0.5])
+def test_ministral_3_is_the_same_with_the_key_that_ollama_adds(write, llama_cpp, tmp_path, mscale_all_dim):
+    """From 0.30, Ollama runs llama.cpp with the file's `mscale_all_dim` as its `yarn_log_multiplier`."""
+    rope = _YARN | {"mscale": 1.0, "mscale_all_dim": mscale_all_dim, "llama_4_scaling_beta": 0.3}
+    base = make_family(tmp_path / "base", "ministral3", rope_parameters=rope)
+    wanted, path = reference_logprobs(reference_model(base), IDS)[-1], write(model=str(base))
+    copied = gguf.GGUFReader(path).fields["mistral3.rope.scaling.mscale_all_dim"].contents()
+    for override in ([], ["--override-kv", f"mistral3.rope.scaling.yarn_log_multiplier=float:{copied}"]):
+        with programs.llama_server(path, EXACTLY + override, tmp_path) as server:
+            assert_near(next_logprobs(server, IDS, len(wanted)), wanted, 2e-3)
+
+
 @pytest.mark.parametrize("name", [*PLAIN, *OTHERS])
 def test_ollama_gives_a_familys_likeliest_tokens(made, write, ollama, tmp_path, name):
     """It has its own code for the newer families, which reads other keys."""

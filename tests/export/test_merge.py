@@ -150,14 +150,14 @@ def test_two_merges_do_not_share_a_folder(tiny_adapter, tmp_path):
 
 STALLED = """
 import sys
-from llmctl.export import merge
+from llmctl.export import side_files
 from llmctl.cli.main import run
 
 def stall(*_):
     print("weights written", flush=True)
     sys.stdin.read()
 
-merge._copy_tokenizer = stall
+side_files._copy_tokenizer = stall
 run(sys.argv[1:])
 """
 

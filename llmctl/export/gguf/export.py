@@ -1,41 +1,29 @@
-"""`llmctl export`: decides everything, writes the file and its Modelfile, and checks them."""
+"""`llmctl export`: writes a file and its Modelfile, checks them, and only then gives them their names."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import gguf
-import numpy as np
-
-from llmctl import limits, loader
 from llmctl.errors import LlmctlError, UsageError
-from llmctl.export.folding import FLOAT, fold
-from llmctl.export.gguf import check, file, kinds, programs, types
-from llmctl.export.gguf.go_template import go_template
-from llmctl.export.gguf.layout import lay_out
-from llmctl.export.gguf.modelfile import can_quote, modelfile, sampling_metadata
-from llmctl.export.gguf.vocabulary import vocabulary
-from llmctl.export.prompt import Prompting
-from llmctl.export.workshop import flush, for_writing, refuse_existing, workshop
-from llmctl.folders import check_room, command_line
-from llmctl.models import Unsupported
-from llmctl.models.families import text_half
-from llmctl.plan import Plan
-from llmctl.prompts.formats.compiler import literal
+from llmctl.export.fidelity import TOO_FAR, Fidelity, wrong_merge
+from llmctl.export.gguf import check, file, programs, types
+from llmctl.export.gguf.commands import commands
+from llmctl.export.gguf.draft import Draft, modelfile_of
+from llmctl.export.gguf.modelfile import can_quote
+from llmctl.export.preparing import prepared_plan
+from llmctl.export.prompt_check import Trial, wrong_prompts
+from llmctl.export.questions import Questions, choose_questions, refuse_unused_file, unmerged_answers
+from llmctl.export.workshop import flush, refuse_existing, workshop
+from llmctl.facts import Setup
 from llmctl.reporter import SILENT, Reporter, Unrepeated
+from llmctl.request import Sampling
 from llmctl.settings import Settings
-from llmctl.tensors import Tensor
-
-TOO_FAR = 0.02  # In nats. On the smallest models, Q8_0 is at a tenth of this, and 4 bits at several times it.
-_MISMERGED = 0.3  # The runners' own rounding moves a log-probability by a tenth of this.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    type: str = types.DEFAULT
+    type: str | None = None  # None is Q8_0, or a larger type if the check finds that Q8_0 changes answers.
     checks: bool = True
     check_file: Path | None = None
     ollama: str | None = None
@@ -47,47 +35,61 @@ class Exported:
     file: str
     modelfile: str
     type: str
-    bytes: int
+    bytes: int = 0
     commands: list[str]
+    setup: Setup
+    sampling: Sampling
     kl: float | None = None
     unchanged_answers: float | None = None
     checked_on: str | None = None
     checked_rows: int = 0
-    programs: list[check.Trial] = field(default_factory=list)
+    programs: list[Trial] = field(default_factory=list)
     ollama: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"setup": self.setup.to_json(), "sampling": self.sampling.given()}
 
 
 def export(settings: Settings, output: Path, options: Options, reporter: Reporter = SILENT) -> Exported:
-    """The files appear whole or not at all, and stay whatever the check finds."""
-    reporter, options = Unrepeated(reporter), replace(options, type=types.read_type(options.type))
-    settings = for_writing(settings, "export")
+    """Writes `output` and its Modelfile. If the check finds them wrong, it raises, and earlier files stay."""
+    reporter = Unrepeated(reporter)
+    options = replace(options, type=None if options.type is None else types.read_type(options.type))
     _check_options(output, options)
-    plan = loader.prepare(loader.plan(settings, reporter), reporter)
-    job = _Job(plan, output, options, reporter)
+    plan = prepared_plan(settings, "export", reporter)
+    draft = Draft(plan, output.stem)
+    questions = None
+    if options.checks:
+        _refuse_wrong_go_template(draft)
+        questions = choose_questions(plan, draft.prompting, options.check_file, draft.context, reporter)
+    for note in draft.notes():
+        reporter.note(note)
+    result = Exported(
+        file=str(output),
+        modelfile=str(modelfile_of(output)),
+        type=options.type or types.DEFAULT,
+        commands=commands(output, modelfile_of(output), draft.server_options, options.ollama),
+        setup=plan.setup,
+        sampling=plan.sampling,
+    )
     with workshop(output, "export") as folder:
-        result = job.write(folder)
-        try:
-            if options.checks:
-                job.verify(result, folder)
-        except LlmctlError as error:
-            message = f"{output} is written, but its check failed. {error.message}"
-            raise LlmctlError(message, error.fix, code=error.code) from error
+        path = folder / output.name
+        draft.write(path, result.type, reporter)
+        if questions:
+            _Check(draft, path, questions, reporter).fill_in(result, may_change_type=options.type is None)
+        flush(folder)
+        _refuse_existing(output, options)
+        path.replace(output)
+        modelfile_of(path).replace(modelfile_of(output))
+    result.bytes = output.stat().st_size
     if options.ollama:
-        with reporter.task(f"Giving it to Ollama as {options.ollama}"):
-            programs.register(options.ollama, _modelfile_of(output))
-        result.ollama = options.ollama
+        _register(options.ollama, result, reporter)
     return result
-
-
-def _modelfile_of(output: Path) -> Path:
-    return output.with_suffix(".Modelfile")
 
 
 def _check_options(output: Path, options: Options) -> None:
     if output.suffix.lower() != ".gguf" or not can_quote(output.name):
         raise UsageError(f"-o must name a .gguf file, not {str(output)!r}.", "For a folder, use `llmctl merge`.")
-    if options.check_file and not options.checks:
-        raise UsageError("--check and --no-check contradict each other.")
+    refuse_unused_file(options.checks, options.check_file)
     _refuse_existing(output, options)
     if options.type in types.K_QUANTS:
         fix = "Install llama.cpp, or use Q8_0, Q5_0 or Q4_0, which need nothing."
@@ -97,163 +99,100 @@ def _check_options(output: Path, options: Options) -> None:
 
 
 def _refuse_existing(output: Path, options: Options) -> None:
-    for path in (output, _modelfile_of(output)):
-        if path.is_dir() or not options.overwrite:
-            refuse_existing(
-                path, "Choose another name." if path.is_dir() else "Choose another name, or add --overwrite."
-            )
+    for path in (output, modelfile_of(output)):
+        if path.is_dir():
+            refuse_existing(path, "Choose another name.")
+        if not options.overwrite:
+            refuse_existing(path, "Choose another name, or add --overwrite.")
 
 
-class _Job:
-    """Making one refuses all that can be refused, before any work."""
+def _refuse_wrong_go_template(draft: Draft) -> None:
+    """This much of the check needs no Ollama, so its verdict does not depend on what is installed."""
+    if draft.ollama_reads_template and (chats := draft.go_template.wrong_for):
+        raise wrong_prompts(f"A template for Ollama cannot write llmctl's prompt for {' or '.join(chats)}")
 
-    def __init__(self, plan: Plan, output: Path, options: Options, reporter: Reporter) -> None:
-        self._plan, self._output, self._options, self._reporter = plan, output, options, reporter
-        self._prompting = Prompting(plan)
-        try:
-            self._model = fold(plan)
-        except Unsupported as reason:
-            fix = "`llmctl merge` takes more: give its folder to `llmctl export -m`, or to llama.cpp's own converter."
-            raise _refusal(reason, fix) from reason
-        architecture = self._model.architecture
-        try:
-            family = text_half(plan.base.config or {})[1]["model_type"]
-            self._described = kinds.describe(family, architecture, plan.context or architecture.context)
-            self._vocabulary = vocabulary(
-                self._prompting, architecture.vocab_size, self._described.kind.name, output.stem
-            )
-        except Unsupported as reason:
-            raise _refusal(reason, "`llmctl merge` writes a folder for other programs.") from reason
-        self._places = lay_out(self._described.kind, architecture)
-        context = self._described.context
-        self._context = context if plan.settings.max_seq else min(context, limits.EXPORT_CONTEXT)
-        self._stops = [*self._prompting.ending.markers, *(plan.sampling.stop or ())]
-        if options.checks:
-            self._questions = check.choose_questions(plan, self._prompting, options.check_file, self._context, reporter)
 
-    def write(self, folder: Path) -> Exported:
-        output, name = self._output, self._options.type
-        draft, text = folder / "model.gguf", folder / "Modelfile"
-        text.write_text(self._modelfile(), encoding="utf-8", newline="\n")
-        for note in self._notes():
-            self._reporter.note(note)
-        if name in types.K_QUANTS:
-            check_room(folder, file.size_of(self._places, "F16") + file.size_of(self._places, "Q5_1"))
-            self._write_as("F16", whole := folder / "f16.gguf")
-            with self._reporter.task(f"Quantising to {name}"):
-                programs.quantise(whole, draft, name, self._plan.threads)
-            whole.unlink()
-        else:
-            self._write_as(name, draft)
-        flush(folder)
-        _refuse_existing(output, self._options)
-        draft.replace(output)
-        text.replace(beside := _modelfile_of(output))
-        size = output.stat().st_size
-        return Exported(file=str(output), modelfile=str(beside), type=name, bytes=size, commands=self._commands())
+def _register(name: str, result: Exported, reporter: Reporter) -> None:
+    if error := next((trial.error for trial in result.programs if trial.program == programs.OLLAMA), None):
+        message = f"{result.file} is written, but Ollama could not run it, so it was not added as {name}. {error}"
+        fix = f"Upgrade Ollama, and then give {result.modelfile} to `ollama create`."
+        raise LlmctlError(message, fix, code="program_failed")
+    with reporter.task(f"Giving it to Ollama as {name}"):
+        programs.register(name, Path(result.modelfile))
+    result.ollama = name
 
-    def _write_as(self, name: str, path: Path) -> None:
-        size, described = file.size_of(self._places, name), self._described
-        check_room(path.parent, size)
-        tensors = {key: (Tensor(own.shape, FLOAT, own.copy), file.Type.F32) for key, own in described.extra.items()}
-        tensors |= {place.name: (place.tensor(self._model), file.type_of(place, name)) for place in self._places}
-        with self._reporter.task(f"Writing {name}", size, "B") as advance:
-            file.write(path, self._metadata(name), tensors, advance)
 
-    def _metadata(self, name: str) -> kinds.Metadata:
-        kind = self._described.kind.name
-        return {
-            "general.architecture": kind,
-            "general.type": "model",
-            "general.file_type": int(gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]),
-            "general.quantization_version": gguf.GGML_QUANT_VERSION,
-            **sampling_metadata(self._plan.sampling),
-            **{f"{kind}.{key}": value for key, value in self._described.metadata.items()},
-            **self._vocabulary.metadata,
-            "tokenizer.chat_template": self._prompting.template(for_llama_cpp=True),
-        }
+class _Check:
+    """Holds a written draft to the unmerged model, and raises if its weights or its prompts are wrong."""
 
-    def _modelfile(self) -> str:
-        prompting = self._prompting
-        template = go_template(prompting, self._vocabulary.added_start)
-        if template.notes and self._described.kind.name != "gemma4":
-            later = " From 0.30 it uses the file's Jinja template, which can." * ("offer tools" in template.notes)
-            self._reporter.note(f"The Modelfile's template for Ollama cannot {', nor '.join(template.notes)}.{later}")
-        stops = [*(prompting.tokenizer.decode([token]) for token in prompting.ending.ids), *self._stops]
-        stops = list(filter(None, dict.fromkeys(stops)))
-        system, sampling = prompting.spec.system, self._plan.sampling
-        return modelfile(self._output.name, template.source, system, sampling, stops, self._context)
+    def __init__(self, draft: Draft, path: Path, questions: Questions, reporter: Reporter) -> None:
+        self._draft = draft
+        self._path = path
+        self._questions = questions
+        self._reporter = reporter
+        self._answers = unmerged_answers(draft.plan, questions, reporter)
+        self._meter = check.Meter(draft.model, self._answers, reporter)
 
-    def _notes(self) -> Iterator[str]:
-        yield from self._described.notes
-        if self._plan.base.has_tower:
-            yield "Only the text half of the model is written, so it reads no images. `llmctl merge` keeps the tower."
-        if self._prompting.needs_fixed_thinking:
-            state, other = ("on", "--no-think") if self._prompting.thinks else ("off", "--think")
-            yield f"Thinking is fixed {state} in the file, or llama.cpp would switch it. {other} changes that."
-        if self._described.kind.name == "gemma4":
-            yield "Ollama prompts every Gemma 4 in Google's format, and ignores both templates."
-        if self._stops:
-            yield "A GGUF file cannot hold stop strings, so the command for llama.cpp gives them."
-        if lost := [stop for stop in self._stops if not can_quote(stop)]:
-            yield f"A Modelfile cannot hold the stop strings {literal(lost)}."
-        if unended := self._vocabulary.unended:
-            yield f"llama.cpp may not stop at {literal(unended)}: a file names three ends of turn."
-
-    def _server_options(self) -> list[str]:
-        escaped = (stop.replace("\\", "\\\\").replace("\n", "\\n") for stop in self._stops)
-        return ["-c", str(self._context), "--jinja", *(word for stop in escaped for word in ("-r", stop))]
-
-    def _commands(self) -> list[str]:
-        output, known = self._output, self._options.ollama
-        name = known or re.sub(r"[^a-z0-9_.-]+", "-", output.stem.lower()).strip("-._")[:80] or "my-model"
-        commands = [[programs.LLAMA_SERVER, "-m", str(output), *self._server_options()]]
-        commands += [] if known else [[programs.OLLAMA, "create", name, "-f", str(_modelfile_of(output))]]
-        return [command_line(command) for command in (*commands, [programs.OLLAMA, "run", name])]
-
-    def verify(self, result: Exported, folder: Path) -> None:
-        answers = check.trained_answers(self._plan, self._questions, self._reporter)
-        meter = check.Meter(self._model, self._questions, answers, self._reporter)
-        found = meter.measure(file.read_back(self._output, self._places, self._model), "Scoring the file")
-        if not np.isfinite(found.kl):
-            raise LlmctlError(f"The logits of {self._output} are not finite.", "Try --type BF16.", code="not_finite")
-        result.kl, result.unchanged_answers = found.kl, found.unchanged
-        result.checked_on, result.checked_rows = self._questions.source, len(answers)
-        if found.from_runner > _MISMERGED:
-            gap = f"{found.from_runner:.2f} nats a token from the unmerged adapter's"
-            self._reporter.warn(f"Before any rounding, the merged model's scores are {gap}. Please report it.")
+    def fill_in(self, result: Exported, *, may_change_type: bool) -> None:
+        found = self._measure_file(result.type)
         if found.kl > TOO_FAR:
-            self._reporter.warn(
-                f"{result.type} has cost {found.kl:.3f} nats a token, which changes answers. {self._better(meter)}"
-            )
-        starts: dict[str, Callable[[], AbstractContextManager[programs.Program]]] = {
-            programs.LLAMA_SERVER: partial(programs.llama_server, self._output, self._server_options(), folder),
-            programs.OLLAMA: partial(programs.ollama, _modelfile_of(self._output), folder),
+            cost = f"{result.type} has cost {found.kl:.3f} nats a token, which changes answers"
+            better, better_kl = self._better_type(result.type)
+            if may_change_type:
+                self._reporter.note(f"{cost}, so the file is written again as {better}.")
+                result.type = better
+                self._draft.write(self._path, better, self._reporter)
+                found = self._measure_file(better)
+            else:
+                self._reporter.warn(f"{cost}. --type {better} would cost {better_kl:.4f}.")
+        result.kl = found.kl
+        result.unchanged_answers = found.unchanged
+        result.checked_on = self._questions.source
+        result.checked_rows = len(self._answers)
+        result.programs = self._try_programs()
+
+    def _measure_file(self, type_name: str) -> Fidelity:
+        written = file.read_back(self._path, self._draft.places, self._draft.model)
+        found = self._meter.measure(written, "Scoring the file")
+        found.refuse_wrong_merge()
+        # Only llama-quantize can tell what a K-quant should cost.
+        if found.kl > TOO_FAR and type_name not in types.K_QUANTS:
+            rounding = self._cost_of(type_name)
+            if found.kl > 2 * rounding:
+                raise wrong_merge(f"the file's KL is {found.kl:.3f}, and {type_name} accounts for {rounding:.3f}")
+        return found
+
+    def _cost_of(self, type_name: str) -> float:
+        model = file.as_if_written(self._draft.model, self._draft.places, type_name)
+        return self._meter.measure(model, f"Trying {type_name}").kl
+
+    def _better_type(self, tried: str) -> tuple[str, float]:
+        """Returns the smallest of the usual types that changes few answers, and its KL."""
+        for name in (types.DEFAULT, "F16"):
+            if name != tried and (kl := self._cost_of(name)) <= TOO_FAR:
+                return name, kl
+        return "F32", 0
+
+    def _try_programs(self) -> list[Trial]:
+        draft = self._draft
+        threads = draft.plan.threads
+        home = self._path.parent / "programs"
+        home.mkdir()
+        server_options = [*draft.server_options, "--threads", str(threads)]
+        starts: dict[str, check.Start] = {
+            programs.LLAMA_SERVER: partial(programs.llama_server, self._path, server_options, home),
+            programs.OLLAMA: partial(programs.ollama, modelfile_of(self._path), home, threads),
         }
-        result.programs = [self._try(name, start, answers) for name, start in starts.items() if programs.find(name)]
-
-    def _better(self, meter: check.Meter) -> str:
-        for name in (name for name in (types.DEFAULT, "F16") if name != self._options.type):
-            kl = meter.measure(file.as_if_written(self._model, self._places, name), f"Trying {name}").kl
-            if kl <= TOO_FAR:
-                return f"--type {name} would cost {kl:.4f}."
-        return "Only --type F32 would not."
-
-    def _try(
-        self, name: str, start: Callable[[], AbstractContextManager[programs.Program]], answers: list[check.Answer]
-    ) -> check.Trial:
-        try:
-            with self._reporter.task(f"Trying it in {name}"), start() as program:
-                added = self._vocabulary.added_start
-                trial = check.try_in(name, program, self._prompting, added, self._questions, answers)
-        except LlmctlError as error:
-            self._reporter.warn(f"{error} If it is old, it may not know this family.")
-            return check.Trial(name, error=error.message)
-        if trial.difference:
-            count = f"{trial.prompts - trial.same_prompts} of {trial.prompts} prompts"
-            self._reporter.warn(f"In {name}, {count} are not as trained. In the first, {trial.difference}.")
-        return trial
-
-
-def _refusal(reason: Unsupported, fix: str) -> LlmctlError:
-    return LlmctlError(f"This model cannot be exported: {reason}.", fix, code="not_exportable")
+        added_start = draft.vocabulary.added_start
+        tryout = check.Tryout(draft.prompting, added_start, self._questions, self._answers, self._reporter)
+        trials = []
+        for name in filter(programs.find, starts):
+            takes_tools = name != programs.OLLAMA or draft.go_template.offers_tools
+            trial = tryout.run(name, starts[name], takes_tools=takes_tools)
+            trial.refuse_wrong_prompts()
+            if trial.error:
+                self._reporter.warn(f"{trial.error} If it is old, it may not know this family.")
+            if trial.warning:
+                self._reporter.warn(trial.warning)
+            trials.append(trial)
+        return trials

@@ -67,7 +67,7 @@ def describe(family: str, architecture: Architecture, context: int) -> Described
         "attention.value_length": full.head_size,
         "attention.layer_norm_rms_epsilon": architecture.final_norm.eps,
     }
-    metadata |= _rope(full.rope) | _experts(architecture) | kind.own(architecture)
+    metadata |= _rope(kind, full.rope) | _experts(architecture) | kind.own(architecture)
     return Described(kind, metadata, _rope_factors(kind, full.rope), context, notes)
 
 
@@ -103,17 +103,34 @@ def _by_layer(values: list[int]) -> int | list[int]:
     return values[0] if len(set(values)) == 1 else values
 
 
-def _rope(rope: Rope) -> Metadata:
+def _rope(kind: Kind, rope: Rope) -> Metadata:
     metadata: Metadata = {"rope.dimension_count": rope.size, "rope.freq_base": float(rope.fields["rope_theta"])}
     factor, trained = float(rope.fields["factor"]), int(rope.fields["original_max_position_embeddings"])
     if rope.kind in ("linear", "yarn"):
         metadata |= {"rope.scaling.type": rope.kind, "rope.scaling.factor": factor}
     if rope.kind in ("yarn", "longrope") or rope.query_growth:
         metadata["rope.scaling.original_context_length"] = trained
-    # llama.cpp applies YaRN's usual scale by itself.
-    if (scale := round(rope.scale / (1 + 0.1 * math.log(factor) if rope.kind == "yarn" else 1), 7)) != 1:
+    if multiplier := _yarn_log_multiplier(kind, rope):
+        metadata["rope.scaling.yarn_log_multiplier"] = multiplier
+    # llama.cpp works out YaRN's scale by itself, and multiplies it by this.
+    own_scale = _yarn_gain(factor, 1) / _yarn_gain(factor, multiplier) if rope.kind == "yarn" else 1
+    if (scale := round(rope.scale / own_scale, 7)) != 1:
         metadata["rope.scaling.attn_factor"] = scale
     return metadata | ({"rope.scaling.type": rope.kind} if rope.kind == "longrope" else {})
+
+
+def _yarn_log_multiplier(kind: Kind, rope: Rope) -> float:
+    """Returns `mscale_all_dim` for Ministral 3, and otherwise 0, which means that there is none.
+
+    From 0.30, Ollama sets this key from the `mscale_all_dim` that its older engine needs. A file that has it
+    already is computed alike by all three.
+    """
+    is_read = kind.name == "mistral3" and rope.kind == "yarn"
+    return float(rope.fields.get("mscale_all_dim") or 0) if is_read else 0
+
+
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _rope_factors(kind: Kind, rope: Rope) -> dict[str, np.ndarray]:

@@ -1,14 +1,16 @@
 """Ollama's Modelfile, and the same defaults as llama.cpp's metadata. Neither program's own are ours."""
 
+from llmctl.export.gguf.go.template import GoTemplate
 from llmctl.export.gguf.kinds import Metadata
 from llmctl.request import Sampling
 
+_METADATA_NAMES = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}  # Where they are not Ollama's.
+
 
 def sampling_metadata(sampling: Sampling) -> Metadata:
-    values = _parameters(sampling)
-    names = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
-    names["repeat_penalty"] = "penalty_repeat"
-    return {f"general.sampling.{name}": values[key] for key, name in names.items()}
+    return {
+        f"general.sampling.{_METADATA_NAMES.get(name, name)}": value for name, value in _parameters(sampling).items()
+    }
 
 
 def _parameters(sampling: Sampling) -> dict[str, float]:
@@ -21,18 +23,40 @@ def _parameters(sampling: Sampling) -> dict[str, float]:
     }
 
 
-def modelfile(file: str, template: str, system: str | None, sampling: Sampling, stops: list[str], context: int) -> str:
-    """The template holds the system prompt too, so one that `can_quote` refuses is only left out of SYSTEM."""
-    values = _parameters(sampling) | {"num_ctx": context}
-    values |= {"repeat_last_n": context} if values["repeat_penalty"] != 1 else {}  # llmctl looks at the whole text.
-    values |= {
-        name: own for name, own in (("num_predict", sampling.max_tokens), ("seed", sampling.seed)) if own is not None
-    }
-    lines = [f"FROM {_quoted('./' + file)}", f'TEMPLATE """{template}"""']
-    lines += [f"SYSTEM {_quoted(system)}"] if system and can_quote(system) else []
-    lines += [f"PARAMETER {name} {value}" for name, value in values.items()]
+def modelfile(
+    file: str,
+    description: str,
+    template: GoTemplate,
+    system: str | None,
+    sampling: Sampling,
+    stops: list[str],
+    context: int,
+) -> str:
+    """Returns a Modelfile's text.
+
+    The template holds the system prompt too, so one that `can_quote` refuses is only left out of SYSTEM.
+    """
+    lines = [f"# {description}", f"FROM {_quoted('./' + file)}", f'TEMPLATE """{template.source}"""']
+    if template.parser:
+        lines.append(f"PARSER {template.parser}")
+    if system and can_quote(system):
+        lines.append(f"SYSTEM {_quoted(system)}")
+    lines += [f"PARAMETER {name} {value}" for name, value in _ollama_parameters(sampling, context).items()]
     lines += [f"PARAMETER stop {_quoted(stop)}" for stop in stops if can_quote(stop)]
     return "\n".join(lines) + "\n"
+
+
+def _ollama_parameters(sampling: Sampling, context: int) -> dict[str, float]:
+    values = _parameters(sampling) | {"num_ctx": context}
+    if values["temperature"] == 0:
+        values["top_k"] = 1  # Ollama's /v1 routes put a temperature of 1 in place of the Modelfile's.
+    if values["repeat_penalty"] != 1:
+        values["repeat_last_n"] = context  # llmctl looks at the whole text.
+    if sampling.max_tokens is not None:
+        values["num_predict"] = sampling.max_tokens
+    if sampling.seed is not None:
+        values["seed"] = sampling.seed
+    return values
 
 
 def can_quote(text: str) -> bool:

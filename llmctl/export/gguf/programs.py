@@ -6,39 +6,25 @@ import secrets
 import shutil
 import socket
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any
 
 import httpx2
-import psutil
 
 from llmctl import limits
 from llmctl.errors import LlmctlError, UsageError
-from llmctl.request import Message
+from llmctl.export.gguf import guard, ollama_requests
+from llmctl.export.prompt_check import Seen
+from llmctl.request import Json, Message, Request
 
 LLAMA_SERVER, LLAMA_QUANTIZE, OLLAMA = "llama-server", "llama-quantize", "ollama"
 _OLLAMA_NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-
-
-@dataclass(frozen=True)
-class Seen:
-    """A chat's prompt in another program."""
-
-    text: str
-    count: int  # Of its tokens.
-    ids: list[int] | None = None  # Ollama does not tell.
-
-
-class Program(Protocol):
-    def prompt(self, chat: list[Message]) -> Seen: ...
-
-    def answer(self, chat: list[Message], tokens: int) -> str | None:
-        """The greedy one, after any thought; None if the program does not give it."""
 
 
 def find(program: str) -> str | None:
@@ -69,13 +55,29 @@ def register(name: str, modelfile: Path, env: Mapping[str, str] | None = None) -
 
 
 def _run(command: Sequence[str], env: Mapping[str, str] | None = None) -> str:
-    try:
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    except OSError as error:
-        raise _failed(command[0], str(error.strerror)) from error
-    if done.returncode:
-        raise _failed(command[0], _complaint(done.stdout + done.stderr))
-    return done.stdout.decode(errors="replace")
+    """Runs a program to its end, and returns what it printed."""
+    with tempfile.TemporaryFile() as log:
+        with _guarded(command, env, log) as process:
+            process.wait()
+        log.seek(0)
+        printed = log.read()
+    if process.returncode:
+        raise _failed(command[0], _complaint(printed))
+    return printed.decode(errors="replace")
+
+
+def _guarded(command: Sequence[str], env: Mapping[str, str] | None, log: IO[bytes]) -> subprocess.Popen[bytes]:
+    """Starts a program that ends with the `with` block of the result, or with this process."""
+    return subprocess.Popen(
+        [sys.executable, "-P", guard.__file__, *command],
+        env=env,
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        # A signal to all of export's group must not take the guard before it has ended the program.
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
 
 
 def _complaint(log: bytes) -> str:
@@ -90,10 +92,13 @@ def _failed(program: str, cause: str) -> LlmctlError:
 class _Server:
     """A server of our own on loopback."""
 
-    def __init__(self, program: str, folder: Path) -> None:
+    name: str
+
+    def __init__(self, folder: Path) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
-        self._program, self._log, self.key = program, folder / f"{program}.log", secrets.token_hex(16)
+        self.key = secrets.token_hex(16)
+        self._log = folder / f"{self.name}.log"
         self._client = httpx2.Client(
             base_url=f"http://127.0.0.1:{self.port}",
             headers={"Authorization": f"Bearer {self.key}"},
@@ -103,48 +108,43 @@ class _Server:
 
     @contextmanager
     def running(self, arguments: Sequence[str], env: Mapping[str, str], health: str) -> Iterator[None]:
-        command = [find(self._program) or self._program, *arguments]
-        with self._client, self._log.open("wb") as log:
-            try:
-                process = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-            except OSError as error:
-                raise _failed(self._program, str(error.strerror)) from error
-            try:
-                self._await(process, health)
-                yield
-            finally:
-                with suppress(psutil.NoSuchProcess):
-                    for each in (*process.children(recursive=True), process):  # Ollama runs a model in a child.
-                        with suppress(psutil.NoSuchProcess):
-                            each.kill()
-                process.wait()
+        command = [find(self.name) or self.name, *arguments]
+        with self._client, self._log.open("wb") as log, _guarded(command, env, log) as process:
+            self._await(process, health)
+            yield
 
-    def _await(self, process: psutil.Popen, health: str) -> None:
+    def _await(self, process: subprocess.Popen[bytes], health: str) -> None:
         deadline = time.monotonic() + limits.PROGRAM_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx2.TransportError):
                 if self._client.get(health).is_success:
                     return
             time.sleep(0.05)
-        raise _failed(self._program, _complaint(self._log.read_bytes()))
+        raise _failed(self.name, _complaint(self._log.read_bytes()))
 
     def post(self, path: str, **body: Any) -> Any:
         try:
             reply = self._client.post(path, json=body)
         except httpx2.TransportError as error:
-            raise _failed(self._program, _complaint(self._log.read_bytes())) from error
+            raise _failed(self.name, _complaint(self._log.read_bytes())) from error
         if not reply.is_success:
-            raise _failed(self._program, reply.text)
+            raise _failed(self.name, reply.text)
         return reply.json()
 
 
 class LlamaServer(_Server):
-    def prompt(self, chat: list[Message]) -> Seen:
-        text = self.post("/apply-template", messages=chat)["prompt"]
+    name = LLAMA_SERVER
+
+    def retold(self, request: Request) -> Request:
+        return request
+
+    def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> Seen:
+        text = self.post("/apply-template", messages=chat, tools=tools or [])["prompt"]
         ids = self.post("/tokenize", content=text, add_special=True)["tokens"]
         return Seen(text, len(ids), ids)
 
     def answer(self, chat: list[Message], tokens: int) -> str | None:
+        """Returns the greedy answer, after any thought; or None if the server does not give it."""
         try:
             reply = self.post("/v1/chat/completions", messages=chat, max_tokens=tokens, temperature=0, repeat_penalty=1)
         except LlmctlError as error:
@@ -156,7 +156,7 @@ class LlamaServer(_Server):
 
 @contextmanager
 def llama_server(file: Path, options: Sequence[str], folder: Path) -> Iterator[LlamaServer]:
-    server = LlamaServer(LLAMA_SERVER, folder)
+    server = LlamaServer(folder)
     env = _environment("LLAMA_") | {"LLAMA_API_KEY": server.key}
     address = ["--host", "127.0.0.1", "--port", str(server.port), "--parallel", "1"]
     with server.running(["-m", str(file.absolute()), *options, *address], env, "/health"):
@@ -164,24 +164,35 @@ def llama_server(file: Path, options: Sequence[str], folder: Path) -> Iterator[L
 
 
 class Ollama(_Server):
+    name = OLLAMA
     MODEL = "check"
 
-    def prompt(self, chat: list[Message]) -> Seen:
-        text = self._chat(chat, 1, _debug_render_only=True).get("_debug_info", {}).get("rendered_template", "")
-        return Seen(text, self._chat(chat, 1).get("prompt_eval_count", 0))
+    def __init__(self, folder: Path, threads: int) -> None:
+        super().__init__(folder)
+        self._threads = threads
+
+    def retold(self, request: Request) -> Request:
+        return ollama_requests.retold(request)
+
+    def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> Seen:
+        rendered = self._chat(chat, 1, tools=tools, _debug_render_only=True)
+        count = self._chat(chat, 1, tools=tools).get("prompt_eval_count", 0)
+        return Seen(rendered.get("_debug_info", {}).get("rendered_template", ""), count)
 
     def answer(self, chat: list[Message], tokens: int) -> str:
+        """Returns the greedy answer, after any thought."""
         return self._chat(chat, tokens)["message"]["content"]
 
     def _chat(self, chat: list[Message], tokens: int, **more: Any) -> Any:
-        options = {"num_predict": tokens, "temperature": 0, "repeat_penalty": 1}
+        options = {"num_predict": tokens, "temperature": 0, "repeat_penalty": 1, "num_thread": self._threads}
         return self.post("/api/chat", model=self.MODEL, messages=chat, stream=False, options=options, **more)
 
 
 @contextmanager
-def ollama(modelfile: Path, folder: Path) -> Iterator[Ollama]:
-    """With a home of its own in `folder`, so that the user's models and server are not touched."""
-    server, home = Ollama(OLLAMA, folder), str(folder.absolute())
+def ollama(modelfile: Path, folder: Path, threads: int = 1) -> Iterator[Ollama]:
+    """Runs Ollama with a home of its own in `folder`, so that the user's models and server are not touched."""
+    server = Ollama(folder, threads)
+    home = str(folder.absolute())
     env = _environment("OLLAMA_") | {"HOME": home, "USERPROFILE": home, "OLLAMA_NO_CLOUD": "1"}
     env |= {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "OLLAMA_MODELS": os.path.join(home, "models")}
     with server.running(["serve"], env, "/api/version"):

@@ -6,6 +6,7 @@ quiet_libraries()
 
 import errno
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,39 +20,49 @@ from llmctl.reporter import Reporter
 from llmctl.runners import memory
 from llmctl.runners.hf.adapters import apply_adapter
 from llmctl.runners.hf.model import dequantise, load_base, own_progress
+from llmctl.runners.hf.unloaded import add_tensors, unloaded_tensors
 from llmctl.wording import some
 
 
 @torch.no_grad()
-def save_merged(plan: Plan, folder: Path, reporter: Reporter) -> None:
+def save_merged(
+    plan: Plan, folder: Path, reporter: Reporter, before_merging: Callable[[Any], None] | None = None
+) -> None:
+    """Saves the plan's base with its adapter merged in. `before_merging` is shown the model while they are apart."""
     try:
-        model = _merged(plan, reporter)
+        model = load_base(plan, reporter)
+        unloaded = unloaded_tensors(model, plan.base)
+        model = _merged(model, plan, reporter, before_merging or (lambda _: None))
     except Exception as error:
         if not memory.is_out_of_memory(error):
             raise
         fix = "Merging needs room for the whole unquantised model."
         raise LlmctlError(f"The {plan.device} device ran out of memory.", fix, code="out_of_memory") from error
-    check_room(folder, sum(weight.nbytes for weight in model.parameters()))
+    check_room(folder, sum(weight.nbytes for weight in (*model.parameters(), *unloaded.values())))
     try:
         with reporter.task("Writing the model"), own_progress(reporter):
             model.save_pretrained(folder, max_shard_size="5GB")
+            if unloaded:
+                add_tensors(folder, unloaded)
     except SafetensorError as error:
         raise OSError(errno.EIO, summary(error)) from error
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", file)  # safetensors writes for its owner alone, whatever the umask.
 
 
-def _merged(plan: Plan, reporter: Reporter) -> Any:
-    model = load_base(plan, reporter)
+def _merged(model: Any, plan: Plan, reporter: Reporter, before_merging: Callable[[Any], None]) -> Any:
     if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
         dequantise(model, reporter)  # Rounding the sum to codes again would lose much of the adapter.
     elif getattr(model, "is_quantized", False):
         message = "This base is quantised in a format that an adapter cannot be merged into."
         raise LlmctlError(message, "Name its unquantised twin with --model.", code="not_mergeable")
+    if not plan.adapters:
+        before_merging(model)
     for adapter in plan.adapters:
         tuned = apply_adapter(model, adapter, plan, reporter)
         if not hasattr(tuned, "merge_and_unload"):
             raise _unmergeable(f"{adapter.config['peft_type']} does not work by changing weights.")
+        before_merging(tuned)
         _untie(model)
         try:
             with reporter.task("Merging"):

@@ -1,0 +1,42 @@
+"""How far a written model is from the unmerged one, and when that means that it is wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from llmctl.errors import LlmctlError
+from llmctl.export.questions import Answer
+
+TOO_FAR = 0.02  # In nats. On the smallest models, Q8_0 is at a tenth of this, and 4 bits at several times it.
+_MISMERGED = 0.3  # The runners' own rounding moves a log-probability by a tenth of this.
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    kl: float  # The mean over the answers' tokens, in nats.
+    unchanged: float  # The share of answers in which no likeliest token changes.
+    from_runner: float  # How far the merged weights' log-probabilities are from the runner's, which merges nothing.
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer], kl: np.ndarray, agrees: np.ndarray, logprobs: np.ndarray) -> "Fidelity":
+        """Sums up arrays that have a value for each token of the answers."""
+        ends = list(accumulate(len(answer.ids) for answer in answers))
+        unchanged = [tokens.all() for tokens in np.split(agrees, ends[:-1])]
+        gaps = np.abs(logprobs - np.concatenate([answer.logprobs for answer in answers]))
+        return cls(float(kl.mean()), float(np.mean(unchanged)), float(gaps.mean()))
+
+    def refuse_wrong_merge(self) -> None:
+        """Raises unless the merged weights score the answers as the runner did."""
+        if not np.isfinite(self.kl):
+            raise LlmctlError(
+                "The merged model's logits are not finite.", "Try a type of more range, as BF16 has.", code="not_finite"
+            )
+        if self.from_runner > _MISMERGED:
+            raise wrong_merge(f"its scores are {self.from_runner:.2f} nats a token from the unmerged adapter's")
+
+
+def wrong_merge(evidence: str) -> LlmctlError:
+    fix = "Please report it. Until it is mended, run the adapter as it is, with `llmctl serve`."
+    return LlmctlError(f"The merged model is wrong, so nothing was written: {evidence}.", fix, code="wrong_merge")

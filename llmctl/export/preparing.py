@@ -1,0 +1,31 @@
+"""The one place where the settings of export and merge become a plan."""
+
+from dataclasses import replace
+from typing import Literal
+
+from llmctl import loader
+from llmctl.errors import LlmctlError, UsageError, has_errors
+from llmctl.export import provenance
+from llmctl.plan import Plan
+from llmctl.reporter import Reporter
+from llmctl.settings import Settings
+
+
+def prepared_plan(settings: Settings, command: Literal["export", "merge"], reporter: Reporter) -> Plan:
+    """Plans the model that is to be written, refuses what cannot be, and fetches the base."""
+    if len(settings.adapters) > 1:
+        raise UsageError(f"{command} takes one adapter.", "Give --adapter once.")
+    if settings.device == "auto":  # Neither command needs a GPU, and a small card must not change the precision.
+        settings = replace(settings, device="cpu")
+    plan = loader.plan(settings, reporter)
+    if command == "merge" and not has_errors(plan.problems):
+        _refuse_unmergeable(plan)
+    return provenance.with_earlier_setup(loader.prepare(plan, reporter))
+
+
+def _refuse_unmergeable(plan: Plan) -> None:
+    if not plan.adapters and not plan.base.checkpoint:
+        raise UsageError("There is no adapter to merge.", "Name one with --adapter.")
+    if any("prompt_embeddings" in adapter.tensors for adapter in plan.adapters):
+        message = "Prompt and prefix tuning add to the input and not to the weights, so they cannot be merged."
+        raise LlmctlError(message, "Run the adapter as it is, with `llmctl serve`.", code="not_mergeable")
