@@ -34,7 +34,7 @@ stress: .venv/installed
 	$(BIN)/python -m pytest -q benchmarks/stress tests/batch/test_batch.py::test_twenty_kills_lose_and_double_nothing \
 		tests/fast/test_cache.py::test_a_build_that_is_killed_is_never_used $(ARGS)
 
-# Installs four trainers into TRAINERS, which takes about 7 GB. They and their runs are kept for the next time.
+# Installs five trainers into TRAINERS, which takes about 7 GB. They and their runs are kept for the next time.
 TRAINERS ?= build/trainers
 trainers: .venv/installed
 	$(BIN)/python tests/trainers/train.py "$(TRAINERS)"

@@ -50,8 +50,8 @@ def generate_batch(
     def open_model() -> Engine:
         from llmctl.open import open_engine
 
-        quant = output.resumed_quant() if isinstance(output, Output) else None
-        return open_engine(replace(settings, resumed_quant=quant, only_images=batch.only_images), reporter)
+        begun = output.begun(batch.demands) if isinstance(output, Output) else None
+        return open_engine(replace(settings, begun=begun, only_images=batch.only_images), reporter)
 
     with open_source(input_file, chosen, reporter, encoding) as source, ExitStack() as stack:
         output = _output(input_file, output_file, overwrite, stack)

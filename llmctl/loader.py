@@ -5,15 +5,15 @@ from functools import partial
 
 from llmctl import planning
 from llmctl.bases.names import display_name
-from llmctl.engine.base import Engine, EngineInfo, ModelInfo
+from llmctl.engine.base import Engine, EngineInfo
 from llmctl.engine.local import LocalEngine, Model
 from llmctl.errors import LlmctlError, Problem, raise_errors
-from llmctl.fingerprint import v1
-from llmctl.fingerprint.model import of_model, of_weights
-from llmctl.fingerprint.templates import shows_tools_as_released
+from llmctl.fingerprint.model import of_weights
 from llmctl.plan import Adapter, Plan
+from llmctl.planning.as_begun import as_begun
 from llmctl.planning.choice import is_named
 from llmctl.planning.images import for_images
+from llmctl.planning.model_info import model_info
 from llmctl.planning.rungs import checked
 from llmctl.planning.training import trained_answers
 from llmctl.prompts.prompter import Prompter
@@ -30,7 +30,7 @@ def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
 
 def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
     """Carry out a plan, downloading the base if need be."""
-    prepared = prepare(plan, reporter)
+    prepared = prepare(as_begun(plan, reporter), reporter)
     plan = checked(prepared, reporter)
     _report(plan.problems[len(prepared.problems) :], reporter)
     try:
@@ -46,24 +46,17 @@ def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
 
 
 def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
-    """An engine on a runner that holds a prepared plan's base."""
+    """Returns an engine on a runner that holds a prepared plan's base."""
     weights = of_weights(plan.base)
-    as_released, drafts = v1.of_plan(plan, weights), _drafts(plan, runner, reporter)
+    drafts = _drafts(plan, runner, reporter)
 
     def model_of(own: Plan, adapter: Adapter | None) -> Model:
         key = adapter.name if adapter else BASE
-        is_as_released = own is plan and own.defaults[key] == plan.sampling  # It gave all the first one's defaults.
-        spec = own.prompts[key]
-        images = spec.images.digest if spec.images else ""
-        facts = ModelInfo(
-            own.defaults[key], of_model(own, adapter, weights), system=spec.system, images=images, setup=own.setups[key]
-        )
-        if is_as_released:
-            facts = replace(facts, fingerprint_v1=as_released, tools_as_v1=shows_tools_as_released(spec))
+        facts = model_info(own, adapter, weights, is_first=own is plan)
         # Timing can hint at what drafts are made from, so a server takes no rows that it merely found.
         record = own.records.get(key) if drafts else None
         answers = trained_answers(record, only_if_named=plan.settings.serving) if record else ()
-        return Model(key if adapter else info.base_name, adapter, spec, facts, answers)
+        return Model(key if adapter else info.base_name, adapter, own.prompts[key], facts, answers)
 
     def read_adapter(name: str, path: str) -> tuple[Model, list[str]]:
         late = planning.plan_adapter(plan, name, path)
@@ -172,4 +165,5 @@ def _describe(plan: Plan, runner: Runner) -> EngineInfo:
         runner=plan.runner,
         device=plan.device,
         quant=plan.precision.quant,
+        dtype=plan.precision.dtype,
     )

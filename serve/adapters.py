@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from fastapi import APIRouter, Request
@@ -39,7 +39,8 @@ async def list_adapters(host: TheHost) -> Json:
 
 
 def _model_json(model: ModelInfo) -> Json:
-    return asdict(model) | {"defaults": model.defaults.given(), "setup": model.setup and model.setup.to_json()}
+    public = asdict(replace(model, facts=None))  # They name files on this machine.
+    return public | {"defaults": model.defaults.given(), "setup": model.setup and model.setup.to_json()}
 
 
 @router.post("/v1/load_lora_adapter")

@@ -166,6 +166,12 @@ def from_json(values: Mapping[str, Any], file: Path) -> TrainingRecord:
     return TrainingRecord(**known, problems=(Problem("warning", "unknown_facts", message),) if unused else ())
 
 
+def from_facts(facts: Mapping[str, Any]) -> TrainingRecord:
+    """Returns the record that `to_json` was given, for facts that were kept somewhere else than in this file."""
+    record = from_json({"version": VERSION, "facts": facts}, Path(SAVED_RECORD).absolute())
+    return TrainingRecord(**{name: replace(fact, saved=False) for name, fact in record.facts().items()})  # type: ignore[arg-type]
+
+
 def _fact(name: str, entry: Any, file: Path) -> Fact[Any]:
     is_fact = _object("value", value=_VALUES[name], status=lambda status: status in get_args(Status), source=_TEXT)
     if not is_fact(entry):

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from llmctl.errors import LlmctlError
 from llmctl.folders import replacing
+from llmctl.settings.begun import Begun, Demands
 
 VERSION = 1
 _SYNC_SECONDS = 1.0
@@ -87,9 +88,14 @@ class Output:
             )
             raise _refusal(message, "other_reading")
 
-    def resumed_quant(self) -> str | None:
-        """As in Settings."""
-        return str(self._origin().get("quant") or "unknown") if self.resumes else None
+    def begun(self, demands: Demands) -> Begun | None:
+        """Returns how the engine ran when this output was begun, or None if it is to be written afresh."""
+        if not self.resumes:
+            return None
+        origin = self._origin()
+        texts = {key: str(origin[key]) for key in ("quant", "runner", "dtype") if origin.get(key)}
+        facts = origin["facts"] if isinstance(origin.get("facts"), dict) else None
+        return Begun(fingerprint=str(origin.get("engine")), demands=demands, facts=facts, **texts)  # type: ignore[arg-type]
 
     def _origin(self) -> dict[str, Any]:
         try:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import IO
 
 from llmctl.batch import jobs
@@ -18,11 +17,13 @@ from llmctl.data.pictures import images_of
 from llmctl.data.preview import check_rows, text_pair_advice
 from llmctl.data.rows import Row, rows_of
 from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.batch_fingerprint import fingerprints, model_for
 from llmctl.errors import GenerationError, RequestError
 from llmctl.fingerprint import digest
 from llmctl.prompts.messages import has_images
 from llmctl.reporter import SILENT, Reporter
 from llmctl.request import Form, Json, Request, Sampling
+from llmctl.settings.begun import Demands
 
 
 @dataclass
@@ -65,7 +66,7 @@ class Batch:
         self._reading = Reading.FIRST
         self.only_images = True  # Whether every row has one.
         self._images = ""  # A digest of the images in the rows, if there are any.
-        self._naming: dict[tuple[str | None, str | None], Example] = {}  # One for each way that rows name a model.
+        self._naming: set[tuple[str | None, str | None]] = set()  # Each way in which rows name a model.
         self.tally = Tally(total=check_rows(map(self._noted, rows_of(source, raw)), source.name, reporter))
 
     def run(
@@ -84,7 +85,7 @@ class Batch:
                         output.write(line)
                         output.flush()
                 return
-            origin = {"input": self._source.digest(), "options": self._options(self._reading)}
+            origin: Json = {"input": self._source.digest(), "options": self._options(self._reading)}
             with output.locked():
                 output.check("input", origin["input"])
                 output.check_reading([self._options(earlier) for earlier in Reading if earlier < self._reading])
@@ -93,12 +94,11 @@ class Batch:
                 origin |= {"images": self._images} if self._images else {}
                 self._skip_finished(output, rows)
                 with open_engine() as engine:
-                    fingerprint, *older = self._fingerprints(engine.info)
+                    fingerprint, *older = fingerprints(engine.info, self.demands)
                     output.check("engine", fingerprint, *older)
                     self._check_form(engine)
                     self._advise(engine.info)
-                    if engine.info.quant and str(engine.info.device).startswith("cuda"):
-                        origin["quant"] = engine.info.quant  # It may have gone by the memory that was free.
+                    origin |= self._how_it_runs(engine.info)
                     with watch():
                         if self.tally.retriable:
                             self._retry(engine, output)
@@ -108,7 +108,7 @@ class Batch:
 
     def _noted(self, row: Row) -> Row:
         for example in row.examples:
-            self._naming.setdefault((example.request.model, example.model_hint), example)
+            self._naming.add((example.request.model, example.model_hint))
             self._has_tools |= bool(example.request.tools)
             self._reading = max(self._reading, example.reading)
             if example.is_text_pair and not self._text_pair:
@@ -126,13 +126,17 @@ class Batch:
             contents = [image.digest for image in images_of(request.messages)]
         self._images = digest(self._images, contents)
 
-    def _fingerprints(self, info: EngineInfo) -> list[str]:
-        """Of the models that the rows use, and no others: today's, then 0.1.0's if it had one for them all."""
-        names = {info.find(self._model(example, info)) for example in self._naming.values()}
-        models = {name: info.model(name) for name in names if name}
-        older = {model.fingerprint_v1 if model.tools_as_v1 or not self._has_tools else "" for model in models.values()}
-        today = digest({name: x.fingerprint + (x.images if self._images else "") for name, x in models.items()})
-        return [today, *filter(None, older if len(older) == 1 else ())]
+    @property
+    def demands(self) -> Demands:
+        return Demands(names=tuple(self._naming), has_tools=self._has_tools, has_images=bool(self._images))
+
+    def _how_it_runs(self, info: EngineInfo) -> Json:
+        """Returns what a later run needs in order to go on alike, whatever it can find out by then."""
+        facts = {name: model.facts for name, model in info.models.items() if model.facts is not None}
+        kept: Json = {"runner": info.runner, "dtype": info.dtype, "facts": facts}
+        if info.quant and str(info.device).startswith("cuda"):
+            kept["quant"] = info.quant  # It may have gone by the memory that was free.
+        return kept
 
     def _check_form(self, engine: Engine) -> None:
         """One that cannot be used is no fault of the rows, so it must not turn each into an error line."""
@@ -225,15 +229,10 @@ class Batch:
         return request
 
     def _model(self, example: Example, info: EngineInfo) -> str | None:
-        """As on the server, a foreign name in "model" passes while there is only one adapter that it could mean."""
-        name = example.request.model or example.model_hint
-        if name is None or info.find(name):
-            return name
-        if by_path := next((each.name for each in info.adapters if Path(each.path) == Path(name)), None):
-            return by_path
-        if example.request.model or len(info.adapters) > 1:
-            return name  # The engine refuses it, and lists the names.
-        if not self._said_model:
+        """Returns the name under which a row is submitted, and says once if its own is passed over."""
+        name = model_for(info, example.request.model, example.model_hint)
+        if name is None and example.model_hint and not self._said_model:
             self._said_model = True
-            self._reporter.note(f"Rows name the model {name!r:.80}, which is not loaded; {info.default} answers them.")
-        return None
+            hint = f"{example.model_hint!r:.80}"
+            self._reporter.note(f"Rows name the model {hint}, which is not loaded; {info.default} answers them.")
+        return name

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from llmctl.engine.stream import Stream
 from llmctl.errors import RequestError, unknown_model
@@ -32,6 +32,8 @@ class ModelInfo:
     system: str | None = None  # What a request gets if it brings none; None is the template's own.
     images: str = ""  # A digest of how images are prepared for it; empty if it reads none.
     setup: Setup | None = None  # None for a model on a server that is not llmctl's.
+    fingerprint_v2: str = ""  # What the last release of 0.1.0 called this model.
+    facts: dict[str, Any] | None = None  # Of its training, as llmctl.json has them, for a batch to keep.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,7 @@ class EngineInfo:
     runner: str | None = None
     device: str | None = None
     quant: str | None = None
+    dtype: str | None = None
     models: dict[str, ModelInfo] = field(default_factory=dict)  # By adapter name, and BASE.
     defaults: Sampling = field(default_factory=Sampling)  # Of the default model.
     fingerprint: str = ""  # Of all the models.

@@ -162,7 +162,7 @@ def _own_faults(settings: Settings, paths: dict[str, str], codes: set[str] | Non
     from llmctl.adapters.find import is_checkpoint
     from llmctl.planning.training import Records
 
-    if len(paths) < 2 or Records(settings.trained_with, {name: as_path(path) for name, path in paths.items()}).problems:
+    if len(paths) < 2 or Records(settings, {name: as_path(path) for name, path in paths.items()}).problems:
         return {}
     files = _training_files(settings, paths)
     faults: dict[str, LlmctlError | Problem] = {}
@@ -199,7 +199,7 @@ def _training_files(settings: Settings, paths: dict[str, str]) -> dict[str, list
     from llmctl.planning.training import Records
 
     folders = {name: as_path(path) for name, path in paths.items()}
-    records = Records(settings.trained_with, folders)
+    records = Records(settings, folders)
     return {name: [str(file) for file in records.files_of(name, folder)] for name, folder in folders.items()}
 
 

@@ -218,7 +218,7 @@ class _Run:
 
     def _plan_at(self, precision: Precision) -> Plan:
         settings = self._plan.settings
-        records = Records(settings.trained_with, {each.name: each.path for each in self._plan.adapters})
+        records = Records(settings, {each.name: each.path for each in self._plan.adapters})
         files = records.files_of(self._adapter.name, self._adapter.path)
         checkpoints: Settings = replace(
             settings,

@@ -20,20 +20,18 @@ from llmctl.settings import cache_folder
 
 def recall(key: str) -> TrainingRecord | None:
     """Returns what was kept under a key, or None if that is absent or damaged."""
-    file = _file(key)
     try:
-        values = read_json(file)
-        problems = tuple(Problem(**problem) for problem in values.pop("problems"))
-        facts = saved.from_json(values, file).facts()
+        values = read_json(_file(key))
+        problems = tuple(Problem(**problem) for problem in values["problems"])
+        return replace(saved.from_facts(values["facts"]), problems=problems)
     except (LlmctlError, OSError, KeyError, TypeError):
         return None
-    return TrainingRecord(**{name: replace(fact, saved=False) for name, fact in facts.items()}, problems=problems)
 
 
 def keep(key: str, record: TrainingRecord) -> None:
     """Keeps a record under a key. A cache that cannot be written only costs time."""
     problems = [asdict(problem) for problem in record.problems]
-    values = {"version": saved.VERSION, "facts": saved.to_json(record), "problems": problems}
+    values = {"facts": saved.to_json(record), "problems": problems}
     with suppress(OSError):
         _folder().mkdir(parents=True, exist_ok=True)
         with replacing(_file(key), syncs=False) as stream:

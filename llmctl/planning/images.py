@@ -25,7 +25,9 @@ _SIDES = {"width": "wide", "height": "high", "longer": "on the longer side", "sh
 _DROP_ALPHA = (llamafactory.NAME, swift.NAME, axolotl.NAME, unsloth.NAME)
 
 
-def choose_images(base: Base, adapter: Adapter | None, record: TrainingRecord) -> tuple[ImageSpec | None, str]:
+def choose_images(
+    base: Base, adapter: Adapter | None, record: TrainingRecord, *, as_released: bool = False
+) -> tuple[ImageSpec | None, str]:
     """With how images are prepared, or why none are read."""
     config = base.config
     if config is None:
@@ -43,6 +45,10 @@ def choose_images(base: Base, adapter: Adapter | None, record: TrainingRecord) -
         return None, "the base's folder has no preprocessor_config.json"
     kind = str(config.get("model_type"))
     resize, how = _resize(record, config, adapter)
+    if as_released:  # 0.1.0 opened images as a viewer does, and did not know of Unsloth's resizing.
+        resize = (
+            Resize() if trainer_of(record) == unsloth.NAME else replace(resize, ignores_exif=False, drops_alpha=False)
+        )
     frame = next(((config[start], config.get(end)) for start, end in _FRAMES if start in config), (None, None))
     spec = ImageSpec(processor=folder, model_type=kind, frame=frame, resize=resize, digest=digest(settings, resize))
     whose = "the processor saved with the adapter" if folder in own else "the base's processor"

@@ -50,8 +50,9 @@ def _file_of(fact: Fact[Any] | None) -> str | None:
 
 def likely_template(record: TrainingRecord, base: Base) -> str | None:
     """The template that this trainer pairs with this base, as --template takes it."""
-    name = names.model_name(base.recorded or base.resolved or "")
-    return formats.likely(trainer_of(record), name, (base.config or {}).get("model_type"))
+    trainer = trainer_of(record)
+    by_name = (formats.likely(trainer, names.model_name(name)) for name in (base.recorded, base.resolved) if name)
+    return next(filter(None, by_name), None) or formats.likely(trainer, None, (base.config or {}).get("model_type"))
 
 
 def with_likely_template(record: TrainingRecord, base: Base) -> TrainingRecord:

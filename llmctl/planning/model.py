@@ -61,10 +61,9 @@ def plan_adapter_on(
     if not has_errors(source.problems):
         source = _fitted(source, base, settings, findings, reporter)
     adapter = source.adapter
-    record = known.with_likely_template(source.record, base)
-    if is_readable and (log := log_of(adapter.path)):
-        prompt_of = partial(trained_prompt, base, adapter, settings=settings)
-        record = with_nearby_rows(record, adapter.path, log, prompt_of, settings.trust_remote_code)
+    record = source.record
+    if not (settings.begun and settings.begun.is_followed):
+        record = _completed(record, adapter, base, settings, reads_rows=is_readable)
         findings.problems += [problem for problem in record.problems if problem not in source.record.problems]
     record = replace(record, precision=precision.trained_precision(adapter, record))
     if is_readable:  # Otherwise the faulty file may be the one that holds what is unknown.
@@ -83,6 +82,17 @@ def trained_prompt(base: Base, adapter: Adapter, record: TrainingRecord, setting
     """Returns the prompt that a record stands for, whatever the options say of the template and the system prompt."""
     unflagged = replace(settings, template="auto", system=None, strip_system=False, think=None)
     return _prompt(unflagged, base, adapter, record, Findings())
+
+
+def _completed(
+    record: TrainingRecord, adapter: Adapter, base: Base, settings: Settings, reads_rows: bool
+) -> TrainingRecord:
+    """Adds to a record what no file states: the likeliest template and precision, and the rows that fit the log."""
+    record = known.with_likely_template(record, base)
+    if reads_rows and (log := log_of(adapter.path)):
+        prompt_of = partial(trained_prompt, base, adapter, settings=settings)
+        record = with_nearby_rows(record, adapter.path, log, prompt_of, settings.trust_remote_code)
+    return replace(record, precision=record.precision or precision.hinted_by_weights(adapter, record))
 
 
 def _fitted(
@@ -133,7 +143,7 @@ def _prompt(
 def _images(
     settings: Settings, base: Base, adapter: Adapter | None, record: TrainingRecord, findings: Findings
 ) -> ImageSpec | None:
-    spec, reason = images.choose_images(base, adapter, record)
+    spec, reason = images.choose_images(base, adapter, record, as_released=settings.follows_release)
     findings.add("images", reason)
     if base.config and (base.folder or base.checkpoint):
         findings.problems += images.unused_towers(adapter, spec) if adapter else ()

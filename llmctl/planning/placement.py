@@ -73,7 +73,7 @@ def too_large(settings: Settings, placement: Placement) -> Problem:
     if placement.precision.quant not in ("none", "int8"):
         fixes.append("use a smaller base or another device")
     else:
-        fixes.append("start the batch again with --overwrite" if settings.resumed_quant else "use --quant nf4")
+        fixes.append("start the batch again with --overwrite" if settings.begun else "use --quant nf4")
     fix = ", or ".join(fixes)
     message = f"The model needs about {size_text(needed)}, and {placement.device} has {has}."
     return Problem("warning", "too_large", message, f"{fix[0].upper()}{fix[1:]}.")

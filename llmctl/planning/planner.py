@@ -73,7 +73,7 @@ def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
     """Returns a running plan with just one other adapter, and just that adapter's problems. Raises its errors."""
     settings, base = plan.settings, plan.base
     located = choice.find_adapter(str(path), SILENT)
-    records = Records(settings.trained_with, {adapter.name: adapter.path for adapter in plan.adapters})
+    records = Records(settings, {adapter.name: adapter.path for adapter in plan.adapters})
     source = AdapterFiles.read(name, located, records.of(name, located))
     findings = Findings(problems=[*records.problems, *source.problems, *source.record.problems])
     findings.problems += check_same_base(source, base, given=choice.is_base_named(settings))
@@ -185,7 +185,7 @@ def _read_adapters(
             paths[named] = choice.find_adapter(named.source, reporter)
         except LlmctlError as error:
             findings.problems.append(_with_origin(as_problem(error), settings))
-    records = Records(settings.trained_with, {named.name: path for named, path in paths.items()})
+    records = Records(settings, {named.name: path for named, path in paths.items()})
     sources = [AdapterFiles.read(named.name, path, records.of(named.name, path)) for named, path in paths.items()]
     for named, source in zip(paths, sources, strict=True):
         path = source.adapter.path
@@ -265,11 +265,15 @@ def _place(
 
 
 def _needs_quantising(settings: Settings, unquantised: Placement) -> tuple[bool, str]:
-    """With a reason. A card's free memory changes from run to run, and a batch must go on as it began."""
-    needed, room = unquantised.needed or 0, unquantised.memory
-    if unquantised.cards and settings.resumed_quant in ("nf4", "none"):
-        return settings.resumed_quant == "nf4", "the batch began that way"
-    if unquantised.cards and settings.resumed_quant:  # 0.1.0 kept no record, and went by the cards' whole memory.
+    """Returns whether a base of unknown precision must be quantised to fit, and the reason.
+
+    A card's free memory changes from run to run, and a batch must go on as it began.
+    """
+    needed = unquantised.needed or 0
+    room = unquantised.memory
+    if unquantised.cards and settings.begun and settings.begun.quant in ("nf4", "none"):
+        return settings.begun.quant == "nf4", "the batch began that way"
+    if unquantised.cards and settings.begun:  # 0.1.0 kept no record, and went by the cards' whole memory.
         room = sum(card.total_memory for card in unquantised.cards)
     if needed > room:
         return True, f"unquantised it needs about {size_text(needed)} of {size_text(room)}"

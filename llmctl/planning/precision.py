@@ -32,6 +32,11 @@ def trained_precision(adapter: Adapter, record: TrainingRecord) -> Fact[Precisio
         return record.precision
     if word := find.quantised_word(adapter.path):
         return Fact(_NF4, "guessed", f'"{word}" in the folder\'s name')
+    return None
+
+
+def hinted_by_weights(adapter: Adapter, record: TrainingRecord) -> Fact[Precision] | None:
+    """Returns NF4, as a guess, for weights of the type that TRL gives only to a QLoRA."""
     if known.trainer_of(record) == trl.NAME and trl.has_qlora_weights(adapter):
         return Fact(_NF4, "guessed", "its bf16 weights, which TRL gives a QLoRA")
     return None

@@ -15,9 +15,10 @@ from llmctl.errors import LlmctlError, Problem, as_problem
 from llmctl.facts import Fact
 from llmctl.folders import as_path, not_found, shards_of, shown
 from llmctl.plan import Rows, TrainingRecord
-from llmctl.planning import known, verified
+from llmctl.planning import known, resuming, verified
 from llmctl.planning.choice import NAMED
 from llmctl.planning.row_facts import with_row_facts
+from llmctl.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,13 @@ class _Given:
 class Records:
     """Gives each adapter of a load its record. `adapters` are those named at the start, by name."""
 
-    def __init__(self, trained_with: Sequence[str], adapters: Mapping[str, Path]) -> None:
+    def __init__(self, settings: Settings, adapters: Mapping[str, Path]) -> None:
         self.problems: list[Problem] = []
+        self._settings = settings
         self._adapters = adapters
         self._given: list[_Given] = []
         self._nearby: dict[Path, TrainingRecord] = {}  # By run, since compare loads many checkpoints of one.
-        for text in trained_with:
+        for text in settings.trained_with:
             try:
                 self._given.append(_given(text, adapters))
             except LlmctlError as error:
@@ -58,23 +60,31 @@ class Records:
         """Returns an adapter's record. A fault in any of its sources becomes one of the record's problems."""
         files = self._files_for(name, adapter)
         own = read_record(adapter, recorded_config(adapter))
+        finds_more = not self._settings.follows_release
         try:
             given = _from_given(files, adapter)
+            if name in (followed := resuming.followed_facts(self._settings)):
+                return _with_rows(given.over(saved.from_facts(followed[name])), files)
             if adapter.suffix == ".pth":  # A MiniMind LoRA has no folder of its own.
                 return _with_rows(given.over(own), files)
             kept, outdated = saved.read_saved(adapter)
             record = given.over(kept).over(own)
             if not record.template or record.template.is_guess:  # Whatever names the template tells all that it can.
-                found = self._found(adapter, own)
+                found = self._found(adapter, own, reads_scripts=finds_more)
                 record = replace(record.improved_by(found), trainer=found.trainer or record.trainer)
-            return _with_rows(_with_verified(record, adapter), files).over(outdated)
+            if finds_more:
+                return _with_rows(_with_verified(record, adapter), files).over(outdated)
+            return resuming.as_released(record, _with_rows(record, files)).over(outdated)
         except LlmctlError as error:
             return own.over(TrainingRecord(problems=(as_problem(error),)))
 
     def of_base(self) -> TrainingRecord:
         """Returns the record of a model with no adapter. All but its prompt and sampling is in its weights."""
         try:
-            record = _with_rows(_from_given(self._given, None), self._given)
+            given = _from_given(self._given, None)
+            record = _with_rows(given, self._given)
+            if self._settings.follows_release:
+                record = resuming.as_released(given, record)
         except LlmctlError as error:
             return TrainingRecord(problems=(as_problem(error),))
         return replace(record, base=None, hub=None, revision=None, precision=None, rope=None, earlier=None)
@@ -94,22 +104,23 @@ class Records:
         # A lone adapter takes them all, so that two configs that disagree are never passed over.
         return own + [given for given in free if len(self._adapters) == 1 or given.is_rows not in own_kinds]
 
-    def _found(self, adapter: Path, own: TrainingRecord) -> TrainingRecord:
+    def _found(self, adapter: Path, own: TrainingRecord, reads_scripts: bool) -> TrainingRecord:
         run = find.run_of(adapter)
         if run not in self._nearby:
-            self._nearby[run] = _from_nearby(adapter, own)
+            self._nearby[run] = _from_nearby(adapter, own, reads_scripts)
         return self._nearby[run]
 
 
-def _from_nearby(adapter: Path, own: TrainingRecord) -> TrainingRecord:
+def _from_nearby(adapter: Path, own: TrainingRecord, reads_scripts: bool) -> TrainingRecord:
     """Returns what the config that trained into this run says, or else the script or notebook that did."""
     found = [config for config in configs.configs_of(adapter) if _could_have_left(config, own)]
     if found:
         record = _agreed(found, adapter, "Name the one that training used with --trained-with.")
         message = f"{found[0].source} trains into {shown(find.run_of(adapter))}, so its settings are used."
         return record.over(TrainingRecord(problems=(Problem("note", "found_config", message),)))
-    if known.has_own_templates(own) or (known.trainer_of(own) == mlx.NAME and own.rows):
-        return TrainingRecord()  # These trainers are not run by a script.
+    is_run_by_command = known.has_own_templates(own) or (known.trainer_of(own) == mlx.NAME and own.rows)
+    if is_run_by_command or not reads_scripts:
+        return TrainingRecord()
     record = scripts.read_nearby(adapter)
     return replace(record, trainer=own.trainer or record.trainer)
 

@@ -141,12 +141,13 @@ class TemplateChooser:
 
     def _as_trained(self, key: str) -> Format:
         record = self.record if self.settings.template == "auto" else replace(self.record, response_prefix=None)
+        with_history = not self.settings.follows_release
         try:
-            return recorded.as_trained(key, record)
+            return recorded.as_trained(key, record, with_history=with_history)
         except KeyError:
             message = f"{record.source} names the tool format {record.tool_format!r}, which is not built in."
             self._warn("unknown_tool_format", message, "To use tools as trained, give a Jinja file with --template.")
-            return recorded.as_trained(key, replace(record, tool_format=None))
+            return recorded.as_trained(key, replace(record, tool_format=None), with_history=with_history)
 
     def _given(self, given: str) -> Choice:
         reason = "given with --template"

@@ -10,13 +10,14 @@ from llmctl.facts import Fact, Setup
 from llmctl.prompts.messages import has_images, with_image_urls
 from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
+from llmctl.settings.begun import Begun, Demands
 
 _RECORDS = {
     kind.__name__: kind
     for kind in (
         *(Settings, Request, Sampling, base.AdapterInfo, base.ModelInfo, base.EngineInfo, base.EngineStats),
         *(events.Prompt, events.Text, events.Reasoning, events.ToolCall, events.TokenScore, events.PromptScores),
-        *(events.Usage, events.Timing, events.Finish, Fact, Setup),
+        *(events.Usage, events.Timing, events.Finish, Fact, Setup, Begun, Demands),
     )
 }
 _ERRORS = {  # Narrowest first.

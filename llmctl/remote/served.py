@@ -136,6 +136,7 @@ def _described(own: Json, context: int | None = None) -> EngineInfo:
                 each.get("system"),
                 each.get("images", ""),
                 Setup.from_json(each["setup"]) if each.get("setup") else None,
+                each.get("fingerprint_v2", ""),
             )
             for name, each in own.get("models", {}).items()
         },
@@ -175,9 +176,14 @@ def as_chosen(info: EngineInfo, settings: Settings) -> EngineInfo:
 
     def used(model: ModelInfo) -> ModelInfo:
         defaults = settings.sampling.over(model.defaults)
-        fingerprint = digest(model.fingerprint, defaults, settings.system, settings.strip_system, settings.think)
-        fingerprint_v1 = v1.of_client(model.fingerprint_v1, default, settings)
-        model = replace(model, defaults=defaults, fingerprint=fingerprint, fingerprint_v1=fingerprint_v1)
+        added = (defaults, settings.system, settings.strip_system, settings.think)
+        model = replace(
+            model,
+            defaults=defaults,
+            fingerprint=digest(model.fingerprint, *added),
+            fingerprint_v1=v1.of_client(model.fingerprint_v1, default, settings),
+            fingerprint_v2=model.fingerprint_v2 and digest(model.fingerprint_v2, *added),
+        )
         if settings.system is None:
             return model
         setup = model.setup and with_given_system(model.setup, settings.system, "--system")

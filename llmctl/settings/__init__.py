@@ -9,6 +9,7 @@ import platformdirs
 
 from llmctl.errors import UsageError
 from llmctl.request import Sampling
+from llmctl.settings.begun import Begun
 from llmctl.settings.options import Option, option, options_of
 
 Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
@@ -98,10 +99,14 @@ class Settings:
     comparing: bool = field(default=False, compare=False, repr=False)
     serving: bool = field(default=False, compare=False, repr=False)  # Others' requests will share the engine.
     only_images: bool = field(default=False, compare=False, repr=False)  # No prompt will be text alone.
-    # For a batch that resumes: the --quant that its first run ended up with, or "unknown".
-    resumed_quant: str | None = field(default=None, compare=False, repr=False)
+    begun: Begun | None = field(default=None, compare=False, repr=False)  # For a batch that resumes.
     # The fields, sampling's too, that flags or variables set. It lets `--quant auto` overrule a file.
     given: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def follows_release(self) -> bool:
+        """Whether to plan as 0.1.0 did, for a batch that it began. It found out less of training, and kept no facts."""
+        return bool(self.begun and self.begun.is_followed and self.begun.facts is None)
 
 
 # The fields of Sampling that have flags. It checks its own values.

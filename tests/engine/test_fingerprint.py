@@ -14,6 +14,7 @@ from llmctl.prompts import formats
 from llmctl.request import Sampling
 from support.cli import invoke
 from support.echo import EchoEngine
+from support.families import make_family
 from support.folders import copy_adapter, copy_base, edit_json, plan_for, write_json
 
 
@@ -85,3 +86,14 @@ def test_such_a_batch_resumes_only_without_tools(tmp_path, monkeypatch, tools, r
     assert invoke(*command).returncode == 0
     edit_json(tmp_path / "rows.out.jsonl.resume", engine="old")
     assert ("already has all" in invoke(*command).stderr) == resumes
+
+
+def test_rope_scaling_counts_in_a_multimodal_config(tmp_path):
+    base = make_family(tmp_path / "base", "qwen3.5", multimodal=True)
+    plain, scaled = (plan_for(model=base, max_seq=256, rope_scaling=kind) for kind in (None, "yarn:2"))
+    assert of_model(plain, None, []) != of_model(scaled, None, [])
+
+
+def test_how_a_prompt_was_encoded_counts(tiny_adapter):
+    plan = plan_for(tiny_adapter)
+    assert today(replace(plan, prompts={"lora": replace(plan.prompts["lora"], whole_rows=True)})) != today(plan)

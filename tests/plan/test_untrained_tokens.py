@@ -44,7 +44,7 @@ def test_an_answer_stops_at_a_twin(base, tiny_adapter, runner):
 
 def test_the_plan_names_the_fault(base, tiny_adapter):
     for plan in (plan_for(tiny_adapter, model=base), plan_for(model=base)):
-        [problem] = plan.problems
+        [problem] = [each for each in plan.problems if each.code != "other_base"]
         assert (problem.code, problem.severity) == ("untrained_turn_end", "warning")
         assert "<|im_end|>" in problem.message and "2 other tokens" in problem.message
 

@@ -16,6 +16,7 @@ from llmctl.request import Request
 from llmctl.settings import Settings
 from support.prompting import make_prompter
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMANDS = {
     "llamafactory": ["llamafactory-cli", "train"],
     "swift": ["swift", "sft"],
@@ -51,6 +52,31 @@ RUNS = [
     Run("axolotl-alpaca", "instructions"),
     Run("axolotl-mapping", "instructions"),
     Run("axolotl-chat", "questions", written_first="</think>\n\n"),  # Its template opens the thought.
+]
+
+
+TICKETS = ["data/tickets.jsonl", "data/tickets-held-out.jsonl"]
+_MLX = "--train --data data/mlx --iters 2 --batch-size 1 --num-layers 2 --val-batches 1 --steps-per-eval 2"
+
+
+@dataclass(frozen=True)
+class ScriptedRun:
+    """A run that is trained for long enough to answer, by a command that leaves no config."""
+
+    name: str
+    command: list[str]
+
+    @property
+    def trainer(self):
+        return self.name.partition("-")[0]
+
+
+SCRIPTED_RUNS = [
+    ScriptedRun("trl-tickets", ["python", "qlora.py", *TICKETS, "outputs/trl-tickets"]),
+    ScriptedRun("trl-plain", ["python", "lora.py"]),
+    ScriptedRun(
+        "mlx-tickets", ["mlx_lm.lora", "--model", SMOL, *_MLX.split(), "--adapter-path", "outputs/mlx-tickets"]
+    ),
 ]
 
 

@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 
 from support.prompting import write_byte_level  # noqa: E402
-from support.trainers import cases_of, their_ids  # noqa: E402
+from support.trainers import SCRIPTED_RUNS, cases_of, their_ids  # noqa: E402
 
 FIXTURES = HERE / "fixtures"
 LEFT_OUT = ("*.safetensors", "*.bin", "*.log", "tokenizer.json", "*_results.json", "last-checkpoint", "__pycache__")
@@ -29,8 +29,9 @@ SAMPLED = {
 
 
 def keep_runs(project):
+    scripted = [f"{run.name}*" for run in SCRIPTED_RUNS]  # What they show takes their weights.
     for kind in ("outputs", "encoded"):
-        shutil.copytree(project / kind, FIXTURES / kind, ignore=shutil.ignore_patterns(*LEFT_OUT))
+        shutil.copytree(project / kind, FIXTURES / kind, ignore=shutil.ignore_patterns(*LEFT_OUT, *scripted))
     for folder in list(FIXTURES.glob("outputs/*/checkpoint-2")):
         shutil.rmtree(folder)  # The run's own folder has the last step.
     for file in filter(Path.is_file, FIXTURES.rglob("*")):

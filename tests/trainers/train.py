@@ -15,7 +15,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 
-from support.trainers import RUNS  # noqa: E402
+from support.trainers import RUNS, SCRIPTED_RUNS  # noqa: E402
 
 # Installed without their own requirements, in place of which environments/ lists those that training needs.
 BARE = {"llamafactory": "llamafactory==0.9.5", "axolotl": "axolotl==0.19.0"}
@@ -63,7 +63,7 @@ def main(folder, *names):
     project = shutil.copytree(HERE / "project", folder / "runs", dirs_exist_ok=True)
     for kind in ("encoded", "logs"):
         (project / kind).mkdir(exist_ok=True)
-    for run in RUNS:
+    for run in (*RUNS, *SCRIPTED_RUNS):
         if run.name in names or not names:
             install(run.trainer, folder / "envs" / run.trainer)
             train(run, folder / "envs" / run.trainer, project)

@@ -11,14 +11,15 @@ USER_DEFINED = "axolotl:user_defined"
 _NO_THOUGHT_AFTER_RESULTS = ("swift:gemma4",)
 
 
-def as_trained(key: str, record: PromptRecord) -> Format:
+def as_trained(key: str, record: PromptRecord, *, with_history: bool = True) -> Format:
     """Raises KeyError if the record's tool format is not built in."""
     form = catalog.build(key, record.tool_format)
     if record.tool_format and key.startswith("llamafactory:"):  # It then ends calls with EOS, or else not at all.
         form = replace(form, call_turn="{text}" if form.last_answer else "{text}{eos}")
     if record.empty_thought is False and form.empty_thought:
         form = replace(form, thinks=None, empty_thought="")
-    form = _with_trained_history(form, key, record)
+    if with_history:
+        form = _with_trained_history(form, key, record)
     return form if record.response_prefix is None else replace(form, think_on="", think_off="")
 
 

@@ -103,6 +103,8 @@ def _plan_here(settings: Settings, reporter: Reporter) -> Plan:
     """Finds the files and their faults. How to run them is for each worker to plan, on its own hardware."""
     if ":" in settings.device:
         raise UsageError(f"--device {settings.device} cannot apply with --ray: Ray picks the cards.", "Give cuda.")
+    if settings.begun:  # The workers get what is found here, so that must be what the batch began with.
+        settings = replace(settings, begun=replace(settings.begun, is_followed=True))
     plan = loader.plan(replace(settings, device="cpu", runner="auto", dtype="auto"), reporter)
     plan = replace(plan, problems=tuple(problem for problem in plan.problems if problem.severity != "warning"))
     if settings.ray == LOCAL or has_errors(plan.problems):
