@@ -25,6 +25,7 @@ FOUND_SCRIPT_BYTES = 256 << 10  # A larger script nearby is passed over, and a n
 FOUND_NOTEBOOK_BYTES = 32 * limits.MIB
 SEARCHED_BYTES = 128 * limits.MIB  # Of all the files nearby that are looked into.
 PARSED_SCRIPTS = 24  # Of those that seem to train a LoRA.
+SCRIPT_STEPS = 500_000  # Of work in following a script that is given, or all those nearby.
 
 _USUAL_FOLDERS = (
     "src",
@@ -39,7 +40,7 @@ _USUAL_FOLDERS = (
     "finetuning",
 )
 _TRAINING_CALLS = (b".train(", b".backward(", b"unsloth_train(")
-_LORA_WORD = re.compile(rb"lora|peft|Lora|LoRA|Peft|LORA")
+_TRAINING_WORD = re.compile(rb"lora|peft|Lora|LoRA|Peft|LORA|Trainer")
 _log = logging.getLogger(__name__)
 
 
@@ -50,10 +51,11 @@ def is_script(file: Path) -> bool:
 def read_given(file: Path, adapter: Path | None) -> TrainingRecord:
     """Returns the record of a script that the user names. Raises LlmctlError if it is not Python or trains nothing."""
     from llmctl.adapters.scripts import tie
+    from llmctl.adapters.scripts.python.memory import Budget
     from llmctl.adapters.scripts.readings import read_script
 
     try:
-        script = read_script(Path(os.path.abspath(file)))
+        script = read_script(Path(os.path.abspath(file)), Budget(SCRIPT_STEPS))
     except OSError as error:
         raise unreadable(file, error) from error
     if not script.certain and not script.by_default:
@@ -69,13 +71,15 @@ def read_nearby(adapter: Path) -> TrainingRecord:
     if not files:
         return TrainingRecord()
     from llmctl.adapters.scripts import record, tie
+    from llmctl.adapters.scripts.python.memory import Budget
     from llmctl.adapters.scripts.readings import read_script
 
     run = tie.Run.of(adapter)
+    budget = Budget(SCRIPT_STEPS)
     found: dict[tie.Tie, list[TrainingRecord]] = {}
     for file in files:
         try:
-            script = read_script(file)
+            script = read_script(file, budget)
             strength = tie.tie_of(script, run)
             if strength >= tie.Tie.LIKELY:
                 is_sure = strength == tie.Tie.FOLDER or (strength == tie.Tie.SETTINGS and not run.is_older_than(script))
@@ -87,10 +91,14 @@ def read_nearby(adapter: Path) -> TrainingRecord:
 
 
 def _likely_scripts(run: Path) -> list[Path]:
-    """Returns the files nearby that seem to train a LoRA, going by their bytes. Those that name the run come first."""
+    """Returns the files nearby that seem to train a LoRA, or to import one that does, going by their bytes."""
+    contents = dict(_contents(run))
+    found = [file for file, data in contents.items() if _seems_to_train(data)]
+    if modules := [re.escape(os.fsencode(file.stem)) for file in found[:PARSED_SCRIPTS] if file.suffix == ".py"]:
+        imports = re.compile(rb"(?:from|import) [\w.]{0,80}\b(?:%b)\b" % b"|".join(modules))
+        found += [file for file, data in contents.items() if file not in found and imports.search(data)]
     name = os.fsencode(run.name)
-    found = {file: name in data for file, data in _contents(run) if _seems_to_train(data)}
-    return sorted(found, key=lambda file: not found[file])[:PARSED_SCRIPTS]
+    return sorted(found, key=lambda file: name not in contents[file])[:PARSED_SCRIPTS]
 
 
 def _contents(run: Path) -> Iterator[tuple[Path, bytes]]:
@@ -105,4 +113,4 @@ def _contents(run: Path) -> Iterator[tuple[Path, bytes]]:
 
 
 def _seems_to_train(data: bytes) -> bool:
-    return any(call in data for call in _TRAINING_CALLS) and bool(_LORA_WORD.search(data))
+    return any(call in data for call in _TRAINING_CALLS) and bool(_TRAINING_WORD.search(data))

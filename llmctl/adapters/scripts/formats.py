@@ -15,6 +15,7 @@ _INPUT_COLUMN = re.compile(r"inputs?|(sql_)?context|schema|passage|document|arti
 _ANSWER_COLUMN = re.compile(r"(.*_)?(cot|reasoning|thinking|thought|rationale|answer|response|output|solution)s?", re.I)
 _SYSTEM_HEADERS = {  # With what ends the system turn.
     "<|im_start|>system\n": r"<\|im_end\|>\n?",
+    "<|im_start|>system<|im_sep|>": r"<\|im_end\|>",
     "<|start_header_id|>system<|end_header_id|>\n\n": r"<\|eot_id\|>",
 }
 _TAG = re.compile(r"\s*(<[^<>\s]+>|\[/?[A-Z_]+\])")
@@ -28,7 +29,7 @@ class Slot(Enum):
 
 
 _TOKENS = {
-    Token.BOS: "bos_token",
+    Token.BOS: '(bos_token or "")',
     Token.EOS: "eos_token",
     Token.PAD: "(pad_token or eos_token)",
     Token.USUAL_BOS: '(bos_token if add_bos_token else "")',
@@ -63,7 +64,7 @@ def filling_of(parts: Parts, answer: Parts | None = None) -> Filling | None:
 
     `answer` is given where the script keeps it apart from the prompt, which is then all of `parts`.
     """
-    start, parts = _split_start(parts)
+    start, parts = _split_start(_without_padding(parts))
     system_turn, system, parts = _split_system(parts)
     if answer is None:
         parts, answer = _split_answer(parts)
@@ -71,7 +72,7 @@ def filling_of(parts: Parts, answer: Parts | None = None) -> Filling | None:
     if not answer or not all(isinstance(slot, Column) and not slot.is_changed for slot in slots):
         return None
     question, extra = _question_and_input(list(dict.fromkeys(slots)))
-    if question is None or Token.MASKED in (*parts, *answer):
+    if question is None or any(isinstance(part, Token) and part not in _TOKENS for part in (*parts, *answer)):
         return None
     places = {question: Slot.QUESTION, extra: Slot.INPUT}
     parts, before_answer = _split_last_space(tuple(places.get(part, part) for part in parts))
@@ -86,6 +87,10 @@ def filling_of(parts: Parts, answer: Parts | None = None) -> Filling | None:
         value = UNKNOWN
     after_answer = tuple(part for part in answer[filled[-1] + 1 :] if part is not Token.CUT)
     return Filling(Format(start, system_turn, parts, before_answer, after_answer), system, question, extra, value)
+
+
+def _without_padding(parts: Parts) -> Parts:
+    return parts[: parts.index(Token.PADDING)] if Token.PADDING in parts else parts
 
 
 def _split_start(parts: Parts) -> tuple[Parts, Parts]:
@@ -112,26 +117,26 @@ def _split_system(parts: Parts) -> tuple[tuple[Parts, Parts] | None, Value, Part
     after = rest[0] if isinstance(rest[0], str) else ""
     if first == header and (end := re.match(_SYSTEM_HEADERS[first], after)):
         return ((first,), (end[0],)), column, (after[end.end() :], *rest[1:])
-    return (((first,), ()), column, tuple(rest)) if _SYSTEM_COLUMN.fullmatch(column.name) else (None, None, parts)
+    return (((first,), ()), column, tuple(rest)) if _SYSTEM_COLUMN.fullmatch(column.label) else (None, None, parts)
 
 
 def _split_answer(parts: Parts) -> tuple[Parts, Parts]:
     """The answer starts at the last slot, or at an earlier one that is named as a thought or an answer is."""
     slots = [index for index, part in enumerate(parts) if not isinstance(part, str | Token)]
-    if len(slots) < 2 or not isinstance(parts[slots[-1]], Column):
+    named = [index for index in slots[1:] if _ANSWER_COLUMN.fullmatch(getattr(parts[index], "label", ""))]
+    if not named and (len(slots) < 2 or not isinstance(parts[slots[-1]], Column)):
         return parts, ()
-    named = (index for index in slots[1:] if _ANSWER_COLUMN.fullmatch(getattr(parts[index], "name", "")))
-    start = next(named, slots[-1])
+    start = named[0] if named else slots[-1]
     return parts[:start], parts[start:]
 
 
 def _question_and_input(columns: list[Column]) -> tuple[Column | None, Column | None]:
     if len(columns) == 1:
         return columns[0], None
-    inputs = [column for column in columns if _INPUT_COLUMN.fullmatch(column.name)]
+    inputs = [column for column in columns if _INPUT_COLUMN.fullmatch(column.label)]
     if len(columns) != 2 or not inputs:
         return None, None
-    extra = next((column for column in inputs if not column.name.lower().startswith("input")), inputs[-1])
+    extra = next((column for column in inputs if not column.label.lower().startswith("input")), inputs[-1])
     return next(column for column in columns if column != extra), extra
 
 

@@ -75,6 +75,14 @@ def prompting_of(training: Training, row: Value) -> Prompting:
     """Returns how the trainer was given a row."""
     if not isinstance(row, Table):
         return Prompting()
+    found = _of_row(training, row)
+    is_built_anew = found.columns is not None and "instruction" in found.columns
+    if training.changed_columns and (not is_built_anew or training.changed_columns & _columns_in(row)):
+        return Prompting(chat_template=found.chat_template, variables=found.variables, is_pair=found.is_pair)
+    return found
+
+
+def _of_row(training: Training, row: Table) -> Prompting:
     given = row.known()
     if "input_ids" in given:
         return _of_text(texts.parts_of(given["input_ids"]), training)
@@ -95,7 +103,7 @@ def prompting_of(training: Training, row: Value) -> Prompting:
 
 def _of_standard_columns(row: Table, training: Training) -> Prompting | None:
     """Reads "prompt" and "completion", or else "messages", if the row is known to have them."""
-    has = row.known().keys() | {name for name in columns_in(Table(row.known())) if row.get(name) is not ABSENT}
+    has = row.known().keys() | {name for name in _columns_in(Table(row.known())) if row.get(name) is not ABSENT}
     if {"prompt", "completion"} <= has or (has & {"prompt", "completion"} & row.known().keys() and row.rest):
         as_pair = _of_pair(row, training)
         if "messages" not in has:
@@ -107,7 +115,7 @@ def _of_standard_columns(row: Table, training: Training) -> Prompting | None:
     return replace(_by_the_trainer(row.get(name), row, training), is_pair=False) if name else None
 
 
-def columns_in(value: Value, depth: int = 6) -> set[str]:
+def _columns_in(value: Value, depth: int = 6) -> set[str]:
     """Returns the names of the file's columns that a value was made of."""
     if isinstance(value, Column):
         return {value.name}
@@ -123,7 +131,7 @@ def columns_in(value: Value, depth: int = 6) -> set[str]:
             inner = value.content[:8]
         case Table():
             inner = list(value.known().values())[:8]
-    return {name for part in inner if depth for name in columns_in(part, depth - 1)}
+    return {name for part in inner if depth for name in _columns_in(part, depth - 1)}
 
 
 def _as_in_the_file(row: Table, training: Training) -> Prompting:
@@ -132,7 +140,7 @@ def _as_in_the_file(row: Table, training: Training) -> Prompting:
         return Prompting()
     text_field = training.settings.get("dataset_text_field", None)
     if isinstance(text_field, str) and text_field not in ("text", "", "messages"):
-        return Prompting(columns=_AS_IN_THE_FILE | {"text": text_field})
+        return Prompting(columns=_AS_IN_THE_FILE | {"text": text_field}, is_pair=False)
     if training.settings.get("assistant_only_loss", False) is True:  # TRL refuses it for rows that are not chats.
         return _by_the_trainer(Column("messages"), row, training, columns=_AS_IN_THE_FILE)
     return Prompting(columns=_AS_IN_THE_FILE)
@@ -153,7 +161,7 @@ def _of_pair(row: Table, training: Training) -> Prompting:
     if isinstance(prompt, Items):
         messages = Items([*prompt.content, *(answer.content if isinstance(answer, Items) else [Each(UNKNOWN)])])
         return replace(_by_the_trainer(messages, row, training), is_pair=True)
-    if isinstance(prompt, Column) and (prompt.is_changed or prompt.name in ("prompt", "messages", "conversations")):
+    if isinstance(prompt, Column) and (not prompt.is_whole or prompt.name in ("prompt", "messages", "conversations")):
         is_untouched = prompt == Column("prompt") and answer in (Column("completion"), Column("chosen"))
         return Prompting(columns=_AS_IN_THE_FILE if is_untouched else None, is_pair=True)
     return replace(_of_text(_tokenised(prompt, training), training, texts.parts_of(answer)), is_pair=True)
@@ -187,11 +195,11 @@ def _of_text(parts: formats.Parts, training: Training, answer: formats.Parts | N
         return _of_chat(content[0], content[1:])
     filling = formats.filling_of(parts, answer)
     if not filling:
-        is_finished = len(content) == 1 and isinstance(content[0], Column) and not content[0].is_changed
-        return Prompting(columns=_AS_IN_THE_FILE | {"text": content[0].name} if is_finished else None)
+        is_finished = len(content) == 1 and isinstance(content[0], Column) and content[0].is_whole
+        return Prompting(columns=_AS_IN_THE_FILE | {"text": content[0].name} if is_finished else None, is_pair=False)
     form = filling.format
     adds_eos = training.trainer not in (None, *trainers.PLAIN) and (answer is not None or not training.is_unsloths)
-    if adds_eos and "input_ids" not in _given(training) and not formats.ends_with_marker(form):
+    if adds_eos and "input_ids" not in training.row.known() and not formats.ends_with_marker(form):
         form = replace(form, after_answer=(*form.after_answer, Token.EOS))
     return Prompting(
         format=form,
@@ -203,10 +211,6 @@ def _of_text(parts: formats.Parts, training: Training, answer: formats.Parts | N
     )
 
 
-def _given(training: Training) -> dict[str, Value]:
-    return training.rows.row.known() if training.rows and isinstance(training.rows.row, Table) else {}
-
-
 def _of_chat(chat: Chat, after: list[Value]) -> Prompting:
     messages = chat.messages
     slots = [part for part in after if not isinstance(part, str)]
@@ -214,7 +218,10 @@ def _of_chat(chat: Chat, after: list[Value]) -> Prompting:
         answer = slots[0] if after[0] is slots[0] and len(slots) == 1 else UNKNOWN
         messages = Items([*messages.content, Table({"role": "assistant", "content": answer})])
     template = chat.options.content.get("chat_template") or chat.tokenizer.get("chat_template")
-    return replace(_of_messages(messages), chat_template=template, variables=_variables(chat.options), is_pair=False)
+    found = _of_messages(messages)
+    if chat.options.get("tools", None) not in (None, Column("tools")):  # The rows lack them.
+        found = replace(found, columns=None)
+    return replace(found, chat_template=template, variables=_variables(chat.options), is_pair=False)
 
 
 def _of_messages(messages: Value) -> Prompting:
@@ -267,9 +274,7 @@ def _question(content: Value) -> tuple[Value, Value]:
 
 def _wording(question: Value) -> str | None:
     parts = question.parts if isinstance(question, Text) else ()
-    if not parts or not all(
-        isinstance(part, str) or (isinstance(part, Column) and not part.is_changed) for part in parts
-    ):
+    if not parts or not all(isinstance(part, str) or (isinstance(part, Column) and part.is_whole) for part in parts):
         return None
     return "".join(part if isinstance(part, str) else f"{{{part.name}}}" for part in parts)
 
@@ -279,7 +284,7 @@ def _columns(*, system: Value, **used: Value) -> Columns | None:
     if not isinstance(system, str):  # A constant one is a fact of its own.
         used["system"] = system
     present = {ours: column for ours, column in used.items() if column is not None}
-    if not all(isinstance(column, Column) and not column.is_changed for column in present.values()):
+    if not all(isinstance(column, Column) and column.is_whole for column in present.values()):
         return None
     unread = _NOT_READ if "instruction" in used else _AS_IN_THE_FILE
     return unread | {ours: column.name for ours, column in present.items()}

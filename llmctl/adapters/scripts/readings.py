@@ -1,20 +1,18 @@
 """Reads a script, as often as it takes to tell what is certain in it from what is only a default."""
 
-import os
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from llmctl.adapters.scripts import prompt
 from llmctl.adapters.scripts.libraries.reader import ScriptReader
 from llmctl.adapters.scripts.libraries.trainers import Training
+from llmctl.adapters.scripts.neighbours import Neighbours
 from llmctl.adapters.scripts.prompt import Prompting
-from llmctl.adapters.scripts.python.values import Dataset, TooLong
-from llmctl.adapters.scripts.source import Cell, read_cells
+from llmctl.adapters.scripts.python.memory import Budget
+from llmctl.adapters.scripts.python.values import Assumptions, Dataset, TooLong
+from llmctl.adapters.scripts.source import read_cells
 from llmctl.errors import LlmctlError
 from llmctl.folders import shown
-
-OWN_MODULES = 16  # Of the user's own, that are read with a script that imports them.
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,6 @@ class Reading:
     training: Training
     prompting: Prompting
     validation_prompting: Prompting
-    edits_token_ids: bool
 
 
 @dataclass(frozen=True)
@@ -32,70 +29,51 @@ class Script:
     file: Path  # Absolute.
     certain: list[Reading]  # Whatever it was started with.
     by_default: list[Reading]  # If it was started with no arguments. Empty if it takes none.
-    modules: list[Path]  # Of the user's own, that it imports.
+    neighbours: list[Path]  # The other files that were read with it.
 
 
-class _Modules:
-    """Finds the modules of the user's own that a script imports, beside it or one folder up."""
-
-    def __init__(self) -> None:
-        self.cells: dict[Path, list[Cell]] = {}
-        self.find = cache(self._find)
-
-    def _find(self, importer: Path, name: str) -> tuple[Path, list[Cell]] | None:
-        parts = name.lstrip(".").split(".")
-        folders = [importer.parent] if name.startswith(".") else [importer.parent, importer.parent.parent]
-        candidates = [folder.joinpath(*parts[:-1], f"{parts[-1]}.py") for folder in folders]
-        file = next((file for file in candidates if os.path.isfile(file) and file != importer), None)
-        if not file or (file not in self.cells and len(self.cells) >= OWN_MODULES):
-            return None
-        if file not in self.cells:
-            try:
-                self.cells[file] = read_cells(file)
-            except (LlmctlError, OSError):
-                self.cells[file] = []
-        return file, self.cells[file]
-
-
-def read_script(file: Path) -> Script:
+def read_script(file: Path, budget: Budget) -> Script:
     """Reads a script. Raises LlmctlError if it is not Python or is past a limit, and OSError if it is unreadable."""
     cells = read_cells(file)
-    modules = _Modules()
+    neighbours = Neighbours(file)
+
+    def read(assumptions: Assumptions) -> ScriptReader:
+        reader = ScriptReader(neighbours, assumptions, budget)
+        reader.read(file, cells)
+        return reader
+
+    def with_promptings(reader: ScriptReader) -> list[Reading]:
+        if not reader.trainings or not reader.tested_optional_columns:
+            return _readings(reader.trainings, reader.trainings)
+        without = read(Assumptions(uses_defaults=reader.assumptions.uses_defaults, has_optional_columns=False))
+        return _readings(reader.trainings, without.trainings)
+
     try:
-        certain, takes_input = _readings(file, cells, modules, uses_defaults=False)
-        by_default = _readings(file, cells, modules, uses_defaults=True)[0] if takes_input else []
+        first = read(Assumptions())
+        certain = with_promptings(first)
+        by_default = with_promptings(read(Assumptions(uses_defaults=True))) if first.passed_over_defaults else []
     except (TooLong, RecursionError) as error:
         message = f"{shown(file)} takes too long to follow."
         raise LlmctlError(message, "Give --quant, --template and --system instead.", code="bad_script") from error
-    return Script(file, certain, by_default, list(modules.cells))
+    return Script(file, certain, by_default, neighbours.files)
 
 
-def _readings(file: Path, cells: list[Cell], modules: _Modules, *, uses_defaults: bool) -> tuple[list[Reading], bool]:
-    """Returns the script's trainings, and whether it has a default for anything that it may be told."""
-    reader = ScriptReader(modules.find, uses_defaults=uses_defaults, has_optional_columns=True)
-    trainings = reader.read(file, cells)
-    twins = trainings
-    if trainings and reader.tested_optional_columns:
-        other = ScriptReader(modules.find, uses_defaults=uses_defaults, has_optional_columns=False)
-        twins = other.read(file, cells)
+def _readings(trainings: list[Training], twins: list[Training]) -> list[Reading]:
+    """`twins` are the same trainings, for rows whose optional columns are empty."""
     if len(twins) != len(trainings):
-        twins = [Training(None)] * len(trainings)
-
-    def prompting(training: Training, rows: Dataset | None, twin: Training, twin_rows: Dataset | None) -> Prompting:
-        if not rows or not twin_rows or reader.changed_columns & prompt.columns_in(rows.row):
-            return Prompting()
-        filled = prompt.prompting_of(training, rows.row)
-        if reader.changed_columns and filled.columns is not None and "instruction" not in filled.columns:
-            return Prompting()
-        return filled if twin is training else prompt.for_all_rows(filled, prompt.prompting_of(twin, twin_rows.row))
-
-    readings = [
+        return [Reading(training, Prompting(), Prompting()) for training in trainings]
+    return [
         Reading(
             training,
-            prompting(training, training.rows, twin, twin.rows),
-            prompting(training, training.validation, twin, twin.validation),
-            reader.edits_token_ids,
+            _prompting(training, training.rows, twin, twin.rows),
+            _prompting(training, training.validation, twin, twin.validation),
         )
         for training, twin in zip(trainings, twins, strict=True)
     ]
-    return readings, reader.passed_over_defaults
+
+
+def _prompting(training: Training, rows: Dataset | None, twin: Training, twin_rows: Dataset | None) -> Prompting:
+    if not rows or not twin_rows:
+        return Prompting()
+    filled = prompt.prompting_of(training, rows.row)
+    return filled if twin is training else prompt.for_all_rows(filled, prompt.prompting_of(twin, twin_rows.row))

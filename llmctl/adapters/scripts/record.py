@@ -12,7 +12,7 @@ from llmctl.adapters.scripts import formats, rows, settings
 from llmctl.adapters.scripts.libraries import models, tokenizers, trainers
 from llmctl.adapters.scripts.libraries.trainers import Training
 from llmctl.adapters.scripts.prompt import Prompting
-from llmctl.adapters.scripts.python.values import ABSENT, UNKNOWN, Table
+from llmctl.adapters.scripts.python.values import ABSENT, UNKNOWN, Table, strings
 from llmctl.adapters.scripts.readings import Reading
 from llmctl.adapters.trainers import trl, unsloth
 from llmctl.adapters.trainers.common import Config, quantised_by
@@ -31,16 +31,16 @@ def record_of(reading: Reading, script: Config, adapter: Path | None, base: str 
     training, prompting = reading.training, reading.prompting
     variables = dict(prompting.variables)
     thinking = variables.pop("enable_thinking", None)
-    name = training.model.get(models.NAME)
     values: dict[str, Any] = {
         "trainer": _trainer(training),
-        "base": name if isinstance(name, str) and name else None,
+        "base": base_of(training, script),
+        "earlier": _earlier(training, script),
         "revision": _revision(training),
         "template": _template(training, prompting, variables, adapter),
         "thinking": thinking if isinstance(thinking, bool) else None,
         "rope": settings.rope_of(training),
         "validation": _validation(reading, script),
-        "loss": settings.loss_of(training, prompting, edits_token_ids=reading.edits_token_ids),
+        "loss": settings.loss_of(training, prompting),
         "resize": settings.resize_of(training),
     }
     record = TrainingRecord(
@@ -65,6 +65,21 @@ def agreed(records: Sequence[TrainingRecord]) -> TrainingRecord:
     codes = [{problem.code for problem in other.problems} for other in others]
     problems = tuple(problem for problem in first.problems if all(problem.code in each for each in codes))
     return TrainingRecord(**facts, problems=problems)
+
+
+def base_of(training: Training, script: Config) -> str | None:
+    """Returns the name of the model that the script loads, unless that is an adapter which it trains further."""
+    name = training.model.get(models.NAME)
+    if not isinstance(name, str) or not name:
+        return None
+    folder = rows.find_path(name, script)
+    return None if folder and os.path.isfile(folder / find.CONFIG) else name
+
+
+def _earlier(training: Training, script: Config) -> tuple[str, ...] | None:
+    """Returns the adapters that were merged into the base before training."""
+    merged = strings(training.model.get(models.MERGED))
+    return tuple(str(rows.find_path(name, script) or name) for name in merged) if merged else None
 
 
 def _trainer(training: Training) -> str | None:

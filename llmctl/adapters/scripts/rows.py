@@ -15,7 +15,13 @@ from llmctl.folders import ROW_SUFFIXES, children, shards_of
 from llmctl.plan import Rows
 
 _NAMED_FILES = 256  # More sources than this, or more files for one pattern, are not looked for.
+_PATH_CHARS = 1000
 _ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")
+
+
+def is_possible(written: str) -> bool:
+    """Whether the system can be asked about a path. A script's strings may hold anything."""
+    return len(written) <= _PATH_CHARS and written.isprintable()
 
 
 def is_absolute(written: str) -> bool:
@@ -31,9 +37,9 @@ def rows_of(origin: Origin, columns: Columns | None, script: Config) -> tuple[Ro
 
 
 def _files(source: Source, script: Config) -> list[Rows]:
-    if "*" in source.name and "**" not in source.name:
+    if is_possible(source.name) and "*" in source.name and "**" not in source.name:
         paths = next(filter(None, (_matches(place) for place in script.places(source.name))), [])
-    elif (path := _find(source.name, script)) and os.path.isdir(path):
+    elif (path := find_path(source.name, script)) and os.path.isdir(path):
         paths = _split_in(path, source.split, script)
     else:
         paths = [path] if path and os.path.isfile(path) else []
@@ -46,8 +52,10 @@ def _matches(pattern: Path) -> list[Path]:
     return sorted(pattern.parent / name for name in names if os.path.isfile(pattern.parent / name))
 
 
-def _find(written: str, script: Config) -> Path | None:
-    """An absolute path may be of another machine, such as Colab's, from which the project was copied."""
+def find_path(written: str, script: Config) -> Path | None:
+    """Returns where a path of the script's is now. An absolute one may be of another machine, such as Colab's."""
+    if not is_possible(written):
+        return None
     if (path := script.find(written)) or not is_absolute(written):
         return path
     parts = parts_of(written)[-4:]

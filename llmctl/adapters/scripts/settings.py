@@ -143,7 +143,7 @@ def _count(value: Value) -> int | None:
     return value if type(value) is int and value > 0 else None
 
 
-def loss_of(training: Training, prompting: Prompting, *, edits_token_ids: bool) -> LossSettings | None:
+def loss_of(training: Training, prompting: Prompting) -> LossSettings | None:
     """Returns how a trainer that learns from whole answers worked out its loss."""
     if training.trainer not in trainers.SUPERVISED + trainers.PLAIN:
         return None
@@ -151,12 +151,20 @@ def loss_of(training: Training, prompting: Prompting, *, edits_token_ids: bool) 
     is_usual = not training.is_subclass and settings.content.get("compute_loss_func") is None
     is_plain = training.trainer in trainers.PLAIN
     loss = LossSettings(
-        tokens=_scored_tokens(training, prompting, edits_token_ids) if is_usual else None,
+        tokens=_scored_tokens(training, prompting) if is_usual else None,
         eval_batch_size=_eval_batch_size(training),
-        max_length=None if is_plain else _max_length(training),
-        packing=False if is_plain and prompting != Prompting() else None if is_plain else _switch(settings, "packing"),
+        max_length=None if is_plain or "input_ids" in training.row.known() else _max_length(training),
+        packing=_packing(training, prompting),
     )
     return None if loss == LossSettings() else loss
+
+
+def _packing(training: Training, prompting: Prompting) -> bool | None:
+    if training.trainer in trainers.PLAIN:  # It joins no rows, though the script may have.
+        return False if training.rows and training.rows.origin.sources and prompting != Prompting() else None
+    packing = _switch(training.settings, "packing")
+    in_validation = training.settings.get("eval_packing", None)
+    return packing if in_validation is None or in_validation is packing else None
 
 
 def _eval_batch_size(training: Training) -> int | None:
@@ -178,7 +186,7 @@ def _max_length(training: Training) -> int | None:
     return _count(lengths[0]) if lengths and all(length == lengths[0] for length in lengths) else None
 
 
-def _scored_tokens(training: Training, prompting: Prompting, edits_token_ids: bool) -> Literal["all", "answers"] | None:
+def _scored_tokens(training: Training, prompting: Prompting) -> Literal["all", "answers"] | None:
     settings = training.settings
     collator, options = _collator(training)
     if settings.content.get(trainers.RESPONSES_ONLY) is True or collator == "DataCollatorForCompletionOnlyLM":
@@ -190,12 +198,16 @@ def _scored_tokens(training: Training, prompting: Prompting, edits_token_ids: bo
         return "answers" if only_answers else "all" if only_answers is False and prompting.is_pair is False else None
     if collator == "DataCollatorForLanguageModeling":
         return "all" if training.trainer in trainers.PLAIN else None
-    row = training.rows.row if training.rows and isinstance(training.rows.row, Table) else Table.open("unknown")
+    row = training.row
     if "labels" in row.known():
         labels = row.get("labels")
         if isinstance(labels, Text) and labels.parts[:1] == (Token.MASKED,):
             return "answers"
-        return "all" if isinstance(labels, Text) and labels == row.get("input_ids") and not edits_token_ids else None
+        return (
+            "all"
+            if isinstance(labels, Text) and labels == row.get("input_ids") and not training.edits_token_ids
+            else None
+        )
     if training.trainer in trainers.PLAIN:
         return None
     only_assistant = _switch(settings, "assistant_only_loss")

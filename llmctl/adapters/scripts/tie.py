@@ -55,9 +55,9 @@ class Run:
         return text_of(self.config.get("base_model_name_or_path"))
 
     def is_older_than(self, script: Script) -> bool:
-        """Whether the script, or a module that it imports, was changed after the weights were written."""
+        """Whether the script, or a file that it reads, was changed after the weights were written."""
         weights = find.weights_file(find.adapter_of(find.run_of(self.adapter)) or self.adapter) or self.adapter
-        changed = max(os.path.getmtime(file) for file in (script.file, *script.modules))
+        changed = max(os.path.getmtime(file) for file in (script.file, *script.neighbours))
         return changed > os.path.getmtime(weights) + _CLOCK_SLACK_SECONDS
 
 
@@ -71,7 +71,7 @@ def tie_of(script: Script, run: Run) -> Tie:
 
 
 def _tie(training: Training, script: Script, run: Run, *, is_default: bool = False) -> Tie:
-    same_base = _has_same_base(training, run)
+    same_base = _has_same_base(training, script, run)
     same_lora = _has_same_lora(training, run)
     saves_here = [_is_runs_folder(folder, script, run) for folder in training.outputs]
     if same_base is False or same_lora is False or _has_other_trainer(training, run):
@@ -90,9 +90,9 @@ def _has_other_trainer(training: Training, run: Run) -> bool:
     return is_marked and not training.imports_unsloth and isinstance(training.model.get(models.LOADER), str)
 
 
-def _has_same_base(training: Training, run: Run) -> bool | None:
-    name = training.model.get(models.NAME)
-    if not isinstance(name, str) or not run.base:
+def _has_same_base(training: Training, script: Script, run: Run) -> bool | None:
+    name = record.base_of(training, _config(script, "recorded"))
+    if not name or not run.base:
         return None
     if names.same_model(name, run.base):
         return True
@@ -140,6 +140,8 @@ def _is_runs_folder(folder: Value, script: Script, run: Run) -> bool | None:
     """Returns whether a folder that the script saves in is the run's. None if it may be."""
     if not isinstance(folder, str):
         return None if any(_may_name(folder, each) for each in run.folders) else False
+    if not rows.is_possible(folder):
+        return False
     own = {os.path.realpath(each) for each in run.folders}
     places = list(_config(script, "recorded").places(folder))
     for place in places:  # The script's working folder is not recorded, so the nearest run of that name is meant.

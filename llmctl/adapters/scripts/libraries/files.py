@@ -1,7 +1,7 @@
 """Rows that a script reads by itself: with `open` and json or csv, or with pandas."""
 
 from llmctl.adapters.scripts.libraries.standard import Handler, MethodHandler, mapped
-from llmctl.adapters.scripts.python import texts
+from llmctl.adapters.scripts.python import operators, texts
 from llmctl.adapters.scripts.python.interpreter import Interpreter
 from llmctl.adapters.scripts.python.memory import chained
 from llmctl.adapters.scripts.python.values import (
@@ -57,7 +57,29 @@ def _call_file_method(python: Interpreter, file: Value, name: str, arguments: Ar
     """An open file also stands for the text that is read from it."""
     if name in ("readlines", "splitlines") or (name == "split" and arguments.first == "\n"):
         return Items(lines_of(file))
-    return file if name in ("read", "strip", "rstrip") else UNKNOWN
+    return _read_whole(python, file) if name == "read" else file if name in ("strip", "rstrip") else UNKNOWN
+
+
+def _read_whole(python: Interpreter, file: Value) -> Value:
+    """Returns the text of a small file that lies near the script. Any other file stands for its own text."""
+    sources = origin_of(file).sources
+    text = python.neighbours.text(sources[0].name) if sources else None
+    return file if text is None else text
+
+
+def _load_settings(python: Interpreter, arguments: Arguments) -> Value:
+    sources = origin_of(arguments.first).sources if is_kind(arguments.first, "file") else ()
+    values = python.neighbours.settings(sources[0].name) if sources else None
+    return UNKNOWN if values is None else _as_value(python, values)
+
+
+def _as_value(python: Interpreter, parsed: object) -> Value:
+    python.memory.spend()
+    if isinstance(parsed, dict):
+        return Table({key: _as_value(python, value) for key, value in parsed.items()})
+    if isinstance(parsed, list):
+        return Items([_as_value(python, item) for item in parsed])
+    return parsed if parsed is None or isinstance(parsed, str) else operators.bounded(parsed)
 
 
 def _call_line_method(python: Interpreter, line: Value, name: str, arguments: Arguments) -> Value:
@@ -67,7 +89,10 @@ def _call_line_method(python: Interpreter, line: Value, name: str, arguments: Ar
 def _load_json(python: Interpreter, arguments: Arguments) -> Value:
     if is_kind(arguments.first, "line"):
         return Table.open("columns")
-    return raw_rows(origin_of(arguments.first)) if is_kind(arguments.first, "file") else derived(arguments.all())
+    if not is_kind(arguments.first, "file"):
+        return derived(arguments.all())
+    settings = _load_settings(python, arguments)
+    return raw_rows(origin_of(arguments.first)) if settings is UNKNOWN else settings
 
 
 def _read_rows(python: Interpreter, arguments: Arguments) -> Value:
@@ -234,6 +259,7 @@ def _split_with_sklearn(python: Interpreter, arguments: Arguments) -> Value:
 FUNCTIONS: dict[str, Handler] = {
     **dict.fromkeys(("open", "io.open", "codecs.open", "gzip.open"), _open),
     **dict.fromkeys(("json.load", "json.loads", "orjson.loads"), _load_json),
+    **dict.fromkeys(("yaml.safe_load", "yaml.load", "yaml.full_load"), _load_settings),
     **dict.fromkeys(("csv.DictReader", "jsonlines.open"), _read_rows),
     **{f"pandas.read_{kind}": _read_frame for kind in ("csv", "json", "parquet", "excel", "table")},
     "pandas.DataFrame": _new_frame,

@@ -6,6 +6,7 @@ None of that is recorded, so each value is unknown, or is its default when the s
 from llmctl.adapters.scripts.libraries.standard import Handler, MethodHandler
 from llmctl.adapters.scripts.python.interpreter import Interpreter
 from llmctl.adapters.scripts.python.values import (
+    GIVEN,
     UNKNOWN,
     Arguments,
     Class,
@@ -24,11 +25,11 @@ _ACTION_DEFAULTS = {"store_true": False, "store_false": True}
 
 
 def argv(python: Interpreter) -> Value:
-    return Items([UNKNOWN]) if python.takes_default() else UNKNOWN
+    return Items([GIVEN]) if python.takes_default() else GIVEN
 
 
 def _default(python: Interpreter, value: Value) -> Value:
-    return value if python.takes_default() else UNKNOWN
+    return value if python.takes_default() else GIVEN
 
 
 def _getenv(python: Interpreter, arguments: Arguments) -> Value:
@@ -48,7 +49,7 @@ def _option_default(python: Interpreter, arguments: Arguments) -> Value:
     action = arguments.get(None, "action")
     is_optional = str(arguments.first).startswith("-") or arguments.get(None, "nargs") in ("?", "*")
     if not is_optional or arguments.get(None, "required", False) is not False:
-        return UNKNOWN
+        return GIVEN
     default = arguments.get(None, "default", _ACTION_DEFAULTS.get(action) if isinstance(action, str) else None)
     convert = arguments.get(None, "type")
     return python.call(convert, Arguments((default,))) if isinstance(default, str) and convert else default
@@ -82,7 +83,7 @@ def _call_parser_method(python: Interpreter, parser: Value, name: str, arguments
     elif name.endswith("_group"):
         return parser
     elif name in ("parse_args", "parse_known_args"):
-        known = defaults.known() if python.takes_default() else {}
+        known = defaults.known() if python.takes_default() else dict.fromkeys(defaults.known(), GIVEN)
         namespace = Thing("namespace", Table(known | {Rest.KEY: "unknown"}))
         return namespace if name == "parse_args" else (namespace, UNKNOWN)
     elif name.startswith("parse_"):

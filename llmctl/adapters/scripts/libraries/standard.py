@@ -222,7 +222,8 @@ def call_path_method(python: Interpreter, path: FilePath, name: str, arguments: 
     if name == "with_name" and isinstance(path.text, str):
         return FilePath(operators.joined_path([_parent(path.text), arguments.first]))
     if name in ("open", "read_text"):
-        return python.call_library("open", Arguments((path,)))
+        file = python.call_library("open", Arguments((path,)))
+        return file if name == "open" else python.call_method(file, "read", Arguments())
     return path.text if name == "as_posix" else UNKNOWN
 
 

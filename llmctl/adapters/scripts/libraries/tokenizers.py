@@ -7,6 +7,7 @@ from llmctl.adapters.scripts.libraries.standard import Handler, MethodHandler
 from llmctl.adapters.scripts.python import texts
 from llmctl.adapters.scripts.python.interpreter import Interpreter
 from llmctl.adapters.scripts.python.values import (
+    ABSENT,
     TURNS,
     UNKNOWN,
     Arguments,
@@ -33,6 +34,10 @@ def new_tokenizer(name: Value) -> Thing:
 
 
 def tokenizer_attribute(tokenizer: Thing, name: str) -> Value:
+    """A special token that the script set to something unknown is still that token of the tokenizer that it saves."""
+    own = tokenizer.attributes.get(name)
+    if isinstance(own, str | Text | Token) or (name == "chat_template" and own is not ABSENT):
+        return own
     for token in _SPECIAL_TOKENS:
         if name == token.value:
             return Text((token,))

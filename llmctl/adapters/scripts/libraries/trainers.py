@@ -10,6 +10,7 @@ from llmctl.adapters.scripts.python.interpreter import Interpreter
 from llmctl.adapters.scripts.python.values import (
     ABSENT,
     BATCH,
+    GIVEN,
     NOWHERE,
     POSITION,
     UNKNOWN,
@@ -35,7 +36,9 @@ COLLATOR_CLASS = re.compile(r"\w*DataCollator\w*")
 SUPERVISED = ("SFTTrainer", "UnslothTrainer")
 PLAIN = ("Trainer", "Seq2SeqTrainer")
 # The trainer's attributes that say what it is. No script sets one of these names.
-CLASS, IS_SUBCLASS, RESPONSES_ONLY = "its class", "is a subclass", "trains on responses only"
+CLASS = "its class"
+IS_SUBCLASS = "is a subclass"
+RESPONSES_ONLY = "trains on responses only"
 _DEFAULT_OUTPUT = "trainer_output"
 _PARAMETERS = ("model", "args", "data_collator", "train_dataset", "eval_dataset", "processing_class")
 _PARAMETERS_WITH_REFERENCE = ("model", "ref_model", "args")
@@ -55,7 +58,14 @@ class Training:
     tokenizer: Table | None = None
     rows: Dataset | None = None
     validation: Dataset | None = None
+    changed_columns: frozenset[str] = frozenset()  # Whose lists the script has changed in place.
+    edits_token_ids: bool = False  # Whether it has overwritten some of a row's, as it does to mask labels.
     outputs: list[Value] = field(default_factory=list)  # The folders that it saves in, also afterwards.
+
+    @property
+    def row(self) -> Table:
+        """What stands for each of its training rows."""
+        return self.rows.row if self.rows and isinstance(self.rows.row, Table) else Table.open("unknown")
 
 
 def new_trainer(name: str, arguments: Arguments, *, is_subclass: bool = False) -> Thing:
@@ -64,7 +74,7 @@ def new_trainer(name: str, arguments: Arguments, *, is_subclass: bool = False) -
         given = arguments.named("model", "reward_funcs", "args")
     given.content |= {CLASS: name, IS_SUBCLASS: is_subclass}
     model = present(given.get("model", UNKNOWN))
-    if isinstance(model, str | Text | FilePath) or (model is UNKNOWN and _loads_by_name(given)):
+    if isinstance(model, str | Text | FilePath) or model is GIVEN or (model is UNKNOWN and _loads_by_name(given)):
         options = operators.merged(Table(), _config(given).get("model_init_kwargs", None) or Table())
         options = operators.merged(options, given.content.get("model_init_kwargs") or Table())
         if (quantisation := given.get("quantization_config", None)) is not None:
@@ -114,7 +124,7 @@ def training_of(python: Interpreter, trainer: Thing) -> Training:
     training.is_unsloths |= training.trainer == "UnslothTrainer"
     training.settings = settings
     if training.lora is None or is_kind(present(given.get("peft_config")), "lora"):
-        training.lora = present(given.get("peft_config", None))
+        training.lora = present(given.get("peft_config", UNKNOWN if training.is_subclass else None))
     tokenizer = present(given.content.get("processing_class") or given.content.get("tokenizer"))
     training.tokenizer = tokenizer.attributes.copy() if is_kind(tokenizer, "tokenizer") else None
     training.rows = _prepared(python, given.get("train_dataset"), settings)

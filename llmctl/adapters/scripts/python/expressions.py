@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
 from llmctl.adapters.scripts.python import operators, texts
-from llmctl.adapters.scripts.python.memory import Memory
+from llmctl.adapters.scripts.python.memory import Budget, Memory
 from llmctl.adapters.scripts.python.values import (
     ABSENT,
     UNKNOWN,
     Arguments,
+    Assumptions,
     Column,
     Each,
     Items,
@@ -30,10 +31,10 @@ OPTIONAL_COLUMN = re.compile(r"inputs?|context|system(_prompt|_message)?", re.I)
 class Expressions(ABC):
     """The half of the interpreter that reads expressions."""
 
-    def __init__(self, *, has_optional_columns: bool) -> None:
-        self.memory = Memory()
+    def __init__(self, assumptions: Assumptions, budget: Budget) -> None:
+        self.memory = Memory(budget)
         self.scopes: tuple[Table, ...] = ()  # The innermost first.
-        self._has_optional_columns = has_optional_columns
+        self.assumptions = assumptions
         self.tested_optional_columns = False
 
     @abstractmethod
@@ -142,9 +143,9 @@ class Expressions(ABC):
 
     def truth(self, value: Value) -> bool | None:
         """Returns whether a value counts as true. An optional column is taken as filled, or as empty, in all rows."""
-        if isinstance(value, Column) and not value.is_changed and OPTIONAL_COLUMN.fullmatch(value.name):
+        if isinstance(value, Column) and value.is_whole and OPTIONAL_COLUMN.fullmatch(value.name):
             self.tested_optional_columns = True
-            return self._has_optional_columns
+            return self.assumptions.has_optional_columns
         return operators.truth(value)
 
     def condition(self, test: ast.expr) -> bool | None:

@@ -1,18 +1,19 @@
-"""Follows a program's own functions, classes and modules. What libraries do is looked up in a `Library`."""
+"""Follows a program's own functions, classes and modules."""
 
 import ast
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from llmctl.adapters.scripts.neighbours import Neighbours
 from llmctl.adapters.scripts.python import containers, operators, texts
-from llmctl.adapters.scripts.python.memory import PathEnds
+from llmctl.adapters.scripts.python.memory import Budget, PathEnds
 from llmctl.adapters.scripts.python.statements import Frame, Statements
 from llmctl.adapters.scripts.python.values import (
     ABSENT,
     UNKNOWN,
     Arguments,
+    Assumptions,
     Class,
     Column,
     Function,
@@ -34,18 +35,14 @@ _CALL_DEPTH = 12
 _NAME_CHARS = 200
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-ModuleFinder = Callable[[Path, str], tuple[Path, list[Cell]] | None]
 
 
 class Interpreter(Statements):
-    """Reads one script. A subclass says what libraries do, by overriding the methods that end in `_library`.
+    """Reads one script. A subclass says what libraries do, by overriding the methods with "library" in their names."""
 
-    With `uses_defaults`, the script is taken to have been started with no arguments and no environment variables.
-    """
-
-    def __init__(self, find_module: ModuleFinder, *, uses_defaults: bool, has_optional_columns: bool) -> None:
-        super().__init__(uses_defaults=uses_defaults, has_optional_columns=has_optional_columns)
-        self._find_module = find_module
+    def __init__(self, neighbours: Neighbours, assumptions: Assumptions, budget: Budget) -> None:
+        super().__init__(assumptions, budget)
+        self.neighbours = neighbours
         self._modules: dict[Path, Value] = {}
         self._calls: list[Function] = []  # In progress, the innermost last.
         self.called: set[FunctionNode] = set()
@@ -77,12 +74,15 @@ class Interpreter(Statements):
         self.frame = Frame()
         for cell in cells:
             with suppress(PathEnds):
-                if cell.is_doubtful:
-                    self.memory.either(lambda statements=cell.statements: self.run(statements), lambda: None)  # type: ignore[misc]
-                else:
-                    self.run(cell.statements)
+                self._run_cell(cell)
         self.scopes, self.frame = outer
         return variables
+
+    def _run_cell(self, cell: Cell) -> None:
+        if cell.is_doubtful:
+            self.memory.either(lambda: self.run(cell.statements), lambda: None)
+        else:
+            self.run(cell.statements)
 
     def import_names(self, node: ast.Import | ast.ImportFrom) -> None:
         if isinstance(node, ast.Import):
@@ -108,7 +108,7 @@ class Interpreter(Statements):
         """Returns a module of the user's own that lies beside the script, or else a library's name."""
         importer = self.scopes[-1].get("__file__")
         self.memory.spend(10)
-        found = self._find_module(Path(importer), name) if isinstance(importer, str) else None
+        found = self.neighbours.module(Path(importer), name) if isinstance(importer, str) else None
         if not found:
             self.libraries.add(name.partition(".")[0])
             return Name(name)
@@ -132,7 +132,7 @@ class Interpreter(Statements):
         for option in decorators:
             if is_kind(option, "option"):  # click's.
                 defaults |= option.attributes.known()
-        names = tuple(each.dotted for each in decorators if isinstance(each, Name))
+        names = tuple(each.dotted if isinstance(each, Name) else "" for each in decorators)
         scopes = tuple(scope for scope in self.scopes if scope.is_scope)  # A method does not see its class's names.
         return Function(node, scopes, defaults, names)
 
@@ -169,6 +169,8 @@ class Interpreter(Statements):
     def _call_function(self, function: Function, arguments: Arguments) -> Value:
         if len(self._calls) >= _CALL_DEPTH or function in self._calls:
             return UNKNOWN
+        if function.decorators and not arguments.all():  # As with hydra's, the decorator may bring the arguments.
+            arguments = Arguments(keywords=Table.open("unknown"))
         node = function.node
         self.called.add(node)
         outer = self.scopes, self.frame
@@ -178,8 +180,8 @@ class Interpreter(Statements):
                 self.scopes = (self._bind(function, arguments), *function.scopes)
                 self.frame = frame = Frame(region)
                 with suppress(PathEnds):
-                    result = self.evaluate(node.body) if isinstance(node, ast.Lambda) else self.run(node.body)  # type: ignore[func-returns-value]
-                    self.memory.end_path(region, result)
+                    self.run([ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body)
+                    self.memory.end_path(region)
                 result = self.memory.merge(region) if region.outcomes else UNKNOWN
         finally:
             self._calls.pop()

@@ -29,11 +29,17 @@ from llmctl.adapters.scripts.python.values import (
     present,
 )
 
-SCRIPT_STEPS = 300_000  # The work of one reading. A step is a node of the tree, or a few items that are copied.
 _ITEMS_PER_STEP = 16
 _CHARS_PER_STEP = 100
 
 Container = Items | Table
+
+
+@dataclass
+class Budget:
+    """The work that may still be done. A step is a node of the tree, or a few items or characters that are copied."""
+
+    steps: float
 
 
 class PathEnds(Exception):
@@ -62,13 +68,13 @@ class Region:
 class Memory:
     """Records changes to lists and tables, so that they can be undone and merged. It also counts the work."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
         self._regions: list[Region] = []
-        self._steps_left = float(SCRIPT_STEPS)
+        self._budget = budget
 
     def spend(self, steps: float = 1) -> None:
-        self._steps_left -= steps
-        if self._steps_left < 0:
+        self._budget.steps -= steps
+        if self._budget.steps < 0:
             raise TooLong
 
     def spend_on_items(self, count: int) -> None:
@@ -166,7 +172,7 @@ class Memory:
             case Each():
                 return Each(self.join(one.item, other.item), _join_origins(one.origin, other.origin))
             case Column() if one.name == other.name:
-                return one if one.is_changed else other
+                return one if one == other else replace(one, is_changed=True)
             case Text() if len(one.parts) == len(other.parts) and one.is_tokenised == other.is_tokenised:
                 return replace(one, parts=self.join(one.parts, other.parts))
             case Chat():

@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from llmctl.adapters.scripts.python import texts
@@ -20,7 +21,6 @@ from llmctl.adapters.scripts.python.values import (
     Instance,
     Items,
     Maybe,
-    Name,
     Table,
     Text,
     Thing,
@@ -34,6 +34,7 @@ from llmctl.adapters.scripts.python.values import (
 LIST_ITEMS = 20_000  # A longer list is unknown.
 _LARGEST_NUMBER = 2**63
 _LARGEST_POWER = 64
+_COLUMN_DEPTH = 4
 IGNORED_LABEL = -100
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
@@ -51,7 +52,7 @@ _ORDERINGS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_NEVER_NONE = (Items, Table, tuple, Text, Thing, Instance, Dataset, FilePath, Function, Class)
+_NEVER_NONE = (Items, Table, tuple, Text, Token, Thing, Instance, Dataset, FilePath, Function, Class)
 
 
 def truth(value: Value) -> bool | None:
@@ -63,7 +64,7 @@ def truth(value: Value) -> bool | None:
     if isinstance(value, Table):
         return None if value.rest else bool(value.known())
     if isinstance(value, Text):
-        return any(isinstance(part, str) for part in value.parts) or None
+        return any(isinstance(part, str | Token) for part in value.parts) or None
     return True if isinstance(value, _NEVER_NONE) else None
 
 
@@ -136,6 +137,8 @@ def _as_token_ids(value: Value) -> Value:
 def _repeated(value: Value, times: Value) -> Value:
     if isinstance(value, Items) and value.content == [IGNORED_LABEL]:
         return Text((Token.MASKED,), is_tokenised=True)
+    if isinstance(value, Items) and len(value.content) == 1 and isinstance(value.content[0], Token):  # Padding.
+        return Text((Token.PADDING,), is_tokenised=True)
     if isinstance(value, str) and isinstance(times, int) and len(value) * times <= texts.TEXT_CHARS:
         return value * times
     if isinstance(value, Items) and isinstance(times, int) and len(value.content) * times <= LIST_ITEMS:
@@ -181,8 +184,6 @@ def compare(sign: ast.cmpop, left: Value, right: Value) -> bool | None:
 def _equal(left: Value, right: Value) -> bool | None:
     if is_plain(left) and is_plain(right):
         return bool(left == right)
-    if isinstance(left, Name) and isinstance(right, Name) and left == right:
-        return True
     if (left is None and isinstance(right, _NEVER_NONE)) or (right is None and isinstance(left, _NEVER_NONE)):
         return False
     return None
@@ -231,6 +232,8 @@ def item_of(value: Value, key: Value) -> Value:
     items = value if isinstance(value, str) else elements(value)
     if items is not None and isinstance(key, int):
         return texts.attempt(lambda: items[key])
+    if isinstance(value, Column) and isinstance(key, str | int) and len(value.keys) < _COLUMN_DEPTH:
+        return replace(value, keys=(*value.keys, key))
     if _is_token_ids(value) and key == 0:  # The one row of a batch of tensors.
         return value
     return derived([value, key])

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 from llmctl.adapters.scripts.python import operators
 from llmctl.adapters.scripts.python.expressions import Expressions
-from llmctl.adapters.scripts.python.memory import PathEnds, Region
+from llmctl.adapters.scripts.python.memory import Budget, PathEnds, Region
 from llmctl.adapters.scripts.python.values import (
     ABSENT,
+    GIVEN,
     UNKNOWN,
+    Assumptions,
     Class,
     Each,
     Instance,
@@ -24,7 +26,7 @@ from llmctl.adapters.scripts.python.values import (
     present,
 )
 
-_UNROLLED_ITEMS = 32  # A loop over more is followed once, for all its items.
+_UNROLLED_ITEMS = 32  # A loop over more, counting the loops around it, is followed once for all its items.
 
 
 @dataclass
@@ -48,16 +50,16 @@ class Frame:
 class Statements(Expressions):
     """The half of the interpreter that reads statements."""
 
-    def __init__(self, *, uses_defaults: bool, has_optional_columns: bool) -> None:
-        super().__init__(has_optional_columns=has_optional_columns)
-        self._uses_defaults = uses_defaults
+    def __init__(self, assumptions: Assumptions, budget: Budget) -> None:
+        super().__init__(assumptions, budget)
+        self._turns = 1  # How often the present statement is followed, because of the loops around it.
         self.passed_over_defaults = False  # Whether a reading with defaults could find more.
         self.frame = Frame()
 
     def takes_default(self) -> bool:
         """Returns whether something that the script may have been told is taken to have had its default."""
-        self.passed_over_defaults |= not self._uses_defaults
-        return self._uses_defaults
+        self.passed_over_defaults |= not self.assumptions.uses_defaults
+        return self.assumptions.uses_defaults
 
     @abstractmethod
     def define(self, node: ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> Value: ...
@@ -130,7 +132,7 @@ class Statements(Expressions):
             case ast.Tuple() | ast.List():
                 items = self.items_of(value)
                 if len(items) != len(target.elts) or any(isinstance(item, Each) for item in items):
-                    items = [derived([value])] * len(target.elts)
+                    items = [GIVEN if value is GIVEN else derived([value])] * len(target.elts)
                 for part, item in zip(target.elts, items, strict=True):
                     self.assign(part, item)
 
@@ -150,7 +152,9 @@ class Statements(Expressions):
 
     def _if(self, node: ast.If) -> None:
         is_guard = not node.orelse and _gives_up(node.body[-1])
-        if is_guard and self._uses_defaults:  # If the defaults do not pass it, the user gave what it asks for.
+        if (
+            is_guard and self.assumptions.uses_defaults
+        ):  # If the defaults do not pass it, the user gave what it asks for.
             self.condition(node.test)
             return
         self.choose(node.test, lambda: self.run(node.body), lambda: self.run(node.orelse))
@@ -211,8 +215,10 @@ class Statements(Expressions):
     ) -> None:
         """Follows a loop: once for each item of a short list, and once in all for a longer or unknown one."""
         items = self.items_of(over)
-        if len(items) > _UNROLLED_ITEMS:
+        outer_turns = self._turns
+        if len(items) * outer_turns > _UNROLLED_ITEMS:
             items = [self.memory.summary(items)]
+        self._turns *= max(len(items), 1)
         with self.memory.region(covers_new=True) as whole:
             with suppress(PathEnds):
                 for item in items:
@@ -221,6 +227,7 @@ class Statements(Expressions):
                     else:
                         self._turn(whole, target, item, body)
                 self.memory.end_path(whole)
+            self._turns = outer_turns
             self.memory.merge(whole)
 
     def _turn(self, whole: Region | None, target: ast.expr | None, item: Value, body: Callable[[], None]) -> Loop:

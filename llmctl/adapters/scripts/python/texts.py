@@ -3,11 +3,9 @@
 import re
 import textwrap
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from string import Formatter
 
 from llmctl.adapters.scripts.python.values import (
-    ABSENT,
     UNKNOWN,
     Arguments,
     Chat,
@@ -135,7 +133,7 @@ def _percent_slot(flags: str, kind: str, value: Value) -> Value:
 
 
 def dedented(text: Value) -> Value:
-    """Returns `textwrap.dedent(text)`. With a row's text in it, the result depends on that text's own lines."""
+    """Returns `textwrap.dedent(text)`. With a row's text in it, the result would depend on that text's own lines."""
     return textwrap.dedent(text) if isinstance(text, str) else UNKNOWN
 
 
@@ -156,7 +154,7 @@ def call_method(text: str | Text | Column, name: str, arguments: Arguments) -> V
         return _constant_method(text, name, given)
     if name in _STRIPS and not given:
         return _stripped(text, *_STRIPS[name])
-    if name == "removeprefix" and arguments.first in _BOS_TOKENS and isinstance(parts_of(text)[0], Chat):
+    if name == "removeprefix" and starts_with_bos(arguments.first) and isinstance(parts_of(text)[0], Chat):
         return text  # The tokenizer puts it back.
     return derived([text]) if isinstance(text, Column) else UNKNOWN
 
@@ -183,9 +181,9 @@ def _stripped(text: Value, at_start: bool, at_end: bool) -> Value:
     """Strips the constant ends of a text. Space around what a row holds is no part of the format."""
     if not isinstance(text, Text):
         return text
-    parts = list(text.parts) or [ABSENT]
+    parts = list(text.parts)
     if at_start and isinstance(parts[0], str):
         parts[0] = parts[0].lstrip()
     if at_end and isinstance(parts[-1], str):
         parts[-1] = parts[-1].rstrip()
-    return concatenated([replace(text, parts=tuple(parts))])
+    return concatenated(parts)

@@ -42,6 +42,7 @@ class Token(Enum):
     PAD = "pad_token"
     USUAL_BOS = "BOS, if the tokenizer starts plain text with one"
     CUT = "the place between two texts that were tokenised apart"
+    PADDING = "any number of tokens that fill a row up"
     MASKED = "labels that the loss leaves out"
 
 
@@ -52,12 +53,25 @@ class Name:
     dotted: str
 
 
+GIVEN = Name("a text, number or switch from the command line or the environment")
+
+
 @dataclass(frozen=True)
 class Column:
     """What a row of a file has in one column."""
 
     name: str
+    keys: tuple[str | int, ...] = ()  # Those that pick a part of it, as in row["turns"][0]["value"].
     is_changed: bool = False  # It was only worked out from that column.
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.keys and not self.is_changed
+
+    @property
+    def label(self) -> str:
+        """The name that says what it holds."""
+        return str(self.keys[-1]) if self.keys else self.name
 
 
 @dataclass(frozen=True)
@@ -207,7 +221,7 @@ class Function:
     node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
     scopes: tuple[Table, ...]  # Those that it was defined in, the innermost first.
     defaults: dict[str, Value]
-    decorators: tuple[str, ...] = ()
+    decorators: tuple[str, ...] = ()  # Their names, or "" for one that was made by a call.
 
 
 @dataclass(frozen=True, eq=False)
@@ -310,8 +324,16 @@ def derived(values: Iterable[Value]) -> Value:
     for value in values:
         for part in value.parts if isinstance(value, Text) else [value]:
             if isinstance(part, Column):
-                return Column(part.name, is_changed=True)
+                return replace(part, is_changed=True)
     return UNKNOWN
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What one reading of a script takes for granted."""
+
+    uses_defaults: bool = False  # It was started with no arguments and no environment variables.
+    has_optional_columns: bool = True  # A row's input or system prompt is filled, where the script asks.
 
 
 class TooLong(Exception):
