@@ -127,7 +127,7 @@ class ScriptReader(Interpreter):
                 self.memory.forget(given)
 
     def library_subclass(self, subclass: Class, arguments: Arguments) -> Value:
-        for name in map(_short, subclass.library_bases()):
+        for name in map(_short, subclass.library_bases):
             if trainers.TRAINER_CLASS.fullmatch(name):
                 return trainers.new_trainer(name, arguments, is_subclass=True)
             if trainers.SETTINGS_CLASS.fullmatch(name):

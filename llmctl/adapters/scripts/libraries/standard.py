@@ -28,6 +28,7 @@ from llmctl.adapters.scripts.python.values import (
     derived,
     elements,
     is_plain,
+    tuple_of,
 )
 
 Handler = Callable[[Interpreter, Arguments], Value]
@@ -85,9 +86,9 @@ def _range(python: Interpreter, arguments: Arguments) -> Value:
 def _zip(python: Interpreter, arguments: Arguments) -> Value:
     lists = [python.items_of(each) for each in arguments.positional]
     if all(Items(items).is_exact for items in lists):
-        return Items(list(zip(*lists, strict=False)))
+        return Items(list(map(tuple_of, zip(*lists, strict=False))))
     summaries = [python.memory.summary(items) for items in lists]
-    item = tuple(each.item for each in summaries)
+    item = tuple_of(each.item for each in summaries)
     is_aligned = len({each.origin for each in summaries}) == 1
     return Items([Each(item, summaries[0].origin) if is_aligned else Each(item)])
 
@@ -96,9 +97,9 @@ def _enumerate(python: Interpreter, arguments: Arguments) -> Value:
     items = Items(python.items_of(arguments.first))
     start = arguments.get(1, "start", 0)
     if items.is_exact and isinstance(start, int):
-        return Items(list(enumerate(items.content, start)))
+        return Items(list(map(tuple_of, enumerate(items.content, start))))
     summary = python.memory.summary(items.content)
-    return Items([Each((POSITION if start == 0 else UNKNOWN, summary.item), summary.origin)])
+    return Items([Each(tuple_of([POSITION if start == 0 else UNKNOWN, summary.item]), summary.origin)])
 
 
 def mapped(python: Interpreter, function: Value, items: list[Value]) -> Items:

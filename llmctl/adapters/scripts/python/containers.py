@@ -13,6 +13,7 @@ from llmctl.adapters.scripts.python.values import (
     Value,
     derived,
     is_plain,
+    tuple_of,
 )
 
 CHANGING_METHODS = {"append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse", "update", "add"}
@@ -29,12 +30,13 @@ def call_list_method(python: Statements, items: Items, name: str, arguments: Arg
     elif name == "extend":
         items.content += python.items_of(arguments.first)
     elif name == "insert" and isinstance(arguments.first, int) and (items.is_exact or arguments.first == 0):
-        items.content.insert(arguments.first, arguments.get(1, "object"))
+        python.counted(items).content.insert(arguments.first, arguments.get(1, "object"))
     elif name in ("sort", "reverse"):
         disorder(python, items)
     else:
         python.memory.forget(items)
-    python.counted(items if name != "append" else None)
+    if len(items.content) > operators.LIST_ITEMS:
+        python.memory.forget(items)
     return UNKNOWN
 
 
@@ -65,7 +67,8 @@ def call_dict_method(python: Statements, table: Table, name: str, arguments: Arg
         case "to":  # A tokenizer's result, moved to a device.
             return table
         case "keys" | "values" | "items" if not table.rest:
-            return Items(list(getattr(table.known(), name)()))
+            view = getattr(table.known(), name)()
+            return Items(list(map(tuple_of, view) if name == "items" else view))
         case "pop" | "setdefault" | "popitem" | "clear":
             python.memory.forget(table)
     return UNKNOWN

@@ -21,8 +21,10 @@ from llmctl.adapters.scripts.python.values import (
     Text,
     Value,
     derived,
+    elements,
     is_plain,
     present,
+    tuple_of,
 )
 
 OPTIONAL_COLUMN = re.compile(r"inputs?|context|system(_prompt|_message)?", re.I)
@@ -91,8 +93,7 @@ class Expressions(ABC):
             case ast.List() | ast.Set():
                 return Items(self._spread(node.elts))
             case ast.Tuple():
-                items = Items(self._spread(node.elts))
-                return tuple(items.content) if items.is_exact else items
+                return tuple_of(self._spread(node.elts))
             case ast.Dict():
                 return self._dict(node)
             case ast.BinOp():
@@ -108,9 +109,8 @@ class Expressions(ABC):
             case ast.ListComp() | ast.SetComp() | ast.GeneratorExp():
                 return self._comprehension(node.generators, lambda: self.evaluate(node.elt))
             case ast.DictComp():
-                pairs = self._comprehension(
-                    node.generators, lambda: (self.evaluate(node.key), self.evaluate(node.value))
-                )
+                pair = ast.Tuple([node.key, node.value])
+                pairs = self._comprehension(node.generators, lambda: self.evaluate(pair))
                 return table_of(pairs.content)
             case ast.Lambda():
                 return self.define(node)
@@ -202,7 +202,7 @@ class Expressions(ABC):
                 items += self.items_of(self.evaluate(node.value))
             else:
                 items.append(self.evaluate(node))
-        return items
+        return items if len(items) <= operators.LIST_ITEMS else [Each(UNKNOWN)]
 
     def _dict(self, node: ast.Dict) -> Table:
         table = Table()
@@ -292,7 +292,8 @@ def table_of(pairs: Iterable[Value]) -> Table:
     """Returns `dict(pairs)`."""
     table = Table()
     for pair in pairs:
-        if isinstance(pair, Each) or not isinstance(pair, tuple) or len(pair) != 2 or not is_plain(pair[0]):
+        key, *values = elements(pair) or [UNKNOWN]
+        if not is_plain(key) or len(values) != 1:
             return Table.open("unknown")
-        table.content[pair[0]] = pair[1]
+        table.content[key] = values[0]
     return table

@@ -1,6 +1,7 @@
 """Follows a program's own functions, classes and modules."""
 
 import ast
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from llmctl.adapters.scripts.python.values import (
     Table,
     Text,
     Thing,
+    TooLong,
     Value,
     derived,
     is_kind,
@@ -32,9 +34,14 @@ from llmctl.adapters.scripts.python.values import (
 from llmctl.adapters.scripts.source import Cell
 
 _CALL_DEPTH = 12
+_ANCESTORS = 32
 _NAME_CHARS = 200
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+def _distinct(values: Iterable[Value]) -> tuple[Value, ...]:
+    return tuple(dict.fromkeys(values))
 
 
 class Interpreter(Statements):
@@ -145,10 +152,17 @@ class Interpreter(Statements):
             self.run(node.body)
         finally:
             self.scopes = outer
-        inherited = [name for base in bases if isinstance(base, Class) for name in base.fields]
+        parents = [base for base in bases if isinstance(base, Class)]
+        ancestors = _distinct(each for parent in parents for each in (parent, *parent.ancestors))
+        if len(ancestors) > _ANCESTORS:
+            raise TooLong
+        library_bases = [base.dotted for base in bases if isinstance(base, Name)]
+        library_bases += [name for parent in _distinct(parents) for name in parent.library_bases]
         annotated = [each.target for each in node.body if isinstance(each, ast.AnnAssign)]
-        own = [target.id for target in annotated if isinstance(target, ast.Name)]
-        return Class(attributes, bases, tuple(dict.fromkeys(inherited + own)))
+        fields = [name for parent in _distinct(parents) for name in parent.fields]
+        fields += [target.id for target in annotated if isinstance(target, ast.Name)]
+        self.memory.spend_on_items(len(fields) + len(library_bases))
+        return Class(attributes, ancestors, _distinct(library_bases), _distinct(fields))
 
     def call(self, function: Value, arguments: Arguments) -> Value:
         match function:
@@ -218,7 +232,7 @@ class Interpreter(Statements):
             return instance
         given = arguments.named(*of.fields)
         instance.attributes.content = given.known()
-        is_set_outside = given.rest or any(base.endswith("BaseSettings") for base in of.library_bases())
+        is_set_outside = given.rest or any(base.endswith("BaseSettings") for base in of.library_bases)
         if is_set_outside and not self.takes_default():
             instance.attributes.content = dict.fromkeys(of.fields, UNKNOWN) | given.known()
         if of.find("__post_init__") is not ABSENT:
@@ -237,7 +251,7 @@ class Interpreter(Statements):
                 return self._bound(owner.of.find(name), owner)
             case Class():
                 return self._bound(owner.find(name), owner)
-            case Thing(kind="super"):
+            case Thing(kind="super") if isinstance(owner.attributes.get("bases"), Class):
                 return self._bound(owner.attributes.get("bases").find(name), owner.attributes.get("self"))
             case Thing() if (value := owner.attributes.content.get(name, ABSENT)) is not ABSENT:
                 return value
@@ -268,12 +282,10 @@ class Interpreter(Statements):
         """Returns `super()` in the method that is being followed."""
         owner = next(iter(self.scopes[0].content.values()), None)
         method = self._calls[-1] if self._calls else None
-        classes = [owner.of] if isinstance(owner, Instance) else []
+        classes = (owner.of, *owner.of.ancestors) if isinstance(owner, Instance) else ()
         for each in classes:
-            self.memory.spend()
-            if any(value is method for value in each.attributes.content.values()):
+            if any(value is method for value in self.counted(each.attributes).content.values()):
                 return Thing("super", Table({"self": owner, "bases": replace(each, attributes=Table())}))
-            classes += [base for base in each.bases if isinstance(base, Class)]
         return UNKNOWN
 
     def call_method(self, owner: Value, name: str, arguments: Arguments) -> Value:

@@ -227,18 +227,14 @@ class Function:
 @dataclass(frozen=True, eq=False)
 class Class:
     attributes: Table
-    bases: tuple[Value, ...]
-    fields: tuple[str, ...]  # Its annotated names, with those of its bases first.
+    ancestors: tuple["Class", ...]  # Those that the script defines, the nearest first.
+    library_bases: tuple[str, ...]  # The names of the others.
+    fields: tuple[str, ...]  # Its annotated names, with those of its ancestors first.
 
     def find(self, name: str) -> Value:
-        """Returns an attribute of its own or of a base that the script defines."""
-        owners = (base.find(name) for base in self.bases if isinstance(base, Class))
-        found = itertools.chain([self.attributes.get(name)], owners)
+        """Returns an attribute of its own or of an ancestor."""
+        found = (each.attributes.get(name) for each in (self, *self.ancestors))
         return next((value for value in found if value is not ABSENT), ABSENT)
-
-    def library_bases(self) -> list[str]:
-        inherited = [name for base in self.bases if isinstance(base, Class) for name in base.library_bases()]
-        return [base.dotted for base in self.bases if isinstance(base, Name)] + inherited
 
 
 @dataclass(frozen=True)
@@ -304,6 +300,13 @@ def is_kind(value: Value, kind: str) -> bool:
 def present(value: Value) -> Value:
     """Returns what a value is if it is not None, for a use that None would not have survived."""
     return value.value if isinstance(value, Maybe) else value
+
+
+def tuple_of(items: Iterable[Value]) -> Value:
+    """Returns a tuple, or a list in its place where it would nest: comparing nested tuples can take without end."""
+    listed = list(items)
+    is_flat = not any(isinstance(item, tuple | Each | Dataset | Maybe | Partial) for item in listed)
+    return tuple(listed) if is_flat else Items(listed)
 
 
 def elements(value: Value) -> list[Value] | None:
