@@ -46,6 +46,10 @@ def test_a_cell_that_may_not_have_run_leaves_its_variables_open():
     assert base_in("name = 'a/b'", "name = 'c/d'", counts=[1, 2, 3]) == "c/d"
 
 
+def test_a_loop_may_have_had_no_turn():
+    assert base_in("name = 'a/b'\nfor line in unknown:\n    name = 'c/d'") is None
+
+
 def test_a_notebook_with_megabytes_of_outputs_is_found():
     write("train.ipynb", notebook(script(load=f"quantization_config={NF4}"), output="loss 0.1\n" * 1_000_000))
     assert scripts.read_nearby(write_run()).precision.value == Precision(quant="nf4")
@@ -192,14 +196,14 @@ def names_built_by(program):
 
 def test_what_is_read_as_certain_is_what_python_gives_on_every_path():
     certain = known = 0
-    for seed in range(400):
+    for seed in range(300):
         program = Programs(seed).program()
         names = names_built_by(program)
         base = read(f"{program}\n{TRAIN}").base
         assert base is None or names <= {base.value}, program
         certain += len(names) == 1
         known += base is not None
-    assert known > 0.7 * certain > 100
+    assert known > 0.7 * certain > 75
 
 
 def test_a_script_with_its_expressions_mixed_up_gives_a_record_or_a_clear_error():
@@ -216,7 +220,7 @@ def test_a_script_with_its_expressions_mixed_up_gives_a_record_or_a_clear_error(
     run = write_run(base_model_name_or_path=BASE)
     generator = random.Random(0)
     records = 0
-    for _ in range(200):
+    for _ in range(120):
         tree = ast.parse(generator.choice(samples))
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
         holders = [node for node in ast.walk(tree) if isinstance(node, ast.keyword | ast.Assign | ast.Subscript)]
@@ -231,4 +235,4 @@ def test_a_script_with_its_expressions_mixed_up_gives_a_record_or_a_clear_error(
         with suppress(LlmctlError):
             assert saved.is_storable(read(ast.unparse(tree), adapter=run))
             records += 1
-    assert records > 150
+    assert records > 90

@@ -91,7 +91,9 @@ def _of_row(training: Training, row: Table) -> Prompting:
     if training.trainer not in trainers.SUPERVISED:
         return _of_pair(row, training) if "prompt" in given else _as_in_the_file(row, training)
     text_field = training.settings.get("dataset_text_field", None) or "text"
-    text = given.get(text_field if "formatting_func" not in training.settings.known() else "text")
+    if training.settings.content.get("formatting_func") is not None:
+        text_field = "text"
+    text = given.get(text_field) if isinstance(text_field, str) else UNKNOWN
     as_text = _of_text(_tokenised(text, training), training) if text is not None else None
     if as_text and training.is_unsloths:
         return as_text

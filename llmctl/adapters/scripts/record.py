@@ -70,7 +70,7 @@ def agreed(records: Sequence[TrainingRecord]) -> TrainingRecord:
 def base_of(training: Training, script: Config) -> str | None:
     """Returns the name of the model that the script loads, unless that is an adapter which it trains further."""
     name = training.model.get(models.NAME)
-    if not isinstance(name, str) or not name:
+    if not isinstance(name, str) or not name or not rows.is_possible(name):
         return None
     folder = rows.find_path(name, script)
     return None if folder and os.path.isfile(folder / find.CONFIG) else name

@@ -3,7 +3,9 @@
 import ast
 import re
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from llmctl.errors import LlmctlError
@@ -13,7 +15,8 @@ from llmctl.wording import size_text
 
 CODE_BYTES = MIB  # Of a script, or of all the code cells of a notebook.
 NOTEBOOK_BYTES = 64 * MIB  # With its outputs.
-_REPARSED_CHARS = 2 * MIB  # A cell is parsed again after each of IPython's lines is taken out.
+_REPARSES = 500  # In one file. Code is parsed again after each of IPython's lines is taken out,
+_CHARS_PER_REPARSE = 8192  # and longer code counts as several.
 
 _FIX = "Give the script or notebook that training was started with."
 _IPYTHON_LINE = re.compile(
@@ -39,7 +42,7 @@ def read_cells(file: Path) -> list[Cell]:
     if is_notebook:
         return _notebook_cells(file)
     try:
-        return [Cell(_parse(read_text(file)))]
+        return [Cell(_parse(read_text(file), iter(range(_REPARSES))))]
     except SyntaxError as error:
         place = f" at line {error.lineno}" if error.lineno else ""
         raise LlmctlError(f"{shown(file)} is not valid Python{place}.", _FIX, code="bad_script") from error
@@ -59,8 +62,9 @@ def _notebook_cells(file: Path) -> list[Cell]:
     _check_size(file, sum(map(len, texts)), CODE_BYTES)
     were_run = [bool(cell.get("execution_count") or cell.get("outputs")) for cell in code]
     shows_runs = any(cell.get("execution_count") for cell in code)
+    reparses = iter(range(_REPARSES))
     return [
-        Cell(_parse_cell(text), is_doubtful=shows_runs and not was_run)
+        Cell(_parse_cell(text, reparses), is_doubtful=shows_runs and not was_run)
         for text, was_run in zip(texts, were_run, strict=True)
     ]
 
@@ -71,13 +75,13 @@ def _text_of(cell: dict[str, object]) -> str:
     return "".join(line for line in lines if isinstance(line, str)).replace("\r\n", "\n")
 
 
-def _parse_cell(text: str) -> list[ast.stmt]:
+def _parse_cell(text: str, reparses: Iterator[int]) -> list[ast.stmt]:
     """Parses a cell. A broken one may have been whole when it was run, so what it assigns becomes unknown."""
     magic = _CELL_MAGIC.match(text)
     if magic and not _MAGIC_WITH_PYTHON.match(magic["command"]):
         return []
     try:
-        return _parse(_without_first_indent(text[magic.end() :] if magic else text))
+        return _parse(_without_first_indent(text[magic.end() :] if magic else text), reparses)
     except SyntaxError:
         names = [name.strip() for found in _ASSIGNED_NAMES.findall(text) for name in found.split(",")]
         return [ast.Delete([ast.Name(name, ast.Del()) for name in names])]
@@ -90,22 +94,22 @@ def _without_first_indent(text: str) -> str:
     return "\n".join(line.removeprefix(indent) for line in lines)
 
 
-def _parse(text: str) -> list[ast.stmt]:
+def _parse(text: str, reparses: Iterator[int]) -> list[ast.stmt]:
     """Parses Python that may have IPython's shell lines and magics in it. Raises SyntaxError.
 
     Only lines that the parser refuses are taken out, since a line of a prompt may start with "!" or "%" too.
     """
     lines = re.split(r"\r\n?|\n", text)
-    for _ in range(1 + _REPARSED_CHARS // (len(text) + 1)):
+    while True:
         try:
             with warnings.catch_warnings(action="ignore"):  # Of escapes such as "\d".
                 return ast.parse("\n".join(lines)).body
         except SyntaxError as error:
-            if not _take_out_ipython(lines, error.lineno or 0):
+            may_go_on = next(islice(reparses, len(text) // _CHARS_PER_REPARSE, None), None) is not None
+            if not may_go_on or not _take_out_ipython(lines, error.lineno or 0):
                 raise
         except (MemoryError, RecursionError, ValueError) as error:  # Nested too deeply, or not text.
             raise SyntaxError(str(error)) from error
-    raise SyntaxError("too many lines are not Python")
 
 
 def _take_out_ipython(lines: list[str], number: int) -> bool:

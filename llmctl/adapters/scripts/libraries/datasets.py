@@ -98,7 +98,7 @@ def _chosen_split(python: Interpreter, loaded: Thing, wanted: Value) -> Value:
         return loaded
     if isinstance(wanted, Items) and wanted.is_exact:
         return Items([_chosen_split(python, loaded, each) for each in wanted.content])
-    start = next(iter(texts.parts_of(wanted)))
+    start = next(iter(texts.parts_of(wanted)), None)
     name = re.match(r"\w+", start) if isinstance(start, str) else None
     rows = split_of(loaded, name[0] if name else UNKNOWN)
     if not isinstance(rows, Dataset):

@@ -47,7 +47,8 @@ def _destination(arguments: Arguments) -> Value:
 
 def _option_default(python: Interpreter, arguments: Arguments) -> Value:
     action = arguments.get(None, "action")
-    is_optional = str(arguments.first).startswith("-") or arguments.get(None, "nargs") in ("?", "*")
+    is_flag = isinstance(arguments.first, str) and arguments.first.startswith("-")
+    is_optional = is_flag or arguments.get(None, "nargs") in ("?", "*")
     if not is_optional or arguments.get(None, "required", False) is not False:
         return GIVEN
     default = arguments.get(None, "default", _ACTION_DEFAULTS.get(action) if isinstance(action, str) else None)

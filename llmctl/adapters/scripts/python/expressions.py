@@ -27,7 +27,8 @@ from llmctl.adapters.scripts.python.values import (
     tuple_of,
 )
 
-OPTIONAL_COLUMN = re.compile(r"inputs?|context|system(_prompt|_message)?", re.I)
+_SURROGATE = re.compile("[\ud800-\udfff]")  # Python's strings may hold these, and no file may.
+_OPTIONAL_COLUMN = re.compile(r"inputs?|context|system(_prompt|_message)?", re.I)
 
 
 class Expressions(ABC):
@@ -143,7 +144,7 @@ class Expressions(ABC):
 
     def truth(self, value: Value) -> bool | None:
         """Returns whether a value counts as true. An optional column is taken as filled, or as empty, in all rows."""
-        if isinstance(value, Column) and value.is_whole and OPTIONAL_COLUMN.fullmatch(value.name):
+        if isinstance(value, Column) and value.is_whole and _OPTIONAL_COLUMN.fullmatch(value.name):
             self.tested_optional_columns = True
             return self.assumptions.has_optional_columns
         return operators.truth(value)
@@ -169,7 +170,7 @@ class Expressions(ABC):
 
     def _constant(self, value: object) -> Value:
         if isinstance(value, str):
-            return value if len(value) <= texts.TEXT_CHARS else UNKNOWN
+            return value if len(value) <= texts.TEXT_CHARS and not _SURROGATE.search(value) else UNKNOWN
         return value if value is None else operators.bounded(value)
 
     def _call(self, node: ast.Call) -> Value:

@@ -128,7 +128,7 @@ class Memory:
         for container, before in list(region.before.items()):
             states = [each.contents.get(container, before) for each in region.outcomes if each.time > container.made]
             if states:
-                container.content = self._join_contents(container, states)
+                container.content = self.join_contents(container, states)
         return self.join_all([outcome.value for outcome in region.outcomes])
 
     def either(self, *paths: Callable[[], Value]) -> Value:
@@ -179,7 +179,8 @@ class Memory:
                 return Chat(*map(self.join, vars(one).values(), vars(other).values()))
         return one if one == other else UNKNOWN
 
-    def _join_contents(self, container: Container, states: list[Any]) -> Any:
+    def join_contents(self, container: Container, states: list[Any]) -> Any:
+        """Returns what is certain of a container that may be in any of these states."""
         if isinstance(container, Items):
             return reduce(self._join_lists, states)
         return reduce(lambda one, other: self._join_tables(one, other, container.is_scope), states)

@@ -248,9 +248,9 @@ class Statements(Expressions):
         self, target: ast.expr | None, each: Each, body: Callable[[], None], statements: list[ast.stmt]
     ) -> None:
         """Follows a body once for all its turns. A list that it adds to gets an item for each row."""
-        for name in self._assigned_names(statements):  # An earlier turn may have changed them.
-            self.set_variable(name, UNKNOWN)
         with self.memory.region(covers_new=False) as changes:
+            for name in self._assigned_names(statements):  # An earlier turn may have changed them.
+                self.set_variable(name, UNKNOWN)
             origin = each.origin
             try:
                 if self._turn(None, target, each.item, body).may_break:
@@ -262,8 +262,8 @@ class Statements(Expressions):
         for container, before in changes.before.items():
             if isinstance(container, Items):
                 container.content = self._grown(before, container.content, origin)
-            elif not container.is_scope and container is not each.item:
-                container.content = self.memory.join(Table(before), container).content
+            elif container is not each.item:  # There may have been no turn at all.
+                container.content = self.memory.join_contents(container, [before, container.content])
 
     def _grown(self, before: list[Value], after: list[Value], origin: Origin) -> list[Value]:
         if len(after) < len(before) or any(old is not new for old, new in zip(before, after, strict=False)):
