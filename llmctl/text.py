@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import IO, NoReturn
@@ -21,6 +21,7 @@ _GUESSED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "gb18030", "big5
 _WORD = re.compile(rb"[A-Za-z]{0,3}(?:[\x80-\xff][0-9@-~]?)+[a-z]{0,3}")
 _WORDS_READ = 2000
 _START_BYTES = 4096
+_BLOCK_BYTES = 64 << 10
 # So much of a file in a code page may be valid UTF-8 by chance: a few short words, and a share of the rest.
 _CHANCE_BYTES = 24
 _CHANCE_SHARE = 0.1
@@ -80,18 +81,23 @@ def _evidence(file: IO[bytes]) -> bytes:
     Given all of it, chardet goes by the English around those words. It takes a table with Chinese labels for
     Windows-1252, and likewise a UTF-8 file with one stray byte.
     """
-    block = file.read(limits.MIB)
-    if b"\0" in block[:_START_BYTES]:  # UTF-16, UTF-32 or no text at all, none of which can be cut into words.
-        return block[:_START_BYTES]
-    while block and block.isascii():
-        block = file.read(limits.MIB)
-    matches = islice(_WORD.finditer(block), _WORDS_READ)
-    # A word at the very end may have been cut short, which a space after it would hide.
-    words = dict.fromkeys(match[0] + b" " if match.end() < len(block) else match[0] for match in matches)
+    start = file.read(_START_BYTES)
+    if b"\0" in start:  # UTF-16, UTF-32 or no text at all, none of which can be cut into words.
+        return start
+    file.seek(0)
+    words = dict.fromkeys(islice(_words(file), _WORDS_READ))
     all_words = b"".join(words)
     utf8_words = b"".join(map(_utf8_part, words))
     by_chance = min(len(all_words) / 2, _CHANCE_BYTES + _CHANCE_SHARE * len(all_words))
     return utf8_words if len(utf8_words) > by_chance else all_words
+
+
+def _words(file: IO[bytes]) -> Iterator[bytes]:
+    """Yields the words that have bytes beyond ASCII, each with a space after it."""
+    while block := file.read(_BLOCK_BYTES) + file.readline(limits.MIB):
+        for match in () if block.isascii() else _WORD.finditer(block):
+            # A word at the very end may have been cut short, which a space would hide.
+            yield match[0] + b" " if match.end() < len(block) else match[0]
 
 
 def _utf8_part(word: bytes) -> bytes:

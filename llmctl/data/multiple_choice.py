@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import zip_longest
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
@@ -14,9 +14,8 @@ from llmctl.data.row_view import Fields, RowView, first_of
 _LISTS = ("choices", "options", "选项")
 # A column for each option: A, option_a, OptionA, opa, 选项A, option_1, choice1 and so on.
 _PREFIXES = ("option_", "option", "choice_", "choice", "op", "选项", "选项_")
-_SERIES = [[prefix + letter for letter in ascii_lowercase] for prefix in ("", *_PREFIXES)] + [
-    [f"{prefix}{number}" for number in range(1, 27)] for prefix in _PREFIXES
-]
+_LETTERED = [[prefix + letter for letter in ascii_lowercase] for prefix in ("", *_PREFIXES)]
+_NUMBERED = [[f"{prefix}{number}" for number in range(1, 27)] for prefix in _PREFIXES]
 _AFTER_LABEL = r"\s*[.):．、：）]\s*"
 _WORDING = (
     'The options are sent below the question, as "A. …", "B. …" and so on. '
@@ -81,28 +80,30 @@ def _labelled(value: list[Any] | Fields) -> list[tuple[Any, Any]]:
 
 
 def _in_columns(values: Fields, reference: str | None) -> _Options | None:
-    for series in _SERIES:
+    for series in (*_LETTERED, *_NUMBERED):
         if series[0] not in values:
             continue
-        # One blank cell among them does not end the options.
-        present = takewhile(
-            lambda pair: pair[0] in values or pair[1] in values, zip(series, [*series[1:], ""], strict=True)
-        )
-        keys = [key for key, _ in present if key in values]
+        keys = []
+        for key, next_key in zip_longest(series, series[1:]):
+            if key in values:
+                keys.append(key)
+            elif next_key not in values:  # One blank cell among the options does not end them.
+                break
         texts = {ascii_uppercase[series.index(key)]: as_text(values[key]) for key in keys}
-        # "a" and "b" may as well be the terms of a sum.
-        if len(keys) >= 2 and (keys[0] != "a" or _is_answered_by(texts, reference)):
+        if len(keys) >= 2 and (keys[0] != "a" or _are_options(texts, reference)):
             return _Options(keys, texts)
     return None
 
 
-def _is_answered_by(texts: dict[str, str], reference: str | None) -> bool:
-    """Whether a reference, if there is one, picks among these options: by their letters, or by one's text."""
+def _are_options(texts: dict[str, str], reference: str | None) -> bool:
+    """Whether the columns "a", "b" and so on are options. They may as well be the terms of a sum."""
+    are_several = len(texts) > 2
+    has_words = any(letter.isalpha() for text in texts.values() for letter in text)
     if reference is None:
+        return are_several or has_words
+    if re.match(rf"\W*[{''.join(texts)}]+(?![A-Z])", reference.upper()):
         return True
-    labels = "".join(texts)
-    is_letters = re.match(rf"\W*[{labels}]+(?![A-Za-z])", reference.upper())
-    return bool(is_letters) or (len(texts) > 2 and reference in texts.values())
+    return are_several and (has_words or reference in texts.values())
 
 
 def _with_index_as_letter(example: Example, row: RowView, options: _Options) -> Example:

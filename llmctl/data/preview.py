@@ -103,7 +103,7 @@ def _key_lines(example: Example, found: _Findings) -> list[tuple[str, str]]:
         clauses.append(f"not used: {', '.join(map(_short, list(found.unused)[:_KEYS_SHOWN]))}{more}")
     lines = [("keys", "; ".join(clauses))] if clauses else []
     if found.like_settings:
-        lines.append(("data", f'{", ".join(found.like_settings)}: a row\'s settings go in "sampling", as JSON'))
+        lines.append(("data", f'{", ".join(found.like_settings)}. Settings go in a "sampling" key or column, as JSON.'))
     return lines
 
 

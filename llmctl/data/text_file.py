@@ -29,7 +29,7 @@ class TextFile:
     def __init__(self, file: IO[bytes], name: str, chosen: Chosen, reporter: Reporter, encoding: str | None) -> None:
         self._name = name
         try:
-            encoding = encoding or encoding_of(file, name, reporter.warn)
+            encoding = encoding or encoding_of(file, name, lambda guess: reporter.warn(f"{guess} Or pass --encoding."))
         except LlmctlError as error:
             raise LlmctlError(error.message, _BINARY_FIX, code=error.code) from None
         self._text = io.TextIOWrapper(file, encoding, errors=_MARK_DAMAGE)

@@ -51,7 +51,10 @@ def test_a_batch(tiny_adapter, greedy, tmp_path):
     rows = [
         {"instruction": "Add.", "input": "2+2", "output": "four"},
         {"prompt": "x" * 600},
-        {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}], "max_tokens": 2},
+        {
+            "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}],
+            "sampling": {"max_tokens": 2},
+        },
     ]
     (tmp_path / "验证 集.json").write_text(json.dumps(rows), encoding="utf-8")
     command = ("generate", "-a", tiny_adapter, "-i", tmp_path / "验证 集.json", *GREEDY)

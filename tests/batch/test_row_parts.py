@@ -61,6 +61,7 @@ def test_a_number_is_an_index_unless_it_is_an_option():
 def test_the_terms_of_a_sum_are_no_options():
     example = example_of({"question": "What is 3 + 4?", "a": 3, "b": 4, "answer": 7})
     assert (example.question, example.caveats) == ("What is 3 + 4?", ())
+    assert example_of({"question": "What is 3 + 4?", "a": 3, "b": 4}).question == "What is 3 + 4?"
 
 
 def test_options_that_cannot_be_sent_are_all_in_the_advice():

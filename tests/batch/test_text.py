@@ -10,7 +10,6 @@ import sys
 
 import pytest
 
-from llmctl import limits
 from llmctl.data.input_file import InputFile
 from llmctl.errors import LlmctlError
 from llmctl.folders import read_text
@@ -80,7 +79,7 @@ def test_a_few_chinese_labels_in_an_english_table(labels):
 
 def test_only_the_start_of_a_large_file_is_read():
     file = io.BytesIO("你好，世界\n".encode() * 1_000_000)
-    assert encoding_of(file, "a.txt") == "utf-8" and file.tell() <= limits.MIB
+    assert encoding_of(file, "a.txt") == "utf-8" and file.tell() < 100_000
 
 
 def test_damage_is_named_by_its_line():
@@ -128,6 +127,12 @@ def test_a_stray_byte_spoils_only_its_own_line(language, damaged):
         assert records_of(b"\n".join(lines)) == dict(enumerate(expected, 1))
         with pytest.raises(LlmctlError, match=f"line {place + 1},"):
             read(b"\n".join(lines))
+
+
+def test_a_stray_byte_long_before_any_other_accent_spoils_only_its_own_line():
+    lines = [b"Price: 5\xa0EUR", *[b"plain ASCII" * 100] * 2000, *(text.encode() for text in SOUND["french"])]
+    first, *_, last = records_of(b"\n".join(lines)).values()
+    assert (first, last) == (None, SOUND["french"][-1])
 
 
 def test_an_encoding_can_be_named(tmp_path, monkeypatch):
