@@ -9,6 +9,7 @@ import typer
 
 from llmctl.cli.batch_common import (
     Choices,
+    Encoding,
     PromptField,
     Raw,
     ReferenceField,
@@ -51,6 +52,7 @@ def compare(
     loss_only: Annotated[bool, typer.Option("--loss-only", help="Generate nothing, which is far quicker.")] = False,
     prompt_field: PromptField = None,
     reference_field: ReferenceField = None,
+    encoding: Encoding = None,
     raw: Raw = False,
     schema_file: SchemaFile = None,
     choices: Choices = None,
@@ -98,7 +100,7 @@ def compare(
         check_replaceable(report, "--report", page.START, input_file, rows_file)
     if rows_file:
         check_replaceable(rows_file, "--rows", listing.START, input_file)
-    with open_source(input_file, Chosen(prompt_field, reference_field), reporter) as source:
+    with open_source(input_file, Chosen(prompt_field, reference_field), reporter, encoding) as source:
         comparison = compare_models(settings, source, options, partial(machine_for, settings, reporter), reporter)
 
     verdict = judge(comparison)

@@ -239,6 +239,14 @@ def test_an_engine_that_cannot_score(monkeypatch, tmp_path):
     assert "cannot score" in done.stderr and Page(tmp_path / "r.html").texts.count("A<B>") == 2
 
 
+def test_the_encoding_of_the_rows_can_be_named(monkeypatch, tmp_path):
+    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    (tmp_path / "rows.csv").write_bytes("question,answer\nЯ,да\n".encode("koi8-r"))
+    done = invoke("compare", "-i", "rows.csv", *SERVER, "--encoding", "koi8-r", "--rows", "out.jsonl", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "out.jsonl").read_bytes().splitlines()[0])["prompt"] == "Я"
+
+
 def test_rows_without_references_are_not_ranked(monkeypatch, tmp_path):
     monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
     done = invoke("compare", "-i", "-", *SERVER, "--report", tmp_path / "r.html", input="Hi\n")
