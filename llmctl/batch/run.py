@@ -148,7 +148,7 @@ class Batch:
         """Warns if plain prompt/completion rows get a chat template that is only a guess."""
         if self._text_pair:
             name = info.find(self._model(self._text_pair, info)) or info.default
-            if advice := text_pair_advice(info.model(name).setup):
+            if advice := text_pair_advice(info.model(name)):
                 self._reporter.warn(advice)
 
     def _options(self, reading: Reading) -> str:

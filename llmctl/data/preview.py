@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from llmctl.adapters.trainers import mlx
 from llmctl.data import columns
 from llmctl.data.examples import TEXT_PAIR, Example
 from llmctl.data.pictures import shown_text
 from llmctl.data.rows import Row
+from llmctl.engine.base import ModelInfo
 from llmctl.errors import LlmctlError
-from llmctl.facts import Setup
 from llmctl.reporter import Reporter
 
 _FAULTS_SHOWN = 5
@@ -65,11 +66,15 @@ def check_rows(rows: Iterable[Row], name: str, reporter: Reporter) -> int:
     return found.total
 
 
-def text_pair_advice(setup: Setup | None) -> str | None:
+def text_pair_advice(model: ModelInfo) -> str | None:
     """Returns advice for plain prompt/completion rows, if it is not known whether the model was trained on them raw."""
-    if setup is None:
+    trainer = (model.facts or {}).get("trainer") or {}
+    if trainer.get("value") == mlx.NAME:  # It puts such rows through the chat template.
+        return None
+    if model.setup is None:
         return TEXT_PAIR
-    return TEXT_PAIR if setup.template.is_guess and setup.template.value != "completion" else None
+    template = model.setup.template
+    return TEXT_PAIR if template.is_guess and template.value != "completion" else None
 
 
 def _request_lines(example: Example) -> list[tuple[str, str]]:

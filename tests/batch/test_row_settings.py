@@ -131,19 +131,20 @@ def test_a_rows_own_temperature_for_choices_comes_before_the_flags(tmp_path, gen
 
 
 @pytest.mark.parametrize(
-    ("template", "status", "is_advised"),
+    ("template", "status", "trainer", "is_advised"),
     [
-        ("base", "guessed", True),
-        ("base", "recorded", False),
-        ("chatml", "given", False),
-        ("completion", "guessed", False),
+        ("base", "guessed", "TRL", True),
+        ("base", "guessed", "mlx-lm", False),
+        ("base", "recorded", "TRL", False),
+        ("completion", "guessed", "TRL", False),
     ],
 )
-def test_raw_is_advised_only_where_the_chat_template_is_a_guess(tmp_path, generate, template, status, is_advised):
+def test_raw_is_advised_only_where_it_may_be_right(tmp_path, generate, template, status, trainer, is_advised):
     known = Fact("none", "recorded", "a file")
     setup = Setup(precision=known, template=Fact(template, status, "a file"), system=known)
+    model = ModelInfo(Sampling(), "one", setup=setup, facts={"trainer": {"value": trainer}})
     engine = EchoEngine()
-    engine._info = replace(engine.info, models={"lora": ModelInfo(Sampling(), "one", "one", setup=setup)})
+    engine._info = replace(engine.info, models={"lora": model})
     write_rows(tmp_path / "a.jsonl", {"prompt": "Grass is", "completion": " green."})
     done = generate("-i", "a.jsonl", engine=engine)
     assert (done.returncode, "--raw" in done.said) == (0, is_advised)
