@@ -173,6 +173,8 @@ def test_an_adapter_that_was_merged_first_is_an_earlier_one():
     merge = "model = PeftModel.from_pretrained(model, 'out/sft').merge_and_unload()\ntrainer = SFT"
     record = read(script().replace("trainer = SFT", merge))
     assert (record.base.value, record.earlier.value) == (BASE, (str(earlier),))
+    record = read(script().replace("trainer = SFT", merge.replace("'out/sft'", "sys.argv[1]")))
+    assert (record.earlier, [problem.code for problem in record.problems]) == (None, ["earlier_not_applied"])
 
 
 def test_an_adapter_that_is_trained_further_is_not_the_base():

@@ -47,7 +47,7 @@ def record_of(reading: Reading, script: Config, adapter: Path | None, base: str 
         **{name: script.fact(value) for name, value in values.items() if value is not None},
         system=None if prompting.system is UNKNOWN else script.fact(prompting.system),
         rows=_rows(reading, script),
-        problems=_wording_note(prompting, script),
+        problems=_wording_note(prompting, script) + _unknown_earlier(training, script),
     )
     return record.over(_precision(training, script, base))
 
@@ -78,8 +78,19 @@ def base_of(training: Training, script: Config) -> str | None:
 
 def _earlier(training: Training, script: Config) -> tuple[str, ...] | None:
     """Returns the adapters that were merged into the base before training."""
-    merged = strings(training.model.get(models.MERGED))
-    return tuple(str(rows.find_path(name, script) or name) for name in merged) if merged else None
+    paths = {name: rows.find_path(name, script) for name in strings(training.model.get(models.MERGED)) or ()}
+    if not paths or (script.status == "guessed" and None in paths.values()):  # A missing one would stop the load.
+        return None
+    return tuple(str(path or name) for name, path in paths.items())
+
+
+def _unknown_earlier(training: Training, script: Config) -> tuple[Problem, ...]:
+    merged = training.model.get(models.MERGED)
+    if not isinstance(merged, tuple) or strings(merged) is not None:
+        return ()
+    message = f"{script.source} merges another adapter into the base before it trains, and does not name it."
+    fix = "Merge that one with `llmctl merge`, and give the result as --model."
+    return (Problem("warning", "earlier_not_applied", message, fix),)
 
 
 def _trainer(training: Training) -> str | None:

@@ -172,6 +172,8 @@ def record_for(script: Script, run: Run | None, status: Status) -> TrainingRecor
     if run and by_default.base and run.base and not names.same_model(by_default.base.value, run.base):
         by_default = replace(by_default, base=None, revision=None, rope=None)
     both = certain.over(replace(by_default, problems=()))
+    if both.earlier:
+        both = replace(both, problems=tuple(each for each in both.problems if each.code != "earlier_not_applied"))
     storable = {name: fact for name, fact in both.facts().items() if saved.is_storable(TrainingRecord(**{name: fact}))}  # type: ignore[arg-type]
     return TrainingRecord(**storable, problems=both.problems)
 

@@ -57,7 +57,7 @@ def parts_of(value: Value) -> tuple[Value, ...]:
         return value.parts
     if isinstance(value, FilePath):
         return parts_of(value.text)
-    if is_plain(value):
+    if is_plain(value) and value is not None:  # None gets into a text only as the default of what was in fact given.
         return (str(value),)
     return (value,) if isinstance(value, Column | Token | Chat) else (UNKNOWN,)
 
