@@ -123,9 +123,11 @@ def test_a_template_that_the_script_writes_out_is_taken():
 def test_a_template_that_unsloth_set_is_known_only_by_the_saved_tokenizer():
     code = unsloth_script(f"tokenizer = get_chat_template(tokenizer, 'chatml')\n{APPLIED}")
     run = write_run("lora_model")
-    assert read(code, adapter=run).template is None
+    record = read(code, adapter=run)
+    assert said(record.template) == ({}, "guessed")
+    assert [problem.code for problem in record.problems] == ["template_not_saved"]
     write("lora_model/chat_template.jinja", "{{ messages }}")
-    assert read(code, adapter=run).template.value == {}
+    assert said(read(code, adapter=run).template) == ({}, "given")
 
 
 ALPACA = '"Do the task.\\n\\n### Instruction:\\n{}\\n\\n### Input:\\n{}\\n\\n### Response:\\n{}"'

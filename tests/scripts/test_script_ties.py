@@ -9,6 +9,7 @@ import pytest
 
 from llmctl.adapters import saved, scripts
 from llmctl.plan import LossSettings, Precision, Rows, TrainingRecord
+from llmctl.planning import fact_cache
 from support.scripts import BASE, NF4, notebook, said, script, unsloth_script, write, write_run
 
 QLORA = f"quantization_config={NF4}"
@@ -160,6 +161,31 @@ def test_scripts_that_do_not_train_this_lora_say_nothing():
     write("broken.ipynb", '{"cells": ["trainer.train() lora"')
     Path("folder.py").mkdir()
     assert scripts.read_nearby(write_run()) == TrainingRecord()
+
+
+def test_a_script_that_hands_its_settings_to_a_module_is_followed():
+    body = script(load="load_in_8bit=eight_bit", output="folder").replace("\n", "\n    ")
+    write("src/training.py", f"def run(folder, eight_bit):{body}")
+    write("main.py", "from src.training import run\nrun('out/run', eight_bit=True)")
+    assert precision_near(write_run()) == (Precision(quant="int8"), "recorded")
+
+
+def test_with_a_cache_a_script_is_read_again_only_after_a_change(project, monkeypatch):
+    def read():
+        return scripts.read_nearby(run, fact_cache.cached)
+
+    run = write_run()
+    write("train.py", script())
+    assert read().rows.value[0].path is None
+    write("train.jsonl", "{}")
+    assert read().rows.value[0].path == project / "train.jsonl"
+    write("train.py", script(load=QLORA))
+    record = read()
+    assert record.precision.value == FOUR_BIT
+    monkeypatch.setattr(scripts, "PARSED_SCRIPTS", 0)
+    assert read() == record
+    write_run(r=4)
+    assert read() == TrainingRecord()
 
 
 def test_the_reader_is_not_imported_where_no_script_trains():

@@ -5,10 +5,8 @@
 Those are imported only once there is a script to read.
 """
 
-import logging
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -16,8 +14,8 @@ from pathlib import Path
 from llmctl import limits
 from llmctl.adapters import configs, find
 from llmctl.errors import LlmctlError
-from llmctl.facts import Status
-from llmctl.folders import shown, unreadable
+from llmctl.facts import Status as Status
+from llmctl.folders import ROW_SUFFIXES, children, shown, unreadable
 from llmctl.plan import TrainingRecord
 
 SUFFIXES = (".py", ".ipynb")
@@ -40,8 +38,9 @@ _USUAL_FOLDERS = (
     "finetuning",
 )
 _TRAINING_CALLS = (b".train(", b".backward(", b"unsloth_train(")
-_TRAINING_WORD = re.compile(rb"lora|peft|Lora|LoRA|Peft|LORA|Trainer")
-_log = logging.getLogger(__name__)
+_TRAINING_WORDS = (b"Trainer", b"peft", b"lora", b"Lora", b"LoRA")
+
+Cached = Callable[[object, list[Path], Callable[[], TrainingRecord]], TrainingRecord]  # As planning's fact cache.
 
 
 def is_script(file: Path) -> bool:
@@ -65,46 +64,51 @@ def read_given(file: Path, adapter: Path | None) -> TrainingRecord:
     return tie.record_for(script, tie.Run.of(adapter) if adapter else None, "given")
 
 
-def read_nearby(adapter: Path) -> TrainingRecord:
-    """Returns what the scripts near a run that trained it agree on. The record is empty if there is none."""
-    files = _likely_scripts(find.run_of(adapter))
+def read_nearby(adapter: Path, cached: Cached | None = None) -> TrainingRecord:
+    """Returns what the scripts near a run that trained it agree on. The record is empty if there is none.
+
+    With `cached`, they are read again only once one of them, or the adapter, has changed.
+    """
+    run = find.run_of(adapter)
+    roots = (run, Path.cwd(), *run.parents[:2])
+    files = list(islice(configs.files_near(roots, SUFFIXES, _USUAL_FOLDERS), limits.CONFIG_FILES))
     if not files:
         return TrainingRecord()
-    from llmctl.adapters.scripts import record, tie
-    from llmctl.adapters.scripts.python.memory import Budget
-    from llmctl.adapters.scripts.readings import read_script
-
-    run = tie.Run.of(adapter)
-    budget = Budget(SCRIPT_STEPS)
-    found: dict[tie.Tie, list[TrainingRecord]] = {}
-    for file in files:
-        try:
-            script = read_script(file, budget)
-            strength = tie.tie_of(script, run)
-            if strength >= tie.Tie.LIKELY:
-                is_sure = strength == tie.Tie.FOLDER or (strength == tie.Tie.SETTINGS and not run.is_older_than(script))
-                status: Status = "recorded" if is_sure else "guessed"
-                found.setdefault(strength, []).append(tie.record_for(script, run, status))
-        except Exception:  # Nobody asked for this file, so nothing in it may stop a load.
-            _log.debug("%s is passed over.", file, exc_info=True)
-    return record.agreed(found[max(found)]) if found else TrainingRecord()
+    if not cached:
+        return _read_among(files, adapter)
+    own = [file for file in children(find.folder_of(adapter)) if os.path.isfile(file)]
+    record = cached(("scripts", str(adapter)), [*files, *own], lambda: _read_among(files, adapter))
+    return _read_among(files, adapter) if _lacks_a_file(record) else record
 
 
-def _likely_scripts(run: Path) -> list[Path]:
-    """Returns the files nearby that seem to train a LoRA, or to import one that does, going by their bytes."""
-    contents = dict(_contents(run))
+def _lacks_a_file(record: TrainingRecord) -> bool:
+    """Whether a file of rows was not found. It may have been copied here since."""
+    named = [rows for fact in (record.rows, record.validation) if fact for rows in fact.value]
+    return any(not rows.path and rows.name.endswith(ROW_SUFFIXES) for rows in named)
+
+
+def _read_among(files: list[Path], adapter: Path) -> TrainingRecord:
+    likely = _likely_scripts(files, find.run_of(adapter))
+    if not likely:
+        return TrainingRecord()
+    from llmctl.adapters.scripts import tie
+
+    return tie.record_of_best(likely, tie.Run.of(adapter), SCRIPT_STEPS)
+
+
+def _likely_scripts(files: list[Path], run: Path) -> list[Path]:
+    """Returns those that seem to train a LoRA, or to import one that does. Those that name the run come first."""
+    contents = dict(_contents(files))
     found = [file for file, data in contents.items() if _seems_to_train(data)]
-    if modules := [re.escape(os.fsencode(file.stem)) for file in found[:PARSED_SCRIPTS] if file.suffix == ".py"]:
-        imports = re.compile(rb"(?:from|import) [\w.]{0,80}\b(?:%b)\b" % b"|".join(modules))
-        found += [file for file, data in contents.items() if file not in found and imports.search(data)]
+    modules = [os.fsencode(file.stem) for file in found[:PARSED_SCRIPTS] if file.suffix == ".py"]
+    found += [file for file, data in contents.items() if file not in found and _may_import(data, modules)]
     name = os.fsencode(run.name)
     return sorted(found, key=lambda file: name not in contents[file])[:PARSED_SCRIPTS]
 
 
-def _contents(run: Path) -> Iterator[tuple[Path, bytes]]:
-    roots = (run, Path.cwd(), *run.parents[:2])
+def _contents(files: list[Path]) -> Iterator[tuple[Path, bytes]]:
     bytes_left = SEARCHED_BYTES
-    for file in islice(configs.files_near(roots, SUFFIXES, _USUAL_FOLDERS), limits.CONFIG_FILES):
+    for file in files:
         with suppress(OSError):
             size = file.stat().st_size
             if size <= min(bytes_left, FOUND_SCRIPT_BYTES if file.suffix.lower() == ".py" else FOUND_NOTEBOOK_BYTES):
@@ -113,4 +117,8 @@ def _contents(run: Path) -> Iterator[tuple[Path, bytes]]:
 
 
 def _seems_to_train(data: bytes) -> bool:
-    return any(call in data for call in _TRAINING_CALLS) and bool(_TRAINING_WORD.search(data))
+    return any(call in data for call in _TRAINING_CALLS) and any(word in data for word in _TRAINING_WORDS)
+
+
+def _may_import(data: bytes, modules: list[bytes]) -> bool:
+    return any(module + b" import " in data or b"import " + module in data for module in modules)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from llmctl.adapters.scripts import formats
-from llmctl.adapters.scripts.libraries import tokenizers, trainers
+from llmctl.adapters.scripts.libraries import models, tokenizers, trainers
 from llmctl.adapters.scripts.libraries.trainers import Training
 from llmctl.adapters.scripts.python import texts
 from llmctl.adapters.scripts.python.values import (
@@ -73,7 +73,7 @@ def for_all_rows(filled: Prompting, empty: Prompting) -> Prompting:
 
 def prompting_of(training: Training, row: Value) -> Prompting:
     """Returns how the trainer was given a row."""
-    if not isinstance(row, Table):
+    if not isinstance(row, Table) or not models.writes_text(training.model):
         return Prompting()
     found = _of_row(training, row)
     is_built_anew = found.columns is not None and "instruction" in found.columns

@@ -24,19 +24,19 @@ from llmctl.plan import Precision, Rows, TrainingRecord
 _TOKENIZER_FILES = ("tokenizer_config.json", "chat_template.jinja")
 _STORED_QUANTISED = re.compile(r"bnb|[-_](4|8)-?bit|gptq|awq|int[48]|fp8", re.I)
 _WORDING_CHARS_SHOWN = 300
+_THINKING = "enable_thinking"
 
 
 def record_of(reading: Reading, script: Config, adapter: Path | None, base: str | None) -> TrainingRecord:
     """Returns the facts of one training. `base` is the one that the adapter's own config names."""
-    training, prompting = reading.training, reading.prompting
-    variables = dict(prompting.variables)
-    thinking = variables.pop("enable_thinking", None)
+    training = reading.training
+    prompting = reading.prompting
+    thinking = prompting.variables.get(_THINKING)
     values: dict[str, Any] = {
         "trainer": _trainer(training),
         "base": base_of(training, script),
         "earlier": _earlier(training, script),
         "revision": _revision(training),
-        "template": _template(training, prompting, variables, adapter),
         "thinking": thinking if isinstance(thinking, bool) else None,
         "rope": settings.rope_of(training),
         "validation": _validation(reading, script),
@@ -49,7 +49,7 @@ def record_of(reading: Reading, script: Config, adapter: Path | None, base: str 
         rows=_rows(reading, script),
         problems=_wording_note(prompting, script) + _unknown_earlier(training, script),
     )
-    return record.over(_precision(training, script, base))
+    return record.over(_precision(training, script, base)).over(_template(reading, script, adapter))
 
 
 def agreed(records: Sequence[TrainingRecord]) -> TrainingRecord:
@@ -119,25 +119,37 @@ def _precision(training: Training, script: Config, base: str | None) -> Training
     return TrainingRecord(precision=script.fact(precision))
 
 
-def _template(
-    training: Training, prompting: Prompting, variables: dict[str, Any], adapter: Path | None
-) -> dict[str, Any] | None:
+def _template(reading: Reading, script: Config, adapter: Path | None) -> TrainingRecord:
+    prompting = reading.prompting
     if form := prompting.format:
-        if formats.is_plain_pair(form):
-            return {"template": "completion"}
-        return {"jinja": formats.jinja_of(form, prompting.format_without_input or form)}
-    template = prompting.chat_template
-    arguments = {"template_args": variables} if variables else {}
-    if isinstance(template, str):
-        return {"jinja": template} | arguments
-    if template is ABSENT:
-        return None
-    # A template that the script changed, or took from another model, is known only by the tokenizer that it saved.
+        jinja = formats.jinja_of(form, prompting.format_without_input or form)
+        fields = {"template": "completion"} if formats.is_plain_pair(form) else {"jinja": jinja}
+        return TrainingRecord(template=script.fact(fields))
+    if prompting.chat_template is ABSENT:
+        return TrainingRecord()
+    variables = {name: value for name, value in prompting.variables.items() if name != _THINKING}
+    arguments: dict[str, Any] = {"template_args": variables} if variables else {}
+    if isinstance(prompting.chat_template, str):
+        return TrainingRecord(template=script.fact({"jinja": prompting.chat_template} | arguments))
+    if _has_bases_template(reading) or _has_tokenizer(adapter):
+        return TrainingRecord(template=script.fact(arguments))
+    if not adapter:
+        return TrainingRecord()
+    message = f"{script.source} may have changed the chat template, and no tokenizer was saved with the adapter."
+    fix = "Copy the tokenizer's files there from a checkpoint, or give --template."
+    return TrainingRecord(
+        template=replace(script.fact(arguments), status="guessed"),
+        problems=(Problem("warning", "template_not_saved", message, fix),),
+    )
+
+
+def _has_bases_template(reading: Reading) -> bool:
+    """Whether the script left the template alone, and did not take its tokenizer from another model."""
+    training = reading.training
     name = training.tokenizer.get("name_or_path") if training.tokenizer else UNKNOWN
     base = training.model.get(models.NAME)
     is_of_another = isinstance(name, str) and isinstance(base, str) and not names.same_model(name, base)
-    is_the_bases = template == tokenizers.OWN_TEMPLATE and not is_of_another
-    return arguments if is_the_bases or _has_tokenizer(adapter) else None
+    return reading.prompting.chat_template == tokenizers.OWN_TEMPLATE and not is_of_another
 
 
 def _has_tokenizer(adapter: Path | None) -> bool:

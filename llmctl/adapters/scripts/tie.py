@@ -1,5 +1,6 @@
 """Tells whether a script trained a run: by the folder that it saves in, or else by its base and its LoRA."""
 
+import logging
 import os
 import re
 from dataclasses import dataclass, replace
@@ -13,8 +14,9 @@ from llmctl.adapters.scripts import record, rows
 from llmctl.adapters.scripts.libraries import models
 from llmctl.adapters.scripts.libraries.trainers import Training
 from llmctl.adapters.scripts.python import texts
+from llmctl.adapters.scripts.python.memory import Budget
 from llmctl.adapters.scripts.python.values import Value, is_kind, strings
-from llmctl.adapters.scripts.readings import Reading, Script
+from llmctl.adapters.scripts.readings import Reading, Script, read_script
 from llmctl.adapters.trainers import unsloth
 from llmctl.adapters.trainers.common import Config, text_of
 from llmctl.bases import names
@@ -23,6 +25,7 @@ from llmctl.folders import as_path, shown
 from llmctl.plan import TrainingRecord
 
 _CLOCK_SLACK_SECONDS = 2  # Copying a project gives its files nearly the same time, in any order.
+_log = logging.getLogger(__name__)
 
 
 class Tie(IntEnum):
@@ -61,7 +64,25 @@ class Run:
         return changed > os.path.getmtime(weights) + _CLOCK_SLACK_SECONDS
 
 
-def tie_of(script: Script, run: Run) -> Tie:
+def record_of_best(files: list[Path], run: Run, steps: int) -> TrainingRecord:
+    """Returns what the scripts that are tied best to a run agree on. All together may take so many steps."""
+    budget = Budget(steps)
+    found: dict[Tie, list[TrainingRecord]] = {}
+    for file in files:
+        try:
+            script = read_script(file, budget)
+            tie = _tie_of(script, run)
+            if tie >= Tie.LIKELY:
+                is_sure = tie == Tie.FOLDER or (tie == Tie.SETTINGS and not run.is_older_than(script))
+                found.setdefault(tie, []).append(record_for(script, run, "recorded" if is_sure else "guessed"))
+        except Exception:  # Nobody asked for this file, so nothing in it may stop a load.
+            _log.debug("%s is passed over.", file, exc_info=True)
+    if budget.steps < 0:  # Those that were not read might have disagreed.
+        found = {tie: records for tie, records in found.items() if tie == Tie.FOLDER}
+    return record.agreed(found[max(found)]) if found else TrainingRecord()
+
+
+def _tie_of(script: Script, run: Run) -> Tie:
     """Returns the best tie of a script's trainings. Its defaults can tie it, and cannot rule it out."""
     certain = max((_tie(reading.training, script, run) for reading in script.certain), default=Tie.NONE)
     if certain == Tie.CONTRADICTED:

@@ -34,6 +34,12 @@ def is_unsloths(model: Thing) -> bool:
     return isinstance(loader, str) and bool(_UNSLOTH_CLASS.fullmatch(loader))
 
 
+def writes_text(attributes: Table) -> bool:
+    """Whether a model continues its prompt, as far as is known. A classifier's rows hold no answer in their text."""
+    loader = attributes.get(LOADER)
+    return not (isinstance(loader, str) and loader.endswith(("Classification", "Seq2SeqLM")))
+
+
 def call_class_method(python: Interpreter, owner: str, method: str, arguments: Arguments) -> Value:
     """Returns the result of a call such as AutoModelForCausalLM.from_pretrained(...)."""
     if _UNSLOTH_CLASS.fullmatch(owner):
