@@ -34,14 +34,16 @@ class Machine:
 
     def checkpoints(self, run: str) -> list[str]:
         """A run's checkpoints by step, then its final adapter, each as --adapter takes it."""
-        from llmctl.adapters.find import checkpoints, locate, run_of
+        from llmctl.adapters.find import checkpoints, locate, run_of, step_folder
 
         if not (folder := as_path(run)).is_dir():
             raise not_found("run", run, "--checkpoints takes the folder that the trainer wrote.")
         if not checkpoints(folder) and (inner := run_of(locate(folder))) != run_of(folder) and checkpoints(inner):
             self.reporter.note(f"Comparing the checkpoints of {shown(inner)}.")  # As in ms-swift's v0-… folders.
             folder = inner
-        if not (found := [str(path) for path in checkpoints(folder)]):
+        steps = {path: step_folder(path) for path in checkpoints(folder)}
+        found = [str(path) if step == path else f"{step.name.replace('=', '')}={path}" for path, step in steps.items()]
+        if not found:
             raise LlmctlError(f"{run} has no checkpoints.", "For a single adapter, pass --adapter.")
         return found + [f"final={folder}"] * (folder / "adapter_config.json").is_file()
 

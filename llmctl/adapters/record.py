@@ -86,7 +86,7 @@ def _card(config: Config) -> TrainingRecord:
 
 
 def _by_marks(own: Path, recorded: Values) -> TrainingRecord:
-    if "lora_parameters" in recorded:
+    if "lora_parameters" in recorded and not unsloth.is_from_a_mac(recorded):
         config = Config(recorded, own / find.CONFIG, find.CONFIG, run=own)
         return read_with(mlx.read, config)
     run = find.run_of(own)

@@ -68,6 +68,7 @@ _WORDS = _values_of(_MAYBE_TEXT)
 TEMPLATE_FIELDS: dict[str, Check] = {
     **dict.fromkeys(("template", "jinja", "tool_format", "response_prefix"), _MAYBE_TEXT),
     "saved_template": _is(bool),
+    "last_answer_only": _is(bool),
     "empty_thought": _MAYBE_SWITCH,
     "instruction_format": _or_null(_values_of(_TEXT)),
     "template_args": _is(dict),

@@ -6,18 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmctl.adapters import find, keys
+from llmctl.bases.names import SECOND_WEIGHTS, SWIFTS_TOWER
 from llmctl.errors import LlmctlError
 from llmctl.folders import check_is_data, children, read_json, shown
 from llmctl.tensors import Tensor, open_tensors
 
-_SWIFTS_TOWER = "vit.safetensors"
-# Their trainers load each of these over the base's weights, and so does llmctl.
-NAMES = (
-    _SWIFTS_TOWER,
-    "non_lora_trainables.bin",  # LLaVA and its many forks.
-    "non_lora_state_dict.bin",  # Qwen-VL-Series-Finetune.
-    "trainable_params.bin",  # LongLoRA.
-)
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 # The adapter itself, whole or merged models, a trainer's state, and a value head, which text does not need.
 _ACCOUNTED_FOR = re.compile(
@@ -35,7 +28,7 @@ def second_files(path: Path) -> list[Path]:
     if path.suffix == ".pth":
         return []
     files = [file for file in children(find.folder_of(path)) if file.suffix in _SUFFIXES]
-    return [file for file in files if file.name in NAMES or _holds_more_weights(file)]
+    return [file for file in files if file.name in SECOND_WEIGHTS or _holds_more_weights(file)]
 
 
 def _holds_more_weights(file: Path) -> bool:
@@ -50,11 +43,11 @@ def _holds_more_weights(file: Path) -> bool:
 def with_second_files(path: Path, tensors: Mapping[str, Tensor], *, quick: bool) -> dict[str, Tensor]:
     """Returns an adapter's tensors together with those saved beside it. `quick` opens no pickle."""
     if lacks_tower(folder := find.folder_of(path)):
-        message = f"ms-swift trained this adapter's vision tower too, but {shown(folder)} has no {_SWIFTS_TOWER}."
+        message = f"ms-swift trained this adapter's vision tower too, but {shown(folder)} has no {SWIFTS_TOWER}."
         raise LlmctlError(message, "Copy that file from the checkpoint.", code="missing_weights_file")
     more: dict[str, Tensor] = {}
     for file in second_files(path):
-        if file.name not in NAMES:
+        if file.name not in SECOND_WEIGHTS:
             message = f"{shown(file)} holds weights that are not in the adapter, and llmctl does not know their use."
             fix = (
                 f"If training loaded them over the base's, rename the file to {_name_to_give(file)}. "
@@ -69,7 +62,7 @@ def with_second_files(path: Path, tensors: Mapping[str, Tensor], *, quick: bool)
 
 
 def _name_to_give(file: Path) -> str:
-    return _SWIFTS_TOWER if file.suffix == ".safetensors" else "non_lora_trainables.bin"
+    return SWIFTS_TOWER if file.suffix == ".safetensors" else "non_lora_trainables.bin"
 
 
 def lacks_tower(folder: Path) -> bool:
@@ -79,4 +72,4 @@ def lacks_tower(folder: Path) -> bool:
     except LlmctlError:
         return False
     has_trained_tower = (arguments.get("tuner_type") or arguments.get("train_type")) == "lora_llm"
-    return has_trained_tower and not (folder / _SWIFTS_TOWER).exists()
+    return has_trained_tower and not (folder / SWIFTS_TOWER).exists()

@@ -42,7 +42,8 @@ def model_files(files: Iterable[str]) -> list[str]:
 
 def adapter_files(files: Iterable[str]) -> list[str]:
     files = list(files)
-    return small_files(files) + [name for name in names.ADAPTER_WEIGHTS if name in files][:1]
+    weights = [name for name in names.ADAPTER_WEIGHTS if name in files][:1]
+    return small_files(files) + weights + [name for name in names.SECOND_WEIGHTS if name in files]
 
 
 _SETTINGS = (small_files, config_file)  # Too small for their size to be worth a word.

@@ -30,6 +30,14 @@ _BNB_SUFFIX = re.compile(r"(-unsloth)?-bnb-4bit$", re.I)
 _FORMAT_SUFFIX = re.compile(r"(-(hf|bf16|fp16|(unsloth-)?bnb-[48]bit))+$", re.I)
 MLX_SUFFIX = re.compile(r"(-mlx)?-\d-?bit(-mlx|-dwq)?$", re.I)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # The first present wins.
+SWIFTS_TOWER = "vit.safetensors"
+# Trainers save these beside a LoRA and load them over the base's weights, and so does llmctl.
+SECOND_WEIGHTS = (
+    SWIFTS_TOWER,
+    "non_lora_trainables.bin",  # LLaVA and its many forks.
+    "non_lora_state_dict.bin",  # Qwen-VL-Series-Finetune.
+    "trainable_params.bin",  # LongLoRA.
+)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import groupby, islice
+from pathlib import Path
 
 from llmctl import limits
 from llmctl.engine import choices
@@ -19,6 +20,7 @@ from llmctl.engine.worker import Worker
 from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, too_long, unknown_model
 from llmctl.events import Prompt
 from llmctl.fingerprint import digest
+from llmctl.folders import unreadable
 from llmctl.plan import Adapter, PromptSpec
 from llmctl.prompts.messages import read_chat
 from llmctl.prompts.prompter import Prompter
@@ -149,6 +151,12 @@ class LocalEngine(Engine):
     def load_adapter(self, name: str, path: str) -> list[str]:
         if self._info.find(name) == BASE:
             raise RequestError(f"{name!r} is the base model's name.", "Give the adapter another.", param="name")
+        try:
+            return self._load_adapter(name, path)
+        except FileNotFoundError as error:  # Trainers delete old checkpoints at any moment.
+            raise unreadable(Path(error.filename or path), error) from error
+
+    def _load_adapter(self, name: str, path: str) -> list[str]:
         model, remarks = self._read_adapter(name, path)
         if (model.adapter and model.adapter.rewrites_base) or self._rewriter():
             message = f"{self._rewriter() or name!r} rewrites the base's weights, so it is served alone."

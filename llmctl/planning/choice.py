@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmctl.adapters import find, listing
+from llmctl.adapters.second_file import lacks_tower
 from llmctl.bases import caches, hub
 from llmctl.bases.names import HubName, from_cache_path
 from llmctl.bases.weights import has_weights
@@ -171,7 +172,7 @@ def find_adapter(source: str, reporter: Reporter) -> Path:
 
 
 def _is_whole(folder: Path) -> bool:
-    return bool(find.weights_file(folder)) and (folder / find.CONFIG).is_file()
+    return bool(find.weights_file(folder)) and (folder / find.CONFIG).is_file() and not lacks_tower(folder)
 
 
 def find_tokenizer(source: str, reporter: Reporter) -> Path:

@@ -176,7 +176,7 @@ def _training(adapter: Adapter) -> dict[str, Any]:
         "max_steps": progress.max_steps,
         "epoch": progress.epoch,
         "loss": progress.loss,
-        "checkpoints": [checkpoint.name for checkpoint in checkpoints],
+        "checkpoints": [find.step_folder(checkpoint).name for checkpoint in checkpoints],
         "best_checkpoint": str(progress.best) if progress.best else None,
     }
 

@@ -19,5 +19,6 @@ class PromptRecord:
     system_origin: str | None = None  # How `system` is known.
     thinking: bool | None = None
     empty_thought: bool | None = None  # Whether swift put one before each answer that had no thought.
+    last_answer_only: bool = False  # Training scored no earlier answer of a chat.
     response_prefix: str | None = None  # Text that every answer was made to start with. Even "" is one.
     stop_tokens: tuple[str, ...] = ()

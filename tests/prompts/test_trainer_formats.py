@@ -155,6 +155,8 @@ def factory(**fields):
         (factory(thinking=True, template_args={"preserve_thinking": False}), THOUGHT + "A", THOUGHT + "A"),
         (swift(empty_thought=True), "A", EMPTY + "A"),
         (swift(empty_thought=False), "A", "A"),
+        (factory(thinking=True, last_answer_only=True), THOUGHT + "A", "A"),
+        (swift(empty_thought=True, last_answer_only=True), "A", "A"),
     ],
 )
 def test_an_earlier_answer_is_written_as_in_a_training_row(byte_level, record, answer, written):

@@ -63,7 +63,9 @@ def read(config: Config) -> TrainingRecord:
 
 
 def _template(config: Config) -> dict[str, Any]:
-    return {
+    masks_history = is_on(config.get("mask_history")) and not is_on(config.get("preserve_thinking"))
+    is_last_only = masks_history or config.get("stage") not in (None, "sft", "pt")
+    return ({"last_answer_only": True} if is_last_only else {}) | {
         "template": "completion" if config.get("stage") == "pt" else config.text("template"),
         "tool_format": config.text("tool_format"),
         "template_args": thought_keeping(config),

@@ -70,6 +70,10 @@ def _template(config: Config) -> Fact[dict[str, Any]] | None:
         "template_args": thought_keeping(config),
         "response_prefix": prefix if isinstance(prefix, str) else None,
     }
+    # Its preference training defaults to last_round, and args.json holds what was chosen.
+    is_preference = config.get("rlhf_type") not in (None, "orpo") and not config.get("multi_turn_scheduler")
+    if "last_round" in (config.text("loss_scale") or ("last_round" if is_preference else "")):
+        template["last_answer_only"] = True
     is_left_to_swift = _is_as_typed(config) and not template["template"] and not template["saved_template"]
     return None if is_left_to_swift else config.fact(template)
 

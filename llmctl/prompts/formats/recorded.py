@@ -28,7 +28,7 @@ def _with_trained_history(form: Format, key: str, record: PromptRecord) -> Forma
 
     The tables follow the trainers' own chat commands, which drop the thoughts of earlier answers.
     """
-    if form.thought is None:
+    if form.thought is None or record.last_answer_only:
         return form
     if key.startswith("llamafactory:"):
         return replace(form, keeps_thoughts="while thinking", past_thought=form.empty_thought)
