@@ -3,6 +3,7 @@
 import errno
 import gc
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -157,6 +158,8 @@ def run(args: Sequence[str]) -> int:
     """Run a command line, and return its exit code."""
     if _wants_debug(args):
         _log_everything()
+    else:  # The library says nothing by itself, but a user must hear of an encoding that was guessed.
+        logging.getLogger("llmctl.text").addHandler(logging.lastResort)  # type: ignore[arg-type]
     try:
         try:
             # Not Typer's main(), which on Windows expands wildcards and variables in a prompt.
@@ -180,8 +183,6 @@ def _wants_debug(args: Sequence[str]) -> bool:
 
 def _log_everything() -> None:
     """A fault on the engine's thread fails only its requests, so its traceback is in the log alone."""
-    import logging
-
     logging.basicConfig(format="%(message)s")
     logging.getLogger("llmctl").setLevel(logging.DEBUG)
 

@@ -120,6 +120,20 @@ class Resize:
     drops_alpha: bool = False  # Transparent pixels show their own colour, and are not laid over white.
 
 
+# What a trainer was told of the template, in its own words. With no keys, it applied the tokenizer's own.
+#   template            Its name for a format. "completion" is raw text, and "pretrain" is BOS and raw text.
+#   saved_template      It rendered the tokenizer's own template, whatever `template` names.
+#   jinja               A template's source.
+#   instruction_format  Axolotl's dataset type, where that is a mapping.
+#   template_args       Variables that the template was given.
+#   tool_format         LLaMA-Factory's tool_format, or ms-swift's agent_template.
+#   empty_thought       Whether ms-swift put one before each answer that had no thought.
+#   last_answer_only    No earlier answer of a chat was scored.
+#   response_prefix     Text that every answer was made to start with. Even "" is one.
+#   stop_tokens         Further markers that end a turn.
+TrainedTemplate = dict[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingRecord:
     """How an adapter was trained. A field that is None is unknown; a fact whose value is None says there was none."""
@@ -129,7 +143,7 @@ class TrainingRecord:
     hub: Fact[str] | None = None  # Whose id `base` is, if it is one.
     revision: Fact[str] | None = None
     precision: Fact[Precision] | None = None
-    template: Fact[dict[str, Any]] | None = None  # Fields of a PromptRecord. With none, the tokenizer's own template.
+    template: Fact[TrainedTemplate] | None = None
     thinking: Fact[bool | None] | None = None
     system: Fact[str | None] | None = None
     rope: Fact[Rope | None] | None = None
@@ -140,6 +154,15 @@ class TrainingRecord:
     resize: Fact[Resize] | None = None
     sampling: Fact[Sampling] | None = None  # What suits its answers, or what the user saved for it.
     problems: tuple[Problem, ...] = ()
+
+    @property
+    def trainer_name(self) -> str | None:
+        return self.trainer.value if self.trainer else None
+
+    @property
+    def template_settings(self) -> TrainedTemplate:
+        """Returns what is known of the template, which is nothing if it is unknown."""
+        return self.template.value if self.template else {}
 
     @property
     def row_files(self) -> list[Rows]:

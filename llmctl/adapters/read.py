@@ -118,7 +118,7 @@ def _start_of(path: Path, init: str | None) -> Path | None:
     return next(filter(None, starts), None)
 
 
-def conversion_files(path: Path) -> list[Path]:
+def companion_files(path: Path) -> list[Path]:
     """Returns the files of weights that reading an adapter needs, besides its own."""
     return [*_plain_lora_files(path), *second_files(path)]
 

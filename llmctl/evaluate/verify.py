@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 from llmctl import limits, loader, planning
 from llmctl.adapters import find
@@ -22,8 +21,8 @@ from llmctl.evaluate.scoring import run_all
 from llmctl.facts import Fact
 from llmctl.fingerprint import digest
 from llmctl.folders import shown
-from llmctl.plan import Adapter, LossSettings, Plan, Precision, Rows, TrainingRecord
-from llmctl.planning import fact_cache, known, verified
+from llmctl.plan import Adapter, LossSettings, Plan, Precision, Rows, TrainedTemplate, TrainingRecord
+from llmctl.planning import fact_cache, verified
 from llmctl.planning.model import trained_prompt
 from llmctl.planning.nearby_rows import TRL_MAX_LENGTH, validation_candidates
 from llmctl.planning.row_tokens import EncodedRow, RowEncoder
@@ -86,7 +85,7 @@ class _Reading:
     """One set of validation rows, encoded with one template and system prompt."""
 
     rows: tuple[Rows, ...]
-    template: dict[str, Any]  # As a record has it.
+    template: TrainedTemplate
     template_name: str
     system: str | None  # The one that all the rows then have.
     is_system_shared: bool
@@ -149,7 +148,7 @@ class _Run:
         return list(readings.values())
 
     def _encode(self, examples: Sequence[Example], prompter: Prompter, most_tokens: int) -> tuple[EncodedRow, ...]:
-        encoder = RowEncoder(prompter, ends_at_stop=known.trainer_of(self._record) in (swift.NAME, axolotl.NAME))
+        encoder = RowEncoder(prompter, ends_at_stop=self._record.trainer_name in (swift.NAME, axolotl.NAME))
         encoded = []
         for example in examples:
             row = encoder.encode(example)

@@ -11,7 +11,6 @@ from llmctl.adapters.trainers import axolotl, llamafactory, swift, unsloth
 from llmctl.errors import LlmctlError, Problem
 from llmctl.fingerprint import digest
 from llmctl.plan import Adapter, Base, ImageSpec, Plan, Resize, TrainingRecord
-from llmctl.planning.known import trainer_of
 from llmctl.planning.placement import transformers_dtype
 from llmctl.prompts.files import read_json
 from llmctl.wording import some
@@ -47,7 +46,7 @@ def choose_images(
     resize, how = _resize(record, config, adapter)
     if as_released:  # 0.1.0 opened images as a viewer does, and did not know of Unsloth's resizing.
         resize = (
-            Resize() if trainer_of(record) == unsloth.NAME else replace(resize, ignores_exif=False, drops_alpha=False)
+            Resize() if record.trainer_name == unsloth.NAME else replace(resize, ignores_exif=False, drops_alpha=False)
         )
     frame = next(((config[start], config.get(end)) for start, end in _FRAMES if start in config), (None, None))
     spec = ImageSpec(processor=folder, model_type=kind, frame=frame, resize=resize, digest=digest(settings, resize))
@@ -63,7 +62,7 @@ def _settings(folder: Path) -> tuple[object, ...]:
 
 def _resize(record: TrainingRecord, config: dict[str, Any], adapter: Adapter | None) -> tuple[Resize, str]:
     """Returns what the trainer did to each image, and that in words."""
-    trainer = trainer_of(record)
+    trainer = record.trainer_name
     if record.resize:
         resize, why = record.resize.value, record.resize.reason
     else:
@@ -95,7 +94,7 @@ def _default_resize(trainer: str | None, config: dict[str, Any], adapter: Adapte
 
 def _as_opened(resize: Resize, record: TrainingRecord) -> Resize:
     """Adds where the trainer opened an image otherwise than a viewer does."""
-    trainer = trainer_of(record)
+    trainer = record.trainer_name
     # `datasets` turns the images that it decodes. LLaMA-Factory lets it decode those that lie inside a data set.
     holds_images = any(rows.path and rows.path.suffix in (".parquet", ".arrow") for rows in record.row_files)
     if trainer == swift.NAME or (trainer == llamafactory.NAME and not holds_images):

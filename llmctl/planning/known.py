@@ -8,12 +8,11 @@ from llmctl.adapters import find
 from llmctl.adapters.trainers import axolotl, llamafactory, swift, trl, unsloth
 from llmctl.bases import names
 from llmctl.errors import Problem
-from llmctl.facts import SAVED_RECORD, Fact
+from llmctl.facts import Fact
 from llmctl.folders import shown
 from llmctl.models.shape import text_config
-from llmctl.plan import Base, Plan, Rope, TrainingRecord
+from llmctl.plan import Base, Plan, Rope, TrainedTemplate, TrainingRecord
 from llmctl.prompts import formats
-from llmctl.prompts.choose import PromptRecord
 from llmctl.request import Sampling
 from llmctl.settings import Settings
 
@@ -23,34 +22,14 @@ _WITH_SYSTEM_IN_ROWS = (trl.NAME, unsloth.NAME)
 _BESIDE_A_TEMPLATE = ("template_args", "tool_format", "empty_thought", "stop_tokens")
 
 
-def trainer_of(record: TrainingRecord) -> str | None:
-    return record.trainer.value if record.trainer else None
-
-
 def has_own_templates(record: TrainingRecord) -> bool:
     """Whether the template that is saved with the tokenizer may not be the one that was trained."""
-    return trainer_of(record) in _WITH_OWN_TEMPLATES
-
-
-def prompt_record(record: TrainingRecord) -> PromptRecord:
-    return PromptRecord(
-        source=_file_of(record.template) or PromptRecord.source,
-        origin=record.template.reason if record.template else PromptRecord.origin,
-        trainer=trainer_of(record),
-        system=record.system.value if record.system else None,
-        system_origin=record.system.reason if record.system else None,
-        thinking=record.thinking.value if record.thinking else None,
-        **record.template.value if record.template else {},
-    )
-
-
-def _file_of(fact: Fact[Any] | None) -> str | None:
-    return None if not fact else SAVED_RECORD if fact.saved else fact.source
+    return record.trainer_name in _WITH_OWN_TEMPLATES
 
 
 def likely_template(record: TrainingRecord, base: Base) -> str | None:
     """The template that this trainer pairs with this base, as --template takes it."""
-    trainer = trainer_of(record)
+    trainer = record.trainer_name
     by_name = (formats.likely(trainer, names.model_name(name)) for name in (base.recorded, base.resolved) if name)
     return next(filter(None, by_name), None) or formats.likely(trainer, None, (base.config or {}).get("model_type"))
 
@@ -60,13 +39,13 @@ def with_likely_template(record: TrainingRecord, base: Base) -> TrainingRecord:
     likely = likely_template(record, base) if has_own_templates(record) and not record.template else None
     if not likely:
         return record
-    guess = Fact[dict[str, Any]]({"template": likely}, "guessed", f"{trainer_of(record)}'s usual one for this base")
+    guess = Fact[TrainedTemplate]({"template": likely}, "guessed", f"{record.trainer_name}'s usual one for this base")
     return replace(record, template=guess)
 
 
 def check_unknowns(settings: Settings, adapter: Path, record: TrainingRecord) -> list[Problem]:
     """Says what would settle the template or the system prompt, if training left no record of it."""
-    trainer, run = trainer_of(record), shown(find.run_of(adapter))
+    trainer, run = record.trainer_name, shown(find.run_of(adapter))
     is_guessed = not record.template or (record.template.is_guess and not record.template.saved)
     if has_own_templates(record) and is_guessed and settings.template == "auto":
         taken = (
@@ -98,7 +77,7 @@ def with_flags(plan: Plan, name: str) -> TrainingRecord:
     if settings.quant != "auto":
         facts["precision"] = Fact(plan.precision, "given", "--quant")
     if settings.template != "auto" and spec.template:
-        is_built_in = formats.find(settings.template, trainer_of(record))
+        is_built_in = formats.find(settings.template, record.trainer_name)
         chosen = {"template": spec.template_name} if is_built_in else {"jinja": spec.template}
         facts["template"] = Fact(with_template(record, chosen), "given", "--template")
     if settings.system is not None:
@@ -122,6 +101,6 @@ def _flagged_sampling(settings: Settings) -> Sampling | None:
     return Sampling(**flagged) if flagged else None
 
 
-def with_template(record: TrainingRecord, chosen: dict[str, str]) -> dict[str, Any]:
-    recorded = record.template.value if record.template else {}
+def with_template(record: TrainingRecord, chosen: dict[str, str]) -> TrainedTemplate:
+    recorded = record.template_settings
     return {name: value for name, value in recorded.items() if name in _BESIDE_A_TEMPLATE} | chosen

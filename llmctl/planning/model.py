@@ -132,7 +132,7 @@ def _prompt(
         except LlmctlError as error:
             findings.problems.append(as_problem(error))
     folder = find.folder_of(adapter.path) if adapter and adapter.format != "minimind" else None
-    spec, reasons, problems = choose_prompt(settings, folder, base_folder, known.prompt_record(record))
+    spec, reasons, problems = choose_prompt(settings, folder, base_folder, record)
     for topic, reason in reasons.items():
         findings.add(topic, reason)
     if not findings.has_errors:  # They would only follow from that error.

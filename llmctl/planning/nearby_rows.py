@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from llmctl import limits
 from llmctl.adapters import find
@@ -18,7 +18,7 @@ from llmctl.adapters.trainer_log import TrainerLog
 from llmctl.errors import LlmctlError
 from llmctl.facts import Fact
 from llmctl.folders import ROW_SUFFIXES, children, shown
-from llmctl.plan import PromptSpec, Rows, Split, TrainingRecord
+from llmctl.plan import PromptSpec, Rows, Split, TrainedTemplate, TrainingRecord
 from llmctl.planning import fact_cache, row_facts
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class _Match:
     """A file, read in one way, whose tokens come to about what the log counted."""
 
     rows: Rows
-    template: dict[str, Any] | None  # None is the record's own.
+    template: TrainedTemplate | None  # None is the record's own.
     error: float  # As a share of the logged count. Exactly 0 only if every row was counted.
 
 
@@ -148,11 +148,11 @@ def _by_tokens(
     return TrainingRecord(rows=found, template=None if best.template is None else found.of(best.template))
 
 
-def _possible_templates(record: TrainingRecord, examples: "list[Example]") -> list[dict[str, Any] | None]:
+def _possible_templates(record: TrainingRecord, examples: "list[Example]") -> list[TrainedTemplate | None]:
     """Returns the templates that these rows may have been trained with. None is the one that is known already."""
     if not row_facts.is_template_open(record) or any(example.request.prompt for example in examples):
         return [None]
-    recorded = record.template.value if record.template else {}
+    recorded = record.template_settings
     own = {name: value for name, value in recorded.items() if name == "template_args"}
     return [own, row_facts.RAW_TEXT] if all(example.is_text_pair for example in examples) else [own]
 

@@ -15,7 +15,7 @@ from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_er
 from llmctl.facts import Fact
 from llmctl.folders import shown
 from llmctl.plan import Adapter, Base, Plan, Precision, TrainingRecord
-from llmctl.planning import choice, defaults, known, precision, restoring, rungs, uploads
+from llmctl.planning import choice, defaults, precision, restoring, rungs, uploads
 from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
 from llmctl.planning.model import Findings, ModelPlan, plan_adapter_on, plan_bare
 from llmctl.planning.placement import Placement, place, too_large
@@ -121,7 +121,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         device=placement.device,
         cards=tuple(placement.cards),
         runner=placement.runner,
-        plain_towers=bool(sources) and known.trainer_of(sources[0].record) == swift.NAME,
+        plain_towers=bool(sources) and sources[0].record.trainer_name == swift.NAME,
         context=context,
         reasons=findings.reasons,
         problems=tuple(by_severity),
@@ -210,15 +210,17 @@ def _with_path(problem: Problem, path: Path) -> Problem:
 
 
 def _progress_notes(path: Path, named: str) -> list[Problem]:
-    """For a run folder that stands for its last checkpoint."""
-    if not find.is_checkpoint(path) or path.name in named:
+    """Says what there is to know about the last checkpoint, where a run's folder stands for that."""
+    name = find.step_folder(path).name
+    if not find.is_checkpoint(path) or name in named:
         return []
-    progress, notes = read_progress(path), []
+    progress = read_progress(path)
+    notes = []
     if not progress.finished:
-        message = f"Training is unfinished: {path.name} is at step {progress.step} of {progress.max_steps}."
+        message = f"Training is unfinished: {name} is at step {progress.step} of {progress.max_steps}."
         notes.append(Problem("note", "unfinished", message))
-    if progress.best and progress.best.name != path.name:
-        message = f"{path.name} is the last checkpoint, but training found {progress.best.name} the best."
+    if progress.best and progress.best.name != name:
+        message = f"{name} is the last checkpoint, but training found {progress.best.name} the best."
         notes.append(
             Problem("note", "best_checkpoint", message, f"For that one, give --adapter {shown(progress.best)}")
         )

@@ -11,7 +11,6 @@ from llmctl.bases import names
 from llmctl.errors import Problem
 from llmctl.facts import Fact
 from llmctl.plan import Adapter, Base, Precision, TrainingRecord
-from llmctl.planning import known
 from llmctl.settings import Settings
 
 Trained = Sequence[tuple[Adapter, Fact[Precision] | None]]  # Each adapter, with the precision of its training.
@@ -37,7 +36,7 @@ def trained_precision(adapter: Adapter, record: TrainingRecord) -> Fact[Precisio
 
 def hinted_by_weights(adapter: Adapter, record: TrainingRecord) -> Fact[Precision] | None:
     """Returns NF4, as a guess, for weights of the type that TRL gives only to a QLoRA."""
-    if known.trainer_of(record) == trl.NAME and trl.has_qlora_weights(adapter):
+    if record.trainer_name == trl.NAME and trl.has_qlora_weights(adapter):
         return Fact(_NF4, "guessed", "its bf16 weights, which TRL gives a QLoRA")
     return None
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from llmctl import limits
 from llmctl.adapters import scripts
@@ -10,15 +10,15 @@ from llmctl.adapters.trainers import mlx, trl
 from llmctl.errors import LlmctlError, Problem
 from llmctl.facts import Fact
 from llmctl.folders import shown
-from llmctl.plan import Rows, TrainingRecord
+from llmctl.plan import Rows, TrainedTemplate, TrainingRecord
 from llmctl.planning import fact_cache, known
 from llmctl.request import Sampling
 
 if TYPE_CHECKING:  # Reading rows takes imports that a warm start does without.
     from llmctl.data.examples import Example
 
-RAW_TEXT: dict[str, Any] = {"template": "completion"}
-OWN_TEMPLATE: dict[str, Any] = {}  # The one that was saved with the tokenizer.
+RAW_TEXT: TrainedTemplate = {"template": "completion"}
+OWN_TEMPLATE: TrainedTemplate = {}  # The one that was saved with the tokenizer.
 
 
 def with_row_facts(record: TrainingRecord, *, is_given: bool = False) -> TrainingRecord:
@@ -93,17 +93,17 @@ def _is_trained_as_stored(record: TrainingRecord, examples: "list[Example]") -> 
     """Whether the trainer takes rows of this shape as they are, with no script to build prompts from them."""
     from llmctl.data.training import is_chat
 
-    trainer = known.trainer_of(record)
+    trainer = record.trainer_name
     if trainer in (trl.NAME, mlx.NAME) and all(example.is_text_pair for example in examples):
         return True
     return known.has_own_templates(record) or all(map(is_chat, examples))
 
 
-def _template(record: TrainingRecord, examples: "list[Example]", seen: Fact[None]) -> Fact[dict[str, Any]] | None:
+def _template(record: TrainingRecord, examples: "list[Example]", seen: Fact[None]) -> Fact[TrainedTemplate] | None:
     """Returns the template that the trainer applies to rows of this shape, where that adds to the record."""
     if not is_template_open(record) or not _is_trained_as_stored(record, examples):
         return None
-    if known.trainer_of(record) == trl.NAME and all(example.is_text_pair for example in examples):
+    if record.trainer_name == trl.NAME and all(example.is_text_pair for example in examples):
         # Rows that no file of the run names may have gone through a script that made chats of them.
         return (replace(seen, status="guessed") if seen.status == "given" else seen).of(RAW_TEXT)
     return None if record.template else seen.of(OWN_TEMPLATE)
@@ -117,4 +117,4 @@ def is_template_open(record: TrainingRecord) -> bool:
     if not template:
         return True
     is_settled = template.saved or template.status == "verified" or scripts.is_script(Path(template.source))
-    return known.trainer_of(record) == trl.NAME and not is_settled
+    return record.trainer_name == trl.NAME and not is_settled

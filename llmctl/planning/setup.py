@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from llmctl.facts import Fact, Setup
-from llmctl.plan import Precision, PromptSpec
-from llmctl.planning import known
+from llmctl.plan import Precision, PromptSpec, TrainedTemplate
 from llmctl.planning.model import ModelPlan
 from llmctl.prompts import formats
+from llmctl.prompts.choose_template import OWN_NAMES
 from llmctl.settings import Settings
 
 NO_RECORD = "the lack of any record"
@@ -68,25 +68,20 @@ def _template(model: ModelPlan, settings: Settings) -> Fact[Any]:
     return Fact(None, "guessed", f"{owner} tokenizer") if model.adapter else _BASES_FILES
 
 
-def _was_passed_over(trained: dict[str, Any], model: ModelPlan) -> bool:
+def _was_passed_over(trained: TrainedTemplate, model: ModelPlan) -> bool:
     """Whether training named a template that llmctl does not have, so that the tokenizer's stands in for it."""
     name = trained.get("template")
-    if (
-        not name
-        or trained.get("saved_template")
-        or trained.get("jinja")
-        or name.startswith(("tokenizer_default", "jinja"))
-    ):
+    if not name or trained.get("saved_template") or trained.get("jinja") or name.startswith(OWN_NAMES):
         return False
-    return not formats.find(name, known.trainer_of(model.record), recorded=True)
+    return not formats.find(name, model.record.trainer_name, recorded=True)
 
 
 def _is_trained_template(model: ModelPlan) -> bool:
     """Whether the template that --template gives is the one that the record names."""
     spec: PromptSpec = model.prompt
-    trained = model.record.template.value if model.record.template else {}
+    trained = model.record.template_settings
     name = trained.get("template")
-    key = formats.find(name, known.trainer_of(model.record), recorded=True) if name else None
+    key = formats.find(name, model.record.trainer_name, recorded=True) if name else None
     return spec.template_name == key or spec.template == trained.get("jinja")
 
 

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from llmctl import limits
 from llmctl.adapters import configs, find
@@ -10,7 +9,7 @@ from llmctl.bases import names
 from llmctl.data.training import examples_of, system_prompts
 from llmctl.errors import LlmctlError
 from llmctl.folders import shown
-from llmctl.plan import Plan, PromptSpec, TrainingRecord
+from llmctl.plan import Plan, PromptSpec, TrainedTemplate, TrainingRecord
 from llmctl.planning import known
 from llmctl.prompts import formats, sample
 from llmctl.request import BASE
@@ -44,10 +43,10 @@ def suspects_of(plan: Plan, name: str | None = None) -> Suspects:
     for text, source in found:
         if text and len(systems) < limits.PROBE_SYSTEMS:
             systems.setdefault(text, source)
-    return Suspects(likely, formats.candidates(known.trainer_of(record)), systems)
+    return Suspects(likely, formats.candidates(record.trainer_name), systems)
 
 
-def prompt_candidates(plan: Plan, name: str, *, with_systems: bool) -> list[tuple[dict[str, Any], str | None]]:
+def prompt_candidates(plan: Plan, name: str, *, with_systems: bool) -> list[tuple[TrainedTemplate, str | None]]:
     """Returns pairs of a template, as a record has it, and a system prompt. The planned pair is first.
 
     The others each differ from it in one part that is only a guess, or that a flag overrules.
@@ -56,7 +55,7 @@ def prompt_candidates(plan: Plan, name: str, *, with_systems: bool) -> list[tupl
     setup = plan.setups[name]
     suspects = suspects_of(plan, name)
     flagged = known.with_flags(plan, name)
-    template = record.template.value if record.template else {}
+    template = record.template_settings
     system = record.system.value if record.system else None
     pairs = [(template, system), (flagged.template.value if flagged.template else template, plan.prompts[name].system)]
     if setup.system.is_guess and with_systems:
@@ -84,7 +83,7 @@ def _nearby_records(plan: Plan, name: str) -> list[TrainingRecord]:
 
 def _template_of(record: TrainingRecord) -> str | None:
     name = record.template.value.get("template") if record.template else None
-    return formats.find(name, known.trainer_of(record)) if name else None
+    return formats.find(name, record.trainer_name) if name else None
 
 
 def _systems_in(record: TrainingRecord) -> list[tuple[str | None, str]]:

@@ -118,7 +118,7 @@ def _from_nearby(adapter: Path, own: TrainingRecord, reads_scripts: bool) -> Tra
         record = _agreed(found, adapter, "Name the one that training used with --trained-with.")
         message = f"{found[0].source} trains into {shown(find.run_of(adapter))}, so its settings are used."
         return record.over(TrainingRecord(problems=(Problem("note", "found_config", message),)))
-    is_run_by_command = known.has_own_templates(own) or (known.trainer_of(own) == mlx.NAME and own.rows)
+    is_run_by_command = known.has_own_templates(own) or (own.trainer_name == mlx.NAME and own.rows)
     if is_run_by_command or not reads_scripts:
         return TrainingRecord()
     record = scripts.read_nearby(adapter)

@@ -4,25 +4,22 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.errors import LlmctlError, Problem
-from llmctl.plan import PromptSpec
+from llmctl.plan import PromptSpec, TrainingRecord
 from llmctl.prompts import jinja
 from llmctl.prompts.choose_template import Choice, TemplateChooser
 from llmctl.prompts.files import TokenizerFiles, read_folder
 from llmctl.prompts.formats.catalog import table_of
-from llmctl.prompts.record import PromptRecord
 from llmctl.settings import Settings
-
-__all__ = ["PromptRecord", "choose_prompt"]
 
 
 def choose_prompt(
-    settings: Settings, adapter_folder: Path | None, base_folder: Path | None, record: PromptRecord | None = None
+    settings: Settings, adapter_folder: Path | None, base_folder: Path | None, record: TrainingRecord | None = None
 ) -> tuple[PromptSpec, dict[str, str], list[Problem]]:
     """The spec; the reasons for its "tokenizer", "template", "system" and "stops"; and what is wrong.
 
     `base_folder` holds the base's tokenizer, and is None while the base is out of reach.
     """
-    record = record or PromptRecord()
+    record = record or TrainingRecord()
     problems: list[Problem] = []
     folders = {"--tokenizer": _given_tokenizer(settings, problems), "adapter": adapter_folder, "base": base_folder}
     found = {owner: _read(folder, problems) for owner, folder in folders.items()}
@@ -45,7 +42,8 @@ def choose_prompt(
         stop_ids=stop_ids,
         fallback=choice.fallback,
         thinking=settings.think,
-        whole_rows=table_of(record.trainer) == "axolotl" and not record.instruction_format,
+        whole_rows=table_of(record.trainer_name) == "axolotl"
+        and not record.template_settings.get("instruction_format"),
         saved_twin=choice.saved_twin,
     )
     said = [f"{token.strip()} ({why})" for token, why in stops.items()]
@@ -90,24 +88,25 @@ def _choose_tokenizer(found: dict[str, TokenizerFiles], problems: list[Problem])
     return TokenizerFiles(), "unknown until the base is at hand"
 
 
-def _choose_system(settings: Settings, record: PromptRecord, choice: Choice) -> tuple[str | None, str]:
+def _choose_system(settings: Settings, record: TrainingRecord, choice: Choice) -> tuple[str | None, str]:
     if settings.system is not None:
         return settings.system, "given with --system"
-    if record.system is not None:
-        return record.system, record.system_origin or record.origin
+    if record.system and record.system.value is not None:
+        return record.system.value, record.system.reason
     if choice.system:
-        return choice.system, f"{record.trainer}'s default for {record.template}"
+        return choice.system, f"{record.trainer_name}'s default for {record.template_settings.get('template')}"
     return None, "none is recorded, so the template's default, if it has one"
 
 
 def _stop_tokens(
-    choice: Choice, found: dict[str, TokenizerFiles], record: PromptRecord, variables: dict[str, Any]
+    choice: Choice, found: dict[str, TokenizerFiles], record: TrainingRecord, variables: dict[str, Any]
 ) -> dict[str, str]:
     """Each marker, with where it comes from."""
     stops = [(token, "ends a turn in the template") for token in choice.stops]
     if choice.source and not choice.stops and (end := jinja.turn_end(choice.source, variables)):
         stops.append((end, "ends a turn in the template"))
-    stops += [(token, f"recorded in {record.source}") for token in record.stop_tokens]
+    if record.template:
+        stops += [(token, record.template.reason) for token in record.template.value.get("stop_tokens", ())]
     for owner, files in found.items():
         stops.append((files.special_tokens.get("eos_token", ""), f"the {owner.lstrip('-')}'s EOS"))
     first: dict[str, str] = {}

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.errors import LlmctlError, Problem
+from llmctl.facts import SAVED_RECORD
+from llmctl.plan import TrainedTemplate, TrainingRecord
 from llmctl.prompts import formats, jinja
 from llmctl.prompts.answers.reasoning import opens_reasoning
 from llmctl.prompts.files import TokenizerFiles, read_template
@@ -14,11 +16,10 @@ from llmctl.prompts.formats.catalog import table_of
 from llmctl.prompts.formats.compiler import expression, literal
 from llmctl.prompts.formats.format import Format
 from llmctl.prompts.messages import THINKING_SWITCHES
-from llmctl.prompts.record import PromptRecord
 from llmctl.settings import Settings
 
 _COMMON = "chatml, alpaca, markers, llama3, vicuna"
-_OWN = ("tokenizer_default", "jinja")  # Axolotl's names for the template that is saved with the tokenizer.
+OWN_NAMES = ("tokenizer_default", "jinja")  # Axolotl's names for the template that is saved with the tokenizer.
 _GIVE_JINJA = "If the answers are not as trained, give its Jinja file with --template."
 _TURNS = [("system", "S"), ("user", "PROBE-QUESTION"), ("assistant", "A"), ("user", "R")]
 _CHAT = [{"role": role, "content": content} for role, content in _TURNS]
@@ -43,9 +44,21 @@ class TemplateChooser:
 
     settings: Settings
     found: dict[str, TokenizerFiles]  # Of "--tokenizer", the "adapter" and the "base".
-    record: PromptRecord
+    record: TrainingRecord
     variables: dict[str, Any]
     problems: list[Problem]
+
+    @property
+    def _trained(self) -> TrainedTemplate:
+        return self.record.template_settings
+
+    @property
+    def _source(self) -> str:
+        """Names the file that the trained template is known from."""
+        fact = self.record.template
+        if not fact:
+            return "the trainer's files"
+        return SAVED_RECORD if fact.saved else fact.source
 
     def choose(self) -> Choice:
         is_given = self.settings.template != "auto"
@@ -53,13 +66,16 @@ class TemplateChooser:
         choice = replace(choice, arguments=choice.arguments | self._arguments())
         if choice.source is None or not self._works(choice.source, choice.reason):
             return choice
-        source = choice.source if is_given else _with_prefix(choice.source, self.record.response_prefix)
+        source = choice.source if is_given else _with_prefix(choice.source, self._trained.get("response_prefix"))
         self._check_switch(source, choice.reason)
         return replace(choice, source=source)
 
     def _arguments(self) -> dict[str, Any]:
-        thinking = self.record.thinking
-        return self.record.template_args | ({} if thinking is None else {"enable_thinking": thinking})
+        """Returns the variables that training gave the template."""
+        arguments = dict(self._trained.get("template_args", {}))
+        if self.record.thinking and self.record.thinking.value is not None:
+            arguments["enable_thinking"] = self.record.thinking.value
+        return arguments
 
     def _warn(self, code: str, message: str, fix: str) -> None:
         self.problems.append(Problem("warning", code, message, fix))
@@ -83,37 +99,41 @@ class TemplateChooser:
         return None
 
     def _recorded(self, own: Choice | None) -> Choice | None:
-        """None leaves it to the saved template."""
-        record = self.record
-        if record.jinja:
-            return Choice("adapter", record.jinja, f"the template in {record.source}")
-        if record.instruction_format is not None:
-            return self._user_defined(record.instruction_format)
-        if not record.template or record.template.startswith(_OWN):
+        """Returns the template that training's record names. None leaves it to the saved template."""
+        fact = self.record.template
+        if not fact:
             return None
-        key = formats.find(record.template, record.trainer, recorded=True)
-        if record.saved_template and table_of(record.trainer) == "swift":
+        trained = fact.value
+        if trained.get("jinja"):
+            return Choice("adapter", trained["jinja"], f"the template in {self._source}")
+        if trained.get("instruction_format") is not None:
+            return self._user_defined(trained["instruction_format"])
+        name = trained.get("template")
+        if not name or name.startswith(OWN_NAMES):
+            return None
+        key = formats.find(name, self.record.trainer_name, recorded=True)
+        if trained.get("saved_template") and table_of(self.record.trainer_name) == "swift":
             return own and self._in_swifts_way(own, key)
-        if record.saved_template and own and own.name == "adapter":
-            return replace(own, reason=f"{own.reason}, which is the {record.template} of {record.source}")
+        if trained.get("saved_template") and own and own.name == "adapter":
+            return replace(own, reason=f"{own.reason}, which is the {name} of {self._source}")
         if key is None:
-            message = f"{record.source} names the template {record.template!r}, which is not built in."
+            message = f"{self._source} names the template {name!r}, which is not built in."
             self._warn("unknown_template", message, _GIVE_JINJA)
             return None
-        choice = self._built_in(key, record.origin)
+        choice = self._built_in(key, fact.reason)
         return self._beside(own, choice) if own else choice
 
     def _user_defined(self, given: dict[str, str]) -> Choice | None:
         try:
             form = recorded.user_defined(given)
         except ValueError as error:
-            self._warn("unknown_template", f"The format in {self.record.source} cannot be used: {error}.", _GIVE_JINJA)
+            self._warn("unknown_template", f"The format in {self._source} cannot be used: {error}.", _GIVE_JINJA)
             return None
-        return Choice("adapter", form.template, f"the format in {self.record.source}")
+        return Choice("adapter", form.template, f"the format in {self._source}")
 
     def _in_swifts_way(self, own: Choice, key: str | None) -> Choice:
         """swift's Jinja backend still takes the default system prompt and the thinking switch from its own format."""
-        own = replace(own, reason=f"{own.reason}, as {self.record.source} says")
+        own = replace(own, reason=f"{own.reason}, as {self._source} says")
         if key is None:
             return own
         form = formats.FORMATS[key]
@@ -135,23 +155,26 @@ class TemplateChooser:
         return replace(choice, saved_twin=own.source) if has_trained_tools else replace(choice, source=own.source)
 
     def _built_in(self, key: str, reason: str) -> Choice:
-        is_its_trainers = key.startswith(f"{table_of(self.record.trainer)}:")
+        is_its_trainers = key.startswith(f"{table_of(self.record.trainer_name)}:")
         form = self._as_trained(key) if is_its_trainers else formats.FORMATS[key]
         return Choice(key, form.template, reason, form.stops)
 
     def _as_trained(self, key: str) -> Format:
-        record = self.record if self.settings.template == "auto" else replace(self.record, response_prefix=None)
-        with_history = not self.settings.follows_release
+        trained = dict(self._trained)
+        if self.settings.template != "auto":
+            trained["response_prefix"] = None
+        if self.settings.follows_release:  # 0.1.0 wrote earlier answers in that way for every run.
+            trained["last_answer_only"] = True
         try:
-            return recorded.as_trained(key, record, with_history=with_history)
+            return recorded.as_trained(key, trained)
         except KeyError:
-            message = f"{record.source} names the tool format {record.tool_format!r}, which is not built in."
+            message = f"{self._source} names the tool format {trained['tool_format']!r}, which is not built in."
             self._warn("unknown_tool_format", message, "To use tools as trained, give a Jinja file with --template.")
-            return recorded.as_trained(key, replace(record, tool_format=None), with_history=with_history)
+            return recorded.as_trained(key, trained | {"tool_format": None})
 
     def _given(self, given: str) -> Choice:
         reason = "given with --template"
-        if key := formats.find(given, self.record.trainer):
+        if key := formats.find(given, self.record.trainer_name):
             return self._built_in(key, reason)
         try:
             if (path := Path(given).expanduser()).is_file():

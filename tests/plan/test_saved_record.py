@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ from hypothesis import strategies as st
 from llmctl.adapters import saved
 from llmctl.plan import Precision
 from llmctl.prompts import sample
-from llmctl.prompts.choose import PromptRecord
 from support.changes import with_any_value
 from support.cli import invoke
 from support.folders import codes, copy_adapter, copy_base, edit_json, only_error, plan_for, write_json, write_yaml
@@ -155,11 +153,6 @@ def test_a_failed_save_leaves_the_old_file(run, monkeypatch):
     done = invoke("inspect-adapter", run, "--system", "New", "--save")
     assert done.returncode == 1 and "No space left" in done.stderr
     assert [file.read_bytes() for file in run.iterdir() if "llmctl" in file.name] == [before]
-
-
-def test_it_has_a_place_for_all_that_trainers_say_of_a_template():
-    elsewhere = {"source", "trainer", "system", "origin", "system_origin", "thinking"}
-    assert {field.name for field in fields(PromptRecord)} - elsewhere == saved.TEMPLATE_FIELDS.keys()
 
 
 @settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])

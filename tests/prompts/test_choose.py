@@ -3,9 +3,9 @@ import json
 import pytest
 
 from llmctl.prompts import sample
-from llmctl.prompts.choose import PromptRecord, choose_prompt
+from llmctl.prompts.choose import choose_prompt
 from llmctl.settings import Settings
-from support.prompting import WEATHER, chat, make_prompter, write_byte_level
+from support.prompting import WEATHER, chat, make_prompter, record_of, write_byte_level
 
 
 def tagged(tag):
@@ -27,7 +27,7 @@ def choose(adapter, base, record=None, **settings):
 
 
 def test_the_order_is_flag_record_adapter_base(adapter, base, tmp_path):
-    record = PromptRecord(source="args.json", template="phi4_mini")
+    record = record_of(source="args.json", template="phi4_mini")
     assert sample(choose(adapter, base, record, template="markers")[0]) == "<|user|>\nHello\n<|assistant|>\n"
     spec, reasons, problems = choose(adapter, base, record)
     assert (sample(spec), problems) == ("<|user|>Hello<|end|><|assistant|>", [])
@@ -47,7 +47,7 @@ def test_the_tokenizer_is_the_flags_then_the_adapters_then_the_bases(adapter, ba
 
 def test_stops_are_the_union_of_every_source(adapter, base):
     (base / "generation_config.json").write_text('{"eos_token_id": [7, 9]}', encoding="utf-8")
-    spec, reasons, _ = choose(adapter, base, PromptRecord(stop_tokens=("<eot>",)))
+    spec, reasons, _ = choose(adapter, base, record_of(stop_tokens=("<eot>",)))
     assert (spec.stop_tokens, spec.stop_ids) == (("<|end|>", "<eot>", "<|im_end|>", "</s>"), (7, 9))
     assert "<|im_end|> (the adapter's EOS)" in reasons["stops"]
 
@@ -72,7 +72,7 @@ def test_corpus_templates_give_their_turn_end(corpus, tmp_path):
 
 def test_a_saved_template_that_agrees_with_the_record_is_kept(corpus, tmp_path):
     source = (corpus / "templates" / "qwen3.5.jinja").read_text(encoding="utf-8")
-    spec, reasons, _ = choose(None, write_byte_level(tmp_path, source), PromptRecord(template="qwen3_thinking"))
+    spec, reasons, _ = choose(None, write_byte_level(tmp_path, source), record_of(template="qwen3_thinking"))
     assert (spec.template_name, spec.template) == ("qwen3_thinking", source)
     assert reasons["template"].endswith("agrees")
 
@@ -119,7 +119,7 @@ def test_a_mistyped_name_gets_a_suggestion(base):
 
 
 def test_an_unknown_recorded_name_is_a_warning(base):
-    spec, _, (problem,) = choose(None, base, PromptRecord(template="baichuan2"))
+    spec, _, (problem,) = choose(None, base, record_of(template="baichuan2"))
     assert (spec.template_name, problem.severity) == ("base", "warning")
 
 
@@ -135,7 +135,7 @@ def test_a_base_out_of_reach_is_unknown_and_no_fault(tmp_path):
 
 
 def test_the_recorded_system_prompt_yields_to_the_flag_and_the_request(base):
-    record = PromptRecord(system="recorded")
+    record = record_of(system="recorded")
     assert make_prompter(base, record).render(chat("Hi")).text.startswith("base:recorded")
     prompter = make_prompter(base, record, system="flag")
     assert prompter.render(chat("Hi")).text.startswith("base:flag")
@@ -144,5 +144,5 @@ def test_the_recorded_system_prompt_yields_to_the_flag_and_the_request(base):
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_thinking"])
 def test_a_response_prefix_is_written_once(byte_level, template):
-    spec = choose(None, byte_level, PromptRecord(template=template, response_prefix="<think>\n"))[0]
+    spec = choose(None, byte_level, record_of(template=template, response_prefix="<think>\n"))[0]
     assert sample(spec).endswith("<|im_start|>assistant\n<think>\n")

@@ -6,9 +6,8 @@ from transformers import AutoTokenizer
 
 from llmctl.errors import RequestError
 from llmctl.prompts import formats, sample
-from llmctl.prompts.choose import PromptRecord
 from llmctl.request import Request
-from support.prompting import chat, joined, make_prompter, read
+from support.prompting import chat, joined, make_prompter, read, record_of
 
 CHAT = [("system", "S"), "Q", ("assistant", "A"), "R"]
 S3 = "Below is an instruction that describes a task. Write a response that appropriately completes the request."
@@ -74,7 +73,7 @@ def test_a_conversation_in_each_format(byte_level, names):
     ],
 )
 def test_a_name_means_what_its_trainer_means(byte_level, trainer, name, start):
-    prompter = make_prompter(byte_level, PromptRecord(trainer=trainer, template=name))
+    prompter = make_prompter(byte_level, record_of(trainer=trainer, template=name))
     assert prompter.render(chat("Q")).text.startswith(start)
 
 
@@ -86,7 +85,7 @@ def test_only_some_alpacas_give_input_a_section(byte_level):
     request = chat({"role": "user", "content": "Add\n1 2", "alpaca": {"instruction": "Add", "input": "1 2"}})
     system = S3.replace("task", "task, paired with an input that provides further context")
     texts = [
-        make_prompter(byte_level, PromptRecord(trainer=trainer, template="alpaca")).render(request).text
+        make_prompter(byte_level, record_of(trainer=trainer, template="alpaca")).render(request).text
         for trainer in ("axolotl", "llamafactory")
     ]
     assert texts == [
@@ -114,7 +113,7 @@ def test_there_is_one_bos(sentencepiece, name):
 
 def test_a_minimind_pretrain_checkpoint_gets_bos_and_raw_text(corpus):
     folder = corpus / "minimind" / "v3"
-    prompter = make_prompter(folder, PromptRecord(template="pretrain"))
+    prompter = make_prompter(folder, record_of(template="pretrain"))
     expected = AutoTokenizer.from_pretrained(folder).encode("<|im_start|>天空是")
     assert prompter.render(chat("天空是")).ids == prompter.render(Request(prompt="天空是")).ids == expected
 

@@ -7,9 +7,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from llmctl.errors import RequestError
-from llmctl.prompts.choose import PromptRecord
 from llmctl.request import Request
-from support.prompting import CLOCK, WEATHER, chat, make_prompter, write_byte_level
+from support.prompting import CLOCK, WEATHER, chat, make_prompter, record_of, write_byte_level
 
 WITH_CALLS = ["qwen2.5-instruct", "qwen3", "qwen3.5", "hermes-tool-use", "mistral-nemo-instruct", "minimind-3"]
 NO_TOOLS = ["deepseek-r1-distill-qwen", "smollm3", "phi-3.5-mini-instruct"]
@@ -135,7 +134,7 @@ def test_every_thinking_switch_reaches_every_template(prompter_for, name, on):
 
 
 def test_the_recorded_thinking_mode_is_the_default(byte_level):
-    prompter = make_prompter(byte_level, PromptRecord(template="qwen3", thinking=False))
+    prompter = make_prompter(byte_level, record_of(template="qwen3", thinking=False))
     assert prompter.render(chat("Q")).text.endswith("assistant\n<think>\n\n</think>\n\n")
     assert prompter.render(chat("Q", thinking=True)).text.endswith("assistant\n")
 

@@ -9,11 +9,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from llmctl.fingerprint.templates import as_released
 from llmctl.prompts import formats, sample
-from llmctl.prompts.choose import PromptRecord, choose_prompt
+from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.formats import catalog
 from llmctl.request import Request
 from llmctl.settings import Settings
-from support.prompting import chat, joined, make_prompter, read, write_byte_level
+from support.prompting import chat, joined, make_prompter, read, record_of, write_byte_level
 from support.trainers import ARGUMENTS, CHATS, TOOLS
 
 OPENER = "<|im_start|>assistant\n"
@@ -25,7 +25,7 @@ NOT_COMPARABLE = {"llamafactory:chatglm3", "llamafactory:yuan", "swift:dummy", "
 
 
 def swift(template="qwen3", **fields):
-    return PromptRecord(trainer="ms-swift", template=template, **fields)
+    return record_of(trainer="ms-swift", template=template, **fields)
 
 
 def choose(folder, record, adapter=None, **settings):
@@ -108,8 +108,8 @@ def test_the_likely_format(trainer, base, model_type, key):
         (swift(empty_thought=True, response_prefix=""), ""),
         (swift(empty_thought=True, thinking=False, response_prefix="Well,"), "Well,"),
         (swift("qwen3_thinking", empty_thought=False), "<think>\n"),
-        (PromptRecord(trainer="LLaMA-Factory", template="qwen3_5", thinking=True), ""),
-        (PromptRecord(trainer="LLaMA-Factory", template="qwen3_5", thinking=False), EMPTY),
+        (record_of(trainer="LLaMA-Factory", template="qwen3_5", thinking=True), ""),
+        (record_of(trainer="LLaMA-Factory", template="qwen3_5", thinking=False), EMPTY),
     ],
 )
 def test_what_an_answer_is_made_to_start_with(byte_level, record, expected):
@@ -143,7 +143,7 @@ def test_earlier_thoughts_are_kept_unless_training_dropped_them(byte_level):
 
 
 def factory(**fields):
-    return PromptRecord(trainer="LLaMA-Factory", template="qwen3", **fields)
+    return record_of(trainer="LLaMA-Factory", template="qwen3", **fields)
 
 
 @pytest.mark.parametrize(
@@ -173,14 +173,14 @@ def test_swifts_jinja_backend_keeps_its_default_system_prompt_and_switch(tmp_pat
 @pytest.mark.parametrize("name", ["gemma4", "alpaca", "falcon_h1"])
 def test_axolotls_saved_template_is_the_one_that_it_names(byte_level, tmp_path, name):
     adapter = write_byte_level(tmp_path, "{{ tone }}: {{ messages[-1].content }}")
-    record = PromptRecord(trainer="Axolotl", template=name, saved_template=True, template_args={"tone": "dry"})
+    record = record_of(trainer="Axolotl", template=name, saved_template=True, template_args={"tone": "dry"})
     spec, _, problems = choose(byte_level, record, adapter)
     assert (sample(spec), problems) == ("dry: Hello", [])
 
 
 def test_an_axolotl_mapping_is_text_and_never_a_template(byte_level):
     given = {"format": "{{bos}} {{{{ 7 }}}} {instruction}/{input}=", "system_prompt": "{eos} "}
-    prompter = make_prompter(byte_level, PromptRecord(trainer="Axolotl", instruction_format=given))
+    prompter = make_prompter(byte_level, record_of(trainer="Axolotl", instruction_format=given))
     row = {"role": "user", "content": "Add\n1", "alpaca": {"instruction": "Add", "input": "1"}}
     assert prompter.render(chat(row)).text == "{eos} {bos} {{ 7 }} Add/1="
     assert prompter.render(chat("Add")).text == "{eos} {bos} {{ 7 }} Add/="
@@ -188,14 +188,14 @@ def test_an_axolotl_mapping_is_text_and_never_a_template(byte_level):
 
 @pytest.mark.parametrize("piece", ["{question}", "{instruction", "{instruction.__class__}"])
 def test_an_axolotl_mapping_with_a_bad_slot_is_a_warning(byte_level, piece):
-    record = PromptRecord(trainer="Axolotl", instruction_format={"no_input_format": piece})
+    record = record_of(trainer="Axolotl", instruction_format={"no_input_format": piece})
     assert choose(byte_level, record)[2][0].code == "unknown_template"
 
 
 @pytest.mark.parametrize("given", ["", "1 and 2"])
 def test_unsloths_alpaca_always_has_an_input(byte_level, given):
     row = {"role": "user", "content": "Add", "alpaca": {"instruction": "Add", "input": given}} if given else "Add"
-    prompter = make_prompter(byte_level, PromptRecord(trainer="Unsloth", template="unsloth:alpaca"))
+    prompter = make_prompter(byte_level, record_of(trainer="Unsloth", template="unsloth:alpaca"))
     opening, rest = prompter.render(chat(row)).text.split("\n\n", 1)
     assert "paired with an input" in opening
     assert rest == f"### Instruction:\nAdd\n\n### Input:\n{given}\n\n### Response:\n"
@@ -203,7 +203,7 @@ def test_unsloths_alpaca_always_has_an_input(byte_level, given):
 
 
 def test_pretraining_is_raw_text(byte_level):
-    prompter = make_prompter(byte_level, PromptRecord(trainer="LLaMA-Factory", template="completion"))
+    prompter = make_prompter(byte_level, record_of(trainer="LLaMA-Factory", template="completion"))
     assert prompter.render(chat("Once upon")).text == "Once upon"
 
 
@@ -217,7 +217,7 @@ def test_a_recorded_tool_format_replaces_the_formats_own(byte_level):
 
 def test_a_saved_template_that_agrees_leaves_tools_to_the_trainer_and_old_batches_resumable(tmp_path):
     saved = formats.FORMATS["chatml"].template
-    record = PromptRecord(trainer="LLaMA-Factory", template="qwen3_5_nothink")
+    record = record_of(trainer="LLaMA-Factory", template="qwen3_5_nothink")
     prompter = make_prompter(write_byte_level(tmp_path, saved), record)
     assert "<parameter=" in prompter.render(chat("Q", tools=TOOLS)).text
     assert as_released(prompter.spec) == saved
@@ -259,7 +259,7 @@ def test_a_row_is_tokenised_in_the_trainers_parts(sentencepiece):
 
 
 def test_an_exported_template_needs_nothing_from_llmctl(sentencepiece):
-    record = PromptRecord(trainer="LLaMA-Factory", template="qwen3", thinking=False)
+    record = record_of(trainer="LLaMA-Factory", template="qwen3", thinking=False)
     messages = CHATS["system and turns"]["messages"][:-1]
     for options in ({"record": record}, {"template": "swift:chatglm4"}, {"template": "swift:qwen3_5", "think": True}):
         prompter = make_prompter(sentencepiece, **options)

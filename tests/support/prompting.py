@@ -7,7 +7,9 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from llmctl.events import Reasoning, Text, ToolCall
-from llmctl.prompts.choose import PromptRecord, choose_prompt
+from llmctl.facts import Fact
+from llmctl.plan import TrainingRecord
+from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.prompter import Prompter
 from llmctl.request import Request
 from llmctl.settings import Settings
@@ -64,8 +66,16 @@ def _write(folder, backend, template, config):
     return folder
 
 
+def record_of(source="train.yaml", trainer=None, system=None, thinking=None, **template):
+    """A record of training that has these facts, and a template with the other settings."""
+    facts = {"trainer": trainer, "system": system, "thinking": thinking, "template": template or None}
+    return TrainingRecord(
+        **{name: Fact(value, "recorded", source) for name, value in facts.items() if value is not None}
+    )
+
+
 def make_prompter(folder, record=None, **settings):
-    spec, _, problems = choose_prompt(Settings(**settings), None, folder, record or PromptRecord())
+    spec, _, problems = choose_prompt(Settings(**settings), None, folder, record)
     assert not [problem for problem in problems if problem.severity == "error"], problems
     return Prompter(spec, settings.get("trust_remote_code", False))
 

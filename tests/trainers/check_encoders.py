@@ -5,7 +5,6 @@ from itertools import takewhile
 import pytest
 
 from llmctl.prompts import formats
-from llmctl.prompts.record import PromptRecord
 from llmctl.request import Request
 from support import prompting
 from support.trainers import CHATS, cases_of, differences, run_encoder, their_ids
@@ -47,7 +46,7 @@ def test_a_runs_earlier_turns_have_the_ids_of_its_training_rows(trainer, tokeniz
     prompters, different = {}, []
     for (name, thinking, chat), row in zip(cases, rows, strict=True):
         if name not in prompters:
-            prompters[name] = prompting.make_prompter(tokenizer, PromptRecord(trainer=trainer, template=name))
+            prompters[name] = prompting.make_prompter(tokenizer, prompting.record_of(trainer=trainer, template=name))
         prompter = prompters[name]
         ours = prompter.render(Request(messages=chat["messages"][:-1], tools=chat.get("tools"), thinking=thinking)).ids
         pairs = zip(ours, row or ours, strict=False)

@@ -3,36 +3,37 @@
 from dataclasses import replace
 from string import Formatter
 
+from llmctl.plan import TrainedTemplate
 from llmctl.prompts.formats import catalog
 from llmctl.prompts.formats.format import Format, escape
-from llmctl.prompts.record import PromptRecord
 
 USER_DEFINED = "axolotl:user_defined"
 _NO_THOUGHT_AFTER_RESULTS = ("swift:gemma4",)
 
 
-def as_trained(key: str, record: PromptRecord, *, with_history: bool = True) -> Format:
-    """Raises KeyError if the record's tool format is not built in."""
-    form = catalog.build(key, record.tool_format)
-    if record.tool_format and key.startswith("llamafactory:"):  # It then ends calls with EOS, or else not at all.
+def as_trained(key: str, trained: TrainedTemplate) -> Format:
+    """Returns a trainer's format as a run's settings changed it. Raises KeyError for an unknown tool format."""
+    form = catalog.build(key, trained.get("tool_format"))
+    if trained.get("tool_format") and key.startswith(
+        "llamafactory:"
+    ):  # It then ends calls with EOS, or else not at all.
         form = replace(form, call_turn="{text}" if form.last_answer else "{text}{eos}")
-    if record.empty_thought is False and form.empty_thought:
+    if trained.get("empty_thought") is False and form.empty_thought:
         form = replace(form, thinks=None, empty_thought="")
-    if with_history:
-        form = _with_trained_history(form, key, record)
-    return form if record.response_prefix is None else replace(form, think_on="", think_off="")
+    form = _with_trained_history(form, key, trained)
+    return form if trained.get("response_prefix") is None else replace(form, think_on="", think_off="")
 
 
-def _with_trained_history(form: Format, key: str, record: PromptRecord) -> Format:
+def _with_trained_history(form: Format, key: str, trained: TrainedTemplate) -> Format:
     """Returns the format with earlier answers as in a training row, where each is written like the last.
 
     The tables follow the trainers' own chat commands, which drop the thoughts of earlier answers.
     """
-    if form.thought is None or record.last_answer_only:
+    if form.thought is None or trained.get("last_answer_only"):
         return form
     if key.startswith("llamafactory:"):
         return replace(form, keeps_thoughts="while thinking", past_thought=form.empty_thought)
-    if record.template_args.get("preserve_thinking") is False:
+    if trained.get("template_args", {}).get("preserve_thinking") is False:
         return form
     return replace(
         form,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llmctl.adapters import find, saved
-from llmctl.adapters.read import conversion_files
+from llmctl.adapters.read import companion_files
 from llmctl.adapters.record import SIDE_FILE_NAMES
 from llmctl.bases.hub import SMALL_FILES
 from llmctl.errors import LlmctlError
@@ -90,7 +90,7 @@ def _adapter_files(path: Path) -> list[Path]:
         return [path]
     folder = Path(os.path.abspath(find.folder_of(path)))
     records = [place / name for place in (folder, folder.parent) for name in SIDE_FILE_NAMES]
-    files = (find.weights_file(path), *_small_files(folder), *records, *conversion_files(path))
+    files = (find.weights_file(path), *_small_files(folder), *records, *companion_files(path))
     return [file for file in files if file and file.is_file()]
 
 
