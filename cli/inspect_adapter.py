@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from llmctl.cli.batch_common import Encoding
 from llmctl.cli.console import ConsoleReporter, amount, note, out, print_json
 from llmctl.cli.facts import Line, show_facts, show_problems
 from llmctl.cli.options import with_settings
@@ -38,6 +39,7 @@ def inspect_adapter(
         Path | None,
         typer.Option("--probe", metavar="FILE", help="Find the prompt and precision that fit these training rows."),
     ] = None,
+    encoding: Encoding = None,
     save: Annotated[
         bool, typer.Option("--save", help="Keep how it was trained in the adapter's folder, as llmctl.json.")
     ] = False,
@@ -69,7 +71,7 @@ def inspect_adapter(
             if probe_file and not is_broken:
                 from llmctl.cli.probe import findings, run_probe
 
-                report |= run_probe(machine, settings, probe_file, report, show=not as_json)
+                report |= run_probe(machine, settings, probe_file, encoding, report, show=not as_json)
                 probed = findings(report["probe_advice"])
             if save and is_broken:
                 note("Nothing was saved, since the adapter would not load.")

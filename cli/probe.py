@@ -27,9 +27,9 @@ _SYSTEM_CHARS = 32
 _SUPPLY = "Give the training script or config with --trained-with, or test a guess with --system or --template."
 
 
-def run_probe(machine: Machine, settings: Settings, path: Path, report: Json, show: bool) -> Json:
+def run_probe(machine: Machine, settings: Settings, path: Path, encoding: str | None, report: Json, show: bool) -> Json:
     """Probes with the trainer's log and a file's rows. Returns what that adds to the adapter's report."""
-    result = Probe.of(machine.probe(settings, _read_rows(path)))
+    result = Probe.of(machine.probe(settings, _read_rows(path, encoding)))
     is_reproduced = bool(result.log and result.log.is_reproduced)
     if is_reproduced:  # More is known now.
         report = machine.inspect(settings)
@@ -53,9 +53,9 @@ def findings(advice: Json) -> dict[str, str]:
     return {part: value for part, value in settled.items() if value is not None}
 
 
-def _read_rows(path: Path) -> list[Request]:
+def _read_rows(path: Path, encoding: str | None) -> list[Request]:
     reporter = ConsoleReporter()
-    with open_source(path, UNCHOSEN, reporter) as source:
+    with open_source(path, UNCHOSEN, reporter, encoding) as source:
         rows, _ = read_rows(source, reporter, limit=limits.PROBE_ROWS)
     examples = [row.examples[0] for row in rows]
     usable = [

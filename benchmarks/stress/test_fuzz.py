@@ -17,12 +17,13 @@ import yaml
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from llmctl.data.answer_kinds import guess_kind
 from llmctl.data.conversations import Answer
 from llmctl.data.input_file import InputFile
 from llmctl.data.preview import check_rows
 from llmctl.data.rows import rows_of
 from llmctl.errors import LlmctlError
-from llmctl.evaluate.tasks import guess_task, make_task
+from llmctl.evaluate.tasks import make_task
 from llmctl.planning import inspection
 from llmctl.prompts.answers.calls.parser import CallParser
 from llmctl.prompts.answers.reader import AnswerParser
@@ -155,7 +156,7 @@ def test_a_settings_file(tmp_path, name, good, dump):
 def test_answers_are_marked():
     def parse(given):
         reference, answer = (Answer(content.decode(errors="replace")) for content in given)
-        guess_task([reference] * 3)
+        guess_kind([reference] * 3)
         for name in ("label", "json", "number"):
             task = make_task(name, [reference])
             if (mark := task.mark(reference, answer)).scores:

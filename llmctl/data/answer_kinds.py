@@ -1,22 +1,70 @@
-"""Tells whether answers are labels, numbers, JSON or free text."""
+"""Tells whether reference answers are labels, numbers, JSON or free text, and reads those that are labels or JSON."""
 
 import json
+import re
+import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 from llmctl.data.conversations import Answer
+from llmctl.data.final_answers import NUMBER, marks_an_answer
+from llmctl.data.records import checked
+from llmctl.text import refuse_constant
+from llmctl.wording import counted
+
+NOT_JSON = object()
+_FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)
+_THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+_MOST = 0.8  # Of the references: a few may be odd.
+_LABEL_CHARS = 64
+_LABEL_WORDS = 6
+_NUMBERED_LABELS = 20
 
 
-def guess_kind(answers: Sequence[Answer]) -> tuple[str, str]:
-    texts = [answer.text or "" for answer in answers]
+def guess_kind(references: Sequence[Answer]) -> tuple[str, str]:
+    """Returns "label", "number", "json" or "text" for these references, and the reason."""
+    texts = [without_thought(reference.text) for reference in references]
+    if not texts:
+        return "text", "the rows have no references"
+    if any(reference.calls for reference in references):
+        return "json", "the references call tools"
+    if _most([isinstance(parsed(text, fenced=True), dict | list) for text in texts]):
+        return "json", "the references are JSON"
+    if _most([marks_an_answer(text) for text in texts]):
+        return "number", "the references mark a final answer"
+    distinct = {key_of(text) for text in texts}
+    is_few = len(distinct) <= 0.75 * len(texts)
+    if _most([bool(NUMBER.fullmatch(text)) for text in texts]):
+        is_few = is_few and all(
+            key.lstrip("-").isdigit() and len(key) < 3 and int(key) < _NUMBERED_LABELS for key in distinct
+        )
+        if not is_few:
+            return "number", "the references are numbers"
+    if is_few and _most([len(text) <= _LABEL_CHARS and len(text.split()) <= _LABEL_WORDS for text in texts]):
+        return "label", f"the references are {counted(len(distinct), 'short text')}, repeated"
+    return "text", "the references are not labels, JSON or numbers"
 
-    def is_json(text: str) -> bool:
-        try:
-            return isinstance(json.loads(text), dict | list | int | float)
-        except ValueError:
-            return False
 
-    if texts and sum(map(is_json, texts)) >= 0.8 * len(texts):
-        return "json", ""
-    if texts and len(set(texts)) <= 0.75 * len(texts) and max(map(len, texts)) <= 64:
-        return "label", ""
-    return "text", ""
+def _most(flags: list[bool]) -> bool:
+    return sum(flags) >= _MOST * len(flags)
+
+
+def without_thought(text: str | None) -> str:
+    """An answer comes without its reasoning, so a reference's is left out too."""
+    return _THOUGHT.sub("", text or "").strip()
+
+
+def key_of(label: str) -> str:
+    """Without regard to case, width, spacing, surrounding quotes or a full stop."""
+    text = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return text.rstrip(".。").strip("\"'`“”「」").rstrip(".。") or text
+
+
+def parsed(text: str, fenced: bool) -> Any:
+    """Returns the value that a text holds, read as strictly as a program would, or NOT_JSON."""
+    inner = _FENCED.fullmatch(text) if fenced else None
+    try:
+        value = json.loads(inner[1] if inner else text, parse_constant=refuse_constant)
+    except (ValueError, RecursionError):
+        return NOT_JSON
+    return NOT_JSON if checked(0, {"": value}).fault else value

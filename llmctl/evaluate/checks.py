@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
+from llmctl.data.answer_kinds import guess_kind, key_of
 from llmctl.data.examples import Example
 from llmctl.data.rows import Row
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.evaluate.lineup import Lineup
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.setups import RAW_TEMPLATE
-from llmctl.evaluate.tasks import guess_task, make_task
+from llmctl.evaluate.tasks import make_task
 from llmctl.evaluate.tasks.base import Task
-from llmctl.evaluate.tasks.labels import key_of
 from llmctl.facts import Setup
 from llmctl.reporter import Reporter
 from llmctl.request import Form
@@ -67,7 +67,7 @@ def choose_task(name: str, examples: Sequence[Example], form: Form, reporter: Re
     """Returns the task of that name, or for "auto" the one that the references show. Warns of those that do not fit."""
     references = [example.answer for example in examples if example.reference is not None]
     if name == "auto" and references:
-        name, why = ("label", "--choices is given") if form.choices else guess_task(references)
+        name, why = ("label", "--choices is given") if form.choices else guess_kind(references)
         reporter.note(f"Task: {name}, since {why}. --task overrules that.")
     task = make_task(name, references, form.choices or (), any(example.request.tools for example in examples))
     if task.name != "text" and (unfit := sum(not task.mark(each, each).scores for each in references)):

@@ -38,7 +38,7 @@ class Lineup:
     paths: dict[str, str] = field(default_factory=dict)
     trained_with: dict[str, list[str]] = field(default_factory=dict)  # Each adapter's files of --trained-with.
     base: str | None = None
-    quant: str = "auto"
+    quant: str = "auto"  # For each of several loads, so that all have the same precision.
 
     @classmethod
     def of_server(cls, info: EngineInfo) -> "Lineup":
@@ -62,7 +62,6 @@ class Lineup:
             settings = replace(settings, model=self.base)
         if self.loads == [names]:
             return settings
-        # By itself, a part of the lineup might get another precision than the rest.
         return replace(settings, quant=self.quant)  # type: ignore[arg-type]
 
     def loaded_names(self, names: list[str]) -> dict[str, str]:
@@ -76,10 +75,12 @@ class Lineup:
 def line_up(settings: Settings, prompts: Sequence[str], reporter: Reporter) -> Lineup:
     """Plans all the adapters together, so that a fault shows before any work. `prompts` are from `prompt_key`."""
     from llmctl import loader
+    from llmctl.evaluate.verify import with_guesses_verified
 
     plan, left_out = _sound_plan(settings, reporter)
     if errors := _errors(plan):
         loader.prepare(replace(plan, problems=tuple(errors)), reporter)  # Says which model was chosen, and raises.
+    plan = with_guesses_verified(plan, reporter)
     names = [adapter.name for adapter in plan.adapters]
     paths = {adapter.name: str(adapter.path) for adapter in plan.adapters}
     twins = _twins(plan)
@@ -101,7 +102,7 @@ def line_up(settings: Settings, prompts: Sequence[str], reporter: Reporter) -> L
         paths=paths,
         trained_with=_training_files(plan.settings, paths),
         base=_base_of(plan),
-        quant=plan.precision.quant,
+        quant=plan.precision.quant if _may_differ_in_precision(plan, loads) else plan.settings.quant,
     )
 
 
@@ -209,6 +210,13 @@ def _base_of(plan: Plan) -> str:
 
     base = plan.base
     return str(base.checkpoint or (base.folder if base.folder and has_weights(base.folder) else base.resolved))
+
+
+def _may_differ_in_precision(plan: Plan, loads: list[list[str]]) -> bool:
+    """Whether one of the loads, left to itself, might choose another precision than the whole lineup has."""
+    trained = {fact and fact.value for fact in (plan.records[adapter.name].precision for adapter in plan.adapters)}
+    goes_by_free_memory = bool(plan.cards) and None in trained
+    return len(trained) > 1 or goes_by_free_memory or [] in loads
 
 
 def _twins(plan: Plan) -> dict[str, str]:

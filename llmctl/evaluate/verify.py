@@ -46,7 +46,7 @@ def with_guesses_verified(plan: Plan, reporter: Reporter) -> Plan:
 
     The base's small files must have been fetched. What is proved is remembered for later loads.
     """
-    if has_errors(plan.problems):
+    if has_errors(problem for problem in plan.problems if problem.code != "runs_alone"):
         return plan
     runs: dict[str, tuple[Adapter, TrainerLog]] = {}
     for adapter in plan.adapters:

@@ -40,6 +40,7 @@ def with_row_facts(record: TrainingRecord, *, is_given: bool = False) -> Trainin
 def _read_facts(record: TrainingRecord, is_given: bool) -> TrainingRecord:
     """Reads the first rows of each file. Nothing is concluded unless every file can be read."""
     from llmctl.data.answer_kinds import guess_kind
+    from llmctl.data.conversations import Answer
 
     assert record.rows
     try:
@@ -54,7 +55,8 @@ def _read_facts(record: TrainingRecord, is_given: bool) -> TrainingRecord:
         message = f"The rows of {source} are finished text, which does not show its system prompt or template."
         fix = "Give --system and --template, or use `generate --raw`."
         return TrainingRecord(problems=(Problem("warning", "rows_are_text", message, fix),) if is_given else ())
-    kind, _ = guess_kind([example.answer for example in examples if example.reference is not None])
+    # A few tool calls among a chat's answers do not make it a JSON task, so calls count as the text that shows them.
+    kind, _ = guess_kind([Answer(example.reference) for example in examples if example.reference is not None])
     return replace(
         _shared_system(record, examples, seen),
         template=_template(record, examples, seen),

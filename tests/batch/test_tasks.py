@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn import metrics
 
+from llmctl.data.answer_kinds import guess_kind
 from llmctl.data.conversations import Answer
+from llmctl.data.final_answers import final_answer
 from llmctl.evaluate.noise import Average
-from llmctl.evaluate.tasks import guess_task, make_task
+from llmctl.evaluate.tasks import make_task
 from llmctl.evaluate.tasks.labels import NO_LABEL
-from llmctl.evaluate.tasks.numbers import final_answer
 
 LABELS = ["billing", "bug", "other", "退款"]
 
@@ -218,4 +219,4 @@ def test_any_text_has_its_own_final_number_or_none(text):
     ],
 )
 def test_the_task_is_told_from_the_references(references, task):
-    assert guess_task([*map(Answer, references)])[0] == task
+    assert guess_kind([*map(Answer, references)])[0] == task

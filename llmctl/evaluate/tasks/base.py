@@ -1,14 +1,11 @@
 """What a kind of task does: marks one answer, and sums a model's marks up."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from llmctl.data.conversations import Answer
 from llmctl.evaluate.noise import Average
-
-_THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -50,8 +47,3 @@ class Task:
 
     def summarise(self, marks: Sequence[Mark]) -> Summary:
         return Summary()
-
-
-def without_thought(text: str | None) -> str:
-    """An answer comes without its reasoning, so a reference's is left out too."""
-    return _THOUGHT.sub("", text or "").strip()

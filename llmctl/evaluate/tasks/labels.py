@@ -1,14 +1,14 @@
 """Answers that are one of a few labels."""
 
 import statistics
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
+from llmctl.data.answer_kinds import key_of, without_thought
 from llmctl.data.conversations import Answer
 from llmctl.evaluate.noise import Jackknifed
-from llmctl.evaluate.tasks.base import Mark, Summary, Task, without_thought
+from llmctl.evaluate.tasks.base import Mark, Summary, Task
 
 NO_LABEL = "(no label)"
 _STRAYS_KEPT = 10
@@ -46,12 +46,6 @@ class Labels(Task):
             {label: _jackknifed(pairs, prompts, partial(counts.f1, label)) for label in expected_labels},
             details | {"invalid_answers": dict(strays.most_common(_STRAYS_KEPT))},
         )
-
-
-def key_of(label: str) -> str:
-    """Without regard to case, width, spacing, surrounding quotes or a full stop."""
-    text = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    return text.rstrip(".。").strip("\"'`“”「」").rstrip(".。") or text
 
 
 class _Counts:

@@ -1,21 +1,15 @@
 """Answers that are JSON, or tool calls: each is then its name and its arguments."""
 
-import json
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from llmctl import limits
+from llmctl.data.answer_kinds import NOT_JSON, parsed, without_thought
 from llmctl.data.conversations import Answer
-from llmctl.data.records import checked
 from llmctl.evaluate.noise import Average
-from llmctl.evaluate.tasks.base import Mark, Summary, Task, without_thought
+from llmctl.evaluate.tasks.base import Mark, Summary, Task
 from llmctl.evaluate.tasks.json_fields import MISSING, is_same, mark_fields
-from llmctl.text import refuse_constant
-
-NOT_JSON = object()
-_FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)
 
 
 class Structured(Task):
@@ -58,16 +52,6 @@ class Structured(Task):
         rows = [(mark.prompt, _all_values(mark.fields, mark.invented)) for mark in marks]
         whole = {"field_accuracy": _share(rows)} if rows else {}
         return Summary(whole, parts, {"per_field": {name: part.mean for name, part in parts.items()}})
-
-
-def parsed(text: str, fenced: bool) -> Any:
-    """Returns the value that a text holds, read as strictly as a program would, or NOT_JSON."""
-    inner = _FENCED.fullmatch(text) if fenced else None
-    try:
-        value = json.loads(inner[1] if inner else text, parse_constant=refuse_constant)
-    except (ValueError, RecursionError):
-        return NOT_JSON
-    return NOT_JSON if checked(0, {"": value}).fault else value
 
 
 def _as_calls(value: Any) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
-from llmctl.evaluate.tasks.base import without_thought
+from llmctl.data.answer_kinds import without_thought
 
 # Scripts without spaces: Thai, Lao, Burmese, Khmer, kana and Han.
 _UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af])")
