@@ -71,6 +71,9 @@ def main():
     # peft does not record that the base was quantised. This is how LLaMA-Factory does, and llmctl reads it.
     record = {"model_name_or_path": BASE, "finetuning_type": "lora", "quantization_bit": 4, "quantization_type": "nf4"}
     (output / "training_args.yaml").write_text(yaml.safe_dump(record | {"double_quantization": True}), encoding="utf-8")
+    # Nor does it record that the rows had no system prompt.
+    facts = {"system": {"value": None, "status": "recorded", "source": "train.py"}}
+    (output / "llmctl.json").write_text(json.dumps({"version": 1, "facts": facts}, indent=2) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Facts of training with how each is known, and the setup that a model runs with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeVar
 
 T = TypeVar("T")
@@ -75,6 +75,16 @@ class Setup:
         if self.overruled:
             clauses.append(f"{_listed(self.overruled)} {'is' if len(self.overruled) == 1 else 'are'} not as trained")
         return ", and ".join(clauses) or None
+
+    def with_given(self, part: str, value: str | None, source: str) -> "Setup":
+        """Returns the setup once requests bring a part of their own, such as a system prompt."""
+        own = self.parts()[part]
+        if own.value == value and not own.is_guess:
+            return self
+        is_against_training = not own.is_guess and part not in self.overruled
+        overruled = (*self.overruled, part) if is_against_training else self.overruled
+        given: dict[str, Any] = {part: Fact(value, "given", source)}
+        return replace(self, **given, overruled=overruled)
 
     def describe(self, part: str) -> str:
         """Puts one part's value into words, as in "NF4" or "the adapter's template"."""

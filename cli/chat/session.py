@@ -15,7 +15,6 @@ from llmctl.errors import LlmctlError, RequestError
 from llmctl.events import Prompt
 from llmctl.facts import Setup
 from llmctl.images import Image
-from llmctl.remote.client_system import with_given_system
 from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
@@ -61,7 +60,7 @@ class Session:
         setup = engine.info.model(model).setup
         if setup is None or self.chat.system is None:
             return setup
-        return with_given_system(setup, self.chat.system, "this chat")
+        return setup.with_given("system", self.chat.system, "this chat")
 
     def followed_by(self, text: str) -> list[Turn]:
         return self.chat.followed_by(text, self.images)[0 if self.keeps_history else -1 :]

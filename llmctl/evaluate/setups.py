@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from llmctl.data.examples import Example
 from llmctl.data.training import system_of
 from llmctl.evaluate.answers import Asking
 from llmctl.evaluate.lineup import Lineup
-from llmctl.facts import Fact, Setup
+from llmctl.facts import Setup
 from llmctl.request import BASE, UNSHAPED, Json, Sampling
 from llmctl.settings import Settings
 from llmctl.wording import counted, some
@@ -115,16 +114,10 @@ def _own_system(example: Example) -> str | None:
 
 def _with_rows(setups: dict[str, Setup], part: str, value: str | None) -> dict[str, Setup]:
     """Returns the setups with a part that all the rows have set for themselves."""
-    changed = {}
-    for model, setup in setups.items():
-        fact = setup.parts()[part]
-        if fact.value == value and not fact.is_guess:
-            continue
-        is_against_training = model != BASE and not fact.is_guess and part not in setup.overruled
-        overruled = (*setup.overruled, part) if is_against_training else setup.overruled
-        parts: dict[str, Any] = {part: Fact(value, "given", "the rows")}
-        changed[model] = replace(setup, **parts, overruled=overruled)
-    return setups | changed
+    changed = {model: setup.with_given(part, value, "the rows") for model, setup in setups.items()}
+    if BASE in setups:  # It had no training to differ from.
+        changed[BASE] = replace(changed[BASE], overruled=setups[BASE].overruled)
+    return changed
 
 
 def _asking_remarks(examples: Sequence[Example], asking: Asking, settings: Settings) -> list[str]:

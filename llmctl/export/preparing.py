@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Literal
 
-from llmctl import loader
+from llmctl import loader, planning
 from llmctl.errors import LlmctlError, UsageError, has_errors
+from llmctl.evaluate.verify import with_guesses_verified
 from llmctl.export import provenance
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
@@ -15,12 +16,20 @@ def prepared_plan(settings: Settings, command: Literal["export", "merge"], repor
     """Plans the model that is to be written, refuses what cannot be, and fetches the base."""
     if len(settings.adapters) > 1:
         raise UsageError(f"{command} takes one adapter.", "Give --adapter once.")
+    _verify_guesses(settings, reporter)
     if settings.device == "auto":  # Neither command needs a GPU, and a small card must not change the precision.
         settings = replace(settings, device="cpu")
     plan = loader.plan(settings, reporter)
     if command == "merge" and not has_errors(plan.problems):
         _refuse_unmergeable(plan)
     return provenance.with_earlier_setup(loader.prepare(plan, reporter))
+
+
+def _verify_guesses(settings: Settings, reporter: Reporter) -> None:
+    """Puts a guessed setup to the test of the trainer's log, on the quickest runner. Later plans find the result."""
+    plan = planning.plan(replace(settings, runner="auto", dtype="auto"), reporter)
+    if plan.adapters and plan.setup.guesses and not has_errors(plan.problems):
+        with_guesses_verified(planning.fetch(plan, reporter, weights=False), reporter)
 
 
 def _refuse_unmergeable(plan: Plan) -> None:

@@ -9,7 +9,6 @@ from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
 from llmctl.errors import EngineGone, LlmctlError
 from llmctl.facts import Setup
 from llmctl.fingerprint import digest, v1
-from llmctl.remote.client_system import with_given_system
 from llmctl.remote.http import Http, RetryableError
 from llmctl.reporter import Reporter
 from llmctl.request import BASE, Json, Sampling
@@ -186,7 +185,7 @@ def as_chosen(info: EngineInfo, settings: Settings) -> EngineInfo:
         )
         if settings.system is None:
             return model
-        setup = model.setup and with_given_system(model.setup, settings.system, "--system")
+        setup = model.setup and model.setup.with_given("system", settings.system, "--system")
         return replace(model, system=settings.system, setup=setup)
 
     chosen = replace(info, default=default, adapters=adapters, max_batch=settings.max_batch or info.max_batch)
