@@ -2,13 +2,14 @@
 
 import gc
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
-from llmctl.errors import summary
+from llmctl.errors import LlmctlError, summary
 from llmctl.export.fidelity import TOO_FAR, Fidelity, wrong_merge
 from llmctl.export.prompt import Prompting
 from llmctl.export.prompt_check import Seen, Trial, chats_to_compare, compare_prompts
@@ -81,13 +82,21 @@ class _Transformers:
     name = "transformers"
 
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        self._folder = folder
+        self._trust_remote_code = trust_remote_code
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=self._trust_remote_code)
 
     def retold(self, request: Request) -> Request:
         return request
 
     def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> Seen:
-        text = self._tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=True, tokenize=False)
+        try:
+            text = self._tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # A template is a program, and may refuse a chat in any way.
+            raise LlmctlError(f"transformers could not prompt the model: {summary(error)}.") from error
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         return Seen(text, len(ids), ids)
 
@@ -96,8 +105,4 @@ def try_prompts(folder: Path, plan: Plan, prompting: Prompting, questions: Quest
     """Holds the prompts that transformers makes from the folder to llmctl's, but for chats that offer tools."""
     chats = [chat for chat in chats_to_compare(prompting, questions) if not chat.tools]
     with reporter.task("Comparing transformers' prompts", len(chats), "prompts") as advance:
-        try:
-            program = _Transformers(folder, plan.settings.trust_remote_code)
-            return compare_prompts(program, prompting, chats, "", advance)
-        except Exception as error:  # A template is a program, and may refuse a chat in any way.
-            return Trial(_Transformers.name, error=f"transformers could not prompt the model: {summary(error)}.")
+        return compare_prompts(_Transformers(folder, plan.settings.trust_remote_code), prompting, chats, "", advance)

@@ -63,9 +63,11 @@ class Trial:
 
     @property
     def warning(self) -> str | None:
-        limited = self.prompts - self.same_prompts - self.wrong_prompts
-        count = f"{limited} of {self.prompts} prompts"
-        return self.limit and f"In {self.program}, {count} differ a little from llmctl's: {self.limit}."
+        """Says how many prompts met a limit of the program, if any did."""
+        if not self.limit:
+            return None
+        count = f"{self.prompts - self.same_prompts - self.wrong_prompts} of {self.prompts} prompts"
+        return f"In {self.program}, {count} differ a little from llmctl's: {self.limit}."
 
     def refuse_wrong_prompts(self) -> None:
         if self.wrong_prompts:
@@ -88,39 +90,43 @@ def as_sent(request: Request, prompting: Prompting) -> Request:
     """Returns a chat as a client would send it: with no field of llmctl's own, and no thought that is never shown."""
     chat = [reshape.styled(turn, "object") for turn in read_messages(request.messages)]
     chat = [{key: value for key, value in turn.items() if key != "alpaca"} for turn in chat]
-    thoughtless = [turn | {"content": turn["content"].split(THINK.closer)[-1].lstrip("\n")} for turn in chat]
+    thoughtless = [_without_thought(turn) for turn in chat]
     shows_thoughts = prompting.text(thoughtless, tools=request.tools) != prompting.text(chat, tools=request.tools)
     return replace(request, messages=chat if shows_thoughts else thoughtless)
+
+
+def _without_thought(turn: Message) -> Message:
+    _, closer, answer = turn["content"].rpartition(THINK.closer)
+    return turn | {"content": answer.lstrip("\n")} if closer and turn["role"] == "assistant" else turn
 
 
 def compare_prompts(
     program: Program, prompting: Prompting, requests: Sequence[Request], start: str, advance: Callable[[int], None]
 ) -> Trial:
     """Holds the program's prompts to llmctl's. `start` is what the program adds before a template's text."""
-    differences, limits = [], []
+    trial = Trial(program.name)
     for request in requests:
         sent = as_sent(request, prompting)
+        try:
+            theirs = program.prompt(sent.messages or [], sent.tools)
+        except LlmctlError as error:  # It must not hide the wrong prompts that came before.
+            return replace(trial, error=error.message)
+        trial = replace(trial, prompts=trial.prompts + 1)
         ours = prompting.prompter.render(request)
-        theirs = program.prompt(sent.messages or [], sent.tools)
-        if not _is_same(ours, theirs, start):
-            closest = prompting.prompt(program.retold(sent)) or ours
-            if _is_same(closest, theirs, start):
-                limits.append(_what_is_lost(request))
-            elif limit := (
-                _tokenizer_limit(prompting, closest, theirs, start) or _template_limit(prompting, sent, theirs, start)
-            ):
-                limits.append(limit)
-            else:
-                differences.append(_difference(closest, theirs, start))
+        closest = prompting.prompt(program.retold(sent)) or ours
+        if _is_same(ours, theirs, start):
+            trial = replace(trial, same_prompts=trial.same_prompts + 1)
+        elif _is_same(closest, theirs, start):
+            trial = replace(trial, limit=trial.limit or _what_is_lost(request))
+        elif limit := (
+            _tokenizer_limit(prompting, closest, theirs, start) or _template_limit(prompting, sent, theirs, start)
+        ):
+            trial = replace(trial, limit=trial.limit or limit)
+        else:
+            difference = trial.difference or _difference(closest, theirs, start)
+            trial = replace(trial, wrong_prompts=trial.wrong_prompts + 1, difference=difference)
         advance(1)
-    return Trial(
-        program.name,
-        prompts=len(requests),
-        same_prompts=len(requests) - len(differences) - len(limits),
-        wrong_prompts=len(differences),
-        difference=next(iter(differences), None),
-        limit=next(iter(limits), None),
-    )
+    return trial
 
 
 def _is_same(ours: Prompt, theirs: Seen, start: str) -> bool:

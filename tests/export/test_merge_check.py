@@ -67,7 +67,7 @@ def test_a_bf16_model_is_scored_as_its_copy_in_fp32(tmp_path, family):
 
 def test_the_kl_is_that_of_the_folder_from_peft(bf16_base, run, tmp_path):
     adapter = make_adapter(tmp_path / "lora", bf16_base)
-    result = run(adapter, dtype="auto")
+    result = run(adapter)
     unmerged = reference_model(bf16_base, adapter)
     chat = [{"role": "user", "content": "Hi"}]
     prompt = AutoTokenizer.from_pretrained(bf16_base).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]

@@ -74,7 +74,7 @@ class Tryout:
             with self._reporter.task(f"Trying it in {name}"), start() as program:
                 with self._reporter.task(f"Comparing {name}'s prompts", len(chats), "prompts") as advance:
                     trial = compare_prompts(program, self._prompting, chats, self._added_start, advance)
-                return trial if trial.wrong_prompts else self._with_answers(trial, program)
+                return trial if trial.wrong_prompts or trial.error else self._with_answers(trial, program)
         except LlmctlError as error:
             return replace(trial, error=error.message)
 
