@@ -216,6 +216,23 @@ def test_a_thought_is_part_of_the_answer_and_not_an_input():
     assert prompt == "<B>Q: 2+2\n<think>"
 
 
+def test_a_renamed_completion_is_still_half_of_a_pair():
+    write("train.jsonl", '{"prompt": "2+2=", "reply": "4"}')
+    [example] = examples_of(read(script(LOAD, rows="rows.rename_column('reply', 'completion')")).rows.value[0])
+    assert (example.is_text_pair, example.reference) == (True, "4")
+
+
+def test_messages_count_and_not_a_column_of_text_that_they_were_made_from():
+    rows = "rows.select_columns(['text', 'label']).map(build)"
+    assert with_function(f"return {{'messages': {chat(QUESTION, ANSWER)}}}", rows=rows).template.value == {}
+
+
+def test_parts_of_a_column_can_fill_a_format():
+    record = with_function("return {'text': f\"EN: {row['pair']['en']}\\nZH:\\n{row['pair']['zh']}\"}")
+    prompt = jinja.render(record.template.value["jinja"], [{"role": "user", "content": "Hello"}], TOKENS)
+    assert (prompt, record.rows.status) == ("<B>EN: Hello\nZH:\n", "guessed")
+
+
 def test_plain_prompts_and_completions_get_no_template():
     record = with_function("return {'prompt': row['q'], 'completion': row['a']}")
     assert (record.template.value, record.system.value) == ({"template": "completion"}, None)

@@ -59,6 +59,8 @@ def read_given(file: Path, adapter: Path | None) -> TrainingRecord:
         raise unreadable(file, error) from error
     if not script.certain and not script.by_default:
         message = f"{shown(file)} starts no training that llmctl can find."
+        if script.broken_cells:
+            message += f" Its code cell {script.broken_cells[0]} is not valid Python."
         fix = "Give the script or notebook that calls trainer.train(), or the training rows."
         raise LlmctlError(message, fix, code="trains_nothing")
     return tie.record_for(script, tie.Run.of(adapter) if adapter else None, "given")

@@ -1,5 +1,6 @@
 """How a script prompted its rows: the template, the system prompt, and the columns that went into them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -26,6 +27,7 @@ from llmctl.adapters.scripts.python.values import (
 Columns = dict[str, str | None]
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_PAIR = {"prompt", "completion"}
 _PREFERRED_ANSWERS = ("completion", "chosen")
 # The arguments of apply_chat_template that are not passed on to the template.
 _NOT_VARIABLES = {
@@ -98,6 +100,8 @@ def _of_row(training: Training, row: Table) -> Prompting:
     if as_text and training.is_unsloths:
         return as_text
     as_columns = _of_standard_columns(row, training)
+    if as_columns and isinstance(text, Column) and text.is_whole:  # The file's own column, which was only kept.
+        return as_columns
     if as_text and as_columns:  # Newer releases of TRL go by these columns, and older ones by the text.
         return as_text.agreed_with(as_columns)
     return as_text or as_columns or _as_in_the_file(row, training)
@@ -105,35 +109,47 @@ def _of_row(training: Training, row: Table) -> Prompting:
 
 def _of_standard_columns(row: Table, training: Training) -> Prompting | None:
     """Reads "prompt" and "completion", or else "messages", if the row is known to have them."""
-    has = row.known().keys() | {name for name in _columns_in(Table(row.known())) if row.get(name) is not ABSENT}
-    if {"prompt", "completion"} <= has or (has & {"prompt", "completion"} & row.known().keys() and row.rest):
+    made = row.known().keys()
+    kept = {name for name in _columns_in(row) if row.get(name) is not ABSENT}  # The script read them, and left them in.
+    has = made | kept
+    makes_half_a_pair = bool(made & _PAIR) and row.rest is not None  # The file has the other half.
+    if has >= _PAIR or makes_half_a_pair:
         as_pair = _of_pair(row, training)
         if "messages" not in has:
             return as_pair
         return as_pair.agreed_with(_by_the_trainer(row.get("messages"), row, training))
-    name = next((name for name in ("messages", "conversations") if name in has), None)
-    if name == "conversations" and "text" in row.known():  # TRL takes these only with ShareGPT's keys.
-        return None
-    return replace(_by_the_trainer(row.get(name), row, training), is_pair=False) if name else None
+    if "messages" in has:
+        return replace(_by_the_trainer(row.get("messages"), row, training), is_pair=False)
+    if "conversations" in has and "text" not in made:  # TRL takes these only with ShareGPT's keys.
+        return replace(_by_the_trainer(row.get("conversations"), row, training), is_pair=False)
+    return None
 
 
-def _columns_in(value: Value, depth: int = 6) -> set[str]:
-    """Returns the names of the file's columns that a value was made of."""
-    if isinstance(value, Column):
-        return {value.name}
-    inner: list[Value] = []
+def _columns_in(row: Table) -> set[str]:
+    """Returns the names of the file's columns that went into a row."""
+    waiting: list[Value] = [row]
+    seen: dict[int, Value] = {}
+    while waiting:
+        value = waiting.pop()
+        if id(value) not in seen:
+            seen[id(value)] = value
+            waiting += _inner_values(value)
+    return {value.name for value in seen.values() if isinstance(value, Column)}
+
+
+def _inner_values(value: Value) -> Iterable[Value]:
     match value:
         case Text():
-            inner = list(value.parts)
+            return value.parts
         case Chat():
-            inner = [value.messages]
+            return [value.messages]
         case Each():
-            inner = [value.item]
+            return [value.item]
         case Items():
-            inner = value.content[:8]
+            return value.content
         case Table():
-            inner = list(value.known().values())[:8]
-    return {name for part in inner if depth for name in _columns_in(part, depth - 1)}
+            return value.content.values()
+    return []
 
 
 def _as_in_the_file(row: Table, training: Training) -> Prompting:
@@ -164,8 +180,11 @@ def _of_pair(row: Table, training: Training) -> Prompting:
         messages = Items([*prompt.content, *(answer.content if isinstance(answer, Items) else [Each(UNKNOWN)])])
         return replace(_by_the_trainer(messages, row, training), is_pair=True)
     if isinstance(prompt, Column) and (not prompt.is_whole or prompt.name in ("prompt", "messages", "conversations")):
-        is_untouched = prompt == Column("prompt") and answer in (Column("completion"), Column("chosen"))
-        return Prompting(columns=_AS_IN_THE_FILE if is_untouched else None, is_pair=True)
+        # Only the rows can tell whether these are plain strings or messages.
+        if prompt != Column("prompt") or not isinstance(answer, Column) or not answer.is_whole:
+            return Prompting(is_pair=True)
+        moved = {} if answer.name in _PREFERRED_ANSWERS else {"completion": answer.name}
+        return Prompting(columns=_AS_IN_THE_FILE | moved, is_pair=True)
     return replace(_of_text(_tokenised(prompt, training), training, texts.parts_of(answer)), is_pair=True)
 
 

@@ -30,6 +30,7 @@ class Script:
     certain: list[Reading]  # Whatever it was started with.
     by_default: list[Reading]  # If it was started with no arguments. Empty if it takes none.
     neighbours: list[Path]  # The other files that were read with it.
+    broken_cells: list[int]  # The numbers of a notebook's code cells that are not Python.
 
 
 def read_script(file: Path, budget: Budget) -> Script:
@@ -55,7 +56,8 @@ def read_script(file: Path, budget: Budget) -> Script:
     except (TooLong, RecursionError) as error:
         message = f"{shown(file)} takes too long to follow."
         raise LlmctlError(message, "Give --quant, --template and --system instead.", code="bad_script") from error
-    return Script(file, certain, by_default, neighbours.files)
+    broken = [number for number, cell in enumerate(cells, 1) if cell.is_broken]
+    return Script(file, certain, by_default, neighbours.files, broken)
 
 
 def _readings(trainings: list[Training], twins: list[Training]) -> list[Reading]:

@@ -4,7 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -32,6 +32,7 @@ class Cell:
     """A cell of a notebook, or the whole of a script."""
 
     statements: list[ast.stmt]
+    is_broken: bool = False  # It is not Python. Its statements only make what it assigns unknown.
     is_doubtful: bool = False  # The notebook shows that other cells were run, and not that this one was.
 
 
@@ -64,7 +65,7 @@ def _notebook_cells(file: Path) -> list[Cell]:
     shows_runs = any(cell.get("execution_count") for cell in code)
     reparses = iter(range(_REPARSES))
     return [
-        Cell(_parse_cell(text, reparses), is_doubtful=shows_runs and not was_run)
+        replace(_parse_cell(text, reparses), is_doubtful=shows_runs and not was_run)
         for text, was_run in zip(texts, were_run, strict=True)
     ]
 
@@ -75,16 +76,16 @@ def _text_of(cell: dict[str, object]) -> str:
     return "".join(line for line in lines if isinstance(line, str)).replace("\r\n", "\n")
 
 
-def _parse_cell(text: str, reparses: Iterator[int]) -> list[ast.stmt]:
+def _parse_cell(text: str, reparses: Iterator[int]) -> Cell:
     """Parses a cell. A broken one may have been whole when it was run, so what it assigns becomes unknown."""
     magic = _CELL_MAGIC.match(text)
     if magic and not _MAGIC_WITH_PYTHON.match(magic["command"]):
-        return []
+        return Cell([])
     try:
-        return _parse(_without_first_indent(text[magic.end() :] if magic else text), reparses)
+        return Cell(_parse(_without_first_indent(text[magic.end() :] if magic else text), reparses))
     except SyntaxError:
         names = [name.strip() for found in _ASSIGNED_NAMES.findall(text) for name in found.split(",")]
-        return [ast.Delete([ast.Name(name, ast.Del()) for name in names])]
+        return Cell([ast.Delete([ast.Name(name, ast.Del()) for name in names])], is_broken=True)
 
 
 def _without_first_indent(text: str) -> str:
@@ -98,6 +99,7 @@ def _parse(text: str, reparses: Iterator[int]) -> list[ast.stmt]:
     """Parses Python that may have IPython's shell lines and magics in it. Raises SyntaxError.
 
     Only lines that the parser refuses are taken out, since a line of a prompt may start with "!" or "%" too.
+    Each takes from `reparses`, which all the cells of a file share.
     """
     lines = re.split(r"\r\n?|\n", text)
     while True:

@@ -43,20 +43,8 @@ _MODULE_PREFIX = re.compile(r"(transformers|trl|peft|unsloth|unsloth_zoo|dataset
 _HARMLESS = {
     *sys.stdlib_module_names,
     *dir(builtins),
-    *(
-        "transformers",
-        "trl",
-        "peft",
-        "unsloth",
-        "datasets",
-        "torch",
-        "numpy",
-        "pandas",
-        "sklearn",
-        "matplotlib",
-        "yaml",
-    ),
-    *("wandb", "swanlab", "mlflow", "loguru", "rich", "tqdm", "IPython", "display"),
+    *("transformers", "trl", "peft", "unsloth", "datasets", "torch", "numpy", "pandas", "sklearn", "yaml"),
+    *("wandb", "swanlab", "mlflow", "matplotlib", "loguru", "rich", "tqdm", "IPython", "display"),
 }
 _FUNCTIONS = {
     name: handler
