@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint constraints.txt --editable
+PAGE_TOOLS := .ci/page
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/csrc/*)
 
 # mypy and import-linter do not follow setup.py's folder mapping, so they check a copy laid out as installed.
@@ -15,13 +16,15 @@ demo: .venv/runnable
 test: .venv/installed
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/installed
+lint: .venv/installed $(PAGE_TOOLS)/node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(call as_installed,lint-imports --no-cache --no-logo "$(CURDIR)/pyproject.toml")
+	$(PAGE_TOOLS)/node_modules/.bin/eslint --config $(PAGE_TOOLS)/eslint.config.js serve/page
 
-types: .venv/installed
+types: .venv/installed $(PAGE_TOOLS)/node_modules
 	$(call as_installed,mypy --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p llmctl)
+	$(PAGE_TOOLS)/node_modules/.bin/tsc --project $(PAGE_TOOLS)
 
 # llama-cpp-python compiles llama.cpp for this CPU, which takes minutes the first time.
 benchmark: .venv/installed
@@ -42,6 +45,11 @@ trainers: .venv/installed
 
 generated: .venv/installed
 	$(BIN)/python scripts/generate_cli_files.py
+
+# ESLint and tsc only check the page, which is served as it is written. They need Node 20.19 or later.
+$(PAGE_TOOLS)/node_modules: $(PAGE_TOOLS)/package-lock.json
+	cd $(PAGE_TOOLS) && npm ci --ignore-scripts --loglevel=error
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

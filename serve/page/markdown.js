@@ -1,16 +1,25 @@
 // Markdown that grows. The server parses it, and only the blocks that may still change are sent again.
 
 import { call } from "./api.js";
-import { codeBlock, h } from "./dom.js";
+import { codeBlock, h, sleep } from "./dom.js";
 
-const PAUSES_MS = [40, 200];
+/** @typedef {string | [type: string, detail: any, ...inside: any[]]} Tree */
+/** @typedef {{ line: number, tree: Tree }} Block */
+
+const SHORTEST_PAUSE_MS = 40;
+const LONGEST_PAUSE_MS = 200;
+/** @type {Record<string, string>} */
 const TAGS = {
   paragraph: "p", bullet_list: "ul", list_item: "li", blockquote: "blockquote", hr: "hr", em: "em", strong: "strong",
   s: "s", code_inline: "code", thead: "thead", tbody: "tbody", tr: "tr", softbreak: "br", hardbreak: "br",
 };
 
+/**
+ * @param {Tree} tree
+ * @returns {HTMLElement | Text}
+ */
 function build(tree) {
-  if (typeof tree === "string") return tree;
+  if (typeof tree === "string") return new Text(tree);
   const [type, detail, ...inside] = tree;
   const children = inside.map(build);
   switch (type) {
@@ -41,11 +50,18 @@ export class Markdown {
   #text = "";
   #parsed = "";
   #settled = 0; // Characters whose blocks are final.
-  #open = []; // The elements of the rest.
+  /** @type {ChildNode[]} The elements of the rest. */
+  #open = [];
   #isBusy = false;
 
-  async show(text) {
-    this.#text = text.replace(/\r\n?/g, "\n");
+  /**
+   * Shows a text, which begins with whatever was shown before.
+   * @param {string} grown
+   */
+  async show(grown) {
+    const text = grown.replace(/\r\n?/g, "\n");
+    if (text === this.#text) return;
+    this.#text = text;
     if (!this.#parsed) this.#replace([h("p.plain", null, this.#text)]);
     if (!this.#isBusy) await this.#catchUp();
   }
@@ -61,12 +77,15 @@ export class Markdown {
       if (blocks) this.#draw(blocks, rest);
       else this.#replace([h("p.plain", null, rest)]); // The text is still shown when the server is gone.
       // One long list is parsed whole each time, and must not take the server's time from the model.
-      const pause = Math.min(Math.max(3 * (performance.now() - began), PAUSES_MS[0]), PAUSES_MS[1]);
-      await new Promise((resume) => setTimeout(resume, pause));
+      await sleep(Math.min(Math.max(3 * (performance.now() - began), SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS));
     }
     this.#isBusy = false;
   }
 
+  /**
+   * @param {Block[]} blocks
+   * @param {string} rest The text that they were parsed from.
+   */
   #draw(blocks, rest) {
     const elements = blocks.map((block) => build(block.tree));
     this.#replace(elements);
@@ -76,6 +95,7 @@ export class Markdown {
     this.#open = elements.slice(done);
   }
 
+  /** @param {ChildNode[]} elements */
   #replace(elements) {
     for (const old of this.#open) old.remove();
     this.element.append(...elements);

@@ -1,0 +1,126 @@
+"""llmctl with several scripted models, each of which a message can direct. It starts at once, and logs what it gets.
+
+A model answers "NAME answer N, whole", where N counts the server's answers. These words in the last user message
+change that for every model, or with `:NAME,NAME` for those:
+  hold    pauses before ", whole" until `Stage.release`
+  fail    fails before it writes anything
+  break   fails before ", whole"
+  refuse  refuses the request, with an error that names the model
+  same    answers "the same"
+  named   answers with just its name
+"""
+
+import json
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
+from llmctl.engine.stream import Stream
+from llmctl.errors import RequestError
+from llmctl.facts import Fact, Setup
+from llmctl.prompts.messages import text_of
+from llmctl.request import Sampling
+from support.scripted import ScriptedEngine
+
+SETUP = Setup(
+    precision=Fact("nf4", "guessed", "adapter_config.json"),
+    template=Fact("qwen", "recorded", "args.json"),
+    system=Fact(None, "verified", "trainer_state.json"),
+)
+
+
+class Actor(ScriptedEngine):
+    def __init__(self, adapters=("mine", "other"), base="tiny", weights="first", images=False):
+        super().__init__(context=1 << 30)
+        defaults = Sampling(temperature=0.7)
+        models = {
+            name: ModelInfo(defaults, f"{name} {weights}", images="yes" if images else "", setup=SETUP)
+            for name in (*adapters, "base")
+        }
+        listed = tuple(AdapterInfo(name, f"out/{name}") for name in adapters)
+        self._described = EngineInfo(default=adapters[0], base_name=base, adapters=listed, models=models)
+        self._logging = threading.Lock()
+
+    @property
+    def info(self):
+        return self._described
+
+    def submit(self, request):
+        with self._logging, Path("requests.jsonl").open("a", encoding="utf-8") as log:
+            self.requests.append(request)
+            start = f"{request.model} answer {len(self.requests)}"
+            entry = {"model": request.model, "messages": request.messages, **request.sampling.given()}
+            log.write(json.dumps(entry) + "\n")
+        stream = Stream(request.model, self._render(request))
+        steps = _steps(request, start)
+        threading.Thread(target=self._speak, args=[stream, steps, 1], daemon=True).start()
+        return stream
+
+
+def _steps(request, start):
+    if request.messages[-1]["role"] == "assistant":
+        return [", continued"]
+    content = request.messages[-1]["content"]
+    text = content if isinstance(content, str) else text_of([x for x in content if x["type"] == "text"], "content")
+    directions = [word.partition(":") for word in text.split()]
+    words = {word for word, _, names in directions if not names or request.model in names.split(",")}
+    if "refuse" in words:
+        raise RequestError(f"The template of {request.model} refused the messages.", code="template_error")
+    if "fail" in words:
+        return [{"fail": "As directed."}]
+    if "break" in words:
+        return [start, {"fail": "As directed."}]
+    if "same" in words:
+        return ["the same"]
+    if "named" in words:
+        return [request.model]
+    return [start, {"wait": "released"}, ", whole"] if "hold" in words else [start, ", whole"]
+
+
+class Stage:
+    """A test's side of a running actor."""
+
+    def __init__(self, server, folder):
+        self.server = server
+        self.url = server.url
+        self.port = server.http.base_url.port
+        self.folder = folder
+
+    def hold(self):
+        (self.folder / "released").unlink(missing_ok=True)
+
+    def release(self):
+        (self.folder / "released").touch()
+
+    def requests(self):
+        """Returns the model, messages and sampling of each request that the engine was given."""
+        return [json.loads(line) for line in (self.folder / "requests.jsonl").read_bytes().splitlines()]
+
+
+@contextmanager
+def running_actor(folder, *args, key=None, wait=True, **cast):
+    """Yields a Stage. `cast` is passed to Actor. The load waits while `folder` has a file named `loading`."""
+    from support.server import running_server
+
+    program = [sys.executable, "-m", "support.actor", json.dumps(cast)]
+    env = {"PYTHONPATH": Path(__file__).parent.parent}
+    with running_server("-m", "tiny", *args, program=program, cwd=folder, env=env, key=key, wait=wait) as server:
+        yield Stage(server, folder)
+
+
+if __name__ == "__main__":
+    import llmctl.open
+    from llmctl.cli.main import main
+
+    cast = json.loads(sys.argv.pop(1))
+
+    def open_engine(settings, reporter, **_):
+        while Path("loading").exists():
+            time.sleep(0.01)
+        return Actor(**cast)
+
+    llmctl.open.open_engine = open_engine
+    main()
