@@ -12,6 +12,7 @@ import { say } from "./words.js";
  */
 
 const COPIED_MS = 1500;
+const TOUCH_SCREEN = matchMedia("(pointer: coarse)");
 
 /**
  * Returns an element of index.html.
@@ -89,10 +90,11 @@ export function keepingFocus(container, draw) {
   const focused = document.activeElement;
   const hadFocus = container.contains(focused);
   draw();
-  if (!hadFocus || focused?.isConnected) return;
+  if (!hadFocus || document.activeElement !== document.body) return;
   const action = CSS.escape(focused?.getAttribute("data-action") ?? "");
-  const successor = [...container.querySelectorAll(`[data-action="${action}"]:enabled`)].at(-1);
-  (successor instanceof HTMLElement ? successor : $("message")).focus({ preventScroll: true });
+  const successor = container.querySelector(`[data-action="${action}"]`);
+  if (successor instanceof HTMLElement) successor.focus({ preventScroll: true });
+  else if (!TOUCH_SCREEN.matches) $("message").focus(); // There it would bring up the keyboard.
 }
 
 /**

@@ -62,6 +62,7 @@ export class Markdown {
     const text = grown.replace(/\r\n?/g, "\n");
     if (text === this.#text) return;
     this.#text = text;
+    this.element.ariaBusy = "true";
     if (!this.#parsed) this.#replace([h("p.plain", null, this.#text)]);
     if (!this.#isBusy) await this.#catchUp();
   }
@@ -76,6 +77,7 @@ export class Markdown {
       this.#parsed = text;
       if (blocks) this.#draw(blocks, rest);
       else this.#replace([h("p.plain", null, rest)]); // The text is still shown when the server is gone.
+      this.element.ariaBusy = String(text !== this.#text);
       // One long list is parsed whole each time, and must not take the server's time from the model.
       await sleep(Math.min(Math.max(3 * (performance.now() - began), SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS));
     }

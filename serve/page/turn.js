@@ -99,7 +99,10 @@ export class TurnView {
      * @param {Try | undefined} other
      */
     const step = (word, symbol, other) => {
-      return iconButton(word, symbol, () => other && showTry(other), { disabled: !other, "data-to": other?.id });
+      // It is never `disabled`, and has the same action in every version, so that it keeps the focus.
+      const action = `${word} ${this.attempt.parent}`;
+      const properties = { ariaDisabled: String(!other), "data-action": action, "data-to": other?.id };
+      return iconButton(word, symbol, () => other && showTry(other), properties);
     };
     return [
       step("earlierTry", "‹", siblings[index - 1]),

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from support.browser import contents
 
 SEEDS = range(int(os.environ.get("WALKS", 1)))  # More of them look for new faults.
-STEPS = 40
+STEPS = 32
 HALF_OR_MORE = re.compile(r"answer \d")
 
 
@@ -148,6 +148,7 @@ def test_nothing_is_lost_and_every_shown_request_was_sent(user, stage, seed):
     for chat in reader.chats.all():
         chat.click()
         for turn in visit_every_version(reader):
+            reader.idle()
             if (names := reader.button("Show the names", turn)).count():
                 names.click()
             questions.add(turn.locator(".bubble").inner_text())

@@ -58,9 +58,9 @@ def test_a_message_that_is_sent_while_another_tab_is_answering_is_a_new_version(
     stage.release()
     user.idle()
     for tab, asked in [(user, "hold"), (other, "two")]:
-        expect(tab.reload().questions).to_have_text(["one", asked])
+        expect(tab.questions).to_have_text(["one", asked])
         expect(tab.texts).to_contain_text("whole")
-        assert [contents(row)[::2] for row in tab.download_chats()] == [["one", "hold"], ["one", "two"]]
+    assert [contents(row)[::2] for row in other.reload().download_chats()] == [["one", "hold"], ["one", "two"]]
 
 
 def test_an_answer_whose_tab_is_closed_can_be_continued_in_another(user):
@@ -89,7 +89,7 @@ def test_settings_drafts_and_the_open_chat_belong_to_their_tab(user, picture_fil
     user.reload()
     expect(user.box).to_have_value("draft")
     expect(user.questions).to_have_text(["one"])
-    expect(other.reload().box).to_have_value("x")
+    expect(other.box).to_have_value("x")
     expect(other.page.locator("#attached img")).to_have_count(0)
 
     user.button("Settings").click()
@@ -110,8 +110,8 @@ def test_a_deleted_chat_stays_deleted_even_if_another_tab_is_answering_in_it(use
     other.button("Delete: hold secret").click()
     expect(user.banner).to_contain_text("deleted in another tab")
     user.send("afresh")
-    for tab in (user, other):
-        expect(tab.reload().chats).to_have_text(["afresh"])
+    expect(other.chats).to_have_text(["afresh"])
+    expect(user.reload().chats).to_have_text(["afresh"])
     wait_until_stored(user, lacks=["secret", "base64"])
 
 

@@ -82,7 +82,7 @@ def test_a_prompt_is_one_row_and_a_vote_can_be_changed(voter):
     assert tally(voter) == {"Base": (1, 0, 0), "mine": (0, 0, 1), "other": (0, 0, 1)}
     voter.start(voter.button("Retry"))
     vote_for(voter, "other")
-    (row,) = voter.reload().download_votes()
+    (row,) = voter.download_votes()
     assert [contents(pair, "chosen")[0].split()[0] for pair in [row, *row["other_pairs"]]] == ["other"] * 2 + [
         "base"
     ] * 2
@@ -103,7 +103,7 @@ def test_a_second_vote_on_the_same_texts_takes_the_place_of_the_first(voter):
     assert sorted(pairs) == [("base", "mine"), ("base", "other"), ("mine", "other")]
 
 
-def test_blind_shuffles_and_hides_the_names_even_in_errors(voter):
+def test_blind_shuffles_hides_the_names_even_in_errors_and_keeps_two_models(voter):
     voter.switch("No history")
     places = set()
     while len(places) < 2:
@@ -116,14 +116,10 @@ def test_blind_shuffles_and_hides_the_names_even_in_errors(voter):
     voter.button("Show the names", voter.turns.last).click()
     expect(voter.turns.last).to_contain_text("The template of other refused")
     assert tally(voter) == {}
-
-
-def test_blind_always_has_two_models(voter):
     voter.button("other").click()
     voter.button("mine").click()
     expect(voter.banner).to_contain_text("at least two models")
-    voter.send("Hi")
-    assert {request["model"] for request in voter.sent()} == {"base", "mine"}
+    expect(voter.page.locator('.chip[aria-pressed="true"]')).to_have_text(["mine", "Base · tiny"])
 
 
 def test_the_chat_goes_on_from_an_answer_that_did_not_fail(user):

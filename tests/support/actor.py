@@ -19,9 +19,9 @@ from pathlib import Path
 
 from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
 from llmctl.engine.stream import Stream
-from llmctl.errors import RequestError
+from llmctl.errors import GenerationError, RequestError
+from llmctl.events import Finish, Text, Usage
 from llmctl.facts import Fact, Setup
-from llmctl.prompts.messages import text_of
 from llmctl.request import Sampling
 from support.scripted import ScriptedEngine
 
@@ -55,29 +55,38 @@ class Actor(ScriptedEngine):
             entry = {"model": request.model, "messages": request.messages, **request.sampling.given()}
             log.write(json.dumps(entry) + "\n")
         stream = Stream(request.model, self._render(request))
-        steps = _steps(request, start)
-        threading.Thread(target=self._speak, args=[stream, steps, 1], daemon=True).start()
+        words = _directions(request)
+        if "refuse" in words:
+            raise RequestError(f"The template of {request.model} refused the messages.", code="template_error")
+        threading.Thread(target=_answer, args=[stream, words, start], daemon=True).start()
         return stream
 
 
-def _steps(request, start):
-    if request.messages[-1]["role"] == "assistant":
-        return [", continued"]
-    content = request.messages[-1]["content"]
-    text = content if isinstance(content, str) else text_of([x for x in content if x["type"] == "text"], "content")
+def _directions(request):
+    """Returns the words of the last message that apply to the request's model."""
+    last = request.messages[-1]
+    if last["role"] == "assistant":
+        return {"continue"}
+    content = last["content"]
+    text = content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)
     directions = [word.partition(":") for word in text.split()]
-    words = {word for word, _, names in directions if not names or request.model in names.split(",")}
-    if "refuse" in words:
-        raise RequestError(f"The template of {request.model} refused the messages.", code="template_error")
+    return {word for word, _, names in directions if not names or request.model in names.split(",")}
+
+
+def _answer(stream, words, start):
+    finish = Finish("stop", Usage(1, 2))
+    fixed = {"continue": ", continued", "same": "the same", "named": stream.model}
     if "fail" in words:
-        return [{"fail": "As directed."}]
-    if "break" in words:
-        return [start, {"fail": "As directed."}]
-    if "same" in words:
-        return ["the same"]
-    if "named" in words:
-        return [request.model]
-    return [start, {"wait": "released"}, ", whole"] if "hold" in words else [start, ", whole"]
+        stream.put(GenerationError("As directed."))
+    elif "break" in words:
+        stream.put(Text(start), GenerationError("As directed."))
+    elif texts := [text for word, text in fixed.items() if word in words]:
+        stream.put(Text(texts[0]), finish)
+    else:
+        stream.put(Text(start))
+        while "hold" in words and not Path("released").exists() and not stream.cancelled:
+            time.sleep(0.02)
+        stream.put(Text(", whole"), finish)
 
 
 class Stage:

@@ -96,6 +96,7 @@ class Visitor:
 
     def idle(self):
         expect(self.page.locator('.turn:last-child [data-action="retry"]')).to_be_visible()
+        expect(self.page.locator('.markdown[aria-busy="true"]')).to_have_count(0)
 
     def start(self, button, wait=True):
         """Clicks a button that sends a request, such as Retry."""
