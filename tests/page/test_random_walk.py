@@ -9,10 +9,18 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import contents
+from support.server import wait_for
 
 SEEDS = range(int(os.environ.get("WALKS", 1)))  # More of them look for new faults.
-STEPS = 32
+STEPS = 30
 HALF_OR_MORE = re.compile(r"answer \d")
+# What a tab knows of the chats. After each step the two must come to agree.
+KNOWN = """async () => {
+    const [{ chatIds, triesOf }, { answersOf, pickOf, voteOf }, { isArriving }] = await Promise.all(
+        ["store", "tree", "tabs"].map((name) => import(`./page/${name}.js`)));
+    const textsOf = (attempt) => answersOf(attempt).map((answer) => [answer.content, isArriving(answer)]);
+    return JSON.stringify(chatIds().flatMap(triesOf).map((each) => [each, textsOf(each), voteOf(each), pickOf(each)]));
+}"""
 
 
 class Walk:
@@ -23,26 +31,30 @@ class Walk:
         self.asked = []
         self.seen = set()
         self.holding = set()
-        self.votes = 0
 
     def step(self):
         tab = self.chance.choice(self.tabs)
         if tab in self.holding:
             actions = [self.stop, self.stop, self.reload, self.release, self.wait]
         else:
-            actions = [self.send] * 4 + [self.vote] * 4 + [self.edit, self.edit, self.retry, self.switch, self.reload]
-            actions += [self.go_on, self.other_version, self.other_chat]
-        self.chance.choice(actions)(tab)
+            actions = [self.send] * 4 + [self.vote] * 2 + [self.edit, self.edit, self.retry, self.switch, self.reload]
+            actions += [self.pick, self.go_on, self.other_version, self.other_chat]
+        self.take(self.chance.choice(actions), tab)
+
+    def take(self, action, tab):
+        action(tab)
+        wait_for(lambda: len({each.page.evaluate(KNOWN) for each in self.tabs}) == 1)
         self.seen.update(tab.page.locator(".markdown").all_text_contents())
 
-    def message(self):
-        direction = self.chance.choice(["", "", "hold", "hold", "break:mine", "fail:base"])
+    def message(self, directions=("", "", "hold", "hold", "break:mine", "fail:base")):
+        direction = self.chance.choice(directions)
         self.asked.append(f"m{len(self.asked)} {direction}".strip())
         return self.asked[-1]
 
     def some(self, locator):
         """Returns one of the things that a locator finds, or None."""
-        return self.chance.choice(locator.all() or [None])
+        found = locator.all() or [None]
+        return found[int(self.chance.random() * len(found))]  # One draw, whatever the page's own shuffle has led to.
 
     def settle(self, tab):
         """Waits until the try that this tab has started ends, or pauses."""
@@ -74,8 +86,14 @@ class Walk:
             tab.start(button)
 
     def vote(self, tab):
-        if button := self.some(tab.page.get_by_role("button", name=re.compile("This is best|No difference|Go on"))):
-            self.votes += button.inner_text() != "Go on from this"
+        buttons = tab.page.locator('[data-action="vote"], [data-action="tie"]')
+        if not buttons.count():
+            tab.page.get_by_label("Blind").check()
+            tab.send(self.message(directions=[""]))
+        self.some(buttons).click()
+
+    def pick(self, tab):
+        if button := self.some(tab.button("Go on from this")):
             button.click()
 
     def switch(self, tab):
@@ -98,19 +116,15 @@ class Walk:
     def reload(self, tab):
         self.ended(tab.reload())
 
-    def release(self, _=None):
+    def release(self, _):
         self.stage.release()
         for tab in list(self.holding):
             self.ended(tab)
         self.stage.hold()
 
     def ended(self, tab):
-        """Waits until every tab knows that this one's answers have ended."""
         expect(tab.button("Stop")).to_have_count(0)
         self.holding.discard(tab)
-        if not self.holding:
-            for each in self.tabs:
-                expect(each.page.locator('[aria-busy="true"]')).to_have_count(0)
 
 
 def visit_every_version(tab, depth=0):
@@ -139,7 +153,11 @@ def test_nothing_is_lost_and_every_shown_request_was_sent(user, stage, seed):
     walk = Walk(user, stage, seed)
     for _ in range(STEPS):
         walk.step()
-    walk.release()
+    walk.take(walk.release, user)
+    user.button("New chat").click()
+    user.page.get_by_label("Blind").check()
+    user.send(walk.message(directions=[""]))
+    user.button("This is best").first.click()
 
     reader = user.new_tab().ready()
     user.page.close()
@@ -162,8 +180,4 @@ def test_nothing_is_lost_and_every_shown_request_was_sent(user, stage, seed):
 
     downloaded = json.dumps(reader.download_chats())
     assert not [text for text in [*walk.asked, *walk.seen] if text not in downloaded]
-    assert walk.votes > 1 or seed != 0, "The walk that always runs must vote."
-    if walk.votes:
-        reader.button("Votes").click()
-    if (button := reader.dialog.get_by_role("button", name="Download", disabled=False)).count():
-        assert all(contents(row, "prompt") in map(contents, got) for row in reader.download(button))
+    assert all(contents(row, "prompt") in map(contents, got) for row in reader.download_votes())
