@@ -146,15 +146,21 @@ class TrainerLog:
         """
         if self.is_preference:
             return None
-        counts = [entry for entry in self.entries("num_tokens") if (number(entry.get("epoch")) or 0) > 0]
-        for index, (earlier, later) in enumerate(pairwise(counts)):
-            if later["num_tokens"] < earlier["num_tokens"]:  # The count starts again when a run is resumed.
+        counts = [
+            (entry["epoch"], entry[key])
+            for key in ("num_tokens", "eval_num_tokens")  # Both are the count of training's tokens so far.
+            for entry in self.entries(key)
+            if (number(entry.get("epoch")) or 0) > 0
+        ]
+        counts.sort()
+        for index, ((_, earlier), (_, later)) in enumerate(pairwise(counts)):
+            if later < earlier:  # The count starts again when a run is resumed.
                 counts = counts[: index + 1]
                 break
         if not counts:
             return None
-        chosen = next((entry for entry in counts if float(entry["epoch"]).is_integer()), counts[-1])
-        return chosen["num_tokens"] / chosen["epoch"], chosen["epoch"]
+        epochs, tokens = next((count for count in counts if float(count[0]).is_integer()), counts[-1])
+        return tokens / epochs, epochs
 
 
 def own_log(folder: Path) -> TrainerLog | None:

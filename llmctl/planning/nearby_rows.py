@@ -53,30 +53,40 @@ def with_nearby_rows(
 ) -> TrainingRecord:
     """Returns the record with the rows that fit the log, and with what they show.
 
-    For rows that the record names already, the log may still settle whether a chat template was applied to them.
+    For rows that the record names, the log may confirm a guess, and settle whether a chat template was applied.
     """
-    named = record.row_files
-    is_template_known = not row_facts.is_template_open(record) or (record.template and not record.template.is_guess)
-    if named and (len(named) > 1 or is_template_known or not log.tokens_per_epoch()):
-        return record
-    files = [named[0].path] if named and named[0].path else list(files_near(adapter))
-    if not files:
-        return record
-    spec = prompt_of(record)
 
-    def choose() -> TrainingRecord:
-        fitting = _with_logged_count(record, files, log)
-        if log.tokens_per_epoch() and spec.tokenizer and spec.template:
-            return _by_tokens(record, fitting, log, prompt_of, trust_remote_code)
-        return TrainingRecord() if _is_packed(record) else _by_count([rows for rows, _ in fitting], log)
+    def search(record: TrainingRecord, files: list[Path]) -> TrainingRecord:
+        spec = prompt_of(record)
 
-    found = fact_cache.cached((log.identity, log.step, record, spec.template, spec.tokenizer), files, choose)
+        def choose() -> TrainingRecord:
+            fitting = _with_logged_count(record, files, log)
+            if log.tokens_per_epoch() and spec.tokenizer and spec.template:
+                return _by_tokens(record, fitting, log, prompt_of, trust_remote_code)
+            return TrainingRecord() if _is_packed(record) else _by_count([rows for rows, _ in fitting], log)
+
+        return fact_cache.cached((log.identity, log.step, record, spec.template, spec.tokenizer), files, choose)
+
+    if record.rows and (named := [rows.path for rows in record.row_files if rows.path]):
+        is_template_known = not row_facts.is_template_open(record) or (record.template and not record.template.is_guess)
+        if len(named) > 1 or not log.tokens_per_epoch() or (is_template_known and not record.rows.is_guess):
+            return record
+        found = search(record, named)
+        if not record.rows.is_guess:
+            return replace(record, template=found.template or record.template)
+        if found.rows:
+            return _with_found(record, found)
+    files = list(files_near(adapter))
+    return _with_found(record, search(replace(record, rows=None), files)) if files else record
+
+
+def _with_found(record: TrainingRecord, found: TrainingRecord) -> TrainingRecord:
     if not found.rows:
         return record
+    # What was learned from other rows goes with them.
+    sampling = None if record.sampling and record.sampling.is_guess else record.sampling
     template = found.template or record.template
-    if named:
-        return replace(record, template=template)
-    with_rows = row_facts.with_row_facts(replace(record, rows=found.rows, template=template))
+    with_rows = row_facts.with_row_facts(replace(record, rows=found.rows, template=template, sampling=sampling))
     return replace(with_rows, template=found.template or with_rows.template)
 
 

@@ -28,13 +28,21 @@ def with_row_facts(record: TrainingRecord, *, is_given: bool = False) -> Trainin
     question = (record.rows, record.trainer, record.system, record.template, is_given)
     files = [rows.path for rows in record.row_files if rows.path]
     shown_by_rows = fact_cache.cached(question, files, lambda: _read_facts(record, is_given))
-    has_own_system = shown_by_rows.system and shown_by_rows.system.value and not shown_by_rows.system.is_guess
-    is_settled = record.system and (record.system.saved or record.system.status == "verified") and not is_given
-    if is_settled or (record.system and not has_own_system):  # A row's own wins over a config's, as in training.
+    if not _outranks(shown_by_rows.system, record.system, is_given):
         shown_by_rows = replace(shown_by_rows, system=None, problems=())
     if record.sampling:
         shown_by_rows = replace(shown_by_rows, sampling=None)
     return shown_by_rows.over(record)
+
+
+def _outranks(of_rows: Fact[str | None] | None, ours: Fact[str | None] | None, is_given: bool) -> bool:
+    """Whether what the rows show of the system prompt takes the place of what is known of it already."""
+    if not ours:
+        return True
+    if not of_rows or of_rows.is_guess or ((ours.saved or ours.status == "verified") and not is_given):
+        return False
+    # A row's own wins over a config's, as in training. Rows that have none leave a config's or a script's in force.
+    return of_rows.value is not None or (ours.is_guess and ours.value is None)
 
 
 def _read_facts(record: TrainingRecord, is_given: bool) -> TrainingRecord:

@@ -41,7 +41,7 @@ def project(tmp_path, monkeypatch):
     for name in ("data", "outputs/trl-tickets", "outputs/trl-plain", "outputs/mlx-tickets"):
         shutil.copytree(source / name, tmp_path / name)
     for name in ("qlora.py", "lora.py"):
-        shutil.copy(source / name, tmp_path)
+        shutil.copy2(source / name, tmp_path)  # A script that is newer than its run is only a guess.
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LLMCTL_CACHE", str(tmp_path / ".cache"))
 

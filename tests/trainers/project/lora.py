@@ -15,8 +15,8 @@ validation = load_dataset("json", data_files=str(DATA / "queues-held-out.jsonl")
 model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
 config = SFTConfig(
     str(OUTPUT),
-    num_train_epochs=2,
-    learning_rate=1e-3,
+    num_train_epochs=4,
+    learning_rate=2e-3,
     logging_steps=3,
     eval_strategy="epoch",
     save_strategy="epoch",

@@ -19,8 +19,8 @@ model = AutoModelForCausalLM.from_pretrained(
 )
 config = SFTConfig(
     output,
-    num_train_epochs=2,
-    learning_rate=1e-3,
+    num_train_epochs=4,
+    learning_rate=2e-3,
     logging_steps=3,
     eval_strategy="epoch",
     save_strategy="epoch",
