@@ -8,6 +8,7 @@ from rich.table import Table
 
 from llmctl.cli.console import amount, err, out, print_json
 from llmctl.errors import LlmctlError
+from llmctl.planning import fact_cache
 from llmctl.runners.fast.cpu.weight_cache import SIZE_VARIABLE, CachedWeights, list_packed, remove_packed, size_limit
 from llmctl.selfcheck import verdict
 from llmctl.settings import cache_folder
@@ -47,7 +48,7 @@ def show(as_json: AsJson = False) -> None:
 
 @cache.command()
 def clear(base: Annotated[str | None, typer.Argument(help="Only bases whose name contains this.")] = None) -> None:
-    """Remove packed weights, and with no base, the cards' self-checks. Your models and adapters are not touched."""
+    """Remove packed weights, and with no base, all else in the cache. Your models and adapters are not touched."""
     items = [item for item in list_packed() if base is None or base.casefold() in (item.base or "").casefold()]
     if base and not items:
         raise LlmctlError(f"No packed weights are of a base named {base!r}.", "See `llmctl cache list`.")
@@ -55,6 +56,7 @@ def clear(base: Annotated[str | None, typer.Argument(help="Only bases whose name
         remove_packed(item)
     if base is None:
         verdict.forget_all()
+        fact_cache.forget_all()
     err.print(f"Freed {_total(items)}.")
 
 

@@ -19,7 +19,7 @@ from llmctl.cli.batch_common import (
     read_form,
 )
 from llmctl.cli.console import ConsoleReporter, print_json
-from llmctl.cli.options import is_from_variable, with_settings
+from llmctl.cli.options import flagged_temperature, is_from_variable, with_settings
 from llmctl.data.columns import Chosen
 from llmctl.errors import UsageError
 from llmctl.reporter import Recorder, Reporter, Unrepeated
@@ -93,7 +93,7 @@ def compare(
         raw=raw,
         form=read_form(schema_file, choices),
         # From the flag or its variable. With --url or --ssh, the settings cannot tell a file's from those.
-        temperature=context.params["temperature"] or 0,
+        temperature=flagged_temperature(context) or 0,
         with_drift_examples=report is not None,
     )
     if report:

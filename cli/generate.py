@@ -12,7 +12,7 @@ from llmctl import limits
 from llmctl.cli.batch_common import Choices, Encoding, PromptField, Raw, ReferenceField, SchemaFile, read_form
 from llmctl.cli.console import ConsoleReporter, err, print_json, safe
 from llmctl.cli.mistakes import REPEAT_IMAGE
-from llmctl.cli.options import is_from_variable, with_settings
+from llmctl.cli.options import flagged_temperature, with_settings
 from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
 from llmctl.errors import LlmctlError, UsageError
@@ -85,7 +85,7 @@ def generate(
         message = "--image goes with one PROMPT, through the chat template."
         raise UsageError(message, "Leave out --raw." if raw else 'In a file, give the rows an "images" key.')
     form = read_form(schema_file, choices)
-    temperature = _flagged_temperature(context, settings)
+    temperature = flagged_temperature(context)
     if form.choices and temperature is None and settings.sampling.temperature != 0:
         # A temperature that was set for chatting must not draw a label by lot.
         settings = replace(settings, sampling=replace(settings.sampling, temperature=0))
@@ -117,12 +117,6 @@ def generate(
     if form.choices:
         request = replace(request, sampling=Sampling(temperature=temperature))
     _answer(settings, form.on(request), as_json)
-
-
-def _flagged_temperature(context: typer.Context, settings: Settings) -> float | None:
-    """Returns the temperature that the command line sets. One from a file or a variable does not count."""
-    is_flagged = "temperature" in (settings.given or ()) and not is_from_variable(context, "temperature")
-    return settings.sampling.temperature if is_flagged else None
 
 
 def _with_images(request: Request, files: list[Path]) -> Request:

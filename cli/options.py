@@ -70,6 +70,11 @@ def is_from_variable(context: typer.Context, name: str) -> bool:
     return source is not None and source.name == "ENVIRONMENT"
 
 
+def flagged_temperature(context: typer.Context) -> float | None:
+    """Returns the temperature that the command line sets. One from a settings file or a variable does not count."""
+    return None if is_from_variable(context, "temperature") else context.params["temperature"]
+
+
 def _parameter(option: Option, title: str) -> inspect.Parameter:
     declared = typer.Option(
         *option.flags.split() or [option.flag],

@@ -47,7 +47,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
+        *) options='--no-history --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     generate)
         case ${COMP_WORDS[before]} in
@@ -57,6 +57,7 @@ _llmctl() {
         --table) paths=file ;;
         --prompt-field) ;;
         --reference-field) ;;
+        --encoding) ;;
         --schema) paths=file ;;
         --choices) ;;
         --adapter|-a) paths=adapter ;;
@@ -88,11 +89,12 @@ _llmctl() {
         --ssh-config) paths=file ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--image --input -i --output -o --table --overwrite --prompt-field --reference-field --raw --schema --choices --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h --help-all' ;;
+        *) options='--image --input -i --output -o --table --overwrite --prompt-field --reference-field --encoding --raw --schema --choices --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h --help-all' ;;
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
         --probe) paths=file ;;
+        --encoding) ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
@@ -107,10 +109,18 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic' ;;
+        --max-tokens) ;;
+        --temperature) ;;
+        --top-p) ;;
+        --top-k) ;;
+        --min-p) ;;
+        --repetition-penalty) ;;
+        --seed) ;;
+        --stop) ;;
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--json --probe --save --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=adapter ;;
+        *) options='--json --probe --encoding --save --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=adapter ;;
         esac ;;
     serve)
         case ${COMP_WORDS[before]} in
@@ -165,6 +175,7 @@ _llmctl() {
         --rank-by) ;;
         --prompt-field) ;;
         --reference-field) ;;
+        --encoding) ;;
         --schema) paths=file ;;
         --choices) ;;
         --report) paths=file ;;
@@ -196,11 +207,12 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--input -i --checkpoints --limit --task --scorer --rank-by --loss-only --prompt-field --reference-field --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
+        *) options='--input -i --checkpoints --limit --task --scorer --rank-by --loss-only --prompt-field --reference-field --encoding --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     merge)
         case ${COMP_WORDS[before]} in
         --output|-o) paths=folder ;;
+        --check) paths=file ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
@@ -215,7 +227,7 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic' ;;
-        *) options='--output -o --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
+        *) options='--output -o --check --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
         esac ;;
     export)
         case ${COMP_WORDS[before]} in

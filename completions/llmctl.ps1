@@ -14,10 +14,11 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
         )
         'chat' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
+            @{ Flags = @('--no-history'); Value = $false; Words = @(); Paths = ''; Help = 'Do not keep what you type on disk, where Up finds it in later chats' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
-            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -58,6 +59,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--overwrite'); Value = $false; Words = @(); Paths = ''; Help = 'Start the output again, and do not resume' }
             @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the prompt, or several: "{context}\n{question}"' }
             @{ Flags = @('--reference-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the right answer' }
+            @{ Flags = @('--encoding'); Value = $true; Words = @(); Paths = ''; Help = 'The input''s encoding, such as gbk or cp1251, where it cannot be told' }
             @{ Flags = @('--raw'); Value = $false; Words = @(); Paths = ''; Help = 'Send the prompt as it is, with no template' }
             @{ Flags = @('--schema'); Value = $true; Words = @(); Paths = 'file'; Help = 'A JSON schema that every answer must fit' }
             @{ Flags = @('--choices'); Value = $true; Words = @(); Paths = ''; Help = 'Hold each answer to one of these, and give their probabilities' }
@@ -65,7 +67,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
-            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -103,11 +105,12 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @(); Value = $true; Words = @(); Paths = 'adapter'; Help = 'A run folder, checkpoint or id' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print one JSON object' }
             @{ Flags = @('--probe'); Value = $true; Words = @(); Paths = 'file'; Help = 'Find the prompt and precision that fit these training rows' }
+            @{ Flags = @('--encoding'); Value = $true; Words = @(); Paths = ''; Help = 'The input''s encoding, such as gbk or cp1251, where it cannot be told' }
             @{ Flags = @('--save'); Value = $false; Words = @(); Paths = ''; Help = 'Keep how it was trained in the adapter''s folder, as llmctl.json' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
-            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -122,6 +125,14 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
             @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
+            @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
+            @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
+            @{ Flags = @('--top-p'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from the likeliest tokens that add up to this probability' }
+            @{ Flags = @('--top-k'); Value = $true; Words = @(); Paths = ''; Help = 'Sample from this many of the likeliest tokens; 0 turns it off' }
+            @{ Flags = @('--min-p'); Value = $true; Words = @(); Paths = ''; Help = 'Drop tokens less likely than this share of the likeliest' }
+            @{ Flags = @('--repetition-penalty'); Value = $true; Words = @(); Paths = ''; Help = 'Above 1, makes tokens that have appeared less likely' }
+            @{ Flags = @('--seed'); Value = $true; Words = @(); Paths = ''; Help = 'Makes sampling repeatable' }
+            @{ Flags = @('--stop'); Value = $true; Words = @(); Paths = ''; Help = 'End the answer at this text' }
             @{ Flags = @('--ssh'); Value = $true; Words = @(); Paths = ''; Help = 'Run on this host, through ssh' }
             @{ Flags = @('--ssh-command'); Value = $true; Words = @(); Paths = ''; Help = 'How that host''s shell starts llmctl, as in .venv/bin/llmctl' }
             @{ Flags = @('--ssh-config'); Value = $true; Words = @(); Paths = 'file'; Help = 'A config for ssh, in place of ~/.ssh/config' }
@@ -144,7 +155,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
-            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -195,6 +206,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--loss-only'); Value = $false; Words = @(); Paths = ''; Help = 'Generate nothing, which is far quicker' }
             @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the prompt, or several: "{context}\n{question}"' }
             @{ Flags = @('--reference-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the right answer' }
+            @{ Flags = @('--encoding'); Value = $true; Words = @(); Paths = ''; Help = 'The input''s encoding, such as gbk or cp1251, where it cannot be told' }
             @{ Flags = @('--raw'); Value = $false; Words = @(); Paths = ''; Help = 'Send the prompt as it is, with no template' }
             @{ Flags = @('--schema'); Value = $true; Words = @(); Paths = 'file'; Help = 'A JSON schema that every answer must fit' }
             @{ Flags = @('--choices'); Value = $true; Words = @(); Paths = ''; Help = 'Hold each answer to one of these, and give their probabilities' }
@@ -204,7 +216,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
-            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -239,10 +251,12 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
         'merge' = @(
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
             @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'folder'; Help = 'The folder to make' }
+            @{ Flags = @('--check'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to check the result on' }
+            @{ Flags = @('--no-check'); Value = $false; Words = @(); Paths = ''; Help = 'Only write the files' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
-            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -265,7 +279,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
             @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'file'; Help = 'The file to write' }
             @{ Flags = @('--type'); Value = $true; Words = @(); Paths = ''; Help = 'Q8_0, F16, BF16, Q5_0, Q4_0, or with llama-quantize a K-quant such as Q4_K_M' }
-            @{ Flags = @('--check'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to check the file on' }
+            @{ Flags = @('--check'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to check the result on' }
             @{ Flags = @('--no-check'); Value = $false; Words = @(); Paths = ''; Help = 'Only write the files' }
             @{ Flags = @('--ollama'); Value = $true; Words = @(); Paths = ''; Help = 'Also add it to Ollama' }
             @{ Flags = @('--overwrite'); Value = $false; Words = @(); Paths = ''; Help = 'Replace the files, and Ollama''s model' }
@@ -273,7 +287,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
-            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The trainer''s config, or the rows it trained on' }
+            @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }

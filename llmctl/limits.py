@@ -7,6 +7,7 @@ STOP_STRINGS = 64
 STOP_STRING_CHARS = 1024
 TOP_LOGPROBS = 20
 LOGIT_BIASES = 1024
+CACHE_SALT_CHARS = 1024
 TEXT_TOKENS = 500_000  # Whatever the context: tokenizing takes hundreds of bytes a token.
 
 # Images
@@ -38,6 +39,17 @@ FOUND_CONFIG_BYTES = 64 << 10
 ROW_FILES = 16  # Read for the system prompt that they share,
 SYSTEM_ROWS = 500  # this many rows of each.
 SIBLING_RUNS = 32  # Folders beside a final save that are searched for its checkpoints.
+
+# Reading its script or notebook
+SCRIPT_BYTES = MIB  # Of a script, or of all the code cells of a notebook.
+NOTEBOOK_BYTES = 64 * MIB  # With its outputs.
+FOUND_SCRIPT_BYTES = 256 << 10  # A larger script nearby is passed over.
+FOUND_NOTEBOOK_BYTES = 32 * MIB  # Likewise a notebook.
+SEARCHED_SCRIPT_BYTES = 128 * MIB  # Of all the files nearby that are looked into.
+PARSED_SCRIPTS = 24  # Of those that seem to train a LoRA.
+SCRIPT_STEPS = 500_000  # Of work in following a script that is given, or all those nearby.
+SCRIPT_NEIGHBOURS = 16  # Modules and settings files that are read for one script.
+SCRIPT_NEIGHBOUR_BYTES = 64 << 10
 
 # Finding its rows nearby, by the trainer's log
 NEARBY_ROW_FOLDERS = 50
@@ -76,6 +88,7 @@ ROW_CHARS = 8 * MIB  # One line of JSONL or plain text, or one row of a table.
 ROW_DEPTH = 64  # Lists and objects inside each other.
 JSON_DOCUMENT_BYTES = 512 * MIB  # A JSON array is read whole; JSONL has no limit.
 WORKBOOK_BYTES = 512 * MIB  # Unpacked. Its texts are held whole.
+PYTHON_CELL_CHARS = MIB  # Of a cell in Python's syntax, whose parser takes hundreds of bytes for each value.
 TITLE_ROWS = 20  # Above a table's header.
 ROWS_AHEAD = 256  # For each slot of the batch: finished rows that may wait for a slower one before them.
 PROBE_FIRST_ROWS = 16  # Scored under every likely prompt. More rows follow until one candidate stands out,
@@ -117,6 +130,8 @@ FORCED_CALLS = 8  # Tool calls in one answer, when tool_choice demands a call.
 COMPLETION_FOLDERS = 3000
 
 THREADS = 1024
+
+WEIGHT_CACHE_BYTES = 20_000_000_000  # Of packed weights on disk, unless LLMCTL_CACHE_GB says otherwise.
 
 # The fast CPU runner's KV cache, unless half the free memory is less, or one whole context needs more
 CPU_KV_BYTES = 2048 * MIB

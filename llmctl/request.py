@@ -12,7 +12,6 @@ BASE = "base"  # The name of the bare base, beside the adapters' names.
 
 Json = dict[str, Any]  # An object.
 Message = Json  # As in OpenAI's chat API.
-CACHE_SALT_CHARS = 1024
 
 # name: (type, lowest, highest)
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -162,9 +161,9 @@ def clean_choices(choices: Any, param: str = "choices") -> tuple[str, ...]:
 
 def _check_salt(salt: Any) -> None:
     """An empty salt is most likely a variable that was never set, and it would protect nothing."""
-    if not isinstance(salt, str) or not 0 < len(salt) <= CACHE_SALT_CHARS:
-        wanted = f"a string of 1 to {CACHE_SALT_CHARS} characters"
-        raise invalid("cache_salt", wanted, subcode="bad_salt", values=[CACHE_SALT_CHARS])
+    if not isinstance(salt, str) or not 0 < len(salt) <= limits.CACHE_SALT_CHARS:
+        wanted = f"a string of 1 to {limits.CACHE_SALT_CHARS} characters"
+        raise invalid("cache_salt", wanted, subcode="bad_salt", values=[limits.CACHE_SALT_CHARS])
 
 
 def _clean_bias(bias: Any) -> dict[int, float]:

@@ -24,7 +24,6 @@ _ANSWERING = ("assistant", "gpt", "bot", "answer", "output", "response")
 _STRUCTURE_START = re.compile(r"""\s*(\[\s*[\[\]{("']|\{\s*["'}])""")
 # NumPy writes no commas between the items of an array, and Python would join two such strings into one.
 _ARRAY_GAP = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\]])(?P<item>\s+(?=['"{\[]))?""")
-PYTHON_CELL_CHARS = limits.MIB  # Python's parser takes hundreds of bytes for each value.
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ def _parse_cell(text: str) -> Any:
     try:
         return parse_json(text)
     except ValueError:
-        if len(text) > PYTHON_CELL_CHARS:
+        if len(text) > limits.PYTHON_CELL_CHARS:
             raise
     text = _ARRAY_GAP.sub(lambda found: found[0] + "," if found["item"] else found[0], text.strip())
     try:

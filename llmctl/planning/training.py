@@ -15,7 +15,7 @@ from llmctl.errors import LlmctlError, Problem, as_problem
 from llmctl.facts import Fact
 from llmctl.folders import as_path, not_found, shards_of, shown
 from llmctl.plan import Rows, TrainingRecord
-from llmctl.planning import known, resuming, verified
+from llmctl.planning import fact_cache, known, resuming, verified
 from llmctl.planning.choice import NAMED
 from llmctl.planning.row_facts import with_row_facts
 from llmctl.settings import Settings
@@ -121,7 +121,7 @@ def _from_nearby(adapter: Path, own: TrainingRecord, reads_scripts: bool) -> Tra
     is_run_by_command = known.has_own_templates(own) or (own.trainer_name == mlx.NAME and own.rows)
     if is_run_by_command or not reads_scripts:
         return TrainingRecord()
-    record = scripts.read_nearby(adapter)
+    record = scripts.read_nearby(adapter, fact_cache.cached)
     return replace(record, trainer=own.trainer or record.trainer)
 
 

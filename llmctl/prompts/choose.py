@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from llmctl.adapters.scripts import is_script
 from llmctl.errors import LlmctlError, Problem
 from llmctl.plan import PromptSpec, TrainingRecord
 from llmctl.prompts import jinja
@@ -42,14 +43,20 @@ def choose_prompt(
         stop_ids=stop_ids,
         fallback=choice.fallback,
         thinking=settings.think,
-        whole_rows=table_of(record.trainer_name) == "axolotl"
-        and not record.template_settings.get("instruction_format"),
+        whole_rows=_encoded_whole_rows(record),
         saved_twin=choice.saved_twin,
     )
     said = [f"{token.strip()} ({why})" for token, why in stops.items()]
     said += [f"id {', '.join(map(str, stop_ids))} (the model's config)"] if stop_ids else []
     reasons = {"tokenizer": tokenizer_reason, "template": choice.reason, "system": system_reason}
     return spec, reasons | {"stops": "; ".join(said) or "the tokenizer's EOS"}, problems
+
+
+def _encoded_whole_rows(record: TrainingRecord) -> bool:
+    """Whether training encoded each prompt together with its answer, as Axolotl and a script's own format do."""
+    if table_of(record.trainer_name) == "axolotl":
+        return not record.template_settings.get("instruction_format")
+    return bool(record.template and record.template.value.get("jinja") and is_script(Path(record.template.source)))
 
 
 def _read(folder: Path | None, problems: list[Problem]) -> TokenizerFiles:

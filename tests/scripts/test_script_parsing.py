@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from llmctl import limits
 from llmctl.adapters import saved, scripts
-from llmctl.adapters.scripts import source
 from llmctl.errors import LlmctlError
 from llmctl.plan import Precision
 from support.scripts import BASE, NF4, notebook, read, script, unsloth_script, write, write_run
@@ -68,7 +68,7 @@ def test_a_script_is_read_however_it_was_saved(encoding):
         ("a.py", "def f(:\n", "bad_script"),
         ("a.py", "x = " + "(" * 5000, "bad_script"),
         ("a.py", "x = " + "-" * 100_000 + "1", "bad_script"),
-        ("a.py", "x = 1\n" * source.CODE_BYTES, "bad_script"),
+        ("a.py", "x = 1\n" * limits.SCRIPT_BYTES, "bad_script"),
         ("a.py", "!ls\n" * 20_000, "bad_script"),
         ("a.py", "model = AutoModelForCausalLM.from_pretrained('a/b')\nmodel.train()", "trains_nothing"),
         ("a.py", f"if False:\n    {TRAIN}", "trains_nothing"),
@@ -117,7 +117,7 @@ DOUBLING_CALLS = "".join(f"def f{n}():\n" + f"    f{n + 1}()\n" * 9 for n in ran
     ids=range(15),
 )
 def test_a_hostile_script_takes_little_memory_and_comes_to_an_end(hostile, monkeypatch):
-    monkeypatch.setattr(scripts, "SCRIPT_STEPS", 20_000)
+    monkeypatch.setattr(limits, "SCRIPT_STEPS", 20_000)
     read(f"name = 'a/b'\n{TRAIN}")  # Its imports are not measured.
     tracemalloc.start()
     try:

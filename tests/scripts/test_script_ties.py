@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from llmctl import limits
 from llmctl.adapters import saved, scripts
 from llmctl.plan import LossSettings, Precision, Rows, TrainingRecord
 from llmctl.planning import fact_cache
@@ -182,7 +183,7 @@ def test_with_a_cache_a_script_is_read_again_only_after_a_change(project, monkey
     write("train.py", script(load=QLORA))
     record = read()
     assert record.precision.value == FOUR_BIT
-    monkeypatch.setattr(scripts, "PARSED_SCRIPTS", 0)
+    monkeypatch.setattr(limits, "PARSED_SCRIPTS", 0)
     assert read() == record
     write_run(r=4)
     assert read() == TrainingRecord()

@@ -19,11 +19,6 @@ from llmctl.folders import ROW_SUFFIXES, children, shown, unreadable
 from llmctl.plan import TrainingRecord
 
 SUFFIXES = (".py", ".ipynb")
-FOUND_SCRIPT_BYTES = 256 << 10  # A larger script nearby is passed over, and a notebook that is larger than the next.
-FOUND_NOTEBOOK_BYTES = 32 * limits.MIB
-SEARCHED_BYTES = 128 * limits.MIB  # Of all the files nearby that are looked into.
-PARSED_SCRIPTS = 24  # Of those that seem to train a LoRA.
-SCRIPT_STEPS = 500_000  # Of work in following a script that is given, or all those nearby.
 
 _USUAL_FOLDERS = (
     "src",
@@ -54,7 +49,7 @@ def read_given(file: Path, adapter: Path | None) -> TrainingRecord:
     from llmctl.adapters.scripts.readings import read_script
 
     try:
-        script = read_script(Path(os.path.abspath(file)), Budget(SCRIPT_STEPS))
+        script = read_script(Path(os.path.abspath(file)), Budget(limits.SCRIPT_STEPS))
     except OSError as error:
         raise unreadable(file, error) from error
     if not script.certain and not script.by_default:
@@ -95,25 +90,27 @@ def _read_among(files: list[Path], adapter: Path) -> TrainingRecord:
         return TrainingRecord()
     from llmctl.adapters.scripts import tie
 
-    return tie.record_of_best(likely, tie.Run.of(adapter), SCRIPT_STEPS)
+    return tie.record_of_best(likely, tie.Run.of(adapter), limits.SCRIPT_STEPS)
 
 
 def _likely_scripts(files: list[Path], run: Path) -> list[Path]:
     """Returns those that seem to train a LoRA, or to import one that does. Those that name the run come first."""
     contents = dict(_contents(files))
     found = [file for file, data in contents.items() if _seems_to_train(data)]
-    modules = [os.fsencode(file.stem) for file in found[:PARSED_SCRIPTS] if file.suffix == ".py"]
+    modules = [os.fsencode(file.stem) for file in found[: limits.PARSED_SCRIPTS] if file.suffix == ".py"]
     found += [file for file, data in contents.items() if file not in found and _may_import(data, modules)]
     name = os.fsencode(run.name)
-    return sorted(found, key=lambda file: name not in contents[file])[:PARSED_SCRIPTS]
+    return sorted(found, key=lambda file: name not in contents[file])[: limits.PARSED_SCRIPTS]
 
 
 def _contents(files: list[Path]) -> Iterator[tuple[Path, bytes]]:
-    bytes_left = SEARCHED_BYTES
+    bytes_left = limits.SEARCHED_SCRIPT_BYTES
     for file in files:
         with suppress(OSError):
             size = file.stat().st_size
-            if size <= min(bytes_left, FOUND_SCRIPT_BYTES if file.suffix.lower() == ".py" else FOUND_NOTEBOOK_BYTES):
+            if size <= min(
+                bytes_left, limits.FOUND_SCRIPT_BYTES if file.suffix.lower() == ".py" else limits.FOUND_NOTEBOOK_BYTES
+            ):
                 bytes_left -= size
                 yield file, file.read_bytes().replace(b"\0", b"")  # In any encoding.
 

@@ -5,13 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from llmctl import limits
 from llmctl.adapters.scripts.source import Cell, read_cells
 from llmctl.adapters.trainers.common import read_values
 from llmctl.errors import LlmctlError
 from llmctl.folders import as_path, read_text
-
-NEIGHBOURS = 16  # That are read for one script.
-NEIGHBOUR_BYTES = 64 << 10
 
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".json")
 _TEXT_SUFFIXES = (".txt", ".md", ".jinja", ".j2")
@@ -58,14 +56,14 @@ class Neighbours:
 
     def _may_read(self, file: Path) -> bool:
         """A script may have come with a download, so it does not get to bring hidden or distant files into a prompt."""
-        if not os.path.isfile(file) or os.path.getsize(file) > NEIGHBOUR_BYTES:
+        if not os.path.isfile(file) or os.path.getsize(file) > limits.SCRIPT_NEIGHBOUR_BYTES:
             return False
         real = Path(os.path.realpath(file))
         project = Path(os.path.realpath(self._script.parent.parent))
         return real.is_relative_to(project) and not any(part[0] == "." for part in real.relative_to(project).parts)
 
     def _read(self, file: Path, reader: Callable[[Path], Any]) -> Any:
-        if file not in self._contents and len(self._contents) < NEIGHBOURS:
+        if file not in self._contents and len(self._contents) < limits.SCRIPT_NEIGHBOURS:
             try:
                 self._contents[file] = reader(file)
             except (LlmctlError, OSError):

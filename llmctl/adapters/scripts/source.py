@@ -8,13 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from llmctl import limits
 from llmctl.errors import LlmctlError
 from llmctl.folders import read_json, read_text, shown
-from llmctl.limits import MIB
 from llmctl.wording import size_text
 
-CODE_BYTES = MIB  # Of a script, or of all the code cells of a notebook.
-NOTEBOOK_BYTES = 64 * MIB  # With its outputs.
 _REPARSES = 500  # In one file. Code is parsed again after each of IPython's lines is taken out,
 _CHARS_PER_REPARSE = 8192  # and longer code counts as several.
 
@@ -39,7 +37,7 @@ class Cell:
 def read_cells(file: Path) -> list[Cell]:
     """Returns a file's code. Raises LlmctlError if it is too large or not Python, and OSError if it is unreadable."""
     is_notebook = file.suffix.lower() == ".ipynb"
-    _check_size(file, file.stat().st_size, NOTEBOOK_BYTES if is_notebook else CODE_BYTES)
+    _check_size(file, file.stat().st_size, limits.NOTEBOOK_BYTES if is_notebook else limits.SCRIPT_BYTES)
     if is_notebook:
         return _notebook_cells(file)
     try:
@@ -60,7 +58,7 @@ def _notebook_cells(file: Path) -> list[Cell]:
         raise LlmctlError(f"{shown(file)} is not a notebook: it has no cells.", _FIX, code="bad_script")
     code = [cell for cell in cells if isinstance(cell, dict) and cell.get("cell_type") == "code"]
     texts = [_text_of(cell) for cell in code]
-    _check_size(file, sum(map(len, texts)), CODE_BYTES)
+    _check_size(file, sum(map(len, texts)), limits.SCRIPT_BYTES)
     were_run = [bool(cell.get("execution_count") or cell.get("outputs")) for cell in code]
     shows_runs = any(cell.get("execution_count") for cell in code)
     reparses = iter(range(_REPARSES))

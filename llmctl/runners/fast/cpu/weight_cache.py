@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from llmctl import limits
 from llmctl.bases.weights import weight_files
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.folders import replacing
@@ -28,7 +29,6 @@ from llmctl.wording import counted, size_text
 
 FORMAT = 2  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
 SLOW_TO_PACK = 100_000_000  # Parameters. From here on, the tokenizer is built meanwhile.
-WEIGHT_CACHE_BYTES = 20_000_000_000
 SIZE_VARIABLE = "LLMCTL_CACHE_GB"
 
 
@@ -91,7 +91,7 @@ def size_limit() -> int:
     """Returns how many bytes of packed weights are kept."""
     text = os.environ.get(SIZE_VARIABLE)
     if not text:
-        return WEIGHT_CACHE_BYTES
+        return limits.WEIGHT_CACHE_BYTES
     with suppress(ValueError):
         if 0 <= (size := float(text) * 1e9) < math.inf:
             return int(size)
