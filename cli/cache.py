@@ -48,7 +48,7 @@ def show(as_json: AsJson = False) -> None:
 
 @cache.command()
 def clear(base: Annotated[str | None, typer.Argument(help="Only bases whose name contains this.")] = None) -> None:
-    """Remove packed weights, and with no base, all else in the cache. Your models and adapters are not touched."""
+    """Remove packed weights, and with no base, the self-checks and found facts. Your own files are not touched."""
     items = [item for item in list_packed() if base is None or base.casefold() in (item.base or "").casefold()]
     if base and not items:
         raise LlmctlError(f"No packed weights are of a base named {base!r}.", "See `llmctl cache list`.")
