@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from llmctl.errors import LlmctlError
-from llmctl.facts import Fact, Setup
+from llmctl.facts import Setup
 from llmctl.folders import read_json
 from llmctl.plan import Plan
 
@@ -42,20 +42,16 @@ def with_earlier_setup(plan: Plan) -> Plan:
     if plan.adapters or not plan.base.folder or not (file := plan.base.folder / SETUP_FILE).is_file():
         return plan
     try:
-        earlier = Setup.from_json(read_json(file))
+        setup = Setup.from_json(read_json(file))
     except (KeyError, TypeError) as error:
         raise LlmctlError(
             f"{file} is not as merge wrote it.", "Delete it, or merge again.", code="bad_config"
         ) from error
-    changed = {name: fact for name, fact in plan.setup.parts().items() if _changes_folder(name, fact, earlier)}
-    overruled = [name for name in changed if name == "precision" or not earlier.parts()[name].is_guess]
-    setup = replace(earlier, **changed)  # type: ignore[arg-type]
-    setup = replace(setup, overruled=tuple(dict.fromkeys([*earlier.overruled, *overruled])))
+    for part in ("template", "system"):
+        if (fact := plan.setup.parts()[part]).status == "given":
+            setup = setup.with_given(part, fact.value, fact.source)
+    # The folder holds the values that the codes stood for, so quantising it again is never as trained.
+    if plan.setup.precision.value != "none":
+        overruled = tuple(dict.fromkeys(["precision", *setup.overruled]))
+        setup = replace(setup, precision=plan.setup.precision, overruled=overruled)
     return replace(plan, setups={**plan.setups, plan.default_name: setup})
-
-
-def _changes_folder(part: str, fact: Fact[Any], earlier: Setup) -> bool:
-    """Whether an option makes a merged folder run otherwise than it was written."""
-    if part == "precision":
-        return fact.value != "none"  # Its weights are those that the codes stood for, and are not quantised again.
-    return fact.status == "given" and fact.value != earlier.parts()[part].value

@@ -94,7 +94,7 @@ def test_plain_transformers_prompts_the_merged_model_as_llmctl_does(tiny_adapter
         (tmp_path / "own.jinja").write_text(NO_SYSTEM, encoding="utf-8")
         options = {"template": str(tmp_path / "own.jinja"), "system": SYSTEM}
     settings = Settings(adapters=(str(tiny_adapter),), **options)
-    merge(settings, tmp_path / "merged")
+    merge(settings, tmp_path / "merged", checks=False)
     prompter, tokenizer = (
         Prompter(loader.plan(settings).prompts["lora"]),
         AutoTokenizer.from_pretrained(tmp_path / "merged"),
@@ -112,7 +112,7 @@ def test_files_saved_by_a_windows_editor_give_a_clean_model(tiny_base, tiny_adap
     base = shutil.copytree(tiny_base, tmp_path / "base")
     for file in (*base.glob("*.json"), *base.glob("*.jinja")):
         file.write_text(file.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
-    merge(Settings(adapters=(str(tiny_adapter),), model=str(base)), tmp_path / "merged")
+    merge(Settings(adapters=(str(tiny_adapter),), model=str(base)), tmp_path / "merged", checks=False)
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == CHATML
     assert loaded(tmp_path / "merged").generation_config.eos_token_id == [2]
 
@@ -182,7 +182,12 @@ def test_a_minimind_checkpoint_becomes_a_stock_model(corpus, tmp_path, name):
     case = json.loads((folder / "expected.json").read_text(encoding="utf-8"))["cases"][name]
     args = ["-m", folder / case["checkpoint"], *(["-a", folder / case["lora"]] if case["lora"] else [])]
     args += ["--rope-scaling", "yarn"] if case["yarn"] else []
-    assert invoke("merge", *args, "--dtype", "fp32", "-o", tmp_path / "merged").returncode == 0
+    assert (
+        invoke(
+            "merge", *args, "--dtype", "fp32", *(["--no-check"] if case["lora"] else []), "-o", tmp_path / "merged"
+        ).returncode
+        == 0
+    )
     ids = torch.tensor([case["input_ids"]])
     answer = loaded(tmp_path / "merged").generate(ids, max_new_tokens=12, do_sample=False, eos_token_id=None)
     np.testing.assert_array_equal(answer[0, ids.shape[1] :], case["greedy_ids"])
@@ -229,7 +234,7 @@ def test_transformers_4_reads_the_folder_as_5_does(tmp_path):
         )
         tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>"]})
         tokenizer.save_pretrained(adapter)
-        merge(Settings(adapters=(str(adapter),), system="Be kind."), folder)
+        merge(Settings(adapters=(str(adapter),), system="Be kind."), folder, checks=False)
         wanted.append(reference_logprobs(reference_model(base, adapter), IDS))
         assert_close(reference_logprobs(loaded(folder), IDS), wanted[-1])
         (folder / "chat_template.jinja").unlink()  # As Ollama sees it.

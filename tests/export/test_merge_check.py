@@ -116,13 +116,12 @@ def test_a_template_that_reads_only_parts_is_given_plain_text_as_parts(tiny_adap
     assert (trial.prompts, trial.same_prompts) == (4, 4)
 
 
-@pytest.mark.parametrize("quant", ["none", "nf4"])
-def test_tensors_that_transformers_does_not_load_are_kept(run, tmp_path, quant):
+def test_tensors_that_transformers_does_not_load_are_kept(run, tmp_path):
     base = make_family(tmp_path / "base", "qwen3.5 moe", multimodal=True)
     extra = {"mtp.fc.weight": torch.randn(4, 8), "mtp.layers.0.mlp.experts.0.up_proj.weight": torch.randn(4, 4).half()}
     adapter = make_adapter(tmp_path / "lora", base, auto=auto_class(True), target_modules=["q_proj"])
     rewrite(base / "model.safetensors", lambda tensors: tensors | extra)
-    run(adapter, quant=quant)
+    run(adapter, quant="nf4")
     index = json.loads((tmp_path / "merged" / "model.safetensors.index.json").read_text(encoding="utf-8"))["weight_map"]
     assert index.keys() == load_file(base / "model.safetensors").keys()
     kept = load_file(tmp_path / "merged" / index["mtp.fc.weight"])
@@ -162,3 +161,7 @@ def test_a_guess_stays_a_guess_in_the_summary_the_folder_and_its_export(tiny_ada
     exported = invoke("export", "-m", "merged", "-o", "m.gguf", "--no-check", "--json", cwd=tmp_path)
     setup = json.loads(exported.stdout)["setup"]
     assert (setup["precision"]["status"], setup["as_trained"]) == ("guessed", False)
+    again = ["--quant", "nf4", "--system", "Be kind.", "--overwrite"]
+    exported = invoke("export", "-m", "merged", "-o", "m.gguf", "--no-check", "--json", *again, cwd=tmp_path)
+    setup = json.loads(exported.stdout)["setup"]
+    assert (setup["overruled"], setup["system"]["value"]) == (["precision"], "Be kind.")

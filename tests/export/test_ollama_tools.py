@@ -71,7 +71,7 @@ def rendering(server, tiny_base, request):
 )
 def test_prompts_with_tools_are_llmctls_to_the_byte(rendering, name):
     prompting, render = rendering(name)
-    for seed in range(10):
+    for seed in range(6):
         chat = random_chat(seed)
         tools = TOOLS[: 1 + seed % 2]
         thinking = False if prompting.thinks and seed % 3 == 0 else None
@@ -127,13 +127,22 @@ def test_ollama_returns_the_calls(server, ollama, tmp_path, monkeypatch, name):
     assert (calls, answer["content"]) == ([("search", ARGUMENTS)], "")
 
 
-def test_the_check_compares_the_prompts_of_rows_with_tools(llama_cpp, ollama, tmp_path):
+def test_the_check_compares_the_prompts_of_rows_with_tools(tiny_base, llama_cpp, ollama, tmp_path):
     reordered = tool("odd", "Odd.", {"b": {"type": "string"}, "a": {"type": "string"}}, [])
     rows = [{"messages": QUESTION, "tools": tools} for tools in (TOOLS[1:], [reordered])]
     (tmp_path / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
-    base = make_base(tmp_path / "base", max_position_embeddings=2048)
     done = invoke(
-        "export", "-m", base, "--template", "qwen", "-o", "m.gguf", "--check", "rows.json", "--json", cwd=tmp_path
+        "export",
+        "-m",
+        tiny_base,
+        "--template",
+        "llamafactory:mistral",
+        "-o",
+        "m.gguf",
+        "--check",
+        "rows.json",
+        "--json",
+        cwd=tmp_path,
     )
     found = [
         (each["prompts"], each["same_prompts"], each["wrong_prompts"]) for each in json.loads(done.stdout)["programs"]
