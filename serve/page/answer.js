@@ -93,7 +93,8 @@ export class AnswerView {
       isChoiceMade && turn.goesOnFrom === this.#place && say("continues"),
     ];
     const name = isSecret ? say("answerNamed", "ABCD"[this.#place]) : labelOf(this.#model);
-    return [h("span", null, name), ...badges.map((text) => text && h("span.badge", null, text))];
+    const badge = badges.filter(Boolean).join(" · ");
+    return [h("span", null, name), badge && h("span.badge", null, badge)];
   }
 
   /**
