@@ -104,7 +104,7 @@ class Prompting:
         return source
 
     def _for_llama_cpp(self, source: str) -> list[str]:
-        fixed: dict[str, str] = {}
+        fixed = {"date_string": "left_undefined"}  # It sets today's, where Llama 3.1 is trained with a fixed one.
         if self.needs_fixed_thinking:
             is_on = self.text(QUESTION) == self.text(QUESTION, thinking=True)
             fixed |= dict.fromkeys(THINKING_SWITCHES, "true" if is_on else "none" if self.thinks else "false")

@@ -198,6 +198,27 @@ def test_a_limit_of_llama_cpp_is_told_from_a_wrong_prompt(tiny_base, write, llam
     assert (wrong.same_prompts, wrong.wrong_prompts) == (1, 2)
 
 
+def test_llama_cpp_leaves_a_fixed_date_alone(tiny_base, write, llama_cpp, tmp_path):
+    dated = '{% if not date_string is defined %}{% set date_string = "26 Jul 2024" %}{% endif %}{{ date_string }}'
+    (tmp_path / "dated.jinja").write_text(dated + CHATML, encoding="utf-8")
+    path = write(model=str(tiny_base), template=str(tmp_path / "dated.jinja"))
+    with programs.llama_server(path, ["-c", "512"], tmp_path) as server:
+        assert server.prompt(_CHAT).text.startswith("26 Jul 2024<|im_start|>")
+
+
+@pytest.mark.parametrize("ending", ["", "<|channel>thought\n<channel|>"])
+def test_ollama_prompts_gemma_4_with_one_bos_and_no_thinking_unasked(write, ollama, tmp_path, ending):
+    tokenizer = sentence_piece(GemmaTokenizer)
+    tokenizer.add_special_tokens({"bos_token": "<bos>", "extra_special_tokens": ["<|turn>", "<turn|>"]})
+    turn = "<|turn>{{ m.role | replace('assistant', 'model') }}\n{{ m.content }}<turn|>\n"
+    tokenizer.chat_template = "<bos>{% for m in messages %}" + turn + "{% endfor %}{{ '<|turn>model\n' }}" + ending
+    path = write(model=str(with_tokenizer(tmp_path / "base", tokenizer, "gemma4 large")))
+    with programs.ollama(path.with_suffix(".Modelfile"), tmp_path) as server:
+        seen = server.prompt(_CHAT)
+    text = tokenizer.apply_chat_template(_CHAT, tokenize=False)
+    assert (seen.text, seen.count) == (text, len(tokenizer.encode(text, add_special_tokens=False)))
+
+
 def test_both_programs_add_one_bos(write, llama_cpp, ollama, tmp_path):
     tokenizer = sentence_piece(LlamaTokenizer, legacy=True, add_bos_token=True)
     assert tokenizer.encode("a")[0] == tokenizer.bos_token_id

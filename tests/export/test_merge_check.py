@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from peft.tuners.lora import Linear
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,7 +19,7 @@ from llmctl.export.prompt import Prompting
 from llmctl.runners.hf.scoring import last_logprobs
 from llmctl.settings import Settings
 from support.cli import invoke
-from support.families import auto_class, make_family
+from support.families import STACKS, auto_class, make_family
 from support.hf import random_ids
 from support.tiny import CHATML, make_adapter, make_base, reference_logprobs, reference_model
 
@@ -59,9 +60,11 @@ def faint_adapter(bf16_base, tmp_path_factory):
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3.5 moe"])
 def test_a_bf16_model_is_scored_as_its_copy_in_fp32(tmp_path, family):
-    model = AutoModelForCausalLM.from_pretrained(make_family(tmp_path, family, dtype=torch.bfloat16))
+    base = make_family(tmp_path / "base", family, dtype=torch.bfloat16)
+    adapter = make_adapter(tmp_path / "lora", base, target_parameters=STACKS if "moe" in family else None)
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter).eval()
     ours = last_logprobs(model, IDS, 10).numpy()
-    assert model.dtype == torch.bfloat16
+    assert {weight.dtype for name, weight in model.named_parameters() if "lora" not in name} == {torch.bfloat16}
     np.testing.assert_allclose(ours, reference_logprobs(model.float(), IDS)[-10:], atol=2e-4)
 
 

@@ -11,7 +11,7 @@ from llmctl.errors import LlmctlError
 from llmctl.export import provenance
 from llmctl.export.folding import FLOAT, fold
 from llmctl.export.gguf import commands, file, kinds, programs, types
-from llmctl.export.gguf.go.template import go_template
+from llmctl.export.gguf.go.template import gemma4_template, go_template
 from llmctl.export.gguf.layout import lay_out
 from llmctl.export.gguf.modelfile import can_quote, modelfile, sampling_metadata
 from llmctl.export.gguf.vocabulary import vocabulary
@@ -52,8 +52,10 @@ class Draft:
         self.context = context if plan.settings.max_seq else min(context, limits.EXPORT_CONTEXT)
         self._stops = [*self.prompting.ending.markers, *(plan.sampling.stop or ())]
         self.server_options = commands.server_options(self.context, self._stops)
-        self.go_template = go_template(self.prompting, self.vocabulary.added_start)
-        self.ollama_reads_template = self._described.kind.name != "gemma4"
+        if self._described.kind.name == "gemma4":
+            self.go_template = gemma4_template(self.prompting)
+        else:
+            self.go_template = go_template(self.prompting, self.vocabulary.added_start)
 
     def write(self, path: Path, type_name: str, reporter: Reporter) -> None:
         """Writes the file with weights of this type, and the Modelfile beside it."""
@@ -109,7 +111,7 @@ class Draft:
     def notes(self) -> Iterator[str]:
         """Yields what the user should know of how the two programs will run the file."""
         yield from self._described.notes
-        if not self.ollama_reads_template:
+        if self.go_template.renderer:
             yield "Ollama prompts every Gemma 4 in Google's format, and ignores both templates."
         elif self.go_template.notes:
             yield f"The Modelfile's template for Ollama cannot {', nor '.join(self.go_template.notes)}."

@@ -108,7 +108,7 @@ def _refuse_existing(output: Path, options: Options) -> None:
 
 def _refuse_wrong_go_template(draft: Draft) -> None:
     """This much of the check needs no Ollama, so its verdict does not depend on what is installed."""
-    if draft.ollama_reads_template and (chats := draft.go_template.wrong_for):
+    if chats := draft.go_template.wrong_for:
         raise wrong_prompts(f"A template for Ollama cannot write llmctl's prompt for {' or '.join(chats)}")
 
 

@@ -37,6 +37,8 @@ def modelfile(
     The template holds the system prompt too, so one that `can_quote` refuses is only left out of SYSTEM.
     """
     lines = [f"# {description}", f"FROM {_quoted('./' + file)}", f'TEMPLATE """{template.source}"""']
+    if template.renderer:
+        lines.append(f"RENDERER {template.renderer}")
     if template.parser:
         lines.append(f"PARSER {template.parser}")
     if system and can_quote(system):

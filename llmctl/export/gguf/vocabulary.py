@@ -78,7 +78,8 @@ def vocabulary(prompting: Prompting, rows: int, architecture: str, name: str) ->
     special = {"bos_token_id": tokenizer.bos_id, "unknown_token_id": model["vocab"].get(model.get("unk_token"))}
     special |= dict(zip(_END_KEYS, ends, strict=False)) | {"eos_token_ids": ends or None}  # Ollama reads the list.
     fields |= {"tokens": tokens, "token_type": [int(kind(index)) for index in range(rows)]}
-    fields |= {"add_bos_token": adds_bos, "add_eos_token": False} | special
+    # llama.cpp gives Gemma 4 a BOS whatever the file says, and Ollama's renderer writes one that this would double.
+    fields |= {"add_bos_token": adds_bos and architecture != "gemma4", "add_eos_token": False} | special
     metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items() if value is not None}
     start = tokenizer.special_tokens["bos_token"] if adds_bos else ""
     unended = [tokens[token] for token in ends[len(_END_KEYS) :]]

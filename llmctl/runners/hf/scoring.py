@@ -1,10 +1,12 @@
 """Scores texts with a transformers model in fp32 arithmetic, whatever type its weights have."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from peft.tuners.lora.layer import ParamWrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
@@ -31,12 +33,31 @@ def _widened(value: Any) -> Any:
     return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value
 
 
+@contextmanager
+def _with_wide_experts(model: Any) -> Iterator[None]:
+    """Holds each stack of experts that has a LoRA in fp32 while it runs: peft's sum must have the stack's own type."""
+    narrow: dict[Any, torch.Tensor] = {}
+
+    def widen(wrapper: Any, *_: Any) -> None:
+        narrow[wrapper] = wrapper.get_param().data
+        wrapper.get_param().data = narrow[wrapper].float()
+
+    def restore(wrapper: Any, *_: Any) -> None:
+        wrapper.get_param().data = narrow.pop(wrapper)
+
+    with ExitStack() as hooks:
+        for wrapper in (module for module in model.modules() if isinstance(module, ParamWrapper)):
+            hooks.enter_context(wrapper.register_forward_pre_hook(widen))
+            hooks.enter_context(wrapper.register_forward_hook(restore))
+        yield
+
+
 @torch.no_grad()
 def last_logprobs(model: Any, ids: list[int], count: int) -> torch.Tensor:
     """Returns [count, vocabulary]: the distribution of the next token after each of the last `count` of `ids`."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     options = {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(inner.forward).parameters else {}
-    with _InFloat32():
+    with _with_wide_experts(model), _InFloat32():
         logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False, **options).logits
     return logits[0, -count:].float().cpu().log_softmax(-1)
 

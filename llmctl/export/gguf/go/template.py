@@ -23,10 +23,11 @@ _WITH_TOOLS = Mode(has_tools=True)
 @dataclass(frozen=True)
 class GoTemplate:
     source: str
-    parser: str | None  # Ollama's name for a parser of calls that are not JSON.
+    parser: str | None  # Ollama's name for a parser of answers, where calls are not JSON.
     offers_tools: bool
     wrong_for: list[str]  # The plain chats for which it does not write llmctl's prompt.
     notes: list[str]  # All that it cannot do.
+    renderer: str | None = None  # Ollama's name for code of its own, which writes the prompts in the template's place.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,23 @@ def go_template(prompting: Prompting, added_start: str) -> GoTemplate:
     wrong_for = [name for name, chat in _TRIALS.items() if not learner.is_right(layout, usual, chat_of(chat), USUAL)]
     notes = _notes(prompting, learner, layout, usual, wrong_for)
     return GoTemplate(source, reading.parser if reading else None, bool(layout.tools), wrong_for, notes)
+
+
+def gemma4_template(prompting: Prompting) -> GoTemplate:
+    """Chooses among Ollama's own renderers, since it reads no template for Gemma 4.
+
+    Left to itself, it turns thinking on, and takes the model's size from its name.
+    """
+    thinks = "<|think|>" in prompting.text(QUESTION)
+    has_empty_thought = prompting.text(QUESTION, thinking=False).endswith("<channel|>")
+    return GoTemplate(
+        source="{{ .Prompt }}",
+        parser="gemma4" if thinks else "gemma4-no-thinking",
+        offers_tools=False,
+        wrong_for=[],
+        notes=[],
+        renderer="gemma4-large" if has_empty_thought else "gemma4-small",
+    )
 
 
 def _call_reading(prompting: Prompting, learner: Learner, layout: Layout) -> _CallReading | None:
