@@ -31,7 +31,7 @@ class Fidelity:
         """Raises unless the merged weights score the answers as the runner did."""
         if not np.isfinite(self.kl):
             raise LlmctlError(
-                "The merged model's logits are not finite.", "Try a type of more range, as BF16 has.", code="not_finite"
+                "The merged model's logits are not finite.", "If it is in 16-bit floats, try bf16.", code="not_finite"
             )
         if self.from_runner > _MISMERGED:
             raise wrong_merge(f"its scores are {self.from_runner:.2f} nats a token from the unmerged adapter's")

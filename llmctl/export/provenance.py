@@ -11,7 +11,7 @@ from llmctl.plan import Plan
 
 SETUP_FILE = "llmctl_setup.json"  # In a merged folder.
 
-_FOLDERS = re.compile(r"\S*[/\\](?=\S)")
+_FOLDERS = re.compile(r".*[/\\]")
 
 
 def description(setup: Setup) -> str:
@@ -33,7 +33,7 @@ def record(setup: Setup) -> dict[str, Any]:
 def _without_paths(setup: Setup) -> Setup:
     """Keeps only the names of files, since a model is handed on and the user's folders are private."""
     parts = {name: replace(fact, source=_FOLDERS.sub("", fact.source)) for name, fact in setup.parts().items()}
-    parts["template"] = replace(parts["template"], value=re.split(r"[/\\]", setup.template.value)[-1])
+    parts["template"] = replace(parts["template"], value=_FOLDERS.sub("", setup.template.value))
     return replace(setup, **parts)  # type: ignore[arg-type]
 
 
