@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from llmctl.cli.batch_common import Encoding
 from llmctl.cli.console import ConsoleReporter, out, print_json, safe
 from llmctl.cli.facts import Line, show_facts
 from llmctl.cli.options import with_settings
@@ -27,6 +28,7 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.gguf", help="The file to write.")],
     kind: Annotated[str | None, typer.Option("--type", metavar="TYPE", help=_TYPE_HELP)] = None,
     check: CheckOption = None,
+    encoding: Encoding = None,
     no_check: NoCheckOption = False,
     ollama: Annotated[str | None, typer.Option("--ollama", metavar="NAME", help="Also add it to Ollama.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the files, and Ollama's model.")] = False,
@@ -42,8 +44,9 @@ def export(
       llmctl export -a out/my-lora -o my-model.gguf --type Q4_K_M --ollama my-model
     """
     from llmctl.export.gguf import export as gguf
+    from llmctl.export.questions import CheckFile
 
-    rows = check and check.expanduser()
+    rows = CheckFile(check.expanduser(), encoding) if check else None
     options = gguf.Options(type=kind, checks=not no_check, check_file=rows, ollama=ollama, overwrite=overwrite)
     with exiting_on_signals():
         result = gguf.export(settings, output.expanduser(), options, ConsoleReporter())

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from llmctl.cli.batch_common import Encoding
 from llmctl.cli.console import ConsoleReporter, note, safe
 from llmctl.cli.facts import Line
 from llmctl.cli.options import with_settings
@@ -18,6 +19,7 @@ def merge(
     settings: Settings,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to make. It must be new.")],
     check: CheckOption = None,
+    encoding: Encoding = None,
     no_check: NoCheckOption = False,
 ) -> None:
     """Write a stand-alone model with the adapter merged in, and check it.
@@ -30,9 +32,10 @@ def merge(
       llmctl merge -a out/my-lora -o my-model
     """
     from llmctl.export.merge import merge as write_merged
+    from llmctl.export.questions import CheckFile
 
     output = output.expanduser()
-    rows = check and check.expanduser()
+    rows = CheckFile(check.expanduser(), encoding) if check else None
     with exiting_on_signals():
         result = write_merged(settings, output, ConsoleReporter(), checks=not no_check, check_file=rows)
     lines: list[Line] = [

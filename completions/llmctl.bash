@@ -213,6 +213,7 @@ _llmctl() {
         case ${COMP_WORDS[before]} in
         --output|-o) paths=folder ;;
         --check) paths=file ;;
+        --encoding) ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
@@ -227,13 +228,14 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic' ;;
-        *) options='--output -o --check --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
+        *) options='--output -o --check --encoding --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
         esac ;;
     export)
         case ${COMP_WORDS[before]} in
         --output|-o) paths=file ;;
         --type) ;;
         --check) paths=file ;;
+        --encoding) ;;
         --ollama) ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
@@ -257,7 +259,7 @@ _llmctl() {
         --repetition-penalty) ;;
         --seed) ;;
         --stop) ;;
-        *) options='--output -o --type --check --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h --help-all' ;;
+        *) options='--output -o --type --check --encoding --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h --help-all' ;;
         esac ;;
     cache)
         case ${COMP_WORDS[before]} in

@@ -252,6 +252,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
             @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'folder'; Help = 'The folder to make' }
             @{ Flags = @('--check'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to check the result on' }
+            @{ Flags = @('--encoding'); Value = $true; Words = @(); Paths = ''; Help = 'The input''s encoding, such as gbk or cp1251, where it cannot be told' }
             @{ Flags = @('--no-check'); Value = $false; Words = @(); Paths = ''; Help = 'Only write the files' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
@@ -280,6 +281,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'file'; Help = 'The file to write' }
             @{ Flags = @('--type'); Value = $true; Words = @(); Paths = ''; Help = 'Q8_0, F16, BF16, Q5_0, Q4_0, or with llama-quantize a K-quant such as Q4_K_M' }
             @{ Flags = @('--check'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to check the result on' }
+            @{ Flags = @('--encoding'); Value = $true; Words = @(); Paths = ''; Help = 'The input''s encoding, such as gbk or cp1251, where it cannot be told' }
             @{ Flags = @('--no-check'); Value = $false; Words = @(); Paths = ''; Help = 'Only write the files' }
             @{ Flags = @('--ollama'); Value = $true; Words = @(); Paths = ''; Help = 'Also add it to Ollama' }
             @{ Flags = @('--overwrite'); Value = $false; Words = @(); Paths = ''; Help = 'Replace the files, and Ollama''s model' }

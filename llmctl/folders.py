@@ -42,8 +42,15 @@ def shown(path: Path) -> str:
 
 
 def command_line(words: list[str]) -> str:
-    """Quoted for this system's shell."""
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    """Returns a command with its words quoted for this system's shell."""
+    return " ".join(map(quoted_for_cmd, words)) if os.name == "nt" else shlex.join(words)
+
+
+def quoted_for_cmd(word: str) -> str:
+    """Quotes a word for Windows' shell, which also gives a meaning to the characters of a marker such as <|user|>."""
+    if re.search(r"[<>|&^()]", word) and not re.search(r"[ \t]", word):
+        return '"' + subprocess.list2cmdline([f" {word}"])[2:]  # The space makes it add the quotes.
+    return subprocess.list2cmdline([word])
 
 
 def children(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from llmctl.export.fidelity import Fidelity
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt import Prompting
 from llmctl.export.prompt_check import Trial
-from llmctl.export.questions import Answer, Questions, choose_questions, refuse_unused_file, unmerged_answers
+from llmctl.export.questions import Answer, CheckFile, Questions, choose_questions, refuse_unused_file, unmerged_answers
 from llmctl.export.workshop import flush, refuse_existing, workshop
 from llmctl.facts import Setup
 from llmctl.models.shape import text_config
@@ -48,7 +48,7 @@ def merge(
     reporter: Reporter = SILENT,
     *,
     checks: bool = True,
-    check_file: Path | None = None,
+    check_file: CheckFile | None = None,
 ) -> MergedFolder:
     """Writes `output`, which must not exist. It appears whole, or not at all if the check finds it wrong."""
     refuse_existing(output, _NEW_NAME)
@@ -104,7 +104,7 @@ class _Writer:
         save_merged(_in_transformers(self._plan, dtype), self._folder, self._reporter, before_merging)
         side_files.write(self._plan, self._prompting, self._folder, self._reporter)
 
-    def write_checked(self, result: MergedFolder, check_file: Path | None) -> None:
+    def write_checked(self, result: MergedFolder, check_file: CheckFile | None) -> None:
         """Writes the folder in `result.dtype`, or in fp32 if that loses the adapter, and fills `result` in."""
         plan = self._plan
         reporter = self._reporter

@@ -6,7 +6,6 @@ from typing import Literal
 from llmctl import loader, planning
 from llmctl.errors import LlmctlError, UsageError, has_errors
 from llmctl.evaluate.verify import with_guesses_verified
-from llmctl.export import provenance
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.settings import Settings
@@ -22,7 +21,7 @@ def prepared_plan(settings: Settings, command: Literal["export", "merge"], repor
     plan = loader.plan(settings, reporter)
     if command == "merge" and not has_errors(plan.problems):
         _refuse_unmergeable(plan)
-    return provenance.with_earlier_setup(loader.prepare(plan, reporter))
+    return loader.prepare(plan, reporter)
 
 
 def _verify_guesses(settings: Settings, reporter: Reporter) -> None:

@@ -4,12 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from llmctl.errors import LlmctlError
 from llmctl.facts import Setup
-from llmctl.folders import read_json
-from llmctl.plan import Plan
-
-SETUP_FILE = "llmctl_setup.json"  # In a merged folder.
 
 _FOLDERS = re.compile(r".*[/\\]")
 
@@ -35,23 +30,3 @@ def _without_paths(setup: Setup) -> Setup:
     parts = {name: replace(fact, source=_FOLDERS.sub("", fact.source)) for name, fact in setup.parts().items()}
     parts["template"] = replace(parts["template"], value=_FOLDERS.sub("", setup.template.value))
     return replace(setup, **parts)  # type: ignore[arg-type]
-
-
-def with_earlier_setup(plan: Plan) -> Plan:
-    """Gives a folder that `merge` wrote the setup that it was merged with: merging made no guess a fact."""
-    if plan.adapters or not plan.base.folder or not (file := plan.base.folder / SETUP_FILE).is_file():
-        return plan
-    try:
-        setup = Setup.from_json(read_json(file))
-    except (KeyError, TypeError) as error:
-        raise LlmctlError(
-            f"{file} is not as merge wrote it.", "Delete it, or merge again.", code="bad_config"
-        ) from error
-    for part in ("template", "system"):
-        if (fact := plan.setup.parts()[part]).status == "given":
-            setup = setup.with_given(part, fact.value, fact.source)
-    # The folder holds the values that the codes stood for, so quantising it again is never as trained.
-    if plan.setup.precision.value != "none":
-        overruled = tuple(dict.fromkeys(["precision", *setup.overruled]))
-        setup = replace(setup, precision=plan.setup.precision, overruled=overruled)
-    return replace(plan, setups={**plan.setups, plan.default_name: setup})

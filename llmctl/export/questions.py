@@ -41,13 +41,21 @@ class Answer:
         return self.prompt_ids + self.ids[:-1]
 
 
-def refuse_unused_file(checks: bool, file: Path | None) -> None:
+@dataclass(frozen=True)
+class CheckFile:
+    """The rows that --check names."""
+
+    path: Path
+    encoding: str | None = None  # None if it is to be told from the bytes.
+
+
+def refuse_unused_file(checks: bool, file: CheckFile | None) -> None:
     if file and not checks:
         raise UsageError("--check and --no-check contradict each other.")
 
 
 def choose_questions(
-    plan: Plan, prompting: Prompting, file: Path | None, context: int, reporter: Reporter
+    plan: Plan, prompting: Prompting, file: CheckFile | None, context: int, reporter: Reporter
 ) -> Questions:
     """Returns the first rows of `file`, else of the training rows, else of the built-in prompts, that fit."""
     tokens = min(limits.CHECK_ANSWER_TOKENS, context // 2)
@@ -63,11 +71,11 @@ def choose_questions(
     raise LlmctlError(message, "Give other rows with --check, or add --no-check.", code="nothing_to_check")
 
 
-def _sources(plan: Plan, file: Path | None, reporter: Reporter) -> Iterable[tuple[str, list[Request]]]:
+def _sources(plan: Plan, file: CheckFile | None, reporter: Reporter) -> Iterable[tuple[str, list[Request]]]:
     if file:
-        with InputFile.open(file) as source:
+        with InputFile.open(file.path, encoding=file.encoding) as source:
             rows, _ = read_rows(source, reporter, limit=limits.CHECK_ROWS)
-        yield str(file), [_plain(row.examples[0].request) for row in rows]
+        yield str(file.path), [_plain(row.examples[0].request) for row in rows]
         return
     record = plan.records.get(plan.default_name)
     known = record.row_files if record else []

@@ -10,6 +10,7 @@ from llmctl.export.prompt import Prompting
 from llmctl.folders import read_text
 from llmctl.plan import Plan, Resize
 from llmctl.planning.defaults import OURS
+from llmctl.planning.setup import MERGED_SETUP
 from llmctl.prompts import files, jinja
 from llmctl.prompts.formats.compiler import literal
 from llmctl.reporter import Reporter
@@ -29,7 +30,7 @@ def write(plan: Plan, prompting: Prompting, draft: Path, reporter: Reporter) -> 
     _copy_tokenizer(prompting, draft)
     _write_json(draft / "generation_config.json", _generation_config(plan, prompting, reporter))
     _copy_processor(plan, prompting, draft, reporter)
-    _write_json(draft / provenance.SETUP_FILE, provenance.record(plan.setup))
+    _write_json(draft / MERGED_SETUP, provenance.record(plan.setup))
     # As a block of code, in which the system prompt is not read as Markdown.
     description = textwrap.indent(textwrap.fill(provenance.description(plan.setup), 100), "    ")
     _write(draft / "README.md", f"# A merged model\n\n{description}\n")
@@ -57,7 +58,7 @@ def _copy_processor(plan: Plan, prompting: Prompting, draft: Path, reporter: Rep
         reporter.note("The template takes text alone: other programs must put the image tokens into the text.")
     if images and images.resize != Resize():
         reporter.note(
-            f"Training resized images before the processor, so other programs must too ({plan.reasons['images']})."
+            f"Training prepared images before the processor, so other programs must too ({plan.reasons['images']})."
         )
 
 

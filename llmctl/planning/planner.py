@@ -19,7 +19,7 @@ from llmctl.planning import choice, defaults, precision, restoring, rungs, uploa
 from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
 from llmctl.planning.model import Findings, ModelPlan, plan_adapter_on, plan_bare
 from llmctl.planning.placement import Placement, place, too_large
-from llmctl.planning.setup import NO_RECORD, setup_of
+from llmctl.planning.setup import NO_RECORD, setup_of, with_merged_setup
 from llmctl.planning.training import Records
 from llmctl.planning.weight_checks import check_weights
 from llmctl.reporter import SILENT, Reporter
@@ -126,7 +126,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         reasons=findings.reasons,
         problems=tuple(by_severity),
     )
-    planned = _with_models(planned, models, chosen_precision)
+    planned = with_merged_setup(_with_models(planned, models, chosen_precision))
     return planned if has_errors(planned.problems) else rungs.as_remembered(planned)
 
 

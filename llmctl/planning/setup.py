@@ -3,13 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+from llmctl.errors import LlmctlError
 from llmctl.facts import Fact, Setup
-from llmctl.plan import Precision, PromptSpec, TrainedTemplate
+from llmctl.folders import read_json
+from llmctl.plan import Plan, Precision, PromptSpec, TrainedTemplate
 from llmctl.planning.model import ModelPlan
 from llmctl.prompts import formats
 from llmctl.prompts.choose_template import OWN_NAMES
 from llmctl.settings import Settings
 
+MERGED_SETUP = "llmctl_setup.json"  # In a folder that merge wrote.
 NO_RECORD = "the lack of any record"
 _BASES_FILES = Fact(None, "recorded", "the base's files")
 
@@ -28,6 +31,26 @@ def setup_of(model: ModelPlan, precision: Fact[Precision], settings: Settings) -
         system=_system(model, settings).of(spec.system),
         overruled=tuple(part for part, is_different in differs.items() if is_different),
     )
+
+
+def with_merged_setup(plan: Plan) -> Plan:
+    """Gives a folder that `merge` wrote the setup that it was merged with: merging made no guess a fact."""
+    if plan.adapters or not plan.base.folder or not (file := plan.base.folder / MERGED_SETUP).is_file():
+        return plan
+    try:
+        setup = Setup.from_json(read_json(file))
+    except (KeyError, TypeError) as error:
+        raise LlmctlError(
+            f"{file} is not as merge wrote it.", "Delete it, or merge again.", code="bad_config"
+        ) from error
+    for part in ("template", "system"):
+        if (fact := plan.setup.parts()[part]).status == "given":
+            setup = setup.with_given(part, fact.value, fact.source)
+    # The folder holds the values that the codes stood for, so quantising it again is never as trained.
+    if plan.setup.precision.value != "none":
+        overruled = tuple(dict.fromkeys(["precision", *setup.overruled]))
+        setup = replace(setup, precision=plan.setup.precision, overruled=overruled)
+    return replace(plan, setups={**plan.setups, plan.default_name: setup})
 
 
 def _is_known(fact: Fact[Any] | None) -> bool:

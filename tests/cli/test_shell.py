@@ -11,6 +11,7 @@ from llmctl import __version__
 from llmctl.cli import main
 from llmctl.cli.console import ConsoleReporter
 from llmctl.errors import LlmctlError
+from llmctl.folders import quoted_for_cmd
 from llmctl.settings import MODEL, SAMPLING, Settings
 from support.cli import COMMAND, invoke, run
 from support.scripted import ScriptedEngine
@@ -214,3 +215,10 @@ def test_help_explains_the_everyday_options_and_names_the_rest(name):
     flags = {option.opts[0] for option in main.load_command(name).params if option.opts[0].startswith("-")}
     assert flags <= set(short.replace(",", " ").split()) and len(short) < len(whole) / 2
     assert "An adapter's folder" in short and "Stretch the context" not in short and "Stretch the context" in whole
+
+
+@pytest.mark.parametrize(
+    ("word", "quoted"), [("plain", "plain"), ("<|user|>", '"<|user|>"'), ("a b&c", '"a b&c"'), ("R&D\\", '"R&D\\\\"')]
+)
+def test_a_word_is_quoted_for_windows_shell(word, quoted):
+    assert quoted_for_cmd(word) == quoted

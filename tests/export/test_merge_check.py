@@ -16,6 +16,7 @@ from llmctl import hardware
 from llmctl.errors import LlmctlError
 from llmctl.export.merge import merge
 from llmctl.export.prompt import Prompting
+from llmctl.export.questions import CheckFile
 from llmctl.runners.hf.scoring import last_logprobs
 from llmctl.settings import Settings
 from support.cli import invoke
@@ -34,7 +35,7 @@ def run(tmp_path):
     def run(adapter, checks=True, **settings):
         rows = tmp_path / "rows.txt" if checks else None
         settings = Settings(adapters=(str(adapter),), **settings)
-        return merge(settings, tmp_path / "merged", checks=checks, check_file=rows)
+        return merge(settings, tmp_path / "merged", checks=checks, check_file=CheckFile(rows))
 
     return run
 

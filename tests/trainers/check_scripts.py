@@ -21,6 +21,8 @@ from support.trainers import SMOL
 
 SYSTEM = "Sort the ticket."
 AS_TEXT = {"tokenize": False, "add_generation_prompt": True}
+WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
+NEAR_TIE = 0.2  # In nats: about twice what the fast runner's rounding moves a logit by.
 MLX_SCORES = """
 import json, sys
 import mlx.core as mx
@@ -57,15 +59,19 @@ def our_answers(run, questions):
     return [json.loads(line)["generation"]["text"].strip() for line in done.stdout.splitlines()]
 
 
-def pefts_answers(run, quant, prompts):
+def assert_as_peft(ours, run, quant, prompts):
+    """An answer must be peft's, unless peft itself had two tokens nearly tied. Nearly all must be clear."""
     model, tokenizer = reference_model(SMOL, run, quant), AutoTokenizer.from_pretrained(SMOL)
-    answers = []
-    for prompt in prompts:
+    clear = {}
+    for index, prompt in enumerate(prompts):
         text = prompt if isinstance(prompt, str) else tokenizer.apply_chat_template(prompt, **AS_TEXT)
         ids = torch.tensor([tokenizer.encode(text)])
-        written = model.generate(input_ids=ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
-        answers.append(tokenizer.decode(written, skip_special_tokens=True).strip())
-    return answers
+        written = model.generate(input_ids=ids, max_new_tokens=8, do_sample=False, **WITH_LOGITS)
+        best_two = torch.cat(written.logits).topk(2).values
+        if (best_two[:, 0] - best_two[:, 1]).min() > NEAR_TIE:
+            clear[index] = tokenizer.decode(written.sequences[0, ids.shape[1] :], skip_special_tokens=True).strip()
+    assert len(clear) >= len(prompts) - 2
+    assert {index: ours[index] for index in clear} == clear
 
 
 def test_a_qlora_in_a_folder_with_a_neutral_name_gives_pefts_answers():
@@ -74,14 +80,14 @@ def test_a_qlora_in_a_folder_with_a_neutral_name_gives_pefts_answers():
     assert plan.setup.is_as_trained
     prompts = [row["messages"][:2] for row in rows_of("tickets-held-out.jsonl")]
     ours = our_answers("outputs/trl-tickets", [prompt[1]["content"] for prompt in prompts])
-    assert ours == pefts_answers("outputs/trl-tickets", "nf4", prompts)
+    assert_as_peft(ours, "outputs/trl-tickets", "nf4", prompts)
 
 
 def test_plain_rows_get_no_chat_template():
     plan = plan_for("outputs/trl-plain")
     assert (plan.precision.quant, plan.setup.template.value, plan.setup.is_as_trained) == ("none", "completion", True)
     prompts = [row["prompt"] for row in rows_of("queues-held-out.jsonl")]
-    assert our_answers("outputs/trl-plain", prompts) == pefts_answers("outputs/trl-plain", "none", prompts)
+    assert_as_peft(our_answers("outputs/trl-plain", prompts), "outputs/trl-plain", "none", prompts)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from llmctl.export.gguf.draft import Draft, modelfile_of
 from llmctl.export.gguf.modelfile import can_quote
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt_check import Trial, wrong_prompts
-from llmctl.export.questions import Questions, choose_questions, refuse_unused_file, unmerged_answers
+from llmctl.export.questions import CheckFile, Questions, choose_questions, refuse_unused_file, unmerged_answers
 from llmctl.export.workshop import flush, refuse_existing, workshop
 from llmctl.facts import Setup
 from llmctl.reporter import SILENT, Reporter, Unrepeated
@@ -25,7 +25,7 @@ from llmctl.settings import Settings
 class Options:
     type: str | None = None  # None is Q8_0, or a larger type if the check finds that Q8_0 changes answers.
     checks: bool = True
-    check_file: Path | None = None
+    check_file: CheckFile | None = None
     ollama: str | None = None
     overwrite: bool = False
 
