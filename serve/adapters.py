@@ -68,8 +68,12 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
         if loaded.engine.info.find(name) == BASE or (name.lower() in host.models and name != loaded.default):
             message = f"{name!r} is a model's name."
             raise ApiError(400, message, param="lora_name", code="name_taken", subcode="reserved", values=[repr(name)])
+        earlier = list(host.remarks.said)
         remarks = await loaded.call(load)
+        own = [remark for remark in host.remarks.said if not any(remark is old for old in earlier)]
         loaded.unloaded.discard(name)
+        host.forget_remarks(loaded, name)
+        loaded.late_remarks[name] = own
     return PlainTextResponse("\n".join([f"Success: LoRA adapter '{name}' added successfully.", *remarks]))
 
 
@@ -83,6 +87,7 @@ async def unload_adapter(http: Request, body: Body, host: TheHost) -> PlainTextR
             raise loaded.unknown(name, "lora_name")
         await loaded.call(lambda engine: engine.unload_adapter(name))
         loaded.unloaded.add(name)
+        host.forget_remarks(loaded, name)
         http.app.state.metrics.forget_unloaded(loaded)
     return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 

@@ -50,6 +50,7 @@ class Loaded:
     since: int = field(default_factory=lambda: int(time.time()))
     unloaded: set[str] = field(default_factory=set)  # Never taken for "any name": another model would answer.
     unknown_names: set[str] = field(default_factory=set)  # Those that the log has told of.
+    late_remarks: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # By adapter, of those loaded since.
     busy: int = 0  # Sequences that are running or queued, and other calls into the engine.
 
     @property
@@ -135,6 +136,12 @@ class Host:
                 503, "No model is loaded: the last load failed.", fix, code="model_unavailable", subcode="not_loaded"
             )
         return self.loaded
+
+    def forget_remarks(self, loaded: Loaded, adapter: str) -> None:
+        """Takes back what was said of an adapter that has been unloaded or replaced."""
+        for remark in loaded.late_remarks.pop(adapter, []):
+            if remark in self.remarks.said:
+                self.remarks.said.remove(remark)
 
     async def start(self) -> None:
         """With named models a failure leaves the server up, since another can be loaded. Otherwise it is raised."""

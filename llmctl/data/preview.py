@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from llmctl.adapters.trainers import mlx
 from llmctl.data import columns
 from llmctl.data.examples import TEXT_PAIR, Example
 from llmctl.data.pictures import shown_text
@@ -68,9 +67,11 @@ def check_rows(rows: Iterable[Row], name: str, reporter: Reporter) -> int:
 
 def text_pair_advice(model: ModelInfo) -> str | None:
     """Returns advice for plain prompt/completion rows, if it is not known whether the model was trained on them raw."""
-    trainer = (model.facts or {}).get("trainer") or {}
-    if trainer.get("value") == mlx.NAME:  # It puts such rows through the chat template.
-        return None
+    if model.facts and "trainer" in model.facts:
+        from llmctl.adapters.trainers import mlx  # A --url client has no facts, and does without this import.
+
+        if model.facts["trainer"]["value"] == mlx.NAME:  # It puts such rows through the chat template.
+            return None
     if model.setup is None:
         return TEXT_PAIR
     template = model.setup.template

@@ -38,7 +38,8 @@ class Lineup:
     paths: dict[str, str] = field(default_factory=dict)
     trained_with: dict[str, list[str]] = field(default_factory=dict)  # Each adapter's files of --trained-with.
     base: str | None = None
-    quant: str = "auto"  # For each of several loads, so that all have the same precision.
+    quant: str = "auto"
+    may_differ_in_precision: bool = False  # One of several loads, left to itself, might choose another.
 
     @classmethod
     def of_server(cls, info: EngineInfo) -> "Lineup":
@@ -60,7 +61,7 @@ class Lineup:
         settings = _with_only(given, names, self.paths, self.trained_with)
         if not names:
             settings = replace(settings, model=self.base)
-        if self.loads == [names]:
+        if self.loads == [names] or (names and not self.may_differ_in_precision):
             return settings
         return replace(settings, quant=self.quant)  # type: ignore[arg-type]
 
@@ -102,7 +103,8 @@ def line_up(settings: Settings, prompts: Sequence[str], reporter: Reporter) -> L
         paths=paths,
         trained_with=_training_files(plan.settings, paths),
         base=_base_of(plan),
-        quant=plan.precision.quant if _may_differ_in_precision(plan, loads) else plan.settings.quant,
+        quant=plan.precision.quant,
+        may_differ_in_precision=_may_differ_in_precision(plan),
     )
 
 
@@ -212,11 +214,11 @@ def _base_of(plan: Plan) -> str:
     return str(base.checkpoint or (base.folder if base.folder and has_weights(base.folder) else base.resolved))
 
 
-def _may_differ_in_precision(plan: Plan, loads: list[list[str]]) -> bool:
-    """Whether one of the loads, left to itself, might choose another precision than the whole lineup has."""
+def _may_differ_in_precision(plan: Plan) -> bool:
+    """Whether some of the adapters, planned without the rest, might get another precision than all together have."""
     trained = {fact and fact.value for fact in (plan.records[adapter.name].precision for adapter in plan.adapters)}
     goes_by_free_memory = bool(plan.cards) and None in trained
-    return len(trained) > 1 or goes_by_free_memory or [] in loads
+    return len(trained) > 1 or goes_by_free_memory
 
 
 def _twins(plan: Plan) -> dict[str, str]:

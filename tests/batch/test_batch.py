@@ -285,7 +285,7 @@ def test_rows_that_ran_out_of_memory_are_tried_again_and_no_others(generate, out
 
 def test_a_batch_on_a_card_asks_for_the_precision_that_it_began_with(tmp_path, out, monkeypatch):
     def open_engine(settings, reporter):
-        asked.append(settings.begun and settings.begun.quant)
+        asked.append(settings.begun and (settings.begun.quant or "unknown"))
         engine = EchoEngine(lasts=1)
         engine._info = replace(engine.info, device="cuda:0", quant="nf4")
         return engine

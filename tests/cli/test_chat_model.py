@@ -12,6 +12,10 @@ def test_a_saved_chat_is_a_generate_input_with_the_same_prompt_and_answer(tiny_b
     chat = invoke("chat", "-m", tiny_base, *flags, input="\n".join(lines), cwd=tmp_path)
     assert chat.returncode == 0, chat.stderr
     assert "The context is full" in chat.stderr
+    saved = json.loads((tmp_path / "a.jsonl").read_bytes())["messages"]
+    assert [message["content"] for message in saved[1::2]] == ["one", "two", "three"]
+    in_context = [saved[0], *saved[3:]]  # The first turn had left the prompt.
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": in_context}), encoding="utf-8")
 
     batch = invoke("generate", "-a", tiny_adapter, *flags, "-i", "a.jsonl", "-o", "-", cwd=tmp_path)
     assert batch.returncode == 0, batch.stderr

@@ -23,8 +23,10 @@ def test_an_adapter_loaded_later_keeps_its_warnings(tiny_adapter, tmp_path, chan
     late, listener = copy_adapter(tiny_adapter, tmp_path / "late", **changes), Listener()
     with open_engine(settings_for(tiny_adapter), listener) as engine:
         listener.said.clear()
-        assert engine.load_adapter("sound", str(tiny_adapter)) == listener.said == []
-        assert engine.load_adapter("late", str(late)) == listener.said
+        assert engine.load_adapter("sound", str(tiny_adapter)) == []
+        assert listener.said == [f"sound: {engine.info.model('sound').setup.summary()}."]
+        listener.said.clear()
+        assert engine.load_adapter("late", str(late)) == listener.said[1:]
     assert sum(said in text for text in listener.said) == 1
 
 

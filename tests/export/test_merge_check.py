@@ -35,7 +35,7 @@ def run(tmp_path):
     def run(adapter, checks=True, **settings):
         rows = tmp_path / "rows.txt" if checks else None
         settings = Settings(adapters=(str(adapter),), **settings)
-        return merge(settings, tmp_path / "merged", checks=checks, check_file=CheckFile(rows))
+        return merge(settings, tmp_path / "merged", checks=checks, check_file=rows and CheckFile(rows))
 
     return run
 

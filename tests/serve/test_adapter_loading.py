@@ -53,6 +53,21 @@ def test_an_adapters_life(server, holding):
     assert server.post("/v1/unload_lora_adapter", lora_name="new").status_code == 404
 
 
+def test_an_unloaded_adapters_warning_goes_with_it(server, tiny_adapter):
+    def remarks():
+        return server.http.get("/v1/load").json()["remarks"]
+
+    before = remarks()
+    copy_adapter(tiny_adapter, server.root / "odd", setting_from_the_future=True)
+    load(server, "odd", "odd")
+    warned = remarks()
+    assert "setting_from_the_future" in str(warned)
+    load(server, "odd", "odd", load_inplace=True)
+    assert remarks() == warned
+    server.post("/v1/unload_lora_adapter", lora_name="odd")
+    assert remarks() == before
+
+
 def test_bad_names_and_paths_are_refused(server):
     for name, path, status in [
         ("base", "second", 400),
