@@ -19,9 +19,9 @@ def untrained(tensors):
         ({"base_model_name_or_path": "unsloth/base-bnb-4bit"}, "was trained on nf4 and runs on an unquantised base"),
     ],
 )
-def test_an_adapter_loaded_later_keeps_its_warnings(tiny_adapter, tmp_path, changes, said):
+def test_an_adapter_loaded_later_keeps_its_warnings(tiny_base, tiny_adapter, tmp_path, changes, said):
     late, listener = copy_adapter(tiny_adapter, tmp_path / "late", **changes), Listener()
-    with open_engine(settings_for(tiny_adapter), listener) as engine:
+    with open_engine(settings_for(tiny_adapter, model=tiny_base), listener) as engine:
         listener.said.clear()
         assert engine.load_adapter("sound", str(tiny_adapter)) == []
         assert listener.said == [f"sound: {engine.info.model('sound').setup.summary()}."]
