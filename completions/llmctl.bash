@@ -33,7 +33,7 @@ _llmctl() {
         --max-seq) ;;
         --max-batch) ;;
         --threads) ;;
-        --rope-scaling) words='yarn linear dynamic' ;;
+        --rope-scaling) words='yarn linear dynamic none' ;;
         --max-tokens) ;;
         --temperature) ;;
         --top-p) ;;
@@ -73,7 +73,7 @@ _llmctl() {
         --max-seq) ;;
         --max-batch) ;;
         --threads) ;;
-        --rope-scaling) words='yarn linear dynamic' ;;
+        --rope-scaling) words='yarn linear dynamic none' ;;
         --max-tokens) ;;
         --temperature) ;;
         --top-p) ;;
@@ -108,7 +108,7 @@ _llmctl() {
         --max-seq) ;;
         --max-batch) ;;
         --threads) ;;
-        --rope-scaling) words='yarn linear dynamic' ;;
+        --rope-scaling) words='yarn linear dynamic none' ;;
         --max-tokens) ;;
         --temperature) ;;
         --top-p) ;;
@@ -145,7 +145,7 @@ _llmctl() {
         --max-seq) ;;
         --max-batch) ;;
         --threads) ;;
-        --rope-scaling) words='yarn linear dynamic' ;;
+        --rope-scaling) words='yarn linear dynamic none' ;;
         --max-tokens) ;;
         --temperature) ;;
         --top-p) ;;
@@ -193,7 +193,7 @@ _llmctl() {
         --max-seq) ;;
         --max-batch) ;;
         --threads) ;;
-        --rope-scaling) words='yarn linear dynamic' ;;
+        --rope-scaling) words='yarn linear dynamic none' ;;
         --max-tokens) ;;
         --temperature) ;;
         --top-p) ;;
@@ -227,7 +227,7 @@ _llmctl() {
         --max-seq) ;;
         --max-batch) ;;
         --threads) ;;
-        --rope-scaling) words='yarn linear dynamic' ;;
+        --rope-scaling) words='yarn linear dynamic none' ;;
         *) options='--output -o --check --encoding --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
         esac ;;
     export)
@@ -250,7 +250,7 @@ _llmctl() {
         --max-seq) ;;
         --max-batch) ;;
         --threads) ;;
-        --rope-scaling) words='yarn linear dynamic' ;;
+        --rope-scaling) words='yarn linear dynamic none' ;;
         --max-tokens) ;;
         --temperature) ;;
         --top-p) ;;

@@ -31,7 +31,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
-            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic', 'none'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
             @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
@@ -80,7 +80,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
-            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic', 'none'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
             @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
@@ -123,7 +123,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
-            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic', 'none'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
             @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
@@ -151,7 +151,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--adapter-dir'); Value = $true; Words = @(); Paths = 'folder'; Help = 'Let clients load and unload adapters from this folder' }
             @{ Flags = @('--stream', '--no-stream'); Value = $false; Words = @(); Paths = ''; Help = 'Stream chat completions that leave `stream` out' }
             @{ Flags = @('--lang'); Value = $true; Words = @('en', 'zh'); Paths = ''; Help = 'The language of errors sent to clients' }
-            @{ Flags = @('--max-queue'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests may wait: 256' }
+            @{ Flags = @('--max-queue'); Value = $true; Words = @(); Paths = ''; Help = 'How many answers may wait to be written: 256' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
@@ -168,7 +168,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
-            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic', 'none'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
             @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
@@ -229,7 +229,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
-            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic', 'none'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
             @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }
@@ -270,7 +270,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
-            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic', 'none'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--debug'); Value = $false; Words = @(); Paths = ''; Help = 'Show the traceback of an error' }
             @{ Flags = @('--help', '-h'); Value = $false; Words = @(); Paths = ''; Help = 'Show the help' }
@@ -302,7 +302,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
-            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic'); Paths = ''; Help = 'Stretch the context' }
+            @{ Flags = @('--rope-scaling'); Value = $true; Words = @('yarn', 'linear', 'dynamic', 'none'); Paths = ''; Help = 'Stretch the context' }
             @{ Flags = @('--trust-remote-code'); Value = $false; Words = @(); Paths = ''; Help = 'Run Python code that comes with the model' }
             @{ Flags = @('--max-tokens'); Value = $true; Words = @(); Paths = ''; Help = 'The longest answer, in tokens' }
             @{ Flags = @('--temperature'); Value = $true; Words = @(); Paths = ''; Help = '0 is greedy; higher is more varied' }

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -17,6 +18,8 @@ Warn = Callable[[str], None]
 _CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 # With what Windows calls "ANSI" for our users. Among more candidates, a short file is too often guessed wrong.
 _GUESSED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "gb18030", "big5", "cp932", "cp1252")
+_RARER = ("cp949", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp874")
+_AMPLE_BYTES = 100  # Of evidence. From here on, the rarer code pages are candidates too.
 # A word with bytes beyond ASCII. In East Asian code pages, the second byte of a character may be an ASCII one.
 _WORD = re.compile(rb"[A-Za-z]{0,3}(?:[\x80-\xff][0-9@-~]?)+[a-z]{0,3}")
 _WORDS_READ = 2000
@@ -25,6 +28,7 @@ _BLOCK_BYTES = 64 << 10
 # So much of a file in a code page may be valid UTF-8 by chance: a few short words, and a share of the rest.
 _CHANCE_BYTES = 24
 _CHANCE_SHARE = 0.1
+_STRAY_SHARE = 0.1  # With no more invalid words than this, a file is UTF-8, however few distinct words it has.
 _log = logging.getLogger(__name__)
 _log.addHandler(logging.NullHandler())
 
@@ -37,7 +41,7 @@ def encoding_of(file: IO[bytes], name: object, warn: Warn = _log.warning) -> str
     found = chardet.detect(
         evidence + b" ",
         max_bytes=len(evidence) or 1,  # With a byte to spare, the evidence may end inside a character.
-        include_encodings=_CERTAIN + _GUESSED,
+        include_encodings=_CERTAIN + _GUESSED + (_RARER if len(evidence) >= _AMPLE_BYTES else ()),
         no_match_encoding="utf-8",
         compat_names=False,
     )
@@ -85,11 +89,13 @@ def _evidence(file: IO[bytes]) -> bytes:
     if b"\0" in start:  # UTF-16, UTF-32 or no text at all, none of which can be cut into words.
         return start
     file.seek(0)
-    words = dict.fromkeys(islice(_words(file), _WORDS_READ))
-    all_words = b"".join(words)
-    utf8_words = b"".join(map(_utf8_part, words))
+    counts = Counter(islice(_words(file), _WORDS_READ))
+    all_words = b"".join(counts)
+    utf8_words = b"".join(map(_utf8_part, counts))
     by_chance = min(len(all_words) / 2, _CHANCE_BYTES + _CHANCE_SHARE * len(all_words))
-    return utf8_words if len(utf8_words) > by_chance else all_words
+    not_utf8 = sum(count for word, count in counts.items() if _utf8_part(word) != word)
+    has_few_strays = not_utf8 <= _STRAY_SHARE * counts.total()
+    return utf8_words if len(utf8_words) > by_chance or has_few_strays else all_words
 
 
 def _words(file: IO[bytes]) -> Iterator[bytes]:

@@ -81,7 +81,8 @@ def _answer_in(value: Any, name: str) -> Answer:
 def _judged(example: Example, row: RowView) -> Example:
     """Drops an answer that a KTO row marks as one to avoid."""
     left = row.left(example.keys)
-    for name in ("label", "kto_tag"):
+    is_trls_shape = example.keys.reference in (None, "completion", *columns.CONVERSATION)
+    for name in ("label", "kto_tag") if is_trls_shape else ("kto_tag",):
         verdict = str(left.get(name)).lower()
         if verdict in ("true", "false"):
             example = example.using(other=[name])

@@ -41,12 +41,18 @@ def with_sampling(example: Example, row: RowView, keys_are_data: bool) -> Exampl
 
 
 def with_model(example: Example, row: RowView) -> Example:
-    """Adds the adapter that the row asks for. A "model" is only a hint, since it may name a hosted one."""
+    """Adds the adapter that the row asks for. A "model" is only a hint, since it may name a hosted one.
+
+    In a table, a column of that name is data, such as the model of a car.
+    """
     if not row.has(["adapter", "model"]):
         return example
     left = row.left(example.keys)
     request = replace(example.request, model=text_of(left.get("adapter"), "adapter") or None)
     hint = left["model"] if isinstance(left.get("model"), str) else None
+    if hint and row.is_table:
+        example = example.read_since(Reading.THIRD)
+        hint = None
     used = [name for name, value in (("adapter", request.model), ("model", hint)) if value]
     return replace(example, request=request, model_hint=hint).using(settings=used)
 

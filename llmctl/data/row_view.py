@@ -27,6 +27,7 @@ class RowView:
         self.values = {columns.plain(name): value for name, value in self._row.items() if not is_empty(value)}
         for name in filter(None, [chosen.reference, *chosen.prompt_names]):
             self._add_nested(name)
+        self.is_table = is_table
         self.cells_of_messages = self._parse_messages() if is_table else []
         # What --reference-field names can become nothing else.
         reference = columns.plain(chosen.reference) if chosen.reference else None

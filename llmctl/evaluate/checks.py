@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from llmctl.data.answer_kinds import guess_kind, key_of
 from llmctl.data.examples import Example
 from llmctl.data.rows import Row
+from llmctl.data.training import is_chat
 from llmctl.errors import LlmctlError, UsageError
 from llmctl.evaluate.lineup import Lineup
 from llmctl.evaluate.metrics import METRICS
@@ -46,6 +47,13 @@ def check_text_pairs(examples: Sequence[Example], lineup: Lineup) -> None:
                 "Pass --raw for no template, or --prompt-field prompt for the chat template.",
                 code=_INCOMPLETE,
             )
+
+
+def check_wording(examples: Sequence[Example], lineup: Lineup, is_prompt_chosen: bool) -> None:
+    """Refuses bare questions for an adapter whose script worded each one. Messages are taken to be worded already."""
+    if lineup.wording and not is_prompt_chosen and not all(map(is_chat, examples)):
+        fix = 'Word them alike with --prompt-field, as in "Classify: {text}". If they are already, name their column.'
+        raise LlmctlError(f"{lineup.wording} These rows would be sent without that.", fix, code=_INCOMPLETE)
 
 
 def check_references(examples: Sequence[Example], has_scorer: bool, loss_only: bool, reporter: Reporter) -> None:

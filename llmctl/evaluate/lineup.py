@@ -33,6 +33,7 @@ class Lineup:
     system: str | None = None  # The first adapter's system prompt, which the base gets too.
     steps: dict[str, dict[str, int]] = field(default_factory=dict)  # By run, the number of each of its checkpoints.
     trained_on: list[int] | None = None  # Which of the prompts are training rows; None if those are not known.
+    wording: str | None = None  # Says so, if training's script put words of its own around each question.
 
     # What it takes to load only some of the adapters.
     paths: dict[str, str] = field(default_factory=dict)
@@ -100,6 +101,7 @@ def line_up(settings: Settings, prompts: Sequence[str], reporter: Reporter) -> L
         system=systems[0] if systems else None,
         steps=_steps(plan),
         trained_on=_trained_on(plan, prompts),
+        wording=next((each.message for each in plan.problems if each.code == "questions_worded"), None),
         paths=paths,
         trained_with=_training_files(plan.settings, paths),
         base=_base_of(plan),

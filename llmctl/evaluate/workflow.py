@@ -70,6 +70,7 @@ def compare_models(
         settings = replace(settings, comparing=True, only_images=only_images)
         lineup = _line_up(loads.host, settings, examples)
         checks.check_text_pairs(examples, lineup)
+        checks.check_wording(examples, lineup, is_prompt_chosen=bool(source.chosen.prompt))
         answers = loads.answer(settings, lineup, examples, asking)
 
     marked = mark_answers(rows, answers, lineup.order, None if options.loss_only else task, options.scorer, reporter)

@@ -1,6 +1,7 @@
 """A model's fingerprint. It holds no path or time, so the same model matches in any folder, on any machine."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from llmctl.request import BASE
 
 # Of a config: where it was saved and by what, and defaults that a load overrules.
 _NO_EFFECT = ("_name_or_path", "_commit_hash", "transformers_version", "use_cache", "unsloth_version")
+_PIECES = 512
+_WHOLE = 1 << 32
+_GOLDEN_RATIO = 0x9E3779B9  # Its fractional part, in parts of _WHOLE.
 
 
 def of_model(plan: Plan, adapter: Adapter | None, weights: list[str]) -> str:
@@ -48,15 +52,26 @@ def _prompt(spec: PromptSpec, is_built_in: bool) -> dict[str, Any]:
 
 
 def of_weights(base: Base) -> list[str]:
-    return [_sample_of(file) for file in weight_files(base)]
+    """Returns a digest of each weight file's size and of many small pieces of it.
+
+    A merged LoRA changes only some matrices. The pieces are spread by the golden ratio, so that they fall in step
+    with no pattern of layers.
+    """
+    places = [number * _GOLDEN_RATIO % _WHOLE for number in range(_PIECES)]
+    return [_sample_of(file, sorted(places), _WHOLE, 256) for file in weight_files(base)]
 
 
-def _sample_of(file: Path) -> str:
-    """A digest of a weight file's size and of 16 pieces of it: training changes nearly every byte."""
+def of_weights_as_released(base: Base) -> list[str]:
+    """Returns the digests that 0.1.0 made, of 16 pieces of each file."""
+    return [_sample_of(file, range(16), 16, 4096) for file in weight_files(base)]
+
+
+def _sample_of(file: Path, places: Iterable[int], whole: int, piece_bytes: int) -> str:
+    """Returns a digest of a file's size and of a piece at each place, which is so many parts of `whole` into it."""
     size = file.stat().st_size
     sample = hashlib.sha256(str(size).encode())
-    with file.open("rb") as stream:
-        for sixteenth in range(16):
-            stream.seek(size * sixteenth // 16)
-            sample.update(stream.read(4096))
+    with file.open("rb", buffering=0) as stream:
+        for place in places:
+            stream.seek(size * place // whole)
+            sample.update(stream.read(piece_bytes))
     return sample.hexdigest()

@@ -19,13 +19,16 @@ from llmctl.settings import Settings
 
 def as_begun(today: Plan, reporter: Reporter = SILENT) -> Plan:
     """Returns the plan with which a resuming batch began, if today's differs and that one can still be made."""
-    if not today.settings.begun or has_errors(today.problems):
+    if not today.settings.begun:
         return today
-    today = planner.fetch(today, reporter)
-    if has_errors(today.problems) or _is_as_begun(today):
+    if not has_errors(today.problems):
+        today = planner.fetch(today, reporter)
+    if not has_errors(today.problems) and _is_as_begun(today):
         return today
     for settings in _earlier_settings(today):
-        earlier = planner.fetch(planner.plan(settings), reporter)
+        earlier = planner.plan(settings)
+        if not has_errors(earlier.problems):
+            earlier = planner.fetch(earlier, reporter)
         if not has_errors(earlier.problems) and _is_as_begun(earlier):
             if news := _what_is_new(earlier, today):
                 message = f"The batch goes on as it began. More is known now, and a new batch would run with {news}."

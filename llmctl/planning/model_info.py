@@ -5,7 +5,7 @@ from dataclasses import replace
 from llmctl.adapters import saved
 from llmctl.engine.base import ModelInfo
 from llmctl.fingerprint import v1
-from llmctl.fingerprint.model import of_model, of_model_v2
+from llmctl.fingerprint.model import of_model, of_model_v2, of_weights_as_released
 from llmctl.fingerprint.templates import shows_tools_as_released
 from llmctl.plan import Adapter, Plan
 from llmctl.request import BASE
@@ -26,6 +26,7 @@ def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_fi
     # Only a batch that an earlier release began has a use for that release's fingerprint, here or through a server.
     if not (plan.settings.begun or plan.settings.serving):
         return info
+    weights = of_weights_as_released(plan.base)
     info = replace(info, fingerprint_v2=of_model_v2(plan, adapter, weights))
     if is_first and plan.defaults[name] == plan.sampling:  # 0.1.0 gave all models the first one's defaults.
         info = replace(info, fingerprint_v1=v1.of_plan(plan, weights), tools_as_v1=shows_tools_as_released(spec))

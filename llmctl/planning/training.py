@@ -1,7 +1,7 @@
 """Gathers how each adapter was trained: from --trained-with, llmctl.json, the run's files, and those near it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,6 +58,10 @@ class Records:
 
     def of(self, name: str, adapter: Path) -> TrainingRecord:
         """Returns an adapter's record. A fault in any of its sources becomes one of the record's problems."""
+        record = self._gathered(name, adapter)
+        return replace(record, problems=tuple(_with_options_heeded(record.problems, self._settings)))
+
+    def _gathered(self, name: str, adapter: Path) -> TrainingRecord:
         files = self._files_for(name, adapter)
         own = read_record(adapter, recorded_config(adapter))
         finds_more = not self._settings.follows_release
@@ -109,6 +113,16 @@ class Records:
         if run not in self._nearby:
             self._nearby[run] = _from_nearby(adapter, own, reads_scripts)
         return self._nearby[run]
+
+
+def _with_options_heeded(problems: Iterable[Problem], settings: Settings) -> Iterator[Problem]:
+    """Makes an error of each lack that would spoil every answer, or drops it if an option has made it good."""
+    made_good = {"tokens_not_saved": bool(settings.tokenizer), "earlier_unnamed": bool(settings.model)}
+    for problem in problems:
+        if problem.code not in made_good or settings.follows_release:
+            yield problem
+        elif not made_good[problem.code]:
+            yield replace(problem, severity="error")
 
 
 def _from_nearby(adapter: Path, own: TrainingRecord, reads_scripts: bool) -> TrainingRecord:

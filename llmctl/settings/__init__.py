@@ -60,7 +60,7 @@ class Settings:
         flags="--draft/--no-draft",
     )
     rope_scaling: str | None = option(
-        None, "yarn|linear|dynamic", "Stretch the context. A factor may follow, as in yarn:4."
+        None, "yarn|linear|dynamic|none", "Stretch the context. A factor may follow, as in yarn:4."
     )
     trust_remote_code: bool = option(False, None, "Run Python code that comes with the model.")
 

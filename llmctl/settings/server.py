@@ -20,7 +20,7 @@ class ServerSettings:
     adapter_dir: tuple[str, ...] = option((), "DIR", "Let clients load and unload adapters from this folder.")
     stream: bool = option(False, None, "Stream chat completions that leave `stream` out.", flags="--stream/--no-stream")
     lang: Literal["en", "zh"] = option("en", None, "The language of errors sent to clients.")
-    max_queue: int = option(limits.QUEUE, "N", f"How many requests may wait: {limits.QUEUE}.", min=0)
+    max_queue: int = option(limits.QUEUE, "N", f"How many answers may wait to be written: {limits.QUEUE}.", min=0)
 
     def __post_init__(self) -> None:
         key = self.api_key

@@ -159,3 +159,27 @@ def test_the_library_prints_no_guess():
     code = "from llmctl.text import decode; print(len(decode(b'caf\\xe9 cr\\xe8me', 'a.txt')))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout.strip(), done.stderr) == ("10", "")
+
+
+def test_one_word_repeated_outweighs_a_stray_byte():
+    data = "café\n".encode() * 1000 + b"the patient\x92s\n"
+    assert encoding_of(io.BytesIO(data), "rows") == "utf-8"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (
+            "Почему небо голубое? Объясни это простыми словами "
+            "для ребёнка, который ещё не учил физику в школе, и приведи пример.",
+            "cp1251",
+        ),
+        (
+            "하늘은 왜 파란가요? 아직 학교에서 물리를 배우지 않은 아이에게 쉬운 말로 "
+            "설명하고 예를 하나 들어 주세요. 그리고 노을이 붉은 이유도 알려 주세요.",
+            "cp949",
+        ),
+    ],
+)
+def test_a_rarer_code_page_is_read_given_enough_words(text, encoding):
+    assert decode(text.encode(encoding), "rows", warn=lambda _: None) == text

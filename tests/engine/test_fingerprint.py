@@ -5,6 +5,7 @@ from dataclasses import field, make_dataclass, replace
 from types import SimpleNamespace
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from llmctl.engine.base import ModelInfo
 from llmctl.fingerprint import digest, templates, v1
@@ -97,3 +98,15 @@ def test_rope_scaling_counts_in_a_multimodal_config(tmp_path):
 def test_how_a_prompt_was_encoded_counts(tiny_adapter):
     plan = plan_for(tiny_adapter)
     assert today(replace(plan, prompts={"lora": replace(plan.prompts["lora"], whole_rows=True)})) != today(plan)
+
+
+def test_a_change_to_one_kind_of_matrix_counts(tiny_base, tmp_path):
+    merged = copy_base(tiny_base, tmp_path / "merged")
+    tensors = load_file(merged / "model.safetensors")
+    before = of_weights(plan_for(model=merged).base)
+    for layer in range(2):
+        key = f"model.layers.{layer}.self_attn.v_proj.weight"
+        save_file(tensors | {key: tensors[key] + 1}, merged / "model.safetensors", {"format": "pt"})
+        assert of_weights(plan_for(model=merged).base) != before
+    save_file(tensors, merged / "model.safetensors", {"format": "pt"})
+    assert of_weights(plan_for(model=merged).base) == before

@@ -174,7 +174,7 @@ def test_an_adapter_that_was_merged_first_is_an_earlier_one():
     record = read(script().replace("trainer = SFT", merge))
     assert (record.base.value, record.earlier.value) == (BASE, (str(earlier),))
     record = read(script().replace("trainer = SFT", merge.replace("'out/sft'", "sys.argv[1]")))
-    assert (record.earlier, [problem.code for problem in record.problems]) == (None, ["earlier_not_applied"])
+    assert (record.earlier, [problem.code for problem in record.problems]) == (None, ["earlier_unnamed"])
 
 
 def test_an_adapter_that_is_trained_further_is_not_the_base():

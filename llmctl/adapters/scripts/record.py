@@ -90,7 +90,8 @@ def _unknown_earlier(training: Training, script: Config) -> tuple[Problem, ...]:
         return ()
     message = f"{script.source} merges another adapter into the base before it trains, and does not name it."
     fix = "Merge that one with `llmctl merge`, and give the result as --model."
-    return (Problem("warning", "earlier_not_applied", message, fix),)
+    code = "earlier_not_applied" if script.status == "guessed" else "earlier_unnamed"
+    return (Problem("warning", code, message, fix),)
 
 
 def _trainer(training: Training) -> str | None:

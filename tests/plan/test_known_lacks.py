@@ -1,0 +1,59 @@
+"""What training is known to have had, and a load lacks, stops it. So does data that would pass for a setting."""
+
+from pathlib import Path
+
+import pytest
+
+from llmctl.data.layouts import example_of
+from support.cli import invoke
+from support.folders import codes, copy_adapter, plan_for, write_json
+from support.logged_run import write_rows
+
+SCRIPT = """
+import sys
+from datasets import load_dataset
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+from trl import SFTConfig, SFTTrainer
+
+def build(row):
+    question = {{"role": "user", "content": "Classify: " + row["text"]}}
+    return {{"messages": [question, {{"role": "assistant", "content": row["label"]}}]}}
+
+model = AutoModelForCausalLM.from_pretrained(sys.argv[2])
+{merging}
+rows = load_dataset("json", data_files="train.jsonl", split="train").map(build)
+SFTTrainer(model, args=SFTConfig("run"), train_dataset=rows, peft_config=make_lora()).train()
+"""
+
+
+@pytest.fixture
+def run(tiny_adapter):
+    return copy_adapter(tiny_adapter, Path("run"))
+
+
+def test_added_tokens_need_their_tokenizer(run, tiny_base):
+    write_json(run / "args.json", {"template": "qwen", "swift_version": "4.0", "new_special_tokens": ["<a>"]})
+    assert codes(plan_for(run), "error") == ["tokens_not_saved"]
+    assert "tokens_not_saved" not in codes(plan_for(run, tokenizer=str(tiny_base)))
+
+
+def test_an_earlier_adapter_that_the_script_does_not_name_needs_a_model(run, tiny_base):
+    merging = "model = PeftModel.from_pretrained(model, sys.argv[1]).merge_and_unload()"
+    Path("train.py").write_text(SCRIPT.format(merging=merging), encoding="utf-8")
+    assert codes(plan_for(run), "error") == ["earlier_unnamed"]
+    assert codes(plan_for(run, model=tiny_base), "error") == []
+
+
+def test_compare_needs_questions_worded_as_the_script_did(run):
+    Path("train.py").write_text(SCRIPT.format(merging=""), encoding="utf-8")
+    write_rows(Path("test.jsonl"), [{"text": "Hi", "label": "a"}])
+    command = ("compare", "-a", run, "-i", "test.jsonl", "--loss-only")
+    refused = invoke(*command)
+    assert refused.returncode == 1 and "Classify: {text}" in refused.stderr
+    assert invoke(*command, "--prompt-field", "Classify: {text}").returncode == 0
+
+
+def test_a_tables_model_and_label_are_data():
+    example = example_of({"question": "Price?", "answer": "9", "model": "base", "label": "false"}, is_table=True)
+    assert (example.model_hint, example.reference) == (None, "9")
