@@ -187,7 +187,7 @@ def _fact_lines(facts: Report | None) -> Iterator[Line]:
     if not facts:
         return
     if rows := facts["rows"]["value"]:
-        yield "Rows", ", ".join(each["path"] or f"{each['name']} (not on this machine)" for each in rows), None
+        yield "Rows", ", ".join(each["path"] or f"{each['name']} (not found)" for each in rows), None
     if rope := facts["rope"]["value"]:
         yield "RoPE", ", ".join(f"{name} {value}" for name, value in rope["parameters"].items()), "as trained"
     for status in ("verified", "recorded", "given", "guessed", "unknown"):

@@ -105,6 +105,8 @@ def conversation_of(turns: Any, name: str) -> list[Message]:
     """Reads messages, ShareGPT's turns, or pairs of a question and its answer."""
     turns = structured(turns, name)
     if isinstance(turns, list):
+        # In the validation rows that ms-swift saves, each message is JSON text.
+        turns = [structured(turn, name) if isinstance(turn, str) and turn.startswith("{") else turn for turn in turns]
         turns = [message for turn in turns for message in _unpaired(turn)]
     return messages_of(turns, name)
 

@@ -11,7 +11,7 @@ from itertools import product
 from llmctl import limits, loader, planning
 from llmctl.adapters import find
 from llmctl.adapters.trainer_log import Evaluation, TrainerLog, log_of, own_log
-from llmctl.adapters.trainers import axolotl, swift
+from llmctl.adapters.trainers import axolotl
 from llmctl.data.examples import Example
 from llmctl.data.training import examples_of, system_prompts
 from llmctl.errors import EngineGone, LlmctlError, has_errors
@@ -24,7 +24,7 @@ from llmctl.folders import shown
 from llmctl.plan import Adapter, LossSettings, Plan, Precision, Rows, TrainedTemplate, TrainingRecord
 from llmctl.planning import fact_cache, verified
 from llmctl.planning.model import trained_prompt
-from llmctl.planning.nearby_rows import TRL_MAX_LENGTH, validation_candidates
+from llmctl.planning.nearby_rows import BY_TOKENS, TRL_MAX_LENGTH, validation_candidates
 from llmctl.planning.row_tokens import EncodedRow, RowEncoder
 from llmctl.planning.suspects import prompt_candidates
 from llmctl.planning.training import Records
@@ -50,7 +50,7 @@ def with_guesses_verified(plan: Plan, reporter: Reporter) -> Plan:
         return plan
     runs: dict[str, tuple[Adapter, TrainerLog]] = {}
     for adapter in plan.adapters:
-        if plan.setups[adapter.name].guesses and (log := log_of(adapter.path)) and log.evaluations:
+        if is_in_doubt(plan, adapter.name) and (log := log_of(adapter.path)) and log.evaluations:
             runs.setdefault(log.identity, (adapter, log))
     most_tokens = limits.PROBED_TOKENS if plan.cards else limits.VERIFIED_TOKENS
     is_changed = False
@@ -61,14 +61,22 @@ def with_guesses_verified(plan: Plan, reporter: Reporter) -> Plan:
         run_name = shown(find.run_of(adapter.path))
         if not run.prepare(most_tokens):
             continue
-        caveat = plan.setups[adapter.name].caveat
-        reporter.note(f"For {run_name}, {caveat}. Computing its logged validation loss again, once, to settle that.")
+        reporter.note(f"Computing the logged validation loss of {run_name} again, once, to settle how it was trained.")
         check = run.check()
         fact_cache.keep(run.key, TrainingRecord())
         is_changed |= check.is_reproduced
         if not check.is_reproduced:
             reporter.note("Nothing that was tried gives the logged loss. `llmctl inspect-adapter --probe` shows more.")
     return planning.again(plan, reporter) if is_changed else plan
+
+
+def is_in_doubt(plan: Plan, name: str) -> bool:
+    """Whether a loss would add to what is known of a model. A count of tokens proves only a system prompt's length."""
+    record = plan.records[name]
+    system = plan.setups[name].system
+    is_counted = bool(record.rows and record.rows.source == BY_TOKENS)
+    rests_on_count = is_counted and system.status == "verified" and system.source != verified.BY_LOSS
+    return bool(plan.setups[name].guesses) or rests_on_count
 
 
 def check_log(plan: Plan, reporter: Reporter) -> LogCheck | None:
@@ -148,7 +156,7 @@ class _Run:
         return list(readings.values())
 
     def _encode(self, examples: Sequence[Example], prompter: Prompter, most_tokens: int) -> tuple[EncodedRow, ...]:
-        encoder = RowEncoder(prompter, ends_at_stop=self._record.trainer_name in (swift.NAME, axolotl.NAME))
+        encoder = RowEncoder(prompter, ends_at_stop=self._record.trainer_name == axolotl.NAME)
         encoded = []
         for example in examples:
             row = encoder.encode(example)
@@ -205,7 +213,7 @@ class _Run:
         label = f"Scoring the validation rows with --quant {precision.quant}"
         try:
             with loader.load(self._plan_at(precision), OnlyProgress(self._reporter)) as engine:
-                results = run_all(engine, [costs_of(*each) for each in wanted], label, "rows", self._reporter)
+                results = run_all(engine, [costs_of(*each) for each in wanted], label, "scores", self._reporter)
         except EngineGone:
             raise
         except LlmctlError as error:
@@ -282,6 +290,8 @@ class _Run:
         setup = self._plan.setups[self._adapter.name]
         doubted = [part for part, fact in facts.facts().items() if fact.is_guess and part not in setup.guesses]
         facts = replace(facts, **dict.fromkeys(doubted))  # type: ignore[arg-type]
+        if self._record.sampling and not self._record.sampling.saved:  # A checkpoint that is copied out has no rows.
+            facts = replace(facts, sampling=self._record.sampling)
         verified.remember(self._log, facts.improved_by(verified.recall(self._adapter.path)))
         return check
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from llmctl import loader, planning
 from llmctl.errors import LlmctlError, UsageError, has_errors
-from llmctl.evaluate.verify import with_guesses_verified
+from llmctl.evaluate.verify import is_in_doubt, with_guesses_verified
 from llmctl.plan import Plan
 from llmctl.reporter import Reporter
 from llmctl.settings import Settings
@@ -27,7 +27,7 @@ def prepared_plan(settings: Settings, command: Literal["export", "merge"], repor
 def _verify_guesses(settings: Settings, reporter: Reporter) -> None:
     """Puts a guessed setup to the test of the trainer's log, on the quickest runner. Later plans find the result."""
     plan = planning.plan(replace(settings, runner="auto", dtype="auto"), reporter)
-    if plan.adapters and plan.setup.guesses and not has_errors(plan.problems):
+    if plan.adapters and is_in_doubt(plan, plan.default_name) and not has_errors(plan.problems):
         with_guesses_verified(planning.fetch(plan, reporter, weights=False), reporter)
 
 

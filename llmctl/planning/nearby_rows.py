@@ -45,6 +45,7 @@ class _Match:
 
     rows: Rows
     template: TrainedTemplate | None  # None is the record's own.
+    system: str | None  # That of its first row.
     error: float  # As a share of the logged count. Exactly 0 only if every row was counted.
 
 
@@ -53,7 +54,7 @@ def with_nearby_rows(
 ) -> TrainingRecord:
     """Returns the record with the rows that fit the log, and with what they show.
 
-    For rows that the record names, the log may confirm a guess, and settle whether a chat template was applied.
+    For rows that the record names, the log confirms or doubts them, and may settle whether a template was applied.
     """
 
     def search(record: TrainingRecord, files: list[Path]) -> TrainingRecord:
@@ -68,16 +69,27 @@ def with_nearby_rows(
         return fact_cache.cached((log.identity, log.step, record, spec.template, spec.tokenizer), files, choose)
 
     if record.rows and (named := [rows.path for rows in record.row_files if rows.path]):
-        is_template_known = not row_facts.is_template_open(record) or (record.template and not record.template.is_guess)
-        if len(named) > 1 or not log.tokens_per_epoch() or (is_template_known and not record.rows.is_guess):
+        if len(named) > 1 or not log.tokens_per_epoch() or not prompt_of(record).tokenizer:
             return record
         found = search(record, named)
-        if not record.rows.is_guess:
-            return replace(record, template=found.template or record.template)
-        if found.rows:
+        if found.rows and record.rows.is_guess:
             return _with_found(record, found)
+        if found.rows or record.rows.status == "given" or record.rows.saved:
+            is_template_guess = not record.template or record.template.is_guess
+            return replace(record, template=found.template) if found.template and is_template_guess else record
+        record = _with_rows_doubted(record, named[0])
     files = list(files_near(adapter))
     return _with_found(record, search(replace(record, rows=None), files)) if files else record
+
+
+def _with_rows_doubted(record: TrainingRecord, file: Path) -> TrainingRecord:
+    """Makes guesses of rows that do not fit the log, and of what they show. The file may have changed since."""
+    doubted = {
+        name: replace(fact, status="guessed")
+        for name, fact in record.facts().items()
+        if name == "rows" or fact.source == shown(file)
+    }
+    return replace(record, **doubted)  # type: ignore[arg-type]
 
 
 def _with_found(record: TrainingRecord, found: TrainingRecord) -> TrainingRecord:
@@ -137,7 +149,7 @@ def _by_tokens(
     trust_remote_code: bool,
 ) -> TrainingRecord:
     """Chooses the file, and the way of reading it, whose tokens come nearest to the log's count."""
-    from llmctl.data.training import examples_of
+    from llmctl.data.training import examples_of, system_of
     from llmctl.planning.row_tokens import RowEncoder
     from llmctl.prompts.prompter import Prompter
 
@@ -150,11 +162,13 @@ def _by_tokens(
                 encoder = RowEncoder(Prompter(prompt_of(read_as), trust_remote_code))
                 lengths = encoder.lengths(examples, limits.TOKENISED_TOKENS)
                 errors = (_error(cut, _trained_count(rows, total), total, log) for cut in _as_cut(lengths, record))
-                matches += [_Match(rows, template, error) for error in errors if error is not None]
+                system = system_of(examples[0].request) if examples else None
+                matches += [_Match(rows, template, system, error) for error in errors if error is not None]
     if not matches:
         return TrainingRecord()
     best = min(matches, key=lambda match: (match.error, "train" not in match.rows.name))
-    found = Fact[tuple[Rows, ...]]((best.rows,), "guessed" if best.error else "verified", BY_TOKENS)
+    exact_systems = {match.system for match in matches if not match.error}
+    found = Fact[tuple[Rows, ...]]((best.rows,), "verified" if len(exact_systems) == 1 else "guessed", BY_TOKENS)
     return TrainingRecord(rows=found, template=None if best.template is None else found.of(best.template))
 
 

@@ -15,7 +15,7 @@ from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_er
 from llmctl.facts import Fact
 from llmctl.folders import shown
 from llmctl.plan import Adapter, Base, Plan, Precision, TrainingRecord
-from llmctl.planning import choice, defaults, precision, restoring, rungs, uploads
+from llmctl.planning import choice, defaults, precision, restoring, rungs, uploads, verified
 from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
 from llmctl.planning.model import Findings, ModelPlan, plan_adapter_on, plan_bare
 from llmctl.planning.placement import Placement, place, too_large
@@ -244,7 +244,8 @@ def _place(
     chosen, problems = precision.choose_precision(settings, base, trained)
     placement = place(settings, base, adapters, chosen.value if chosen else Precision())
     if chosen:
-        reason = f"{chosen.reason}; {_PROBE}" if chosen.is_guess else chosen.reason
+        is_untested = chosen.is_guess and chosen.source not in ("--probe", verified.BY_LOSS)
+        reason = f"{chosen.reason}; {_PROBE}" if is_untested else chosen.reason
     else:
         needs_quantising, reason = _needs_quantising(settings, placement)
         if needs_quantising:

@@ -1,12 +1,15 @@
 """What training is known to have had, and a load lacks, stops it. So does data that would pass for a setting."""
 
+import json
+import os
+import time
 from pathlib import Path
 
 import pytest
 
 from llmctl.data.layouts import example_of
 from support.cli import invoke
-from support.folders import codes, copy_adapter, plan_for, write_json
+from support.folders import WEIGHTS, codes, copy_adapter, plan_for, write_json
 from support.logged_run import write_rows
 
 SCRIPT = """
@@ -29,7 +32,9 @@ SFTTrainer(model, args=SFTConfig("run"), train_dataset=rows, peft_config=make_lo
 
 @pytest.fixture
 def run(tiny_adapter):
-    return copy_adapter(tiny_adapter, Path("run"))
+    folder = copy_adapter(tiny_adapter, Path("run"))
+    os.utime(folder / WEIGHTS, (time.time() + 60,) * 2)  # Later than the script, as after training.
+    return folder
 
 
 def test_added_tokens_need_their_tokenizer(run, tiny_base):
@@ -57,3 +62,15 @@ def test_compare_needs_questions_worded_as_the_script_did(run):
 def test_a_tables_model_and_label_are_data():
     example = example_of({"question": "Price?", "answer": "9", "model": "base", "label": "false"}, is_table=True)
     assert (example.model_hint, example.reference) == (None, "9")
+
+
+def test_a_script_that_was_edited_after_training_is_a_guess(run):
+    Path("train.py").write_text(SCRIPT.format(merging=""), encoding="utf-8")
+    assert plan_for(run).setup.precision.status == "recorded"
+    os.utime("train.py", (time.time() + 600,) * 2)
+    assert plan_for(run).setup.precision.status == "guessed"
+
+
+def test_messages_that_are_each_json_text_are_read():
+    messages = [{"role": "user", "content": "7"}, {"role": "assistant", "content": "odd"}]
+    assert example_of({"messages": [json.dumps(message) for message in messages]}) == example_of({"messages": messages})

@@ -14,7 +14,7 @@ from llmctl.evaluate.verify import check_log, with_guesses_verified
 from llmctl.plan import Rows, Split
 from llmctl.reporter import SILENT
 from support.cli import invoke
-from support.folders import Listener, copy_adapter, edit_json, plan_for, write_json
+from support.folders import Listener, copy_adapter, edit_json, plan_for, write_json, write_yaml
 from support.logged_run import SYSTEM, chats, train, write_rows
 
 TRAINING = chats(range(100, 148))
@@ -62,6 +62,28 @@ def test_rows_that_do_not_fit_the_log_are_not_taken(project):
     assert plan.sampling.temperature == 0.7
 
 
+@pytest.mark.parametrize("has_the_right_file", [True, False])
+def test_another_system_prompt_of_the_same_length_is_found_out(project, has_the_right_file):
+    run = project("none")
+    write_rows(Path("data/0.jsonl"), chats(range(100, 148), system=SYSTEM.upper()))
+    if has_the_right_file:
+        assert plan_for(run).setup.system.is_guess
+    else:
+        Path("data/b.jsonl").unlink()
+    plan = with_guesses_verified(plan_for(run, quant="none"), SILENT)
+    assert statuses(plan)["system"] == (SYSTEM, "verified")
+
+
+def test_named_rows_that_no_longer_fit_the_log_are_a_guess(project):
+    run = project("none")
+    shutil.rmtree("data")
+    write_yaml(Path("sft.yaml"), {"use_peft": True, "output_dir": "out/run", "dataset_name": "rows.jsonl"})
+    write_rows(Path("rows.jsonl"), TRAINING)
+    assert statuses(plan_for(run))["system"] == (SYSTEM, "recorded")
+    write_rows(Path("rows.jsonl"), chats(range(100, 148), system="A much longer one than training had."))
+    assert plan_for(run).setup.system.is_guess
+
+
 def test_a_file_that_changes_is_read_again(project):
     run = project("nf4")
     assert plan_for(run).setup.system.value == SYSTEM
@@ -100,6 +122,7 @@ def test_the_precision_that_reproduces_the_log_is_verified_and_remembered(projec
     shutil.rmtree("data")
     assert statuses(plan_for(copied))["precision"] == (quant, "verified")
     assert statuses(plan_for(copied))["system"] == (SYSTEM, "verified")
+    assert plan_for(copied).sampling.temperature == 0
     assert plan_for(run, quant="fp4").setup.overruled == ("precision",)
 
 

@@ -78,9 +78,9 @@ def test_a_script_is_found_from_another_working_folder(tmp_path, monkeypatch):
         {"output": "os.getenv('OUT', 'out/run')"},
     ],
 )
-def test_its_folder_ties_a_script_even_if_it_was_changed_later(pieces):
+def test_its_folder_ties_a_script_as_a_guess_if_it_was_changed_later(pieces):
     write("train.py", script(load=QLORA, **pieces), age=0)
-    assert precision_near(write_run()) == (FOUR_BIT, "recorded")
+    assert precision_near(write_run()) == (FOUR_BIT, "guessed")
 
 
 @pytest.mark.parametrize(("age", "status"), [(3600, "recorded"), (0, "guessed")])

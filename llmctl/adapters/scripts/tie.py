@@ -73,7 +73,9 @@ def record_of_best(files: list[Path], run: Run, steps: int) -> TrainingRecord:
             script = read_script(file, budget)
             tie = _tie_of(script, run)
             if tie >= Tie.LIKELY:
-                is_sure = tie == Tie.FOLDER or (tie == Tie.SETTINGS and not run.is_older_than(script))
+                # A notebook is saved again after its cells have run, so its time says nothing of an edit.
+                is_notebook_of_run = tie == Tie.FOLDER and file.suffix.lower() == ".ipynb"
+                is_sure = is_notebook_of_run or (tie in (Tie.FOLDER, Tie.SETTINGS) and not run.is_older_than(script))
                 found.setdefault(tie, []).append(record_for(script, run, "recorded" if is_sure else "guessed"))
         except Exception:  # Nobody asked for this file, so nothing in it may stop a load.
             _log.debug("%s is passed over.", file, exc_info=True)
