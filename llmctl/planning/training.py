@@ -215,11 +215,16 @@ def _given_rows(files: Sequence[Path], record: TrainingRecord) -> Fact[tuple[Row
 
 
 def trained_answers(record: TrainingRecord, *, only_if_named: bool) -> Iterable[str]:
-    """The answers of the first training rows, read as they are needed."""
+    """Returns the answers of the first training rows. They are read, and their readers imported, only on use."""
     if not record.rows or (only_if_named and (record.rows.source != "--trained-with" or record.rows.saved)):
         return ()
+    return _answers_in(record.row_files)
+
+
+def _answers_in(files: list[Rows]) -> Iterator[str]:
     from llmctl.data.training import examples_of
 
-    files = record.row_files
-    examples = (example for rows in files for example in examples_of(rows, limits.DRAFT_ROWS // len(files)))
-    return (example.answer.text for example in examples if example.answer.text)
+    for rows in files:
+        for example in examples_of(rows, limits.DRAFT_ROWS // len(files)):
+            if example.answer.text:
+                yield example.answer.text
