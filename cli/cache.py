@@ -35,11 +35,11 @@ def show(as_json: AsJson = False) -> None:
         print_json([_to_json(item) for item in items])
         return
     if items:
-        table = Table("Base", "Quant", "Size", "Built", "Last used", box=None)
+        table = Table("Base", "Quant", "Size", "Last used", box=None)
         table.columns[0].overflow = "fold"
         for item in items:
-            minutes = (_time(item.built)[:16], _time(item.used)[:16])
-            table.add_row(item.base or "(incomplete)", item.quant or "", amount(item.size, "B"), *minutes)
+            used = _time(item.used)[:16]  # To the minute.
+            table.add_row(item.base or "(incomplete)", item.quant or "", amount(item.size, "B"), used)
         out.print(table)
     err.print(f"{_total(items)} of packed weights in {cache_folder()}", soft_wrap=True)
     rule = "the least recently used are dropped, unless they are in use"

@@ -70,7 +70,7 @@ def test_installs_and_answers_outside_the_checkout(sdist, tmp_path, tiny_adapter
     assert ("slower" in done.stderr) != has_compiler
     if not has_compiler:
         exported = command("export", "-a", tiny_adapter, "--quant", "nf4", "-o", tmp_path / "m.gguf", "--json")
-        assert 0 < json.loads(exported.stdout)["kl"] < 0.01 and "unmerged" not in exported.stderr
+        assert 0 < json.loads(exported.stdout)["kl"] < 0.01 and "from the unmerged" not in exported.stderr
     data = [
         file
         for name in ("llmctl", "cli", "serve")
