@@ -52,7 +52,6 @@ SCRIPT_NEIGHBOURS = 16  # Modules and settings files that are read for one scrip
 SCRIPT_NEIGHBOUR_BYTES = 64 << 10
 
 # Finding its rows nearby, by the trainer's log
-NEARBY_ROW_FOLDERS = 50
 NEARBY_ROW_FILES = 64
 COUNTED_BYTES = 16 * MIB  # Of all the files whose rows are counted.
 LINES_SPEEDUP = 32  # JSONL takes only this fraction of those.

@@ -1,7 +1,7 @@
 """The Plan seam: every decision about a load, with its reason. `inspect-adapter` shows it and `load` carries it out."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -236,6 +236,7 @@ class Plan:
     context: int | None = None  # --max-seq, capped by what the base supports; None if unknown.
     reasons: Mapping[str, str] = field(default_factory=dict)  # By "model", "base", "quant", "template" and so on.
     problems: tuple[Problem, ...] = ()
+    problems_of: Mapping[str, Sequence[Problem]] = field(default_factory=dict)  # Those that each adapter brings.
 
     @property
     def loads_towers(self) -> bool:

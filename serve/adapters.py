@@ -39,7 +39,7 @@ async def list_adapters(host: TheHost) -> Json:
 
 
 def _model_json(model: ModelInfo) -> Json:
-    public = asdict(replace(model, facts=None))  # They name files on this machine.
+    public = asdict(replace(model, facts=None, remarks=()))  # They name files on this machine.
     return public | {"defaults": model.defaults.given(), "setup": model.setup and model.setup.to_json()}
 
 
@@ -69,10 +69,11 @@ async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextRes
             message = f"{name!r} is a model's name."
             raise ApiError(400, message, param="lora_name", code="name_taken", subcode="reserved", values=[repr(name)])
         earlier = list(host.remarks.said)
+        before = loaded.engine.info
         remarks = await loaded.call(load)
         own = [remark for remark in host.remarks.said if not any(remark is old for old in earlier)]
         loaded.unloaded.discard(name)
-        host.forget_remarks(loaded, name)
+        host.forget_remarks(loaded, name, before)
         loaded.late_remarks[name] = own
     return PlainTextResponse("\n".join([f"Success: LoRA adapter '{name}' added successfully.", *remarks]))
 
@@ -85,9 +86,10 @@ async def unload_adapter(http: Request, body: Body, host: TheHost) -> PlainTextR
         loaded = host.ready()
         if loaded.engine.info.find(name) in (None, BASE):
             raise loaded.unknown(name, "lora_name")
+        before = loaded.engine.info
         await loaded.call(lambda engine: engine.unload_adapter(name))
         loaded.unloaded.add(name)
-        host.forget_remarks(loaded, name)
+        host.forget_remarks(loaded, name, before)
         http.app.state.metrics.forget_unloaded(loaded)
     return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 

@@ -13,7 +13,7 @@ from typing import Annotated, TypeVar
 from fastapi import Depends, Request
 
 from llmctl import hardware, limits, planning
-from llmctl.engine.base import Engine
+from llmctl.engine.base import Engine, EngineInfo
 from llmctl.errors import LlmctlError, raise_errors, unknown_model
 from llmctl.folders import as_path, looks_like_hub_id
 from llmctl.reporter import SILENT, Recorder, Reporter
@@ -137,9 +137,13 @@ class Host:
             )
         return self.loaded
 
-    def forget_remarks(self, loaded: Loaded, adapter: str) -> None:
-        """Takes back what was said of an adapter that has been unloaded or replaced."""
-        for remark in loaded.late_remarks.pop(adapter, []):
+    def forget_remarks(self, loaded: Loaded, adapter: str, before: EngineInfo) -> None:
+        """Takes back what was said of an adapter that has been unloaded or replaced. `before` still has that one."""
+        of_first_load = set(before.models[adapter].remarks if adapter in before.models else ())
+        for model in loaded.engine.info.models.values():
+            of_first_load -= set(model.remarks)  # Checkpoints of one run share some.
+        stale = [remark for remark in self.remarks.said if remark[1] in of_first_load]
+        for remark in stale + loaded.late_remarks.pop(adapter, []):
             if remark in self.remarks.said:
                 self.remarks.said.remove(remark)
 

@@ -34,6 +34,7 @@ class ModelInfo:
     setup: Setup | None = None  # None for a model on a server that is not llmctl's.
     fingerprint_v2: str = ""  # What the last release of 0.1.0 called this model.
     facts: dict[str, Any] | None = None  # Of its training, as llmctl.json has them, for a batch to keep.
+    remarks: tuple[str, ...] = ()  # The notes and warnings of the first load that are about this model.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Plans one model: an adapter, whether it is named at the start or loaded later, or the bare base."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,14 @@ class Findings:
 
     reasons: dict[str, str] = field(default_factory=dict)  # By topic.
     problems: list[Problem] = field(default_factory=list)
+    problems_of: dict[str, list[Problem]] = field(default_factory=dict)  # By adapter.
+
+    @contextmanager
+    def about(self, adapter: str) -> Iterator[None]:
+        """Takes the problems that are found meanwhile to be this adapter's own."""
+        earlier = len(self.problems)
+        yield
+        self.problems_of.setdefault(adapter, []).extend(self.problems[earlier:])
 
     def add(self, topic: str, reason: str, problems: Sequence[Problem] = ()) -> None:
         """Notes a decision. The first reason for a topic stays, since the default model is planned first."""

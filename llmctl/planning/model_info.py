@@ -22,6 +22,7 @@ def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_fi
         images=spec.images.digest if spec.images else "",
         setup=plan.setups[name],
         facts=saved.to_json(replace(plan.records[name], rows=None, validation=None)) if adapter else None,
+        remarks=tuple(map(str, plan.problems_of.get(name, ()))) if is_first else (),
     )
     # Only a batch that an earlier release began has a use for that release's fingerprint, here or through a server.
     if not (plan.settings.begun or plan.settings.serving):

@@ -4,7 +4,6 @@ import math
 import os
 import re
 import statistics
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,11 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmctl import limits
-from llmctl.adapters import find
+from llmctl.adapters import configs, find
 from llmctl.adapters.trainer_log import TrainerLog
 from llmctl.errors import LlmctlError
 from llmctl.facts import Fact
-from llmctl.folders import ROW_SUFFIXES, children, shown
+from llmctl.folders import ROW_SUFFIXES, shown
 from llmctl.plan import PromptSpec, Rows, Split, TrainedTemplate, TrainingRecord
 from llmctl.planning import fact_cache, row_facts
 
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 
 BY_COUNT = "the number of rows in the trainer's log"
 BY_TOKENS = "the token count in the trainer's log"
-_DATA_FOLDERS = ("data", "dataset", "datasets", "数据", "数据集")
+_DATA_FOLDERS = ("data", "dataset", "datasets", "Data", "Dataset", "数据", "数据集")
 _NOT_ROWS = re.compile(
     r"(config|tokenizer|vocab|tokens|_map|_state|_results|_info|index|args|llmctl)\.json$|(_log|logging)\.jsonl$|\.txt$"
 )
@@ -238,29 +237,14 @@ def files_near(adapter: Path, more_folders: list[Path] | None = None) -> Iterato
     """Yields files that may hold rows: in the working folder, the run and the two above it, and their data folders."""
     run = find.run_of(adapter)
     roots = [*(more_folders or ()), Path.cwd(), run, *run.parents[:2]]
-    return islice(filter(_may_hold_rows, _files_in(roots)), limits.NEARBY_ROW_FILES)
-
-
-def _files_in(roots: list[Path]) -> Iterator[Path]:
-    queue = deque((root, 0) for root in roots)
-    seen: set[str] = set()
-    while queue and len(seen) < limits.NEARBY_ROW_FOLDERS:
-        folder, depth = queue.popleft()
-        if (real := os.path.realpath(folder)) in seen:
-            continue
-        seen.add(real)
-        for child in children(folder):
-            is_searched = 0 < depth < limits.CONFIG_DEPTH or (not depth and child.name.lower() in _DATA_FOLDERS)
-            if child.suffix.lower() in ROW_SUFFIXES:
-                yield child
-            elif is_searched and os.path.isdir(child):
-                queue.append((child, depth + 1))
+    files = configs.files_near(roots, ROW_SUFFIXES, _DATA_FOLDERS)
+    return islice(filter(_may_hold_rows, files), limits.NEARBY_ROW_FILES)
 
 
 def _may_hold_rows(file: Path) -> bool:
     """Whether a file is none of those that trainers, tokenizers and llmctl's batches write."""
     is_batch_output = os.path.exists(f"{file}.resume")
-    return not _NOT_ROWS.search(file.name) and not is_batch_output and os.path.isfile(file)
+    return not _NOT_ROWS.search(file.name) and not is_batch_output
 
 
 def count_files(files: list[Path]) -> dict[Path, int]:

@@ -125,6 +125,7 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         context=context,
         reasons=findings.reasons,
         problems=tuple(by_severity),
+        problems_of=findings.problems_of,
     )
     planned = with_merged_setup(_with_models(planned, models, chosen_precision))
     return planned if has_errors(planned.problems) else rungs.as_remembered(planned)
@@ -167,7 +168,10 @@ def _plan_models(
     settings = _with_tokenizer(settings, findings, reporter)
     is_awaited = base.hub and base.folder and not is_downloaded and not choice.has_tokenizer(base.folder)
     at_hand = replace(base, folder=None) if is_awaited else base
-    models = [plan_adapter_on(at_hand, source, settings, findings, reporter) for source in sources]
+    models = []
+    for source in sources:
+        with findings.about(source.adapter.name):
+            models.append(plan_adapter_on(at_hand, source, settings, findings, reporter))
     # The bare base's troubles matter little when an adapter is the default.
     bare = plan_bare(at_hand, bare_record, settings, Findings() if sources else findings)
     if models and not bare.prompt.tokenizer and base.folder and (is_downloaded or has_weights(base.folder)):
@@ -193,7 +197,8 @@ def _read_adapters(
         if len(settings.adapters) > 1 or not choice.is_named(settings):
             problems = [_with_path(problem, path) for problem in problems]
             of_run = [_with_path(problem, find.run_of(path)) for problem in of_run]
-        findings.problems += problems + of_run + check_config_base(source)
+        with findings.about(named.name):
+            findings.problems += problems + of_run + check_config_base(source)
     bare = TrainingRecord() if settings.adapters else records.of_base()
     findings.problems += [*records.problems, *bare.problems]
     return sources, bare

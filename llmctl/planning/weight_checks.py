@@ -26,10 +26,14 @@ def check_weights(plan: Plan) -> Plan:
     if has_errors(plan.problems):
         return plan
     base = _BaseWeights(plan.base)
-    prompts, found = dict(plan.prompts), []
+    prompts = dict(plan.prompts)
+    problems_of = dict(plan.problems_of)
+    found = []
     with suppress(LlmctlError, OSError):  # A file that cannot be read is for the load to report.
         for adapter in plan.adapters:
-            found += check_effect(adapter, base.get, bool(prompts[adapter.name].images))
+            own = check_effect(adapter, base.get, bool(prompts[adapter.name].images))
+            problems_of[adapter.name] = [*problems_of.get(adapter.name, ()), *own]
+            found += own
         for owner in plan.adapters or [None]:
             name = owner.name if owner else BASE
             if twins := _turn_end_twins(prompts[name], base.frozen_head(owner)):
@@ -37,7 +41,7 @@ def check_weights(plan: Plan) -> Plan:
                 prompts[name] = replace(spec, stop_ids=tuple(dict.fromkeys([*spec.stop_ids, *twins])))
                 found.append(_untrained_turn_end(spec.stop_tokens[0], len(twins)))
     problems = [*found, *(problem for problem in plan.problems if problem.code not in _CODES)]
-    return replace(plan, prompts=prompts, problems=tuple(dict.fromkeys(problems)))
+    return replace(plan, prompts=prompts, problems=tuple(dict.fromkeys(problems)), problems_of=problems_of)
 
 
 def _turn_end_twins(spec: PromptSpec, head: Tensor | None) -> list[int]:

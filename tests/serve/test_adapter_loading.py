@@ -68,6 +68,14 @@ def test_an_unloaded_adapters_warning_goes_with_it(server, tiny_adapter):
     assert remarks() == before
 
 
+def test_the_warning_of_an_adapter_given_at_the_start_goes_with_it(tiny_adapter, tmp_path):
+    odd = copy_adapter(tiny_adapter, tmp_path / "odd", setting_from_the_future=True)
+    with running_server("-a", tiny_adapter, "-a", odd, "--adapter-dir", tmp_path, program=PARROT) as server:
+        assert "setting_from_the_future" in server.http.get("/v1/load").text
+        server.post("/v1/unload_lora_adapter", lora_name="odd")
+        assert "setting_from_the_future" not in server.http.get("/v1/load").text
+
+
 def test_bad_names_and_paths_are_refused(server):
     for name, path, status in [
         ("base", "second", 400),
