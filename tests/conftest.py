@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import cache
@@ -25,6 +26,13 @@ def cpu_without_bf16():
     """In this process, --dtype auto means the same on every CPU. A test of numbers still names its --dtype."""
     with mock.patch("llmctl.hardware.cpu_has_bf16", return_value=False):
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """Closing a torch runner collects garbage, which would walk the libraries' million objects every time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
