@@ -11,7 +11,7 @@ from llmctl.errors import LlmctlError, UsageError, raise_errors
 from llmctl.facts import Fact
 from llmctl.folders import as_path
 from llmctl.plan import Plan, Precision, TrainingRecord
-from llmctl.planning import choice, known, nearby_rows, verified
+from llmctl.planning import choice, known, verified
 from llmctl.prompts import formats
 
 
@@ -32,21 +32,19 @@ def save_record(plan: Plan, probed: Probed | None = None) -> Path:
     adapter = plan.adapters[0]
     if adapter.format == "minimind":
         raise LlmctlError("A MiniMind LoRA has no folder of its own to save in.", "Put its options in llmctl.toml.")
-    record = _without_defaults(known.with_flags(plan, adapter.name))
+    record = _without_usual_template(known.with_flags(plan, adapter.name))
     return saved.save(_with_probed(plan, record, probed or Probed()), _folder_for(plan), adapter.path)
 
 
-def _without_defaults(record: TrainingRecord) -> TrainingRecord:
-    """Leaves out a guessed precision or template that any load would guess again. Kept, it would hide a better one."""
-    is_default = {
-        name: fact.is_guess and not fact.saved and fact.source not in (verified.BY_LOSS, nearby_rows.BY_TOKENS)
-        for name, fact in record.facts().items()
-    }
-    return replace(
-        record,
-        precision=None if is_default.get("precision") else record.precision,
-        template=None if is_default.get("template") else record.template,
-    )
+def _without_usual_template(record: TrainingRecord) -> TrainingRecord:
+    """Leaves out a template that is only the trainer's usual one for the base, which any load guesses again.
+
+    Every other guess is kept, since a checkpoint that is copied out no longer has the files that it came from.
+    """
+    template = record.template
+    if not template or not template.is_guess or template.saved or template.source == verified.BY_LOSS:
+        return record
+    return replace(record, template=None) if known.has_own_templates(record) else record
 
 
 def _folder_for(plan: Plan) -> Path:

@@ -74,3 +74,10 @@ def test_a_script_that_was_edited_after_training_is_a_guess(run):
 def test_messages_that_are_each_json_text_are_read():
     messages = [{"role": "user", "content": "7"}, {"role": "assistant", "content": "odd"}]
     assert example_of({"messages": [json.dumps(message) for message in messages]}) == example_of({"messages": messages})
+
+
+def test_a_saved_guess_goes_with_a_checkpoint_and_stays_a_guess(tiny_adapter):
+    checkpoint = copy_adapter(tiny_adapter, Path("my-qlora/checkpoint-1"))
+    assert invoke("inspect-adapter", "my-qlora", "--save").returncode == 0
+    precision = plan_for(copy_adapter(checkpoint, Path("elsewhere/best"))).setup.precision
+    assert (precision.value, precision.status) == ("nf4", "guessed")
