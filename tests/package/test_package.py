@@ -81,7 +81,7 @@ def test_installs_and_answers_outside_the_checkout(sdist, tmp_path, tiny_adapter
 
 
 def test_the_documented_python_example_runs(example_adapter):
-    page = (ROOT / "docs" / "stability.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
     assert "Rome" in run(sys.executable, "-c", re.search(r"```python\n(.*?)```", page, re.S)[1], cwd=ROOT).stdout
     assert all(f"`{name}" in page and getattr(llmctl, name) for name in llmctl.__all__)
 
