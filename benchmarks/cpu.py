@@ -39,7 +39,7 @@ from report import (
 )
 from tokenizers import Tokenizer
 
-from llmctl import hardware
+from llmctl.system import hardware
 
 TEXT = "The lighthouse keeper climbed the stairs, trimmed the wick and looked out to sea."
 SLOW_SECONDS = 4  # What a contender that runs on transformers gets for one measurement.

@@ -20,9 +20,10 @@ from child import Child
 from report import cell, ratios
 from tokenizers import Tokenizer
 
-from llmctl import Finish, Request, Settings, Stream, hardware, open_engine
+from llmctl import Finish, Request, Settings, Stream, open_engine
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw
+from llmctl.system import hardware
 
 TASKS = {"sql": "Text to SQL", "json": "JSON extraction", "calls": "Tool calls", "chat": "Open chat"}
 HELD_OUT = 48  # Of each file's rows. The rest stand for the training rows.

@@ -20,11 +20,13 @@ import numpy as np
 from models import Model
 from ours import SAMPLING
 
-from llmctl import hardware, loader
-from llmctl.open import open_engine
-from llmctl.reporter import Reporter
-from llmctl.request import Request
+from llmctl import loader
+from llmctl.api.open import open_engine
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Request
+from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
+from llmctl.system import hardware
 
 CONTEXT, STREAMS, PROMPT = 4096, 16, 64
 DECODE, MANY = "Decode, tokens/s", f"{STREAMS} requests, tokens/s"
@@ -53,8 +55,8 @@ def open_llmctl(model: Model, device: str, choices: dict[str, Any]) -> TimedRun:
     if device == "cpu" and settings.runner == "fast":  # The loader would take the C kernels.
         from llmctl.runners.fast.gpu.runner import GpuRunner
 
-        plan = loader.prepare(loader.plan(replace(settings, runner="transformers")))
-        engine = loader.start(plan, GpuRunner(plan, Warnings()))
+        plan = loader.prepare(make_plan(replace(settings, runner="transformers")))
+        engine = loader.start(plan, GpuRunner(plan.runner_config(), Warnings()))
     else:
         engine = open_engine(settings, Warnings())
 

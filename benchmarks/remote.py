@@ -12,10 +12,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from llmctl.api.open import open_engine
+from llmctl.core.events import Text
+from llmctl.core.request import Request, Sampling
 from llmctl.engine.base import Engine
-from llmctl.events import Text
-from llmctl.open import open_engine
-from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -10,13 +10,14 @@ from rich.table import Table
 from llmctl.bases.names import from_cache_path
 from llmctl.cli.console import ConsoleReporter, err, out, print_json
 from llmctl.cli.options import with_settings
-from llmctl.folders import shown
-from llmctl.settings import SSH, Settings
+from llmctl.files.folders import shown
+from llmctl.settings import SSH
+from llmctl.settings.intent import LoadSettings
 
 
 @with_settings(model=False, sampling=False, remote=(SSH,))
 def adapters(
-    settings: Settings,
+    settings: LoadSettings,
     folder: Annotated[str, typer.Argument(metavar="DIR", help="Where to look.")] = ".",
     everything: Annotated[bool, typer.Option("--all", help="Add unfinished and broken ones.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
@@ -29,7 +30,7 @@ def adapters(
       llmctl adapters
       llmctl adapters saves --all
     """
-    from llmctl.machine import machine_for
+    from llmctl.api.machine import machine_for
 
     with machine_for(settings, ConsoleReporter()) as machine:
         rows = machine.adapters(folder)

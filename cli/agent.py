@@ -10,17 +10,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 from llmctl import __version__
+from llmctl.api.machine import Machine
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Request
 from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
-from llmctl.errors import LlmctlError
-from llmctl.machine import Machine
 from llmctl.remote import forwarding
 from llmctl.remote.channel import GREETING, Channel
 from llmctl.remote.stream import RemoteStream
-from llmctl.reporter import Reporter
-from llmctl.request import Request
-from llmctl.settings import Settings
 from llmctl.settings.chain import apply_files
+from llmctl.settings.intent import LoadSettings
 
 _MACHINE_CALLS = ("adapters", "checkpoints", "line_up", "inspect", "probe", "save")
 
@@ -82,7 +82,7 @@ class _Agent(Reporter):
 
             self._engine = RayEngine(args[0], args[1], self, self._at_exit)
             return self._engine.info
-        args = [apply_files(arg) if isinstance(arg, Settings) else arg for arg in args]  # This machine's own.
+        args = [apply_files(arg) if isinstance(arg, LoadSettings) else arg for arg in args]  # This machine's own.
         if name == "open":
             if self._engine:
                 self._engine.close()

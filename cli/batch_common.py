@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from llmctl.core.errors import LlmctlError, RequestError, UsageError
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Form, clean_choices
 from llmctl.data.columns import Chosen
-from llmctl.errors import LlmctlError, RequestError, UsageError
-from llmctl.folders import read_json
-from llmctl.reporter import Reporter
-from llmctl.request import Form, clean_choices
+from llmctl.files.folders import read_json
 
 if TYPE_CHECKING:
     from llmctl.data.input_file import InputFile

@@ -7,10 +7,10 @@ import typer
 from rich.table import Table
 
 from llmctl.cli.console import amount, err, out, print_json
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
 from llmctl.planning import fact_cache
+from llmctl.planning.selfcheck import verdict
 from llmctl.runners.fast.cpu.weight_cache import SIZE_VARIABLE, CachedWeights, list_packed, remove_packed, size_limit
-from llmctl.selfcheck import verdict
 from llmctl.settings import cache_folder
 
 cache = typer.Typer(

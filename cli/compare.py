@@ -20,16 +20,17 @@ from llmctl.cli.batch_common import (
 )
 from llmctl.cli.console import ConsoleReporter, print_json
 from llmctl.cli.options import flagged_temperature, is_from_variable, with_settings
+from llmctl.core.errors import UsageError
+from llmctl.core.reporter import Recorder, Reporter, Unrepeated
 from llmctl.data.columns import Chosen
-from llmctl.errors import UsageError
-from llmctl.reporter import Recorder, Reporter, Unrepeated
-from llmctl.settings import SSH, URL, Settings
+from llmctl.settings import SSH, URL
+from llmctl.settings.intent import LoadSettings
 
 
 @with_settings(remote=(URL, SSH))
 def compare(
     context: typer.Context,
-    settings: Settings,
+    settings: LoadSettings,
     input_file: Annotated[
         Path,
         typer.Option("--input", "-i", metavar="FILE", help="Rows with reference answers, as generate reads them."),
@@ -73,13 +74,13 @@ def compare(
       llmctl compare -i valid.jsonl --checkpoints out/run-a --report report.html
       llmctl compare -i tickets.xlsx --checkpoints out/run-a --choices billing,bug,other
     """
+    from llmctl.api.machine import machine_for
     from llmctl.cli.compare_view import show
     from llmctl.evaluate import report as page
     from llmctl.evaluate import rows_file as listing
     from llmctl.evaluate.scorer import Scorer
     from llmctl.evaluate.verdict import judge
     from llmctl.evaluate.workflow import CompareOptions, compare_models
-    from llmctl.machine import machine_for
 
     recorder = Recorder(ConsoleReporter(), sys.maxsize)
     reporter = Unrepeated(recorder)
@@ -121,7 +122,9 @@ def compare(
         raise typer.Exit(1)
 
 
-def _run_folder(context: typer.Context, settings: Settings, checkpoints: Path | None, reporter: Reporter) -> str | None:
+def _run_folder(
+    context: typer.Context, settings: LoadSettings, checkpoints: Path | None, reporter: Reporter
+) -> str | None:
     if checkpoints is None:
         return None
     if not settings.url:

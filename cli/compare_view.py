@@ -5,10 +5,10 @@ from rich.table import Table
 from rich.text import Text
 
 from llmctl.cli.console import out, safe
+from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.tables import LEGEND, Cell, main_table, parts_table
 from llmctl.evaluate.verdict import Verdict
-from llmctl.request import BASE
 
 _PARTS = 10
 _PIPE_WIDTH = 1000

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
-from llmctl.errors import LlmctlError
-from llmctl.reporter import Reporter
-from llmctl.wording import size_text
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.wording import size_text
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -16,7 +16,7 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON 
 
     Needs no model or network, and prints no key or token. Exits with 1 if something is broken.
     """
-    from llmctl.doctor import examine
+    from llmctl.api.doctor import examine
 
     report = examine(ConsoleReporter())
     if as_json:

@@ -10,8 +10,8 @@ from llmctl.cli.console import ConsoleReporter, out, print_json, safe
 from llmctl.cli.facts import Line, show_facts
 from llmctl.cli.options import with_settings
 from llmctl.cli.writing import CheckOption, NoCheckOption, check_lines, exiting_on_signals, setup_lines
-from llmctl.settings import Settings
-from llmctl.wording import size_text
+from llmctl.core.wording import size_text
+from llmctl.settings.intent import LoadSettings
 
 if TYPE_CHECKING:
     from llmctl.export.prompt_check import Trial
@@ -24,7 +24,7 @@ _TYPE_HELP = (
 
 @with_settings
 def export(
-    settings: Settings,
+    settings: LoadSettings,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.gguf", help="The file to write.")],
     kind: Annotated[str | None, typer.Option("--type", metavar="TYPE", help=_TYPE_HELP)] = None,
     check: CheckOption = None,

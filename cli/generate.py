@@ -8,20 +8,21 @@ from typing import Annotated
 
 import typer
 
-from llmctl import limits
 from llmctl.cli.batch_common import Choices, Encoding, PromptField, Raw, ReferenceField, SchemaFile, read_form
 from llmctl.cli.console import ConsoleReporter, err, print_json, safe
 from llmctl.cli.mistakes import REPEAT_IMAGE
 from llmctl.cli.options import flagged_temperature, with_settings
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.events import Finish, Reasoning, Text, ToolCall
+from llmctl.core.request import Request, Sampling
 from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
-from llmctl.errors import LlmctlError, UsageError
-from llmctl.events import Finish, Reasoning, Text, ToolCall
-from llmctl.folders import COMPRESSED_SUFFIXES, ROW_SUFFIXES, shards_of
-from llmctl.images import Image, names_image
-from llmctl.request import Request, Sampling
-from llmctl.settings import RAY, SSH, URL, Settings
-from llmctl.text import decode
+from llmctl.files.folders import COMPRESSED_SUFFIXES, ROW_SUFFIXES, shards_of
+from llmctl.files.images import Image, names_image
+from llmctl.files.text import decode
+from llmctl.settings import RAY, SSH, URL
+from llmctl.settings.intent import LoadSettings, with_intent
 
 _ROW_FILES = (*ROW_SUFFIXES, ".xlsx", *COMPRESSED_SUFFIXES)
 
@@ -29,7 +30,7 @@ _ROW_FILES = (*ROW_SUFFIXES, ".xlsx", *COMPRESSED_SUFFIXES)
 @with_settings(remote=(URL, SSH, RAY))
 def generate(
     context: typer.Context,
-    settings: Settings,
+    settings: LoadSettings,
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="The prompt. Without it, or as -, stdin is read.")
     ] = None,
@@ -112,7 +113,7 @@ def generate(
         ConsoleReporter().warn("The prompt has <image> and there is no --image, so the tag is sent as text.")
     request = Request(prompt=text) if raw else Request(messages=[{"role": "user", "content": text}])
     if image_files:
-        settings = replace(settings, only_images=True)
+        settings = with_intent(settings, only_images=True)
         request = _with_images(request, image_files)
     if form.choices:
         request = replace(request, sampling=Sampling(temperature=temperature))
@@ -173,12 +174,12 @@ def _read_stdin(encoding: str | None) -> str:
     return decode(data, "The prompt on stdin", ConsoleReporter().warn, encoding)
 
 
-def _answer(settings: Settings, request: Request, as_json: bool) -> None:
-    from llmctl.open import open_engine
+def _answer(settings: LoadSettings, request: Request, as_json: bool) -> None:
+    from llmctl.api.open import open_engine
 
     reporter = ConsoleReporter()
     with open_engine(settings, reporter) as engine, engine.submit(request) as stream:
-        if settings.only_images and stream.prompt.ids:  # On a CPU, this can take minutes.
+        if settings.intent.only_images and stream.prompt.ids:  # On a CPU, this can take minutes.
             reporter.note(f"Reading the prompt: {len(stream.prompt.ids):,} tokens, with its images.")
         if as_json:
             generation = stream.result()

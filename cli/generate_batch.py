@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,18 +21,18 @@ from llmctl.batch.run import Batch, Tally
 from llmctl.batch.table import START, write_batch_table
 from llmctl.cli.batch_common import check_not_input, check_replaceable, open_source
 from llmctl.cli.console import ConsoleReporter, err, safe
+from llmctl.core.errors import EngineGone, UsageError
+from llmctl.core.request import Form
+from llmctl.core.wording import counted
 from llmctl.data.columns import Chosen
 from llmctl.engine.base import Engine
-from llmctl.errors import EngineGone, UsageError
-from llmctl.request import Form
-from llmctl.settings import Settings
-from llmctl.wording import counted
+from llmctl.settings.intent import LoadSettings, with_intent
 
 _LOG_SECONDS = 30  # Between lines of progress, when stderr is a log.
 
 
 def generate_batch(
-    settings: Settings,
+    settings: LoadSettings,
     input_file: Path,
     output_file: Path | None,
     *,
@@ -48,10 +47,10 @@ def generate_batch(
     reporter = ConsoleReporter()
 
     def open_model() -> Engine:
-        from llmctl.open import open_engine
+        from llmctl.api.open import open_engine
 
         begun = output.begun(batch.demands) if isinstance(output, Output) else None
-        return open_engine(replace(settings, begun=begun, only_images=batch.only_images), reporter)
+        return open_engine(with_intent(settings, begun=begun, only_images=batch.only_images), reporter)
 
     with open_source(input_file, chosen, reporter, encoding) as source, ExitStack() as stack:
         output = _output(input_file, output_file, overwrite, stack)

@@ -10,11 +10,12 @@ from llmctl.cli.batch_common import Encoding
 from llmctl.cli.console import ConsoleReporter, amount, note, out, print_json
 from llmctl.cli.facts import Line, show_facts, show_problems
 from llmctl.cli.options import with_settings
-from llmctl.errors import UsageError
-from llmctl.facts import Setup
-from llmctl.settings import SSH, Settings
+from llmctl.core.errors import UsageError
+from llmctl.core.facts import Setup
+from llmctl.core.wording import counted
+from llmctl.settings import SSH
 from llmctl.settings.chain import with_adapters
-from llmctl.wording import counted
+from llmctl.settings.intent import LoadSettings
 
 Report = dict[str, Any]
 
@@ -30,7 +31,7 @@ _FACT_WORDS = {
 
 @with_settings(remote=(SSH,))
 def inspect_adapter(
-    settings: Settings,
+    settings: LoadSettings,
     path: Annotated[
         str | None, typer.Argument(metavar="PATH", help="A run folder, checkpoint or id.", show_default=False)
     ] = None,
@@ -54,14 +55,14 @@ def inspect_adapter(
       llmctl inspect-adapter out/my-lora --probe train.jsonl
       llmctl inspect-adapter out/my-lora --trained-with train.py --save
     """
-    from llmctl.machine import machine_for
+    from llmctl.api.machine import machine_for
 
     settings = _for_path(settings, path)
     with machine_for(settings, ConsoleReporter()) as machine:
         report: Report = machine.inspect(settings) | (dict.fromkeys(_PROBE_FIELDS) if probe_file else {})
         report |= {"saved": None} if save else {}
         is_broken = any(problem["severity"] == "error" for problem in report["problems"])
-        is_named = (settings.adapters or settings.model) and not settings.origin
+        is_named = (settings.adapters or settings.model) and not settings.intent.origin
         if not is_named and (report["format"] or report["base"]["resolved"]):
             note(report["reasons"]["model"])
         if not as_json:
@@ -87,10 +88,10 @@ def inspect_adapter(
         raise typer.Exit(1)
 
 
-def _for_path(settings: Settings, path: str | None) -> Settings:
+def _for_path(settings: LoadSettings, path: str | None) -> LoadSettings:
     if path is None:
         return settings
-    if settings.adapters and not settings.origin:
+    if settings.adapters and not settings.intent.origin:
         raise UsageError("Give the adapter as PATH or as --adapter, not both.")
     return with_adapters(settings, (path,))
 

@@ -17,7 +17,7 @@ from llmctl import __version__
 from llmctl.cli import mistakes
 from llmctl.cli.console import err, show_error, use_utf8
 from llmctl.cli.help import HELP_ALL, write_all, write_everyday
-from llmctl.errors import LlmctlError, UsageError
+from llmctl.core.errors import LlmctlError, UsageError
 
 # A command is the function (or typer.Typer) of its own name in cli/<name>.py.
 COMMANDS = {
@@ -159,7 +159,7 @@ def run(args: Sequence[str]) -> int:
     if _wants_debug(args):
         _log_everything()
     else:  # The library says nothing by itself, but a user must hear of an encoding that was guessed.
-        logging.getLogger("llmctl.text").addHandler(logging.lastResort)  # type: ignore[arg-type]
+        logging.getLogger("llmctl.files.text").addHandler(logging.lastResort)  # type: ignore[arg-type]
     try:
         try:
             # Not Typer's main(), which on Windows expands wildcards and variables in a prompt.

@@ -10,13 +10,13 @@ from llmctl.cli.console import ConsoleReporter, note, safe
 from llmctl.cli.facts import Line
 from llmctl.cli.options import with_settings
 from llmctl.cli.writing import CheckOption, NoCheckOption, check_lines, exiting_on_signals, setup_lines
-from llmctl.settings import Settings
-from llmctl.wording import size_text
+from llmctl.core.wording import size_text
+from llmctl.settings.intent import LoadSettings
 
 
 @with_settings(sampling=False)
 def merge(
-    settings: Settings,
+    settings: LoadSettings,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to make. It must be new.")],
     check: CheckOption = None,
     encoding: Encoding = None,

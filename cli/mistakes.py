@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from llmctl.errors import UsageError
+from llmctl.core.errors import UsageError
 
 REPEAT_IMAGE = "Give --image before each file, and then the prompt."
 

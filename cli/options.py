@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial, wraps
 from typing import Annotated, Any, get_type_hints
 
@@ -11,6 +10,7 @@ import typer
 from llmctl.cli.console import ConsoleReporter
 from llmctl.settings import MODEL, RAY, SAMPLING, SSH, URL, chain
 from llmctl.settings.exposure import server_values
+from llmctl.settings.intent import with_intent
 from llmctl.settings.options import Option, Values
 
 _REMOTES = {"URL options": URL, "SSH options": SSH, "Ray options": RAY}
@@ -47,11 +47,11 @@ def with_settings(
         flags, variables = _take(values, (option for group in groups.values() for option in group), context)
         settings = chain.from_flags(flags, variables, ConsoleReporter())
         name = context.command.name
-        settings = replace(settings, allows_starter=name in _FIRST_TRIES, comparing=name == "compare")
+        settings = with_intent(settings, allows_starter=name in _FIRST_TRIES, comparing=name == "compare")
         if model:
             settings = chain.apply_files(settings)
         if settings.ray:
-            from llmctl.extras import require_extra
+            from llmctl.system.extras import require_extra
 
             require_extra("ray")
             settings = chain.for_ray(settings, flags, ConsoleReporter())

@@ -8,26 +8,28 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from llmctl import limits
+from llmctl.api.machine import Machine
 from llmctl.cli.batch_common import open_source
 from llmctl.cli.console import ConsoleReporter, out, safe
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.facts import Setup
+from llmctl.core.request import Json, Request
+from llmctl.core.wording import counted
 from llmctl.data.columns import UNCHOSEN
-from llmctl.errors import LlmctlError
 from llmctl.evaluate.log_check import Attempt, LogCheck
 from llmctl.evaluate.scoring import read_rows
 from llmctl.evaluate.trials import PARTS, Probe
-from llmctl.facts import Setup
-from llmctl.machine import Machine
-from llmctl.request import Json, Request
-from llmctl.settings import Settings
-from llmctl.wording import counted
+from llmctl.settings.intent import LoadSettings
 
 _TRIALS_SHOWN = 10
 _SYSTEM_CHARS = 32
 _SUPPLY = "Give the training script or config with --trained-with, or test a guess with --system or --template."
 
 
-def run_probe(machine: Machine, settings: Settings, path: Path, encoding: str | None, report: Json, show: bool) -> Json:
+def run_probe(
+    machine: Machine, settings: LoadSettings, path: Path, encoding: str | None, report: Json, show: bool
+) -> Json:
     """Probes with the trainer's log and a file's rows. Returns what that adds to the adapter's report."""
     result = Probe.of(machine.probe(settings, _read_rows(path, encoding)))
     is_reproduced = bool(result.log and result.log.is_reproduced)
@@ -118,7 +120,7 @@ def _show_trials(result: Probe) -> None:
     out.print(table)
 
 
-def _show_advice(result: Probe, settings: Settings, report: Json) -> None:
+def _show_advice(result: Probe, settings: LoadSettings, report: Json) -> None:
     if result.doubt:
         out.print(f"\nNothing fits clearly: {result.doubt}.", style="bold yellow", soft_wrap=True)
         out.print(f"Unless these rows are new to it, it was trained with another prompt. {_SUPPLY}", soft_wrap=True)

@@ -7,20 +7,21 @@ from typing import TYPE_CHECKING
 
 from llmctl.cli.console import ConsoleReporter, err
 from llmctl.cli.options import with_settings
-from llmctl.extras import require_extra
-from llmctl.folders import command_line
+from llmctl.files.folders import command_line
 from llmctl.serve.listener import is_private, listen, url_of
-from llmctl.settings import RAY, Settings
+from llmctl.settings import RAY
 from llmctl.settings.chain import named_models, read_files
+from llmctl.settings.intent import LoadSettings
 from llmctl.settings.options import Values
 from llmctl.settings.server import SERVER, ServerSettings
+from llmctl.system.extras import require_extra
 
 if TYPE_CHECKING:
     from llmctl.serve.host import Loaded
 
 
 @with_settings(remote=(RAY,), server=SERVER.values())
-def serve(settings: Settings, server: Values) -> None:
+def serve(settings: LoadSettings, server: Values) -> None:
     """Serve a chat page, the OpenAI-compatible HTTP API, and Anthropic's Messages API.
 
     The sampling options are defaults for requests.
@@ -40,7 +41,7 @@ def serve(settings: Settings, server: Values) -> None:
         err.print(f"Listening on {url}{others}", soft_wrap=True)
         if files.unused:
             reporter.note(f"llmctl does not use these keys of .env.tune: {', '.join(files.unused)}.")
-        from llmctl.open import open_engine
+        from llmctl.api.open import open_engine
         from llmctl.serve.app import Server, create_app
         from llmctl.serve.host import Host
 
@@ -48,7 +49,7 @@ def serve(settings: Settings, server: Values) -> None:
         models = named_models(settings, files)
         announce = partial(_banner, url, options)
         host = Host(settings, models, partial(open_engine, serving=True), announce, reporter)
-        max_prompt = None if "max_seq" in (settings.given or ()) else files.max_prompt
+        max_prompt = None if "max_seq" in (settings.intent.given_options or ()) else files.max_prompt
         app = create_app(host, options, files.labels, max_prompt, is_private=is_private(address, options))
         Server(app).run([listener])
 

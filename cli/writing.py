@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from llmctl.cli.facts import Line
-from llmctl.facts import Setup
-from llmctl.request import UNSHAPED, Sampling
+from llmctl.core.facts import Setup
+from llmctl.core.request import UNSHAPED, Sampling
 
 _CHECK_HELP = "Rows to check the result on. The default is the training rows, or built-in prompts."
 CheckOption = Annotated[Path | None, typer.Option("--check", metavar="FILE", help=_CHECK_HELP)]

@@ -4,34 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from llmctl.api.open import open_engine as open_engine
+    from llmctl.core.errors import GenerationError as GenerationError
+    from llmctl.core.errors import LlmctlError as LlmctlError
+    from llmctl.core.errors import RequestError as RequestError
+    from llmctl.core.events import Finish as Finish
+    from llmctl.core.events import Generation as Generation
+    from llmctl.core.events import Reasoning as Reasoning
+    from llmctl.core.events import Text as Text
+    from llmctl.core.events import ToolCall as ToolCall
+    from llmctl.core.reporter import Reporter as Reporter
+    from llmctl.core.request import Request as Request
+    from llmctl.core.request import Sampling as Sampling
     from llmctl.engine.base import Engine as Engine
     from llmctl.engine.stream import Stream as Stream
-    from llmctl.errors import GenerationError as GenerationError
-    from llmctl.errors import LlmctlError as LlmctlError
-    from llmctl.errors import RequestError as RequestError
-    from llmctl.events import Finish as Finish
-    from llmctl.events import Generation as Generation
-    from llmctl.events import Reasoning as Reasoning
-    from llmctl.events import Text as Text
-    from llmctl.events import ToolCall as ToolCall
-    from llmctl.open import open_engine as open_engine
-    from llmctl.reporter import Reporter as Reporter
-    from llmctl.request import Request as Request
-    from llmctl.request import Sampling as Sampling
     from llmctl.settings import Settings as Settings
 
 __version__ = "0.2.0"
 
 # Imported on first use, since every command pays for what this file imports.
 _HOMES = {
-    "open": ("open_engine",),
+    "api.open": ("open_engine",),
     "settings": ("Settings",),
-    "reporter": ("Reporter",),
-    "errors": ("LlmctlError", "RequestError", "GenerationError"),
+    "core.reporter": ("Reporter",),
+    "core.errors": ("LlmctlError", "RequestError", "GenerationError"),
     "engine.base": ("Engine",),
-    "request": ("Request", "Sampling"),
+    "core.request": ("Request", "Sampling"),
     "engine.stream": ("Stream",),
-    "events": ("Text", "Reasoning", "ToolCall", "Finish", "Generation"),
+    "core.events": ("Text", "Reasoning", "ToolCall", "Finish", "Generation"),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

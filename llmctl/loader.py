@@ -3,29 +3,24 @@
 from dataclasses import replace
 from functools import partial
 
-from llmctl import planning
+from llmctl.adapters.adapter import Adapter
 from llmctl.bases.names import display_name
+from llmctl.core.errors import LlmctlError, Problem, raise_errors
+from llmctl.core.reporter import SILENT, Reporter
+from llmctl.core.request import BASE
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.engine.local import LocalEngine, Model
-from llmctl.errors import LlmctlError, Problem, raise_errors
+from llmctl.engine.local import LoadedModel, LocalEngine
 from llmctl.fingerprint.model import of_weights
-from llmctl.plan import Adapter, Plan
+from llmctl.plan import Plan
+from llmctl.planning import planner
 from llmctl.planning.as_begun import as_begun
-from llmctl.planning.choice import is_named
+from llmctl.planning.backend import checked
 from llmctl.planning.images import for_images
 from llmctl.planning.model_info import model_info
-from llmctl.planning.rungs import checked
+from llmctl.planning.selection import is_named
 from llmctl.planning.training import trained_answers
 from llmctl.prompts.prompter import Prompter
-from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE
 from llmctl.runners.base import Runner
-from llmctl.settings import Settings
-
-
-def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
-    """Every decision about a load, with its reason and any problems. Loads none of the base's weights."""
-    return planning.plan(settings, reporter)
 
 
 def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
@@ -50,16 +45,16 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
     weights = of_weights(plan.base)
     drafts = _drafts(plan, runner, reporter)
 
-    def model_of(own: Plan, adapter: Adapter | None) -> Model:
+    def model_of(own: Plan, adapter: Adapter | None) -> LoadedModel:
         key = adapter.name if adapter else BASE
         facts = model_info(own, adapter, weights, is_first=own is plan)
         # Timing can hint at what drafts are made from, so a server takes no rows that it merely found.
-        record = own.records.get(key) if drafts else None
-        answers = trained_answers(record, only_if_named=plan.settings.serving) if record else ()
-        return Model(key if adapter else info.base_name, adapter, own.prompts[key], facts, answers)
+        record = own.models[key].record if drafts else None
+        answers = trained_answers(record, only_if_named=plan.settings.intent.serving) if record else ()
+        return LoadedModel(key if adapter else info.base_name, adapter, own.models[key].prompt, facts, answers)
 
-    def read_adapter(name: str, path: str) -> tuple[Model, list[str]]:
-        late = planning.plan_adapter(plan, name, path)
+    def read_adapter(name: str, path: str) -> tuple[LoadedModel, list[str]]:
+        late = planner.plan_adapter(plan, name, path)
         reporter.note(f"{name}: {late.setup.summary()}.")
         _report(late.problems, reporter)
         return model_of(late, late.adapters[0]), [str(problem) for problem in late.problems]
@@ -82,16 +77,16 @@ def prepare(plan: Plan, reporter: Reporter = SILENT) -> Plan:
     """Says what was chosen and how it runs, refuses a plan with errors, and fetches the base's files."""
     try:
         raise_errors(plan.problems)
-        plan = planning.fetch(plan, reporter, weights=False)
+        plan = planner.fetch(plan, reporter, weights=False)
         raise_errors(plan.problems)  # Some show only once the base is at hand.
     except LlmctlError:
         if not is_named(plan.settings) and (plan.adapters or plan.base.resolved):
             reporter.note(plan.reasons["model"])  # The user must first learn what the error is about.
         raise
-    say = reporter.warn if plan.settings.found == "starter" else reporter.note
+    say = reporter.warn if plan.settings.intent.found == "starter" else reporter.note
     for line in introduction(plan):
         say(line)
-    plan = planning.fetch_weights(plan, reporter)
+    plan = planner.fetch_weights(plan, reporter)
     raise_errors(plan.problems)
     _report(plan.problems, reporter)
     return plan
@@ -102,7 +97,7 @@ def introduction(plan: Plan) -> list[str]:
     summary = plan.setup.summary()
     lines = [f"{plan.reasons['model'].removesuffix('.')}: {summary}."]
     for adapter in plan.adapters[1:]:
-        if (own := plan.setups[adapter.name].summary()) != summary:
+        if (own := plan.models[adapter.name].setup.summary()) != summary:
             lines.append(f"{adapter.name}: {own}.")
     return lines
 
@@ -124,17 +119,17 @@ def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
     if plan.runner == "fast" and plan.device != "cpu":
         from llmctl.runners.fast.gpu.runner import GpuRunner
 
-        return GpuRunner(plan, reporter)
+        return GpuRunner(plan.runner_config(), reporter)
     if plan.runner == "fast":
         from llmctl.runners.fast.cpu.runner import CpuRunner
 
-        return CpuRunner(plan, reporter)
-    from llmctl.quiet import quiet_libraries
+        return CpuRunner(plan.runner_config(), reporter)
+    from llmctl.system.quiet import quiet_libraries
 
     quiet_libraries()
     from llmctl.runners.hf.runner import TransformersRunner
 
-    return TransformersRunner(plan, reporter)
+    return TransformersRunner(plan.runner_config(), reporter)
 
 
 def _make_image_runner(plan: Plan, reporter: Reporter) -> Runner:

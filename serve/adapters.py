@@ -9,10 +9,10 @@ from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 
 from llmctl.bases.names import ADAPTER_WEIGHTS
+from llmctl.core.errors import LlmctlError, invalid
+from llmctl.core.request import BASE, Json
 from llmctl.engine.base import Engine, ModelInfo
-from llmctl.errors import LlmctlError, invalid
-from llmctl.folders import as_path, children
-from llmctl.request import BASE, Json
+from llmctl.files.folders import as_path, children
 from llmctl.serve.errors import ApiError
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost

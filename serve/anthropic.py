@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from fastapi import APIRouter, Response
 
+from llmctl.core.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.core.request import Json, Message, Request, clean_stops
 from llmctl.engine.stream import Stream
-from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
-from llmctl.images import not_data
+from llmctl.files.images import not_data
 from llmctl.prompts.messages import text_of
-from llmctl.request import Json, Message, Request, clean_stops
 from llmctl.serve.errors import ApiError, anthropic_error
 from llmctl.serve.generation import EventWriter, GenerationResponse, Writer, frame, to_json
 from llmctl.serve.guards import Body

@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.serve import adapters, anthropic, models, openai, page, responses, tokens
 from llmctl.serve.connections import ACCEPTED_AT_ONCE, Connection, most_connections
 from llmctl.serve.errors import log

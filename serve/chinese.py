@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llmctl.errors import RequestError
+from llmctl.core.errors import RequestError
 
 # An error's subcode, or its code if it has none. Each {} is one of its values, in order.
 TEXTS = {

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from llmctl import limits
-from llmctl.reporter import throttled
+from llmctl.core import limits
+from llmctl.core.reporter import throttled
 from llmctl.serve.errors import log
 from llmctl.wire.openai import error_body
 

@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
-from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError
-from llmctl.request import Json
+from llmctl.core.errors import EngineGone, GenerationError, LlmctlError, RequestError
+from llmctl.core.request import Json
 from llmctl.serve.chinese import translate
 from llmctl.wire.openai import error_body
 

@@ -14,12 +14,12 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from llmctl.core.errors import EngineGone, RequestError, too_long
+from llmctl.core.events import Event, Finish, Reasoning, Text, ToolCall
+from llmctl.core.request import Json, Request
 from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
-from llmctl.errors import EngineGone, RequestError, too_long
-from llmctl.events import Event, Finish, Reasoning, Text, ToolCall
 from llmctl.prompts.messages import has_images
-from llmctl.request import Json, Request
 from llmctl.serve.errors import ApiError, explain, wording
 from llmctl.serve.host import Loaded, Resolved
 from llmctl.serve.metrics import Metrics

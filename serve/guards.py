@@ -13,12 +13,12 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmctl import limits
-from llmctl.errors import invalid
-from llmctl.request import Json
+from llmctl.core import limits
+from llmctl.core.errors import invalid
+from llmctl.core.request import Json
+from llmctl.files.text import refuse_constant
 from llmctl.serve.errors import ApiError, error_response, explain, log
 from llmctl.settings.server import ServerSettings
-from llmctl.text import refuse_constant
 
 _PROBES = ("/health", "/v1/health", "/metrics", "/markdown")  # Polled too often to log.
 _PAGE = re.compile(r"/|/page/\w+\.\w+")  # Its files say nothing of the model, and ask for the key themselves.

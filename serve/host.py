@@ -12,14 +12,17 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 
-from llmctl import hardware, limits, planning
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, raise_errors, unknown_model
+from llmctl.core.reporter import SILENT, Recorder, Reporter
+from llmctl.core.request import BASE, Json
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.errors import LlmctlError, raise_errors, unknown_model
-from llmctl.folders import as_path, looks_like_hub_id
-from llmctl.reporter import SILENT, Recorder, Reporter
-from llmctl.request import BASE, Json
+from llmctl.files.folders import as_path, looks_like_hub_id
+from llmctl.planning.planner import make_plan
 from llmctl.serve.errors import ApiError, log
 from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
+from llmctl.system import hardware
 
 T = TypeVar("T")
 _DRAIN_POLL_SECONDS = 0.02
@@ -112,9 +115,9 @@ class Host:
 
     def __init__(
         self,
-        settings: Settings,
-        models: Mapping[str, Settings],
-        open_engine: Callable[[Settings, Reporter], Engine],
+        settings: LoadSettings,
+        models: Mapping[str, LoadSettings],
+        open_engine: Callable[[LoadSettings, Reporter], Engine],
         on_ready: Callable[[Loaded], None],
         reporter: Reporter,
     ) -> None:
@@ -183,7 +186,7 @@ class Host:
         if self.loaded:
             self.loaded.engine.close()
 
-    async def _replace(self, settings: Settings) -> None:
+    async def _replace(self, settings: LoadSettings) -> None:
         previous = self.settings if self.loaded else None
         self.loading = True
         try:
@@ -205,7 +208,7 @@ class Host:
         await _in_background(self.close)
         self.loaded = None
 
-    async def _load(self, settings: Settings) -> None:
+    async def _load(self, settings: LoadSettings) -> None:
         def load() -> Engine:
             gc.collect()
             hardware.trim_heap()  # Loading on another thread, this model would not reuse what the last one freed.
@@ -214,7 +217,12 @@ class Host:
 
         self.settings = settings
         engine = await _in_background(load)
-        self.loaded = Loaded(engine, settings.named, engine.info.default, frozenset(self.models) - {settings.named})
+        self.loaded = Loaded(
+            engine,
+            settings.intent.model_name,
+            engine.info.default,
+            frozenset(self.models) - {settings.intent.model_name},
+        )
         self._on_ready(self.loaded)
 
 
@@ -222,15 +230,15 @@ class _Logged(Exception):
     """A failed load that is in the log already."""
 
 
-def _log_failure(settings: Settings, error: Exception) -> None:
+def _log_failure(settings: LoadSettings, error: Exception) -> None:
     if not isinstance(error, _Logged):
         traceback = None if isinstance(error, LlmctlError) else error
-        log.error("The model %r failed to load: %s", settings.named, error, exc_info=traceback)
+        log.error("The model %r failed to load: %s", settings.intent.model_name, error, exc_info=traceback)
 
 
 def _check(settings: Settings) -> None:
     """A fault that shows without loading spares the working model."""
-    raise_errors(planning.plan(settings, SILENT).problems)
+    raise_errors(make_plan(settings, SILENT).problems)
 
 
 def _is_missing(settings: Settings) -> bool:

@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import socket
 
-from llmctl.errors import LlmctlError, UsageError
+from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.settings.server import ServerSettings
 
 BACKLOG = 2048

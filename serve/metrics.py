@@ -5,8 +5,8 @@ from collections import Counter as Tally
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from llmctl.core.events import Finish
 from llmctl.engine.base import EngineStats
-from llmctl.events import Finish
 from llmctl.serve.host import Loaded
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]

@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from llmctl import hardware
-from llmctl.request import BASE, Json
+from llmctl.core.request import BASE, Json
 from llmctl.serve.guards import Body
 from llmctl.serve.host import Host, Loaded, TheHost
+from llmctl.system import hardware
 from llmctl.wire.fields import required
 
 router = APIRouter()
@@ -25,7 +25,7 @@ async def health(host: TheHost) -> Response:
     if host.loaded and not host.loading:
         return JSONResponse({"status": "ok", "model": host.loaded.name})
     status = "loading" if host.loading else "error"
-    return JSONResponse({"status": status, "model": host.settings.named}, 503, {"Retry-After": "2"})
+    return JSONResponse({"status": status, "model": host.settings.intent.model_name}, 503, {"Retry-After": "2"})
 
 
 @router.get("/v1/health")
@@ -93,7 +93,7 @@ def _card(loaded: Loaded, name: str) -> Json:
 def _model(host: Host) -> Json:
     if (loaded := host.loaded) is None:
         path = host.settings.adapters[0] if host.settings.adapters else host.settings.model
-        return {"name": host.settings.named, "path": path, "loaded_at": None, "ready": False}
+        return {"name": host.settings.intent.model_name, "path": path, "loaded_at": None, "ready": False}
     path = _card(loaded, loaded.name)["root"]
     return {"name": loaded.name, "path": path, "loaded_at": loaded.since, "ready": not host.loading}
 

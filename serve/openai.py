@@ -7,9 +7,9 @@ from typing import ClassVar
 
 from fastapi import APIRouter, Request, Response
 
+from llmctl.core.events import Event, Finish, Generation, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
+from llmctl.core.request import Json
 from llmctl.engine.stream import Stream
-from llmctl.events import Event, Finish, Generation, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
-from llmctl.request import Json
 from llmctl.serve.errors import ApiError, openai_error
 from llmctl.serve.generation import GenerationResponse, Writer, frame
 from llmctl.serve.guards import Body

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from fastapi import APIRouter, Response
 
+from llmctl.core.events import Event
+from llmctl.core.request import Json
 from llmctl.engine.stream import Stream
-from llmctl.events import Event
-from llmctl.request import Json
 from llmctl.serve.errors import ApiError
 from llmctl.serve.generation import EventWriter, GenerationResponse, Writer, frame
 from llmctl.serve.guards import Body

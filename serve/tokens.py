@@ -5,9 +5,9 @@ from dataclasses import replace
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
+from llmctl.core.errors import invalid
+from llmctl.core.request import Json
 from llmctl.engine.base import Engine
-from llmctl.errors import invalid
-from llmctl.request import Json
 from llmctl.serve.guards import Body
 from llmctl.serve.host import TheHost
 from llmctl.wire.fields import optional, refuse, required

@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def cpu_without_bf16():
     """In this process, --dtype auto means the same on every CPU. A test of numbers still names its --dtype."""
-    with mock.patch("llmctl.hardware.cpu_has_bf16", return_value=False):
+    with mock.patch("llmctl.system.hardware.cpu_has_bf16", return_value=False):
         yield
 
 

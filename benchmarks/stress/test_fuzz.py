@@ -17,21 +17,21 @@ import yaml
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from llmctl.batch.preview import check_rows
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import SILENT
 from llmctl.data.answer_kinds import guess_kind
 from llmctl.data.conversations import Answer
 from llmctl.data.input_file import InputFile
-from llmctl.data.preview import check_rows
 from llmctl.data.rows import rows_of
-from llmctl.errors import LlmctlError
 from llmctl.evaluate.tasks import make_task
+from llmctl.files.tensors import open_tensors
 from llmctl.planning import inspection
 from llmctl.prompts.answers.calls.parser import CallParser
 from llmctl.prompts.answers.reader import AnswerParser
 from llmctl.prompts.answers.reasoning import THINK, ThoughtParser
 from llmctl.prompts.messages import Tools
-from llmctl.reporter import SILENT
 from llmctl.settings import Settings, chain
-from llmctl.tensors import open_tensors
 from support.server import running_server
 
 from . import mutations, samples

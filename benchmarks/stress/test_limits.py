@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmctl import limits
+from llmctl.core import limits
 from support.server import running_server, wait_for
 
 from .measure import CAP, CAPPED, MIB, cpu, measured, memory, timed

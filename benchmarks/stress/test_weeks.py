@@ -4,7 +4,7 @@ import resource
 import time
 from contextlib import ExitStack
 
-from llmctl import limits
+from llmctl.core import limits
 from support.cli import COMMAND
 from support.server import HEAD, connect, running_server
 

@@ -7,12 +7,14 @@ from typing import Annotated
 import typer
 
 from llmctl.cli.options import with_settings
-from llmctl.settings import SSH, URL, Settings
+from llmctl.settings import SSH, URL
+from llmctl.settings import Settings as Settings
+from llmctl.settings.intent import LoadSettings
 
 
 @with_settings(remote=(URL, SSH))
 def chat(
-    settings: Settings,
+    settings: LoadSettings,
     no_history: Annotated[
         bool, typer.Option("--no-history", help="Do not keep what you type on disk, where Up finds it in later chats.")
     ] = False,

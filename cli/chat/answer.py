@@ -3,11 +3,11 @@
 import threading
 import time
 
+from llmctl.core.errors import LlmctlError
+from llmctl.core.events import Finish, Reasoning, Text, ToolCall
+from llmctl.core.request import Message
+from llmctl.core.wording import counted
 from llmctl.engine.stream import Stream
-from llmctl.errors import LlmctlError
-from llmctl.events import Finish, Reasoning, Text, ToolCall
-from llmctl.request import Message
-from llmctl.wording import counted
 
 
 class Answer:

@@ -16,14 +16,14 @@ from rich.table import Table
 from llmctl.cli.chat.conversation import Conversation
 from llmctl.cli.chat.session import Session, is_overflow
 from llmctl.cli.console import note, out, safe, show_error
+from llmctl.core.errors import LlmctlError, RequestError
+from llmctl.core.request import BASE, Sampling
+from llmctl.core.wording import counted
 from llmctl.data.pictures import shown_text
 from llmctl.data.training import with_system
-from llmctl.errors import LlmctlError, RequestError
-from llmctl.folders import as_path
-from llmctl.images import Image, names_image, reads_no_images
-from llmctl.request import BASE, Sampling
+from llmctl.files.folders import as_path
+from llmctl.files.images import Image, names_image, reads_no_images
 from llmctl.settings import SAMPLING
-from llmctl.wording import counted
 
 SETTINGS = [option.name for option in SAMPLING] + ["presence_penalty", "frequency_penalty"]
 THINKING = {"on": True, "off": False, "auto": None}
@@ -107,7 +107,7 @@ def _adapter(session: Session, argument: str) -> None:
 
 def _load_adapter(session: Session, wanted: str, loaded: dict[str, str]) -> str:
     """Two runs both have a checkpoint-100, so only the same folder, or a NAME= of the user's, replaces an adapter."""
-    from llmctl.planning.choice import name_adapters
+    from llmctl.planning.selection import name_adapters
 
     [new] = name_adapters((wanted,))
     name, path = new.name, new.source

@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llmctl import limits
 from llmctl.cli.console import ConsoleReporter
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, RequestError
+from llmctl.core.request import Message
 from llmctl.data.columns import IMAGES
 from llmctl.data.conversations import messages_of, structured
 from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import is_conversation
 from llmctl.data.pictures import as_row, images_in, with_images
 from llmctl.data.records import Record, from_lines
-from llmctl.errors import LlmctlError, RequestError
-from llmctl.images import Image
+from llmctl.files.images import Image
 from llmctl.prompts.messages import read_messages
-from llmctl.request import Message
 
 Turn = list[Message]  # A user's message and all that follows it.
 

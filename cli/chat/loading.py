@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from llmctl.cli.console import ConsoleReporter, amount, safe
+from llmctl.core.reporter import Reporter
 from llmctl.engine.base import Engine
-from llmctl.reporter import Reporter
-from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class _Task:
 class Loading(Reporter):
     """Holds what the loader reports until the main thread has a safe moment to print it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: LoadSettings) -> None:
         self.engine: Engine | None = None
         self.failure: BaseException | None = None
         self.done = threading.Event()
@@ -36,9 +36,9 @@ class Loading(Reporter):
         self._console = ConsoleReporter()
         threading.Thread(target=self._load, args=[settings], daemon=True).start()
 
-    def _load(self, settings: Settings) -> None:
+    def _load(self, settings: LoadSettings) -> None:
         try:
-            from llmctl.open import open_engine
+            from llmctl.api.open import open_engine
 
             self.engine = open_engine(settings, self)
         except BaseException as error:

@@ -10,14 +10,14 @@ from llmctl.cli.chat.commands import Leave, handle
 from llmctl.cli.chat.session import Session, engine_settings
 from llmctl.cli.chat.views import choose_view
 from llmctl.cli.console import ConsoleReporter
-from llmctl.errors import LlmctlError
-from llmctl.settings import Settings
-from llmctl.text import encoding_of
+from llmctl.core.errors import LlmctlError
+from llmctl.files.text import encoding_of
+from llmctl.settings.intent import LoadSettings
 
 
-def converse(settings: Settings) -> int:
+def converse(settings: LoadSettings) -> int:
     """A line that fails does not stop the rest, but makes the exit code 1."""
-    from llmctl.open import open_engine
+    from llmctl.api.open import open_engine
 
     code = 0
     with open_engine(engine_settings(settings), ConsoleReporter()) as engine, suppress(Leave):

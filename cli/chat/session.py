@@ -10,22 +10,22 @@ from llmctl.cli.chat.answer import Answer
 from llmctl.cli.chat.conversation import Conversation, Turn
 from llmctl.cli.chat.views import View
 from llmctl.cli.console import note
+from llmctl.core.errors import LlmctlError, RequestError
+from llmctl.core.events import Prompt
+from llmctl.core.facts import Setup
+from llmctl.core.request import Request, Sampling
 from llmctl.engine.base import Engine
-from llmctl.errors import LlmctlError, RequestError
-from llmctl.events import Prompt
-from llmctl.facts import Setup
-from llmctl.images import Image
-from llmctl.request import Request, Sampling
-from llmctl.settings import Settings
+from llmctl.files.images import Image
+from llmctl.settings.intent import LoadSettings
 
 
-def engine_settings(settings: Settings) -> Settings:
+def engine_settings(settings: LoadSettings) -> LoadSettings:
     """The chat sends --system itself, so that /system can take it away again."""
     return replace(settings, system=None) if settings.system and not settings.strip_system else settings
 
 
 class Session:
-    def __init__(self, settings: Settings, wait_for_engine: Callable[[], Engine], view: View) -> None:
+    def __init__(self, settings: LoadSettings, wait_for_engine: Callable[[], Engine], view: View) -> None:
         self.settings = settings
         self.view = view
         self.chat = Conversation(system=None if settings.strip_system else settings.system or None)

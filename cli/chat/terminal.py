@@ -19,7 +19,7 @@ from llmctl.cli.chat.session import Session, engine_settings
 from llmctl.cli.chat.views import choose_view
 from llmctl.cli.console import err, note
 from llmctl.engine.base import Engine
-from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
 
 _POLL_SECONDS = 0.08
 _MENU_LINES = 7
@@ -29,7 +29,7 @@ class _LoadFailed(Exception):
     """Gets past the handlers that would carry on after a failed command."""
 
 
-def converse(settings: Settings, saves_history: bool) -> int:
+def converse(settings: LoadSettings, saves_history: bool) -> int:
     terminal = _Terminal(settings, saves_history)
     loading = terminal.loading
     try:
@@ -51,7 +51,7 @@ def converse(settings: Settings, saves_history: bool) -> int:
 
 
 class _Terminal:
-    def __init__(self, settings: Settings, saves_history: bool) -> None:
+    def __init__(self, settings: LoadSettings, saves_history: bool) -> None:
         self._line = input_line(self._adapter_names, saves_history)
         self._line.default_buffer.on_text_changed += lambda _: self._make_room_for_menu()
         self._session = Session(settings, self._wait_for_engine, choose_view(partial(watch_keys, self._line)))

@@ -17,7 +17,7 @@ from llmctl.cli.chat.answer import Answer
 from llmctl.cli.chat.markdown import Markdown, settled, wrapped
 from llmctl.cli.chat.painter import Line, Painter
 from llmctl.cli.console import err, out, safe
-from llmctl.events import ToolCall
+from llmctl.core.events import ToolCall
 
 # While it is entered, the function that it gives says whether the user has asked to stop.
 Watch = Callable[[], AbstractContextManager[Callable[[], bool]]]

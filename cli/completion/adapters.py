@@ -5,7 +5,7 @@ import re
 from collections import deque
 from contextlib import suppress
 
-from llmctl import limits
+from llmctl.core import limits
 
 _DEPTH = 5  # As in saves/<model>/lora/<run>/checkpoint-100.
 

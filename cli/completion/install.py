@@ -10,7 +10,7 @@ from pathlib import Path
 import shellingham
 
 from llmctl.cli.completion.scripts import FILES, script
-from llmctl.errors import LlmctlError, UsageError
+from llmctl.core.errors import LlmctlError, UsageError
 
 
 def install(shell: str) -> list[Path]:

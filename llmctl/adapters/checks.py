@@ -8,9 +8,9 @@ import numpy as np
 import xxhash
 
 from llmctl.adapters import keys
-from llmctl.errors import Problem
-from llmctl.tensors import Tensor
-from llmctl.wording import some
+from llmctl.core.errors import Problem
+from llmctl.core.wording import some
+from llmctl.files.tensors import Tensor
 
 _MATRICES = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 _SAVE_AGAIN = "Save the adapter again, or use another checkpoint."

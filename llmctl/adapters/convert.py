@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from llmctl.adapters import keys
-from llmctl.errors import LlmctlError, Problem
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.wording import some
+from llmctl.files.tensors import Tensor
 from llmctl.models.names import stacked_experts
-from llmctl.tensors import Tensor
-from llmctl.wording import some
 
 T = TypeVar("T")
 Converted = tuple[dict[str, Any], dict[str, Tensor]]

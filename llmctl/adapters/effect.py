@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from llmctl.adapters import convert, keys
-from llmctl.adapters.config import rewriting_init
-from llmctl.errors import Problem
-from llmctl.plan import Adapter
-from llmctl.tensors import Tensor, floats
+from llmctl.adapters.adapter import Adapter
+from llmctl.adapters.peft_config import rewriting_init
+from llmctl.core.errors import Problem
+from llmctl.files.tensors import Tensor, floats
 
 Parts = Mapping[str, Tensor]
 BaseWeight = Callable[[str], Tensor | None]  # By name; None if it is out of reach.

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from llmctl.adapters import keys
+from llmctl.files.tensors import Tensor
 from llmctl.models.names import stacked_experts
-from llmctl.tensors import Tensor
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from llmctl import limits
 from llmctl.bases.names import ADAPTER_WEIGHTS
 from llmctl.bases.weights import has_weights
-from llmctl.errors import LlmctlError
-from llmctl.folders import children, shown
-from llmctl.wording import some
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.wording import some
+from llmctl.files.folders import children, shown
 
 CONFIG = "adapter_config.json"
 MLX_SNAPSHOT = re.compile(r"\d+_adapters\.safetensors")

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from llmctl.adapters import convert, keys
-from llmctl.adapters.config import rewriting_init
-from llmctl.errors import Problem
+from llmctl.adapters.adapter import Adapter
+from llmctl.adapters.peft_config import rewriting_init
+from llmctl.core.errors import Problem
+from llmctl.core.wording import some
+from llmctl.files.tensors import Tensor
 from llmctl.models.architecture import Architecture
 from llmctl.models.names import EMBEDDING, HEAD, stacked_experts, text_name
 from llmctl.models.shape import Shape, shape_of
-from llmctl.plan import Adapter
-from llmctl.tensors import Tensor
-from llmctl.wording import some
 
 _RIGHT_BASE = "Name the base that it was trained on with --model."
 _TABLES = ("embed_tokens", "lm_head", "wte")

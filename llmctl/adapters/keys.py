@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
+from llmctl.files.tensors import Tensor
 from llmctl.models.names import stacked_experts
-from llmctl.tensors import Tensor
 
 PREFIX = "base_model.model."
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")

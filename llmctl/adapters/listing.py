@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.adapters import find
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import is_cut_off, read_adapter, recorded_config
 from llmctl.adapters.record import read_record
 from llmctl.bases import names
-from llmctl.errors import LlmctlError
-from llmctl.folders import not_found, shown
-from llmctl.plan import Adapter, TrainingRecord
+from llmctl.core.errors import LlmctlError
+from llmctl.core.training import TrainingRecord
+from llmctl.files.folders import not_found, shown
 
 OUTPUT_FOLDERS = ("out", "output", "outputs", "saves", "adapters")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from llmctl.adapters import find
 from llmctl.adapters.trainer_log import STATE, number
-from llmctl.errors import LlmctlError
-from llmctl.folders import read_json
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import read_json
 
 
 @dataclass(frozen=True)

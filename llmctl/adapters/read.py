@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.adapters import checks, convert, find, keys
-from llmctl.adapters.config import clean_config, format_of, rewriting_init
+from llmctl.adapters.adapter import Adapter
+from llmctl.adapters.peft_config import clean_config, format_of, rewriting_init
 from llmctl.adapters.second_file import second_files, with_second_files
 from llmctl.adapters.trainers import unsloth
 from llmctl.bases.names import ADAPTER_WEIGHTS
-from llmctl.errors import LlmctlError, Problem, as_problem, has_errors
-from llmctl.folders import check_is_data, read_json, shown, unreadable
-from llmctl.plan import Adapter
-from llmctl.tensors import Tensor, open_tensors
+from llmctl.core.errors import LlmctlError, Problem, as_problem, has_errors
+from llmctl.files.folders import check_is_data, read_json, shown, unreadable
+from llmctl.files.tensors import Tensor, open_tensors
 
 _EMPTY_PICKLE_BYTES = 1400  # torch saves an empty dict in less, and any LoRA in more.
 _CUT_OFF = ("empty_file", "truncated")

@@ -9,10 +9,10 @@ from pathlib import Path
 from llmctl.adapters import find
 from llmctl.adapters.trainers import Reader, axolotl, llamafactory, mlx, read_with, swift, torchtune, trl, unsloth
 from llmctl.adapters.trainers.common import Config, Values, bitsandbytes_precision, read_values
-from llmctl.errors import LlmctlError, Problem
-from llmctl.facts import Fact
-from llmctl.folders import read_text, shown
-from llmctl.plan import TrainingRecord
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.facts import Fact
+from llmctl.core.training import TrainingRecord
+from llmctl.files.folders import read_text, shown
 
 _CARD = "README.md"
 _CARD_TAGS = {"llama-factory": llamafactory.NAME, "axolotl": axolotl.NAME, "unsloth": unsloth.NAME, "trl": trl.NAME}

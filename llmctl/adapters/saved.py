@@ -8,14 +8,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from llmctl import limits
 from llmctl.adapters import find
 from llmctl.adapters.trainer_log import end_digest
-from llmctl.errors import LlmctlError, Problem, RequestError
-from llmctl.facts import SAVED_RECORD, Fact, Status
-from llmctl.folders import read_json, replacing, shown
-from llmctl.plan import LossSettings, Precision, Resize, Rope, Rows, Split, TrainingRecord
-from llmctl.request import Sampling
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, Problem, RequestError
+from llmctl.core.facts import SAVED_RECORD, Fact, Status
+from llmctl.core.precision import Precision
+from llmctl.core.request import Sampling
+from llmctl.core.training import LossSettings, Resize, RopeScaling, RowFile, Split, TrainingRecord
+from llmctl.files.folders import read_json, replacing, shown
 
 VERSION = 1
 _LONGEST_SIDE = math.isqrt(limits.IMAGE_PIXELS)
@@ -183,7 +184,7 @@ def _fact(name: str, entry: Any, file: Path) -> Fact[Any]:
     elif name == "template":
         value = _with_tuples(value)
     elif name == "rope" and value:
-        value = Rope(**value)
+        value = RopeScaling(**value)
     elif name == "resize":
         value = Resize(**_with_tuples(value))
     elif name == "earlier":
@@ -197,9 +198,9 @@ def _fact(name: str, entry: Any, file: Path) -> Fact[Any]:
     return Fact(value, entry.get("status", "given"), entry.get("source", SAVED_RECORD), saved=True)
 
 
-def _rows(values: dict[str, Any], folder: Path) -> Rows:
+def _rows(values: dict[str, Any], folder: Path) -> RowFile:
     split = Split(**values["split"]) if values.get("split") else None
-    return replace(Rows(**values), path=_found(values.get("path"), folder), split=split)
+    return replace(RowFile(**values), path=_found(values.get("path"), folder), split=split)
 
 
 def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
@@ -218,7 +219,7 @@ def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any
         is_relatable = folder and os.path.isabs(path) and Path(path).anchor == folder.anchor
         return Path(os.path.relpath(path, folder)).as_posix() if is_relatable else str(path)
 
-    def plain_rows(rows: Rows) -> dict[str, Any]:
+    def plain_rows(rows: RowFile) -> dict[str, Any]:
         values = asdict(rows) | {"path": rows.path and written(rows.path)}
         if rows.split is None:
             del values["split"]
@@ -239,7 +240,7 @@ def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any
             return [written(path) for path in value]
         if name == "resize":
             return plain_resize(value)
-        return asdict(value) if isinstance(value, Rope | LossSettings) else value
+        return asdict(value) if isinstance(value, RopeScaling | LossSettings) else value
 
     facts = {
         name: {"value": plain(name, fact.value), "status": fact.status, "source": fact.source}

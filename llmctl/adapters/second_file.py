@@ -7,9 +7,9 @@ from pathlib import Path
 
 from llmctl.adapters import find, keys
 from llmctl.bases.names import SECOND_WEIGHTS, SWIFTS_TOWER
-from llmctl.errors import LlmctlError
-from llmctl.folders import check_is_data, children, read_json, shown
-from llmctl.tensors import Tensor, open_tensors
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import check_is_data, children, read_json, shown
+from llmctl.files.tensors import Tensor, open_tensors
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 # The adapter itself, whole or merged models, a trainer's state, and a value head, which text does not need.

@@ -8,9 +8,9 @@ import numpy as np
 import xxhash
 
 from llmctl.adapters import keys
-from llmctl.adapters.config import rewriting_init
-from llmctl.plan import Adapter
-from llmctl.tensors import Tensor
+from llmctl.adapters.adapter import Adapter
+from llmctl.adapters.peft_config import rewriting_init
+from llmctl.files.tensors import Tensor
 
 _DOWN, _UP = "lora_A.weight", "lora_B.weight"
 _WHOLE = {"weight", "bias"}  # The parts of a module that was saved whole.

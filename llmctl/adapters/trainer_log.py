@@ -10,10 +10,10 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from llmctl import limits
 from llmctl.adapters import find
-from llmctl.errors import LlmctlError
-from llmctl.folders import children, read_json
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import children, read_json
 
 STATE = "trainer_state.json"
 _WEIGHTS_END = 1 << 16  # In bytes.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmctl.folders import children
+from llmctl.files.folders import children
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from llmctl.bases import minimind, names
+from llmctl.bases.base import Base
 from llmctl.bases.weights import weight_files
-from llmctl.errors import LlmctlError, Problem, UsageError, as_problem
-from llmctl.folders import read_json
-from llmctl.libraries import transformers_has_model
+from llmctl.core.errors import LlmctlError, Problem, UsageError, as_problem
+from llmctl.files.folders import read_json
+from llmctl.files.tensors import open_tensors
 from llmctl.models.families import FAMILIES, MULTIMODAL
 from llmctl.models.shape import first_count, text_config
-from llmctl.plan import Base
 from llmctl.settings import Settings
-from llmctl.tensors import open_tensors
+from llmctl.system.libraries import transformers_has_model
 
 _ENCODERS = re.compile(r"(distil|al|modern|camem|xlm-)?(bert|roberta)|deberta.*|electra|mpnet")
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "max_sequence_length")

@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from llmctl import limits
 from llmctl.bases import caches, names
 from llmctl.bases.names import HubName
-from llmctl.errors import LlmctlError
-from llmctl.reporter import Reporter
-from llmctl.wording import size_text
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.wording import size_text
 
 Pick = Callable[[Iterable[str]], list[str]]  # From a repository's files, those to download.
 

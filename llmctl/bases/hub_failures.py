@@ -12,7 +12,7 @@ from huggingface_hub import errors
 
 from llmctl.bases import caches
 from llmctl.bases.names import HubName
-from llmctl.errors import LlmctlError, summary
+from llmctl.core.errors import LlmctlError, summary
 
 E = TypeVar("E", bound=BaseException)
 

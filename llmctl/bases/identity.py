@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from llmctl.bases.weights import listed_weights
-from llmctl.errors import LlmctlError
-from llmctl.folders import read_json
-from llmctl.tensors import Tensor, open_tensors
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import read_json
+from llmctl.files.tensors import Tensor, open_tensors
 
 # What saving a model again as bf16 or as fp16 can change a weight by.
 _RELATIVE_ROUNDING = 2**-8

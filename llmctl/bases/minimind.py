@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from llmctl.errors import LlmctlError, Problem
-from llmctl.folders import read_json
-from llmctl.tensors import Tensor, open_tensors
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.files.folders import read_json
+from llmctl.files.tensors import Tensor, open_tensors
 
 YARN = {
     "rope_type": "yarn",

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmctl.bases import caches, names
+from llmctl.bases.base import Base
 from llmctl.bases.names import HubName
 from llmctl.bases.weights import has_weights
-from llmctl.errors import LlmctlError
-from llmctl.folders import as_path, children, close_paths, looks_like_hub_id, not_found, shown
-from llmctl.plan import Base
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import as_path, children, close_paths, looks_like_hub_id, not_found, shown
 
 Resolved = tuple[Base, str]  # With the reason.
 

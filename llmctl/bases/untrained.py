@@ -7,8 +7,8 @@ from contextlib import suppress
 import numpy as np
 import xxhash
 
+from llmctl.files.tensors import Tensor
 from llmctl.settings import cache_folder
-from llmctl.tensors import Tensor
 
 # Of a trained row's length. SmolLM2-135M's <|im_end|> is 1.5% from its spare tokens, and 14% once tuned to chat.
 _NEAR = 0.03

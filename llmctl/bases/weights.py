@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from llmctl.bases import minimind
-from llmctl.errors import LlmctlError
-from llmctl.folders import read_json
-from llmctl.plan import Base
-from llmctl.tensors import Tensor, open_tensors
-from llmctl.wording import some
+from llmctl.bases.base import Base
+from llmctl.core.errors import LlmctlError
+from llmctl.core.wording import some
+from llmctl.files.folders import read_json
+from llmctl.files.tensors import Tensor, open_tensors
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # In the order that transformers prefers.
 

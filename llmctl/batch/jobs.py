@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from llmctl.batch.window import Job
+from llmctl.core.errors import GenerationError, LlmctlError
+from llmctl.core.events import Generation
+from llmctl.core.request import Json, Request
 from llmctl.data.rows import ROUTES, Row
-from llmctl.errors import GenerationError, LlmctlError
-from llmctl.events import Generation
-from llmctl.request import Json, Request
 
 
 def converse(request: Request, later_turns: tuple[str, ...] = ()) -> Job[list[Generation]]:

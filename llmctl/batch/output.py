@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from llmctl.errors import LlmctlError
-from llmctl.folders import replacing
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import replacing
 from llmctl.settings.begun import Begun, Demands
 
 VERSION = 1

@@ -10,19 +10,19 @@ from typing import IO
 
 from llmctl.batch import jobs
 from llmctl.batch.output import Output, encode_line
+from llmctl.batch.preview import check_rows, text_pair_advice
 from llmctl.batch.window import Job, in_order
+from llmctl.core.digest import digest
+from llmctl.core.errors import GenerationError, RequestError
+from llmctl.core.reporter import SILENT, Reporter
+from llmctl.core.request import Form, Json, Request, Sampling
 from llmctl.data.examples import Example, Reading
 from llmctl.data.input_file import InputFile
 from llmctl.data.pictures import images_of
-from llmctl.data.preview import check_rows, text_pair_advice
 from llmctl.data.rows import Row, rows_of
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.engine.batch_fingerprint import fingerprints, model_for
-from llmctl.errors import GenerationError, RequestError
-from llmctl.fingerprint import digest
 from llmctl.prompts.messages import has_images
-from llmctl.reporter import SILENT, Reporter
-from llmctl.request import Form, Json, Request, Sampling
 from llmctl.settings.begun import Demands
 
 

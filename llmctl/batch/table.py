@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import IO
 
 from llmctl.batch.jobs import choices_of
+from llmctl.core.request import Json
 from llmctl.data.spreadsheet import write_table
-from llmctl.request import Json
 
 _ADDED = ("answer", "probability", "reasoning", "finish_reason", "error")
 START = rb'\xef\xbb\xbf"[^\n]*[,\t]"(model_)*finish_reason"([,\t]"(model_)*error")?\r\n'  # Of a file that this wrote.

@@ -5,12 +5,12 @@ from collections.abc import Generator, Iterable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, GenerationError, RequestError
+from llmctl.core.events import Generation
+from llmctl.core.request import Request
 from llmctl.engine.base import Engine
 from llmctl.engine.stream import POLL_SECONDS, Stream
-from llmctl.errors import EngineGone, GenerationError, RequestError
-from llmctl.events import Generation
-from llmctl.request import Request
 
 T = TypeVar("T")
 

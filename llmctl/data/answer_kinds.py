@@ -6,11 +6,11 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+from llmctl.core.wording import counted
 from llmctl.data.conversations import Answer
 from llmctl.data.final_answers import NUMBER, marks_an_answer
 from llmctl.data.records import checked
-from llmctl.text import refuse_constant
-from llmctl.wording import counted
+from llmctl.files.text import refuse_constant
 
 NOT_JSON = object()
 _FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)

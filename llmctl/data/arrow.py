@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import IO, Any
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.data.headers import distinct
 from llmctl.data.records import TOO_LONG, Record, checked, parse_json
 
@@ -17,7 +17,7 @@ class ArrowTable:
     is_table = True
 
     def __init__(self, files: list[IO[bytes]]) -> None:
-        from llmctl.extras import require_extra  # Every start imports this module.
+        from llmctl.system.extras import require_extra  # Every start imports this module.
 
         require_extra("arrow")
         self._files = files

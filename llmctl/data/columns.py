@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, fields
 from functools import lru_cache
 
-from llmctl.request import Sampling
+from llmctl.core.request import Sampling
 
 CONVERSATION = ("messages", "conversations", "conversation")
 QUESTION = ("instruction", "prompt", "query", "question", "problem", "input", "问题", "指令")

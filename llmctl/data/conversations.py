@@ -7,12 +7,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import RequestError
+from llmctl.core.events import ToolCall
+from llmctl.core.request import Message
 from llmctl.data.records import checked, parse_json
-from llmctl.errors import RequestError
-from llmctl.events import ToolCall
 from llmctl.prompts import messages as normaliser
-from llmctl.request import Message
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "chatgpt": "assistant"}
 _ROLES |= {"observation": "tool", "tool_response": "tool", "function": "tool"} | normaliser.ROLES

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
+from llmctl.core.request import Request
 from llmctl.data.conversations import NO_ANSWER, Answer, bad_row
 from llmctl.prompts.messages import has_images
-from llmctl.request import Request
 
 TEXT_ONLY = (
     'Rows with only "text" are sent whole and with no template, so an answer inside one reaches the prompt. '

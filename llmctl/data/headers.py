@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 
+from llmctl.core.errors import LlmctlError
 from llmctl.data import columns
 from llmctl.data.columns import Chosen
 from llmctl.data.records import FENCE, Record, checked
-from llmctl.errors import LlmctlError
 
 NumberedRow = tuple[int, list[str]]  # The cells, after the number of the line that they end on.
 

@@ -11,13 +11,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Protocol, Self
 
+from llmctl.core.errors import LlmctlError, summary
+from llmctl.core.reporter import SILENT, Reporter
 from llmctl.data import arrow
 from llmctl.data.columns import UNCHOSEN, Chosen
 from llmctl.data.records import Record
 from llmctl.data.text_file import TextFile
-from llmctl.errors import LlmctlError, summary
-from llmctl.folders import shards_of
-from llmctl.reporter import SILENT, Reporter
+from llmctl.files.folders import shards_of
 
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b", "lzma": rb"\xfd7zXZ", "bz2": rb"BZh\d(1AY&SY|\x17rE8P)"}  # By module.
 _FORMATS = "Name a JSONL, JSON, CSV, TSV, text, .xlsx, Parquet or Arrow file, or a folder that `datasets` saved."

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llmctl.core.request import Message
+from llmctl.core.wording import counted
 from llmctl.data.conversations import bad_row, structured, text_of
-from llmctl.folders import as_path
-from llmctl.images import Image
+from llmctl.files.folders import as_path
+from llmctl.files.images import Image
 from llmctl.prompts.messages import image_part, image_parts, is_image
-from llmctl.request import Message
-from llmctl.wording import counted
 
 TAG = "<image>"
 UNFILLED = f"A prompt has {TAG} and no image, so the tag is sent as text."

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal
 
-from llmctl import limits
-from llmctl.errors import LlmctlError
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
 
 TOO_LONG = f"The row is longer than {limits.ROW_CHARS:,} characters."
 _TOO_DEEP = f"The row is nested more than {limits.ROW_DEPTH} levels deep."

@@ -8,7 +8,7 @@ from llmctl.data.conversations import bad_row
 from llmctl.data.examples import Caveat, Example
 from llmctl.data.pictures import TAG, UNFILLED, count_places, images_in, with_images
 from llmctl.data.row_view import Fields, RowView, first_of
-from llmctl.images import names_image
+from llmctl.files.images import names_image
 from llmctl.prompts.messages import has_images
 
 

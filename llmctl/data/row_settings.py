@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Sampling
 from llmctl.data import columns
 from llmctl.data.conversations import bad_row, is_structured, structured, text_of
 from llmctl.data.examples import Example, Reading
 from llmctl.data.row_view import Fields, RowView, is_empty
-from llmctl.errors import RequestError
-from llmctl.request import Sampling
 
 # A key of the row itself with more than this is likelier a measurement than a setting.
 LIKELY_MOST = {"temperature": 2, "repetition_penalty": 3}

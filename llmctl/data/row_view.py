@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from llmctl.core.errors import RequestError
 from llmctl.data import columns
 from llmctl.data.columns import Chosen
 from llmctl.data.conversations import bad_row, is_conversation, parsed_cell
 from llmctl.data.examples import Keys
-from llmctl.errors import RequestError
 
 Fields = dict[str, Any]
 

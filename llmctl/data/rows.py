@@ -5,6 +5,9 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+from llmctl.core.errors import LlmctlError, RequestError
+from llmctl.core.events import Generation
+from llmctl.core.request import Json, Request
 from llmctl.data.conversations import bad_row
 from llmctl.data.examples import Example
 from llmctl.data.finished_text import with_answer_split_off
@@ -12,9 +15,6 @@ from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import example_of
 from llmctl.data.pictures import images_of
 from llmctl.data.records import Record
-from llmctl.errors import LlmctlError, RequestError
-from llmctl.events import Generation
-from llmctl.request import Json, Request
 from llmctl.wire import openai
 from llmctl.wire.responses.reply import whole_reply
 from llmctl.wire.responses.request import read_request

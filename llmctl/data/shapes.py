@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from llmctl.core.request import Message, Request
 from llmctl.data import columns
 from llmctl.data.conversations import (
     NO_ANSWER,
@@ -22,7 +23,6 @@ from llmctl.data.conversations import (
 from llmctl.data.examples import TEXT_ONLY, Caveat, Example, Keys, Reading
 from llmctl.data.pictures import TAG, count_images
 from llmctl.data.row_view import RowView, first_of
-from llmctl.request import Message, Request
 
 _TURN_END_CHARS = 24
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import IO
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
 from llmctl.data import headers
 from llmctl.data.columns import UNCHOSEN, Chosen
 from llmctl.data.headers import Header, NumberedRow
 from llmctl.data.records import TOO_LONG, Record, lines_of
-from llmctl.errors import LlmctlError
 
 _DELIMITERS = ",\t;|，"
 

@@ -7,14 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
 from llmctl.data import headers, records, tables
 from llmctl.data.columns import Chosen
 from llmctl.data.records import Record
-from llmctl.errors import LlmctlError
-from llmctl.folders import COMPRESSED_SUFFIXES
-from llmctl.reporter import Reporter
-from llmctl.text import encoding_of
+from llmctl.files.folders import COMPRESSED_SUFFIXES
+from llmctl.files.text import encoding_of
 
 _BINARY_FIX = "Unpack it if it is an archive. Save a table as .xlsx, Parquet, JSONL or CSV."
 _HEAD_CHARS = limits.MIB

@@ -9,22 +9,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from llmctl.core.errors import LlmctlError, RequestError
+from llmctl.core.request import Request
+from llmctl.core.training import RowFile, Split
 from llmctl.data import columns
 from llmctl.data.conversations import structured
 from llmctl.data.examples import TEXT_PAIR, Caveat, Example
 from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import Fields, example_of
 from llmctl.data.records import Record
-from llmctl.errors import LlmctlError, RequestError
-from llmctl.folders import unreadable
-from llmctl.plan import Rows, Split
-from llmctl.request import Request
+from llmctl.files.folders import unreadable
 
 _THINKING_OFF = "detailed thinking off"
 _ROLE_KEYS = ("role", "from")
 
 
-def examples_of(rows: Rows, limit: int | None = None) -> Iterator[Example]:
+def examples_of(rows: RowFile, limit: int | None = None) -> Iterator[Example]:
     """The examples among a file's first `limit` rows. Bad rows are passed over, as trainers do.
 
     Only the test side of a split is picked out. For the training side, which is most of the file, all rows are read.
@@ -111,7 +111,7 @@ def is_chat(example: Example) -> bool:
     return "prompt" in keys.prompt and keys.reference in ("completion", "chosen") and not example.is_text_pair
 
 
-def _in_our_words(row: Fields, rows: Rows) -> Fields:
+def _in_our_words(row: Fields, rows: RowFile) -> Fields:
     moved = {ours: row[theirs] for ours, theirs in rows.columns.items() if theirs and theirs in row}
     unread = {ours for ours, theirs in rows.columns.items() if not theirs}
     left_out = {*unread, *columns.SYSTEM[1:], *rows.columns.values(), *columns.OTHER_MEDIA, *columns.SAMPLING}

@@ -9,15 +9,15 @@ from typing import IO
 
 import openpyxl
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.wording import some
 from llmctl.data import columns, headers
 from llmctl.data.columns import Chosen
 from llmctl.data.headers import Header, NumberedRow
 from llmctl.data.records import TOO_LONG, Record
 from llmctl.data.sheet import Sheet, cell_name, stored_rows
-from llmctl.errors import LlmctlError
-from llmctl.reporter import Reporter
-from llmctl.wording import some
 
 _RECALCULATE = "Open the workbook in Excel or LibreOffice, and save it again."
 

@@ -3,13 +3,13 @@
 import time
 from typing import TYPE_CHECKING
 
+from llmctl.core.errors import GenerationError
+from llmctl.core.events import Event, Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
+from llmctl.core.request import Sampling
 from llmctl.engine.sequence import CACHE_BLOCK, Sequence
 from llmctl.engine.stream import Stream
-from llmctl.errors import GenerationError
-from llmctl.events import Event, Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
 from llmctl.prompts.messages import Chat
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import Sampling
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw, Outcome, Score, Work
 

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from llmctl.core.errors import RequestError, unknown_model
+from llmctl.core.events import Prompt
+from llmctl.core.facts import Setup
+from llmctl.core.request import BASE, Request, Sampling
 from llmctl.engine.stream import Stream
-from llmctl.errors import RequestError, unknown_model
-from llmctl.events import Prompt
-from llmctl.facts import Setup
-from llmctl.request import BASE, Request, Sampling
 
 
 @dataclass(frozen=True)

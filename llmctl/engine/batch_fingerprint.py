@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from llmctl.core.digest import digest
 from llmctl.engine.base import EngineInfo, ModelInfo
-from llmctl.fingerprint import digest
 from llmctl.settings.begun import Demands
 
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from llmctl.core.errors import LlmctlError, RequestError
+from llmctl.core.events import Finish, Generation, Text, Timing, Usage
+from llmctl.core.request import Request, Sampling
 from llmctl.engine.stream import Stream
-from llmctl.errors import LlmctlError, RequestError
-from llmctl.events import Finish, Generation, Text, Timing, Usage
 from llmctl.prompts.messages import read_chat
-from llmctl.request import Request, Sampling
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw
 

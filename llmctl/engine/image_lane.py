@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, GenerationError, LlmctlError
 from llmctl.engine.lane import Lane
 from llmctl.engine.worker import Worker
-from llmctl.errors import EngineGone, GenerationError, LlmctlError
 from llmctl.runners.base import Runner
 
 

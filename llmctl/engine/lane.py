@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from llmctl.adapters.adapter import Adapter
+from llmctl.core.errors import EngineGone, GenerationError, LlmctlError
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.drafts.corpus import Corpus
 from llmctl.engine.drafts.drafter import Drafter
 from llmctl.engine.scheduler import Scheduler
 from llmctl.engine.sequence import Sequence
-from llmctl.errors import EngineGone, GenerationError, LlmctlError
-from llmctl.plan import Adapter
 from llmctl.runners.base import Outcome, Runner, Work
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,12 @@ from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 
-from llmctl import limits
+from llmctl.adapters.adapter import Adapter
+from llmctl.core import limits
+from llmctl.core.digest import digest
+from llmctl.core.errors import EngineGone, GenerationError, LlmctlError, RequestError, too_long, unknown_model
+from llmctl.core.events import Prompt
+from llmctl.core.request import BASE, Request, Sampling
 from llmctl.engine import choices
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
@@ -17,19 +22,15 @@ from llmctl.engine.image_lane import ImageLane
 from llmctl.engine.lane import Lane
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker
-from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, too_long, unknown_model
-from llmctl.events import Prompt
-from llmctl.fingerprint import digest
-from llmctl.folders import unreadable
-from llmctl.plan import Adapter, PromptSpec
+from llmctl.files.folders import unreadable
 from llmctl.prompts.messages import read_chat
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import BASE, Request, Sampling
+from llmctl.prompts.spec import PromptSpec
 from llmctl.runners.base import Runner
 
 
 @dataclass(eq=False)
-class Model:
+class LoadedModel:
     """An adapter, or the bare base, with how it is prompted and sampled."""
 
     name: str
@@ -46,7 +47,7 @@ class Model:
     def key(self) -> str | None:
         return self.adapter.digest if self.adapter else None
 
-    def prompts_as(self, other: "Model") -> bool:
+    def prompts_as(self, other: "LoadedModel") -> bool:
         """Whether the two can share a Prompter. A spec's own equality leaves out some of its fields."""
         return all(getattr(self.spec, field.name) == getattr(other.spec, field.name) for field in fields(PromptSpec))
 
@@ -56,16 +57,16 @@ class LocalEngine(Engine):
         self,
         runner: Runner,
         info: EngineInfo,
-        base: Model,
+        base: LoadedModel,
         make_prompter: Callable[[PromptSpec], Prompter],
-        read_adapter: Callable[[str, str], tuple[Model, list[str]]],
+        read_adapter: Callable[[str, str], tuple[LoadedModel, list[str]]],
         drafts: bool = False,
         open_image_runner: Callable[[], Runner] | None = None,
     ) -> None:
         """`info` describes the bare base. The engine owns the runner from here on."""
         self._info = info
         self._base = base
-        self._adapters: dict[str, Model] = {}
+        self._adapters: dict[str, LoadedModel] = {}
         self._make_prompter = make_prompter
         self._read_adapter = read_adapter
         self._changing = threading.Lock()  # One load or unload at a time.
@@ -106,7 +107,7 @@ class LocalEngine(Engine):
                     self._worker.post(partial(_enqueue, accepted, lanes))
                     return [active.stream for active in accepted]
 
-    def _accept(self, requests: Sequence[Request], models: list[Model]) -> Iterator[ActiveRequest]:
+    def _accept(self, requests: Sequence[Request], models: list[LoadedModel]) -> Iterator[ActiveRequest]:
         """Neighbours that differ only in their sampling are parsed, rendered and tokenised once."""
         siblings = object()
         pairs = zip(requests, models, strict=True)
@@ -124,7 +125,7 @@ class LocalEngine(Engine):
                 active.seq.siblings = siblings
                 yield active
 
-    def _image_lane(self, model: Model) -> Lane:
+    def _image_lane(self, model: LoadedModel) -> Lane:
         if model.image_lane is None:
             with self._changing:
                 lane = self._images.open()
@@ -164,7 +165,7 @@ class LocalEngine(Engine):
         self.attach(model)
         return remarks
 
-    def attach(self, model: Model) -> None:
+    def attach(self, model: LoadedModel) -> None:
         """Serve an adapter that has been read already."""
         assert model.adapter
         self._prompter(model)  # A broken tokenizer or template fails the load, and not the first request.
@@ -188,7 +189,7 @@ class LocalEngine(Engine):
     def close(self) -> None:
         self._worker.close()
 
-    def _publish(self, adapters: dict[str, Model]) -> None:
+    def _publish(self, adapters: dict[str, LoadedModel]) -> None:
         """Serve these adapters from now on, and retire the others."""
         default = next(iter(adapters.values()), self._base)
         models = {name: model.info for name, model in adapters.items()} | {BASE: self._base.info}
@@ -206,7 +207,7 @@ class LocalEngine(Engine):
             for key in filter(None, dropped):
                 self._worker.retire_adapter(key)
 
-    def _find(self, name: str | None) -> Model:
+    def _find(self, name: str | None) -> LoadedModel:
         self._worker.check_open()
         with self._naming:
             model = self._adapters.get(self._info.resolve(name), self._base)
@@ -218,19 +219,19 @@ class LocalEngine(Engine):
     def _rewriter(self) -> str | None:
         return next((m.name for m in self._adapters.values() if m.adapter and m.adapter.rewrites_base), None)
 
-    def _prompter(self, model: Model) -> Prompter:
+    def _prompter(self, model: LoadedModel) -> Prompter:
         if model.prompter is None:
             twins = (m.prompter for m in (self._base, *self._adapters.values()) if m.prompts_as(model))
             model.prompter = next(filter(None, twins), None) or self._make_prompter(model.spec)
         return model.prompter
 
-    def _measure(self, model: Model) -> None:
+    def _measure(self, model: LoadedModel) -> None:
         """Asked once, since only the engine's thread may call the runner."""
         runner = self._lane.runner
         model.vocab_size = self._worker.call(lambda: runner.vocab_size(model.key))
         model.context = self._worker.call(lambda: runner.context - runner.virtual_tokens(model.key))
 
-    def _study(self, model: Model) -> None:
+    def _study(self, model: LoadedModel) -> None:
         """No answer waits for this, since drafts change none."""
 
         def study() -> None:
@@ -247,7 +248,7 @@ class LocalEngine(Engine):
         if model.trained_answers:
             threading.Thread(target=study, name="llmctl-drafts", daemon=True).start()
 
-    def _fit(self, request: Request, prompt: Prompt, model: Model) -> Sampling:
+    def _fit(self, request: Request, prompt: Prompt, model: LoadedModel) -> Sampling:
         """The request's settings in full, with max_tokens clamped to the context. Refuses what cannot run."""
         sampling = request.sampling.over(model.info.defaults)
         wanted = 0 if request.reference is not None else sampling.max_tokens
@@ -272,7 +273,7 @@ def _add_for_images(lane: Lane, adapter: Adapter) -> None:
         raise GenerationError(error.message, error.fix, code=error.code) from error
 
 
-def _check_ids(ids: list[int], model: Model, param: str) -> None:
+def _check_ids(ids: list[int], model: LoadedModel, param: str) -> None:
     size = model.vocab_size
     if (bad := next((token for token in ids if not 0 <= token < size), None)) is not None:
         message = f"Token id {bad} in {param} is outside the model's vocabulary of {size}."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.engine.sequence import Sequence
 from llmctl.runners.base import Runner
 

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.engine.prefix_cache import PrefixCache
 from llmctl.engine.sequence import Sequence
 from llmctl.runners.base import Runner

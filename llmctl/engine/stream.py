@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 
-from llmctl.errors import LlmctlError
-from llmctl.events import Event, Finish, Generation, Prompt
+from llmctl.core.errors import LlmctlError
+from llmctl.core.events import Event, Finish, Generation, Prompt
 
 POLL_SECONDS = 0.2  # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
 

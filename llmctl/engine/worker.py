@@ -7,9 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from llmctl.core.errors import EngineGone
 from llmctl.engine.base import EngineStats
 from llmctl.engine.lane import Lane
-from llmctl.errors import EngineGone
 
 T = TypeVar("T")
 _GONE = "The model was unloaded before the request could finish."

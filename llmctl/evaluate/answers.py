@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmctl.batch.window import Job
+from llmctl.core.errors import GenerationError, LlmctlError, RequestError
+from llmctl.core.events import Generation
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import BASE, Form, Json, Request, Sampling
 from llmctl.data.answer_kinds import NOT_JSON, parsed
 from llmctl.data.conversations import NO_ANSWER, Answer
 from llmctl.data.examples import Example
 from llmctl.data.training import with_system
 from llmctl.engine.base import Engine
-from llmctl.errors import GenerationError, LlmctlError, RequestError
 from llmctl.evaluate.drift import Drift, DriftMeter
 from llmctl.evaluate.scoring import Loss, run_all, score
-from llmctl.events import Generation
 from llmctl.prompts.messages import is_system
-from llmctl.reporter import Reporter
-from llmctl.request import BASE, Form, Json, Request, Sampling
 
 
 @dataclass(frozen=True)

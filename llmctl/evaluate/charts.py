@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.metrics import METRICS, Metric
-from llmctl.request import BASE
 
 _BARS = 12  # The best models that get a bar, beside the base.
 _LEAST_FOR_TREND = 3

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.facts import Setup
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Form
+from llmctl.core.wording import some
 from llmctl.data.answer_kinds import guess_kind, key_of
 from llmctl.data.examples import Example
 from llmctl.data.rows import Row
 from llmctl.data.training import is_chat
-from llmctl.errors import LlmctlError, UsageError
-from llmctl.evaluate.lineup import Lineup
+from llmctl.evaluate.load_groups import Lineup
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.setups import RAW_TEMPLATE
 from llmctl.evaluate.tasks import make_task
 from llmctl.evaluate.tasks.base import Task
-from llmctl.facts import Setup
-from llmctl.reporter import Reporter
-from llmctl.request import Form
-from llmctl.wording import some
 
 _INCOMPLETE = "incomplete_prompts"
 

@@ -5,13 +5,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from llmctl.core.digest import digest
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import BASE, Json
+from llmctl.core.wording import counted
 from llmctl.data.conversations import NO_ANSWER
 from llmctl.data.examples import Example
 from llmctl.data.rows import Row
-from llmctl.errors import LlmctlError
 from llmctl.evaluate.answers import Answers, Prediction
 from llmctl.evaluate.drift import Drift
-from llmctl.evaluate.lineup import leave_out
+from llmctl.evaluate.load_groups import leave_out
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.scorer import Scorer
@@ -19,10 +23,6 @@ from llmctl.evaluate.scoring import average_loss
 from llmctl.evaluate.setups import Conditions
 from llmctl.evaluate.tasks.base import Mark, Summary, Task
 from llmctl.evaluate.tasks.text import measure
-from llmctl.fingerprint import digest
-from llmctl.reporter import Reporter
-from llmctl.request import BASE, Json
-from llmctl.wording import counted
 
 _FAILURES_SHOWN = 5
 _DETAILS = ("per_label", "confusion", "invalid_answers", "per_field")

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from llmctl import limits
 from llmctl.batch.window import Job
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, GenerationError, RequestError
+from llmctl.core.events import TokenScore
+from llmctl.core.reporter import SILENT, Reporter
+from llmctl.core.request import BASE, UNSHAPED, Request
 from llmctl.engine.base import Engine
-from llmctl.errors import EngineGone, GenerationError, RequestError
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.scoring import run_all
-from llmctl.events import TokenScore
-from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE, UNSHAPED, Request
 
 PROMPTS = (
     "Why does ice float on water?",

@@ -5,25 +5,25 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Protocol
 
+from llmctl.core.errors import EngineGone, LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import BASE, Json
 from llmctl.data.examples import Example
 from llmctl.engine.base import Engine
-from llmctl.errors import EngineGone, LlmctlError
 from llmctl.evaluate.answers import Answers, Asking, ask_all
 from llmctl.evaluate.drift import DriftMeter
-from llmctl.evaluate.lineup import Lineup, as_llmctl_error, leave_out
-from llmctl.reporter import Reporter
-from llmctl.request import BASE, Json
-from llmctl.settings import Settings
+from llmctl.evaluate.load_groups import Lineup, as_llmctl_error, leave_out
+from llmctl.settings.intent import LoadSettings
 
 
 class ModelHost(Protocol):
-    """What a comparison asks of the machine that has the models. `llmctl.machine.Machine` is one."""
+    """What a comparison asks of the machine that has the models. `llmctl.api.machine.Machine` is one."""
 
     def checkpoints(self, run: str) -> list[str]: ...
 
-    def line_up(self, settings: Settings, prompts: list[str]) -> Json: ...
+    def line_up(self, settings: LoadSettings, prompts: list[str]) -> Json: ...
 
-    def engines(self, loads: Sequence[Settings]) -> Generator[Engine, None, None]: ...
+    def engines(self, loads: Sequence[LoadSettings]) -> Generator[Engine, None, None]: ...
 
     def close(self) -> None: ...
 
@@ -47,7 +47,7 @@ class Loads:
             self._host.close()
         self._host = None
 
-    def answer(self, settings: Settings, lineup: Lineup, examples: Sequence[Example], asking: Asking) -> Answers:
+    def answer(self, settings: LoadSettings, lineup: Lineup, examples: Sequence[Example], asking: Asking) -> Answers:
         """Has every model answer every example. Raises if the base, or every adapter, cannot be run."""
         answers = Answers(left_out=dict(lineup.left_out))
         meter = DriftMeter(asking.with_drift_examples, self._reporter)

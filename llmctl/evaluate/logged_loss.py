@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from llmctl.batch.window import Job
+from llmctl.core.request import Request, Sampling
 from llmctl.planning.row_tokens import EncodedRow
-from llmctl.request import Request, Sampling
 
 # Which tokens of a row a trainer scores. Prompts and completions give "last_answer".
 Scored = Literal["all", "answers", "last_answer"]

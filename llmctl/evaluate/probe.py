@@ -5,22 +5,25 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from llmctl import limits, loader, planning
+from llmctl import loader
 from llmctl.adapters.trainer_log import log_of
 from llmctl.batch.window import Job
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, GenerationError, LlmctlError, RequestError
+from llmctl.core.reporter import SILENT, OnlyProgress, Reporter
+from llmctl.core.request import BASE, Request
+from llmctl.core.wording import counted
 from llmctl.data.training import system_of, with_system
 from llmctl.engine.base import Engine
-from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.scoring import Loss, average_loss, run_all, score
 from llmctl.evaluate.trials import ROWS, Probe, Trial
 from llmctl.evaluate.verify import check_log
 from llmctl.plan import Plan
-from llmctl.planning.suspects import Suspects, suspects_of
+from llmctl.planning import planner
+from llmctl.planning.planner import make_plan
+from llmctl.planning.probe_candidates import Suspects, suspects_of
 from llmctl.prompts import formats
-from llmctl.reporter import SILENT, OnlyProgress, Reporter
-from llmctl.request import BASE, Request
-from llmctl.wording import counted
 
 QUANTS = ("nf4", "none", "fp4")  # int8 is too near to none for a loss to tell them apart.
 _USUAL = ("chatml", "alpaca", "markers")
@@ -51,7 +54,7 @@ def probe_plan(plan: Plan, rows: list[Request], reporter: Reporter) -> Probe:
     """Probes a plan's default model. What a flag, a record or the trainer's log has settled is not varied."""
     log_check = check_log(plan, reporter)
     if log_check and log_check.is_reproduced:
-        plan = planning.again(plan)
+        plan = planner.replan(plan)
     settings = plan.settings
     setup = plan.setup
     planned = plan.precision.quant
@@ -70,7 +73,7 @@ def probe_plan(plan: Plan, rows: list[Request], reporter: Reporter) -> Probe:
 
     def open_at(quant: Any) -> Engine:
         own = settings if quant == planned else replace(settings, quant=quant)
-        return loader.load(planning.plan(own), OnlyProgress(reporter))
+        return loader.load(make_plan(own), OnlyProgress(reporter))
 
     template = setup.template.value
     name = template if formats.find(template) or settings.template != "auto" else "auto"

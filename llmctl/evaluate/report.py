@@ -12,9 +12,10 @@ from typing import Any
 
 import jinja2
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import RequestError
+from llmctl.core.request import BASE
 from llmctl.data.pictures import images_of, shown_text
-from llmctl.errors import RequestError
 from llmctl.evaluate.answers import Prediction
 from llmctl.evaluate.charts import bars_of, trends_of
 from llmctl.evaluate.compare import Case, Comparison, Standing
@@ -23,9 +24,8 @@ from llmctl.evaluate.tables import columns_of, main_table, parts_table
 from llmctl.evaluate.tasks.base import Mark
 from llmctl.evaluate.tasks.labels import NO_LABEL
 from llmctl.evaluate.verdict import Verdict
-from llmctl.folders import writing_whole
-from llmctl.images import Image
-from llmctl.request import BASE
+from llmctl.files.folders import writing_whole
+from llmctl.files.images import Image
 
 START = rb"(?s).*<title>llmctl compare"  # Of a page that this wrote.
 _THUMBNAIL = (320, 180)

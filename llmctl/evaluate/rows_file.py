@@ -9,7 +9,7 @@ from llmctl.data.pictures import shown_text
 from llmctl.data.spreadsheet import write_table
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.metrics import METRICS
-from llmctl.folders import writing_whole
+from llmctl.files.folders import writing_whole
 
 START = rb'(\xef\xbb\xbf)?("line"[,\t]"model"[,\t]"prompt"|\{"line": \d+, "model": )'  # Of a file that this wrote.
 

@@ -9,8 +9,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from llmctl.errors import LlmctlError, UsageError
-from llmctl.folders import not_found, read_text
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.files.folders import not_found, read_text
 
 _FORM = "It must define score(answer, reference, row), and return a number."
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeVar
 
+from llmctl.batch.preview import check_rows
 from llmctl.batch.window import Job, in_order
+from llmctl.core.errors import GenerationError
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Request, Sampling
 from llmctl.data.input_file import InputFile
-from llmctl.data.preview import check_rows
 from llmctl.data.rows import Row, rows_of
 from llmctl.engine.base import Engine
-from llmctl.errors import GenerationError
 from llmctl.evaluate.noise import Average
-from llmctl.reporter import Reporter
-from llmctl.request import Request, Sampling
 
 T = TypeVar("T")
 

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from llmctl.core.facts import Setup
+from llmctl.core.request import BASE, UNSHAPED, Json, Sampling
+from llmctl.core.wording import counted, some
 from llmctl.data.examples import Example
 from llmctl.data.training import system_of
 from llmctl.evaluate.answers import Asking
-from llmctl.evaluate.lineup import Lineup
-from llmctl.facts import Setup
-from llmctl.request import BASE, UNSHAPED, Json, Sampling
+from llmctl.evaluate.load_groups import Lineup
 from llmctl.settings import Settings
-from llmctl.wording import counted, some
 
 RAW_TEMPLATE = "completion"
 _ONLY_FOR_DRAWING = ("top_p", "top_k", "min_p", "seed")  # They change nothing in a greedy answer.

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.metrics import METRICS, TRAITS, Metric
-from llmctl.request import BASE
 
 LEGEND = "≈ marks a figure within noise of the best of its kind (a paired test over prompts, at 95%)."
 

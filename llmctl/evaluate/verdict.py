@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from llmctl.core.request import BASE
+from llmctl.core.wording import counted, some
 from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.metrics import METRICS
-from llmctl.request import BASE
-from llmctl.wording import counted, some
 
 _MOST_DIGITS = 8
 

@@ -8,29 +8,34 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
-from llmctl import limits, loader, planning
+from llmctl import loader
 from llmctl.adapters import find
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.trainer_log import Evaluation, TrainerLog, log_of, own_log
 from llmctl.adapters.trainers import axolotl
+from llmctl.core import limits
+from llmctl.core.digest import digest
+from llmctl.core.errors import EngineGone, LlmctlError, has_errors
+from llmctl.core.facts import Fact
+from llmctl.core.precision import Precision
+from llmctl.core.reporter import OnlyProgress, Reporter
+from llmctl.core.training import LossSettings, RowFile, TrainedTemplate, TrainingRecord
 from llmctl.data.examples import Example
 from llmctl.data.training import examples_of, system_prompts
-from llmctl.errors import EngineGone, LlmctlError, has_errors
 from llmctl.evaluate.log_check import Attempt, LogCheck
 from llmctl.evaluate.logged_loss import Costs, Scored, TrainersLoss, costs_of, trainers_loss
 from llmctl.evaluate.scoring import run_all
-from llmctl.facts import Fact
-from llmctl.fingerprint import digest
-from llmctl.folders import shown
-from llmctl.plan import Adapter, LossSettings, Plan, Precision, Rows, TrainedTemplate, TrainingRecord
-from llmctl.planning import fact_cache, verified
+from llmctl.files.folders import shown
+from llmctl.plan import Plan
+from llmctl.planning import fact_cache, planner, verified
 from llmctl.planning.model import trained_prompt
 from llmctl.planning.nearby_rows import BY_TOKENS, TRL_MAX_LENGTH, validation_candidates
+from llmctl.planning.planner import make_plan
+from llmctl.planning.probe_candidates import prompt_candidates
 from llmctl.planning.row_tokens import EncodedRow, RowEncoder
-from llmctl.planning.suspects import prompt_candidates
 from llmctl.planning.training import Records
 from llmctl.prompts.prompter import Prompter
-from llmctl.reporter import OnlyProgress, Reporter
-from llmctl.settings import Settings
+from llmctl.settings.intent import with_intent
 
 # int8 is too near to an unquantised base for a loss to tell them apart. FP4 is as BitsAndBytesConfig has it by default.
 _PRECISIONS = (Precision(), Precision(quant="nf4"), Precision(quant="fp4", double_quant=False))
@@ -67,16 +72,16 @@ def with_guesses_verified(plan: Plan, reporter: Reporter) -> Plan:
         is_changed |= check.is_reproduced
         if not check.is_reproduced:
             reporter.note("Nothing that was tried gives the logged loss. `llmctl inspect-adapter --probe` shows more.")
-    return planning.again(plan, reporter) if is_changed else plan
+    return planner.replan(plan, reporter) if is_changed else plan
 
 
 def is_in_doubt(plan: Plan, name: str) -> bool:
     """Whether a loss would add to what is known of a model. A count of tokens proves only a system prompt's length."""
-    record = plan.records[name]
-    system = plan.setups[name].system
+    record = plan.models[name].record
+    system = plan.models[name].setup.system
     is_counted = bool(record.rows and record.rows.source == BY_TOKENS)
     rests_on_count = is_counted and system.status == "verified" and system.source != verified.BY_LOSS
-    return bool(plan.setups[name].guesses) or rests_on_count
+    return bool(plan.models[name].setup.guesses) or rests_on_count
 
 
 def check_log(plan: Plan, reporter: Reporter) -> LogCheck | None:
@@ -92,7 +97,7 @@ def check_log(plan: Plan, reporter: Reporter) -> LogCheck | None:
 class _Reading:
     """One set of validation rows, encoded with one template and system prompt."""
 
-    rows: tuple[Rows, ...]
+    rows: tuple[RowFile, ...]
     template: TrainedTemplate
     template_name: str
     system: str | None  # The one that all the rows then have.
@@ -112,7 +117,7 @@ class _Run:
         self._adapter = adapter
         self._log = log
         self._reporter = reporter
-        self._record = plan.records[adapter.name]
+        self._record = plan.models[adapter.name].record
         self._settings = self._record.loss.value if self._record.loss else LossSettings()
         self._validation = validation_candidates(self._record, adapter.path, log)
         self._checkpoints = _evaluated_checkpoints(log)
@@ -136,7 +141,7 @@ class _Run:
                 self._readings += self._readings_of(rows, most_tokens)
         return bool(self._readings)
 
-    def _readings_of(self, rows: tuple[Rows, ...], most_tokens: int) -> list[_Reading]:
+    def _readings_of(self, rows: tuple[RowFile, ...], most_tokens: int) -> list[_Reading]:
         examples = [example for file in rows for example in examples_of(file, limits.VERIFIED_ROWS + 1)]
         if not 0 < len(examples) <= limits.VERIFIED_ROWS:
             return []
@@ -173,7 +178,7 @@ class _Run:
         for precision in self._precisions():
             tried |= self._attempts(precision, readings)
             readings = _finalists(tried) or readings
-            is_known = not self._plan.setups[self._adapter.name].precision.is_guess
+            is_known = not self._plan.models[self._adapter.name].setup.precision.is_guess
             if is_known and precision == self._plan.precision and self._as_check(tried).is_reproduced:
                 return self._remembered(tried)
         # Double quantisation changes a loss by little more than rounding does, so the usual kind stands if it is near.
@@ -227,15 +232,14 @@ class _Run:
         settings = self._plan.settings
         records = Records(settings, {each.name: each.path for each in self._plan.adapters})
         files = records.files_of(self._adapter.name, self._adapter.path)
-        checkpoints: Settings = replace(
-            settings,
+        checkpoints = replace(
+            with_intent(settings, only_images=False),
             adapters=tuple(f"{_name(each)}={each.folder}" for each in self._checkpoints),
             trained_with=tuple(f"{_name(each)}={file}" for each in self._checkpoints for file in files),
             quant=precision.quant if self._varies_precision else settings.quant,
             draft=False,
-            only_images=False,
         )
-        plan = planning.fetch(planning.plan(checkpoints), self._reporter)
+        plan = planner.fetch(make_plan(checkpoints), self._reporter)
         if too_large := next((problem for problem in plan.problems if problem.code == "too_large"), None):
             raise LlmctlError(too_large.message, code=too_large.code)
         return replace(plan, precision=replace(plan.precision, double_quant=precision.double_quant))
@@ -287,7 +291,7 @@ class _Run:
             if reading.is_system_shared:
                 facts = replace(facts, system=proof(check.settles("system")).of(reading.system))
         # A part that is known in some other way is not to become a guess.
-        setup = self._plan.setups[self._adapter.name]
+        setup = self._plan.models[self._adapter.name].setup
         doubted = [part for part, fact in facts.facts().items() if fact.is_guess and part not in setup.guesses]
         facts = replace(facts, **dict.fromkeys(doubted))  # type: ignore[arg-type]
         if self._record.sampling and not self._record.sampling.saved:  # A checkpoint that is copied out has no rows.

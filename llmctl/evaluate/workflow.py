@@ -4,23 +4,23 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.reporter import SILENT, Reporter
+from llmctl.core.request import Form
 from llmctl.data.examples import Example
 from llmctl.data.input_file import InputFile
-from llmctl.errors import LlmctlError, UsageError
 from llmctl.evaluate import checks
 from llmctl.evaluate.answers import Asking
 from llmctl.evaluate.compare import Comparison, mark_answers, sum_up
-from llmctl.evaluate.lineup import Lineup, prompt_key
+from llmctl.evaluate.load_groups import Lineup, prompt_key
 from llmctl.evaluate.loads import Loads, ModelHost
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.scorer import Scorer
 from llmctl.evaluate.scoring import read_rows
 from llmctl.evaluate.setups import conditions_of
 from llmctl.prompts.messages import has_images
-from llmctl.reporter import SILENT, Reporter
-from llmctl.request import Form
-from llmctl.settings import Settings
 from llmctl.settings.chain import with_adapters
+from llmctl.settings.intent import LoadSettings, with_intent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,11 @@ class CompareOptions:
 
 
 def compare_models(
-    settings: Settings, source: InputFile, options: CompareOptions, connect: Callable[[], ModelHost], reporter: Reporter
+    settings: LoadSettings,
+    source: InputFile,
+    options: CompareOptions,
+    connect: Callable[[], ModelHost],
+    reporter: Reporter,
 ) -> Comparison:
     """Has the base and each adapter answer the rows of `source`, and scores them.
 
@@ -64,10 +68,10 @@ def compare_models(
     asking = Asking(sampling, options.form, options.loss_only, options.with_drift_examples)
     with closing(Loads(connect, reporter)) as loads:
         if options.checkpoints:
-            named = () if settings.origin else settings.adapters
+            named = () if settings.intent.origin else settings.adapters
             settings = with_adapters(settings, (*loads.host.checkpoints(options.checkpoints), *named))
         only_images = all(has_images(example.request.messages) for example in examples)
-        settings = replace(settings, comparing=True, only_images=only_images)
+        settings = with_intent(settings, comparing=True, only_images=only_images)
         lineup = _line_up(loads.host, settings, examples)
         checks.check_text_pairs(examples, lineup)
         checks.check_wording(examples, lineup, is_prompt_chosen=bool(source.chosen.prompt))
@@ -93,7 +97,7 @@ def compare_models(
     return comparison
 
 
-def _line_up(host: ModelHost, settings: Settings, examples: Sequence[Example]) -> Lineup:
+def _line_up(host: ModelHost, settings: LoadSettings, examples: Sequence[Example]) -> Lineup:
     if settings.url:
         with closing(host.engines([settings])) as engines:
             return Lineup.of_server(next(engines).info)

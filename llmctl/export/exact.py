@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from llmctl.export.folding import Merged, pieces
+from llmctl.export.merged_weights import Merged, pieces
 from llmctl.models.blocks import Activation, Attention, DeltaNet, Experts, Mlp, Norm, Parameter, Projection, Table
 from llmctl.runners.fast import decoder
 from llmctl.runners.fast.cpu.routing import route, sigmoid

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
 from llmctl.export.questions import Answer
 
 TOO_FAR = 0.02  # In nats. On the smallest models, Q8_0 is at a tenth of this, and 4 bits at several times it.

@@ -6,23 +6,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llmctl import hardware, limits
-from llmctl.errors import LlmctlError, UsageError
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.facts import Setup
+from llmctl.core.precision import TORCH_DTYPES, Dtype
+from llmctl.core.reporter import SILENT, Reporter, Unrepeated
+from llmctl.core.request import Sampling
+from llmctl.core.wording import size_text
 from llmctl.export import side_files
 from llmctl.export.fidelity import Fidelity
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt import Prompting
 from llmctl.export.prompt_check import Trial
 from llmctl.export.questions import Answer, CheckFile, Questions, choose_questions, refuse_unused_file, unmerged_answers
-from llmctl.export.workshop import flush, refuse_existing, workshop
-from llmctl.facts import Setup
+from llmctl.export.staging import flush, refuse_existing, workshop
 from llmctl.models.shape import text_config
 from llmctl.plan import Plan
-from llmctl.quiet import quiet_libraries
-from llmctl.reporter import SILENT, Reporter, Unrepeated
-from llmctl.request import Sampling
-from llmctl.settings import TORCH_DTYPES, Dtype, Settings
-from llmctl.wording import size_text
+from llmctl.settings import Settings
+from llmctl.system import hardware
+from llmctl.system.quiet import quiet_libraries
 
 MOST_LOST = 0.05  # The share of an adapter's effect, by KL, that rounding to 16 bits may cost.
 

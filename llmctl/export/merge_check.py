@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from llmctl.errors import LlmctlError, summary
+from llmctl.bases.base import Base
+from llmctl.core.errors import LlmctlError, summary
+from llmctl.core.precision import Precision
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Json, Message, Request
 from llmctl.export.fidelity import TOO_FAR, Fidelity, wrong_merge
 from llmctl.export.prompt import Prompting
 from llmctl.export.prompt_check import Seen, Trial, chats_to_compare, compare_prompts
 from llmctl.export.questions import Answer, Questions
-from llmctl.folders import read_json
-from llmctl.plan import Base, Plan, Precision
-from llmctl.reporter import Reporter
-from llmctl.request import Json, Message, Request
+from llmctl.files.folders import read_json
+from llmctl.plan import Plan
 from llmctl.runners.hf.model import load_base
 from llmctl.runners.hf.scoring import divergence, last_logprobs
 
@@ -47,7 +49,7 @@ class MergeCheck:
         dtype = self._plan.precision.dtype
         base = Base(resolved=str(folder), folder=folder, config=read_json(folder / "config.json"))
         gc.collect()  # The model that was merged makes room for this one.
-        written = replace(self._plan, base=base, adapters=(), precision=Precision(dtype=dtype))
+        written = replace(self._plan.runner_config(), base=base, adapters=(), precision=Precision(dtype=dtype))
         merged = self._scores(load_base(written, self._reporter), "Scoring the folder")
         gc.collect()  # Windows cannot rename a folder whose files are mapped.
         agrees = [ours.argmax(-1) == theirs.argmax(-1) for ours, theirs in zip(self._unmerged, merged, strict=True)]

@@ -3,8 +3,8 @@
 Those ignore what they do not know, so a model with only `rope_parameters` would run with the default theta.
 """
 
+from llmctl.core.request import Json
 from llmctl.models.names import FULL, SLIDING
-from llmctl.request import Json
 
 # What merging may change. In everything else, the base's own words stand.
 _CHANGED = (

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from typing import Literal
 
-from llmctl import loader, planning
-from llmctl.errors import LlmctlError, UsageError, has_errors
+from llmctl import loader
+from llmctl.core.errors import LlmctlError, UsageError, has_errors
+from llmctl.core.reporter import Reporter
 from llmctl.evaluate.verify import is_in_doubt, with_guesses_verified
 from llmctl.plan import Plan
-from llmctl.reporter import Reporter
+from llmctl.planning import planner
+from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
 
 
@@ -18,7 +20,7 @@ def prepared_plan(settings: Settings, command: Literal["export", "merge"], repor
     _verify_guesses(settings, reporter)
     if settings.device == "auto":  # Neither command needs a GPU, and a small card must not change the precision.
         settings = replace(settings, device="cpu")
-    plan = loader.plan(settings, reporter)
+    plan = make_plan(settings, reporter)
     if command == "merge" and not has_errors(plan.problems):
         _refuse_unmergeable(plan)
     return loader.prepare(plan, reporter)
@@ -26,9 +28,9 @@ def prepared_plan(settings: Settings, command: Literal["export", "merge"], repor
 
 def _verify_guesses(settings: Settings, reporter: Reporter) -> None:
     """Puts a guessed setup to the test of the trainer's log, on the quickest runner. Later plans find the result."""
-    plan = planning.plan(replace(settings, runner="auto", dtype="auto"), reporter)
+    plan = make_plan(replace(settings, runner="auto", dtype="auto"), reporter)
     if plan.adapters and is_in_doubt(plan, plan.default_name) and not has_errors(plan.problems):
-        with_guesses_verified(planning.fetch(plan, reporter, weights=False), reporter)
+        with_guesses_verified(planner.fetch(plan, reporter, weights=False), reporter)
 
 
 def _refuse_unmergeable(plan: Plan) -> None:

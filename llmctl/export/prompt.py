@@ -4,15 +4,15 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from llmctl.errors import RequestError
-from llmctl.events import Prompt
+from llmctl.core.errors import RequestError
+from llmctl.core.events import Prompt
+from llmctl.core.request import Json, Message, Request
 from llmctl.plan import Plan
 from llmctl.prompts import jinja
 from llmctl.prompts.formats import FORMATS
 from llmctl.prompts.formats.compiler import literal, standalone
 from llmctl.prompts.messages import THINKING_SWITCHES, read_chat
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import Json, Message, Request
 
 QUESTION: list[Message] = [jinja.USER]
 
@@ -48,7 +48,7 @@ class Prompting:
     """Of a plan's default model."""
 
     def __init__(self, plan: Plan) -> None:
-        self.spec = plan.prompts[plan.default_name]
+        self.spec = plan.models[plan.default_name].prompt
         self.prompter = Prompter(self.spec, plan.settings.trust_remote_code)
         self.tokenizer = self.prompter.tokenizer
 

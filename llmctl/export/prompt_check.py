@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Protocol
 
-from llmctl.errors import LlmctlError
-from llmctl.events import Prompt
+from llmctl.core.errors import LlmctlError
+from llmctl.core.events import Prompt
+from llmctl.core.request import Json, Message, Request
 from llmctl.export.prompt import Prompting
 from llmctl.export.questions import Questions
 from llmctl.prompts import jinja, reshape
 from llmctl.prompts.answers.reasoning import THINK
 from llmctl.prompts.messages import read_messages
-from llmctl.request import Json, Message, Request
 
 _SYSTEM, _USER, _ANSWER, _LATER = (
     {"role": role, "content": content}

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from llmctl.facts import Setup
+from llmctl.core.facts import Setup
 
 _FOLDERS = re.compile(r".*[/\\]")
 

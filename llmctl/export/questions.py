@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, islice, takewhile
 from pathlib import Path
 
-from llmctl import limits, loader
+from llmctl import loader
 from llmctl.batch.window import Job
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.events import Prompt
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import UNSHAPED, Request
 from llmctl.data.input_file import InputFile
 from llmctl.data.training import examples_of
-from llmctl.errors import LlmctlError, UsageError
 from llmctl.evaluate.drift import PROMPTS
 from llmctl.evaluate.scoring import read_rows, run_all
-from llmctl.events import Prompt
 from llmctl.export.prompt import Prompting
 from llmctl.plan import Plan
 from llmctl.prompts.messages import has_images
-from llmctl.reporter import Reporter
-from llmctl.request import UNSHAPED, Request
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _sources(plan: Plan, file: CheckFile | None, reporter: Reporter) -> Iterable
             rows, _ = read_rows(source, reporter, limit=limits.CHECK_ROWS)
         yield str(file.path), [_plain(row.examples[0].request) for row in rows]
         return
-    record = plan.records.get(plan.default_name)
+    record = plan.models[plan.default_name].record
     known = record.row_files if record else []
     examples = (example for rows in known for example in examples_of(rows, limits.CHECK_ROWS))
     yield "the training rows", [_plain(example.request) for example in islice(examples, limits.CHECK_ROWS)]

@@ -5,16 +5,17 @@ import shutil
 import textwrap
 from pathlib import Path
 
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import UNSHAPED, Json, Sampling
+from llmctl.core.training import Resize
 from llmctl.export import older_readers, provenance
 from llmctl.export.prompt import Prompting
-from llmctl.folders import read_text
-from llmctl.plan import Plan, Resize
+from llmctl.files.folders import read_text
+from llmctl.plan import Plan
 from llmctl.planning.defaults import OURS
 from llmctl.planning.setup import MERGED_SETUP
 from llmctl.prompts import files, jinja
 from llmctl.prompts.formats.compiler import literal
-from llmctl.reporter import Reporter
-from llmctl.request import UNSHAPED, Json, Sampling
 
 # What the base's generation_config.json may say of how tokens are chosen. The plan's sampling takes its place.
 _SAMPLING_KEYS = (

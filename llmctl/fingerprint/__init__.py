@@ -2,25 +2,3 @@
 
 They are kept in `.resume` files, so a later release must arrive at the same ones.
 """
-
-import hashlib
-import json
-from dataclasses import MISSING, Field, fields, is_dataclass
-from typing import Any
-
-
-def digest(*parts: Any) -> str:
-    """Of JSON values and dataclasses. The order of keys and of fields does not count."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=set_fields).encode()).hexdigest()[:32]
-
-
-def set_fields(value: Any) -> dict[str, Any]:
-    """A dataclass's fields, but for those at their default or with `compare=False`: so a new one changes nothing."""
-    if not is_dataclass(value):
-        raise TypeError(f"A {type(value).__name__} has no fingerprint.")
-    values = {field: getattr(value, field.name) for field in fields(value) if field.compare}
-    return {field.name: each for field, each in values.items() if each != _default(field)}
-
-
-def _default(field: Field[Any]) -> Any:
-    return field.default if field.default_factory is MISSING else field.default_factory()

@@ -6,13 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llmctl.adapters.adapter import Adapter
+from llmctl.bases.base import Base
 from llmctl.bases.weights import weight_files
-from llmctl.fingerprint import digest, set_fields
+from llmctl.core.digest import digest, set_fields
+from llmctl.core.request import BASE
 from llmctl.fingerprint.templates import built_in_source, probe
-from llmctl.plan import Adapter, Base, Plan, PromptSpec
+from llmctl.plan import Plan
 from llmctl.prompts import formats
+from llmctl.prompts.spec import PromptSpec
 from llmctl.prompts.tokenizer import content_digest
-from llmctl.request import BASE
 
 # Of a config: where it was saved and by what, and defaults that a load overrules.
 _NO_EFFECT = ("_name_or_path", "_commit_hash", "transformers_version", "use_cache", "unsloth_version")
@@ -27,20 +30,24 @@ def of_model(plan: Plan, adapter: Adapter | None, weights: list[str]) -> str:
     `weights` is from `of_weights`.
     """
     name = adapter.name if adapter else BASE
-    spec = plan.prompts[name]
+    spec = plan.models[name].prompt
     prompt = _prompt(spec, is_built_in=spec.template_name in formats.FORMATS) | {"whole_rows": spec.whole_rows}
     config = {key: value for key, value in (plan.base.config or {}).items() if key not in _NO_EFFECT}
     arithmetic = (plan.precision, plan.runner, plan.plain_towers and plan.base.has_tower)
-    return digest(weights, config, arithmetic, plan.context, adapter and adapter.digest, prompt, plan.defaults[name])
+    return digest(
+        weights, config, arithmetic, plan.context, adapter and adapter.digest, prompt, plan.models[name].sampling
+    )
 
 
 def of_model_v2(plan: Plan, adapter: Adapter | None, weights: list[str]) -> str:
     """Returns the fingerprint that the last release of 0.1.0 made, so that the batches which it began still resume."""
     name = adapter.name if adapter else BASE
-    spec = plan.prompts[name]
+    spec = plan.models[name].prompt
     prompt = _prompt(spec, is_built_in=bool(built_in_source(spec)))
     rope = {key: value for key, value in (plan.base.config or {}).items() if "rope" in key}
-    return digest(weights, rope, plan.precision, plan.context, adapter and adapter.digest, prompt, plan.defaults[name])
+    return digest(
+        weights, rope, plan.precision, plan.context, adapter and adapter.digest, prompt, plan.models[name].sampling
+    )
 
 
 def _prompt(spec: PromptSpec, is_built_in: bool) -> dict[str, Any]:

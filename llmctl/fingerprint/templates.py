@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from llmctl.plan import PromptSpec
 from llmctl.prompts import formats, jinja
+from llmctl.prompts.spec import PromptSpec
 
 _TOOL_NAME = "probe_tool"
 _TOKENS = {"bos_token": "<bos>", "eos_token": "<eos>", "add_bos_token": True, "strftime_now": lambda pattern: pattern}

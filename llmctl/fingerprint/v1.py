@@ -8,7 +8,7 @@ import hashlib
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from llmctl.fingerprint import set_fields
+from llmctl.core.digest import set_fields
 from llmctl.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ def of_plan(plan: "Plan", weights: list[str]) -> str:
     from llmctl.fingerprint.templates import as_released  # A --url client does without Jinja.
 
     prompts = {
-        name: _Repr(replace(spec, tokenizer=None, template_name="", template=as_released(spec)))
-        for name, spec in plan.prompts.items()
+        name: _Repr(replace(model.prompt, tokenizer=None, template_name="", template=as_released(model.prompt)))
+        for name, model in plan.models.items()
     }
     settings = plan.settings
     rest = (_Repr(plan.precision), _Repr(plan.sampling), plan.context, settings.rope_scaling, settings.tokenizer)

@@ -5,28 +5,29 @@ from dataclasses import replace
 from typing import Any
 
 from llmctl.bases.names import display_name
+from llmctl.core.errors import Problem, has_errors
+from llmctl.core.reporter import SILENT, Reporter
+from llmctl.core.request import BASE
 from llmctl.engine.base import AdapterInfo, EngineInfo
 from llmctl.engine.batch_fingerprint import fingerprints
-from llmctl.errors import Problem, has_errors
 from llmctl.fingerprint.model import of_weights
 from llmctl.plan import Plan
 from llmctl.planning import planner
 from llmctl.planning.model_info import model_info
-from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE
 from llmctl.settings import Settings
+from llmctl.settings.intent import with_intent
 
 
 def as_begun(today: Plan, reporter: Reporter = SILENT) -> Plan:
     """Returns the plan with which a resuming batch began, if today's differs and that one can still be made."""
-    if not today.settings.begun:
+    if not today.settings.intent.begun:
         return today
     if not has_errors(today.problems):
         today = planner.fetch(today, reporter)
     if not has_errors(today.problems) and _is_as_begun(today):
         return today
     for settings in _earlier_settings(today):
-        earlier = planner.plan(settings)
+        earlier = planner.make_plan(settings)
         if not has_errors(earlier.problems):
             earlier = planner.fetch(earlier, reporter)
         if not has_errors(earlier.problems) and _is_as_begun(earlier):
@@ -42,7 +43,7 @@ def as_begun(today: Plan, reporter: Reporter = SILENT) -> Plan:
 
 
 def _is_as_begun(plan: Plan) -> bool:
-    begun = plan.settings.begun
+    begun = plan.settings.intent.begun
     assert begun
     weights = of_weights(plan.base)
     models = {
@@ -64,7 +65,7 @@ def _what_is_new(earlier: Plan, today: Plan) -> str:
     news = [today.setup.describe(part) for part, fact in today.setup.parts().items() if fact.value != old[part].value]
     if today.sampling != earlier.sampling:
         news.append(f"temperature {today.sampling.temperature:g}")
-    then, now = (plan.prompts[plan.default_name] for plan in (earlier, today))
+    then, now = (plan.models[plan.default_name].prompt for plan in (earlier, today))
     if not news and (then != now or then.images != now.images):
         news.append("prompts or images that are nearer to those of training")
     return ", ".join(news)
@@ -73,19 +74,19 @@ def _what_is_new(earlier: Plan, today: Plan) -> str:
 def _earlier_settings(today: Plan) -> Iterator[Settings]:
     """Yields settings that follow the batch's record, the likeliest first. What an option sets is never changed."""
     settings = today.settings
-    assert settings.begun
-    begun = settings.begun
+    assert settings.intent.begun
+    begun = settings.intent.begun
     for runner, dtype in _runners(today):
         kept: dict[str, Any] = {
             "runner": runner if settings.runner == "auto" else settings.runner,
             "dtype": dtype if settings.dtype == "auto" else settings.dtype,
         }
-        yield replace(settings, begun=replace(begun, is_followed=True), **kept)
+        yield with_intent(replace(settings, **kept), begun=replace(begun, is_followed=True))
 
 
 def _runners(today: Plan) -> list[tuple[str, str]]:
     """Returns each runner that the batch may have begun on, with its dtype."""
-    begun = today.settings.begun
+    begun = today.settings.intent.begun
     if begun and begun.runner and begun.dtype:
         return [("transformers" if begun.runner == "transformers" else "auto", begun.dtype)]
     # Families move to the fast runner from one release to the next, and transformers' dtype goes by the CPU.

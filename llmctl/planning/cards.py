@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from llmctl import hardware, libraries, limits
-from llmctl.errors import Problem
-from llmctl.hardware import Gpu
+from llmctl.core import limits
+from llmctl.core.errors import Problem
+from llmctl.system import hardware, libraries
+from llmctl.system.hardware import Gpu
 
 _INDEX = "https://download.pytorch.org/whl/"
 _OLDEST, _TURING, _BLACKWELL = (5, 0), (7, 5), (10, 0)

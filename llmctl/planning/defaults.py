@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
-from llmctl import limits
+from llmctl.bases.base import Base
 from llmctl.bases.config import longest_context
-from llmctl.errors import LlmctlError, Problem, UsageError
-from llmctl.facts import SAVED_RECORD
-from llmctl.folders import read_json
-from llmctl.plan import Base, TrainingRecord
-from llmctl.request import Sampling
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, Problem, UsageError
+from llmctl.core.facts import SAVED_RECORD
+from llmctl.core.request import Sampling
+from llmctl.core.training import TrainingRecord
+from llmctl.files.folders import read_json
 from llmctl.settings import Settings
 
 OURS = Sampling(temperature=0.7, top_p=0.9, max_tokens=1024)

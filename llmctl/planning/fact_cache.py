@@ -11,10 +11,10 @@ from typing import Any
 
 from llmctl import __version__
 from llmctl.adapters import saved
-from llmctl.errors import LlmctlError, Problem
-from llmctl.fingerprint import digest
-from llmctl.folders import read_json, replacing, shards_of
-from llmctl.plan import TrainingRecord
+from llmctl.core.digest import digest
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.training import TrainingRecord
+from llmctl.files.folders import read_json, replacing, shards_of
 from llmctl.settings import cache_folder
 
 

@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.adapters import find
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.convert import AUDIO, OTHER_SENSES
 from llmctl.adapters.trainers import axolotl, llamafactory, swift, unsloth
-from llmctl.errors import LlmctlError, Problem
-from llmctl.fingerprint import digest
-from llmctl.plan import Adapter, Base, ImageSpec, Plan, Resize, TrainingRecord
+from llmctl.bases.base import Base
+from llmctl.core.digest import digest
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.training import Resize, TrainingRecord
+from llmctl.core.wording import some
+from llmctl.plan import Plan
 from llmctl.planning.placement import transformers_dtype
 from llmctl.prompts.files import read_json
-from llmctl.wording import some
+from llmctl.prompts.spec import ImageSpec
+from llmctl.settings.intent import with_intent
 
 _FRAMES = (("vision_start_token_id", "vision_end_token_id"), ("image_start_token_id", "image_end_token_id"))
 _UNRECORDED = {
@@ -125,4 +130,6 @@ def unused_towers(adapter: Adapter, spec: ImageSpec | None) -> Iterator[Problem]
 def for_images(plan: Plan) -> Plan:
     """The plan of the whole model in transformers, which answers the requests with images."""
     precision = replace(plan.precision, dtype=transformers_dtype(plan))
-    return replace(plan, runner="transformers", precision=precision, settings=replace(plan.settings, only_images=True))
+    return replace(
+        plan, runner="transformers", precision=precision, settings=with_intent(plan.settings, only_images=True)
+    )

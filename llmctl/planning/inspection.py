@@ -6,20 +6,24 @@ from typing import Any
 
 from llmctl import prompts
 from llmctl.adapters import find, keys, saved
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.convert import AUDIO, OTHER_SENSES
 from llmctl.adapters.listing import method_of, recorded_base
 from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import recorded_config
 from llmctl.bases import names
-from llmctl.errors import LlmctlError, as_problem
-from llmctl.facts import Fact
+from llmctl.bases.base import Base
+from llmctl.core.errors import LlmctlError, as_problem
+from llmctl.core.facts import Fact
+from llmctl.core.reporter import SILENT, Reporter
+from llmctl.core.request import BASE
+from llmctl.core.training import TrainingRecord
 from llmctl.models.names import stacked_experts
 from llmctl.models.shape import shape_of
-from llmctl.plan import Adapter, Base, ImageSpec, Plan, TrainingRecord
-from llmctl.planning import known, planner
+from llmctl.plan import Plan
+from llmctl.planning import planner, prompt_facts
 from llmctl.planning.images import for_images
-from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE
+from llmctl.prompts.spec import ImageSpec
 from llmctl.settings import Settings
 
 _ADAPTER_FIELDS = (
@@ -43,8 +47,8 @@ _FACTS = (
 
 def inspect_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
     """The plan, with the config and tokenizer of a base on the Hub if they can be had. Never its weights."""
-    plan = planner.plan(settings, reporter)
-    if planner.has_errors(plan.problems) or (plan.base.config and plan.prompts[BASE].tokenizer):
+    plan = planner.make_plan(settings, reporter)
+    if planner.has_errors(plan.problems) or (plan.base.config and plan.models[BASE].prompt.tokenizer):
         return plan
     try:
         return planner.fetch(plan, reporter, weights=False)
@@ -57,13 +61,13 @@ def inspect_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
 def describe(plan: Plan) -> dict[str, Any]:
     """Of the plan's first adapter, or its bare base. What is unknown is None."""
     adapter = plan.adapters[0] if plan.adapters else None
-    spec, shape = plan.prompts[adapter.name if adapter else BASE], shape_of(plan.base.config)
+    spec, shape = plan.models[adapter.name if adapter else BASE].prompt, shape_of(plan.base.config)
     sizes = {"fp32": ("none", 4), "bf16": ("none", 2), "int8": ("int8", 2), "nf4": ("nf4", 2)}
     # On a CPU the dtype follows the runner, which follows the base.
     has_dtype = plan.base.config or plan.device != "cpu" or plan.settings.dtype != "auto"
     hidden = ("choice",) if has_dtype else ("choice", "dtype")
     return {
-        **(_adapter(adapter, plan.records[adapter.name]) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())),
+        **(_adapter(adapter, plan.models[adapter.name].record) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())),
         "base": _base(plan.base),
         "quant": plan.precision.quant,
         "double_quant": plan.precision.double_quant if plan.precision.is_four_bit else None,
@@ -101,7 +105,7 @@ def _images(plan: Plan, adapter: Adapter | None, spec: ImageSpec) -> dict[str, A
 
 def _facts(plan: Plan, adapter: Adapter) -> dict[str, Any]:
     """Returns each fact of training with its value, status and source. The status of a missing one is "unknown"."""
-    record = known.with_flags(plan, adapter.name)
+    record = prompt_facts.with_flags(plan, adapter.name)
     if not (record.base and record.base.source == "--model"):
         record = replace(record, base=_base_fact(plan, adapter) or record.base)
     record = record.over(_guessed_template(plan, adapter))
@@ -120,8 +124,10 @@ def _base_fact(plan: Plan, adapter: Adapter) -> Fact[str] | None:
 
 def _guessed_template(plan: Plan, adapter: Adapter) -> TrainingRecord:
     """Returns the tokenizer's own template as a guess, unless the trainer is one that has templates of its own."""
-    template = plan.setups[adapter.name].template
-    is_own = template.value in ("adapter", "base") and not known.has_own_templates(plan.records[adapter.name])
+    template = plan.models[adapter.name].setup.template
+    is_own = template.value in ("adapter", "base") and not prompt_facts.has_own_templates(
+        plan.models[adapter.name].record
+    )
     return TrainingRecord(template=template.of({}) if is_own else None)
 
 

@@ -11,14 +11,15 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmctl import limits
-from llmctl.adapters import configs, find
+from llmctl.adapters import find, trainer_configs
 from llmctl.adapters.trainer_log import TrainerLog
-from llmctl.errors import LlmctlError
-from llmctl.facts import Fact
-from llmctl.folders import ROW_SUFFIXES, shown
-from llmctl.plan import PromptSpec, Rows, Split, TrainedTemplate, TrainingRecord
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.facts import Fact
+from llmctl.core.training import RowFile, Split, TrainedTemplate, TrainingRecord
+from llmctl.files.folders import ROW_SUFFIXES, shown
 from llmctl.planning import fact_cache, row_facts
+from llmctl.prompts.spec import PromptSpec
 
 if TYPE_CHECKING:
     from llmctl.data.examples import Example
@@ -42,7 +43,7 @@ PromptOf = Callable[[TrainingRecord], PromptSpec]  # Gives the prompt that a rec
 class _Match:
     """A file, read in one way, whose tokens come to about what the log counted."""
 
-    rows: Rows
+    rows: RowFile
     template: TrainedTemplate | None  # None is the record's own.
     system: str | None  # That of its first row.
     error: float  # As a share of the logged count. Exactly 0 only if every row was counted.
@@ -106,7 +107,7 @@ def _is_packed(record: TrainingRecord) -> bool:
     return bool(record.loss and record.loss.value.packing)
 
 
-def _with_logged_count(record: TrainingRecord, files: list[Path], log: TrainerLog) -> list[tuple[Rows, int]]:
+def _with_logged_count(record: TrainingRecord, files: list[Path], log: TrainerLog) -> list[tuple[RowFile, int]]:
     """Returns the rows of each file whose number fits the log, with the number in the whole file."""
     fitting = {}
     for file, total in count_files(files).items():
@@ -116,22 +117,22 @@ def _with_logged_count(record: TrainingRecord, files: list[Path], log: TrainerLo
     return list(fitting.values())
 
 
-def _trained_count(rows: Rows, total: int) -> int:
+def _trained_count(rows: RowFile, total: int) -> int:
     return total - rows.split.test_rows(total) if rows.split else total
 
 
-def _training_parts(record: TrainingRecord, file: Path, total: int, log: TrainerLog) -> list[Rows]:
+def _training_parts(record: TrainingRecord, file: Path, total: int, log: TrainerLog) -> list[RowFile]:
     """Returns what of a file may have been trained on: all of it, or all but rows that were split off to validate."""
     if record.row_files:
         return record.row_files[:1]
-    rows = Rows(name=shown(file), path=file)
+    rows = RowFile(name=shown(file), path=file)
     held_out = log.evaluations[-1].rows if log.evaluations else None
     if held_out and held_out < total:
         return [rows, replace(rows, split=Split(part="train", test_size=held_out))]
     return [rows]
 
 
-def _by_count(fitting: list[Rows], log: TrainerLog) -> TrainingRecord:
+def _by_count(fitting: list[RowFile], log: TrainerLog) -> TrainingRecord:
     """Chooses with no count of tokens to go by. That takes a single file that fits, or a single one named for it."""
     by_file = {rows.name: rows for rows in reversed(fitting)}
     chosen = [rows for name, rows in by_file.items() if "train" in Path(name).name.lower()]
@@ -142,7 +143,7 @@ def _by_count(fitting: list[Rows], log: TrainerLog) -> TrainingRecord:
 
 def _by_tokens(
     record: TrainingRecord,
-    fitting: list[tuple[Rows, int]],
+    fitting: list[tuple[RowFile, int]],
     log: TrainerLog,
     prompt_of: PromptOf,
     trust_remote_code: bool,
@@ -167,7 +168,7 @@ def _by_tokens(
         return TrainingRecord()
     best = min(matches, key=lambda match: (match.error, "train" not in match.rows.name))
     exact_systems = {match.system for match in matches if not match.error}
-    found = Fact[tuple[Rows, ...]]((best.rows,), "verified" if len(exact_systems) == 1 else "guessed", BY_TOKENS)
+    found = Fact[tuple[RowFile, ...]]((best.rows,), "verified" if len(exact_systems) == 1 else "guessed", BY_TOKENS)
     return TrainingRecord(rows=found, template=None if best.template is None else found.of(best.template))
 
 
@@ -209,14 +210,14 @@ def _error(lengths: list[int], count: int, total: int, log: TrainerLog) -> float
     return max(error, math.ulp(0)) if error <= chance + _LENGTH_SLACK else None
 
 
-def validation_candidates(record: TrainingRecord, adapter: Path, log: TrainerLog) -> list[tuple[Rows, ...]]:
+def validation_candidates(record: TrainingRecord, adapter: Path, log: TrainerLog) -> list[tuple[RowFile, ...]]:
     """Returns the sets of rows that the logged validation loss may be of, the likeliest first."""
     named = record.validation
     if named and not named.is_guess and all(rows.path and _is_known(rows.split) for rows in named.value):
         return [named.value]
     evaluation = log.evaluations[-1]
     training = record.row_files
-    layout = replace(training[0], split=None) if training else Rows(name="")
+    layout = replace(training[0], split=None) if training else RowFile(name="")
     folders = [rows.path.parent for rows in (*(named.value if named else ()), *training) if rows.path]
     files = dict.fromkeys(files_near(adapter, folders))
     fitting = [file for file, count in count_files(list(files)).items() if evaluation.could_be_of(count)]
@@ -237,7 +238,7 @@ def files_near(adapter: Path, more_folders: list[Path] | None = None) -> Iterato
     """Yields files that may hold rows: in the working folder, the run and the two above it, and their data folders."""
     run = find.run_of(adapter)
     roots = [*(more_folders or ()), Path.cwd(), run, *run.parents[:2]]
-    files = configs.files_near(roots, ROW_SUFFIXES, _DATA_FOLDERS)
+    files = trainer_configs.files_near(roots, ROW_SUFFIXES, _DATA_FOLDERS)
     return islice(filter(_may_hold_rows, files), limits.NEARBY_ROW_FILES)
 
 

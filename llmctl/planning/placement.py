@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from llmctl import hardware
-from llmctl.errors import Problem
-from llmctl.hardware import Gpu
+from llmctl.adapters.adapter import Adapter
+from llmctl.bases.base import Base
+from llmctl.core.errors import Problem
+from llmctl.core.precision import Dtype, Precision
+from llmctl.core.wording import size_text
 from llmctl.models.shape import shape_of
-from llmctl.plan import Adapter, Base, Plan, Precision
+from llmctl.plan import Plan
 from llmctl.planning import cards as nvidia
 from llmctl.runners.fast.support import has_kernels, why_not
-from llmctl.settings import Dtype, Settings, check_device
-from llmctl.wording import size_text
+from llmctl.settings import check_device
+from llmctl.settings.intent import LoadSettings
+from llmctl.system import hardware
+from llmctl.system.hardware import Gpu
 
 NO_KERNELS = Problem(
     "warning",
@@ -38,7 +42,7 @@ class Placement:
         return self.needed is None or self.needed <= self.memory
 
 
-def place(settings: Settings, base: Base, adapters: Sequence[Adapter], precision: Precision) -> Placement:
+def place(settings: LoadSettings, base: Base, adapters: Sequence[Adapter], precision: Precision) -> Placement:
     check_device(settings.device)
     placement = Placement(replace(precision, dtype=settings.dtype), memory=hardware.total_memory())
     cards = _usable_cards(settings.device, placement)
@@ -66,14 +70,14 @@ def memory_needed(base: Base, precision: Precision, *, maps_tables: bool = False
     return shape.memory(quant, 4 if precision.dtype == "fp32" else 2, maps_tables=maps_tables) if shape else None
 
 
-def too_large(settings: Settings, placement: Placement) -> Problem:
+def too_large(settings: LoadSettings, placement: Placement) -> Problem:
     needed, room = placement.needed or 0, size_text(placement.memory)
     has = f"room for {room} beside CUDA itself" if placement.cards else room
     fixes = ["close the programs that use the card"] if needed <= nvidia.room(placement.cards, if_idle=True) else []
     if placement.precision.quant not in ("none", "int8"):
         fixes.append("use a smaller base or another device")
     else:
-        fixes.append("start the batch again with --overwrite" if settings.begun else "use --quant nf4")
+        fixes.append("start the batch again with --overwrite" if settings.intent.begun else "use --quant nf4")
     fix = ", or ".join(fixes)
     message = f"The model needs about {size_text(needed)}, and {placement.device} has {has}."
     return Problem("warning", "too_large", message, f"{fix[0].upper()}{fix[1:]}.")
@@ -117,10 +121,10 @@ def _choose_cards(cards: list[Gpu], placement: Placement) -> list[Gpu]:
     return cards
 
 
-def _choose_runner(settings: Settings, base: Base, adapters: Sequence[Adapter], placement: Placement) -> None:
+def _choose_runner(settings: LoadSettings, base: Base, adapters: Sequence[Adapter], placement: Placement) -> None:
     if settings.runner == "transformers":
         placement.reasons["runner"] = "set by --runner"
-    elif settings.runner == "auto" and settings.only_images:
+    elif settings.runner == "auto" and settings.intent.only_images:
         placement.reasons["runner"] = "every prompt has an image"
     elif settings.runner == "auto" and placement.device != "cpu" and not placement.cards:
         placement.reasons["runner"] = "the default on a GPU that is not NVIDIA's"

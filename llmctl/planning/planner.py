@@ -5,42 +5,47 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmctl.adapters import find
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.progress import read_progress
 from llmctl.adapters.trainers import swift
 from llmctl.bases import hub
+from llmctl.bases.base import Base
 from llmctl.bases.config import with_config
 from llmctl.bases.names import HubName
 from llmctl.bases.weights import has_weights, weight_files
-from llmctl.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
-from llmctl.facts import Fact
-from llmctl.folders import shown
-from llmctl.plan import Adapter, Base, Plan, Precision, TrainingRecord
-from llmctl.planning import choice, defaults, precision, restoring, rungs, uploads, verified
-from llmctl.planning.base_choice import AdapterFiles, check_config_base, check_same_base, choose_base
-from llmctl.planning.model import Findings, ModelPlan, plan_adapter_on, plan_bare
+from llmctl.core.errors import LlmctlError, Problem, as_problem, has_errors, raise_errors
+from llmctl.core.facts import Fact
+from llmctl.core.precision import Precision
+from llmctl.core.reporter import SILENT, Reporter
+from llmctl.core.request import BASE
+from llmctl.core.training import TrainingRecord
+from llmctl.core.wording import size_text
+from llmctl.files.folders import shown
+from llmctl.plan import ModelPlan, Plan
+from llmctl.planning import backend, defaults, precision, restoring, selection, unsloth_uploads, verified
+from llmctl.planning.base_selection import AdapterFiles, check_config_base, check_same_base, choose_base
+from llmctl.planning.model import Findings, ModelChoices, plan_adapter_on, plan_bare
 from llmctl.planning.placement import Placement, place, too_large
 from llmctl.planning.setup import NO_RECORD, setup_of, with_merged_setup
 from llmctl.planning.training import Records
 from llmctl.planning.weight_checks import check_weights
-from llmctl.reporter import SILENT, Reporter
-from llmctl.request import BASE
 from llmctl.settings import Settings
-from llmctl.wording import size_text
+from llmctl.settings.intent import LoadSettings, with_intent
 
 _PROBE = "`llmctl inspect-adapter --probe ROWS` tests it"
 _SEVERITIES = ("error", "warning", "note")
 
 
-def plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
+def make_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
     """Makes every decision about a load, without the base's weights.
 
     Faults of the folders become the plan's problems. Only an adapter or tokenizer named by Hub id is downloaded.
     """
-    chosen, why = choice.choose(settings)
+    chosen, why = selection.choose(with_intent(settings))
     return check_weights(_plan(chosen, why, reporter))
 
 
-def again(plan: Plan, reporter: Reporter = SILENT) -> Plan:
+def replan(plan: Plan, reporter: Reporter = SILENT) -> Plan:
     """Plans a load afresh, after more has been found out about its adapters."""
     downloaded = plan.base.folder if plan.base.hub else None
     return check_weights(_plan(plan.settings, plan.reasons["choice"], reporter, downloaded))
@@ -51,7 +56,7 @@ def fetch(plan: Plan, reporter: Reporter = SILENT, *, weights: bool = True) -> P
     base = plan.base
     if not base.hub or not base.resolved:
         return plan
-    if base.folder and has_weights(base.folder) and base.config and plan.prompts[BASE].tokenizer:
+    if base.folder and has_weights(base.folder) and base.config and plan.models[BASE].prompt.tokenizer:
         return plan
     folder = hub.download(HubName(base.resolved, base.revision, base.hub), hub.small_files, reporter)
     plan = check_weights(_plan(plan.settings, plan.reasons["choice"], reporter, folder))
@@ -72,24 +77,26 @@ def fetch_weights(plan: Plan, reporter: Reporter = SILENT) -> Plan:
 def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
     """Returns a running plan with just one other adapter, and just that adapter's problems. Raises its errors."""
     settings, base = plan.settings, plan.base
-    located = choice.find_adapter(str(path), SILENT)
+    located = selection.find_adapter(str(path), SILENT)
     records = Records(settings, {adapter.name: adapter.path for adapter in plan.adapters})
     source = AdapterFiles.read(name, located, records.of(name, located))
     findings = Findings(problems=[*records.problems, *source.problems, *source.record.problems])
-    findings.problems += check_same_base(source, base, given=choice.is_base_named(settings))
+    findings.problems += check_same_base(source, base, given=selection.is_base_named(settings))
     raise_errors(findings.problems)
     findings.problems += _progress_notes(source.adapter.path, str(path))
-    running = [record.rope.value for record in plan.records.values() if record.rope]
+    running = [model.record.rope.value for model in plan.models.values() if model.record.rope]
     findings.problems += restoring.check_rope(settings, base, source, running)
     model = plan_adapter_on(base, source, _with_tokenizer(settings, findings, SILENT), findings, SILENT)
     raise_errors(findings.problems)
     findings.problems += _check_joining(plan, model)
     raise_errors(findings.problems)
-    shared = plan.setups[BASE].precision.of(plan.precision)
-    return check_weights(replace(_with_models(plan, [model], shared), problems=tuple(dict.fromkeys(findings.problems))))
+    shared = plan.models[BASE].setup.precision.of(plan.precision)
+    return check_weights(
+        replace(_with_models(plan, [model], shared, findings), problems=tuple(dict.fromkeys(findings.problems)))
+    )
 
 
-def _check_joining(plan: Plan, model: ModelPlan) -> list[Problem]:
+def _check_joining(plan: Plan, model: ModelChoices) -> list[Problem]:
     """Checks an adapter against the precision and the runner that a running plan has settled."""
     assert model.adapter
     as_running = replace(plan.settings, quant=plan.precision.quant)
@@ -100,15 +107,15 @@ def _check_joining(plan: Plan, model: ModelPlan) -> list[Problem]:
     return problems
 
 
-def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
+def _plan(settings: LoadSettings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
     findings = Findings({"choice": why})
     sources, bare_record = _read_adapters(settings, findings, reporter)
     base = _choose_base(settings, sources, downloaded, findings)
     models = _plan_models(settings, base, sources, bare_record, bool(downloaded), findings, reporter)
     adapters = [model.adapter for model in models if model.adapter]
     findings.problems += _check_company(adapters)
-    if not any(problem.code == uploads.EXPERTS for problem in findings.problems):
-        findings.problems += uploads.check_base(base)
+    if not any(problem.code == unsloth_uploads.EXPERTS for problem in findings.problems):
+        findings.problems += unsloth_uploads.check_base(base)
     placement, chosen_precision = _place(settings, base, models, findings)
     context, reason, problems = defaults.choose_context(settings, base)
     findings.add("context", reason, problems + defaults.check_threads(settings))
@@ -125,21 +132,27 @@ def _plan(settings: Settings, why: str, reporter: Reporter, downloaded: Path | N
         context=context,
         reasons=findings.reasons,
         problems=tuple(by_severity),
-        problems_of=findings.problems_of,
     )
-    planned = with_merged_setup(_with_models(planned, models, chosen_precision))
-    return planned if has_errors(planned.problems) else rungs.as_remembered(planned)
+    planned = with_merged_setup(_with_models(planned, models, chosen_precision, findings))
+    return planned if has_errors(planned.problems) else backend.as_remembered(planned)
 
 
-def _with_models(plan: Plan, models: Sequence[ModelPlan], shared_precision: Fact[Precision]) -> Plan:
-    return replace(
-        plan,
-        adapters=tuple(model.adapter for model in models if model.adapter),
-        prompts={model.name: model.prompt for model in models},
-        defaults={model.name: model.sampling for model in models},
-        records={model.name: model.record for model in models},
-        setups={model.name: setup_of(model, shared_precision, plan.settings) for model in models},
-    )
+def _with_models(
+    plan: Plan, models: Sequence[ModelChoices], shared_precision: Fact[Precision], findings: Findings
+) -> Plan:
+    """Returns the plan with these models in place of its own."""
+    planned = {
+        model.name: ModelPlan(
+            adapter=model.adapter,
+            record=model.record,
+            prompt=model.prompt,
+            sampling=model.sampling,
+            setup=setup_of(model, shared_precision, plan.settings),
+            problems=tuple(findings.problems_of.get(model.name, ())),
+        )
+        for model in models
+    }
+    return replace(plan, models=planned)
 
 
 def _choose_base(
@@ -156,17 +169,17 @@ def _choose_base(
 
 
 def _plan_models(
-    settings: Settings,
+    settings: LoadSettings,
     base: Base,
     sources: Sequence[AdapterFiles],
     bare_record: TrainingRecord,
     is_downloaded: bool,
     findings: Findings,
     reporter: Reporter,
-) -> list[ModelPlan]:
+) -> list[ModelChoices]:
     """Plans each adapter, and last the bare base."""
     settings = _with_tokenizer(settings, findings, reporter)
-    is_awaited = base.hub and base.folder and not is_downloaded and not choice.has_tokenizer(base.folder)
+    is_awaited = base.hub and base.folder and not is_downloaded and not selection.has_tokenizer(base.folder)
     at_hand = replace(base, folder=None) if is_awaited else base
     models = []
     for source in sources:
@@ -180,13 +193,13 @@ def _plan_models(
 
 
 def _read_adapters(
-    settings: Settings, findings: Findings, reporter: Reporter
+    settings: LoadSettings, findings: Findings, reporter: Reporter
 ) -> tuple[list[AdapterFiles], TrainingRecord]:
     """The adapters, and the bare base's record."""
-    paths: dict[choice.Named, Path] = {}
-    for named in choice.name_adapters(settings.adapters):
+    paths: dict[selection.Named, Path] = {}
+    for named in selection.name_adapters(settings.adapters):
         try:
-            paths[named] = choice.find_adapter(named.source, reporter)
+            paths[named] = selection.find_adapter(named.source, reporter)
         except LlmctlError as error:
             findings.problems.append(_with_origin(as_problem(error), settings))
     records = Records(settings, {named.name: path for named, path in paths.items()})
@@ -194,7 +207,7 @@ def _read_adapters(
     for named, source in zip(paths, sources, strict=True):
         path = source.adapter.path
         problems, of_run = source.problems + _progress_notes(path, named.source), list(source.record.problems)
-        if len(settings.adapters) > 1 or not choice.is_named(settings):
+        if len(settings.adapters) > 1 or not selection.is_named(settings):
             problems = [_with_path(problem, path) for problem in problems]
             of_run = [_with_path(problem, find.run_of(path)) for problem in of_run]
         with findings.about(named.name):
@@ -204,9 +217,11 @@ def _read_adapters(
     return sources, bare
 
 
-def _with_origin(problem: Problem, settings: Settings) -> Problem:
+def _with_origin(problem: Problem, settings: LoadSettings) -> Problem:
     return (
-        replace(problem, message=f"{problem.message} It is named in {settings.origin}.") if settings.origin else problem
+        replace(problem, message=f"{problem.message} It is named in {settings.intent.origin}.")
+        if settings.intent.origin
+        else problem
     )
 
 
@@ -241,7 +256,7 @@ def _check_company(adapters: Sequence[Adapter]) -> list[Problem]:
 
 
 def _place(
-    settings: Settings, base: Base, models: Sequence[ModelPlan], findings: Findings
+    settings: LoadSettings, base: Base, models: Sequence[ModelChoices], findings: Findings
 ) -> tuple[Placement, Fact[Precision]]:
     """Chooses the precision, the device and the runner. Also returns how the precision is known."""
     trained = [(model.adapter, model.record.precision) for model in models if model.adapter]
@@ -272,26 +287,26 @@ def _place(
     return placement, chosen.of(placement.precision)
 
 
-def _needs_quantising(settings: Settings, unquantised: Placement) -> tuple[bool, str]:
+def _needs_quantising(settings: LoadSettings, unquantised: Placement) -> tuple[bool, str]:
     """Returns whether a base of unknown precision must be quantised to fit, and the reason.
 
     A card's free memory changes from run to run, and a batch must go on as it began.
     """
     needed = unquantised.needed or 0
     room = unquantised.memory
-    if unquantised.cards and settings.begun and settings.begun.quant in ("nf4", "none"):
-        return settings.begun.quant == "nf4", "the batch began that way"
-    if unquantised.cards and settings.begun:  # 0.1.0 kept no record, and went by the cards' whole memory.
+    if unquantised.cards and settings.intent.begun and settings.intent.begun.quant in ("nf4", "none"):
+        return settings.intent.begun.quant == "nf4", "the batch began that way"
+    if unquantised.cards and settings.intent.begun:  # 0.1.0 kept no record, and went by the cards' whole memory.
         room = sum(card.total_memory for card in unquantised.cards)
     if needed > room:
         return True, f"unquantised it needs about {size_text(needed)} of {size_text(room)}"
     return False, "it fits in memory unquantised" if needed else "the base's size is unknown"
 
 
-def _with_tokenizer(settings: Settings, findings: Findings, reporter: Reporter) -> Settings:
+def _with_tokenizer(settings: LoadSettings, findings: Findings, reporter: Reporter) -> LoadSettings:
     """Settings whose `tokenizer`, if any, is a folder on this machine."""
     try:
-        folder = choice.find_tokenizer(settings.tokenizer, reporter) if settings.tokenizer else None
+        folder = selection.find_tokenizer(settings.tokenizer, reporter) if settings.tokenizer else None
     except LlmctlError as error:
         findings.problems.append(as_problem(error))
         folder = None

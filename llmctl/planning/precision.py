@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llmctl.adapters import find
-from llmctl.adapters.config import rewriting_init
+from llmctl.adapters.adapter import Adapter
+from llmctl.adapters.peft_config import rewriting_init
 from llmctl.adapters.trainers import trl
 from llmctl.adapters.trainers.common import bitsandbytes_precision
 from llmctl.bases import names
-from llmctl.errors import Problem
-from llmctl.facts import Fact
-from llmctl.plan import Adapter, Base, Precision, TrainingRecord
+from llmctl.bases.base import Base
+from llmctl.core.errors import Problem
+from llmctl.core.facts import Fact
+from llmctl.core.precision import Precision
+from llmctl.core.training import TrainingRecord
 from llmctl.settings import Settings
 
 Trained = Sequence[tuple[Adapter, Fact[Precision] | None]]  # Each adapter, with the precision of its training.

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.adapters import find
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.read import read_adapter
 from llmctl.adapters.stack import NotStackable, stacked
+from llmctl.bases.base import Base
 from llmctl.bases.config import rope_of, with_config, with_rope_parameters
-from llmctl.errors import LlmctlError, Problem, as_problem, raise_errors
-from llmctl.folders import as_path, looks_like_hub_id, shown
+from llmctl.core.errors import LlmctlError, Problem, as_problem, raise_errors
+from llmctl.core.reporter import Reporter
+from llmctl.core.training import RopeScaling
+from llmctl.files.folders import as_path, looks_like_hub_id, shown
 from llmctl.models.shape import first_count, text_config
-from llmctl.plan import Adapter, Base, Rope
-from llmctl.planning import choice
-from llmctl.planning.base_choice import AdapterFiles, is_own_base
-from llmctl.reporter import Reporter
+from llmctl.planning import selection
+from llmctl.planning.base_selection import AdapterFiles, is_own_base
 from llmctl.settings import Settings
 
 _ROPE_KINDS = ("linear", "dynamic", "yarn", "llama3")
@@ -54,7 +56,7 @@ def locate_earlier(written: str, later: Adapter, reporter: Reporter) -> Path:
         path = beside
     elif not path.exists() and not (looks_like_hub_id(written) and "/" in written):
         raise LlmctlError(f"There is no adapter at {written}.")
-    found = path if path.exists() else choice.find_adapter(written, reporter)
+    found = path if path.exists() else selection.find_adapter(written, reporter)
     if found.samefile(later.path) or found.samefile(run):
         raise LlmctlError("Training has since overwritten that adapter.")
     return find.locate(found).absolute()
@@ -92,7 +94,9 @@ def with_rope(settings: Settings, base: Base, sources: Sequence[AdapterFiles]) -
     return replace(base, config=configs[0]), []
 
 
-def check_rope(settings: Settings, base: Base, source: AdapterFiles, running: Sequence[Rope | None]) -> list[Problem]:
+def check_rope(
+    settings: Settings, base: Base, source: AdapterFiles, running: Sequence[RopeScaling | None]
+) -> list[Problem]:
     """Refuses a late adapter that needs other RoPE scaling than the loaded base has, unless --rope-scaling decides.
 
     `running` is the scaling of the adapters that the base was loaded for.
@@ -109,7 +113,7 @@ def check_rope(settings: Settings, base: Base, source: AdapterFiles, running: Se
     return [Problem("error", "rope_differs", message, fix)]
 
 
-def _stretched(config: dict[str, Any], rope: Rope) -> dict[str, Any]:
+def _stretched(config: dict[str, Any], rope: RopeScaling) -> dict[str, Any]:
     """As trainers do, this replaces any scaling of the base's own. Raises ValueError if it cannot."""
     text = dict(text_config(config))
     own, theta = rope_of(config)

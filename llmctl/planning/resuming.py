@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from llmctl.adapters import find
-from llmctl.plan import TrainingRecord
-from llmctl.settings import Settings
+from llmctl.core.training import TrainingRecord
+from llmctl.settings.intent import LoadSettings
 
 
-def followed_facts(settings: Settings) -> dict[str, Any]:
+def followed_facts(settings: LoadSettings) -> dict[str, Any]:
     """Returns the facts of training that the plan is to keep to, by the adapter's name."""
-    begun = settings.begun
+    begun = settings.intent.begun
     return begun.facts or {} if begun and begun.is_followed else {}
 
 

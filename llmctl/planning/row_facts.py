@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmctl import limits
 from llmctl.adapters import scripts
 from llmctl.adapters.trainers import mlx, trl
-from llmctl.errors import LlmctlError, Problem
-from llmctl.facts import Fact
-from llmctl.folders import shown
-from llmctl.plan import Rows, TrainedTemplate, TrainingRecord
-from llmctl.planning import fact_cache, known
-from llmctl.request import Sampling
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.facts import Fact
+from llmctl.core.request import Sampling
+from llmctl.core.training import RowFile, TrainedTemplate, TrainingRecord
+from llmctl.files.folders import shown
+from llmctl.planning import fact_cache, prompt_facts
 
 if TYPE_CHECKING:  # Reading rows takes imports that a warm start does without.
     from llmctl.data.examples import Example
@@ -72,7 +72,7 @@ def _read_facts(record: TrainingRecord, is_given: bool) -> TrainingRecord:
     )
 
 
-def _first_examples(rows: Rows) -> "list[Example]":
+def _first_examples(rows: RowFile) -> "list[Example]":
     from llmctl.data.training import examples_of
 
     examples = list(examples_of(rows, limits.SYSTEM_ROWS))
@@ -106,7 +106,7 @@ def _is_trained_as_stored(record: TrainingRecord, examples: "list[Example]") -> 
     trainer = record.trainer_name
     if trainer in (trl.NAME, mlx.NAME) and all(example.is_text_pair for example in examples):
         return True
-    return known.has_own_templates(record) or all(map(is_chat, examples))
+    return prompt_facts.has_own_templates(record) or all(map(is_chat, examples))
 
 
 def _template(record: TrainingRecord, examples: "list[Example]", seen: Fact[None]) -> Fact[TrainedTemplate] | None:
@@ -122,7 +122,7 @@ def _template(record: TrainingRecord, examples: "list[Example]", seen: Fact[None
 def is_template_open(record: TrainingRecord) -> bool:
     """Whether it is left to the shape of the rows if a chat template was applied. TRL's own config leaves it so."""
     template = record.template
-    if known.has_own_templates(record):
+    if prompt_facts.has_own_templates(record):
         return False
     if not template:
         return True

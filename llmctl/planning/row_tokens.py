@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Request
 from llmctl.data.examples import Example
-from llmctl.errors import RequestError
 from llmctl.prompts.messages import has_images
 from llmctl.prompts.prompter import Prompter
 from llmctl.prompts.template import ChatTemplate
-from llmctl.request import Request
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from llmctl.errors import LlmctlError
-from llmctl.facts import Fact, Setup
-from llmctl.folders import read_json
-from llmctl.plan import Plan, Precision, PromptSpec, TrainedTemplate
-from llmctl.planning.model import ModelPlan
+from llmctl.core.errors import LlmctlError
+from llmctl.core.facts import Fact, Setup
+from llmctl.core.precision import Precision
+from llmctl.core.training import TrainedTemplate
+from llmctl.files.folders import read_json
+from llmctl.plan import Plan
+from llmctl.planning.model import ModelChoices
 from llmctl.prompts import formats
 from llmctl.prompts.choose_template import OWN_NAMES
+from llmctl.prompts.spec import PromptSpec
 from llmctl.settings import Settings
 
 MERGED_SETUP = "llmctl_setup.json"  # In a folder that merge wrote.
@@ -17,7 +20,7 @@ NO_RECORD = "the lack of any record"
 _BASES_FILES = Fact(None, "recorded", "the base's files")
 
 
-def setup_of(model: ModelPlan, precision: Fact[Precision], settings: Settings) -> Setup:
+def setup_of(model: ModelChoices, precision: Fact[Precision], settings: Settings) -> Setup:
     """Returns a model's setup. `precision` is that of the base, which all the models of a plan share."""
     record, spec = model.record, model.prompt
     differs = {
@@ -50,24 +53,24 @@ def with_merged_setup(plan: Plan) -> Plan:
     if plan.setup.precision.value != "none":
         overruled = tuple(dict.fromkeys(["precision", *setup.overruled]))
         setup = replace(setup, precision=plan.setup.precision, overruled=overruled)
-    return replace(plan, setups={**plan.setups, plan.default_name: setup})
+    return plan.with_model(plan.default_name, setup=setup)
 
 
 def _is_known(fact: Fact[Any] | None) -> bool:
     return bool(fact and not fact.is_guess)
 
 
-def _system_differs(model: ModelPlan) -> bool:
+def _system_differs(model: ModelChoices) -> bool:
     trained = model.record.system
     return bool(trained and not trained.is_guess and trained.value != model.prompt.system)
 
 
-def _precision_differs(model: ModelPlan, running: Precision) -> bool:
+def _precision_differs(model: ModelChoices, running: Precision) -> bool:
     trained = model.record.precision
     return bool(trained and not trained.is_guess and trained.value.quant != running.quant)
 
 
-def _precision(model: ModelPlan, shared: Fact[Precision]) -> Fact[Any]:
+def _precision(model: ModelChoices, shared: Fact[Precision]) -> Fact[Any]:
     """Returns how the running precision is known to be this model's. What another adapter records is no proof."""
     trained = model.record.precision
     if trained and not trained.is_guess and trained.value.quant == shared.value.quant:
@@ -77,7 +80,7 @@ def _precision(model: ModelPlan, shared: Fact[Precision]) -> Fact[Any]:
     return trained or Fact(None, "guessed", NO_RECORD)
 
 
-def _template(model: ModelPlan, settings: Settings) -> Fact[Any]:
+def _template(model: ModelChoices, settings: Settings) -> Fact[Any]:
     if settings.template != "auto":
         return Fact(None, "given", "--template")
     trained = model.record.template
@@ -91,7 +94,7 @@ def _template(model: ModelPlan, settings: Settings) -> Fact[Any]:
     return Fact(None, "guessed", f"{owner} tokenizer") if model.adapter else _BASES_FILES
 
 
-def _was_passed_over(trained: TrainedTemplate, model: ModelPlan) -> bool:
+def _was_passed_over(trained: TrainedTemplate, model: ModelChoices) -> bool:
     """Whether training named a template that llmctl does not have, so that the tokenizer's stands in for it."""
     name = trained.get("template")
     if not name or trained.get("saved_template") or trained.get("jinja") or name.startswith(OWN_NAMES):
@@ -99,7 +102,7 @@ def _was_passed_over(trained: TrainedTemplate, model: ModelPlan) -> bool:
     return not formats.find(name, model.record.trainer_name, recorded=True)
 
 
-def _is_trained_template(model: ModelPlan) -> bool:
+def _is_trained_template(model: ModelChoices) -> bool:
     """Whether the template that --template gives is the one that the record names."""
     spec: PromptSpec = model.prompt
     trained = model.record.template_settings
@@ -108,7 +111,7 @@ def _is_trained_template(model: ModelPlan) -> bool:
     return spec.template_name == key or spec.template == trained.get("jinja")
 
 
-def _system(model: ModelPlan, settings: Settings) -> Fact[Any]:
+def _system(model: ModelChoices, settings: Settings) -> Fact[Any]:
     record = model.record
     if record.system and not record.system.is_guess and record.system.value == model.prompt.system:
         return record.system

@@ -5,20 +5,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmctl import limits
-from llmctl.adapters import configs, find, saved, scripts, trainers
+from llmctl.adapters import find, saved, scripts, trainer_configs, trainers
 from llmctl.adapters.read import recorded_config
 from llmctl.adapters.record import read_record
 from llmctl.adapters.trainers import axolotl, mlx, trl, unsloth
 from llmctl.adapters.trainers.common import Config
-from llmctl.errors import LlmctlError, Problem, as_problem
-from llmctl.facts import Fact
-from llmctl.folders import as_path, not_found, shards_of, shown
-from llmctl.plan import Rows, TrainingRecord
-from llmctl.planning import fact_cache, known, resuming, verified
-from llmctl.planning.choice import NAMED
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, Problem, as_problem
+from llmctl.core.facts import Fact
+from llmctl.core.training import RowFile, TrainingRecord
+from llmctl.files.folders import as_path, not_found, shards_of, shown
+from llmctl.planning import fact_cache, prompt_facts, resuming, verified
 from llmctl.planning.row_facts import with_row_facts
-from llmctl.settings import Settings
+from llmctl.planning.selection import NAMED
+from llmctl.settings.intent import LoadSettings
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,15 @@ class _Given:
         return not self.config and not self.is_script
 
     def is_for(self, name: str, adapter: Path) -> bool:
-        return self.owner == name if self.owner else bool(self.config and configs.writes_to(self.config, adapter))
+        return (
+            self.owner == name if self.owner else bool(self.config and trainer_configs.writes_to(self.config, adapter))
+        )
 
 
 class Records:
     """Gives each adapter of a load its record. `adapters` are those named at the start, by name."""
 
-    def __init__(self, settings: Settings, adapters: Mapping[str, Path]) -> None:
+    def __init__(self, settings: LoadSettings, adapters: Mapping[str, Path]) -> None:
         self.problems: list[Problem] = []
         self._settings = settings
         self._adapters = adapters
@@ -64,7 +66,7 @@ class Records:
     def _gathered(self, name: str, adapter: Path) -> TrainingRecord:
         files = self._files_for(name, adapter)
         own = read_record(adapter, recorded_config(adapter))
-        finds_more = not self._settings.follows_release
+        finds_more = not self._settings.intent.follows_release
         try:
             given = _from_given(files, adapter)
             if name in (followed := resuming.followed_facts(self._settings)):
@@ -87,7 +89,7 @@ class Records:
         try:
             given = _from_given(self._given, None)
             record = _with_rows(given, self._given)
-            if self._settings.follows_release:
+            if self._settings.intent.follows_release:
                 record = resuming.as_released(given, record)
         except LlmctlError as error:
             return TrainingRecord(problems=(as_problem(error),))
@@ -115,11 +117,11 @@ class Records:
         return self._nearby[run]
 
 
-def _with_options_heeded(problems: Iterable[Problem], settings: Settings) -> Iterator[Problem]:
+def _with_options_heeded(problems: Iterable[Problem], settings: LoadSettings) -> Iterator[Problem]:
     """Makes an error of each lack that would spoil every answer, or drops it if an option has made it good."""
     made_good = {"tokens_not_saved": bool(settings.tokenizer), "earlier_unnamed": bool(settings.model)}
     for problem in problems:
-        if problem.code not in made_good or settings.follows_release:
+        if problem.code not in made_good or settings.intent.follows_release:
             yield problem
         elif not made_good[problem.code]:
             yield replace(problem, severity="error")
@@ -127,12 +129,12 @@ def _with_options_heeded(problems: Iterable[Problem], settings: Settings) -> Ite
 
 def _from_nearby(adapter: Path, own: TrainingRecord, reads_scripts: bool) -> TrainingRecord:
     """Returns what the config that trained into this run says, or else the script or notebook that did."""
-    found = [config for config in configs.configs_of(adapter) if _could_have_left(config, own)]
+    found = [config for config in trainer_configs.configs_of(adapter) if _could_have_left(config, own)]
     if found:
         record = _agreed(found, adapter, "Name the one that training used with --trained-with.")
         message = f"{found[0].source} trains into {shown(find.run_of(adapter))}, so its settings are used."
         return record.over(TrainingRecord(problems=(Problem("note", "found_config", message),)))
-    is_run_by_command = known.has_own_templates(own) or (own.trainer_name == mlx.NAME and own.rows)
+    is_run_by_command = prompt_facts.has_own_templates(own) or (own.trainer_name == mlx.NAME and own.rows)
     if is_run_by_command or not reads_scripts:
         return TrainingRecord()
     record = scripts.read_nearby(adapter, fact_cache.cached)
@@ -174,7 +176,7 @@ def _given(text: str, adapters: Mapping[str, Path]) -> _Given:
         if os.path.exists(file):
             raise LlmctlError(f"{written} is not a file.", fix, code="file_not_found")
         raise not_found("file", written, fix)
-    config = None if scripts.is_script(file) else configs.given_config(file)
+    config = None if scripts.is_script(file) else trainer_configs.given_config(file)
     return _Given(owner, Path(os.path.abspath(file)), config)
 
 
@@ -194,7 +196,7 @@ def _from_given(files: Sequence[_Given], adapter: Path | None) -> TrainingRecord
 
 
 def _agreed(found: Sequence[Config], adapter: Path | None, fix: str) -> TrainingRecord:
-    records = [configs.read_config(config, adapter) for config in found]
+    records = [trainer_configs.read_config(config, adapter) for config in found]
     for config, record in zip(found, records, strict=True):
         ours, theirs = _values(records[0]), _values(record)
         if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
@@ -207,10 +209,10 @@ def _values(record: TrainingRecord) -> dict[str, object]:
     return {name: fact.value for name, fact in record.facts().items()}
 
 
-def _given_rows(files: Sequence[Path], record: TrainingRecord) -> Fact[tuple[Rows, ...]]:
+def _given_rows(files: Sequence[Path], record: TrainingRecord) -> Fact[tuple[RowFile, ...]]:
     """A file that the config also names is read by the config's columns."""
     named = {rows.path: rows for rows in record.rows.value} if record.rows else {}
-    rows = tuple(named.get(file) or Rows(name=shown(file), path=file) for file in files)
+    rows = tuple(named.get(file) or RowFile(name=shown(file), path=file) for file in files)
     return Fact(rows, "given", "--trained-with")
 
 
@@ -221,7 +223,7 @@ def trained_answers(record: TrainingRecord, *, only_if_named: bool) -> Iterable[
     return _answers_in(record.row_files)
 
 
-def _answers_in(files: list[Rows]) -> Iterator[str]:
+def _answers_in(files: list[RowFile]) -> Iterator[str]:
     from llmctl.data.training import examples_of
 
     for rows in files:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llmctl.adapters.trainer_log import TrainerLog, log_of
-from llmctl.plan import TrainingRecord
+from llmctl.core.training import TrainingRecord
 from llmctl.planning import fact_cache
 
 BY_LOSS = "the validation loss in the trainer's log"

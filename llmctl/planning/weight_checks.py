@@ -6,14 +6,17 @@ from dataclasses import replace
 from functools import cached_property
 
 from llmctl.adapters import keys
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.effect import check_effect
+from llmctl.bases.base import Base
 from llmctl.bases.untrained import twins_of
 from llmctl.bases.weights import open_weights, weight_files
-from llmctl.errors import LlmctlError, Problem, has_errors
-from llmctl.plan import Adapter, Base, Plan, PromptSpec
+from llmctl.core.errors import LlmctlError, Problem, has_errors
+from llmctl.core.request import BASE
+from llmctl.files.tensors import Tensor
+from llmctl.plan import Plan
 from llmctl.prompts.files import added_token_id
-from llmctl.request import BASE
-from llmctl.tensors import Tensor
+from llmctl.prompts.spec import PromptSpec
 
 _CODES = ("untrained", "no_effect", "untrained_turn_end")
 _HEADS = ("lm_head", "embed_out", "output_layer")
@@ -26,22 +29,22 @@ def check_weights(plan: Plan) -> Plan:
     if has_errors(plan.problems):
         return plan
     base = _BaseWeights(plan.base)
-    prompts = dict(plan.prompts)
-    problems_of = dict(plan.problems_of)
     found = []
     with suppress(LlmctlError, OSError):  # A file that cannot be read is for the load to report.
         for adapter in plan.adapters:
-            own = check_effect(adapter, base.get, bool(prompts[adapter.name].images))
-            problems_of[adapter.name] = [*problems_of.get(adapter.name, ()), *own]
+            model = plan.models[adapter.name]
+            own = check_effect(adapter, base.get, bool(model.prompt.images))
+            plan = plan.with_model(adapter.name, problems=(*model.problems, *own))
             found += own
         for owner in plan.adapters or [None]:
             name = owner.name if owner else BASE
-            if twins := _turn_end_twins(prompts[name], base.frozen_head(owner)):
-                spec = prompts[name]
-                prompts[name] = replace(spec, stop_ids=tuple(dict.fromkeys([*spec.stop_ids, *twins])))
+            spec = plan.models[name].prompt
+            if twins := _turn_end_twins(spec, base.frozen_head(owner)):
+                stop_ids = tuple(dict.fromkeys([*spec.stop_ids, *twins]))
+                plan = plan.with_model(name, prompt=replace(spec, stop_ids=stop_ids))
                 found.append(_untrained_turn_end(spec.stop_tokens[0], len(twins)))
     problems = [*found, *(problem for problem in plan.problems if problem.code not in _CODES)]
-    return replace(plan, prompts=prompts, problems=tuple(dict.fromkeys(problems)), problems_of=problems_of)
+    return replace(plan, problems=tuple(dict.fromkeys(problems)))
 
 
 def _turn_end_twins(spec: PromptSpec, head: Tensor | None) -> list[int]:

@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
 
 if TYPE_CHECKING:  # It imports numpy, and a --url client needs only this package's messages.
-    from llmctl.plan import PromptSpec
+    from llmctl.prompts.spec import PromptSpec
 
 
 def sample(spec: "PromptSpec", question: str = "Hello") -> str | None:
     """A rendered prompt to show; None if the template is out of reach or broken. Builds no tokenizer."""
+    from llmctl.core.request import Request
     from llmctl.prompts.files import read_folder
     from llmctl.prompts.template import ChatTemplate
-    from llmctl.request import Request
 
     if spec.template is None:
         return None

@@ -4,17 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.adapters.scripts import is_script
-from llmctl.errors import LlmctlError, Problem
-from llmctl.plan import PromptSpec, TrainingRecord
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.training import TrainingRecord
 from llmctl.prompts import jinja
 from llmctl.prompts.choose_template import Choice, TemplateChooser
 from llmctl.prompts.files import TokenizerFiles, read_folder
 from llmctl.prompts.formats.catalog import table_of
+from llmctl.prompts.spec import PromptSpec
 from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
 
 
 def choose_prompt(
-    settings: Settings, adapter_folder: Path | None, base_folder: Path | None, record: TrainingRecord | None = None
+    settings: LoadSettings, adapter_folder: Path | None, base_folder: Path | None, record: TrainingRecord | None = None
 ) -> tuple[PromptSpec, dict[str, str], list[Problem]]:
     """The spec; the reasons for its "tokenizer", "template", "system" and "stops"; and what is wrong.
 

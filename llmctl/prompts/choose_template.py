@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llmctl.errors import LlmctlError, Problem
-from llmctl.facts import SAVED_RECORD
-from llmctl.plan import TrainedTemplate, TrainingRecord
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.facts import SAVED_RECORD
+from llmctl.core.training import TrainedTemplate, TrainingRecord
 from llmctl.prompts import formats, jinja
 from llmctl.prompts.answers.reasoning import opens_reasoning
 from llmctl.prompts.files import TokenizerFiles, read_template
@@ -16,7 +16,7 @@ from llmctl.prompts.formats.catalog import table_of
 from llmctl.prompts.formats.compiler import expression, literal
 from llmctl.prompts.formats.format import Format
 from llmctl.prompts.messages import THINKING_SWITCHES
-from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
 
 _COMMON = "chatml, alpaca, markers, llama3, vicuna"
 OWN_NAMES = ("tokenizer_default", "jinja")  # Axolotl's names for the template that is saved with the tokenizer.
@@ -42,7 +42,7 @@ class Choice:
 class TemplateChooser:
     """Adds what is wrong to `problems`."""
 
-    settings: Settings
+    settings: LoadSettings
     found: dict[str, TokenizerFiles]  # Of "--tokenizer", the "adapter" and the "base".
     record: TrainingRecord
     variables: dict[str, Any]
@@ -163,7 +163,7 @@ class TemplateChooser:
         trained = dict(self._trained)
         if self.settings.template != "auto":
             trained["response_prefix"] = None
-        if self.settings.follows_release:  # 0.1.0 wrote earlier answers in that way for every run.
+        if self.settings.intent.follows_release:  # 0.1.0 wrote earlier answers in that way for every run.
             trained["last_answer_only"] = True
         try:
             return recorded.as_trained(key, trained)

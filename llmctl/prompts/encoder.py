@@ -4,9 +4,9 @@ import secrets
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from llmctl import limits
-from llmctl.errors import RequestError
-from llmctl.events import Prompt
+from llmctl.core import limits
+from llmctl.core.errors import RequestError
+from llmctl.core.events import Prompt
 from llmctl.prompts import formats
 from llmctl.prompts.formats.compiler import CUT
 from llmctl.prompts.messages import Chat

@@ -10,10 +10,10 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, NoReturn
 
-from llmctl import limits
-from llmctl.errors import RequestError, invalid, wrong_type
-from llmctl.images import Image, bad_image
-from llmctl.request import Message, Request
+from llmctl.core import limits
+from llmctl.core.errors import RequestError, invalid, wrong_type
+from llmctl.core.request import Message, Request
+from llmctl.files.images import Image, bad_image
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 TEXT_PARTS = ("text", "input_text", "output_text")

@@ -8,13 +8,14 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from llmctl import limits
-from llmctl.errors import LlmctlError, RequestError, summary
-from llmctl.images import Image, bad_image
-from llmctl.plan import ImageSpec, PromptSpec, Resize
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, RequestError, summary
+from llmctl.core.training import Resize
+from llmctl.files.images import Image, bad_image
 from llmctl.prompts.files import as_plain_utf8
 from llmctl.prompts.messages import IMAGE
-from llmctl.quiet import quiet_libraries
+from llmctl.prompts.spec import ImageSpec, PromptSpec
+from llmctl.system.quiet import quiet_libraries
 
 if TYPE_CHECKING:
     import PIL.Image

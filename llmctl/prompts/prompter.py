@@ -5,19 +5,19 @@ from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from llmctl.errors import LlmctlError, RequestError
-from llmctl.events import Prompt
-from llmctl.images import reads_no_images
-from llmctl.plan import PromptSpec
+from llmctl.core.errors import LlmctlError, RequestError
+from llmctl.core.events import Prompt
+from llmctl.core.request import Request, Sampling
+from llmctl.files.images import reads_no_images
 from llmctl.prompts import formats
 from llmctl.prompts.answers.format import AnswerFormat
 from llmctl.prompts.answers.reader import Reader
 from llmctl.prompts.encoder import PromptEncoder
 from llmctl.prompts.formats.compiler import standalone
 from llmctl.prompts.messages import Chat
+from llmctl.prompts.spec import PromptSpec
 from llmctl.prompts.template import ChatTemplate
 from llmctl.prompts.tokenizer import load_tokenizer
-from llmctl.request import Request, Sampling
 
 if TYPE_CHECKING:
     from llmctl.prompts.answers.grammar import Constraint

@@ -6,8 +6,8 @@ from typing import Any
 
 import xxhash
 
+from llmctl.core.request import Message
 from llmctl.prompts.messages import IMAGE
-from llmctl.request import Message
 
 
 def _joined(first: Message, second: Message, role: str) -> Message:

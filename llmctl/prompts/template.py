@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from llmctl.errors import RequestError
-from llmctl.plan import PromptSpec
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Message, Request
 from llmctl.prompts import formats, jinja, reshape
 from llmctl.prompts.answers.reasoning import THINK, opens_reasoning
 from llmctl.prompts.effort import nearest_effort
 from llmctl.prompts.jinja import ANSWER, SYSTEM, USER
 from llmctl.prompts.messages import REASONING_KEYS, THINKING_SWITCHES, Chat, read_chat, read_messages
-from llmctl.request import Message, Request
+from llmctl.prompts.spec import PromptSpec
 
 logger = logging.getLogger(__name__)
 logger.addHandler(logging.NullHandler())  # Python would otherwise print warnings to stderr.

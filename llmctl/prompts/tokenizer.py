@@ -17,11 +17,12 @@ from typing import Any
 import tokenizers
 import xxhash
 
-from llmctl import hardware, limits
-from llmctl.errors import LlmctlError, RequestError, summary
-from llmctl.folders import replacing
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, RequestError, summary
+from llmctl.files.folders import replacing
 from llmctl.prompts import files
 from llmctl.settings import cache_folder
+from llmctl.system import hardware
 
 _CACHE_VERSION = 1
 _BUILD = f"import pathlib, sys, {__name__} as own; own.load_tokenizer(pathlib.Path(sys.argv[1]))"
@@ -262,7 +263,7 @@ def _build(folder: Path, trust_remote_code: bool, path: Path) -> Tokenizer:
 
 
 def _from_transformers(folder: Path, trust_remote_code: bool) -> Any:
-    from llmctl.quiet import silence
+    from llmctl.system.quiet import silence
 
     silence()
     from transformers import AutoTokenizer

@@ -11,14 +11,14 @@ from typing import Any
 
 import xxhash
 
-from llmctl.errors import RequestError
-from llmctl.plan import PromptSpec
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Message, Request
 from llmctl.prompts import files, jinja
 from llmctl.prompts.answers import calls, reasoning
 from llmctl.prompts.messages import Chat
+from llmctl.prompts.spec import PromptSpec
 from llmctl.prompts.template import PROBE_TOOL, ChatTemplate
 from llmctl.prompts.tokenizer import Tokenizer
-from llmctl.request import Message, Request
 
 # Digits pass through a template's filters, such as tojson, unchanged. It is no secret: typing it forges nothing.
 BREAK = str(xxhash.xxh3_64_intdigest(b"a break in a turn marker"))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.remote import codec
 
 # The greeting keeps this form in every version, so that any two can tell each other apart.

@@ -4,20 +4,21 @@ import json
 from dataclasses import fields, replace
 from typing import Any
 
-from llmctl import errors, events
+from llmctl.core import errors, events
+from llmctl.core.facts import Fact, Setup
+from llmctl.core.request import Request, Sampling
 from llmctl.engine import base
-from llmctl.facts import Fact, Setup
 from llmctl.prompts.messages import has_images, with_image_urls
-from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 from llmctl.settings.begun import Begun, Demands
+from llmctl.settings.intent import LoadIntent, LoadSettings
 
 _RECORDS = {
     kind.__name__: kind
     for kind in (
         *(Settings, Request, Sampling, base.AdapterInfo, base.ModelInfo, base.EngineInfo, base.EngineStats),
         *(events.Prompt, events.Text, events.Reasoning, events.ToolCall, events.TokenScore, events.PromptScores),
-        *(events.Usage, events.Timing, events.Finish, Fact, Setup, Begun, Demands),
+        *(events.Usage, events.Timing, events.Finish, Fact, Setup, Begun, Demands, LoadSettings, LoadIntent),
     )
 }
 _ERRORS = {  # Narrowest first.

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from llmctl.core.errors import EngineGone, LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Request
 from llmctl.engine.stream import POLL_SECONDS
-from llmctl.errors import EngineGone, LlmctlError
 from llmctl.remote.channel import Channel
 from llmctl.remote.peer import Peer
 from llmctl.remote.stream import RemoteStream
-from llmctl.reporter import Reporter
-from llmctl.request import Request
 
 
 class Connection:

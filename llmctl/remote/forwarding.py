@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from typing import Any
 
+from llmctl.core.events import Prompt
+from llmctl.core.request import Request
 from llmctl.engine.base import Engine
-from llmctl.events import Prompt
-from llmctl.request import Request
 
 CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "load_adapter", "unload_adapter")
 

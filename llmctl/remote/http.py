@@ -9,10 +9,11 @@ from typing import Any
 
 import httpx2
 
-from llmctl import __version__, limits
-from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError
+from llmctl import __version__
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, LlmctlError, RequestError, UsageError
+from llmctl.core.request import Json
 from llmctl.remote.stream import RemoteStream
-from llmctl.request import Json
 from llmctl.settings import URL_KEY_VARIABLE
 from llmctl.settings.exposure import is_loopback
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from llmctl.errors import GenerationError
-from llmctl.events import Event, Finish, FinishReason, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
-from llmctl.request import Json, Request
+from llmctl.core.errors import GenerationError
+from llmctl.core.events import Event, Finish, FinishReason, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
+from llmctl.core.request import Json, Request
 
 _NO_ID = -1  # Replies name tokens by their text.
 

@@ -11,9 +11,10 @@ from collections import deque
 from contextlib import suppress
 from typing import IO, Any, cast
 
-from llmctl import __version__, limits
+from llmctl import __version__
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone
 from llmctl.engine.stream import POLL_SECONDS
-from llmctl.errors import EngineGone
 from llmctl.remote.channel import GREETING
 
 

@@ -3,12 +3,12 @@
 from contextlib import ExitStack
 from typing import Any
 
+from llmctl.core.request import Request
 from llmctl.engine.base import Engine, EngineInfo, EngineStats
 from llmctl.engine.stream import Stream
 from llmctl.remote.connection import Connection
 from llmctl.remote.forwarding import ForwardingEngine
 from llmctl.remote.stream import RemoteStream
-from llmctl.request import Request
 
 
 def open_piped(connection: Connection, call: str, *args: Any, serving: bool = False) -> Engine:

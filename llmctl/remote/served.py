@@ -4,15 +4,17 @@ import os
 import time
 from dataclasses import dataclass, replace
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.digest import digest
+from llmctl.core.errors import EngineGone, LlmctlError
+from llmctl.core.facts import Setup
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import BASE, Json, Sampling
 from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
-from llmctl.errors import EngineGone, LlmctlError
-from llmctl.facts import Setup
-from llmctl.fingerprint import digest, v1
+from llmctl.fingerprint import v1
 from llmctl.remote.http import Http, RetryableError
-from llmctl.reporter import Reporter
-from llmctl.request import BASE, Json, Sampling
 from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Served:
     is_llmctl: bool
 
 
-def discover(http: Http, settings: Settings, reporter: Reporter) -> Served:
+def discover(http: Http, settings: LoadSettings, reporter: Reporter) -> Served:
     wanted = _wanted(settings)
     try:
         cards = {card["id"]: card for card in _wait_for_cards(http, bool(wanted), reporter)}
@@ -144,12 +146,12 @@ def _described(own: Json, context: int | None = None) -> EngineInfo:
     )
 
 
-def _other(cards: dict[str, Json], settings: Settings, default: str) -> Served:
+def _other(cards: dict[str, Json], settings: LoadSettings, default: str) -> Served:
     """vLLM gives each adapter a parent. Elsewhere, --adapter and --model say which is which."""
     parents = {name: card["parent"] for name, card in cards.items() if card.get("parent")}
     names = list(dict.fromkeys([*settings.adapters, *parents]))
     base = next((name for name in (settings.model, parents.get(default), default) if name and name not in names), None)
-    if settings.comparing and base not in (settings.model, *parents.values()):
+    if settings.intent.comparing and base not in (settings.model, *parents.values()):
         base = None  # It is only the first in the list, and may well be a fine-tuned GGUF.
     card = cards.get(default, {})
     context = card.get("max_model_len") or cards.get(base or "", {}).get("max_model_len")

@@ -6,13 +6,14 @@ import subprocess
 from dataclasses import replace
 from typing import Any
 
-from llmctl import __version__, limits
+from llmctl import __version__
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, UsageError
+from llmctl.core.reporter import Reporter
 from llmctl.engine.base import Engine
-from llmctl.errors import EngineGone, UsageError
 from llmctl.remote.connection import Connection
 from llmctl.remote.peer import Peer
 from llmctl.remote.piped import open_piped
-from llmctl.reporter import Reporter
 from llmctl.settings import REMOTE_FIELDS, Settings
 
 # As scp does: what a config sets up for logins would break a pipe, or open ports.

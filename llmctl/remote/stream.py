@@ -3,8 +3,8 @@
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 
+from llmctl.core.events import Event, Finish, Generation, Prompt, Usage
 from llmctl.engine.stream import POLL_SECONDS, Stream
-from llmctl.events import Event, Finish, Generation, Prompt, Usage
 
 
 class RemoteStream(Stream):

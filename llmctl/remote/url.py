@@ -5,19 +5,20 @@ import threading
 import time
 from dataclasses import replace
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
+from llmctl.core.events import Event, Finish, Prompt, PromptScores, TokenScore
+from llmctl.core.reporter import Reporter, throttled
+from llmctl.core.request import BASE, Json, Request, Sampling
 from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
-from llmctl.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
-from llmctl.events import Event, Finish, Prompt, PromptScores, TokenScore
 from llmctl.prompts.messages import has_images, is_system, with_image_urls
 from llmctl.remote.http import Http, RetryableError, SilenceError
 from llmctl.remote.openai import Reply, body_of
 from llmctl.remote.served import as_chosen, discover, has_busy_slots, has_changed
 from llmctl.remote.stream import RemoteStream
-from llmctl.reporter import Reporter, throttled
-from llmctl.request import BASE, Json, Request, Sampling
 from llmctl.settings import LOAD_OPTIONS, OPTIONS, Settings
+from llmctl.settings.intent import LoadSettings
 
 _RAW_TOKENS = 1024  # OpenAI's own default for /completions is 16.
 
@@ -25,7 +26,7 @@ _RAW_TOKENS = 1024  # OpenAI's own default for /completions is 16.
 class UrlEngine(Engine):
     """Sends each request over HTTP on a thread of its own, and retries it while the server cannot answer."""
 
-    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+    def __init__(self, settings: LoadSettings, reporter: Reporter) -> None:
         _refuse_load_options(settings)
         self._settings, self._note = settings, throttled(reporter.note)
         self._http = Http(settings.url or "", settings.api_key)

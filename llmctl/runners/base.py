@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from llmctl.plan import Adapter
-from llmctl.request import Sampling
+from llmctl.adapters.adapter import Adapter
+from llmctl.core.request import Sampling
 
 if TYPE_CHECKING:
     from llmctl.prompts.processor import PlacedImage

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from llmctl import hardware, limits
-from llmctl.errors import LlmctlError
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.system import hardware
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "auto": torch.float32}
 

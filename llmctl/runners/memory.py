@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from llmctl import hardware
+from llmctl.system import hardware
 
 T = TypeVar("T")
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from llmctl.request import Sampling
+from llmctl.core.request import Sampling
 from llmctl.runners.base import Draw, Outcome, Score, Work
 
 Row = tuple[int, int]  # An index into the works, and a position in that work's tokens.

@@ -7,16 +7,14 @@ from typing import Literal
 
 import platformdirs
 
-from llmctl.errors import UsageError
-from llmctl.request import Sampling
-from llmctl.settings.begun import Begun
+from llmctl.core.errors import UsageError
+from llmctl.core.precision import Dtype
+from llmctl.core.request import Sampling
+from llmctl.settings.begun import Begun as Begun
 from llmctl.settings.options import Option, option, options_of
 
 Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
-Dtype = Literal["auto", "bf16", "fp16", "fp32"]
-TORCH_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # As configs name them.
 RunnerName = Literal["auto", "fast", "transformers"]
-Found = Literal["adapter", "model", "starter"]
 URL_KEY_VARIABLE = "LLMCTL_URL_API_KEY"
 _DEVICES = r"auto|cpu|mps|cuda(:[0-9]{1,3})?"
 
@@ -89,24 +87,6 @@ class Settings:
     replicas: int | None = option(None, "N", "How many engines run on it. The default is 1.", min=1, place="ray")
 
     sampling: Sampling = field(default_factory=Sampling)  # Defaults for requests.
-    origin: str | None = None  # Where `adapters` and `model` came from, if not from flags: a variable or a file.
-    named: str | None = None  # The model's name in a settings file, if it has one.
-    # What was found to load, if neither an adapter nor a model was named.
-    found: Found | None = field(default=None, compare=False, repr=False)
-    # With nothing named and no run here, the starter model may answer.
-    allows_starter: bool = field(default=False, compare=False, repr=False)
-    # Results are set against the base's, so no model of a server may be taken for the base on a guess.
-    comparing: bool = field(default=False, compare=False, repr=False)
-    serving: bool = field(default=False, compare=False, repr=False)  # Others' requests will share the engine.
-    only_images: bool = field(default=False, compare=False, repr=False)  # No prompt will be text alone.
-    begun: Begun | None = field(default=None, compare=False, repr=False)  # For a batch that resumes.
-    # The fields, sampling's too, that flags or variables set. It lets `--quant auto` overrule a file.
-    given: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
-
-    @property
-    def follows_release(self) -> bool:
-        """Whether to plan as 0.1.0 did, for a batch that it began. It found out less of training, and kept no facts."""
-        return bool(self.begun and self.begun.is_followed and self.begun.facts is None)
 
 
 # The fields of Sampling that have flags. It checks its own values.

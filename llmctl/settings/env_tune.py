@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from llmctl.errors import UsageError
-from llmctl.settings import OPTIONS, TORCH_DTYPES, Dtype
+from llmctl.core.errors import UsageError
+from llmctl.core.precision import TORCH_DTYPES, Dtype
+from llmctl.settings import OPTIONS
 from llmctl.settings.files import Files, read_text
 from llmctl.settings.options import Option
 from llmctl.settings.server import SERVER

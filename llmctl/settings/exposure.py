@@ -7,7 +7,7 @@ may close the server, but only a flag or a variable opens it to other machines o
 import ipaddress
 import re
 
-from llmctl.reporter import Reporter
+from llmctl.core.reporter import Reporter
 from llmctl.settings.options import Values
 from llmctl.settings.server import SERVER, ServerSettings
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from llmctl import folders, limits
-from llmctl.errors import LlmctlError, UsageError
-from llmctl.request import Sampling
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.request import Sampling
+from llmctl.files import folders
 from llmctl.settings.options import Values
 
 CHOICE = ("adapters", "model")

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from llmctl import limits
-from llmctl.errors import UsageError
-from llmctl.folders import as_path, not_found
+from llmctl.core import limits
+from llmctl.core.errors import UsageError
+from llmctl.files.folders import as_path, not_found
 from llmctl.settings.options import option, options_of
 
 

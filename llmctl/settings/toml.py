@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llmctl.errors import RequestError, UsageError
-from llmctl.request import Sampling
+from llmctl.core.errors import RequestError, UsageError
+from llmctl.core.request import Sampling
 from llmctl.settings import MODEL, OPTIONS, REMOTE_FIELDS
 from llmctl.settings.files import SAMPLING_FIELDS, Files, choice_in, read_text
 from llmctl.settings.options import Option, Values

@@ -1,6 +1,6 @@
 """The fields that every protocol takes beside its own, as vLLM and llama.cpp name them."""
 
-from llmctl.request import Json
+from llmctl.core.request import Json
 from llmctl.wire.fields import optional, refuse
 from llmctl.wire.forms import read_form
 

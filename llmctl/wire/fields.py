@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from llmctl.errors import RequestError, invalid, wrong_type
-from llmctl.events import Finish
-from llmctl.request import Json
+from llmctl.core.errors import RequestError, invalid, wrong_type
+from llmctl.core.events import Finish
+from llmctl.core.request import Json
 
 
 def unsupported(param: str, fix: str | None = None, subcode: str | None = None) -> RequestError:

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from llmctl.errors import RequestError, invalid
-from llmctl.request import Json, clean_choices
+from llmctl.core.errors import RequestError, invalid
+from llmctl.core.request import Json, clean_choices
 from llmctl.wire.fields import one_of, optional, required, unsupported
 
 _ANY_OBJECT = {"type": "object"}

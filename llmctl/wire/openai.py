@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from llmctl import limits
-from llmctl.errors import RequestError, invalid
-from llmctl.events import Finish, Generation, TokenScore, Usage
+from llmctl.core import limits
+from llmctl.core.errors import RequestError, invalid
+from llmctl.core.events import Finish, Generation, TokenScore, Usage
+from llmctl.core.request import Json, Request, Sampling, check_number
 from llmctl.prompts.messages import text_of
-from llmctl.request import Json, Request, Sampling, check_number
 from llmctl.wire.extensions import read_extensions
 from llmctl.wire.fields import one_of, optional, refuse, required, unsupported
 from llmctl.wire.forms import format_schema

@@ -1,7 +1,7 @@
 """Whether a model thinks, and how hard, in the spellings of each provider's API."""
 
+from llmctl.core.request import Json
 from llmctl.prompts.messages import THINKING_SWITCHES
-from llmctl.request import Json
 from llmctl.wire.fields import optional
 
 _KWARGS = "chat_template_kwargs"

@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from starlette.exceptions import HTTPException
 
-from llmctl import limits
-from llmctl.errors import invalid
+from llmctl.core import limits
+from llmctl.core.errors import invalid
 from llmctl.serve.guards import Body
 from llmctl.wire.fields import required
 

@@ -16,11 +16,11 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from llmctl import limits
 from llmctl.batch.jobs import converse
 from llmctl.batch.output import Output
 from llmctl.batch.window import in_order
-from llmctl.request import Request
+from llmctl.core import limits
+from llmctl.core.request import Request
 from support import echo
 from support.cli import invoke
 from support.echo import EchoEngine
@@ -60,7 +60,7 @@ def generate(tmp_path, monkeypatch):
         if rows is not None:
             write_rows(tmp_path / "in.jsonl", rows)
         opened = EchoEngine() if engine is True else engine
-        monkeypatch.setattr("llmctl.open.open_engine", lambda *_: opened or pytest.fail("The model was loaded."))
+        monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: opened or pytest.fail("The model was loaded."))
         return invoke("generate", "-i", "in.jsonl", *args, cwd=tmp_path)
 
     return generate
@@ -92,7 +92,7 @@ def test_a_useless_file_loads_no_model(generate, tmp_path, rows, message):
 
 
 def test_pipes(monkeypatch, tmp_path):
-    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: EchoEngine())
     done = invoke("generate", "-i", "-", input="prompt;id\r\n猫 a;1\r\n".encode("utf-16"), cwd=tmp_path)
     assert json.loads(done.stdout)["generation"]["text"] == "猫 A"
     assert done.returncode == 0 and not os.listdir(tmp_path)
@@ -285,13 +285,13 @@ def test_rows_that_ran_out_of_memory_are_tried_again_and_no_others(generate, out
 
 def test_a_batch_on_a_card_asks_for_the_precision_that_it_began_with(tmp_path, out, monkeypatch):
     def open_engine(settings, reporter):
-        asked.append(settings.begun and (settings.begun.quant or "unknown"))
+        asked.append(settings.intent.begun and (settings.intent.begun.quant or "unknown"))
         engine = EchoEngine(lasts=1)
         engine._info = replace(engine.info, device="cuda:0", quant="nf4")
         return engine
 
     asked, source = [], write_rows(tmp_path / "in.jsonl", numbered(5))
-    monkeypatch.setattr("llmctl.open.open_engine", open_engine)
+    monkeypatch.setattr("llmctl.api.open.open_engine", open_engine)
     for flags in ([], [], ["--overwrite"]):
         invoke("generate", "-i", source, *flags)
     record = out.with_name(f"{out.name}.resume")

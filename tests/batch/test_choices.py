@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from llmctl.errors import RequestError
-from llmctl.request import Request, Sampling
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Request, Sampling
 from support.cli import invoke
 from support.folders import open_exact
 from support.tiny import make_tokenizer, reference_logprobs, reference_model

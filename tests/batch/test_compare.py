@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from llmctl import loader
+from llmctl.core.events import TokenScore
+from llmctl.core.reporter import SILENT
 from llmctl.evaluate import drift
-from llmctl.events import TokenScore
-from llmctl.reporter import SILENT
 from support.cli import invoke
 from support.echo import EchoEngine
 from support.folders import open_exact
@@ -220,14 +220,14 @@ SERVER = ("--url", "http://127.0.0.1:1")  # Never reached: the tests put an engi
 
 
 def test_with_no_loss_labels_are_ranked_by_a_metric_that_the_table_has(monkeypatch, tmp_path):
-    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: EchoEngine())
     rows = saved(tmp_path / "rows.jsonl", [{"prompt": "yes", "answer": "yes"}] * 4)
     done = invoke("compare", "-i", rows, *SERVER, "--json")
     assert json.loads(done.stdout)["ranked_by"] == "accuracy" and "chrF" not in done.stderr
 
 
 def test_an_engine_that_cannot_score(monkeypatch, tmp_path):
-    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: EchoEngine())
     rows = saved(tmp_path / "rows.jsonl", [{"prompt": "a<b>", "answer": "A<B>"}, {"prompt": "1", "answer": "1"}])
     done = invoke("compare", "-i", rows, *SERVER, "--json", "--report", tmp_path / "r.html")
     assert [
@@ -240,7 +240,7 @@ def test_an_engine_that_cannot_score(monkeypatch, tmp_path):
 
 
 def test_the_encoding_of_the_rows_can_be_named(monkeypatch, tmp_path):
-    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: EchoEngine())
     (tmp_path / "rows.csv").write_bytes("question,answer\nЯ,да\n".encode("koi8-r"))
     done = invoke("compare", "-i", "rows.csv", *SERVER, "--encoding", "koi8-r", "--rows", "out.jsonl", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -248,7 +248,7 @@ def test_the_encoding_of_the_rows_can_be_named(monkeypatch, tmp_path):
 
 
 def test_rows_without_references_are_not_ranked(monkeypatch, tmp_path):
-    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: EchoEngine())
     done = invoke("compare", "-i", "-", *SERVER, "--report", tmp_path / "r.html", input="Hi\n")
     assert done.returncode == 0 and "not ranked" in done.stdout and "HI" in Page(tmp_path / "r.html").texts
 

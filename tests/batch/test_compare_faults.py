@@ -8,8 +8,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from llmctl import loader, planning
-from llmctl.errors import EngineGone, LlmctlError
+from llmctl import loader
+from llmctl.core.errors import EngineGone, LlmctlError
+from llmctl.evaluate import load_groups
 from support.cli import invoke
 from support.given import compare_given, right_in
 from support.tiny import make_adapter
@@ -95,7 +96,7 @@ def test_a_checkpoint_that_is_whole_a_moment_later_is_compared(run, whole, monke
     weights = run / "checkpoint-2" / WEIGHTS
     saved = weights.read_bytes()
     weights.write_bytes(saved[:-100])
-    plan = planning.plan
+    plan = load_groups.make_plan
 
     def plan_then_finish_saving(*arguments):
         planned = plan(*arguments)
@@ -103,7 +104,7 @@ def test_a_checkpoint_that_is_whole_a_moment_later_is_compared(run, whole, monke
             weights.write_bytes(saved)
         return planned
 
-    monkeypatch.setattr(planning, "plan", plan_then_finish_saving)
+    monkeypatch.setattr(load_groups, "make_plan", plan_then_finish_saving)
     done = compare("--checkpoints", run)
     assert done.returncode == 0 and losses_of(done) == losses_of(whole)
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from llmctl.facts import Fact, Setup
+from llmctl.core.facts import Fact, Setup
 from support.given import TRUTH, compare_given, right_in
 
 KNOWN = Setup(

@@ -7,8 +7,8 @@ import pytest
 
 from llmctl.batch.output import Output
 from llmctl.batch.run import Batch
+from llmctl.core.errors import LlmctlError
 from llmctl.data.input_file import InputFile
-from llmctl.errors import LlmctlError
 from support.echo import EchoEngine
 
 ANSWERED = {"generation": {"text": "Earlier", "finish_reason": "stop"}}

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pytest
 from pyarrow import ipc, parquet
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
 from llmctl.data.input_file import InputFile
-from llmctl.errors import LlmctlError
 from support.cli import invoke
 from support.echo import EchoEngine
 from support.folders import Listener
@@ -65,7 +65,7 @@ def fields_of(path, **options):
 
 @pytest.fixture
 def generate(tmp_path, monkeypatch):
-    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: EchoEngine())
     return lambda *args, **options: invoke("generate", *args, cwd=tmp_path, **options)
 
 

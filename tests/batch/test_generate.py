@@ -82,7 +82,7 @@ def test_schema(tiny_adapter, tmp_path, wrapped):
 
 
 def test_variables_stand_for_a_batchs_flags_and_one_prompt_ignores_them(monkeypatch, tmp_path):
-    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: EchoEngine())
     (tmp_path / "in.txt").write_text("row\n", encoding="utf-8")
     env = {"LLMCTL_INPUT": "in.txt", "LLMCTL_OUTPUT": "out.csv", "LLMCTL_JSON": 1}
     assert json.loads(invoke("generate", "hi", env=env, cwd=tmp_path).stdout)["text"] == "HI"

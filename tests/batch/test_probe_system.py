@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from llmctl.planning.suspects import suspects_of
+from llmctl.planning.probe_candidates import suspects_of
 from support import training
 from support.cli import invoke
 from support.folders import plan_for, write_json, write_yaml
@@ -49,8 +49,8 @@ def test_it_finds_the_system_prompt_of_a_config_nearby_and_saves_it(probe):
     assert f"Use: --template llamafactory:smollm2 --system '{training.SHOUT}' --quant none" in done.stdout
     assert str(Path("configs/b.yaml")) in done.stdout and "undecided" not in done.stdout
     plan = plan_for("moved")
-    assert plan.prompts["moved"].system == training.SHOUT and not plan.problems
-    assert plan.records["moved"].system.status == "guessed"
+    assert plan.models["moved"].prompt.system == training.SHOUT and not plan.problems
+    assert plan.models["moved"].record.system.status == "guessed"
 
 
 def test_a_system_prompt_that_the_rows_share_is_advised(probe):

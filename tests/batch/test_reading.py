@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmctl import limits
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
 from llmctl.data import columns
 from llmctl.data.columns import Chosen
 from llmctl.data.input_file import InputFile
 from llmctl.data.rows import rows_of
-from llmctl.errors import LlmctlError
 
 ROWS = [
     {"prompt": "天空为什么是蓝色的？", "answer": "因为散射, 大概"},

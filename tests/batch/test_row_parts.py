@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmctl.core.errors import RequestError
 from llmctl.data.columns import Chosen
 from llmctl.data.conversations import structured
 from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import example_of
 from llmctl.data.rows import rows_of
-from llmctl.errors import RequestError
 
 
 def said(role, content):

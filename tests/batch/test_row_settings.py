@@ -7,14 +7,14 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from llmctl.core.errors import RequestError
+from llmctl.core.facts import Fact, Setup
+from llmctl.core.reporter import SILENT
+from llmctl.core.request import Sampling
 from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import example_of
 from llmctl.engine.base import ModelInfo
-from llmctl.errors import RequestError
 from llmctl.evaluate.scoring import read_rows
-from llmctl.facts import Fact, Setup
-from llmctl.reporter import SILENT
-from llmctl.request import Sampling
 from support.cli import invoke
 from support.echo import EchoEngine
 
@@ -29,7 +29,7 @@ def generate(tmp_path, monkeypatch):
     def generate(*args, engine=None, **options):
         engine = engine or EchoEngine()
         opened = []
-        monkeypatch.setattr("llmctl.open.open_engine", lambda settings, _: opened.append(settings) or engine)
+        monkeypatch.setattr("llmctl.api.open.open_engine", lambda settings, _: opened.append(settings) or engine)
         done = invoke("generate", *args, cwd=tmp_path, **options)
         done.requests = engine.requests
         done.settings = opened[0] if opened else None

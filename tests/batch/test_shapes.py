@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Sampling
 from llmctl.data.columns import Chosen
 from llmctl.data.examples import Reading
 from llmctl.data.layouts import example_of
-from llmctl.errors import RequestError
 from llmctl.prompts.messages import read_messages
-from llmctl.request import Sampling
 
 
 def said(role, content):

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from llmctl.core.errors import LlmctlError
 from llmctl.data.columns import Chosen
 from llmctl.data.input_file import InputFile
 from llmctl.data.spreadsheet import write_table
-from llmctl.errors import LlmctlError
 from support.folders import Listener
 
 TABLE = [["id", "question", "gold"], ["1", "Capital of France?", "Paris"], ["2", "Capital of Peru?", "Lima"]]

@@ -10,10 +10,10 @@ import sys
 
 import pytest
 
+from llmctl.core.errors import LlmctlError
 from llmctl.data.input_file import InputFile
-from llmctl.errors import LlmctlError
-from llmctl.folders import read_text
-from llmctl.text import decode, encoding_of
+from llmctl.files.folders import read_text
+from llmctl.files.text import decode, encoding_of
 from support.cli import invoke
 from support.echo import EchoEngine
 
@@ -136,7 +136,7 @@ def test_a_stray_byte_long_before_any_other_accent_spoils_only_its_own_line():
 
 
 def test_an_encoding_can_be_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: EchoEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: EchoEngine())
     (tmp_path / "a.csv").write_bytes("prompt\nГде вокзал?\n".encode("cp1251"))
 
     def generate(name):
@@ -156,7 +156,7 @@ def test_a_small_file_is_refused_and_not_patched(tmp_path):
 
 
 def test_the_library_prints_no_guess():
-    code = "from llmctl.text import decode; print(len(decode(b'caf\\xe9 cr\\xe8me', 'a.txt')))"
+    code = "from llmctl.files.text import decode; print(len(decode(b'caf\\xe9 cr\\xe8me', 'a.txt')))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout.strip(), done.stderr) == ("10", "")
 

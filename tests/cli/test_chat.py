@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from llmctl.errors import RequestError
+from llmctl.core.errors import RequestError
 from support.cli import invoke
 from support.scripted import ScriptedEngine
 
@@ -18,7 +18,7 @@ def engine(monkeypatch):
         engine.settings = settings
         return engine
 
-    monkeypatch.setattr("llmctl.open.open_engine", open_engine)
+    monkeypatch.setattr("llmctl.api.open.open_engine", open_engine)
     return engine
 
 

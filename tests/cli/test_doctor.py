@@ -3,10 +3,12 @@ import os
 
 import pytest
 
-from llmctl import __version__, doctor, hardware, libraries
-from llmctl.hardware import Gpu
-from llmctl.selfcheck import supervisor
-from llmctl.selfcheck.verdict import Result, Verdict
+from llmctl import __version__
+from llmctl.api import doctor
+from llmctl.planning.selfcheck import supervisor
+from llmctl.planning.selfcheck.verdict import Result, Verdict
+from llmctl.system import hardware, libraries
+from llmctl.system.hardware import Gpu
 from support.cli import invoke, run
 
 NO_CARD = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}

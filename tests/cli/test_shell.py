@@ -10,8 +10,8 @@ import pytest
 from llmctl import __version__
 from llmctl.cli import main
 from llmctl.cli.console import ConsoleReporter
-from llmctl.errors import LlmctlError
-from llmctl.folders import quoted_for_cmd
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import quoted_for_cmd
 from llmctl.settings import MODEL, SAMPLING, Settings
 from support.cli import COMMAND, invoke, run
 from support.scripted import ScriptedEngine
@@ -23,7 +23,7 @@ TESTS = os.path.dirname(os.path.dirname(__file__))
 @pytest.fixture
 def settings_of(monkeypatch, tmp_path):
     seen = []
-    monkeypatch.setattr("llmctl.open.open_engine", lambda settings, _: seen.append(settings) or ScriptedEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda settings, _: seen.append(settings) or ScriptedEngine())
 
     def settings_of(*flags, **env):
         done = invoke("chat", *flags, env=env, cwd=tmp_path)
@@ -77,13 +77,13 @@ def test_every_option_has_a_variable_named_after_its_flag(name):
 def test_adapter_paths_in_a_variable_survive(settings_of):
     settings = settings_of(LLMCTL_ADAPTER=r"C:\my runs\第一; b=D:\two", LLMCTL_MODEL="org/base")
     assert settings.adapters == (r"C:\my runs\第一", r"b=D:\two")
-    assert settings.origin == "LLMCTL_ADAPTER and LLMCTL_MODEL"
+    assert settings.intent.origin == "LLMCTL_ADAPTER and LLMCTL_MODEL"
 
 
 @pytest.mark.parametrize(("flag", "wanted"), [("-a", (("x",), None, None)), ("--model-path", ((), "x", None))])
 def test_either_flag_sets_both_variables_aside(settings_of, flag, wanted):
     settings = settings_of(flag, "x", LLMCTL_ADAPTER="other", LLMCTL_MODEL="other")
-    assert (settings.adapters, settings.model, settings.origin) == wanted
+    assert (settings.adapters, settings.model, settings.intent.origin) == wanted
 
 
 def test_flags_then_variables_then_files(settings_of, tmp_path):
@@ -131,7 +131,7 @@ def test_failures_show_a_traceback_only_with_debug(monkeypatch, error, code, std
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("llmctl.open.open_engine", fail)
+    monkeypatch.setattr("llmctl.api.open.open_engine", fail)
     done = invoke("chat")
     assert (done.returncode, done.stdout, done.stderr) == (code, "", stderr)
     for debugged in (invoke("--debug", "chat"), invoke("chat", "--debug"), invoke("chat", env={"LLMCTL_DEBUG": "1"})):
@@ -204,7 +204,7 @@ def test_what_cannot_apply_with_url_is_set_aside_unless_it_is_a_flag(settings_of
 @pytest.mark.parametrize(("flags", "device"), [((), "cuda"), (("--device", "cuda:1"), "cuda:1")])
 def test_a_card_of_this_machine_is_not_asked_of_ray(monkeypatch, tmp_path, flags, device):
     seen = []
-    monkeypatch.setattr("llmctl.open.open_engine", lambda settings, _: seen.append(settings) or ScriptedEngine())
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda settings, _: seen.append(settings) or ScriptedEngine())
     invoke("generate", "Hi", "--ray", "local", *flags, env={"LLMCTL_DEVICE": "cuda:1"}, cwd=tmp_path)
     assert seen[0].device == device
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from llmctl import loader
+from llmctl.adapters.adapter import Adapter
+from llmctl.core.errors import RequestError
+from llmctl.core.request import BASE, Request, Sampling
 from llmctl.engine.base import EngineInfo, ModelInfo
-from llmctl.engine.local import LocalEngine, Model
+from llmctl.engine.local import LoadedModel, LocalEngine
 from llmctl.engine.sequence import CACHE_BLOCK
-from llmctl.errors import RequestError
-from llmctl.plan import Adapter
+from llmctl.planning.planner import make_plan
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import BASE, Request, Sampling
 from llmctl.settings import Settings
 from support.folders import open_exact
 from support.ledger import LedgerRunner, alone
@@ -24,7 +24,7 @@ OWN = ModelInfo(Sampling(max_tokens=1))
 
 @pytest.fixture(scope="module")
 def spec(tiny_base):
-    return loader.plan(Settings(model=str(tiny_base))).prompts[BASE]
+    return make_plan(Settings(model=str(tiny_base))).models[BASE].prompt
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def opened(spec):
     @contextmanager
     def open_on(runner):
         info = EngineInfo(default="tiny", base_name="tiny")
-        with LocalEngine(runner, info, Model("tiny", None, spec, OWN), Prompter, None) as engine:
+        with LocalEngine(runner, info, LoadedModel("tiny", None, spec, OWN), Prompter, None) as engine:
             yield engine
 
     return open_on
@@ -145,7 +145,7 @@ def test_adapters_that_differ_only_in_how_rows_were_encoded_do_not_share_a_promp
         models = []
         for name, whole_rows in (("a", False), ("b", True), ("c", True)):
             adapter = Adapter(name=name, path=Path(name), format="peft", config={}, tensors={}, digest=name)
-            models.append(Model(name, adapter, replace(spec, whole_rows=whole_rows), OWN))
+            models.append(LoadedModel(name, adapter, replace(spec, whole_rows=whole_rows), OWN))
             engine.attach(models[-1])
     assert [model.prompter.spec.whole_rows for model in models] == [False, True, True]
     assert models[1].prompter is models[2].prompter

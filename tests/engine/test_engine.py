@@ -8,14 +8,14 @@ from unittest import mock
 
 import pytest
 
-from llmctl import loader
+from llmctl.adapters.adapter import Adapter
+from llmctl.core.errors import EngineGone, GenerationError, RequestError
+from llmctl.core.events import Finish, Usage
+from llmctl.core.request import BASE, Request, Sampling
 from llmctl.engine.base import EngineInfo, ModelInfo
-from llmctl.engine.local import LocalEngine, Model
-from llmctl.errors import EngineGone, GenerationError, RequestError
-from llmctl.events import Finish, Usage
-from llmctl.plan import Adapter
+from llmctl.engine.local import LoadedModel, LocalEngine
+from llmctl.planning.planner import make_plan
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import BASE, Request, Sampling
 from llmctl.settings import Settings
 from support.ledger import LedgerRunner, alone, next_token
 from support.server import PARROT
@@ -28,16 +28,16 @@ def runner():
 
 @pytest.fixture
 def engine(runner, tiny_base):
-    spec = loader.plan(Settings(model=str(tiny_base))).prompts[BASE]
+    spec = make_plan(Settings(model=str(tiny_base))).models[BASE].prompt
 
     own = ModelInfo(Sampling(max_tokens=10))
 
     def read_adapter(name, path):
         adapter = Adapter(name=name, path=Path(path), format="peft", config={}, tensors={}, digest=path)
-        return Model(name, adapter, spec, own), []
+        return LoadedModel(name, adapter, spec, own), []
 
     info = EngineInfo(default="tiny", base_name="tiny")
-    with LocalEngine(runner, info, Model("tiny", None, spec, own), Prompter, read_adapter) as engine:
+    with LocalEngine(runner, info, LoadedModel("tiny", None, spec, own), Prompter, read_adapter) as engine:
         yield engine
 
 

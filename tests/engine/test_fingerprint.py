@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from llmctl.core.digest import digest
+from llmctl.core.precision import Precision
+from llmctl.core.request import Sampling
 from llmctl.engine.base import ModelInfo
-from llmctl.fingerprint import digest, templates, v1
+from llmctl.fingerprint import templates, v1
 from llmctl.fingerprint.model import of_model, of_weights
-from llmctl.plan import Precision
 from llmctl.prompts import formats
-from llmctl.request import Sampling
 from support.cli import invoke
 from support.echo import EchoEngine
 from support.families import make_family
@@ -44,11 +45,14 @@ def test_a_new_field_counts_only_once_it_is_used(tiny_adapter, fingerprint):
 @pytest.mark.parametrize("fingerprint", [today, as_released])
 def test_a_built_in_template_counts_by_its_prompts(tiny_adapter, fingerprint, monkeypatch):
     plan = plan_for(tiny_adapter, template="chatml")
-    before, source = fingerprint(plan), plan.prompts["lora"].template
+    before, source = fingerprint(plan), plan.models["lora"].prompt.template
 
     def rewritten(text):
         monkeypatch.setattr(formats, "FORMATS", {"chatml": SimpleNamespace(template=text)})
-        return replace(plan, prompts={name: replace(spec, template=text) for name, spec in plan.prompts.items()})
+        changed = plan
+        for name, model in plan.models.items():
+            changed = changed.with_model(name, prompt=replace(model.prompt, template=text))
+        return changed
 
     assert fingerprint(rewritten("{#- Reworded. -#}" + source)) == before
     assert fingerprint(rewritten(source.replace("im_start|>user", "im_start|>human"))) != before
@@ -70,7 +74,9 @@ def test_folders_and_neighbours_do_not_count(tiny_base, tiny_adapter, tmp_path):
 
 
 def test_a_format_that_now_writes_tools_differently_is_as_released_without_them(tiny_adapter):
-    released, today = (plan_for(tiny_adapter, template=name).prompts["lora"] for name in ("qwen", "llamafactory:qwen"))
+    released, today = (
+        plan_for(tiny_adapter, template=name).models["lora"].prompt for name in ("qwen", "llamafactory:qwen")
+    )
     assert templates.as_released(today) == templates.as_released(released) != today.template
     assert (templates.shows_tools_as_released(released), templates.shows_tools_as_released(today)) == (True, False)
 
@@ -81,7 +87,7 @@ def test_a_format_that_now_writes_tools_differently_is_as_released_without_them(
 def test_such_a_batch_resumes_only_without_tools(tmp_path, monkeypatch, tools, resumes):
     engine = EchoEngine()
     engine._info = replace(engine.info, models={"lora": ModelInfo(Sampling(), "new", "old", tools_as_v1=False)})
-    monkeypatch.setattr("llmctl.open.open_engine", lambda *_: engine)
+    monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: engine)
     write_json(tmp_path / "rows.jsonl", {"messages": [{"role": "user", "content": "Hi"}], "tools": tools})
     command = ("generate", "-m", "any", "-i", tmp_path / "rows.jsonl")
     assert invoke(*command).returncode == 0
@@ -97,7 +103,7 @@ def test_rope_scaling_counts_in_a_multimodal_config(tmp_path):
 
 def test_how_a_prompt_was_encoded_counts(tiny_adapter):
     plan = plan_for(tiny_adapter)
-    assert today(replace(plan, prompts={"lora": replace(plan.prompts["lora"], whole_rows=True)})) != today(plan)
+    assert today(plan.with_model("lora", prompt=replace(plan.models["lora"].prompt, whole_rows=True))) != today(plan)
 
 
 def test_a_change_to_one_kind_of_matrix_counts(tiny_base, tmp_path):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from llmctl.open import open_engine
-from llmctl.request import BASE, Request, Sampling
+from llmctl.api.open import open_engine
+from llmctl.core.request import BASE, Request, Sampling
 from support.folders import Listener, copy_adapter, copy_base, settings_for, write_json
 
 

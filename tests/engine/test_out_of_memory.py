@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmctl import loader
-from llmctl.errors import GenerationError
-from llmctl.request import Request, Sampling
+from llmctl.core.errors import GenerationError
+from llmctl.core.request import Request, Sampling
 from llmctl.runners.base import Outcome
 from support.folders import plan_for
 from support.ledger import LedgerRunner, alone

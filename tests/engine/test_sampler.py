@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from llmctl.request import Sampling
+from llmctl.core.request import Sampling
 from llmctl.runners import device_sampler, sampler
 from llmctl.runners.base import Draw, Work
 from llmctl.runners.device_sampler import DeviceSampler

@@ -15,8 +15,8 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
-from llmctl.errors import LlmctlError
-from llmctl.export import folding
+from llmctl.core.errors import LlmctlError
+from llmctl.export import merged_weights
 from llmctl.export.gguf import export as exporting
 from llmctl.export.gguf import file, programs
 from llmctl.export.gguf.go import writing
@@ -123,7 +123,7 @@ def test_the_check_reads_the_file_and_not_what_was_meant(refusal, monkeypatch):
 
 
 def test_a_wrong_merge_is_refused(refusal, export, monkeypatch):
-    monkeypatch.setattr(folding, "_added", lambda weight, *_: weight)
+    monkeypatch.setattr(merged_weights, "_added", lambda weight, *_: weight)
     assert refusal().code == "wrong_merge"
     done = export("--overwrite")
     assert (done.returncode, done.stdout) == (1, "")

@@ -13,12 +13,13 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmctl import loader
-from llmctl.errors import LlmctlError
-from llmctl.export import exact, folding
+from llmctl.core.errors import LlmctlError
+from llmctl.export import exact, merged_weights
 from llmctl.export.gguf import file, kinds, programs
 from llmctl.export.gguf.layout import lay_out
 from llmctl.models.families import FAMILIES as DESCRIBED
 from llmctl.models.families import text_half
+from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
 from support.families import FULL, LINEAR, SLIDING, STACKS, auto_class, layers, make_family
 from support.kinds import KINDS, MERGEABLE, make_resized, resized_reference
@@ -52,8 +53,8 @@ OTHERS = {
 
 
 def merged(adapter=None, **settings):
-    plan = loader.prepare(loader.plan(Settings(adapters=(str(adapter),) if adapter else (), **settings)))
-    return plan, folding.fold(plan)
+    plan = loader.prepare(make_plan(Settings(adapters=(str(adapter),) if adapter else (), **settings)))
+    return plan, merged_weights.fold(plan)
 
 
 def read_back(path, adapter=None, **settings):
@@ -158,7 +159,7 @@ REFUSED = {"pissa": "rewrites", "olora": "rewrites", "adalora": "ADALORA", "ia3"
 
 @pytest.mark.parametrize("kind", [kind for kind in MERGEABLE if kind not in REFUSED])
 def test_every_kind_of_lora_is_folded_in(tied_base, write, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(folding, "ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(merged_weights, "ROWS_AT_ONCE", 50)
     adapter = make_adapter(tmp_path / kind, tied_base, KINDS[kind]())
     path = write(adapter)
     assert_near(logprobs(read_back(path, adapter)), reference_logprobs(reference_model(tied_base, adapter), IDS))
@@ -200,7 +201,7 @@ def test_a_window_that_llama_cpp_lacks_ends_the_context(write, tmp_path):
 @pytest.mark.parametrize("has_kernels", [True, False])
 @pytest.mark.parametrize("quant", ["nf4", "fp4"])
 def test_it_merges_into_the_weights_that_were_trained_on(tiny_base, tiny_adapter, monkeypatch, quant, has_kernels):
-    monkeypatch.setattr(folding, "has_kernels", lambda: has_kernels)
+    monkeypatch.setattr(merged_weights, "has_kernels", lambda: has_kernels)
     wanted = reference_logprobs(reference_model(tiny_base, tiny_adapter, quant), IDS)
     assert_near(logprobs(merged(tiny_adapter, quant=quant)[1]), wanted)
 
@@ -256,7 +257,7 @@ def test_an_earlier_adapter_is_folded_in_too(tiny_base, tiny_adapter, tmp_path):
 def test_the_divergence_of_each_type_is_what_transformers_finds_in_the_file(
     tiny_base, tiny_adapter, write, monkeypatch, name
 ):
-    monkeypatch.setattr(folding, "ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(merged_weights, "ROWS_AT_ONCE", 50)
     path, trained = write(tiny_adapter, name), merged(tiny_adapter)[1]
     theirs = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
     a, b = (reference_logprobs(model, IDS) for model in (reference_model(tiny_base, tiny_adapter), theirs))

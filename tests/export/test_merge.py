@@ -11,16 +11,16 @@ import torch
 from filelock import FileLock
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from llmctl import loader
+from llmctl.core.reporter import SILENT
+from llmctl.core.request import Request
 from llmctl.export.merge import merge
+from llmctl.planning.planner import make_plan
 from llmctl.prompts.prompter import Prompter
-from llmctl.reporter import SILENT
-from llmctl.request import Request
 from llmctl.runners.hf.merging import save_merged
 from llmctl.settings import Settings
 from support.cli import invoke
 from support.families import make_family
-from support.hf import assert_close, plain_adapter, plain_plan, random_ids
+from support.hf import assert_close, plain_adapter, plain_config, random_ids
 from support.kinds import KINDS, MERGEABLE, make_resized, resized_reference
 from support.peers import peer
 from support.tiny import CHATML, make_adapter, make_base, make_tokenizer, reference_logprobs, reference_model
@@ -46,7 +46,7 @@ def tied_base(tmp_path_factory):
 @pytest.mark.parametrize("kind", MERGEABLE)
 def test_every_kind_merges_into_a_tied_base(tied_base, tmp_path, kind):
     adapter = make_adapter(tmp_path / kind, tied_base, KINDS[kind]())
-    save_merged(replace(plain_plan(tied_base), adapters=(plain_adapter(adapter),)), tmp_path, SILENT)
+    save_merged(replace(plain_config(tied_base), adapters=(plain_adapter(adapter),)), tmp_path, SILENT)
     model = loaded(tmp_path)
     expected = reference_model(tied_base, adapter)
     assert_close(reference_logprobs(model, IDS), reference_logprobs(expected, IDS))
@@ -96,7 +96,7 @@ def test_plain_transformers_prompts_the_merged_model_as_llmctl_does(tiny_adapter
     settings = Settings(adapters=(str(tiny_adapter),), **options)
     merge(settings, tmp_path / "merged", checks=False)
     prompter, tokenizer = (
-        Prompter(loader.plan(settings).prompts["lora"]),
+        Prompter(make_plan(settings).models["lora"].prompt),
         AutoTokenizer.from_pretrained(tmp_path / "merged"),
     )
     turns = [("system", "Be brief."), ("user", "你好"), ("assistant", "Hi"), ("user", "Bye")]

@@ -12,13 +12,13 @@ from peft.tuners.lora import Linear
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llmctl import hardware
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
 from llmctl.export.merge import merge
 from llmctl.export.prompt import Prompting
 from llmctl.export.questions import CheckFile
 from llmctl.runners.hf.scoring import last_logprobs
 from llmctl.settings import Settings
+from llmctl.system import hardware
 from support.cli import invoke
 from support.families import STACKS, auto_class, make_family
 from support.hf import random_ids

@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from llmctl import loader
+from llmctl.core.request import Request
 from llmctl.export.gguf import programs
 from llmctl.export.gguf.export import Options, export
 from llmctl.export.gguf.go.template import go_template
 from llmctl.export.prompt import Prompting
-from llmctl.request import Request
+from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
 from support.cli import invoke
 from support.peers import put_on_path
@@ -52,7 +52,7 @@ def rendering(server, tiny_base, request):
     def rendering(name):
         if name.endswith(".jinja"):
             name = str(request.getfixturevalue("corpus") / "templates" / name)
-        prompting = Prompting(loader.plan(Settings(model=str(tiny_base), template=name)))
+        prompting = Prompting(make_plan(Settings(model=str(tiny_base), template=name)))
         template = go_template(prompting, "")
         given = {"from": server.MODEL, "template": template.source, "parser": template.parser}
         server.post("/api/create", model="format", stream=False, **given)

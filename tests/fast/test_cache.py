@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmctl.errors import LlmctlError
-from llmctl.open import open_engine
-from llmctl.reporter import Reporter
-from llmctl.request import Request, Sampling
+from llmctl.api.open import open_engine
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Request, Sampling
 from llmctl.runners.fast.cpu import pack_file, weight_cache
 from llmctl.settings import Settings
 from support.cli import COMMAND, invoke

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from llmctl import limits
+from llmctl.api.open import open_engine
+from llmctl.core import limits
+from llmctl.core.events import TokenScore
+from llmctl.core.request import Request, Sampling
 from llmctl.engine.drafts import costs, drafter
-from llmctl.events import TokenScore
-from llmctl.open import open_engine
-from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 from support.families import FAMILIES
 from support.folders import Listener, copy_adapter, write_yaml

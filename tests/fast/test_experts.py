@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from llmctl import loader
+from llmctl.core.precision import Precision
 from llmctl.models.shape import shape_of
-from llmctl.plan import Precision
+from llmctl.planning.planner import make_plan
 from llmctl.runners.fast.support import why_not
 from llmctl.settings import Settings
 from support.families import MIXTURES, STACKS, auto_class, make_family
@@ -109,5 +109,5 @@ def test_bitsandbytes_leaves_routers_and_experts_alone_and_so_does_the_estimate(
     quantised = sum(p.quant_state.shape.numel() for p in model.parameters() if isinstance(p, Params4bit))
     config = json.loads((base / "config.json").read_bytes())
     assert shape_of(config).linear_parameters - shape_of(config).bare_parameters == quantised
-    assert loader.plan(Settings(adapters=(str(adapter),))).runner == "fast"
+    assert make_plan(Settings(adapters=(str(adapter),))).runner == "fast"
     assert "experts" in why_not(config, [], Precision(), "cuda:0")

@@ -11,10 +11,11 @@ from safetensors.numpy import load_file, save_file
 from transformers import BitsAndBytesConfig
 
 from llmctl import loader
+from llmctl.api.open import open_engine
+from llmctl.core.request import Request, Sampling
 from llmctl.models.families import read_architecture
 from llmctl.models.names import text_name
-from llmctl.open import open_engine
-from llmctl.request import Request, Sampling
+from llmctl.planning.planner import make_plan
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.settings import Settings
@@ -89,7 +90,7 @@ def test_the_text_half_of_a_multimodal_checkpoint_with_either_class_of_adapter(t
     patterns = {"rank_pattern": {r"language_model.layers.1.mlp.up_proj": 7}, "alpha_pattern": {"down_proj": 3}}
     adapter = make_adapter(tmp_path / "lora", base, auto=auto, **patterns)
     assert_matches(base, adapter, reference_logprobs(reference_model(base, adapter, auto=auto), IDS))
-    plan = loader.plan(Settings(adapters=(str(adapter),)))
+    plan = make_plan(Settings(adapters=(str(adapter),)))
     assert plan.runner == "fast" and not [problem for problem in plan.problems if problem.severity == "error"]
     assert any("image or audio tensors" in problem.message for problem in plan.problems)
 
@@ -121,7 +122,7 @@ def test_a_multimodal_base_saved_in_four_bits_and_its_skip_list_on_the_float_one
     ours = logprobs(IDS, model=str(tmp_path / "4bit"))
     assert 3 * mean_kl(reference_logprobs(reference, IDS), ours) < mean_kl(all_quantised, ours)
 
-    plan = loader.prepare(loader.plan(Settings(model=str(base), quant="nf4")))
+    plan = loader.prepare(make_plan(Settings(model=str(base), quant="nf4")))
     architecture = read_architecture(plan.base.config)
     checkpoint = Checkpoint(plan.base, architecture, replace(plan.precision, skip_modules=tuple(skipped)))
     wanted = {text_name(key).removesuffix(".weight") for key in quantised if "language_model" in key}
@@ -143,7 +144,7 @@ def test_tensors_for_the_keys_of_layers_that_share_them_are_named_and_left_out(t
     tensors |= {key.replace("layers.0", "layers.3"): value for key, value in tensors.items() if "0.self_attn.k" in key}
     save_file(tensors, adapter / "adapter_model.safetensors")
     assert_matches(base, adapter, wanted)
-    assert "layers.3.self_attn.k_proj" in str(loader.plan(Settings(adapters=(str(adapter),))).problems)
+    assert "layers.3.self_attn.k_proj" in str(make_plan(Settings(adapters=(str(adapter),))).problems)
 
 
 def test_longrope_takes_the_long_angles_for_all_of_a_sequence_that_passes_the_switch(family):

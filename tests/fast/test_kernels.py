@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from llmctl.plan import Precision
+from llmctl.core.precision import Precision
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu import tiles
 from llmctl.runners.fast.cpu.quantise import quantise

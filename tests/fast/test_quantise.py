@@ -8,11 +8,11 @@ import pytest
 import torch
 from bitsandbytes import functional
 
-from llmctl.plan import Precision
+from llmctl.core.precision import Precision
+from llmctl.files.tensors import to_torch
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.quantise import quantise
 from llmctl.runners.fast.cpu.tiles import pack_four_bit
-from llmctl.tensors import to_torch
 
 PROCESSORS = [_kernels.processor(name, 3) for name in _kernels.instruction_sets()]
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")

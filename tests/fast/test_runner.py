@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import pytest
 
-from llmctl import loader
-from llmctl.open import open_engine
-from llmctl.plan import Precision
-from llmctl.request import Request, Sampling
+from llmctl.api.open import open_engine
+from llmctl.core.precision import Precision
+from llmctl.core.request import Request, Sampling
+from llmctl.planning.planner import make_plan
 from llmctl.runners.fast.support import why_not
 from llmctl.settings import Settings
 from support.fast import logprobs, mean_kl
@@ -159,5 +159,5 @@ def test_says_why_it_cannot_run_a_config(change, named):
 
 def test_an_adapter_with_a_tensor_that_it_cannot_place_goes_to_transformers(tmp_path, tiny_base):
     adapter = make_adapter(tmp_path, tiny_base, modules_to_save=["norm"])
-    plan = loader.plan(Settings(adapters=(str(adapter),)))
+    plan = make_plan(Settings(adapters=(str(adapter),)))
     assert plan.runner == "transformers" and "norm" in plan.reasons["runner"]

@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from llmctl import limits
+from llmctl.api.open import open_engine
+from llmctl.core import limits
+from llmctl.core.request import Request, Sampling
 from llmctl.engine.prefix_cache import TURN_END
-from llmctl.open import open_engine
-from llmctl.request import Request, Sampling
 from llmctl.runners.base import Work
 from llmctl.runners.fast.cpu.operations import CpuOperations
 from llmctl.settings import Settings

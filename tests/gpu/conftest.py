@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from llmctl import hardware
+from llmctl.system import hardware
 
 # Sends a large card down the paths that small ones take. "fp16" stands for Turing, and implies "no-flash".
 VARIANTS = set(filter(None, os.environ.get("CARD_VARIANTS", "").split(",")))

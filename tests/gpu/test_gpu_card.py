@@ -10,17 +10,18 @@ import numpy as np
 import pytest
 import torch
 
-from llmctl import hardware, loader
-from llmctl.events import TokenScore
-from llmctl.open import open_engine
-from llmctl.plan import Precision
-from llmctl.request import Request, Sampling
+from llmctl import loader
+from llmctl.api.open import open_engine
+from llmctl.core.events import TokenScore
+from llmctl.core.precision import Precision
+from llmctl.core.request import Request, Sampling
+from llmctl.planning.selfcheck import child, reference
+from llmctl.planning.selfcheck.trial import Trial, miniature
+from llmctl.planning.selfcheck.verdict import RUNGS
 from llmctl.runners import memory
 from llmctl.runners.base import Draw, Work
 from llmctl.runners.fast.gpu import operations
-from llmctl.selfcheck import child, reference
-from llmctl.selfcheck.trial import Trial, miniature
-from llmctl.selfcheck.verdict import RUNGS
+from llmctl.system import hardware
 from support.cli import run
 from support.folders import plan_for, reference_scores, scores, settings_for
 from support.gpu import NoWarnings, open_runner

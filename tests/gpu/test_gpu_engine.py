@@ -6,14 +6,16 @@ from dataclasses import replace
 
 import pytest
 
-from llmctl import hardware, limits, loader
-from llmctl.errors import LlmctlError
-from llmctl.events import TokenScore
-from llmctl.hardware import Gpu
-from llmctl.request import Request, Sampling
+from llmctl import loader
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.events import TokenScore
+from llmctl.core.request import Request, Sampling
 from llmctl.runners import memory
 from llmctl.runners.base import Work
 from llmctl.runners.fast.gpu import runner as gpu
+from llmctl.system import hardware
+from llmctl.system.hardware import Gpu
 from support.folders import codes, copy_base, only_error, plan_for
 from support.gpu import NoWarnings, TapeRecorder, open_runner, together
 from support.hf import assert_close, distributions, plain_adapter, random_ids, scoring
@@ -25,7 +27,7 @@ IDS = random_ids(20)
 def start(device, *adapters, **options):
     """Planned for transformers, since the fast runner's plan for a CPU needs the C kernels."""
     plan = loader.prepare(plan_for(*adapters, device=device, runner="transformers", dtype="fp32", **options))
-    runner = gpu.GpuRunner(plan, NoWarnings(), TapeRecorder if device == "cpu" else None)
+    runner = gpu.GpuRunner(plan.runner_config(), NoWarnings(), TapeRecorder if device == "cpu" else None)
     return loader.start(plan, runner), runner
 
 
@@ -66,7 +68,7 @@ def test_more_requests_than_the_cache_holds(tiny_base, tiny_adapter, device):
     """Prefixes are shared, answers are preempted and computed again, and the pool is filled to its last slot."""
     model, prompts = reference_model(tiny_base, tiny_adapter), [IDS[:17] + random_ids(3, n) for n in range(6)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("llmctl.limits.GPU_SLOT_TOKENS", 10)
+        patch.setattr("llmctl.core.limits.GPU_SLOT_TOKENS", 10)
         engine, runner = start(device, tiny_adapter, max_seq=64, max_batch=4)
     with engine:
         assert runner.capacity == 64

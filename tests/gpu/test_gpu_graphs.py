@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.runners.base import Work
 from llmctl.runners.fast.gpu import operations
 from llmctl.runners.fast.gpu.graphs import CudaRecorder

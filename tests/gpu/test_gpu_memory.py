@@ -9,11 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from llmctl.errors import LlmctlError
+from llmctl.bases.base import Base
+from llmctl.core.errors import LlmctlError
+from llmctl.core.precision import Precision
+from llmctl.core.reporter import SILENT
+from llmctl.files.tensors import Tensor
 from llmctl.models.families import read_architecture
-from llmctl.plan import Base, Plan, Precision
-from llmctl.reporter import SILENT
 from llmctl.runners.base import Work
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.fast import checkpoint
 from llmctl.runners.fast.gpu import operations, stacks, weights
 from llmctl.runners.fast.gpu.budget import Budget, share_out
@@ -23,11 +26,9 @@ from llmctl.runners.fast.gpu.model import Model
 from llmctl.runners.fast.gpu.states import States
 from llmctl.runners.fast.updates import LowRank, Updates, read_updates
 from llmctl.runners.sampler import needed_rows
-from llmctl.settings import Settings
-from llmctl.tensors import Tensor
 from support import kinds
 from support.folders import Listener
-from support.gpu import QWEN_3B, gpu_plan, open_runner, together
+from support.gpu import QWEN_3B, gpu_config, open_runner, together
 from support.hf import assert_close, greedy, plain_adapter, random_ids
 from support.tiny import make_adapter, make_base, reference_logprobs, reference_model
 
@@ -35,14 +36,13 @@ GB = 10**9
 IDS = random_ids(12)
 
 
-def plan_3b(config=QWEN_3B, **settings):
+def config_3b(config=QWEN_3B, **settings):
     base, precision = Base(config=config), Precision(quant="nf4", dtype="bf16")
-    settings = Settings(**settings)
-    return Plan(settings=settings, base=base, precision=precision, device="cuda:0", context=settings.max_seq)
+    return RunnerConfig(base=base, precision=precision, device="cuda:0", context=settings.get("max_seq"), **settings)
 
 
 def budget(free, config=QWEN_3B, **settings):
-    return share_out(plan_3b(config, **settings), read_architecture(config), torch.bfloat16, int(free * GB))
+    return share_out(config_3b(config, **settings), read_architecture(config), torch.bfloat16, int(free * GB))
 
 
 def out_of_memory(*_, **__):
@@ -71,7 +71,7 @@ def test_a_context_that_was_asked_for_is_refused_with_one_that_fits():
 
 
 def test_a_shortened_context_is_said(tiny_base, monkeypatch):
-    monkeypatch.setattr("llmctl.limits.GPU_CONTEXT", 100)
+    monkeypatch.setattr("llmctl.core.limits.GPU_CONTEXT", 100)
     listener = Listener()
     assert open_runner(tiny_base, reporter=listener).context == 100
     assert "a context of 100 tokens, of the model's 512" in listener.said[0]
@@ -91,7 +91,7 @@ def test_a_prompt_that_runs_out_of_memory_ends_no_answer(tiny_base, device, monk
 
 
 def test_a_step_that_runs_out_of_memory_does_not_turn_graphs_off(tiny_base, monkeypatch):
-    monkeypatch.setattr("llmctl.limits.GPU_PLAIN_STEPS", 4)
+    monkeypatch.setattr("llmctl.core.limits.GPU_PLAIN_STEPS", 4)
     runner = open_runner(tiny_base, reporter=Listener())
     with monkeypatch.context() as patch:
         patch.setattr(operations.Decode, "_attend", out_of_memory)
@@ -164,7 +164,7 @@ def test_no_operation_mixes_the_device_with_the_host(tmp_path, meta):
     folders = [make_adapter(tmp_path / name, base, kinds.KINDS[name]()) for name in ("dora", "embedding", "head")]
     folders.append(kinds.make_resized(tmp_path / "resized", base, 300))
     with meta:
-        model = on_meta(gpu_plan(base, quant="nf4", dtype="bf16"), 64)
+        model = on_meta(gpu_config(base, quant="nf4", dtype="bf16"), 64)
         for folder in folders:
             model.adapters.add(folder.name, read_updates(plain_adapter(folder), model.weights.architecture))
         for run, tokens in ((model.prefill, IDS[:4]), (model.decode, IDS[4:5])):
@@ -192,7 +192,7 @@ def test_a_3b_qlora_holds_under_3_3_gb_of_tensors(monkeypatch, meta):
     }
     lora = {name: LowRank(zeros(16, columns), zeros(rows, 16), 2) for name, (rows, columns) in shapes.items()}
     with meta:
-        model = on_meta(plan_3b(max_seq=4096), budget(6, max_seq=4096).capacity)
+        model = on_meta(config_3b(max_seq=4096), budget(6, max_seq=4096).capacity)
         model.adapters.add("lora", Updates(lora))
         model.cache.extend(0, 4095 - 512)
         logits_of(model.prefill, [greedy(0, [0] * 512, "lora")])

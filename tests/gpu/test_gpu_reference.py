@@ -5,10 +5,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from llmctl import hardware
 from llmctl.runners.base import Work
 from llmctl.runners.fast.gpu.model import NARROWEST
 from llmctl.settings import Settings
+from llmctl.system import hardware
 from support import kinds
 from support.gpu import mean_kl, open_runner, together
 from support.hf import assert_close, distributions, logprobs, random_ids, scoring

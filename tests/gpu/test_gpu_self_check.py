@@ -8,14 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from llmctl import hardware, limits, loader
-from llmctl.errors import LlmctlError
-from llmctl.hardware import Gpu
+from llmctl import loader
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.precision import Precision
 from llmctl.models.families import read_architecture
-from llmctl.plan import Precision
-from llmctl.selfcheck import child, reference, supervisor
-from llmctl.selfcheck.trial import Trial, miniature
-from llmctl.selfcheck.verdict import RUNGS, Result, Verdict
+from llmctl.planning.selfcheck import child, reference, supervisor
+from llmctl.planning.selfcheck.trial import Trial, miniature
+from llmctl.planning.selfcheck.verdict import RUNGS, Result, Verdict
+from llmctl.system import hardware
+from llmctl.system.hardware import Gpu
 from support import faulty_child
 from support.cli import run
 from support.families import DENSE
@@ -207,7 +209,7 @@ def test_what_makes_a_card_be_checked_again(card, tmp_path, monkeypatch):
     for change in ({"free_memory": 7 << 30}, {"driver": "590.2"}, {"name": "GTX"}):
         card.gpu = replace(card.gpu, **change)
         assert checks() == ("free_memory" not in change)
-    monkeypatch.setattr("llmctl.libraries.version_of", lambda name: "99")
+    monkeypatch.setattr("llmctl.system.libraries.version_of", lambda name: "99")
     assert [checks(), checks()] == [1, 0]
     for path in tmp_path.glob("self-checks/*"):
         path.write_bytes(path.read_bytes()[:-9])

@@ -6,7 +6,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from llmctl.request import Sampling
+from llmctl.core.request import Sampling
 from llmctl.runners.base import Draw, Work
 from llmctl.runners.fast.gpu import weights
 from llmctl.settings import Settings

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
 from support.hf import assert_close, distributions, logprobs, open_runner, plain_adapter, random_ids, scoring
 from support.kinds import KINDS, make_resized, resized_reference
 from support.tiny import make_adapter, make_base, make_tokenizer, reference_logprobs, reference_model

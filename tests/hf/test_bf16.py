@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from llmctl import hardware
-from llmctl.open import open_engine
+from llmctl.api.open import open_engine
+from llmctl.system import hardware
 from support.cli import invoke
 from support.folders import IDS, reference_scores, scores, settings_for
 from support.tiny import make_base, reference_model

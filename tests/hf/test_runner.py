@@ -9,12 +9,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from llmctl import hardware
-from llmctl.errors import LlmctlError
-from llmctl.reporter import Reporter
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
 from llmctl.runners.hf.runner import TransformersRunner
 from llmctl.settings import Settings
-from support.hf import assert_close, distributions, greedy, logprobs, open_runner, plain_plan, random_ids, scoring
+from llmctl.system import hardware
+from support.hf import assert_close, distributions, greedy, logprobs, open_runner, plain_config, random_ids, scoring
 from support.tiny import make_adapter, make_base, reference_logprobs, reference_model
 
 IDS = random_ids(20)
@@ -64,7 +64,7 @@ def test_dora_runs_on_packed_weights_and_a_lack_of_memory_is_reported(tiny_base,
     folder = make_adapter(tmp_path / "dora", tiny_base, use_dora=True)
     actual = logprobs(open_runner(tiny_base, folder, quant="nf4"), IDS, "dora")
     assert_close(actual, reference_logprobs(reference_model(tiny_base, folder, "nf4"), IDS))
-    TransformersRunner(plain_plan(tiny_base, quant="nf4"), log := Log())
+    TransformersRunner(plain_config(tiny_base, quant="nf4"), log := Log())
     assert "slow" in log.warnings[0]
 
 
@@ -161,7 +161,7 @@ def test_decoding_attends_once_a_layer_and_copies_no_cache(runner, monkeypatch):
 def test_rope_scaling_comes_from_the_plan(tiny_base):
     rope = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}}
     expected = reference_logprobs(AutoModelForCausalLM.from_pretrained(tiny_base, **rope), IDS)
-    assert_close(logprobs(TransformersRunner(plain_plan(tiny_base, config=rope)), IDS), expected)
+    assert_close(logprobs(TransformersRunner(plain_config(tiny_base, config=rope)), IDS), expected)
 
 
 def test_a_long_sequence_switches_longrope_for_itself_alone(tmp_path):
@@ -201,7 +201,7 @@ def test_a_fork_with_no_memory_is_made_up_for_later(runner, monkeypatch):
 def test_capacity_follows_free_memory_and_settings_are_honoured(tiny_base, monkeypatch):
     threads = torch.get_num_threads()
     monkeypatch.setattr(hardware, "available_memory", lambda: 1000 * 512 * 5)  # A token's cache is 512 bytes.
-    runner = TransformersRunner(plain_plan(tiny_base, Settings(max_batch=3, threads=threads + 1)))
+    runner = TransformersRunner(plain_config(tiny_base, Settings(max_batch=3, threads=threads + 1)))
     used = torch.get_num_threads()
     torch.set_num_threads(threads)
     assert (runner.capacity, runner.context, runner.max_batch, used) == (1000, 512, 3, threads + 1)
@@ -218,7 +218,7 @@ def test_close_frees_the_weights(tiny_base, tmp_path):
 
 
 def test_progress_goes_to_the_reporter_and_nothing_to_the_terminal(tiny_base, capfd):
-    TransformersRunner(plain_plan(tiny_base, quant="nf4"), log := Log())
+    TransformersRunner(plain_config(tiny_base, quant="nf4"), log := Log())
     assert log.tasks == {"Loading weights": (21, 21), "Expanding quantised weights": (14, 14)}
     assert tuple(capfd.readouterr()) == ("", "")
 
@@ -231,7 +231,7 @@ def test_an_adapter_beside_the_weights_is_not_attached(copied, tiny_adapter, run
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_side_files_in_any_encoding(tiny_base, tmp_path, runner, encoding):
     reference_model(tiny_base).save_pretrained(tmp_path, max_shard_size="100KB")
-    plan = plain_plan(tmp_path)
+    plan = plain_config(tmp_path)
     for file in tmp_path.glob("*.json"):
         file.write_text(file.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
     assert_close(logprobs(TransformersRunner(plan), IDS), logprobs(runner, IDS), 0)
@@ -248,7 +248,7 @@ def test_side_files_in_any_encoding(tiny_base, tmp_path, runner, encoding):
 )
 def test_a_base_that_cannot_be_right_is_refused(tiny_base, config, said):
     with pytest.raises(LlmctlError, match=said):
-        TransformersRunner(plain_plan(tiny_base, config=config))
+        TransformersRunner(plain_config(tiny_base, config=config))
 
 
 OWN_CODE = """
@@ -272,8 +272,8 @@ def test_a_models_own_code_runs_only_when_trusted(copied, runner, monkeypatch, t
     (copied / "own.py").write_text(OWN_CODE, encoding="utf-8")
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
     with pytest.raises(LlmctlError, match="--trust-remote-code"):
-        TransformersRunner(plain_plan(copied, config=config))
-    own = TransformersRunner(plain_plan(copied, Settings(trust_remote_code=True), config))
+        TransformersRunner(plain_config(copied, config=config))
+    own = TransformersRunner(plain_config(copied, Settings(trust_remote_code=True), config))
     assert_close(logprobs(own, IDS), torch.tensor(-logprobs(runner, IDS)).log_softmax(-1))
 
 

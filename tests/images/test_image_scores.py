@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
-from llmctl import GenerationError, LlmctlError, Request, RequestError, Sampling, Settings, limits, open_engine
+from llmctl import GenerationError, LlmctlError, Request, RequestError, Sampling, Settings, open_engine
+from llmctl.core import limits
 from llmctl.runners.hf import vision
 from support.tiny import make_adapter, reference_model
 from support.vision import AUTO, SEEING, as_openai, make_seeing_adapter, picture, processor_of, reference_scores, turn
@@ -65,7 +66,7 @@ def test_each_family_scores_as_peft_does(seeing, name, towers):
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3.5", "gemma3"])
 def test_steps_that_are_shorter_than_an_image_do_not_cut_it(seeing, name, monkeypatch):
-    monkeypatch.setattr("llmctl.limits.HF_CPU_STEP_TOKENS", 7)
+    monkeypatch.setattr("llmctl.core.limits.HF_CPU_STEP_TOKENS", 7)
     base, lora = seeing(name)
     with opened(base, lora, runner="transformers", max_batch=2) as engine:
         streams = [ask(engine, LATER), ask(engine, OTHER), ask(engine, LATER)]

@@ -8,7 +8,8 @@ import socket
 import pytest
 from playwright.sync_api import expect
 
-from llmctl import Request, limits
+from llmctl import Request
+from llmctl.core import limits
 from llmctl.prompts.messages import read_chat
 from support.browser import Visitor, chromium
 from support.cli import invoke

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from llmctl import Request, RequestError, Sampling
 from llmctl.adapters.read import read_adapter
 from llmctl.adapters.trainers import unsloth
-from llmctl.images import Image
-from llmctl.plan import Resize
+from llmctl.core.training import Resize
+from llmctl.files.images import Image
 from llmctl.prompts.messages import IMAGE
 from llmctl.prompts.processor import Processor, resized
 from llmctl.remote.cluster.artifacts import Artifacts
@@ -168,7 +168,7 @@ FACTORY = "stage: sft\ntemplate: qwen3_vl_nothink"
 def test_how_each_trainer_opened_images(seeing, tmp_path, config, ignores_exif, drops_alpha):
     (file := tmp_path / "train.yaml").write_text(config or "", encoding="utf-8")
     plan = plan_for(seeing("qwen3-vl")[1], trained_with=(str(file),) if config else ())
-    resize = plan.prompts[plan.adapters[0].name].images.resize
+    resize = plan.models[plan.adapters[0].name].prompt.images.resize
     assert (resize.ignores_exif, resize.drops_alpha) == (ignores_exif, drops_alpha)
 
 
@@ -189,7 +189,7 @@ def test_the_model_sees_an_image_as_its_trainer_opened_it(seeing, tmp_path):
     ("name", "options"), [("qwen2.5-vl", {}), ("qwen3.5", {"size": {"shortest_edge": 64, "longest_edge": 30_000}})]
 )
 def test_large_photos_are_counted_exactly_without_being_processed(seeing, monkeypatch, name, options):
-    spec = plan_for(model=seeing(name)[0]).prompts["base"]
+    spec = plan_for(model=seeing(name)[0]).models["base"].prompt
     processor = Processor(replace(spec, images=replace(spec.images, resize=Resize(options=options))), str, False)
     rng, token = random.Random(0), processor._token
     for _ in range(2):

@@ -10,9 +10,10 @@ import pytest
 from PIL import Image as Pillow
 from PIL import ImageOps
 
-from llmctl import RequestError, limits
-from llmctl.images import Image
-from llmctl.plan import Resize
+from llmctl import RequestError
+from llmctl.core import limits
+from llmctl.core.training import Resize
+from llmctl.files.images import Image
 from llmctl.prompts.processor import resized
 from support.vision import encoded, picture
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
+from llmctl.core.precision import Precision
 from llmctl.models.blocks import Attention, Experts
 from llmctl.models.families import FAMILIES, read_architecture
 from llmctl.models.shape import shape_of
-from llmctl.plan import Precision
 from llmctl.runners.fast.support import why_not
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import llmctl
-from llmctl.open import open_engine
+from llmctl.api.open import open_engine
 from llmctl.settings import Settings
 
 ROOT = Path(__file__).parent.parent.parent

@@ -9,9 +9,10 @@ import pytest
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from llmctl import planning
 from llmctl.bases import hub
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
+from llmctl.planning import planner
+from llmctl.planning.planner import make_plan
 from llmctl.remote.cluster.artifacts import Artifacts
 from support.cli import invoke
 from support.folders import (
@@ -92,10 +93,10 @@ def test_earlier_adapters_go_to_a_late_load_and_to_a_cluster(saves, tiny_base, t
     plan = plan_for(run)
     digest = plan.adapters[0].digest
     assert digest != plan_for("saves/b").adapters[0].digest
-    assert planning.plan_adapter(plan_for(model=tiny_base), "late", run).adapters[0].digest == digest
+    assert planner.plan_adapter(plan_for(model=tiny_base), "late", run).adapters[0].digest == digest
     artifacts = Artifacts.pack(plan, plan.settings)
     shutil.rmtree("saves")
-    assert planning.plan(artifacts.unpack(tmp_path / "worker")).adapters[0].digest == digest
+    assert make_plan(artifacts.unpack(tmp_path / "worker")).adapters[0].digest == digest
 
 
 def test_an_earlier_adapter_that_cannot_be_applied_is_named(saves, tiny_base):
@@ -141,10 +142,10 @@ def test_adapters_that_need_different_rope_scaling(saves):
     assert only_error(plan_for(long, short)).code == "rope_conflict"
     for first, late in ((short, long), (long, short)):
         with pytest.raises(LlmctlError) as caught:
-            planning.plan_adapter(plan_for(first), "late", late)
+            planner.plan_adapter(plan_for(first), "late", late)
         assert caught.value.code == "rope_differs"
-        assert codes(planning.plan_adapter(plan_for(first, rope_scaling="none"), "late", late)) == []
-    assert codes(planning.plan_adapter(plan_for(long), "late", long)) == []
+        assert codes(planner.plan_adapter(plan_for(first, rope_scaling="none"), "late", late)) == []
+    assert codes(planner.plan_adapter(plan_for(long), "late", long)) == []
     assert codes(plan_for(web_ui("saves/a", rope_scaling="sideways")), "error") == ["rope_not_applied"]
 
 
@@ -187,7 +188,7 @@ def test_lora_ga_runs_on_the_base_that_it_changed(tiny_base, tiny_adapter, kept,
     assert listed() == [run.name]
     assert_runs_as(model, "output", runners=["fast"])
     plan = plan_for("output")
-    assert codes(planning.plan(Artifacts.pack(plan, plan.settings).unpack(tmp_path / ".worker"))) == ["converted"]
+    assert codes(make_plan(Artifacts.pack(plan, plan.settings).unpack(tmp_path / ".worker"))) == ["converted"]
     shutil.rmtree(start if start.exists() else checkpoint / "converted")
     assert only_error(plan_for("output")).code == "needs_conversion"
 

@@ -10,9 +10,10 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from llmctl import loader, planning
+from llmctl import loader
 from llmctl.bases import hub, names
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
+from llmctl.planning import planner
 from support.cli import invoke
 from support.folders import Listener, codes, copy_adapter, copy_base, edit_json, only_error, plan_for
 
@@ -53,7 +54,7 @@ def test_both_caches_are_searched(trained_on, tiny_base, cached):
         "/root/autodl-tmp/Qwen/Qwen2___5-Tiny",
         "/home/me/.cache/modelscope/hub/models/Qwen/Qwen2___5-Tiny",
     ):
-        plan = planning.fetch(plan_for(trained_on(recorded)))  # Offline, so a download would raise.
+        plan = planner.fetch(plan_for(trained_on(recorded)))  # Offline, so a download would raise.
         assert (plan.base.folder, plan.problems) == (folder, ())
 
 
@@ -164,13 +165,13 @@ def test_a_base_is_downloaded_once_with_its_size_shown(trained_on, mirror, monke
     monkeypatch.setenv("USE_MODELSCOPE_HUB", str(int(cache == ".modelscope")))
     plan, listener = plan_for(trained_on(REPO)), Listener()
     assert plan.context is None and not mirror.sent
-    plan = planning.fetch(plan, listener)
+    plan = planner.fetch(plan, listener)
     assert plan.base.folder.is_relative_to(Path(cache).absolute()) and plan.context == 512
-    assert plan.prompts["lora"].template and not plan.problems
+    assert plan.models["lora"].prompt.template and not plan.problems
     assert mirror.sent.count("model.safetensors") == 1 and "pytorch_model.bin" not in mirror.sent
     assert listener.said[0].startswith(f"Downloading {REPO}") and listener.said[0].endswith(" kB.")
     mirror.status = 500
-    assert planning.fetch(plan_for("out/lora")).base.folder == plan.base.folder
+    assert planner.fetch(plan_for("out/lora")).base.folder == plan.base.folder
 
 
 def test_the_wrong_base_is_refused_before_its_weights_are_downloaded(trained_on, mirror):
@@ -183,14 +184,14 @@ def test_the_wrong_base_is_refused_before_its_weights_are_downloaded(trained_on,
 def test_inspect_fetches_only_small_files_and_a_load_gets_the_rest(trained_on, mirror):
     report = json.loads(invoke("inspect-adapter", trained_on(REPO), "--json").stdout)
     assert report["template"] == "base" and "model.safetensors" not in mirror.sent
-    assert (planning.fetch(plan_for("out/lora")).base.folder / "model.safetensors").is_file()
+    assert (planner.fetch(plan_for("out/lora")).base.folder / "model.safetensors").is_file()
 
 
 def test_an_adapter_and_a_tokenizer_by_hub_id(mirror, tiny_adapter):
     mirror.repos["me/my-lora"] = tiny_adapter
     plan = plan_for("me/my-lora", tokenizer=REPO)
     assert plan.adapters[0].digest == plan_for(tiny_adapter).adapters[0].digest
-    assert plan.prompts["my-lora"].tokenizer == Path(SNAPSHOT).absolute()
+    assert plan.models["my-lora"].prompt.tokenizer == Path(SNAPSHOT).absolute()
     mirror.status = 500
     assert not plan_for("me/my-lora", tokenizer=REPO).problems
 
@@ -199,7 +200,7 @@ def test_an_adapter_and_a_tokenizer_by_hub_id(mirror, tiny_adapter):
 def test_a_failed_download_names_the_way_out(mirror, status, said):
     mirror.status = status
     with pytest.raises(LlmctlError, match=said):
-        planning.fetch(plan_for(model=REPO))
+        planner.fetch(plan_for(model=REPO))
 
 
 def test_no_network(mirror):
@@ -212,9 +213,9 @@ def test_no_network(mirror):
 def test_modelscope_ids_without_its_library(trained_on, mirror, monkeypatch):
     monkeypatch.setattr(hub, "find_spec", lambda name: None)
     assert (
-        planning.fetch(plan_for(trained_on(f"/root/.cache/modelscope/hub/{REPO}"))).base.folder
+        planner.fetch(plan_for(trained_on(f"/root/.cache/modelscope/hub/{REPO}"))).base.folder
         == Path(SNAPSHOT).absolute()
     )
     shutil.rmtree("out")
     with pytest.raises(LlmctlError, match=r"pip install modelscope-hub.*--model zai-org/glm-4-9b-chat"):
-        planning.fetch(plan_for(trained_on("/root/.cache/modelscope/hub/ZhipuAI/glm-4-9b-chat")))
+        planner.fetch(plan_for(trained_on("/root/.cache/modelscope/hub/ZhipuAI/glm-4-9b-chat")))

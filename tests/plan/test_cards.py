@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from llmctl import hardware, libraries
-from llmctl.hardware import Gpu
 from llmctl.settings.begun import Begun
+from llmctl.system import hardware, libraries
+from llmctl.system.hardware import Gpu
 from support.folders import codes, copy_base, only_error, plan_for
 from support.gpu import QWEN_3B
 
@@ -42,7 +42,7 @@ def test_the_precision_goes_by_free_memory(plan):
 @pytest.mark.parametrize(("free", "earlier", "quant"), [(8, "nf4", "nf4"), (4, "none", "none"), (4, None, "none")])
 def test_a_batch_goes_on_at_the_precision_that_it_began_with(plan, free, earlier, quant):
     first = plan(card(4 if quant == "nf4" else 8))
-    assert plan(card(free), begun=Begun(quant=earlier)).precision == first.precision
+    assert plan(card(free), intent={"begun": Begun(quant=earlier)}).precision == first.precision
     assert first.precision.quant == quant != plan(card(free)).precision.quant
 
 

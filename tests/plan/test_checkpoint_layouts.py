@@ -9,8 +9,8 @@ import pytest
 
 from llmctl.adapters import find, listing
 from llmctl.adapters.read import read_adapter
-from llmctl.machine import Machine
-from llmctl.reporter import SILENT
+from llmctl.api.machine import Machine
+from llmctl.core.reporter import SILENT
 from support.folders import WEIGHTS, copy_adapter, plan_for, write_json
 
 

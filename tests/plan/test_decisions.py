@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llmctl import hardware
-from llmctl.errors import UsageError
-from llmctl.hardware import Gpu
-from llmctl.plan import Precision
+from llmctl.core.errors import UsageError
+from llmctl.core.precision import Precision
+from llmctl.core.request import Sampling
 from llmctl.planning import placement
 from llmctl.prompts import sample
-from llmctl.request import Sampling
+from llmctl.system import hardware
+from llmctl.system.hardware import Gpu
 from support.folders import codes, copy_adapter, copy_base, only_error, plan_for, write_json
 
 GB = 10**9
@@ -84,7 +84,7 @@ def test_side_files(tiny_adapter, file, values, precision, prompt):
     write(Path("my_qlora", file), values, "utf-16")
     plan = plan_for("my_qlora")
     assert (plan.precision.quant, plan.precision.double_quant) == precision and file in plan.reasons["quant"]
-    assert sample(plan.prompts["my_qlora"]).endswith(prompt) and not plan.problems
+    assert sample(plan.models["my_qlora"].prompt).endswith(prompt) and not plan.problems
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressRep
 
 from llmctl.bases import hub
 from llmctl.bases.names import HubName
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
 from support.folders import Listener
 
 COMMIT = "7683fea62db869066ddaff6a41d032262c490d4f"

@@ -9,9 +9,11 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from llmctl import limits, loader, planning
-from llmctl.errors import LlmctlError
-from llmctl.tensors import open_tensors
+from llmctl import loader
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.files.tensors import open_tensors
+from llmctl.planning import planner
 from support.folders import (
     Q_PROJ,
     WEIGHTS,
@@ -269,11 +271,11 @@ def test_a_side_file_that_is_too_much_for_its_reader_is_passed_over(tiny_adapter
 
 def test_an_adapter_loaded_later_gets_the_same_checks(tiny_base, tiny_adapter):
     plan = plan_for(model=tiny_base)
-    late = planning.plan_adapter(plan, "late", str(tiny_adapter))
-    assert (late.adapters[0].name, late.prompts["late"].tokenizer) == ("late", tiny_base)
+    late = planner.plan_adapter(plan, "late", str(tiny_adapter))
+    assert (late.adapters[0].name, late.models["late"].prompt.tokenizer) == ("late", tiny_base)
     broken = copy_adapter(tiny_adapter, Path("nan"), with_value(np.nan, "f4"))
     narrow = plan_for(model=copy_base(tiny_base, Path("narrow"), hidden_size=32))
     for running, path, code in (plan, broken, "not_finite"), (narrow, tiny_adapter, "wrong_base"):
         with pytest.raises(LlmctlError) as raised:
-            planning.plan_adapter(running, "late", path)
+            planner.plan_adapter(running, "late", path)
         assert raised.value.code == code

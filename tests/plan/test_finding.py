@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from llmctl.adapters.find import checkpoints
-from llmctl.errors import UsageError
-from llmctl.planning.choice import STARTER
+from llmctl.core.errors import UsageError
+from llmctl.planning.selection import STARTER
 from support.cli import invoke
 from support.folders import WEIGHTS, codes, copy_adapter, copy_base, only_error, open_exact, plan_for, write_json
 
@@ -105,7 +105,7 @@ def test_names(put):
     plan = plan_for("a/checkpoint-1", "b/checkpoint-1", "lr=1e-4", "mine=lr=1e-4", "x/base")
     names = ["a-checkpoint-1", "b-checkpoint-1", "lr=1e-4", "mine", "x-base"]
     assert [adapter.name for adapter in plan.adapters] == names
-    assert list(plan.prompts) == [*names, "base"]
+    assert list(plan.models) == [*names, "base"]
     for clash in (["base=a"], ["n=a", "n=b"], ["a", "a"]):
         with pytest.raises(UsageError, match="--adapter NAME="):
             plan_for(*clash)
@@ -113,7 +113,7 @@ def test_names(put):
 
 def test_the_order_of_choice(put, tiny_base, monkeypatch):
     Path("output").write_text("A log, not a folder of runs.", encoding="utf-8")
-    assert plan_for(allows_starter=True).base.resolved == STARTER
+    assert plan_for(intent={"allows_starter": True}).base.resolved == STARTER
     model = copy_base(tiny_base, Path("model")).absolute()
     assert plan_for().base.folder == model
     put("out/running/checkpoint-5", step=5)

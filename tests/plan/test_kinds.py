@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
 from support.folders import (
     WEIGHTS,
     codes,

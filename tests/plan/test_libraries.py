@@ -10,11 +10,11 @@ import peft
 import pytest
 import torch
 
-from llmctl import hardware, libraries
-from llmctl.open import open_engine
-from llmctl.reporter import Reporter
-from llmctl.request import Request, Sampling
+from llmctl.api.open import open_engine
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Request, Sampling
 from llmctl.settings import Settings
+from llmctl.system import hardware, libraries
 from support.folders import copy_adapter, copy_base, edit_json, only_error, plan_for
 
 REWRITES = {
@@ -78,7 +78,7 @@ def test_planning_imports_no_library_even_without_their_source(tiny_base, tiny_a
     script = (
         "import json, sys; from llmctl import Settings, libraries, loader\n"
         "libraries._source = lambda *_: ''\n"
-        "plan = loader.plan(Settings(adapters=(sys.argv[1],), model=sys.argv[2], device='cpu'))\n"
+        "plan = make_plan(Settings(adapters=(sys.argv[1],), model=sys.argv[2], device='cpu'))\n"
         "print(json.dumps([[p.code for p in plan.problems if p.severity == 'error'], list(sys.modules)]))"
     )
     errors, modules = json.loads(subprocess.check_output([sys.executable, "-c", script, tiny_adapter, base]))

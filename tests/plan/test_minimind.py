@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from llmctl.adapters.listing import list_adapters
-from llmctl.request import Request, Sampling
+from llmctl.core.request import Request, Sampling
 from support.folders import codes, only_error, open_exact, plan_for, write_json
 
 CASES = [f"{version}_{kind}" for version in ("v3", "v2") for kind in ("dense", "dense_lora", "dense_yarn", "moe")]
@@ -50,7 +50,7 @@ def project(golden):
 def test_a_lora_finds_its_base_and_the_tokenizer_in_the_model_folder(project):
     plan = plan_for("out/lora/lora_identity_64.pth")
     assert not plan.problems and plan.base.checkpoint == project and "guess" in plan.reasons["base"]
-    assert plan.prompts["lora_identity_64"].tokenizer == Path("model").absolute()
+    assert plan.models["lora_identity_64"].prompt.tokenizer == Path("model").absolute()
 
 
 def test_the_tokenizer_is_needed_and_must_be_of_the_same_version(project, golden):
@@ -88,7 +88,7 @@ def test_an_untied_head_and_a_pretrained_stage(project):
     torch.save(state | {"lm_head.weight": state["lm_head.weight"] * 2}, "out/pretrain_64.pth")
     plan = plan_for(model="out/pretrain_64.pth")
     assert not plan.base.config["tie_word_embeddings"] and plan_for(model=project).base.config["tie_word_embeddings"]
-    assert sample(plan.prompts["base"]) == "<|im_start|>Hello"
+    assert sample(plan.models["base"].prompt) == "<|im_start|>Hello"
 
 
 def test_mixed_up_files(project):

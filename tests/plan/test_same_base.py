@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from llmctl.bases.names import same_model
-from llmctl.plan import TrainingRecord
-from llmctl.planning.base_choice import AdapterFiles, check_same_base
+from llmctl.core.training import TrainingRecord
+from llmctl.planning.base_selection import AdapterFiles, check_same_base
 from support.folders import codes, copy_adapter, copy_base, only_error, plan_for, write_yaml
 from support.tiny import make_base, reference_model
 

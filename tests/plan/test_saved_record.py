@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from llmctl.adapters import saved
-from llmctl.plan import Precision
+from llmctl.core.precision import Precision
 from llmctl.prompts import sample
 from support.changes import with_any_value
 from support.cli import invoke
@@ -37,8 +37,8 @@ def test_a_file_of_version_1(run, tiny_adapter):
     copy_adapter(tiny_adapter, Path("sft"))
     Path("rows.jsonl").touch()
     plan = plan_for(run / "checkpoint-1", dtype="fp32")
-    record = plan.records["checkpoint-1"]
-    assert sample(plan.prompts["checkpoint-1"]) == (
+    record = plan.models["checkpoint-1"].record
+    assert sample(plan.models["checkpoint-1"].prompt) == (
         "<|im_start|>system\n抽取姓名。<|im_end|>\n<|im_start|>user\nHello<|im_end|>\n"
         "<|im_start|>assistant\n<think>\n\n</think>\n\n"
     )
@@ -56,10 +56,10 @@ def test_found_and_given_facts_travel_with_the_run_and_flags_win(run):
     moved = Path(shutil.move(run, "moved"))
     for adapter in (moved, moved / "checkpoint-1"):
         plan = plan_for(adapter)
-        assert sample(plan.prompts[adapter.name]) == "SUSER: Hello ASSISTANT:"
+        assert sample(plan.models[adapter.name].prompt) == "SUSER: Hello ASSISTANT:"
         assert plan.precision.quant == "nf4" and not plan.problems
     plan = plan_for(moved, system="T", quant="none")
-    assert (plan.prompts["moved"].system, plan.precision.quant) == ("T", "none")
+    assert (plan.models["moved"].prompt.system, plan.precision.quant) == ("T", "none")
 
     save(moved, "--system", "T")  # Saving again keeps the rest.
     facts = json.loads(invoke("inspect-adapter", moved, "--json").stdout)["facts"]
@@ -88,7 +88,7 @@ def test_saved_flags_act_as_the_flags_did(run, tiny_base, options):
     save(run, *flags)
     Path("mine.jinja").unlink()
     after = plan_for(run)
-    assert sample(after.prompts["run"]) == sample(before.prompts["run"]) and not after.problems
+    assert sample(after.models["run"].prompt) == sample(before.models["run"].prompt) and not after.problems
     assert (after.base.folder, after.base.config, after.context) == (
         before.base.folder,
         before.base.config,
@@ -100,7 +100,7 @@ def test_a_named_checkpoint_keeps_its_own_file(run):
     save(run, "--template", "chatml", "--system", "Run")
     assert save(run / "checkpoint-1", "--system", "Mine").parent.name == "checkpoint-1"
     alone = Path(shutil.move(run / "checkpoint-1", "alone"))
-    assert [plan_for(each).prompts[each.name].system for each in (run, alone)] == ["Run", "Mine"]
+    assert [plan_for(each).models[each.name].prompt.system for each in (run, alone)] == ["Run", "Mine"]
     assert not plan_for(alone).problems
 
 
@@ -109,7 +109,7 @@ def test_training_again_into_the_folder_outdates_the_file(run, tiny_adapter):
     copy_adapter(tiny_adapter, run, lambda tensors: {key: 2 * value for key, value in tensors.items()})
     write_yaml(Path("train.yaml"), {"stage": "sft", "template": "chatml", "default_system": "New", "output_dir": "run"})
     plan = plan_for(run)
-    assert plan.prompts["run"].system == "New" and codes(plan, "warning") == ["outdated_record"]
+    assert plan.models["run"].prompt.system == "New" and codes(plan, "warning") == ["outdated_record"]
     save(run)
     assert not plan_for(run).problems
 

@@ -5,16 +5,17 @@ from pathlib import Path
 import pytest
 
 from llmctl import Settings, open_engine
-from llmctl.errors import LlmctlError
-from llmctl.planning import choice
+from llmctl.core.errors import LlmctlError
+from llmctl.planning import selection
 from llmctl.settings.chain import apply_files
+from llmctl.settings.intent import with_intent
 from support.cli import invoke
 from support.folders import WEIGHTS, copy_adapter, copy_base, plan_for, write_json
 
 
 @pytest.fixture
 def starter(tiny_base, monkeypatch):
-    monkeypatch.setattr(choice, "STARTER", str(tiny_base))
+    monkeypatch.setattr(selection, "STARTER", str(tiny_base))
     Path("rows.jsonl").write_text('{"prompt": "Hi", "completion": "Hello"}\n', encoding="utf-8")
 
 
@@ -26,7 +27,7 @@ def unfinished(adapter, run):
 
 def refusal():
     with pytest.raises(LlmctlError) as caught:
-        plan_for(allows_starter=True)
+        plan_for(intent={"allows_starter": True})
     return caught.value
 
 
@@ -59,13 +60,17 @@ def test_an_unfinished_run_is_named_with_the_flag_that_loads_it(tiny_adapter, ru
     assert error.code == "unfinished_run" and "-a " in error.fix and str(Path(run)) in error.fix
     plan = plan_for(run)
     assert plan.adapters[0].path == checkpoint.absolute() and "as named" not in plan.reasons["model"]
-    assert choice.is_named(plan.settings)
+    assert selection.is_named(plan.settings)
 
 
 def test_the_model_folder_does_not_stand_in_for_an_unfinished_run_either(tiny_base, tiny_adapter):
     copy_base(tiny_base, Path("model"))
     settings = plan_for().settings
-    assert (settings.model, choice.is_named(settings), choice.is_base_named(settings)) == ("./model", False, False)
+    assert (settings.model, selection.is_named(settings), selection.is_base_named(settings)) == (
+        "./model",
+        False,
+        False,
+    )
     unfinished(tiny_adapter, "out/sql")
     assert refusal().code == "unfinished_run"
 
@@ -79,12 +84,12 @@ def test_a_run_without_weights_and_a_checkpoint_without_an_adapter(tiny_adapter)
 
 def test_a_finished_run_in_an_unusual_folder_is_suggested_but_a_projects_example_is_not(tiny_adapter):
     copy_adapter(tiny_adapter, Path("examples/adapter"))
-    assert plan_for(allows_starter=True).settings.found == "starter"
+    assert plan_for(intent={"allows_starter": True}).settings.intent.found == "starter"
     copy_adapter(tiny_adapter, Path("experiments/june"))
     assert str(Path("experiments/june")) in refusal().fix
 
 
 def test_a_hosts_settings_files_keep_what_the_command_loads_the_model_for():
     Path("llmctl.toml").write_text("threads = 1", encoding="utf-8")
-    settings = apply_files(Settings(allows_starter=True, only_images=True))
-    assert (settings.threads, settings.allows_starter, settings.only_images) == (1, True, True)
+    settings = apply_files(with_intent(Settings(), allows_starter=True, only_images=True))
+    assert (settings.threads, settings.intent.allows_starter, settings.intent.only_images) == (1, True, True)

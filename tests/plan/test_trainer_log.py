@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from llmctl.adapters.trainer_log import TrainerLog, log_of
+from llmctl.core.reporter import SILENT
+from llmctl.core.training import RowFile, Split
 from llmctl.data.training import examples_of
 from llmctl.evaluate.verify import check_log, with_guesses_verified
-from llmctl.plan import Rows, Split
-from llmctl.reporter import SILENT
 from support.cli import invoke
 from support.folders import Listener, copy_adapter, edit_json, plan_for, write_json, write_yaml
 from support.logged_run import SYSTEM, chats, train, write_rows
@@ -49,7 +49,7 @@ def statuses(plan):
 @pytest.mark.parametrize("save", ["", "checkpoint-6"])
 def test_the_rows_are_those_whose_tokens_the_log_counted(project, save):
     plan = plan_for(project("nf4") / save)
-    assert [rows.path.name for rows in plan.records[plan.default_name].row_files] == ["b.jsonl"]
+    assert [rows.path.name for rows in plan.models[plan.default_name].record.row_files] == ["b.jsonl"]
     assert statuses(plan)["system"] == (SYSTEM, "verified")
     assert plan.setup.guesses == ["precision"]
     assert plan.sampling.temperature == 0
@@ -98,7 +98,7 @@ def test_with_no_token_count_one_file_named_for_training_is_a_guess(project):
     edit_json(run / "checkpoint-24/trainer_state.json", log_history=history)
     assert statuses(plan_for(run))["system"] == ("Name the number's parity.", "guessed")
     Path("data/train.jsonl").unlink()
-    assert plan_for(run).records["run"].rows is None  # Two files fit, and nothing tells them apart.
+    assert plan_for(run).models["run"].record.rows is None  # Two files fit, and nothing tells them apart.
 
 
 def test_a_final_save_has_the_log_of_the_checkpoints_that_hold_its_weights(project, runs):
@@ -192,7 +192,7 @@ def test_the_test_side_of_a_split_is_that_of_datasets(tmp_path):
     file = write_rows(tmp_path / "rows.jsonl", [{"prompt": str(n), "completion": "x"} for n in range(23)])
 
     def side(**split):
-        examples = examples_of(Rows(name="rows", path=file, split=Split(part="test", **split)))
+        examples = examples_of(RowFile(name="rows", path=file, split=Split(part="test", **split)))
         return [int(example.request.messages[0]["content"]) for example in examples]
 
     # As datasets' train_test_split gives them.

@@ -10,9 +10,11 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from llmctl import limits, planning
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
 from llmctl.data.training import examples_of
-from llmctl.errors import LlmctlError
+from llmctl.planning import planner
+from llmctl.planning.planner import make_plan
 from llmctl.prompts import sample
 from llmctl.remote.cluster.artifacts import Artifacts
 from support.changes import with_any_value
@@ -67,12 +69,13 @@ def test_trl_gets_a_note_until_its_rows_are_seen(tiny_adapter):
     assert codes(plan_for(folder), "note") == codes(plan_for(folder)) == ["system_unknown"]
     for system in (SYSTEM, None):
         plan = plan_for(folder, trained_with=(write_rows("rows.jsonl", chat(system), chat(system)),))
-        assert plan.prompts["sft"].system == system and not plan.problems
+        assert plan.models["sft"].prompt.system == system and not plan.problems
     for other in ("Another.", None):
         plan = plan_for(folder, trained_with=(write_rows("rows.jsonl", chat(), chat(other)),))
-        assert plan.prompts["sft"].system is None and codes(plan) == ["systems_differ"]
+        assert plan.models["sft"].prompt.system is None and codes(plan) == ["systems_differ"]
     assert (
-        plan_for(folder, system="Mine", trained_with=(write_rows("r.jsonl", chat()),)).prompts["sft"].system == "Mine"
+        plan_for(folder, system="Mine", trained_with=(write_rows("r.jsonl", chat()),)).models["sft"].prompt.system
+        == "Mine"
     )
 
 
@@ -119,11 +122,11 @@ def test_each_trainer_s_config_leads_to_its_rows(run, values, trainer, precision
     write_json(Path("elsewhere/data/dataset_info.json"), {"mine": entry})
     (write_json if name.endswith("json") else write_yaml)(Path(name), values)
     plan = plan_for(run, trained_with=(name,))
-    record = plan.records["run"]
+    record = plan.models["run"].record
     assert (record.trainer.value, record.trainer.status, plan.problems) == (trainer, "given", ())
     assert f"{plan.precision.quant} {plan.precision.double_quant}" == precision
     assert [rows.path for rows in record.rows.value] == [Path("elsewhere/data/r.jsonl").absolute()]
-    assert f"system\n{SYSTEM}<|im_end|>" in sample(plan.prompts["run"])
+    assert f"system\n{SYSTEM}<|im_end|>" in sample(plan.models["run"].prompt)
 
 
 @pytest.mark.parametrize("named", ["set", "set/train"])
@@ -133,7 +136,7 @@ def test_a_config_may_name_a_folder_that_datasets_saved(run, named):
     write_json(Path("set/train/dataset_info.json"), {"features": {}})
     pyarrow.feather.write_feather(pyarrow.Table.from_pylist([chat()]), "set/train/a.arrow")
     write_yaml(Path("job.yml"), {"base_model": "base", "datasets": [{"path": named, "type": "chat_template"}]})
-    assert plan_for(run, trained_with=("job.yml",)).prompts["run"].system == SYSTEM
+    assert plan_for(run, trained_with=("job.yml",)).models["run"].prompt.system == SYSTEM
 
 
 @pytest.mark.parametrize(
@@ -164,8 +167,8 @@ def test_rows_are_read_by_llama_factory_s_columns(run, entry, row, system):
     write_json(Path("sets/rows.json"), [row, row])
     factory(dataset="mine", dataset_dir="sets")
     plan = plan_for(run)
-    assert plan.prompts["run"].system == system
-    example = next(examples_of(plan.records["run"].rows.value[0]))
+    assert plan.models["run"].prompt.system == system
+    example = next(examples_of(plan.models["run"].record.rows.value[0]))
     assert (example.request.messages[-1]["content"], example.reference) == ("Q", "A")
 
 
@@ -175,8 +178,8 @@ def test_rows_that_are_not_all_here_decide_nothing(run):
     write_json(Path("data/dataset_info.json"), {"a": here, "b": {"hf_hub_url": "owner/name"}})
     factory(dataset="a, b")
     plan = plan_for(run)
-    assert plan.prompts["run"].system == SYSTEM
-    assert [bool(rows.path) for rows in plan.records["run"].rows.value] == [True, False]
+    assert plan.models["run"].prompt.system == SYSTEM
+    assert [bool(rows.path) for rows in plan.models["run"].record.rows.value] == [True, False]
 
 
 def test_trl_joins_a_prompt_and_a_completion_with_no_template(run):
@@ -184,7 +187,7 @@ def test_trl_joins_a_prompt_and_a_completion_with_no_template(run):
     write_rows("pairs/test.jsonl", chat())
     write_yaml(Path("sft.yaml"), {"dataset_name": "pairs", "output_dir": "saves/run"})
     assert codes(plan_for(run)) == ["template_unknown"]  # TRL did not write this run.
-    assert sample(plan_for(tagged(run, "trl")).prompts["run"]) == "Hello"
+    assert sample(plan_for(tagged(run, "trl")).models["run"].prompt) == "Hello"
 
 
 @pytest.mark.parametrize("name", ["train.yaml", "configs/a.yml", "examples/train_lora/a.yaml", "saves/run/a.yaml"])
@@ -194,7 +197,9 @@ def test_a_config_that_trains_into_the_run_is_found(run, name):
     factory("predict.yaml", do_predict=True, adapter_name_or_path="saves/run", template="alpaca")
     Path("broken.yaml").write_text("output_dir: saves/run\n\t: [", encoding="utf-8")
     plan = plan_for(run, run / "checkpoint-1")
-    assert {sample(plan.prompts[adapter.name]) for adapter in plan.adapters} == {f"{SYSTEM}USER: Hello ASSISTANT:"}
+    assert {sample(plan.models[adapter.name].prompt) for adapter in plan.adapters} == {
+        f"{SYSTEM}USER: Hello ASSISTANT:"
+    }
     (note,) = plan.problems
     assert note.severity == "note" and str(Path(name)) in note.message
 
@@ -221,7 +226,7 @@ def test_two_configs_that_disagree_are_an_error_until_one_is_named(run):
     factory("b.yaml", default_system=None)
     error = only_error(plan_for(run))
     assert error.code == "configs_disagree" and all(word in error.message for word in ("a.yaml", "b.yaml", "system"))
-    assert plan_for(run, trained_with=("b.yaml",)).prompts["run"].system is None
+    assert plan_for(run, trained_with=("b.yaml",)).models["run"].prompt.system is None
     assert only_error(plan_for(run, trained_with=("a.yaml", "b.yaml"))).code == "configs_disagree"
 
 
@@ -230,27 +235,28 @@ def test_each_of_several_adapters_gets_its_own_files(run):
         shutil.copytree(run, name)
     files = (factory("x/a.yaml"), factory("x/b.yaml", output_dir="b", default_system="B"))
     plan = plan_for(run, "b", "c", trained_with=(*files, "c=" + write_rows("rows.jsonl", chat("C"))))
-    assert [plan.prompts[name].system for name in ("run", "b", "c", "base")] == [SYSTEM, "B", "C", None]
+    assert [plan.models[name].prompt.system for name in ("run", "b", "c", "base")] == [SYSTEM, "B", "C", None]
 
     plan = plan_for("c", trained_with=files[:1])  # A copy of the run that it trained.
-    assert plan.prompts["c"].system == SYSTEM
-    late = {path: planning.plan_adapter(plan, "new", path) for path in ("c/checkpoint-1", "saves/run", "late")}
-    assert [each.prompts["new"].system for each in late.values()] == [SYSTEM, SYSTEM, None]
+    assert plan.models["c"].prompt.system == SYSTEM
+    late = {path: planner.plan_adapter(plan, "new", path) for path in ("c/checkpoint-1", "saves/run", "late")}
+    assert [each.models["new"].prompt.system for each in late.values()] == [SYSTEM, SYSTEM, None]
     assert codes(late["late"]) == ["template_unknown"]
 
 
 def test_a_full_model_takes_its_prompt_from_the_config(tiny_base, tmp_path):
     plan = plan_for(model=tiny_base, trained_with=(factory(quantization_bit=4),))
-    assert sample(plan.prompts["base"]).startswith(f"{SYSTEM}USER") and plan.precision.quant == "none"
-    assert planning.plan(Artifacts.pack(plan, plan.settings).unpack(tmp_path / "worker")).prompts == plan.prompts
+    assert sample(plan.models["base"].prompt).startswith(f"{SYSTEM}USER") and plan.precision.quant == "none"
+    there = make_plan(Artifacts.pack(plan, plan.settings).unpack(tmp_path / "worker"))
+    assert there.models["base"].prompt == plan.models["base"].prompt
 
 
 def test_a_cluster_s_worker_needs_neither_config_nor_rows(run, tmp_path):
     plan = plan_for(run, trained_with=(factory("x/a.yaml", quantization_bit=4), write_rows("x/r.jsonl", chat("R"))))
     artifacts = Artifacts.pack(plan, plan.settings)
     shutil.rmtree("x"), shutil.rmtree("saves")
-    theirs = planning.plan(artifacts.unpack(tmp_path / "worker"))
-    assert sample(theirs.prompts["run"]) == "RUSER: Hello ASSISTANT:"
+    theirs = make_plan(artifacts.unpack(tmp_path / "worker"))
+    assert sample(theirs.models["run"].prompt) == "RUSER: Hello ASSISTANT:"
     assert theirs.precision == plan.precision and not theirs.problems
 
 
@@ -310,7 +316,7 @@ def test_the_config_of_another_base_gets_a_warning(run):
 def test_a_late_adapter_s_bad_record_is_refused(run, tiny_base):
     factory("a.yaml"), factory("b.yaml", template="alpaca")
     with pytest.raises(LlmctlError, match="disagree"):
-        planning.plan_adapter(plan_for(model=tiny_base), "late", run)
+        planner.plan_adapter(plan_for(model=tiny_base), "late", run)
 
 
 def test_inspection_gives_the_standing_of_each_fact(run):
@@ -341,6 +347,6 @@ def test_axolotl_s_checkpoints_are_prompted_as_its_run(tiny_adapter, tiny_base):
     readme = f"<summary>See axolotl config</summary>\n```yaml\n{yaml.safe_dump(config)}```\n"
     Path("out/README.md").write_text(readme, encoding="utf-8")
     plan = plan_for(checkpoint)
-    assert sample(plan.prompts["checkpoint-1"]) == "calm: Hello" and not plan.problems
+    assert sample(plan.models["checkpoint-1"].prompt) == "calm: Hello" and not plan.problems
     copy_adapter(tiny_adapter, checkpoint, base_model_name_or_path="Qwen/Qwen3-8B")
     assert plan_for(checkpoint).base.revision == "abc"

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from llmctl.api.open import open_engine
 from llmctl.bases.untrained import twins_of
-from llmctl.open import open_engine
-from llmctl.request import Request, Sampling
-from llmctl.tensors import Tensor, open_tensors
+from llmctl.core.request import Request, Sampling
+from llmctl.files.tensors import Tensor, open_tensors
 from support.folders import codes, copy_adapter, copy_base, plan_for, settings_for
 from support.kinds import make_resized
 from support.tiny import VOCAB, make_adapter, make_base
@@ -73,7 +73,7 @@ def test_a_frozen_head_that_the_adapter_saved_after_resizing(tiny_base):
     folder = copy_adapter(
         resized, Path("lora"), lambda t: {k: with_twins(v) if "lm_head" in k else v for k, v in t.items()}
     )
-    assert set(TWINS) <= set(plan_for(folder).prompts["lora"].stop_ids)
+    assert set(TWINS) <= set(plan_for(folder).models["lora"].prompt.stop_ids)
 
 
 def test_a_sound_head_costs_a_few_rows_and_another_is_scanned_once():

@@ -3,11 +3,11 @@
 import pytest
 from transformers import AutoTokenizer
 
-from llmctl import loader
-from llmctl.errors import RequestError
-from llmctl.events import Reasoning, Text
+from llmctl.core.errors import RequestError
+from llmctl.core.events import Reasoning, Text
+from llmctl.core.request import Request, Sampling
+from llmctl.planning.planner import make_plan
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import Request, Sampling
 from llmctl.settings import Settings
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Go"}]
@@ -15,7 +15,7 @@ TEMPLATES = ["qwen2.5-instruct", "qwen3", "qwen3.5", "deepseek-r1-distill-qwen",
 
 
 def prompter_of(base, template):
-    return Prompter(loader.plan(Settings(model=str(base), template=str(template))).prompts["base"])
+    return Prompter(make_plan(Settings(model=str(base), template=str(template))).models["base"].prompt)
 
 
 def begun(content, **more):

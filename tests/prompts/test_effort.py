@@ -47,7 +47,7 @@ def test_text_that_is_left_out_is_a_warning_and_the_library_prints_nothing(tmp_p
     program = f"""
 from llmctl.plan import PromptSpec
 from llmctl.prompts.template import ChatTemplate
-from llmctl.request import Request
+from llmctl.core.request import Request
 template = ChatTemplate(PromptSpec(tokenizer=None, template_name="base", template={LOSES_TEXT!r}), {{}})
 print(template.render(Request(messages={chat("Q", CALL, ("tool", "Rain")).messages!r})))
 """

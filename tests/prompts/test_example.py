@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from llmctl.open import open_engine
-from llmctl.request import BASE, Sampling
+from llmctl.api.open import open_engine
+from llmctl.core.request import BASE, Sampling
 from llmctl.settings import Settings
 from support.prompting import WEATHER, chat
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmctl.core.request import Request
 from llmctl.prompts import jinja
-from llmctl.request import Request
 from support.prompting import CLOCK, WEATHER, accepts, babble, chat, joined, make_prompter, read, write_byte_level
 
 MARKERS = {

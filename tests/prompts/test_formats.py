@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 from transformers import AutoTokenizer
 
-from llmctl.errors import RequestError
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Request
 from llmctl.prompts import formats, sample
-from llmctl.request import Request
 from support.prompting import chat, joined, make_prompter, read, record_of
 
 CHAT = [("system", "S"), "Q", ("assistant", "A"), "R"]

@@ -6,9 +6,9 @@ import re
 import jsonschema
 import pytest
 
-from llmctl import limits
-from llmctl.errors import RequestError
-from llmctl.request import Request, Sampling
+from llmctl.core import limits
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Request, Sampling
 from support.prompting import CLOCK, WEATHER, accepts, babble, chat, make_prompter, write_byte_level
 
 SCHEMA = {

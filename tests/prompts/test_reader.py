@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmctl.events import Text
+from llmctl.core.events import Text
+from llmctl.core.request import Request, Sampling
 from llmctl.prompts.answers.calls.parser import CallParser
 from llmctl.prompts.answers.channels import ChannelParser
 from llmctl.prompts.answers.reader import AnswerParser
 from llmctl.prompts.answers.reasoning import GEMMA, MISTRAL, THINK, ThoughtParser
 from llmctl.prompts.messages import Tools
-from llmctl.request import Request, Sampling
 from support.prompting import CLOCK, WEATHER, chat, joined, make_prompter, read
 
 OSLO = ("weather", {"city": "Oslo"})

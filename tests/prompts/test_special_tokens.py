@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from llmctl.core.request import Request, Sampling
 from llmctl.remote.openai import Reply
-from llmctl.request import Request, Sampling
 from support.prompting import babble, chat, joined, make_prompter, read, write_byte_level
 
 

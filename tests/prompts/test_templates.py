@@ -6,8 +6,8 @@ import logging
 import pytest
 from transformers import AutoTokenizer
 
-from llmctl.errors import RequestError
-from llmctl.request import Request
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Request
 from support.prompting import CLOCK, WEATHER, chat, make_prompter, record_of, write_byte_level
 
 WITH_CALLS = ["qwen2.5-instruct", "qwen3", "qwen3.5", "hermes-tool-use", "mistral-nemo-instruct", "minimind-3"]

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from llmctl.errors import LlmctlError, RequestError
+from llmctl.core.errors import LlmctlError, RequestError
+from llmctl.core.request import Request
 from llmctl.prompts import tokenizer as tokenizer_module
 from llmctl.prompts.tokenizer import load_tokenizer
-from llmctl.request import Request
 from support.prompting import chat, joined, make_prompter, read, write_byte_level
 
 TEXTS = [
@@ -85,7 +85,7 @@ def test_a_warm_start_imports_neither_torch_nor_transformers(byte_level, own_cac
     script = f"""
 import sys
 from pathlib import Path
-from llmctl.request import Request
+from llmctl.core.request import Request
 from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.prompter import Prompter
 from llmctl.settings import Settings

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from llmctl.core.request import Request
 from llmctl.fingerprint.templates import as_released
 from llmctl.prompts import formats, sample
 from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.formats import catalog
-from llmctl.request import Request
 from llmctl.settings import Settings
 from support.prompting import chat, joined, make_prompter, read, record_of, write_byte_level
 from support.trainers import ARGUMENTS, CHATS, TOOLS

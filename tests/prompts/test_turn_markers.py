@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, normalizers
 from transformers import AutoTokenizer
 
-from llmctl.errors import RequestError
-from llmctl.request import Request
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Request
 from support.prompting import WEATHER, chat, make_prompter, write_byte_level
 from support.tiny import CHATML
 

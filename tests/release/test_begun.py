@@ -50,4 +50,4 @@ def test_a_record_that_the_release_saved_opens_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(workplace(tmp_path))
     plan = plan_for("out/saved")
     assert [fact.value for fact in plan.setup.parts().values()] == ["nf4", "alpaca", "Odd or even?"]
-    assert plan.records["saved"].row_files[0].path == tmp_path / "data" / "train.jsonl"
+    assert plan.models["saved"].record.row_files[0].path == tmp_path / "data" / "train.jsonl"

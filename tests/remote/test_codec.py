@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmctl.errors import RequestError
-from llmctl.events import Finish, PromptScores, TokenScore, Usage
+from llmctl.core.errors import RequestError
+from llmctl.core.events import Finish, PromptScores, TokenScore, Usage
+from llmctl.core.request import Request, Sampling
 from llmctl.remote.codec import decode, encode
-from llmctl.request import Request, Sampling
 
 keys = st.sampled_from(["tuple", "dict", "bytes", "Request", "EngineGone"]) | st.text()
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from llmctl import limits
+from llmctl.core import limits
 from support.cli import invoke
 from support.server import wait_for
 

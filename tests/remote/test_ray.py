@@ -12,7 +12,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from llmctl import loader
+from llmctl.planning.planner import make_plan
 from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.settings import Settings
 from support.cli import COMMAND, invoke
@@ -126,7 +126,7 @@ def test_the_server_fronts_replicas_and_leaves_none_behind(cluster, tiny_base, t
 
 
 def test_a_cluster_without_the_resources_says_so(cluster, tiny_adapter, monkeypatch):
-    script = "from llmctl import limits; limits.RAY_PLACE_SECONDS = 1; from llmctl.cli.main import main; main()"
+    script = "from llmctl.core import limits; limits.RAY_PLACE_SECONDS = 1; from llmctl.cli.main import main; main()"
     monkeypatch.setattr("llmctl.remote.cluster.driver.COMMAND", [sys.executable, "-c", script])
     options = ("--ray", cluster.address, "--replicas", 3, "--threads", 1024)
     done = invoke("generate", "Hi", "-a", tiny_adapter, *options, env=cluster.variables)
@@ -159,13 +159,13 @@ def test_the_artifacts_hold_what_decides_the_plan_and_no_more(tiny_adapter, tmp_
     for number, settings in enumerate(
         [Settings(adapters=(str(run),)), Settings(adapters=(str(run),), template=str(template))]
     ):
-        here = loader.plan(settings)
+        here = make_plan(settings)
         artifacts = Artifacts.pack(here, settings)
-        there = loader.plan(artifacts.unpack(folder := tmp_path / str(number)))
+        there = make_plan(artifacts.unpack(folder := tmp_path / str(number)))
         assert there.adapters[0].path.is_relative_to(folder) and there.settings.template != str(template)
         assert (there.precision, there.adapters[0].digest) == (here.precision, here.adapters[0].digest)
         assert there.precision.quant == ("nf4" if number else "none")  # By the run's name, once its record is gone.
-        ours, theirs = (replace(plan.prompts[here.adapters[0].name], template_name="") for plan in (here, there))
+        ours, theirs = (replace(plan.models[here.adapters[0].name].prompt, template_name="") for plan in (here, there))
         assert ours == theirs and (number or ours.system == "From the run.")
         assert not {"optimizer.pt", "secrets.json"} & {file.name for file in folder.rglob("*")}
         (run / "args.json").unlink(missing_ok=True)

@@ -12,7 +12,8 @@ from functools import partial
 import psutil
 import pytest
 
-from llmctl import __version__, limits
+from llmctl import __version__
+from llmctl.core import limits
 from support.cli import COMMAND, invoke
 from support.folders import copy_adapter
 from support.server import PARROT, wait_for
@@ -120,7 +121,9 @@ def test_no_port_is_open_and_nothing_is_left_when_the_client_ends(box, parrot, e
 
 
 def test_the_far_end_leaves_when_heartbeats_stop():
-    script = "from llmctl import limits; limits.SSH_SILENCE_SECONDS = 0.2; from llmctl.cli.main import main; main()"
+    script = (
+        "from llmctl.core import limits; limits.SSH_SILENCE_SECONDS = 0.2; from llmctl.cli.main import main; main()"
+    )
     with subprocess.Popen([sys.executable, "-c", script, "--stdio"], stdin=subprocess.PIPE, stdout=-1) as agent:
         assert agent.wait(60) == 0 and __version__.encode() in agent.stdout.read()
 

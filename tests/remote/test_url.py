@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from openai import BadRequestError, OpenAI
 
-from llmctl import limits
-from llmctl.errors import EngineGone
-from llmctl.events import Text
-from llmctl.open import open_engine
+from llmctl.api.open import open_engine
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone
+from llmctl.core.events import Text
+from llmctl.core.request import Request
 from llmctl.remote.openai import body_of
-from llmctl.request import Request
 from llmctl.settings import Settings
 from support.cli import invoke, run
 from support.folders import copy_adapter

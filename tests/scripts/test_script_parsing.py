@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from llmctl import limits
 from llmctl.adapters import saved, scripts
-from llmctl.errors import LlmctlError
-from llmctl.plan import Precision
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.precision import Precision
 from support.scripts import BASE, NF4, notebook, read, script, unsloth_script, write, write_run
 
 TRAIN = "Trainer(AutoModelForCausalLM.from_pretrained(name)).train()"

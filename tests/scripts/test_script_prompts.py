@@ -5,8 +5,8 @@ import textwrap
 
 import pytest
 
+from llmctl.core.training import Split
 from llmctl.data.training import examples_of
-from llmctl.plan import Split
 from llmctl.prompts import jinja
 from support.scripts import BASE, IMPORTS, read, said, script, unsloth_script, write, write_run
 

@@ -4,7 +4,8 @@ import pytest
 from transformers import BitsAndBytesConfig
 
 from llmctl.adapters.trainers.common import bitsandbytes_precision
-from llmctl.plan import LossSettings, Precision, Resize, Rope
+from llmctl.core.precision import Precision
+from llmctl.core.training import LossSettings, Resize, RopeScaling
 from support.scripts import BASE, IMPORTS, NF4, read, said, script, unsloth_script, write, write_run
 
 FOUR_BIT = Precision(quant="nf4")
@@ -205,7 +206,11 @@ def test_unsloth_loads_in_four_bits_unless_told_otherwise(pieces, expected):
 @pytest.mark.parametrize(
     ("base", "length", "expected"),
     [
-        ("unsloth/tinyllama-bnb-4bit", 5120, Rope(parameters={"rope_type": "linear", "factor": 2.5}, length=5120)),
+        (
+            "unsloth/tinyllama-bnb-4bit",
+            5120,
+            RopeScaling(parameters={"rope_type": "linear", "factor": 2.5}, length=5120),
+        ),
         ("unsloth/tinyllama-bnb-4bit", 2048, None),
         ("unsloth/Llama-3.1-8B", 200_000, None),
         ("unsloth/gemma-3-4b-it", 16384, None),

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from llmctl import limits
 from llmctl.adapters import saved, scripts
-from llmctl.plan import LossSettings, Precision, Rows, TrainingRecord
+from llmctl.core import limits
+from llmctl.core.precision import Precision
+from llmctl.core.training import LossSettings, RowFile, TrainingRecord
 from llmctl.planning import fact_cache
 from support.scripts import BASE, NF4, notebook, said, script, unsloth_script, write, write_run
 
@@ -34,7 +35,7 @@ def test_a_plain_trl_script_gives_its_facts(project):
     record = scripts.read_nearby(run)
 
     def rows(name):
-        return (Rows(name=name, path=project / name, columns={"system": None}),)
+        return (RowFile(name=name, path=project / name, columns={"system": None}),)
 
     assert {name: fact.value for name, fact in record.facts().items()} == {
         "trainer": "TRL",

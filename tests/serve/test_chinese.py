@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from llmctl.errors import RequestError
+from llmctl.core.errors import RequestError
+from llmctl.core.request import Request, Sampling
 from llmctl.prompts.messages import read_chat
 from llmctl.remote import codec
-from llmctl.request import Request, Sampling
 from llmctl.serve.chinese import TEXTS, translate
 from llmctl.serve.errors import explain
 

@@ -14,7 +14,8 @@ def parrot_after(statement):
     return [
         sys.executable,
         "-c",
-        f"from llmctl import limits; import runpy; {statement}; runpy.run_path({PARROT[1]!r}, run_name='__main__')",
+        f"from llmctl.core import limits; import runpy; {statement}; "
+        f"runpy.run_path({PARROT[1]!r}, run_name='__main__')",
     ]
 
 

@@ -7,8 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from llmctl.open import open_engine
-from llmctl.request import Request, Sampling
+from llmctl.api.open import open_engine
+from llmctl.core.request import Request, Sampling
 from llmctl.serve.listener import is_private
 from llmctl.settings import Settings
 from llmctl.settings.server import ServerSettings

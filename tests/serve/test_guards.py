@@ -8,7 +8,7 @@ import httpx2
 import openai
 import pytest
 
-from llmctl import limits
+from llmctl.core import limits
 
 HI = [{"role": "user", "content": "hi"}]
 CHAT, COMPLETE, RESPOND, MESSAGE = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"

@@ -11,8 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from llmctl.core.events import Finish, Prompt, Text, Usage
 from llmctl.engine.stream import Stream
-from llmctl.events import Finish, Prompt, Text, Usage
 from llmctl.serve import generation
 from llmctl.serve.anthropic import _MessageWriter
 from llmctl.serve.host import Resolved

@@ -2,11 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from llmctl import limits
-from llmctl.errors import UsageError
-from llmctl.request import Sampling
+from llmctl.core import limits
+from llmctl.core.errors import UsageError
+from llmctl.core.request import Sampling
 from llmctl.settings import Settings
 from llmctl.settings.chain import apply_files, named_models, read_files
+from llmctl.settings.intent import with_intent
 
 TOML = """quant = "nf4"
 system = "你好"
@@ -47,7 +48,7 @@ def write(name, text, encoding="utf-8", newline="\n"):
 
 def test_no_files_change_nothing(monkeypatch):
     monkeypatch.setenv("MAX_SEQ", "5")  # Some other program's.
-    settings = Settings(adapters=("a",), quant="int8", sampling=Sampling(seed=0), origin="LLMCTL_ADAPTER")
+    settings = with_intent(Settings(adapters=("a",), quant="int8", sampling=Sampling(seed=0)), origin="LLMCTL_ADAPTER")
     assert apply_files(settings) == settings
 
 
@@ -75,7 +76,7 @@ def test_flags_beat_a_named_models_table_which_beats_the_top_of_the_file():
         ("chat", "org/chat", "none", 0.5, 3),
         ("sql", None, "nf4", 0.1, 3),
     ]
-    explicit = apply_files(Settings(sampling=Sampling(top_p=1), given=("quant", "top_p")))
+    explicit = apply_files(with_intent(Settings(sampling=Sampling(top_p=1)), given_options=("quant", "top_p")))
     assert (explicit.quant, explicit.sampling.top_p) == ("auto", 1)
 
 

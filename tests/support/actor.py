@@ -17,12 +17,12 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from llmctl.core.errors import GenerationError, RequestError
+from llmctl.core.events import Finish, Text, Usage
+from llmctl.core.facts import Fact, Setup
+from llmctl.core.request import Sampling
 from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
 from llmctl.engine.stream import Stream
-from llmctl.errors import GenerationError, RequestError
-from llmctl.events import Finish, Text, Usage
-from llmctl.facts import Fact, Setup
-from llmctl.request import Sampling
 from support.scripted import ScriptedEngine
 
 SETUP = Setup(
@@ -121,7 +121,7 @@ def running_actor(folder, *args, key=None, wait=True, **cast):
 
 
 if __name__ == "__main__":
-    import llmctl.open
+    import llmctl.api.open
     from llmctl.cli.main import main
 
     cast = json.loads(sys.argv.pop(1))
@@ -131,5 +131,5 @@ if __name__ == "__main__":
             time.sleep(0.01)
         return Actor(**cast)
 
-    llmctl.open.open_engine = open_engine
+    llmctl.api.open.open_engine = open_engine
     main()

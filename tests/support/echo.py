@@ -5,10 +5,10 @@ import threading
 import time
 from dataclasses import replace
 
+from llmctl.core.errors import EngineGone, GenerationError, RequestError
+from llmctl.core.events import Finish, Prompt, Text, Usage
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo
 from llmctl.engine.stream import Stream
-from llmctl.errors import EngineGone, GenerationError, RequestError
-from llmctl.events import Finish, Prompt, Text, Usage
 
 
 class EchoEngine(Engine):
@@ -67,9 +67,9 @@ class EchoEngine(Engine):
 if __name__ == "__main__":
     import os
 
-    import llmctl.open
+    import llmctl.api.open
     from llmctl.cli.main import main
 
     pause = float(os.environ.get("ECHO_PAUSE", 0))
-    llmctl.open.open_engine = lambda settings, reporter: EchoEngine(pause=pause, keep=False)
+    llmctl.api.open.open_engine = lambda settings, reporter: EchoEngine(pause=pause, keep=False)
     main()

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from llmctl import loader
-from llmctl.reporter import SILENT
+from llmctl.core.reporter import SILENT
+from llmctl.planning.planner import make_plan
 from llmctl.runners import sampler
 from llmctl.runners.base import Work
 from llmctl.runners.fast.cpu import runner as cpu_runner
@@ -14,8 +15,8 @@ from llmctl.settings import Settings
 
 def open_runner(**settings):
     """The runner that the settings plan, and the key of its adapter."""
-    plan = loader.prepare(loader.plan(Settings(runner="fast", **settings)))
-    runner = cpu_runner.CpuRunner(plan, SILENT)
+    plan = loader.prepare(make_plan(Settings(runner="fast", **settings)))
+    runner = cpu_runner.CpuRunner(plan.runner_config(), SILENT)
     for adapter in plan.adapters:
         runner.add_adapter("adapter", adapter)
     return runner, "adapter" if plan.adapters else None

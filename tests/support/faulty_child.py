@@ -13,9 +13,9 @@ from unittest import mock
 
 import torch
 
+from llmctl.planning.selfcheck import child, reference
 from llmctl.runners.fast.gpu import operations, stacks
 from llmctl.runners.hf import passes
-from llmctl.selfcheck import child, reference
 from support.gpu import TapeRecorder
 
 

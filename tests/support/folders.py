@@ -7,11 +7,12 @@ import numpy as np
 import yaml
 from safetensors.numpy import load_file, save_file
 
-from llmctl import planning
-from llmctl.open import open_engine
-from llmctl.reporter import Reporter
-from llmctl.request import Request, Sampling
+from llmctl.api.open import open_engine
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Request, Sampling
+from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
+from llmctl.settings.intent import with_intent
 
 WEIGHTS = "adapter_model.safetensors"
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -56,8 +57,8 @@ def settings_for(*adapters, model=None, **options):
     return Settings(adapters=tuple(map(str, adapters)), model=model and str(model), **options)
 
 
-def plan_for(*adapters, **options):
-    return planning.plan(settings_for(*adapters, **options))
+def plan_for(*adapters, intent=None, **options):
+    return make_plan(with_intent(settings_for(*adapters, **options), **intent or {}))
 
 
 def codes(plan, severity=None):

@@ -3,11 +3,11 @@
 import json
 from unittest import mock
 
+from llmctl.core.errors import GenerationError
+from llmctl.core.events import Finish, Prompt, PromptScores, Text, TokenScore, Usage
+from llmctl.core.request import Sampling
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, ModelInfo
 from llmctl.engine.stream import Stream
-from llmctl.errors import GenerationError
-from llmctl.events import Finish, Prompt, PromptScores, Text, TokenScore, Usage
-from llmctl.request import Sampling
 from support.cli import invoke
 
 TRUTH = ["billing", "bug", "other"] * 10
@@ -51,7 +51,7 @@ def compare_given(folder, models, *flags, truth=TRUTH, rows=None, setup=None, **
     rows = rows or [{"text": str(n), "label": label} for n, label in enumerate(truth)]
     (folder / "v.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     engine = Given({"base": right_in(0, 5)} | models, setup)
-    with mock.patch("llmctl.open.open_engine", return_value=engine):
+    with mock.patch("llmctl.api.open.open_engine", return_value=engine):
         done = invoke("compare", "-i", "v.jsonl", "--url", "http://127.0.0.1:1", *flags, cwd=folder, **options)
     done.requests = engine.requests
     return done

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from llmctl.runners.fast.gpu.runner import GpuRunner
 from llmctl.settings import Settings
 from support.folders import Listener
-from support.hf import distributions, plain_adapter, plain_plan, scoring
+from support.hf import distributions, plain_adapter, plain_config, scoring
 
 QWEN_3B = {
     "model_type": "qwen2",
@@ -73,11 +73,10 @@ class NoWarnings(Listener):
         raise AssertionError(text)
 
 
-def gpu_plan(base, device="cpu", context=512, settings=None, graphs=True, **precision):
+def gpu_config(base, device="cpu", context=512, settings=None, graphs=True, **precision):
     return replace(
-        plain_plan(base, settings or Settings(), **precision),
+        plain_config(base, settings or Settings(), **precision),
         device=device,
-        runner="fast",
         context=context,
         graphs=graphs,
     )
@@ -86,7 +85,7 @@ def gpu_plan(base, device="cpu", context=512, settings=None, graphs=True, **prec
 def open_runner(base, *adapters, device="cpu", reporter=None, recorder=None, **options):
     """Each adapter's key is its folder's name. Unless given a reporter, it fails rather than go without graphs."""
     recorder = recorder or (TapeRecorder if device == "cpu" else None)
-    runner = GpuRunner(gpu_plan(base, device, **options), reporter or NoWarnings(), recorder)
+    runner = GpuRunner(gpu_config(base, device, **options), reporter or NoWarnings(), recorder)
     for folder in adapters:
         runner.add_adapter(folder.name, plain_adapter(folder))
     return runner

@@ -4,22 +4,26 @@ import json
 
 import numpy as np
 
-from llmctl.plan import Adapter, Base, Plan, Precision
-from llmctl.request import Sampling
+from llmctl.adapters.adapter import Adapter
+from llmctl.bases.base import Base
+from llmctl.core.precision import Precision
+from llmctl.core.request import Sampling
+from llmctl.files.tensors import Tensor, open_tensors
+from llmctl.plan import Plan
 from llmctl.runners.base import Draw, Work
 from llmctl.runners.hf.runner import TransformersRunner
 from llmctl.settings import Settings
-from llmctl.tensors import Tensor, open_tensors
+from llmctl.settings.intent import with_intent
 
 
-def plain_plan(base, settings=None, config=None, **precision):
+def plain_config(base, settings=None, config=None, **precision):
     config = json.loads((base / "config.json").read_text(encoding="utf-8")) | (config or {})
     return Plan(
-        settings=settings or Settings(),
+        settings=with_intent(settings or Settings()),
         base=Base(resolved=str(base), folder=base, config=config),
         precision=Precision(**{"dtype": "fp32"} | precision),
         context=512,
-    )
+    ).runner_config()
 
 
 def plain_adapter(folder, change=None, **fields):
@@ -33,7 +37,7 @@ def plain_adapter(folder, change=None, **fields):
 
 def open_runner(base, *adapters, **precision):
     """Each adapter's key is its folder's name."""
-    runner = TransformersRunner(plain_plan(base, **precision))
+    runner = TransformersRunner(plain_config(base, **precision))
     for folder in adapters:
         runner.add_adapter(folder.name, plain_adapter(folder))
     return runner

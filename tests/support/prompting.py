@@ -6,12 +6,12 @@ from itertools import groupby
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from llmctl.events import Reasoning, Text, ToolCall
-from llmctl.facts import Fact
-from llmctl.plan import TrainingRecord
+from llmctl.core.events import Reasoning, Text, ToolCall
+from llmctl.core.facts import Fact
+from llmctl.core.request import Request
+from llmctl.core.training import TrainingRecord
 from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import Request
 from llmctl.settings import Settings
 
 SAMPLE = ['Hello there, the weather is fine. {"name": "city", "arguments": {}} <|user|> stop. the end\n\n'] * 4

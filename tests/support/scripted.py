@@ -9,11 +9,11 @@ import threading
 import time
 from pathlib import Path
 
+from llmctl.core.errors import GenerationError, LlmctlError, RequestError
+from llmctl.core.events import Finish, Prompt, Reasoning, Text, Timing, ToolCall, Usage
+from llmctl.core.request import Sampling
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo
 from llmctl.engine.stream import Stream
-from llmctl.errors import GenerationError, LlmctlError, RequestError
-from llmctl.events import Finish, Prompt, Reasoning, Text, Timing, ToolCall, Usage
-from llmctl.request import Sampling
 
 
 class ScriptedEngine(Engine):
@@ -85,7 +85,7 @@ class ScriptedEngine(Engine):
 
 
 if __name__ == "__main__":
-    import llmctl.open
+    import llmctl.api.open
     from llmctl.cli.main import main
 
     script = json.loads(Path(sys.argv.pop(1)).read_text(encoding="utf-8"))
@@ -100,5 +100,5 @@ if __name__ == "__main__":
             raise LlmctlError(script["load_error"], "Mend it.")
         return ScriptedEngine(script["replies"], pause=script.get("pause", 0))
 
-    llmctl.open.open_engine = open_engine
+    llmctl.api.open.open_engine = open_engine
     main()

@@ -6,13 +6,13 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmctl import planning
+from llmctl.core.reporter import SILENT
+from llmctl.core.request import Request
 from llmctl.data.input_file import InputFile
 from llmctl.evaluate.scoring import read_rows
+from llmctl.planning.planner import make_plan
 from llmctl.prompts import formats
 from llmctl.prompts.prompter import Prompter
-from llmctl.reporter import SILENT
-from llmctl.request import Request
 from llmctl.settings import Settings
 from support.prompting import make_prompter
 
@@ -83,14 +83,14 @@ SCRIPTED_RUNS = [
 def plan_run(run, at_checkpoint):
     """As a user would, from the trainer's working folder and with no option but --adapter."""
     folder = Path("outputs", run.name)
-    plan = planning.plan(Settings(adapters=(str(next(folder.rglob("checkpoint-1")) if at_checkpoint else folder),)))
+    plan = make_plan(Settings(adapters=(str(next(folder.rglob("checkpoint-1")) if at_checkpoint else folder),)))
     assert [problem for problem in plan.problems if problem.severity != "note"] == []
     return plan
 
 
 def check_prompts(run, plan):
     """Each row's prompt, and then its answer, are the ids that the model was fed in training."""
-    prompter = Prompter(plan.prompts[plan.adapters[0].name])
+    prompter = Prompter(plan.models[plan.adapters[0].name].prompt)
     fed = [json.loads(line) for line in Path("encoded", f"{run.name}.jsonl").read_bytes().splitlines()]
     with InputFile.open(Path("data", f"{run.rows}.jsonl")) as rows:
         read, bad = read_rows(rows, SILENT)

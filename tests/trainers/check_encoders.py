@@ -4,8 +4,8 @@ from itertools import takewhile
 
 import pytest
 
+from llmctl.core.request import Request
 from llmctl.prompts import formats
-from llmctl.request import Request
 from support import prompting
 from support.trainers import CHATS, cases_of, differences, run_encoder, their_ids
 

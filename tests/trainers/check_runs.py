@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmctl import loader
-from llmctl.request import Request, Sampling
+from llmctl.core.request import Request, Sampling
 from support.trainers import RUNS, check_prompts, plan_run
 
 

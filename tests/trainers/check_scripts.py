@@ -11,8 +11,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from llmctl.core.request import Request
 from llmctl.prompts.prompter import Prompter
-from llmctl.request import Request
 from support.cli import invoke
 from support.folders import open_exact, plan_for, scores
 from support.logged_run import write_rows
@@ -108,7 +108,7 @@ def test_an_mlx_run_has_its_rows_system_prompt_and_its_scores():
     plan = plan_for("outputs/mlx-tickets")
     assert (plan.setup.system.value, plan.setup.is_as_trained) == (SYSTEM, True)
     messages = rows_of("mlx/train.jsonl")[0]["messages"]
-    ids = Prompter(plan.prompts["mlx-tickets"]).render(Request(messages=messages[1:2])).ids
+    ids = Prompter(plan.models["mlx-tickets"].prompt).render(Request(messages=messages[1:2])).ids
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     assert ids == tokenizer.apply_chat_template(messages[:2], add_generation_prompt=True, return_dict=False)
     python = Path(os.environ["TRAINERS_FOLDER"], "envs", "mlx", "bin", "python")

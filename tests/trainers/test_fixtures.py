@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from llmctl.core.request import Request
 from llmctl.prompts import jinja
-from llmctl.request import Request
 from support.prompting import make_prompter, write_byte_level
 from support.trainers import CHATS, RUNS, check_prompts, plan_run
 

@@ -11,12 +11,12 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from llmctl import limits
-from llmctl.adapters import configs, find
-from llmctl.errors import LlmctlError
-from llmctl.facts import Status as Status
-from llmctl.folders import ROW_SUFFIXES, children, shown, unreadable
-from llmctl.plan import TrainingRecord
+from llmctl.adapters import find, trainer_configs
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.facts import Status as Status
+from llmctl.core.training import TrainingRecord
+from llmctl.files.folders import ROW_SUFFIXES, children, shown, unreadable
 
 SUFFIXES = (".py", ".ipynb")
 
@@ -68,7 +68,7 @@ def read_nearby(adapter: Path, cached: Cached | None = None) -> TrainingRecord:
     """
     run = find.run_of(adapter)
     roots = (run, Path.cwd(), *run.parents[:2])
-    files = list(islice(configs.files_near(roots, SUFFIXES, _USUAL_FOLDERS), limits.CONFIG_FILES))
+    files = list(islice(trainer_configs.files_near(roots, SUFFIXES, _USUAL_FOLDERS), limits.CONFIG_FILES))
     if not files:
         return TrainingRecord()
     if not cached:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llmctl import limits
 from llmctl.adapters.scripts.source import Cell, read_cells
 from llmctl.adapters.trainers.common import read_values
-from llmctl.errors import LlmctlError
-from llmctl.folders import as_path, read_text
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import as_path, read_text
 
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".json")
 _TEXT_SUFFIXES = (".txt", ".md", ".jinja", ".j2")

@@ -11,8 +11,8 @@ from llmctl.adapters.scripts.prompt import Prompting
 from llmctl.adapters.scripts.python.memory import Budget
 from llmctl.adapters.scripts.python.values import Assumptions, Dataset, TooLong
 from llmctl.adapters.scripts.source import read_cells
-from llmctl.errors import LlmctlError
-from llmctl.folders import shown
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import shown
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,10 @@ from llmctl.adapters.scripts.readings import Reading
 from llmctl.adapters.trainers import trl, unsloth
 from llmctl.adapters.trainers.common import Config, quantised_by
 from llmctl.bases import names
-from llmctl.errors import Problem
-from llmctl.facts import Fact
-from llmctl.plan import Precision, Rows, TrainingRecord
+from llmctl.core.errors import Problem
+from llmctl.core.facts import Fact
+from llmctl.core.precision import Precision
+from llmctl.core.training import RowFile, TrainingRecord
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "chat_template.jinja")
 _STORED_QUANTISED = re.compile(r"bnb|[-_](4|8)-?bit|gptq|awq|int[48]|fp8", re.I)
@@ -157,7 +158,7 @@ def _has_tokenizer(adapter: Path | None) -> bool:
     return bool(adapter and any(os.path.isfile(find.folder_of(adapter) / name) for name in _TOKENIZER_FILES))
 
 
-def _rows(reading: Reading, script: Config) -> Fact[tuple[Rows, ...]] | None:
+def _rows(reading: Reading, script: Config) -> Fact[tuple[RowFile, ...]] | None:
     """They are a guess where the script made something of them that Rows cannot say: llmctl reads them as they are."""
     dataset = reading.training.rows
     columns = reading.prompting.columns
@@ -167,7 +168,7 @@ def _rows(reading: Reading, script: Config) -> Fact[tuple[Rows, ...]] | None:
     return fact if columns is not None else replace(fact, status="guessed")
 
 
-def _validation(reading: Reading, script: Config) -> tuple[Rows, ...] | None:
+def _validation(reading: Reading, script: Config) -> tuple[RowFile, ...] | None:
     """Returns the validation rows only if llmctl can read exactly what the trainer was given."""
     dataset = reading.training.validation
     prompting = reading.validation_prompting

@@ -11,8 +11,8 @@ from llmctl.adapters.scripts.prompt import Columns
 from llmctl.adapters.scripts.python.values import Origin, Source
 from llmctl.adapters.trainers.common import Config
 from llmctl.bases.names import parts_of
-from llmctl.folders import ROW_SUFFIXES, children, shards_of
-from llmctl.plan import Rows
+from llmctl.core.training import RowFile
+from llmctl.files.folders import ROW_SUFFIXES, children, shards_of
 
 _NAMED_FILES = 256  # More sources than this, or more files for one pattern, are not looked for.
 _PATH_CHARS = 1000
@@ -29,21 +29,21 @@ def is_absolute(written: str) -> bool:
     return bool(_ABSOLUTE.match(written))
 
 
-def rows_of(origin: Origin, columns: Columns | None, script: Config) -> tuple[Rows, ...]:
+def rows_of(origin: Origin, columns: Columns | None, script: Config) -> tuple[RowFile, ...]:
     """Returns each file of rows. One that is not on this machine, such as a data set on the Hub, has no path."""
     found = [rows for source in origin.sources[:_NAMED_FILES] for rows in _files(source, script)]
     split = origin.split if len(found) == 1 else None
     return tuple(replace(rows, columns=dict(columns or {}), split=split) for rows in found)
 
 
-def _files(source: Source, script: Config) -> list[Rows]:
+def _files(source: Source, script: Config) -> list[RowFile]:
     if is_possible(source.name) and "*" in source.name and "**" not in source.name:
         paths = next(filter(None, (_matches(place) for place in script.places(source.name))), [])
     elif (path := find_path(source.name, script)) and os.path.isdir(path):
         paths = _split_in(path, source.split, script)
     else:
         paths = [path] if path and os.path.isfile(path) else []
-    return [Rows(name=source.name, path=path) for path in paths] or [Rows(name=source.name)]
+    return [RowFile(name=source.name, path=path) for path in paths] or [RowFile(name=source.name)]
 
 
 def _matches(pattern: Path) -> list[Path]:

@@ -23,7 +23,8 @@ from llmctl.adapters.scripts.python.values import (
 )
 from llmctl.adapters.trainers.common import bitsandbytes_precision
 from llmctl.bases import names
-from llmctl.plan import LossSettings, Precision, Resize, Rope
+from llmctl.core.precision import Precision
+from llmctl.core.training import LossSettings, Resize, RopeScaling
 
 _TRL_MAX_LENGTH = 1024
 _EVAL_BATCH_SIZE = 8
@@ -98,7 +99,7 @@ def _unsloths(training: Training, options: Table) -> Precision | str | None:
     return Precision(quant="nf4") if _switch(options, "load_in_16bit") is False else None
 
 
-def rope_of(training: Training) -> Rope | None:
+def rope_of(training: Training) -> RopeScaling | None:
     """Returns the linear scaling with which FastLanguageModel stretches a model to a longer max_seq_length."""
     options = _options(training)
     name = training.model.get(models.NAME)
@@ -111,7 +112,7 @@ def rope_of(training: Training) -> Rope | None:
     native = next((native for start, native in _NATIVE_LENGTHS.items() if re.match(f"(meta-)?({start})", model)), None)
     if not native or length <= native:
         return None
-    return Rope(parameters={"rope_type": "linear", "factor": length / native}, length=length)
+    return RopeScaling(parameters={"rope_type": "linear", "factor": length / native}, length=length)
 
 
 def _collator(training: Training) -> tuple[Value, Table]:

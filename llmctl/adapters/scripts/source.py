@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from llmctl import limits
-from llmctl.errors import LlmctlError
-from llmctl.folders import read_json, read_text, shown
-from llmctl.wording import size_text
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.wording import size_text
+from llmctl.files.folders import read_json, read_text, shown
 
 _REPARSES = 500  # In one file. Code is parsed again after each of IPython's lines is taken out,
 _CHARS_PER_REPARSE = 8192  # and longer code counts as several.

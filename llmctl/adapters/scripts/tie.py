@@ -20,9 +20,9 @@ from llmctl.adapters.scripts.readings import Reading, Script, read_script
 from llmctl.adapters.trainers import unsloth
 from llmctl.adapters.trainers.common import Config, text_of
 from llmctl.bases import names
-from llmctl.facts import Status
-from llmctl.folders import as_path, shown
-from llmctl.plan import TrainingRecord
+from llmctl.core.facts import Status
+from llmctl.core.training import TrainingRecord
+from llmctl.files.folders import as_path, shown
 
 _CLOCK_SLACK_SECONDS = 2  # Copying a project gives its files nearly the same time, in any order.
 _log = logging.getLogger(__name__)

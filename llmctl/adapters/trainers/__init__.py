@@ -6,8 +6,8 @@ from contextlib import suppress
 from llmctl.adapters import saved
 from llmctl.adapters.trainers import axolotl, llamafactory, swift, torchtune, trl
 from llmctl.adapters.trainers.common import Config, Values
-from llmctl.errors import LlmctlError
-from llmctl.plan import TrainingRecord
+from llmctl.core.errors import LlmctlError
+from llmctl.core.training import TrainingRecord
 
 Reader = Callable[[Config], TrainingRecord]
 

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from llmctl.adapters.trainers.common import Config, Values, is_on, parse_yaml, precision_of, text_of
-from llmctl.errors import Problem
-from llmctl.facts import Fact
-from llmctl.folders import read_text
-from llmctl.plan import Resize, Rope, Rows, TrainingRecord
+from llmctl.core.errors import Problem
+from llmctl.core.facts import Fact
+from llmctl.core.training import Resize, RopeScaling, RowFile, TrainingRecord
+from llmctl.files.folders import read_text
 
 NAME = "Axolotl"
 _FORMAT_KEYS = ("format", "no_input_format", "system_format", "system_prompt")
@@ -80,16 +80,16 @@ def _resize(config: Config) -> Fact[Resize] | None:
     return config.fact(Resize(size=sides, filter=config.text("image_resize_algorithm") or "bilinear"))
 
 
-def _rope(config: Config) -> Rope | None:
+def _rope(config: Config) -> RopeScaling | None:
     overrides = config.get("overrides_of_model_config") or config.get("model_config") or {}
     parameters = dict(overrides.get("rope_scaling") or overrides.get("rope_parameters") or {})
     kind = parameters.pop("rope_type", parameters.pop("type", "default"))
     if kind == "default":
         return None
-    return Rope(parameters={"rope_type": kind} | parameters, length=overrides.get("max_position_embeddings"))
+    return RopeScaling(parameters={"rope_type": kind} | parameters, length=overrides.get("max_position_embeddings"))
 
 
-def _rows(config: Config, dataset: Values) -> list[Rows]:
+def _rows(config: Config, dataset: Values) -> list[RowFile]:
     kind, layout = dataset.get("type"), {}
     if isinstance(kind, dict):
         layout["columns"] = {ours: kind[key] for ours, key in _FIELDS.items() if kind.get(key)}

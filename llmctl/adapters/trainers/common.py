@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llmctl import limits
-from llmctl.errors import LlmctlError, Problem
-from llmctl.facts import Fact, Status
-from llmctl.folders import ROW_SUFFIXES, as_path, children, read_json, read_text, shards_of
-from llmctl.plan import Precision, Rows, TrainingRecord
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.facts import Fact, Status
+from llmctl.core.precision import Precision
+from llmctl.core.training import RowFile, TrainingRecord
+from llmctl.files.folders import ROW_SUFFIXES, as_path, children, read_json, read_text, shards_of
 
 T = TypeVar("T")
 Values = Mapping[str, Any]
@@ -54,7 +55,7 @@ class Config:
     def find(self, written: str) -> Path | None:
         return next((place for place in self.places(written) if os.path.exists(place)), None)
 
-    def rows(self, written: str, **layout: Any) -> list[Rows]:
+    def rows(self, written: str, **layout: Any) -> list[RowFile]:
         """The files of a data set. In a folder they are those of its train split, if it names one."""
         path = self.find(written)
         if path and os.path.isfile(path / "state.json") and shards_of(path):
@@ -67,7 +68,7 @@ class Config:
             files = [file for file in files if "train" in file.name] or files
         else:
             files = [path] if path and os.path.isfile(path) else []
-        return [Rows(name=written, path=file, **layout) for file in files] or [Rows(name=written, **layout)]
+        return [RowFile(name=written, path=file, **layout) for file in files] or [RowFile(name=written, **layout)]
 
 
 def read_values(file: Path) -> Values:

@@ -18,8 +18,8 @@ from llmctl.adapters.trainers.common import (
     switch,
     thought_keeping,
 )
-from llmctl.errors import LlmctlError
-from llmctl.plan import Resize, Rope, Rows, TrainingRecord
+from llmctl.core.errors import LlmctlError
+from llmctl.core.training import Resize, RopeScaling, RowFile, TrainingRecord
 
 NAME = "LLaMA-Factory"
 RESIZE = Resize(min_pixels=32 * 32, max_pixels=768 * 768)
@@ -85,12 +85,12 @@ def _resize(config: Config) -> Resize:
     )
 
 
-def _rope(config: Config) -> Rope | None:
+def _rope(config: Config) -> RopeScaling | None:
     kind = config.text("rope_scaling")
     if kind in (None, "none"):
         return None
     extra = {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
-    return Rope(parameters={"rope_type": kind} | extra, length=int(config.get("cutoff_len") or _CUTOFF))
+    return RopeScaling(parameters={"rope_type": kind} | extra, length=int(config.get("cutoff_len") or _CUTOFF))
 
 
 def _earlier(config: Config, is_quantised: bool) -> tuple[str, ...]:
@@ -111,7 +111,7 @@ def _is_zero3(config: Config) -> bool:
     return bool(re.search(r"z(ero)?_?3", written or ""))
 
 
-def _rows(config: Config) -> tuple[Rows, ...]:
+def _rows(config: Config) -> tuple[RowFile, ...]:
     folder, known = config.text("dataset_dir") or "data", {}
     if index := config.find(f"{folder}/dataset_info.json"):
         with contextlib.suppress(LlmctlError):
@@ -123,7 +123,7 @@ def _rows(config: Config) -> tuple[Rows, ...]:
         if index and is_file:
             rows += config.rows(str(index.parent / known[name]["file_name"]), **_layout(known[name]))
         else:
-            rows.append(Rows(name=name))
+            rows.append(RowFile(name=name))
     return tuple(rows)
 
 

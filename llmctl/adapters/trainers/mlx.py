@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from llmctl.adapters.trainers.common import Config
-from llmctl.plan import Precision, Rows, TrainingRecord
+from llmctl.core.precision import Precision
+from llmctl.core.training import RowFile, TrainingRecord
 
 NAME = "mlx-lm"
 _UNREAD = {"system": None}  # It takes a system prompt only from a row's messages.
@@ -20,6 +21,6 @@ def read(config: Config) -> TrainingRecord:
     return replace(
         record,
         precision=config.fact(Precision()),  # It trains on the base as that is stored.
-        rows=config.fact(tuple(training) if training[0].path else (Rows(name=folder),)),
+        rows=config.fact(tuple(training) if training[0].path else (RowFile(name=folder),)),
         validation=config.fact(tuple(validation)) if validation[0].path else None,
     )

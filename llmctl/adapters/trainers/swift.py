@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of, quantised_by, switch, thought_keeping
-from llmctl.errors import Problem
-from llmctl.facts import Fact
-from llmctl.folders import read_text
-from llmctl.plan import Resize, Rope, Rows, TrainingRecord
+from llmctl.core.errors import Problem
+from llmctl.core.facts import Fact
+from llmctl.core.training import Resize, RopeScaling, RowFile, TrainingRecord
+from llmctl.files.folders import read_text
 
 NAME = "ms-swift"
 QWEN_BOUNDS = ("min_pixels", "max_pixels", "image_min_token_num", "image_max_token_num")
@@ -92,16 +92,16 @@ def _mapping(value: Any) -> dict[str, Any]:
     return dict(json.loads(value) if isinstance(value, str) else value or {})
 
 
-def _rope(config: Config) -> Rope | None:
+def _rope(config: Config) -> RopeScaling | None:
     scaling, length = config.get("rope_scaling"), config.get("max_model_len")
     parameters = {"type": scaling} if scaling in ("linear", "dynamic", "yarn") else _mapping(scaling)
     kind = parameters.pop("rope_type", parameters.pop("type", "default"))
     if kind == "default":
         return None
-    return Rope(parameters={"rope_type": kind} | parameters, length=int(length) if length else None)
+    return RopeScaling(parameters={"rope_type": kind} | parameters, length=int(length) if length else None)
 
 
-def _rows(config: Config) -> tuple[Rows, ...]:
+def _rows(config: Config) -> tuple[RowFile, ...]:
     names = config.get("dataset") or []
     columns = {ours: theirs for theirs, ours in _mapping(config.get("columns")).items()}
     columns = {"system": "system_prompt"} | columns

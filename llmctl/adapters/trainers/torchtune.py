@@ -1,7 +1,8 @@
 """torchtune, which copies its config into the run."""
 
 from llmctl.adapters.trainers.common import Config, Values, text_of
-from llmctl.plan import Precision, TrainingRecord
+from llmctl.core.precision import Precision
+from llmctl.core.training import TrainingRecord
 
 NAME = "torchtune"
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 from llmctl.adapters import find
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.trainers.common import Config, Values, is_on, precision_of
-from llmctl.plan import Adapter, Rows, TrainingRecord
+from llmctl.core.training import RowFile, TrainingRecord
 
 NAME = "TRL"
 _OWN_KEYS = {"model_name_or_path", "dataset_name", "use_peft", "lora_r"}
@@ -36,7 +37,7 @@ def has_qlora_weights(adapter: Adapter) -> bool:
     return {tensor.dtype.name for key, tensor in adapter.tensors.items() if ".lora_A" in key} == {"bfloat16"}
 
 
-def _rows(config: Config) -> tuple[Rows, ...]:
+def _rows(config: Config) -> tuple[RowFile, ...]:
     names = [name for dataset in config.get("datasets") or [] for name in _files(dataset)]
     names = names or list(filter(None, [config.text("dataset_name")]))
     return tuple(rows for name in names for rows in config.rows(name, columns={"system": None}))

@@ -6,9 +6,10 @@ from typing import Any
 
 from llmctl.adapters import experts
 from llmctl.adapters.trainers.common import Config, Values, quantised_by
-from llmctl.errors import LlmctlError, Problem
-from llmctl.plan import Precision, Resize, TrainingRecord
-from llmctl.tensors import Tensor
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.precision import Precision
+from llmctl.core.training import Resize, TrainingRecord
+from llmctl.files.tensors import Tensor
 
 NAME = "Unsloth"
 _METHOD = "unsloth_training_method"  # Unsloth Studio adds this to the config.

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.drafts.corpus import Corpus
 from llmctl.engine.drafts.costs import StepCosts

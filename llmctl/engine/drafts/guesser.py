@@ -4,7 +4,7 @@ from bisect import bisect
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.engine.drafts.corpus import END, LONGEST, Corpus, Match
 
 _LENGTHS = (2, 3, 4, 6, LONGEST)  # Where each kind of match begins.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llmctl.core.wording import counted as counted
 from llmctl.data.answer_kinds import key_of as key_of
 from llmctl.data.answer_kinds import parsed as parsed
 from llmctl.data.answer_kinds import without_thought
@@ -12,7 +13,6 @@ from llmctl.evaluate.tasks.base import Task
 from llmctl.evaluate.tasks.labels import Labels
 from llmctl.evaluate.tasks.numbers import Numbers
 from llmctl.evaluate.tasks.structured import Structured
-from llmctl.wording import counted as counted
 
 
 def make_task(name: str, references: Sequence[Answer], choices: Sequence[str] = (), has_tools: bool = False) -> Task:

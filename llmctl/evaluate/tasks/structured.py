@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.data.answer_kinds import NOT_JSON, parsed, without_thought
 from llmctl.data.conversations import Answer
 from llmctl.evaluate.noise import Average

@@ -7,15 +7,15 @@ from itertools import accumulate
 
 import numpy as np
 
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
 from llmctl.export import exact
 from llmctl.export.fidelity import Fidelity
-from llmctl.export.folding import Merged
 from llmctl.export.gguf.programs import LlamaServer, Ollama
+from llmctl.export.merged_weights import Merged
 from llmctl.export.prompt import Prompting
 from llmctl.export.prompt_check import Trial, as_sent, chats_to_compare, compare_prompts
 from llmctl.export.questions import Answer, Questions
-from llmctl.reporter import Reporter
 
 Start = Callable[[], AbstractContextManager[LlamaServer | Ollama]]
 

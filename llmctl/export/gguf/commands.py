@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmctl.export.gguf.programs import LLAMA_SERVER, OLLAMA
-from llmctl.folders import command_line
+from llmctl.files.folders import command_line
 
 _NAMED_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 

@@ -6,23 +6,23 @@ from pathlib import Path
 
 import gguf
 
-from llmctl import limits
-from llmctl.errors import LlmctlError
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
 from llmctl.export import provenance
-from llmctl.export.folding import FLOAT, fold
 from llmctl.export.gguf import commands, file, kinds, programs, types
 from llmctl.export.gguf.go.template import gemma4_template, go_template
 from llmctl.export.gguf.layout import lay_out
 from llmctl.export.gguf.modelfile import can_quote, modelfile, sampling_metadata
 from llmctl.export.gguf.vocabulary import vocabulary
+from llmctl.export.merged_weights import FLOAT, fold
 from llmctl.export.prompt import Prompting
-from llmctl.folders import check_room
+from llmctl.files.folders import check_room
+from llmctl.files.tensors import Tensor
 from llmctl.models import Unsupported
 from llmctl.models.families import text_half
 from llmctl.plan import Plan
 from llmctl.prompts.formats.compiler import literal
-from llmctl.reporter import Reporter
-from llmctl.tensors import Tensor
 
 
 def modelfile_of(file: Path) -> Path:
@@ -68,7 +68,7 @@ class Draft:
         unquantised = path.with_suffix(".f16")
         self._write_as("F16", unquantised, reporter)
         with reporter.task(f"Quantising to {type_name}"):
-            programs.quantise(unquantised, path, type_name, self.plan.threads)
+            programs.quantise(unquantised, path, type_name, self.plan.runner_config().cpu_threads)
         unquantised.unlink()
 
     def _write_as(self, type_name: str, path: Path, reporter: Reporter) -> None:

@@ -5,7 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llmctl.errors import LlmctlError, UsageError
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.facts import Setup
+from llmctl.core.reporter import SILENT, Reporter, Unrepeated
+from llmctl.core.request import Sampling
 from llmctl.export.fidelity import TOO_FAR, Fidelity, wrong_merge
 from llmctl.export.gguf import check, file, programs, types
 from llmctl.export.gguf.commands import commands
@@ -14,10 +17,7 @@ from llmctl.export.gguf.modelfile import can_quote
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt_check import Trial, wrong_prompts
 from llmctl.export.questions import CheckFile, Questions, choose_questions, refuse_unused_file, unmerged_answers
-from llmctl.export.workshop import flush, refuse_existing, workshop
-from llmctl.facts import Setup
-from llmctl.reporter import SILENT, Reporter, Unrepeated
-from llmctl.request import Sampling
+from llmctl.export.staging import flush, refuse_existing, workshop
 from llmctl.settings import Settings
 
 
@@ -175,7 +175,7 @@ class _Check:
 
     def _try_programs(self) -> list[Trial]:
         draft = self._draft
-        threads = draft.plan.threads
+        threads = draft.plan.runner_config().cpu_threads
         home = self._path.parent / "programs"
         home.mkdir()
         server_options = [*draft.server_options, "--threads", str(threads)]

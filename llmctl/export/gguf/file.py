@@ -10,12 +10,12 @@ from typing import Any
 import gguf
 import numpy as np
 
-from llmctl.errors import LlmctlError
-from llmctl.export.folding import FLOAT, Merged, by_rows, pieces
+from llmctl.core.errors import LlmctlError
 from llmctl.export.gguf.kinds import Metadata
 from llmctl.export.gguf.layout import Place
 from llmctl.export.gguf.types import FLOATS
-from llmctl.tensors import Tensor
+from llmctl.export.merged_weights import FLOAT, Merged, by_rows, pieces
+from llmctl.files.tensors import Tensor
 
 Type = gguf.GGMLQuantizationType
 _Value = gguf.GGUFValueType

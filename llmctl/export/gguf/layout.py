@@ -10,12 +10,12 @@ from typing import Any
 import gguf
 import numpy as np
 
-from llmctl.export.folding import FLOAT, Merged, by_rows
 from llmctl.export.gguf.kinds import Kind, query_factor
+from llmctl.export.merged_weights import FLOAT, Merged, by_rows
+from llmctl.files.tensors import Tensor
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention, DeltaNet, Experts, Parameter, Table
 from llmctl.models.names import EMBEDDING, HEAD
-from llmctl.tensors import Tensor
 
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 _ARCHITECTURES = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}

@@ -1,8 +1,8 @@
 """Ollama's Modelfile, and the same defaults as llama.cpp's metadata. Neither program's own are ours."""
 
+from llmctl.core.request import Sampling
 from llmctl.export.gguf.go.template import GoTemplate
 from llmctl.export.gguf.kinds import Metadata
-from llmctl.request import Sampling
 
 _METADATA_NAMES = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}  # Where they are not Ollama's.
 

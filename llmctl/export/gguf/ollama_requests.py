@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from llmctl.core.request import Json, Message, Request
 from llmctl.prompts import reshape
-from llmctl.request import Json, Message, Request
 
 _PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 

@@ -16,11 +16,11 @@ from typing import IO, Any
 
 import httpx2
 
-from llmctl import limits
-from llmctl.errors import LlmctlError, UsageError
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.request import Json, Message, Request
 from llmctl.export.gguf import guard, ollama_requests
 from llmctl.export.prompt_check import Seen
-from llmctl.request import Json, Message, Request
 
 LLAMA_SERVER, LLAMA_QUANTIZE, OLLAMA = "llama-server", "llama-quantize", "ollama"
 _OLLAMA_NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)

@@ -1,6 +1,6 @@
 """The types that a file's weights can have."""
 
-from llmctl.errors import UsageError
+from llmctl.core.errors import UsageError
 
 DEFAULT = "Q8_0"
 FLOATS = ("F32", "F16", "BF16")

@@ -6,10 +6,10 @@ from typing import Any
 
 from gguf import TokenType
 
+from llmctl.core.request import Request
 from llmctl.export.gguf.kinds import Metadata
 from llmctl.export.prompt import QUESTION, Prompting
 from llmctl.models import Unsupported
-from llmctl.request import Request
 
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention

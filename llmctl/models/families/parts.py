@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Activation, Attention, Experts, Layer, Mlp, Norm, Parameter, Projection, Table
 from llmctl.models.names import EMBEDDING, FULL, LAYERS

@@ -5,7 +5,7 @@
 
 import re
 
-from llmctl.events import Reasoning, Text
+from llmctl.core.events import Reasoning, Text
 from llmctl.prompts.answers.calls.harmony import HEADS
 from llmctl.prompts.answers.reasoning import Lead, ThoughtFormat
 from llmctl.prompts.answers.scan import Finder, Trimmer

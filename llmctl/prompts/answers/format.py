@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from llmctl.events import Prompt
+from llmctl.core.events import Prompt
+from llmctl.core.request import Sampling
 from llmctl.prompts import formats, jinja
 from llmctl.prompts.answers import calls, channels, reasoning
 from llmctl.prompts.answers.calls.parser import CallParser
@@ -14,7 +15,6 @@ from llmctl.prompts.answers.reasoning import Lead, ReasoningParser, ThoughtForma
 from llmctl.prompts.messages import Chat
 from llmctl.prompts.template import ChatTemplate
 from llmctl.prompts.tokenizer import Tokenizer
-from llmctl.request import Sampling
 
 if TYPE_CHECKING:
     from llmctl.prompts.answers.grammar import Constraint, Grammars

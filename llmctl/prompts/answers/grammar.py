@@ -8,8 +8,8 @@ from typing import Any
 import llguidance
 import numpy as np
 
-from llmctl import limits
-from llmctl.errors import GenerationError, RequestError
+from llmctl.core import limits
+from llmctl.core.errors import GenerationError, RequestError
 from llmctl.prompts.answers.calls.base import ArgumentSyntax, CallSyntax
 from llmctl.prompts.answers.reasoning import Lead, ThoughtFormat
 from llmctl.prompts.messages import Tools

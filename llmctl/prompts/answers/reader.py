@@ -5,7 +5,7 @@ from collections.abc import Collection
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from llmctl.events import Event, Reasoning, Text
+from llmctl.core.events import Event, Reasoning, Text
 from llmctl.prompts.answers.calls.parser import CallParser
 from llmctl.prompts.answers.reasoning import ReasoningParser
 from llmctl.prompts.answers.scan import Finder, Trimmer

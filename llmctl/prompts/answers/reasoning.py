@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from llmctl.events import Reasoning, Text
+from llmctl.core.events import Reasoning, Text
+from llmctl.core.request import Message
 from llmctl.prompts.answers.scan import Finder, Trimmer
 from llmctl.prompts.messages import IMAGE
-from llmctl.request import Message
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from string import Formatter
 
-from llmctl.plan import TrainedTemplate
+from llmctl.core.training import TrainedTemplate
 from llmctl.prompts.formats import catalog
 from llmctl.prompts.formats.format import Format, escape
 

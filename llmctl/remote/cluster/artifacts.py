@@ -7,18 +7,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llmctl.adapters import find, saved
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.read import companion_files
 from llmctl.adapters.record import SIDE_FILE_NAMES
 from llmctl.bases.hub import SMALL_FILES
-from llmctl.errors import LlmctlError
-from llmctl.facts import SAVED_RECORD
-from llmctl.folders import as_path, children
-from llmctl.plan import Adapter, Plan, TrainingRecord
+from llmctl.core.errors import LlmctlError
+from llmctl.core.facts import SAVED_RECORD
+from llmctl.core.reporter import SILENT
+from llmctl.core.request import BASE
+from llmctl.core.training import TrainingRecord
+from llmctl.files.folders import as_path, children
+from llmctl.plan import Plan
 from llmctl.planning.restoring import locate_earlier
 from llmctl.prompts import formats
-from llmctl.reporter import SILENT
-from llmctl.request import BASE
 from llmctl.settings import REMOTE_FIELDS, Settings
+from llmctl.settings.intent import with_intent
 
 _FOLDERS_KEPT = 4  # A run's name can say that it was trained in 4 bits.
 
@@ -38,13 +41,14 @@ class Artifacts:
         # An id alone would lose the revision or the hub that the adapter records.
         is_recorded = base.hub and not plan.settings.model and (base.revision or base.hub != "huggingface")
         model = None if is_recorded else base.resolved
-        artifacts = cls(replace(settings, model=model, origin=None, trained_with=(), **dict.fromkeys(REMOTE_FIELDS)))  # type: ignore[arg-type]
+        local = replace(settings, model=model, trained_with=(), **dict.fromkeys(REMOTE_FIELDS))  # type: ignore[arg-type]
+        artifacts = cls(with_intent(local, origin=None))
         for number, adapter in enumerate(plan.adapters):
             artifacts.adapters[adapter.name] = artifacts._add(str(number), adapter.path, _adapter_files(adapter.path))
             if adapter.format != "minimind":
-                artifacts._add_record(plan.records[adapter.name], adapter, f"{number}-earlier")
-        if plan.records[BASE].facts():
-            artifacts.files[SAVED_RECORD] = saved.encode(replace(plan.records[BASE], rows=None))
+                artifacts._add_record(plan.models[adapter.name].record, adapter, f"{number}-earlier")
+        if plan.models[BASE].record.facts():
+            artifacts.files[SAVED_RECORD] = saved.encode(replace(plan.models[BASE].record, rows=None))
         if settings.tokenizer and (path := as_path(settings.tokenizer)).exists():
             artifacts.paths["tokenizer"] = artifacts._add("tokenizer", path, _small_files(find.folder_of(path)))
         if not formats.find(settings.template) and settings.template != "auto":  # noqa: SIM102

@@ -10,17 +10,18 @@ import ray
 from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from llmctl import __version__, limits
+from llmctl import __version__
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.wording import counted
 from llmctl.engine.base import EngineInfo
 from llmctl.engine.stream import POLL_SECONDS
-from llmctl.errors import EngineGone, LlmctlError
 from llmctl.remote import codec
 from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.remote.cluster.session import Session, cause
 from llmctl.remote.cluster.workers import Coordinator, Replica, unlike
-from llmctl.reporter import Reporter
 from llmctl.settings import Settings
-from llmctl.wording import counted
 
 _NO_ACCESS_LOG = {"enable_access_log": False, "log_level": "WARNING"}
 

@@ -2,18 +2,18 @@
 
 import sys
 
+from llmctl.core.errors import EngineGone
+from llmctl.core.reporter import Reporter
 from llmctl.engine.base import Engine
-from llmctl.errors import EngineGone
 from llmctl.remote.connection import Connection
 from llmctl.remote.peer import Peer
 from llmctl.remote.piped import open_piped
-from llmctl.reporter import Reporter
-from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
 
 COMMAND = [sys.executable, "-P", "-m", "llmctl"]
 
 
-def open_ray(settings: Settings, reporter: Reporter, serving: bool) -> Engine:
+def open_ray(settings: LoadSettings, reporter: Reporter, serving: bool) -> Engine:
     return open_piped(Connection(_Driver(), reporter), "open_ray", settings, serving, serving=serving)
 
 

@@ -6,18 +6,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from llmctl import limits, loader
+from llmctl import loader
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, LlmctlError, RequestError, UsageError, has_errors
+from llmctl.core.reporter import Reporter, throttled
+from llmctl.core.request import Request
 from llmctl.engine.stream import Stream
-from llmctl.errors import EngineGone, LlmctlError, RequestError, UsageError, has_errors
 from llmctl.plan import Plan
+from llmctl.planning.planner import make_plan
 from llmctl.remote import codec
 from llmctl.remote.cluster.artifacts import Artifacts
 from llmctl.remote.cluster.session import LOCAL, Session, cause
 from llmctl.remote.forwarding import ForwardingEngine
 from llmctl.remote.stream import RemoteStream
-from llmctl.reporter import Reporter, throttled
-from llmctl.request import Request
-from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings, with_intent
 
 _CHECK = "Check that the cluster is up, and that its nodes have the memory."
 
@@ -25,7 +27,7 @@ _CHECK = "Check that the cluster is up, and that its nodes have the memory."
 class RayEngine(ForwardingEngine):
     """Spreads requests over replicas. Unless `serving`, an answer comes whole: that is cheaper, and can be retried."""
 
-    def __init__(self, settings: Settings, serving: bool, reporter: Reporter, at_exit: ExitStack) -> None:
+    def __init__(self, settings: LoadSettings, serving: bool, reporter: Reporter, at_exit: ExitStack) -> None:
         self._warn, self._serving, self._at_exit = throttled(reporter.warn), serving, at_exit
         plan, count = _plan_here(settings, reporter), settings.replicas or 1
         with reporter.task("Starting Ray" if settings.ray == LOCAL else "Joining the Ray cluster"):
@@ -99,13 +101,13 @@ class RayEngine(ForwardingEngine):
         return _opened(reply)
 
 
-def _plan_here(settings: Settings, reporter: Reporter) -> Plan:
+def _plan_here(settings: LoadSettings, reporter: Reporter) -> Plan:
     """Finds the files and their faults. How to run them is for each worker to plan, on its own hardware."""
     if ":" in settings.device:
         raise UsageError(f"--device {settings.device} cannot apply with --ray: Ray picks the cards.", "Give cuda.")
-    if settings.begun:  # The workers get what is found here, so that must be what the batch began with.
-        settings = replace(settings, begun=replace(settings.begun, is_followed=True))
-    plan = loader.plan(replace(settings, device="cpu", runner="auto", dtype="auto"), reporter)
+    if settings.intent.begun:  # The workers get what is found here, so that must be what the batch began with.
+        settings = with_intent(settings, begun=replace(settings.intent.begun, is_followed=True))
+    plan = make_plan(replace(settings, device="cpu", runner="auto", dtype="auto"), reporter)
     plan = replace(plan, problems=tuple(problem for problem in plan.problems if problem.severity != "warning"))
     if settings.ray == LOCAL or has_errors(plan.problems):
         return loader.prepare(plan, reporter)  # Raises, or downloads the base once for all replicas.

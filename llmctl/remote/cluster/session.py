@@ -16,8 +16,9 @@ from unittest import mock
 
 import psutil
 
-from llmctl import hardware, limits
-from llmctl.errors import EngineGone, UsageError
+from llmctl.core import limits
+from llmctl.core.errors import EngineGone, UsageError
+from llmctl.system import hardware
 
 T = TypeVar("T")
 LOCAL = "local"

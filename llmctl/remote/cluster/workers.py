@@ -15,13 +15,14 @@ import ray
 from ray import serve
 
 from llmctl import __version__, loader
+from llmctl.core.errors import EngineGone, LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Request
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.engine.stream import Stream
-from llmctl.errors import EngineGone, LlmctlError
+from llmctl.planning.planner import make_plan
 from llmctl.remote import codec
 from llmctl.remote.cluster.artifacts import Artifacts
-from llmctl.reporter import Reporter
-from llmctl.request import Request
 
 _WATCH_SECONDS = 2
 
@@ -65,7 +66,7 @@ class Replica(Reporter):
         if version != __version__:
             raise LlmctlError(f"It has llmctl {__version__}.", f"Install llmctl {version} on every node.")
         artifacts = ray.get(self._coordinator.artifacts.remote())
-        return loader.load(loader.plan(artifacts.unpack(Path(self._folder.name)), self), self)
+        return loader.load(make_plan(artifacts.unpack(Path(self._folder.name)), self), self)
 
     async def answer(self, line: bytes, fingerprint: str, whole: bool) -> AsyncIterator[bytes]:
         """The model and prompt, then lists of events."""

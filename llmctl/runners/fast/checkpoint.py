@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from llmctl.bases.base import Base
 from llmctl.bases.weights import open_weights
-from llmctl.errors import LlmctlError
+from llmctl.core.errors import LlmctlError
+from llmctl.core.precision import Precision
+from llmctl.files.tensors import Tensor
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Experts, Parameter, Table
 from llmctl.models.names import EMBEDDING, HEAD, multimodal_names, text_name
-from llmctl.plan import Base, Precision
-from llmctl.tensors import Tensor
 
 Lookup = Callable[[Sequence[int]], np.ndarray]  # From token ids to their rows of a table.
 

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from llmctl.errors import LlmctlError
+from llmctl.adapters.adapter import Adapter
+from llmctl.core.errors import LlmctlError
+from llmctl.core.precision import Precision
 from llmctl.models import Unsupported
 from llmctl.models.families import read_architecture
-from llmctl.plan import Adapter, Precision
 from llmctl.runners.fast.checkpoint import check_readable
 from llmctl.runners.fast.updates import read_updates
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from llmctl.adapters import experts, keys
+from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.convert import OTHER_SENSES
+from llmctl.files.tensors import Tensor, floats
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Experts, Projection
 from llmctl.models.names import EMBEDDING, HEAD, stacked_experts, text_name
-from llmctl.plan import Adapter
-from llmctl.tensors import Tensor, floats
 
 # Settings that the tensors already express, or that matter only in training. Any other may change the arithmetic.
 _UNDERSTOOD = {

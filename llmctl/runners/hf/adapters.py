@@ -16,12 +16,13 @@ import torch
 from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
 from llmctl.adapters import keys
-from llmctl.errors import LlmctlError, summary
-from llmctl.plan import Adapter, Plan
-from llmctl.reporter import Reporter
+from llmctl.adapters.adapter import Adapter
+from llmctl.core.errors import LlmctlError, summary
+from llmctl.core.reporter import Reporter
+from llmctl.core.wording import some
 from llmctl.runners import memory
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.hf import fitting
-from llmctl.wording import some
 
 SLOT = "llmctl_adapter"  # The adapter's name inside peft; no part of a module's name.
 _UNPACKABLE = ("ADAPTION_PROMPT", "LILY", "SHADOW")  # Methods that look past the token at hand.
@@ -41,9 +42,9 @@ class AdaptedModel:
     tower: Any = None  # The model that encodes images, if that is not `model`.
 
 
-def adapt(base: AdaptedModel, adapter: Adapter, plan: Plan, reporter: Reporter) -> AdaptedModel:
+def adapt(base: AdaptedModel, adapter: Adapter, runner_config: RunnerConfig, reporter: Reporter) -> AdaptedModel:
     """Apply an adapter. A plain LoRA comes back as matrices for the base, so that it can share a pass with others."""
-    tuned = apply_adapter(_twin(base.model, adapter), adapter, plan, reporter)
+    tuned = apply_adapter(_twin(base.model, adapter), adapter, runner_config, reporter)
     config, model = tuned.peft_config[SLOT], tuned.get_base_model()
     stepwise = config.peft_type in _UNPACKABLE
     packs = base.packs and not stepwise and not adapter.config.get("layer_replication")
@@ -58,10 +59,10 @@ def adapt(base: AdaptedModel, adapter: Adapter, plan: Plan, reporter: Reporter) 
     return AdaptedModel(model, packs, stepwise=stepwise)
 
 
-def apply_adapter(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> Any:
+def apply_adapter(model: Any, adapter: Adapter, runner_config: RunnerConfig, reporter: Reporter) -> Any:
     """Change `model` into a PeftModel that holds every tensor."""
     try:
-        config, state = fitting.fit(model, adapter, plan, reporter)
+        config, state = fitting.fit(model, adapter, runner_config, reporter)
         tuned = peft.PeftModelForCausalLM(model, config, SLOT)
         _fill(tuned, state, adapter)
     except LlmctlError:

@@ -11,14 +11,15 @@ import peft
 import torch
 
 from llmctl.adapters import convert, experts, keys
-from llmctl.adapters.config import unknown_settings
-from llmctl.errors import LlmctlError
+from llmctl.adapters.adapter import Adapter
+from llmctl.adapters.peft_config import unknown_settings
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import Reporter
+from llmctl.files.tensors import Tensor
 from llmctl.models.names import stacked_experts
-from llmctl.plan import Adapter, Plan
-from llmctl.reporter import Reporter
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.hf.model import read_tensors
 from llmctl.runners.vocabulary import rows_for_tokenizer
-from llmctl.tensors import Tensor
 
 State = dict[str, torch.Tensor]
 
@@ -35,7 +36,7 @@ _BY_TOKEN |= {"lora_embedding_A": 1, "lora_B.weight": 0}
 _DECODER = re.compile(r"^((model\.)?language_model\.(model\.)?|model\.)")
 
 
-def fit(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> tuple[Any, State]:
+def fit(model: Any, adapter: Adapter, runner_config: RunnerConfig, reporter: Reporter) -> tuple[Any, State]:
     """The config and tensors to give peft. Resizes `model`'s vocabulary to the adapter's."""
     fields: dict[str, Any] = copy.deepcopy(adapter.config) | {"inference_mode": True, "task_type": "CAUSAL_LM"}
     needs = "its invocation tokens found" if fields.get("alora_invocation_tokens") else None
@@ -52,7 +53,7 @@ def fit(model: Any, adapter: Adapter, plan: Plan, reporter: Reporter) -> tuple[A
         fields["target_modules"] = keys.adapted_modules(fields, tensors)
         tensors = experts.in_todays_orientation(fields, tensors, partial(_shape_of_expert, model))
     state = read_tensors(tensors)
-    _resize(model, _saved_rows(model, state) or rows_for_tokenizer(vocabulary(model), adapter, plan))
+    _resize(model, _saved_rows(model, state) or rows_for_tokenizer(vocabulary(model), adapter, runner_config))
     known = {field.name for field in dataclasses.fields(peft.PEFT_TYPE_TO_CONFIG_MAPPING[fields["peft_type"]])}
     for problem in unknown_settings(fields, known):
         reporter.warn(str(problem))

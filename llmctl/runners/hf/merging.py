@@ -1,6 +1,6 @@
 """Merges an adapter into its base's weights with peft, and saves the model."""
 
-from llmctl.quiet import quiet_libraries
+from llmctl.system.quiet import quiet_libraries
 
 quiet_libraries()
 
@@ -13,31 +13,31 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from llmctl.errors import LlmctlError, summary
-from llmctl.folders import check_room
-from llmctl.plan import Plan
-from llmctl.reporter import Reporter
+from llmctl.core.errors import LlmctlError, summary
+from llmctl.core.reporter import Reporter
+from llmctl.core.wording import some
+from llmctl.files.folders import check_room
 from llmctl.runners import memory
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.hf.adapters import apply_adapter
 from llmctl.runners.hf.model import dequantise, load_base, own_progress
 from llmctl.runners.hf.unloaded import add_tensors, unloaded_tensors
-from llmctl.wording import some
 
 
 @torch.no_grad()
 def save_merged(
-    plan: Plan, folder: Path, reporter: Reporter, before_merging: Callable[[Any], None] | None = None
+    runner_config: RunnerConfig, folder: Path, reporter: Reporter, before_merging: Callable[[Any], None] | None = None
 ) -> None:
     """Saves the plan's base with its adapter merged in. `before_merging` is shown the model while they are apart."""
     try:
-        model = load_base(plan, reporter)
-        unloaded = unloaded_tensors(model, plan.base)
-        model = _merged(model, plan, reporter, before_merging or (lambda _: None))
+        model = load_base(runner_config, reporter)
+        unloaded = unloaded_tensors(model, runner_config.base)
+        model = _merged(model, runner_config, reporter, before_merging or (lambda _: None))
     except Exception as error:
         if not memory.is_out_of_memory(error):
             raise
         fix = "Merging needs room for the whole unquantised model."
-        raise LlmctlError(f"The {plan.device} device ran out of memory.", fix, code="out_of_memory") from error
+        raise LlmctlError(f"The {runner_config.device} device ran out of memory.", fix, code="out_of_memory") from error
     check_room(folder, sum(weight.nbytes for weight in (*model.parameters(), *unloaded.values())))
     try:
         with reporter.task("Writing the model"), own_progress(reporter):
@@ -50,16 +50,16 @@ def save_merged(
         shutil.copymode(folder / "config.json", file)  # safetensors writes for its owner alone, whatever the umask.
 
 
-def _merged(model: Any, plan: Plan, reporter: Reporter, before_merging: Callable[[Any], None]) -> Any:
+def _merged(model: Any, runner_config: RunnerConfig, reporter: Reporter, before_merging: Callable[[Any], None]) -> Any:
     if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
         dequantise(model, reporter)  # Rounding the sum to codes again would lose much of the adapter.
     elif getattr(model, "is_quantized", False):
         message = "This base is quantised in a format that an adapter cannot be merged into."
         raise LlmctlError(message, "Name its unquantised twin with --model.", code="not_mergeable")
-    if not plan.adapters:
+    if not runner_config.adapters:
         before_merging(model)
-    for adapter in plan.adapters:
-        tuned = apply_adapter(model, adapter, plan, reporter)
+    for adapter in runner_config.adapters:
+        tuned = apply_adapter(model, adapter, runner_config, reporter)
         if not hasattr(tuned, "merge_and_unload"):
             raise _unmergeable(f"{adapter.config['peft_type']} does not work by changing weights.")
         before_merging(tuned)

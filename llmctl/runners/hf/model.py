@@ -15,56 +15,57 @@ from transformers.pytorch_utils import Conv1D
 
 from llmctl.adapters.convert import OTHER_SENSES
 from llmctl.bases.weights import open_weights
-from llmctl.errors import LlmctlError, summary
+from llmctl.core.errors import LlmctlError, summary
+from llmctl.core.precision import Precision
+from llmctl.core.reporter import Reporter
+from llmctl.core.wording import size_text, some
+from llmctl.files.tensors import Tensor, to_torch
+from llmctl.files.text import is_utf8
 from llmctl.models.names import HEAD
-from llmctl.plan import Plan, Precision
-from llmctl.reporter import Reporter
 from llmctl.runners import memory
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.device import DTYPES, open_cards
-from llmctl.tensors import Tensor, to_torch
-from llmctl.text import is_utf8
-from llmctl.wording import size_text, some
 
 _WEIGHTS_SHARE = 0.9
 _TOWERS = r"model\.(?!language_model|text_model)\w+"
 
 
-def load_base(plan: Plan, reporter: Reporter) -> Any:
+def load_base(runner_config: RunnerConfig, reporter: Reporter) -> Any:
     """The base at the planned precision on the planned device, with every weight read from its files."""
-    name = plan.base.resolved or plan.base.folder
+    name = runner_config.base.resolved or runner_config.base.folder
     try:
         with own_progress(reporter):
-            model, report = _from_pretrained(plan)
+            model, report = _from_pretrained(runner_config)
     except LlmctlError:
         raise
     except Exception as error:
         if memory.is_out_of_memory(error) or "dispatched on the CPU or the disk" in str(error):
-            raise _too_large(plan) from error
+            raise _too_large(runner_config) from error
         raise LlmctlError(f"transformers could not load {name}: {summary(error)}", code="base_unloadable") from error
     if "disk" in getattr(model, "hf_device_map", {}).values():
-        raise _too_large(plan)
+        raise _too_large(runner_config)
     if unfilled := [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]:
         message = f"The weights of {name} do not fit its config.json. Missing or misshapen: {some(sorted(unfilled))}."
         raise LlmctlError(message, "Download or save the model again.", code="base_incomplete")
     return model.eval().requires_grad_(False)
 
 
-def _from_pretrained(plan: Plan) -> tuple[Any, dict[str, Any]]:
-    config, model_class = _config_and_class(plan)
+def _from_pretrained(runner_config: RunnerConfig) -> tuple[Any, dict[str, Any]]:
+    config, model_class = _config_and_class(runner_config)
     options = {
         "config": config,
         "generation_config": transformers.GenerationConfig(),  # The plan has read it; transformers may refuse it.
-        "dtype": DTYPES[plan.precision.dtype],
+        "dtype": DTYPES[runner_config.precision.dtype],
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,  # So that they come back by name.
         "use_kernels": False,
-        **_placement(plan),
+        **_placement(runner_config),
     }
-    if quantisation := _quantisation(plan.precision, config, plan.plain_towers):
+    if quantisation := _quantisation(runner_config.precision, config, runner_config.plain_towers):
         options["quantization_config"] = quantisation
-    if plan.base.checkpoint or not _is_plain(plan.base.folder):
-        return model_class.from_pretrained(None, state_dict=read_tensors(open_weights(plan.base)), **options)
-    return model_class.from_pretrained(str(plan.base.folder), weights_only=True, **options)
+    if runner_config.base.checkpoint or not _is_plain(runner_config.base.folder):
+        return model_class.from_pretrained(None, state_dict=read_tensors(open_weights(runner_config.base)), **options)
+    return model_class.from_pretrained(str(runner_config.base.folder), weights_only=True, **options)
 
 
 def _is_plain(folder: Path | None) -> bool:
@@ -74,24 +75,26 @@ def _is_plain(folder: Path | None) -> bool:
     return all(map(is_utf8, folder.glob("*.index.json")))
 
 
-def _config_and_class(plan: Plan) -> tuple[Any, Any]:
+def _config_and_class(runner_config: RunnerConfig) -> tuple[Any, Any]:
     """From the plan's config rather than the file's, since it carries --rope-scaling."""
-    fields = transformers.PreTrainedConfig._decode_special_floats(copy.deepcopy(plan.base.config or {}))
+    fields = transformers.PreTrainedConfig._decode_special_floats(copy.deepcopy(runner_config.base.config or {}))
     kind, own = fields.get("model_type"), fields.get("auto_map") or {}
     own_class = own.get("AutoModelForCausalLM")
     # A model's own code is often for an older transformers, so a stock class of the same name comes first.
     if own_class and not (kind in transformers.CONFIG_MAPPING and hasattr(transformers, own_class.split(".")[-1])):
-        if not plan.settings.trust_remote_code:
+        if not runner_config.trust_remote_code:
             fix = "Read its .py files, then pass --trust-remote-code."
             raise LlmctlError(f"This {kind} model runs only with its own Python code.", fix, code="remote_code")
-        model_class = get_class_from_dynamic_module(own_class, str(plan.base.folder))
+        model_class = get_class_from_dynamic_module(own_class, str(runner_config.base.folder))
         model_class.register_for_auto_class("AutoModelForCausalLM")  # So that a merged model gets the code too.
         return model_class.config_class.from_dict(fields), model_class
     if kind not in transformers.CONFIG_MAPPING:
         message = f"transformers {transformers.__version__} does not know the architecture {kind!r}."
         raise LlmctlError(message, "Try `pip install --upgrade transformers`.", code="unknown_architecture")
     config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    model_class = _model_class(config, plan.loads_towers and hasattr(config, "vision_config") and _has_towers(plan))
+    model_class = _model_class(
+        config, runner_config.loads_towers and hasattr(config, "vision_config") and _has_towers(runner_config)
+    )
     if model_class.config_class is type(text := config.get_text_config()):  # The class may be just the text half.
         if hasattr(config, "quantization_config"):
             text.quantization_config = config.quantization_config
@@ -99,9 +102,9 @@ def _config_and_class(plan: Plan) -> tuple[Any, Any]:
     return config, model_class
 
 
-def _has_towers(plan: Plan) -> bool:
+def _has_towers(runner_config: RunnerConfig) -> bool:
     """Some copies keep the whole model's config, and only its text half's weights."""
-    return any(map(OTHER_SENSES.search, open_weights(plan.base)))
+    return any(map(OTHER_SENSES.search, open_weights(runner_config.base)))
 
 
 def _model_class(config: Any, whole: bool) -> Any:
@@ -114,16 +117,16 @@ def _model_class(config: Any, whole: bool) -> Any:
     raise LlmctlError(message, code="not_causal")
 
 
-def _placement(plan: Plan) -> dict[str, Any]:
-    if not plan.device.startswith("cuda"):
-        return {"device_map": {"": plan.device}}
-    cards = [card.index for card in plan.cards]
+def _placement(runner_config: RunnerConfig) -> dict[str, Any]:
+    if not runner_config.device.startswith("cuda"):
+        return {"device_map": {"": runner_config.device}}
+    cards = [card.index for card in runner_config.cards]
     open_cards(cards)
-    if plan.device == "cuda" and len(cards := cards or list(range(torch.cuda.device_count()))) > 1:
+    if runner_config.device == "cuda" and len(cards := cards or list(range(torch.cuda.device_count()))) > 1:
         # Each card also holds its layers' share of the KV cache, and their activations.
         room = {card: int(_WEIGHTS_SHARE * memory.free_bytes([torch.device("cuda", card)])) for card in cards}
         return {"device_map": "auto", "max_memory": room}
-    return {"device_map": {"": "cuda:0" if plan.device == "cuda" else plan.device}}
+    return {"device_map": {"": "cuda:0" if runner_config.device == "cuda" else runner_config.device}}
 
 
 def _quantisation(precision: Precision, config: Any, plain_towers: bool) -> BitsAndBytesConfig | None:
@@ -146,9 +149,9 @@ def _quantisation(precision: Precision, config: Any, plain_towers: bool) -> Bits
     )
 
 
-def _too_large(plan: Plan) -> LlmctlError:
-    fix = "Free some memory" + (", or pass --quant nf4." if plan.precision.quant in ("none", "int8") else ".")
-    return LlmctlError(f"The model does not fit in the memory of {plan.device}.", fix, code="out_of_memory")
+def _too_large(runner_config: RunnerConfig) -> LlmctlError:
+    fix = "Free some memory" + (", or pass --quant nf4." if runner_config.precision.quant in ("none", "int8") else ".")
+    return LlmctlError(f"The model does not fit in the memory of {runner_config.device}.", fix, code="out_of_memory")
 
 
 @contextmanager

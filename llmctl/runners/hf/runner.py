@@ -1,6 +1,6 @@
 """The Runner on transformers, peft and bitsandbytes."""
 
-from llmctl.quiet import quiet_libraries
+from llmctl.system.quiet import quiet_libraries
 
 quiet_libraries()
 
@@ -14,18 +14,20 @@ from typing import Any
 import torch
 import transformers
 
-from llmctl import hardware, limits
-from llmctl.errors import LlmctlError, summary
-from llmctl.plan import Adapter, Plan
-from llmctl.reporter import SILENT, Reporter
+from llmctl.adapters.adapter import Adapter
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, summary
+from llmctl.core.reporter import SILENT, Reporter
 from llmctl.runners import memory, sampler
 from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.device_sampler import DeviceSampler
 from llmctl.runners.hf import fitting
 from llmctl.runners.hf.adapters import AdaptedModel, adapt
 from llmctl.runners.hf.model import expand_once, load_base
 from llmctl.runners.hf.passes import Alone, Packed, Passes, Piece
 from llmctl.runners.hf.vision import Vision
+from llmctl.system import hardware
 
 
 @dataclass
@@ -37,13 +39,13 @@ class _Sequence:
 
 
 class TransformersRunner(Runner):
-    def __init__(self, plan: Plan, reporter: Reporter = SILENT) -> None:
+    def __init__(self, runner_config: RunnerConfig, reporter: Reporter = SILENT) -> None:
         quiet_libraries()  # Again, since importing a library resets its logger.
-        torch.set_num_threads(plan.settings.threads or min(torch.get_num_threads(), hardware.cpu_threads()))
+        torch.set_num_threads(runner_config.threads or min(torch.get_num_threads(), hardware.cpu_threads()))
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length, which is every step.
-        self._plan, self._reporter = plan, reporter
+        self._config, self._reporter = runner_config, reporter
         memory.give_back()  # What another runner left.
-        model = load_base(plan, reporter)
+        model = load_base(runner_config, reporter)
         self.parameters = model.num_parameters()
         expand_once(model, reporter)
         packs, token_bytes = _try_out(model)
@@ -56,8 +58,10 @@ class TransformersRunner(Runner):
         on_cpu = model.device.type == "cpu"
         config = model.config.get_text_config()
         self._rope_type, self._short = _rope_switch(config)
-        self.context = plan.context or getattr(config, "max_position_embeddings", None) or limits.UNKNOWN_CONTEXT
-        self.max_batch = plan.settings.max_batch or (limits.CPU_BATCH if on_cpu else limits.HF_GPU_BATCH)
+        self.context = (
+            runner_config.context or getattr(config, "max_position_embeddings", None) or limits.UNKNOWN_CONTEXT
+        )
+        self.max_batch = runner_config.max_batch or (limits.CPU_BATCH if on_cpu else limits.HF_GPU_BATCH)
         self.step_tokens = max(self.max_batch, limits.HF_CPU_STEP_TOKENS if on_cpu else limits.HF_GPU_STEP_TOKENS)
         # The rest is for activations and logits, and on a CPU for other programs.
         room = (0.5 if on_cpu else 0.8) * memory.free_bytes(weight.device for weight in model.parameters())
@@ -93,7 +97,7 @@ class TransformersRunner(Runner):
         def stacked(rows: list[sampler.Row]) -> torch.Tensor:
             return torch.stack([logits[works[i].seq][wanted[i][at]] for i, at in rows]).float()
 
-        if self._plan.device == "cpu":
+        if self._config.device == "cpu":
             return sampler.conclude(works, lambda rows: stacked(rows).numpy())
         (on_device := DeviceSampler()).add(works, stacked)
         return list(on_device.outcomes().values())
@@ -136,7 +140,7 @@ class TransformersRunner(Runner):
 
     @torch.no_grad()
     def add_adapter(self, key: str, adapter: Adapter) -> None:
-        self._models[key] = adapt(self._models[None], adapter, self._plan, self._reporter)
+        self._models[key] = adapt(self._models[None], adapter, self._config, self._reporter)
 
     def remove_adapter(self, key: str) -> None:
         self._models.pop(key, None)

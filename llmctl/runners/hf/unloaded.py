@@ -12,8 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from llmctl.bases.base import Base
 from llmctl.bases.weights import open_weights
-from llmctl.plan import Base
 from llmctl.runners.hf.model import read_tensors
 
 _SINGLE_FILE = "model.safetensors"

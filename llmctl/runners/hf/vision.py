@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from llmctl import limits
+from llmctl.core import limits
 from llmctl.prompts.processor import PlacedImage
 from llmctl.runners.hf.passes import Piece, forward_arguments
 

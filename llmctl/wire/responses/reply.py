@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from llmctl.events import Event, Finish, Generation, Reasoning, Text, TokenScore, ToolCall
-from llmctl.request import Json
+from llmctl.core.events import Event, Finish, Generation, Reasoning, Text, TokenScore, ToolCall
+from llmctl.core.request import Json
 from llmctl.wire.fields import add_remarks, left_out_json
 from llmctl.wire.openai import chat_logprobs
 from llmctl.wire.responses.tools import CUSTOM_INPUT, Tool, is_shown, read_tools

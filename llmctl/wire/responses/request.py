@@ -2,10 +2,10 @@
 
 import json
 
-from llmctl.events import ToolCall
-from llmctl.images import not_data
+from llmctl.core.events import ToolCall
+from llmctl.core.request import Json, Message, Request
+from llmctl.files.images import not_data
 from llmctl.prompts.messages import text_of
-from llmctl.request import Json, Message, Request
 from llmctl.wire.extensions import read_extensions
 from llmctl.wire.fields import objects, one_of, optional, parts, refuse, required, text_part, unsupported
 from llmctl.wire.forms import format_schema

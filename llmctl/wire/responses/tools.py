@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llmctl.request import Json
+from llmctl.core.request import Json
 from llmctl.wire.fields import objects, one_of, optional, required
 from llmctl.wire.openai import function_tool
 

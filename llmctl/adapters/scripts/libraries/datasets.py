@@ -29,7 +29,7 @@ from llmctl.adapters.scripts.python.values import (
     present,
     strings,
 )
-from llmctl.plan import Split
+from llmctl.core.training import Split
 
 _FILE_LOADERS = ("json", "csv", "parquet", "arrow", "text", "pandas")
 _DEFAULT_TEST_SHARE = 0.25

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal
 
-from llmctl.plan import Split
+from llmctl.core.training import Split
 
 Value = Any
 PLAIN = (str, int, float, bool, type(None))

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import count, product
 from typing import Literal
 
+from llmctl.core.request import Json, Message
 from llmctl.export.gguf.go.parts import LAST, Gaps, Layout, ToolLayout, joined, pairs_of, parts_of
 from llmctl.export.gguf.go.syntax import python_json
 from llmctl.export.gguf.go.tool_styles import STYLES
 from llmctl.export.prompt import Prompting
 from llmctl.prompts import template
-from llmctl.request import Json, Message
 
 # A chat is spelt with a word for each turn. An assistant's word lists what its turn holds, and "bare" is a call
 # with no arguments. Unless it says "ignored", each call gets a result, in a turn that needs no word.

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal
 
+from llmctl.core.request import Json, Message
 from llmctl.export.gguf.go.syntax import python_json
 from llmctl.export.gguf.go.tool_styles import ToolStyle
-from llmctl.request import Json, Message
 
 START = "start"
 END = "end"

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from llmctl.core.request import Json
 from llmctl.export.gguf.go.syntax import define_json, json_object, python_json, required_first
-from llmctl.request import Json
 
 _PROPERTIES = "$.Function.Parameters.Properties"
 _REQUIRED = "$.Function.Parameters.Required"

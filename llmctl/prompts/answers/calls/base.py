@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmctl.events import ToolCall
-from llmctl.text import refuse_constant
+from llmctl.core.events import ToolCall
+from llmctl.files.text import refuse_constant
 
 Schemas = Mapping[str, dict[str, Any]]  # The parameters of each tool, by its name.
 Parsed = tuple[list[ToolCall], int]  # The calls, and where they end.

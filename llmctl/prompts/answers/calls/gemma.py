@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from llmctl.events import ToolCall
+from llmctl.core.events import ToolCall
 from llmctl.prompts.answers.calls.arguments import argument_types, cast
 from llmctl.prompts.answers.calls.base import (
     ArgumentSyntax,

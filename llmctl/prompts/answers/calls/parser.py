@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from llmctl.events import Event, Text, ToolCall
+from llmctl.core.events import Event, Text, ToolCall
 from llmctl.prompts.answers.calls import FORMATS, llama
 from llmctl.prompts.answers.calls.base import CallFormat, CallSyntax, Parsed, expect
 from llmctl.prompts.answers.scan import Finder, Trimmer

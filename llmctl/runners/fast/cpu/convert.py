@@ -8,10 +8,10 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
+from llmctl.core.precision import Precision
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Parameter, Projection
 from llmctl.models.names import EMBEDDING, HEAD
-from llmctl.plan import Precision
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit
 from llmctl.runners.fast.cpu.pack_file import Entry

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from llmctl.plan import Precision
+from llmctl.core.precision import Precision
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import BLOCK, NESTED_BLOCK, FourBit
 from llmctl.runners.fast.cpu.tiles import FLOAT_TYPES, padded

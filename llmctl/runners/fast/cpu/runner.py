@@ -6,13 +6,14 @@ from typing import cast
 
 import numpy as np
 
-from llmctl import hardware, limits
-from llmctl.errors import UsageError
+from llmctl.adapters.adapter import Adapter
+from llmctl.core import limits
+from llmctl.core.errors import UsageError
+from llmctl.core.reporter import Reporter
 from llmctl.models.blocks import DeltaNet
 from llmctl.models.families import read_architecture
-from llmctl.plan import Adapter, Plan
-from llmctl.reporter import Reporter
 from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.fast import _kernels, decoder
 from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu.kv_cache import Pages
@@ -24,6 +25,7 @@ from llmctl.runners.fast.cpu.weights import Variant, Weights
 from llmctl.runners.fast.support import applying
 from llmctl.runners.fast.updates import read_updates
 from llmctl.runners.sampler import Row, conclude
+from llmctl.system import hardware
 
 STEP_TOKENS = 128  # One pass of the kernels. More would be no quicker, and would hold up other answers.
 
@@ -31,22 +33,26 @@ STEP_TOKENS = 128  # One pass of the kernels. More would be no quicker, and woul
 class CpuRunner(Runner):
     can_undo = is_repeatable = True
 
-    def __init__(self, plan: Plan, reporter: Reporter) -> None:
-        self.processor = _kernels.processor(instruction_set(exact=plan.precision.dtype == "fp32"), plan.threads)
-        self.architecture = architecture = read_architecture(plan.base.config or {})
-        self.weights = Weights(architecture, open_packed(plan, architecture, reporter), plan.precision)
+    def __init__(self, runner_config: RunnerConfig, reporter: Reporter) -> None:
+        self.processor = _kernels.processor(
+            instruction_set(exact=runner_config.precision.dtype == "fp32"), runner_config.cpu_threads
+        )
+        self.architecture = architecture = read_architecture(runner_config.base.config or {})
+        self.weights = Weights(
+            architecture, open_packed(runner_config, architecture, reporter), runner_config.precision
+        )
         if block := architecture.layer_embedding:  # Half of such a model, and so not copied into the weight cache.
-            checkpoint = Checkpoint(plan.base, architecture, plan.precision)
+            checkpoint = Checkpoint(runner_config.base, architecture, runner_config.precision)
             self.weights.tables[block.table.name] = checkpoint.rows(block.table)
-        self.pages = Pages(architecture, F32 if plan.precision.dtype == "fp32" else F16)
+        self.pages = Pages(architecture, F32 if runner_config.precision.dtype == "fp32" else F16)
         is_recurrent = bool(architecture.find(DeltaNet))
         self.states = States(architecture, self.weights.parameters, self.processor) if is_recurrent else None
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
         self.parameters = architecture.parameters
-        self.context = plan.context or architecture.context
+        self.context = runner_config.context or architecture.context
         self.long_after = architecture.long_after
         self.needs_snapshots = is_recurrent or any(0 < window < self.context for window in self.pages.page_bytes)
-        self.max_batch = plan.settings.max_batch or limits.CPU_BATCH
+        self.max_batch = runner_config.max_batch or limits.CPU_BATCH
         self.step_tokens = max(STEP_TOKENS, self.max_batch)
         self._token_bytes = self.pages.token_bytes or 1
         budget = min(limits.CPU_KV_BYTES, hardware.available_memory() // 2)

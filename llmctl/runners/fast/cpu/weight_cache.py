@@ -11,21 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from llmctl import limits
 from llmctl.bases.weights import weight_files
-from llmctl.errors import LlmctlError, UsageError
-from llmctl.folders import replacing
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.reporter import Reporter
+from llmctl.core.wording import counted, size_text
+from llmctl.files.folders import replacing
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Parameter
 from llmctl.models.names import EMBEDDING
-from llmctl.plan import Plan
 from llmctl.prompts.tokenizer import building_aside
-from llmctl.reporter import Reporter
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu import pack_file
 from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
 from llmctl.settings import cache_folder
-from llmctl.wording import counted, size_text
 
 FORMAT = 2  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
 SLOW_TO_PACK = 100_000_000  # Parameters. From here on, the tokenizer is built meanwhile.
@@ -42,12 +42,12 @@ class CachedWeights:
     quant: str | None
 
 
-def open_packed(plan: Plan, architecture: Architecture, reporter: Reporter) -> dict[str, Entry]:
-    path = _path(plan, architecture)
+def open_packed(runner_config: RunnerConfig, architecture: Architecture, reporter: Reporter) -> dict[str, Entry]:
+    path = _path(runner_config, architecture)
 
     def read(file: IO[bytes]) -> dict[str, Entry]:
         _mark_in_use(file)
-        entries = pack_file.read(file, plan.threads, sparse=EMBEDDING)
+        entries = pack_file.read(file, runner_config.cpu_threads, sparse=EMBEDDING)
         with suppress(OSError):
             _use_stamp(path).touch()
         return entries
@@ -56,17 +56,20 @@ def open_packed(plan: Plan, architecture: Architecture, reporter: Reporter) -> d
         from llmctl.runners.fast.cpu.convert import convert
         from llmctl.runners.fast.cpu.quantise import fastest_processor
 
-        processor = fastest_processor(plan.threads)
-        checkpoint, quant = Checkpoint(plan.base, architecture, plan.precision), plan.precision.quant
+        processor = fastest_processor(runner_config.cpu_threads)
+        checkpoint, quant = (
+            Checkpoint(runner_config.base, architecture, runner_config.precision),
+            runner_config.precision.quant,
+        )
         label = "Packing the weights" if quant == "none" else f"Quantising to {quant}"
-        spec = plan.prompts.get(plan.default_name)
-        tokenizer = spec and architecture.parameters >= SLOW_TO_PACK and spec.tokenizer
+        default_tokenizer = next(iter(runner_config.tokenizers.values()), None)
+        tokenizer = default_tokenizer if architecture.parameters >= SLOW_TO_PACK else None
         with (
             reporter.task(f"{label} (first load only)", len(architecture.projections) + 1) as advance,
             building_aside(tokenizer) if tokenizer else nullcontext(),
         ):
-            about = {"format": FORMAT, "base": plan.base.resolved, "quant": quant}
-            pack_file.write(file, about, convert(checkpoint, architecture, plan.precision, processor, advance))
+            about = {"format": FORMAT, "base": runner_config.base.resolved, "quant": quant}
+            pack_file.write(file, about, convert(checkpoint, architecture, runner_config.precision, processor, advance))
 
     with suppress(OSError, Damaged), path.open("rb") as file:
         return read(file)
@@ -207,10 +210,10 @@ def _replace(path: Path, write: Callable[[IO[bytes]], None]) -> None:
         write(file)
 
 
-def _path(plan: Plan, architecture: Architecture) -> Path:
+def _path(runner_config: RunnerConfig, architecture: Architecture) -> Path:
     """`<which base and precision>-<which state of its files>.pack`. A new state replaces the old one."""
-    files = weight_files(plan.base)
-    which = ([str(file.absolute().parent.resolve() / file.name) for file in files], plan.precision)
+    files = weight_files(runner_config.base)
+    which = ([str(file.absolute().parent.resolve() / file.name) for file in files], runner_config.precision)
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
     shapes = (architecture.head, architecture.projections, architecture.find(Parameter), architecture.tied)
     return _folder() / f"{_digest(which)}-{_digest((FORMAT, stamps, shapes))}.pack"

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from llmctl.core.precision import Precision
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention, Parameter
 from llmctl.models.names import EMBEDDING, HEAD
-from llmctl.plan import Precision
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import Lookup
 from llmctl.runners.fast.cpu.convert import pack_head

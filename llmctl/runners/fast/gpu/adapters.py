@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
+from llmctl.files.tensors import to_torch
 from llmctl.models import Unsupported
 from llmctl.models.blocks import Projection
 from llmctl.models.names import EMBEDDING, HEAD
@@ -12,7 +13,6 @@ from llmctl.runners.device import send
 from llmctl.runners.fast.gpu.stacks import Lora, Stacks
 from llmctl.runners.fast.gpu.weights import Matrix, Part, Weights
 from llmctl.runners.fast.updates import Fused, LowRank, Updates, fuse
-from llmctl.tensors import to_torch
 
 _ROWS_AT_ONCE = 4096  # Of a matrix that is widened to fp32.
 

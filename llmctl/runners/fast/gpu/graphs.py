@@ -8,9 +8,9 @@ from typing import Protocol
 
 import torch
 
-from llmctl import limits
-from llmctl.errors import summary
-from llmctl.reporter import Reporter, throttled
+from llmctl.core import limits
+from llmctl.core.errors import summary
+from llmctl.core.reporter import Reporter, throttled
 from llmctl.runners import memory
 from llmctl.runners.device import send
 

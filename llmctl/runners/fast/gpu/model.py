@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from llmctl.files.tensors import to_torch
 from llmctl.models.blocks import Attention
 from llmctl.models.names import HEAD
 from llmctl.runners.base import Work
@@ -24,7 +25,6 @@ from llmctl.runners.fast.gpu.stacks import Choice
 from llmctl.runners.fast.gpu.states import States
 from llmctl.runners.fast.gpu.weights import Weights
 from llmctl.runners.sampler import Row, needed_rows
-from llmctl.tensors import to_torch
 
 Logits = Callable[[list[Row]], torch.Tensor]
 

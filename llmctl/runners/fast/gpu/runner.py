@@ -7,12 +7,13 @@ from typing import TypeVar
 
 import torch
 
-from llmctl.errors import LlmctlError
+from llmctl.adapters.adapter import Adapter
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import SILENT, Reporter
 from llmctl.models.families import read_architecture
-from llmctl.plan import Adapter, Plan
-from llmctl.reporter import SILENT, Reporter
 from llmctl.runners import memory
 from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.device import open_cards
 from llmctl.runners.device_sampler import DeviceSampler
 from llmctl.runners.fast.gpu.budget import share_out
@@ -29,31 +30,35 @@ _TRIAL = -1  # The engine's sequences count from 0.
 
 
 class GpuRunner(Runner):
-    def __init__(self, plan: Plan, reporter: Reporter = SILENT, recorder: Callable[[], Recorder] | None = None) -> None:
+    def __init__(
+        self, runner_config: RunnerConfig, reporter: Reporter = SILENT, recorder: Callable[[], Recorder] | None = None
+    ) -> None:
         """`recorder` stands in for CUDA's graphs. Without one, a CPU runs the same padded steps directly."""
-        self._plan, self._device = plan, torch.device(plan.device)
-        self._architecture = read_architecture(plan.base.config or {})
+        self._config, self._device = runner_config, torch.device(runner_config.device)
+        self._architecture = read_architecture(runner_config.base.config or {})
         self.parameters = self._architecture.parameters
         self.long_after = self._architecture.long_after
-        if plan.settings.threads:
-            torch.set_num_threads(plan.settings.threads)
+        if runner_config.threads:
+            torch.set_num_threads(runner_config.threads)
         if self._device.type == "cuda":
             open_cards([self._device.index])
             recorder = recorder or CudaRecorder
-        graphs = Graphs(self._device, recorder if plan.graphs else None, reporter)
+        graphs = Graphs(self._device, recorder if runner_config.graphs else None, reporter)
         model = self._if_it_fits(lambda: self._load(graphs, reporter))
         if model is None:
-            fix = "Free some of it" + (", or pass --quant nf4." if plan.precision.quant == "none" else ".")
-            raise LlmctlError(f"The model does not fit in the memory of {plan.device}.", fix, code="out_of_memory")
+            fix = "Free some of it" + (", or pass --quant nf4." if runner_config.precision.quant == "none" else ".")
+            raise LlmctlError(
+                f"The model does not fit in the memory of {runner_config.device}.", fix, code="out_of_memory"
+            )
         self.model = model
 
     def _load(self, graphs: Graphs, reporter: Reporter) -> Model:
-        weights = Weights(self._plan, self._architecture, reporter)
+        weights = Weights(self._config, self._architecture, reporter)
         memory.give_back()
-        budget = share_out(self._plan, self._architecture, weights.dtype, memory.free_bytes([self._device]))
+        budget = share_out(self._config, self._architecture, weights.dtype, memory.free_bytes([self._device]))
         self.context, self.capacity = budget.context, budget.capacity
         self.max_batch, self.step_tokens = budget.max_batch, budget.step_tokens
-        if self.context < (longest := self._plan.context or self._architecture.context):
+        if self.context < (longest := self._config.context or self._architecture.context):
             reporter.note(
                 f"Memory is set aside for a context of {self.context:,} tokens, of the model's {longest:,}. "
                 "--max-seq asks for more."

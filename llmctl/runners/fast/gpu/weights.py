@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from bitsandbytes import functional, matmul_4bit
 
+from llmctl.core.reporter import Reporter
+from llmctl.files.tensors import to_torch
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention, DeltaNet, Parameter, Projection
 from llmctl.models.names import EMBEDDING, HEAD
-from llmctl.plan import Plan
-from llmctl.reporter import Reporter
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.device import DTYPES
 from llmctl.runners.fast.checkpoint import BLOCK, NESTED_BLOCK, Checkpoint, FourBit
-from llmctl.tensors import to_torch
 
 _WORTH_A_LAUNCH = 1 << 24  # Weights.
 
@@ -56,12 +56,12 @@ class Matrix:
 
 
 class Weights:
-    def __init__(self, plan: Plan, architecture: Architecture, reporter: Reporter) -> None:
+    def __init__(self, runner_config: RunnerConfig, architecture: Architecture, reporter: Reporter) -> None:
         self.architecture = architecture
-        self.device = torch.device(plan.device)
-        self.dtype = DTYPES[plan.precision.dtype]
-        self._precision = plan.precision
-        checkpoint = Checkpoint(plan.base, architecture, plan.precision)
+        self.device = torch.device(runner_config.device)
+        self.dtype = DTYPES[runner_config.precision.dtype]
+        self._precision = runner_config.precision
+        checkpoint = Checkpoint(runner_config.base, architecture, runner_config.precision)
         self.embedding = self.upload(checkpoint.table(EMBEDDING))
         self.parameters = {p.key: self.upload(checkpoint.parameter(p)) for p in architecture.find(Parameter)}
         for net in architecture.find(DeltaNet):  # These stay in fp32.

@@ -1,0 +1,1 @@
+"""All that a command does, as functions that the terminal and Python programs call alike."""

@@ -1,0 +1,1 @@
+"""The words that all of llmctl shares: requests, events, errors, facts of training and limits."""

@@ -1,0 +1,20 @@
+"""How a base's weights are quantised, and the type that it computes in."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dtype = Literal["auto", "bf16", "fp16", "fp32"]
+TORCH_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # As configs name them.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    quant: Literal["nf4", "fp4", "int8", "none"] = "none"
+    double_quant: bool = True
+    skip_modules: tuple[str, ...] | None = None  # As llm_int8_skip_modules; None leaves just the head unquantised.
+    prequantised: bool = False  # The base's files already hold bitsandbytes' codes.
+    dtype: Dtype = "auto"  # Stays "auto" only on the fast CPU runner.
+
+    @property
+    def is_four_bit(self) -> bool:
+        return self.quant in ("nf4", "fp4")

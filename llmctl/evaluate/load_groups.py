@@ -1,0 +1,269 @@
+"""Who is compared, and in which loads. It is worked out on the machine that has the models."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from llmctl.core import limits
+from llmctl.core.digest import digest
+from llmctl.core.errors import LlmctlError, Problem
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import BASE, Json
+from llmctl.data.examples import Example
+from llmctl.engine.base import EngineInfo
+from llmctl.files.folders import as_path, shown, unreadable
+from llmctl.plan import Plan
+from llmctl.planning import planner
+from llmctl.planning.planner import make_plan
+from llmctl.settings.intent import LoadSettings, with_intent
+
+FINAL = "final"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lineup:
+    """The models of a comparison. It holds only plain values, since it travels over SSH."""
+
+    order: list[str]  # The adapters' names, as given.
+    loads: list[list[str]]  # The adapters of each. The first can be the base.
+    twins: dict[str, str] = field(default_factory=dict)  # The checkpoint that `final` equals.
+    left_out: dict[str, Json] = field(default_factory=dict)  # Each faulty adapter's `code` and `reason`.
+    setups: dict[str, Json] = field(default_factory=dict)  # Each model's Setup, where it is known.
+    system: str | None = None  # The first adapter's system prompt, which the base gets too.
+    steps: dict[str, dict[str, int]] = field(default_factory=dict)  # By run, the number of each of its checkpoints.
+    trained_on: list[int] | None = None  # Which of the prompts are training rows; None if those are not known.
+    wording: str | None = None  # Says so, if training's script put words of its own around each question.
+
+    # What it takes to load only some of the adapters.
+    paths: dict[str, str] = field(default_factory=dict)
+    trained_with: dict[str, list[str]] = field(default_factory=dict)  # Each adapter's files of --trained-with.
+    base: str | None = None
+    quant: str = "auto"
+    may_differ_in_precision: bool = False  # One of several loads, left to itself, might choose another.
+
+    @classmethod
+    def of_server(cls, info: EngineInfo) -> "Lineup":
+        """Returns the lineup of a running server: all that it has loaded."""
+        names = [adapter.name for adapter in info.adapters]
+        if info.default not in (*names, BASE, info.base_name):  # A server that does not list its adapters.
+            names.append(info.default)
+        return cls(
+            order=names,
+            loads=[names],
+            setups={name: setup.to_json() for name in (BASE, *names) if (setup := info.model(name).setup)},
+            system=info.model(names[0]).system if names else None,
+        )
+
+    def settings_for(self, given: LoadSettings, names: list[str]) -> LoadSettings:
+        """Returns the settings that load these adapters, or with none the bare base."""
+        if self._is_as_given(names):
+            return given
+        settings = _with_only(given, names, self.paths, self.trained_with)
+        if not names:
+            settings = replace(settings, model=self.base)
+        if self.loads == [names] or (names and not self.may_differ_in_precision):
+            return settings
+        return replace(settings, quant=self.quant)  # type: ignore[arg-type]
+
+    def loaded_names(self, names: list[str]) -> dict[str, str]:
+        """Returns what the engine that `settings_for` opens calls each of these adapters."""
+        return {name: name if self._is_as_given(names) else _loadable(name) for name in names}
+
+    def _is_as_given(self, names: list[str]) -> bool:
+        return names == self.order and not self.left_out
+
+
+def line_up(settings: LoadSettings, prompts: Sequence[str], reporter: Reporter) -> Lineup:
+    """Plans all the adapters together, so that a fault shows before any work. `prompts` are from `prompt_key`."""
+    from llmctl import loader
+    from llmctl.evaluate.verify import with_guesses_verified
+
+    plan, left_out = _sound_plan(settings, reporter)
+    if errors := _errors(plan):
+        loader.prepare(replace(plan, problems=tuple(errors)), reporter)  # Says which model was chosen, and raises.
+    plan = with_guesses_verified(plan, reporter)
+    names = [adapter.name for adapter in plan.adapters]
+    paths = {adapter.name: str(adapter.path) for adapter in plan.adapters}
+    twins = _twins(plan)
+    loads = _loads(plan, twins)
+    systems = [plan.models[name].prompt.system for name in names]
+    if len(set(systems)) > 1:
+        reporter.note(f"The adapters were trained with different system prompts. The base gets that of {names[0]}.")
+    if len(loads) > 1:
+        reporter.note(f"The comparison takes {len(loads)} loads. {names[0]} runs with: {plan.setup.summary()}.")
+    return Lineup(
+        order=names,
+        loads=loads,
+        twins=twins,
+        left_out=left_out,
+        setups={name: model.setup.to_json() for name, model in plan.models.items()},
+        system=systems[0] if systems else None,
+        steps=_steps(plan),
+        trained_on=_trained_on(plan, prompts),
+        wording=next((each.message for each in plan.problems if each.code == "questions_worded"), None),
+        paths=paths,
+        trained_with=_training_files(plan.settings, paths),
+        base=_base_of(plan),
+        quant=plan.precision.quant,
+        may_differ_in_precision=_may_differ_in_precision(plan),
+    )
+
+
+def prompt_key(example: Example) -> str:
+    """Returns a key that is the same for a prompt in any layout, whatever its system prompt and spacing."""
+    texts = [message.get("content") for message in example.request.messages or () if message.get("role") != "system"]
+    return digest([str(text).split() for text in texts or [example.request.prompt]])
+
+
+def leave_out(name: str, fault: LlmctlError | Problem, reporter: Reporter) -> Json:
+    """Says that a model is left out of the comparison, and returns the record of why."""
+    reporter.warn(f"{name} is left out. {fault}")
+    return {"code": fault.code or "error", "reason": fault.message}
+
+
+def as_llmctl_error(error: LlmctlError | OSError) -> LlmctlError:
+    """Puts into words what happens when a trainer deletes a checkpoint while it is being read."""
+    return error if isinstance(error, LlmctlError) else unreadable(Path(error.filename or "a model's files"), error)
+
+
+def _sound_plan(settings: LoadSettings, reporter: Reporter) -> tuple[Plan, dict[str, Json]]:
+    """Plans without the adapters that have faults of their own. Returns the plan, and why each of those is left out."""
+    from llmctl.planning.selection import name_adapters
+
+    paths = {each.name: each.source for each in name_adapters(settings.adapters)}
+    left_out: dict[str, Json] = {}
+    remaining = settings
+    may_retry = len(paths) > 1  # A checkpoint that was half written may be whole a moment later.
+    while True:  # One fault can hide another.
+        try:
+            plan = planner.fetch(make_plan(remaining, reporter), reporter, weights=False)
+        except (LlmctlError, OSError):
+            faults = _own_faults(remaining, paths, None)
+            if not faults:
+                raise
+        else:
+            if not _errors(plan):
+                return plan, left_out
+            faults = _own_faults(remaining, paths, {error.code for error in _errors(plan)})
+            if not faults and not may_retry:
+                return plan, left_out
+        if not faults:
+            may_retry = False
+            continue
+        files = _training_files(remaining, paths)
+        left_out |= {name: leave_out(name, fault, reporter) for name, fault in faults.items()}
+        paths = {name: path for name, path in paths.items() if name not in faults}
+        remaining = _with_only(settings, list(paths), paths, files)
+
+
+def _own_faults(
+    settings: LoadSettings, paths: dict[str, str], codes: set[str] | None
+) -> dict[str, LlmctlError | Problem]:
+    """Returns the adapters that fail when planned alone, with one of the `codes` if those are given.
+
+    It returns none where the command itself is at fault: if they all fail, or if a name is mistyped.
+    """
+    from llmctl.adapters.find import is_checkpoint
+    from llmctl.planning.training import Records
+
+    if len(paths) < 2 or Records(settings, {name: as_path(path) for name, path in paths.items()}).problems:
+        return {}
+    files = _training_files(settings, paths)
+    faults: dict[str, LlmctlError | Problem] = {}
+    for name, path in paths.items():
+        try:
+            errors = _errors(make_plan(_with_only(settings, [name], paths, files)))
+        except (LlmctlError, OSError) as error:
+            faults[name] = as_llmctl_error(error)
+            continue
+        if errors and not os.path.exists(as_path(path)) and not is_checkpoint(as_path(path)):
+            return {}
+        if own := [error for error in errors if codes is None or error.code in codes]:
+            faults[name] = own[0]
+    return faults if len(faults) < len(paths) else {}
+
+
+def _errors(plan: Plan) -> list[Problem]:
+    """Returns the plan's errors. An adapter that must run alone is none, since it gets a load of its own."""
+    return [problem for problem in plan.problems if problem.severity == "error" and problem.code != "runs_alone"]
+
+
+def _with_only(
+    settings: LoadSettings, names: list[str], paths: dict[str, str], files: dict[str, list[str]]
+) -> LoadSettings:
+    adapters = tuple(f"{_loadable(name)}={paths[name]}" for name in names)
+    trained_with = tuple(f"{_loadable(name)}={file}" for name in names for file in files[name])
+    named = replace(settings, adapters=adapters, trained_with=trained_with)
+    return with_intent(named, origin=None, given_options=None)
+
+
+def _loadable(name: str) -> str:
+    """Returns a name that NAME=PATH can hold, for a folder such as lr=1e-4."""
+    return name.replace("=", "＝")
+
+
+def _training_files(settings: LoadSettings, paths: dict[str, str]) -> dict[str, list[str]]:
+    from llmctl.planning.training import Records
+
+    folders = {name: as_path(path) for name, path in paths.items()}
+    records = Records(settings, folders)
+    return {name: [str(file) for file in records.files_of(name, folder)] for name, folder in folders.items()}
+
+
+def _base_of(plan: Plan) -> str:
+    """Returns the plan's base as --model takes it. Its weights may be yet to download."""
+    from llmctl.bases.weights import has_weights
+
+    base = plan.base
+    return str(base.checkpoint or (base.folder if base.folder and has_weights(base.folder) else base.resolved))
+
+
+def _may_differ_in_precision(plan: Plan) -> bool:
+    """Whether some of the adapters, planned without the rest, might get another precision than all together have."""
+    trained = {
+        fact and fact.value for fact in (plan.models[adapter.name].record.precision for adapter in plan.adapters)
+    }
+    goes_by_free_memory = bool(plan.cards) and None in trained
+    return len(trained) > 1 or goes_by_free_memory
+
+
+def _twins(plan: Plan) -> dict[str, str]:
+    final = next((adapter.digest for adapter in plan.adapters if adapter.name == FINAL), None)
+    same = [adapter.name for adapter in plan.adapters if adapter.digest == final and adapter.name != FINAL]
+    return {FINAL: same[-1]} if same else {}
+
+
+def _loads(plan: Plan, twins: dict[str, str]) -> list[list[str]]:
+    """Groups the adapters a few at a time. One that rewrites the base gets a load of its own."""
+    adapters = [adapter for adapter in plan.adapters if adapter.name not in twins]
+    sharing = [adapter.name for adapter in adapters if not adapter.rewrites_base]
+    most = limits.COMPARED_AT_ONCE
+    groups = [sharing[start : start + most] for start in range(0, len(sharing), most)] or [[]]
+    return groups + [[adapter.name] for adapter in adapters if adapter.rewrites_base]
+
+
+def _steps(plan: Plan) -> dict[str, dict[str, int]]:
+    from llmctl.adapters.find import is_checkpoint, run_of
+
+    steps: dict[str, dict[str, int]] = {}
+    for adapter in plan.adapters:
+        run = run_of(adapter.path)
+        inside_run = os.path.relpath(adapter.path, run)
+        if is_checkpoint(adapter.path) and (number := re.search(r"[0-9]+", inside_run)):
+            steps.setdefault(shown(run), {})[adapter.name] = int(number[0])
+    return steps
+
+
+def _trained_on(plan: Plan, prompts: Sequence[str]) -> list[int] | None:
+    from llmctl.data.training import examples_of
+
+    files = {rows.path: rows for model in plan.models.values() for rows in model.record.row_files}
+    wanted = set(prompts)
+    found: set[str] = set()
+    for rows in list(files.values())[: limits.ROW_FILES]:
+        with suppress(LlmctlError):  # The load reports rows that cannot be read.
+            found |= wanted.intersection(map(prompt_key, examples_of(rows, limits.LEAK_ROWS)))
+    return [index for index, key in enumerate(prompts) if key in found] if files else None

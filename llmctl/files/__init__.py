@@ -1,0 +1,1 @@
+"""Reading and writing files: text, folders, tensors and images."""
