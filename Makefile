@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint constraints.txt --editable
+# A thread for each worker: with more, torch's and numpy's spin while they wait for one another.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PAGE_TOOLS := .ci/page
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/csrc/*)
 
@@ -8,13 +10,18 @@ SETUP := pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/
 as_installed = tree=$$(mktemp -d) && cp -R llmctl "$$tree" && cp -R cli serve "$$tree/llmctl" && cd "$$tree" && \
 	"$(CURDIR)/$(BIN)"/$(1); status=$$?; rm -rf "$$tree"; exit $$status
 
-.PHONY: demo test lint types benchmark stress trainers generated
+.PHONY: demo test test-slow test-all lint types benchmark stress trainers generated
 
 demo: .venv/runnable
 	$(BIN)/llmctl generate --adapter examples/adapter --temperature 0 "What is the capital of Canada?"
 
 test: .venv/installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
 
 lint: .venv/installed $(PAGE_TOOLS)/node_modules
 	$(BIN)/ruff check .

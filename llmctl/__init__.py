@@ -1,4 +1,4 @@
-"""Run the adapter you just trained. These names are the public Python API, which docs/stability.md describes."""
+"""Run the adapter you just trained. These names are the public Python API, which docs/python.md describes."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -21,6 +21,14 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m picks tests by their marks.
+def pytest_collection_modifyitems(items):
+    """Marks every test of a downloaded model as slow, so that `make test` needs no network."""
+    for item in items:
+        if "smol" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cpu_without_bf16():
     """In this process, --dtype auto means the same on every CPU. A test of numbers still names its --dtype."""

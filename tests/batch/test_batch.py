@@ -229,6 +229,7 @@ def test_two_runs_cannot_write_one_file(tmp_path, out):
     assert os.listdir(tmp_path) == ["in.jsonl"]
 
 
+@pytest.mark.slow
 def test_twenty_kills_lose_and_double_nothing(generate, tmp_path, out):
     write_rows(tmp_path / "in.jsonl", numbered(600))
     chance = random.Random(0)

@@ -14,6 +14,7 @@ from support.cli import invoke, run
 NO_CARD = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 
 
+@pytest.mark.slow
 def test_this_machine():
     done = run("doctor", "--json", env=NO_CARD)
     report = json.loads(done.stdout)

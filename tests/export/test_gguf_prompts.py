@@ -162,6 +162,7 @@ def test_llama_cpp_prompts_as_trained(exported, llama_cpp, tmp_path, name):
             assert (seen.text, seen.ids) == (render(chat).text, render(chat).ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_ollama_prompts_as_trained(exported, ollama, tmp_path, name):
     path, render = exported(name)

@@ -124,6 +124,7 @@ def test_ministral_3_is_the_same_with_the_key_that_ollama_adds(write, llama_cpp,
             assert_near(next_logprobs(server, IDS, len(wanted)), wanted, 2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*PLAIN, *OTHERS])
 def test_ollama_gives_a_familys_likeliest_tokens(made, write, ollama, tmp_path, name):
     """It has its own code for the newer families, which reads other keys."""

@@ -162,6 +162,7 @@ run(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_a_killed_merge_leaves_no_model_and_the_next_one_cleans_up(tiny_adapter, tmp_path):
     args = ["merge", "-a", str(tiny_adapter), "--quant", "nf4", "-o", str(tmp_path / "merged")]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -217,6 +218,7 @@ _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_f
 _LLAMA3 |= {"original_max_position_embeddings": 32}
 
 
+@pytest.mark.slow
 def test_transformers_4_reads_the_folder_as_5_does(tmp_path):
     older = peer("transformers4")
     bases = [make_base(tmp_path / name, rope_parameters=_LLAMA3 | {"rope_theta": 100.0}) for name in ("new", "old")]

@@ -66,6 +66,7 @@ def rendering(server, tiny_base, request):
     return rendering
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [*ANSWERS, "qwen3.jinja", "qwen3.5.jinja", "mistral-nemo-instruct.jinja", "hermes-tool-use.jinja"]
 )
@@ -116,6 +117,7 @@ def make_reciter(folder, pieces):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ANSWERS)
 def test_ollama_returns_the_calls(server, ollama, tmp_path, monkeypatch, name):
     monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{server.port}")

@@ -105,6 +105,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(tiny_base, folder, monkeypatch)
     assert not weight_cache.list_packed()
 
 
+@pytest.mark.slow
 def test_a_build_that_is_killed_is_never_used(tmp_path, folder):
     base = make_base(tmp_path / "base", num_hidden_layers=24, hidden_size=256, intermediate_size=1024)
     wanted, chance, interrupted = answer(base, "int8"), random.Random(0), 0
@@ -161,6 +162,7 @@ def test_the_cache_command_lists_and_clears(tmp_path, tiny_base):
     assert json.loads(invoke("cache", "--json").stdout) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("child", ["works", "fails"])
 def test_the_tokenizer_is_built_beside_the_first_load(tiny_base, tmp_path, child):
     script = "import sys; from llmctl.cli.main import run; from llmctl.runners.fast.cpu import weight_cache as own; "

@@ -37,6 +37,7 @@ def checked_sets(*command):
     return done.stdout.split()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.system() != "Linux", reason="needs Clang's sanitiser runtimes")
 @pytest.mark.parametrize("sanitisers", ["address,undefined", "thread"])
 def test_clean_under_the_sanitisers(tmp_path, sanitisers):
@@ -45,6 +46,7 @@ def test_clean_under_the_sanitisers(tmp_path, sanitisers):
     assert checked_sets("setarch", "-R", program) == _kernels.instruction_sets()
 
 
+@pytest.mark.slow
 def test_neon_matches_portable(tmp_path):
     if "neon" in _kernels.instruction_sets():
         assert checked_sets(build(tmp_path, "cc")) == ["neon", "portable"]
@@ -55,6 +57,7 @@ def test_neon_matches_portable(tmp_path):
     assert checked_sets("qemu-aarch64", "-cpu", "cortex-a53", program) == ["portable"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not IS_X86 or not Path("/usr/include/simde").is_dir(), reason="needs x86 and SIMDe")
 @pytest.mark.parametrize("name", ["avx512", "avx512bf16", "avxvnni"])
 def test_x86_sets_match_portable_under_emulation(tmp_path, name):
@@ -71,5 +74,6 @@ def test_a_compiler_that_lacks_the_newer_sets_builds_the_rest(tmp_path):
     assert checked_sets(program) == [name for name in _kernels.instruction_sets() if name not in NEWER_SETS]
 
 
+@pytest.mark.slow
 def test_builds_for_windows(tmp_path):
     assert build(tmp_path, "x86_64-w64-mingw32-gcc").read_bytes().startswith(b"MZ")

@@ -49,6 +49,7 @@ def written(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DENSE)
 def test_every_familys_miniature_has_all_its_operations_and_passes(family, name, in_process, tmp_path):
     config = json.loads((family(name)[0] / "config.json").read_text(encoding="utf-8"))
@@ -86,6 +87,7 @@ def test_a_fault_in_the_arithmetic_is_found(written, monkeypatch, fault, rung, s
     assert result.is_wrong == (fault in ("nan", "wrong", "unmasked", "unmoved"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "where", "rung", "reason"),
     [
@@ -114,6 +116,7 @@ def test_a_child_that_hangs_is_ended(monkeypatch, tmp_path):
     assert verdict.rung == "plain" and "graphs did not end in 3 s" in verdict.reason
 
 
+@pytest.mark.slow
 def test_the_real_child_passes(device):
     verdict = supervisor.check(replace(TRIAL, device=device, precision=Precision(quant="nf4", dtype="fp16")))
     assert [result.fault for result in verdict.results.values()] == [None] * 3

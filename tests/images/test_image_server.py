@@ -121,6 +121,7 @@ def test_url_answers_and_scores_as_this_machine_does(server, lora, folder):
     assert [x["loss"] for x in there["models"]] == pytest.approx([x["loss"] for x in here["models"]], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_page_takes_pasted_dropped_and_chosen_images(server, folder):
     give = """([kind, data, type]) => {
         const transfer = new DataTransfer();

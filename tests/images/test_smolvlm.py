@@ -50,6 +50,7 @@ def trained(tmp_path_factory):
     return folder, model.eval(), processor
 
 
+@pytest.mark.slow
 def test_it_answers_and_scores_as_trained(trained):
     folder, model, processor = trained
     with open_engine(Settings(adapters=(str(folder),), dtype="fp32", device="cpu")) as engine:

@@ -49,6 +49,7 @@ def install(sdist, folder, **environment):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_installs_and_answers_outside_the_checkout(sdist, tmp_path, tiny_adapter, has_compiler):
     if not has_compiler and sys.platform == "win32":

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support.browser import contents
 from support.firefox import ENTER, firefox
 from support.server import wait_for
@@ -19,6 +21,7 @@ def downloaded(path):
     return [json.loads(line) for line in data.splitlines()]
 
 
+@pytest.mark.slow
 def test_settings_two_tabs_a_reload_an_edit_a_vote_and_the_downloads(stage, tmp_path):
     with firefox(tmp_path) as browser:
         first = browser.open(stage.url)

@@ -146,6 +146,7 @@ def summary(request):
     return json.dumps([request["model"], request["seed"], contents(request)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nothing_is_lost_and_every_shown_request_was_sent(user, stage, seed):
     user.switch("Blind")

@@ -3,12 +3,15 @@
 import os
 import re
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from support.actor import running_actor
 from support.browser import contents, limit_storage
 from support.server import wait_for
+
+pytestmark = pytest.mark.slow
 
 HALF = re.compile(r"answer \d+$")
 KEEP = "Keep chats in this browser"

@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 
 from support.browser import contents
 
+pytestmark = pytest.mark.slow
+
 GOES_ON = "the chat goes on from this"
 
 

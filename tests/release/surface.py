@@ -32,7 +32,7 @@ BATCHES = {
 CHAT = [{"role": "user", "content": "Hi"}]
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 TOOL = {"name": "f", "description": "A tool.", "parameters": _NO_ARGUMENTS}
-# The members that docs/stability.md names, beside the fields of dataclasses.
+# The members that docs/python.md names, beside the fields of dataclasses.
 MEMBERS = {
     "Engine": "submit load_adapter unload_adapter close __enter__ __exit__",
     "Stream": "__iter__ __aiter__ result cancel __enter__ __exit__",

@@ -68,6 +68,7 @@ def cluster():
         yield head
 
 
+@pytest.mark.slow
 @needs_two_cores
 def test_a_batch_outlives_a_worker_and_the_cluster_stays_on_loopback(tiny_base, tiny_adapter, local_lines, tmp_path):
     (tmp_path / "in.txt").write_text("".join(f"Row {number} 你\n" for number in range(120)), "utf-8")
@@ -91,6 +92,7 @@ def test_a_batch_outlives_a_worker_and_the_cluster_stays_on_loopback(tiny_base, 
     assert "already has all" in invoke(*command, cwd=tmp_path).stderr  # One batch, wherever its rows are done.
 
 
+@pytest.mark.slow
 @needs_two_cores
 def test_the_server_fronts_replicas_and_leaves_none_behind(cluster, tiny_base, tiny_adapter, local_lines, tmp_path):
     base = shutil.copytree(tiny_base, tmp_path / "base")
@@ -171,6 +173,7 @@ def test_the_artifacts_hold_what_decides_the_plan_and_no_more(tiny_adapter, tmp_
         (run / "args.json").unlink(missing_ok=True)
 
 
+@pytest.mark.slow
 def test_an_image_and_the_adapters_processor_reach_the_worker(seeing, tmp_path):
     base, lora = seeing("qwen3.5")
     run = shutil.copytree(lora, tmp_path / "run")

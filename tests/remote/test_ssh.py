@@ -181,6 +181,7 @@ def test_an_adapter_loaded_later_warns_at_this_end(box, tiny_adapter):
     assert done.returncode == 0 and "warning: blank cannot change the model" in done.stderr
 
 
+@pytest.mark.slow
 def test_images_are_read_here_and_answered_there(box, seeing, tmp_path):
     for seed in (1, 2):
         picture(seed).save(tmp_path / f"{seed}.png")

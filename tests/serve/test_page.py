@@ -18,6 +18,8 @@ from support.cli import invoke
 from support.server import PARROT, running_server, wait_for
 from support.tiny import reference_logprobs, reference_model
 
+pytestmark = pytest.mark.slow
+
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 
 
