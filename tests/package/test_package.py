@@ -76,7 +76,7 @@ def test_installs_and_answers_outside_the_checkout(sdist, tmp_path, tiny_adapter
         file
         for name in ("llmctl", "cli", "serve")
         for file in (ROOT / name).rglob("*")
-        if file.suffix in (".html", ".jinja", ".js", ".css", ".svg")
+        if file.is_file() and file.suffix not in (".py", ".pyc", ".so", ".pyd", ".c", ".h")
     ]
     assert all(any((tmp_path / "site").rglob(file.name)) for file in data)
 
