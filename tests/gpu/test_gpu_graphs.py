@@ -49,7 +49,7 @@ def test_a_host_sync_is_said_at_load_and_the_model_runs_on(tiny_base, device, mo
     monkeypatch.setattr(operations.Decode, "_attend", with_a_sync)
     runner = open_runner(tiny_base, device=device, reporter=listener)
     (said,) = listener.said
-    assert said.startswith("Running without CUDA graphs") and "could not be recorded" in said
+    assert runner.graph_loss.code == "not_recorded" and runner.graph_loss.reason in said
     assert_right_without_graphs(runner, tiny_base)
     assert listener.said == [said]
 
@@ -63,7 +63,7 @@ def test_a_value_baked_into_a_graph_is_caught_at_load(tiny_base, monkeypatch):
     monkeypatch.setattr(operations.Decode, "_attend", with_the_length_read_on_the_host)
     runner = open_runner(tiny_base, reporter=listener)
     (said,) = listener.said
-    assert "did not give the same logits" in said
+    assert runner.graph_loss.code == "wrong_logits" and runner.graph_loss.reason in said
     assert_right_without_graphs(runner, tiny_base)
 
 
@@ -76,8 +76,9 @@ def test_a_graph_that_misses_the_cache_write_is_caught(tiny_base, monkeypatch):
         replay(tape, output)
 
     monkeypatch.setattr(Tape, "replay", without_writes)
-    assert_right_without_graphs(open_runner(tiny_base, reporter=listener), tiny_base)
-    assert "did not give the same logits" in listener.said[0]
+    runner = open_runner(tiny_base, reporter=listener)
+    assert_right_without_graphs(runner, tiny_base)
+    assert runner.graph_loss.code == "wrong_logits"
 
 
 def test_no_memory_for_a_graph_costs_no_request_is_said_and_passes(tiny_base, monkeypatch):
@@ -90,12 +91,12 @@ def test_no_memory_for_a_graph_costs_no_request_is_said_and_passes(tiny_base, mo
     monkeypatch.setattr(limits, "GPU_PLAIN_STEPS", 3)
     listener, is_full, counts = Listener(), False, []
     runner = open_runner(tiny_base, reporter=listener, recorder=Full)
-    assert not listener.said
+    assert not listener.said and runner.graph_loss is None
     for is_full in (True, False):  # noqa: B007
         for actual in together(runner, [(None, IDS)] * 2):
             assert_close(actual, reference_logprobs(reference_model(tiny_base), IDS))
         counts.append(len(runner.model.graphs))
-    assert counts == [0, 1] and len(listener.said) == 1 and "for a while" in listener.said[0]
+    assert counts == [0, 1] and len(listener.said) == 1 and runner.graph_loss.code == "card_full"
 
 
 def test_a_graph_is_not_kept_on_the_word_of_a_step_that_overflows(tiny_base, device):

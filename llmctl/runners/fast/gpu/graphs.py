@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 
@@ -14,20 +14,30 @@ from llmctl.core.reporter import Reporter, throttled
 from llmctl.runners import memory
 from llmctl.runners.device import send
 
-Agree = Callable[[torch.Tensor, torch.Tensor], bool | None]  # Of a replayed output and a plain one. None is no verdict.
+# Says whether a replayed output matches a plain one, or returns None if it cannot tell.
+Agree = Callable[[torch.Tensor, torch.Tensor], bool | None]
 
 _ONE_CAPTURE = threading.Lock()  # torch allows one at a time in a process.
+_SECONDS_BETWEEN_WARNINGS = 600
 
 
-class Recorder(Protocol):
+@dataclass(frozen=True)
+class GraphLoss:
+    """Why steps had to run without graphs. Only after "card_full" are graphs tried again."""
+
+    code: Literal["card_full", "not_recorded", "wrong_logits"]
+    reason: str  # In words, for the user.
+
+
+class GraphRecorder(Protocol):
     """Records graphs that live and die together."""
 
     def __call__(self, run: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
-        """A function that repeats `run`'s work on the same memory, and the tensor that it fills."""
+        """Returns a function that repeats `run`'s work on the same memory, and the tensor that it fills."""
 
 
 class CudaRecorder:
-    """Its graphs share their working memory, so each one's output must be read before another is replayed."""
+    """Records CUDA graphs that share their working memory. Read one graph's output before replaying another."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
@@ -48,11 +58,11 @@ class CudaRecorder:
                 try:
                     output = run()
                 finally:
-                    self._end(graph)
+                    self._end_capture(graph)
             torch.cuda.current_stream().wait_stream(self._stream)
         return graph.replay, output
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
@@ -63,6 +73,8 @@ class CudaRecorder:
 
 @dataclass(frozen=True)
 class _Graph:
+    """A recorded step, with the tensors that it always reads and the tensor that it always fills."""
+
     inputs: list[torch.Tensor]
     replay: Callable[[], None]
     output: torch.Tensor
@@ -75,13 +87,19 @@ class _Graph:
 
 
 class Graphs:
-    def __init__(self, device: torch.device, make_recorder: Callable[[], Recorder] | None, reporter: Reporter) -> None:
+    """Runs steps through graphs, recording and checking one for each new shape. Falls back to plain steps."""
+
+    def __init__(
+        self, device: torch.device, make_recorder: Callable[[], GraphRecorder] | None, reporter: Reporter
+    ) -> None:
         self._device = device
         self._make_recorder = make_recorder
-        self._warn, self._warn_seldom = reporter.warn, throttled(reporter.warn, 600)
-        self._recorder: Recorder | None = None
+        self._warn = reporter.warn
+        self._warn_seldom = throttled(reporter.warn, _SECONDS_BETWEEN_WARNINGS)
+        self._recorder: GraphRecorder | None = None
         self._graphs: dict[Hashable, _Graph] = {}
         self._pause = 0  # Steps that must run without a graph before another is recorded.
+        self.loss: GraphLoss | None = None  # The latest, if graphs were ever lost.
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -89,8 +107,9 @@ class Graphs:
     def run(
         self, key: Hashable, forward: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], agree: Agree
     ) -> torch.Tensor:
-        """`forward(*inputs)`, good until the next call. It must be safe to repeat, and to run on zeros.
+        """Returns `forward(*inputs)`, which is valid until the next call.
 
+        `forward` must be safe to repeat, and to run on zeros.
         A new graph is recorded on zeros and then checked on the real inputs, which shows any value that was baked in.
         """
         key = (key, *(tensor.shape for tensor in inputs))
@@ -105,15 +124,22 @@ class Graphs:
             expected = forward(*inputs)  # Second, so that a replay cannot pass on what this wrote to the KV cache.
             is_right = agree(graph.output, expected)
         finally:
-            self._settle(key, graph, is_right)
+            self._keep_if_right(key, graph, is_right)
         return expected
 
     def clear(self) -> None:
-        """Call before freeing anything that a graph reads. All go at once: they share a pool and cuBLAS's workspace."""
-        self._graphs, self._recorder = {}, None
+        """Drops every graph. Call it before freeing anything that a graph reads.
+
+        No graph can be dropped alone, since they share a memory pool and cuBLAS's workspace.
+        """
+        self._graphs = {}
+        self._recorder = None
 
     def _may_record(self) -> bool:
-        """With no room for another, those that there are stay until many steps have needed others."""
+        """Returns whether this step may record a graph, and counts down any pause.
+
+        At the limit on graphs, the present ones stay until many steps have needed others, and are then all dropped.
+        """
         if self._pause:
             self._pause -= 1
             if not self._pause and len(self._graphs) >= limits.GPU_GRAPHS:
@@ -122,35 +148,38 @@ class Graphs:
         return self._make_recorder is not None
 
     def _try_recording(self, forward: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> _Graph | None:
-        """A graph that has been replayed once."""
+        """Returns a new graph that has been replayed once on `inputs`, or None if recording failed."""
         assert self._make_recorder
         try:
             self._recorder = self._recorder or self._make_recorder()
-            (graph := _record(self._recorder, forward, inputs))(inputs)
+            graph = _record(self._recorder, forward, inputs)
+            graph(inputs)
             return graph
         except Exception as error:  # Whatever the cause, the plain step may still work.
             if memory.is_out_of_memory(error):
                 self._pause = limits.GPU_PLAIN_STEPS
-                self._warn_seldom("Running without CUDA graphs for a while, which is slower: the card is full.")
+                self.loss = GraphLoss("card_full", "the card is full")
+                self._warn_seldom(f"Running without CUDA graphs for a while, which is slower: {self.loss.reason}.")
             else:
-                self._give_up(f"one could not be recorded ({summary(error)})")
+                self._give_up(GraphLoss("not_recorded", f"one could not be recorded ({summary(error)})"))
         self.clear()
         return None
 
-    def _settle(self, key: Hashable, graph: _Graph, is_right: bool | None) -> None:
+    def _keep_if_right(self, key: Hashable, graph: _Graph, is_right: bool | None) -> None:
         if is_right:
             self._graphs[key] = graph
             self._pause = limits.GPU_PLAIN_STEPS if len(self._graphs) >= limits.GPU_GRAPHS else 0
             return
         self.clear()  # Dropping even an unchecked graph spoils the others.
         if is_right is not None:
-            self._give_up("a replayed step did not give the same logits as a plain one")
+            self._give_up(GraphLoss("wrong_logits", "a replayed step did not give the same logits as a plain one"))
 
-    def _give_up(self, fault: str) -> None:
+    def _give_up(self, loss: GraphLoss) -> None:
+        self.loss = loss
         self._make_recorder = None
-        self._warn(f"Running without CUDA graphs, which is slower: {fault}.")
+        self._warn(f"Running without CUDA graphs, which is slower: {loss.reason}.")
 
 
-def _record(recorder: Recorder, forward: Callable[..., torch.Tensor], like: Sequence[torch.Tensor]) -> _Graph:
+def _record(recorder: GraphRecorder, forward: Callable[..., torch.Tensor], like: Sequence[torch.Tensor]) -> _Graph:
     static = [torch.zeros_like(tensor) for tensor in like]
     return _Graph(static, *recorder(lambda: forward(*static)))

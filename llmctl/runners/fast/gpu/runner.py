@@ -17,7 +17,7 @@ from llmctl.runners.config import RunnerConfig
 from llmctl.runners.device import open_cards
 from llmctl.runners.device_sampler import DeviceSampler
 from llmctl.runners.fast.gpu.budget import share_out
-from llmctl.runners.fast.gpu.graphs import CudaRecorder, Graphs, Recorder
+from llmctl.runners.fast.gpu.graphs import CudaRecorder, GraphLoss, GraphRecorder, Graphs
 from llmctl.runners.fast.gpu.kv_cache import Cache
 from llmctl.runners.fast.gpu.model import Logits, Model
 from llmctl.runners.fast.gpu.states import States
@@ -31,7 +31,10 @@ _TRIAL = -1  # The engine's sequences count from 0.
 
 class GpuRunner(Runner):
     def __init__(
-        self, runner_config: RunnerConfig, reporter: Reporter = SILENT, recorder: Callable[[], Recorder] | None = None
+        self,
+        runner_config: RunnerConfig,
+        reporter: Reporter = SILENT,
+        recorder: Callable[[], GraphRecorder] | None = None,
     ) -> None:
         """`recorder` stands in for CUDA's graphs. Without one, a CPU runs the same padded steps directly."""
         self._config, self._device = runner_config, torch.device(runner_config.device)
@@ -71,6 +74,11 @@ class GpuRunner(Runner):
             model.decode([Work(_TRIAL, [2])])
             model.free(_TRIAL)
         return model
+
+    @property
+    def graph_loss(self) -> GraphLoss | None:
+        """Why steps last had to run without CUDA graphs, or None if they never had to."""
+        return self.model.graphs.loss
 
     def step(self, works: Sequence[Work]) -> list[Outcome]:
         """Answers in progress and prompts run apart, so a prompt that runs out of memory holds up no answer."""
