@@ -25,8 +25,8 @@ from llmctl.models.names import HEAD
 from llmctl.runners import memory
 from llmctl.runners.config import RunnerConfig
 from llmctl.runners.device import DTYPES, open_cards
+from llmctl.runners.hf.device_map import spread_over_cards
 
-_WEIGHTS_SHARE = 0.9
 _TOWERS = r"model\.(?!language_model|text_model)\w+"
 
 
@@ -39,11 +39,9 @@ def load_base(runner_config: RunnerConfig, reporter: Reporter) -> Any:
     except LlmctlError:
         raise
     except Exception as error:
-        if memory.is_out_of_memory(error) or "dispatched on the CPU or the disk" in str(error):
+        if memory.is_out_of_memory(error):
             raise _too_large(runner_config) from error
         raise LlmctlError(f"transformers could not load {name}: {summary(error)}", code="base_unloadable") from error
-    if "disk" in getattr(model, "hf_device_map", {}).values():
-        raise _too_large(runner_config)
     if unfilled := [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]:
         message = f"The weights of {name} do not fit its config.json. Missing or misshapen: {some(sorted(unfilled))}."
         raise LlmctlError(message, "Download or save the model again.", code="base_incomplete")
@@ -52,6 +50,7 @@ def load_base(runner_config: RunnerConfig, reporter: Reporter) -> Any:
 
 def _from_pretrained(runner_config: RunnerConfig) -> tuple[Any, dict[str, Any]]:
     config, model_class = _config_and_class(runner_config)
+    quantisation = _quantisation(runner_config.precision, config, runner_config.plain_towers)
     options = {
         "config": config,
         "generation_config": transformers.GenerationConfig(),  # The plan has read it; transformers may refuse it.
@@ -59,9 +58,9 @@ def _from_pretrained(runner_config: RunnerConfig) -> tuple[Any, dict[str, Any]]:
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,  # So that they come back by name.
         "use_kernels": False,
-        **_placement(runner_config),
+        "device_map": _device_map(runner_config, model_class, config, quantisation),
     }
-    if quantisation := _quantisation(runner_config.precision, config, runner_config.plain_towers):
+    if quantisation:
         options["quantization_config"] = quantisation
     if runner_config.base.checkpoint or not _is_plain(runner_config.base.folder):
         return model_class.from_pretrained(None, state_dict=read_tensors(open_weights(runner_config.base)), **options)
@@ -117,16 +116,23 @@ def _model_class(config: Any, whole: bool) -> Any:
     raise LlmctlError(message, code="not_causal")
 
 
-def _placement(runner_config: RunnerConfig) -> dict[str, Any]:
-    if not runner_config.device.startswith("cuda"):
-        return {"device_map": {"": runner_config.device}}
+def _device_map(runner_config: RunnerConfig, model_class: Any, config: Any, quantisation: Any) -> Mapping[str, Any]:
+    """Returns the device of each module. The name "" stands for the whole model."""
+    device = runner_config.device
     cards = [card.index for card in runner_config.cards]
-    open_cards(cards)
-    if runner_config.device == "cuda" and len(cards := cards or list(range(torch.cuda.device_count()))) > 1:
-        # Each card also holds its layers' share of the KV cache, and their activations.
-        room = {card: int(_WEIGHTS_SHARE * memory.free_bytes([torch.device("cuda", card)])) for card in cards}
-        return {"device_map": "auto", "max_memory": room}
-    return {"device_map": {"": "cuda:0" if runner_config.device == "cuda" else runner_config.device}}
+    if device.startswith("cuda"):
+        open_cards(cards)
+    if device != "cuda":
+        return {"": device}
+    cards = cards or list(range(torch.cuda.device_count()))
+    if len(cards) <= 1:
+        return {"": "cuda:0"}
+    free_bytes = {card: memory.free_bytes([torch.device("cuda", card)]) for card in cards}
+    dtype = DTYPES[runner_config.precision.dtype]
+    device_map = spread_over_cards(model_class, config, dtype, quantisation, free_bytes)
+    if device_map is None:
+        raise _too_large(runner_config)
+    return device_map
 
 
 def _quantisation(precision: Precision, config: Any, plain_towers: bool) -> BitsAndBytesConfig | None:
