@@ -9,13 +9,18 @@ REPEAT_IMAGE = "Give --image before each file, and then the prompt."
 
 
 def refuse_borrowed_flags(command: str | None, args: list[str]) -> None:
+    """Raises if the arguments have another command's flag, for which this command has a way of its own."""
     if command == "chat" and "--image" in args:
         raise UsageError("chat has no --image.", "In the chat, type /image FILE before the message.")
 
 
-def stray_words(context: Any, words: list[str]) -> UsageError:
-    """Most often a prompt without its quotes, or a path without its flag."""
-    given, command = context.params, context.command_path
+def stray_words_error(context: Any, words: list[str]) -> UsageError:
+    """Returns the error for words that no argument takes, with a fix for their likeliest cause.
+
+    Most often they are a prompt without its quotes, or a path without its flag.
+    """
+    given = context.params
+    command = context.command_path
     if given.get("image_files") and os.path.isfile(given["prompt"] or ""):
         fix = REPEAT_IMAGE
     elif "prompt" in given:

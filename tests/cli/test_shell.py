@@ -12,7 +12,8 @@ from llmctl.cli import main
 from llmctl.cli.console import ConsoleReporter
 from llmctl.core.errors import LlmctlError
 from llmctl.files.folders import quoted_for_cmd
-from llmctl.settings import MODEL, SAMPLING, Settings
+from llmctl.settings import MODEL, SAMPLING
+from llmctl.settings.intent import LoadSettings, with_intent
 from support.cli import COMMAND, invoke, run
 from support.scripted import ScriptedEngine
 
@@ -60,7 +61,8 @@ def test_every_shared_option_has_a_variable_that_does_what_its_flag_does(setting
         flagged = settings_of(option.flag, *([] if option.type is bool else [value]), *extra)
         from_variable = settings_of(*extra, **{option.variable: value})
         assert flagged != plain
-        assert vars(from_variable) | {"origin": None} == vars(flagged)
+        assert with_intent(from_variable, origin=None).intent == flagged.intent
+        assert from_variable == flagged
 
 
 @pytest.mark.parametrize("name", main.COMMANDS)
@@ -196,7 +198,7 @@ def test_what_cannot_apply_with_url_is_set_aside_unless_it_is_a_flag(settings_of
     (tmp_path / "llmctl.toml").write_text('quant = "nf4"\nthink = false\ntrained-with = "a.yaml"\n', encoding="utf-8")
     variables = {"LLMCTL_THREADS": "2", "LLMCTL_TRUST_REMOTE_CODE": "1", "LLMCTL_MAX_BATCH": "3"}
     settings = settings_of("--url", "127.0.0.1:1", "--dtype", "fp32", **variables)
-    assert settings == Settings(url="127.0.0.1:1", dtype="fp32", max_batch=3, think=False)
+    assert settings == LoadSettings(url="127.0.0.1:1", dtype="fp32", max_batch=3, think=False)
     done = invoke("chat", "--url", "127.0.0.1:1", env=variables, cwd=tmp_path)
     assert "Ignoring LLMCTL_THREADS, LLMCTL_TRUST_REMOTE_CODE: with --url" in done.stderr
 
