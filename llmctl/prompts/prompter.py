@@ -10,7 +10,7 @@ from llmctl.core.events import Prompt
 from llmctl.core.request import Request, Sampling
 from llmctl.files.images import reads_no_images
 from llmctl.prompts import formats
-from llmctl.prompts.answers.format import AnswerFormat
+from llmctl.prompts.answer_format import AnswerFormat
 from llmctl.prompts.answers.reader import Reader
 from llmctl.prompts.encoder import PromptEncoder
 from llmctl.prompts.formats.compiler import standalone

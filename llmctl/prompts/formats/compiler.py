@@ -4,10 +4,9 @@ import json
 import re
 from functools import lru_cache
 from string import Formatter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from llmctl.prompts.formats.format import Format
+from llmctl.prompts.formats.pieces import FormatPieces
 
 _USUAL_BOS = '(bos_token if add_bos_token else "")'
 _USUAL_START = '(usual_start or "")'
@@ -25,7 +24,7 @@ _LAST = "loop.last and not add_generation_prompt"
 
 
 @lru_cache(maxsize=128)
-def compile_format(form: "Format") -> str:
+def compile_format(form: FormatPieces) -> str:
     lines = _Compiler(form).template()
     return "\n".join(line if line.startswith("{") else f"{{%- {line} -%}}" for line in lines if line)
 
@@ -70,7 +69,7 @@ def _set_text(fragment: str) -> list[str]:
 class _Compiler:
     """Each method returns lines: a statement without its brackets, or Jinja as it stands."""
 
-    def __init__(self, form: "Format") -> None:
+    def __init__(self, form: FormatPieces) -> None:
         self.form = form
         self.turn_cut = "{cut}" if form.cuts == "between turns" else ""
 

@@ -5,7 +5,8 @@ from string import Formatter
 
 from llmctl.core.training import TrainedTemplate
 from llmctl.prompts.formats import catalog
-from llmctl.prompts.formats.format import Format, escape
+from llmctl.prompts.formats.format import Format
+from llmctl.prompts.formats.pieces import escape
 
 USER_DEFINED = "axolotl:user_defined"
 _NO_THOUGHT_AFTER_RESULTS = ("swift:gemma4",)
