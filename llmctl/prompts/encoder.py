@@ -1,4 +1,4 @@
-"""A request's prompt and reference answer as the token ids that training would have made of them."""
+"""Encodes a request's prompt and reference answer as the token ids that training would have made of them."""
 
 import secrets
 from functools import cached_property
@@ -17,49 +17,67 @@ from llmctl.prompts.turn_markers import BREAK, TurnMarkers
 if TYPE_CHECKING:
     from llmctl.prompts.processor import Processor
 
-_MARK = f"<cut {secrets.token_hex(16)}>"  # Stands at a format's cuts. No message can hold it by chance.
+# Stands where a trainer cuts a row before it tokenises each part. No message can hold this text by chance.
+_CUT_MARK = f"<cut {secrets.token_hex(16)}>"
 
 
 class PromptEncoder:
+    """Encodes the prompts of one template with one tokenizer. A "marked" text may hold cut marks and BREAKs."""
+
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, variables: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._template = template
         self._variables = variables
-        self._marking = ChatTemplate(template.spec, variables | {CUT: _MARK}) if CUT in template.source else template
+        self._marking_template = template
+        if CUT in template.source:
+            self._marking_template = ChatTemplate(template.spec, variables | {CUT: _CUT_MARK})
         self._eos = tokenizer.special_tokens.get("eos_token", "")
 
-    def chat(self, chat: Chat, processor: "Processor | None" = None) -> Prompt:
-        """A chat with images needs the processor. The prompt's text has just a placeholder for each."""
+    def encode_chat(self, chat: Chat, processor: "Processor | None" = None) -> Prompt:
+        """Returns a chat's prompt. A chat with images needs the processor.
+
+        The prompt's ids have all of each image's tokens, while its text has just a placeholder for each image.
+        """
         if chat.from_client:
-            chat = self._turn_markers.broken(chat)
-        marked = full = self._marking.render(chat)
-        text = marked.replace(_MARK, "").replace(BREAK, "")
+            chat = self._turn_markers.with_breaks(chat)
+        marked = self._marking_template.render(chat)
+        text = marked.replace(_CUT_MARK, "").replace(BREAK, "")
+        expanded = marked
         if processor:
-            is_cut = self._template.spec.template_name.startswith("swift:")  # It expands ids, and not text.
-            text, full = processor.shown(text), processor.expand(marked, chat.images, _MARK * is_cut)
-        ids = self._encode_prompt(full)
+            text = processor.with_placeholders(text)
+            # ms-swift puts an image's tokens among the ids and not into the text, so the text is cut on both sides.
+            is_swift = self._template.spec.template_name.startswith("swift:")
+            expanded = processor.expand(marked, chat.images, _CUT_MARK if is_swift else "")
+        ids = self._encode_chat_prompt(expanded)
         if chat.from_client:
-            self._turn_markers.check(full, ids)
+            self._turn_markers.check(expanded, ids)
         if chat.reference is None:
             return Prompt(text, ids)
-        return Prompt(text, ids, self._continuation(full, ids, self._as_written(chat, chat.reference, marked)))
+        reference = self._reference_as_trained(chat, chat.reference, marked)
+        return Prompt(text, ids, self._encode_reference(expanded, ids, reference))
 
-    def raw(self, text: str, ids: list[int] | None, reference: str | None) -> Prompt:
-        """`ids` are the text's, where the request gave those."""
-        ids = self._encode_raw(text) if ids is None else ids
+    def encode_raw(self, text: str, ids: list[int] | None, reference: str | None) -> Prompt:
+        """Returns the prompt for a text that no template wraps. `ids` are the text's, if the request gave them."""
+        if ids is None:
+            ids = self._encode_with_one_bos(text)
         if reference is None:
             return Prompt(text, ids)
         spec = self._template.spec
-        is_endless = spec.template_name in formats.FORMATS and not spec.fallback and not self._turn_end()
-        tail = reference if is_endless else reference + self._eos
-        return Prompt(text, ids, self._continuation(text, self._encode(text), tail))
+        is_chosen_format = spec.template_name in formats.FORMATS and not spec.fallback
+        if not is_chosen_format or self._turn_end():  # Some formats were trained with nothing to end an answer.
+            reference += self._eos
+        return Prompt(text, ids, self._encode_reference(text, self._encode(text), reference))
 
     @cached_property
     def _turn_markers(self) -> TurnMarkers:
         return TurnMarkers(self._tokenizer, self._template.spec, self._variables)
 
-    def _encode_prompt(self, marked: str) -> list[int]:
-        """GPT-2's kind of tokenizer makes one token of a blank line at the end of a text, and two before a word."""
+    def _encode_chat_prompt(self, marked: str) -> list[int]:
+        """Returns a prompt's ids, with a blank line at its end split as it was in training.
+
+        GPT-2's kind of tokenizer makes one token of a blank line at the end of a text, and two before a word. So if
+        training encoded whole rows, the prompt is encoded with a word after it, whose token is then dropped.
+        """
         spec = self._template.spec
         if spec.whole_rows and spec.template_name not in formats.FORMATS and marked.endswith("\n\n"):
             *ids, last = self._encode(marked + "a")
@@ -68,9 +86,10 @@ class PromptEncoder:
         return self._encode(marked)
 
     def _encode(self, marked: str) -> list[int]:
-        """The template writes BOS, if the model wants one."""
-        parts = [part for part in marked.split(_MARK) if part]
-        if (len(parts) > 1 or BREAK in marked) and len(marked) > limits.TEXT_TOKENS:
+        """Returns the ids of a marked text, encoded part by part. It adds no BOS: the template writes any."""
+        parts = [part for part in marked.split(_CUT_MARK) if part]
+        is_split = len(parts) > 1 or BREAK in marked
+        if is_split and len(marked) > limits.TEXT_TOKENS:
             whole = "".join(parts).replace(BREAK, " ")
             self._tokenizer.encode(whole, False)  # Refuses a text that is too long as a whole.
         ids: list[int] = []
@@ -81,38 +100,45 @@ class PromptEncoder:
                 ids += self._tokenizer.encode_continuation(piece)
         return ids
 
-    def _encode_raw(self, text: str) -> list[int]:
-        """With one BOS where the model expects one, whether or not the text brings its own."""
-        ids, bos = self._tokenizer.encode(text), self._tokenizer.bos_id
+    def _encode_with_one_bos(self, text: str) -> list[int]:
+        """Returns a raw text's ids, with one BOS where the model expects one, whether or not the text has its own."""
+        ids = self._tokenizer.encode(text)
+        bos = self._tokenizer.bos_id
         if bos is None:
             return ids
         if self._tokenizer.adds_bos:
             return ids[1:] if ids[:2] == [bos, bos] else ids
-        return [bos, *ids] if self._template.spec.template_name == "pretrain" and ids[:1] != [bos] else ids
+        if self._template.spec.template_name == "pretrain" and ids[:1] != [bos]:
+            return [bos, *ids]
+        return ids
 
-    def _as_written(self, chat: Chat, answer: str, prompt: str) -> str:
-        """What follows the prompt in a training row, up to the answer's end of turn if the format writes one."""
-        whole, after = self._marking.render(chat, answer), self._marking.after_answer
-        if chat.reference_calls and not whole.startswith(prompt):
+    def _reference_as_trained(self, chat: Chat, answer: str, prompt: str) -> str:
+        """Returns the text that follows the prompt in a training row, up to and with the answer's end of turn."""
+        row = self._marking_template.render(chat, answer)
+        after_answer = self._marking_template.after_answer
+        after_prompt = row[len(prompt) :]
+        if chat.reference_calls and not row.startswith(prompt):
             raise RequestError("This template rewrites the prompt of a turn that calls tools.", code="unsupported")
-        if chat.reference_calls and not whole.endswith(after):  # Some end such a turn with another token.
-            return whole[len(prompt) :]
-        if whole.startswith(prompt) and whole[len(prompt) :].endswith(after):
-            answer = whole[len(prompt) :].removesuffix(
-                after
-            )  # A template may trim it, or put a space or a thought first.
-        written = answer + self._turn_end()
-        if not written.replace(_MARK, ""):
+        if chat.reference_calls and not row.endswith(after_answer):  # Some templates end calls with another token.
+            return after_prompt
+        if row.startswith(prompt) and after_prompt.endswith(after_answer):
+            # A template may trim the answer, or put a space or a thought before it.
+            answer = after_prompt.removesuffix(after_answer)
+        reference = answer + self._turn_end()
+        if not reference.replace(_CUT_MARK, ""):
             raise RequestError("The reference is empty, and the format writes no end of turn.", param="reference")
-        return written
+        return reference
 
     def _turn_end(self) -> str:
-        after = self._marking.after_answer
-        stops = [stop for stop in (*self._template.spec.stop_tokens, self._eos) if stop and stop in after]
-        return after[: min((after.index(stop) + len(stop) for stop in stops), default=0)]
+        """Returns what the template writes after an answer, up to and with the first stop; "" if it writes no stop."""
+        after_answer = self._marking_template.after_answer
+        stops = (*self._template.spec.stop_tokens, self._eos)
+        stop_ends = [after_answer.index(stop) + len(stop) for stop in stops if stop and stop in after_answer]
+        return after_answer[: min(stop_ends, default=0)]
 
-    def _continuation(self, prompt: str, ids: list[int], tail: str) -> list[int]:
-        together = self._encode(prompt + tail)
-        if together[: len(ids)] == ids:
-            return together[len(ids) :]
-        return self._tokenizer.encode_continuation(tail.replace(_MARK, ""))
+    def _encode_reference(self, prompt: str, prompt_ids: list[int], reference: str) -> list[int]:
+        """Returns a reference's ids as in the whole row. If a token there spans both texts, it is encoded apart."""
+        row_ids = self._encode(prompt + reference)
+        if row_ids[: len(prompt_ids)] == prompt_ids:
+            return row_ids[len(prompt_ids) :]
+        return self._tokenizer.encode_continuation(reference.replace(_CUT_MARK, ""))

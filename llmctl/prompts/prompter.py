@@ -1,4 +1,4 @@
-"""Everything between a request and the scheduler that needs a tokenizer."""
+"""Turns requests into prompts, and makes the readers of their answers: all that the scheduler needs a tokenizer for."""
 
 import threading
 from copy import copy
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from llmctl.prompts.answers.grammar import Constraint
     from llmctl.prompts.processor import PlacedImage, Processor
 
+_ID_LIMIT = 2**32  # The tokenizers library holds an id in 32 bits.
+
 
 class Prompter:
     """Prompts one adapter, or the bare base, and reads its answers. Thread-safe."""
@@ -32,32 +34,39 @@ class Prompter:
             raise LlmctlError("No tokenizer was found.", "Name its folder with --tokenizer.", code="no_tokenizer")
         self.spec = spec
         self.tokenizer = load_tokenizer(spec.tokenizer, trust_remote_code)
+        # Every template gets these variables. `usual_start` is what the tokenizer puts before any plain text.
         self.variables: dict[str, Any] = self.tokenizer.special_tokens | {"add_bos_token": self.tokenizer.adds_bos}
         self.variables["usual_start"] = self.decode(self.encode(""))
+        # These three fill as requests come. They take no lock: if two threads race, setdefault keeps the first value.
         self._templates = {spec.template_name: ChatTemplate(spec, self.variables)}
         self._encoders: dict[ChatTemplate, PromptEncoder] = {}
         self._answer_formats: dict[ChatTemplate, AnswerFormat] = {}
         self._trust_remote_code = trust_remote_code
-        self._image_processor: Processor | RequestError | None = None
-        self._loading = threading.Lock()
+        self._image_processor: Processor | RequestError | None = None  # Is loaded when the first image comes.
+        self._processor_lock = threading.Lock()
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         return self.tokenizer.encode(text, special_tokens)
 
     def decode(self, ids: list[int]) -> str:
-        """Special tokens are kept."""
-        if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < 2**32 for token in ids):
+        """Returns the text of token ids, with its special tokens. The ids may be a client's, so they are checked."""
+        if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < _ID_LIMIT for token in ids):
             raise RequestError("Token ids must be whole numbers from 0 up.", param="prompt", code="invalid_value")
         return self.tokenizer.decode(ids)
 
     def piece(self, token: int) -> bytes:
+        """Returns the bytes that a token adds to a text."""
         return self.tokenizer.piece(token)
 
     def info(self) -> dict[str, str | None]:
-        """The template is one that transformers renders to the same prompts."""
-        tokens, spec = self.tokenizer.special_tokens, self.spec
-        defaults = spec.template_args | ({} if spec.thinking is None else {"enable_thinking": spec.thinking})
-        template = spec.template and standalone(spec.template, self.variables, defaults)
+        """Returns the main special tokens, and a chat template that transformers renders to the same prompts."""
+        defaults = dict(self.spec.template_args)
+        if self.spec.thinking is not None:
+            defaults["enable_thinking"] = self.spec.thinking
+        template = self.spec.template
+        if template:
+            template = standalone(template, self.variables, defaults)
+        tokens = self.tokenizer.special_tokens
         return {
             "bos_token": tokens.get("bos_token"),
             "eos_token": tokens.get("eos_token"),
@@ -66,15 +75,17 @@ class Prompter:
         }
 
     def render(self, request: Request) -> Prompt:
-        """Raises RequestError."""
+        """Returns a request's prompt as text and ids, with the ids of any reference answer. Raises RequestError."""
         template = self._template(request)
-        encoder, chat = self._encoder(template), template.read(request)
+        encoder = self._encoder(template)
+        chat = template.read(request)
         if chat.messages is not None:
-            prompt = encoder.chat(chat, self._processor() if chat.images else None)
+            prompt = encoder.encode_chat(chat, self._processor() if chat.images else None)
         elif isinstance(chat.prompt, str):
-            prompt = encoder.raw(chat.prompt, None, chat.reference)
+            prompt = encoder.encode_raw(chat.prompt, None, chat.reference)
         else:
-            prompt = encoder.raw(self.decode(chat.prompt or []), list(chat.prompt or []), chat.reference)
+            ids = chat.prompt or []
+            prompt = encoder.encode_raw(self.decode(ids), list(ids), chat.reference)
         if not prompt.ids:
             param = "prompt" if chat.messages is None else "messages"
             raise RequestError("The prompt is empty.", param=param, code="invalid_value", subcode="empty_prompt")
@@ -85,25 +96,39 @@ class Prompter:
         return self._template(chat).warning(chat)
 
     def images(self, chat: Chat, prompt: Prompt) -> "tuple[PlacedImage, ...]":
-        return self._processor().place([*prompt.ids, *prompt.reference_ids], chat.images) if chat.images else ()
+        """Returns each of a chat's images with its place in the prompt that `render` made of the chat."""
+        if not chat.images:
+            return ()
+        return self._processor().place([*prompt.ids, *prompt.reference_ids], chat.images)
 
     def reader(self, request: Request, prompt: Prompt, sampling: Sampling) -> Reader:
-        return self.answer_format(request).reader(self._template(request).read(request), prompt, sampling)
+        """Returns a new Reader, which turns the tokens of this request's answer into events."""
+        chat = self._template(request).read(request)
+        return self.answer_format(request).reader(chat, prompt, sampling)
 
     def constraint(self, request: Request, prompt: Prompt) -> "Constraint | None":
-        """What keeps the answer to its schema or to a required tool call. Raises RequestError."""
-        return self.answer_format(request).constraint(self._template(request).read(request), prompt)
+        """Returns what holds the answer to its schema, regex or required tool call, if any. Raises RequestError."""
+        chat = self._template(request).read(request)
+        return self.answer_format(request).constraint(chat, prompt)
+
+    def answer_format(self, request: Request) -> AnswerFormat:
+        """Returns the AnswerFormat of the template that a request uses."""
+        template = self._template(request)
+        if template not in self._answer_formats:
+            self._answer_formats.setdefault(template, AnswerFormat(self.tokenizer, template, self.variables))
+        return self._answer_formats[template]
 
     def _processor(self) -> "Processor":
+        """Returns the image processor, which the first call loads. Raises RequestError if the model has none."""
         from llmctl.prompts.processor import Processor
 
         if self.spec.images is None:
             raise reads_no_images()
-        with self._loading:
+        with self._processor_lock:
             if self._image_processor is None:
                 try:
                     self._image_processor = Processor(self.spec, self.decode, self._trust_remote_code)
-                except RequestError as error:  # Kept, or each row of a batch would try again.
+                except RequestError as error:  # The error is kept, or each row of a batch would try again.
                     self._image_processor = error
             if isinstance(self._image_processor, RequestError):
                 raise copy(self._image_processor)
@@ -114,21 +139,17 @@ class Prompter:
             self._encoders.setdefault(template, PromptEncoder(self.tokenizer, template, self.variables))
         return self._encoders[template]
 
-    def answer_format(self, request: Request) -> AnswerFormat:
-        template = self._template(request)
-        if template not in self._answer_formats:
-            self._answer_formats.setdefault(template, AnswerFormat(self.tokenizer, template, self.variables))
-        return self._answer_formats[template]
-
     def _template(self, request: Request) -> ChatTemplate:
+        """Returns the built-in format that a request names, or else the planned template."""
         name = self.spec.template_name if request.template is None else request.template
-        if name not in self._templates:
-            if (key := formats.find(name)) is None:
-                raise RequestError(f"{name!r:.60} is not a built-in format.", param="template", code="invalid_value")
-            form = formats.FORMATS[key]
-            # The planned format's tokens still end a turn, but its plain-text markers mean nothing here.
-            stops = (*form.stops, *(stop for stop in self.spec.stop_tokens if stop in self.tokenizer.added))
-            spec = replace(self.spec, template_name=key, template=form.template, stop_tokens=stops, fallback=False)
-            name = key
-            self._templates.setdefault(name, ChatTemplate(spec, self.variables))
-        return self._templates[name]
+        if name in self._templates:
+            return self._templates[name]
+        key = formats.find(name)
+        if key is None:
+            raise RequestError(f"{name!r:.60} is not a built-in format.", param="template", code="invalid_value")
+        form = formats.FORMATS[key]
+        # The planned format's tokens still end a turn, but its plain-text markers mean nothing here.
+        planned_stops = [stop for stop in self.spec.stop_tokens if stop in self.tokenizer.added]
+        stops = (*form.stops, *planned_stops)
+        spec = replace(self.spec, template_name=key, template=form.template, stop_tokens=stops, fallback=False)
+        return self._templates.setdefault(key, ChatTemplate(spec, self.variables))

@@ -20,7 +20,7 @@ from llmctl.prompts.spec import PromptSpec
 from llmctl.prompts.template import PROBE_TOOL, ChatTemplate
 from llmctl.prompts.tokenizer import Tokenizer
 
-# Digits pass through a template's filters, such as tojson, unchanged. It is no secret: typing it forges nothing.
+# Digits pass through a template's filters, such as tojson, unchanged. BREAK is no secret: typing it forges nothing.
 BREAK = str(xxhash.xxh3_64_intdigest(b"a break in a turn marker"))
 
 _NOT_IN_A_SENTENCE = r"(?<![\w,:] )(?<![^\x00-\x7f])"  # Not after a word and a space, nor after Chinese.
@@ -35,7 +35,7 @@ _TOOL_CHAT = Request(messages=[jinja.SYSTEM, jinja.USER, _CALL, _RESULT], tools=
 class TurnMarkers:
     """The tokens that a template writes around messages, found by rendering two short chats.
 
-    Those of the tokenizer's own template count too, since the base knows them whatever format the adapter has.
+    The tokens of the tokenizer's own template count too, since the base knows them whatever format the adapter has.
     """
 
     def __init__(self, tokenizer: Tokenizer, spec: PromptSpec, variables: dict[str, Any]) -> None:
@@ -46,22 +46,22 @@ class TurnMarkers:
 
         end_ids = {tokenizer.bos_id, tokenizer.eos_id, *spec.stop_ids}
         ends = {text for text, token in tokenizer.added.items() if token in end_ids or text in spec.stop_tokens}
-        around_turns = set(filter(self._can_mark, ends | self._written(templates, _PLAIN_CHAT)))
-        around_results = set(filter(self._can_mark, self._written(templates, _TOOL_CHAT)))
+        around_turns = set(filter(self._can_be_marker, ends | self._tokens_written(templates, _PLAIN_CHAT)))
+        around_results = set(filter(self._can_be_marker, self._tokens_written(templates, _TOOL_CHAT)))
         # Ordinary prompts name tags such as <tool_call>, which the model writes itself. They are not special tokens.
         around_results -= {tag for tag in _CALL_TAGS if tokenizer.added.get(tag) not in tokenizer.special_ids}
 
         self._around_turns = around_turns
-        self._in_any_text = _starts_of(around_turns)
-        self._in_outside_text = _starts_of(around_turns | around_results)
+        self._in_any_text = _first_characters(around_turns)
+        self._in_outside_text = _first_characters(around_turns | around_results)
 
-    def broken(self, chat: Chat) -> Chat:
+    def with_breaks(self, chat: Chat) -> Chat:
         """Returns the chat with a BREAK in each marker that its client typed.
 
         A system prompt may quote a document, and an earlier answer may quote the user, so no text may open a turn.
         The markers of a tool's result are broken only in users' and tools' messages: system prompts explain them.
         """
-        messages = [self._broken_message(message) for message in chat.messages or ()]
+        messages = [self._message_with_breaks(message) for message in chat.messages or ()]
         toolset = replace(chat.toolset, shown=_with_breaks(chat.toolset.shown, self._in_any_text))
         template_args = _with_breaks(chat.template_args, self._in_any_text)
         effort = _with_breaks(chat.reasoning_effort, self._in_any_text)
@@ -79,28 +79,31 @@ class TurnMarkers:
                     message, param="messages", code="invalid_value", subcode="forged_marker", values=[marker]
                 )
 
-    def _broken_message(self, message: Message) -> Message:
+    def _message_with_breaks(self, message: Message) -> Message:
         is_from_outside = message["role"] in ("user", "tool")
         return _with_breaks(message, self._in_outside_text if is_from_outside else self._in_any_text)
 
-    def _written(self, templates: list[ChatTemplate], probe: Request) -> set[str]:
+    def _tokens_written(self, templates: list[ChatTemplate], probe: Request) -> set[str]:
         """Returns the added tokens that templates write in a chat, but for those that a sentence only mentions."""
         text = ""
         for template in templates:
-            with suppress(RequestError):  # It has no place for tools.
+            with suppress(RequestError):  # The template may have no place for tools.
                 text += template.render(probe, jinja.ANSWER["content"]) + "\n"
         text = re.sub("PROBE-[A-Z]+", "\n", text)
         present = [token for token in self._tokenizer.added if token in text]
         return {token for token in present if re.search(_NOT_IN_A_SENTENCE + re.escape(token), text)}
 
-    def _can_mark(self, token: str) -> bool:
-        """A word or a run of spaces may be an added token too. Ordinary prompts name the tags around a thought."""
+    def _can_be_marker(self, token: str) -> bool:
+        """Returns whether an added token can be a turn marker.
+
+        A word or a run of spaces may be an added token too, and ordinary prompts name the tags around a thought.
+        """
         is_special = self._tokenizer.added[token] in self._tokenizer.special_ids
         is_tag = "<" in token or "[" in token
         return (is_special or is_tag) and len(token.strip()) > 1 and token not in _THOUGHT_TAGS
 
 
-def _starts_of(markers: set[str]) -> re.Pattern[str] | None:
+def _first_characters(markers: set[str]) -> re.Pattern[str] | None:
     """Returns a pattern that matches the first character of each marker."""
     if not markers:
         return None

@@ -4,7 +4,7 @@ import pytest
 
 from llmctl.prompts import sample
 from llmctl.prompts.choose import choose_prompt
-from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
 from support.prompting import WEATHER, chat, make_prompter, record_of, write_byte_level
 
 
@@ -23,7 +23,7 @@ def adapter(tmp_path):
 
 
 def choose(adapter, base, record=None, **settings):
-    return choose_prompt(Settings(**settings), adapter, base, record)
+    return choose_prompt(LoadSettings(**settings), adapter, base, record)
 
 
 def test_the_order_is_flag_record_adapter_base(adapter, base, tmp_path):

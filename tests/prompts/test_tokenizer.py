@@ -88,8 +88,8 @@ from pathlib import Path
 from llmctl.core.request import Request
 from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.prompter import Prompter
-from llmctl.settings import Settings
-spec = choose_prompt(Settings(template="chatml"), None, Path(sys.argv[1]))[0]
+from llmctl.settings.intent import LoadSettings
+spec = choose_prompt(LoadSettings(template="chatml"), None, Path(sys.argv[1]))[0]
 assert Prompter(spec).render(Request(messages=[dict(role="user", content="Hi")])).ids == {expected}
 assert not {{"torch", "transformers", "llguidance", "huggingface_hub"}} & set(sys.modules)
 """

@@ -12,7 +12,7 @@ from llmctl.fingerprint.templates import as_released
 from llmctl.prompts import formats, sample
 from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.formats import catalog
-from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
 from support.prompting import chat, joined, make_prompter, read, record_of, write_byte_level
 from support.trainers import ARGUMENTS, CHATS, TOOLS
 
@@ -29,7 +29,7 @@ def swift(template="qwen3", **fields):
 
 
 def choose(folder, record, adapter=None, **settings):
-    return choose_prompt(Settings(**settings), adapter, folder, record)
+    return choose_prompt(LoadSettings(**settings), adapter, folder, record)
 
 
 def ending(folder, record, thinking=None, **settings):

@@ -12,7 +12,7 @@ from llmctl.core.request import Request
 from llmctl.core.training import TrainingRecord
 from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.prompter import Prompter
-from llmctl.settings import Settings
+from llmctl.settings.intent import LoadSettings
 
 SAMPLE = ['Hello there, the weather is fine. {"name": "city", "arguments": {}} <|user|> stop. the end\n\n'] * 4
 SPECIALS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"]
@@ -75,7 +75,7 @@ def record_of(source="train.yaml", trainer=None, system=None, thinking=None, **t
 
 
 def make_prompter(folder, record=None, **settings):
-    spec, _, problems = choose_prompt(Settings(**settings), None, folder, record)
+    spec, _, problems = choose_prompt(LoadSettings(**settings), None, folder, record)
     assert not [problem for problem in problems if problem.severity == "error"], problems
     return Prompter(spec, settings.get("trust_remote_code", False))
 
