@@ -6,11 +6,9 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
+from llmctl.api.cache import clear_cache
 from llmctl.cli.console import amount, err, out, print_json
-from llmctl.core.errors import LlmctlError
-from llmctl.planning import fact_cache
-from llmctl.planning.selfcheck import verdict
-from llmctl.runners.fast.cpu.weight_cache import SIZE_VARIABLE, CachedWeights, list_packed, remove_packed, size_limit
+from llmctl.runners.fast.cpu.weight_cache import SIZE_VARIABLE, CachedWeights, list_packed, size_limit
 from llmctl.settings import cache_folder
 
 cache = typer.Typer(
@@ -38,10 +36,10 @@ def show(as_json: AsJson = False) -> None:
         table = Table("Base", "Quant", "Size", "Last used", box=None)
         table.columns[0].overflow = "fold"
         for item in items:
-            used = _time(item.used)[:16]  # To the minute.
+            used = _local_time(item.used)[:16]  # To the minute.
             table.add_row(item.base or "(incomplete)", item.quant or "", amount(item.size, "B"), used)
         out.print(table)
-    err.print(f"{_total(items)} of packed weights in {cache_folder()}", soft_wrap=True)
+    err.print(f"{_total_size(items)} of packed weights in {cache_folder()}", soft_wrap=True)
     rule = "the least recently used are dropped, unless they are in use"
     err.print(f"Beyond {amount(size_limit(), 'B')}, {rule}. {SIZE_VARIABLE} changes that size.", soft_wrap=True)
 
@@ -49,25 +47,18 @@ def show(as_json: AsJson = False) -> None:
 @cache.command()
 def clear(base: Annotated[str | None, typer.Argument(help="Only bases whose name contains this.")] = None) -> None:
     """Remove packed weights, and with no base, the self-checks and found facts. Your own files are not touched."""
-    items = [item for item in list_packed() if base is None or base.casefold() in (item.base or "").casefold()]
-    if base and not items:
-        raise LlmctlError(f"No packed weights are of a base named {base!r}.", "See `llmctl cache list`.")
-    for item in items:
-        remove_packed(item)
-    if base is None:
-        verdict.forget_all()
-        fact_cache.forget_all()
-    err.print(f"Freed {_total(items)}.")
+    err.print(f"Freed {_total_size(clear_cache(base))}.")
 
 
 def _to_json(item: CachedWeights) -> dict[str, object]:
-    times = {"built": _time(item.built), "used": _time(item.used)}
+    times = {"built": _local_time(item.built), "used": _local_time(item.used)}
     return {"base": item.base, "quant": item.quant, "bytes": item.size, **times, "path": str(item.path)}
 
 
-def _time(timestamp: float) -> str:
+def _local_time(timestamp: float) -> str:
+    """Formats a timestamp as in "2026-03-01 14:05:09+01:00"."""
     return datetime.fromtimestamp(timestamp).astimezone().isoformat(" ", "seconds")
 
 
-def _total(items: list[CachedWeights]) -> str:
+def _total_size(items: list[CachedWeights]) -> str:
     return amount(sum(item.size for item in items), "B")

@@ -1,4 +1,4 @@
-"""A comparison in the terminal."""
+"""Shows a comparison in the terminal."""
 
 from rich import box
 from rich.table import Table
@@ -10,58 +10,71 @@ from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.tables import LEGEND, Cell, main_table, parts_table
 from llmctl.evaluate.verdict import Verdict
 
-_PARTS = 10
-_PIPE_WIDTH = 1000
+_PARTS_SHOWN = 10
+_PIPE_WIDTH = 1000  # The widest table that a pipe gets.
 
 
-def show(comparison: Comparison, verdict: Verdict) -> None:
+def show_comparison(comparison: Comparison, verdict: Verdict) -> None:
     """Prints the table, the best model's weak spots, the settings that were used, and the verdict."""
     rows = main_table(comparison)
-    _print(rows)
+    _print_table(rows)
     if any(cell.text.startswith("≈") for row in rows for cell in row[1:]):
-        _say(LEGEND, "dim")
+        _print_line(LEGEND, "dim")
     if verdict.best and verdict.best.summary.parts:
         _show_parts(comparison, verdict.best)
     out.print()
     for line in comparison.conditions.setup_lines():
-        _say(line)
-    _say(" ".join([f"{comparison.rows_text}.", *comparison.conditions.asking_lines()]))
+        _print_line(line)
+    _print_line(" ".join([f"{comparison.rows_text}.", *comparison.conditions.asking_lines()]))
     out.print()
     headline = Text(safe(verdict.headline))
     headline.stylize("bold yellow" if verdict.is_broken else "bold")
-    _say(Text(" ").join([headline, *(Text(safe(remark)) for remark in verdict.remarks)]))
+    _print_line(Text(" ").join([headline, *(Text(safe(remark)) for remark in verdict.remarks)]))
 
 
-def _say(text: str | Text, style: str | None = None) -> None:
+def _print_line(text: str | Text, style: str | None = None) -> None:
     out.print(text, style=style, soft_wrap=not out.is_terminal)
 
 
 def _show_parts(comparison: Comparison, best: Standing) -> None:
+    """Prints how the best model did on each label, or on each field of a JSON answer."""
     is_labels = comparison.task.name == "label"
     parts = "labels" if is_labels else "fields"
-    which = f"{_PARTS} worst {parts}" if len(best.summary.parts) > _PARTS else parts
+    which = f"{_PARTS_SHOWN} worst {parts}" if len(best.summary.parts) > _PARTS_SHOWN else parts
     out.print(f"\nThe {which} of {best.model}:")
-    base = [each for each in comparison.standings if each.model == BASE and each is not best]
-    _print(_labels(best) if is_labels else _fields([best, *base]))
+    base = [standing for standing in comparison.standings if standing.model == BASE and standing is not best]
+    _print_table(_label_rows(best) if is_labels else _field_rows([best, *base]))
 
 
-def _labels(standing: Standing) -> list[list[Cell]]:
-    figures = standing.summary.details["per_label"]
+def _label_rows(standing: Standing) -> list[list[Cell]]:
+    """Returns a table of the labels with the worst F1, and of what each was most often taken for."""
+    per_label = standing.summary.details["per_label"]
     confusion = standing.summary.details["confusion"]
     rows = [["label", "rows", "precision", "recall", "most often taken for"]]
-    for label in sorted(confusion, key=lambda label: figures[label]["f1"])[:_PARTS]:
-        own = figures[label]
-        mistakes = [(count, other) for other, count in confusion[label].items() if other != label]
-        taken = "{1:.30} ({0})".format(*max(mistakes)) if mistakes else "-"
-        rows.append([f"{label:.40}", f"{own['support']:,}", f"{own['precision']:.0%}", f"{own['recall']:.0%}", taken])
-    return [[*map(Cell, row)] for row in rows]
+    for label in sorted(confusion, key=lambda label: per_label[label]["f1"])[:_PARTS_SHOWN]:
+        figures = per_label[label]
+        precision, recall = f"{figures['precision']:.0%}", f"{figures['recall']:.0%}"
+        mistake = _commonest_mistake(label, confusion[label])
+        rows.append([f"{label:.40}", f"{figures['support']:,}", precision, recall, mistake])
+    return [[Cell(text) for text in row] for row in rows]
 
 
-def _fields(standings: list[Standing]) -> list[list[Cell]]:
-    return [[Cell("field"), *(Cell(each.model) for each in standings)], *parts_table(standings, _PARTS)]
+def _commonest_mistake(label: str, answer_counts: dict[str, int]) -> str:
+    """Returns the wrong answer that a label's rows got most often, with its count, or "-" if they got none."""
+    mistakes = [(count, answer) for answer, count in answer_counts.items() if answer != label]
+    if not mistakes:
+        return "-"
+    count, answer = max(mistakes)
+    return f"{answer:.30} ({count})"
 
 
-def _print(rows: list[list[Cell]]) -> None:
+def _field_rows(standings: list[Standing]) -> list[list[Cell]]:
+    """Returns a table of the worst fields of JSON answers, with a column for each model."""
+    headings = [Cell("field"), *(Cell(standing.model) for standing in standings)]
+    return [headings, *parts_table(standings, _PARTS_SHOWN)]
+
+
+def _print_table(rows: list[list[Cell]]) -> None:
     """Prints a table whose first row has the headings."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(rows[0][0].text, overflow="fold")

@@ -21,15 +21,21 @@ if TYPE_CHECKING:
 
 # Control characters but tab and newline, overrides of the writing direction, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
+_CONTROL_PICTURES = 0x2400  # From here, Unicode has a symbol for each ASCII control character.
 
 
 def safe(text: str) -> str:
-    """`text` with everything that a terminal would obey made visible: ESC becomes ␛."""
-    return _UNSAFE.sub(lambda m: chr(0x2400 + ord(m[0])) if m[0] < " " else "\ufffd", text.replace("\r\n", "\n"))
+    """Returns `text` with everything that a terminal would obey made visible: ESC becomes ␛."""
+    return _UNSAFE.sub(_visible_form, text.replace("\r\n", "\n"))
 
 
-class _Console(Console):
-    """Strings, table cells included, pass through `safe`. Text objects do not."""
+def _visible_form(match: re.Match[str]) -> str:
+    character = match[0]
+    return chr(_CONTROL_PICTURES + ord(character)) if character < " " else "\ufffd"
+
+
+class _SafeConsole(Console):
+    """A console that passes strings, table cells included, through `safe`. It prints Text objects as they are."""
 
     def __init__(self, *, stderr: bool = False) -> None:
         super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
@@ -38,12 +44,15 @@ class _Console(Console):
         return super().render_str(safe(text), **options)
 
 
-out = _Console()
-err = _Console(stderr=True)
+out = _SafeConsole()
+err = _SafeConsole(stderr=True)
 
 
 def use_utf8() -> None:
-    """Pipes otherwise take the locale's encoding, which on Windows cannot hold most of what a model says."""
+    """Makes piped standard streams UTF-8.
+
+    They would otherwise take the locale's encoding, which on Windows cannot hold most of what a model says.
+    """
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
     for stream in (sys.stdout, sys.stderr):
@@ -52,12 +61,12 @@ def use_utf8() -> None:
 
 
 def note(text: str, style: str = "dim") -> None:
-    """One line on stderr, broken between words only for a terminal."""
+    """Prints one line on stderr. It is wrapped between words only on a terminal."""
     err.print(text, style=style, soft_wrap=not err.is_terminal)
 
 
 def show_error(error: LlmctlError) -> None:
-    """The cause, and under it the fix."""
+    """Prints an error's cause on stderr, and under it the fix."""
     err.print(Text.assemble(("error: ", "bold red"), safe(error.message)), soft_wrap=True)
     if error.fix:
         err.print(error.fix, soft_wrap=True)
@@ -83,7 +92,9 @@ class ConsoleReporter(Reporter):
             yield lambda done: None
             return
         with self._lock:
-            bars = self._bars = self._bars or _start_bars()
+            if self._bars is None:
+                self._bars = _start_bars()
+            bars = self._bars
             task = bars.add_task(safe(label), total=total, unit=unit)
         try:
             yield lambda done: bars.advance(task, done)
@@ -96,27 +107,30 @@ class ConsoleReporter(Reporter):
 
 
 def amount(count: float, unit: str) -> str:
-    """As in "1.2 GB" or "300 rows"."""
+    """Formats a count with its unit, as in "1.2 GB" or "300 rows". The unit "B" means bytes."""
     return size_text(count) if unit == "B" else f"{count:,.0f} {unit}".strip()
 
 
 def _start_bars() -> "Progress":
+    """Starts a display of progress bars on stderr, which leaves no trace when it is stopped."""
     from rich import progress
 
-    class Done(progress.ProgressColumn):
+    class AmountColumn(progress.ProgressColumn):
         def render(self, task: progress.Task) -> Text:
             unit = task.fields["unit"]
-            done = amount(task.completed, unit if unit == "B" or not task.total else "")
-            return Text(f"{done} of {amount(task.total, unit)}" if task.total else done if task.completed else "")
+            if not task.total:
+                return Text(amount(task.completed, unit) if task.completed else "")
+            done = amount(task.completed, unit if unit == "B" else "")  # As in "1.0 MB of 2.0 MB" and "3 of 9 rows".
+            return Text(f"{done} of {amount(task.total, unit)}")
 
     label = progress.TextColumn("{task.description}", markup=False)
-    columns = label, progress.BarColumn(bar_width=24), Done(), progress.TimeRemainingColumn(compact=True)
+    columns = label, progress.BarColumn(bar_width=24), AmountColumn(), progress.TimeRemainingColumn(compact=True)
     bars = progress.Progress(*columns, console=err, transient=True, redirect_stdout=False)
     bars.start()
     return bars
 
 
 def print_json(value: Any, indent: int | None = 2) -> None:
-    """Readable in any script, with the characters that a terminal would obey left as escapes."""
+    """Prints JSON that is readable in any language. Characters that a terminal would obey stay escaped."""
     text = json.dumps(value, ensure_ascii=False, indent=indent)
     print(re.sub("[\x7f-\x9f\u202d\u202e]", lambda match: f"\\u{ord(match[0]):04x}", text), flush=True)

@@ -1,19 +1,20 @@
-"""llmctl export."""
+"""`llmctl export`: one merged GGUF file, for llama.cpp and Ollama."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmctl.cli.batch_common import Encoding
 from llmctl.cli.console import ConsoleReporter, out, print_json, safe
 from llmctl.cli.facts import Line, show_facts
 from llmctl.cli.options import with_settings
+from llmctl.cli.row_options import Encoding
 from llmctl.cli.writing import CheckOption, NoCheckOption, check_lines, exiting_on_signals, setup_lines
 from llmctl.core.wording import size_text
 from llmctl.settings.intent import LoadSettings
 
 if TYPE_CHECKING:
+    from llmctl.export.gguf.export import Exported
     from llmctl.export.prompt_check import Trial
 
 _TYPE_HELP = (
@@ -43,23 +44,35 @@ def export(
       llmctl export -a out/my-lora -o my-model.gguf
       llmctl export -a out/my-lora -o my-model.gguf --type Q4_K_M --ollama my-model
     """
-    from llmctl.export.gguf import export as gguf
-    from llmctl.export.questions import CheckFile
+    from llmctl.api.export import export_gguf
 
-    rows = CheckFile(check.expanduser(), encoding) if check else None
-    options = gguf.Options(type=kind, checks=not no_check, check_file=rows, ollama=ollama, overwrite=overwrite)
     with exiting_on_signals():
-        result = gguf.export(settings, output.expanduser(), options, ConsoleReporter())
+        result = export_gguf(
+            settings,
+            ConsoleReporter(),
+            output=output,
+            type=kind,
+            check=check,
+            encoding=encoding,
+            no_check=no_check,
+            ollama=ollama,
+            overwrite=overwrite,
+        )
     if as_json:
         print_json(result.to_json())
-        return
+    else:
+        _show_summary(result, is_checked=not no_check)
+
+
+def _show_summary(result: "Exported", is_checked: bool) -> None:
+    """Prints what was written, what the check found, and the commands that run the file."""
     lines: list[Line] = [
         ("File", result.file, f"{result.type}, {size_text(result.bytes)}"),
         ("Modelfile", result.modelfile, None),
         *setup_lines(result.setup, result.sampling),
         *check_lines(result.setup, result.kl, result.unchanged_answers, result.checked_on, result.checked_rows),
     ]
-    if options.checks:
+    if is_checked:
         trials = {trial.program: trial for trial in result.programs}
         lines += [_trial_line(name, trials.get(name)) for name in ("llama-server", "ollama")]
     show_facts(lines)
@@ -69,6 +82,7 @@ def export(
 
 
 def _trial_line(name: str, trial: "Trial | None") -> Line:
+    """Returns the line on how the file ran in another program. `trial` is None if that is not installed."""
     if not trial:
         return name, "not tried", "it is not installed"
     if trial.error:

@@ -1,4 +1,4 @@
-"""Labelled facts and the problems under them, as `inspect-adapter` and `doctor` print them."""
+"""Prints labelled facts and the problems under them, for `inspect-adapter`, `export` and `doctor`."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 
 
 def show_facts(lines: list[Line]) -> None:
-    """Only a terminal gets wrapped cells: on a pipe, a path must stay whole."""
+    """Prints each label with its value and reason. Cells wrap only on a terminal: a pipe needs whole paths."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -31,6 +31,7 @@ def show_facts(lines: list[Line]) -> None:
 
 
 def show_problems(problems: list[dict[str, Any]]) -> None:
+    """Prints each problem with its fix, or says that there are none."""
     for problem in problems:
         severity = (f"{problem['severity']}: ", _COLOURS[problem["severity"]])
         out.print(Text.assemble(severity, safe(problem["message"])), soft_wrap=True)

@@ -2,29 +2,38 @@
 
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from llmctl.cli.batch_common import Choices, Encoding, PromptField, Raw, ReferenceField, SchemaFile, read_form
+from llmctl.api.generate import answering, finish_warning
+from llmctl.api.row_files import canonical_encoding, read_form
 from llmctl.cli.console import ConsoleReporter, err, print_json, safe
 from llmctl.cli.mistakes import REPEAT_IMAGE
 from llmctl.cli.options import flagged_temperature, with_settings
+from llmctl.cli.row_options import Choices, Encoding, PromptField, Raw, ReferenceField, SchemaFile
 from llmctl.core import limits
 from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.core.events import Finish, Reasoning, Text, ToolCall
-from llmctl.core.request import Request, Sampling
+from llmctl.core.reporter import Reporter
 from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
 from llmctl.files.folders import COMPRESSED_SUFFIXES, ROW_SUFFIXES, shards_of
-from llmctl.files.images import Image, names_image
+from llmctl.files.images import names_image
 from llmctl.files.text import decode
 from llmctl.settings import RAY, SSH, URL
-from llmctl.settings.intent import LoadSettings, with_intent
+from llmctl.settings.intent import LoadSettings
 
 _ROW_FILES = (*ROW_SUFFIXES, ".xlsx", *COMPRESSED_SUFFIXES)
+_LONGEST_PATH = 255  # A longer prompt is not looked for on the disk.
+_BATCH_FLAGS = {  # By the name of their parameter.
+    "output_file": "--output",
+    "overwrite": "--overwrite",
+    "table": "--table",
+    "prompt_field": "--prompt-field",
+    "reference_field": "--reference-field",
+}
 
 
 @with_settings(remote=(URL, SSH, RAY))
@@ -79,143 +88,142 @@ def generate(
       llmctl generate -i questions.csv --prompt-field title -o answers.jsonl
       llmctl generate -i tickets.xlsx --choices billing,bug,other --table labelled.csv
     """
+    encoding = canonical_encoding(encoding)
     if prompt is not None or not input_file:
         _refuse_batch_flags(context)
-        input_file = None
+        input_file = None  # A variable may have named one.
     if image_files and (input_file or raw):
         message = "--image goes with one PROMPT, through the chat template."
         raise UsageError(message, "Leave out --raw." if raw else 'In a file, give the rows an "images" key.')
     form = read_form(schema_file, choices)
     temperature = flagged_temperature(context)
-    if form.choices and temperature is None and settings.sampling.temperature != 0:
-        # A temperature that was set for chatting must not draw a label by lot.
-        settings = replace(settings, sampling=replace(settings.sampling, temperature=0))
-    if input_file:
-        from llmctl.cli.generate_batch import generate_batch
+    reporter = ConsoleReporter()
 
-        generate_batch(
+    if input_file:
+        from llmctl.api.generate_batch import open_batch
+        from llmctl.cli.batch_view import batch_stdout, run_with_progress
+
+        with open_batch(
             settings,
-            input_file,
-            output_file,
+            reporter,
+            input=input_file,
+            output=output_file,
+            stdout=batch_stdout(),
             table=table,
             overwrite=overwrite,
             chosen=Chosen(prompt_field, reference_field),
             encoding=encoding,
             raw=raw,
             form=form,
-            choice_temperature=temperature,
-        )
+            temperature=temperature,
+        ) as batch:
+            run_with_progress(batch, overwrite, reporter)
+        if batch.tally.failed:
+            raise typer.Exit(1)
         return
+
     if image_files and names_image(prompt) and os.path.isfile(prompt or ""):
         raise UsageError(f"{prompt} is an image, and not a prompt.", REPEAT_IMAGE)
-    text = _prompt_text(prompt, raw, encoding)
-    if not image_files and "<image>" in text:
-        ConsoleReporter().warn("The prompt has <image> and there is no --image, so the tag is sent as text.")
-    request = Request(prompt=text) if raw else Request(messages=[{"role": "user", "content": text}])
-    if image_files:
-        settings = with_intent(settings, only_images=True)
-        request = _with_images(request, image_files)
-    if form.choices:
-        request = replace(request, sampling=Sampling(temperature=temperature))
-    _answer(settings, form.on(request), as_json)
-
-
-def _with_images(request: Request, files: list[Path]) -> Request:
-    from llmctl.data.pictures import with_images
-
-    return replace(request, messages=with_images(request.messages or [], [Image.from_file(file) for file in files]))
+    text = _read_prompt(prompt, raw, encoding, reporter)
+    with answering(
+        settings, reporter, prompt=text, images=image_files or (), raw=raw, form=form, temperature=temperature
+    ) as (stream, context_tokens):
+        finish = _print_as_json(stream) if as_json else _print_as_it_comes(stream)
+    if finish.probabilities and not as_json:
+        likeliest_first = sorted(finish.probabilities.items(), key=lambda pair: -pair[1])
+        reporter.note(", ".join(f"{choice} {probability:.1%}" for choice, probability in likeliest_first))
+    if warning := finish_warning(finish, context_tokens):
+        reporter.warn(warning)
 
 
 def _refuse_batch_flags(context: typer.Context) -> None:
-    """Their variables are left for the next batch."""
-    flags = {"input_file": "--input", "output_file": "--output", "overwrite": "--overwrite"}
-    for name, flag in (
-        flags | {"table": "--table", "prompt_field": "--prompt-field", "reference_field": "--reference-field"}
-    ).items():
+    """Raises if one prompt comes with a batch's flag. Their variables pass, being meant for the next batch."""
+
+    def is_on_command_line(name: str) -> bool:
         source = context.get_parameter_source(name)
-        if source and source.name == "COMMANDLINE":
-            if name == "input_file":
-                raise UsageError("Give a PROMPT or --input, not both.")
+        return source is not None and source.name == "COMMANDLINE"
+
+    if is_on_command_line("input_file"):
+        raise UsageError("Give a PROMPT or --input, not both.")
+    for name, flag in _BATCH_FLAGS.items():
+        if is_on_command_line(name):
             raise UsageError(f"{flag} is for a batch.", "Name the file of prompts with --input.")
 
 
-def _prompt_text(prompt: str | None, raw: bool, encoding: str | None) -> str:
+def _read_prompt(argument: str | None, raw: bool, encoding: str | None, reporter: Reporter) -> str:
+    """Returns the prompt: the argument itself, or stdin if the argument is missing or "-"."""
     fix = "Give one as an argument, pipe it in, or name a file with --input."
-    if prompt is None and sys.stdin.isatty():
+    if argument is None and sys.stdin.isatty():
         raise UsageError("There is no prompt.", fix)
-    if prompt is None or prompt == "-":
-        prompt = _read_stdin(encoding)
-        prompt = prompt.removesuffix("\n") if raw else prompt.rstrip("\n")
-    elif len(prompt) < 256 and os.path.exists(prompt) and (meant := _meant(prompt)):
-        ConsoleReporter().warn(f"{prompt} is taken as the prompt itself. {meant} {prompt}.")
+    if argument is None or argument == "-":
+        text = _read_stdin(encoding, reporter)
+        prompt = text.removesuffix("\n") if raw else text.rstrip("\n")
+    else:
+        prompt = argument
+        if advice := _advice_for_path(prompt):
+            reporter.warn(f"{prompt} is taken as the prompt itself. {advice} {prompt}.")
     if not prompt.strip():
         raise UsageError("The prompt is empty.", fix)
     return prompt
 
 
-def _meant(path: str) -> str | None:
-    """For a prompt that names a file or a folder. A word such as "docs" may well be a prompt."""
+def _advice_for_path(prompt: str) -> str | None:
+    """Returns the flag that was probably meant, as the start of a sentence, if the prompt names a file or a folder.
+
+    A plain word such as "docs" may well be a prompt, so a folder of that name counts only if it holds rows or a run.
+    """
+    if len(prompt) > _LONGEST_PATH or not os.path.exists(prompt):
+        return None
+    if os.path.isfile(prompt):
+        if names_image(prompt):
+            return "To ask about it, pass a prompt and --image"
+        return "To answer the file's rows, pass -i" if prompt.lower().endswith(_ROW_FILES) else None
+    folder = Path(prompt)
+    if os.path.isfile(folder / "dataset_dict.json") or shards_of(folder):
+        return "To answer the data set's rows, pass -i"
     from llmctl.adapters.find import runs_under
 
-    if os.path.isfile(path):
-        if names_image(path):
-            return "To ask about it, pass a prompt and --image"
-        return "To answer the file's rows, pass -i" if path.lower().endswith(_ROW_FILES) else None
-    if os.path.isfile(os.path.join(path, "dataset_dict.json")) or shards_of(Path(path)):
-        return "To answer the data set's rows, pass -i"
-    is_path = "/" in path or os.sep in path or any(runs_under(Path(path), depth=2))
-    return "To load an adapter from that folder, pass -a" if is_path else None
+    if "/" in prompt or os.sep in prompt or any(runs_under(folder, depth=2)):
+        return "To load an adapter from that folder, pass -a"
+    return None
 
 
-def _read_stdin(encoding: str | None) -> str:
+def _read_stdin(encoding: str | None, reporter: Reporter) -> str:
     data = sys.stdin.buffer.read(limits.ROW_CHARS + 1)
     if len(data) > limits.ROW_CHARS:
         raise LlmctlError(f"The prompt is larger than {limits.ROW_CHARS // limits.MIB} MiB.", "For a batch, pass -i -.")
-    return decode(data, "The prompt on stdin", ConsoleReporter().warn, encoding)
+    return decode(data, "The prompt on stdin", reporter.warn, encoding)
 
 
-def _answer(settings: LoadSettings, request: Request, as_json: bool) -> None:
-    from llmctl.api.open import open_engine
-
-    reporter = ConsoleReporter()
-    with open_engine(settings, reporter) as engine, engine.submit(request) as stream:
-        if settings.intent.only_images and stream.prompt.ids:  # On a CPU, this can take minutes.
-            reporter.note(f"Reading the prompt: {len(stream.prompt.ids):,} tokens, with its images.")
-        if as_json:
-            generation = stream.result()
-            print_json(generation.to_json(), indent=None)
-        finish = generation.finish if as_json else _show(stream)
-        usage, context = finish.usage, engine.info.context
-    if finish.probabilities and not as_json:
-        likeliest = sorted(finish.probabilities.items(), key=lambda pair: -pair[1])
-        reporter.note(", ".join(f"{choice} {chance:.1%}" for choice, chance in likeliest))
-    if finish.warning:
-        reporter.warn(finish.warning)
-    elif finish.reason == "length":
-        is_full = context is not None and usage.prompt_tokens + usage.completion_tokens >= context
-        limit = f"the context of {context} is full" if is_full else "--max-tokens allows more"
-        reporter.warn(f"The answer was cut off after {usage.completion_tokens} tokens; {limit}.")
+def _print_as_json(stream: Stream) -> Finish:
+    generation = stream.result()
+    print_json(generation.to_json(), indent=None)
+    return generation.finish
 
 
-def _show(stream: Stream) -> Finish:
-    """The answer goes to stdout as it comes, exactly if that is a pipe; reasoning goes to stderr."""
+def _print_as_it_comes(stream: Stream) -> Finish:
+    """Prints the answer on stdout and its reasoning on stderr, and returns how it ended. A pipe gets the exact text."""
     clean = safe if sys.stdout.isatty() else str
-    mid_line = thinking = False
+    is_mid_line = False
+    was_reasoning = False
     try:
         for event in stream:
-            if thinking and not isinstance(event, Reasoning):
+            if was_reasoning and not isinstance(event, Reasoning):
                 err.print()
-            if thinking := isinstance(event, Reasoning):
+            was_reasoning = isinstance(event, Reasoning)
+            if isinstance(event, Reasoning):
                 err.print(event.text, style="dim", end="", soft_wrap=True)
             elif isinstance(event, Text) and event.text:
                 print(clean(event.text), end="", flush=True)
-                mid_line = not event.text.endswith("\n")
+                is_mid_line = not event.text.endswith("\n")
             elif isinstance(event, ToolCall):
-                print(end="\n" * mid_line)
+                if is_mid_line:
+                    print()
                 print_json(event.to_json(), indent=None)
-                mid_line = False
+                is_mid_line = False
             elif isinstance(event, Finish):
                 finish = event
     finally:
-        print(end="\n" * mid_line, flush=True)
+        if is_mid_line:
+            print(flush=True)
     return finish

@@ -1,17 +1,20 @@
-"""llmctl merge."""
+"""`llmctl merge`: a stand-alone model with the adapter merged in."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmctl.cli.batch_common import Encoding
 from llmctl.cli.console import ConsoleReporter, note, safe
 from llmctl.cli.facts import Line
 from llmctl.cli.options import with_settings
+from llmctl.cli.row_options import Encoding
 from llmctl.cli.writing import CheckOption, NoCheckOption, check_lines, exiting_on_signals, setup_lines
 from llmctl.core.wording import size_text
 from llmctl.settings.intent import LoadSettings
+
+if TYPE_CHECKING:
+    from llmctl.export.merge import MergedFolder
 
 
 @with_settings(sampling=False)
@@ -31,22 +34,27 @@ def merge(
     \b
       llmctl merge -a out/my-lora -o my-model
     """
-    from llmctl.export.merge import merge as write_merged
-    from llmctl.export.questions import CheckFile
+    from llmctl.api import merge as api
 
-    output = output.expanduser()
-    rows = CheckFile(check.expanduser(), encoding) if check else None
     with exiting_on_signals():
-        result = write_merged(settings, output, ConsoleReporter(), checks=not no_check, check_file=rows)
+        result = api.merge(
+            settings, ConsoleReporter(), output=output, check=check, encoding=encoding, no_check=no_check
+        )
+    _show_summary(result)
+    print(safe(str(output.expanduser())))
+
+
+def _show_summary(result: "MergedFolder") -> None:
+    """Prints what was written and what the check found, on stderr: scripts read the folder's path from stdout."""
     lines: list[Line] = [
         ("Weights", result.dtype, size_text(result.bytes)),
         *setup_lines(result.setup, result.sampling),
         *check_lines(result.setup, result.kl, result.unchanged_answers, result.checked_on, result.checked_rows),
     ]
-    if (trial := result.prompts) and not trial.error:
+    trial = result.prompts
+    if trial and not trial.error:
         lines.append(("Prompts", f"{trial.same_prompts} of {trial.prompts} as llmctl's", f"in {trial.program}"))
-    # Scripts read the folder's path from stdout, so the summary goes to stderr.
     width = max(len(label) for label, _, _ in lines)
     for label, value, reason in lines:
-        note(f"{label:{width}}  {value}" + (f"  ({reason})" if reason else ""), style="none")
-    print(safe(str(output)))
+        why = f"  ({reason})" if reason else ""
+        note(f"{label:{width}}  {value}{why}", style="none")

@@ -10,12 +10,15 @@ import typer
 from llmctl.cli.console import ConsoleReporter
 from llmctl.settings import MODEL, RAY, SAMPLING, SSH, URL, chain
 from llmctl.settings.exposure import server_values
-from llmctl.settings.intent import with_intent
+from llmctl.settings.intent import LoadSettings, with_intent
 from llmctl.settings.options import Option, Values
 
+OptionGroup = tuple[Option, ...]
+
 _REMOTES = {"URL options": URL, "SSH options": SSH, "Ray options": RAY}
-# The commands that only show answers. The others measure or write a model, which must be one that the user meant.
-_FIRST_TRIES = ("chat", "generate", "serve")
+# These only show answers, so they may fall back on the starter model. The others measure or write a model, which
+# must be one that the user meant.
+_STARTER_COMMANDS = ("chat", "generate", "serve")
 
 
 def with_settings(
@@ -23,41 +26,33 @@ def with_settings(
     *,
     model: bool = True,
     sampling: bool = True,
-    remote: tuple[tuple[Option, ...], ...] = (),
+    remote: tuple[OptionGroup, ...] = (),
     server: Iterable[Option] = (),
 ) -> Any:
-    """Give a command the shared options in place of its `settings` parameter, and the server's in place of `server`."""
+    """Decorates a command so that it takes the shared options, and gets them as its `settings` parameter.
+
+    `model` and `sampling` switch those groups on, and `remote` lists the groups for other machines. The options
+    in `server` arrive as the command's `server` parameter.
+    """
     if command is None:
         return partial(with_settings, model=model, sampling=sampling, remote=remote, server=server)
-    groups = {"Model options": MODEL * model, "Sampling options": SAMPLING * sampling}
-    groups |= {title: options for title, options in _REMOTES.items() if options in remote}
-    hints = get_type_hints(command, include_extras=True)
-    own = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hints.get(name, parameter.annotation))
-        for name, parameter in inspect.signature(command).parameters.items()
-        if name not in ("settings", "server", "context")
-    ]
+    groups = _option_groups(model, sampling, remote)
+    shared_options = [option for group in groups.values() for option in group]
+    takes_context = "context" in inspect.signature(command).parameters
 
     @wraps(command)
     def run(**values: Any) -> Any:
-        context = values["context"] if "context" in hints else values.pop("context")
+        context = values["context"] if takes_context else values.pop("context")
         if server:
-            flags, variables = _take(values, server, context)
+            flags, variables = _take_options(values, server, context)
             values["server"] = server_values(chain.read_files().serve, variables | flags, ConsoleReporter())
-        flags, variables = _take(values, (option for group in groups.values() for option in group), context)
-        settings = chain.from_flags(flags, variables, ConsoleReporter())
-        name = context.command.name
-        settings = with_intent(settings, allows_starter=name in _FIRST_TRIES, comparing=name == "compare")
-        if model:
-            settings = chain.apply_files(settings)
-        if settings.ray:
-            from llmctl.system.extras import require_extra
-
-            require_extra("ray")
-            settings = chain.for_ray(settings, flags, ConsoleReporter())
+        flags, variables = _take_options(values, shared_options, context)
+        settings = _build_settings(context.command.name, flags, variables, reads_files=model)
         return command(settings=settings, **values)
 
-    parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context), *own]
+    # Typer builds its parser from a function's signature, so `run` is given one that has every option.
+    parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
+    parameters += _own_parameters(command)
     parameters += [_parameter(option, "Server options") for option in server]
     parameters += [_parameter(option, title) for title, options in groups.items() for option in options]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -65,7 +60,44 @@ def with_settings(
     return run
 
 
+def _option_groups(model: bool, sampling: bool, remote: tuple[OptionGroup, ...]) -> dict[str, OptionGroup]:
+    """Returns the groups of shared options that a command takes, by their titles in the help."""
+    groups: dict[str, OptionGroup] = {}
+    if model:
+        groups["Model options"] = MODEL
+    if sampling:
+        groups["Sampling options"] = SAMPLING
+    return groups | {title: options for title, options in _REMOTES.items() if options in remote}
+
+
+def _own_parameters(command: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Returns the parameters that a command declares for itself, as keywords with their annotations evaluated."""
+    hints = get_type_hints(command, include_extras=True)
+    return [
+        parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hints.get(name, parameter.annotation))
+        for name, parameter in inspect.signature(command).parameters.items()
+        if name not in ("settings", "server", "context")
+    ]
+
+
+def _build_settings(command_name: str, flags: Values, variables: Values, reads_files: bool) -> LoadSettings:
+    """Returns the settings that the flags, the variables and then the settings files give."""
+    reporter = ConsoleReporter()
+    settings = chain.from_flags(flags, variables, reporter)
+    allows_starter = command_name in _STARTER_COMMANDS
+    settings = with_intent(settings, allows_starter=allows_starter, comparing=command_name == "compare")
+    if reads_files:
+        settings = chain.apply_files(settings)
+    if settings.ray:
+        from llmctl.system.extras import require_extra
+
+        require_extra("ray")
+        settings = chain.for_ray(settings, flags, reporter)
+    return settings
+
+
 def is_from_variable(context: typer.Context, name: str) -> bool:
+    """Returns whether an environment variable gave the named parameter its value."""
     source = context.get_parameter_source(name)
     return source is not None and source.name == "ENVIRONMENT"
 
@@ -76,6 +108,7 @@ def flagged_temperature(context: typer.Context) -> float | None:
 
 
 def _parameter(option: Option, title: str) -> inspect.Parameter:
+    """Returns the function parameter from which Typer builds an option, in the help's group `title`."""
     declared = typer.Option(
         *option.flags.split() or [option.flag],
         metavar=option.metavar,
@@ -90,11 +123,13 @@ def _parameter(option: Option, title: str) -> inspect.Parameter:
     return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _take(values: Values, options: Iterable[Option], context: typer.Context) -> tuple[Values, Values]:
-    """Take these options out of a command's values: those that flags set, and those that variables set."""
-    flags, variables = {}, {}
+def _take_options(values: Values, options: Iterable[Option], context: typer.Context) -> tuple[Values, Values]:
+    """Removes these options from a command's values. Returns those that flags set, and those that variables set."""
+    flags: Values = {}
+    variables: Values = {}
     for option in options:
-        if (value := values.pop(option.name)) is None:
+        value = values.pop(option.name)
+        if value is None:
             continue
         if is_from_variable(context, option.name):  # Typer would split a list at spaces, which paths hold.
             variables[option.name] = option.from_variable() if isinstance(value, list) else value

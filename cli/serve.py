@@ -32,7 +32,8 @@ def serve(settings: LoadSettings, server: Values) -> None:
       llmctl serve --host 0.0.0.0 --api-key KEY
     """
     require_extra("serve")
-    files, reporter = read_files(), ConsoleReporter()
+    files = read_files()
+    reporter = ConsoleReporter()
     options = ServerSettings(**server)
     with listen(options) as listener:
         url = url_of(listener)
@@ -47,28 +48,33 @@ def serve(settings: LoadSettings, server: Values) -> None:
 
         _log_to_stderr()
         models = named_models(settings, files)
-        announce = partial(_banner, url, options)
+        announce = partial(_print_banner, url, options)
         host = Host(settings, models, partial(open_engine, serving=True), announce, reporter)
-        max_prompt = None if "max_seq" in (settings.intent.given_options or ()) else files.max_prompt
+        is_max_seq_given = "max_seq" in (settings.intent.given_options or ())  # It then overrules MAX_SEQ of .env.tune.
+        max_prompt = None if is_max_seq_given else files.max_prompt
         app = create_app(host, options, files.labels, max_prompt, is_private=is_private(address, options))
         Server(app).run([listener])
 
 
-class _Stderr(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """Prints log records through the safe console, since they may hold a client's text."""
+
     def emit(self, record: logging.LogRecord) -> None:
         err.print(self.format(record), soft_wrap=True, style="red" if record.levelno >= logging.ERROR else None)
 
 
 def _log_to_stderr() -> None:
-    handler = _Stderr()
+    handler = _StderrHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     for name, level in (("llmctl", logging.INFO), ("uvicorn", logging.WARNING)):
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False
         logger.setLevel(logger.level or level)  # --debug has set its own.
 
 
-def _banner(url: str, options: ServerSettings, loaded: "Loaded") -> None:
+def _print_banner(url: str, options: ServerSettings, loaded: "Loaded") -> None:
+    """Prints where the server is, what it has loaded, and a request to try."""
     info = loaded.engine.info
     facts = [
         f"{info.parameters:,} parameters" if info.parameters else None,
@@ -88,7 +94,9 @@ def _banner(url: str, options: ServerSettings, loaded: "Loaded") -> None:
 
 
 def _curl_line(url: str, needs_key: bool) -> str:
-    headers = ["Content-Type: application/json", *["Authorization: Bearer YOUR_KEY"] * needs_key]
+    """Returns a curl command that asks this server for an answer, quoted for the user's shell."""
+    words = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json"]
+    if needs_key:
+        words += ["-H", "Authorization: Bearer YOUR_KEY"]
     body = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
-    words = ["curl", f"{url}/v1/chat/completions", *(word for header in headers for word in ("-H", header)), "-d", body]
-    return command_line(words)
+    return command_line([*words, "-d", body])

@@ -19,17 +19,18 @@ CheckOption = Annotated[Path | None, typer.Option("--check", metavar="FILE", hel
 NoCheckOption = Annotated[bool, typer.Option("--no-check", help="Only write the files.")]
 
 _LABELS = {"precision": "Precision", "template": "Template", "system": "System"}
+_SIGNAL_EXIT_BASE = 128  # Shells give this plus its number for a process that a signal ended.
 
 
 @contextmanager
 def exiting_on_signals() -> Iterator[None]:
-    """Makes SIGTERM and SIGHUP raise SystemExit, so that a draft of many gigabytes is cleared away."""
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup ignores SIGHUP.
-    if threading.current_thread() is not threading.main_thread():
+    """Makes SIGTERM and SIGHUP raise SystemExit, so that a half-written model of many gigabytes is cleared away."""
+    signals = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    fatal = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]  # nohup ignores SIGHUP.
+    if threading.current_thread() is not threading.main_thread():  # Only the main thread may set handlers.
         fatal = []
     for number in fatal:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+        signal.signal(number, lambda received, _: sys.exit(_SIGNAL_EXIT_BASE + received))
     try:
         yield
     finally:
@@ -38,7 +39,7 @@ def exiting_on_signals() -> Iterator[None]:
 
 
 def setup_lines(setup: Setup, sampling: Sampling) -> list[Line]:
-    """Names what the model was written with, and how each part is known."""
+    """Returns lines that say what the model was written with, and how each part is known."""
     from llmctl.export.provenance import caution
 
     lines: list[Line] = [(_LABELS[part], setup.describe(part), fact.reason) for part, fact in setup.parts().items()]
@@ -48,17 +49,18 @@ def setup_lines(setup: Setup, sampling: Sampling) -> list[Line]:
 
 
 def _sampling_text(sampling: Sampling) -> str:
+    """Names the temperature, and each other setting that has an effect at that temperature."""
     is_greedy = not sampling.temperature
-    names = ["repetition_penalty"] if is_greedy else ["top_p", "top_k", "min_p", "repetition_penalty"]
-    values = {
-        name: value for name in names if (value := getattr(sampling, name)) not in (None, getattr(UNSHAPED, name))
-    }
-    start = "greedy" if is_greedy else f"temperature {sampling.temperature}"
-    return ", ".join([start, *(f"{name} {value}" for name, value in values.items())])
+    parts = ["greedy" if is_greedy else f"temperature {sampling.temperature}"]
+    for name in ["repetition_penalty"] if is_greedy else ["top_p", "top_k", "min_p", "repetition_penalty"]:
+        value = getattr(sampling, name)
+        if value not in (None, getattr(UNSHAPED, name)):
+            parts.append(f"{name} {value}")
+    return ", ".join(parts)
 
 
 def check_lines(setup: Setup, kl: float | None, unchanged: float | None, source: str | None, rows: int) -> list[Line]:
-    """Gives the check's figures, and what they are measured against."""
+    """Returns lines with the check's figures, and with what they are measured against."""
     if kl is None or unchanged is None:
         return [("Check", "not run", None)]
     reference = "the trained model" if setup.is_as_trained else "the unmerged model with the setup above"

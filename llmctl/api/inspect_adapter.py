@@ -1,0 +1,102 @@
+"""Works out how an adapter would load, and what is wrong with it. This is all that `llmctl inspect-adapter` does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llmctl.api.machine import Machine, machine_for
+from llmctl.api.row_files import AnyPath, canonical_encoding
+from llmctl.core.errors import UsageError
+from llmctl.core.reporter import SILENT, Reporter
+from llmctl.core.request import Json
+from llmctl.settings.chain import with_adapters
+from llmctl.settings.intent import LoadSettings
+
+if TYPE_CHECKING:
+    from llmctl.api.probe import ProbeResult
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What is known of an adapter: how it would load, its problems, and what the probe found."""
+
+    report: Json  # The object that `inspect-adapter --json` prints.
+    probe: "ProbeResult | None" = None  # None until a probe has run.
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether one of its problems would stop a load."""
+        return any(problem["severity"] == "error" for problem in self.report["problems"])
+
+    @property
+    def has_model(self) -> bool:
+        """Whether an adapter or a base was found at all."""
+        return bool(self.report["format"] or self.report["base"]["resolved"])
+
+    def to_json(self) -> Json:
+        return self.report
+
+
+def inspect_adapter(
+    settings: LoadSettings,
+    reporter: Reporter = SILENT,
+    *,
+    path: AnyPath | None = None,
+    probe: AnyPath | None = None,
+    encoding: str | None = None,
+    save: bool = False,
+    on_stage: Callable[[Inspection], None] = lambda inspection: None,
+) -> Inspection:
+    """Inspects the adapter at `path`, or else the one that the settings name. The keywords are the command's flags.
+
+    With `probe`, a file of training rows, it then looks for the prompt and precision that fit them. With `save`,
+    it keeps how the adapter was trained in its llmctl.json. An adapter that would not load gets neither.
+
+    A probe can take minutes, and it or the save can fail. So `on_stage` gets what is known so far: first after
+    the inspection, and again after the probe.
+    """
+    encoding = canonical_encoding(encoding)
+    if path is not None:
+        settings = _with_path(settings, str(path))
+    with machine_for(settings, reporter) as machine:
+        report = machine.inspect(settings)
+        # The keys that a flag adds are there even if its stage never runs.
+        if probe:
+            report |= dict.fromkeys(("probe", "probe_advice", "probe_log"))
+        if save:
+            report["saved"] = None
+        inspection = Inspection(report)
+        is_named = (settings.adapters or settings.model) and not settings.intent.origin
+        if inspection.has_model and not is_named:
+            reporter.note(report["reasons"]["model"])
+        on_stage(inspection)
+
+        if probe and not inspection.is_broken:
+            from llmctl.api.probe import run_probe  # It brings the readers of rows, which a plain inspection spares.
+
+            probe_result, report = run_probe(machine, settings, Path(probe), encoding, report, reporter)
+            inspection = Inspection(report, probe_result)
+            on_stage(inspection)
+        if save:
+            inspection = _save(inspection, machine, settings, reporter)
+    return inspection
+
+
+def _with_path(settings: LoadSettings, path: str) -> LoadSettings:
+    """Returns the settings with `path` as their adapter. One that a variable or a file named gives way to it."""
+    if settings.adapters and not settings.intent.origin:
+        raise UsageError("Give the adapter as PATH or as --adapter, not both.")
+    return with_adapters(settings, (path,))
+
+
+def _save(inspection: Inspection, machine: Machine, settings: LoadSettings, reporter: Reporter) -> Inspection:
+    """Writes the adapter's llmctl.json, and returns the inspection with the file's path under "saved"."""
+    if inspection.is_broken:
+        reporter.note("Nothing was saved, since the adapter would not load.")
+        return inspection
+    saved_file = machine.save(settings, inspection.probe.settled_parts() if inspection.probe else {})
+    reporter.note(f"Saved how it was trained in {saved_file}.")
+    if inspection.probe and inspection.probe.leaves_doubt:
+        reporter.note("What the probe left in doubt was not saved.")
+    return replace(inspection, report=inspection.report | {"saved": saved_file})
