@@ -85,7 +85,7 @@ def _llmctl(
     if stdio:
         from llmctl.cli.agent import serve
 
-        serve(explain)
+        serve()
     if context.invoked_subcommand is None:
         print(context.get_help())
 

@@ -2,22 +2,27 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import asdict
-from typing import Self
+from typing import Any, Self
 
 from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Json, Request
 from llmctl.engine.base import Engine
 from llmctl.files.folders import as_path, not_found, shown
+from llmctl.remote.forwarding import forwards
 from llmctl.settings.intent import LoadSettings
+
+# The methods of a Machine that may be called by name over SSH. They take and return only what the codec can carry.
+MACHINE_CALLS = ("adapters", "checkpoints", "line_up", "inspect", "probe", "save")
 
 
 def machine_for(settings: LoadSettings, reporter: Reporter) -> "Machine":
+    """Returns the machine that has the models: the host that --ssh names, or else this one. Close it after use."""
     return SshMachine(settings, reporter) if settings.ssh else Machine(reporter)
 
 
 class Machine:
-    """This one. Paths are text, since the two machines may write them differently."""
+    """The machine that this process runs on. Paths are text, since another machine may write them differently."""
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
@@ -28,51 +33,60 @@ class Machine:
         return open_engine(settings, self.reporter)
 
     def adapters(self, folder: str) -> list[Json]:
+        """Returns the adapters under a folder, as `llmctl adapters --all --json` lists them."""
         from llmctl.adapters.listing import list_adapters
 
         return list_adapters(as_path(folder))
 
     def checkpoints(self, run: str) -> list[str]:
-        """A run's checkpoints by step, then its final adapter, each as --adapter takes it."""
+        """Returns a run's checkpoints by step and then its final adapter, each written as --adapter takes it."""
         from llmctl.adapters.find import checkpoints, locate, run_of, step_folder
 
-        if not (folder := as_path(run)).is_dir():
+        folder = as_path(run)
+        if not folder.is_dir():
             raise not_found("run", run, "--checkpoints takes the folder that the trainer wrote.")
-        if not checkpoints(folder) and (inner := run_of(locate(folder))) != run_of(folder) and checkpoints(inner):
-            self.reporter.note(f"Comparing the checkpoints of {shown(inner)}.")  # As in ms-swift's v0-… folders.
-            folder = inner
-        steps = {path: step_folder(path) for path in checkpoints(folder)}
-        found = [str(path) if step == path else f"{step.name.replace('=', '')}={path}" for path, step in steps.items()]
-        if not found:
+        if not checkpoints(folder):
+            inner_run = run_of(locate(folder))  # As in ms-swift's v0-… folders.
+            if inner_run != run_of(folder) and checkpoints(inner_run):
+                self.reporter.note(f"Comparing the checkpoints of {shown(inner_run)}.")
+                folder = inner_run
+        adapters = []
+        for path in checkpoints(folder):
+            step = step_folder(path)  # An adapter that lies deeper than its step's folder is named after the step.
+            adapters.append(str(path) if step == path else f"{step.name.replace('=', '')}={path}")
+        if not adapters:
             raise LlmctlError(f"{run} has no checkpoints.", "For a single adapter, pass --adapter.")
-        return found + [f"final={folder}"] * (folder / "adapter_config.json").is_file()
+        if (folder / "adapter_config.json").is_file():
+            adapters.append(f"final={folder}")
+        return adapters
 
     def line_up(self, settings: LoadSettings, prompts: list[str]) -> Json:
-        """The fields of a Lineup."""
+        """Decides which of a comparison's models load together, and returns the fields of that Lineup."""
         from llmctl.evaluate.load_groups import line_up
 
         return asdict(line_up(settings, prompts, self.reporter))
 
     def engines(self, loads: Sequence[LoadSettings]) -> Generator[Engine, None, None]:
-        """One after another: each is closed before the next is opened."""
+        """Yields an engine for each load in turn. Each is closed before the next is opened."""
         for settings in loads:
             with self.open_engine(settings) as engine:
                 yield engine
 
     def inspect(self, settings: LoadSettings) -> Json:
+        """Plans a load without carrying it out, and returns the report that `inspect-adapter --json` prints."""
         from llmctl.planning.inspection import describe, inspect_plan
 
         return describe(inspect_plan(settings, self.reporter))
 
     def probe(self, settings: LoadSettings, rows: list[Request]) -> Json:
-        """The fields of a Probe."""
+        """Scores the rows under each likely template, system prompt and precision. Returns the fields of a Probe."""
         from llmctl.evaluate.probe import probe_plan
         from llmctl.planning.inspection import inspect_plan
 
         return asdict(probe_plan(inspect_plan(settings), rows, self.reporter))
 
     def save(self, settings: LoadSettings, probed: Json) -> str:
-        """Keep how the adapter was trained in its folder, with what the probe found. Returns the file."""
+        """Keeps how the adapter was trained, and what a probe settled, in its folder. Returns the file's path."""
         from llmctl.planning.inspection import inspect_plan
         from llmctl.planning.saving import Probed, save_record
 
@@ -88,8 +102,9 @@ class Machine:
         self.close()
 
 
+@forwards(MACHINE_CALLS)
 class SshMachine(Machine):
-    """One connection for all that a command needs, so ssh asks for one password at most."""
+    """An SSH host. One connection serves all that a command needs, so ssh asks for one password at most."""
 
     def __init__(self, settings: LoadSettings, reporter: Reporter) -> None:
         from llmctl.remote.ssh import SshConnection
@@ -100,27 +115,12 @@ class SshMachine(Machine):
     def open_engine(self, settings: LoadSettings) -> Engine:
         return self._connection.open_engine(settings)
 
-    def adapters(self, folder: str) -> list[Json]:
-        return self._connection.call("adapters", folder)
-
-    def checkpoints(self, run: str) -> list[str]:
-        return self._connection.call("checkpoints", run)
-
-    def line_up(self, settings: LoadSettings, prompts: list[str]) -> Json:
-        return self._connection.call("line_up", settings, prompts)
-
     def engines(self, loads: Sequence[LoadSettings]) -> Generator[Engine, None, None]:
-        """The far end closes each when the next is opened. Closing one here would close the connection."""
+        """Yields an engine for each load. The host closes each as the next opens: a close here ends the connection."""
         yield from map(self.open_engine, loads)
-
-    def inspect(self, settings: LoadSettings) -> Json:
-        return self._connection.call("inspect", settings)
-
-    def probe(self, settings: LoadSettings, rows: list[Request]) -> Json:
-        return self._connection.call("probe", settings, rows)
-
-    def save(self, settings: LoadSettings, probed: Json) -> str:
-        return self._connection.call("save", settings, probed)
 
     def close(self) -> None:
         self._connection.close()
+
+    def _call(self, name: str, *args: Any) -> Any:
+        return self._connection.call(name, *args)

@@ -1,4 +1,4 @@
-"""Open an engine, here or elsewhere. The imports are late, since each place needs only its own."""
+"""Opens an engine, here or on another machine. The imports are late, since each place needs only its own."""
 
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.engine.base import Engine
@@ -7,9 +7,10 @@ from llmctl.settings.intent import with_intent
 
 
 def open_engine(settings: Settings, reporter: Reporter = SILENT, *, serving: bool = False) -> Engine:
-    """The engine that the settings ask for. Close it, or use it in a `with` block.
+    """Opens the engine that the settings ask for. Close it, or use it in a `with` block.
 
-    A remote engine reports a refusal in the request's stream, unless it is `serving`: a status must come first.
+    A remote engine reports a refusal in the request's stream. With `serving`, its `submit` raises the refusal
+    instead, since a server must choose a status before it sends anything.
     """
     settings = with_intent(settings, serving=True) if serving else with_intent(settings)
     if settings.ray:

@@ -1,35 +1,37 @@
-"""What the engines that are in another process have in common."""
+"""Makes a class a proxy, whose listed methods are answered by an object in another process."""
 
-from abc import abstractmethod
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, TypeVar
 
-from llmctl.core.events import Prompt
-from llmctl.core.request import Request
-from llmctl.engine.base import Engine
+T = TypeVar("T", bound=type)
 
-CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "load_adapter", "unload_adapter")
+ADAPTER_CALLS = ("load_adapter", "unload_adapter")
+# The methods of an Engine that may be called by name from another process.
+ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", *ADAPTER_CALLS)
 
 
-class ForwardingEngine(Engine):
-    """Passes each of CALLS on, by name, to an engine elsewhere."""
+def forwards(names: Iterable[str]) -> Callable[[T], T]:
+    """Decorates a class so that each named method that it inherits becomes `self._call(name, *arguments)`."""
 
-    @abstractmethod
-    def _call(self, name: str, *args: Any) -> Any: ...
+    def decorate(proxy: T) -> T:
+        for name in names:
+            setattr(proxy, name, _forwarder(name, getattr(proxy, name)))
+        return proxy
 
-    def render(self, request: Request) -> Prompt:
-        return self._call("render", request)
+    return decorate
 
-    def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:
-        return self._call("tokenize", text, model, special_tokens)
 
-    def detokenize(self, ids: list[int], model: str | None = None) -> str:
-        return self._call("detokenize", ids, model)
+def _forwarder(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a method with the signature of `method` that forwards its arguments, all by position."""
+    signature = inspect.signature(method)
 
-    def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
-        return self._call("tokenizer_info", model)
+    @wraps(method)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        proxy, *arguments = bound.args
+        return proxy._call(name, *arguments)
 
-    def load_adapter(self, name: str, path: str) -> list[str]:
-        return self._call("load_adapter", name, path)
-
-    def unload_adapter(self, name: str) -> None:
-        self._call("unload_adapter", name)
+    return forward

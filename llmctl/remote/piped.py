@@ -7,12 +7,12 @@ from llmctl.core.request import Request
 from llmctl.engine.base import Engine, EngineInfo, EngineStats
 from llmctl.engine.stream import Stream
 from llmctl.remote.connection import Connection
-from llmctl.remote.forwarding import ForwardingEngine
+from llmctl.remote.forwarding import ADAPTER_CALLS, ENGINE_CALLS, forwards
 from llmctl.remote.stream import RemoteStream
 
 
 def open_piped(connection: Connection, call: str, *args: Any, serving: bool = False) -> Engine:
-    """Have the far end open an engine. Closing that engine closes the connection."""
+    """Has the far end open an engine by the named call, and returns it. Closing it closes the connection."""
     with ExitStack() as on_error:
         on_error.callback(connection.close)
         engine = PipedEngine(connection, connection.call(call, *args), serving)
@@ -20,7 +20,8 @@ def open_piped(connection: Connection, call: str, *args: Any, serving: bool = Fa
     return engine
 
 
-class PipedEngine(ForwardingEngine):
+@forwards(ENGINE_CALLS)
+class PipedEngine(Engine):
     """Sends requests down a connection. When `serving`, `submit` waits for them to be accepted or refused."""
 
     def __init__(self, connection: Connection, info: EngineInfo, serving: bool) -> None:
@@ -37,14 +38,15 @@ class PipedEngine(ForwardingEngine):
 
     def _call(self, name: str, *args: Any) -> Any:
         reply = self._connection.call(name, *args)
-        if name.endswith("load_adapter"):
+        if name in ADAPTER_CALLS:
             self._info = self._connection.call("info")
         return reply
 
     def stats(self) -> EngineStats:
-        """Counted at this end, so that it never waits."""
-        running = min(count := self._connection.in_flight, self._info.max_batch)
-        return EngineStats(running, count - running)
+        """Returns how busy the engine is, as counted at this end, so that it never waits."""
+        in_flight = self._connection.in_flight
+        running = min(in_flight, self._info.max_batch)
+        return EngineStats(running, waiting=in_flight - running)
 
     def close(self) -> None:
         self._connection.close()

@@ -15,26 +15,30 @@ class RemoteStream(Stream):
     """
 
     def __init__(self, model: str) -> None:
-        super().__init__(model, Prompt("", []), self._cancelled)
+        super().__init__(model, Prompt("", []), self._cancel_remotely)
         self.abort: Callable[[], object] = lambda: None  # Set by the engine: stops the work on the other side.
         self.ended = threading.Event()
         self.watched = False  # Someone reads the events as they come.
         self._has_events = False
         self._is_accepted = False
-        self._answered = threading.Event()
+        self._accepted_or_ended = threading.Event()
         self.when_done(lambda _: self.ended.set())
-        self.when_done(lambda _: self._answered.set())
+        self.when_done(lambda _: self._accepted_or_ended.set())
 
     def accept(self, model: str, prompt: Prompt) -> None:
-        self.model, self.prompt, self._is_accepted = model, prompt, True
-        self._answered.set()
+        """Records that the other side has accepted the request, with the model and the prompt that it chose."""
+        self.model = model
+        self.prompt = prompt
+        self._is_accepted = True
+        self._accepted_or_ended.set()
 
     def wait_for_acceptance(self) -> bool:
-        """False if the stream ended first."""
-        _wait(self._answered)
+        """Waits for the other side to accept the request. Returns False if the stream ended first."""
+        _wait(self._accepted_or_ended)
         return self._is_accepted
 
     def add(self, *events: Event) -> None:
+        """Puts events in the stream, and remembers that the answer has begun."""
         with self._changed:
             self._has_events |= bool(events)
         self.put(*events)
@@ -44,7 +48,7 @@ class RemoteStream(Stream):
         return self._has_events
 
     def rewind(self) -> bool:
-        """Take back the events so far, so that the request can run again. False if they may have been read."""
+        """Drops the events so far, so that the request can run again. Returns False if they may have been read."""
         with self._changed:
             if self.done or (self.watched and self._has_events):
                 return False
@@ -53,6 +57,7 @@ class RemoteStream(Stream):
             return True
 
     def result(self) -> Generation:
+        """Waits for the end before it reads any event, so that the request can be run again until then."""
         _wait(self.ended)
         return super().result()
 
@@ -66,11 +71,12 @@ class RemoteStream(Stream):
             self.watched = True
         return super().__aiter__()
 
-    def _cancelled(self) -> None:
+    def _cancel_remotely(self) -> None:
         self.put(Finish("cancelled", Usage()))
         self.abort()
 
 
 def _wait(event: threading.Event) -> None:
+    """Waits for an event in short steps, since on Windows Ctrl-C cannot interrupt a wait."""
     while not event.wait(POLL_SECONDS):
         pass

@@ -25,9 +25,9 @@ needs_two_cores = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="two repl
 # A cluster that outlives the commands which join it. It ends with its stdin.
 HEAD = """
 import contextlib, os, sys
-from llmctl.remote.cluster.session import Session
+from llmctl.remote.cluster.session import RaySession
 with contextlib.ExitStack() as at_exit:
-    Session("local", 2, at_exit)
+    RaySession("local", 2, at_exit)
     import ray
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()

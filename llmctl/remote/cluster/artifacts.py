@@ -1,4 +1,4 @@
-"""What a worker needs of this machine's files: the adapters, and a tokenizer or template that was named."""
+"""Packs what a worker needs of this machine's files: the adapters, and a tokenizer or template that was named."""
 
 import os
 import posixpath
@@ -23,7 +23,8 @@ from llmctl.prompts import formats
 from llmctl.settings import REMOTE_FIELDS, Settings
 from llmctl.settings.intent import with_intent
 
-_FOLDERS_KEPT = 4  # A run's name can say that it was trained in 4 bits.
+# How many of the folders above an adapter keep their names. A run's name can say that it was trained in 4 bits.
+_FOLDERS_KEPT = 4
 
 
 @dataclass
@@ -31,16 +32,17 @@ class Artifacts:
     """Files by relative path, and settings that refer to them. The base is not among them."""
 
     settings: Settings
-    adapters: dict[str, str] = field(default_factory=dict)  # Paths by name.
-    paths: dict[str, str] = field(default_factory=dict)  # By the name of a setting.
+    adapters: dict[str, str] = field(default_factory=dict)  # Relative paths, by the adapter's name.
+    paths: dict[str, str] = field(default_factory=dict)  # Relative paths, by the name of a setting.
     files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
     def pack(cls, plan: Plan, settings: Settings) -> "Artifacts":
+        """Reads the files that a plan needs, and rewrites its settings for a worker."""
         base = plan.base
-        # An id alone would lose the revision or the hub that the adapter records.
-        is_recorded = base.hub and not plan.settings.model and (base.revision or base.hub != "huggingface")
-        model = None if is_recorded else base.resolved
+        # An id alone would lose the revision or the hub that the adapter records, so the worker reads that record.
+        needs_record = base.hub and not plan.settings.model and (base.revision or base.hub != "huggingface")
+        model = None if needs_record else base.resolved
         local = replace(settings, model=model, trained_with=(), **dict.fromkeys(REMOTE_FIELDS))  # type: ignore[arg-type]
         artifacts = cls(with_intent(local, origin=None))
         for number, adapter in enumerate(plan.adapters):
@@ -49,14 +51,11 @@ class Artifacts:
                 artifacts._add_record(plan.models[adapter.name].record, adapter, f"{number}-earlier")
         if plan.models[BASE].record.facts():
             artifacts.files[SAVED_RECORD] = saved.encode(replace(plan.models[BASE].record, rows=None))
-        if settings.tokenizer and (path := as_path(settings.tokenizer)).exists():
-            artifacts.paths["tokenizer"] = artifacts._add("tokenizer", path, _small_files(find.folder_of(path)))
-        if not formats.find(settings.template) and settings.template != "auto":  # noqa: SIM102
-            if (path := as_path(settings.template)).exists():
-                artifacts.paths["template"] = artifacts._add("template", path, _small_files(path) or [path])
+        artifacts._add_tokenizer_and_template(settings)
         return artifacts
 
     def unpack(self, folder: Path) -> Settings:
+        """Writes the files under a worker's folder, and returns settings that name them there."""
         for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
@@ -65,8 +64,21 @@ class Artifacts:
         trained_with = (str(folder / SAVED_RECORD),) if SAVED_RECORD in self.files else ()
         return replace(self.settings, adapters=adapters, trained_with=trained_with, **paths)  # type: ignore[arg-type]
 
+    def _add_tokenizer_and_template(self, settings: Settings) -> None:
+        """Adds the files of --tokenizer and --template, where those name a path on this machine."""
+        if settings.tokenizer and as_path(settings.tokenizer).exists():
+            path = as_path(settings.tokenizer)
+            self.paths["tokenizer"] = self._add("tokenizer", path, _small_files(find.folder_of(path)))
+        is_built_in = settings.template == "auto" or formats.find(settings.template)
+        if not is_built_in and as_path(settings.template).exists():
+            path = as_path(settings.template)
+            self.paths["template"] = self._add("template", path, _small_files(path) or [path])
+
     def _add_record(self, record: TrainingRecord, adapter: Adapter, prefix: str) -> None:
-        """The config and the rows stay here. What they showed travels as llmctl.json, with any earlier adapters."""
+        """Adds an adapter's facts of training as its llmctl.json, and any earlier adapters that it is stacked on.
+
+        The trainer's config and the rows, from which the facts came, stay on this machine.
+        """
         place = self.adapters[adapter.name]
         folder = posixpath.dirname(place) if adapter.path.is_file() else place
         if record.earlier:
@@ -78,7 +90,7 @@ class Artifacts:
         self.files[f"{folder}/{SAVED_RECORD}"] = saved.encode(replace(record, rows=None))
 
     def _add(self, prefix: str, named: Path, files: list[Path]) -> str:
-        """Returns where `named` is in the artifacts."""
+        """Adds files under `prefix`, and returns the relative path that `named`, a file or their folder, has there."""
         above = Path(os.path.abspath(named)).parents[:_FOLDERS_KEPT][-1]
 
         def place(path: Path) -> str:
@@ -89,7 +101,10 @@ class Artifacts:
 
 
 def _adapter_files(path: Path) -> list[Path]:
-    """No optimizer states, checkpoints or merged weights; from the folder above, only a trainer's records."""
+    """Returns the files that loading an adapter needs.
+
+    Optimizer states, checkpoints and merged weights stay. From the folder above, only a trainer's records go.
+    """
     if path.suffix == ".pth":
         return [path]
     folder = Path(os.path.abspath(find.folder_of(path)))
@@ -99,5 +114,6 @@ def _adapter_files(path: Path) -> list[Path]:
 
 
 def _small_files(folder: Path) -> list[Path]:
+    """Returns a folder's configs, tokenizer files and templates."""
     files = [*children(folder), *children(folder / "additional_chat_templates")]
     return [file for file in files if file.suffix in SMALL_FILES and file.is_file()]

@@ -19,27 +19,35 @@ from llmctl.engine.base import EngineInfo
 from llmctl.engine.stream import POLL_SECONDS
 from llmctl.remote import codec
 from llmctl.remote.cluster.artifacts import Artifacts
-from llmctl.remote.cluster.session import Session, cause
-from llmctl.remote.cluster.workers import Coordinator, Replica, unlike
+from llmctl.remote.cluster.session import RaySession, last_line
+from llmctl.remote.cluster.workers import Coordinator, Replica, mismatch_error
 from llmctl.settings import Settings
 
 _NO_ACCESS_LOG = {"enable_access_log": False, "log_level": "WARNING"}
+_NEWS_SECONDS = 60  # How long the coordinator may take to hand over its news.
 
 
 class Deployment:
-    def __init__(self, session: Session, name: str, count: int, reporter: Reporter) -> None:
-        self._session, self._name, self._count, self._reporter = session, name, count, reporter
-        self._needs: dict[str, int] = {}
+    """A Ray Serve application of `count` replicas, with its coordinator."""
+
+    def __init__(self, session: RaySession, name: str, count: int, reporter: Reporter) -> None:
+        self._session = session
+        self._name = name
+        self._count = count
+        self._reporter = reporter
+        self._needs: dict[str, int] = {}  # What each replica takes, by Ray's name for the resource.
         self._coordinator: Any = None  # The actor lives for as long as this handle.
 
     def start(self, artifacts: Artifacts) -> tuple[Any, EngineInfo]:
-        """The handle that routes to the replicas, and what each has loaded."""
+        """Starts the replicas. Returns the handle that routes to them, and what each has loaded."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self._needs = needs = replica_needs(artifacts.settings, self._count, nodes)
-        if room(nodes, needs) < self._count:
-            if self._session.folder:
-                raise self._no_room()
-            self._reporter.warn(f"{self._no_room().message} Waiting {limits.RAY_PLACE_SECONDS} s for it to grow.")
+        needs = replica_needs(artifacts.settings, self._count, nodes)
+        self._needs = needs
+        if replicas_that_fit(nodes, needs) < self._count:
+            if self._session.folder:  # A local cluster cannot grow.
+                raise self._no_room_error()
+            shortage = self._no_room_error().message
+            self._reporter.warn(f"{shortage} Waiting {limits.RAY_PLACE_SECONDS} s for it to grow.")
         if "GPU" not in needs:
             device = "cpu" if artifacts.settings.device == "auto" else artifacts.settings.device
             artifacts.settings = replace(artifacts.settings, threads=needs["CPU"], device=device)
@@ -48,20 +56,21 @@ class Deployment:
             ray.remote(Coordinator).options(name=self._name, num_cpus=0, scheduling_strategy=here).remote(artifacts)
         )
         running: futures.Future[Any] = futures.Future()
-        threading.Thread(target=self._run, args=(running,), daemon=True).start()
+        threading.Thread(target=self._run_application, args=(running,), daemon=True).start()
         try:
             with self._reporter.task(f"Starting {counted(self._count, 'replica')}", self._count) as advance:
-                info = self._follow(running, advance)
+                info = self._wait_for_replicas(running, advance)
             return running.result(), info
         except (ray.exceptions.RayError, RuntimeError) as error:
             fix = f"Every node needs llmctl {__version__}, and memory for the model."
-            raise EngineGone(f"Ray could not start the replicas: {cause(error)}", fix) from error
+            raise EngineGone(f"Ray could not start the replicas: {last_line(error)}", fix) from error
 
     def stop(self) -> None:
         if self._coordinator:
             serve.delete(self._name, _blocking=False)
 
-    def _run(self, running: futures.Future[Any]) -> None:
+    def _run_application(self, running: futures.Future[Any]) -> None:
+        """Has Serve run the application, which blocks until it is up, and puts its handle or its error in `running`."""
         deployment = serve.deployment(
             Replica,
             num_replicas=self._count,
@@ -78,48 +87,58 @@ class Deployment:
         except Exception as error:
             running.set_exception(error)
 
-    def _follow(self, running: futures.Future[Any], advance: Any) -> EngineInfo:
-        """Placement has a time limit. A load has none, since it may download the base."""
+    def _wait_for_replicas(self, running: futures.Future[Any], advance: Any) -> EngineInfo:
+        """Follows the replicas' news until all have loaded the same thing, and returns what that is.
+
+        Placement has a time limit. A load has none, since it may download the base.
+        """
         news: list[tuple[str, Any]] = []
-        deadline, is_over = time.monotonic() + limits.RAY_PLACE_SECONDS, False
+        deadline = time.monotonic() + limits.RAY_PLACE_SECONDS
+        is_over = False
         while not is_over:
             is_over = bool(futures.wait([running], POLL_SECONDS / 2).done)
-            for kind, content in map(codec.decode, ray.get(self._coordinator.news.remote(len(news)), timeout=60)):
+            fresh = ray.get(self._coordinator.news_from.remote(len(news)), timeout=_NEWS_SECONDS)
+            for kind, content in map(codec.decode, fresh):
                 if kind == "failed":
                     raise LlmctlError(f"On a Ray worker: {content.message}", _worker_fix(content), code=content.code)
                 if kind == "warning" and (kind, content) not in news:
                     self._reporter.warn(content)
-                advance(kind == "loaded")
+                if kind == "loaded":
+                    advance(1)
                 news.append((kind, content))
-            if sum(kind == "placed" for kind, _ in news) < self._count and time.monotonic() > deadline:
-                raise self._no_room()
+            placed_count = sum(kind == "placed" for kind, _ in news)
+            if placed_count < self._count and time.monotonic() > deadline:
+                raise self._no_room_error()
         running.result()
         first, *others = (content for kind, content in news if kind == "loaded")
-        if odd := next((info for info in others if info.fingerprint != first.fingerprint), None):
-            raise unlike(odd)
+        for info in others:
+            if info.fingerprint != first.fingerprint:
+                raise mismatch_error(info)
         return first
 
-    def _no_room(self) -> EngineGone:
+    def _no_room_error(self) -> EngineGone:
         free, total = ray.available_resources(), ray.cluster_resources()
-        each = " and ".join(f"{count} {name}" for name, count in self._needs.items())
+        needs = " and ".join(f"{count} {name}" for name, count in self._needs.items())
         has = " and ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in self._needs)
-        message = f"--replicas {self._count} needs {each} for each, and the cluster has {has}."
+        message = f"--replicas {self._count} needs {needs} for each, and the cluster has {has}."
         return EngineGone(message, "Ask for fewer --replicas or --threads, or add nodes.", code="no_resources")
 
 
 def replica_needs(settings: Settings, count: int, nodes: list[dict[str, float]]) -> dict[str, int]:
-    """A GPU each where there are any; else as many cores each as lets all fit."""
+    """Returns what each replica takes: a GPU where there are any, and otherwise as many cores as lets all fit."""
     if settings.device == "cuda" or (settings.device == "auto" and any(node.get("GPU") for node in nodes)):
         return {"GPU": 1, "CPU": settings.threads or 1}
-    sizes = range(int(max(node.get("CPU", 0) for node in nodes)), 0, -1)
-    return {"CPU": settings.threads or next((size for size in sizes if room(nodes, {"CPU": size}) >= count), 1)}
+    most_cores = int(max(node.get("CPU", 0) for node in nodes))
+    fitting = (cores for cores in range(most_cores, 0, -1) if replicas_that_fit(nodes, {"CPU": cores}) >= count)
+    return {"CPU": settings.threads or next(fitting, 1)}
 
 
-def room(nodes: list[dict[str, float]], needs: dict[str, int]) -> int:
+def replicas_that_fit(nodes: list[dict[str, float]], needs: dict[str, int]) -> int:
     return sum(int(min(node.get(name, 0) // count for name, count in needs.items())) for node in nodes)
 
 
 def _worker_fix(error: LlmctlError) -> str | None:
+    """Returns the fix for a worker's error. A missing base has another fix on a cluster than on one machine."""
     if error.code in ("model_not_found", "base_not_found"):
         return "A base that is a folder must be at the same path on every node. A Hub id is downloaded by each."
     return error.fix

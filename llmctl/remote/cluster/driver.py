@@ -1,4 +1,4 @@
-"""Ray's driver runs in a child: it logs, takes signals, and ends its process without a word if the cluster goes."""
+"""Starts Ray's driver in a child process: it logs, takes signals, and ends without a word if the cluster goes."""
 
 import sys
 
@@ -14,17 +14,20 @@ COMMAND = [sys.executable, "-P", "-m", "llmctl"]
 
 
 def open_ray(settings: LoadSettings, reporter: Reporter, serving: bool) -> Engine:
+    """Starts the driver's process, and returns the engine that it opens on the cluster."""
     return open_piped(Connection(_Driver(), reporter), "open_ray", settings, serving, serving=serving)
 
 
 class _Driver(Peer):
+    """This machine's own `llmctl --stdio`, in which a RayEngine runs."""
+
     exit_seconds = 20
 
     def __init__(self) -> None:
         super().__init__([*COMMAND, "--stdio"])
 
-    def not_started(self, version: str | None) -> EngineGone:
-        return EngineGone(f"The process that drives Ray did not start.{self.last_words()}")
+    def start_error(self, version: str | None) -> EngineGone:
+        return EngineGone(f"The process that drives Ray did not start.{self.stderr_tail()}")
 
-    def lost(self, silent: bool) -> EngineGone:
-        return EngineGone(f"The connection to the Ray cluster was lost.{self.last_words(1)}", "Check its head node.")
+    def lost_error(self, silent: bool) -> EngineGone:
+        return EngineGone(f"The connection to the Ray cluster was lost.{self.stderr_tail(1)}", "Check its head node.")

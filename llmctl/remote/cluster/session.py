@@ -21,10 +21,11 @@ from llmctl.core.errors import EngineGone, UsageError
 from llmctl.system import hardware
 
 T = TypeVar("T")
-LOCAL = "local"
+LOCAL = "local"  # The address that starts a cluster on this machine.
+_HIGHEST_PORT = 65535
 
-_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
-_LOOPBACK = {
+_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
+_LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system: take the loopback address, and look for no other.
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
@@ -32,11 +33,11 @@ _LOOPBACK = {
 }
 
 
-class Session:
+class RaySession:
     """Runs Ray's calls on one thread, which never ends: a local cluster dies with the thread that started it."""
 
     def __init__(self, address: str, cpus: int, at_exit: ExitStack) -> None:
-        """A local cluster gets at least `cpus`, if the machine has them."""
+        """Joins the cluster at `address`, or starts a local one with at least `cpus`, if the machine has them."""
         self.address = address
         self.folder: str | None = None  # A local cluster's logs and sockets.
         if address == LOCAL:
@@ -51,21 +52,24 @@ class Session:
         except Exception as error:
             verb = "start a local Ray cluster" if address == LOCAL else f"join the Ray cluster at {address}"
             fix = None if address == LOCAL else "Run llmctl on one of its nodes, with the same Ray and Python."
-            raise EngineGone(f"Could not {verb}: {cause(error)}", fix) from error
+            raise EngineGone(f"Could not {verb}: {last_line(error)}", fix) from error
 
     def start(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
+        """Starts a coroutine on the session's thread, without waiting for it."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def run(self, work: Coroutine[Any, Any, T], patience: float) -> T:
-        if not futures.wait([future := self.start(work)], patience).done:
+    def run(self, work: Coroutine[Any, Any, T], seconds: float) -> T:
+        """Runs a coroutine on the session's thread. Returns its result, or raises TimeoutError after `seconds`."""
+        future = self.start(work)
+        if not futures.wait([future], seconds).done:
             future.cancel()
-            raise TimeoutError(f"no answer in {patience:g} s.")
+            raise TimeoutError(f"no answer in {seconds:g} s.")
         return future.result()
 
     async def _connect(self, cpus: int) -> None:
-        os.environ.update(_ALWAYS)
+        os.environ.update(_ENVIRONMENT)
         if self.folder:
-            os.environ.update(_LOOPBACK)
+            os.environ.update(_LOCAL_ENVIRONMENT)
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         import ray
 
@@ -86,24 +90,24 @@ class Session:
 
 
 def _end_cluster(folder: str) -> None:
-    """Its processes are this one's descendants, and there are no others."""
+    """Kills a local cluster and removes its folder. Its processes are this one's only descendants."""
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             process.kill()
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def cause(error: BaseException) -> str:
-    """Ray's errors hold whole tracebacks, with the cause at the end."""
+def last_line(error: BaseException) -> str:
+    """Returns the cause of one of Ray's errors, which is the last line of the traceback that it holds."""
     return f"{(str(error).strip() or type(error).__name__).splitlines()[-1]:.300}"
 
 
 def _check_address(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Raises if the address is malformed or nothing listens there. Ray itself would try for many minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
-    if "/" in host or not host or not port.isdecimal() or int(port) >= 1 << 16:
+    if "/" in host or not host or not port.isdecimal() or int(port) > _HIGHEST_PORT:
         fix = "Give local, auto, or the head node's HOST:PORT. ray:// addresses cannot stream."
         raise UsageError(f"--ray cannot be {address!r}.", fix)
     try:

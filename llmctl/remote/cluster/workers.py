@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -28,7 +29,10 @@ _WATCH_SECONDS = 2
 
 
 class Coordinator:
-    """Holds the artifacts for replicas, restarted ones too, and their news for the command, and dies with it."""
+    """The actor between the command and its replicas, which dies with the command.
+
+    It holds the artifacts for the replicas, restarted ones too, and their news for the command.
+    """
 
     def __init__(self, artifacts: Artifacts) -> None:
         self._artifacts = artifacts
@@ -37,15 +41,18 @@ class Coordinator:
     def artifacts(self) -> Artifacts:
         return self._artifacts
 
-    def tell(self, news: bytes) -> None:
-        self._news.append(news)
+    def add_news(self, item: bytes) -> None:
+        self._news.append(item)
 
-    def news(self, start: int) -> list[bytes]:
+    def news_from(self, start: int) -> list[bytes]:
         return self._news[start:]
 
 
 class Replica(Reporter):
-    """Everything that it returns is in the codec's form: pickling would drop an error's code."""
+    """One engine on a worker. It returns everything in the codec's form, since pickling would drop an error's code.
+
+    It is also its engine's Reporter, and passes the warnings on as news.
+    """
 
     def __init__(self, app: str, version: str, local_folder: str | None) -> None:
         self._coordinator = ray.get_actor(app, namespace="llmctl")
@@ -54,13 +61,13 @@ class Replica(Reporter):
             _listen_on_loopback()
         if not local_folder:
             threading.Thread(target=self._leave_with_coordinator, args=(app,), daemon=True).start()
-        self._tell("placed", os.getpid())
+        self._post_news("placed", os.getpid())
         try:
             self._engine = self._load(version)
         except LlmctlError as error:
-            self._tell("failed", error)
+            self._post_news("failed", error)
             raise
-        self._tell("loaded", self._engine.info)
+        self._post_news("loaded", self._engine.info)
 
     def _load(self, version: str) -> Engine:
         if version != __version__:
@@ -68,45 +75,54 @@ class Replica(Reporter):
         artifacts = ray.get(self._coordinator.artifacts.remote())
         return loader.load(make_plan(artifacts.unpack(Path(self._folder.name)), self), self)
 
-    async def answer(self, line: bytes, fingerprint: str, whole: bool) -> AsyncIterator[bytes]:
-        """The model and prompt, then lists of events."""
+    async def answer(self, encoded_request: bytes, fingerprint: str, whole: bool) -> AsyncIterator[bytes]:
+        """Yields a request's model and prompt, or its refusal, and then lists of its events.
+
+        With `whole`, the events are held until the answer has ended.
+        """
         try:
-            stream = await asyncio.to_thread(self._submit, codec.decode(line), fingerprint)
+            stream = await asyncio.to_thread(self._submit, codec.decode(encoded_request), fingerprint)
         except LlmctlError as error:
             yield codec.encode(error)
             return
         with stream:
             yield codec.encode((stream.model, stream.prompt))
             if whole:  # Waking for each token would take the GIL from the engine.
-                ended, loop = asyncio.Event(), asyncio.get_running_loop()
+                ended = asyncio.Event()
+                loop = asyncio.get_running_loop()
                 stream.when_done(lambda _: loop.call_soon_threadsafe(ended.set))  # type: ignore[arg-type]
                 await ended.wait()
-            async for events in _in_lots(stream):
+            async for events in _event_batches(stream):
                 yield codec.encode(events)
 
     async def call(self, name: str, args: bytes) -> bytes:
+        """Calls a method of the engine by name, and returns its result or its error."""
         try:
             return codec.encode(await asyncio.to_thread(getattr(self._engine, name), *codec.decode(args)))
         except LlmctlError as error:
             return codec.encode(error)
 
     def warn(self, text: str) -> None:
-        self._tell("warning", text)
+        self._post_news("warning", text)
 
     def _submit(self, request: Request, fingerprint: str) -> Stream:
         if self._engine.info.fingerprint != fingerprint:
-            raise unlike(self._engine.info)
+            raise mismatch_error(self._engine.info)
         return self._engine.submit(request)
 
-    def _tell(self, kind: str, content: Any) -> None:
-        ray.get(self._coordinator.tell.remote(codec.encode((kind, content))))
+    def _post_news(self, kind: str, content: Any) -> None:
+        """Tells the command of a step: "placed", "warning", "failed" or "loaded"."""
+        ray.get(self._coordinator.add_news.remote(codec.encode((kind, content))))
 
     def _leave_with_coordinator(self, app: str) -> None:
-        """Serve's applications outlive their command, and a killed one cannot give its GPUs back."""
+        """Waits for the coordinator to die, and then deletes the application.
+
+        Serve's applications outlive their command, and a command that was killed cannot give its GPUs back.
+        """
         with suppress(ray.exceptions.ActorDiedError):
             while True:
                 with suppress(ray.exceptions.ActorUnavailableError):
-                    ray.get(self._coordinator.news.remote(1 << 30))
+                    ray.get(self._coordinator.news_from.remote(sys.maxsize))  # Only to see that it lives.
                 time.sleep(_WATCH_SECONDS)
         serve.delete(app, _blocking=False)
 
@@ -114,13 +130,14 @@ class Replica(Reporter):
         self._folder.cleanup()
 
 
-def unlike(info: EngineInfo) -> EngineGone:
+def mismatch_error(info: EngineInfo) -> EngineGone:
+    """Returns the error for a replica that has loaded something other than the rest have."""
     message = f"The replicas differ: one loaded {info.base_path} with --quant {info.quant} on {info.device}."
     return EngineGone(message, "Give every node the same base, and set --quant and --dtype.")
 
 
-async def _in_lots(stream: Stream) -> AsyncIterator[list[Any]]:
-    """All that has come since the last lot, since Ray's cost is for each message."""
+async def _event_batches(stream: Stream) -> AsyncIterator[list[Any]]:
+    """Yields all the events that have come since the last batch, since Ray's cost is for each message."""
     held: list[Any] = []
     arrived = asyncio.Event()
 
@@ -137,13 +154,17 @@ async def _in_lots(stream: Stream) -> AsyncIterator[list[Any]]:
     while held or not collecting.done():
         await arrived.wait()
         arrived.clear()
-        if lot := held[:]:
+        if held:
+            batch = held.copy()
             held.clear()
-            yield lot
+            yield batch
 
 
 def _listen_on_loopback() -> None:
-    """Once this replica is built, Serve opens a gRPC port on every address, and has no setting against that."""
+    """Keeps to loopback the gRPC port that Serve opens once this replica is built.
+
+    Serve would open it on every address, and has no setting against that.
+    """
     from ray.serve._private import replica
 
     add_port = replica.add_port_to_grpc_server
