@@ -5,6 +5,7 @@ import typer
 from llmctl.core.errors import LlmctlError, UsageError
 
 USAGE_EXIT_CODE = 2
+INTERRUPTED_EXIT_CODE = 130  # After Ctrl-C.
 
 
 def explain(error: Exception) -> LlmctlError:

@@ -14,11 +14,9 @@ from typer.core import TyperGroup
 
 from llmctl import __version__
 from llmctl.cli.console import err, show_error, use_utf8
-from llmctl.cli.failures import USAGE_EXIT_CODE, explain
+from llmctl.cli.failures import INTERRUPTED_EXIT_CODE, USAGE_EXIT_CODE, explain
 from llmctl.cli.subcommands import COMMANDS, DEBUG_HELP, load_command, new_app
 from llmctl.core.errors import UsageError
-
-_INTERRUPTED_EXIT_CODE = 130
 
 
 class _RootCommand(TyperGroup):
@@ -107,7 +105,7 @@ def run(args: Sequence[str]) -> int:
     except typer.Exit as stop:
         return stop.exit_code
     except (KeyboardInterrupt, typer.Abort):
-        return _INTERRUPTED_EXIT_CODE
+        return INTERRUPTED_EXIT_CODE
     except Exception as error:
         return _show_failure(error, debug=_wants_debug(args))
     return 0

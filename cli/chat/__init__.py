@@ -8,7 +8,6 @@ import typer
 
 from llmctl.cli.options import with_settings
 from llmctl.settings import SSH, URL
-from llmctl.settings import Settings as Settings
 from llmctl.settings.intent import LoadSettings
 
 
@@ -28,7 +27,8 @@ def chat(
       llmctl chat -a first=out/run1 -a second=out/run2 --temperature 0
       llmctl chat < questions.txt
     """
-    if sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty()) and os.environ.get("TERM") != "dumb":
+    has_screen = (sys.stdout.isatty() or sys.stderr.isatty()) and os.environ.get("TERM") != "dumb"
+    if sys.stdin.isatty() and has_screen:
         from llmctl.cli.chat import terminal
 
         raise typer.Exit(terminal.converse(settings, saves_history=not no_history))

@@ -10,10 +10,14 @@ from llmctl.core.wording import counted
 from llmctl.engine.stream import Stream
 
 
-class Answer:
-    """Reads a stream on a thread of its own, so that the display can follow several, and the keyboard too."""
+class LiveAnswer:
+    """An answer that grows as its stream arrives.
+
+    A thread of its own reads the stream, so that the display can follow several answers, and the keyboard too.
+    """
 
     def __init__(self, model: str, source: Stream | LlmctlError) -> None:
+        """Starts to read. `source` is the request's stream, or the error with which the request was refused."""
         self.model = model
         self.text = ""
         self.reasoning = ""
@@ -30,13 +34,14 @@ class Answer:
             self.done.set()
 
     def _read(self, stream: Stream) -> None:
-        first = None
+        first_event_time = None
         try:
             for event in stream:
                 if self.stopped:
                     break
-                first = first or time.monotonic()
-                self._seconds = time.monotonic() - first
+                if first_event_time is None:
+                    first_event_time = time.monotonic()
+                self._seconds = time.monotonic() - first_event_time
                 match event:
                     case Text():
                         self.text += event.text
@@ -52,7 +57,7 @@ class Answer:
             self.done.set()
 
     def stop(self) -> None:
-        """End it where it stands, without waiting for the engine's step to finish."""
+        """Ends the answer where it stands, without waiting for the engine's step to finish."""
         if self.stream and not self.done.is_set():
             self.stopped = True
             self.stream.cancel()
@@ -67,15 +72,17 @@ class Answer:
         return self.finish is None or self.finish.reason in ("length", "cancelled")
 
     def message(self) -> Message:
+        """Returns the answer as an assistant's message, for the chat's history."""
         extras = {"reasoning_content": self.reasoning, "tool_calls": [call.to_json() for call in self.calls]}
         return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
     def summary(self, context: int | None = None) -> str:
-        """As in "52 tokens · 41.0 tokens/s · context 118/8,192"."""
+        """Returns the line under an answer, as in "52 tokens · 41.0 tokens/s · context 118/8,192"."""
         if self.finish is None:
             return "stopped"
         usage = self.finish.usage
-        count, seconds = usage.completion_tokens, self.finish.timing.decode or self._seconds
+        count = usage.completion_tokens
+        seconds = self.finish.timing.decode or self._seconds  # Other servers do not give their timing.
         used = usage.prompt_tokens + count
         parts = [counted(count, "token")]
         if count > 1 and seconds:
@@ -85,7 +92,8 @@ class Answer:
         if context:
             parts.append(f"context {used:,}/{context:,}")
         if self.finish.reason == "length":
-            parts.append("cut off: the context is full" if context and used >= context else "cut off at max_tokens")
+            is_context_full = context and used >= context
+            parts.append("cut off: the context is full" if is_context_full else "cut off at max_tokens")
         if self.finish.warning:
             parts.append(self.finish.warning)
         return " · ".join(parts)

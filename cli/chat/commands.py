@@ -1,4 +1,4 @@
-"""The slash commands. Each is a function of the session and the rest of its line."""
+"""The chat's slash commands. Each is a function of the session and of the rest of its line."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import random
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -36,21 +37,24 @@ _KEYS = {
     "Ctrl-C": "Stop the answer, or clear the line",
     "//": "Start a message with a slash",
 }
+_UNDONE_CHARS_SHOWN = 50
+_ENDING_CHARS_SHOWN = 12
 
 
 class Leave(Exception):
-    """The user is done."""
+    """Raised by /exit, to end the chat."""
 
 
 def handle(session: Session, line: str) -> bool:
-    """Act on a message or a command. Returns False, having said why, if it failed."""
+    """Acts on a message or a command. Returns False, having said why, if it failed."""
+    stripped = line.strip()
     try:
-        if match := _COMMAND.fullmatch(line.strip()):
+        if match := _COMMAND.fullmatch(stripped):
             _run(session, match[1].lower(), match[2] or "")
-        elif names_image(_unquoted(line.strip())) and os.path.isfile(_dragged(line.strip())) and _sees(session):
-            _image(session, line.strip())
+        elif _is_image_file(stripped) and _reads_images(session):
+            _image(session, stripped)
         else:
-            session.ask(re.sub(r"^/(?=/[A-Za-z?])", "", line))
+            session.ask(re.sub(r"^/(?=/[A-Za-z?])", "", line))  # "//help" sends "/help".
     except LlmctlError as error:
         show_error(error)
         return False
@@ -69,29 +73,33 @@ def _run(session: Session, name: str, argument: str) -> None:
 
 
 def _unquoted(text: str) -> str:
-    """Dragging a file into a terminal puts quotes round it."""
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+    """Returns the text without the quotes around it, such as a terminal adds to a file that is dragged in."""
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1] if is_quoted else text
 
 
-def _dragged(text: str) -> Path:
-    """Some terminals put backslashes before its spaces instead."""
+def _dragged_path(text: str) -> Path:
+    """Returns the path of a file that was dragged in. A terminal quotes it, or puts backslashes before its spaces."""
     written = _unquoted(text)
-    return as_path(written if os.name == "nt" or os.path.exists(written) else re.sub(r"\\(\W)", r"\1", written))
+    if os.name == "nt" or os.path.exists(written):
+        return as_path(written)
+    return as_path(re.sub(r"\\(\W)", r"\1", written))
 
 
-def _sees(session: Session) -> bool:
+def _is_image_file(text: str) -> bool:
+    return names_image(_unquoted(text)) and os.path.isfile(_dragged_path(text))
+
+
+def _reads_images(session: Session) -> bool:
     return bool(session.engine.info.model(session.model).images)
 
 
 def _adapter(session: Session, argument: str) -> None:
+    """Lists the adapters, or switches to one, loading it first if it is new."""
     info = session.engine.info
     paths = {adapter.name: adapter.path for adapter in info.adapters}
     if not argument:
-        current = session.model_name if session.model_name in paths else BASE
-        for name, path in (paths | {BASE: info.base_name}).items():
-            out.print(f"{'*' if name == current else ' '} {name}  {path}", soft_wrap=True)
-            if setup := session.setup(name):
-                note(f"    {setup.summary()}")
+        _list_adapters(session, paths)
         return
     wanted = _unquoted(argument)
     if wanted in paths:
@@ -105,53 +113,77 @@ def _adapter(session: Session, argument: str) -> None:
         note(f"It runs with: {setup.summary()}.")
 
 
+def _list_adapters(session: Session, paths: dict[str, str]) -> None:
+    """Prints each adapter and the base with what it runs with. A star marks the one that answers."""
+    current = session.model_name if session.model_name in paths else BASE
+    for name, path in (paths | {BASE: session.engine.info.base_name}).items():
+        out.print(f"{'*' if name == current else ' '} {name}  {path}", soft_wrap=True)
+        if setup := session.setup(name):
+            note(f"    {setup.summary()}")
+
+
 def _load_adapter(session: Session, wanted: str, loaded: dict[str, str]) -> str:
-    """Two runs both have a checkpoint-100, so only the same folder, or a NAME= of the user's, replaces an adapter."""
+    """Loads the adapter that `wanted`, a [NAME=]PATH, gives, and returns its name. `loaded` has paths by name."""
     from llmctl.planning.selection import name_adapters
 
-    [new] = name_adapters((wanted,))
-    name, path = new.name, new.source
-    if path == wanted:
-        same = [known for known, other in loaded.items() if as_path(other).resolve() == as_path(path).resolve()]
-        numbered = [name, *(f"{name}-{number + 2}" for number in range(len(loaded)))]
-        name = same[0] if same else next(free for free in numbered if free not in loaded)
+    [adapter] = name_adapters((wanted,))
+    is_named_by_user = adapter.source != wanted
+    name = adapter.name if is_named_by_user else _name_for(adapter.source, adapter.name, loaded)
     try:
-        session.engine.load_adapter(name, path)
+        session.engine.load_adapter(name, adapter.source)
     except LlmctlError as error:
-        if error.code == "adapter_not_found" and loaded and not re.search(r"[/\\]", wanted):
+        is_bare_word = not re.search(r"[/\\]", wanted)
+        if error.code == "adapter_not_found" and loaded and is_bare_word:
             raise LlmctlError(f"No adapter or folder is named {wanted}.", f"Loaded: {', '.join(loaded)}.") from error
         raise
     return name
 
 
+def _name_for(path: str, natural_name: str, loaded: dict[str, str]) -> str:
+    """Returns the name that this folder is loaded under already, or else a free one, such as "last" or "last-2".
+
+    Two runs may both have a checkpoint-100, and the second must not replace the first.
+    """
+    for name, loaded_path in loaded.items():
+        if as_path(loaded_path).resolve() == as_path(path).resolve():
+            return name
+    candidates = [natural_name, *(f"{natural_name}-{number}" for number in range(2, len(loaded) + 2))]
+    return next(name for name in candidates if name not in loaded)
+
+
 def _compare(session: Session, argument: str) -> None:
+    """Has the base and every adapter answer a new message, or else the last one. The chat stays as it is."""
     names = [BASE, *(adapter.name for adapter in session.engine.info.adapters)]
     if len(names) == 1:
         raise LlmctlError("There is no adapter to compare with the base.", "Load one with /adapter PATH.")
-    turns = session.fitted(session.followed_by(argument) if argument else session.chat.before_last_answer())
-    seed = session.effective_sampling().seed  # One for all, so that chance does not pass for a difference.
+    turns = session.turns_that_fit(session.followed_by(argument) if argument else session.chat.before_last_answer())
+    seed = session.effective_sampling().seed  # All share a seed, so that chance does not pass for a difference.
     sampling = replace(session.sampling, seed=random.getrandbits(31) if seed is None else seed)
     system = _system_for_base(session)
-    while True:
+    while True:  # If the prompt is too long for any of them, all try again without the oldest turn.
         request = replace(session.request(turns), sampling=sampling)
         requests = {name: replace(request, model=name) for name in names}
         if system is not None:
             requests[BASE] = with_system(requests[BASE], system)
-        answers = [session.submit(each) for each in requests.values()]
+        answers = [session.submit(requests[name]) for name in names]
         if len(turns) == 1 or not any(map(is_overflow, answers)):
             break
         for answer in answers:
             answer.stop()
         turns = turns[1:]
-    if answers[0].error and all(answer.error for answer in answers):
-        raise answers[0].error
+    errors = [answer.error for answer in answers if answer.error]
+    if len(errors) == len(answers):
+        raise errors[0]
     session.view.compare(answers)
     if len(turns) > 1:
         note("Each saw the earlier answers, and may copy their style. /clear first for a fresh comparison.")
 
 
 def _system_for_base(session: Session) -> str | None:
-    """Returns the system prompt that an adapter gets by itself. Without it, its effect would pass for the adapter's."""
+    """Returns the system prompt that the adapter gets by itself, if the base would not get the same.
+
+    A comparison gives it to the base too, or its effect would pass for the adapter's.
+    """
     info = session.engine.info
     if session.chat.system is not None or session.settings.strip_system:
         return None
@@ -171,14 +203,14 @@ def _image(session: Session, argument: str) -> None:
         session.images = []
         note("The next message has no image.")
         return
-    path = _dragged(argument)
+    path = _dragged_path(argument)
     if " " in argument and not os.path.exists(path):
         raise LlmctlError(f"There is no file {path}.", "/image takes one file. The message goes on the next line.")
     image = Image.from_file(path.absolute())
-    if not (session.settings.url or _sees(session)):  # Other servers do not say.
+    if not (session.settings.url or _reads_images(session)):  # A server need not say whether it reads images.
         raise reads_no_images()
     session.images.append(image)
-    note(f"The next message has {', '.join(each.path.name for each in session.images if each.path)}.")
+    note(f"The next message has {', '.join(image.path.name for image in session.images if image.path)}.")
 
 
 def _system(session: Session, argument: str) -> None:
@@ -197,36 +229,44 @@ def _system(session: Session, argument: str) -> None:
 
 
 def _set(session: Session, argument: str) -> None:
-    name, value = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""][:2]
+    """Changes a sampling setting, given NAME VALUE or NAME=VALUE. Without a value, it shows one or all of them."""
+    name, *rest = re.split(r"\s*=\s*|\s+", argument, maxsplit=1)
     name = name.lstrip("-").replace("-", "_").lower()
+    text = rest[0] if rest else ""
     if argument and name not in SETTINGS:
         raise LlmctlError(f"There is no setting {name!r}.", f"The settings are {', '.join(SETTINGS)}.")
-    if value:
-        changes: dict[str, Any] = {name: None if value == "default" else _value(name, value)}
+    if text:
+        changes: dict[str, Any] = {name: _parse_setting(name, text)}
         session.sampling = replace(session.sampling, **changes)
+        note(_setting_line(session.effective_sampling(), name))
+        return
     for shown in [name] if name else SETTINGS:
-        line = f"{shown} = {_setting(session.effective_sampling(), shown)}"
-        note(line) if value else out.print(line, soft_wrap=True)
+        out.print(_setting_line(session.effective_sampling(), shown), soft_wrap=True)
 
 
-def _value(name: str, text: str) -> Any:
-    """Sampling refuses what is left as text."""
-    for parse in (json.loads,) if name == "stop" else (int, float):
-        try:
-            value = parse(text)
-        except ValueError:
-            continue
-        if name != "stop" or isinstance(value, str | list):
-            return value
+def _parse_setting(name: str, text: str) -> Any:
+    """Returns the value that was typed. What is not a number stays text, for Sampling to refuse."""
+    if text == "default":
+        return None
+    if name == "stop":  # A JSON string or list, or else the text as it stands.
+        with suppress(ValueError):
+            value = json.loads(text)
+            if isinstance(value, str | list):
+                return value
+        return text
+    for parse in (int, float):
+        with suppress(ValueError):
+            return parse(text)
     return text
 
 
-def _setting(sampling: Sampling, name: str) -> str:
+def _setting_line(sampling: Sampling, name: str) -> str:
     value = getattr(sampling, name)
-    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return f"{name} = {'unset' if value is None else json.dumps(value, ensure_ascii=False)}"
 
 
 def _think(session: Session, argument: str) -> None:
+    """Sets thinking to on, off or auto. With no argument, it switches between on and off."""
     is_on = session.settings.think if session.thinking is None else session.thinking
     choice = argument.lower() or ("off" if is_on else "on")
     if choice not in THINKING:
@@ -235,8 +275,8 @@ def _think(session: Session, argument: str) -> None:
     default = "the template" if session.settings.think is None else "--think or --no-think"
     note(f"Thinking is left to {default}." if choice == "auto" else f"Thinking is {choice}.")
     request = session.request([[{"role": "user", "content": "?"}]])
-    on, off = (session.render(replace(request, thinking=thinking)) for thinking in (True, False))
-    if choice != "auto" and on and on == off:
+    prompt_on, prompt_off = (session.render(replace(request, thinking=thinking)) for thinking in (True, False))
+    if choice != "auto" and prompt_on and prompt_on == prompt_off:
         note("This model's template has no switch for it, so the prompt stays the same.")
 
 
@@ -252,38 +292,45 @@ def _retry(session: Session, _: str) -> None:
     before = session.last
     answer = session.answer(session.chat.before_last_answer())
     sampling = session.effective_sampling()
-    repeats = sampling.temperature == 0 or sampling.seed is not None
-    if before and before.model == answer.model and before.message() == answer.message() and repeats:
+    is_repeatable = sampling.temperature == 0 or sampling.seed is not None
+    is_same = before and before.model == answer.model and before.message() == answer.message()
+    if is_same and is_repeatable:
         note("The same answer, since " + ("the temperature is 0." if sampling.temperature == 0 else "a seed is set."))
 
 
 def _undo(session: Session, _: str) -> None:
     if not session.chat.turns:
         raise LlmctlError("There is nothing to undo.")
-    text = " ".join(shown_text(session.chat.turns.pop()[0]["content"]).split())
-    session.chat.unseen = 0  # There may be room for them again.
+    message = session.chat.turns.pop()[0]
+    text = " ".join(shown_text(message["content"]).split())
+    session.chat.unseen = 0  # There may be room for the oldest turns again.
     session.last = None
-    note(f"Took back: {text[:50]}{'…' if len(text) > 50 else ''}")
+    ellipsis = "…" if len(text) > _UNDONE_CHARS_SHOWN else ""
+    note(f"Took back: {text[:_UNDONE_CHARS_SHOWN]}{ellipsis}")
 
 
 def _clear(session: Session, _: str) -> None:
-    session.chat, session.last, session.images = Conversation(system=session.chat.system), None, []
+    session.chat = Conversation(system=session.chat.system)
+    session.last = None
+    session.images = []
     note("Started a new chat." + (" The system prompt stays." if session.chat.system else ""))
 
 
 def _prompt(session: Session, argument: str) -> None:
-    chat = session.chat
-    turns = (
-        chat.before_last_answer() if chat.turns and not argument else session.followed_by(argument or "Your message")
-    )
-    prompt = session.render(session.request(session.fitted(turns)))
+    """Prints the exact prompt for a new message, or else for the last one."""
+    if session.chat.turns and not argument:
+        turns = session.chat.before_last_answer()
+    else:
+        turns = session.followed_by(argument or "Your message")
+    prompt = session.render(session.request(session.turns_that_fit(turns)))
     if prompt is None and not argument and session.last and session.last.stream:
-        prompt = session.last.stream.prompt
+        prompt = session.last.stream.prompt  # An engine that cannot render may have sent it with the answer.
     if prompt is None or not prompt.text:
         raise RequestError("This engine cannot show a rendered prompt.", code="unsupported")
-    print(safe(prompt.text), end="" if prompt.text.endswith("\n") else "\n", flush=True)
-    ending = "a newline" if prompt.text.endswith("\n") else repr(prompt.text[-12:])
-    note((f"{len(prompt.ids):,} tokens, ending" if prompt.ids else "Ending") + f" in {ending}")
+    ends_in_newline = prompt.text.endswith("\n")
+    print(safe(prompt.text), end="" if ends_in_newline else "\n", flush=True)
+    ending = "a newline" if ends_in_newline else repr(prompt.text[-_ENDING_CHARS_SHOWN:])
+    note(f"{len(prompt.ids):,} tokens, ending in {ending}" if prompt.ids else f"Ending in {ending}")
 
 
 def _save(session: Session, argument: str) -> None:
@@ -298,20 +345,25 @@ def _save(session: Session, argument: str) -> None:
 
 
 def _load(session: Session, argument: str) -> None:
+    """Goes on from a saved chat or a training row, given FILE or FILE ROW."""
     if not argument:
         raise LlmctlError("/load needs a file.", "Type /load FILE, or /load FILE ROW.")
-    numbered = None if os.path.exists(argument) else re.fullmatch(r"(.+?)\s+([0-9]{1,9})", argument)
-    path = Path(os.path.expanduser(_unquoted(numbered[1] if numbered else argument)))
+    with_row = None if os.path.exists(argument) else re.fullmatch(r"(.+?)\s+([0-9]{1,9})", argument)
+    file_name = with_row[1] if with_row else argument
+    row_number = int(with_row[2]) if with_row else None
+    path = Path(os.path.expanduser(_unquoted(file_name)))
     try:
-        chat = Conversation.load(path, int(numbered[2]) if numbered else None)
+        chat = Conversation.load(path, row_number)
     except (OSError, ValueError) as error:
         raise LlmctlError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
-    session.chat, session.last = chat, None
+    session.chat = chat
+    session.last = None
     for turn in chat.turns:
-        session.view.replay(shown_text(turn[0]["content"]), shown_text(turn[-1]["content"]) if len(turn) > 1 else "")
+        answer = shown_text(turn[-1]["content"]) if len(turn) > 1 else ""
+        session.view.replay(shown_text(turn[0]["content"]), answer)
     turns = counted(len(chat.turns), "turn")
     note(f"Loaded {turns}{' and a system prompt' if chat.system else ''} from {path}.")
-    if chat.answered() != chat.turns:
+    if chat.answered_turns() != chat.turns:
         note("/retry answers the last message.")
 
 
@@ -331,28 +383,30 @@ def _exit(session: Session, _: str) -> None:
 
 
 @dataclass(frozen=True)
-class Command:
+class SlashCommand:
+    """A chat command. `usage` describes what may follow its name, and is empty if nothing may."""
+
     run: Callable[[Session, str], None]
     usage: str
     help: str
 
 
 COMMANDS = {
-    "adapter": Command(
+    "adapter": SlashCommand(
         _adapter, "[NAME|PATH|off]", "List adapters with their precision and prompt; switch or load one"
     ),
-    "compare": Command(_compare, "[TEXT]", "The base and each adapter answer, side by side"),
-    "image": Command(_image, "FILE|off", "Send an image with the next message"),
-    "system": Command(_system, "[TEXT|off]", "Show, set or remove the system prompt"),
-    "set": Command(_set, "[NAME VALUE]", "Show or change sampling: /set temperature 0"),
-    "think": Command(_think, "[on|off|auto]", "Switch a reasoning model's thinking"),
-    "history": Command(_history, "[on|off]", "Off sends one message at a time, as a classifier expects"),
-    "retry": Command(_retry, "", "Answer the last message again"),
-    "undo": Command(_undo, "", "Take back the last message and its answer"),
-    "clear": Command(_clear, "", "Start a new chat"),
-    "prompt": Command(_prompt, "[TEXT]", "Show the exact prompt for the last message"),
-    "save": Command(_save, "[FILE]", "Add the chat to a JSONL file, as a training row"),
-    "load": Command(_load, "FILE [ROW]", "Go on from a saved chat or a training row"),
-    "help": Command(_help, "", "Show this list"),
-    "exit": Command(_exit, "", "Leave; so does Ctrl-D"),
+    "compare": SlashCommand(_compare, "[TEXT]", "The base and each adapter answer, side by side"),
+    "image": SlashCommand(_image, "FILE|off", "Send an image with the next message"),
+    "system": SlashCommand(_system, "[TEXT|off]", "Show, set or remove the system prompt"),
+    "set": SlashCommand(_set, "[NAME VALUE]", "Show or change sampling: /set temperature 0"),
+    "think": SlashCommand(_think, "[on|off|auto]", "Switch a reasoning model's thinking"),
+    "history": SlashCommand(_history, "[on|off]", "Off sends one message at a time, as a classifier expects"),
+    "retry": SlashCommand(_retry, "", "Answer the last message again"),
+    "undo": SlashCommand(_undo, "", "Take back the last message and its answer"),
+    "clear": SlashCommand(_clear, "", "Start a new chat"),
+    "prompt": SlashCommand(_prompt, "[TEXT]", "Show the exact prompt for the last message"),
+    "save": SlashCommand(_save, "[FILE]", "Add the chat to a JSONL file, as a training row"),
+    "load": SlashCommand(_load, "FILE [ROW]", "Go on from a saved chat or a training row"),
+    "help": SlashCommand(_help, "", "Show this list"),
+    "exit": SlashCommand(_exit, "", "Leave; so does Ctrl-D"),
 }

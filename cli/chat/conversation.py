@@ -1,4 +1,4 @@
-"""What has been said, and the JSON line that it is saved as."""
+"""What has been said in a chat, and the JSON line that it is saved as."""
 
 import io
 import json
@@ -29,37 +29,49 @@ _SHAPE = 'A chat is a JSON line such as {"messages": [{"role": "user", "content"
 
 @dataclass
 class Conversation:
+    """A chat's system prompt and turns. Only `save` and `load` touch a file."""
+
     system: str | None = None
     turns: list[Turn] = field(default_factory=list)
     tools: list[dict[str, Any]] | None = None  # From a loaded row.
     unseen: int = 0  # How many of the oldest turns no longer fit the context. They are still saved.
 
     def messages(self, turns: list[Turn]) -> list[Message]:
+        """Returns the system prompt and then the messages of `turns`, as a request takes them."""
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         return system + [message for turn in turns for message in turn]
 
-    def answered(self) -> list[Turn]:
-        """The turns, less a last message that got no answer: templates want the roles to alternate."""
-        return self.turns[:-1] if self.turns and self.turns[-1][-1]["role"] != "assistant" else self.turns
+    def answered_turns(self) -> list[Turn]:
+        """Returns the turns without a last message that got no answer, since templates want the roles to alternate."""
+        is_last_unanswered = self.turns and self.turns[-1][-1]["role"] != "assistant"
+        return self.turns[:-1] if is_last_unanswered else self.turns
 
     def followed_by(self, text: str, images: Sequence[Image] = ()) -> list[Turn]:
-        return [*self.answered(), with_images([{"role": "user", "content": text}], images)]
+        """Returns the answered turns and then a new message. The conversation does not change."""
+        return [*self.answered_turns(), with_images([{"role": "user", "content": text}], images)]
 
     def before_last_answer(self) -> list[Turn]:
+        """Returns the turns as they were when the last message was sent. The conversation does not change."""
         if not self.turns:
             raise LlmctlError("There is no message yet.", "Send one first.")
-        last = self.turns[-1]
-        return [*self.turns[:-1], last[:-1] if last[-1]["role"] == "assistant" and len(last) > 1 else last]
+        *earlier, last = self.turns
+        if len(last) > 1 and last[-1]["role"] == "assistant":
+            last = last[:-1]
+        return [*earlier, last]
 
     def save(self, path: Path) -> int:
-        """Add this chat to a file as its last row, and return that row's number."""
-        if not self.answered():
+        """Adds this chat to a file as its last row, and returns that row's number."""
+        if not self.answered_turns():
             raise LlmctlError("There is no answer to save yet.")
-        row = as_row(self.messages(self.answered()), path.parent) | ({"tools": self.tools} if self.tools else {})
+        row = as_row(self.messages(self.answered_turns()), path.parent)
+        if self.tools:
+            row["tools"] = self.tools
         _check_size(path)
         old = path.read_bytes() if path.is_file() else b""
-        count = _chats_in(path, old) if old.strip() else 0
-        line = ("\n" if old and not old.endswith(b"\n") else "") + json.dumps(row, ensure_ascii=False) + "\n"
+        count = _count_chats(path, old) if old.strip() else 0
+        line = json.dumps(row, ensure_ascii=False) + "\n"
+        if old and not old.endswith(b"\n"):
+            line = "\n" + line
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with path.open("ab") as file:
@@ -72,23 +84,24 @@ class Conversation:
 
     @classmethod
     def load(cls, path: Path, number: int | None = None) -> "Conversation":
-        """A row of a file, counted from 1; by default the last."""
+        """Reads a chat from a row of a file. Rows are counted from 1, and the default is the last."""
         _check_size(path)
         with InputFile.open(path, reporter=ConsoleReporter()) as file:
             rows = list(file.records())
         number = len(rows) if number is None else number
+        if not rows:
+            raise LlmctlError(f"{path} is empty.")
         if not 1 <= number <= len(rows):
-            raise LlmctlError(
-                f"{path} has {len(rows)} rows, so there is no row {number}." if rows else f"{path} is empty."
-            )
+            raise LlmctlError(f"{path} has {len(rows)} rows, so there is no row {number}.")
         row = rows[number - 1]
         try:
-            messages = _messages(row, path.parent)
+            messages = _read_row_messages(row, path.parent)
         except RequestError as error:
             if error.code == "invalid_image":
                 raise
             raise LlmctlError(f"Row {number} of {path} is not a chat. {row.fault or error}", _SHAPE) from None
-        chat = cls(tools=row.fields["tools"] if isinstance(row.fields.get("tools"), list) else None)
+        tools = row.fields.get("tools")
+        chat = cls(tools=tools if isinstance(tools, list) else None)
         for index, message in enumerate(messages):
             if index == 0 and message["role"] == "system":
                 chat.system = message["content"]
@@ -104,18 +117,18 @@ def _check_size(path: Path) -> None:
         raise LlmctlError(f"{path} is over {limits.CHAT_FILE_BYTES // limits.MIB} MB.", "Use a smaller file for chats.")
 
 
-def _messages(row: Record, folder: Path) -> list[Message]:
-    """A row's checked messages, with their other keys, such as a trainer's "weight", kept for the next /save."""
+def _read_row_messages(row: Record, folder: Path) -> list[Message]:
+    """Returns a row's messages with their images. Other keys, such as a trainer's "weight", stay for the next /save."""
     turns = row.fields.get("messages")
     column = next((name for name in IMAGES if row.fields.get(name)), None)
     images = [image.loaded() for image in images_in(row.fields[column], column, folder)] if column else []
     messages = with_images(messages_of(turns, "messages"), images, folder)
-    read_messages(messages)
+    read_messages(messages)  # Raises if they are malformed.
     return [turn | message for turn, message in zip(structured(turns, "messages"), messages, strict=True)]
 
 
-def _chats_in(path: Path, data: bytes) -> int:
-    """How many rows a file has, if another may be added to it."""
+def _count_chats(path: Path, data: bytes) -> int:
+    """Returns how many rows a file has. Raises unless it is a JSONL file of chats, to which another may be added."""
     rows = list(from_lines(io.StringIO(data.decode("utf-8-sig", "surrogateescape"), newline=None), is_json=True))
     if path.suffix.lower() == ".json" or not all(is_conversation(row.fields.get("messages")) for row in rows):
         raise LlmctlError(f"{path} exists, and is not a JSONL file of chats in UTF-8.", "Save under another name.")

@@ -23,6 +23,7 @@ _STYLE = Style.from_dict({"prompt": "bold ansicyan", "status": "ansibrightblack"
 
 
 def input_line(adapter_names: Callable[[], list[str]], saves_history: bool) -> PromptSession[str]:
+    """Returns the prompt at which the user types. `adapter_names` gives the names that /adapter completes."""
     return PromptSession(
         history=_history_on_disk() if saves_history else InMemoryHistory(),
         completer=_Completer(adapter_names),
@@ -37,7 +38,7 @@ def input_line(adapter_names: Callable[[], list[str]], saves_history: bool) -> P
 
 @contextmanager
 def hold_keys() -> Iterator[None]:
-    """Between an answer and the prompt, the terminal's own line editing would echo keys and swallow Ctrl-D."""
+    """Turns off the terminal's line editing, which between prompts would echo keys and swallow Ctrl-D."""
     if sys.platform == "win32":  # Its console edits lines only during a read.
         yield
         return
@@ -55,7 +56,7 @@ def hold_keys() -> Iterator[None]:
 
 @contextmanager
 def watch_keys(line: PromptSession[str]) -> Iterator[Callable[[], bool]]:
-    """Gives a test for Ctrl-C. Other keys wait, unechoed, for the next prompt."""
+    """Yields a function that says whether Ctrl-C has been pressed. Other keys wait, unechoed, for the next prompt."""
 
     def interrupted() -> bool:
         keys = line.input.read_keys()
@@ -74,19 +75,21 @@ def watch_keys(line: PromptSession[str]) -> Iterator[Callable[[], bool]]:
 
 
 def _bindings() -> KeyBindings:
+    """Returns the keys: Enter sends, unless it follows a backslash, and Alt-Enter starts a new line."""
     bindings = KeyBindings()
 
     @bindings.add("enter", filter=~is_searching)
     def send(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        if buffer.document.text_before_cursor.endswith("\\") and not re.match("/(adapter|save|load) ", buffer.text):
+        takes_path = re.match("/(adapter|save|load) ", buffer.text)  # A Windows path may end in a backslash.
+        if buffer.document.text_before_cursor.endswith("\\") and not takes_path:
             buffer.delete_before_cursor()
             buffer.insert_text("\n")
         else:
             buffer.validate_and_handle()
 
     @bindings.add("escape", "enter")
-    @bindings.add("escape", "c-j")  # As the terminal turns it, if it is pressed while a message is being printed.
+    @bindings.add("escape", "c-j")  # Alt-Enter arrives as this if it is pressed while a message is being printed.
     def new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 
@@ -100,6 +103,7 @@ class _History(FileHistory):
 
 
 def _history_on_disk() -> History:
+    """Returns the history in a file that only the user can read, or in memory if that cannot be made."""
     path = platformdirs.user_state_path("llmctl", appauthor=False) / "history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -110,6 +114,8 @@ def _history_on_disk() -> History:
 
 
 class _Completer(Completer):
+    """Completes a slash command's name, and then its argument."""
+
     def __init__(self, adapter_names: Callable[[], list[str]]) -> None:
         self._adapter_names = adapter_names
 
@@ -119,16 +125,31 @@ class _Completer(Completer):
             return
         name, space, typed = match.groups()
         if not space:
-            for known, command in COMMANDS.items():
-                if known.startswith(name + typed):
-                    yield Completion(f"/{known}", -len(name) - 1, display_meta=command.help)
+            for command_name, command in COMMANDS.items():
+                if command_name.startswith(name + typed):
+                    yield Completion(f"/{command_name}", -len(name) - 1, display_meta=command.help)
             return
-        words = {"adapter": [*self._adapter_names(), "off"], "set": SETTINGS, "think": [*THINKING], "system": ["off"]}
-        words["history"] = ["on", "off"]
-        yield from (Completion(word, -len(typed)) for word in words.get(name, ()) if word.startswith(typed))
+        yield from (Completion(word, -len(typed)) for word in self._words_after(name) if word.startswith(typed))
         if name in ("adapter", "image", "save", "load"):
-            paths = PathCompleter(only_directories=name == "adapter", expanduser=True)
-            for path in paths.get_completions(Document(typed), complete_event):
-                if not path.display_text.startswith(".") or len(path.display_text) > len(path.text) + 1:
-                    slash = "/" if path.display_text.endswith("/") else ""
-                    yield Completion(path.text + slash, path.start_position, path.display)
+            yield from _path_completions(typed, complete_event, only_folders=name == "adapter")
+
+    def _words_after(self, command_name: str) -> list[str]:
+        words = {
+            "adapter": [*self._adapter_names(), "off"],
+            "set": SETTINGS,
+            "think": list(THINKING),
+            "system": ["off"],
+            "history": ["on", "off"],
+        }
+        return words.get(command_name, [])
+
+
+def _path_completions(typed: str, event: CompleteEvent, only_folders: bool) -> Iterator[Completion]:
+    """Yields the paths that complete `typed`, a folder with its slash. A hidden one shows once its name is begun."""
+    completer = PathCompleter(only_directories=only_folders, expanduser=True)
+    for path in completer.get_completions(Document(typed), event):
+        # `display_text` is the whole name, with a slash after a folder's, and `text` is what is left to type.
+        is_name_begun = len(path.display_text) > len(path.text) + 1
+        if not path.display_text.startswith(".") or is_name_begun:
+            slash = "/" if path.display_text.endswith("/") else ""
+            yield Completion(path.text + slash, path.start_position, path.display)

@@ -25,13 +25,13 @@ class _Task:
 
 
 class Loading(Reporter):
-    """Holds what the loader reports until the main thread has a safe moment to print it."""
+    """A load that runs on a thread. It holds what the loader reports until the main thread can safely print it."""
 
     def __init__(self, settings: LoadSettings) -> None:
         self.engine: Engine | None = None
         self.failure: BaseException | None = None
         self.done = threading.Event()
-        self.held: deque[Callable[[], None]] = deque()
+        self.held: deque[Callable[[], None]] = deque()  # Each prints one note or warning.
         self._tasks: list[_Task] = []
         self._console = ConsoleReporter()
         threading.Thread(target=self._load, args=[settings], daemon=True).start()
@@ -53,19 +53,21 @@ class Loading(Reporter):
 
     @contextmanager
     def task(self, label: str, total: int | None = None, unit: str = "") -> Iterator[Callable[[int], None]]:
-        self._tasks.append(task := _Task(label, total, unit))
+        task = _Task(label, total, unit)
+        self._tasks.append(task)
         try:
             yield task.advance
         finally:
             self._tasks.remove(task)
 
-    def release(self) -> None:
+    def print_held(self) -> None:
         while self.held:
             self.held.popleft()()
 
     def status(self) -> str:
-        """One line on what is being done."""
-        task = (self._tasks[-1:] or [_Task("Loading", None, "")])[0]
+        """Returns one line on what the load is doing."""
+        tasks = self._tasks.copy()  # The loading thread may end one meanwhile.
+        task = tasks[-1] if tasks else _Task("Loading", None, "")
         if not task.total:
             return safe(f"{task.label}…")
         size = f" of {amount(task.total, task.unit)}" if task.unit else ""

@@ -19,15 +19,18 @@ from rich.text import Text
 _CJK = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"
 # A line may end after a word or any CJK character, but closing punctuation never starts one.
 _WORD = re.compile(f"(?:[（《「“]*[{_CJK}]|[^\\s{_CJK}]+)[，。、；：？！）》」”]*\\s*|\\s+")
+_NARROWEST_INDENTED = 12  # With no more columns than this left, a list item gets no marker and no indent.
 
 
-def _stars(state: StateInline, silent: bool) -> bool:
-    """Emphasis that leaves 2*3*4 and __init__ alone, and works beside Chinese punctuation."""
+def _star_emphasis(state: StateInline, silent: bool) -> bool:
+    """Parses emphasis in a way that leaves 2*3*4 and __init__ alone, and works beside Chinese punctuation."""
     start = state.pos
     if state.src[start] != "*" or not emphasis.tokenize(state, silent):
         return False
-    before, after = state.src[start - 1 : start] or " ", state.src[state.pos : state.pos + 1] or " "
-    for delimiter in state.delimiters[start - state.pos :]:
+    before = state.src[start - 1 : start] or " "
+    after = state.src[state.pos : state.pos + 1] or " "
+    star_count = state.pos - start
+    for delimiter in state.delimiters[-star_count:]:
         delimiter.open = not after.isspace() and not re.match(r"[\w)\]]", before, re.ASCII)
         delimiter.close = not before.isspace() and not re.match(r"[\w(]", after, re.ASCII)
     return True
@@ -37,14 +40,15 @@ def _stars(state: StateInline, silent: bool) -> bool:
 _PARSER = MarkdownIt("zero", {"maxNesting": 100}).enable(
     ["backticks", "blockquote", "code", "emphasis", "fence", "heading", "hr", "list", "table"]
 )
-_PARSER.inline.ruler.at("emphasis", _stars)
+_PARSER.inline.ruler.at("emphasis", _star_emphasis)
 
 
 def wrapped(console: Console, text: Text, width: int) -> Iterator[Text]:
-    """rich breaks lines only at spaces, which leaves Chinese ragged."""
+    """Yields the lines of `text`, wrapped to a width. rich breaks only at spaces, which leaves Chinese ragged."""
     for line in text.split(allow_blank=True):
         line.expand_tabs(4)
-        breaks, used = [], 0
+        breaks = []
+        used = 0  # Cells taken on the current line.
         for word in _WORD.finditer(line.plain):
             if used and used + cell_len(word[0].rstrip()) > width:
                 breaks.append(word.start())
@@ -56,16 +60,20 @@ def wrapped(console: Console, text: Text, width: int) -> Iterator[Text]:
 
 
 class _Paragraph(markdown.Paragraph):
+    """A paragraph that wraps Chinese too."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Text("\n").join(wrapped(console, self.text, options.max_width))
 
 
 class _Heading(markdown.Heading):
+    """A heading on the left, where rich would centre it."""
+
     LEVEL_ALIGN: ClassVar = {}
 
 
 class _Item(markdown.ListItem):
-    """Numbered as it was written. rich counts for itself, and would show the answer "42." as nothing."""
+    """A list item, numbered as it was written. rich counts for itself, and would show the answer "42." as nothing."""
 
     marker = ""
 
@@ -76,7 +84,7 @@ class _Item(markdown.ListItem):
         return item
 
     def render_number(self, console: Console, options: ConsoleOptions, *_: int) -> RenderResult:
-        indent = len(self.marker) if options.max_width > 12 else 0
+        indent = len(self.marker) if options.max_width > _NARROWEST_INDENTED else 0
         lines = console.render_lines(self.elements, options.update_width(options.max_width - indent), pad=False)
         for index, line in enumerate(lines or [[]]):
             yield Segment(" " * indent if index else self.marker[:indent], Style(color="cyan"))
@@ -86,6 +94,8 @@ class _Item(markdown.ListItem):
 
 
 class _Code(markdown.CodeBlock):
+    """A block of code, with no frame or indent so that it can be copied, and in the terminal's own colours."""
+
     label = ""
 
     @classmethod
@@ -95,13 +105,14 @@ class _Code(markdown.CodeBlock):
         return block
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """No frame or indent, so that it can be copied; the terminal's own colours, so that it suits any theme."""
         if self.label:
             yield Text(self.label, "dim")
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
 
 
 class _Table(markdown.TableElement):
+    """A table whose cells fold, where rich would cut them short."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
             assert isinstance(table, Table)
@@ -112,7 +123,7 @@ class _Table(markdown.TableElement):
 
 
 class Markdown(markdown.Markdown):
-    """`text` must already be safe."""
+    """An answer rendered as Markdown. The text must already have passed through `safe`."""
 
     elements: ClassVar = markdown.Markdown.elements | {
         "paragraph_open": _Paragraph,
@@ -129,7 +140,9 @@ class Markdown(markdown.Markdown):
 
 
 def settled(text: str) -> int:
-    """How many characters of `text` are whole blocks, whose look no more text can change."""
+    """Returns how many characters of `text` are whole blocks, whose look no more text can change."""
     lines = text.split("\n")[:-1]  # An unfinished line may yet turn out to belong to the block above.
-    blocks = [token.map[0] for token in _PARSER.parse("\n".join(lines)) if token.level == 0 and token.map]
-    return sum(len(line) + 1 for line in lines[: blocks[-1]]) if len(blocks) > 1 else 0
+    first_lines = [token.map[0] for token in _PARSER.parse("\n".join(lines)) if token.level == 0 and token.map]
+    if len(first_lines) < 2:  # The last block may still grow.
+        return 0
+    return sum(len(line) + 1 for line in lines[: first_lines[-1]])

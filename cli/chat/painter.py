@@ -13,7 +13,7 @@ _LINE_START = Control(ControlType.CARRIAGE_RETURN).segment
 
 
 class Painter:
-    """Below the finished lines is a draft, which never leaves the window and so can always be drawn over."""
+    """Paints finished lines and, below them, a draft, which never leaves the window and so can be drawn over."""
 
     def __init__(self, console: Console) -> None:
         self.console = console
@@ -24,27 +24,39 @@ class Painter:
         return max(self.console.width - 1, 8)  # Erasing after a full line would take its last character.
 
     def lines(self, renderable: RenderableType) -> list[Line]:
+        """Renders something as lines for `paint`, without blank ones at the start and the end."""
         lines = self.console.render_lines(renderable, self.console.options.update_width(self.width), pad=False)
         lines = [_trimmed(line) for line in lines]
         filled = [index for index, line in enumerate(lines) if line]
         return lines[filled[0] : filled[-1] + 1] if filled else []
 
     def paint(self, finished: Sequence[Line] = (), draft: Sequence[Line] = ()) -> None:
-        """Add lines for good, and show the end of `draft` under them. Only lines that changed are written."""
-        old, self._draft = self._draft, list(draft[-max(self.console.height - 2, 1) :])
+        """Adds `finished` for good, and shows the end of `draft` under it. Only lines that changed are written."""
+        old = self._draft
+        draft_height = max(self.console.height - 2, 1)
+        self._draft = list(draft[-draft_height:])
         new = [*finished, *self._draft]
-        same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
-        if same == len(old) == len(new):
+        if new == old:
             return
-        spare = max(len(old) - len(new), 0)
-        output = [_LINE_START, Control.move(y=same - len(old)).segment]
-        for line in [*new[same:], *[[]] * spare]:
+        unchanged = _common_start(old, new)
+        leftover = max(len(old) - len(new), 0)  # Old lines below the new ones, which must be blanked.
+        blanks: list[Line] = [[] for _ in range(leftover)]
+        output = [_LINE_START, Control.move(y=unchanged - len(old)).segment]
+        for line in [*new[unchanged:], *blanks]:
             output += [*line, _ERASE_REST, Segment.line()]
-        self.console.print(Segments([*output, Control.move(y=-spare).segment]), crop=False, end="")
+        self.console.print(Segments([*output, Control.move(y=-leftover).segment]), crop=False, end="")
+
+
+def _common_start(old: list[Line], new: list[Line]) -> int:
+    """Returns how many lines at the start are the same in both."""
+    for index, (old_line, new_line) in enumerate(zip(old, new, strict=False)):
+        if old_line != new_line:
+            return index
+    return min(len(old), len(new))
 
 
 def _trimmed(line: Line) -> Line:
-    """Without its padding, which would be copied with it and would wrap if the window narrowed."""
+    """Returns a line without its padding, which would be copied with it and would wrap if the window narrowed."""
     line = list(Segment.simplify(line))
     while line and not line[-1].text.strip():
         line.pop()

@@ -16,20 +16,20 @@ from llmctl.settings.intent import LoadSettings
 
 
 def converse(settings: LoadSettings) -> int:
-    """A line that fails does not stop the rest, but makes the exit code 1."""
+    """Runs the chat, and returns its exit code. A line that fails does not stop the rest, but makes the code 1."""
     from llmctl.api.open import open_engine
 
-    code = 0
+    exit_code = 0
     with open_engine(engine_settings(settings), ConsoleReporter()) as engine, suppress(Leave):
         session = Session(settings, lambda: engine, choose_view())
         for line in _lines(sys.stdin):
             if line.strip() and not handle(session, line):
-                code = 1
-    return code
+                exit_code = 1
+    return exit_code
 
 
 def _lines(stdin: Any) -> Iterator[str]:
-    """Each line as soon as it is there: the writer may be waiting for its answer."""
+    """Yields each line of stdin as soon as it is there, since the writer may be waiting for its answer."""
     encoding = encoding_of(io.BytesIO(stdin.buffer.peek(1)), "stdin", ConsoleReporter().warn)
     stdin.reconfigure(encoding=encoding, errors="strict", newline=None)
     try:

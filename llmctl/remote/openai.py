@@ -73,7 +73,7 @@ class Reply:
     """Reads one reply, streamed or whole. A shape that is not OpenAI's raises TypeError, LookupError or the like."""
 
     def __init__(self, echoed: bool = False) -> None:
-        """`echoed` says that the reply starts with the prompt, whose scores were asked for."""
+        """Begins a reply. `echoed` says that it starts with the prompt, whose scores were asked for."""
         self.reason: str | None = None  # The server's finish_reason, once it has given one.
         self._warning: str | None = None
         self._probabilities: dict[str, float] | None = None
