@@ -1,4 +1,4 @@
-"""The base and each adapter answer the same rows, and their references are scored."""
+"""Has the base and each adapter answer the same rows, and scores the rows' references."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,8 +21,8 @@ from llmctl.prompts.messages import is_system
 
 
 @dataclass(frozen=True)
-class Asking:
-    """How every row is asked."""
+class AskOptions:
+    """The options with which every row is put to every model."""
 
     sampling: Sampling
     form: Form = field(default_factory=Form)
@@ -32,6 +32,8 @@ class Asking:
 
 @dataclass(frozen=True)
 class Prediction:
+    """One model's answer to a row, with its loss on the row's reference."""
+
     loss: Loss | None
     answer: Answer = NO_ANSWER
     reasoning: str | None = None
@@ -46,13 +48,16 @@ class Prediction:
 
 @dataclass
 class Answers:
+    """The predictions of all the models of a comparison, and what was measured beside them."""
+
     base_name: str = BASE  # The base's folder name or Hub id.
-    by_model: dict[str, list[Prediction | LlmctlError]] = field(default_factory=dict)  # One for each row.
+    by_model: dict[str, list[Prediction | LlmctlError]] = field(default_factory=dict)  # An entry for each row.
     drifts: dict[str, Drift] = field(default_factory=dict)
     samplings: dict[str, Sampling] = field(default_factory=dict)  # With each model's own defaults filled in.
-    left_out: dict[str, Json] = field(default_factory=dict)  # The `code` and `reason` of each that could not be run.
+    left_out: dict[str, Json] = field(default_factory=dict)  # The `code` and `reason` of each model that failed.
 
     def add(self, other: "Answers") -> None:
+        """Takes in the results of another load."""
         self.base_name = other.base_name
         self.by_model |= other.by_model
         self.drifts |= other.drifts
@@ -63,7 +68,7 @@ def ask_all(
     engine: Engine,
     models: dict[str, str],
     examples: Sequence[Example],
-    asking: Asking,
+    ask_options: AskOptions,
     base_system: str | None,
     meter: DriftMeter,
     reporter: Reporter,
@@ -71,37 +76,46 @@ def ask_all(
     """Has each model answer each example. `models` maps their names in the comparison to those in the engine."""
     if BASE in models.values() and base_system not in (None, engine.info.model(BASE).system):
         reporter.note(f"{BASE} gets the adapter's system prompt too.")
+    # Row by row, so that each model's results are every len(models)-th.
     jobs = [
-        _attempt(example, model, asking, base_system if model == BASE else None)
+        _predict(example, model, ask_options, base_system if model == BASE else None)
         for example in examples
         for model in models.values()
     ]
     results = run_all(engine, jobs, f"Comparing {', '.join(models)}", "answers", reporter)
     adapters = [model for model in models.values() if model != BASE]
-    drifts = {} if asking.loss_only else meter.measure(engine, adapters)
+    drifts = {} if ask_options.loss_only else meter.measure(engine, adapters)
     return Answers(
         base_name=engine.info.base_name,
         by_model={name: results[index :: len(models)] for index, name in enumerate(models)},
         drifts={name: drifts[model] for name, model in models.items() if model in drifts},
-        samplings={name: asking.sampling.over(engine.info.model(model).defaults) for name, model in models.items()},
+        samplings={
+            name: ask_options.sampling.over(engine.info.model(model).defaults) for name, model in models.items()
+        },
     )
 
 
-def _attempt(example: Example, model: str, asking: Asking, system: str | None) -> Job[Prediction | LlmctlError]:
-    """Scores an example's reference, and answers it. Of several turns, only the first one's reference stands alone."""
-    request = replace(example.request, model=model, sampling=example.request.sampling.over(asking.sampling))
+def _predict(
+    example: Example, model: str, ask_options: AskOptions, system: str | None
+) -> Job[Prediction | LlmctlError]:
+    """Scores an example's reference and answers its prompt. Returns the error if either fails.
+
+    `system` is added to a chat that has no system message.
+    """
+    request = replace(example.request, model=model, sampling=example.request.sampling.over(ask_options.sampling))
     if system is not None and request.messages and not is_system(request.messages[0]):
         request = with_system(request, system)
     try:
-        loss = yield from _loss(example, request)
-        if asking.loss_only:
+        loss = yield from _reference_loss(example, request)
+        if ask_options.loss_only:
             return Prediction(loss)
-        return _predicted(loss, (yield asking.form.on(request)))
+        return _to_prediction(loss, (yield ask_options.form.on(request)))
     except (RequestError, GenerationError) as error:
         return error.with_traceback(None)
 
 
-def _loss(example: Example, request: Request) -> Job[Loss | None]:
+def _reference_loss(example: Example, request: Request) -> Job[Loss | None]:
+    """Returns the loss of an example's reference, or of a whole text. Returns None if there is no loss."""
     answer = example.answer
     request = replace(request, choices=None)
     try:
@@ -116,13 +130,18 @@ def _loss(example: Example, request: Request) -> Job[Loss | None]:
     return None
 
 
-def _predicted(loss: Loss | None, generation: Generation) -> Prediction:
-    def arguments(text: str) -> Any:
-        return text if (value := parsed(text, fenced=False)) is NOT_JSON else value
-
-    calls = tuple({"name": call.name, "arguments": arguments(call.arguments)} for call in generation.tool_calls)
-    finish = generation.finish
-    answer = Answer(generation.text, calls)
+def _to_prediction(loss: Loss | None, generation: Generation) -> Prediction:
+    calls = tuple({"name": call.name, "arguments": _json_or_text(call.arguments)} for call in generation.tool_calls)
     return Prediction(
-        loss, answer, generation.reasoning, finish.reason == "length", finish.probabilities, finish.warning
+        loss=loss,
+        answer=Answer(generation.text, calls),
+        reasoning=generation.reasoning,
+        cut_off=generation.finish.reason == "length",
+        probabilities=generation.finish.probabilities,
+        warning=generation.finish.warning,
     )
+
+
+def _json_or_text(text: str) -> Any:
+    value = parsed(text, fenced=False)
+    return text if value is NOT_JSON else value

@@ -1,4 +1,4 @@
-"""What compare makes sure of before any model is loaded."""
+"""The checks that compare makes of its rows and options, before any model is loaded."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,11 @@ from llmctl.core.reporter import Reporter
 from llmctl.core.request import Form
 from llmctl.core.wording import some
 from llmctl.data.answer_kinds import guess_kind, key_of
+from llmctl.data.conversations import Answer
 from llmctl.data.examples import Example
 from llmctl.data.rows import Row
 from llmctl.data.training import is_chat
-from llmctl.evaluate.load_groups import Lineup
+from llmctl.evaluate.load_groups import LoadGroups
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.setups import RAW_TEMPLATE
 from llmctl.evaluate.tasks import make_task
@@ -24,7 +25,8 @@ def check_prompts(rows: Sequence[Row], loss_only: bool) -> None:
     """Refuses prompts that lack a part of their row, or hold their own answer: a verdict on them would mislead."""
     for row in rows:
         example = row.examples[0]
-        if not example.is_incomplete or (example.is_text_only and loss_only):  # Its loss is of the whole text.
+        is_scored_whole = example.is_text_only and loss_only
+        if not example.is_incomplete or is_scored_whole:
             continue
         if example.is_text_only:
             fix = "To compare by the loss of each whole text, pass --loss-only. To have each continued, pass --raw."
@@ -34,12 +36,12 @@ def check_prompts(rows: Sequence[Row], loss_only: bool) -> None:
         raise LlmctlError(f"{message} {example.caveat}", fix, code=_INCOMPLETE)
 
 
-def check_text_pairs(examples: Sequence[Example], lineup: Lineup) -> None:
+def check_text_pairs(examples: Sequence[Example], groups: LoadGroups) -> None:
     """Refuses to guess a chat template for rows that TRL trains on with none."""
     if not any(example.is_text_pair for example in examples):
         return
-    for name in lineup.order:
-        template = Setup.from_json(lineup.setups[name]).template if name in lineup.setups else None
+    for name in groups.order:
+        template = Setup.from_json(groups.setups[name]).template if name in groups.setups else None
         if template is None or (template.is_guess and template.value != RAW_TEMPLATE):
             raise LlmctlError(
                 f'The rows are a plain "prompt" and "completion", and nothing shows if {name} was trained on such '
@@ -49,11 +51,11 @@ def check_text_pairs(examples: Sequence[Example], lineup: Lineup) -> None:
             )
 
 
-def check_wording(examples: Sequence[Example], lineup: Lineup, is_prompt_chosen: bool) -> None:
+def check_wording(examples: Sequence[Example], groups: LoadGroups, is_prompt_chosen: bool) -> None:
     """Refuses bare questions for an adapter whose script worded each one. Messages are taken to be worded already."""
-    if lineup.wording and not is_prompt_chosen and not all(map(is_chat, examples)):
+    if groups.wording and not is_prompt_chosen and not all(map(is_chat, examples)):
         fix = 'Word them alike with --prompt-field, as in "Classify: {text}". If they are already, name their column.'
-        raise LlmctlError(f"{lineup.wording} These rows would be sent without that.", fix, code=_INCOMPLETE)
+        raise LlmctlError(f"{groups.wording} These rows would be sent without that.", fix, code=_INCOMPLETE)
 
 
 def check_references(examples: Sequence[Example], has_scorer: bool, loss_only: bool, reporter: Reporter) -> None:
@@ -72,20 +74,30 @@ def check_references(examples: Sequence[Example], has_scorer: bool, loss_only: b
 
 
 def choose_task(name: str, examples: Sequence[Example], form: Form, reporter: Reporter) -> Task:
-    """Returns the task of that name, or for "auto" the one that the references show. Warns of those that do not fit."""
+    """Returns the named task, or for "auto" the task that the references suggest. Warns of unfit references."""
     references = [example.answer for example in examples if example.reference is not None]
     if name == "auto" and references:
         name, why = ("label", "--choices is given") if form.choices else guess_kind(references)
         reporter.note(f"Task: {name}, since {why}. --task overrules that.")
-    task = make_task(name, references, form.choices or (), any(example.request.tools for example in examples))
-    if task.name != "text" and (unfit := sum(not task.mark(each, each).scores for each in references)):
-        reporter.warn(f"{unfit:,} of {len(references):,} references hold no {name}, so that metric leaves them out.")
+    has_tools = any(example.request.tools for example in examples)
+    task = make_task(name, references, form.choices or (), has_tools)
+    if task.name != "text":
+        unfit = sum(not task.mark(reference, reference).scores for reference in references)
+        if unfit:
+            reporter.warn(
+                f"{unfit:,} of {len(references):,} references hold no {name}, so that metric leaves them out."
+            )
     if form.choices:
-        allowed = {key_of(choice) for choice in form.choices}
-        labels = dict.fromkeys(reference.shown or "" for reference in references)
-        if others := [f"{label!r:.40}" for label in labels if key_of(label) not in allowed]:
-            reporter.warn(f"No model can get the references that --choices lacks: {some(others)}.")
+        _warn_of_missing_choices(references, form.choices, reporter)
     return task
+
+
+def _warn_of_missing_choices(references: Sequence[Answer], choices: Sequence[str], reporter: Reporter) -> None:
+    allowed = {key_of(choice) for choice in choices}
+    labels = dict.fromkeys(reference.shown or "" for reference in references)
+    missing = [f"{label!r:.40}" for label in labels if key_of(label) not in allowed]
+    if missing:
+        reporter.warn(f"No model can get the references that --choices lacks: {some(missing)}.")
 
 
 def check_rank_by(key: str | None, task: Task, has_scorer: bool, loss_only: bool) -> None:

@@ -1,4 +1,4 @@
-"""Who is compared, and in which loads. It is worked out on the machine that has the models."""
+"""Works out which adapters are compared, and which are loaded together, on the machine that has the models."""
 
 import os
 import re
@@ -24,29 +24,29 @@ FINAL = "final"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lineup:
-    """The models of a comparison. It holds only plain values, since it travels over SSH."""
+class LoadGroups:
+    """The models of a comparison, grouped into loads. It holds only plain values, since it travels over SSH."""
 
     order: list[str]  # The adapters' names, as given.
-    loads: list[list[str]]  # The adapters of each. The first can be the base.
-    twins: dict[str, str] = field(default_factory=dict)  # The checkpoint that `final` equals.
+    loads: list[list[str]]  # The adapters of each load. The first load also runs the base.
+    duplicates: dict[str, str] = field(default_factory=dict)  # The checkpoint that `final` equals.
     left_out: dict[str, Json] = field(default_factory=dict)  # Each faulty adapter's `code` and `reason`.
     setups: dict[str, Json] = field(default_factory=dict)  # Each model's Setup, where it is known.
     system: str | None = None  # The first adapter's system prompt, which the base gets too.
     steps: dict[str, dict[str, int]] = field(default_factory=dict)  # By run, the number of each of its checkpoints.
     trained_on: list[int] | None = None  # Which of the prompts are training rows; None if those are not known.
-    wording: str | None = None  # Says so, if training's script put words of its own around each question.
+    wording: str | None = None  # A sentence that says how the training script worded each question, if it did.
 
     # What it takes to load only some of the adapters.
     paths: dict[str, str] = field(default_factory=dict)
     trained_with: dict[str, list[str]] = field(default_factory=dict)  # Each adapter's files of --trained-with.
     base: str | None = None
     quant: str = "auto"
-    may_differ_in_precision: bool = False  # One of several loads, left to itself, might choose another.
+    may_differ_in_precision: bool = False  # With `--quant auto`, the loads might choose different precisions.
 
     @classmethod
-    def of_server(cls, info: EngineInfo) -> "Lineup":
-        """Returns the lineup of a running server: all that it has loaded."""
+    def from_server(cls, info: EngineInfo) -> "LoadGroups":
+        """Returns one group of all the adapters that a running server has loaded."""
         names = [adapter.name for adapter in info.adapters]
         if info.default not in (*names, BASE, info.base_name):  # A server that does not list its adapters.
             names.append(info.default)
@@ -64,46 +64,52 @@ class Lineup:
         settings = _with_only(given, names, self.paths, self.trained_with)
         if not names:
             settings = replace(settings, model=self.base)
-        if self.loads == [names] or (names and not self.may_differ_in_precision):
+        is_only_load = self.loads == [names]
+        chooses_same_precision = bool(names) and not self.may_differ_in_precision
+        if is_only_load or chooses_same_precision:
             return settings
         return replace(settings, quant=self.quant)  # type: ignore[arg-type]
 
     def loaded_names(self, names: list[str]) -> dict[str, str]:
         """Returns what the engine that `settings_for` opens calls each of these adapters."""
-        return {name: name if self._is_as_given(names) else _loadable(name) for name in names}
+        return {name: name if self._is_as_given(names) else _loadable_name(name) for name in names}
 
     def _is_as_given(self, names: list[str]) -> bool:
+        """Whether these are all the adapters that the user named, so that the user's settings load them."""
         return names == self.order and not self.left_out
 
 
-def line_up(settings: LoadSettings, prompts: Sequence[str], reporter: Reporter) -> Lineup:
-    """Plans all the adapters together, so that a fault shows before any work. `prompts` are from `prompt_key`."""
+def line_up(settings: LoadSettings, prompts: Sequence[str], reporter: Reporter) -> LoadGroups:
+    """Groups the adapters into loads. All are planned together first, so that a fault shows before any work.
+
+    `prompts` has the `prompt_key` of each row.
+    """
     from llmctl import loader
     from llmctl.evaluate.verify import with_guesses_verified
 
-    plan, left_out = _sound_plan(settings, reporter)
-    if errors := _errors(plan):
+    plan, left_out = _plan_without_faulty(settings, reporter)
+    if errors := _plan_errors(plan):
         loader.prepare(replace(plan, problems=tuple(errors)), reporter)  # Says which model was chosen, and raises.
     plan = with_guesses_verified(plan, reporter)
     names = [adapter.name for adapter in plan.adapters]
     paths = {adapter.name: str(adapter.path) for adapter in plan.adapters}
-    twins = _twins(plan)
-    loads = _loads(plan, twins)
+    duplicates = _duplicates(plan)
+    loads = _group_into_loads(plan, duplicates)
     systems = [plan.models[name].prompt.system for name in names]
     if len(set(systems)) > 1:
         reporter.note(f"The adapters were trained with different system prompts. The base gets that of {names[0]}.")
     if len(loads) > 1:
         reporter.note(f"The comparison takes {len(loads)} loads. {names[0]} runs with: {plan.setup.summary()}.")
-    return Lineup(
+    return LoadGroups(
         order=names,
         loads=loads,
-        twins=twins,
+        duplicates=duplicates,
         left_out=left_out,
         setups={name: model.setup.to_json() for name, model in plan.models.items()},
         system=systems[0] if systems else None,
-        steps=_steps(plan),
-        trained_on=_trained_on(plan, prompts),
-        wording=next((each.message for each in plan.problems if each.code == "questions_worded"), None),
+        steps=_checkpoint_steps(plan),
+        trained_on=_training_prompt_indices(plan, prompts),
+        wording=next((problem.message for problem in plan.problems if problem.code == "questions_worded"), None),
         paths=paths,
         trained_with=_training_files(plan.settings, paths),
         base=_base_of(plan),
@@ -125,15 +131,15 @@ def leave_out(name: str, fault: LlmctlError | Problem, reporter: Reporter) -> Js
 
 
 def as_llmctl_error(error: LlmctlError | OSError) -> LlmctlError:
-    """Puts into words what happens when a trainer deletes a checkpoint while it is being read."""
+    """Returns an error as an LlmctlError. An OSError comes when a trainer deletes a checkpoint that is being read."""
     return error if isinstance(error, LlmctlError) else unreadable(Path(error.filename or "a model's files"), error)
 
 
-def _sound_plan(settings: LoadSettings, reporter: Reporter) -> tuple[Plan, dict[str, Json]]:
+def _plan_without_faulty(settings: LoadSettings, reporter: Reporter) -> tuple[Plan, dict[str, Json]]:
     """Plans without the adapters that have faults of their own. Returns the plan, and why each of those is left out."""
     from llmctl.planning.selection import name_adapters
 
-    paths = {each.name: each.source for each in name_adapters(settings.adapters)}
+    paths = {adapter.name: adapter.source for adapter in name_adapters(settings.adapters)}
     left_out: dict[str, Json] = {}
     remaining = settings
     may_retry = len(paths) > 1  # A checkpoint that was half written may be whole a moment later.
@@ -141,13 +147,13 @@ def _sound_plan(settings: LoadSettings, reporter: Reporter) -> tuple[Plan, dict[
         try:
             plan = planner.fetch(make_plan(remaining, reporter), reporter, weights=False)
         except (LlmctlError, OSError):
-            faults = _own_faults(remaining, paths, None)
+            faults = _faults_when_alone(remaining, paths, None)
             if not faults:
                 raise
         else:
-            if not _errors(plan):
+            if not _plan_errors(plan):
                 return plan, left_out
-            faults = _own_faults(remaining, paths, {error.code for error in _errors(plan)})
+            faults = _faults_when_alone(remaining, paths, {error.code for error in _plan_errors(plan)})
             if not faults and not may_retry:
                 return plan, left_out
         if not faults:
@@ -159,7 +165,7 @@ def _sound_plan(settings: LoadSettings, reporter: Reporter) -> tuple[Plan, dict[
         remaining = _with_only(settings, list(paths), paths, files)
 
 
-def _own_faults(
+def _faults_when_alone(
     settings: LoadSettings, paths: dict[str, str], codes: set[str] | None
 ) -> dict[str, LlmctlError | Problem]:
     """Returns the adapters that fail when planned alone, with one of the `codes` if those are given.
@@ -175,37 +181,40 @@ def _own_faults(
     faults: dict[str, LlmctlError | Problem] = {}
     for name, path in paths.items():
         try:
-            errors = _errors(make_plan(_with_only(settings, [name], paths, files)))
+            errors = _plan_errors(make_plan(_with_only(settings, [name], paths, files)))
         except (LlmctlError, OSError) as error:
             faults[name] = as_llmctl_error(error)
             continue
-        if errors and not os.path.exists(as_path(path)) and not is_checkpoint(as_path(path)):
+        is_mistyped = not os.path.exists(as_path(path)) and not is_checkpoint(as_path(path))
+        if errors and is_mistyped:
             return {}
-        if own := [error for error in errors if codes is None or error.code in codes]:
-            faults[name] = own[0]
+        if matching := [error for error in errors if codes is None or error.code in codes]:
+            faults[name] = matching[0]
     return faults if len(faults) < len(paths) else {}
 
 
-def _errors(plan: Plan) -> list[Problem]:
-    """Returns the plan's errors. An adapter that must run alone is none, since it gets a load of its own."""
+def _plan_errors(plan: Plan) -> list[Problem]:
+    """Returns the plan's errors, but not that an adapter must run alone: such an adapter gets its own load."""
     return [problem for problem in plan.problems if problem.severity == "error" and problem.code != "runs_alone"]
 
 
 def _with_only(
     settings: LoadSettings, names: list[str], paths: dict[str, str], files: dict[str, list[str]]
 ) -> LoadSettings:
-    adapters = tuple(f"{_loadable(name)}={paths[name]}" for name in names)
-    trained_with = tuple(f"{_loadable(name)}={file}" for name in names for file in files[name])
+    """Returns the settings with only these adapters, each with its own files of --trained-with."""
+    adapters = tuple(f"{_loadable_name(name)}={paths[name]}" for name in names)
+    trained_with = tuple(f"{_loadable_name(name)}={file}" for name in names for file in files[name])
     named = replace(settings, adapters=adapters, trained_with=trained_with)
     return with_intent(named, origin=None, given_options=None)
 
 
-def _loadable(name: str) -> str:
+def _loadable_name(name: str) -> str:
     """Returns a name that NAME=PATH can hold, for a folder such as lr=1e-4."""
     return name.replace("=", "＝")
 
 
 def _training_files(settings: LoadSettings, paths: dict[str, str]) -> dict[str, list[str]]:
+    """Returns the files of --trained-with that apply to each adapter."""
     from llmctl.planning.training import Records
 
     folders = {name: as_path(path) for name, path in paths.items()}
@@ -218,52 +227,59 @@ def _base_of(plan: Plan) -> str:
     from llmctl.bases.weights import has_weights
 
     base = plan.base
-    return str(base.checkpoint or (base.folder if base.folder and has_weights(base.folder) else base.resolved))
+    if base.checkpoint:
+        return str(base.checkpoint)
+    if base.folder and has_weights(base.folder):
+        return str(base.folder)
+    return str(base.resolved)
 
 
 def _may_differ_in_precision(plan: Plan) -> bool:
     """Whether some of the adapters, planned without the rest, might get another precision than all together have."""
-    trained = {
-        fact and fact.value for fact in (plan.models[adapter.name].record.precision for adapter in plan.adapters)
-    }
+    facts = [plan.models[adapter.name].record.precision for adapter in plan.adapters]
+    trained = {fact.value if fact else None for fact in facts}
     goes_by_free_memory = bool(plan.cards) and None in trained
     return len(trained) > 1 or goes_by_free_memory
 
 
-def _twins(plan: Plan) -> dict[str, str]:
+def _duplicates(plan: Plan) -> dict[str, str]:
+    """Maps `final` to the last checkpoint that has the same weights, if there is one."""
     final = next((adapter.digest for adapter in plan.adapters if adapter.name == FINAL), None)
     same = [adapter.name for adapter in plan.adapters if adapter.digest == final and adapter.name != FINAL]
     return {FINAL: same[-1]} if same else {}
 
 
-def _loads(plan: Plan, twins: dict[str, str]) -> list[list[str]]:
-    """Groups the adapters a few at a time. One that rewrites the base gets a load of its own."""
-    adapters = [adapter for adapter in plan.adapters if adapter.name not in twins]
+def _group_into_loads(plan: Plan, duplicates: dict[str, str]) -> list[list[str]]:
+    """Groups the adapters a few at a time. An adapter that rewrites the base gets a load of its own."""
+    adapters = [adapter for adapter in plan.adapters if adapter.name not in duplicates]
     sharing = [adapter.name for adapter in adapters if not adapter.rewrites_base]
     most = limits.COMPARED_AT_ONCE
     groups = [sharing[start : start + most] for start in range(0, len(sharing), most)] or [[]]
     return groups + [[adapter.name] for adapter in adapters if adapter.rewrites_base]
 
 
-def _steps(plan: Plan) -> dict[str, dict[str, int]]:
+def _checkpoint_steps(plan: Plan) -> dict[str, dict[str, int]]:
+    """Returns, for each run, the step of each of its checkpoints, as its folder's name gives it."""
     from llmctl.adapters.find import is_checkpoint, run_of
 
     steps: dict[str, dict[str, int]] = {}
     for adapter in plan.adapters:
         run = run_of(adapter.path)
         inside_run = os.path.relpath(adapter.path, run)
-        if is_checkpoint(adapter.path) and (number := re.search(r"[0-9]+", inside_run)):
+        number = re.search(r"[0-9]+", inside_run)
+        if number and is_checkpoint(adapter.path):
             steps.setdefault(shown(run), {})[adapter.name] = int(number[0])
     return steps
 
 
-def _trained_on(plan: Plan, prompts: Sequence[str]) -> list[int] | None:
+def _training_prompt_indices(plan: Plan, prompts: Sequence[str]) -> list[int] | None:
+    """Returns the indices of the prompts that are in the training rows, or None if those rows are not known."""
     from llmctl.data.training import examples_of
 
     files = {rows.path: rows for model in plan.models.values() for rows in model.record.row_files}
     wanted = set(prompts)
-    found: set[str] = set()
+    in_training: set[str] = set()
     for rows in list(files.values())[: limits.ROW_FILES]:
         with suppress(LlmctlError):  # The load reports rows that cannot be read.
-            found |= wanted.intersection(map(prompt_key, examples_of(rows, limits.LEAK_ROWS)))
-    return [index for index, key in enumerate(prompts) if key in found] if files else None
+            in_training |= wanted.intersection(map(prompt_key, examples_of(rows, limits.LEAK_ROWS)))
+    return [index for index, key in enumerate(prompts) if key in in_training] if files else None

@@ -1,4 +1,4 @@
-"""Runs a lineup's loads one after another. A checkpoint that fails is left out, and the rest go on."""
+"""Runs a comparison's loads one after another. A checkpoint that fails is left out, and the rest go on."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -10,9 +10,9 @@ from llmctl.core.reporter import Reporter
 from llmctl.core.request import BASE, Json
 from llmctl.data.examples import Example
 from llmctl.engine.base import Engine
-from llmctl.evaluate.answers import Answers, Asking, ask_all
+from llmctl.evaluate.answers import Answers, AskOptions, ask_all
 from llmctl.evaluate.drift import DriftMeter
-from llmctl.evaluate.load_groups import Lineup, as_llmctl_error, leave_out
+from llmctl.evaluate.load_groups import LoadGroups, as_llmctl_error, leave_out
 from llmctl.settings.intent import LoadSettings
 
 
@@ -38,6 +38,7 @@ class Loads:
 
     @property
     def host(self) -> ModelHost:
+        """Returns the machine that has the models, and connects to it if need be."""
         if self._host is None:
             self._host = self._connect()
         return self._host
@@ -47,25 +48,32 @@ class Loads:
             self._host.close()
         self._host = None
 
-    def answer(self, settings: LoadSettings, lineup: Lineup, examples: Sequence[Example], asking: Asking) -> Answers:
+    def answer(
+        self, settings: LoadSettings, groups: LoadGroups, examples: Sequence[Example], ask_options: AskOptions
+    ) -> Answers:
         """Has every model answer every example. Raises if the base, or every adapter, cannot be run."""
-        answers = Answers(left_out=dict(lineup.left_out))
-        meter = DriftMeter(asking.with_drift_examples, self._reporter)
-        waiting = deque(lineup.loads)
+        answers = Answers(left_out=dict(groups.left_out))
+        meter = DriftMeter(ask_options.with_drift_examples, self._reporter)
+        waiting = deque(groups.loads)
         errors: list[LlmctlError] = []
         while waiting:
             names = waiting.popleft()
             has_base = bool(answers.by_model)
-            models = lineup.loaded_names(names) if has_base else {BASE: BASE} | lineup.loaded_names(names)
+            models = groups.loaded_names(names)
+            if not has_base:
+                models = {BASE: BASE} | models
             try:
-                with closing(self.host.engines([lineup.settings_for(settings, names)])) as engines:
-                    answers.add(ask_all(next(engines), models, examples, asking, lineup.system, meter, self._reporter))
+                with closing(self.host.engines([groups.settings_for(settings, names)])) as engines:
+                    answers.add(
+                        ask_all(next(engines), models, examples, ask_options, groups.system, meter, self._reporter)
+                    )
                 continue
             except (LlmctlError, OSError) as error:
                 errors.append(as_llmctl_error(error))
             self.close()  # A load that fails over SSH takes its connection with it.
             is_gone = isinstance(errors[-1], EngineGone)
-            if not has_base and (is_gone or settings.url or not names or len(lineup.order) == 1):
+            has_nothing_else_to_try = is_gone or settings.url or not names or len(groups.order) == 1
+            if not has_base and has_nothing_else_to_try:
                 raise errors[0]
             if is_gone:
                 failed = [name for load in (names, *waiting) for name in load]
@@ -75,10 +83,12 @@ class Loads:
                 waiting.extendleft([name] for name in reversed(names))  # To find the one that is at fault.
             else:
                 failed = names
-                waiting.extend([twin] for twin, name in lineup.twins.items() if name in failed)
+                # A duplicate that was to be skipped now runs in place of its equal.
+                waiting.extend([duplicate] for duplicate, name in groups.duplicates.items() if name in failed)
             answers.left_out |= {name: leave_out(name, errors[-1], self._reporter) for name in failed}
             if not has_base:
                 waiting.appendleft([])  # If the bare base fails too, no adapter was at fault.
-        if errors and len(answers.by_model) == 1:
+        has_only_base = len(answers.by_model) == 1
+        if errors and has_only_base:
             raise errors[-1]
         return answers

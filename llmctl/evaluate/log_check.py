@@ -1,10 +1,10 @@
 """The losses that candidates for a run's precision and prompt give, against the loss that its trainer logged."""
 
 from dataclasses import dataclass
-from typing import Any
 
-_LEAD = 3  # A rival must be this many times as far from the log as the nearest candidate,
-_LEAST_LEAD = 0.005  # and further by this share of the logged loss.
+# To settle a part, each rival must be this many times as far from the log as the nearest candidate is.
+_RIVAL_ERROR_RATIO = 3
+_RIVAL_ERROR_MARGIN = 0.005  # Each rival must also be further by this share of the logged loss.
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,11 @@ class Attempt:
 
 @dataclass(frozen=True)
 class LogCheck:
-    """Plain values, since it travels over SSH."""
+    """A run's logged validation losses, and the attempts to reproduce them. It travels over SSH as plain values."""
 
     steps: list[int]
     logged: list[float]
     attempts: list[Attempt]  # The nearest first.
-
-    @classmethod
-    def of(cls, fields: dict[str, Any]) -> "LogCheck":
-        """The reverse of `asdict`."""
-        return cls(fields["steps"], fields["logged"], [Attempt(**attempt) for attempt in fields["attempts"]])
 
     @property
     def is_reproduced(self) -> bool:
@@ -44,6 +39,6 @@ class LogCheck:
         if not self.is_reproduced or not self.attempts[0].is_beyond_chance:
             return False
         nearest = self.attempts[0]
-        bar = max(_LEAD * nearest.error, nearest.error + _LEAST_LEAD)
+        threshold = max(_RIVAL_ERROR_RATIO * nearest.error, nearest.error + _RIVAL_ERROR_MARGIN)
         rivals = [attempt for attempt in self.attempts if getattr(attempt, part) != getattr(nearest, part)]
-        return all(rival.error > bar for rival in rivals)
+        return all(rival.error > threshold for rival in rivals)

@@ -15,15 +15,19 @@ Costs = list[float]  # The negative log-probability of each token of a row. The 
 # What rounding does, in training with 16 bits and on our own runners.
 _BIAS = 0.01  # As a share of the loss.
 _LOGIT_NOISE = 0.15  # In nats.
+_NOISE_SIGMAS = 3
 
 
 class TrainersLoss(NamedTuple):
+    """A validation loss as a trainer would log it, with two measures of how exact it is."""
+
     mean: float
-    rounding: float  # How far from it rounding alone may put the trainer's figure. Few, sure tokens make it large.
-    standard_error: float  # How far from it the loss of as many other rows of this kind would typically be.
+    rounding: float  # How far rounding alone may move the trainer's figure. Few, sure tokens make this large.
+    standard_error: float  # How far off the loss of as many other rows of this kind would typically be.
 
 
 def costs_of(ids: Sequence[int], model: str) -> Job[Costs]:
+    """Returns the cost of each token under a model."""
     scored = yield Request(prompt=list(ids), model=model, score_prompt=True, sampling=Sampling(max_tokens=0))
     return [-(token.logprob or 0) for token in scored.prompt_scores]
 
@@ -31,10 +35,16 @@ def costs_of(ids: Sequence[int], model: str) -> Job[Costs]:
 def trainers_loss(
     rows: Sequence[EncodedRow], costs: Sequence[Costs], scored: Scored, batch_size: int
 ) -> TrainersLoss | None:
-    """Returns the mean over rows of the mean loss of the tokens in that row's batch. None if there is no such loss."""
-    by_row = [[own[place] for place in _places(row, len(own), scored)] for row, own in zip(rows, costs, strict=True)]
+    """Returns the mean over rows of the mean loss of the tokens in each row's batch.
+
+    Returns None if no token is scored, or if a cost is not finite.
+    """
+    by_row = [
+        [row_costs[position] for position in _scored_positions(row, len(row_costs), scored)]
+        for row, row_costs in zip(rows, costs, strict=True)
+    ]
     by_row = [tokens for tokens in by_row if tokens]  # Trainers drop a row whose answer was cut off.
-    tokens = [cost for own in by_row for cost in own]
+    tokens = [cost for row_costs in by_row for cost in row_costs]
     if not tokens or not all(map(math.isfinite, tokens)):
         return None
     batches = [by_row[start : start + batch_size] for start in range(0, len(by_row), batch_size)]
@@ -42,11 +52,11 @@ def trainers_loss(
     mean = statistics.fmean(losses, weights=[len(batch) for batch in batches])
     # Noise in the logits moves a token's cost in proportion to the probability of all other tokens.
     scatter = _LOGIT_NOISE * math.hypot(*(math.expm1(-cost) for cost in tokens)) / len(tokens)
-    standard_error = math.hypot(*(sum(own) - mean * len(own) for own in by_row)) / len(tokens)
-    return TrainersLoss(mean, _BIAS * mean + 3 * scatter, standard_error)
+    standard_error = math.hypot(*(sum(row_costs) - mean * len(row_costs) for row_costs in by_row)) / len(tokens)
+    return TrainersLoss(mean, _BIAS * mean + _NOISE_SIGMAS * scatter, standard_error)
 
 
-def _places(row: EncodedRow, length: int, scored: Scored) -> list[int]:
+def _scored_positions(row: EncodedRow, length: int, scored: Scored) -> list[int]:
     """Returns the positions of a row's scored tokens, among its first `length`."""
     spans = {"all": (range(length),), "answers": row.answers, "last_answer": row.answers[-1:]}[scored]
-    return [place for span in spans for place in span if 0 < place < length]
+    return [position for span in spans for position in span if 0 < position < length]

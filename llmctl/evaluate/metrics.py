@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Metric:
-    heading: str  # Of its column.
+    """How a figure is named, explained and shown."""
+
+    heading: str  # The heading of the metric's column.
     meaning: str  # One line, for a reader who does not know the field.
     in_words: str = ""  # Its name in a sentence, where the heading would not do.
     is_cost: bool = False  # Lower is better.
@@ -24,6 +26,7 @@ class Metric:
         return f"{value:.1%}" if self.is_share else f"{value:.3f}"
 
     def badness(self, value: float) -> float:
+        """Returns the value, signed so that lower is better."""
         return value if self.is_cost else -value
 
 

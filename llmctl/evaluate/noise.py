@@ -7,14 +7,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 _T_95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # Student's t, two-sided, by degrees of freedom.
+_SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Average:
-    """Each row's value and weight: for a loss, the row's mean and its number of tokens.
+    """A weighted mean that keeps each row's value and weight: for a loss, the row's mean and its number of tokens.
 
-    Rows that share a prompt rise and fall together, so the tests take them as one observation. `prompts` has a key
-    for each row's prompt. A row without a key stands alone.
+    Rows that share a prompt rise and fall together, so the tests take them as one observation. `prompts` has a key for
+    each row's prompt. A row without a key stands alone.
     """
 
     values: Sequence[float]
@@ -22,7 +23,7 @@ class Average:
     prompts: Sequence[str | None] = field(default=(), kw_only=True)
 
     @classmethod
-    def of(cls, values: Sequence[float], prompts: Sequence[str | None] = ()) -> "Average":
+    def unweighted(cls, values: Sequence[float], prompts: Sequence[str | None] = ()) -> "Average":
         return cls(values, [1] * len(values), prompts=prompts)
 
     @property
@@ -34,7 +35,9 @@ class Average:
 
         It is a paired t-test, with the standard error clustered by prompt.
         """
-        gaps = self._summed_by_prompt(ours - theirs for ours, theirs in zip(self._pulls(), other._pulls(), strict=True))
+        gaps = self._summed_by_prompt(
+            ours - theirs for ours, theirs in zip(self._influences(), other._influences(), strict=True)
+        )
         if len(gaps) < 2:
             return math.inf
         freedom = len(gaps) - 1
@@ -42,13 +45,15 @@ class Average:
         return t * statistics.stdev(gaps) * math.sqrt(len(gaps)) / len(self.values)
 
     def within_noise(self, other: "Average") -> bool:
-        is_right_or_wrong = {*self.values, *other.values} <= {0, 1} and len({*self.weights, *other.weights}) == 1
-        if is_right_or_wrong:
+        """Whether the difference from another average over the same rows may be chance, at 95%."""
+        is_right_or_wrong = {*self.values, *other.values} <= {0, 1}
+        has_equal_weights = len({*self.weights, *other.weights}) == 1
+        if is_right_or_wrong and has_equal_weights:
             leads = (ours - theirs for ours, theirs in zip(self.values, other.values, strict=True))
-            return _sign_test(self._summed_by_prompt(leads)) >= 0.05
+            return _sign_test(self._summed_by_prompt(leads)) >= _SIGNIFICANCE
         return abs(self.mean - other.mean) <= self.margin(other)
 
-    def _pulls(self) -> list[float]:
+    def _influences(self) -> list[float]:
         """Returns how far each row moves the mean."""
         mean = self.mean
         typical = statistics.fmean(self.weights)
@@ -75,7 +80,7 @@ class Jackknifed(Average):
     def within_noise(self, other: Average) -> bool:
         return abs(self.mean - other.mean) <= self.margin(other)
 
-    def _pulls(self) -> list[float]:
+    def _influences(self) -> list[float]:
         centre = statistics.fmean(self.values)
         return [(len(self.values) - 1) * (centre - value) for value in self.values]
 
@@ -88,7 +93,7 @@ def _sign_test(leads: Sequence[float]) -> float:
     wins = sum(lead > 0 for lead in leads)
     losses = sum(lead < 0 for lead in leads)
     total = 0
-    ways = 1
+    ways = 1  # The binomial coefficient of wins + losses over count.
     for count in range(min(wins, losses) + 1):
         total += ways
         ways = ways * (wins + losses - count) // (count + 1)

@@ -1,4 +1,4 @@
-"""A comparison as one HTML page that needs nothing else."""
+"""Writes a comparison as one HTML page that needs no other file."""
 
 import io
 import math
@@ -27,17 +27,17 @@ from llmctl.evaluate.verdict import Verdict
 from llmctl.files.folders import writing_whole
 from llmctl.files.images import Image
 
-START = rb"(?s).*<title>llmctl compare"  # Of a page that this wrote.
-_THUMBNAIL = (320, 180)
-_MODELS = 5  # Side by side.
-_LABELS = 30  # In a confusion matrix.
-_PARTS = 60  # Fields or labels that are listed.
-_HEADING_BYTES = 80  # Of all of a confusion matrix's labels. With more, its columns are headed by numbers.
+START = rb"(?s).*<title>llmctl compare"  # Matches the start of a report, which may be overwritten.
+_THUMBNAIL_SIZE = (320, 180)
+_MAX_MODELS = 5  # Side by side.
+_MAX_LABELS = 30  # In a confusion matrix.
+_MAX_PARTS = 60  # Fields or labels that are listed.
+_HEADING_BYTES = 80  # If a confusion matrix's labels take more than this together, numbers head its columns.
 _RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match")
 
 
 @dataclass(frozen=True)
-class _Card:
+class _AnswerCard:
     """One answer to a row, with the models that gave it."""
 
     models: list[str]
@@ -49,27 +49,31 @@ class _Card:
 
 def write_report(path: Path, comparison: Comparison, verdict: Verdict, title: str, warnings: Sequence[str]) -> None:
     """Writes the page whole, or leaves the earlier one. `warnings` are all that the terminal showed."""
-    page = _page(comparison, verdict, title, warnings)
+    page = _render_page(comparison, verdict, title, warnings)
     with writing_whole(path) as file:
         file.write(page.encode(errors="backslashreplace"))  # A model may write half of a character.
 
 
-def _page(comparison: Comparison, verdict: Verdict, title: str, warnings: Sequence[str]) -> str:
+def _render_page(comparison: Comparison, verdict: Verdict, title: str, warnings: Sequence[str]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string(_packaged("report.html"))
+    template = environment.from_string(_read_asset("report.html"))
     ordered = comparison.ordered(comparison.judged_by)
-    adapters = [each for each in ordered if each.model != BASE][: _MODELS - 1]
-    shown = [each for each in ordered if each.model == BASE or any(each is adapter for adapter in adapters)]
+    adapters = [standing for standing in ordered if standing.model != BASE][: _MAX_MODELS - 1]
+    shown = [
+        standing for standing in ordered if standing.model == BASE or any(standing is adapter for adapter in adapters)
+    ]
     best = verdict.best or shown[0]
     best_adapter = adapters[0] if adapters else best
     kept = best.model if verdict.best and not verdict.is_broken else None
     row_metric = next((key for key in comparison.judged_by if key not in ("macro_f1", "drift")), "loss")
     charted = [key for key in dict.fromkeys([verdict.quoted, verdict.metric, "loss"]) if key and key in best.averages]
-    cases = sorted(comparison.cases, key=lambda case: (not _differs(case), -_badness(case, best.model, row_metric)))
+    cases = sorted(
+        comparison.cases, key=lambda case: (not _answers_differ(case), -_row_badness(case, best.model, row_metric))
+    )
     matrices = [best] if best is best_adapter else [best, best_adapter]
     return template.render(
         title=title,
-        style=_packaged("report.css"),
+        style=_read_asset("report.css"),
         comparison=comparison,
         conditions=comparison.conditions,
         verdict=verdict,
@@ -84,32 +88,33 @@ def _page(comparison: Comparison, verdict: Verdict, title: str, warnings: Sequen
         best=best,
         best_adapter=best_adapter,
         shown=shown,
-        confusions=[_confusion(each) for each in matrices if "confusion" in each.summary.details],
-        parts=parts_table(shown, _PARTS),
-        differing=sum(map(_differs, comparison.cases)),
+        confusions=[_confusion(standing) for standing in matrices if "confusion" in standing.summary.details],
+        parts=parts_table(shown, _MAX_PARTS),
+        differing=sum(map(_answers_differ, comparison.cases)),
         cases=[(case, _cards(case, [*shown, *ordered], row_metric)) for case in cases[: limits.REPORT_ROWS]],
     )
 
 
-def _packaged(name: str) -> str:
+def _read_asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def _thumbnails(messages: Any) -> Iterator[str]:
+    """Yields a small copy of each image in the messages, as a data URL."""
     for image in images_of(messages):
         with suppress(RequestError):  # Its file has gone since.
             picture = image.decode()
-            picture.thumbnail(_THUMBNAIL)
+            picture.thumbnail(_THUMBNAIL_SIZE)
             small = io.BytesIO()
             picture.save(small, "JPEG")
             yield Image(small.getvalue()).url()
 
 
-def _differs(case: Case) -> bool:
+def _answers_differ(case: Case) -> bool:
     return len({answer.text for answer in case.answers.values()}) > 1
 
 
-def _badness(case: Case, model: str, metric: str) -> float:
+def _row_badness(case: Case, model: str, metric: str) -> float:
     """Returns how badly a model did on a row, to put the worst first."""
     scores = case.marks[model].scores if case.marks else {}
     if metric in scores:
@@ -118,13 +123,13 @@ def _badness(case: Case, model: str, metric: str) -> float:
     return loss.mean if loss and metric not in _RIGHT_OR_WRONG else -math.inf
 
 
-def _cards(case: Case, standings: list[Standing], metric: str) -> list[_Card]:
+def _cards(case: Case, standings: list[Standing], metric: str) -> list[_AnswerCard]:
     """Returns a card for each different answer to a row. With only losses, each model has its own."""
-    alike = defaultdict(list)
+    models_by_answer = defaultdict(list)
     for model in dict.fromkeys(standing.model for standing in standings):
-        alike[case.answers[model].text if case.marks else model].append(model)
+        models_by_answer[case.answers[model].text if case.marks else model].append(model)
     cards = []
-    for models in list(alike.values())[: _MODELS + 1]:
+    for models in list(models_by_answer.values())[: _MAX_MODELS + 1]:
         mark = case.marks.get(models[0], Mark())
         key = next((key for key in (metric, *_RIGHT_OR_WRONG, "chrf") if key in mark.scores), None)
         outcome = None
@@ -135,11 +140,12 @@ def _cards(case: Case, standings: list[Standing], metric: str) -> list[_Card]:
             outcome = "right"
         elif key:
             figure = f"{METRICS[key].heading} {METRICS[key].text(mark.scores[key])}"
-        cards.append(_Card(models, case.answers[models[0]], outcome, figure, _what_is_wrong(mark)))
+        cards.append(_AnswerCard(models, case.answers[models[0]], outcome, figure, _what_is_wrong(mark)))
     return cards
 
 
 def _what_is_wrong(mark: Mark) -> str:
+    """Returns a few words on why an answer is wrong, or nothing."""
     scores = mark.scores
     if scores.get("invalid_label"):
         return "no label"
@@ -156,7 +162,7 @@ def _confusion(standing: Standing) -> dict[str, Any]:
     """Returns a model's confusion matrix. Of many labels, it has those that are most often mistaken."""
     counts = standing.summary.details["confusion"]
     figures = standing.summary.details["per_label"]
-    labels = sorted(sorted(figures, key=lambda label: figures[label]["f1"])[:_LABELS])
+    labels = sorted(sorted(figures, key=lambda label: figures[label]["f1"])[:_MAX_LABELS])
     has_strays = any(NO_LABEL in row for row in counts.values())
     return {
         "standing": standing,

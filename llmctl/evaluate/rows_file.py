@@ -1,4 +1,4 @@
-"""--rows: a line for each row and model, with the answer and its scores."""
+"""Writes the file of --rows: a line for each row and model, with the answer and its scores."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,34 +7,48 @@ from typing import Any
 from llmctl.batch.output import encode_line
 from llmctl.data.pictures import shown_text
 from llmctl.data.spreadsheet import write_table
+from llmctl.evaluate.answers import Prediction
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.metrics import METRICS
+from llmctl.evaluate.tasks.base import Mark
 from llmctl.files.folders import writing_whole
 
-START = rb'(\xef\xbb\xbf)?("line"[,\t]"model"[,\t]"prompt"|\{"line": \d+, "model": )'  # Of a file that this wrote.
+# Matches the start of a file that --rows wrote, which may be overwritten.
+START = rb'(\xef\xbb\xbf)?("line"[,\t]"model"[,\t]"prompt"|\{"line": \d+, "model": )'
 
 
 def write_rows(comparison: Comparison, path: Path) -> None:
     """Writes the file whole, or leaves the earlier one."""
     if path.suffix.lower() in (".csv", ".tsv"):
-        write_table(path, list(dict.fromkeys(name for line in _lines(comparison) for name in line)), _lines(comparison))
+        columns = list(dict.fromkeys(name for line in _lines(comparison) for name in line))
+        write_table(path, columns, _lines(comparison))
         return
     with writing_whole(path) as file:
         file.writelines(map(encode_line, _lines(comparison)))
 
 
 def _lines(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    runs = {standing.model: standing.model for standing in comparison.standings}
-    runs |= {twin: model for twin, model in comparison.twins.items() if model in runs}
+    """Yields a line for each row and model. A duplicate gets the answers of the model that it equals."""
+    answered_by = {standing.model: standing.model for standing in comparison.standings}
+    answered_by |= {name: model for name, model in comparison.duplicates.items() if model in answered_by}
     for case in comparison.cases:
         request = case.example.request
         prompt = shown_text(request.messages[-1].get("content")) if request.messages else request.prompt
-        for name, model in runs.items():
-            answer, mark = case.answers[model], case.marks.get(model)
+        for name, model in answered_by.items():
             line = {"line": case.line, "model": name, "prompt": prompt, "reference": case.example.reference}
-            line |= {"answer": answer.text, "cut_off": answer.cut_off} if mark else {}
-            line["loss"] = answer.loss and answer.loss.mean
-            line |= {metric: mark.scores[metric] for metric in METRICS if mark and metric in mark.scores}
-            if mark and mark.fields:
-                line["wrong_fields"] = mark.wrong_fields
-            yield line | {key: value for key in ("probabilities", "reasoning") if (value := getattr(answer, key))}
+            yield line | _answer_fields(case.answers[model], case.marks.get(model))
+
+
+def _answer_fields(answer: Prediction, mark: Mark | None) -> dict[str, Any]:
+    """Returns an answer's columns. `mark` is None if only the loss was measured."""
+    fields: dict[str, Any] = {"answer": answer.text, "cut_off": answer.cut_off} if mark else {}
+    fields["loss"] = answer.loss.mean if answer.loss else None
+    if mark:
+        fields |= {metric: mark.scores[metric] for metric in METRICS if metric in mark.scores}
+        if mark.fields:
+            fields["wrong_fields"] = mark.wrong_fields
+    if answer.probabilities:
+        fields["probabilities"] = answer.probabilities
+    if answer.reasoning:
+        fields["reasoning"] = answer.reasoning
+    return fields

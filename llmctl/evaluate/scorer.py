@@ -1,35 +1,40 @@
-"""--scorer: the user's own `score(answer, reference, row) -> float`."""
+"""Loads and calls the file of --scorer: the user's own `score(answer, reference, row) -> float`."""
 
 import copy
 import math
 import sys
 import traceback
 import types
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.files.folders import not_found, read_text
 
-_FORM = "It must define score(answer, reference, row), and return a number."
+_FIX = "It must define score(answer, reference, row), and return a number."
+_MESSAGE_CHARS = 200
 
 
 class Scorer:
+    """The user's scoring function. What it prints goes to stderr, and what it raises becomes an LlmctlError."""
+
     def __init__(self, path: Path) -> None:
         if not path.is_file():
-            raise not_found("scorer", str(path), _FORM)
-        self._path, module = path, types.ModuleType("llmctl_scorer")
-        module.__file__, sys.modules[module.__name__] = str(path), module
+            raise not_found("scorer", str(path), _FIX)
+        self._path = path
+        module = types.ModuleType("llmctl_scorer")
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module
         sys.path.append(str(path.absolute().parent))  # As for a script, its neighbours can be imported.
         source = read_text(path)
         try:
             with redirect_stdout(sys.stderr):
                 exec(compile(source, path, "exec"), vars(module))
         except (Exception, SystemExit) as error:
-            raise LlmctlError(f"{path} cannot be loaded: {self._told(error)}.", code="bad_scorer") from error
+            raise LlmctlError(f"{path} cannot be loaded: {self._describe(error)}.", code="bad_scorer") from error
         if not callable(getattr(module, "score", None)):
-            raise UsageError(f"{path} has no function named score.", _FORM)
+            raise UsageError(f"{path} has no function named score.", _FIX)
         self._score = module.score
 
     def __call__(self, answer: str, reference: str | None, row: dict[str, Any]) -> float:
@@ -37,14 +42,16 @@ class Scorer:
             with redirect_stdout(sys.stderr):
                 value = self._score(answer, reference, copy.deepcopy(row))
         except (Exception, SystemExit) as error:
-            raise LlmctlError(f"{self._path} raised {self._told(error)}.", code="bad_scorer") from error
-        try:
-            if not isinstance(value, str) and math.isfinite(number := float(value)):
-                return number
-        except (TypeError, ValueError, OverflowError):
-            pass
+            raise LlmctlError(f"{self._path} raised {self._describe(error)}.", code="bad_scorer") from error
+        with suppress(TypeError, ValueError, OverflowError):
+            if not isinstance(value, str) and math.isfinite(float(value)):
+                return float(value)
         raise LlmctlError(f"{self._path} returned {value!r:.60}, which is no finite number.", code="bad_scorer")
 
-    def _told(self, error: BaseException) -> str:
-        lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == str(self._path)]
-        return f"{type(error).__name__}{f' at its line {lines[-1]}' if lines else ''}: {str(error)[:200].rstrip('.')}"
+    def _describe(self, error: BaseException) -> str:
+        """Returns an error's type and message, with the last line of the scorer's file that it passed through."""
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
+        where = f" at its line {lines[-1]}" if lines else ""
+        message = str(error)[:_MESSAGE_CHARS].rstrip(".")
+        return f"{type(error).__name__}{where}: {message}"

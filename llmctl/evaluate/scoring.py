@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Loss:
-    """In nats for each token of a reference, its end of turn included."""
+    """The loss of a reference, in nats a token. Its end of turn is included."""
 
     mean: float
     tokens: int
@@ -31,7 +31,7 @@ class Loss:
 def read_rows(
     source: InputFile, reporter: Reporter, raw: bool = False, limit: int | None = None
 ) -> tuple[list[Row], int]:
-    """Returns the good ones among the first `limit` rows, and how many were bad.
+    """Returns the good rows among the first `limit` rows, and how many were bad.
 
     These rows are for measuring, so a key such as "temperature" is data. Only "sampling" holds settings.
     """
@@ -42,7 +42,7 @@ def read_rows(
 
 
 def run_all(engine: Engine, jobs: list[Job[T]], label: str, unit: str, reporter: Reporter) -> list[T]:
-    """With progress that counts a job when it ends, and not when its turn comes."""
+    """Runs the jobs, and returns their results in order. Progress counts a job when it ends, not at its turn."""
 
     def counted(job: Job[T]) -> Job[T]:
         result = yield from job
@@ -54,9 +54,11 @@ def run_all(engine: Engine, jobs: list[Job[T]], label: str, unit: str, reporter:
 
 
 def score(request: Request, reference: str | None) -> Job[Loss]:
-    """With no reference, of the prompt itself."""
-    own = {"score_prompt": True, "sampling": Sampling(max_tokens=0)} if reference is None else {}
-    scored = yield replace(request, reference=reference, **own)  # type: ignore[arg-type]
+    """Returns the loss of a reference answer to the request. With no reference, it is the loss of the prompt itself."""
+    request = replace(request, reference=reference)
+    if reference is None:
+        request = replace(request, score_prompt=True, sampling=Sampling(max_tokens=0))
+    scored = yield request
     logprobs = [token.logprob for token in scored.prompt_scores if token.logprob is not None]
     if not logprobs or not all(map(math.isfinite, logprobs)):
         raise GenerationError("The reference has no finite loss.")
@@ -64,5 +66,5 @@ def score(request: Request, reference: str | None) -> Job[Loss]:
 
 
 def average_loss(losses: Sequence[Loss]) -> Average:
-    """Over tokens, as trainers report it."""
+    """Averages losses over tokens, as trainers do."""
     return Average([loss.mean for loss in losses], [loss.tokens for loss in losses])

@@ -9,8 +9,8 @@ from llmctl.core.request import BASE, UNSHAPED, Json, Sampling
 from llmctl.core.wording import counted, some
 from llmctl.data.examples import Example
 from llmctl.data.training import system_of
-from llmctl.evaluate.answers import Asking
-from llmctl.evaluate.load_groups import Lineup
+from llmctl.evaluate.answers import AskOptions
+from llmctl.evaluate.load_groups import LoadGroups
 from llmctl.settings import Settings
 
 RAW_TEMPLATE = "completion"
@@ -39,7 +39,7 @@ class Conditions:
 
     @property
     def shared_sampling(self) -> Json | None:
-        """The settings with which every model answered."""
+        """Returns the sampling settings that all the models had in common, or None if nothing was generated."""
         if not self.samplings:
             return None
         first, *others = self.samplings.values()
@@ -74,45 +74,52 @@ class Conditions:
 
 
 def conditions_of(
-    lineup: Lineup, samplings: dict[str, Sampling], examples: Sequence[Example], asking: Asking, settings: Settings
+    groups: LoadGroups,
+    samplings: dict[str, Sampling],
+    examples: Sequence[Example],
+    ask_options: AskOptions,
+    settings: Settings,
 ) -> Conditions:
     """Works out what the models in `samplings` ran with.
 
-    The setups are the lineup's and not the engines': a load that is told its precision would not call it a guess.
+    The setups are the plan's and not the engines': a load that is told its precision would not call it a guess.
     """
-    setups = {name: Setup.from_json(lineup.setups[name]) for name in samplings if name in lineup.setups}
-    first = next((setups[name] for name in lineup.order if name in setups), None)
+    setups = {name: Setup.from_json(groups.setups[name]) for name in samplings if name in groups.setups}
+    first = next((setups[name] for name in groups.order if name in setups), None)
     if first and BASE in setups:
-        system = setups[BASE].system if lineup.system is None else first.system
+        system = setups[BASE].system if groups.system is None else first.system
         setups[BASE] = replace(setups[BASE], precision=first.precision, system=system)
 
     raw_rows = sum(example.request.messages is None for example in examples)
-    own_systems = [] if settings.strip_system else [text for each in examples if (text := _own_system(each))]
-    remarks = _asking_remarks(examples, asking, settings)
+    row_systems = [] if settings.strip_system else [text for example in examples if (text := _row_system(example))]
+    remarks = _asking_remarks(examples, ask_options, settings)
     rows_differ = False
     if raw_rows == len(examples):
         remarks.append("The prompts were sent as they are, with no template.")
         if any(example.reference is not None for example in examples):  # Finished text has its template written in.
-            setups = _with_rows(_with_rows(setups, "template", RAW_TEMPLATE), "system", None)
-    elif len(own_systems) == len(examples) and len(set(own_systems)) == 1:
-        setups = _with_rows(setups, "system", own_systems[0])
+            setups = _set_by_rows(_set_by_rows(setups, "template", RAW_TEMPLATE), "system", None)
+    elif len(row_systems) == len(examples) and len(set(row_systems)) == 1:
+        setups = _set_by_rows(setups, "system", row_systems[0])
     else:
         usual = first.system.value if first else None
         if raw_rows:
             remarks.append(f"{counted(raw_rows, 'row')} went with no template.")
-        if others := sum(text != usual for text in own_systems):
+        others = sum(text != usual for text in row_systems)
+        if others:
             remarks.append(f"{counted(others, 'row')} brought another system prompt, which was used.")
         rows_differ = bool(raw_rows or others)
-    used = {} if asking.loss_only else {name: _in_effect(sampling) for name, sampling in samplings.items()}
+    used = (
+        {} if ask_options.loss_only else {name: _effective_sampling(sampling) for name, sampling in samplings.items()}
+    )
     return Conditions(setups, used, remarks, rows_differ)
 
 
-def _own_system(example: Example) -> str | None:
+def _row_system(example: Example) -> str | None:
     system = system_of(example.request)
     return str(system) if system else None
 
 
-def _with_rows(setups: dict[str, Setup], part: str, value: str | None) -> dict[str, Setup]:
+def _set_by_rows(setups: dict[str, Setup], part: str, value: str | None) -> dict[str, Setup]:
     """Returns the setups with a part that all the rows have set for themselves."""
     changed = {model: setup.with_given(part, value, "the rows") for model, setup in setups.items()}
     if BASE in setups:  # It had no training to differ from.
@@ -120,14 +127,16 @@ def _with_rows(setups: dict[str, Setup], part: str, value: str | None) -> dict[s
     return changed
 
 
-def _asking_remarks(examples: Sequence[Example], asking: Asking, settings: Settings) -> list[str]:
+def _asking_remarks(examples: Sequence[Example], ask_options: AskOptions, settings: Settings) -> list[str]:
+    """Returns a sentence for each option that shaped the answers."""
     remarks = []
-    if asking.form.choices:
-        remarks.append(f"They were held to {counted(len(asking.form.choices), 'choice')}.")
-    if asking.form.schema is not None:
+    if ask_options.form.choices:
+        remarks.append(f"They were held to {counted(len(ask_options.form.choices), 'choice')}.")
+    if ask_options.form.schema is not None:
         remarks.append("They were held to a JSON schema.")
-    if not asking.loss_only and (own := sum(bool(example.request.sampling.given()) for example in examples)):
-        remarks.append(f"{counted(own, 'row')} brought other sampling settings, which were used.")
+    with_sampling = sum(bool(example.request.sampling.given()) for example in examples)
+    if with_sampling and not ask_options.loss_only:
+        remarks.append(f"{counted(with_sampling, 'row')} brought other sampling settings, which were used.")
     if settings.think is not None:
         remarks.append(f"Thinking was {'on' if settings.think else 'off'}.")
     if settings.strip_system:
@@ -135,7 +144,7 @@ def _asking_remarks(examples: Sequence[Example], asking: Asking, settings: Setti
     return remarks
 
 
-def _in_effect(sampling: Sampling) -> Json:
+def _effective_sampling(sampling: Sampling) -> Json:
     """Returns the settings that can change an answer."""
     neutral = UNSHAPED.given() | {"stop": ()}
     idle = () if sampling.temperature else _ONLY_FOR_DRAWING
@@ -143,6 +152,7 @@ def _in_effect(sampling: Sampling) -> Json:
 
 
 def _sampling_text(sampling: Json) -> str:
+    """Describes sampling settings, as in "greedy, at most 64 tokens long"."""
     others = dict(sampling)
     temperature = others.pop("temperature")
     parts = [f"sampled at temperature {temperature:g}" if temperature else "greedy"]

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from llmctl.evaluate.log_check import LogCheck
 
-ROWS = "the rows"  # As the source of a system prompt.
+ROWS = "the rows"  # The `system_source` of a system prompt that all the rows share.
 PARTS = ("template", "system", "quant")  # What a trial varies, by the names of the flags.
 # A fit may cost this much more than training logged, since that is an average over other rows.
 _TRAINING_RATIO = 2
@@ -14,35 +16,35 @@ _BASE_RATIO = 0.9  # An adapter that is prompted as trained is at least this far
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProbeTrial:
+    """The loss that the probe measured with one template, system prompt and precision."""
+
     template: str  # As --template takes it.
     quant: str
     loss: float
-    rows: int  # That the loss is of. A candidate that was beaten early was scored on fewer.
+    rows: int  # How many rows were scored. A candidate that was beaten early was scored on fewer.
     too_close: bool  # The rows cannot tell it from the best one.
     planned: bool  # The template is the one that is used when none is named.
-    system: str | None = None  # None is the one that is used when none is named.
+    system: str | None = None  # None stands for the system prompt that is used when none is named.
     system_source: str | None = None
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Plain values, since it travels over SSH."""
+    """The result of a probe. It holds only plain values, since it travels over SSH."""
 
-    trials: list[Trial]  # Best first.
+    trials: list[ProbeTrial]  # Best first.
     base_loss: float | None = None  # Without the adapter, under the best prompt.
     training_loss: float | None = None  # The last that the trainer logged.
     log: LogCheck | None = None  # None if there is no validation loss to reproduce.
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Probe":
-        """The reverse of `asdict`."""
-        trials = [Trial(**trial) for trial in fields["trials"]]
-        log = LogCheck.of(fields["log"]) if fields["log"] else None
-        return cls(trials, fields["base_loss"], fields["training_loss"], log)
+        """Rebuilds a Probe from the result of `asdict`."""
+        return msgspec.convert(fields, cls)
 
     @property
-    def advised(self) -> Trial:
+    def advised(self) -> ProbeTrial:
         """Returns the best trial. A system prompt that the rows have needs no lead: it only must not be beaten."""
         return next((trial for trial in self._leaders() if trial.system_source == ROWS), self.trials[0])
 
@@ -55,6 +57,7 @@ class Probe:
 
     @property
     def undecided(self) -> list[str]:
+        """Returns the parts that the rows leave open."""
         return [part for part in PARTS if self.rivals(part)]
 
     @property
@@ -69,7 +72,8 @@ class Probe:
             return f"the best loss is {best:.3g}, and the base alone has {self.base_loss:.3g}"
         return None
 
-    def _leaders(self) -> list[Trial]:
+    def _leaders(self) -> list[ProbeTrial]:
+        """Returns the best trial, and the trials that the rows cannot tell from it."""
         return [self.trials[0], *(trial for trial in self.trials if trial.too_close)]
 
     def to_json(self) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Which model to keep, in words that need no table."""
+"""Decides which model to keep, and says why in words that need no table."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,16 +9,19 @@ from llmctl.core.wording import counted, some
 from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.metrics import METRICS
 
-_MOST_DIGITS = 8
+_MAX_DIGITS = 8
+_MIN_DIGITS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
+    """Which model to keep, with the sentences that explain the choice."""
+
     headline: str
     best: Standing | None = None
-    metric: str | None = None  # The one that picked `best`.
-    quoted: str | None = None  # The one that the headline gives, which may be a plainer one that agrees.
-    is_broken: bool = False
+    metric: str | None = None  # The metric that picked `best`.
+    quoted: str | None = None  # The metric in the headline, which may be a plainer one that agrees.
+    is_broken: bool = False  # Even the best model is unfit to use.
     tied_with: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -39,30 +42,30 @@ def judge(comparison: Comparison) -> Verdict:
     if not comparison.judged_by:
         return Verdict(headline="The rows have no reference answers, so the models are not ranked.")
     metric = comparison.judged_by[0]
-    best, *rivals = (each for each in comparison.ordered(comparison.judged_by) if metric in each.averages)
+    best, *rivals = (standing for standing in comparison.ordered(comparison.judged_by) if metric in standing.averages)
     tied = [rival for rival in rivals if rival.badness(metric) == best.badness(metric)]
-    fault = _fault(comparison, best, metric)
+    fault = _unfit_reason(comparison, best, metric)
     quoted = metric
     remarks: list[str] = []
     if fault:
-        headline = f"None is ready to ship: even the best, {_the(comparison.name(best))}, {fault}."
+        headline = f"None is ready to ship: even the best, {_in_sentence(comparison.name(best))}, {fault}."
     elif not rivals:
-        headline = f"{comparison.name(best)} has nothing to be compared with. It {_does(best, metric)}."
+        headline = f"{comparison.name(best)} has nothing to be compared with. It {_describe_result(best, metric)}."
     else:
         # An adapter has to beat the base, and the base the best adapter.
-        rival = next((each for each in rivals if each.model == BASE), rivals[0])
+        rival = next((standing for standing in rivals if standing.model == BASE), rivals[0])
         quoted = metric if tied else _plainest_metric(comparison, best, rival, metric)
         headline, remarks = _recommendation(comparison, best, rival, metric, quoted)
-        remarks += _on_ties(comparison, best, tied, rival)
-        remarks += _on_noise(comparison, best, rivals, tied, metric)
+        remarks += _tie_remarks(comparison, best, tied, rival)
+        remarks += _noise_remarks(comparison, best, rivals, tied, metric)
     return Verdict(
         headline=headline,
         best=best,
         metric=metric,
         quoted=quoted,
         is_broken=bool(fault),
-        tied_with=[each.model for each in tied],
-        remarks=remarks + _on_disagreement(comparison, best, metric),
+        tied_with=[standing.model for standing in tied],
+        remarks=remarks + _disagreement_remarks(comparison, best, metric),
         warnings=_warnings(comparison, best, bool(fault)),
     )
 
@@ -70,26 +73,35 @@ def judge(comparison: Comparison) -> Verdict:
 def _recommendation(
     comparison: Comparison, best: Standing, rival: Standing, metric: str, quoted: str
 ) -> tuple[str, list[str]]:
-    """Returns the headline, and the deciding figures if it does not hold them."""
+    """Returns the headline, and a remark with the deciding figures if the headline lacks them."""
     is_base = best.model == BASE
     keep = "Keep no adapter" if is_base else f"Keep {comparison.name(best)}"
     subject = "the base" if is_base else "it"
-    other = _the(rival.model)
+    other = _in_sentence(rival.model)
     if best.badness(metric) == rival.badness(metric):
         tie = f": the base ties with {other}, as" if is_base else f", though it ties with {other}:"
-        return f"{keep}{tie} each {_does(best, metric)}.", []
-    lead = _lead(best, rival, metric)
+        return f"{keep}{tie} each {_describe_result(best, metric)}.", []
+    lead = _describe_lead(best, rival, metric)
     if quoted != metric:
-        return f"{keep}: {subject} {_lead(best, rival, quoted)}.", [f"It {lead}."]
+        return f"{keep}: {subject} {_describe_lead(best, rival, quoted)}.", [f"It {lead}."]
     if rows := _rows_ahead(best, rival, metric):
         does = "predicts the reference" if metric == "loss" else "scores"
         return f"{keep}: {subject} {does} better than {other} in {rows} rows.", [f"It {lead}."]
     return f"{keep}: {subject} {lead}.", []
 
 
+def _task_metric(comparison: Comparison, for_text: str) -> str:
+    """Returns the metric that judges the task's answers. Free text has several, so the caller names one."""
+    return for_text if comparison.task.name == "text" else comparison.task.judged_by[0]
+
+
 def _plainest_metric(comparison: Comparison, best: Standing, rival: Standing, metric: str) -> str:
-    """Returns a count of right answers in place of the loss, where the best has most of them right and leads there."""
-    count = "exact_match" if comparison.task.name == "text" else comparison.task.judged_by[0]
+    """Returns the metric for the headline to quote.
+
+    A count of right answers is plainer than a loss, so it is quoted if the best model leads in it and has at least half
+    right.
+    """
+    count = _task_metric(comparison, for_text="exact_match")
     if metric != "loss" or count not in best.averages:
         return metric
     leads = comparison.leader(count) is best and best.badness(count) < rival.badness(count)
@@ -97,7 +109,10 @@ def _plainest_metric(comparison: Comparison, best: Standing, rival: Standing, me
 
 
 def _rows_ahead(best: Standing, rival: Standing, metric: str) -> str | None:
-    """Counts the rows on which the best leads, for a metric that is no count itself. None unless they are most."""
+    """Counts the rows on which the best model beats its rival, as in "21 of 30".
+
+    Returns None unless those are most of the rows, or if the metric is not a plain figure for each row.
+    """
     if metric not in ("loss", "rouge_l", "chrf", "score"):
         return None
     badness = METRICS[metric].badness
@@ -106,61 +121,70 @@ def _rows_ahead(best: Standing, rival: Standing, metric: str) -> str | None:
     return f"{ahead:,} of {len(pairs):,}" if 2 * ahead > len(pairs) else None
 
 
-def _lead(best: Standing, rival: Standing, metric: str) -> str:
-    """Says how the best leads, as in "gets 6 of 6 right, against 0 of 6 for the base"."""
-    kind = METRICS[metric]
-    ours, theirs = _figures(best, rival, metric)
-    superlative = "lowest" if kind.is_cost else "highest"
-    does = kind.counted.format(ours) if kind.is_share else f"has the {superlative} {kind.name}, {ours}"
-    return f"{does}, against {theirs} for {_the(rival.model)}"
+def _describe_lead(best: Standing, rival: Standing, metric: str) -> str:
+    """Says how the best model leads, as in "gets 6 of 6 right, against 0 of 6 for the base"."""
+    definition = METRICS[metric]
+    ours, theirs = _figure_texts(best, rival, metric)
+    superlative = "lowest" if definition.is_cost else "highest"
+    does = (
+        definition.counted.format(ours) if definition.is_share else f"has the {superlative} {definition.name}, {ours}"
+    )
+    return f"{does}, against {theirs} for {_in_sentence(rival.model)}"
 
 
-def _does(standing: Standing, metric: str) -> str:
-    kind = METRICS[metric]
-    if kind.is_share:
-        return kind.counted.format(standing.count(metric))
-    return f"has a {kind.name} of {kind.text(standing.averages[metric].mean)}"
+def _describe_result(standing: Standing, metric: str) -> str:
+    """Says how a model did, as in "gets 6 of 8 right" or "has a loss of 0.412"."""
+    definition = METRICS[metric]
+    if definition.is_share:
+        return definition.counted.format(standing.count(metric))
+    return f"has a {definition.name} of {definition.text(standing.averages[metric].mean)}"
 
 
-def _figures(best: Standing, rival: Standing, metric: str) -> tuple[str, str]:
+def _figure_texts(best: Standing, rival: Standing, metric: str) -> tuple[str, str]:
     """Returns two models' counts, or their figures with as many digits as it takes to tell them apart."""
     if METRICS[metric].is_share:
         return best.count(metric), rival.count(metric)
     ours = best.averages[metric].mean
     theirs = rival.averages[metric].mean
-    digits = next((n for n in range(3, _MOST_DIGITS) if round(ours, n) != round(theirs, n)), _MOST_DIGITS)
+    digits = next(
+        (places for places in range(_MIN_DIGITS, _MAX_DIGITS) if round(ours, places) != round(theirs, places)),
+        _MAX_DIGITS,
+    )
     return f"{ours:.{digits}f}", f"{theirs:.{digits}f}"
 
 
-def _on_ties(comparison: Comparison, best: Standing, tied: list[Standing], rival: Standing) -> list[str]:
+def _tie_remarks(comparison: Comparison, best: Standing, tied: list[Standing], rival: Standing) -> list[str]:
     """Names the models that tie with the best, and the metric that broke each tie."""
     by_breaker: dict[str | None, list[Standing]] = defaultdict(list)
     for other in tied:
-        breaker = next((each for each in comparison.judged_by if best.badness(each) != other.badness(each)), None)
+        breaker = next(
+            (metric for metric in comparison.judged_by if best.badness(metric) != other.badness(metric)), None
+        )
         by_breaker[breaker].append(other)
     remarks = []
     for breaker, others in by_breaker.items():
         is_in_headline = len(tied) == 1 and tied[0] is rival
-        tie = "The tie" if is_in_headline else f"A tie with {some(_the(other.model) for other in others)}"
+        tie = "The tie" if is_in_headline else f"A tie with {some(_in_sentence(other.model) for other in others)}"
         if breaker is None:
             remarks.append(f"{tie} is broken by nothing that was measured, so the first is named.")
         else:
-            ours, theirs = _figures(best, others[0], breaker)
-            whose = f" for {_the(others[0].model)}" if len(others) > 1 else ""
+            ours, theirs = _figure_texts(best, others[0], breaker)
+            whose = f" for {_in_sentence(others[0].model)}" if len(others) > 1 else ""
             remarks.append(f"{tie} is broken by {METRICS[breaker].name}: {ours}, against {theirs}{whose}.")
     return remarks
 
 
-def _on_noise(
+def _noise_remarks(
     comparison: Comparison, best: Standing, rivals: list[Standing], tied: list[Standing], metric: str
 ) -> list[str]:
-    tied_names = [each.model for each in tied]
-    behind = [each for each in rivals if each.model not in tied_names]
-    close = [each.model for each in behind if comparison.is_close(each, metric)]
+    """Says over which rivals the best model's lead may be chance, and whether the rows show that training helped."""
+    tied_names = [rival.model for rival in tied]
+    behind = [rival for rival in rivals if rival.model not in tied_names]
+    close = [rival.model for rival in behind if comparison.is_close(rival, metric)]
     if not close and not tied:
         return ["Its lead is beyond noise."]
-    remarks = [f"Its lead over {some(map(_the, close))} is within noise on these rows."] if close else []
-    base = next((each for each in rivals if each.model == BASE), None)
+    remarks = [f"Its lead over {some(map(_in_sentence, close))} is within noise on these rows."] if close else []
+    base = next((rival for rival in rivals if rival.model == BASE), None)
     if base is None:
         return remarks
     if BASE not in (*close, *tied_names):
@@ -171,39 +195,46 @@ def _on_noise(
 
 
 def _leads_in_fields(best: Standing, base: Standing) -> bool:
-    """Tells whether the best has more fields right, beyond noise. That takes fewer rows to show than whole answers."""
+    """Whether the best model has more fields right than the base, beyond noise.
+
+    Fields show a lead in fewer rows than whole answers do.
+    """
     key = "field_accuracy"
     return best.badness(key) < base.badness(key) and not best.averages[key].within_noise(base.averages[key])
 
 
-def _on_disagreement(comparison: Comparison, best: Standing, metric: str) -> list[str]:
-    """Says if the loss would pick another model or, where the loss picks, if the answers would."""
+def _disagreement_remarks(comparison: Comparison, best: Standing, metric: str) -> list[str]:
+    """Says so if the loss and the answers favour different models."""
     other = "loss"
     if metric == "loss":
-        other = "chrf" if comparison.task.name == "text" else comparison.task.judged_by[0]
-    if other not in best.averages or (leader := comparison.leader(other)) is best:
+        other = _task_metric(comparison, for_text="chrf")
+    if other not in best.averages:
+        return []
+    leader = comparison.leader(other)
+    if leader is best:
         return []
     is_close = comparison.is_close(best, other)
     if other == "loss":
         slightly = ", though within noise" if is_close else ""
-        return [f"The loss disagrees{slightly}: it is lowest for {_the(leader.model)}."]
-    return [] if is_close else [f"By {METRICS[other].name}, the answers of {_the(leader.model)} are better."]
+        return [f"The loss disagrees{slightly}: it is lowest for {_in_sentence(leader.model)}."]
+    return [] if is_close else [f"By {METRICS[other].name}, the answers of {_in_sentence(leader.model)} are better."]
 
 
-def _fault(comparison: Comparison, best: Standing, metric: str) -> str | None:
+def _unfit_reason(comparison: Comparison, best: Standing, metric: str) -> str | None:
     """Says what makes even the best model unfit, if anything does."""
     # Free text seldom matches exactly, and a scorer's zero may be a fine score.
-    own = "rouge_l" if comparison.task.name == "text" else comparison.task.judged_by[0]
-    is_judged = own in best.averages and metric != "score"
-    if is_judged and not any(each.averages[own].mean for each in comparison.standings):
+    task_metric = _task_metric(comparison, for_text="rouge_l")
+    is_judged = task_metric in best.averages and metric != "score"
+    if is_judged and not any(standing.averages[task_metric].mean for standing in comparison.standings):
         fields = best.averages.get("field_accuracy")
         if fields and fields.mean:
             return f"gets no answer wholly right, and {best.count('field_accuracy')} fields"
-        return f"gets nothing right in {counted(len(best.averages[own].values), 'row')}"
+        return f"gets nothing right in {counted(len(best.averages[task_metric].values), 'row')}"
     return "is cut off in most of its answers" if best.is_mostly_cut_off else None
 
 
 def _warnings(comparison: Comparison, best: Standing, is_broken: bool) -> list[str]:
+    """Returns a warning for each thing that limits how far the verdict can be trusted."""
     warnings = []
     if adapters := [model for model in comparison.left_out if model != BASE]:
         warnings.append(f"The verdict does not cover {some(adapters)}, which could not be run.")
@@ -226,5 +257,6 @@ def _warnings(comparison: Comparison, best: Standing, is_broken: bool) -> list[s
     return warnings
 
 
-def _the(model: str) -> str:
+def _in_sentence(model: str) -> str:
+    """Returns a model's name as a sentence has it."""
     return "the base" if model == BASE else model

@@ -1,4 +1,4 @@
-"""compare from start to end: from a file of rows to a comparison."""
+"""Runs compare from start to end: from a file of rows to a Comparison."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -10,10 +10,11 @@ from llmctl.core.request import Form
 from llmctl.data.examples import Example
 from llmctl.data.input_file import InputFile
 from llmctl.evaluate import checks
-from llmctl.evaluate.answers import Asking
-from llmctl.evaluate.compare import Comparison, mark_answers, sum_up
-from llmctl.evaluate.load_groups import Lineup, prompt_key
+from llmctl.evaluate.answers import AskOptions
+from llmctl.evaluate.compare import Comparison
+from llmctl.evaluate.load_groups import LoadGroups, prompt_key
 from llmctl.evaluate.loads import Loads, ModelHost
+from llmctl.evaluate.marking import mark_answers, sum_up
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.scorer import Scorer
 from llmctl.evaluate.scoring import read_rows
@@ -35,7 +36,7 @@ class CompareOptions:
     loss_only: bool = False
     raw: bool = False
     form: Form = field(default_factory=Form)
-    temperature: float = 0  # The settings' own is not used, since it may be a file's, and meant for chat.
+    temperature: float = 0  # The settings' temperature is not used: it may be from a file, and meant for chat.
     with_drift_examples: bool = False
 
     def __post_init__(self) -> None:
@@ -65,49 +66,50 @@ def compare_models(
     checks.check_rank_by(options.rank_by, task, has_scorer, options.loss_only)
 
     sampling = replace(settings.sampling, temperature=options.temperature)
-    asking = Asking(sampling, options.form, options.loss_only, options.with_drift_examples)
+    ask_options = AskOptions(sampling, options.form, options.loss_only, options.with_drift_examples)
     with closing(Loads(connect, reporter)) as loads:
         if options.checkpoints:
             named = () if settings.intent.origin else settings.adapters
             settings = with_adapters(settings, (*loads.host.checkpoints(options.checkpoints), *named))
         only_images = all(has_images(example.request.messages) for example in examples)
         settings = with_intent(settings, comparing=True, only_images=only_images)
-        lineup = _line_up(loads.host, settings, examples)
-        checks.check_text_pairs(examples, lineup)
-        checks.check_wording(examples, lineup, is_prompt_chosen=bool(source.chosen.prompt))
-        answers = loads.answer(settings, lineup, examples, asking)
+        groups = _load_groups(loads.host, settings, examples)
+        checks.check_text_pairs(examples, groups)
+        checks.check_wording(examples, groups, is_prompt_chosen=bool(source.chosen.prompt))
+        answers = loads.answer(settings, groups, examples, ask_options)
 
-    marked = mark_answers(rows, answers, lineup.order, None if options.loss_only else task, options.scorer, reporter)
+    marked = mark_answers(rows, answers, groups.order, None if options.loss_only else task, options.scorer, reporter)
     samplings = {model: answers.samplings[model] for model in marked.models}
     comparison = Comparison(
         task=task,
         standings=[sum_up(model, marked.cases, task, answers.drifts.get(model)) for model in marked.models],
         cases=marked.cases,
         base_name=answers.base_name,
-        conditions=conditions_of(lineup, samplings, [case.example for case in marked.cases], asking, settings),
+        conditions=conditions_of(groups, samplings, [case.example for case in marked.cases], ask_options, settings),
         skipped=bad_rows + len(rows) - len(marked.cases),
         unscored=marked.unscored,
         left_out=answers.left_out | marked.left_out,
         rank_by=options.rank_by,
-        twins=lineup.twins,
-        steps=lineup.steps,
-        trained_on=_lines_trained_on(lineup, [row.record.line for row in rows], {case.line for case in marked.cases}),
+        duplicates=groups.duplicates,
+        steps=groups.steps,
+        trained_on=_lines_trained_on(groups, [row.record.line for row in rows], {case.line for case in marked.cases}),
     )
     _check_ranking(comparison, options, reporter)
     return comparison
 
 
-def _line_up(host: ModelHost, settings: LoadSettings, examples: Sequence[Example]) -> Lineup:
+def _load_groups(host: ModelHost, settings: LoadSettings, examples: Sequence[Example]) -> LoadGroups:
     if settings.url:
         with closing(host.engines([settings])) as engines:
-            return Lineup.of_server(next(engines).info)
-    return Lineup(**host.line_up(settings, [prompt_key(example) for example in examples]))
+            return LoadGroups.from_server(next(engines).info)
+    return LoadGroups(**host.line_up(settings, [prompt_key(example) for example in examples]))
 
 
-def _lines_trained_on(lineup: Lineup, lines: list[int], compared: set[int]) -> list[int] | None:
-    if lineup.trained_on is None:
+def _lines_trained_on(groups: LoadGroups, lines: list[int], compared: set[int]) -> list[int] | None:
+    """Returns the line numbers of the compared rows that are training rows, or None if that is not known."""
+    if groups.trained_on is None:
         return None
-    return [lines[index] for index in lineup.trained_on if lines[index] in compared]
+    return [lines[index] for index in groups.trained_on if lines[index] in compared]
 
 
 def _check_ranking(comparison: Comparison, options: CompareOptions, reporter: Reporter) -> None:

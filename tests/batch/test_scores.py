@@ -54,10 +54,10 @@ def test_exact_match_ignores_spacing_and_reasoning_but_not_case():
 
 def test_the_margin_is_students():
     """His own data on sleep, whose paired 95% interval is 1.58 ± 0.88."""
-    first = Average.of([0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0])
-    second = Average.of([1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4])
+    first = Average.unweighted([0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0])
+    second = Average.unweighted([1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4])
     assert first.margin(second) == pytest.approx(0.88, abs=0.005) and not first.within_noise(second)
-    assert Average.of([0]).within_noise(Average.of([9]))
+    assert Average.unweighted([0]).within_noise(Average.unweighted([9]))
 
 
 def test_equal_models_are_told_apart_one_time_in_twenty():
@@ -74,10 +74,10 @@ def test_equal_models_are_told_apart_one_time_in_twenty():
 def test_copies_of_a_row_add_no_evidence():
     ours, theirs = [2.0, 1.1, 3.5, 0.7, 1.9], [1.2, 1.3, 2.1, 0.9, 1.0]
     prompts = list("abcde") * 4
-    copied = Average.of(ours * 4, prompts).margin(Average.of(theirs * 4, prompts))
-    assert copied == pytest.approx(Average.of(ours).margin(Average.of(theirs)))
-    assert Average.of([1] * 20, prompts).within_noise(Average.of([0] * 20, prompts))
-    assert not Average.of([1] * 20).within_noise(Average.of([0] * 20))
+    copied = Average.unweighted(ours * 4, prompts).margin(Average.unweighted(theirs * 4, prompts))
+    assert copied == pytest.approx(Average.unweighted(ours).margin(Average.unweighted(theirs)))
+    assert Average.unweighted([1] * 20, prompts).within_noise(Average.unweighted([0] * 20, prompts))
+    assert not Average.unweighted([1] * 20).within_noise(Average.unweighted([0] * 20))
 
 
 def test_equal_models_are_told_apart_one_time_in_twenty_when_rows_share_prompts():
@@ -88,7 +88,7 @@ def test_equal_models_are_told_apart_one_time_in_twenty_when_rows_share_prompts(
 
         def model():
             skill = {prompt: chance.gauss(2, 1) for prompt in prompts}
-            return Average.of([chance.gauss(skill[prompt], 0.2) for prompt in prompts], prompts)
+            return Average.unweighted([chance.gauss(skill[prompt], 0.2) for prompt in prompts], prompts)
 
         return not model().within_noise(model())
 

@@ -38,7 +38,7 @@ def test_labels_agree_with_scikit_learn(seed):
     marks, summary = marked("label", truth, given, choices=LABELS)
     labels = sorted({*truth, *given} & {*LABELS})
     options = {"labels": labels, "zero_division": 0}
-    assert Average.of([mark.scores["accuracy"] for mark in marks]).mean == metrics.accuracy_score(truth, given)
+    assert Average.unweighted([mark.scores["accuracy"] for mark in marks]).mean == metrics.accuracy_score(truth, given)
     assert summary.averages["macro_f1"].mean == pytest.approx(
         metrics.f1_score(truth, given, average="macro", **options)
     )
@@ -69,7 +69,7 @@ def test_macro_f1_tells_equal_models_apart_one_time_in_twenty_and_unequal_ones_m
 
 @given(st.integers(0, 40), st.integers(0, 40), st.integers(1, 50))
 def test_right_or_wrong_answers_get_mcnemars_exact_test(wins, losses, ties):
-    ours, theirs = Average.of([1] * wins + [0] * losses + [1] * ties), Average.of([0] * wins + [1] * (losses + ties))
+    ours, theirs = Average.unweighted([1] * wins + [0] * losses + [1] * ties), Average.unweighted([0] * wins + [1] * (losses + ties))
     assert ours.within_noise(theirs) == (not wins + losses or binomtest(wins, wins + losses).pvalue >= 0.05)
 
 

@@ -26,7 +26,7 @@ class Numbers(Task):
 
 
 def _value(text: str) -> Fraction | str:
-    """An expression is compared as it is written."""
+    """Returns a number's exact value, for comparing. An expression is returned as it is written."""
     with suppress(ValueError, ZeroDivisionError):
         if NUMBER.fullmatch(text):
             return Fraction(text.replace(",", ""))

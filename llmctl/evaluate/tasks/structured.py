@@ -1,4 +1,4 @@
-"""Answers that are JSON, or tool calls: each is then its name and its arguments."""
+"""Answers that are JSON, or tool calls. A call is marked as an object of its name and its arguments."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -46,11 +46,11 @@ class Structured(Task):
         marks = [mark for mark in marks if mark.fields]
         common = Counter(name for mark in marks for name in mark.fields).most_common(limits.JSON_FIELDS)
         parts = {
-            name: _share([(mark.prompt, mark.fields[name]) for mark in marks if name in mark.fields])
+            name: _share_right([(mark.prompt, mark.fields[name]) for mark in marks if name in mark.fields])
             for name, _ in common
         }
         rows = [(mark.prompt, _all_values(mark.fields, mark.invented)) for mark in marks]
-        whole = {"field_accuracy": _share(rows)} if rows else {}
+        whole = {"field_accuracy": _share_right(rows)} if rows else {}
         return Summary(whole, parts, {"per_field": {name: part.mean for name, part in parts.items()}})
 
 
@@ -69,7 +69,7 @@ def _all_values(fields: dict[str, list[bool]], invented: list[str]) -> list[bool
     return [is_right for values in fields.values() for is_right in values] + [False for _ in invented]
 
 
-def _share(rows: list[tuple[str | None, list[bool]]]) -> Average:
+def _share_right(rows: list[tuple[str | None, list[bool]]]) -> Average:
     """Returns the share of right values, over rows that are each a prompt's key and its values."""
     shares = [sum(values) / len(values) for _, values in rows]
     return Average(shares, [len(values) for _, values in rows], prompts=[prompt for prompt, _ in rows])

@@ -14,8 +14,8 @@ _UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u
 
 def measure(answer: str, reference: str) -> dict[str, float]:
     """Returns the exact match, ROUGE-L and chrF of an answer. The reference's reasoning is left out."""
-    answer = _plain(answer)
-    reference = _plain(without_thought(reference))
+    answer = _normalise(answer)
+    reference = _normalise(without_thought(reference))
     if answer == reference:  # Also when there is no word to count, as in an emoji.
         return {"exact_match": 1.0, "rouge_l": 1.0, "chrf": 1.0}
     return {
@@ -32,7 +32,7 @@ def words_of(text: str) -> list[str]:
     return _UNSPACED.sub(r" \1 ", letters).split()
 
 
-def _plain(text: str) -> str:
+def _normalise(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
