@@ -53,12 +53,12 @@ def test_twenty_killed_merges(tiny, tmp_path, say):
     forks.set_forkserver_preload(
         ["llmctl.runners.hf.merging", "llmctl.export.merge", "transformers.models.qwen2.modeling_qwen2"]
     )
-    output, workshop, chance = tmp_path / "merged", tmp_path / ".merged.merging", random.Random(0)
+    output, staging, chance = tmp_path / "merged", tmp_path / ".merged.merging", random.Random(0)
 
     def start():
         """Returns once the merge has begun to write, whatever an earlier one left."""
-        (workshop / "work").mkdir(parents=True, exist_ok=True)
-        (stale := workshop / "work" / "stale").touch()
+        (staging / "work").mkdir(parents=True, exist_ok=True)
+        (stale := staging / "work" / "stale").touch()
         merging = forks.Process(target=main.run, args=(["merge", "-a", str(tiny.adapters[0]), "-o", str(output)],))
         merging.start()
         while stale.exists() and merging.is_alive():
@@ -66,7 +66,7 @@ def test_twenty_killed_merges(tiny, tmp_path, say):
         return merging
 
     def until_written(merging):
-        while merging.is_alive() and not output.exists() and not any(workshop.glob("work/*")):
+        while merging.is_alive() and not output.exists() and not any(staging.glob("work/*")):
             time.sleep(0.0005)
 
     merging, began = start(), time.perf_counter()
@@ -85,7 +85,7 @@ def test_twenty_killed_merges(tiny, tmp_path, say):
         merging.kill()
         merging.join()
         assert not output.exists() or contents(output) == wanted
-        half_written, whole = half_written + any(workshop.glob("work/*")), whole + output.exists()
+        half_written, whole = half_written + any(staging.glob("work/*")), whole + output.exists()
     shutil.rmtree(output, ignore_errors=True)
     start().join()
     say(f"20 kills: {half_written} left a half-written draft, {whole} a whole model, the others nothing")

@@ -90,7 +90,7 @@ class Comparison:
 
     @property
     def is_whole(self) -> bool:
-        """Whether every row and every adapter has its figures. A server need not offer its base."""
+        """Returns whether every row and every adapter has its figures. A server need not offer its base."""
         return not (self.skipped or self.unscored or self.left_out.keys() - {BASE})
 
     @property
@@ -124,7 +124,7 @@ class Comparison:
         return self.ordered([metric, *self.judged_by])[0]
 
     def is_close(self, standing: Standing, metric: str) -> bool:
-        """Whether a model that does not lead in a metric is within noise of the one that does."""
+        """Returns whether a model that does not lead in a metric is within noise of the one that does."""
         leader = self.leader(metric)
         is_rival = standing is not leader and metric in standing.averages
         return is_rival and standing.averages[metric].within_noise(leader.averages[metric])

@@ -75,7 +75,7 @@ class LoadGroups:
         return {name: name if self._is_as_given(names) else _loadable_name(name) for name in names}
 
     def _is_as_given(self, names: list[str]) -> bool:
-        """Whether these are all the adapters that the user named, so that the user's settings load them."""
+        """Returns whether these are all the adapters that the user named, so that the user's settings load them."""
         return names == self.order and not self.left_out
 
 
@@ -235,7 +235,7 @@ def _base_of(plan: Plan) -> str:
 
 
 def _may_differ_in_precision(plan: Plan) -> bool:
-    """Whether some of the adapters, planned without the rest, might get another precision than all together have."""
+    """Returns whether some adapters, planned without the rest, might get another precision than all together."""
     facts = [plan.models[adapter.name].record.precision for adapter in plan.adapters]
     trained = {fact.value if fact else None for fact in facts}
     goes_by_free_memory = bool(plan.cards) and None in trained

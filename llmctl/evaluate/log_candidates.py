@@ -64,7 +64,7 @@ def validation_sets(plan: Plan, adapter: Adapter, files: tuple[RowFile, ...], ma
 
 
 def _encode(
-    examples: Sequence[Example], encoder: RowEncoder, max_length: int, max_tokens: int
+    examples: Sequence[Example], encoder: RowEncoder, max_length: int | None, max_tokens: int
 ) -> tuple[EncodedRow, ...]:
     """Encodes the examples, each cut to `max_length`. Raises if they come to more than `max_tokens` in all."""
     encoded = []

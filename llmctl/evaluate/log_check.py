@@ -35,7 +35,10 @@ class LogCheck:
         return bool(self.attempts) and self.attempts[0].is_near
 
     def settles(self, part: str) -> bool:
-        """Whether the log is reproduced, and every candidate with another "quant", "template" or "system" is worse."""
+        """Returns whether the log is reproduced, and every candidate that differs in this part is clearly worse.
+
+        `part` is "quant", "template" or "system".
+        """
         if not self.is_reproduced or not self.attempts[0].is_beyond_chance:
             return False
         nearest = self.attempts[0]

@@ -91,13 +91,13 @@ class LogSearch:
 
     @property
     def _knows_rows(self) -> bool:
-        """Whether the validation rows are named by the run's files, and were not merely found nearby."""
+        """Returns whether the validation rows are named by the run's files, and were not merely found nearby."""
         named = self._record.validation
         return bool(named and not named.is_guess and self._row_files == [named.value])
 
     @property
     def _varies_precision(self) -> bool:
-        """Whether the precision is open: no flag, stored quantisation or rewriting of the base fixes it."""
+        """Returns whether the precision is open: no flag, stored quantisation or rewriting of the base fixes it."""
         is_stored = "quantization_config" in (self._plan.base.config or {})
         return self._plan.settings.quant == "auto" and not is_stored and not self._adapter.rewrites_base
 

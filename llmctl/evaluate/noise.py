@@ -45,7 +45,7 @@ class Average:
         return t * statistics.stdev(gaps) * math.sqrt(len(gaps)) / len(self.values)
 
     def within_noise(self, other: "Average") -> bool:
-        """Whether the difference from another average over the same rows may be chance, at 95%."""
+        """Returns whether the difference from another average over the same rows may be chance, at 95%."""
         is_right_or_wrong = {*self.values, *other.values} <= {0, 1}
         has_equal_weights = len({*self.weights, *other.weights}) == 1
         if is_right_or_wrong and has_equal_weights:

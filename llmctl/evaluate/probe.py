@@ -190,7 +190,7 @@ class _Race:
         self.leaders = [best, *(other for other in others if self._is_close(other, best))]
 
     def _is_close(self, candidate: _Candidate, best: _Candidate) -> bool:
-        """Whether the best one's lead may be chance, or only that its precision suits the bare base better.
+        """Returns whether the best one's lead may be chance, or only that its precision suits the bare base better.
 
         It goes by the ratio of the losses on each row: a wrong format's vary so widely that gaps would hide its defeat.
         """

@@ -34,7 +34,7 @@ class Scorer:
         except (Exception, SystemExit) as error:
             raise LlmctlError(f"{path} cannot be loaded: {self._describe(error)}.", code="bad_scorer") from error
         if not callable(getattr(module, "score", None)):
-            raise UsageError(f"{path} has no function named score.", _FIX)
+            raise UsageError(f"{path} has no function named score.", _FIX, code="bad_scorer")
         self._score = module.score
 
     def __call__(self, answer: str, reference: str | None, row: dict[str, Any]) -> float:

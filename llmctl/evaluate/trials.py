@@ -41,7 +41,7 @@ class Probe:
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Probe":
         """Rebuilds a Probe from the result of `asdict`."""
-        return msgspec.convert(fields, cls)
+        return msgspec.convert(fields, cls, strict=False)  # A trainer may log a step as 10.0.
 
     @property
     def advised(self) -> ProbeTrial:

@@ -1,8 +1,9 @@
 """Decides which model to keep, and says why in words that need no table."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from llmctl.core.request import BASE
 from llmctl.core.wording import counted, some
@@ -13,18 +14,53 @@ _MAX_DIGITS = 8
 _MIN_DIGITS = 3
 
 
+Decision = Literal["unranked", "unfit", "no_rival", "keep_adapter", "keep_base"]
+FindingCode = Literal[
+    "deciding_figures",
+    "tie_broken",
+    "tie_unbroken",
+    "beyond_noise",
+    "within_noise",
+    "beats_base",
+    "beats_base_in_fields",
+    "training_not_shown",
+    "loss_disagrees",
+    "answers_disagree",
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A sentence that follows the headline, with what it says as fields."""
+
+    code: FindingCode
+    text: str
+    models: Sequence[str] = ()  # The other models that it is about.
+    metric: str | None = None  # The metric that it is about, if that is not the deciding one.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     """Which model to keep, with the sentences that explain the choice."""
 
+    outcome: Decision
     headline: str
     best: Standing | None = None
     metric: str | None = None  # The metric that picked `best`.
     quoted: str | None = None  # The metric in the headline, which may be a plainer one that agrees.
-    is_broken: bool = False  # Even the best model is unfit to use.
     tied_with: list[str] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def is_broken(self) -> bool:
+        """Returns whether even the best model is unfit to use."""
+        return self.outcome == "unfit"
+
+    @property
+    def remarks(self) -> list[str]:
+        """Returns the sentences that follow the headline."""
+        return [finding.text for finding in self.findings]
 
     def to_json(self) -> dict[str, Any]:
         keep = self.best.model if self.best and not self.is_broken else None
@@ -40,40 +76,44 @@ class Verdict:
 def judge(comparison: Comparison) -> Verdict:
     """Picks the model to keep, and says why, and how sure that is."""
     if not comparison.judged_by:
-        return Verdict(headline="The rows have no reference answers, so the models are not ranked.")
+        return Verdict(outcome="unranked", headline="The rows have no reference answers, so the models are not ranked.")
     metric = comparison.judged_by[0]
     best, *rivals = (standing for standing in comparison.ordered(comparison.judged_by) if metric in standing.averages)
     tied = [rival for rival in rivals if rival.badness(metric) == best.badness(metric)]
     fault = _unfit_reason(comparison, best, metric)
     quoted = metric
-    remarks: list[str] = []
+    findings: list[Finding] = []
+    outcome: Decision
     if fault:
+        outcome = "unfit"
         headline = f"None is ready to ship: even the best, {_in_sentence(comparison.name(best))}, {fault}."
     elif not rivals:
+        outcome = "no_rival"
         headline = f"{comparison.name(best)} has nothing to be compared with. It {_describe_result(best, metric)}."
     else:
+        outcome = "keep_base" if best.model == BASE else "keep_adapter"
         # An adapter has to beat the base, and the base the best adapter.
         rival = next((standing for standing in rivals if standing.model == BASE), rivals[0])
         quoted = metric if tied else _plainest_metric(comparison, best, rival, metric)
-        headline, remarks = _recommendation(comparison, best, rival, metric, quoted)
-        remarks += _tie_remarks(comparison, best, tied, rival)
-        remarks += _noise_remarks(comparison, best, rivals, tied, metric)
+        headline, findings = _recommendation(comparison, best, rival, metric, quoted)
+        findings += _tie_findings(comparison, best, tied, rival)
+        findings += _noise_findings(comparison, best, rivals, tied, metric)
     return Verdict(
+        outcome=outcome,
         headline=headline,
         best=best,
         metric=metric,
         quoted=quoted,
-        is_broken=bool(fault),
         tied_with=[standing.model for standing in tied],
-        remarks=remarks + _disagreement_remarks(comparison, best, metric),
+        findings=findings + _disagreement_findings(comparison, best, metric),
         warnings=_warnings(comparison, best, bool(fault)),
     )
 
 
 def _recommendation(
     comparison: Comparison, best: Standing, rival: Standing, metric: str, quoted: str
-) -> tuple[str, list[str]]:
-    """Returns the headline, and a remark with the deciding figures if the headline lacks them."""
+) -> tuple[str, list[Finding]]:
+    """Returns the headline, and a finding with the deciding figures if the headline lacks them."""
     is_base = best.model == BASE
     keep = "Keep no adapter" if is_base else f"Keep {comparison.name(best)}"
     subject = "the base" if is_base else "it"
@@ -82,11 +122,12 @@ def _recommendation(
         tie = f": the base ties with {other}, as" if is_base else f", though it ties with {other}:"
         return f"{keep}{tie} each {_describe_result(best, metric)}.", []
     lead = _describe_lead(best, rival, metric)
+    figures = Finding("deciding_figures", f"It {lead}.", [rival.model])
     if quoted != metric:
-        return f"{keep}: {subject} {_describe_lead(best, rival, quoted)}.", [f"It {lead}."]
+        return f"{keep}: {subject} {_describe_lead(best, rival, quoted)}.", [figures]
     if rows := _rows_ahead(best, rival, metric):
         does = "predicts the reference" if metric == "loss" else "scores"
-        return f"{keep}: {subject} {does} better than {other} in {rows} rows.", [f"It {lead}."]
+        return f"{keep}: {subject} {does} better than {other} in {rows} rows.", [figures]
     return f"{keep}: {subject} {lead}.", []
 
 
@@ -153,7 +194,7 @@ def _figure_texts(best: Standing, rival: Standing, metric: str) -> tuple[str, st
     return f"{ours:.{digits}f}", f"{theirs:.{digits}f}"
 
 
-def _tie_remarks(comparison: Comparison, best: Standing, tied: list[Standing], rival: Standing) -> list[str]:
+def _tie_findings(comparison: Comparison, best: Standing, tied: list[Standing], rival: Standing) -> list[Finding]:
     """Names the models that tie with the best, and the metric that broke each tie."""
     by_breaker: dict[str | None, list[Standing]] = defaultdict(list)
     for other in tied:
@@ -161,41 +202,49 @@ def _tie_remarks(comparison: Comparison, best: Standing, tied: list[Standing], r
             (metric for metric in comparison.judged_by if best.badness(metric) != other.badness(metric)), None
         )
         by_breaker[breaker].append(other)
-    remarks = []
+    is_in_headline = len(tied) == 1 and tied[0] is rival
+    findings = []
     for breaker, others in by_breaker.items():
-        is_in_headline = len(tied) == 1 and tied[0] is rival
-        tie = "The tie" if is_in_headline else f"A tie with {some(_in_sentence(other.model) for other in others)}"
+        names = [other.model for other in others]
+        tie = "The tie" if is_in_headline else f"A tie with {some(map(_in_sentence, names))}"
         if breaker is None:
-            remarks.append(f"{tie} is broken by nothing that was measured, so the first is named.")
+            text = f"{tie} is broken by nothing that was measured, so the first is named."
+            findings.append(Finding("tie_unbroken", text, names))
         else:
             ours, theirs = _figure_texts(best, others[0], breaker)
-            whose = f" for {_in_sentence(others[0].model)}" if len(others) > 1 else ""
-            remarks.append(f"{tie} is broken by {METRICS[breaker].name}: {ours}, against {theirs}{whose}.")
-    return remarks
+            whose = f" for {_in_sentence(names[0])}" if len(names) > 1 else ""
+            text = f"{tie} is broken by {METRICS[breaker].name}: {ours}, against {theirs}{whose}."
+            findings.append(Finding("tie_broken", text, names, breaker))
+    return findings
 
 
-def _noise_remarks(
+def _noise_findings(
     comparison: Comparison, best: Standing, rivals: list[Standing], tied: list[Standing], metric: str
-) -> list[str]:
+) -> list[Finding]:
     """Says over which rivals the best model's lead may be chance, and whether the rows show that training helped."""
     tied_names = [rival.model for rival in tied]
     behind = [rival for rival in rivals if rival.model not in tied_names]
     close = [rival.model for rival in behind if comparison.is_close(rival, metric)]
     if not close and not tied:
-        return ["Its lead is beyond noise."]
-    remarks = [f"Its lead over {some(map(_in_sentence, close))} is within noise on these rows."] if close else []
+        return [Finding("beyond_noise", "Its lead is beyond noise.")]
+    findings = []
+    if close:
+        text = f"Its lead over {some(map(_in_sentence, close))} is within noise on these rows."
+        findings.append(Finding("within_noise", text, close))
     base = next((rival for rival in rivals if rival.model == BASE), None)
     if base is None:
-        return remarks
+        return findings
     if BASE not in (*close, *tied_names):
-        return [*remarks, "Its lead over the base is beyond noise."]
-    if metric == "json_match" and _leads_in_fields(best, base):
-        return [*remarks, "Counted by fields, its lead over the base is beyond noise."]
-    return [*remarks, "So these rows do not show that training helped."]
+        findings.append(Finding("beats_base", "Its lead over the base is beyond noise."))
+    elif metric == "json_match" and _leads_in_fields(best, base):
+        findings.append(Finding("beats_base_in_fields", "Counted by fields, its lead over the base is beyond noise."))
+    else:
+        findings.append(Finding("training_not_shown", "So these rows do not show that training helped."))
+    return findings
 
 
 def _leads_in_fields(best: Standing, base: Standing) -> bool:
-    """Whether the best model has more fields right than the base, beyond noise.
+    """Returns whether the best model has more fields right than the base, beyond noise.
 
     Fields show a lead in fewer rows than whole answers do.
     """
@@ -203,7 +252,7 @@ def _leads_in_fields(best: Standing, base: Standing) -> bool:
     return best.badness(key) < base.badness(key) and not best.averages[key].within_noise(base.averages[key])
 
 
-def _disagreement_remarks(comparison: Comparison, best: Standing, metric: str) -> list[str]:
+def _disagreement_findings(comparison: Comparison, best: Standing, metric: str) -> list[Finding]:
     """Says so if the loss and the answers favour different models."""
     other = "loss"
     if metric == "loss":
@@ -216,8 +265,12 @@ def _disagreement_remarks(comparison: Comparison, best: Standing, metric: str) -
     is_close = comparison.is_close(best, other)
     if other == "loss":
         slightly = ", though within noise" if is_close else ""
-        return [f"The loss disagrees{slightly}: it is lowest for {_in_sentence(leader.model)}."]
-    return [] if is_close else [f"By {METRICS[other].name}, the answers of {_in_sentence(leader.model)} are better."]
+        text = f"The loss disagrees{slightly}: it is lowest for {_in_sentence(leader.model)}."
+        return [Finding("loss_disagrees", text, [leader.model], other)]
+    if is_close:
+        return []
+    text = f"By {METRICS[other].name}, the answers of {_in_sentence(leader.model)} are better."
+    return [Finding("answers_disagree", text, [leader.model], other)]
 
 
 def _unfit_reason(comparison: Comparison, best: Standing, metric: str) -> str | None:

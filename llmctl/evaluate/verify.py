@@ -49,7 +49,10 @@ def with_guesses_verified(plan: Plan, reporter: Reporter) -> Plan:
 
 
 def is_in_doubt(plan: Plan, name: str) -> bool:
-    """Whether a loss would add to what is known of a model. A count of tokens proves only a system prompt's length."""
+    """Returns whether the logged loss could add to what is known of a model.
+
+    It can if anything is a guess, or if the system prompt rests on a count of tokens, which proves only its length.
+    """
     record = plan.models[name].record
     system = plan.models[name].setup.system
     is_counted = bool(record.rows and record.rows.source == BY_TOKENS)

@@ -9,92 +9,138 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from llmctl.export.merged_weights import Merged, pieces
+from llmctl.export.merged_weights import MergedModel, pieces
 from llmctl.models.blocks import Activation, Attention, DeltaNet, Experts, Mlp, Norm, Parameter, Projection, Table
 from llmctl.runners.fast import decoder
 from llmctl.runners.fast.cpu.routing import route, sigmoid
 
 Array = np.ndarray
+# The constants of GELU's tanh approximation, written as a sigmoid.
+_GELU_SCALE = 1.5957691216  # 2 * sqrt(2 / pi)
+_GELU_CUBIC = 0.044715
+_L2_NORM_EPS = 1e-6
 
 
 @dataclass(frozen=True)
-class States:
-    """What a model's head reads, at some positions."""
+class HiddenStates:
+    """A model, with the vectors that its head reads at some positions."""
 
-    model: Merged
+    model: MergedModel
     values: Array
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """Each has a value for each position."""
+    """How two models differ. Each array has a value for each position."""
 
     kl: Array  # KL(first ‖ second), in nats.
     agrees: Array  # Both have the same likeliest token.
-    logprobs: Array  # The first one's, of the targets.
+    logprobs: Array  # The first model's log-probabilities of the target tokens.
 
 
 @np.errstate(all="ignore")  # The caller looks for what is not finite.
-def states(model: Merged, texts: Sequence[Sequence[int]], wanted: Array, advance: Callable[[int], None]) -> States:
-    """`wanted` counts positions through all the texts. Advances by one for each layer."""
-    ops = _Operations(model, texts, advance)
+def hidden_states(
+    model: MergedModel, texts: Sequence[Sequence[int]], wanted: Array, advance: Callable[[int], None]
+) -> HiddenStates:
+    """Runs the texts through the model, and returns the head's inputs at the `wanted` positions.
+
+    `wanted` counts positions through all the texts. `advance` is called with 1 for each layer.
+    """
+    ops = _ExactOperations(model, texts, advance)
     hidden = decoder.forward(model.architecture, ops)
-    return States(model, ops.normalised(model.architecture.final_norm, hidden[wanted]))
+    return HiddenStates(model, ops.normalised(model.architecture.final_norm, hidden[wanted]))
 
 
 @np.errstate(all="ignore")
-def divergence(first: States, second: States, targets: Array) -> Divergence:
-    """A part of the vocabulary at a time, since all the logits would take gigabytes."""
-    parts, start, picked = [], 0, np.zeros(len(targets))
-    for rows in zip(pieces(first.model.head), pieces(second.model.head), strict=True):
-        a, b = (_capped(each.values @ own.T, each.model) for each, own in zip((first, second), rows, strict=True))
-        inside = (start <= targets) & (targets < start + a.shape[1])
-        picked[inside] = a[inside, targets[inside] - start]
-        total = _log_sum(a)
-        gap = (np.exp(a - total[:, None]) * (a - b)).sum(1)
-        parts.append((total, _log_sum(b), gap, a.max(1), b.max(1), start + a.argmax(1), start + b.argmax(1)))
-        start += a.shape[1]
-    ours, theirs, gaps, peaks_a, peaks_b, best_a, best_b = np.array(parts).transpose(1, 2, 0)
-    total, every = _log_sum(ours), np.arange(len(targets))
-    kl = (np.exp(ours - total[:, None]) * gaps).sum(1) - total + _log_sum(theirs)
-    agrees = best_a[every, peaks_a.argmax(1)] == best_b[every, peaks_b.argmax(1)]
-    return Divergence(np.maximum(kl, 0), agrees, picked - total)
+def divergence(first: HiddenStates, second: HiddenStates, targets: Array) -> Divergence:
+    """Compares two models' predictions, a slice of the vocabulary at a time: all the logits would take gigabytes."""
+    first_summary = _LogitSummary()
+    second_summary = _LogitSummary()
+    gaps = []  # For each slice, the mean of first - second logit, weighted by the first model's probabilities in it.
+    target_logits = np.zeros(len(targets))
+    start = 0
+    for first_rows, second_rows in zip(pieces(first.model.head), pieces(second.model.head), strict=True):
+        first_logits = _logits(first, first_rows)
+        second_logits = _logits(second, second_rows)
+        first_summary.add(first_logits, start)
+        second_summary.add(second_logits, start)
+        probabilities = np.exp(first_logits - first_summary.log_sums[-1][:, None])
+        gaps.append((probabilities * (first_logits - second_logits)).sum(1))
+        stop = start + len(first_rows)
+        in_slice = (start <= targets) & (targets < stop)
+        target_logits[in_slice] = first_logits[in_slice, targets[in_slice] - start]
+        start = stop
+    first_total = first_summary.log_total()
+    slice_probabilities = np.exp(np.array(first_summary.log_sums) - first_total)
+    kl = (slice_probabilities * gaps).sum(0) - first_total + second_summary.log_total()
+    agrees = first_summary.likeliest() == second_summary.likeliest()
+    return Divergence(np.maximum(kl, 0), agrees, target_logits - first_total)
 
 
-def _capped(logits: Array, model: Merged) -> Array:
-    cap, logits = model.architecture.logit_cap, logits.astype(np.float64)
+class _LogitSummary:
+    """What is kept of one model's logits: for each slice of the vocabulary, a few values for each position."""
+
+    def __init__(self) -> None:
+        self.log_sums: list[Array] = []
+        self._peaks: list[Array] = []
+        self._peak_tokens: list[Array] = []
+
+    def add(self, logits: Array, first_token: int) -> None:
+        self.log_sums.append(_log_sum_exp(logits))
+        self._peaks.append(logits.max(1))
+        self._peak_tokens.append(first_token + logits.argmax(1))
+
+    def log_total(self) -> Array:
+        """Returns the logarithm of softmax's denominator at each position."""
+        return _log_sum_exp(np.array(self.log_sums).T)
+
+    def likeliest(self) -> Array:
+        """Returns the likeliest token at each position."""
+        best_slices = np.argmax(self._peaks, axis=0)
+        return np.array(self._peak_tokens)[best_slices, np.arange(len(best_slices))]
+
+
+def _logits(states: HiddenStates, head_rows: Array) -> Array:
+    """Returns the logits of some rows of the head, in fp64, with the model's soft cap applied."""
+    logits = (states.values @ head_rows.T).astype(np.float64)
+    cap = states.model.architecture.logit_cap
     return cap * np.tanh(logits / cap) if cap else logits
 
 
-def _log_sum(x: Array) -> Array:
+def _log_sum_exp(x: Array) -> Array:
     peak = x.max(-1)
     return peak + np.log(np.exp(x - peak[..., None]).sum(-1))
 
 
-def _activated(activation: Activation, x: Array) -> Array:
-    return x * sigmoid(x if activation == "silu" else 1.5957691216 * (x + 0.044715 * x * x * x))
+def _activate(activation: Activation, x: Array) -> Array:
+    if activation == "silu":
+        return x * sigmoid(x)
+    return x * sigmoid(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))
 
 
-def _unit(x: Array, eps: float) -> Array:
+def _rms_normalise(x: Array, eps: float) -> Array:
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + np.float32(eps))
 
 
-class _Operations:
-    """`decoder.Operations`, with no cache: the texts lie one after another."""
+class _ExactOperations:
+    """Implements `decoder.Operations` in numpy, with no KV cache. The texts' tokens lie one after another."""
 
-    def __init__(self, model: Merged, texts: Sequence[Sequence[int]], advance: Callable[[int], None]) -> None:
-        self._tensors, self._advance = model.tensors, advance
+    def __init__(self, model: MergedModel, texts: Sequence[Sequence[int]], advance: Callable[[int], None]) -> None:
+        self._tensors = model.tensors
+        self._advance = advance
         self._tokens = np.concatenate(texts)
         self._positions = np.concatenate([np.arange(len(text)) for text in texts])
         self._spans = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, texts))])]
-        self._shared = {block.kv_layer for block in model.architecture.find(Attention) if block.projected == "q"}
-        self._kept: dict[int, tuple[Array, Array]] = {}
+        # Some layers project only queries, and read the keys and values of an earlier layer.
+        self._shared_layers = {block.kv_layer for block in model.architecture.find(Attention) if block.projected == "q"}
+        self._shared_kv: dict[int, tuple[Array, Array]] = {}
 
     def embed(self, table: Table) -> Array:
         read = self._tensors[f"{table.name}.weight"].read_rows
         assert read
         tokens, places = np.unique(self._tokens, return_inverse=True)
-        return np.concatenate([read(token, token + 1) for token in tokens.tolist()])[places] * np.float32(table.scale)
+        rows = np.concatenate([read(token, token + 1) for token in tokens.tolist()])
+        return rows[places] * np.float32(table.scale)
 
     def linear(
         self,
@@ -108,52 +154,73 @@ class _Operations:
         x = self.normalised(norm, x)
         if gated:
             gate, up = np.split(x, 2, axis=1)
-            x = _activated(gated, gate) * up
+            x = _activate(gated, gate) * up
         out = np.empty((len(x), weights.rows), np.float32)
         for module, rows in weights.slices.items():
             out[:, rows] = x @ self._read(f"{module}.weight").T
-            out[:, rows] += self._read(f"{module}.bias") if weights.has_bias else 0
+            if weights.has_bias:
+                out[:, rows] += self._read(f"{module}.bias")
         return out if add_to is None else add_to + out
 
     def attention(self, block: Attention, qkv: Array) -> Array:
-        count, size = len(qkv), block.head_size
-        queries, rest = np.split(qkv, [block.heads * size * (1 + block.gated)], axis=1)
-        queries, gates = np.split(queries.reshape(count, block.heads, -1), [size], axis=2)
-        queries = self._turned(block, self.normalised(block.query_norm, queries))
+        tokens = len(qkv)
+        head_width = 2 * block.head_size if block.gated else block.head_size  # A gate follows each head's query.
+        queries, projected_kv = np.split(qkv, [block.heads * head_width], axis=1)
+        queries, gates = np.split(queries.reshape(tokens, block.heads, -1), [block.head_size], axis=2)
+        queries = self._apply_rope(block, self.normalised(block.query_norm, queries))
         queries *= (block.rope.query_scales(self._positions) * np.float32(block.scale))[:, None, None]
-        keys, values = self._kept[block.kv_layer] if block.projected == "q" else self._keys_and_values(block, rest)
-        out = np.concatenate([_attend(queries[s], keys[s], values[s], block.window) for s in self._spans])
+        if block.projected == "q":
+            keys, values = self._shared_kv[block.kv_layer]
+        else:
+            keys, values = self._keys_and_values(block, projected_kv)
+        out = np.concatenate([_attend(queries[span], keys[span], values[span], block.window) for span in self._spans])
+        if block.gated:
+            out = out * sigmoid(gates)
         self._advance(1)
-        return (out * sigmoid(gates) if block.gated else out).reshape(count, -1)
+        return out.reshape(tokens, -1)
 
     def _keys_and_values(self, block: Attention, projected: Array) -> tuple[Array, Array]:
         parts = projected.reshape(len(projected), -1, block.kv_heads, block.head_size)
-        keys, values = self._turned(block, self.normalised(block.key_norm, parts[:, 0])), parts[:, -1]
+        keys = self._apply_rope(block, self.normalised(block.key_norm, parts[:, 0]))
+        values = parts[:, -1]  # With only one part, the keys' projection gives the values too.
         if block.normalises_values and block.key_norm:
-            values = _unit(values, block.key_norm.eps)
-        if block.kv_layer in self._shared:
-            self._kept[block.kv_layer] = keys, values
+            values = _rms_normalise(values, block.key_norm.eps)
+        if block.kv_layer in self._shared_layers:
+            self._shared_kv[block.kv_layer] = keys, values
         return keys, values
 
-    def _turned(self, block: Attention, heads: Array) -> Array:
+    def _apply_rope(self, block: Attention, heads: Array) -> Array:
         cos, sin = np.split(block.rope.table(self._positions)[:, None], 2, axis=2)
         first, second, rest = np.split(heads, [block.rope.size // 2, block.rope.size], axis=2)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)
 
     def delta_net(self, block: DeltaNet, qkvz: Array, gates: Array) -> Array:
-        taps, width = self._read(block.convolution.key)[:, 0], block.key_heads * block.key_size
+        taps = self._read(block.convolution.key)[:, 0]
         qkv, z = np.split(qkvz, [len(taps)], axis=1)
-        mixed = np.zeros_like(qkv)
-        for back, tap in enumerate(taps.T[::-1]):
-            mixed += np.roll(qkv, back, axis=0) * tap * (self._positions >= back)[:, None]
-        q, k, v = np.split(_activated("silu", mixed), [width, 2 * width], axis=1)
-        q, k = (_length_one(each, block) for each in (q, k))
+        key_width = block.key_heads * block.key_size
+        q, k, v = np.split(_activate("silu", self._convolve(qkv, taps)), [key_width, 2 * key_width], axis=1)
+        queries = _unit_key_heads(q, block) / np.float32(block.key_size**0.5)
+        keys = _unit_key_heads(k, block)
+        values = v.reshape(len(v), block.value_heads, -1)
         b, a = np.split(gates, 2, axis=1)
-        rate = np.exp(self._read(block.decay.key)) * np.logaddexp(0, a + self._read(block.decay_bias.key))
-        inputs = (q / np.float32(block.key_size**0.5), k, v.reshape(len(v), block.value_heads, -1), sigmoid(b))
-        out = np.concatenate([_recur(*(each[s] for each in (*inputs, np.exp(-rate)))) for s in self._spans])
+        strengths = sigmoid(b)
+        rates = np.exp(self._read(block.decay.key)) * np.logaddexp(0, a + self._read(block.decay_bias.key))
+        decays = np.exp(-rates)
+        out = np.concatenate(
+            [
+                _delta_rule(queries[span], keys[span], values[span], strengths[span], decays[span])
+                for span in self._spans
+            ]
+        )
         self._advance(1)
-        return self.normalised(block.norm, out).reshape(z.shape) * _activated("silu", z)
+        return self.normalised(block.norm, out).reshape(z.shape) * _activate("silu", z)
+
+    def _convolve(self, x: Array, taps: Array) -> Array:
+        """Applies a causal convolution to each channel. It never reaches back into the text before."""
+        out = np.zeros_like(x)
+        for back, tap in enumerate(taps.T[::-1]):
+            out += np.roll(x, back, axis=0) * tap * (self._positions >= back)[:, None]
+        return out
 
     def experts(self, block: Experts, x: Array, norm: Norm) -> Array:
         inputs = self.normalised(norm, x)
@@ -173,7 +240,7 @@ class _Operations:
         return (add_to + self.normalised(norm, x)) * factor
 
     def gate(self, activation: Activation, x: Array, inputs: Array, index: int) -> Array:
-        return _activated(activation, x) * inputs.reshape(len(x), -1, x.shape[1])[:, index]
+        return _activate(activation, x) * inputs.reshape(len(x), -1, x.shape[1])[:, index]
 
     def cap(self, x: Array, limit: float) -> Array:
         return limit * np.tanh(x / limit)
@@ -185,29 +252,35 @@ class _Operations:
         if norm is None:
             return x
         weight = self._read(norm.weight.key)
-        return (_unit(x.reshape(-1, len(weight)), norm.eps) * weight).reshape(x.shape)
+        return (_rms_normalise(x.reshape(-1, len(weight)), norm.eps) * weight).reshape(x.shape)
 
     def _read(self, key: str) -> Array:
         return self._tensors[key].read()
 
 
 def _attend(queries: Array, keys: Array, values: Array, window: int) -> Array:
-    """Each is [tokens, heads, size]."""
-    keys, values = (each.repeat(queries.shape[1] // each.shape[1], axis=1) for each in (keys, values))
-    back = np.subtract.outer(*[np.arange(len(queries))] * 2)
+    """Returns causal attention over one text. The arrays are [tokens, heads, size], and a window of 0 is no limit."""
+    queries_per_key = queries.shape[1] // keys.shape[1]
+    keys = keys.repeat(queries_per_key, axis=1)
+    values = values.repeat(queries_per_key, axis=1)
+    positions = np.arange(len(queries))
+    distances = np.subtract.outer(positions, positions)
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0)
-    scores[:, (back < 0) | (back >= (window or len(queries)))] = -np.inf
-    return (np.exp(scores - _log_sum(scores)[..., None]) @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
+    scores[:, (distances < 0) | (distances >= (window or len(queries)))] = -np.inf
+    weights = np.exp(scores - _log_sum_exp(scores)[..., None])
+    return (weights @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
 
 
-def _length_one(x: Array, block: DeltaNet) -> Array:
-    """With a copy of its key head for each value head."""
+def _unit_key_heads(x: Array, block: DeltaNet) -> Array:
+    """Splits queries or keys into heads of length 1, with a copy of its key head for each value head."""
     heads = x.reshape(len(x), block.key_heads, -1).repeat(block.value_heads // block.key_heads, axis=1)
-    return heads / np.sqrt((heads * heads).sum(-1, keepdims=True) + np.float32(1e-6))
+    return heads / np.sqrt((heads * heads).sum(-1, keepdims=True) + np.float32(_L2_NORM_EPS))
 
 
-def _recur(queries: Array, keys: Array, values: Array, strengths: Array, decays: Array) -> Array:
-    state, out = np.zeros((*keys.shape[1:], values.shape[2]), np.float32), np.empty_like(values)
+def _delta_rule(queries: Array, keys: Array, values: Array, strengths: Array, decays: Array) -> Array:
+    """Runs Gated DeltaNet's recurrence over one text, a token at a time."""
+    state = np.zeros((*keys.shape[1:], values.shape[2]), np.float32)  # [heads, key size, value size]
+    out = np.empty_like(values)
     for n, (q, k, v) in enumerate(zip(queries[:, :, None], keys[:, :, None], values[:, :, None], strict=True)):
         state *= decays[n, :, None, None]
         state += k.transpose(0, 2, 1) * ((v - k @ state) * strengths[n, :, None, None])

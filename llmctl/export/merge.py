@@ -16,23 +16,32 @@ from llmctl.core.wording import size_text
 from llmctl.export import side_files
 from llmctl.export.fidelity import Fidelity
 from llmctl.export.preparing import prepared_plan
-from llmctl.export.prompt import Prompting
+from llmctl.export.prompt import ExportPrompting
 from llmctl.export.prompt_check import Trial
-from llmctl.export.questions import Answer, CheckFile, Questions, choose_questions, refuse_unused_file, unmerged_answers
-from llmctl.export.staging import flush, refuse_existing, workshop
+from llmctl.export.questions import (
+    CheckFile,
+    GreedyAnswer,
+    Questions,
+    choose_questions,
+    refuse_unused_file,
+    unmerged_answers,
+)
+from llmctl.export.staging import flush, refuse_existing, staging_dir
 from llmctl.models.shape import text_config
 from llmctl.plan import Plan
 from llmctl.settings import Settings
 from llmctl.system import hardware
 from llmctl.system.quiet import quiet_libraries
 
-MOST_LOST = 0.05  # The share of an adapter's effect, by KL, that rounding to 16 bits may cost.
+MAX_SHARE_LOST = 0.05  # The share of an adapter's effect, by KL, that rounding to 16 bits may cost.
 
 _NEW_NAME = "Name a new folder with -o."
 
 
 @dataclass(kw_only=True)
 class MergedFolder:
+    """What `merge` wrote, and what its check measured."""
+
     dtype: Dtype
     bytes: int = 0
     setup: Setup
@@ -41,7 +50,7 @@ class MergedFolder:
     unchanged_answers: float | None = None
     checked_on: str | None = None
     checked_rows: int = 0
-    prompts: Trial | None = None  # Those that transformers makes. None if unchecked, or if there is no template.
+    prompts: Trial | None = None  # The check of transformers' prompts. None if unchecked, or with no template.
 
 
 def merge(
@@ -61,10 +70,10 @@ def merge(
         raise UsageError("merge works through transformers and peft.", "Leave out --runner fast.")
     reporter = Unrepeated(reporter)
     plan = prepared_plan(settings, "merge", reporter)
-    prompting = Prompting(plan)
+    prompting = ExportPrompting(plan)
     dtype = _stored_dtype(plan) if settings.dtype == "auto" else settings.dtype
     result = MergedFolder(dtype=dtype, setup=plan.setup, sampling=plan.sampling)
-    with workshop(output, "merge") as folder:
+    with staging_dir(output, "merge") as folder:
         writer = _Writer(plan, prompting, folder, reporter)
         if checks:
             writer.write_checked(result, check_file)
@@ -78,6 +87,7 @@ def merge(
 
 
 def _stored_dtype(plan: Plan) -> Dtype:
+    """Returns the type that the base's config names, or fp32."""
     config = plan.base.config or {}
     config = {**text_config(config), **config}
     return TORCH_DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", "fp32")
@@ -94,13 +104,16 @@ def _in_transformers(plan: Plan, dtype: Dtype) -> Plan:
 
 
 class _Writer:
-    def __init__(self, plan: Plan, prompting: Prompting, folder: Path, reporter: Reporter) -> None:
+    """Writes the merged model into a staging folder, with or without the check."""
+
+    def __init__(self, plan: Plan, prompting: ExportPrompting, folder: Path, reporter: Reporter) -> None:
         self._plan = plan
         self._prompting = prompting
         self._folder = folder
         self._reporter = reporter
 
     def write(self, dtype: Dtype, before_merging: Callable[[Any], None] | None = None) -> None:
+        """Writes the weights and the side files. `before_merging` gets the model while it is still unmerged."""
         from llmctl.runners.hf.merging import save_merged
 
         save_merged(_in_transformers(self._plan, dtype), self._folder, self._reporter, before_merging)
@@ -114,46 +127,50 @@ class _Writer:
         if plan.runner == "transformers":  # Answering must need no more memory than merging.
             plan = _in_transformers(plan, result.dtype)
         answers = unmerged_answers(plan, questions, reporter)
-        found, share_lost = self._write_and_measure(result.dtype, answers)
-        if share_lost > MOST_LOST:
-            loss = f"The adapter's changes are so small that rounding to {result.dtype} costs {share_lost:.0%} of them"
+        fidelity, share_lost = self._write_and_measure(result.dtype, answers)
+        if share_lost > MAX_SHARE_LOST:
+            finding = (
+                f"The adapter's changes are so small that rounding to {result.dtype} costs {share_lost:.0%} of them"
+            )
             if self._plan.settings.dtype == "auto":
-                self._make_room_for_fp32(loss, result.dtype)
-                reporter.note(f"{loss}, so the model is written in fp32. Load it in fp32 too.")
+                self._make_room_for_fp32(finding, result.dtype)
+                reporter.note(f"{finding}, so the model is written in fp32. Load it in fp32 too.")
                 result.dtype = "fp32"
-                found, _ = self._write_and_measure("fp32", answers)
+                fidelity, _ = self._write_and_measure("fp32", answers)
             else:
-                reporter.warn(f"{loss}. --dtype fp32 keeps them.")
-        result.kl = found.kl
-        result.unchanged_answers = found.unchanged
+                reporter.warn(f"{finding}. --dtype fp32 keeps them.")
+        result.kl = fidelity.kl
+        result.unchanged_answers = fidelity.unchanged
         result.checked_on = questions.source
         result.checked_rows = len(answers)
         if not self._prompting.spec.fallback:
-            result.prompts = self._try_prompts(questions)
+            result.prompts = self._check_prompts(questions)
 
-    def _write_and_measure(self, dtype: Dtype, answers: list[Answer]) -> tuple[Fidelity, float]:
+    def _write_and_measure(self, dtype: Dtype, answers: list[GreedyAnswer]) -> tuple[Fidelity, float]:
         """Returns how far the folder is from the unmerged model, and the share of the adapter that it lacks."""
         quiet_libraries()
         from llmctl.export.merge_check import MergeCheck
 
         check = MergeCheck(_in_transformers(self._plan, dtype), answers, self._reporter)
         self.write(dtype, check.score_unmerged)
-        found = check.measure(self._folder)
-        return found, check.share_lost(found)
+        fidelity = check.measure(self._folder)
+        return fidelity, check.share_lost(fidelity)
 
-    def _make_room_for_fp32(self, loss: str, dtype: Dtype) -> None:
+    def _make_room_for_fp32(self, finding: str, dtype: Dtype) -> None:
+        """Empties the folder for a second try. Raises if there is no memory to merge in fp32."""
         needed = 2 * _size_of(self._folder)
         if self._plan.device == "cpu" and needed > hardware.available_memory():
             fix = f"Free {size_text(needed)}, or use `llmctl export --type F16`. --dtype {dtype} accepts the loss."
-            raise LlmctlError(f"{loss}, and there is no memory to merge in fp32.", fix, code="out_of_memory")
+            raise LlmctlError(f"{finding}, and there is no memory to merge in fp32.", fix, code="out_of_memory")
         shutil.rmtree(self._folder)
         self._folder.mkdir()
 
-    def _try_prompts(self, questions: Questions) -> Trial:
+    def _check_prompts(self, questions: Questions) -> Trial:
         from llmctl.export.merge_check import try_prompts
 
         trial = try_prompts(self._folder, self._plan, self._prompting, questions, self._reporter)
         trial.refuse_wrong_prompts()
-        if warning := trial.error or trial.warning:
+        warning = trial.error or trial.warning
+        if warning:
             self._reporter.warn(warning)
         return trial

@@ -1,12 +1,13 @@
-"""A merged folder's small files, so that programs on transformers 4 read them as transformers 5 does.
+"""Rewrites a merged folder's small files, so that programs on transformers 4 read them as transformers 5 does.
 
-Those ignore what they do not know, so a model with only `rope_parameters` would run with the default theta.
+Those programs ignore fields that they do not know, so a model with only `rope_parameters` would run with the default
+theta.
 """
 
 from llmctl.core.request import Json
 from llmctl.models.names import FULL, SLIDING
 
-# What merging may change. In everything else, the base's own words stand.
+# What merging may change. In everything else, the base's own values stand.
 _CHANGED = (
     "architectures",
     "model_type",
@@ -19,7 +20,7 @@ _DROPPED = ("quantization_config", "unsloth_fixed", "_name_or_path")
 
 
 def model_config(saved: Json, original: Json) -> Json:
-    """`saved` is what transformers wrote, and `original` is the base's."""
+    """Returns the config to write. `saved` is what transformers wrote, and `original` is the base's."""
     if "text_config" not in saved and isinstance(original.get("text_config"), dict):  # Only that half was loaded.
         original = original["text_config"]
     config = saved | original | {key: saved[key] for key in _CHANGED if key in saved}
@@ -30,7 +31,8 @@ def model_config(saved: Json, original: Json) -> Json:
         config |= {"dtype": dtype, "torch_dtype": dtype}
     if "num_local_experts" in config and str(config.get("model_type")).startswith("qwen"):
         config.setdefault("num_experts", config["num_local_experts"])
-    if original.keys() & {"rope_theta", "rope_scaling"} and "rope_parameters" not in original:
+    has_only_older_rope = original.keys() & {"rope_theta", "rope_scaling"} and "rope_parameters" not in original
+    if has_only_older_rope:
         config.pop("rope_parameters", None)
     elif not original.get("rope_scaling"):
         config |= _older_rope(config)
@@ -38,9 +40,12 @@ def model_config(saved: Json, original: Json) -> Json:
 
 
 def _older_rope(config: Json) -> Json:
-    rope, older = dict(config.get("rope_parameters") or {}), {}
+    """Returns the fields in which transformers 4 reads what `rope_parameters` says."""
+    rope = dict(config.get("rope_parameters") or {})
+    older = {}
     if config.get("model_type") == "gemma3_text" and rope.keys() == {SLIDING, FULL}:
-        rope, older = dict(rope[FULL]), {"rope_local_base_freq": rope[SLIDING]["rope_theta"]}
+        older["rope_local_base_freq"] = rope[SLIDING]["rope_theta"]
+        rope = dict(rope[FULL])
     if "rope_theta" not in rope:
         return {}
     older |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
@@ -51,10 +56,12 @@ def _older_rope(config: Json) -> Json:
 
 
 def tokenizer_config(config: Json, template: str | None) -> Json:
-    """The template goes in here too, which is the only place where Ollama and transformers 4.46 look."""
+    """Returns the tokenizer's config with the template in it: Ollama and transformers 4.46 look nowhere else."""
     config = {key: value for key, value in config.items() if key != "chat_template"}
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
-    if isinstance(config.get("extra_special_tokens"), list):  # There, this name is for a mapping.
+    if isinstance(config.get("extra_special_tokens"), list):  # In transformers 4, this name is for a mapping.
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    return config | ({"chat_template": template} if template else {})
+    if template:
+        config["chat_template"] = template
+    return config

@@ -16,7 +16,7 @@ from llmctl.settings import Settings
 def prepared_plan(settings: Settings, command: Literal["export", "merge"], reporter: Reporter) -> Plan:
     """Plans the model that is to be written, refuses what cannot be, and fetches the base."""
     if len(settings.adapters) > 1:
-        raise UsageError(f"{command} takes one adapter.", "Give --adapter once.")
+        raise UsageError(f"{command} takes one adapter.", "Give --adapter once.", code="too_many_adapters")
     _verify_guesses(settings, reporter)
     if settings.device == "auto":  # Neither command needs a GPU, and a small card must not change the precision.
         settings = replace(settings, device="cpu")
@@ -27,7 +27,7 @@ def prepared_plan(settings: Settings, command: Literal["export", "merge"], repor
 
 
 def _verify_guesses(settings: Settings, reporter: Reporter) -> None:
-    """Puts a guessed setup to the test of the trainer's log, on the quickest runner. Later plans find the result."""
+    """Checks a guessed setup against the trainer's log, on the quickest runner. Later plans find the result."""
     plan = make_plan(replace(settings, runner="auto", dtype="auto"), reporter)
     if plan.adapters and is_in_doubt(plan, plan.default_name) and not has_errors(plan.problems):
         with_guesses_verified(planner.fetch(plan, reporter, weights=False), reporter)

@@ -38,14 +38,16 @@ _FOR_LLAMA_CPP = {
 
 
 @dataclass(frozen=True)
-class Ending:
-    ids: list[int]  # The tokenizer's own comes first.
-    markers: list[str]  # Those that are not one token.
+class TurnEnding:
+    """What ends a model's answer."""
+
+    ids: list[int]  # The tokens that end a turn, with the tokenizer's EOS first.
+    markers: list[str]  # The texts that end a turn and are not a single token.
     hidden: frozenset[int]  # Tokens that write nothing in an answer.
 
 
-class Prompting:
-    """Of a plan's default model."""
+class ExportPrompting:
+    """The prompts of a plan's default model, and a template with which other programs can make them."""
 
     def __init__(self, plan: Plan) -> None:
         self.spec = plan.models[plan.default_name].prompt
@@ -66,56 +68,82 @@ class Prompting:
 
     @cached_property
     def thinks(self) -> bool | None:
-        """Whether a request that does not say gets thought; None if the switch changes nothing."""
-        unsaid, on, off = (self.text(QUESTION, thinking) for thinking in (None, True, False))
-        return None if on == off else unsaid != off
+        """Returns whether the model thinks when a request does not say. None if the thinking switch changes nothing."""
+        without_thinking = self.text(QUESTION, thinking=False)
+        if self.text(QUESTION, thinking=True) == without_thinking:
+            return None
+        return self.text(QUESTION) != without_thinking
 
     @cached_property
-    def ending(self) -> Ending:
+    def ending(self) -> TurnEnding:
         request = Request(messages=QUESTION)
         answers = self.prompter.answer_format(request)
         ids = sorted(answers.stop_ids, key=lambda token: (token != self.tokenizer.eos_id, token))
-        return Ending(ids, answers.markers, answers.hidden(read_chat(request)))
+        return TurnEnding(ids, answers.markers, answers.hidden(read_chat(request)))
 
     @cached_property
     def needs_fixed_thinking(self) -> bool:
-        """llama.cpp always sets the switch: on if it knows the template for a thinking one, and otherwise off."""
+        """Returns whether the template must ignore the thinking switch, because llama.cpp would set it wrongly.
+
+        llama.cpp always sets the switch: on if it knows the template for a thinking one, and otherwise off.
+        """
         return self.thinks is False or (bool(self.thinks) and self.spec.template_name in FORMATS)
 
     def template(self, *, for_llama_cpp: bool = False) -> str:
-        """Jinja, in the few constructs that llama.cpp's engine has too."""
-        spec, tokenizer = self.spec, self.tokenizer
-        variables = self.prompter.variables
-        defaults = spec.template_args | {"add_bos_token": tokenizer.adds_bos}
-        defaults |= {} if spec.thinking is None else dict.fromkeys(THINKING_SWITCHES, spec.thinking)
-        source = standalone(spec.template or "", variables, defaults)
+        """Returns a Jinja template that makes llmctl's prompts with no help from llmctl.
+
+        With `for_llama_cpp`, it also allows for the variables that llama.cpp sets and the constructs that it lacks.
+        """
+        spec = self.spec
+        defaults = spec.template_args | {"add_bos_token": self.tokenizer.adds_bos}
+        if spec.thinking is not None:
+            defaults |= dict.fromkeys(THINKING_SWITCHES, spec.thinking)
+        source = standalone(spec.template or "", self.prompter.variables, defaults)
         statements = []
         if for_llama_cpp:
-            statements = self._for_llama_cpp(source)
-            for pattern, replacement in _FOR_LLAMA_CPP.items() if spec.template_name in FORMATS else ():
-                source = re.sub(pattern, replacement, source)
-        statements += self._around(source)
+            statements = self._llama_cpp_statements(source)
+            if spec.template_name in FORMATS:
+                for pattern, replacement in _FOR_LLAMA_CPP.items():
+                    source = re.sub(pattern, replacement, source)
+        statements += self._system_statements(source)
         if jinja.reads_only_parts(source):
             statements += _TEXT_INTO_PARTS
         source = "".join(f"{{% {statement} %}}\n" for statement in statements) + source
-        ours, theirs = self.text(QUESTION), jinja.attempt(source, QUESTION, tokenizer.special_tokens)
-        if theirs and ours != theirs and ours.startswith(theirs):  # llmctl closes a thought that has no switch.
-            source += f"{{% if add_generation_prompt %}}{{{{ {literal(ours.removeprefix(theirs))} }}}}{{% endif %}}"
-        return source
+        return source + self._missing_suffix(source)
 
-    def _for_llama_cpp(self, source: str) -> list[str]:
-        fixed = {"date_string": "left_undefined"}  # It sets today's, where Llama 3.1 is trained with a fixed one.
+    def _missing_suffix(self, source: str) -> str:
+        """Returns Jinja for what llmctl adds after the template's prompt: it closes a thought that has no switch."""
+        wanted = self.text(QUESTION)
+        written = jinja.attempt(source, QUESTION, self.tokenizer.special_tokens)
+        if not written or written == wanted or not wanted.startswith(written):
+            return ""
+        return f"{{% if add_generation_prompt %}}{{{{ {literal(wanted.removeprefix(written))} }}}}{{% endif %}}"
+
+    def _llama_cpp_statements(self, source: str) -> list[str]:
+        """Returns Jinja statements that undo what llama.cpp does before it runs a template."""
+        # llama.cpp sets today's date, where Llama 3.1 is trained with a fixed one.
+        fixed = {"date_string": "left_undefined"}
         if self.needs_fixed_thinking:
-            is_on = self.text(QUESTION) == self.text(QUESTION, thinking=True)
-            fixed |= dict.fromkeys(THINKING_SWITCHES, "true" if is_on else "none" if self.thinks else "false")
-        if self.tokenizer.bos_id is None:  # It would take GPT-2's id for one.
+            fixed |= dict.fromkeys(THINKING_SWITCHES, self._fixed_thinking_value())
+        if self.tokenizer.bos_id is None:  # llama.cpp would take GPT-2's id for a BOS.
             fixed["bos_token"] = '""'
         statements = [f"set {name} = {value}" for name, value in fixed.items() if re.search(rf"\b{name}\b", source)]
-        # If a template never reads a system message, it moves that text into the user's.
-        return statements + ['set unread = messages[0].content ~ ""'] * self.spec.strip_system
+        if self.spec.strip_system:
+            # If a template never reads a system message, llama.cpp moves that text into the user's.
+            statements.append('set unread = messages[0].content ~ ""')
+        return statements
 
-    def _around(self, source: str) -> list[str]:
-        spec, statements, tokens = self.spec, [], self.tokenizer.special_tokens
+    def _fixed_thinking_value(self) -> str:
+        """Returns the value of the thinking switch, in Jinja, that gives llmctl's default prompt."""
+        if self.text(QUESTION) == self.text(QUESTION, thinking=True):
+            return "true"
+        return "none" if self.thinks else "false"
+
+    def _system_statements(self, source: str) -> list[str]:
+        """Returns Jinja statements that drop, add or move the system message as llmctl does."""
+        spec = self.spec
+        tokens = self.tokenizer.special_tokens
+        statements = []
         has_system = 'messages[0].role == "system"'
         if spec.strip_system:
             statements.append('set messages = messages | rejectattr("role", "equalto", "system") | list')
@@ -125,6 +153,6 @@ class Prompting:
         has_system_turn = jinja.SYSTEM["content"] in jinja.attempt(source, [jinja.SYSTEM, *QUESTION], tokens)
         if not has_system_turn:
             joined = 'messages[0].content ~ ("\\n\\n" if messages[0].content else "") ~ messages[1].content'
-            folded = f'[{{"role": "user", "content": {joined}}}] + messages[2:]'
-            statements.append(f"set messages = ({folded}) if {has_system} and messages | length > 1 else messages")
+            merged = f'[{{"role": "user", "content": {joined}}}] + messages[2:]'
+            statements.append(f"set messages = ({merged}) if {has_system} and messages | length > 1 else messages")
         return statements

@@ -1,4 +1,4 @@
-"""Whether another program, given a written model and a chat, makes the prompt that llmctl makes."""
+"""Checks that another program, given a written model and a chat, makes the prompt that llmctl makes."""
 
 import operator
 import unicodedata
@@ -10,46 +10,45 @@ from typing import Protocol
 from llmctl.core.errors import LlmctlError
 from llmctl.core.events import Prompt
 from llmctl.core.request import Json, Message, Request
-from llmctl.export.prompt import Prompting
+from llmctl.export.prompt import ExportPrompting
 from llmctl.export.questions import Questions
 from llmctl.prompts import jinja, reshape
 from llmctl.prompts.answers.reasoning import THINK
 from llmctl.prompts.messages import read_messages
 
-_SYSTEM, _USER, _ANSWER, _LATER = (
-    {"role": role, "content": content}
-    for role, content in (
-        ("system", 'Answer in "one" line.\nUse {braces}.'),
-        ("user", "订单 20240517 多少钱？🙂"),
-        ("assistant", "It's ¥1,234.50."),
-        ("user", "def f(x):\n    return x  # Is that all?"),
-    )
-)
-# Only their prompts are compared.
+_SYSTEM = {"role": "system", "content": 'Answer in "one" line.\nUse {braces}.'}
+_USER = {"role": "user", "content": "订单 20240517 多少钱？🙂"}
+_ANSWER = {"role": "assistant", "content": "It's ¥1,234.50."}
+_LATER = {"role": "user", "content": "def f(x):\n    return x  # Is that all?"}
+# Chats that are awkward for a template or a tokenizer. Their prompts are compared, but not their answers.
 HARD_CHATS: list[list[Message]] = [[_SYSTEM, _USER], [_USER, _ANSWER, _LATER], [_SYSTEM, _USER, _ANSWER, _LATER]]
+_CHARS_BEFORE_DIFFERENCE = 10
+_EXCERPT_CHARS = 50
 
 
 @dataclass(frozen=True)
-class Seen:
+class ProgramPrompt:
     """A chat's prompt in another program."""
 
-    text: str  # An old Ollama does not tell, and it is empty.
-    count: int  # Of its tokens.
-    ids: list[int] | None = None  # No Ollama tells.
+    text: str  # Empty with an old Ollama, which does not report it.
+    token_count: int
+    ids: list[int] | None = None  # None with Ollama, which never reports them.
 
 
 class Program(Protocol):
+    """Another program that can make a chat's prompt from a written model."""
+
     name: str
 
-    def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> Seen: ...
+    def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> ProgramPrompt: ...
 
-    def retold(self, request: Request) -> Request:
+    def as_received(self, request: Request) -> Request:
         """Returns what is left of a request by the time that the program's template gets it."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What another program made of a written model."""
+    """The result of trying a written model in another program."""
 
     program: str
     prompts: int = 0
@@ -57,7 +56,7 @@ class Trial:
     wrong_prompts: int = 0  # The other prompts differ only by a limit of the program, which no file can lift.
     answers: int = 0
     same_answers: int = 0
-    difference: str | None = None  # In the first wrong prompt.
+    difference: str | None = None  # How the first wrong prompt differs from llmctl's.
     limit: str | None = None  # The first limit that was met.
     error: str | None = None
 
@@ -76,17 +75,18 @@ class Trial:
 
 
 def wrong_prompts(evidence: str) -> LlmctlError:
+    """Returns the error for a model that another program would prompt wrongly."""
     fix = "Nothing was written. If you will not use that program, --no-check writes the model all the same."
     return LlmctlError(f"{evidence}.", fix, code="wrong_prompts")
 
 
-def chats_to_compare(prompting: Prompting, questions: Questions) -> list[Request]:
+def chats_to_compare(prompting: ExportPrompting, questions: Questions) -> list[Request]:
     """Returns the questions that are chats, and some harder chats, without those that llmctl itself refuses."""
     requests = [*questions.requests, *(Request(messages=chat) for chat in HARD_CHATS)]
     return [request for request in requests if request.messages and prompting.prompt(request)]
 
 
-def as_sent(request: Request, prompting: Prompting) -> Request:
+def as_sent(request: Request, prompting: ExportPrompting) -> Request:
     """Returns a chat as a client would send it: with no field of llmctl's own, and no thought that is never shown."""
     chat = [reshape.styled(turn, "object") for turn in read_messages(request.messages)]
     chat = [{key: value for key, value in turn.items() if key != "alpaca"} for turn in chat]
@@ -101,45 +101,54 @@ def _without_thought(turn: Message) -> Message:
 
 
 def compare_prompts(
-    program: Program, prompting: Prompting, requests: Sequence[Request], start: str, advance: Callable[[int], None]
+    program: Program,
+    prompting: ExportPrompting,
+    requests: Sequence[Request],
+    start: str,
+    advance: Callable[[int], None],
 ) -> Trial:
-    """Holds the program's prompts to llmctl's. `start` is what the program adds before a template's text."""
+    """Compares the program's prompts with llmctl's. `start` is what the program adds before a template's text."""
     trial = Trial(program.name)
     for request in requests:
         sent = as_sent(request, prompting)
         try:
             theirs = program.prompt(sent.messages or [], sent.tools)
-        except LlmctlError as error:  # It must not hide the wrong prompts that came before.
+        except LlmctlError as error:  # Raising would hide the wrong prompts that came before.
             return replace(trial, error=error.message)
         trial = replace(trial, prompts=trial.prompts + 1)
         ours = prompting.prompter.render(request)
-        closest = prompting.prompt(program.retold(sent)) or ours
+        # The best that the program could do with what is left of the request.
+        closest = prompting.prompt(program.as_received(sent)) or ours
         if _is_same(ours, theirs, start):
             trial = replace(trial, same_prompts=trial.same_prompts + 1)
         elif _is_same(closest, theirs, start):
             trial = replace(trial, limit=trial.limit or _what_is_lost(request))
-        elif limit := (
-            _tokenizer_limit(prompting, closest, theirs, start) or _template_limit(prompting, sent, theirs, start)
-        ):
-            trial = replace(trial, limit=trial.limit or limit)
         else:
-            difference = trial.difference or _difference(closest, theirs, start)
-            trial = replace(trial, wrong_prompts=trial.wrong_prompts + 1, difference=difference)
+            limit = _tokenizer_limit(prompting, closest, theirs, start) or _template_limit(
+                prompting, sent, theirs, start
+            )
+            if limit:
+                trial = replace(trial, limit=trial.limit or limit)
+            else:
+                difference = trial.difference or _difference(closest, theirs, start)
+                trial = replace(trial, wrong_prompts=trial.wrong_prompts + 1, difference=difference)
         advance(1)
     return trial
 
 
-def _is_same(ours: Prompt, theirs: Seen, start: str) -> bool:
+def _is_same(ours: Prompt, theirs: ProgramPrompt, start: str) -> bool:
+    """Returns whether two prompts are the same: by their ids, or without those by their text and number of tokens."""
     if theirs.ids:
         return theirs.ids == ours.ids
-    return theirs.count == len(ours.ids) and _has_same_text(ours, theirs, start)
+    return theirs.token_count == len(ours.ids) and _has_same_text(ours, theirs, start)
 
 
-def _has_same_text(ours: Prompt, theirs: Seen, start: str) -> bool:
+def _has_same_text(ours: Prompt, theirs: ProgramPrompt, start: str) -> bool:
     return not theirs.text or theirs.text.removeprefix(start) == ours.text.removeprefix(start)
 
 
 def _what_is_lost(request: Request) -> str:
+    """Says which part of a request does not reach the program's template."""
     if any("alpaca" in message for message in request.messages or ()):
         return "a chat has no field for a row's input, so it follows the instruction"
     if request.tools:
@@ -147,25 +156,27 @@ def _what_is_lost(request: Request) -> str:
     return "it joins messages of one role that follow each other"
 
 
-def _tokenizer_limit(prompting: Prompting, ours: Prompt, theirs: Seen, start: str) -> str | None:
+def _tokenizer_limit(prompting: ExportPrompting, ours: Prompt, theirs: ProgramPrompt, start: str) -> str | None:
     """Names the known reason why the program makes other tokens of the right text, if there is one."""
     tokenizer = prompting.tokenizer
     added = set(tokenizer.added.values())
     if not _has_same_text(ours, theirs, start):
         return None
-    if theirs.ids and [n for n in theirs.ids if n in added] != [n for n in ours.ids if n in added]:
+    if theirs.ids and [token for token in theirs.ids if token in added] != [
+        token for token in ours.ids if token in added
+    ]:
         return None
     if _is_same(Prompt(ours.text, tokenizer.encode(ours.text, False)), theirs, start):
         return "the text is the same, but it is encoded whole, and the trainer encodes it in parts"
     has_marks = any(unicodedata.category(char).startswith("M") for char in ours.text)
     if has_marks or not unicodedata.is_normalized("NFC", ours.text):
         return "the text is the same, but its accents or other marks become other tokens"
-    if tokenizer.adds_space and abs(theirs.count - len(ours.ids)) <= sum(n in added for n in ours.ids):
+    if tokenizer.adds_space and abs(theirs.token_count - len(ours.ids)) <= sum(token in added for token in ours.ids):
         return "the text is the same, but a space is added or left out after a special token"
     return None
 
 
-def _template_limit(prompting: Prompting, request: Request, theirs: Seen, start: str) -> str | None:
+def _template_limit(prompting: ExportPrompting, request: Request, theirs: ProgramPrompt, start: str) -> str | None:
     """Names the known reason why the program makes other text with the right template, if there is one."""
     chat = request.messages or []
     text = theirs.text.removeprefix(start)
@@ -174,7 +185,8 @@ def _template_limit(prompting: Prompting, request: Request, theirs: Seen, start:
     if has_wide_spaces and "".join(text.split()) == "".join(ours.split()):
         return "it does not trim spaces beyond ASCII, such as the ideographic one"
     roles = [message["role"] for message in chat if message is not chat[0] or message["role"] != "system"]
-    if roles == ["user", "assistant"] * (len(roles) // 2) + ["user"]:
+    roles_alternate = roles == ["user", "assistant"] * (len(roles) // 2) + ["user"]
+    if roles_alternate:
         return None
     variables = prompting.tokenizer.special_tokens | {"tools": request.tools}
     if text == jinja.attempt(prompting.template(), chat, variables).removeprefix(start):
@@ -182,10 +194,13 @@ def _template_limit(prompting: Prompting, request: Request, theirs: Seen, start:
     return None
 
 
-def _difference(ours: Prompt, theirs: Seen, start: str) -> str:
+def _difference(ours: Prompt, theirs: ProgramPrompt, start: str) -> str:
+    """Describes where a wrong prompt parts from llmctl's."""
     if _has_same_text(ours, theirs, start):
-        return f"the same text becomes {theirs.count} tokens where llmctl has {len(ours.ids)}, or other ones"
+        return f"the same text becomes {theirs.token_count} tokens where llmctl has {len(ours.ids)}, or other ones"
     text = ours.text.removeprefix(start)
     other = theirs.text.removeprefix(start)
-    at = max(0, sum(takewhile(bool, map(operator.eq, text, other))) - 10)  # A little before they part.
-    return f"it has {other[at : at + 50]!r} where llmctl has {text[at : at + 50]!r}"
+    shared_chars = sum(takewhile(bool, map(operator.eq, text, other)))
+    begin = max(0, shared_chars - _CHARS_BEFORE_DIFFERENCE)
+    excerpt = slice(begin, begin + _EXCERPT_CHARS)
+    return f"it has {other[excerpt]!r} where llmctl has {text[excerpt]!r}"

@@ -9,7 +9,7 @@ from llmctl.core.reporter import Reporter
 from llmctl.core.request import UNSHAPED, Json, Sampling
 from llmctl.core.training import Resize
 from llmctl.export import older_readers, provenance
-from llmctl.export.prompt import Prompting
+from llmctl.export.prompt import ExportPrompting
 from llmctl.files.folders import read_text
 from llmctl.plan import Plan
 from llmctl.planning.defaults import OURS
@@ -24,37 +24,39 @@ _SAMPLING_KEYS = (
 )
 
 
-def write(plan: Plan, prompting: Prompting, draft: Path, reporter: Reporter) -> None:
+def write(plan: Plan, prompting: ExportPrompting, folder: Path, reporter: Reporter) -> None:
     """Completes a folder in which transformers has saved the model."""
-    config = older_readers.model_config(files.read_json(draft / "config.json"), plan.base.config or {})
-    _write_json(draft / "config.json", config)
-    _copy_tokenizer(prompting, draft)
-    _write_json(draft / "generation_config.json", _generation_config(plan, prompting, reporter))
-    _copy_processor(plan, prompting, draft, reporter)
-    _write_json(draft / MERGED_SETUP, provenance.record(plan.setup))
+    config = older_readers.model_config(files.read_json(folder / "config.json"), plan.base.config or {})
+    _write_json(folder / "config.json", config)
+    _copy_tokenizer(prompting, folder)
+    _write_json(folder / "generation_config.json", _generation_config(plan, prompting, reporter))
+    _copy_processor(plan, prompting, folder, reporter)
+    _write_json(folder / MERGED_SETUP, provenance.record(plan.setup))
     # As a block of code, in which the system prompt is not read as Markdown.
     description = textwrap.indent(textwrap.fill(provenance.description(plan.setup), 100), "    ")
-    _write(draft / "README.md", f"# A merged model\n\n{description}\n")
+    _write(folder / "README.md", f"# A merged model\n\n{description}\n")
 
 
-def _copy_tokenizer(prompting: Prompting, draft: Path) -> None:
-    """File by file, since saving it through transformers would tie it to this version."""
+def _copy_tokenizer(prompting: ExportPrompting, folder: Path) -> None:
+    """Copies the tokenizer's files, and adds the template. Saving through transformers would tie it to this version."""
     assert prompting.spec.tokenizer is not None  # A plan without one has an error.
     with files.as_plain_utf8(prompting.spec.tokenizer) as clean:
         for file in files.matching(Path(clean), (*files.VOCABULARIES, *files.SETTINGS)):
-            shutil.copyfile(file, draft / file.name)
+            shutil.copyfile(file, folder / file.name)
     template = None if prompting.spec.fallback else prompting.template()
-    config = draft / "tokenizer_config.json"
+    config = folder / "tokenizer_config.json"
     _write_json(config, older_readers.tokenizer_config(files.read_json(config), template))
     if template:
-        _write(draft / "chat_template.jinja", template)
+        _write(folder / "chat_template.jinja", template)
 
 
-def _copy_processor(plan: Plan, prompting: Prompting, draft: Path, reporter: Reporter) -> None:
+def _copy_processor(plan: Plan, prompting: ExportPrompting, folder: Path, reporter: Reporter) -> None:
+    """Copies the image processor's files, and notes what other programs must do about images by themselves."""
     images = prompting.spec.images
-    folder = images.processor if images else plan.base.folder
-    for file in files.matching(folder, files.PROCESSORS) if folder else ():
-        _write(draft / file.name, read_text(file))
+    source = images.processor if images else plan.base.folder
+    if source:
+        for file in files.matching(source, files.PROCESSORS):
+            _write(folder / file.name, read_text(file))
     if images and not jinja.writes_images(prompting.template()):
         reporter.note("The template takes text alone: other programs must put the image tokens into the text.")
     if images and images.resize != Resize():
@@ -63,7 +65,7 @@ def _copy_processor(plan: Plan, prompting: Prompting, draft: Path, reporter: Rep
         )
 
 
-def _generation_config(plan: Plan, prompting: Prompting, reporter: Reporter) -> Json:
+def _generation_config(plan: Plan, prompting: ExportPrompting, reporter: Reporter) -> Json:
     """Returns the base's settings, with the model's own sampling and every end-of-turn token."""
     given = files.read_json(plan.base.folder / "generation_config.json") if plan.base.folder else {}
     config = {key: value for key, value in given.items() if key not in ("_from_model_config", *_SAMPLING_KEYS)}
@@ -72,7 +74,8 @@ def _generation_config(plan: Plan, prompting: Prompting, reporter: Reporter) -> 
         config["eos_token_id"] = stops
     # Stored as stop_strings, they would make every generate() call without a tokenizer fail.
     markers = [] if prompting.spec.fallback else prompting.ending.markers
-    if texts := [*markers, *(plan.sampling.stop or ())]:
+    texts = [*markers, *(plan.sampling.stop or ())]
+    if texts:
         reporter.note(f"Give other programs these stop strings, which the folder cannot hold: {literal(texts)}.")
     return config
 

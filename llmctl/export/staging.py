@@ -1,21 +1,28 @@
-"""Output that appears whole or not at all."""
+"""Stages a command's output in a hidden folder, so that it appears whole or not at all."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock, Timeout
 
 from llmctl.core.errors import LlmctlError
 
+_SUFFIXES = {"export": "exporting", "merge": "merging"}
+
 
 @contextmanager
-def workshop(output: Path, command: str) -> Iterator[Path]:
-    """An empty folder, hidden beside `output`, that is gone afterwards. A killed run's is cleared."""
-    hidden = output.with_name(f".{output.name}.{command.removesuffix('e')}ing")
-    lock, folder = FileLock(hidden / "lock"), hidden / "work"
+def staging_dir(output: Path, command: Literal["export", "merge"]) -> Iterator[Path]:
+    """Yields an empty folder that is hidden beside `output`, and removes it afterwards.
+
+    A lock keeps out a second run with the same output. What a killed run left is cleared.
+    """
+    hidden = output.with_name(f".{output.name}.{_SUFFIXES[command]}")
+    lock = FileLock(hidden / "lock")
+    folder = hidden / "work"
     try:
         hidden.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
@@ -28,13 +35,14 @@ def workshop(output: Path, command: str) -> Iterator[Path]:
             lock.release()
             shutil.rmtree(hidden, ignore_errors=True)
     except Timeout as error:
-        raise LlmctlError(f"Another {command} is writing {output}.", "Wait for it, or choose another name.") from error
+        fix = "Wait for it, or choose another name."
+        raise LlmctlError(f"Another {command} is writing {output}.", fix, code="output_locked") from error
     except OSError as error:
         raise LlmctlError(f"Cannot write {output}: {error.strerror or error}.", code="unwritable") from error
 
 
 def flush(folder: Path) -> None:
-    """Before its files take their names, so that a power cut leaves none that is hollow."""
+    """Forces a folder's files onto the disk. Call it before renaming them, so that a power cut leaves none empty."""
     for file in filter(Path.is_file, folder.iterdir()):
         with file.open("rb+") as stream:
             os.fsync(stream.fileno())

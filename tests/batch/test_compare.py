@@ -3,6 +3,7 @@
 import json
 import shutil
 from html.parser import HTMLParser
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -64,8 +65,8 @@ def test_checkpoints_are_ranked_by_the_loss_that_a_trainer_reports(trained, tiny
 def test_a_tie_is_named_and_a_failed_row_is_left_out_for_all(trained, tmp_path):
     rows = saved(tmp_path / "rows.jsonl", [*ROWS, {"prompt": "x" * 600, "answer": "y"}, {"title": "z"}])
     done = invoke("compare", "-i", rows, "-a", f"one={trained()}", "-a", f"two={trained()}", "--max-tokens", 12)
-    assert "A tie with two" in done.stdout and "6 rows; 2 more left out." in done.stdout
-    assert done.returncode == 1 and "Line 7 is left out" in done.stderr and "line 8" in done.stderr
+    assert "A tie with two" in done.stdout and "6 rows; 2 more" in done.stdout
+    assert done.returncode == 1 and "Line 7" in done.stderr and "line 8" in done.stderr
 
 
 EXACT = ("--dtype", "fp32", "--max-tokens", 6, "--json")
@@ -127,9 +128,7 @@ def test_the_base_gets_the_adapters_system_prompt_and_training_rows_are_found(tr
     told = models_of(invoke("compare", "-i", rows, "-m", tiny_base, "--system", "Translate.", *EXACT))
     bare = models_of(invoke("compare", "-i", rows, "-m", tiny_base, *EXACT))
     assert models_of(done)["base"]["loss"] == told["base"]["loss"] != bare["base"]["loss"]
-    assert (
-        json.loads(done.stdout)["rows_in_training"] == 2 and "are among the training rows (lines 2, 3)" in done.stderr
-    )
+    assert json.loads(done.stdout)["rows_in_training"] == 2 and "(lines 2, 3)" in done.stderr
 
 
 def test_text_alone_and_tool_calls_get_the_loss_that_transformers_gives(tiny_base, tiny_adapter, tmp_path):
@@ -174,8 +173,11 @@ def test_the_estimate_of_kl_is_unbiased_whatever_the_lists_share(spread):
 def test_drift_is_near_the_kl_of_transformers_and_peft(smol, example_adapter):
     with open_exact(example_adapter, quant="none") as engine:
         meter = drift.DriftMeter(True, SILENT)
-        measured = meter.measure(engine, ["adapter", "base"])
-        prompts = [engine.render(sample.scoring) for sample in meter._samples]
+        with mock.patch.object(engine, "submit", wraps=engine.submit) as submit:
+            measured = meter.measure(engine, ["adapter", "base"])
+        requests = [call.args[0] for call in submit.call_args_list]
+        prompts = [engine.render(request) for request in requests if request.model == "adapter" and request.reference]
+    assert len(prompts) == len(drift.PROMPTS)
     models, kls = (reference_model(smol), reference_model(smol, example_adapter)), []
     for prompt in prompts:
         base, tuned = (

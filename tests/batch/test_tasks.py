@@ -69,7 +69,10 @@ def test_macro_f1_tells_equal_models_apart_one_time_in_twenty_and_unequal_ones_m
 
 @given(st.integers(0, 40), st.integers(0, 40), st.integers(1, 50))
 def test_right_or_wrong_answers_get_mcnemars_exact_test(wins, losses, ties):
-    ours, theirs = Average.unweighted([1] * wins + [0] * losses + [1] * ties), Average.unweighted([0] * wins + [1] * (losses + ties))
+    ours, theirs = (
+        Average.unweighted([1] * wins + [0] * losses + [1] * ties),
+        Average.unweighted([0] * wins + [1] * (losses + ties)),
+    )
     assert ours.within_noise(theirs) == (not wins + losses or binomtest(wins, wins + losses).pvalue >= 0.05)
 
 

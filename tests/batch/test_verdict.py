@@ -3,15 +3,47 @@
 import csv
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
-from support.given import TRUTH, compare_given, right_in
+from llmctl.core.errors import LlmctlError
+from llmctl.core.reporter import SILENT
+from llmctl.data.input_file import InputFile
+from llmctl.evaluate.scorer import Scorer
+from llmctl.evaluate.verdict import judge
+from llmctl.evaluate.workflow import CompareOptions, compare_models
+from llmctl.settings.intent import LoadSettings
+from support.given import TRUTH, Given, compare_given, right_in
 
 
 @pytest.fixture
 def compare(tmp_path):
     return partial(compare_given, tmp_path)
+
+
+@pytest.fixture
+def verdict_on(tmp_path):
+    """Returns a function that gives the library's Verdict on some models."""
+
+    def verdict_on(models, truth=TRUTH, **options):
+        path = tmp_path / "v.jsonl"
+        rows = [{"text": str(number), "label": label} for number, label in enumerate(truth)]
+        path.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+
+        def engines(_):
+            yield Given({"base": right_in(0, 5)} | models)
+
+        host = SimpleNamespace(engines=engines, close=lambda: None)
+        settings = LoadSettings(url="http://127.0.0.1:1")
+        with InputFile.open(path) as source:
+            return judge(compare_models(settings, source, CompareOptions(**options), lambda: host, SILENT))
+
+    return verdict_on
+
+
+def findings(verdict):
+    return [(finding.code, *finding.models) for finding in verdict.findings]
 
 
 RUN = {"early": right_in(15, 0.4), "middle": right_in(26, 0.5), "late": right_in(27, 0.9)}
@@ -31,6 +63,12 @@ def test_the_tasks_metric_picks_and_the_loss_still_orders(compare):
     assert {"accuracy", "macro_f1"} <= set(report["models"][1]["within_noise_of_best"])
 
 
+def test_the_findings_say_how_sure_the_verdict_is(verdict_on):
+    verdict = verdict_on(RUN)
+    assert (verdict.outcome, verdict.best.model, verdict.metric) == ("keep_adapter", "late", "accuracy")
+    assert findings(verdict) == [("within_noise", "middle"), ("beats_base",), ("loss_disagrees", "early")]
+
+
 def test_rank_by_and_task_overrule(compare):
     report = json.loads(compare(RUN, "--json", "--rank-by", "macro_f1").stdout)
     assert report["models"][0]["model"] == "late" and report["ranked_by"] == report["verdict"]["by"] == "macro_f1"
@@ -42,32 +80,37 @@ def test_rank_by_and_task_overrule(compare):
 
 def test_the_terminal_shows_the_confusions(compare):
     done = compare(RUN)
-    assert "Task: label, since the references are 3 short texts" in done.stderr
+    assert "Task: label" in done.stderr
     assert "bug 10 100% 90% billing (1)" in " ".join(done.stdout.split())
 
 
 @pytest.mark.parametrize(
-    ("models", "said"),
+    ("models", "outcome", "keep", "codes", "named"),
     [
+        ({"a": right_in(0, 1), "b": right_in(0, 2)}, "unfit", None, [], "nothing right"),
+        ({"a": (lambda row: TRUTH[row] if row < 9 else "It is…", 1)}, "unfit", None, [], "cut off"),
         (
-            {"a": right_in(0, 1), "b": right_in(0, 2)},
-            "None is ready to ship: even the best, a, gets nothing right in 30 rows.",
+            {"base": right_in(30, 1), "a": right_in(9, 0.5)},
+            "keep_base",
+            "base",
+            ["beyond_noise", "loss_disagrees"],
+            "30 of 30",
         ),
-        ({"a": (lambda row: TRUTH[row] if row < 9 else "It is…", 1)}, "even the best, a, is cut off in most"),
-        ({"base": right_in(30, 1), "a": right_in(9, 0.5)}, "Keep no adapter: the base gets 30 of 30 right"),
-        ({"a": right_in(2, 1)}, "within noise on these rows. So these rows do not show that training helped."),
+        ({"a": right_in(2, 1)}, "keep_adapter", "a", ["within_noise", "training_not_shown"], "2 of 30"),
     ],
 )
-def test_a_run_that_is_no_good_is_not_called_a_winner(compare, models, said):
-    verdict = json.loads(compare(models, "--json").stdout)["verdict"]
-    assert said in verdict["text"] and not (verdict["keep"] is None and "beyond noise" in verdict["text"])
-    assert (verdict["keep"] is None) == ("even the best" in said) == bool(verdict["warnings"])
+def test_a_run_that_is_no_good_is_not_called_a_winner(verdict_on, models, outcome, keep, codes, named):
+    verdict = verdict_on(models)
+    assert (verdict.outcome, verdict.to_json()["keep"]) == (outcome, keep)
+    assert [finding.code for finding in verdict.findings] == codes
+    assert named in verdict.headline
+    assert bool(verdict.warnings) == (outcome == "unfit")
 
 
 def test_compact_json_references(compare, tmp_path):
     models = {"a": (lambda row: json.dumps({"<b>": {"n": row}, "ok": row < 20}, indent=1), 1)}
     done = compare(models, "--report", "r.html", truth=[f'{{"<b>":{{"n":{n}}},"ok":true}}' for n in range(30)])
-    assert "gets 20 of 30 wholly right" in done.stdout and "ok 67% 0%" in " ".join(done.stdout.split())
+    assert "20 of 30" in done.stdout and "ok 67% 0%" in " ".join(done.stdout.split())
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
     assert page.index("<h1>Keep a") < page.index("<h2>All right") < page.index("Accuracy by field")
     assert "&lt;b&gt;.n" in page and "<b>" not in page
@@ -79,27 +122,21 @@ def test_a_scorer_judges_and_one_that_raises_names_its_row(compare, tmp_path):
     (tmp_path / "s.py").write_text(source, encoding="utf-16")
     done = compare(RUN, "--json", "--scorer", "s.py")
     report = json.loads(done.stdout)
-    assert (
-        done.returncode == 1
-        and "line 5 has no score" in done.stderr
-        and "ZeroDivisionError at its line 3" in done.stderr
-    )
+    assert done.returncode == 1 and "line 5" in done.stderr and "ZeroDivisionError at its line 3" in done.stderr
     assert report["verdict"]["keep"] == "base" and report["models"][-1]["score"] == 15 / 29
     assert json.loads(compare(RUN, "--json", env={"LLMCTL_SCORER": "s.py"}).stdout)["models"][0]["score"] is None
 
 
 @pytest.mark.parametrize(
-    ("source", "said"),
-    [
-        ("def score(:", "SyntaxError"),
-        ("x = 1", "no function named score"),
-        ("score = lambda *_: None", "no finite number"),
-    ],
+    ("source", "named"), [("def score(:", "SyntaxError"), ("x = 1", "score"), ("score = lambda *_: None", "None")]
 )
-def test_a_bad_scorer(compare, tmp_path, source, said):
+def test_a_bad_scorer(compare, tmp_path, source, named):
     (tmp_path / "s.py").write_text(source, encoding="utf-8")
+    with pytest.raises(LlmctlError) as caught:
+        Scorer(tmp_path / "s.py")("answer", "reference", {})
+    assert caught.value.code == "bad_scorer" and named in caught.value.message.partition("s.py")[2]
     done = compare(RUN, "--scorer", "s.py")
-    assert done.returncode and said in done.stderr and "Unexpected" not in done.stderr
+    assert done.returncode and "s.py" in done.stderr and "Unexpected" not in done.stderr
 
 
 def test_rows_holds_every_answer_and_replaces_only_its_own(compare, tmp_path):
@@ -118,7 +155,9 @@ def test_rows_holds_every_answer_and_replaces_only_its_own(compare, tmp_path):
     ]
     assert cells[4]["answer"] == "'=bug?"
     (tmp_path / "mine.jsonl").write_bytes(b'{"prompt": "Hi"}')
-    assert "not one that --rows wrote" in compare(RUN, "--rows", "mine.jsonl").stderr
+    done = compare(RUN, "--rows", "mine.jsonl")
+    assert done.returncode and "mine.jsonl" in done.stderr
+    assert (tmp_path / "mine.jsonl").read_bytes() == b'{"prompt": "Hi"}'
 
 
 def test_loss_only_generates_nothing(compare, tmp_path):
@@ -129,35 +168,33 @@ def test_loss_only_generates_nothing(compare, tmp_path):
     )
 
 
-def verdict_of(done):
-    return json.loads(done.stdout)["verdict"]
-
-
 @pytest.mark.parametrize(
-    ("models", "keep", "tied_with", "said"),
+    ("models", "keep", "tied_with", "figures"),
     [
-        ({"base": right_in(9, 5), "a": right_in(9, 1)}, "a", ["base"], "broken by loss: 1.100, against 5.500"),
-        ({"base": right_in(9, 1), "a": right_in(9, 5)}, "base", ["a"], "the base ties with a, as each gets 9 of 30"),
-        (
-            {"a": right_in(20, 1.0001), "b": right_in(20, 1)},
-            "b",
-            ["a"],
-            "A tie with a is broken by loss: 1.1000, against 1.1001.",
-        ),
-        ({"a": right_in(20, 1), "b": right_in(20, 1)}, "a", ["b"], "broken by nothing"),
+        ({"base": right_in(9, 5), "a": right_in(9, 1)}, "a", ["base"], "1.100, against 5.500"),
+        ({"base": right_in(9, 1), "a": right_in(9, 5)}, "base", ["a"], "1.100, against 5.500"),
+        ({"a": right_in(20, 1.0001), "b": right_in(20, 1)}, "b", ["a"], "1.1000, against 1.1001"),
+        ({"a": right_in(20, 1), "b": right_in(20, 1)}, "a", ["b"], None),
     ],
 )
-def test_a_tie_is_named_with_what_broke_it(compare, models, keep, tied_with, said):
-    verdict = verdict_of(compare(models, "--json"))
-    assert (verdict["keep"], verdict["tied_with"]) == (keep, tied_with)
-    assert said in verdict["text"] and "within noise" not in verdict["text"]
+def test_a_tie_is_named_with_what_broke_it(verdict_on, models, keep, tied_with, figures):
+    verdict = verdict_on(models)
+    assert (verdict.to_json()["keep"], verdict.to_json()["tied_with"]) == (keep, tied_with)
+    tie, *others = verdict.findings
+    assert tie.models == tied_with and "within_noise" not in [finding.code for finding in others]
+    if figures:
+        assert (tie.code, tie.metric) == ("tie_broken", "loss") and figures in tie.text
+    else:
+        assert tie.code == "tie_unbroken"
 
 
-def test_free_text_is_recommended_in_counts_too(compare):
-    exact = verdict_of(compare({"a": right_in(30, 0.002)}, "--task", "text", "--json"))
-    assert exact["by"] == "loss" and "30 of 30 exactly right, against 0 of 30" in exact["text"]
-    loose = verdict_of(compare({"a": right_in(3, 1)}, "--task", "text", "--json"))
-    assert "better than the base in 30 of 30 rows" in loose["text"]
+def test_free_text_is_recommended_in_counts_too(verdict_on):
+    exact = verdict_on({"a": right_in(30, 0.002)}, task="text")
+    assert (exact.metric, exact.quoted) == ("loss", "exact_match")
+    assert "30 of 30" in exact.headline and " 0 of 30" in exact.headline
+    loose = verdict_on({"a": right_in(3, 1)}, task="text")
+    assert (loose.metric, loose.quoted) == ("loss", "loss") and "30 of 30 rows" in loose.headline
+    assert findings(exact)[0] == findings(loose)[0] == ("deciding_figures", "base")
 
 
 def test_rows_that_repeat_a_prompt_do_not_make_a_lead_certain(compare):
@@ -191,7 +228,8 @@ def test_a_model_that_fails_on_most_rows_does_not_cost_the_others_those_rows(com
     assert [(each["model"], each["code"]) for each in result["left_out"]] == [("diverged", "not_finite")]
 
 
-def test_right_fields_can_show_that_training_helped_where_whole_answers_are_too_few(compare):
+def test_right_fields_can_show_that_training_helped_where_whole_answers_are_too_few(verdict_on):
     truth = [json.dumps({"a": n, "b": 1, "c": 2}) for n in range(6)]
-    text = verdict_of(compare({"a": (lambda row: truth[max(row, 2)], 1)}, "--json", truth=truth))["text"]
-    assert "4 of 6" in text and "by fields" in text and "do not show" not in text
+    verdict = verdict_on({"a": (lambda row: truth[max(row, 2)], 1)}, truth)
+    assert "4 of 6" in verdict.headline
+    assert findings(verdict) == [("within_noise", "base"), ("beats_base_in_fields",)]

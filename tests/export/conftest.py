@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from llmctl.cli import main
 from llmctl.export.gguf.export import Options, export
 from llmctl.settings import Settings
 from support.peers import put_on_path
@@ -37,3 +38,17 @@ def write(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def codes(monkeypatch):
+    """The code of each error that the command line has shown."""
+    codes = []
+    show_error = main.show_error
+
+    def record(error):
+        codes.append(error.code)
+        show_error(error)
+
+    monkeypatch.setattr(main, "show_error", record)
+    return codes

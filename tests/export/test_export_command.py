@@ -20,7 +20,7 @@ from llmctl.export import merged_weights
 from llmctl.export.gguf import export as exporting
 from llmctl.export.gguf import file, programs
 from llmctl.export.gguf.go import writing
-from llmctl.export.prompt import Prompting
+from llmctl.export.prompt import ExportPrompting
 from llmctl.settings import Settings
 from support.cli import invoke
 from support.families import auto_class, make_family
@@ -110,28 +110,30 @@ def test_a_type_that_costs_too_much_is_warned_of_with_one_that_would_not(export)
 
 
 def test_a_default_type_that_costs_too_much_gives_way_to_a_larger_one(export, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "TOO_FAR", 1e-5)
+    monkeypatch.setattr(exporting, "MAX_KL", 1e-5)
     result = json.loads(export("--json").stdout)
     assert result["type"] == "F16" and result["kl"] < 1e-5
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors} == {"F16", "F32"}
 
 
 def test_the_check_reads_the_file_and_not_what_was_meant(refusal, monkeypatch):
-    encoded = file._encoded
-    monkeypatch.setattr(file, "_encoded", lambda name, x, kind: encoded(name, -x if "ffn_up" in name else x, kind))
+    encoded = file._quantised_bytes
+    monkeypatch.setattr(
+        file, "_quantised_bytes", lambda name, x, kind: encoded(name, -x if "ffn_up" in name else x, kind)
+    )
     assert refusal().code == "wrong_merge"
 
 
 def test_a_wrong_merge_is_refused(refusal, export, monkeypatch):
-    monkeypatch.setattr(merged_weights, "_added", lambda weight, *_: weight)
+    monkeypatch.setattr(merged_weights, "_add_update", lambda weight, *_: weight)
     assert refusal().code == "wrong_merge"
     done = export("--overwrite")
     assert (done.returncode, done.stdout) == (1, "")
 
 
 def test_a_wrong_prompt_in_llama_cpp_is_refused(refusal, llama_cpp, monkeypatch):
-    template = Prompting.template
-    monkeypatch.setattr(Prompting, "template", lambda self, **more: "Oops" + template(self, **more))
+    template = ExportPrompting.template
+    monkeypatch.setattr(ExportPrompting, "template", lambda self, **more: "Oops" + template(self, **more))
     error = refusal()
     assert error.code == "wrong_prompts" and "15 of 15" in error.message and "'Oops" in error.message
 
@@ -147,10 +149,11 @@ def test_a_wrong_prompt_in_ollama_is_refused_and_ollama_gets_nothing(refusal, ol
     assert refusal(ollama="mine").code == "wrong_prompts" and registered == []
 
 
-def test_a_format_that_a_go_template_cannot_write_is_refused_with_no_ollama(export, tmp_path):
+def test_a_format_that_a_go_template_cannot_write_is_refused_with_no_ollama(export, codes, tmp_path):
     (tmp_path / "numbered.jinja").write_text(CHATML.replace("m.role", "loop.index"), encoding="utf-8")
     done = export("--template", "numbered.jinja")
-    assert done.returncode == 1 and "several turns" in done.stderr and names(tmp_path) == ["numbered.jinja"]
+    assert (done.returncode, codes) == (1, ["wrong_prompts"])
+    assert "several turns" in done.stderr and names(tmp_path) == ["numbered.jinja"]
     assert export("--template", "numbered.jinja", "--no-check").returncode == 0
 
 
@@ -195,7 +198,7 @@ def test_a_program_that_fails_costs_only_its_own_check(export, tmp_path, monkeyp
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     done = export("--threads", "1")
-    assert done.returncode == 0 and "llama-server failed: error: unknown architecture" in done.stderr
+    assert done.returncode == 0 and re.search("llama-server.*error: unknown architecture", done.stderr)
     assert "--threads 1 " in done.stderr
     assert re.search(r"llama-server +failed", done.stdout) and (tmp_path / "m.gguf").exists()
 
@@ -207,61 +210,66 @@ def test_k_quants_come_from_llama_quantize(export, llama_cpp, tmp_path):
     assert 1e-3 < result["kl"] < 0.2 and result["programs"][0]["same_prompts"] == 15
 
 
-def test_ollama_gets_the_model_and_keeps_one_of_that_name(export, tiny_base, write, ollama, tmp_path, monkeypatch):
+def test_ollama_gets_the_model_and_keeps_one_of_that_name(
+    export, codes, tiny_base, write, ollama, tmp_path, monkeypatch
+):
     with programs.ollama(write(model=str(tiny_base)).with_suffix(".Modelfile"), tmp_path) as server:
         monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{server.port}")
         taken = export("--ollama", server.MODEL)
-        assert taken.returncode == 1 and "Ollama already has" in taken.stderr and not (tmp_path / "m.gguf").exists()
+        assert taken.returncode == 1 and codes == ["exists"] and not (tmp_path / "m.gguf").exists()
         done = export("--ollama", "mine:v2", "--no-check")
         assert done.stdout.endswith("--jinja\n  ollama run mine:v2\n")
         assert server.post("/api/show", model="mine:v2")["details"]["quantization_level"] == "Q8_0"
 
 
 @pytest.mark.parametrize(
-    ("args", "code", "said"),
+    ("args", "status", "code", "named"),
     [
-        (["-o", "folder"], 2, "must name a .gguf file"),
-        (["--type", "Q9"], 2, "Q8_0"),
-        (["--type", "Q4_K_M"], 1, "needs llama-quantize"),
-        (["--ollama", "mine"], 1, "needs ollama"),
-        (["--ollama", "-f my model"], 2, "cannot call a model"),
-        (["--check", "absent.jsonl"], 1, "absent.jsonl"),
-        (["--check", "absent.jsonl", "--no-check"], 2, "contradict"),
-        (["--max-seq", "8"], 1, "no text-only prompt of at most 4 tokens"),
-        (["-a", "other"], 2, "one adapter"),
+        (["-o", "folder"], 2, "not_gguf", "'folder'"),
+        (["--type", "Q9"], 2, "invalid_value", "Q8_0"),
+        (["--type", "Q4_K_M"], 1, "program_missing", "llama-quantize"),
+        (["--ollama", "mine"], 1, "program_missing", "ollama"),
+        (["--ollama", "-f my model"], 2, "invalid_value", "-f my model"),
+        (["--check", "absent.jsonl"], 1, "file_not_found", "absent.jsonl"),
+        (["--check", "absent.jsonl", "--no-check"], 2, "conflicting_options", "--no-check"),
+        (["--max-seq", "8"], 1, "nothing_to_check", "4 tokens"),
+        (["-a", "other"], 2, "too_many_adapters", "--adapter"),
     ],
 )
-def test_bad_options_are_refused_before_any_work(export, tmp_path, args, code, said):
+def test_bad_options_are_refused_before_any_work(export, codes, tmp_path, args, status, code, named):
     done = export(*args)
-    assert (done.returncode, names(tmp_path)) == (code, []) and said in done.stderr and "Writing" not in done.stderr
+    assert (done.returncode, codes, names(tmp_path)) == (status, [code], [])
+    assert named in done.stderr and "Writing" not in done.stderr
 
 
 @pytest.mark.parametrize("name", ["m.gguf", "m.Modelfile"])
-def test_nothing_is_overwritten_unasked(export, tmp_path, name):
+def test_nothing_is_overwritten_unasked(export, codes, tmp_path, name):
     (tmp_path / name).write_bytes(b"mine")
-    assert "already exists" in export().stderr
+    assert name in export().stderr and codes == ["exists"]
     assert names(tmp_path) == [name] and (tmp_path / name).read_bytes() == b"mine"
     assert export("--overwrite", "--no-check").returncode == 0 and (tmp_path / name).read_bytes() != b"mine"
 
 
-def test_a_full_disk_leaves_the_old_file_and_nothing_else(export, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_old_file_and_nothing_else(export, codes, tmp_path, monkeypatch):
     def fill(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     (tmp_path / "m.gguf").write_bytes(b"mine")
-    monkeypatch.setattr(file, "_encoded", fill)
-    assert "Cannot write m.gguf: No space left" in export("--overwrite").stderr
+    monkeypatch.setattr(file, "_quantised_bytes", fill)
+    assert re.search("m.gguf.*No space left", export("--overwrite").stderr)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    assert "the disk has 1.0 kB free" in export("--overwrite").stderr
+    assert "1.0 kB" in export("--overwrite").stderr and codes == ["unwritable", "unwritable"]
     assert names(tmp_path) == ["m.gguf"] and (tmp_path / "m.gguf").read_bytes() == b"mine"
 
 
-def test_weights_that_overflow_are_named(export, tiny_adapter, tmp_path):
+def test_weights_that_overflow_are_named(export, codes, tiny_adapter, tmp_path):
     adapter = shutil.copytree(tiny_adapter, tmp_path / "lora")
     tensors = load_file(adapter / "adapter_model.safetensors")
     key = next(key for key in tensors if "0.mlp.up_proj.lora_B" in key)
     save_file(tensors | {key: torch.full_like(tensors[key], 1e7)}, adapter / "adapter_model.safetensors")
-    assert "blk.0.ffn_up.weight is too large for F16" in export("--type", "F16", adapter=adapter).stderr
+    assert re.search("blk.0.ffn_up.weight.*F16", export("--type", "F16", adapter=adapter).stderr) and codes == [
+        "not_finite"
+    ]
     assert names(tmp_path) == ["lora"]
 
 
@@ -274,14 +282,14 @@ def stall(*_):
     print("header written", "torch" in sys.modules, flush=True)
     sys.stdin.read()
 
-file._encoded = stall
+file._quantised_bytes = stall
 run(sys.argv[1:])
 """
 
 
-def test_a_killed_export_leaves_no_file_and_the_next_one_cleans_up(export, tiny_adapter, tmp_path):
+def test_a_killed_export_leaves_no_file_and_the_next_one_cleans_up(export, codes, tiny_adapter, tmp_path):
     with FileLock(tmp_path / ".m.gguf.exporting" / "lock"):
-        assert "Another export" in export().stderr
+        assert export().returncode == 1 and codes == ["output_locked"]
     command = [sys.executable, "-c", STALLED, "export", "-a", str(tiny_adapter), "-o", "m.gguf"]
     with subprocess.Popen(command, cwd=tmp_path, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == "header written False\n"

@@ -15,7 +15,7 @@ from llmctl.core.errors import LlmctlError
 from llmctl.core.request import Request, Sampling
 from llmctl.export.gguf import programs
 from llmctl.export.gguf.go.template import go_template
-from llmctl.export.prompt import Prompting
+from llmctl.export.prompt import ExportPrompting
 from llmctl.export.prompt_check import compare_prompts
 from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
@@ -147,7 +147,7 @@ def exported(write, tmp_path, request, tiny_base):
         settings = {"model": str(tiny_base)} | FORMATS[name]
         if name.endswith(".jinja"):
             settings["template"] = str(request.getfixturevalue("corpus") / "templates" / name)
-        prompter = Prompting(loader.prepare(make_plan(Settings(**settings)))).prompter
+        prompter = ExportPrompting(loader.prepare(make_plan(Settings(**settings)))).prompter
         return write(**settings), lambda chat, **more: prompter.render(Request(messages=chat, **more))
 
     return export
@@ -178,7 +178,7 @@ def test_ollama_prompts_as_trained(exported, ollama, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["qwen", "llamafactory:default", "llamafactory:gemma4"])
 def test_llama_cpp_can_offer_tools_in_a_built_in_format(tiny_base, write, llama_cpp, tmp_path, name):
-    prompting = Prompting(make_plan(Settings(model=str(tiny_base), template=name)))
+    prompting = ExportPrompting(make_plan(Settings(model=str(tiny_base), template=name)))
     with programs.llama_server(write(model=str(tiny_base), template=name), ["-c", "512"], tmp_path) as server:
         for chat in map(random_chat, range(3)):
             assert server.prompt(chat, TOOLS).text == prompting.text(chat, tools=TOOLS)
@@ -189,12 +189,12 @@ def test_a_limit_of_llama_cpp_is_told_from_a_wrong_prompt(tiny_base, write, llam
     losing = CHATML.replace("messages", but_later_systems)
     (tmp_path / "own.jinja").write_text(losing.replace("m.content", "m.content | trim"), encoding="utf-8")
     settings = {"model": str(tiny_base), "template": str(tmp_path / "own.jinja")}
-    prompting = Prompting(make_plan(Settings(**settings)))
+    prompting = ExportPrompting(make_plan(Settings(**settings)))
     chats = [[{"role": "user", "content": "\u3000\u3000你好"}], [*_CHAT[1:3], *_CHAT[:2]], _CHAT]
     requests = [Request(messages=chat) for chat in chats]
     with programs.llama_server(write(**settings), ["-c", "512"], tmp_path) as server:
         limited = compare_prompts(server, prompting, requests, "", lambda _: None)
-        other = Prompting(make_plan(Settings(**settings, system="Be kind.")))
+        other = ExportPrompting(make_plan(Settings(**settings, system="Be kind.")))
         wrong = compare_prompts(server, other, requests, "", lambda _: None)
     assert (limited.same_prompts, limited.wrong_prompts) == (1, 0)
     assert (wrong.same_prompts, wrong.wrong_prompts) == (1, 2)
@@ -289,5 +289,5 @@ def test_only_the_tokens_that_llmctl_hides_are_control_tokens(tiny_base, write, 
 def test_what_the_go_template_cannot_do_is_said(tiny_base, tmp_path, template, said):
     base = shutil.copytree(tiny_base, tmp_path / "base")
     (base / "chat_template.jinja").write_text(template, encoding="utf-8")
-    notes = go_template(Prompting(make_plan(Settings(model=str(base)))), "").notes
+    notes = go_template(ExportPrompting(make_plan(Settings(model=str(base)))), "").notes
     assert len(notes) == len(said) and all(word in note for word, note in zip(said, notes, strict=True))

@@ -54,7 +54,7 @@ OTHERS = {
 
 def merged(adapter=None, **settings):
     plan = loader.prepare(make_plan(Settings(adapters=(str(adapter),) if adapter else (), **settings)))
-    return plan, merged_weights.fold(plan)
+    return plan, merged_weights.merge_weights(plan)
 
 
 def read_back(path, adapter=None, **settings):
@@ -65,7 +65,7 @@ def read_back(path, adapter=None, **settings):
 
 def logprobs(model, ids=IDS):
     """Beside another text, which must not show."""
-    hidden = exact.states(model, [ids[::-1][:7], ids], np.arange(len(ids)) + 7, lambda _: None).values
+    hidden = exact.hidden_states(model, [ids[::-1][:7], ids], np.arange(len(ids)) + 7, lambda _: None).values
     logits, cap = torch.from_numpy(hidden @ model.head.read().T), model.architecture.logit_cap
     return (cap * torch.tanh(logits / cap) if cap else logits).log_softmax(-1).numpy()
 
@@ -263,7 +263,7 @@ def test_the_divergence_of_each_type_is_what_transformers_finds_in_the_file(
     theirs = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
     a, b = (reference_logprobs(model, IDS) for model in (reference_model(tiny_base, tiny_adapter), theirs))
     models = (trained, read_back(path, tiny_adapter))
-    first, second = (exact.states(model, [IDS], np.arange(100), lambda _: None) for model in models)
+    first, second = (exact.hidden_states(model, [IDS], np.arange(100), lambda _: None) for model in models)
     found = exact.divergence(first, second, np.array(IDS))
     np.testing.assert_allclose(found.kl, (np.exp(a) * (a - b)).sum(-1), atol=2e-5, rtol=1e-3)
     np.testing.assert_allclose(found.logprobs, a[np.arange(100), IDS], atol=3e-4)

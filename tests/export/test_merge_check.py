@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmctl.core.errors import LlmctlError
 from llmctl.export.merge import merge
-from llmctl.export.prompt import Prompting
+from llmctl.export.prompt import ExportPrompting
 from llmctl.export.questions import CheckFile
 from llmctl.runners.hf.scoring import last_logprobs
 from llmctl.settings import Settings
@@ -107,7 +107,7 @@ def test_a_wrong_merge_is_refused_and_leaves_nothing(tiny_adapter, run, tmp_path
 
 
 def test_a_wrong_template_is_refused(tiny_adapter, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(Prompting, "template", lambda _: "Oops" + CHATML)
+    monkeypatch.setattr(ExportPrompting, "template", lambda _: "Oops" + CHATML)
     with pytest.raises(LlmctlError) as caught:
         run(tiny_adapter)
     assert caught.value.code == "wrong_prompts" and not (tmp_path / "merged").exists()

@@ -11,7 +11,7 @@ from llmctl.core.request import Request
 from llmctl.export.gguf import programs
 from llmctl.export.gguf.export import Options, export
 from llmctl.export.gguf.go.template import go_template
-from llmctl.export.prompt import Prompting
+from llmctl.export.prompt import ExportPrompting
 from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
 from support.cli import invoke
@@ -52,7 +52,7 @@ def rendering(server, tiny_base, request):
     def rendering(name):
         if name.endswith(".jinja"):
             name = str(request.getfixturevalue("corpus") / "templates" / name)
-        prompting = Prompting(make_plan(Settings(model=str(tiny_base), template=name)))
+        prompting = ExportPrompting(make_plan(Settings(model=str(tiny_base), template=name)))
         template = go_template(prompting, "")
         given = {"from": server.MODEL, "template": template.source, "parser": template.parser}
         server.post("/api/create", model="format", stream=False, **given)
@@ -91,7 +91,7 @@ def test_what_ollama_loses_of_a_tool_is_known(rendering, server):
     tools = [odd, {"type": "function", "function": {"name": "bare"}}]
     call = {"id": "1", "function": {"name": "odd", "arguments": {"z": 2.0, "m": {"y": 1, "x": "a"}, "a": None}}}
     chat = [*QUESTION, *QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, *QUESTION]
-    retold = prompting.prompt(server.retold(Request(messages=chat, tools=tools)))
+    retold = prompting.prompt(server.as_received(Request(messages=chat, tools=tools)))
     assert render(chat, tools=tools) == retold.text != prompting.text(chat, tools=tools)
 
 

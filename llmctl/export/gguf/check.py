@@ -1,4 +1,4 @@
-"""Whether a written file is the unmerged model: by its weights, and in the programs that will run it."""
+"""Checks that a written file is the unmerged model: by its weights, and in the programs that will run it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,52 +12,55 @@ from llmctl.core.reporter import Reporter
 from llmctl.export import exact
 from llmctl.export.fidelity import Fidelity
 from llmctl.export.gguf.programs import LlamaServer, Ollama
-from llmctl.export.merged_weights import Merged
-from llmctl.export.prompt import Prompting
+from llmctl.export.merged_weights import MergedModel
+from llmctl.export.prompt import ExportPrompting
 from llmctl.export.prompt_check import Trial, as_sent, chats_to_compare, compare_prompts
-from llmctl.export.questions import Answer, Questions
+from llmctl.export.questions import GreedyAnswer, Questions
 
-Start = Callable[[], AbstractContextManager[LlamaServer | Ollama]]
+ProgramStarter = Callable[[], AbstractContextManager[LlamaServer | Ollama]]
 
 
-class Meter:
+class FidelityMeter:
     """Measures models against the exactly merged one, along the unmerged model's answers."""
 
-    def __init__(self, merged: Merged, answers: list[Answer], reporter: Reporter) -> None:
+    def __init__(self, merged: MergedModel, answers: list[GreedyAnswer], reporter: Reporter) -> None:
         self._answers = answers
         self._reporter = reporter
         self._texts = [answer.inputs for answer in answers]
         ends = accumulate(map(len, self._texts))
-        self._wanted = np.concatenate([np.arange(end - len(a.ids), end) for end, a in zip(ends, answers, strict=True)])
+        # The positions that predict the answers' tokens, counted through all the texts.
+        self._wanted = np.concatenate(
+            [np.arange(end - len(answer.ids), end) for end, answer in zip(ends, answers, strict=True)]
+        )
         self._exact = self._states(merged, "Scoring the merged weights")
 
-    def measure(self, model: Merged, label: str) -> Fidelity:
+    def measure(self, model: MergedModel, label: str) -> Fidelity:
         states = self._states(model, label)
         targets = np.concatenate([answer.ids for answer in self._answers])
         with self._reporter.task("Comparing the scores"):
-            found = exact.divergence(self._exact, states, targets)
-        return Fidelity.of(self._answers, found.kl, found.agrees, found.logprobs)
+            divergence = exact.divergence(self._exact, states, targets)
+        return Fidelity.from_tokens(self._answers, divergence.kl, divergence.agrees, divergence.logprobs)
 
-    def _states(self, model: Merged, label: str) -> exact.States:
+    def _states(self, model: MergedModel, label: str) -> exact.HiddenStates:
         with self._reporter.task(label, len(model.architecture.layers), "layers") as advance:
-            return exact.states(model, self._texts, self._wanted, advance)
+            return exact.hidden_states(model, self._texts, self._wanted, advance)
 
 
-class Tryout:
-    """Puts the questions to a program that runs the file."""
+class ProgramCheck:
+    """Puts the questions to a program that runs the file. `added_start` is what it adds before a template's text."""
 
     def __init__(
         self,
-        prompting: Prompting,
+        prompting: ExportPrompting,
         added_start: str,
         questions: Questions,
-        answers: Sequence[Answer],
+        answers: Sequence[GreedyAnswer],
         reporter: Reporter,
     ) -> None:
-        """`added_start` is what the programs add before a template's text."""
+
         self._prompting = prompting
         self._added_start = added_start
-        self._tokens = questions.tokens
+        self._max_answer_tokens = questions.max_answer_tokens
         self._reporter = reporter
         self._chats = chats_to_compare(prompting, questions)
         self._answered = [
@@ -66,7 +69,7 @@ class Tryout:
             if request.messages and not request.tools
         ]
 
-    def run(self, name: str, start: Start, *, takes_tools: bool = True) -> Trial:
+    def run(self, name: str, start: ProgramStarter, *, takes_tools: bool = True) -> Trial:
         """Returns what the program made of the file. If it failed, the trial says how."""
         chats = [chat for chat in self._chats if takes_tools or not chat.tools]
         trial = Trial(name)
@@ -74,20 +77,24 @@ class Tryout:
             with self._reporter.task(f"Trying it in {name}"), start() as program:
                 with self._reporter.task(f"Comparing {name}'s prompts", len(chats), "prompts") as advance:
                     trial = compare_prompts(program, self._prompting, chats, self._added_start, advance)
-                return trial if trial.wrong_prompts or trial.error else self._with_answers(trial, program)
+                if trial.wrong_prompts or trial.error:
+                    return trial
+                return self._with_answers(trial, program)
         except LlmctlError as error:
             return replace(trial, error=error.message)
 
     def _with_answers(self, trial: Trial, program: LlamaServer | Ollama) -> Trial:
+        """Returns the trial with a count of the program's greedy answers that equal llmctl's."""
         same = []
         with self._reporter.task(f"Asking {program.name}", len(self._answered), "prompts") as advance:
             for chat, ours in self._answered:
-                if (theirs := program.answer(chat, self._tokens)) is not None:
-                    same.append(_whole(theirs) == _whole(ours))
+                theirs = program.answer(chat, self._max_answer_tokens)
+                if theirs is not None:
+                    same.append(_without_cut_character(theirs) == _without_cut_character(ours))
                 advance(1)
         return replace(trial, answers=len(same), same_answers=sum(same))
 
 
-def _whole(answer: str) -> str:
+def _without_cut_character(answer: str) -> str:
     """Returns an answer without the half character at which it may have been cut off."""
     return answer.rstrip("\ufffd").strip()

@@ -8,6 +8,7 @@ from llmctl.export.gguf.programs import LLAMA_SERVER, OLLAMA
 from llmctl.files.folders import command_line
 
 _NAMED_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_MAX_NAME_CHARS = 80
 
 
 def server_options(context: int, stops: Sequence[str]) -> list[str]:
@@ -27,9 +28,15 @@ def _escaped(char: str) -> str:
 
 def commands(file: Path, modelfile: Path, options: Sequence[str], ollama_name: str | None) -> list[str]:
     """Returns the command for llama.cpp, and those for Ollama, which has the model already if it is named."""
-    name = ollama_name or re.sub(r"[^a-z0-9_.-]+", "-", file.stem.lower()).strip("-._")[:80] or "my-model"
+    name = ollama_name or _suggested_name(file)
     lines = [[LLAMA_SERVER, "-m", str(file), *options]]
     if not ollama_name:
         lines.append([OLLAMA, "create", name, "-f", str(modelfile)])
     lines.append([OLLAMA, "run", name])
     return [command_line(words) for words in lines]
+
+
+def _suggested_name(file: Path) -> str:
+    """Returns a name that Ollama accepts, made from the file's."""
+    name = re.sub(r"[^a-z0-9_.-]+", "-", file.stem.lower()).strip("-._")
+    return name[:_MAX_NAME_CHARS] or "my-model"

@@ -1,10 +1,13 @@
-"""Ollama's Modelfile, and the same defaults as llama.cpp's metadata. Neither program's own are ours."""
+"""Writes Ollama's Modelfile, and the same sampling as metadata for llama.cpp.
+
+Both programs' defaults differ from ours.
+"""
 
 from llmctl.core.request import Sampling
 from llmctl.export.gguf.go.template import GoTemplate
 from llmctl.export.gguf.kinds import Metadata
 
-_METADATA_NAMES = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}  # Where they are not Ollama's.
+_METADATA_NAMES = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}  # Where llama.cpp's name is not Ollama's.
 
 
 def sampling_metadata(sampling: Sampling) -> Metadata:
@@ -34,7 +37,7 @@ def modelfile(
 ) -> str:
     """Returns a Modelfile's text.
 
-    The template holds the system prompt too, so one that `can_quote` refuses is only left out of SYSTEM.
+    The template holds the system prompt too, so a prompt that `can_quote` refuses is only left out of SYSTEM.
     """
     lines = [f"# {description}", f"FROM {_quoted('./' + file)}", f'TEMPLATE """{template.source}"""']
     if template.renderer:
@@ -62,7 +65,10 @@ def _ollama_parameters(sampling: Sampling, context: int) -> dict[str, float]:
 
 
 def can_quote(text: str) -> bool:
-    """A Modelfile has no escapes, and its parser drops what is not printable, such as an ideographic space."""
+    """Returns whether a Modelfile can hold a text.
+
+    It has no escapes, and its parser drops what is not printable, such as an ideographic space.
+    """
     return '"""' not in text and all(char.isprintable() or char in "\n\t" for char in text)
 
 

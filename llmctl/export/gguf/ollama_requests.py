@@ -14,45 +14,46 @@ from llmctl.prompts import reshape
 _PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 
 
-def retold(request: Request) -> Request:
+def as_received(request: Request) -> Request:
     """Returns the request for which llmctl makes the prompt that the Go template makes for this one."""
-    tools = [_tool(tool["function"]) for tool in request.tools or ()]
-    messages = [_message(message, tools) for message in reshape.alternating(request.messages or [])]
+    tools = [_parsed_tool(tool["function"]) for tool in request.tools or ()]
+    messages = [_parsed_message(message, tools) for message in reshape.alternating(request.messages or [])]
     return replace(request, messages=messages, tools=tools or None)
 
 
-def _tool(given: Json) -> Json:
+def _parsed_tool(given: Json) -> Json:
     function = {key: given[key] for key in ("name", "description") if given.get(key)}
-    if (parameters := given.get("parameters") or {}).get("type"):
+    parameters = given.get("parameters") or {}
+    if parameters.get("type"):
         properties = parameters.get("properties") or {}
         kept = {"type": parameters["type"]}
         if parameters.get("$defs"):
-            kept["$defs"] = _sorted(parameters["$defs"])
+            kept["$defs"] = _as_go_writes(parameters["$defs"])
         names = _required_first(properties, parameters.get("required") or ())
-        kept["properties"] = {name: _property(properties[name]) for name in names}
+        kept["properties"] = {name: _parsed_property(properties[name]) for name in names}
         if parameters.get("required") is not None:
             kept["required"] = parameters["required"]
         function["parameters"] = kept
     return {"type": "function", "function": function}
 
 
-def _property(given: Json) -> Json:
-    kept = {key: _sorted(given[key]) for key in _PROPERTY_KEYS if given.get(key)}
+def _parsed_property(given: Json) -> Json:
+    kept = {key: _as_go_writes(given[key]) for key in _PROPERTY_KEYS if given.get(key)}
     if "anyOf" in kept:
-        kept["anyOf"] = [_property(option) for option in given["anyOf"]]
+        kept["anyOf"] = [_parsed_property(option) for option in given["anyOf"]]
     if "properties" in kept:
-        kept["properties"] = {name: _property(inner) for name, inner in given["properties"].items()}
+        kept["properties"] = {name: _parsed_property(inner) for name, inner in given["properties"].items()}
     return kept
 
 
-def _message(message: Message, tools: Sequence[Json]) -> Message:
+def _parsed_message(message: Message, tools: Sequence[Json]) -> Message:
     if "tool_calls" not in message:
         return message
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
     calls = []
     for call in message["tool_calls"]:
         name = call["function"]["name"]
-        given = _sorted(call["function"]["arguments"])
+        given = _as_go_writes(call["function"]["arguments"])
         keys = _required_first(given, schemas.get(name, {}).get("required", ()))
         calls.append(call | {"function": {"name": name, "arguments": {key: given[key] for key in keys}}})
     return message | {"tool_calls": calls}
@@ -62,10 +63,10 @@ def _required_first(values: Json, required: Iterable[str]) -> list[str]:
     return list(dict.fromkeys([*(name for name in required if name in values), *sorted(values)]))
 
 
-def _sorted(value: Any) -> Any:
+def _as_go_writes(value: Any) -> Any:
     """Returns a JSON value as Go writes it back: with sorted keys, and no point in a whole number."""
     if isinstance(value, dict):
-        return {key: _sorted(value[key]) for key in sorted(value)}
+        return {key: _as_go_writes(value[key]) for key in sorted(value)}
     if isinstance(value, list):
-        return [_sorted(item) for item in value]
+        return [_as_go_writes(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

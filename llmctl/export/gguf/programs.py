@@ -1,4 +1,4 @@
-"""llama.cpp's and Ollama's own programs, where they are installed."""
+"""Runs llama.cpp's and Ollama's own programs, where they are installed."""
 
 import os
 import re
@@ -20,11 +20,16 @@ from llmctl.core import limits
 from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.core.request import Json, Message, Request
 from llmctl.export.gguf import guard, ollama_requests
-from llmctl.export.prompt_check import Seen
+from llmctl.export.prompt_check import ProgramPrompt
 
-LLAMA_SERVER, LLAMA_QUANTIZE, OLLAMA = "llama-server", "llama-quantize", "ollama"
+LLAMA_SERVER = "llama-server"
+LLAMA_QUANTIZE = "llama-quantize"
+OLLAMA = "ollama"
 _OLLAMA_NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_TERMINAL_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_HALF_CHARACTER_ERROR = "Failed to parse input"  # llama-server has no code for this failure, only these words.
+_MAX_CAUSE_CHARS = 300
+_POLL_SECONDS = 0.05
 
 
 def find(program: str) -> str | None:
@@ -32,18 +37,32 @@ def find(program: str) -> str | None:
 
 
 def require(program: str, purpose: str, fix: str) -> str:
+    """Returns a program's path. If it is not installed, raises an error that says what needs it."""
     if not (path := find(program)):
         raise LlmctlError(f"{purpose} needs {program}, which is not on the PATH.", fix, code="program_missing")
     return path
 
 
-def quantise(source: Path, target: Path, name: str, threads: int) -> None:
-    _run([find(LLAMA_QUANTIZE) or LLAMA_QUANTIZE, str(source.absolute()), str(target.absolute()), name, str(threads)])
+def quantise(source: Path, target: Path, type_name: str, threads: int) -> None:
+    _run(
+        [
+            find(LLAMA_QUANTIZE) or LLAMA_QUANTIZE,
+            str(source.absolute()),
+            str(target.absolute()),
+            type_name,
+            str(threads),
+        ]
+    )
 
 
 def check_free_in_ollama(name: str, *, overwrite: bool) -> None:
+    """Raises unless Ollama is installed and can take a model of this name."""
     if not _OLLAMA_NAME.fullmatch(name):
-        raise UsageError(f"Ollama cannot call a model {name!r:.80}.", "Use letters, digits and -_. as in my-model:v2.")
+        raise UsageError(
+            f"Ollama cannot call a model {name!r:.80}.",
+            "Use letters, digits and -_. as in my-model:v2.",
+            code="invalid_value",
+        )
     ollama = require(OLLAMA, "--ollama", "Install it from ollama.com, or leave the option out.")
     listed = {line.split()[0].lower() for line in _run([ollama, "list"]).splitlines()[1:] if line.strip()}
     if not overwrite and listed & {name.lower(), f"{name.lower()}:latest"}:
@@ -51,22 +70,23 @@ def check_free_in_ollama(name: str, *, overwrite: bool) -> None:
 
 
 def register(name: str, modelfile: Path, env: Mapping[str, str] | None = None) -> None:
+    """Adds a model to Ollama. Without `env`, that is the user's own Ollama."""
     _run([find(OLLAMA) or OLLAMA, "create", name, "-f", str(modelfile.absolute())], env)
 
 
 def _run(command: Sequence[str], env: Mapping[str, str] | None = None) -> str:
     """Runs a program to its end, and returns what it printed."""
     with tempfile.TemporaryFile() as log:
-        with _guarded(command, env, log) as process:
+        with _start_guarded(command, env, log) as process:
             process.wait()
         log.seek(0)
         printed = log.read()
     if process.returncode:
-        raise _failed(command[0], _complaint(printed))
+        raise _failed(command[0], _error_line(printed))
     return printed.decode(errors="replace")
 
 
-def _guarded(command: Sequence[str], env: Mapping[str, str] | None, log: IO[bytes]) -> subprocess.Popen[bytes]:
+def _start_guarded(command: Sequence[str], env: Mapping[str, str] | None, log: IO[bytes]) -> subprocess.Popen[bytes]:
     """Starts a program that ends with the `with` block of the result, or with this process."""
     return subprocess.Popen(
         [sys.executable, "-P", guard.__file__, *command],
@@ -80,17 +100,20 @@ def _guarded(command: Sequence[str], env: Mapping[str, str] | None, log: IO[byte
     )
 
 
-def _complaint(log: bytes) -> str:
-    lines = _ESCAPE.sub("", log.decode(errors="replace")).strip().splitlines() or ["it ended without a word"]
+def _error_line(log: bytes) -> str:
+    """Returns the first line of a program's output that reports an error, or else its last line."""
+    lines = _TERMINAL_ESCAPE.sub("", log.decode(errors="replace")).strip().splitlines() or ["it ended without a word"]
     return next((line for line in lines if re.search(r"\berror\b.*:|failed to", line, re.IGNORECASE)), lines[-1])
 
 
 def _failed(program: str, cause: str) -> LlmctlError:
-    return LlmctlError(f"{Path(program).stem} failed: {cause.strip().rstrip('.')[:300]}.", code="program_failed")
+    return LlmctlError(
+        f"{Path(program).stem} failed: {cause.strip().rstrip('.')[:_MAX_CAUSE_CHARS]}.", code="program_failed"
+    )
 
 
 class _Server:
-    """A server of our own on loopback."""
+    """A llama-server or an Ollama that llmctl starts for itself, on a free loopback port."""
 
     name: str
 
@@ -108,25 +131,26 @@ class _Server:
 
     @contextmanager
     def running(self, arguments: Sequence[str], env: Mapping[str, str], health: str) -> Iterator[None]:
+        """Runs the server during the `with` block, which starts once the path `health` answers."""
         command = [find(self.name) or self.name, *arguments]
-        with self._client, self._log.open("wb") as log, _guarded(command, env, log) as process:
-            self._await(process, health)
+        with self._client, self._log.open("wb") as log, _start_guarded(command, env, log) as process:
+            self._wait_until_healthy(process, health)
             yield
 
-    def _await(self, process: subprocess.Popen[bytes], health: str) -> None:
+    def _wait_until_healthy(self, process: subprocess.Popen[bytes], health: str) -> None:
         deadline = time.monotonic() + limits.PROGRAM_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx2.TransportError):
                 if self._client.get(health).is_success:
                     return
-            time.sleep(0.05)
-        raise _failed(self.name, _complaint(self._log.read_bytes()))
+            time.sleep(_POLL_SECONDS)
+        raise _failed(self.name, _error_line(self._log.read_bytes()))
 
     def post(self, path: str, **body: Any) -> Any:
         try:
             reply = self._client.post(path, json=body)
         except httpx2.TransportError as error:
-            raise _failed(self.name, _complaint(self._log.read_bytes())) from error
+            raise _failed(self.name, _error_line(self._log.read_bytes())) from error
         if not reply.is_success:
             raise _failed(self.name, reply.text)
         return reply.json()
@@ -135,20 +159,20 @@ class _Server:
 class LlamaServer(_Server):
     name = LLAMA_SERVER
 
-    def retold(self, request: Request) -> Request:
+    def as_received(self, request: Request) -> Request:
         return request
 
-    def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> Seen:
+    def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> ProgramPrompt:
         text = self.post("/apply-template", messages=chat, tools=tools or [])["prompt"]
         ids = self.post("/tokenize", content=text, add_special=True)["tokens"]
-        return Seen(text, len(ids), ids)
+        return ProgramPrompt(text, len(ids), ids)
 
     def answer(self, chat: list[Message], tokens: int) -> str | None:
         """Returns the greedy answer, after any thought; or None if the server does not give it."""
         try:
             reply = self.post("/v1/chat/completions", messages=chat, max_tokens=tokens, temperature=0, repeat_penalty=1)
         except LlmctlError as error:
-            if "Failed to parse input" not in error.message:
+            if _HALF_CHARACTER_ERROR not in error.message:
                 raise
             return None  # It refuses its own answer if that holds half a character.
         return reply["choices"][0]["message"]["content"] or ""
@@ -156,8 +180,9 @@ class LlamaServer(_Server):
 
 @contextmanager
 def llama_server(file: Path, options: Sequence[str], folder: Path) -> Iterator[LlamaServer]:
+    """Runs llama-server on a GGUF file, with its log in `folder`."""
     server = LlamaServer(folder)
-    env = _environment("LLAMA_") | {"LLAMA_API_KEY": server.key}
+    env = _environment_without("LLAMA_") | {"LLAMA_API_KEY": server.key}
     address = ["--host", "127.0.0.1", "--port", str(server.port), "--parallel", "1"]
     with server.running(["-m", str(file.absolute()), *options, *address], env, "/health"):
         yield server
@@ -171,13 +196,13 @@ class Ollama(_Server):
         super().__init__(folder)
         self._threads = threads
 
-    def retold(self, request: Request) -> Request:
-        return ollama_requests.retold(request)
+    def as_received(self, request: Request) -> Request:
+        return ollama_requests.as_received(request)
 
-    def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> Seen:
+    def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> ProgramPrompt:
         rendered = self._chat(chat, 1, tools=tools, _debug_render_only=True)
         count = self._chat(chat, 1, tools=tools).get("prompt_eval_count", 0)
-        return Seen(rendered.get("_debug_info", {}).get("rendered_template", ""), count)
+        return ProgramPrompt(rendered.get("_debug_info", {}).get("rendered_template", ""), count)
 
     def answer(self, chat: list[Message], tokens: int) -> str:
         """Returns the greedy answer, after any thought."""
@@ -193,13 +218,13 @@ def ollama(modelfile: Path, folder: Path, threads: int = 1) -> Iterator[Ollama]:
     """Runs Ollama with a home of its own in `folder`, so that the user's models and server are not touched."""
     server = Ollama(folder, threads)
     home = str(folder.absolute())
-    env = _environment("OLLAMA_") | {"HOME": home, "USERPROFILE": home, "OLLAMA_NO_CLOUD": "1"}
+    env = _environment_without("OLLAMA_") | {"HOME": home, "USERPROFILE": home, "OLLAMA_NO_CLOUD": "1"}
     env |= {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "OLLAMA_MODELS": os.path.join(home, "models")}
     with server.running(["serve"], env, "/api/version"):
         register(server.MODEL, modelfile, env)
         yield server
 
 
-def _environment(own: str) -> dict[str, str]:
-    """Without the user's settings for that program, which could name another address or template."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(own)}
+def _environment_without(prefix: str) -> dict[str, str]:
+    """Returns the environment without one program's variables, which could name another address or template."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(prefix)}

@@ -1,1 +1,1 @@
-"""The Go template with which Ollama makes prompts, learnt from the prompts that llmctl makes."""
+"""The Go template with which Ollama makes prompts, worked out from the prompts that llmctl makes."""

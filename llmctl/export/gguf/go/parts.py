@@ -24,7 +24,9 @@ Gaps = dict[Pair, str]
 
 
 @dataclass(frozen=True)
-class Part:
+class PromptPart:
+    """A piece of a prompt that comes from the chat. `kind` names it, as in "user" or "last thought"."""
+
     kind: str
     text: str
 
@@ -40,8 +42,8 @@ class ToolLayout:
     call_fields: tuple[str, ...]  # Of "name", "arguments" and "id", in order.
     result_fields: tuple[str, ...]  # Of "result", "result name" and "result id", in order.
     quotes_results: bool  # A result is written as a JSON string.
-    shows_remarks: bool  # What the assistant says beside its calls.
-    one_call_a_turn: bool  # Parallel calls are retold as one call and its result after another.
+    shows_remarks: bool  # What the assistant says beside its calls is written.
+    one_call_a_turn: bool  # Parallel calls are written as one call and its result after another.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,20 +56,21 @@ class Layout:
     tools: ToolLayout | None = None
 
 
-def parts_of(layout: Layout, chat: Sequence[Message], tools: Sequence[Json]) -> Iterator[Part]:
+def parts_of(layout: Layout, chat: Sequence[Message], tools: Sequence[Json]) -> Iterator[PromptPart]:
     """Yields the parts of a chat's prompt, in order."""
-    last = max((index for index, message in enumerate(chat) if message["role"] == "user"), default=0)
+    last_question = max((index for index, message in enumerate(chat) if message["role"] == "user"), default=0)
     has_system = chat[0]["role"] == "system"
-    places = {"start": 0, "first turn": int(has_system), "last question": last}
-    waiting: list[Json] = []
+    tool_indices = {"start": 0, "first turn": int(has_system), "last question": last_question}
+    system_index = {"in place": 0, "last question": last_question}.get(layout.system)
+    waiting: list[Json] = []  # With one call to a turn, the calls that are yet to be written.
     for index, message in enumerate(chat):
-        if layout.tools and index == places[layout.tools.place]:
-            yield from _offer(layout.tools, tools)
-        if has_system and index == {"in place": 0, "last question": last}.get(layout.system):
-            yield Part("system", _trimmed(layout, "system", chat[0]["content"]))
-        age = LAST if index >= last else ""
+        if layout.tools and index == tool_indices[layout.tools.place]:
+            yield from _tool_parts(layout.tools, tools)
+        if has_system and index == system_index:
+            yield PromptPart("system", _trimmed(layout, "system", chat[0]["content"]))
+        age = LAST if index >= last_question else ""
         if index > 0 or not has_system:
-            yield from (Part(age + part.kind, part.text) for part in _said(layout, message, age))
+            yield from (PromptPart(age + part.kind, part.text) for part in _message_parts(layout, message, age))
         if layout.tools:
             calls = message.get("tool_calls", [])
             if layout.tools.one_call_a_turn:
@@ -75,45 +78,48 @@ def parts_of(layout: Layout, chat: Sequence[Message], tools: Sequence[Json]) -> 
                 calls = queue[:1]
                 waiting = queue[1:]
             prefix = age + (PARALLEL if len(calls) > 1 else "")
-            yield from (Part(prefix + part.kind, part.text) for call in calls for part in _call(layout.tools, call))
+            yield from (
+                PromptPart(prefix + part.kind, part.text) for call in calls for part in _call_parts(layout.tools, call)
+            )
 
 
-def _offer(layout: ToolLayout, tools: Sequence[Json]) -> Iterator[Part]:
-    yield from (Part("tool", layout.style.text(tool)) for tool in tools)
+def _tool_parts(layout: ToolLayout, tools: Sequence[Json]) -> Iterator[PromptPart]:
+    yield from (PromptPart("tool", layout.style.text(tool)) for tool in tools)
     if layout.lists_names:
-        yield from (Part("tool name", tool["function"]["name"]) for tool in tools)
+        yield from (PromptPart("tool name", tool["function"]["name"]) for tool in tools)
 
 
-def _said(layout: Layout, message: Message, age: str) -> Iterator[Part]:
+def _message_parts(layout: Layout, message: Message, age: str) -> Iterator[PromptPart]:
     """Yields the parts of a message, but for its calls."""
     role = message["role"]
     content = _trimmed(layout, role, message["content"])
     if role == "assistant" and age in layout.thoughts and message.get("thinking"):
-        yield Part("thought", _trimmed(layout, "thought", message["thinking"]))
+        yield PromptPart("thought", _trimmed(layout, "thought", message["thinking"]))
     if layout.tools and role == "tool":
         result = python_json(message["content"]) if layout.tools.quotes_results else content
         texts = {"result": result, "result name": message["name"], "result id": message["tool_call_id"]}
-        yield from (Part(name, texts[name]) for name in layout.tools.result_fields)
+        yield from (PromptPart(name, texts[name]) for name in layout.tools.result_fields)
     elif layout.tools and "tool_calls" in message:
         if layout.tools.shows_remarks and message["content"]:
-            yield Part("remark", content)
+            yield PromptPart("remark", content)
     elif role != "system" or layout.system != "dropped":
-        yield Part("later system" if role == "system" else role, content)
+        yield PromptPart("later system" if role == "system" else role, content)
 
 
-def _call(layout: ToolLayout, call: Json) -> Iterator[Part]:
+def _call_parts(layout: ToolLayout, call: Json) -> Iterator[PromptPart]:
     arguments = call["function"]["arguments"]
     texts = {"name": call["function"]["name"], "arguments": python_json(arguments), "id": call["id"]}
     for name in layout.call_fields:
         if name != "arguments" or layout.arguments == "json":
-            yield Part(name, texts[name])
+            yield PromptPart(name, texts[name])
             continue
         for key, value in arguments.items():
-            yield Part("key", key)
-            yield Part("value", _bare(value, in_python=layout.arguments == "python pairs"))
+            yield PromptPart("key", key)
+            yield PromptPart("value", _argument_text(value, in_python=layout.arguments == "python pairs"))
 
 
-def _bare(value: Any, *, in_python: bool) -> str:
+def _argument_text(value: Any, *, in_python: bool) -> str:
+    """Returns an argument's value as JSON, but a string with no quotes, and if `in_python`, Python's constants."""
     is_constant = value is None or isinstance(value, bool)
     return str(value) if isinstance(value, str) or (in_python and is_constant) else python_json(value)
 
@@ -122,11 +128,12 @@ def _trimmed(layout: Layout, role: str, text: str) -> str:
     return text.strip(TRIMS[layout.trims[role]]) if role in layout.trims else text
 
 
-def pairs_of(parts: Sequence[Part]) -> list[Pair]:
+def pairs_of(parts: Sequence[PromptPart]) -> list[Pair]:
+    """Returns the kinds on either side of each gap, from the start of a prompt to its end."""
     return list(pairwise([START, *(part.kind for part in parts), END]))
 
 
-def joined(parts: Sequence[Part], gaps: Gaps) -> str:
+def joined(parts: Sequence[PromptPart], gaps: Gaps) -> str:
     """Returns the prompt that the Go template writes."""
     texts = [*(part.text for part in parts), ""]
     return "".join(gaps.get(pair, "") + text for pair, text in zip(pairs_of(parts), texts, strict=True))

@@ -28,8 +28,13 @@ def source(code: Iterable[str]) -> str:
 
 def string(text: str) -> str:
     """Returns a Go string, in which neither the template's braces nor the Modelfile's quotes mean anything."""
-    escaped = (_ESCAPES.get(char) or (char if char.isprintable() else f"\\U{ord(char):08x}") for char in text)
-    return '"' + "".join(escaped) + '"'
+    return '"' + "".join(map(_escaped, text)) + '"'
+
+
+def _escaped(char: str) -> str:
+    if char in _ESCAPES:
+        return _ESCAPES[char]
+    return char if char.isprintable() else f"\\U{ord(char):08x}"
 
 
 def strings(texts: Iterable[str]) -> str:
@@ -138,6 +143,7 @@ def define_json(name: str, indent: int | None) -> str:
 
 
 def _on_one_line() -> str:
+    """Returns the branch of `define_json` for JSON with no indentation."""
     return """
         else if eq $next ","
             ", "
@@ -145,6 +151,7 @@ def _on_one_line() -> str:
 
 
 def _on_lines(indent: int) -> str:
+    """Returns the branches of `define_json` for indented JSON."""
     return f"""
         else if eq $next ","
             print "," $line

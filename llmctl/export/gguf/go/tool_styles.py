@@ -26,6 +26,8 @@ _SCHEMA = rf"""
 
 @dataclass(frozen=True)
 class ToolStyle:
+    """One way of describing a tool. `text` writes it in Python, and `code` in Go."""
+
     text: Callable[[Json], str]
     code: str  # Defines the subtemplate "tool". It may use "json" and "trim spaces".
 
@@ -53,7 +55,7 @@ def _as_json(*, is_wrapped: bool, indent: int | None) -> ToolStyle:
     return ToolStyle(lambda tool: python_json(tool if is_wrapped else tool["function"], indent), code)
 
 
-def _unescaped(tool: Json) -> str:
+def _unescaped_text(tool: Json) -> str:
     function = tool["function"]
     parameters = python_json(function["parameters"])
     return f'{function["name"]}", "description": "{function["description"]}", "parameters": {parameters}'
@@ -75,7 +77,7 @@ _UNESCAPED = rf"""
 """
 
 
-def _prose(tool: Json) -> str:
+def _prose_text(tool: Json) -> str:
     function = tool["function"]
     schema = function["parameters"]
     text = f"{function['name']}\nTool Description: {function['description']}\nTool Args:\n"
@@ -123,7 +125,7 @@ _PROSE = rf"""
 """
 
 
-def _xml(tool: Json) -> str:
+def _xml_text(tool: Json) -> str:
     function = tool["function"]
     schema = function["parameters"]
     text = f"{function['name']}</name>\n<description>{function['description']}</description>\n<parameters>"
@@ -136,6 +138,7 @@ def _xml(tool: Json) -> str:
 
 
 def _xml_element(name: str, value: str, writer: str) -> str:
+    """Returns code that writes an element if `value` is not empty. `writer` is the code for its content."""
     return rf"""
         with {value}
             "\n<{name}>"
@@ -179,7 +182,7 @@ _PYTHON_TYPES = {"string": "str", "number": "float", "integer": "int", "boolean"
 _PYTHON_TYPES["array"] = "list[Union[]]"
 
 
-def _signature(tool: Json) -> str:
+def _signature_text(tool: Json) -> str:
     function = tool["function"]
     fields = function["parameters"]["properties"]
     types = {name: _PYTHON_TYPES[field["type"]] for name, field in fields.items()}
@@ -189,7 +192,9 @@ def _signature(tool: Json) -> str:
     return f'{function["name"]}", "description": "{docstring}", "parameters": {python_json(function["parameters"])}'
 
 
-_PYTHON_TYPE_BRANCHES = "\n".join(f'else if eq . "{name}"\n"{own}"' for name, own in _PYTHON_TYPES.items())
+_PYTHON_TYPE_BRANCHES = "\n".join(
+    f'else if eq . "{name}"\n"{python_type}"' for name, python_type in _PYTHON_TYPES.items()
+)
 _SIGNATURE_PARAMETER = """
     print $between $key ": "
     template "type" $value.Type.String
@@ -231,8 +236,8 @@ _SIGNATURE = rf"""
 # A whole tool comes before its function, whose text it holds.
 STYLES = (
     *(_as_json(is_wrapped=is_wrapped, indent=indent) for is_wrapped in (True, False) for indent in (None, 4, 2)),
-    ToolStyle(_unescaped, _UNESCAPED),
-    ToolStyle(_prose, _PROSE),
-    ToolStyle(_xml, _XML),
-    ToolStyle(_signature, _SIGNATURE),
+    ToolStyle(_unescaped_text, _UNESCAPED),
+    ToolStyle(_prose_text, _PROSE),
+    ToolStyle(_xml_text, _XML),
+    ToolStyle(_signature_text, _SIGNATURE),
 )

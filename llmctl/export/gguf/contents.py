@@ -1,4 +1,4 @@
-"""A GGUF file and its Modelfile, from a plan to the folder in which they wait to be checked."""
+"""Works out what a GGUF file and its Modelfile will hold, and writes both."""
 
 import json
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from llmctl.export.gguf.go.template import gemma4_template, go_template
 from llmctl.export.gguf.layout import lay_out
 from llmctl.export.gguf.modelfile import can_quote, modelfile, sampling_metadata
 from llmctl.export.gguf.vocabulary import vocabulary
-from llmctl.export.merged_weights import FLOAT, fold
-from llmctl.export.prompt import Prompting
+from llmctl.export.merged_weights import FLOAT, merge_weights
+from llmctl.export.prompt import ExportPrompting
 from llmctl.files.folders import check_room
 from llmctl.files.tensors import Tensor
 from llmctl.models import Unsupported
@@ -29,14 +29,15 @@ def modelfile_of(file: Path) -> Path:
     return file.with_suffix(".Modelfile")
 
 
-class Draft:
-    """All that the two files will hold. Making one refuses what cannot be exported, before any work."""
+class GgufContents:
+    """All that the two files will hold. The constructor refuses what cannot be exported, before any work."""
 
     def __init__(self, plan: Plan, name: str) -> None:
         self.plan = plan
-        self.prompting = Prompting(plan)
+        self.threads = plan.runner_config().cpu_threads
+        self.prompting = ExportPrompting(plan)
         try:
-            self.model = fold(plan)
+            self.model = merge_weights(plan)
         except Unsupported as reason:
             fix = "`llmctl merge` takes more: give its folder to `llmctl export -m`, or to llama.cpp's own converter."
             raise _refusal(reason, fix) from reason
@@ -64,29 +65,31 @@ class Draft:
         if type_name not in types.K_QUANTS:
             self._write_as(type_name, path, reporter)
             return
+        # llama-quantize makes a K-quant from an F16 file. Q5_1 stands in for the size of its result.
         check_room(path.parent, file.size_of(self.places, "F16") + file.size_of(self.places, "Q5_1"))
         unquantised = path.with_suffix(".f16")
         self._write_as("F16", unquantised, reporter)
         with reporter.task(f"Quantising to {type_name}"):
-            programs.quantise(unquantised, path, type_name, self.plan.runner_config().cpu_threads)
+            programs.quantise(unquantised, path, type_name, self.threads)
         unquantised.unlink()
 
     def _write_as(self, type_name: str, path: Path, reporter: Reporter) -> None:
         size = file.size_of(self.places, type_name)
         check_room(path.parent, size)
         extra = self._described.extra
-        tensors = {key: (Tensor(own.shape, FLOAT, own.copy), file.Type.F32) for key, own in extra.items()}
+        tensors = {key: (Tensor(values.shape, FLOAT, values.copy), file.Type.F32) for key, values in extra.items()}
         tensors |= {place.name: (place.tensor(self.model), file.type_of(place, type_name)) for place in self.places}
         with reporter.task(f"Writing {type_name}", size, "B") as advance:
             file.write(path, self._metadata(type_name), tensors, advance)
 
     def _metadata(self, type_name: str) -> kinds.Metadata:
         kind = self._described.kind.name
+        file_type = "ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"
         return {
             "general.architecture": kind,
             "general.type": "model",
             "general.description": provenance.description(self.plan.setup),
-            "general.file_type": int(gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"]),
+            "general.file_type": int(gguf.LlamaFileType[file_type]),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
             "llmctl.setup": json.dumps(provenance.record(self.plan.setup), ensure_ascii=False),
             **sampling_metadata(self.plan.sampling),
@@ -118,8 +121,8 @@ class Draft:
         if self.plan.base.has_tower:
             yield "Only the text half of the model is written, so it reads no images. `llmctl merge` keeps the tower."
         if self.prompting.needs_fixed_thinking:
-            state, other = ("on", "--no-think") if self.prompting.thinks else ("off", "--think")
-            yield f"Thinking is fixed {state} in the file, or llama.cpp would switch it. {other} changes that."
+            state, opposite_flag = ("on", "--no-think") if self.prompting.thinks else ("off", "--think")
+            yield f"Thinking is fixed {state} in the file, or llama.cpp would switch it. {opposite_flag} changes that."
         if self._stops:
             yield "A GGUF file cannot hold stop strings, so the command for llama.cpp gives them."
         if lost := [stop for stop in self._stops if not can_quote(stop)]:

@@ -11,12 +11,12 @@ from llmctl.core.request import Json, Message
 from llmctl.export.gguf.go.parts import LAST, Gaps, Layout, ToolLayout, joined, pairs_of, parts_of
 from llmctl.export.gguf.go.syntax import python_json
 from llmctl.export.gguf.go.tool_styles import STYLES
-from llmctl.export.prompt import Prompting
+from llmctl.export.prompt import ExportPrompting
 from llmctl.prompts import template
 
 # A chat is spelt with a word for each turn. An assistant's word lists what its turn holds, and "bare" is a call
 # with no arguments. Unless it says "ignored", each call gets a result, in a turn that needs no word.
-_PLAIN_LESSONS = (
+_PLAIN_SAMPLES = (
     "user",
     "user answer",
     "user answer user answer user answer",
@@ -47,10 +47,11 @@ USUAL = Mode()
 def chat_of(spelling: str) -> list[Message]:
     """Returns the chat that is spelt so, with a marker for every text."""
     markers = (f"PROBE{number:04}" for number in count())  # Nine letters and digits, as Mistral's ids must be.
-    return [message for word in spelling.split() for message in _turn(word, markers)]
+    return [message for word in spelling.split() for message in _messages_of(word, markers)]
 
 
-def _turn(word: str, markers: Iterator[str]) -> list[Message]:
+def _messages_of(word: str, markers: Iterator[str]) -> list[Message]:
+    """Returns the message that one word of a spelling stands for, followed by the results of its calls."""
     if word in _ROLES:
         return [{"role": word, "content": next(markers)}]
     holds = word.split("+")
@@ -67,7 +68,7 @@ def _turn(word: str, markers: Iterator[str]) -> list[Message]:
     return [message] if "ignored" in holds else [message, *results]
 
 
-def _tool(name: str) -> Json:
+def _sample_tool(name: str) -> Json:
     """Returns a tool with all that the styles spell out, in the order that Ollama keeps."""
     properties = {
         "city": {"type": "string", "description": '城市, as "name": <text>'},
@@ -78,10 +79,10 @@ def _tool(name: str) -> Json:
     return {"type": "function", "function": {"name": name, "description": 'A "tool".', "parameters": parameters}}
 
 
-TOOLS = [_tool("PROBE9001"), _tool("PROBE9002")]
+TOOLS = [_sample_tool("PROBE9001"), _sample_tool("PROBE9002")]
 
 
-def _call_lessons() -> Iterator[str]:
+def _call_samples() -> Iterator[str]:
     """Yields chats in which every kind of calling turn has every kind of neighbour."""
     calls = ("call", "bare", "call+bare+call", "bare+bare")
     for thought, answer, call in product(("", "thought+"), ("", "answer+"), calls):
@@ -93,7 +94,7 @@ def _call_lessons() -> Iterator[str]:
 
 @contextmanager
 def _unlogged() -> Iterator[None]:
-    """Keeps a template from warning the user of what it leaves out of a chat that is only a lesson."""
+    """Keeps a template from warning the user of what it leaves out of a chat that is only a sample."""
     was_disabled = template.logger.disabled
     template.logger.disabled = True
     try:
@@ -102,9 +103,14 @@ def _unlogged() -> Iterator[None]:
         template.logger.disabled = was_disabled
 
 
-class Learner:
-    def __init__(self, prompting: Prompting, added_start: str) -> None:
-        """`added_start` is what Ollama puts before every prompt by itself."""
+class FormatInspector:
+    """Has llmctl render sample chats, and reads a prompt format's layout and gaps from the results.
+
+    `added_start` is what Ollama puts before every prompt by itself.
+    """
+
+    def __init__(self, prompting: ExportPrompting, added_start: str) -> None:
+
         self._prompting = prompting
         self._added_start = added_start
 
@@ -119,20 +125,22 @@ class Learner:
         return text.removeprefix(self._added_start)
 
     def is_right(self, layout: Layout, gaps: Gaps, chat: Sequence[Message], mode: Mode) -> bool:
-        """Whether the template writes llmctl's prompt for a chat, if llmctl takes it."""
+        """Returns whether the template writes llmctl's prompt for a chat, if llmctl takes it."""
         parts = list(parts_of(layout, chat, TOOLS if mode.has_tools else []))
         return self.text(chat, mode) in ("", joined(parts, gaps))
 
     def gaps(self, layout: Layout, mode: Mode) -> Gaps:
-        """Returns the text between each two kinds of part. The first lesson that shows a gap decides it."""
-        lessons = [f"{start} {lesson}" for lesson in _PLAIN_LESSONS for start in ("", "system")]
+        """Returns the text between each two kinds of part. The first sample chat that shows a gap decides it."""
+        samples = [f"{start} {sample}" for sample in _PLAIN_SAMPLES for start in ("", "system")]
+        if layout.tools:
+            samples += _call_samples()
         gaps: Gaps = {}
-        for lesson in (*lessons, *(_call_lessons() if layout.tools else ())):
-            gaps = self._gaps_in(layout, chat_of(lesson), mode) | gaps
+        for sample in samples:
+            gaps = self._gaps_in(layout, chat_of(sample), mode) | gaps
         return gaps
 
     def _gaps_in(self, layout: Layout, chat: list[Message], mode: Mode) -> Gaps:
-        """Returns nothing if the prompt has other parts than the layout says."""
+        """Returns the gaps in one chat's prompt, or none if the prompt has other parts than the layout says."""
         parts = list(parts_of(layout, chat, TOOLS if mode.has_tools else []))
         rest = self.text(chat, mode)
         texts = []
@@ -142,7 +150,9 @@ class Learner:
                 return {}
             texts.append(gap)
         texts.append(rest)
-        return {} if any(map(_MARKER.search, texts)) else dict(zip(pairs_of(parts), texts, strict=True))
+        if any(map(_MARKER.search, texts)):
+            return {}
+        return dict(zip(pairs_of(parts), texts, strict=True))
 
     def plain_layout(self) -> Layout:
         """Returns the layout of chats without tools."""
@@ -181,11 +191,6 @@ class Learner:
         if not style or not text:
             return None
         before, _, after = offer.partition(style.text(TOOLS[0]))
-        place: Literal["start", "first turn", "last question"] = "start"
-        if chat[1]["content"] in before:
-            place = "last question"
-        elif chat[0]["content"] in before:
-            place = "first turn"
         call = calling[1]["tool_calls"][0]
         first_key = next(iter(call["function"]["arguments"]))
         in_call = {"name": call["function"]["name"], "arguments": first_key, "id": call["id"]}
@@ -194,25 +199,39 @@ class Learner:
         if not call_fields:
             return None
         after_call = text.partition(in_call[call_fields[-1]])[2]
-        remarking = chat_of("user answer+call")
-        parallel = chat_of("user call+call")
-        markers = {"result": parallel[2]["content"], "call": parallel[1]["tool_calls"][1]["function"]["name"]}
+
         tools = ToolLayout(
             style=style,
-            place=place,
+            place=_place_of_tools(chat, before),
             lists_names=TOOLS[0]["function"]["name"] in after,
             arguments=self._argument_style(),
             call_fields=call_fields,
             result_fields=_in_order(after_call, in_result),
-            quotes_results=r"\"quoted\"" in self.text([*calling[:2], calling[2] | {"content": 'a "quoted" word'}]),
-            shows_remarks=remarking[1]["content"] in self.text(remarking),
-            one_call_a_turn=_in_order(self.text(parallel), markers) == ("result", "call"),
+            quotes_results=self._quotes_results(calling),
+            shows_remarks=self._shows_remarks(),
+            one_call_a_turn=self._has_one_call_a_turn(),
         )
         layout = replace(plain, tools=tools, trims={**plain.trims, **self._trims(calling, {"tool": (2, "content")})})
         if calling[1]["thinking"] not in text:
             return layout
         trims = {**layout.trims, **self._trims(calling, {"thought": (1, "thinking")})}
         return replace(layout, thoughts=(*layout.thoughts, LAST), trims=trims)
+
+    def _quotes_results(self, calling: list[Message]) -> bool:
+        """Returns whether a result is written as a JSON string. `calling` is a question, a call and its result."""
+        question, call, result = calling
+        return r"\"quoted\"" in self.text([question, call, result | {"content": 'a "quoted" word'}])
+
+    def _shows_remarks(self) -> bool:
+        """Returns whether the prompt keeps what the assistant says beside a call."""
+        chat = chat_of("user answer+call")
+        return chat[1]["content"] in self.text(chat)
+
+    def _has_one_call_a_turn(self) -> bool:
+        """Returns whether the first of two parallel calls gets its result before the second call is written."""
+        chat = chat_of("user call+call")
+        markers = {"first result": chat[2]["content"], "second call": chat[1]["tool_calls"][1]["function"]["name"]}
+        return _in_order(self.text(chat), markers) == ("first result", "second call")
 
     def _argument_style(self) -> Literal["json", "pairs", "python pairs"]:
         chat = chat_of("user call")
@@ -224,7 +243,14 @@ class Learner:
         return "python pairs" if "True" in text.partition("PROBE9003")[2] else "pairs"
 
 
+def _place_of_tools(chat: list[Message], text_before: str) -> Literal["start", "first turn", "last question"]:
+    """Tells where the tools stand, by which of a chat's system message and first question come before them."""
+    if chat[1]["content"] in text_before:
+        return "last question"
+    return "first turn" if chat[0]["content"] in text_before else "start"
+
+
 def _in_order(text: str, markers: dict[str, str]) -> tuple[str, ...]:
     """Returns the names of those markers that a text holds, in its order."""
-    found = [name for name, marker in markers.items() if marker in text]
-    return tuple(sorted(found, key=lambda name: text.index(markers[name])))
+    present = [name for name, marker in markers.items() if marker in text]
+    return tuple(sorted(present, key=lambda name: text.index(markers[name])))
