@@ -7,7 +7,7 @@ from rich.text import Text
 from llmctl.cli.console import out, safe
 from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
-from llmctl.evaluate.tables import LEGEND, Cell, main_table, parts_table
+from llmctl.evaluate.tables import LEGEND, TableCell, main_table, parts_table
 from llmctl.evaluate.verdict import Verdict
 
 _PARTS_SHOWN = 10
@@ -46,17 +46,18 @@ def _show_parts(comparison: Comparison, best: Standing) -> None:
     _print_table(_label_rows(best) if is_labels else _field_rows([best, *base]))
 
 
-def _label_rows(standing: Standing) -> list[list[Cell]]:
+def _label_rows(standing: Standing) -> list[list[TableCell]]:
     """Returns a table of the labels with the worst F1, and of what each was most often taken for."""
     per_label = standing.summary.details["per_label"]
     confusion = standing.summary.details["confusion"]
     rows = [["label", "rows", "precision", "recall", "most often taken for"]]
     for label in sorted(confusion, key=lambda label: per_label[label]["f1"])[:_PARTS_SHOWN]:
         figures = per_label[label]
-        precision, recall = f"{figures['precision']:.0%}", f"{figures['recall']:.0%}"
+        precision = f"{figures['precision']:.0%}"
+        recall = f"{figures['recall']:.0%}"
         mistake = _commonest_mistake(label, confusion[label])
         rows.append([f"{label:.40}", f"{figures['support']:,}", precision, recall, mistake])
-    return [[Cell(text) for text in row] for row in rows]
+    return [[TableCell(text) for text in row] for row in rows]
 
 
 def _commonest_mistake(label: str, answer_counts: dict[str, int]) -> str:
@@ -68,13 +69,13 @@ def _commonest_mistake(label: str, answer_counts: dict[str, int]) -> str:
     return f"{answer:.30} ({count})"
 
 
-def _field_rows(standings: list[Standing]) -> list[list[Cell]]:
+def _field_rows(standings: list[Standing]) -> list[list[TableCell]]:
     """Returns a table of the worst fields of JSON answers, with a column for each model."""
-    headings = [Cell("field"), *(Cell(standing.model) for standing in standings)]
+    headings = [TableCell("field"), *(TableCell(standing.model) for standing in standings)]
     return [headings, *parts_table(standings, _PARTS_SHOWN)]
 
 
-def _print_table(rows: list[list[Cell]]) -> None:
+def _print_table(rows: list[list[TableCell]]) -> None:
     """Prints a table whose first row has the headings."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(rows[0][0].text, overflow="fold")

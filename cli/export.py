@@ -15,7 +15,7 @@ from llmctl.settings.intent import LoadSettings
 
 if TYPE_CHECKING:
     from llmctl.export.gguf.export import Exported
-    from llmctl.export.prompt_check import Trial
+    from llmctl.export.prompt_check import ProgramTrial
 
 _TYPE_HELP = (
     "Q8_0, F16, BF16, Q5_0, Q4_0, or with llama-quantize a K-quant such as Q4_K_M. "
@@ -81,7 +81,7 @@ def _show_summary(result: "Exported", is_checked: bool) -> None:
         print(f"  {safe(command)}")  # The console would turn a tab into spaces.
 
 
-def _trial_line(name: str, trial: "Trial | None") -> Line:
+def _trial_line(name: str, trial: "ProgramTrial | None") -> Line:
     """Returns the line on how the file ran in another program. `trial` is None if that is not installed."""
     if not trial:
         return name, "not tried", "it is not installed"

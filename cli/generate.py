@@ -137,7 +137,10 @@ def generate(
 
 
 def _refuse_batch_flags(context: typer.Context) -> None:
-    """Raises if one prompt comes with a batch's flag. Their variables pass, being meant for the next batch."""
+    """Raises if a single prompt comes with a flag that only a batch takes.
+
+    The environment variables of those flags are let through, since they may have been set for a later batch.
+    """
 
     def is_on_command_line(name: str) -> bool:
         source = context.get_parameter_source(name)

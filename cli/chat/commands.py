@@ -66,7 +66,7 @@ def _run(session: Session, name: str, argument: str) -> None:
     if command is None:
         close = get_close_matches(name, COMMANDS, n=1)
         fix = f"Did you mean /{close[0]}?" if close else f"/help lists them; //{name} sends it as a message."
-        raise LlmctlError(f"There is no command /{name}.", fix)
+        raise LlmctlError(f"There is no command /{name}.", fix, code="unknown_command")
     if argument and not command.usage:
         raise LlmctlError(f"/{name} takes nothing after it.")
     command.run(session, argument)
@@ -134,7 +134,8 @@ def _load_adapter(session: Session, wanted: str, loaded: dict[str, str]) -> str:
     except LlmctlError as error:
         is_bare_word = not re.search(r"[/\\]", wanted)
         if error.code == "adapter_not_found" and loaded and is_bare_word:
-            raise LlmctlError(f"No adapter or folder is named {wanted}.", f"Loaded: {', '.join(loaded)}.") from error
+            message = f"No adapter or folder is named {wanted}."
+            raise LlmctlError(message, f"Loaded: {', '.join(loaded)}.", code=error.code) from error
         raise
     return name
 
@@ -338,7 +339,8 @@ def _save(session: Session, argument: str) -> None:
     try:
         row = session.chat.save(path)
     except (OSError, ValueError) as error:
-        raise LlmctlError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
+        cause = getattr(error, "strerror", error)
+        raise LlmctlError(f"Cannot write {path}: {cause}.", code="unwritable") from error
     note(f"Saved to {path}." if row == 1 else f"Added to {path} as row {row}.")
     if session.last and session.last.is_cut_off:
         note("Its last answer is cut off, so look at it before you train on it.")

@@ -73,7 +73,7 @@ def inspect_adapter(
         on_stage(inspection)
 
         if probe and not inspection.is_broken:
-            from llmctl.api.probe import run_probe  # It brings the readers of rows, which a plain inspection spares.
+            from llmctl.api.probe import run_probe  # Late, since only a probe needs the readers of rows.
 
             probe_result, report = run_probe(machine, settings, Path(probe), encoding, report, reporter)
             inspection = Inspection(report, probe_result)

@@ -13,7 +13,7 @@ from llmctl.remote.forwarding import forwards
 from llmctl.settings.intent import LoadSettings
 
 # The methods of a Machine that may be called by name over SSH. They take and return only what the codec can carry.
-MACHINE_CALLS = ("adapters", "checkpoints", "line_up", "inspect", "probe", "save")
+MACHINE_CALLS = ("adapters", "checkpoints", "group_loads", "inspect", "probe", "save")
 
 
 def machine_for(settings: LoadSettings, reporter: Reporter) -> "Machine":
@@ -60,11 +60,11 @@ class Machine:
             adapters.append(f"final={folder}")
         return adapters
 
-    def line_up(self, settings: LoadSettings, prompts: list[str]) -> Json:
-        """Decides which of a comparison's models load together, and returns the fields of that Lineup."""
-        from llmctl.evaluate.load_groups import line_up
+    def group_loads(self, settings: LoadSettings, prompts: list[str]) -> Json:
+        """Decides which of a comparison's models load together, and returns the fields of a LoadGroups."""
+        from llmctl.evaluate.load_groups import group_loads
 
-        return asdict(line_up(settings, prompts, self.reporter))
+        return asdict(group_loads(settings, prompts, self.reporter))
 
     def engines(self, loads: Sequence[LoadSettings]) -> Generator[Engine, None, None]:
         """Yields an engine for each load in turn. Each is closed before the next is opened."""

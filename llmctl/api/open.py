@@ -12,7 +12,9 @@ def open_engine(settings: Settings, reporter: Reporter = SILENT, *, serving: boo
     A remote engine reports a refusal in the request's stream. With `serving`, its `submit` raises the refusal
     instead, since a server must choose a status before it sends anything.
     """
-    settings = with_intent(settings, serving=True) if serving else with_intent(settings)
+    settings = with_intent(settings)  # Plain Settings become LoadSettings.
+    if serving:
+        settings = with_intent(settings, serving=True)
     if settings.ray:
         from llmctl.remote.cluster.driver import open_ray
 

@@ -79,7 +79,7 @@ class LoadGroups:
         return names == self.order and not self.left_out
 
 
-def line_up(settings: LoadSettings, prompts: Sequence[str], reporter: Reporter) -> LoadGroups:
+def group_loads(settings: LoadSettings, prompts: Sequence[str], reporter: Reporter) -> LoadGroups:
     """Groups the adapters into loads. All are planned together first, so that a fault shows before any work.
 
     `prompts` has the `prompt_key` of each row.

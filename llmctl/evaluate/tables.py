@@ -10,7 +10,7 @@ LEGEND = "≈ marks a figure within noise of the best of its kind (a paired test
 
 
 @dataclass(frozen=True)
-class Cell:
+class TableCell:
     """One cell of a table. `best` marks the best figure of its column or row."""
 
     text: str
@@ -31,50 +31,50 @@ def columns_of(comparison: Comparison) -> dict[str, Metric]:
     return columns
 
 
-def main_table(comparison: Comparison) -> list[list[Cell]]:
+def main_table(comparison: Comparison) -> list[list[TableCell]]:
     """Returns the headings, and then a row for each model."""
     columns = columns_of(comparison)
-    rows = [[Cell("model"), *(Cell(column.heading) for column in columns.values())]]
+    rows = [[TableCell("model"), *(TableCell(column.heading) for column in columns.values())]]
     for standing in comparison.ranking:
         figures = [
             _trait_cell(standing, key) if key in TRAITS else _metric_cell(comparison, standing, key) for key in columns
         ]
-        rows.append([Cell(comparison.name(standing)), *figures])
+        rows.append([TableCell(comparison.name(standing)), *figures])
     return rows
 
 
-def parts_table(standings: list[Standing], most: int) -> list[list[Cell]]:
+def parts_table(standings: list[Standing], most: int) -> list[list[TableCell]]:
     """Returns each label's F1 or field's accuracy for some models, the first model's worst parts first."""
     parts = standings[0].summary.parts
     rows = []
     for part in sorted(parts, key=lambda name: parts[name].mean)[:most]:
         figures = [standing.summary.parts[part] for standing in standings]
         best = max(figures, key=lambda figure: figure.mean)
-        cells = [Cell(part)]
+        cells = [TableCell(part)]
         for figure in figures:
             is_close = figure.mean < best.mean and figure.within_noise(best)
             text = _mark_if_close(f"{figure.mean:.0%}", is_close)
-            cells.append(Cell(text, best=figure.mean == best.mean > 0, share=figure.mean))
+            cells.append(TableCell(text, best=figure.mean == best.mean > 0, share=figure.mean))
         rows.append(cells)
     return rows
 
 
-def _metric_cell(comparison: Comparison, standing: Standing, metric: str) -> Cell:
+def _metric_cell(comparison: Comparison, standing: Standing, metric: str) -> TableCell:
     if metric not in standing.averages:
-        return Cell("-")
+        return TableCell("-")
     measured = [other.badness(metric) for other in comparison.standings if metric in other.averages]
     is_level_with_best = standing.badness(metric) == min(measured)
     is_close = not is_level_with_best and comparison.is_close(standing, metric)
     text = _mark_if_close(METRICS[metric].text(standing.averages[metric].mean), is_close)
-    return Cell(text, best=is_level_with_best and len(set(measured)) > 1)
+    return TableCell(text, best=is_level_with_best and len(set(measured)) > 1)
 
 
 def _mark_if_close(text: str, is_close: bool) -> str:
     return f"≈ {text}" if is_close else text
 
 
-def _trait_cell(standing: Standing, name: str) -> Cell:
+def _trait_cell(standing: Standing, name: str) -> TableCell:
     if name == "same_as_base" and standing.model == BASE:
-        return Cell("-")
+        return TableCell("-")
     value = getattr(standing, name)
-    return Cell("-" if value is None else f"{value:.1%}")
+    return TableCell("-" if value is None else f"{value:.1%}")

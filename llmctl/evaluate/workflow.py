@@ -102,7 +102,7 @@ def _load_groups(host: ModelHost, settings: LoadSettings, examples: Sequence[Exa
     if settings.url:
         with closing(host.engines([settings])) as engines:
             return LoadGroups.from_server(next(engines).info)
-    return LoadGroups(**host.line_up(settings, [prompt_key(example) for example in examples]))
+    return LoadGroups(**host.group_loads(settings, [prompt_key(example) for example in examples]))
 
 
 def _lines_trained_on(groups: LoadGroups, lines: list[int], compared: set[int]) -> list[int] | None:

@@ -17,7 +17,7 @@ from llmctl.export import side_files
 from llmctl.export.fidelity import Fidelity
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt import ExportPrompting
-from llmctl.export.prompt_check import Trial
+from llmctl.export.prompt_check import ProgramTrial
 from llmctl.export.questions import (
     CheckFile,
     GreedyAnswer,
@@ -50,7 +50,7 @@ class MergedFolder:
     unchanged_answers: float | None = None
     checked_on: str | None = None
     checked_rows: int = 0
-    prompts: Trial | None = None  # The check of transformers' prompts. None if unchecked, or with no template.
+    prompts: ProgramTrial | None = None  # The check of transformers' prompts. None if unchecked, or with no template.
 
 
 def merge(
@@ -165,7 +165,7 @@ class _Writer:
         shutil.rmtree(self._folder)
         self._folder.mkdir()
 
-    def _check_prompts(self, questions: Questions) -> Trial:
+    def _check_prompts(self, questions: Questions) -> ProgramTrial:
         from llmctl.export.merge_check import try_prompts
 
         trial = try_prompts(self._folder, self._plan, self._prompting, questions, self._reporter)

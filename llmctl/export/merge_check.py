@@ -16,7 +16,7 @@ from llmctl.core.reporter import Reporter
 from llmctl.core.request import Json, Message, Request
 from llmctl.export.fidelity import MAX_KL, Fidelity, wrong_merge
 from llmctl.export.prompt import ExportPrompting
-from llmctl.export.prompt_check import ProgramPrompt, Trial, chats_to_compare, compare_prompts
+from llmctl.export.prompt_check import ProgramPrompt, ProgramTrial, chats_to_compare, compare_prompts
 from llmctl.export.questions import GreedyAnswer, Questions
 from llmctl.files.folders import read_json
 from llmctl.plan import Plan
@@ -109,7 +109,7 @@ class _Transformers:
 
 def try_prompts(
     folder: Path, plan: Plan, prompting: ExportPrompting, questions: Questions, reporter: Reporter
-) -> Trial:
+) -> ProgramTrial:
     """Compares the prompts that transformers makes from the folder with llmctl's. Chats with tools are left out."""
     chats = [chat for chat in chats_to_compare(prompting, questions) if not chat.tools]
     with reporter.task("Comparing transformers' prompts", len(chats), "prompts") as advance:

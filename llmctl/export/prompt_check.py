@@ -47,7 +47,7 @@ class Program(Protocol):
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProgramTrial:
     """The result of trying a written model in another program."""
 
     program: str
@@ -106,9 +106,9 @@ def compare_prompts(
     requests: Sequence[Request],
     start: str,
     advance: Callable[[int], None],
-) -> Trial:
+) -> ProgramTrial:
     """Compares the program's prompts with llmctl's. `start` is what the program adds before a template's text."""
-    trial = Trial(program.name)
+    trial = ProgramTrial(program.name)
     for request in requests:
         sent = as_sent(request, prompting)
         try:

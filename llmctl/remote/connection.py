@@ -25,7 +25,7 @@ class _OpenTask(NamedTuple):
     finish: Callable[[], None]
 
 
-class Connection:
+class AgentConnection:
     """Numbered calls and requests to a peer, each matched with its replies. What the peer reports is passed on."""
 
     def __init__(self, peer: Peer, reporter: Reporter) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 from llmctl.core.request import Request
 from llmctl.engine.base import Engine, EngineInfo, EngineStats
 from llmctl.engine.stream import Stream
-from llmctl.remote.connection import Connection
+from llmctl.remote.connection import AgentConnection
 from llmctl.remote.forwarding import ADAPTER_CALLS, ENGINE_CALLS, forwards
 from llmctl.remote.stream import RemoteStream
 
 
-def open_piped(connection: Connection, call: str, *args: Any, serving: bool = False) -> Engine:
+def open_piped(connection: AgentConnection, call: str, *args: Any, serving: bool = False) -> Engine:
     """Has the far end open an engine by the named call, and returns it. Closing it closes the connection."""
     with ExitStack() as on_error:
         on_error.callback(connection.close)
@@ -24,7 +24,7 @@ def open_piped(connection: Connection, call: str, *args: Any, serving: bool = Fa
 class PipedEngine(Engine):
     """Sends requests down a connection. When `serving`, `submit` waits for them to be accepted or refused."""
 
-    def __init__(self, connection: Connection, info: EngineInfo, serving: bool) -> None:
+    def __init__(self, connection: AgentConnection, info: EngineInfo, serving: bool) -> None:
         self._serving = serving
         self._connection = connection
         self._info = info

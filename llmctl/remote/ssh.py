@@ -11,7 +11,7 @@ from llmctl.core import limits
 from llmctl.core.errors import EngineGone, UsageError
 from llmctl.core.reporter import Reporter
 from llmctl.engine.base import Engine
-from llmctl.remote.connection import Connection
+from llmctl.remote.connection import AgentConnection
 from llmctl.remote.peer import Peer
 from llmctl.remote.piped import open_piped
 from llmctl.settings import REMOTE_FIELDS, Settings
@@ -25,7 +25,7 @@ _NAME_IT = "Install it there, or name it with --ssh-command, as in --ssh-command
 _SAME_VERSION = f"Install llmctl {__version__} there, or name another with --ssh-command."
 
 
-class SshConnection(Connection):
+class SshConnection(AgentConnection):
     """A connection to llmctl on the host that the settings name."""
 
     def __init__(self, settings: Settings, reporter: Reporter) -> None:

@@ -87,7 +87,7 @@ def loads(monkeypatch):
     return names
 
 
-def test_many_checkpoints_are_loaded_a_few_at_a_time_and_final_is_not_its_twins_rival(
+def test_many_checkpoints_are_loaded_a_few_at_a_time_and_final_is_no_rival_of_its_duplicate(
     tiny_base, tmp_path, rows_file, loads
 ):
     run = tmp_path / "output" / "v1-20260102-030405"

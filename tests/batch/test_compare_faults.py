@@ -109,7 +109,7 @@ def test_a_checkpoint_that_is_whole_a_moment_later_is_compared(run, whole, monke
     assert done.returncode == 0 and losses_of(done) == losses_of(whole)
 
 
-def test_final_stands_in_for_its_twin_that_is_deleted_meanwhile(run, whole, monkeypatch):
+def test_final_stands_in_for_its_duplicate_that_is_deleted_meanwhile(run, whole, monkeypatch):
     before_each_load(monkeypatch, lambda _: shutil.rmtree(run / "checkpoint-6", ignore_errors=True))
     done = compare("--checkpoints", run)
     assert (done.returncode, left_out_of(done)) == (1, ["checkpoint-6"])

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from llmctl.cli.chat import commands
 from llmctl.core.errors import RequestError
 from support.cli import invoke
 from support.scripted import ScriptedEngine
@@ -25,6 +26,24 @@ def engine(monkeypatch):
 @pytest.fixture
 def chat(engine, tmp_path):
     return lambda *lines, flags=(): invoke("chat", *flags, input="\n".join(lines) + "\n", cwd=tmp_path)
+
+
+@pytest.fixture
+def errors(monkeypatch):
+    """Each error that the chat has shown."""
+    errors = []
+    show_error = commands.show_error
+
+    def record(error):
+        errors.append(error)
+        show_error(error)
+
+    monkeypatch.setattr(commands, "show_error", record)
+    return errors
+
+
+def codes(errors):
+    return [error.code for error in errors]
 
 
 def said(request):
@@ -67,10 +86,11 @@ def test_reasoning_tool_calls_and_escapes_on_a_pipe(chat, engine, tmp_path):
     }
 
 
-def test_only_commands_are_commands(chat, engine):
+def test_only_commands_are_commands(chat, engine, errors):
     done = chat("/usr/bin is what?", "/no_think hi", "//help", "// a comment", "/retyr", "/exit", "never")
     assert [said(r)[-1] for r in engine.requests] == ["/usr/bin is what?", "/no_think hi", "/help", "// a comment"]
-    assert (done.returncode, "Did you mean /retry?" in done.stderr) == (1, True)
+    assert (done.returncode, codes(errors)) == (1, ["unknown_command"])
+    assert "/retry" in done.stderr
 
 
 def test_retry_undo_and_clear(chat, engine):
@@ -98,25 +118,26 @@ def test_system_flag_can_be_removed(chat, engine):
     assert engine.settings.system is None
 
 
-def test_set_and_think(chat, engine):
+def test_set_and_think(chat, engine, errors):
     lines = "/set temperature=0", "/set top-k 5", '/set stop "\\n"', "/think", "a", "/set top_k default", "/set stop 12"
     done = chat(*lines, "/set top_p 7", "/set seed nan", "/think auto", "b", "/set max_tokens")
     first, second = engine.requests
     assert (first.sampling.given(), first.thinking) == ({"temperature": 0, "top_k": 5, "stop": ("\n",)}, True)
     assert (second.sampling.given(), second.thinking) == ({"temperature": 0, "stop": ("12",)}, None)
     assert done.stdout.endswith("max_tokens = 1024\n")
-    for message in ("top_p must be a number from 0 to 1", "seed must be a whole number", "has no switch"):
-        assert message in done.stderr
+    assert [(error.code, error.param) for error in errors] == [("invalid_value", "top_p"), ("invalid_value", "seed")]
+    assert "no switch" in done.stderr
 
 
-def test_adapters_switch_and_load_without_replacing_one_another(chat, engine, tmp_path):
+def test_adapters_switch_and_load_without_replacing_one_another(chat, engine, errors, tmp_path):
     for run in ("run a", "运行"):
         (tmp_path / run / "last").mkdir(parents=True)
     lines = "/adapter off", "q", "/adapter 'run a/last'", "/retry", "/adapter 运行/last", "/retry", "/adapter x=运行"
     done = chat(*lines, "/retry", "/adapter mine", "/adapter mien", "/retry", "/adapter")
     assert [r.model for r in engine.requests] == ["base", "last", "last-2", "x", "mine"]
     assert engine.adapters == {"mine": "out/mine", "last": "run a/last", "last-2": "运行/last", "x": "运行"}
-    assert "Loaded: mine, last, last-2, x." in done.stderr
+    assert codes(errors) == ["adapter_not_found"]
+    assert "mine, last, last-2, x" in done.stderr
     assert "* mine  out/mine\n  last  run a/last\n" in done.stdout
 
 
@@ -141,7 +162,7 @@ def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(chat,
     engine.context, engine.remote = 200, remote
     done = chat("/system S", *(f"message {n}" for n in range(9)), "/compare")
     assert done.returncode == 0
-    assert "dropped the oldest turn from the prompt. The system prompt stays." in done.stderr
+    assert "dropped" in done.stderr
     last = said(engine.requests[-1])
     assert (last[0], last[-3:]) == ("S", ["message 7", "mine heard message 7", "message 8"])
     if remote != "blind":
@@ -178,18 +199,18 @@ def test_a_message_too_long_by_itself_costs_no_history(chat, engine):
     assert said(engine.requests[-1]) == ["a", "mine heard a", "b"]
 
 
-def test_a_failed_answer_can_be_retried_and_never_enters_the_history(chat, engine):
+def test_a_failed_answer_can_be_retried_and_never_enters_the_history(chat, engine, errors):
     engine.replies["bad"] = ["half", {"fail": "The connection was lost."}]
-    done = chat("a", "bad", "/retry", "b")
-    assert done.stderr.count("error: The connection was lost.") == 2
+    chat("a", "bad", "/retry", "b")
+    assert [error.message for error in errors] == ["The connection was lost."] * 2  # The scripted engine's own words.
     assert [said(r)[2:] for r in engine.requests[1:]] == [["bad"], ["bad"], ["b"]]
 
 
-def test_an_engine_without_render_or_load_adapter(chat, engine):
+def test_an_engine_without_render_or_load_adapter(chat, engine, errors):
     engine.remote = True
     done = chat("/think on", "a", "/prompt", "/adapter ./other", "b")
     assert done.stdout == "mine heard a\nmine heard b\n"
-    assert done.stderr.count("error: This engine cannot") == 2
+    assert codes(errors) == ["unsupported", "unsupported"]
 
 
 def test_save_adds_rows_and_load_goes_on_from_any(chat, engine, tmp_path):
@@ -215,7 +236,7 @@ def test_save_leaves_other_files_alone(chat, tmp_path, name, data):
     assert (done.returncode, (tmp_path / name).read_bytes()) == (1, data)
 
 
-def test_a_save_that_runs_out_of_room_leaves_no_half_row(chat, tmp_path):
+def test_a_save_that_runs_out_of_room_leaves_no_half_row(chat, errors, tmp_path):
     resource = pytest.importorskip("resource")
     (tmp_path / "a.jsonl").write_bytes(old := f"{LINE}\n".encode() * 10_000)
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -224,7 +245,8 @@ def test_a_save_that_runs_out_of_room_leaves_no_half_row(chat, tmp_path):
         done = chat("a", "/save a.jsonl")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert "Cannot write a.jsonl" in done.stderr
+    assert codes(errors) == ["unwritable"]
+    assert "a.jsonl" in done.stderr
     assert (tmp_path / "a.jsonl").read_bytes() == old
 
 

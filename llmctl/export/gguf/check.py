@@ -14,7 +14,7 @@ from llmctl.export.fidelity import Fidelity
 from llmctl.export.gguf.programs import LlamaServer, Ollama
 from llmctl.export.merged_weights import MergedModel
 from llmctl.export.prompt import ExportPrompting
-from llmctl.export.prompt_check import Trial, as_sent, chats_to_compare, compare_prompts
+from llmctl.export.prompt_check import ProgramTrial, as_sent, chats_to_compare, compare_prompts
 from llmctl.export.questions import GreedyAnswer, Questions
 
 ProgramStarter = Callable[[], AbstractContextManager[LlamaServer | Ollama]]
@@ -69,10 +69,10 @@ class ProgramCheck:
             if request.messages and not request.tools
         ]
 
-    def run(self, name: str, start: ProgramStarter, *, takes_tools: bool = True) -> Trial:
+    def run(self, name: str, start: ProgramStarter, *, takes_tools: bool = True) -> ProgramTrial:
         """Returns what the program made of the file. If it failed, the trial says how."""
         chats = [chat for chat in self._chats if takes_tools or not chat.tools]
-        trial = Trial(name)
+        trial = ProgramTrial(name)
         try:
             with self._reporter.task(f"Trying it in {name}"), start() as program:
                 with self._reporter.task(f"Comparing {name}'s prompts", len(chats), "prompts") as advance:
@@ -83,7 +83,7 @@ class ProgramCheck:
         except LlmctlError as error:
             return replace(trial, error=error.message)
 
-    def _with_answers(self, trial: Trial, program: LlamaServer | Ollama) -> Trial:
+    def _with_answers(self, trial: ProgramTrial, program: LlamaServer | Ollama) -> ProgramTrial:
         """Returns the trial with a count of the program's greedy answers that equal llmctl's."""
         same = []
         with self._reporter.task(f"Asking {program.name}", len(self._answered), "prompts") as advance:

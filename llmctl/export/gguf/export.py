@@ -15,7 +15,7 @@ from llmctl.export.gguf.commands import commands
 from llmctl.export.gguf.contents import GgufContents, modelfile_of
 from llmctl.export.gguf.modelfile import can_quote
 from llmctl.export.preparing import prepared_plan
-from llmctl.export.prompt_check import Trial, wrong_prompts
+from llmctl.export.prompt_check import ProgramTrial, wrong_prompts
 from llmctl.export.questions import CheckFile, Questions, choose_questions, refuse_unused_file, unmerged_answers
 from llmctl.export.staging import flush, refuse_existing, staging_dir
 from llmctl.settings import Settings
@@ -47,7 +47,7 @@ class Exported:
     unchanged_answers: float | None = None
     checked_on: str | None = None
     checked_rows: int = 0
-    programs: list[Trial] = field(default_factory=list)
+    programs: list[ProgramTrial] = field(default_factory=list)
     ollama: str | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -191,7 +191,7 @@ class _FileCheck:
                 return name, kl
         return "F32", 0
 
-    def _try_programs(self) -> list[Trial]:
+    def _try_programs(self) -> list[ProgramTrial]:
         """Tries the file in each program that is installed. Raises if one of them makes wrong prompts."""
         contents = self._contents
         threads = contents.threads

@@ -5,7 +5,7 @@ import sys
 from llmctl.core.errors import EngineGone
 from llmctl.core.reporter import Reporter
 from llmctl.engine.base import Engine
-from llmctl.remote.connection import Connection
+from llmctl.remote.connection import AgentConnection
 from llmctl.remote.peer import Peer
 from llmctl.remote.piped import open_piped
 from llmctl.settings.intent import LoadSettings
@@ -15,7 +15,7 @@ COMMAND = [sys.executable, "-P", "-m", "llmctl"]
 
 def open_ray(settings: LoadSettings, reporter: Reporter, serving: bool) -> Engine:
     """Starts the driver's process, and returns the engine that it opens on the cluster."""
-    return open_piped(Connection(_Driver(), reporter), "open_ray", settings, serving, serving=serving)
+    return open_piped(AgentConnection(_Driver(), reporter), "open_ray", settings, serving, serving=serving)
 
 
 class _Driver(Peer):
