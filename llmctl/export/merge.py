@@ -116,7 +116,8 @@ class _Writer:
         """Writes the weights and the side files. `before_merging` gets the model while it is still unmerged."""
         from llmctl.runners.hf.merging import save_merged
 
-        save_merged(_in_transformers(self._plan, dtype), self._folder, self._reporter, before_merging)
+        runner_config = _in_transformers(self._plan, dtype).runner_config()
+        save_merged(runner_config, self._folder, self._reporter, before_merging)
         side_files.write(self._plan, self._prompting, self._folder, self._reporter)
 
     def write_checked(self, result: MergedFolder, check_file: CheckFile | None) -> None:

@@ -169,7 +169,7 @@ def test_ollama_prompts_as_trained(exported, ollama, tmp_path, name):
     with programs.ollama(path.with_suffix(".Modelfile"), tmp_path) as server:
         for chat in CHATS:
             seen = server.prompt(chat)
-            assert (seen.text, seen.count) == (render(chat).text, len(render(chat).ids))
+            assert (seen.text, seen.token_count) == (render(chat).text, len(render(chat).ids))
         if name == "qwen3":
             assert "thinking" in server.post("/api/show", model=server.MODEL)["capabilities"]
             off = server.post("/api/chat", model=server.MODEL, messages=_CHAT, think=False, _debug_render_only=True)
@@ -218,7 +218,7 @@ def test_ollama_prompts_gemma_4_with_one_bos_and_no_thinking_unasked(write, olla
     with programs.ollama(path.with_suffix(".Modelfile"), tmp_path) as server:
         seen = server.prompt(_CHAT)
     text = tokenizer.apply_chat_template(_CHAT, tokenize=False)
-    assert (seen.text, seen.count) == (text, len(tokenizer.encode(text, add_special_tokens=False)))
+    assert (seen.text, seen.token_count) == (text, len(tokenizer.encode(text, add_special_tokens=False)))
 
 
 def test_both_programs_add_one_bos(write, llama_cpp, ollama, tmp_path):
@@ -230,7 +230,7 @@ def test_both_programs_add_one_bos(write, llama_cpp, ollama, tmp_path):
     with programs.llama_server(path, [], tmp_path) as server:
         assert server.prompt(_CHAT).ids == ids
     with programs.ollama(path.with_suffix(".Modelfile"), tmp_path) as server:
-        assert server.prompt(_CHAT).count == len(ids)
+        assert server.prompt(_CHAT).token_count == len(ids)
 
 
 def test_sampling_stops_and_context_reach_both_programs(tiny_base, write, llama_cpp, ollama, tmp_path):

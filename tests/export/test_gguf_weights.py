@@ -159,7 +159,7 @@ REFUSED = {"pissa": "rewrites", "olora": "rewrites", "adalora": "ADALORA", "ia3"
 
 
 @pytest.mark.parametrize("kind", [kind for kind in MERGEABLE if kind not in REFUSED])
-def test_every_kind_of_lora_is_folded_in(tied_base, write, tmp_path, monkeypatch, kind):
+def test_every_kind_of_lora_is_merged_in(tied_base, write, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(merged_weights, "ROWS_AT_ONCE", 50)
     adapter = make_adapter(tmp_path / kind, tied_base, KINDS[kind]())
     path = write(adapter)
@@ -245,7 +245,7 @@ def test_a_new_token_with_no_saved_row_gets_the_mean(tiny_adapter, tmp_path):
     np.testing.assert_allclose(head[-1], head[:-1].mean(0), atol=1e-6)
 
 
-def test_an_earlier_adapter_is_folded_in_too(tiny_base, tiny_adapter, tmp_path):
+def test_an_earlier_adapter_is_merged_in_too(tiny_base, tiny_adapter, tmp_path):
     reference_model(tiny_base, tiny_adapter).merge_and_unload().save_pretrained(tmp_path / "first")
     second = make_adapter(tmp_path / "second", tiny_base, seed=2)
     trained = {"model_name_or_path": str(tiny_base), "adapter_name_or_path": str(tiny_adapter), "stage": "sft"}
