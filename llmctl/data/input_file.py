@@ -62,8 +62,10 @@ class InputFile:
                 files = [on_error.enter_context(_spooled(path))]
             elif path.is_file() or (path.is_dir() and shards_of(path)):
                 files = [on_error.enter_context(each.open("rb")) for each in shards_of(path) or [path]]
-            elif path.is_dir() or not path.exists():
-                raise LlmctlError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.", _FORMATS)
+            elif path.is_dir():
+                raise LlmctlError(f"{path} is a folder.", _FORMATS)
+            elif not path.exists():
+                raise LlmctlError(f"{path} does not exist.", _FORMATS, code="file_not_found")
             else:
                 with path.open("rb") as pipe:
                     files = [on_error.enter_context(_spooled(pipe))]
