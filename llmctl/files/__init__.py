@@ -1,1 +1,1 @@
-"""Reading and writing files: text, folders, tensors and images."""
+"""Reads and writes files: text, folders, tensors and images."""

@@ -1,4 +1,4 @@
-"""An image in a message: its bytes, or the user's own file. Pillow is imported only to decode one."""
+"""Holds an image in a message, as its bytes or as the user's own file. Pillow is imported only to decode one."""
 
 import base64
 import hashlib
@@ -19,30 +19,40 @@ if TYPE_CHECKING:
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic")
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
-_LOW_DETAIL = (512, 512)  # As at OpenAI.
+_LOW_DETAIL = (512, 512)  # An image sent with "detail": "low" is shrunk to fit this, as at OpenAI.
+_LONGEST_PATH = 1024
+_SIXTEEN_TO_EIGHT_BITS = 257  # 65535 / 255.
 
 
 def bad_image(message: str, fix: str | None = None, *, subcode: str | None = None, **details: Any) -> RequestError:
+    """Returns the error for a request whose image cannot be used."""
     return RequestError(message, fix, param="messages", code="invalid_image", subcode=subcode, **details)
 
 
 def names_image(text: Any) -> bool:
-    return isinstance(text, str) and len(text) < 1024 and text.strip().lower().endswith(SUFFIXES)
+    """Returns whether a value looks like the path of an image file, going by its suffix."""
+    return isinstance(text, str) and len(text) < _LONGEST_PATH and text.strip().lower().endswith(SUFFIXES)
 
 
 def not_data(param: str) -> RequestError:
+    """Returns the error for an image that a client gave by address, path or file id in the field `param`."""
     message = "An image must be sent as data, in base64: llmctl fetches no address, and opens no path or stored file."
     return RequestError(message, param=param, code="invalid_image", subcode="image_not_data")
 
 
 def reads_no_images() -> RequestError:
-    message, fix = "This model reads no images.", "`llmctl inspect-adapter` says why."
+    """Returns the error for a request that sends an image to a model which reads only text."""
+    message = "This model reads no images."
+    fix = "`llmctl inspect-adapter` says why."
     return RequestError(message, fix, param="messages", code="images_unsupported", subcode="text_only")
 
 
 @dataclass(frozen=True, repr=False)
 class Image:
-    """JSON cannot spell one, so a `path` is never a client's."""
+    """An image in a message: its bytes, a file that holds them, or an address that is never fetched.
+
+    No JSON value becomes an Image by itself, so a `path` is always the user's own, and never a client's.
+    """
 
     data: bytes | None = None
     path: Path | None = None  # Read when the bytes are first needed, so that a file's rows need not hold them all.
@@ -51,20 +61,23 @@ class Image:
 
     @classmethod
     def from_file(cls, path: Path) -> "Image":
-        """Read and tried now, so that a fault shows before a model loads."""
+        """Returns the image in a file, which is read and decoded now so that a fault shows before a model loads."""
         image = cls(path=path).loaded()
         image.decode()
         return image
 
     @classmethod
     def from_url(cls, url: str) -> "Image":
+        """Returns the image in a base64 `data:` URL. Raises RequestError for any other URL."""
         if not (start := _DATA_URL.match(url)):
             raise not_data("messages")
         return cls.from_base64(url[start.end() :])
 
     @classmethod
     def from_base64(cls, text: str) -> "Image":
-        cls()._check_size(len(text) * 3 // 4 - 2)
+        """Returns the image that base64 text holds. Raises RequestError if the text is invalid or too long."""
+        decoded_size = len(text) * 3 // 4 - 2  # Up to two of the bytes are padding.
+        cls()._check_size(decoded_size)
         try:
             return cls(base64.b64decode("".join(text.split()), validate=True))
         except ValueError:
@@ -74,44 +87,48 @@ class Image:
         return f"Image({self.path or self.address or self.digest})"
 
     def check(self) -> None:
-        """What can be known of its file without reading it."""
+        """Raises RequestError for what shows without reading the image: an address, or a missing or oversized file."""
         if self.address:
             raise bad_image(f"llmctl does not fetch {self.address:.100}.", "Download the image, and give its path.")
         if self.data is None and self.path:
             try:
                 if not self.path.is_file():
-                    raise bad_image(
-                        f"The image {self.path} {'is not a file' if self.path.exists() else 'does not exist'}."
-                    )
+                    fault = "is not a file" if self.path.exists() else "does not exist"
+                    raise bad_image(f"The image {self.path} {fault}.")
                 self._check_size(self.path.stat().st_size)
             except OSError as error:
-                raise self._unreadable(error) from error
+                raise self._unreadable_error(error) from error
 
     def read(self) -> bytes:
+        """Returns the image's bytes, still encoded, from memory or from its file."""
         self.check()
         if self.data is not None or not self.path:
             return self.data or b""
         try:
             return self.path.read_bytes()
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise self._unreadable_error(error) from error
 
     def loaded(self) -> "Image":
-        """One that no later change to the file reaches."""
+        """Returns the image with its bytes in memory, so that no later change to its file reaches it."""
         return self if self.data is not None else replace(self, data=self.read())
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.read()).hexdigest() + "-low" * self.is_low_detail
+        """Returns a hash of the image's bytes, marked if the image is to be read in low detail."""
+        digest = hashlib.sha256(self.read()).hexdigest()
+        return f"{digest}-low" if self.is_low_detail else digest
 
     def url(self) -> str:
-        """Other servers go by the media type."""
+        """Returns the image as a `data:` URL with its true media type, which other servers go by."""
         data = self.read()
-        kind = self._open(data).get_format_mimetype()
-        return f"data:{'image/jpeg' if kind == 'image/mpo' else kind};base64,{base64.b64encode(data).decode()}"
+        media_type = self._open(data).get_format_mimetype()
+        if media_type == "image/mpo":  # Pillow's name for a camera's JPEG that holds several frames.
+            media_type = "image/jpeg"
+        return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
     def decode(self, *, ignores_exif: bool = False, drops_alpha: bool = False) -> "PIL.Image.Image":
-        """Returns it in RGB. By default that is as a viewer shows it: upright, and over white."""
+        """Returns the image's pixels in RGB. By default they are as a viewer shows them: upright, and over white."""
         import PIL.Image
         from PIL import ImageOps
 
@@ -119,44 +136,48 @@ class Image:
         try:
             picture = opened if ignores_exif else ImageOps.exif_transpose(opened)
             if picture.mode.startswith("I"):  # Converting would clip its 16 bits.
-                picture = picture.convert("I").point(lambda value: value / 257)
+                picture = picture.convert("I").point(lambda value: value / _SIXTEEN_TO_EIGHT_BITS)
             if picture.has_transparency_data and not drops_alpha:
                 white = PIL.Image.new("RGBA", picture.size, "white")
                 picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
             # Pillow warns when a palette with transparency goes straight to RGB.
             picture = (picture.convert("RGBA") if picture.has_transparency_data else picture).convert("RGB")
-        except Exception as error:  # Each decoder has its own.
-            raise bad_image(f"{self._named} is damaged or cut off.", subcode="damaged_image") from error
+        except Exception as error:  # Each decoder raises errors of its own.
+            raise bad_image(f"{self._subject} is damaged or cut off.", subcode="damaged_image") from error
         if self.is_low_detail:
             picture.thumbnail(_LOW_DETAIL)
         return picture
 
     def _open(self, data: bytes) -> "PIL.ImageFile.ImageFile":
-        """Reads only the header."""
+        """Opens encoded bytes with Pillow, reading only the header. Refuses an unknown format, or too many pixels."""
         import PIL.Image
 
-        most = limits.IMAGE_PIXELS // 1_000_000
-        too_large = bad_image(f"{self._named} has over {most} megapixels.", subcode="image_pixels", values=[most])
+        megapixels = limits.IMAGE_PIXELS // 1_000_000
+        too_large = bad_image(
+            f"{self._subject} has over {megapixels} megapixels.", subcode="image_pixels", values=[megapixels]
+        )
         try:
             with warnings.catch_warnings(action="ignore"):
                 opened = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
         except PIL.Image.DecompressionBombError:
             raise too_large from None
         except Exception as error:
-            message = f"{self._named} is not a PNG, JPEG, WebP, GIF, BMP or TIFF picture."
+            message = f"{self._subject} is not a PNG, JPEG, WebP, GIF, BMP or TIFF picture."
             raise bad_image(message, subcode="not_an_image") from error
         if opened.width * opened.height > limits.IMAGE_PIXELS:
             raise too_large
         return opened
 
     @property
-    def _named(self) -> str:
+    def _subject(self) -> str:
+        """Returns the words with which an error's sentence names this image."""
         return f"The image {self.path}" if self.path else "An image"
 
     def _check_size(self, size: int) -> None:
+        """Raises RequestError if an image of this many bytes is over the limit."""
         if size > limits.IMAGE_BYTES:
-            most = limits.IMAGE_BYTES // limits.MIB
-            raise bad_image(f"{self._named} is over {most} MiB.", subcode="image_bytes", values=[most])
+            mebibytes = limits.IMAGE_BYTES // limits.MIB
+            raise bad_image(f"{self._subject} is over {mebibytes} MiB.", subcode="image_bytes", values=[mebibytes])
 
-    def _unreadable(self, error: OSError) -> RequestError:
+    def _unreadable_error(self, error: OSError) -> RequestError:
         return bad_image(f"Cannot read the image {self.path!s:.200}: {error.strerror}.")

@@ -1,4 +1,4 @@
-"""Tensors on disk, read one at a time as numpy arrays."""
+"""Opens files of tensors, whose tensors are then read one at a time as numpy arrays."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +27,15 @@ _DTYPES = {
     }.items()
 }  # fmt: skip
 _COPY_AGAIN = "Copy or download it again, or use another checkpoint."
+_LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header, in so many bytes.
+_ZIP_MAGIC = b"PK"
+
+
+class _Stamp(NamedTuple):
+    """A file's size and time, which show whether it has changed since its header was read."""
+
+    size: int
+    modified_ns: int
 
 
 @dataclass(frozen=True)
@@ -36,14 +45,14 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray]
-    read_rows: Callable[[int, int], np.ndarray] | None = None  # From start to stop, if the file allows it.
+    read_rows: Callable[[int, int], np.ndarray] | None = None  # Reads rows start to stop, if the file allows that.
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def at(self, index: int) -> "Tensor":
-        """One of a stack."""
+        """Returns the tensor at one index of the first axis, such as one expert of a stack, still unread."""
 
         def read() -> np.ndarray:
             return self.read_rows(index, index + 1)[0] if self.read_rows else self.read()[index].copy()
@@ -51,50 +60,61 @@ class Tensor:
         return Tensor(self.shape[1:], self.dtype, read)
 
     def part(self, *where: slice) -> "Tensor":
+        """Returns a slice of this tensor, still unread. `where` has a slice for each of the first axes."""
         shape = np.broadcast_to(0, self.shape)[where].shape
         return Tensor(shape, self.dtype, lambda: np.ascontiguousarray(self.read()[where]))
 
     def transposed(self) -> "Tensor":
+        """Returns this tensor with its axes reversed, still unread."""
         return Tensor(self.shape[::-1], self.dtype, lambda: np.ascontiguousarray(self.read().T))
 
 
 def open_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors file or a torch pickle. Only a pickle imports torch."""
+    """Returns the tensors of a safetensors file or a torch pickle, by name. Only a pickle imports torch."""
     check_is_data(path)
     return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
 
 
 def _open_safetensors(path: Path) -> dict[str, Tensor]:
-    # The safetensors library keeps the file mapped, which counts as our memory and locks it on Windows.
+    """Returns the tensors of a safetensors file, reading only its header. Raises LlmctlError if it is damaged or cut.
+
+    The safetensors library is not used, since it keeps the file mapped: that counts as our memory, and locks the file
+    on Windows.
+    """
     with path.open("rb") as file:
         stamp = _stamp(file.fileno())
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if start > limits.TENSOR_HEADER_BYTES:
-            raise _damaged(path)
-        if start > stamp[0]:
-            raise _cut_off(path, stamp[0], start)
-        header = file.read(start - 8)
-    tensors, end = {}, start
+        header_size = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        data_start = _LENGTH_BYTES + header_size
+        if data_start > limits.TENSOR_HEADER_BYTES:
+            raise _damaged_error(path)
+        if data_start > stamp.size:
+            raise _cut_off_error(path, stamp.size, data_start)
+        header = file.read(header_size)
+    tensors = {}
+    data_end = data_start
     try:
         for name, entry in json.loads(header).items():
             if name == "__metadata__":
                 continue
-            shape, dtype, (first, last) = tuple(entry["shape"]), _DTYPES[entry["dtype"]], entry["data_offsets"]
-            if not all(type(number) is int and number >= 0 for number in (first, last, *shape)):
-                raise _damaged(path)
-            if last - first != np.broadcast_to(np.empty((), dtype), shape).nbytes:  # numpy refuses an absurd shape.
-                raise _damaged(path)
-            place = (path, stamp, start + first, shape, dtype)
-            tensors[name] = Tensor(shape, dtype, partial(_read, *place), partial(_read_rows, *place))
-            end = max(end, start + last)
+            shape = tuple(entry["shape"])
+            dtype = _DTYPES[entry["dtype"]]
+            start, stop = entry["data_offsets"]
+            if not all(type(number) is int and number >= 0 for number in (start, stop, *shape)):
+                raise _damaged_error(path)
+            if stop - start != np.broadcast_to(np.empty((), dtype), shape).nbytes:  # numpy refuses an absurd shape.
+                raise _damaged_error(path)
+            location = (path, stamp, data_start + start, shape, dtype)
+            tensors[name] = Tensor(shape, dtype, partial(_read, *location), partial(_read_rows, *location))
+            data_end = max(data_end, data_start + stop)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise _damaged(path) from error
-    if end > stamp[0]:
-        raise _cut_off(path, stamp[0], end)
+        raise _damaged_error(path) from error
+    if data_end > stamp.size:
+        raise _cut_off_error(path, stamp.size, data_end)
     return tensors
 
 
-def _read(path: Path, stamp: tuple[int, int], offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _read(path: Path, stamp: _Stamp, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Reads one array from an offset in a file. Raises LlmctlError if the file has changed since `stamp` was taken."""
     try:
         with path.open("rb") as file:
             data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
@@ -109,40 +129,45 @@ def _read(path: Path, stamp: tuple[int, int], offset: int, shape: tuple[int, ...
 
 
 def _read_rows(
-    path: Path, stamp: tuple[int, int], offset: int, shape: tuple[int, ...], dtype: np.dtype, start: int, stop: int
+    path: Path, stamp: _Stamp, offset: int, shape: tuple[int, ...], dtype: np.dtype, start: int, stop: int
 ) -> np.ndarray:
-    skipped = start * math.prod(shape[1:]) * dtype.itemsize
-    return _read(path, stamp, offset + skipped, (min(stop, shape[0]) - start, *shape[1:]), dtype)
+    """Reads the rows from `start` up to `stop` of the array that lies at an offset in a file."""
+    skipped_bytes = start * math.prod(shape[1:]) * dtype.itemsize
+    return _read(path, stamp, offset + skipped_bytes, (min(stop, shape[0]) - start, *shape[1:]), dtype)
 
 
-def _stamp(descriptor: int) -> tuple[int, int]:
+def _stamp(descriptor: int) -> _Stamp:
     status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
+    return _Stamp(status.st_size, status.st_mtime_ns)
 
 
 def _open_pickle(path: Path) -> dict[str, Tensor]:
+    """Returns the tensors of a state dict that torch saved. No code in the pickle is run.
+
+    The file's first bytes are checked before torch is imported, which takes seconds.
+    """
     import pickle
     import warnings
 
-    whole_zip = zipfile.is_zipfile(path)
+    is_whole_zip = zipfile.is_zipfile(path)
     with path.open("rb") as file:
         magic = file.read(2)
-    if magic == b"PK" and not whole_zip:
+    if magic == _ZIP_MAGIC and not is_whole_zip:
         raise LlmctlError(f"{path} is cut off.", _COPY_AGAIN, code="truncated")
-    if magic != b"PK" and not magic.startswith(pickle.PROTO):
-        raise _damaged(path)
+    if magic != _ZIP_MAGIC and not magic.startswith(pickle.PROTO):
+        raise _damaged_error(path)
 
     import torch
 
-    mapped = whole_zip and path.stat().st_size > limits.UNMAPPED_PICKLE_BYTES
+    is_mapped = is_whole_zip and path.stat().st_size > limits.UNMAPPED_PICKLE_BYTES
     try:
         with warnings.catch_warnings(action="ignore"):
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
     except pickle.UnpicklingError as error:
         message = f"{path} holds Python objects besides tensors, and opening those could run code."
         raise LlmctlError(message, "Save just the state dict, as safetensors.", code="unsafe_pickle") from error
     except Exception as error:  # A damaged pickle can fail in any way.
-        raise _damaged(path) from error
+        raise _damaged_error(path) from error
     if isinstance(state, dict) and isinstance(state.get("model"), dict):  # A file to resume training from.
         state = state["model"]
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
@@ -151,9 +176,11 @@ def _open_pickle(path: Path) -> dict[str, Tensor]:
 
 
 def _from_torch(value: Any) -> Tensor:
+    """Wraps a torch tensor as a Tensor. It is read by way of its bytes, since torch cannot give bf16 to numpy."""
     import torch
 
-    shape, dtype = tuple(value.shape), np.dtype(str(value.dtype).removeprefix("torch."))
+    shape = tuple(value.shape)
+    dtype = np.dtype(str(value.dtype).removeprefix("torch."))
 
     def read() -> np.ndarray:
         flat = value.detach().clone(memory_format=torch.contiguous_format).reshape(-1)
@@ -162,16 +189,17 @@ def _from_torch(value: Any) -> Tensor:
     return Tensor(shape, dtype, read)
 
 
-def _damaged(path: Path) -> LlmctlError:
+def _damaged_error(path: Path) -> LlmctlError:
     return LlmctlError(f"{path} is damaged, or is not a file of tensors.", _COPY_AGAIN, code="damaged")
 
 
-def _cut_off(path: Path, size: int, needed: int) -> LlmctlError:
+def _cut_off_error(path: Path, size: int, needed: int) -> LlmctlError:
     message = f"{path} is cut off: it has {size:,} bytes and needs at least {needed:,}."
     return LlmctlError(message, _COPY_AGAIN, code="truncated")
 
 
 def to_torch(array: np.ndarray) -> Any:
+    """Returns a torch tensor that shares a numpy array's memory, even for bf16, which torch cannot take directly."""
     import torch
 
     if array.dtype == ml_dtypes.bfloat16:
@@ -180,4 +208,5 @@ def to_torch(array: np.ndarray) -> Any:
 
 
 def floats(tensor: Tensor) -> np.ndarray:
+    """Reads a tensor, and returns its values as float32."""
     return tensor.read().astype(np.float32, copy=False)

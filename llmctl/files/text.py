@@ -1,4 +1,4 @@
-"""Bytes to text, for every file and pipe. JSON needs no such step, since its parser takes bytes."""
+"""Turns bytes into text, for every file and pipe. JSON needs no such step, since its parser takes bytes."""
 
 import io
 import json
@@ -16,10 +16,11 @@ from llmctl.core.errors import LlmctlError
 Warn = Callable[[str], None]
 
 _CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
-# With what Windows calls "ANSI" for our users. Among more candidates, a short file is too often guessed wrong.
+# These include the code pages that Windows calls "ANSI" for most of llmctl's users. Among more candidates, a short
+# file is too often guessed wrong.
 _GUESSED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "gb18030", "big5", "cp932", "cp1252")
 _RARER = ("cp949", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp874")
-_AMPLE_BYTES = 100  # Of evidence. From here on, the rarer code pages are candidates too.
+_AMPLE_BYTES = 100  # With so many bytes of evidence, the rarer code pages are candidates too.
 # A word with bytes beyond ASCII. In East Asian code pages, the second byte of a character may be an ASCII one.
 _WORD = re.compile(rb"[A-Za-z]{0,3}(?:[\x80-\xff][0-9@-~]?)+[a-z]{0,3}")
 _WORDS_READ = 2000
@@ -38,16 +39,16 @@ def encoding_of(file: IO[bytes], name: object, warn: Warn = _log.warning) -> str
     import chardet
 
     evidence = _evidence(file)
-    found = chardet.detect(
+    detection = chardet.detect(
         evidence + b" ",
         max_bytes=len(evidence) or 1,  # With a byte to spare, the evidence may end inside a character.
         include_encodings=_CERTAIN + _GUESSED + (_RARER if len(evidence) >= _AMPLE_BYTES else ()),
         no_match_encoding="utf-8",
         compat_names=False,
     )
-    encoding = found["encoding"]
+    encoding = detection["encoding"]
     if encoding is None:
-        raise LlmctlError(f"{name} is not text, but {found['mime_type']}.", code="not_text")
+        raise LlmctlError(f"{name} is not text, but {detection['mime_type']}.", code="not_text")
     if encoding not in _CERTAIN:
         warn(f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, save it as UTF-8.")
     return "utf-8" if encoding == "ascii" else encoding
@@ -65,12 +66,15 @@ def decode(data: bytes, name: object, warn: Warn = _log.warning, encoding: str |
 
 
 def refuse_constant(name: str) -> NoReturn:
-    """For a JSON parser's `parse_constant`: Python's reads NaN and Infinity, which JSON lacks."""
+    """Raises ValueError for NaN or Infinity, which JSON lacks and Python's parser reads.
+
+    Pass it as `parse_constant`.
+    """
     raise ValueError(f"{name} is not JSON")
 
 
 def is_utf8(path: Path) -> bool:
-    """Whether a file is UTF-8 with no byte-order mark, which is all that transformers reads."""
+    """Returns whether a file is UTF-8 with no byte-order mark, which is all that transformers reads."""
     data = path.read_bytes()
     try:
         data.decode()
@@ -89,13 +93,13 @@ def _evidence(file: IO[bytes]) -> bytes:
     if b"\0" in start:  # UTF-16, UTF-32 or no text at all, none of which can be cut into words.
         return start
     file.seek(0)
-    counts = Counter(islice(_words(file), _WORDS_READ))
-    all_words = b"".join(counts)
-    utf8_words = b"".join(map(_utf8_part, counts))
-    by_chance = min(len(all_words) / 2, _CHANCE_BYTES + _CHANCE_SHARE * len(all_words))
-    not_utf8 = sum(count for word, count in counts.items() if _utf8_part(word) != word)
-    has_few_strays = not_utf8 <= _STRAY_SHARE * counts.total()
-    return utf8_words if len(utf8_words) > by_chance or has_few_strays else all_words
+    word_counts = Counter(islice(_words(file), _WORDS_READ))
+    all_words = b"".join(word_counts)
+    utf8_words = b"".join(map(_utf8_part, word_counts))
+    valid_by_chance = min(len(all_words) / 2, _CHANCE_BYTES + _CHANCE_SHARE * len(all_words))
+    invalid_words = sum(count for word, count in word_counts.items() if _utf8_part(word) != word)
+    has_few_strays = invalid_words <= _STRAY_SHARE * word_counts.total()
+    return utf8_words if len(utf8_words) > valid_by_chance or has_few_strays else all_words
 
 
 def _words(file: IO[bytes]) -> Iterator[bytes]:
