@@ -1,1 +1,1 @@
-"""Finding, fetching and reading base models."""
+"""Finds, fetches and reads base models."""

@@ -1,4 +1,4 @@
-"""The base model that adapters run on: its name, its files and its config."""
+"""Defines Base, the model that adapters run on."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,9 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Base:
-    recorded: str | None = None  # As the adapter's files give it.
+    """A base model's name, files and config, as far as they are known. Planning fills the fields in step by step."""
+
+    recorded: str | None = None  # The base's id or path, as the adapter's files give it.
     resolved: str | None = None  # The Hub id, folder or checkpoint file that is loaded.
     suggestion: str | None = None  # A guessed id; never loaded.
     revision: str | None = None
@@ -18,4 +20,5 @@ class Base:
 
     @property
     def has_tower(self) -> bool:
+        """Returns whether the model has a vision tower, the part that encodes images."""
         return bool((self.config or {}).get("vision_config"))

@@ -1,8 +1,9 @@
-"""A base's config: reading it, stretching its context, and refusing models that cannot write text."""
+"""Reads a base's config, stretches its context by RoPE scaling, and refuses models that llmctl cannot run."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from llmctl.bases import minimind, names
@@ -18,35 +19,30 @@ from llmctl.system.libraries import transformers_has_model
 
 _ENCODERS = re.compile(r"(distil|al|modern|camem|xlm-)?(bert|roberta)|deberta.*|electra|mpnet")
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "max_sequence_length")
+_DEFAULT_ROPE_FACTOR = 4.0
+_LLAMA_ROPE_THETA = 1e4  # Older Llama configs leave theta out.
 
 
 def with_config(base: Base, settings: Settings) -> tuple[Base, list[Problem]]:
-    """Fill in `config` if the base is within reach, and check what is there."""
+    """Returns the base with its `config` filled in, and an error if llmctl cannot run it or its files are damaged.
+
+    A base that has yet to be downloaded is returned as it is. A malformed --rope-scaling raises UsageError.
+    """
     try:
-        _refuse_mlx(base, None)
+        _refuse_mlx_quantised(base, None)
         if base.checkpoint:
-            tensors = minimind.open_checkpoint(base.checkpoint)
-            config = minimind.config_of(base.checkpoint, tensors)
-            if any(".lora." in key for key in tensors) and not settings.adapters:
-                message = f"{base.checkpoint.name} also holds a LoRA, which --model alone would leave out."
-                raise LlmctlError(message, "Give the same file as --adapter too.", code="lora_left_out")
-            if not settings.tokenizer:
-                minimind.refuse_found_tokenizer_of_another_version(base.checkpoint, config)
+            config = _read_minimind_config(base.checkpoint, settings)
         elif base.folder:
-            if not (base.folder / "config.json").exists():
-                message = f"{base.folder} is not a model: it has no config.json."
-                raise LlmctlError(
-                    message, "Name the folder that holds config.json and the weights.", code="not_a_model"
-                )
-            config = read_json(base.folder / "config.json")
+            config = _read_folder_config(base.folder)
         else:
             return base, []
-        base = replace(base, config=_stretched(config, settings.rope_scaling, native=bool(base.checkpoint)))
-        _refuse_mlx(base, config)
-        _check_kind(base, config, settings)
-        for file in weight_files(base) if not base.hub else ():
+        base = replace(base, config=_with_rope_scaling(config, settings.rope_scaling, bool(base.checkpoint)))
+        _refuse_mlx_quantised(base, config)
+        _check_model_type(base, config, settings)
+        local_files = [] if base.hub else weight_files(base)  # A hub's missing files will be downloaded.
+        for file in local_files:
             if file.suffix == ".safetensors":
-                open_tensors(file)  # Just the header, which shows a pointer or a cut-off copy.
+                open_tensors(file)  # This reads just the header, which shows a Git LFS pointer or a cut-off copy.
     except UsageError:
         raise
     except LlmctlError as error:
@@ -54,86 +50,119 @@ def with_config(base: Base, settings: Settings) -> tuple[Base, list[Problem]]:
     return base, []
 
 
+def _read_minimind_config(checkpoint: Path, settings: Settings) -> dict[str, Any]:
+    """Returns the config of a MiniMind checkpoint. Raises LlmctlError if these settings would run it wrongly."""
+    tensors = minimind.open_checkpoint(checkpoint)
+    config = minimind.config_of(checkpoint, tensors)
+    if any(".lora." in key for key in tensors) and not settings.adapters:
+        message = f"{checkpoint.name} also holds a LoRA, which --model alone would leave out."
+        raise LlmctlError(message, "Give the same file as --adapter too.", code="lora_left_out")
+    if not settings.tokenizer:
+        minimind.refuse_found_tokenizer_of_another_version(checkpoint, config)
+    return config
+
+
+def _read_folder_config(folder: Path) -> dict[str, Any]:
+    """Returns the values of a model folder's config.json. Raises LlmctlError if the folder has none."""
+    if not (folder / "config.json").exists():
+        message = f"{folder} is not a model: it has no config.json."
+        raise LlmctlError(message, "Name the folder that holds config.json and the weights.", code="not_a_model")
+    return read_json(folder / "config.json")
+
+
 def float_original(base: Base) -> str | None:
-    """For a model quantised by MLX, a guess at the one it was made from."""
+    """Returns a guess at the id of the model that an MLX-quantised base was made from, or None for any other base."""
     name = names.model_name(base.resolved or "")
     if not names.MLX_SUFFIX.search(name) or "mlx" not in (base.resolved or "").lower():
         return None
-    plain = names.MLX_SUFFIX.sub("", name)
-    return names.maker_id(plain) or f"mlx-community/{plain}"
+    unquantised_name = names.MLX_SUFFIX.sub("", name)
+    return names.maker_id(unquantised_name) or f"mlx-community/{unquantised_name}"
 
 
-def _refuse_mlx(base: Base, config: Mapping[str, Any] | None) -> None:
+def _refuse_mlx_quantised(base: Base, config: Mapping[str, Any] | None) -> None:
+    """Raises LlmctlError for a base that is quantised in MLX's format, as its Hub id or its config shows."""
     original = float_original(base)
-    if (original and base.hub) or (config and "group_size" in str(config.get("quantization"))):
-        fix = "Name the unquantised model that it was made from" + (
-            f", probably --model {original}." if original else "."
-        )
+    shown_by_id = original and base.hub
+    shown_by_config = config and "group_size" in str(config.get("quantization"))
+    if shown_by_id or shown_by_config:
+        suggestion = f", probably --model {original}" if original else ""
+        fix = f"Name the unquantised model that it was made from{suggestion}."
         raise LlmctlError(f"{base.resolved} is quantised in MLX's own format.", fix, code="mlx_base")
 
 
-def _check_kind(base: Base, config: Mapping[str, Any], settings: Settings) -> None:
+def _check_model_type(base: Base, config: Mapping[str, Any], settings: Settings) -> None:
+    """Raises LlmctlError for a model that is no causal language model, or that needs code which is not trusted."""
     family = config.get("model_type")
     if config.get("is_encoder_decoder") or _ENCODERS.fullmatch(str(family)):
         message = f"{base.resolved} is a {family} model; llmctl runs only causal language models."
         raise LlmctlError(message, code="not_causal")
     if not isinstance(family, str):
         raise LlmctlError(f"The config.json of {base.resolved} has no model_type.", code="bad_config")
-    if config.get("auto_map") and not settings.trust_remote_code and not _is_stock(family):
+    if config.get("auto_map") and not settings.trust_remote_code and not _is_known_family(family):
         message = f"{base.resolved} runs Python code of its own."
         raise LlmctlError(message, "If you trust it, add --trust-remote-code.", code="remote_code")
 
 
-def _is_stock(family: str) -> bool:
+def _is_known_family(family: str) -> bool:
+    """Returns whether llmctl or transformers implements this model_type, so that the model's own code is not needed."""
     return family in FAMILIES or family in MULTIMODAL or transformers_has_model(family)
 
 
-def _stretched(config: dict[str, Any], scaling: str | None, *, native: bool) -> dict[str, Any]:
-    if not scaling or scaling == "none":
+def _with_rope_scaling(config: dict[str, Any], option: str | None, is_minimind: bool) -> dict[str, Any]:
+    """Returns a config with its context stretched as the --rope-scaling `option` asks, such as "yarn" or "linear:2"."""
+    if not option or option == "none":
         return config
-    match = re.fullmatch(r"(yarn|linear|dynamic)(?::(\d{1,4}(?:\.\d+)?))?", scaling.lower())
+    match = re.fullmatch(r"(yarn|linear|dynamic)(?::(\d{1,4}(?:\.\d+)?))?", option.lower())
     if not match or float(match[2] or 1) < 1:
-        raise UsageError(
-            f"--rope-scaling cannot be {scaling}.", "Give yarn, linear or dynamic, or a factor too: yarn:4."
-        )
-    text = dict(text_config(config))
+        fix = "Give yarn, linear or dynamic, or a factor too: yarn:4."
+        raise UsageError(f"--rope-scaling cannot be {option}.", fix)
+    kind, given_factor = match.groups()
+
+    text_settings = dict(text_config(config))
     rope, theta = rope_of(config)
-    length = first_count(text, "max_position_embeddings")
-    if not theta or not length or rope.get("rope_type", rope.get("type", "default")) != "default":
+    length = first_count(text_settings, "max_position_embeddings")
+    is_already_scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
+    if not theta or not length or is_already_scaled:
         message = "--rope-scaling needs plain rotary positions, which this model does not have."
         raise LlmctlError(message, "Leave the option out.", code="rope_scaling")
-    stretch: dict[str, Any] = {"rope_type": match[1], "factor": 4.0}
-    if match[1] == "yarn":
-        stretch |= minimind.YARN if native else {"original_max_position_embeddings": length}
-    stretch["factor"] = float(match[2] or stretch["factor"])
-    if match[1] != "dynamic":  # That one starts to stretch at this length.
-        text["max_position_embeddings"] = int(
-            stretch.get("original_max_position_embeddings", length) * stretch["factor"]
-        )
-    return with_rope_parameters(config, text, rope | {"rope_theta": theta} | stretch)
+
+    scaling: dict[str, Any] = {"rope_type": kind, "factor": _DEFAULT_ROPE_FACTOR}
+    if kind == "yarn":
+        scaling |= minimind.YARN if is_minimind else {"original_max_position_embeddings": length}
+    if given_factor:
+        scaling["factor"] = float(given_factor)
+    if kind != "dynamic":  # Dynamic scaling starts to stretch at max_position_embeddings, so that must stay.
+        trained_length = scaling.get("original_max_position_embeddings", length)
+        text_settings["max_position_embeddings"] = int(trained_length * scaling["factor"])
+    return with_rope_parameters(config, text_settings, rope | {"rope_theta": theta} | scaling)
 
 
 def longest_context(config: Mapping[str, Any] | None) -> int | None:
-    text = text_config(config or {})
-    length = first_count(text, *_CONTEXT_NAMES)
-    rope = text.get("rope_parameters") or text.get("rope_scaling")
+    """Returns the most tokens that a model's config allows, counting RoPE scaling, or None if it does not say."""
+    text_settings = text_config(config or {})
+    length = first_count(text_settings, *_CONTEXT_NAMES)
+    rope = text_settings.get("rope_parameters") or text_settings.get("rope_scaling")
     kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
     if rope and kind in ("yarn", "dynamic"):
-        trained = first_count(rope, "original_max_position_embeddings") or (length if kind == "dynamic" else 0)
-        length = max(length, int(trained * (rope.get("factor") or 1)))
+        trained_length = first_count(rope, "original_max_position_embeddings")
+        if not trained_length and kind == "dynamic":
+            trained_length = length
+        length = max(length, int(trained_length * (rope.get("factor") or 1)))
     return length or None
 
 
 def rope_of(config: Mapping[str, Any]) -> tuple[dict[str, Any], float | None]:
-    """The text half's RoPE parameters, under their old name or their new, and its theta."""
-    text = text_config(config)
-    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    return rope, rope.get("rope_theta") or text.get("rope_theta") or (
-        1e4 if config.get("model_type") == "llama" else None
-    )
+    """Returns the language model's RoPE parameters, under their old name or their new, and its theta if it has one."""
+    text_settings = text_config(config)
+    rope = text_settings.get("rope_parameters") or text_settings.get("rope_scaling") or {}
+    default_theta = _LLAMA_ROPE_THETA if config.get("model_type") == "llama" else None
+    return rope, rope.get("rope_theta") or text_settings.get("rope_theta") or default_theta
 
 
 def with_rope_parameters(config: dict[str, Any], text: Mapping[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
-    """`config` with this text half, whose RoPE has these parameters."""
+    """Returns `config` with `text` as the settings of its language model, whose RoPE is given these parameters.
+
+    A multimodal config keeps those settings under text_config, and any other at its top.
+    """
     changed = {name: value for name, value in text.items() if name != "rope_scaling"} | {"rope_parameters": parameters}
     return config | {"text_config": changed} if isinstance(config.get("text_config"), dict) else changed

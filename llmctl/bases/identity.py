@@ -1,4 +1,4 @@
-"""Whether two folders hold the same model. A base and its instruct twin differ in nothing but their weights."""
+"""Tells whether two folders hold the same model, by their weights: a base and its instruct version share all else."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -16,19 +16,25 @@ _ABSOLUTE_ROUNDING = 1e-7
 
 
 def same_weights(one: Path, other: Path) -> bool | None:
-    """Compares the first row of every matrix, whatever its dtype and file. Returns None if the files cannot tell."""
+    """Returns whether two model folders have the same weights, or None if their files cannot tell.
+
+    Only the first row of each matrix that both have is compared, whatever its dtype and file.
+    """
     if one.samefile(other):
         return True
     with suppress(LlmctlError, OSError):  # A file that cannot be read is for the load to report.
-        ours = _matrices(one)
-        theirs = _matrices(other)
-        if shared := ours.keys() & theirs.keys():
-            return all(_start_alike(ours[name], theirs[name]) for name in shared)
+        matrices = _matrices(one)
+        other_matrices = _matrices(other)
+        if shared := matrices.keys() & other_matrices.keys():
+            return all(_first_rows_match(matrices[name], other_matrices[name]) for name in shared)
     return None
 
 
 def _matrices(folder: Path) -> dict[str, Tensor]:
-    """Returns none for a model that is stored quantised, or as a pickle, which would take torch to read."""
+    """Returns a model's two-dimensional weights by name, unread.
+
+    The result is empty for a model that is stored quantised, or as a pickle, which would take torch to read.
+    """
     files = listed_weights(folder)
     if any(file.suffix != ".safetensors" for file in files):
         return {}
@@ -38,8 +44,11 @@ def _matrices(folder: Path) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if len(tensor.shape) == 2 and tensor.size}
 
 
-def _start_alike(one: Tensor, other: Tensor) -> bool:
-    """The number of rows may differ, since a vocabulary can be padded."""
+def _first_rows_match(one: Tensor, other: Tensor) -> bool:
+    """Returns whether two matrices have the same first row, but for rounding.
+
+    Their numbers of rows may differ, since a vocabulary can be padded.
+    """
     if one.shape[1] != other.shape[1]:
         return False
     first, second = (tensor.at(0).read().astype(np.float32) for tensor in (one, other))

@@ -1,10 +1,10 @@
-"""What the name or stale path of a base says about the model."""
+"""Works out which model a name stands for, even a path that is stale or from another machine."""
 
 import os
 import re
 from dataclasses import dataclass
 
-_MAKERS = {  # By how their models' names start.
+_MAKERS = {  # Each maker's account on the Hub, by how its models' names start.
     r"qwen\d|qwen-|qwq": "Qwen",
     r"(meta-)?llama-[234]\b": "meta-llama",
     r"(code)?gemma-\d": "google",
@@ -42,17 +42,20 @@ SECOND_WEIGHTS = (
 
 @dataclass(frozen=True)
 class HubName:
+    """A repository's id and revision, and the hub that it is on."""
+
     repo: str
     revision: str | None = None
     hub: str = "huggingface"
 
 
 def parts_of(recorded: str) -> list[str]:
+    """Splits a path or an id into its parts, at slashes and backslashes alike."""
     return [part for part in re.split(r"[\\/]+", recorded) if part]
 
 
 def from_cache_path(recorded: str) -> HubName | None:
-    """The id that a path into a Hugging Face or ModelScope cache stands for."""
+    """Returns the repository that a path into a Hugging Face or ModelScope cache stands for, or else None."""
     path = "/" + "/".join(parts_of(recorded))
     if match := re.search(r"/models--([^/]+)(?:/snapshots/([^/]+))?$", path):
         return HubName(match[1].replace("--", "/"), match[2])
@@ -64,50 +67,55 @@ def from_cache_path(recorded: str) -> HubName | None:
 
 
 def model_name(recorded: str) -> str:
-    """The name without its owner or folders."""
-    known = from_cache_path(recorded)
-    return (parts_of(known.repo if known else recorded) or [""])[-1].replace("___", ".")
+    """Returns a model's bare name, such as "Qwen3-4B", from its id, its path, or its path in a hub's cache."""
+    cached = from_cache_path(recorded)
+    parts = parts_of(cached.repo if cached else recorded)
+    return parts[-1].replace("___", ".") if parts else ""  # ModelScope writes a dot as "___" in a folder's name.
 
 
 def display_name(resolved: str) -> str:
-    """A Hub id, or a folder's name. In a cache that name is a commit, so the id stands for it."""
+    """Returns the name to show for a base: its Hub id, or its folder's name.
+
+    In a hub's cache the folder's name is a commit, so the id is shown instead.
+    """
     if not os.path.exists(resolved):
         return resolved
     path = os.path.abspath(resolved)
-    known = from_cache_path(path)
-    return known.repo if known else os.path.basename(path)
+    cached = from_cache_path(path)
+    return cached.repo if cached else os.path.basename(path)
 
 
 def guess_id(recorded: str) -> str | None:
-    """The Hub id that a folder was probably downloaded from."""
-    name, above = model_name(recorded), parts_of(recorded)[:-1]
-    if above and above[-1].casefold() in OWNERS:
-        return f"{above[-1]}/{name}"
+    """Returns the Hub id that the folder at this path was probably downloaded from, or None if there is no telling."""
+    name = model_name(recorded)
+    folders_above = parts_of(recorded)[:-1]
+    parent = folders_above[-1] if folders_above else ""
+    if parent.casefold() in OWNERS:
+        return f"{parent}/{name}"
     if _BNB_SUFFIX.search(name):
         return f"unsloth/{name}"
-    if maker := maker_id(name):
-        return maker
-    is_home = len(above) < 2 or above[-2].casefold() in ("home", "users")
-    if (
-        not is_home
-        and not FOLDER_WORD.fullmatch(re.split("[-_]", above[-1])[-1])
-        and re.search(r"\d[bm]\b", name, re.I)
-    ):
-        return f"{above[-1]}/{name}"
-    return None
+    if id_with_maker := maker_id(name):
+        return id_with_maker
+    # An unknown parent folder may be the owner, unless it is a top or home folder, or is named like "my_models".
+    if len(folders_above) < 2 or folders_above[-2].casefold() in ("home", "users"):
+        return None
+    is_plain_folder = FOLDER_WORD.fullmatch(re.split("[-_]", parent)[-1])
+    has_model_size = re.search(r"\d[bm]\b", name, re.I)
+    return f"{parent}/{name}" if has_model_size and not is_plain_folder else None
 
 
 def maker_id(name: str) -> str | None:
+    """Returns "maker/name" for a model whose name shows who made it, as "Qwen3-4B" does, or else None."""
     return next((f"{owner}/{name}" for start, owner in _MAKERS.items() if re.match(start, name, re.I)), None)
 
 
 def float_twin(repo: str) -> str | None:
-    """The unquantised model behind one of Unsloth's 4-bit uploads."""
+    """Returns the id of the unquantised model behind one of Unsloth's 4-bit uploads, or None for any other id."""
     return _BNB_SUFFIX.sub("", repo) if _BNB_SUFFIX.search(repo) else None
 
 
 def same_model(one: str, other: str) -> bool:
-    """Whether two ids or paths name one model, whoever hosts it and however it is quantised."""
+    """Returns whether two ids or paths name one model, whoever hosts it and however it is quantised."""
     return _plain_name(one) == _plain_name(other)
 
 

@@ -1,4 +1,4 @@
-"""A base's weights, wherever and however they are stored."""
+"""Finds and opens a base's weights, however they are stored."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,10 @@ WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # In the order that t
 
 
 def listed_weights(folder: Path) -> list[Path]:
-    """The weight files that a folder should hold, going by its index. Some may be missing."""
+    """Returns the weight files that a model's folder should hold, going by its index. Some may be missing.
+
+    If the folder has both safetensors and pickles, the first format whose files are all there is taken.
+    """
     listings = []
     for name in WEIGHT_NAMES:
         if (folder / name).is_file():
@@ -24,11 +27,12 @@ def listed_weights(folder: Path) -> list[Path]:
             if not isinstance(shards, dict) or not shards:
                 raise LlmctlError(f"{index} lists no weights.", "Copy or download it again.", code="bad_config")
             listings.append([folder / shard for shard in sorted(set(map(str, shards.values())))])
-    whole = [files for files in listings if all(file.is_file() for file in files)]
-    return next(iter(whole + listings), [])
+    complete = [files for files in listings if all(file.is_file() for file in files)]
+    return next(iter(complete + listings), [])
 
 
 def has_weights(folder: Path) -> bool:
+    """Returns whether a model's folder holds all of its weight files."""
     try:
         files = listed_weights(folder)
     except LlmctlError:
@@ -37,6 +41,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def weight_files(base: Base) -> list[Path]:
+    """Returns the files that hold a base's weights. Raises LlmctlError if any is missing."""
     if base.checkpoint:
         return [base.checkpoint]
     files = listed_weights(base.folder) if base.folder else []
@@ -48,7 +53,7 @@ def weight_files(base: Base) -> list[Path]:
 
 
 def open_weights(base: Base) -> Mapping[str, Tensor]:
-    """Keyed as the stock transformers class takes them in `from_pretrained(None, config=, state_dict=)`."""
+    """Returns all of a base's tensors, unread, keyed as the stock transformers class takes them in a state dict."""
     if base.checkpoint:
         return minimind.stock_weights(minimind.open_checkpoint(base.checkpoint))
     return {name: tensor for file in weight_files(base) for name, tensor in open_tensors(file).items()}

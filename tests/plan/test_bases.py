@@ -176,8 +176,9 @@ def test_a_base_is_downloaded_once_with_its_size_shown(trained_on, mirror, monke
 
 def test_the_wrong_base_is_refused_before_its_weights_are_downloaded(trained_on, mirror):
     edit_json(Path(".served/config.json"), hidden_size=32)
-    with pytest.raises(LlmctlError, match="does not fit this base"):
+    with pytest.raises(LlmctlError) as refusal:
         loader.load(plan_for(trained_on(REPO)))
+    assert refusal.value.code == "wrong_base"
     assert "config.json" in mirror.sent and "model.safetensors" not in mirror.sent
 
 
