@@ -1,267 +1,234 @@
-"""llmctl.json, which keeps an adapter's record in its folder. It holds facts of training, and never an option."""
+"""Reads and writes llmctl.json, which keeps an adapter's record in its folder: facts of training, never an option."""
 
 import json
-import math
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from llmctl.adapters import find
 from llmctl.adapters.trainer_log import end_digest
-from llmctl.core import limits
 from llmctl.core.errors import LlmctlError, Problem, RequestError
-from llmctl.core.facts import SAVED_RECORD, Fact, Status
+from llmctl.core.facts import SAVED_RECORD, Fact
 from llmctl.core.precision import Precision
 from llmctl.core.request import Sampling
 from llmctl.core.training import LossSettings, Resize, RopeScaling, RowFile, Split, TrainingRecord
 from llmctl.files.folders import read_json, replacing, shown
 
 VERSION = 1
-_LONGEST_SIDE = math.isqrt(limits.IMAGE_PIXELS)
-_COPY = "copy_of_runs_file"  # Marks the copy in a checkpoint, which is for when that is taken out of its run.
-_ROW_FACTS = ("rows", "validation")
-_OPTIONAL_IN_RESIZE = ("max_side", "side", "ignores_exif", "drops_alpha")  # Written only where they are set.
+_COPY_MARK = "copy_of_runs_file"  # Marks the copy in a checkpoint, which serves once that is taken out of its run.
+_TOP_LEVEL_KEYS = {"version", "facts", "weights", _COPY_MARK}
+_FACT_NAMES = {field.name for field in fields(TrainingRecord)} - {"problems"}
+_OPTIONAL_IN_RESIZE = ("max_side", "side", "ignores_exif", "drops_alpha")  # These are written only where they are set.
 _WRITE_AGAIN = "Mend it, or delete it and run `llmctl inspect-adapter --save` again."
-
-Check = Callable[[Any], bool]
-
-
-def _is(*kinds: type) -> Check:
-    return lambda value: type(value) in kinds
-
-
-def _is_up_to(most: int) -> Check:
-    return lambda value: type(value) is int and 0 < value <= most
-
-
-def _or_null(check: Check) -> Check:
-    return lambda value: value is None or check(value)
-
-
-def _list_of(check: Check) -> Check:
-    return lambda value: isinstance(value, list) and all(map(check, value))
-
-
-def _values_of(check: Check) -> Check:
-    return lambda value: isinstance(value, dict) and all(map(check, value.values()))
-
-
-def _object(*required: str, **fields: Check) -> Check:
-    def check(value: Any) -> bool:
-        has_keys = isinstance(value, dict) and set(required) <= value.keys() <= fields.keys()
-        return has_keys and all(fields[name](item) for name, item in value.items())
-
-    return check
-
-
-def _is_sampling(value: Any) -> bool:
-    try:
-        Sampling(**value)
-    except (TypeError, RequestError):
-        return False
-    return True
-
-
-_TEXT, _MAYBE_TEXT, _MAYBE_SWITCH = _is(str), _or_null(_is(str)), _or_null(_is(bool))
-_WORDS = _values_of(_MAYBE_TEXT)
-TEMPLATE_FIELDS: dict[str, Check] = {
-    **dict.fromkeys(("template", "jinja", "tool_format", "response_prefix"), _MAYBE_TEXT),
-    "saved_template": _is(bool),
-    "last_answer_only": _is(bool),
-    "empty_thought": _MAYBE_SWITCH,
-    "instruction_format": _or_null(_values_of(_TEXT)),
-    "template_args": _is(dict),
-    "stop_tokens": _list_of(_TEXT),
-}
-_SPLIT = _object(
-    "part",
-    "test_size",
-    part=lambda value: value in ("train", "test"),
-    test_size=lambda value: type(value) in (int, float) and 0 < value < 2**63,
-    seed=_or_null(lambda value: type(value) is int and value >= 0),
-    shuffle=_is(bool),
-)
-_ROWS = _list_of(
-    _object(
-        "name",
-        name=_TEXT,
-        path=_MAYBE_TEXT,
-        columns=_WORDS,
-        tags=_WORDS,
-        notes_thinking=_is(bool),
-        split=_or_null(_SPLIT),
-    )
-)
-_VALUES: dict[str, Check] = {
-    **dict.fromkeys(("trainer", "base", "revision"), _TEXT),
-    "hub": lambda value: value in ("huggingface", "modelscope"),
-    "precision": _object(
-        "quant",
-        quant=lambda value: value in ("nf4", "fp4", "int8", "none"),
-        double_quant=_is(bool),
-        skip_modules=_or_null(_list_of(_TEXT)),
-    ),
-    "template": _object(**TEMPLATE_FIELDS),
-    "thinking": _MAYBE_SWITCH,
-    "system": _MAYBE_TEXT,
-    "rope": _or_null(_object("parameters", parameters=_is(dict), length=_or_null(_is(int)))),
-    "earlier": _list_of(_TEXT),
-    "resize": _object(
-        **dict.fromkeys(("min_pixels", "min_side"), _or_null(_is_up_to(limits.IMAGE_PIXELS))),
-        max_pixels=_or_null(_is_up_to(2**63)),
-        size=_or_null(lambda value: _list_of(_is_up_to(_LONGEST_SIDE))(value) and len(value) in (1, 2)),
-        filter=lambda value: value in ("bilinear", "bicubic", "lanczos"),
-        options=_object(do_pan_and_scan=_is(bool), crop_to_patches=_is(bool)),
-        qwen_bounds=_values_of(_is_up_to(2**63)),
-        max_side=_or_null(_is_up_to(2**63)),
-        side=lambda value: value in ("width", "height", "longer", "shorter"),
-        ignores_exif=_is(bool),
-        drops_alpha=_is(bool),
-    ),
-    "sampling": _is_sampling,
-    "rows": _ROWS,
-    "validation": _ROWS,
-    "loss": _object(
-        tokens=lambda value: value in ("all", "answers", None),
-        eval_batch_size=_or_null(_is_up_to(2**63)),
-        max_length=_or_null(_is_up_to(2**63)),
-        packing=_MAYBE_SWITCH,
-    ),
-}
 
 
 def read_saved(adapter: Path) -> tuple[TrainingRecord, TrainingRecord]:
-    """What the adapter's folder keeps, and then its run's: what holds for these weights, and what is out of date."""
-    own = Path(os.path.abspath(find.folder_of(adapter)))
-    current, outdated = TrainingRecord(), TrainingRecord()
-    run_file = find.run_of(own) / SAVED_RECORD
-    for file in dict.fromkeys([own / SAVED_RECORD, run_file]):
+    """Reads the llmctl.json of an adapter's folder and that of its run, and returns the current and the outdated facts.
+
+    A file is outdated if the weights that it was saved for have changed since; the second record then has a warning.
+    Where both files give a fact, the adapter's own wins. Raises LlmctlError for a file that is damaged or too new.
+    """
+    folder = Path(os.path.abspath(find.folder_of(adapter)))
+    run_file = find.run_of(folder) / SAVED_RECORD
+    current = TrainingRecord()
+    outdated = TrainingRecord()
+    for file in dict.fromkeys([folder / SAVED_RECORD, run_file]):
         if not os.path.lexists(file):
             continue
         values = read_json(file)
-        if values.get(_COPY) and os.path.lexists(run_file) and file != run_file:  # The run's may have been edited.
-            continue
+        if values.get(_COPY_MARK) and file != run_file and os.path.lexists(run_file):
+            continue  # The run's file may have been edited since this copy of it was made.
         record = from_json(values, file)
-        if _is_current(values.get("weights"), file.parent):
+        if _are_weights_unchanged(values.get("weights"), file.parent):
             current = current.over(record)
         else:
             message = f"The weights have changed since {shown(file)} was saved, so it may be of an earlier training."
             fix = "Check it with `llmctl inspect-adapter`, and --save again."
-            outdated = outdated.over(record).over(
-                TrainingRecord(problems=(Problem("warning", "outdated_record", message, fix),))
-            )
+            warning = TrainingRecord(problems=(Problem("warning", "outdated_record", message, fix),))
+            outdated = outdated.over(record).over(warning)
     return current, outdated
 
 
+def _are_weights_unchanged(weights: Any, folder: Path) -> bool:
+    """Returns whether the weights file that an llmctl.json notes under "weights" still has the digest noted there.
+
+    Weights that were deleted count as unchanged, since trainers delete old checkpoints.
+    """
+    if not isinstance(weights, dict):
+        return True
+    file = folder / str(weights.get("file"))
+    return not os.path.isfile(file) or end_digest(file) == weights.get("end_sha256")
+
+
 def from_json(values: Mapping[str, Any], file: Path) -> TrainingRecord:
-    version, facts = values.get("version"), values.get("facts")
+    """Returns the record in a parsed llmctl.json, with a warning if the file holds anything that is no known fact.
+
+    Raises LlmctlError for a file of another version, and one that names the fact for a value of the wrong shape.
+    """
+    from llmctl.adapters.saved_schema import is_valid_fact
+
+    version = values.get("version")
+    entries = values.get("facts")
     if type(version) is int and version > VERSION:
         message = f"{shown(file)} is of version {version}, and this llmctl reads version {VERSION}."
         raise LlmctlError(message, "Install a newer llmctl, from where this one came.", code="newer_record")
-    if version != VERSION or not isinstance(facts, dict):
+    if version != VERSION or not isinstance(entries, dict):
         raise LlmctlError(f'{shown(file)} needs "version": 1 and "facts".', _WRITE_AGAIN, code="bad_record")
-    known = {name: _fact(name, entry, file) for name, entry in facts.items() if name in _VALUES}
-    unused = [*(values.keys() - {"version", "facts", "weights", _COPY}), *(facts.keys() - known.keys())]
-    message = f"{shown(file)} holds {', '.join(sorted(unused))}, which is no fact of training and is not used."
-    return TrainingRecord(**known, problems=(Problem("warning", "unknown_facts", message),) if unused else ())
+
+    facts: dict[str, Any] = {}
+    for name, entry in entries.items():
+        if name not in _FACT_NAMES:
+            continue
+        if not is_valid_fact(name, entry):
+            raise _bad_fact_error(name, file)
+        facts[name] = replace(_fact_from_json(name, entry, file), saved=True)
+
+    unused = sorted([*(values.keys() - _TOP_LEVEL_KEYS), *(entries.keys() - _FACT_NAMES)])
+    if not unused:
+        return TrainingRecord(**facts)
+    message = f"{shown(file)} holds {', '.join(unused)}, which is no fact of training and is not used."
+    return TrainingRecord(**facts, problems=(Problem("warning", "unknown_facts", message),))
 
 
-def from_facts(facts: Mapping[str, Any]) -> TrainingRecord:
-    """Returns the record that `to_json` was given, for facts that were kept somewhere else than in this file."""
-    record = from_json({"version": VERSION, "facts": facts}, Path(SAVED_RECORD).absolute())
-    return TrainingRecord(**{name: replace(fact, saved=False) for name, fact in record.facts().items()})  # type: ignore[arg-type]
+def from_facts(entries: Mapping[str, Any]) -> TrainingRecord:
+    """Returns the record that `to_json` was given, for facts that llmctl itself kept in its cache or a batch's record.
+
+    Nobody edits those and a warm start reads them, so the schema is not imported to check them. Raises LlmctlError
+    if they cannot be built all the same.
+    """
+    file = Path(SAVED_RECORD).absolute()  # Relative paths in the facts start from the working folder.
+    facts: dict[str, Any] = {
+        name: _fact_from_json(name, entries[name], file) for name in _FACT_NAMES if name in entries
+    }
+    return TrainingRecord(**facts)
 
 
-def _fact(name: str, entry: Any, file: Path) -> Fact[Any]:
-    is_fact = _object("value", value=_VALUES[name], status=lambda status: status in get_args(Status), source=_TEXT)
-    if not is_fact(entry):
-        raise LlmctlError(f'"{name}" in {shown(file)} is not as llmctl writes it.', _WRITE_AGAIN, code="bad_record")
-    value = entry["value"]
-    if name == "precision":
-        value = Precision(**_with_tuples(value))
-    elif name == "template":
-        value = _with_tuples(value)
-    elif name == "rope" and value:
-        value = RopeScaling(**value)
-    elif name == "resize":
-        value = Resize(**_with_tuples(value))
-    elif name == "earlier":
-        value = tuple(str(_found(path, file.parent) or path) for path in value)
-    elif name in _ROW_FACTS:
-        value = tuple(_rows(rows, file.parent) for rows in value)
-    elif name == "sampling":
-        value = Sampling(**value)
-    elif name == "loss":
-        value = LossSettings(**value)
-    return Fact(value, entry.get("status", "given"), entry.get("source", SAVED_RECORD), saved=True)
+def _fact_from_json(name: str, entry: Any, file: Path) -> Fact[Any]:
+    """Builds the Fact for one entry of a file's "facts". An entry with no status counts as given by the user."""
+    try:
+        value = _value_from_json(name, entry["value"], file.parent)
+    except (AttributeError, KeyError, TypeError, RequestError) as error:
+        raise _bad_fact_error(name, file) from error
+    return Fact(value, entry.get("status", "given"), entry.get("source", SAVED_RECORD))
 
 
-def _rows(values: dict[str, Any], folder: Path) -> RowFile:
+def _bad_fact_error(name: str, file: Path) -> LlmctlError:
+    return LlmctlError(f'"{name}" in {shown(file)} is not as llmctl writes it.', _WRITE_AGAIN, code="bad_record")
+
+
+def _value_from_json(name: str, value: Any, folder: Path) -> Any:
+    """Turns the JSON value of the fact `name` into the type that TrainingRecord holds. Paths start from `folder`."""
+    match name:
+        case "precision":
+            return Precision(**_lists_to_tuples(value))
+        case "template":
+            return _lists_to_tuples(value)
+        case "rope" if value:
+            return RopeScaling(**value)
+        case "resize":
+            return Resize(**_lists_to_tuples(value))
+        case "earlier":  # An adapter that is not on this machine keeps its name, which may be a Hub id.
+            return tuple(str(_existing_path(path, folder) or path) for path in value)
+        case "rows" | "validation":
+            return tuple(_row_file_from_json(row_file, folder) for row_file in value)
+        case "sampling":
+            return Sampling(**value)
+        case "loss":
+            return LossSettings(**value)
+    return value
+
+
+def _row_file_from_json(values: dict[str, Any], folder: Path) -> RowFile:
+    """Builds a RowFile from its JSON object. Its path starts from `folder`, and is None if the file is not there."""
     split = Split(**values["split"]) if values.get("split") else None
-    return replace(RowFile(**values), path=_found(values.get("path"), folder), split=split)
+    return replace(RowFile(**values), path=_existing_path(values.get("path"), folder), split=split)
 
 
-def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+def _lists_to_tuples(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns a JSON object with each list among its values made a tuple, as the record's frozen classes hold them."""
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
-def _found(path: str | None, folder: Path) -> Path | None:
-    place = Path(os.path.normpath(folder / path)) if path else None
-    return place if place and os.path.exists(place) else None
+def _existing_path(written: str | None, folder: Path) -> Path | None:
+    """Returns a path that was written relative to `folder`, or None if nothing is there."""
+    if not written:
+        return None
+    path = Path(os.path.normpath(folder / written))
+    return path if os.path.exists(path) else None
 
 
 def to_json(record: TrainingRecord, folder: Path | None = None) -> dict[str, Any]:
-    """Each fact as JSON values. Paths are relative to `folder`, so that a project can move as a whole."""
+    """Returns each fact of a record as a JSON object of its value, status and source.
 
-    def written(path: Path | str) -> str:
-        is_relatable = folder and os.path.isabs(path) and Path(path).anchor == folder.anchor
-        return Path(os.path.relpath(path, folder)).as_posix() if is_relatable else str(path)
-
-    def plain_rows(rows: RowFile) -> dict[str, Any]:
-        values = asdict(rows) | {"path": rows.path and written(rows.path)}
-        if rows.split is None:
-            del values["split"]
-        return values
-
-    def plain_resize(resize: Resize) -> dict[str, Any]:
-        unset = [name for name in _OPTIONAL_IN_RESIZE if getattr(resize, name) == getattr(Resize(), name)]
-        return {name: value for name, value in asdict(resize).items() if name not in unset}
-
-    def plain(name: str, value: Any) -> Any:
-        if name == "precision":
-            return {field: getattr(value, field) for field in ("quant", "double_quant", "skip_modules")}
-        if name in _ROW_FACTS:
-            return [plain_rows(rows) for rows in value]
-        if name == "sampling":
-            return value.given()
-        if name == "earlier":
-            return [written(path) for path in value]
-        if name == "resize":
-            return plain_resize(value)
-        return asdict(value) if isinstance(value, RopeScaling | LossSettings) else value
-
-    facts = {
-        name: {"value": plain(name, fact.value), "status": fact.status, "source": fact.source}
+    With a `folder`, paths are written relative to it, so that a project can move as a whole.
+    """
+    entries = {
+        name: {"value": _value_to_json(name, fact.value, folder), "status": fact.status, "source": fact.source}
         for name, fact in record.facts().items()
     }
-    return json.loads(json.dumps(facts, default=str))  # YAML has dates, which a template's variables may hold.
+    # The round trip makes lists of tuples, and text of YAML's dates, which a template's variables may hold.
+    return json.loads(json.dumps(entries, default=str))
+
+
+def _value_to_json(name: str, value: Any, folder: Path | None) -> Any:
+    """Returns the value of the fact `name` in the form that llmctl.json holds, with paths relative to `folder`."""
+    match name:
+        case "precision":
+            return {field: getattr(value, field) for field in ("quant", "double_quant", "skip_modules")}
+        case "rows" | "validation":
+            return [_row_file_to_json(row_file, folder) for row_file in value]
+        case "sampling":
+            return value.given()
+        case "earlier":
+            return [_relative_path(path, folder) for path in value]
+        case "resize":
+            unset = [field for field in _OPTIONAL_IN_RESIZE if getattr(value, field) == getattr(Resize(), field)]
+            return {field: setting for field, setting in asdict(value).items() if field not in unset}
+        case "rope" | "loss" if value:
+            return asdict(value)
+    return value
+
+
+def _row_file_to_json(row_file: RowFile, folder: Path | None) -> dict[str, Any]:
+    """Returns a RowFile as a JSON object, with its path relative to `folder`, and no "split" unless it has one."""
+    values = asdict(row_file)
+    values["path"] = _relative_path(row_file.path, folder) if row_file.path else None
+    if row_file.split is None:
+        del values["split"]
+    return values
+
+
+def _relative_path(path: Path | str, folder: Path | None) -> str:
+    """Returns an absolute path relative to `folder`, with forward slashes.
+
+    The path is left as it is if there is no folder, if it is not absolute, or if it is on another drive.
+    """
+    if folder and os.path.isabs(path) and Path(path).anchor == folder.anchor:
+        return Path(os.path.relpath(path, folder)).as_posix()
+    return str(path)
 
 
 def is_storable(record: TrainingRecord) -> bool:
-    """Whether every value is of the kind that this file holds."""
-    return all(_VALUES[name](fact["value"]) for name, fact in to_json(record).items())
+    """Returns whether every fact of a record has a value that llmctl.json could hold, and so be read back."""
+    from llmctl.adapters.saved_schema import is_valid_fact
+
+    return all(is_valid_fact(name, entry) for name, entry in to_json(record).items())
 
 
 def encode(
     record: TrainingRecord, folder: Path | None = None, adapter: Path | None = None, *, is_copy: bool = False
 ) -> bytes:
-    """Returns the file for `folder`. With an adapter, it also notes which weights it was saved for."""
+    """Returns the bytes of an llmctl.json that holds `record` and is to lie in `folder`.
+
+    With an `adapter`, the file notes which weights it was saved for. `is_copy` marks a checkpoint's copy of its run's.
+    """
     values: dict[str, Any] = {"version": VERSION}
     if is_copy:
-        values[_COPY] = True
-    if folder and adapter and (weights := find.weights_file(adapter)):
+        values[_COPY_MARK] = True
+    weights = find.weights_file(adapter) if adapter else None
+    if folder and weights:
         file = Path(os.path.relpath(weights, folder)).as_posix()
         values["weights"] = {"file": file, "end_sha256": end_digest(weights)}
     values["facts"] = to_json(record, folder)
@@ -269,7 +236,10 @@ def encode(
 
 
 def save(record: TrainingRecord, folder: Path, adapter: Path) -> Path:
-    """Writes the record into a folder, and a copy into each checkpoint there that has no file of its own."""
+    """Writes an adapter's record into a folder's llmctl.json, and returns that file's path.
+
+    Each checkpoint in the folder gets a copy, unless a record was saved for that checkpoint itself.
+    """
     _write(folder / SAVED_RECORD, encode(record, folder, adapter))
     for checkpoint in filter(Path.is_dir, find.checkpoints(folder)):
         if not has_own_file(checkpoint):
@@ -278,24 +248,18 @@ def save(record: TrainingRecord, folder: Path, adapter: Path) -> Path:
 
 
 def has_own_file(folder: Path) -> bool:
-    """Whether a record was saved for this very folder. A copy of its run's does not count."""
+    """Returns whether a folder has an llmctl.json that is no copy of its run's. A damaged file counts as its own."""
     file = folder / SAVED_RECORD
     try:
-        return not read_json(file).get(_COPY)
+        return not read_json(file).get(_COPY_MARK)
     except LlmctlError:
         return os.path.lexists(file)
 
 
 def _write(file: Path, content: bytes) -> None:
-    """Writes a file whole or not at all."""
+    """Writes a file whole or not at all. Raises LlmctlError that names the file if that fails."""
     try:
         with replacing(file) as stream:
             stream.write(content)
     except OSError as error:
         raise LlmctlError(f"Cannot write {shown(file)}: {error.strerror}.", code="unwritable") from error
-
-
-def _is_current(weights: Any, folder: Path) -> bool:
-    """Whether the weights are still those that a file was saved for. Deleted ones say nothing: trainers do that."""
-    file = folder / str(weights.get("file")) if isinstance(weights, dict) else None
-    return not file or not os.path.isfile(file) or end_digest(file) == weights.get("end_sha256")
