@@ -1,4 +1,4 @@
-"""An adapter's config and tensors, once they have been read."""
+"""Defines Adapter, which holds an adapter's config and tensors once they have been read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,5 +17,5 @@ class Adapter:
     format: str  # "peft", "mlx" or "minimind".
     config: dict[str, Any]  # An adapter_config.json that the installed peft accepts and that fits `tensors`.
     tensors: Mapping[str, Tensor]  # Keyed as peft saves them: "base_model.model.<module>.lora_A.weight".
-    digest: str  # Of the config and the tensors' bytes.
+    digest: str  # A hash of the config and the tensors' bytes.
     rewrites_base: bool = False  # Loading it changes the base's weights, so it is served alone.

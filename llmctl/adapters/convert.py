@@ -1,4 +1,4 @@
-"""Adapters of mlx-lm, Tinker and MiniMind in PEFT's form, and adapters moved between multimodal and text classes."""
+"""Converts adapters of mlx-lm, Tinker and MiniMind to PEFT's form, and renames modules for another model class."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -10,80 +10,110 @@ import numpy as np
 from llmctl.adapters import keys
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.wording import some
-from llmctl.files.tensors import Tensor
+from llmctl.files.tensors import Tensor, floats
 from llmctl.models.names import stacked_experts
 
 T = TypeVar("T")
-Converted = tuple[dict[str, Any], dict[str, Tensor]]
+Converted = tuple[dict[str, Any], dict[str, Tensor]]  # A config and its tensors, in PEFT's form.
 
+# PEFT's name for each of mlx-lm's tensors.
 _MLX_LINEAR = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 _MLX_EMBEDDING = {"lora_a": "lora_embedding_A", "lora_b": "lora_embedding_B"}
 # Modules that Unsloth may train whole on a Mac. MLX stores others, such as norms and convolutions, in its own way.
 _MLX_WHOLE = re.compile(r"(?P<module>(.+\.)?(embed_tokens|lm_head))(\.embedding|\.linear)?\.(?P<part>weight|bias)")
 _TINKER_HEAD = "unembed_tokens"
-_MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+# A tower is the part of a multimodal model that encodes images or audio. These patterns find its modules in a key.
 AUDIO = re.compile(r"(^|\.)(audio_\w+|embed_audio)\.")
-_SIGHT = r"vis(ion|ual)\w*|(multi_modal|mm)_projector|connector|embed_vision"
-OTHER_SENSES = re.compile(rf"(^|\.)({_SIGHT})\.|{AUDIO.pattern}")
+_VISION_MODULES = r"vis(ion|ual)\w*|(multi_modal|mm)_projector|connector|embed_vision"
+OTHER_SENSES = re.compile(rf"(^|\.)({_VISION_MODULES})\.|{AUDIO.pattern}")
 
 
 def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Converted:
-    """mlx-lm stores both matrices transposed, and applies `scale` whatever alpha says."""
+    """Returns PEFT's config and tensors for an mlx-lm adapter, given its adapter_config.json and its saved tensors.
+
+    mlx-lm multiplies the update by `scale`, whatever alpha says, so PEFT's alpha is the scale times the rank.
+    """
     if recorded.get("fine_tune_type") == "full":
         message = "This MLX run trained all the weights, so it is not an adapter."
         raise LlmctlError(message, "Make a model of it with mlx_lm.fuse, and give that as --model.", code="mlx_full")
+    tensors = _convert_mlx_tensors(saved)
+    parameters = recorded["lora_parameters"] if isinstance(recorded["lora_parameters"], dict) else {}
+    rank = parameters.get("rank")
+    scale = parameters.get("scale")
+    if not isinstance(rank, int) or not isinstance(scale, int | float):
+        raise LlmctlError("lora_parameters in adapter_config.json needs a rank and a scale.", code="bad_config")
+    config = _lora_config(tensors, rank, alpha=scale * rank)
+    config["use_dora"] = recorded.get("fine_tune_type") == "dora" or bool(recorded.get("use_dora"))
+    return config | _mlx_patterns(recorded, tensors), tensors
+
+
+def _convert_mlx_tensors(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns mlx-lm's tensors under PEFT's keys. mlx-lm stores both LoRA matrices transposed, which is undone here."""
     tensors: dict[str, Tensor] = {}
     for key, tensor in saved.items():
         module, _, part = key.rpartition(".")
-        parts = _MLX_EMBEDDING if module.endswith(("embed_tokens", "wte")) else _MLX_LINEAR
-        if whole := _MLX_WHOLE.fullmatch(key):
-            is_adapted = f"{whole['module']}.lora_a" in saved
-            owner = f"{whole['module']}.base_layer" if is_adapted else whole["module"]
-            tensors[f"{keys.PREFIX}{owner}.{whole['part']}"] = tensor
-        elif part not in parts:
+        peft_parts = _MLX_EMBEDDING if module.endswith(("embed_tokens", "wte")) else _MLX_LINEAR
+        if trained_whole := _MLX_WHOLE.fullmatch(key):
+            owner = trained_whole["module"]
+            if f"{owner}.lora_a" in saved:  # PEFT keeps the weight of a module that has a LoRA under base_layer.
+                owner += ".base_layer"
+            tensors[f"{keys.PREFIX}{owner}.{trained_whole['part']}"] = tensor
+        elif part not in peft_parts:
             raise LlmctlError(f"llmctl cannot apply the mlx-lm tensor {key}.", code="unknown_tensor")
         elif len(tensor.shape) == 3:
-            tensors |= _mlx_experts(module, parts[part], tensor)
+            tensors |= _split_mlx_experts(module, peft_parts[part], tensor)
         else:
-            tensors[f"{keys.PREFIX}{module}.{parts[part]}"] = tensor.transposed()
-    lora = recorded["lora_parameters"]
-    rank, scale = (lora.get("rank"), lora.get("scale")) if isinstance(lora, dict) else (None, None)
-    if not isinstance(rank, int) or not isinstance(scale, int | float):
-        raise LlmctlError("lora_parameters in adapter_config.json needs a rank and a scale.", code="bad_config")
-    dora = recorded.get("fine_tune_type") == "dora" or bool(recorded.get("use_dora"))
-    return _lora_config(tensors, rank, scale * rank) | {"use_dora": dora} | _mlx_patterns(recorded, tensors), tensors
+            tensors[f"{keys.PREFIX}{module}.{peft_parts[part]}"] = tensor.transposed()
+    return tensors
 
 
 def _mlx_patterns(recorded: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Returns each module's rank and alpha, if they differ. Only Unsloth's adapters may."""
+    """Returns PEFT's rank_pattern and alpha_pattern for an MLX adapter that records a scale for each module.
+
+    Only Unsloth's MLX trainer records those. For any other adapter the result is empty.
+    """
     scales = recorded.get("unsloth_mlx_lora_module_scales")
     if not scales:
         return {}
     if not isinstance(scales, dict) or not all(isinstance(scale, int | float) for scale in scales.values()):
         raise LlmctlError("unsloth_mlx_lora_module_scales in adapter_config.json needs numbers.", code="bad_config")
     ranks = keys.lora_ranks(tensors)
-    usual = recorded["lora_parameters"]["scale"]
-    alphas = {module: scales.get(module, usual) * rank for module, rank in ranks.items()}
+    default_scale = recorded["lora_parameters"]["scale"]
+    alphas = {module: scales.get(module, default_scale) * rank for module, rank in ranks.items()}
     return {"rank_pattern": ranks, "alpha_pattern": alphas}
 
 
-def _mlx_experts(module: str, part: str, stacked: Tensor) -> dict[str, Tensor]:
-    """Experts come stacked and not transposed. peft takes one tensor for each."""
+def _split_mlx_experts(module: str, part: str, stacked: Tensor) -> dict[str, Tensor]:
+    """Returns one tensor for each expert under PEFT's keys. mlx-lm saves experts in one stack, and not transposed."""
     block, _, projection = module.rpartition(".switch_mlp.")
-    name = _MIXTRAL.get(projection, projection) if block.endswith("block_sparse_moe") else projection
-    return {f"{keys.PREFIX}{block}.experts.{n}.{name}.{part}": stacked.at(n) for n in range(stacked.shape[0])}
+    if block.endswith("block_sparse_moe"):
+        projection = _MIXTRAL_PROJECTIONS.get(projection, projection)
+    return {
+        f"{keys.PREFIX}{block}.experts.{expert}.{projection}.{part}": stacked.at(expert)
+        for expert in range(stacked.shape[0])
+    }
 
 
 def from_tinker(recorded: dict[str, Any], tensors: dict[str, Tensor]) -> Converted:
-    """Tinker has its own name for the head, and counts it among "all-linear". Other adapters are left as they are."""
+    """Returns the config and tensors with Tinker's name for the output head changed to lm_head.
+
+    Tinker counts the head among "all-linear" and peft does not, so the targets are then listed by name. An adapter
+    that does not have Tinker's head is returned as it is.
+    """
     if not any(f".{_TINKER_HEAD}." in key for key in tensors):
         return recorded, tensors
-    moved = {re.sub(rf"(?<=^{keys.PREFIX}).*\b{_TINKER_HEAD}", "lm_head", key): t for key, t in tensors.items()}
-    return recorded | {"target_modules": sorted(keys.lora_ranks(moved))}, moved
+    head = re.compile(rf"(?<=^{keys.PREFIX}).*\b{_TINKER_HEAD}")
+    tensors = {head.sub("lm_head", key): tensor for key, tensor in tensors.items()}
+    return recorded | {"target_modules": sorted(keys.lora_ranks(tensors))}, tensors
 
 
 def from_minimind(saved: Mapping[str, Tensor]) -> Converted:
-    """The update is B @ A at scale 1. Files under checkpoints/ hold the frozen base too."""
+    """Returns PEFT's config and tensors for the state dict of a MiniMind LoRA, which has no config of its own.
+
+    MiniMind's update is B @ A at scale 1, so alpha equals the rank. Files under checkpoints/ hold the frozen base too,
+    and those tensors are left out.
+    """
     loras = {re.sub(r"\.lora\.([AB])\.", r".lora_\1.", key): saved[key] for key in saved if ".lora." in key}
     if saved and not loras:
         raise LlmctlError("This file holds no LoRA: it is a full model.", "Run it with --model.", code="full_model")
@@ -95,31 +125,42 @@ def from_minimind(saved: Mapping[str, Tensor]) -> Converted:
 def without_initial(
     config: Mapping[str, Any], trained: Mapping[str, Tensor], initial: Mapping[str, Tensor]
 ) -> Converted | None:
-    """PiSSA and its kin train on W - s*B0@A0. On the untouched W that is the LoRA [B, -B0] @ [A; A0]."""
+    """Returns a PiSSA-like adapter as a plain LoRA of twice the rank, which needs no change to the base.
+
+    Such methods take the initial adapter out of each weight, and train on W - scale * B0 @ A0. On the untouched W,
+    the same model is the LoRA [B, -B0] @ [A; A0]. Returns None if `initial` does not match `trained`, or if the adapter
+    has a LoRA on an embedding or on stacked experts.
+    """
     tensors = dict(trained)
     for key, tensor in trained.items():
         if key.endswith(("lora_A.weight", "lora_B.weight")):
             if key not in initial or initial[key].shape != tensor.shape or len(tensor.shape) != 2:
                 return None
-            axis = int(key.endswith("lora_B.weight"))
-            shape = tuple(size * 2 if n == axis else size for n, size in enumerate(tensor.shape))
-            tensors[key] = Tensor(shape, np.dtype(np.float32), partial(_joined, tensor, initial[key], axis))
+            is_b = key.endswith("lora_B.weight")
+            rows, columns = tensor.shape
+            shape = (rows, 2 * columns) if is_b else (2 * rows, columns)
+            tensors[key] = Tensor(shape, np.dtype(np.float32), partial(_join_with_initial, tensor, initial[key], is_b))
         elif "lora_embedding" in key or "experts" in key:
             return None
-    growth = 2**0.5 if config.get("use_rslora") else 2  # Of alpha, to keep the scale at twice the rank.
+    # Alpha grows so that the scale stays the same at twice the rank. rsLoRA divides by the rank's square root.
+    alpha_factor = 2**0.5 if config.get("use_rslora") else 2
     changed: dict[str, Any] = {"init_lora_weights": True}
-    for field, patterns, factor in (("r", "rank_pattern", 2), ("lora_alpha", "alpha_pattern", growth)):
+    for field, pattern_field, factor in (("r", "rank_pattern", 2), ("lora_alpha", "alpha_pattern", alpha_factor)):
+        patterns = config.get(pattern_field) or {}
         changed[field] = config[field] * factor
-        changed[patterns] = {pattern: value * factor for pattern, value in (config.get(patterns) or {}).items()}
+        changed[pattern_field] = {pattern: value * factor for pattern, value in patterns.items()}
     return dict(config) | changed, tensors
 
 
-def _joined(trained: Tensor, initial: Tensor, axis: int) -> np.ndarray:
-    first, second = (tensor.read().astype(np.float32) for tensor in (trained, initial))
-    return np.concatenate([first, -second if axis else second], axis)
+def _join_with_initial(trained: Tensor, initial: Tensor, is_b: bool) -> np.ndarray:
+    """Reads a trained LoRA matrix and its initial value, and joins them along the rank: [B, -B0] or [A; A0]."""
+    if is_b:
+        return np.hstack([floats(trained), -floats(initial)])
+    return np.vstack([floats(trained), floats(initial)])
 
 
 def _lora_config(tensors: Mapping[str, Tensor], rank: int, alpha: float) -> dict[str, Any]:
+    """Returns a PEFT config for a LoRA of this rank and alpha, which targets the modules that the tensors adapt."""
     # peft maps a projection of the experts to their fused weights, if it is named without the expert's number.
     modules = keys.lora_ranks(tensors)
     targets = sorted({re.sub(r"\w+\.experts\.\d+\.", "mlp.experts.", module) for module in modules})
@@ -127,47 +168,58 @@ def _lora_config(tensors: Mapping[str, Tensor], rank: int, alpha: float) -> dict
 
 
 def for_text_model(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[Converted, list[Problem]]:
-    """Move an adapter trained on a multimodal class to a base that is just its language model."""
-    if not any("language_model." in key or OTHER_SENSES.search(key) for key in tensors):
+    """Returns an adapter that was trained on a multimodal model, renamed for a base that is just its language model.
+
+    Tensors of the image and audio towers are left out, with a warning. A text model's adapter is returned as it is.
+    """
+    is_multimodal = any("language_model." in key or OTHER_SENSES.search(key) for key in tensors)
+    if not is_multimodal:
         return (config, dict(tensors)), []
-    config, moved, dropped = renamed(config, tensors, lambda module: module.replace("language_model.", ""))
-    message = f"The base reads only text, so {len(dropped)} image or audio tensors are left out: {some(dropped)}."
-    problems = [Problem("warning", "vision_dropped", message)] if dropped else []
-    return (config | {"auto_mapping": None}, moved), problems
+    config, text_tensors, dropped = renamed(config, tensors, lambda module: module.replace("language_model.", ""))
+    problems = []
+    if dropped:
+        message = f"The base reads only text, so {len(dropped)} image or audio tensors are left out: {some(dropped)}."
+        problems.append(Problem("warning", "vision_dropped", message))
+    return (config | {"auto_mapping": None}, text_tensors), problems
 
 
 def renamed(
     config: Mapping[str, Any], tensors: Mapping[str, T], rename: Callable[[str], str], has_towers: bool = False
 ) -> tuple[dict[str, Any], dict[str, T], list[str]]:
-    """Rename the modules in a config and its tensors. Also returns the towers' keys that were left out."""
-    dropped = [key for key in tensors if not has_towers and OTHER_SENSES.search(key)]
+    """Passes every module's name through `rename`, and returns the new config, the new tensors and the dropped keys.
+
+    `has_towers` says whether the model that will take the adapter has image or audio towers. If it has none, the
+    towers' tensors are dropped. The new config names each target in full, as patterns may not match the new names.
+    """
+    dropped = [] if has_towers else [key for key in tensors if OTHER_SENSES.search(key)]
     kept = {keys.split(key): tensor for key, tensor in tensors.items() if key not in dropped}
-    changed: dict[str, Any] = dict.fromkeys(
-        config.keys() & {"layers_to_transform", "layers_pattern", "exclude_modules"}
-    )
     adapted = keys.adapted_modules(config, tensors.keys() - set(dropped))
-    changed["target_modules"] = sorted(set(map(rename, adapted)))
+
+    new_config = keys.with_exact_targets(config, set(map(rename, adapted)))
     if config.get("peft_type") == "LORA":
         parameters = _adapted_parameters(config, {module for module, _ in kept})
         if parameters:
-            changed["target_parameters"] = [rename(name) for name in parameters]
+            new_config["target_parameters"] = [rename(name) for name in parameters]
         for field in ("rank_pattern", "alpha_pattern"):
             values = {rename(name): keys.patterned(name, config.get(field), None) for name in (*adapted, *parameters)}
-            changed[field] = {name: value for name, value in values.items() if value is not None}
-    if saved := config.get("modules_to_save"):
-        changed["modules_to_save"] = [
-            rename(name) for name in saved if has_towers or not OTHER_SENSES.search(f"{name}.")
+            new_config[field] = {name: value for name, value in values.items() if value is not None}
+    if saved_whole := config.get("modules_to_save"):
+        new_config["modules_to_save"] = [
+            rename(name) for name in saved_whole if has_towers or not OTHER_SENSES.search(f"{name}.")
         ]
-    moved = {f"{keys.PREFIX}{rename(module)}.{part}": tensor for (module, part), tensor in kept.items()}
-    return dict(config) | changed, moved, dropped
+    new_tensors = {f"{keys.PREFIX}{rename(module)}.{part}": tensor for (module, part), tensor in kept.items()}
+    return new_config, new_tensors, dropped
 
 
 def _adapted_parameters(config: Mapping[str, Any], modules: set[str]) -> list[str]:
-    """Returns the whole name of each weight of these modules that target_parameters names."""
+    """Returns the full names of those weights of `modules` that the config's target_parameters names.
+
+    A module's weight is "<module>.weight", except that stacked experts hold theirs under names such as "down_proj".
+    """
     targets = config.get("target_parameters")
     if not isinstance(targets, list):
         return []
-    weights = {target.rpartition(".")[2] for target in targets}
-    names = {f"{module}.weight" for module in modules}
-    names |= {f"{owner}.{weight}" for owner in map(stacked_experts, modules) if owner for weight in weights}
-    return sorted(name for name in names if keys.is_listed(name, targets))
+    weight_names = {target.rpartition(".")[2] for target in targets}
+    candidates = {f"{module}.weight" for module in modules}
+    candidates |= {f"{owner}.{weight}" for owner in map(stacked_experts, modules) if owner for weight in weight_names}
+    return sorted(name for name in candidates if keys.is_listed(name, targets))

@@ -1,7 +1,8 @@
-"""LoRAs on stacked experts, which trainers have laid out in several ways that have the same number of values.
+"""Reorders LoRAs on stacked experts, which trainers have laid out in several ways with the same number of values.
 
-peft saves one A and one B for a whole stack. Each expert's rows of A lie together, and its columns of B are the number
-of experts apart.
+A mixture of experts may keep one weight of all a layer's experts in a single tensor: a stack. peft saves one A ("down")
+and one B ("up") for a whole stack. Each expert's rows of A lie together, and its columns of B are the number of experts
+apart.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -20,20 +21,24 @@ from llmctl.models.names import stacked_experts
 class Stack:
     """The LoRA on one stacked weight of one layer's experts."""
 
-    module: str  # Of the experts: "model.layers.0.mlp.experts".
-    weight: str  # Its name in that module: "down_proj".
-    down_key: str
-    up_key: str
-    count: int  # Of experts.
-    rank: int
+    module: str  # The module that holds the experts, such as "model.layers.0.mlp.experts".
+    weight: str  # The weight's name in that module, such as "down_proj".
+    down_key: str  # The key of lora_A.
+    up_key: str  # The key of lora_B.
+    count: int  # The number of experts.
+    rank: int  # The rank of each expert's LoRA.
 
 
 def stacks_of(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Iterator[Stack]:
-    """Yields the stacks whose tensors agree with the config. The runners refuse any others by name."""
-    adapted = keys.lora_ranks(tensors)
-    for module in dict.fromkeys(filter(None, map(stacked_experts, adapted))):
+    """Yields a Stack for each LoRA on stacked experts whose tensors agree with the config.
+
+    Those that disagree are skipped here, since the runners refuse them by name.
+    """
+    rows_of_a = keys.lora_ranks(tensors)  # For a stack, these are the rank times the number of experts.
+    expert_modules = dict.fromkeys(filter(None, map(stacked_experts, rows_of_a)))
+    for module in expert_modules:
         # peft wraps the module once for each weight that it targets, with the first innermost.
-        wrappers = [wrapper for wrapper in (f"{module}.base_layer", module) if wrapper in adapted]
+        wrappers = [wrapper for wrapper in (f"{module}.base_layer", module) if wrapper in rows_of_a]
         weights = [
             weight
             for weight in ("gate_up_proj", "up_proj", "down_proj")
@@ -42,21 +47,23 @@ def stacks_of(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Itera
         if len(weights) != len(wrappers):
             continue
         for wrapper, weight in zip(wrappers, weights, strict=True):
-            down_key, up_key = (f"{keys.PREFIX}{wrapper}.lora_{factor}.weight" for factor in "AB")
+            down_key = f"{keys.PREFIX}{wrapper}.lora_A.weight"
+            up_key = f"{keys.PREFIX}{wrapper}.lora_B.weight"
             rank = keys.patterned(f"{module}.{weight}", config.get("rank_pattern"), config["r"])
-            count, rest = divmod(adapted[wrapper], rank)
-            if count and not rest and _fit_together(tensors.get(down_key), tensors.get(up_key)):
-                yield Stack(module, weight, down_key, up_key, count, rank)
+            expert_count, spare_rows = divmod(rows_of_a[wrapper], rank)
+            if expert_count and not spare_rows and _fit_together(tensors.get(down_key), tensors.get(up_key)):
+                yield Stack(module, weight, down_key, up_key, expert_count, rank)
 
 
 def _fit_together(down: Tensor | None, up: Tensor | None) -> bool:
+    """Returns whether A and B both exist, and each row of B has one value for each row of A."""
     if down is None or up is None or len(down.shape) != 2 or len(up.shape) < 2:
         return False
     return up.size == up.shape[0] * down.shape[0]
 
 
 def regrouped(stack: Stack, up: Tensor) -> Tensor:
-    """Returns B in peft's order, given one that has each expert's columns together."""
+    """Returns a stack's B matrix in peft's order of columns, given a B in which each expert's columns lie together."""
     rows = up.shape[0]
     return _reordered(up, (rows, stack.count, stack.rank), (0, 2, 1), (rows, stack.rank * stack.count))
 
@@ -64,16 +71,16 @@ def regrouped(stack: Stack, up: Tensor) -> Tensor:
 def in_todays_orientation(
     config: Mapping[str, Any], tensors: Mapping[str, Tensor], shape_of: Callable[[Stack], tuple[int, ...] | None]
 ) -> dict[str, Tensor]:
-    """Returns the tensors, with A and B exchanged if they are of peft 0.18 or earlier, which added the transpose.
+    """Returns the tensors with each stack's A and B exchanged and transposed, if peft 0.18 or earlier saved them.
 
-    `shape_of` gives the outputs and inputs of one of the base's experts. A square weight fits either way, so it
-    follows the adapter's others.
+    Those versions added the transpose of today's update, which shows in the shapes. `shape_of` gives the outputs and
+    inputs of one of the base's experts. A square weight fits either way, so all stacks are turned if any needs it.
     """
     stacks = list(stacks_of(config, tensors))
 
     def fits_only_transposed(stack: Stack) -> bool:
-        saved = (tensors[stack.up_key].shape[0], tensors[stack.down_key].shape[1])
-        return saved != shape_of(stack) and saved[::-1] == shape_of(stack)
+        update_shape = (tensors[stack.up_key].shape[0], tensors[stack.down_key].shape[1])
+        return update_shape != shape_of(stack) and update_shape[::-1] == shape_of(stack)
 
     result = dict(tensors)
     if not any(map(fits_only_transposed, stacks)):
@@ -81,19 +88,20 @@ def in_todays_orientation(
     for stack in stacks:
         down = tensors[stack.down_key]
         up = tensors[stack.up_key]
-        joined, inputs = down.shape
+        all_ranks, inputs = down.shape
         outputs = up.shape[0]
-        result[stack.down_key] = _reordered(up, (outputs, stack.rank, stack.count), (2, 1, 0), (joined, outputs))
-        result[stack.up_key] = _reordered(down, (stack.count, stack.rank, inputs), (2, 1, 0), (inputs, joined))
+        result[stack.down_key] = _reordered(up, (outputs, stack.rank, stack.count), (2, 1, 0), (all_ranks, outputs))
+        result[stack.up_key] = _reordered(down, (stack.count, stack.rank, inputs), (2, 1, 0), (inputs, all_ranks))
     return result
 
 
 def _reordered(tensor: Tensor, unfolded: tuple[int, ...], axes: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
-    """Returns the tensor as it is once unfolded, given this order of axes, and folded into `shape`."""
+    """Returns a lazy tensor that is `tensor` reshaped to `unfolded`, transposed by `axes`, and reshaped to `shape`."""
     return Tensor(shape, tensor.dtype, partial(_read_reordered, tensor, unfolded, axes, shape))
 
 
 def _read_reordered(
     tensor: Tensor, unfolded: tuple[int, ...], axes: tuple[int, ...], shape: tuple[int, ...]
 ) -> np.ndarray:
+    """Reads a tensor, reshapes it to `unfolded`, transposes it by `axes`, and returns it contiguous in `shape`."""
     return np.ascontiguousarray(tensor.read().reshape(unfolded).transpose(axes)).reshape(shape)

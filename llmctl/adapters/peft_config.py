@@ -1,4 +1,4 @@
-"""adapter_config.json of any age, made into one that the installed peft accepts."""
+"""Checks an adapter_config.json of any age, and makes it into a config that the installed peft accepts."""
 
 import math
 import re
@@ -11,18 +11,22 @@ from llmctl.core.wording import some
 from llmctl.files.tensors import Tensor
 from llmctl.system.libraries import lora_config_fields, peft_has_method
 
-_REDONE_AT_LOAD = ("pissa", "olora", "loftq")  # peft takes the initial adapter out of the base again.
-_NEEDS_TRAINING_DATA = ("corda", "astra", "lora_ga", "lora-ga")  # Likewise, but from statistics that are not saved.
+# These initialisations take the initial adapter out of the base's weights, and peft does so again at each load.
+_REDONE_AT_LOAD = ("pissa", "olora", "loftq")
+# These change the base's weights too, but by statistics of the training data that are not saved.
+_NEEDS_TRAINING_DATA = ("corda", "astra", "lora_ga", "lora-ga")
 _INIT_SETTINGS = ("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config")
 _CLASSIFIERS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
-_NAMES, _NUMBERS = (str, list, type(None)), (dict, type(None))
-_TYPES: dict[str, tuple[type, ...]] = {
+_LORA_DEFAULTS = {"r": 8, "lora_alpha": 8}  # As in peft.
+_NAMES = (str, list, type(None))  # A regex, or a list of modules.
+_NUMBER_BY_PATTERN = (dict, type(None))  # A number for each regex.
+_SETTING_TYPES: dict[str, tuple[type, ...]] = {
     "target_modules": _NAMES,
     "exclude_modules": _NAMES,
     "modules_to_save": (list, type(None)),
     "target_parameters": _NAMES,
-    "rank_pattern": _NUMBERS,
-    "alpha_pattern": _NUMBERS,
+    "rank_pattern": _NUMBER_BY_PATTERN,
+    "alpha_pattern": _NUMBER_BY_PATTERN,
     "layers_to_transform": (int, list, type(None)),
     "use_rslora": (bool, type(None)),
     "use_dora": (bool, type(None)),
@@ -30,7 +34,10 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 
 def format_of(recorded: Mapping[str, Any]) -> str:
-    """Returns whose form the tensors have. On a Mac, Unsloth saves mlx-lm's, and adds a peft_type but no `r`."""
+    """Returns "peft" or "mlx": the library whose form an adapter has, going by its adapter_config.json.
+
+    On a Mac, Unsloth saves mlx-lm's form, and adds a peft_type but no `r`. Raises LlmctlError for any other config.
+    """
     is_mlx = "lora_parameters" in recorded or recorded.get("fine_tune_type") == "full"
     if "peft_type" in recorded and ("r" in recorded or not is_mlx):
         return "peft"
@@ -43,71 +50,97 @@ def format_of(recorded: Mapping[str, Any]) -> str:
 
 
 def clean_config(recorded: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], list[Problem]]:
-    kind = str(recorded["peft_type"])
-    if not peft_has_method(kind):
-        raise LlmctlError(
-            f"The installed peft has no method {kind!r}.", "Try `pip install -U peft`.", code="bad_config"
-        )
-    known = lora_config_fields() if kind == "LORA" else None  # Otherwise the runner asks peft itself.
-    config = {name: value for name, value in recorded.items() if known is None or name in known}
+    """Returns a config for inference that the installed peft accepts, and the problems found in the recorded config.
+
+    A LoRA's unknown settings are dropped, and its missing ones filled in. Raises LlmctlError for a method that peft
+    lacks, or a value that cannot be right.
+    """
+    method = str(recorded["peft_type"])
+    if not peft_has_method(method):
+        message = f"The installed peft has no method {method!r}."
+        raise LlmctlError(message, "Try `pip install -U peft`.", code="bad_config")
+    is_lora = method == "LORA"
+    known_fields = lora_config_fields() if is_lora else None  # For other methods, the runner asks peft itself.
+    config = {name: value for name, value in recorded.items() if known_fields is None or name in known_fields}
     problems = _check_task(config, tensors)
     problems += unknown_settings(recorded, config)
     config |= {"task_type": "CAUSAL_LM", "inference_mode": True, "revision": None}
-    if kind == "LORA":
-        config = {"r": 8, "lora_alpha": 8} | config
-    _check_values(config)
-    if kind == "LORA":
-        problems += _settle_lora(config, tensors)
+    _check_types(config)
+    if is_lora:
+        config = _LORA_DEFAULTS | config
+        _check_ranks_and_alphas(config)
+        problems += _complete_lora_config(config, tensors)
     return config, problems
 
 
 def unknown_settings(recorded: Mapping[str, Any], known: Container[str]) -> list[Problem]:
+    """Returns a warning that names the recorded settings which are switched on but not among the `known` ones."""
     if unknown := [name for name, value in recorded.items() if name not in known and value]:
         message = f"The installed peft does not know these settings, so they are ignored: {', '.join(unknown)}."
         return [Problem("warning", "unknown_settings", message, "If they matter, `pip install -U peft`.")]
     return []
 
 
-def _check_values(config: Mapping[str, Any]) -> None:
-    def refuse(name: str) -> LlmctlError:
-        message = f"{name} in adapter_config.json cannot be {config[name]!r:.60}."
-        return LlmctlError(message, "Put back the value that training used.", code="bad_config")
-
-    for name, types in _TYPES.items():
-        if not isinstance(value := config.get(name), types):
-            raise refuse(name)
-        names = value if isinstance(value, list) and name != "layers_to_transform" else []
-        if not all(isinstance(item, str) for item in names):
-            raise refuse(name)
+def _check_types(config: Mapping[str, Any]) -> None:
+    """Raises LlmctlError for a setting of the wrong type, or one that should hold regexes and does not."""
+    for name, types in _SETTING_TYPES.items():
+        value = config.get(name)
+        if not isinstance(value, types):
+            raise _bad_setting_error(config, name)
+        module_names = value if isinstance(value, list) and name != "layers_to_transform" else []
+        if not all(isinstance(module, str) for module in module_names):
+            raise _bad_setting_error(config, name)
         try:
-            for pattern in [value] if isinstance(value, str) else value if isinstance(value, dict) else ():
-                re.compile(pattern)
+            if isinstance(value, str):
+                re.compile(value)
+            elif isinstance(value, dict):
+                for pattern in value:
+                    re.compile(pattern)
         except re.error as error:
-            raise refuse(name) from error
-    if config["peft_type"] == "LORA":
-        for name, pattern in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")):
-            for field, value in [(name, config[name]), *((pattern, v) for v in (config.get(pattern) or {}).values())]:
-                is_number = isinstance(value, int | float) and math.isfinite(value)
-                if not is_number or (name == "r" and (not isinstance(value, int) or value < 1)):
-                    raise refuse(field)
+            raise _bad_setting_error(config, name) from error
+
+
+def _check_ranks_and_alphas(config: Mapping[str, Any]) -> None:
+    """Raises LlmctlError unless each of a LoRA's ranks is a positive whole number, and each alpha a finite number."""
+
+    def is_rank(value: Any) -> bool:
+        return isinstance(value, int) and value >= 1
+
+    def is_alpha(value: Any) -> bool:
+        return isinstance(value, int | float) and math.isfinite(value)
+
+    for field, pattern_field, is_valid in (("r", "rank_pattern", is_rank), ("lora_alpha", "alpha_pattern", is_alpha)):
+        if not is_valid(config[field]):
+            raise _bad_setting_error(config, field)
+        patterns = config.get(pattern_field) or {}
+        if not all(map(is_valid, patterns.values())):
+            raise _bad_setting_error(config, pattern_field)
+
+
+def _bad_setting_error(config: Mapping[str, Any], name: str) -> LlmctlError:
+    """Returns the error for a setting of adapter_config.json whose value cannot be right."""
+    message = f"{name} in adapter_config.json cannot be {config[name]!r:.60}."
+    return LlmctlError(message, "Put back the value that training used.", code="bad_config")
 
 
 def _check_task(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[Problem]:
-    """Trainers often record the wrong task, so a saved head counts for more than the label."""
+    """Returns an error if the adapter is a classifier, or a note if another task than causal language is recorded.
+
+    Trainers often record the wrong task, so a saved classification head counts for more than task_type.
+    """
     task = config.get("task_type")
     has_head = any(re.search(r"(^|\.)(score|classifier|qa_outputs)\.", key) for key in tensors)
     if has_head or (task in _CLASSIFIERS and not tensors):
         message = "This adapter is a classifier: it scores text and cannot write any."
-        return [
-            Problem("error", "classifier", message, "Use it through peft's AutoPeftModelForSequenceClassification.")
-        ]
+        fix = "Use it through peft's AutoPeftModelForSequenceClassification."
+        return [Problem("error", "classifier", message, fix)]
     if task in (None, "CAUSAL_LM"):
         return []
     return [Problem("note", "task_type", f"The task is recorded as {task}; the adapter is run as a causal model.")]
 
 
-def _settle_lora(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> list[Problem]:
-    """Fill in what the tensors show, and drop initialisation that the saved values replace."""
+def _complete_lora_config(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> list[Problem]:
+    """Changes a LoRA's config in place to say what its tensors show, and returns the problems found on the way."""
     problems = []
     if not config.get("use_dora") and any("lora_magnitude_vector" in key for key in tensors):
         config["use_dora"] = True
@@ -115,30 +148,41 @@ def _settle_lora(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> list[
     if not config.get("target_modules") and not config.get("target_parameters"):
         config["target_modules"] = sorted(keys.lora_ranks(tensors))
     _target_inner_linears(config, tensors)
-    init = str(config.get("init_lora_weights")).lower()
-    convert = f"Put the adapter as saved before training in the run's {rewriting_init(config)}_init folder."
-    if init.startswith(_NEEDS_TRAINING_DATA):
-        message = f"This adapter fits a base that {init} rewrote from training data, which cannot be redone here."
-        problems.append(Problem("error", "needs_conversion", message, convert))
-    elif init.startswith("pissa_niter"):
-        message = f"{init} splits the base at random, so the base is rebuilt only approximately."
-        problems.append(Problem("warning", "approximate_base", message, convert))
-    elif not init.startswith(_REDONE_AT_LOAD):
+    if rewriting_init(config):
+        problems += _check_rewriting_init(config)
+    else:  # The saved tensors replace whatever this initialisation would compute, so peft is spared the work.
         config["init_lora_weights"] = True
         for name in _INIT_SETTINGS:
             config.pop(name, None)
-    if lost := _unsaved_modules(config, tensors):
-        message = f"modules_to_save lists {some(lost)}, but the weights hold no {lost[0]}.weight."
+    if unsaved := _unsaved_modules(config, tensors):
+        message = f"modules_to_save lists {some(unsaved)}, but the weights hold no {unsaved[0]}.weight."
         problems.append(Problem("error", "missing_tensor", message, "Save the adapter again, or use a checkpoint."))
     return problems
 
 
+def _check_rewriting_init(config: Mapping[str, Any]) -> list[Problem]:
+    """Returns a problem if a LoRA's initialisation changed the base in a way that cannot be redone exactly."""
+    init = str(config.get("init_lora_weights")).lower()
+    fix = f"Put the adapter as saved before training in the run's {rewriting_init(config)}_init folder."
+    if init.startswith(_NEEDS_TRAINING_DATA):
+        message = f"This adapter fits a base that {init} rewrote from training data, which cannot be redone here."
+        return [Problem("error", "needs_conversion", message, fix)]
+    if init.startswith("pissa_niter"):
+        message = f"{init} splits the base at random, so the base is rebuilt only approximately."
+        return [Problem("warning", "approximate_base", message, fix)]
+    return []
+
+
 def _target_inner_linears(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    """Gemma 4's towers wrap each linear layer. Unsloth adapts the inner one, while its config names the wrapper."""
+    """Changes the config in place to target "<module>.linear", where it names "<module>" and the tensors do not.
+
+    Gemma 4's towers wrap each linear layer. Unsloth adapts the inner layer, while its config names the wrapper. The
+    wrapper's rank and alpha are carried over. Any other config is left alone.
+    """
     adapted = keys.adapted_modules(config, tensors)
-    missed = [module for module in adapted if not keys.is_targeted(module, config)]
-    wrappers = {module: module.removesuffix(".linear") for module in missed}
-    if not missed or not all(keys.is_targeted(wrapper, config) for wrapper in wrappers.values()):
+    untargeted = [module for module in adapted if not keys.is_targeted(module, config)]
+    wrappers = {module: module.removesuffix(".linear") for module in untargeted}
+    if not untargeted or not all(keys.is_targeted(wrapper, config) for wrapper in wrappers.values()):
         return
     config["target_modules"] = adapted
     for field in ("rank_pattern", "alpha_pattern"):
@@ -147,7 +191,11 @@ def _target_inner_linears(config: dict[str, Any], tensors: Mapping[str, Tensor])
 
 
 def _unsaved_modules(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
-    """peft skips names that the model lacks, so only those that every such model has can be judged here."""
+    """Returns the embedding or head that modules_to_save lists, but for which the adapter has no tensors.
+
+    peft skips names that the model lacks, so only these two, which every model with "model.layers" has, can be judged
+    without the base. With ensure_weight_tying, one saved table stands for both.
+    """
     modules = keys.by_module(tensors)
     if config.get("ensure_weight_tying") or not any(module.startswith("model.layers.") for module in modules):
         return []
@@ -156,6 +204,6 @@ def _unsaved_modules(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -
 
 
 def rewriting_init(config: Mapping[str, Any]) -> str | None:
-    """The initialisation, such as "pissa", that changes the base's weights whenever the adapter is loaded."""
+    """Returns the name of a LoRA's initialisation, such as "pissa", if it changes the base's weights, or else None."""
     init = str(config.get("init_lora_weights")).lower()
     return next((name for name in _REDONE_AT_LOAD + _NEEDS_TRAINING_DATA if init.startswith(name)), None)

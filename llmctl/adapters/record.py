@@ -1,111 +1,124 @@
-"""What a run's own files say of its training. Its pickles are never opened."""
+"""Gathers what a run's own files say of its training. Its pickles, such as training_args.bin, are never opened."""
 
 import os
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from llmctl.adapters import find
-from llmctl.adapters.trainers import Reader, axolotl, llamafactory, mlx, read_with, swift, torchtune, trl, unsloth
-from llmctl.adapters.trainers.common import Config, Values, bitsandbytes_precision, read_values
+from llmctl.adapters.trainers import TRAINERS, axolotl, mlx, read_with, trl, unsloth
+from llmctl.adapters.trainers.common import MODEL_CARD, Config, SideFile, Values, bitsandbytes_precision, read_values
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.facts import Fact
 from llmctl.core.training import TrainingRecord
 from llmctl.files.folders import read_text, shown
 
-_CARD = "README.md"
-_CARD_TAGS = {"llama-factory": llamafactory.NAME, "axolotl": axolotl.NAME, "unsloth": unsloth.NAME, "trl": trl.NAME}
-_MARKER_FILES = {"trainer_log.jsonl": llamafactory.NAME, "additional_config.json": swift.NAME}
+# The first base_model in the YAML between a model card's opening "---" and its closing one.
+_BASE_IN_CARD = re.compile(r"\A---\n(?:(?!---).*\n)*?base_model:\s*(?:- )?['\"]?([^'\"\n]+)")
 
 
 def read_record(path: Path, recorded: Values) -> TrainingRecord:
-    """Looks in the adapter's folder, then its parent. `recorded` is its adapter_config.json."""
+    """Returns what the files in an adapter's folder, its run and its parent folder say of its training.
+
+    `recorded` is its adapter_config.json. Trainers are built on each other and leave each other's marks, so the most
+    particular source wins: first a trainer's own settings, then the marks that it left, and last the model card.
+    """
     if path.suffix == ".pth":
         return TrainingRecord(trainer=Fact("MiniMind", "recorded", path.name))
-    own = Path(os.path.abspath(find.folder_of(path)))
+    folder = Path(os.path.abspath(find.folder_of(path)))
     record = TrainingRecord()
-    for file, reader in _side_files(own):
-        record = record.over(_read_side_file(file, reader, own))
-    # Trainers are built on each other and leave each other's marks, so the most particular comes first.
-    record = record.over(_by_marks(own, recorded))
-    for folder in _places(own, from_any_parent=False):
-        record = record.over(_read_side_file(folder / _CARD, _card, own))
-    if (own / "tokenizer_config.json").exists():
-        record = replace(record, problems=tuple(each for each in record.problems if each.code != "tokens_not_saved"))
-    if own.name == find.REFERENCE and find.weights_file(own.parent):
-        message = f"{shown(own)} is the frozen copy that TRL makes of an adapter before training it further."
-        fix = f"The trained one is {shown(own.parent)}."
-        record = record.over(TrainingRecord(problems=(Problem("warning", "reference_copy", message, fix),)))
-    if any(own.glob("value_head.*")):
+    for side_file in _SIDE_FILES:
+        record = record.over(_read_side_file(side_file, folder))
+    record = record.over(_read_marks(folder, recorded))
+    record = record.over(_read_side_file(SideFile(MODEL_CARD, _read_model_card, in_any_parent=False), folder))
+    if (folder / "tokenizer_config.json").exists():  # The tokenizer that has any added tokens was saved after all.
+        problems = tuple(problem for problem in record.problems if problem.code != "tokens_not_saved")
+        record = replace(record, problems=problems)
+    return record.over(TrainingRecord(problems=tuple(_folder_problems(folder))))
+
+
+def _folder_problems(folder: Path) -> list[Problem]:
+    """Returns a warning if an adapter's folder is TRL's frozen reference copy, and a note if it has a value head."""
+    problems = []
+    if folder.name == find.REFERENCE and find.weights_file(folder.parent):
+        message = f"{shown(folder)} is the frozen copy that TRL makes of an adapter before training it further."
+        problems.append(Problem("warning", "reference_copy", message, f"The trained one is {shown(folder.parent)}."))
+    if any(folder.glob("value_head.*")):
         message = "The value head beside this adapter is not used. If it is a reward model, its text means little."
-        record = record.over(TrainingRecord(problems=(Problem("note", "value_head", message),)))
-    return record
+        problems.append(Problem("note", "value_head", message))
+    return problems
 
 
-def _places(own: Path, from_any_parent: bool) -> list[Path]:
-    return list(dict.fromkeys([own, find.run_of(own), *[own.parent] * from_any_parent]))
+def _read_side_file(side_file: SideFile, folder: Path) -> TrainingRecord:
+    """Returns what the nearest file of this name says of the adapter in `folder`, or an empty record if there is none.
 
-
-def _side_files(own: Path) -> Iterator[tuple[Path, Reader]]:
-    for name, reader, from_any_parent in _SIDE_FILES:
-        files = [place / name for place in _places(own, from_any_parent) if os.path.isfile(place / name)]
-        # A checkpoint has peft's stock README, so the run's is read too.
-        yield from ((file, reader) for file in (files if name == _CARD else files[:1]))
-
-
-def _read_side_file(file: Path, reader: Reader, own: Path) -> TrainingRecord:
-    config = Config({}, file, file.name, run=find.run_of(own))
+    A file of settings that cannot be read gives a warning, while such a model card is passed over.
+    """
+    run = find.run_of(folder)
+    places = [folder, run, folder.parent] if side_file.in_any_parent else [folder, run]
+    files = [place / side_file.name for place in dict.fromkeys(places) if os.path.isfile(place / side_file.name)]
+    record = TrainingRecord()
+    if side_file.name == MODEL_CARD:
+        for file in files:  # A checkpoint has peft's stock README, so the run's is read too.
+            with suppress(LlmctlError):
+                record = record.over(read_with(side_file.read, Config({}, file, file.name, run=run)))
+        return record
+    if not files:
+        return record
+    file = files[0]
     try:
-        return read_with(reader, config if file.name == _CARD else replace(config, values=read_values(file)))
+        return read_with(side_file.read, Config(read_values(file), file, file.name, run=run))
     except LlmctlError:
-        if file.name == _CARD:
-            return TrainingRecord()
         message = f"{file} cannot be read, so the settings of training in it are not used."
         return TrainingRecord(problems=(Problem("warning", "bad_side_file", message, "Give --template and --quant."),))
 
 
-def _model_config(config: Config) -> TrainingRecord:
+def _read_model_config(config: Config) -> TrainingRecord:
+    """Returns a record with the precision in a copy of the base's config.json, if bitsandbytes quantised that base."""
     precision = bitsandbytes_precision(config.get("quantization_config"))
     return TrainingRecord(precision=config.fact(precision) if precision else None)
 
 
-def _config_in_card(config: Config) -> TrainingRecord:
-    values = axolotl.in_readme(read_text(config.file), config)
-    return axolotl.read(replace(config, values=values)) if values else TrainingRecord()
-
-
-def _card(config: Config) -> TrainingRecord:
-    text = read_text(config.file)
-    base = re.search(r"\A---\n(?:(?!---).*\n)*?base_model:\s*(?:- )?['\"]?([^'\"\n]+)", text)
-    tagged = (name for tag, name in _CARD_TAGS.items() if re.search(rf"^- {tag}$", text, re.M))
-    trainer = next(tagged, trl.NAME if re.search(r"\bTRL\b", text) else None)
+def _read_model_card(card: Config) -> TrainingRecord:
+    """Returns a record with the base that a run's README.md names, and the trainer that its tags or its text name."""
+    text = read_text(card.file)
+    base = _BASE_IN_CARD.search(text)
+    trainer_names = [
+        trainer.name for trainer in TRAINERS if trainer.card_tag and re.search(rf"^- {trainer.card_tag}$", text, re.M)
+    ]
+    if re.search(r"\bTRL\b", text):
+        trainer_names.append(trl.NAME)
     return TrainingRecord(
-        trainer=config.fact(trainer) if trainer else None, base=config.fact(base[1].strip()) if base else None
+        trainer=card.fact(trainer_names[0]) if trainer_names else None,
+        base=card.fact(base[1].strip()) if base else None,
     )
 
 
-def _by_marks(own: Path, recorded: Values) -> TrainingRecord:
+def _read_marks(folder: Path, recorded: Values) -> TrainingRecord:
+    """Returns what the marks of a trainer show: its own settings in adapter_config.json, and files that only it leaves.
+
+    `folder` is the adapter's, and `recorded` is its adapter_config.json.
+    """
+    adapter_config = Config(recorded, folder / find.CONFIG, find.CONFIG)
     if "lora_parameters" in recorded and not unsloth.is_from_a_mac(recorded):
-        config = Config(recorded, own / find.CONFIG, find.CONFIG, run=own)
-        return read_with(mlx.read, config)
-    run = find.run_of(own)
-    # Axolotl writes these before training, and its config only after.
-    if all(os.path.exists(run / name) for name in (find.CONFIG, "config.json")) and not find.weights_file(run):
+        return read_with(mlx.read, replace(adapter_config, run=folder))
+    run = find.run_of(folder)
+    # Axolotl writes these two files into the run before training, and its own config only after.
+    has_both_configs = os.path.exists(run / find.CONFIG) and os.path.exists(run / "config.json")
+    if has_both_configs and not find.weights_file(run):
         return TrainingRecord(trainer=Fact(axolotl.NAME, "guessed", "config.json"))
-    marks = [name for name in _MARKER_FILES if any(os.path.exists(place / name) for place in (own, run))]
-    by_files = TrainingRecord(trainer=Fact(_MARKER_FILES[marks[0]], "recorded", marks[0]) if marks else None)
-    return by_files.over(unsloth.read_marks(Config(recorded, own / find.CONFIG, find.CONFIG)))
+    record = unsloth.read_marks(adapter_config)
+    for trainer in TRAINERS:
+        marker = trainer.marker_file
+        if marker and (os.path.exists(folder / marker) or os.path.exists(run / marker)):
+            return replace(record, trainer=Fact(trainer.name, "recorded", marker))
+    return record
 
 
-# Earlier files are the better witnesses. The last field says whether any parent folder's counts, or only a run's.
-_SIDE_FILES: list[tuple[str, Reader, bool]] = [
-    ("config.json", _model_config, False),
-    ("args.json", swift.read, True),
-    ("training_args.yaml", llamafactory.read, True),
-    ("llamaboard_config.yaml", llamafactory.read, True),
-    ("original_repo_id.json", torchtune.read_repo, True),
-    ("torchtune_config.yaml", torchtune.read, True),
-    (_CARD, _config_in_card, False),
-]
-SIDE_FILE_NAMES = tuple(name for name, *_ in _SIDE_FILES)
+# Where these files disagree, the earlier wins.
+_SIDE_FILES = (
+    SideFile("config.json", _read_model_config, in_any_parent=False),
+    *(side_file for trainer in TRAINERS for side_file in trainer.side_files),
+)
+SIDE_FILE_NAMES = tuple(side_file.name for side_file in _SIDE_FILES)

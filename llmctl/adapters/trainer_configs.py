@@ -1,8 +1,7 @@
-"""The config that a trainer was given: one that the user names, or those that lie near a run."""
+"""Finds and reads the config file that a trainer was started with: one that the user names, or one near a run."""
 
 import os
 import re
-from collections import deque
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,16 +13,20 @@ from llmctl.adapters.trainers.common import Config, is_on, read_values
 from llmctl.core import limits
 from llmctl.core.errors import LlmctlError
 from llmctl.core.training import TrainingRecord
-from llmctl.files.folders import as_path, children, read_text, shown
+from llmctl.files.folders import FolderWalk, as_path, children, read_text, shown
 
 _YAML = (".yaml", ".yml")
-_SETTING = re.compile(r'"(output_dir|model_name_or_path|finetuning_type|tuner_type|stage|facts)"\s*:')
-_ROWS = re.compile(r"\s*(\[|{.*}\s*\n\s*{)")  # An array, or JSON lines.
+_CONFIG_KEY = re.compile(r'"(output_dir|model_name_or_path|finetuning_type|tuner_type|stage|facts)"\s*:')
+_START_OF_ROWS = re.compile(r"\s*(\[|{.*}\s*\n\s*{)")  # An array, or JSON lines.
 _USUAL_FOLDERS = ("configs", "config", "conf", "examples", "recipes", "scripts")
 
 
 def given_config(file: Path) -> Config | None:
-    """None for a file that may hold rows instead."""
+    """Returns the config in a file given with --trained-with, or None if the file may hold training rows instead.
+
+    A config is a trainer's YAML or JSON, or an llmctl.json. Raises LlmctlError for YAML that is no known trainer's, and
+    for a config that cannot be parsed.
+    """
     config = Config({}, Path(os.path.abspath(file)), shown(file), "given")
     if file.suffix.lower() in _YAML:
         config = replace(config, values=read_values(file))
@@ -35,76 +38,98 @@ def given_config(file: Path) -> Config | None:
         try:
             config = replace(config, values=read_values(file))
         except LlmctlError:
-            if _SETTING.search(text := read_text(file)) and not _ROWS.match(text):  # A config that is broken.
+            text = read_text(file)
+            is_broken_config = _CONFIG_KEY.search(text) and not _START_OF_ROWS.match(text)
+            if is_broken_config:
                 raise
-    return config if _is_saved(config) or trainers.reader_of(config.values) else None
+    is_config = _is_llmctl_record(config) or trainers.reader_of(config.values)
+    return config if is_config else None
 
 
 def read_config(config: Config, adapter: Path | None = None) -> TrainingRecord:
-    if _is_saved(config):
+    """Returns what a trainer's config, or an llmctl.json, says of training.
+
+    If the config trained `adapter`, its paths are also looked for from the adapter's run, in case the project moved.
+    """
+    if _is_llmctl_record(config):
         return saved.from_json(config.values, config.file)
     reader = trainers.reader_of(config.values)
     assert reader  # Only a recognised file becomes a Config here.
-    run = find.run_of(adapter) if adapter and writes_to(config, adapter) else None
-    return trainers.read_with(reader, replace(config, run=run and find.without_version(run)))
+    output_folder = None
+    if adapter and writes_to(config, adapter):
+        output_folder = find.without_version(find.run_of(adapter))
+    return trainers.read_with(reader, replace(config, run=output_folder))
 
 
-def _is_saved(config: Config) -> bool:
+def _is_llmctl_record(config: Config) -> bool:
+    """Returns whether a config is an llmctl.json, going by its keys, and not a trainer's own file."""
     return {"version", "facts"} <= config.values.keys()
 
 
 def writes_to(config: Config, adapter: Path) -> bool:
-    """Whether the config's output folder is this adapter's run."""
-    written = config.text("output_dir")
-    if not written:
+    """Returns whether the output_dir in a trainer's config is the folder of this adapter's run."""
+    output_dir = config.text("output_dir")
+    if not output_dir:
         return False
     run = find.run_of(adapter)
-    places = [os.path.realpath(place) for place in config.places(written)]
-    if any(os.path.realpath(folder) in places for folder in (run, find.without_version(run))):
+    possible_outputs = [os.path.realpath(place) for place in config.places(output_dir)]
+    if any(os.path.realpath(folder) in possible_outputs for folder in (run, find.without_version(run))):
         return True
     # A run that was moved with its config inside keeps at least its name.
-    return config.file.parent == run and as_path(written).name == run.name
+    return config.file.parent == run and as_path(output_dir).name == run.name
 
 
 def configs_of(adapter: Path) -> list[Config]:
-    """The configs nearby that trained into this adapter's run."""
-    name = find.without_version(Path(os.path.realpath(find.run_of(adapter)))).name
-    names = {name, find.without_version(find.run_of(adapter)).name}
-    return [config for config in configs_near(adapter, names) if _trains(config) and writes_to(config, adapter)]
+    """Returns the trainers' configs near an adapter that are for training, and whose output folder is its run."""
+    run = find.run_of(adapter)
+    # A config may name the run by a link to it, or by its real folder.
+    run_names = {find.without_version(folder).name for folder in (run, Path(os.path.realpath(run)))}
+    nearby = configs_near(adapter, run_names)
+    return [config for config in nearby if _is_for_training(config) and writes_to(config, adapter)]
 
 
 def configs_near(adapter: Path, naming: set[str] | None = None) -> Iterator[Config]:
-    """Those in the run, the working folder and their usual config folders. `naming` spares parsing most of them."""
+    """Yields the trainers' configs in an adapter's run, in the working folder, and in their usual config folders.
+
+    With `naming`, a file is parsed only if its text may hold one of those names. Unreadable files are passed over.
+    """
     files = files_near((find.run_of(adapter), Path.cwd()), (*_YAML, ".json"), _USUAL_FOLDERS)
     for file in islice(files, limits.CONFIG_FILES):
         with suppress(LlmctlError, OSError):
             if file.stat().st_size > limits.FOUND_CONFIG_BYTES:
                 continue
-            if b"output_dir" not in file.read_bytes().replace(b"\0", b""):  # In any encoding, and far quicker.
+            # Without its zero bytes, even UTF-16 can be searched as ASCII, which is far quicker than decoding.
+            if b"output_dir" not in file.read_bytes().replace(b"\0", b""):
                 continue
             text = read_text(file)
-            is_named = naming is None or "\\u" in text or any(name in text for name in naming)
-            if is_named and trainers.reader_of(values := read_values(file)):
+            has_escapes = "\\u" in text  # These may spell any name.
+            if naming is not None and not has_escapes and not any(name in text for name in naming):
+                continue
+            values = read_values(file)
+            if trainers.reader_of(values):
                 yield Config(values, file, shown(file))
 
 
 def files_near(roots: Iterable[Path], suffixes: Container[str], usual_folders: Container[str]) -> Iterator[Path]:
     """Yields the files with these suffixes in the roots, and then a few levels down in the roots' usual folders."""
-    queue = deque((root, 0) for root in roots)
-    seen: set[str] = set()
-    while queue and len(seen) < limits.CONFIG_FOLDERS:
-        folder, level = queue.popleft()
-        if (real := os.path.realpath(folder)) in seen:
-            continue
-        seen.add(real)
+    walk = FolderWalk(roots, limits.CONFIG_FOLDERS)
+    for folder, level in walk:
         for child in children(folder):
             if child.suffix.lower() in suffixes:
-                yield from [child] if os.path.isfile(child) else []
-            elif (0 < level < limits.CONFIG_DEPTH or (not level and child.name in usual_folders)) and child.is_dir():
-                queue.append((child, level + 1))
+                if os.path.isfile(child):
+                    yield child
+                continue
+            is_searched = child.name in usual_folders if level == 0 else level < limits.CONFIG_DEPTH
+            if is_searched and child.is_dir():
+                walk.add(child, level + 1)
 
 
-def _trains(config: Config) -> bool:
-    """LLaMA-Factory's configs for evaluation often write into the run that they test."""
-    tests = any(is_on(value) for name, value in config.values.items() if re.fullmatch("do_(eval|predict)", str(name)))
-    return is_on(config.get("do_train")) or not (tests and config.get("adapter_name_or_path"))
+def _is_for_training(config: Config) -> bool:
+    """Returns whether a config trains, and does not just evaluate an existing adapter.
+
+    LLaMA-Factory's configs for evaluation often write into the run that they test, so output_dir cannot tell.
+    """
+    if is_on(config.get("do_train")):
+        return True
+    evaluates = is_on(config.get("do_eval")) or is_on(config.get("do_predict"))
+    return not (evaluates and config.get("adapter_name_or_path"))

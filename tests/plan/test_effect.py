@@ -32,7 +32,7 @@ def changes_the_model(base, adapter):
 
 def warning(folder):
     [problem] = plan_for(folder).problems
-    assert problem.severity == "warning"
+    assert problem.severity == "warning" and problem.code in ("untrained", "no_effect")
     return problem.message
 
 
@@ -41,7 +41,7 @@ def test_an_adapter_saved_before_training_is_told_from_a_trained_one(tiny_base, 
     model = AutoModelForCausalLM.from_pretrained(str(tiny_base), dtype=torch.float32)
     peft.get_peft_model(model, METHODS[method]()).save_pretrained("fresh")
     assert not changes_the_model(tiny_base, "fresh")
-    assert warning("fresh").startswith("fresh cannot change the model: ")
+    assert warning("fresh").startswith("fresh ")
     assert codes(plan_for(make_adapter(Path("trained"), tiny_base, METHODS[method]()))) == []
 
 
@@ -98,4 +98,4 @@ def test_an_untrained_lora_beside_trained_tensors(tiny_base, kind):
 def test_layers_that_text_never_runs(tiny_adapter, part):
     folder = copy_adapter(tiny_adapter, Path("lora"), renamed(lambda key: key.replace("layers", f"{part}.layers")))
     [problem] = check_effect(read_adapter("lora", folder).adapter, lambda name: None)
-    assert f"{part}, which text never runs" in problem.message
+    assert problem.code == "no_effect" and part in problem.message

@@ -1,6 +1,7 @@
 """Each broken folder gets one named cause, before the base is touched."""
 
 import json
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -169,17 +170,17 @@ def test_settings_of_other_peft_versions(tiny_adapter):
 @pytest.mark.parametrize(
     "changes, cause",
     [
-        ({"hidden_size": 32}, "the base's is"),
-        ({"num_hidden_layers": 1}, "2 layers, and the base has 1"),
-        ({"num_hidden_layers": 3}, "2 layers, and the base has 3"),
-        ({"num_key_value_heads": 4}, "k_proj is 32 x 64, and the base's is 64 x 64"),
+        ({"hidden_size": 32}, r"\b64\b.*\b32\b"),
+        ({"num_hidden_layers": 1}, "2 layers.* 1"),
+        ({"num_hidden_layers": 3}, "2 layers.* 3"),
+        ({"num_key_value_heads": 4}, "k_proj.* 32 x 64.* 64 x 64"),
         ({"model_type": "phi3"}, "Unsloth"),
     ],
 )
 def test_the_wrong_base(tiny_base, tiny_adapter, changes, cause):
     folder = copy_adapter(tiny_adapter, Path("lora"), target_modules=LINEARS)
     error = only_error(plan_for(folder, model=copy_base(tiny_base, Path("base"), **changes)))
-    assert error.code == "wrong_base" and cause in error.message
+    assert error.code == "wrong_base" and re.search(cause, error.message)
 
 
 def test_another_base_of_the_same_shape_is_a_warning(tiny_base, tiny_adapter):

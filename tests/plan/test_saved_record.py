@@ -3,14 +3,21 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
+from dataclasses import fields
+from itertools import islice
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from llmctl.adapters import saved
+from llmctl.adapters import saved, saved_schema, trainers
+from llmctl.adapters.trainers.common import Config
+from llmctl.core.errors import LlmctlError
 from llmctl.core.precision import Precision
+from llmctl.core.training import TrainingRecord
 from llmctl.prompts import sample
 from support.changes import with_any_value
 from support.cli import invoke
@@ -125,19 +132,20 @@ def test_it_never_switches_on_remote_code(run, tiny_base):
 
 
 @pytest.mark.parametrize(
-    "text, words",
+    "text, code, words",
     [
-        ('{"version": 2, "facts": []}', "Install a newer llmctl"),
-        ('{"version": 1, "facts": {', "not valid JSON"),
-        ("", "empty"),
-        ('{"system": "S"}', '"version": 1'),
-        ('{"version": 1, "facts": {"system": {"value": 5}}}', '"system" in run'),
-        ('{"version": 1, "facts": {"precision": {"value": {"quant": "nf3"}}}}', '"precision" in run'),
+        ('{"version": 2, "facts": []}', "newer_record", "version 2"),
+        ('{"version": 1, "facts": {', "bad_config", "JSON"),
+        ("", "empty_file", "empty"),
+        ('{"system": "S"}', "bad_record", '"version": 1'),
+        ('{"version": 1, "facts": {"system": {"value": 5}}}', "bad_record", '"system" in run'),
+        ('{"version": 1, "facts": {"precision": {"value": {"quant": "nf3"}}}}', "bad_record", '"precision" in run'),
     ],
 )
-def test_a_newer_or_broken_file_is_an_error_and_is_left_alone(run, text, words):
+def test_a_newer_or_broken_file_is_an_error_and_is_left_alone(run, text, code, words):
     (run / "llmctl.json").write_text(text, encoding="utf-8")
-    assert words in str(only_error(plan_for(run))) and "llmctl.json" in only_error(plan_for(run)).message
+    error = only_error(plan_for(run))
+    assert error.code == code and words in error.message and "llmctl.json" in error.message
     done = invoke("inspect-adapter", run, "--save")
     assert done.returncode == 1 and "Nothing was saved" in done.stderr
     assert (run / "llmctl.json").read_text(encoding="utf-8") == text
@@ -160,3 +168,101 @@ def test_a_failed_save_leaves_the_old_file(run, monkeypatch):
 def test_any_value_anywhere_is_used_or_refused(run, data):
     write_json(run / "llmctl.json", with_any_value(json.loads(VERSION_1.read_bytes()), data))
     assert all(problem.message for problem in plan_for(run).problems)
+
+
+def test_the_schema_covers_every_fact():
+    assert saved_schema.VALUE_TYPES.keys() == {field.name for field in fields(TrainingRecord)} - {"problems"}
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("hub", "\ud800"),
+        ("precision", {"quant": "nf4", "dtype": "fp32"}),
+        ("precision", {"double_quant": True}),
+        ("template", {"stop_tokens": "</s>"}),
+        ("thinking", 1),
+        ("rope", {"parameters": {}, "length": True}),
+        ("resize", {"size": [1, 2, 3]}),
+        ("resize", {"max_pixels": 10**30}),
+        ("resize", {"options": {"trust_remote_code": True}}),
+        ("rows", [{"name": "rows", "split": {"part": "test", "test_size": float("nan")}}]),
+        ("rows", [{"name": "rows", "split": {"part": "test", "test_size": 10**400}}]),
+        ("sampling", {"temperature": -1}),
+        ("sampling", {"heat": 1}),
+        ("loss", {"max_length": 0}),
+    ],
+)
+def test_a_fact_of_the_wrong_shape_is_refused_by_name(name, value):
+    with pytest.raises(LlmctlError, match=f'"{name}"') as refusal:
+        saved.from_json({"version": 1, "facts": {name: {"value": value}}}, Path("llmctl.json"))
+    assert refusal.value.code == "bad_record"
+
+
+ROPE = {"type": "yarn", "factor": 2}
+TRAINERS_CONFIGS = [
+    {
+        "stage": "sft",
+        "dataset": "rows",
+        "rope_scaling": "yarn",
+        "cutoff_len": 9,
+        "image_min_pixels": 4,
+        "image_max_pixels": 9,
+    },
+    {"tuner_type": "lora", "dataset": ["rows"], "columns": {"q": "query"}, "rope_scaling": ROPE, "max_model_len": 9},
+    {"tuner_type": "lora", "template": "qwen", "max_pixels": 9, "model_kwargs": {"MIN_PIXELS": 4}},
+    {"base_model": "base", "image_size": [2, 3], "image_resize_algorithm": "lanczos", "eot_tokens": ["</s>"]},
+    {"base_model": "base", "model_config": {"rope_scaling": ROPE, "max_position_embeddings": 9}},
+    {"base_model": "base", "datasets": [{"path": "rows", "type": {"field_input": "q", "format": "{input}"}}]},
+    {
+        "base_model": "base",
+        "datasets": [{"path": "rows", "type": "chat_template", "field_messages": "talk", "roles": {"user": ["me"]}}],
+    },
+    {"use_peft": True, "datasets": [{"path": "json", "data_files": ["rows"]}], "chat_template_kwargs": {"a": 1}},
+    {"model": {"_component_": "qlora_llama"}, "dataset": {"new_system_prompt": "S"}},
+]
+ODD_VALUES = [None, True, -1, 0, 1.5, 10**6, 10**30, "", "text", [], [1, 2, 3], ["text"], {}, {"key": 1}]
+
+
+def with_each_value_replaced(values, odd):
+    """Yields copies of nested settings, each with `odd` in the place of another value."""
+    yield odd
+    if isinstance(values, dict | list):
+        for key in values if isinstance(values, dict) else range(len(values)):
+            for changed in with_each_value_replaced(values[key], odd):
+                copy = values.copy()
+                copy[key] = changed
+                yield copy
+
+
+@pytest.mark.parametrize("values", TRAINERS_CONFIGS)
+def test_what_a_trainers_config_gives_can_be_saved_and_read_back(values):
+    """The readers check their settings without the schema, to keep it out of a warm start. The two must agree."""
+    reader = trainers.reader_of(values)
+    file = Path("train.yaml").absolute()
+    assert saved.is_storable(trainers.read_with(reader, Config(values, file, file.name)))
+    for odd in ODD_VALUES:
+        for changed in islice(with_each_value_replaced(values, odd), 1, None):
+            try:
+                record = trainers.read_with(reader, Config(changed, file, file.name))
+            except LlmctlError as error:
+                assert error.code == "bad_config"
+            else:
+                assert saved.is_storable(record), changed
+
+
+def test_only_a_saved_record_imports_the_schema(run):
+    def imports_schema():
+        script = (
+            "import sys; from llmctl.cli.main import main\n"
+            "sys.argv = ['llmctl', 'inspect-adapter', 'run', '--json']\n"
+            "try: main()\n"
+            "finally: print('msgspec' in sys.modules)"
+        )
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, encoding="utf-8", check=True)
+        return done.stdout.split()[-1] == "True"
+
+    write_yaml(Path("train.yaml"), {"stage": "sft", "template": "vicuna", "dataset": "rows", "output_dir": "run"})
+    assert not imports_schema()
+    save(run)
+    assert imports_schema()

@@ -1,32 +1,33 @@
-"""Unsloth: the marks that it leaves in adapter_config.json, and where its adapters and images differ from peft's."""
+"""Reads the marks that Unsloth leaves in adapter_config.json, and knows how its experts and images differ."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from llmctl.adapters import experts
-from llmctl.adapters.trainers.common import Config, Values, quantised_by
+from llmctl.adapters.trainers.common import Config, Trainer, Values, quantised_by
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.precision import Precision
 from llmctl.core.training import Resize, TrainingRecord
 from llmctl.files.tensors import Tensor
 
 NAME = "Unsloth"
+TRAINER = Trainer(name=NAME, card_tag="unsloth")  # Unsloth is run from a script, and has no config file.
+
 _METHOD = "unsloth_training_method"  # Unsloth Studio adds this to the config.
 _LAYOUT = "lora_B_layout"
 _LAYOUT_BY_WEIGHT = "unsloth_fused_expert_lora"
 MARKS = (_METHOD, _LAYOUT, _LAYOUT_BY_WEIGHT)  # Settings of its own, which peft does not know.
-_ON_A_MAC = ("unsloth_mlx_lora_module_paths", "requires_unsloth_mlx_runtime_quantization")
+_MAC_MARKS = ("unsloth_mlx_lora_module_paths", "requires_unsloth_mlx_runtime_quantization")
 
 _GROUPED = "grouped_by_expert"  # Each expert's columns of B lie together.
 _PEFTS_LAYOUT = "rank_major"
-# The families whose experts it ran with its own code, and so in its own layout, before it began to record layouts.
+# The families whose experts Unsloth ran with its own code, and so in its own layout, before it recorded layouts.
 _ONCE_GROUPED = {
     *("qwen3_moe", "qwen3_next", "qwen3_vl_moe", "qwen3_5_moe", "gemma4", "gpt_oss", "mixtral", "lfm2_moe"),
     *("glm4_moe", "glm4_moe_lite", "deepseek_v3", "ernie4_5_moe", "ernie4_5_vl_moe"),
 }
 
-_USUAL_SIDE = 512  # Of an image, where the tower's config names no size.
+_USUAL_SIDE = 512  # The side that an image is shrunk to, where the tower's config names no size.
 # Their processors give every image the same number of tokens, so the collator leaves the sizing to them.
 _SIZED_BY_PROCESSOR = ("gemma3", "gemma3n", "gemma4", "gemma4_unified", "paligemma")
 
@@ -34,39 +35,50 @@ _SIZED_BY_PROCESSOR = ("gemma3", "gemma3n", "gemma4", "gemma4_unified", "paligem
 def read_marks(config: Config) -> TrainingRecord:
     """Returns what adapter_config.json says of the training, or nothing if it has no mark of Unsloth's."""
     if is_from_a_mac(config.values):
-        return _read_macs_marks(config)
+        return _read_mac_marks(config)
     method = config.get(_METHOD)
-    if not (any(map(config.get, MARKS)) or config.get("revision") == "unsloth" or _is_marked(config.values)):
+    has_mark = any(map(config.get, MARKS)) or config.get("revision") == "unsloth"
+    if not has_mark and not _has_auto_mapping_mark(config.values):
         return TrainingRecord()
+    if method not in ("qlora", "lora"):
+        return TrainingRecord(trainer=config.fact(NAME))
     precision = Precision(quant="nf4" if method == "qlora" else "none")
-    return TrainingRecord(
-        trainer=config.fact(NAME), precision=config.fact(precision) if method in ("qlora", "lora") else None
-    )
+    return TrainingRecord(trainer=config.fact(NAME), precision=config.fact(precision))
 
 
 def is_from_a_mac(recorded: Values) -> bool:
-    """Whether Unsloth's MLX trainer wrote this config. Its tensors are then as mlx-lm's."""
-    return "lora_parameters" in recorded and any(name in recorded for name in _ON_A_MAC)
+    """Returns whether Unsloth's MLX trainer wrote this adapter_config.json. The tensors are then in mlx-lm's form."""
+    return "lora_parameters" in recorded and any(name in recorded for name in _MAC_MARKS)
 
 
-def _read_macs_marks(config: Config) -> TrainingRecord:
-    record = TrainingRecord(trainer=config.fact(NAME), revision=config.said("base_model_revision"))
+def _read_mac_marks(config: Config) -> TrainingRecord:
+    """Returns what the adapter_config.json of Unsloth's MLX trainer says: the base's revision and its precision.
+
+    If MLX had quantised the base, the record has a warning in place of the precision.
+    """
+    record = TrainingRecord(trainer=config.fact(NAME), revision=config.text_fact("base_model_revision"))
     is_quantised = bool(config.get("base_resolved_quantization_map"))
     return record.over(quantised_by("MLX" if is_quantised else None, Precision(), config))
 
 
-def _is_marked(recorded: Values) -> bool:
-    return bool(_mapping(recorded.get("auto_mapping")).get("unsloth_fixed"))
+def _has_auto_mapping_mark(recorded: Values) -> bool:
+    """Returns whether an adapter_config.json has the "unsloth_fixed" mark that Unsloth puts under auto_mapping."""
+    return bool(_dict_or_empty(recorded.get("auto_mapping")).get("unsloth_fixed"))
 
 
-def _mapping(value: Any) -> Values:
+def _dict_or_empty(value: Any) -> Values:
+    """Returns a config's value if it is a dict, and an empty dict for a missing or malformed one."""
     return value if isinstance(value, dict) else {}
 
 
 def in_pefts_layout(
     recorded: Values, config: Values, tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], list[Problem]]:
-    """Returns the tensors with the LoRAs on stacked experts as peft reads them. `recorded` holds Unsloth's marks."""
+    """Returns the tensors with each LoRA on stacked experts reordered from Unsloth's layout to peft's.
+
+    `recorded` is adapter_config.json as it was saved, with Unsloth's marks. There is a note if the layout had to be
+    inferred. Raises LlmctlError for a layout that llmctl does not know.
+    """
     result = dict(tensors)
     is_inferred = False
     for stack in experts.stacks_of(config, tensors):
@@ -87,17 +99,24 @@ def in_pefts_layout(
 
 
 def _recorded_layout(recorded: Values, weight: str) -> Any:
-    """The marks are also kept in auto_mapping, since peft drops settings that it does not know when it saves again."""
-    for marks in (recorded, _mapping(recorded.get("auto_mapping"))):
-        weights = _mapping(_mapping(marks.get(_LAYOUT_BY_WEIGHT)).get("parameters"))
-        if layout := _mapping(weights.get(weight)).get(_LAYOUT) or marks.get(_LAYOUT):
+    """Returns the layout that Unsloth recorded for one weight of the experts, or for all of them, or else None.
+
+    The marks are also kept in auto_mapping, since peft drops settings that it does not know when it saves again.
+    """
+    for marks in (recorded, _dict_or_empty(recorded.get("auto_mapping"))):
+        marks_by_weight = _dict_or_empty(_dict_or_empty(marks.get(_LAYOUT_BY_WEIGHT)).get("parameters"))
+        weight_layout = _dict_or_empty(marks_by_weight.get(weight)).get(_LAYOUT)
+        if layout := weight_layout or marks.get(_LAYOUT):
             return layout
     return None
 
 
 def _was_grouped(recorded: Values) -> bool:
-    """Whether an adapter that records no layout has Unsloth's older one."""
-    if not _is_marked(recorded):
+    """Returns whether an adapter that records no layout has Unsloth's older one, with each expert's columns together.
+
+    It has if Unsloth saved it, and the model is of a family whose experts Unsloth ran itself, or of no recorded family.
+    """
+    if not _has_auto_mapping_mark(recorded):
         return False
     # The module of the model's class: transformers.models.mixtral.modeling_mixtral, or Unsloth's compiled copy.
     module = str(recorded["auto_mapping"].get("parent_library") or "").rpartition(".")[2]
@@ -106,12 +125,12 @@ def _was_grouped(recorded: Values) -> bool:
 
 
 def default_resize(base_config: Values, *, is_mac: bool) -> Resize:
-    """Returns what its collator does to an image for this base, where the script leaves `resize` alone."""
-    kind = base_config.get("model_type")
-    if kind in _SIZED_BY_PROCESSOR and not (is_mac and kind == "gemma3"):
+    """Returns what Unsloth's collator does to an image for this base, where the script leaves `resize` alone."""
+    model_type = base_config.get("model_type")
+    if model_type in _SIZED_BY_PROCESSOR and not (is_mac and model_type == "gemma3"):
         return Resize()
-    size = _mapping(base_config.get("vision_config")).get("image_size")
-    shrinking = Resize(max_side=_USUAL_SIDE, side="longer" if is_mac else "width", filter="lanczos")
-    if isinstance(size, list) and len(size) == 2 and not is_mac:
-        return Resize(size=tuple(size), filter="lanczos")
-    return replace(shrinking, max_side=size) if isinstance(size, int) and size > 0 else shrinking
+    tower_size = _dict_or_empty(base_config.get("vision_config")).get("image_size")
+    if isinstance(tower_size, list) and len(tower_size) == 2 and not is_mac:
+        return Resize(size=tuple(tower_size), filter="lanczos")
+    max_side = tower_size if isinstance(tower_size, int) and tower_size > 0 else _USUAL_SIDE
+    return Resize(max_side=max_side, side="longer" if is_mac else "width", filter="lanczos")
