@@ -1,1 +1,1 @@
-"""The Engine seam, and the scheduler that turns requests into events."""
+"""The Engine interface, and the scheduler that turns requests into events."""

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class ActiveRequest:
+    """A request in progress. It makes the Work for each step, and turns each Outcome into events."""
+
     def __init__(
         self,
         request: Chat,
@@ -28,121 +30,147 @@ class ActiveRequest:
         prediction: list[int],
         images: "tuple[PlacedImage, ...]" = (),
     ) -> None:
-        """`sampling` has its defaults filled in, and a max_tokens that fits the context."""
+        """`sampling` must have its defaults filled in, and a max_tokens that fits the context."""
         prompt = stream.prompt
         self.stream = stream
         self.seq = Sequence([*prompt.ids, *prompt.reference_ids], adapter, images=images)
         self.seq.cache_salt = request.cache_salt
-        self.seq.block = CACHE_BLOCK if request.from_client else 1
+        self.seq.cache_block = CACHE_BLOCK if request.from_client else 1
         self.shares_drafts = request.shares_drafts and request.cache_salt is None
         self.prediction = prediction
         self._prompt_warning = prompter.warning(request)
-        self._drafted = self._accepted = 0
-        self._top = request.logprobs
+        self._drafted = 0
+        self._accepted = 0
+        self._top_logprobs = request.logprobs
         self._sampling = sampling
         self._prompter = prompter
         self._reader = prompter.reader(request, prompt, sampling)
-        self.seq.first_turn = next((n for n, token in enumerate(prompt.ids, 1) if token in self._reader.stop_ids), 0)
+        turn_ends = (length for length, token in enumerate(prompt.ids, 1) if token in self._reader.stop_ids)
+        self.seq.first_turn_end = next(turn_ends, 0)
         self._constraint = prompter.constraint(request, prompt) if sampling.max_tokens else None
         self._random = sampler.random_for(sampling)
         self._scores: list[TokenScore] = []
         if request.score_prompt:
-            self.seq.unscored = 1
+            self.seq.first_unscored = 1  # Nothing precedes the first token, so it has no score.
             self._scores.append(TokenScore(prompt.ids[0], prompter.piece(prompt.ids[0]), None))
         elif request.reference is not None:
-            self.seq.unscored = len(prompt.ids)
-        self._queued = time.perf_counter()
-        self._started: float | None = None
-        self._first_token: float | None = None
+            self.seq.first_unscored = len(prompt.ids)
+        self._queued_at = time.perf_counter()
+        self._started_at: float | None = None
+        self._first_token_at: float | None = None
 
     @property
     def is_decoding(self) -> bool:
-        return self.seq.pending == 1 and self._written > 0
+        """Whether the prompt has been computed, so that each step now runs just the newest token."""
+        return self.seq.pending == 1 and self._answer_length > 0
 
     @property
     def tokens_left(self) -> int:
-        return (self._sampling.max_tokens or 0) - self._written
+        return (self._sampling.max_tokens or 0) - self._answer_length
 
     def forced_tokens(self) -> list[int]:
+        """Returns the next tokens in which the request's grammar leaves no choice."""
         return self._constraint.forced() if self._constraint else []
 
     def work(self, count: int, draft: list[int]) -> Work:
-        """The request's share of a step that runs `count` of its tokens, and checks a draft of the next ones."""
-        self._started = self._started or time.perf_counter()
-        seq, end = self.seq, self.seq.computed + count
-        work = Work(seq.id, seq.tokens[seq.computed : end] + draft, seq.adapter, drafted=len(draft), top=self._top)
-        work.snapshots, work.is_long, work.undoable = seq.snapshots, seq.is_long, bool(draft)
-        work.images = seq.images
-        if seq.unscored is not None and seq.unscored <= end:
-            work.targets = seq.tokens[seq.unscored : end + 1]
-            work.first_scored = seq.unscored - 1 - seq.computed
+        """Returns the request's share of a step: `count` pending tokens, and a `draft` of the next ones to check."""
+        self._started_at = self._started_at or time.perf_counter()
+        seq = self.seq
+        end = seq.computed + count
+        work = Work(
+            seq.id,
+            seq.tokens[seq.computed : end] + draft,
+            seq.adapter,
+            drafted=len(draft),
+            top=self._top_logprobs,
+            snapshots=seq.snapshots,
+            undoable=bool(draft),
+            is_long=seq.is_long,
+            images=seq.images,
+        )
+        if seq.first_unscored is not None and seq.first_unscored <= end:
+            work.targets = seq.tokens[seq.first_unscored : end + 1]
+            work.first_scored = seq.first_unscored - 1 - seq.computed
         if end == len(seq.tokens) and self._sampling.max_tokens:
-            work.draw = self._draw()
+            work.draw = self._next_draw()
         return work
 
     def record(self, work: Work, outcome: Outcome) -> FinishReason | None:
-        """Pass on what a step gave. Returns the reason if the request is now over."""
-        self._record(len(work.tokens) - work.drafted, outcome)
+        """Streams a step's outcome, with the guesses that were right. Returns the reason if the request is over."""
+        draft_start = len(work.tokens) - work.drafted
+        self._record_outcome(draft_start, outcome)
         self._drafted += work.drafted
         # Each token is drawn as it would be with no draft. A right guess only means that the next logits are at hand.
-        for guess, logits in zip(work.tokens[len(work.tokens) - work.drafted :], outcome.after_drafted, strict=True):
-            if self._ending() or self.seq.tokens[-1] != guess:
+        for guess, logits in zip(work.tokens[draft_start:], outcome.after_drafted, strict=True):
+            if self._finish_reason() or self.seq.tokens[-1] != guess:
                 break
             self._accepted += 1
-            self._record(1, sampler.draw_from(logits, self._draw(), self._top))
-        return self._ending()
+            self._record_outcome(1, sampler.draw_from(logits, self._next_draw(), self._top_logprobs))
+        return self._finish_reason()
 
     def finish(self, reason: FinishReason) -> None:
+        """Ends the stream with the text that was held back, and then a Finish."""
         events = self._reader.close()
         if reason == "stop" and self._reader.called_tools:
             reason = "tool_calls"
         cached = self.seq.whole_blocks(self.seq.reused or 0)
-        usage = Usage(self.seq.prompt_length, self._written, cached, self._reader.reasoning_tokens)
-        now = time.perf_counter()
-        started, first_token = self._started or now, self._first_token or now
-        timing = Timing(started - self._queued, first_token - started, now - first_token, self._drafted, self._accepted)
+        usage = Usage(self.seq.prompt_length, self._answer_length, cached, self._reader.reasoning_tokens)
         answer_warning = None if reason == "cancelled" else self._reader.warning(cut_off=reason == "length")
         warning = " ".join(filter(None, (self._prompt_warning, answer_warning))) or None
-        self.stream.put(*events, Finish(reason, usage, self._reader.stop_string, timing, warning))
+        self.stream.put(*events, Finish(reason, usage, self._reader.stop_string, self._timing(), warning))
+
+    def _timing(self) -> Timing:
+        now = time.perf_counter()
+        started_at = self._started_at or now
+        first_token_at = self._first_token_at or now
+        queue = started_at - self._queued_at
+        prefill = first_token_at - started_at
+        decode = now - first_token_at
+        return Timing(queue, prefill, decode, self._drafted, self._accepted)
 
     @property
-    def _written(self) -> int:
+    def _answer_length(self) -> int:
         return len(self.seq.tokens) - self.seq.prompt_length
 
-    def _draw(self) -> Draw:
+    def _next_draw(self) -> Draw:
         allowed = self._constraint.allowed() if self._constraint else None
         return Draw(self._sampling, self._random, self.seq.tokens, self.seq.prompt_length, allowed)
 
-    def _ending(self) -> FinishReason | None:
+    def _finish_reason(self) -> FinishReason | None:
         if self._reader.finished:
             return "stop"
-        return "length" if self.tokens_left <= 0 and (self._written or not self.seq.pending) else None
+        # A request that may write nothing still has to compute its prompt, for the scores.
+        if self.tokens_left <= 0 and (self._answer_length or not self.seq.pending):
+            return "length"
+        return None
 
-    def _record(self, computed: int, outcome: Outcome) -> None:
+    def _record_outcome(self, computed: int, outcome: Outcome) -> None:
         if outcome.error:
             raise GenerationError(outcome.error)
         self.seq.computed += computed
-        if self.seq.unscored is not None:
-            self._record_scores(self.seq.unscored, outcome.target_scores)
+        if self.seq.first_unscored is not None:
+            self._record_scores(self.seq.first_unscored, outcome.target_scores)
         if outcome.token is not None:
             self._record_token(outcome.token, outcome.score)
 
     def _record_scores(self, first: int, scores: list[Score]) -> None:
-        self._scores += map(self._named, scores)
-        self.seq.unscored = first + len(scores)
-        if self.seq.unscored == self.seq.prompt_length:
-            self.seq.unscored = None
+        """Keeps the scores of the prompt's tokens from position `first` on, and streams all after the last."""
+        self._scores += map(self._with_text, scores)
+        self.seq.first_unscored = first + len(scores)
+        if self.seq.first_unscored == self.seq.prompt_length:
+            self.seq.first_unscored = None
             self.stream.put(PromptScores(tuple(self._scores)))
 
     def _record_token(self, token: int, score: Score | None) -> None:
-        self._first_token = self._first_token or time.perf_counter()
+        self._first_token_at = self._first_token_at or time.perf_counter()
         self.seq.tokens.append(token)
-        events: list[Event] = [self._named(score)] if score else []
+        events: list[Event] = [self._with_text(score)] if score else []
         self.stream.put(*events, *self._reader.push(token))
         if self._constraint and not self._reader.finished:
             self._constraint.accept(token)
 
-    def _named(self, score: Score) -> TokenScore:
+    def _with_text(self, score: Score) -> TokenScore:
+        """Returns a runner's score as an event, in which each token has its text."""
         piece = self._prompter.piece
         top = tuple(TokenScore(token, piece(token), logprob) for token, logprob in score.top)
         return TokenScore(score.token, piece(score.token), score.logprob, top)

@@ -1,4 +1,4 @@
-"""The Engine seam: what every command and route talks to, whether the model is here or on another machine."""
+"""The Engine interface, which every command and route talks to, whether the model is here or on another machine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -23,23 +23,23 @@ class AdapterInfo:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What sets one model of an engine, an adapter or the bare base, apart from the others."""
+    """The facts that differ between an engine's models, which are its adapters and the bare base."""
 
     defaults: Sampling  # What a request gets for the settings it leaves unset.
     fingerprint: str = ""  # Changes with anything that changes its answers: weights, precision, template, defaults.
-    fingerprint_v1: str = ""  # What 0.1.0 called an engine in which this model answered the same, if there was one.
-    tools_as_v1: bool = True  # False limits that to requests without tools.
-    system: str | None = None  # What a request gets if it brings none; None is the template's own.
+    fingerprint_v1: str = ""  # The version 1 fingerprint of an engine in which this model answers the same, if any.
+    tools_as_v1: bool = True  # If False, `fingerprint_v1` holds only for requests without tools.
+    system: str | None = None  # The system prompt of a request that brings none; None is the template's own.
     images: str = ""  # A digest of how images are prepared for it; empty if it reads none.
     setup: Setup | None = None  # None for a model on a server that is not llmctl's.
-    fingerprint_v2: str = ""  # What the last release of 0.1.0 called this model.
-    facts: dict[str, Any] | None = None  # Of its training, as llmctl.json has them, for a batch to keep.
+    fingerprint_v2: str = ""  # This model's version 2 fingerprint, which stored batches may hold.
+    facts: dict[str, Any] | None = None  # Its training facts, as llmctl.json has them, for a batch to keep.
     remarks: tuple[str, ...] = ()  # The notes and warnings of the first load that are about this model.
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
-    """What is loaded. A remote engine leaves out what it cannot learn."""
+    """A description of what an engine has loaded. A remote engine leaves out what it cannot learn."""
 
     default: str  # The model that answers when a request names none: the first adapter, else base_name.
     base_name: str  # The base's folder name or Hub id. Requests may use it, or BASE.
@@ -53,11 +53,11 @@ class EngineInfo:
     quant: str | None = None
     dtype: str | None = None
     models: dict[str, ModelInfo] = field(default_factory=dict)  # By adapter name, and BASE.
-    defaults: Sampling = field(default_factory=Sampling)  # Of the default model.
-    fingerprint: str = ""  # Of all the models.
+    defaults: Sampling = field(default_factory=Sampling)  # The default model's.
+    fingerprint: str = ""  # Covers all the models.
 
     def find(self, name: str | None) -> str | None:
-        """The model that a request's `model` means: an adapter's name or BASE, or None if there is no such model."""
+        """Returns the model that a request's `model` means: an adapter's name or BASE, or None if there is none."""
         name = self.default if name is None else name
         if any(adapter.name == name for adapter in self.adapters):
             return name
@@ -66,14 +66,14 @@ class EngineInfo:
         return name if name in (self.default, *self.models) else None  # A server may have more names for its default.
 
     def resolve(self, name: str | None) -> str:
-        """As `find`, but raises RequestError, with the names that there are."""
-        if found := self.find(name):
-            return found
+        """Returns the model that `name` means, or raises a RequestError that lists the loaded models."""
+        if model := self.find(name):
+            return model
         names = [*(adapter.name for adapter in self.adapters), *self.models, BASE]
         raise unknown_model(name or "", dict.fromkeys(names))
 
     def model(self, name: str | None) -> ModelInfo:
-        """A model's own facts, or the engine's where it cannot tell its models apart."""
+        """Returns a model's facts, or those of the whole engine if it cannot tell its models apart."""
         return self.models.get(self.find(name) or "") or ModelInfo(self.defaults, self.fingerprint, self.fingerprint)
 
 
@@ -94,18 +94,18 @@ class Engine(ABC):
 
     @property
     def info(self) -> EngineInfo:
-        """What is loaded at this moment."""
+        """Describes what is loaded at this moment."""
         return self._info
 
     @abstractmethod
     def submit(self, request: Request) -> Stream:
-        """Check, render and queue a request, without waiting for it to run.
+        """Checks, renders and queues a request, without waiting for it to run.
 
         Raises RequestError; its codes include "model_not_found" and "context_length_exceeded".
         """
 
     def submit_all(self, requests: Sequence[Request]) -> list[Stream]:
-        """Queue all of the requests, or refuse them all."""
+        """Queues all of the requests, or refuses them all."""
         with ExitStack() as on_error:
             streams = [on_error.enter_context(self.submit(request)) for request in requests]
             on_error.pop_all()
@@ -113,10 +113,10 @@ class Engine(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """End running requests with EngineGone, and free the memory."""
+        """Ends running requests with EngineGone, and frees the memory."""
 
     def render(self, request: Request) -> Prompt:
-        """The prompt that `submit` would run, however long it is."""
+        """Returns the prompt that `submit` would run, however long it is."""
         raise _unsupported("show a rendered prompt")
 
     def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:
@@ -126,11 +126,11 @@ class Engine(ABC):
         raise _unsupported("detokenize ids")
 
     def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
-        """`bos_token`, `eos_token`, `pad_token` and `chat_template`."""
+        """Returns the model's `bos_token`, `eos_token`, `pad_token` and `chat_template`."""
         raise _unsupported("describe its tokenizer")
 
     def load_adapter(self, name: str, path: str) -> list[str]:
-        """Add an adapter, or replace the one of that name. Running requests finish on the one they started with.
+        """Adds an adapter, or replaces the one of that name. Running requests finish on the one they started with.
 
         Returns the notes and warnings about it, which the engine's Reporter has heard too.
         """
@@ -140,7 +140,7 @@ class Engine(ABC):
         raise _unsupported("unload adapters")
 
     def stats(self) -> EngineStats:
-        """How busy it is. Never waits."""
+        """Returns how busy the engine is, without waiting for a step."""
         return EngineStats()
 
     def __enter__(self) -> Self:

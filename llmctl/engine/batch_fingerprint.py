@@ -15,12 +15,16 @@ def model_for(info: EngineInfo, required: str | None, hint: str | None) -> str |
     name = required or hint
     if name is None or info.find(name):
         return name
-    if by_path := next((each.name for each in info.adapters if Path(each.path) == Path(name)), None):
-        return by_path
-    return name if required or len(info.adapters) > 1 else None  # The engine refuses a name, and lists its own.
+    for adapter in info.adapters:
+        if Path(adapter.path) == Path(name):
+            return adapter.name
+    if required or len(info.adapters) > 1:
+        return name  # The engine will refuse it, and list the names that it has.
+    return None
 
 
 def models_used(info: EngineInfo, demands: Demands) -> dict[str, ModelInfo]:
+    """Returns the loaded models that a batch's rows ask for, by name."""
     names = {info.find(model_for(info, required, hint)) for required, hint in demands.names}
     return {name: info.model(name) for name in names if name}
 
@@ -29,12 +33,21 @@ def fingerprints(info: EngineInfo, demands: Demands) -> list[str]:
     """Returns today's fingerprint, and then those that earlier releases gave an engine that answers the same."""
     models = models_used(info, demands)
 
-    def of_all(field: str) -> str:
+    def combined(field: str) -> str:
         images = {name: model.images if demands.has_images else "" for name, model in models.items()}
         return digest({name: getattr(model, field) + images[name] for name, model in models.items()})
 
-    found = [of_all("fingerprint")]
+    accepted = [combined("fingerprint")]
     if all(model.fingerprint_v2 for model in models.values()):
-        found.append(of_all("fingerprint_v2"))
-    first = {model.fingerprint_v1 if model.tools_as_v1 or not demands.has_tools else "" for model in models.values()}
-    return found + [each for each in first if each and len(first) == 1]
+        accepted.append(combined("fingerprint_v2"))
+    if version_1 := _shared_v1_fingerprint(models, demands):
+        accepted.append(version_1)
+    return accepted
+
+
+def _shared_v1_fingerprint(models: dict[str, ModelInfo], demands: Demands) -> str | None:
+    """Returns the version 1 fingerprint, if all the models have the same. That version covered a whole engine."""
+    if demands.has_tools and not all(model.tools_as_v1 for model in models.values()):
+        return None
+    distinct = {model.fingerprint_v1 for model in models.values()}
+    return distinct.pop() if len(distinct) == 1 else None

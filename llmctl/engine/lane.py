@@ -1,4 +1,4 @@
-"""One runner with its scheduler and its requests. A turn is schedule, run, record."""
+"""One runner with its scheduler and its requests. Each step schedules tokens, runs them, and records the outcomes."""
 
 import logging
 import time
@@ -19,6 +19,8 @@ log.addHandler(logging.NullHandler())  # Python would otherwise print to stderr,
 
 
 class Lane:
+    """A runner and the requests that it is answering. Only the engine's thread may call its methods."""
+
     def __init__(self, runner: Runner, drafts: bool = False) -> None:
         self.runner = runner
         self.scheduler = Scheduler(runner)
@@ -38,13 +40,17 @@ class Lane:
         self._retired.discard(adapter.digest)
 
     def retire_adapter(self, key: str) -> None:
-        self._retired |= self._adapters & {key}
+        """Marks an adapter for removal once no request uses it. An unknown key is ignored."""
+        if key in self._adapters:
+            self._retired.add(key)
 
-    def teach(self, adapter: str | None, training: Corpus) -> None:
+    def set_training_corpus(self, adapter: str | None, corpus: Corpus) -> None:
+        """Gives the drafter a model's training answers, unless its adapter was removed while they were read."""
         if self._drafter and (adapter is None or adapter in self._adapters):
-            self._drafter.teach(adapter, training)
+            self._drafter.set_training_corpus(adapter, corpus)
 
-    def turn(self) -> None:
+    def advance(self) -> None:
+        """Ends cancelled requests, runs one step, and removes retired adapters. It never raises."""
         try:
             self._end_cancelled()
             self._step()
@@ -53,14 +59,15 @@ class Lane:
             self._fail(list(self._requests.values()), error)
 
     def close(self, why: str) -> None:
+        """Ends every request with an EngineGone that says `why`, and closes the runner."""
         for active in self._requests.values():
             active.stream.put(EngineGone(why))
         self._requests.clear()
-        with self._failing():
+        with self._failing_only():
             self.runner.close()
 
     def accept(self, active: ActiveRequest) -> None:
-        with self._failing(active):
+        with self._failing_only(active):
             self._requests[active.seq] = active
             self.scheduler.add(active.seq)
             if self._drafter:
@@ -68,7 +75,7 @@ class Lane:
 
     def _end_cancelled(self) -> None:
         for active in [active for active in self._requests.values() if active.stream.cancelled]:
-            with self._failing(active):
+            with self._failing_only(active):
                 self._drop(active, intact=True)
                 active.finish("cancelled")
 
@@ -79,33 +86,34 @@ class Lane:
         drafts = drafter.draft(list(counts), self.scheduler.room) if drafter else {}
         works: dict[ActiveRequest, Work] = {}
         for active, count in counts.items():
-            with self._failing(active):
+            with self._failing_only(active):
                 works[active] = active.work(count, drafts.get(active, []))
         if not works:
             return
-        with self._failing(*works):
+        with self._failing_only(*works):
             started = time.perf_counter()
-            outcomes = dict(zip(works, self._compute(list(works.values())), strict=True))
+            outcomes = dict(zip(works, self._run_works(list(works.values())), strict=True))
             for active, outcome in outcomes.items():
                 if not outcome.out_of_memory:
-                    with self._failing(active):
+                    with self._failing_only(active):
                         self._record(active, works[active], outcome)
-            starved = [active for active, outcome in outcomes.items() if outcome.out_of_memory]
-            if starved and not self.scheduler.relieve([active.seq for active in starved]):
-                self._fail(starved, MemoryError())
+            out_of_memory = [active for active, outcome in outcomes.items() if outcome.out_of_memory]
+            if out_of_memory and not self.scheduler.retry_with_less_memory([active.seq for active in out_of_memory]):
+                self._fail(out_of_memory, MemoryError())
             if drafter:
-                drafter.observe(len(works), sum(len(w.tokens) for w in works.values()), time.perf_counter() - started)
+                tokens = sum(len(work.tokens) for work in works.values())
+                drafter.record_step_time(len(works), tokens, time.perf_counter() - started)
 
-    def _compute(self, works: list[Work]) -> list[Outcome]:
+    def _run_works(self, works: list[Work]) -> list[Outcome]:
         try:
             return self.runner.step(works)
         except MemoryError:
             return [Outcome(out_of_memory=True) for _ in works]
 
     def _record(self, active: ActiveRequest, work: Work, outcome: Outcome) -> None:
-        held = active.seq.computed + len(work.tokens)
+        tokens_in_runner = active.seq.computed + len(work.tokens)
         reason = active.record(work, outcome)
-        if active.seq.computed < held:  # Some of a draft was wrong.
+        if active.seq.computed < tokens_in_runner:  # Some of a draft was wrong.
             self.runner.truncate(active.seq.id, active.seq.computed)
         if reason:
             self._drop(active, intact=True)
@@ -121,20 +129,25 @@ class Lane:
             self.runner.remove_adapter(key)
 
     def _drop(self, active: ActiveRequest, *, intact: bool) -> None:
+        """Forgets a request. If its KV cache is `intact`, the prefix cache may keep it."""
         if self._requests.pop(active.seq, None):
             if self._drafter:
                 self._drafter.finish(active)
             self.scheduler.remove(active.seq, intact=intact)
 
     @contextmanager
-    def _failing(self, *requests: ActiveRequest) -> Iterator[None]:
-        """An exception inside ends these requests and no others. A panic in a Rust library is no Exception."""
+    def _failing_only(self, *requests: ActiveRequest) -> Iterator[None]:
+        """Makes an exception in the block end these requests and no others.
+
+        It catches BaseException, because a panic in a Rust library is not an Exception.
+        """
         try:
             yield
         except BaseException as error:
             self._fail(list(requests), error)
 
     def _fail(self, requests: list[ActiveRequest], error: BaseException) -> None:
+        """Ends the requests with a GenerationError. An unexpected error is logged, and its text is not shown."""
         if isinstance(error, MemoryError):
             fix = "Shorten the prompt or the answer, free some memory, or use --quant nf4 if the base is unquantised."
             error = GenerationError("Out of memory, even for this request alone.", fix, code="out_of_memory")
@@ -144,8 +157,8 @@ class Lane:
         for active in requests:
             try:
                 self._drop(active, intact=False)
-            except BaseException as second:
-                _log_fault("Could not free a failed request", second)
+            except BaseException as second_error:
+                _log_fault("Could not free a failed request", second_error)
             # A new error for each: the first one's traceback would keep the step's tensors alive.
             active.stream.put(GenerationError(error.message, error.fix, code=error.code))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from llmctl.adapters.adapter import Adapter
@@ -14,7 +14,7 @@ from llmctl.core.digest import digest
 from llmctl.core.errors import EngineGone, GenerationError, LlmctlError, RequestError, too_long, unknown_model
 from llmctl.core.events import Prompt
 from llmctl.core.request import BASE, Request, Sampling
-from llmctl.engine import choices
+from llmctl.engine import choice_scoring
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
 from llmctl.engine.drafts.corpus import END, Corpus
@@ -28,6 +28,8 @@ from llmctl.prompts.prompter import Prompter
 from llmctl.prompts.spec import PromptSpec
 from llmctl.runners.base import Runner
 
+_CORPUS_FILL = 0.9  # Reading stops at this share of a corpus's limit, because passing the limit drops older answers.
+
 
 @dataclass(eq=False)
 class LoadedModel:
@@ -39,20 +41,27 @@ class LoadedModel:
     info: ModelInfo
     trained_answers: Iterable[str] = ()  # To draft from. They are read once, on another thread.
     prompter: Prompter | None = None  # Made on first use: the base's is seldom needed.
-    vocab_size: int = 0  # These two are the runner's word, once it has the model.
+    vocab_size: int = 0  # This and `context` come from the runner, once it has the model.
     context: int = 0
-    image_lane: Lane | None = None  # Once that lane has the adapter.
+    image_lane: Lane | None = None  # Set once the lane for images has the adapter.
 
     @property
     def key(self) -> str | None:
+        """The name by which runners know the adapter; None for the bare base."""
         return self.adapter.digest if self.adapter else None
 
-    def prompts_as(self, other: "LoadedModel") -> bool:
-        """Whether the two can share a Prompter. A spec's own equality leaves out some of its fields."""
+    @property
+    def rewrites_base(self) -> bool:
+        return self.adapter is not None and self.adapter.rewrites_base
+
+    def has_same_prompt_spec(self, other: "LoadedModel") -> bool:
+        """Returns whether both models can share a Prompter. A spec's own equality leaves out some fields."""
         return all(getattr(self.spec, field.name) == getattr(other.spec, field.name) for field in fields(PromptSpec))
 
 
 class LocalEngine(Engine):
+    """An Engine whose runner is in this process. Callers' threads render prompts; a Worker runs the steps."""
+
     def __init__(
         self,
         runner: Runner,
@@ -69,82 +78,98 @@ class LocalEngine(Engine):
         self._adapters: dict[str, LoadedModel] = {}
         self._make_prompter = make_prompter
         self._read_adapter = read_adapter
-        self._changing = threading.Lock()  # One load or unload at a time.
-        self._naming = threading.RLock()  # Keeps a request from being queued after its adapter's retirement.
+        self._loading_lock = threading.Lock()  # One load or unload at a time.
+        self._names_lock = threading.RLock()  # Keeps a request from being queued after its adapter's retirement.
         self._lane = Lane(runner, drafts)
         self._worker = Worker(self._lane)
         self._images = ImageLane(self._worker, self._lane, open_image_runner, info.device == "cpu")
-        self._measure(base)
+        self._read_model_sizes(base)
         self._publish({})
-        self._study(base)
+        self._index_training_answers(base)
 
     def submit(self, request: Request) -> Stream:
         return self.submit_all([request])[0]
 
     def submit_all(self, requests: Sequence[Request]) -> list[Stream]:
-        if not any(request.choices for request in requests):
-            return self._submit(requests)
-        groups = [list(alike) for _, alike in groupby(requests, lambda each: replace(each, sampling=Sampling()))]
-        parts = [choices.scorings(group[0]) if group[0].choices else group for group in groups]
+        if any(request.choices for request in requests):
+            return self._queue_with_choices(requests)
+        return self._queue(requests)
+
+    def _queue_with_choices(self, requests: Sequence[Request]) -> list[Stream]:
+        """Queues requests of which some have choices. Neighbours that differ only in sampling share their scorings."""
+        groups = [list(group) for _, group in groupby(requests, _without_sampling)]
+        to_run = [choice_scoring.scoring_requests(group[0]) if group[0].choices else group for group in groups]
         defaults = [self._find(group[0].model).info.defaults for group in groups]
-        queued = iter(self._submit([each for part in parts for each in part]))
+        queued = iter(self._queue(list(chain.from_iterable(to_run))))
         streams: list[Stream] = []
-        for group, part, usual in zip(groups, parts, defaults, strict=True):
-            own = list(islice(queued, len(part)))
+        for group, group_to_run, group_defaults in zip(groups, to_run, defaults, strict=True):
+            group_streams = list(islice(queued, len(group_to_run)))
             if group[0].choices:
-                own = choices.drawn_from(own, [(request, request.sampling_over(usual)) for request in group])
-            streams += own
+                with_sampling = [(request, request.sampling_over(group_defaults)) for request in group]
+                group_streams = choice_scoring.answer_streams(group_streams, with_sampling)
+            streams += group_streams
         return streams
 
-    def _submit(self, requests: Sequence[Request]) -> list[Stream]:
+    def _queue(self, requests: Sequence[Request]) -> list[Stream]:
+        """Prepares the requests and hands them to the worker. If a model was replaced meanwhile, it starts again."""
         while True:
             models = [self._find(request.model) for request in requests]
-            accepted = list(self._accept(requests, models))
-            pairs = zip(accepted, models, strict=True)
-            lanes = [self._image_lane(model) if active.seq.images else self._lane for active, model in pairs]
-            with self._naming:  # A model may have been replaced while its prompt was rendered.
+            prepared = list(self._prepare(requests, models))
+            lanes = [
+                self._image_lane(model) if active.seq.images else self._lane
+                for active, model in zip(prepared, models, strict=True)
+            ]
+            with self._names_lock:
                 if all(model is self._find(request.model) for request, model in zip(requests, models, strict=True)):
-                    self._worker.post(partial(_enqueue, accepted, lanes))
-                    return [active.stream for active in accepted]
+                    self._worker.post(partial(_enqueue, prepared, lanes))
+                    return [active.stream for active in prepared]
 
-    def _accept(self, requests: Sequence[Request], models: list[LoadedModel]) -> Iterator[ActiveRequest]:
-        """Neighbours that differ only in their sampling are parsed, rendered and tokenised once."""
-        siblings = object()
+    def _prepare(self, requests: Sequence[Request], models: list[LoadedModel]) -> Iterator[ActiveRequest]:
+        """Checks each request, and yields it ready to run on its model.
+
+        Neighbours that differ only in their sampling are parsed, rendered and tokenised once.
+        """
+        call_id = object()
         pairs = zip(requests, models, strict=True)
-        for (first, model), alike in groupby(pairs, lambda pair: (replace(pair[0], sampling=Sampling()), pair[1])):
-            chat, prompter = read_chat(first), self._prompter(model)
+        for (shared_request, model), group in groupby(pairs, lambda pair: (_without_sampling(pair[0]), pair[1])):
+            chat = read_chat(shared_request)
+            prompter = self._prompter(model)
             prompt = prompter.render(chat)
             _check_ids([*prompt.ids, *prompt.reference_ids], model, chat.prompt_field)
             prediction = prompter.encode(chat.prediction, False) if chat.prediction else []
             _check_ids(prediction, model, "prediction")
             images = prompter.images(chat, prompt)
-            for request, _ in alike:
-                sampling, stream = self._fit(request, prompt, model), Stream(model.name, prompt)
-                own = replace(chat, sampling=request.sampling)
-                active = ActiveRequest(own, sampling, stream, prompter, model.key, prediction, images)
-                active.seq.siblings = siblings
+            for request, _ in group:
+                sampling = self._complete_sampling(request, prompt, model)
+                stream = Stream(model.name, prompt)
+                sampled_chat = replace(chat, sampling=request.sampling)
+                active = ActiveRequest(sampled_chat, sampling, stream, prompter, model.key, prediction, images)
+                active.seq.call_id = call_id
                 yield active
 
     def _image_lane(self, model: LoadedModel) -> Lane:
+        """Returns the lane for the model's requests with images. On first use, it gives that lane the adapter."""
         if model.image_lane is None:
-            with self._changing:
+            with self._loading_lock:
                 lane = self._images.open()
-                if model.adapter and self._adapters.get(model.name) is model:  # Or it would never be retired.
+                # An adapter that has been unloaded meanwhile would never be retired from the lane.
+                if model.adapter and self._adapters.get(model.name) is model:
                     self._worker.call(partial(_add_for_images, lane, model.adapter))
                 model.image_lane = lane
         return model.image_lane
 
     def render(self, request: Request) -> Prompt:
-        request = replace(request, thinking=False) if request.choices else request
+        if request.choices:
+            request = replace(request, thinking=False)
         return self._prompter(self._find(request.model)).render(request)
 
     def tokenize(self, text: str, model: str | None = None, special_tokens: bool = True) -> list[int]:
         return self._prompter(self._find(model)).encode(text, special_tokens)
 
     def detokenize(self, ids: list[int], model: str | None = None) -> str:
-        found = self._find(model)
-        _check_ids(ids, found, "tokens")
-        return self._prompter(found).decode(ids)
+        loaded = self._find(model)
+        _check_ids(ids, loaded, "tokens")
+        return self._prompter(loaded).decode(ids)
 
     def tokenizer_info(self, model: str | None = None) -> dict[str, str | None]:
         return self._prompter(self._find(model)).info()
@@ -159,27 +184,28 @@ class LocalEngine(Engine):
 
     def _load_adapter(self, name: str, path: str) -> list[str]:
         model, remarks = self._read_adapter(name, path)
-        if (model.adapter and model.adapter.rewrites_base) or self._rewriter():
-            message = f"{self._rewriter() or name!r} rewrites the base's weights, so it is served alone."
+        rewriter = self._base_rewriter()
+        if rewriter or model.rewrites_base:
+            message = f"{rewriter or name!r} rewrites the base's weights, so it is served alone."
             raise RequestError(message, "Start llmctl again with just the adapter that you want.", param="path")
         self.attach(model)
         return remarks
 
     def attach(self, model: LoadedModel) -> None:
-        """Serve an adapter that has been read already."""
+        """Starts to serve an adapter that has been read already."""
         assert model.adapter
         self._prompter(model)  # A broken tokenizer or template fails the load, and not the first request.
-        with self._changing:
+        with self._loading_lock:
             self._worker.call(partial(self._lane.add_adapter, model.adapter))
-            self._measure(model)
+            self._read_model_sizes(model)
             self._publish(self._adapters | {model.name: model})
-        self._study(model)
+        self._index_training_answers(model)
 
     def unload_adapter(self, name: str) -> None:
-        with self._changing:
+        with self._loading_lock:
             if name not in self._adapters:
                 raise unknown_model(name, [*self._adapters, BASE])
-            if self._rewriter():
+            if self._base_rewriter():
                 raise RequestError(f"{name!r} rewrote the base's weights, so it cannot be unloaded.", param="name")
             self._publish({other: model for other, model in self._adapters.items() if other != name})
 
@@ -190,15 +216,15 @@ class LocalEngine(Engine):
         self._worker.close()
 
     def _publish(self, adapters: dict[str, LoadedModel]) -> None:
-        """Serve these adapters from now on, and retire the others."""
+        """Serves these adapters from now on, and retires the others."""
         default = next(iter(adapters.values()), self._base)
         models = {name: model.info for name, model in adapters.items()} | {BASE: self._base.info}
-        with self._naming:
+        with self._names_lock:
             dropped = {model.key for model in self._adapters.values()} - {model.key for model in adapters.values()}
             self._adapters = adapters
             self._info = replace(
                 self._info,
-                adapters=tuple(_describe(model.adapter) for model in adapters.values() if model.adapter),
+                adapters=tuple(_adapter_info(model.adapter) for model in adapters.values() if model.adapter),
                 models=models,
                 default=default.name,
                 defaults=default.info.defaults,
@@ -208,56 +234,77 @@ class LocalEngine(Engine):
                 self._worker.retire_adapter(key)
 
     def _find(self, name: str | None) -> LoadedModel:
+        """Returns the model that a request names. Raises RequestError if it is not loaded or cannot answer."""
         self._worker.check_open()
-        with self._naming:
+        with self._names_lock:
             model = self._adapters.get(self._info.resolve(name), self._base)
-        if model is self._base and (rewriter := self._rewriter()):
+        if model is self._base and (rewriter := self._base_rewriter()):
             message = f"{rewriter!r} rewrites the base's weights, so the bare base cannot answer beside it."
             raise RequestError(message, "Run the base by itself, with --model.", param="model", code="unsupported")
         return model
 
-    def _rewriter(self) -> str | None:
-        return next((m.name for m in self._adapters.values() if m.adapter and m.adapter.rewrites_base), None)
+    def _base_rewriter(self) -> str | None:
+        """Returns the name of the loaded adapter that rewrites the base's weights, if there is one."""
+        return next((model.name for model in self._adapters.values() if model.rewrites_base), None)
 
     def _prompter(self, model: LoadedModel) -> Prompter:
+        """Returns the model's Prompter. Models that are prompted alike share one, and so one tokenizer."""
         if model.prompter is None:
-            twins = (m.prompter for m in (self._base, *self._adapters.values()) if m.prompts_as(model))
-            model.prompter = next(filter(None, twins), None) or self._make_prompter(model.spec)
+            loaded = (self._base, *self._adapters.values())
+            shareable = (other.prompter for other in loaded if other.prompter and other.has_same_prompt_spec(model))
+            model.prompter = next(shareable, None) or self._make_prompter(model.spec)
         return model.prompter
 
-    def _measure(self, model: LoadedModel) -> None:
-        """Asked once, since only the engine's thread may call the runner."""
+    def _read_model_sizes(self, model: LoadedModel) -> None:
+        """Stores the model's vocabulary size and context, since only the engine's thread may ask the runner."""
         runner = self._lane.runner
         model.vocab_size = self._worker.call(lambda: runner.vocab_size(model.key))
         model.context = self._worker.call(lambda: runner.context - runner.virtual_tokens(model.key))
 
-    def _study(self, model: LoadedModel) -> None:
-        """No answer waits for this, since drafts change none."""
+    def _index_training_answers(self, model: LoadedModel) -> None:
+        """Starts a thread that gives the drafter the model's training answers.
 
-        def study() -> None:
-            corpus = Corpus(limits.DRAFT_TOKENS)
-            with suppress(LlmctlError):  # The plan has reported rows that cannot be read.
-                for answer in model.trained_answers:
-                    ids = self._prompter(model).encode(answer, False)
-                    corpus.extend([*(token for token in ids if token < model.vocab_size), END])
-                    if len(corpus) > limits.DRAFT_TOKENS * 0.9:
-                        break
+        No request waits for the thread, since drafts change only an answer's speed.
+        """
+
+        def index() -> None:
+            corpus = self._training_corpus(model)
             with suppress(EngineGone):
-                self._worker.post(partial(self._lane.teach, model.key, corpus))
+                self._worker.post(partial(self._lane.set_training_corpus, model.key, corpus))
 
         if model.trained_answers:
-            threading.Thread(target=study, name="llmctl-drafts", daemon=True).start()
+            threading.Thread(target=index, name="llmctl-drafts", daemon=True).start()
 
-    def _fit(self, request: Request, prompt: Prompt, model: LoadedModel) -> Sampling:
-        """The request's settings in full, with max_tokens clamped to the context. Refuses what cannot run."""
+    def _training_corpus(self, model: LoadedModel) -> Corpus:
+        """Tokenises as many of the model's training answers as a corpus holds."""
+        corpus = Corpus(limits.DRAFT_TOKENS)
+        with suppress(LlmctlError):  # The plan has reported rows that cannot be read.
+            for answer in model.trained_answers:
+                ids = self._prompter(model).encode(answer, False)
+                known_ids = [token for token in ids if token < model.vocab_size]
+                corpus.extend([*known_ids, END])
+                if len(corpus) > limits.DRAFT_TOKENS * _CORPUS_FILL:
+                    break
+        return corpus
+
+    def _complete_sampling(self, request: Request, prompt: Prompt, model: LoadedModel) -> Sampling:
+        """Returns the request's sampling, with the model's defaults and a max_tokens that fits the context.
+
+        Raises RequestError if the prompt leaves no room to answer, or logit_bias names an unknown token.
+        """
         sampling = request.sampling.over(model.info.defaults)
         wanted = 0 if request.reference is not None else sampling.max_tokens
         length = len(prompt.ids) + len(prompt.reference_ids)
         room = model.context - length
-        if room < (wanted != 0):
+        least_room = 0 if wanted == 0 else 1
+        if room < least_room:
             raise too_long(model.context, length, request.prompt_field)
         _check_ids(list(sampling.logit_bias or ()), model, "logit_bias")
         return replace(sampling, max_tokens=room if wanted is None else min(wanted, room))
+
+
+def _without_sampling(request: Request) -> Request:
+    return replace(request, sampling=Sampling())
 
 
 def _enqueue(requests: list[ActiveRequest], lanes: list[Lane]) -> None:
@@ -266,7 +313,7 @@ def _enqueue(requests: list[ActiveRequest], lanes: list[Lane]) -> None:
 
 
 def _add_for_images(lane: Lane, adapter: Adapter) -> None:
-    """Its tower's tensors may not fit, which fails the request and not the engine."""
+    """Adds an adapter to the lane for images. If its tower's tensors do not fit, only the request fails."""
     try:
         lane.add_adapter(adapter)
     except LlmctlError as error:
@@ -275,10 +322,11 @@ def _add_for_images(lane: Lane, adapter: Adapter) -> None:
 
 def _check_ids(ids: list[int], model: LoadedModel, param: str) -> None:
     size = model.vocab_size
-    if (bad := next((token for token in ids if not 0 <= token < size), None)) is not None:
-        message = f"Token id {bad} in {param} is outside the model's vocabulary of {size}."
-        raise RequestError(message, param=param, code="invalid_value", subcode="bad_token", values=[bad, size])
+    for token in ids:
+        if not 0 <= token < size:
+            message = f"Token id {token} in {param} is outside the model's vocabulary of {size}."
+            raise RequestError(message, param=param, code="invalid_value", subcode="bad_token", values=[token, size])
 
 
-def _describe(adapter: Adapter) -> AdapterInfo:
+def _adapter_info(adapter: Adapter) -> AdapterInfo:
     return AdapterInfo(adapter.name, str(adapter.path), adapter.config.get("peft_type"), adapter.config.get("r"))

@@ -8,19 +8,23 @@ from llmctl.runners.base import Runner
 
 MOST_SEQUENCES = 32
 SHARE_OF_CAPACITY = 0.25
-TURN_END = 16  # So many of a prompt's last tokens may be gone when its answer is history: an empty thought, say.
+# When an answer becomes history, the template may drop this many of its prompt's last tokens: an empty thought, say.
+TURN_END = 16
 
 
 class PrefixCache:
+    """The finished ("idle") sequences that the runner still holds, from which new sequences can start."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._idle: dict[Sequence, int] = {}  # With their sizes; the least recently used first.
+        self._idle: dict[Sequence, int] = {}  # Each one's footprint. The least recently used comes first.
 
     @property
     def tokens(self) -> int:
         return sum(self._idle.values())
 
     def keep(self, seq: Sequence) -> None:
+        """Keeps a finished sequence, or frees it if the runner could reuse none of it."""
         if not seq.computed or not self._runner.reusable(seq.id, seq.computed):
             self._runner.free(seq.id)
             return
@@ -29,55 +33,71 @@ class PrefixCache:
         self.shrink(max(size, int(self._runner.capacity * SHARE_OF_CAPACITY)))
 
     def restore(self, seq: Sequence, running: Iterable[Sequence]) -> None:
-        """Start a sequence from the longest prefix that an idle or a running one holds."""
-        shared = {other: self._shared(seq, other) for other in (*reversed(self._idle), *running)}
-        length, source = 0, seq
-        for other, common in shared.items():
-            if common > length and (reusable := self._runner.reusable(other.id, common)) > length:
-                length, source = reusable, other
+        """Starts a sequence from the longest prefix that an idle or a running sequence holds."""
+        shared_lengths = {other: self._usable_length(seq, other) for other in (*reversed(self._idle), *running)}
+        source = seq
+        length = 0
+        for other, shared in shared_lengths.items():
+            if shared <= length:
+                continue
+            reusable = self._runner.reusable(other.id, shared)
+            if reusable > length:
+                source = other
+                length = reusable
         seq.snapshots = ()
         if length:
-            self._take(source, seq, length, shared[source])
+            self._start_from(source, seq, length, shared_lengths[source])
         if self._runner.needs_snapshots:
-            # Where later prompts are likely to part from this one.
-            for wanted in sorted((seq.first_turn, max(shared.values(), default=0), seq.prompt_length - TURN_END)):
-                self.offer(seq, seq.whole_blocks(wanted))
+            # Later prompts are likely to part from this one at these lengths.
+            longest_shared = max(shared_lengths.values(), default=0)
+            for branch_point in sorted((seq.first_turn_end, longest_shared, seq.prompt_length - TURN_END)):
+                self.reserve_prefix(seq, seq.whole_blocks(branch_point))
 
-    def offer(self, seq: Sequence, length: int) -> int:
-        """Have a running sequence keep about `length` tokens for others to start from. Returns how many it will."""
+    def reserve_prefix(self, seq: Sequence, length: int) -> int:
+        """Asks a running sequence to keep its first `length` tokens reusable.
+
+        Returns how many it will keep, which is an earlier snapshot's length if a new snapshot is impossible or would
+        gain little.
+        """
         if not self._runner.needs_snapshots:
             return length
         nearest = max((kept for kept in seq.snapshots if kept <= length), default=0)
-        if length <= max(nearest + TURN_END, seq.computed) or len(seq.snapshots) >= limits.SNAPSHOTS:
+        gains_little = length <= nearest + TURN_END
+        is_too_late = length <= seq.computed
+        if gains_little or is_too_late or len(seq.snapshots) >= limits.SNAPSHOTS:
             return nearest
         seq.snapshots = tuple(sorted((*seq.snapshots, length)))
         return length
 
     def shrink(self, tokens: int) -> None:
+        """Drops the least recently used sequences until the rest hold at most `tokens`."""
         while self._idle and (self.tokens > tokens or len(self._idle) > MOST_SEQUENCES):
             self._drop(next(iter(self._idle)))
 
     def forget(self, adapter: str) -> None:
+        """Drops every sequence of an adapter."""
         for seq in [seq for seq in self._idle if seq.adapter == adapter]:
             self._drop(seq)
 
-    def _shared(self, seq: Sequence, other: Sequence) -> int:
+    def _usable_length(self, seq: Sequence, other: Sequence) -> int:
         """Returns how many of the tokens that `other` holds `seq` may start from."""
         common = min(seq.common_start(other), other.computed)
         allowed = seq.allowed_from(other, common)
-        if 0 < allowed < common == other.computed and self._is_indivisible(other):
-            return common  # It is one block, which only a guess at all of it can match.
+        matches_all_of_other = common == other.computed
+        if 0 < allowed < common and matches_all_of_other and self._is_indivisible(other):
+            return common  # `other` counts as one block, which only a guess at all of it can match.
         return allowed
 
     def _is_indivisible(self, seq: Sequence) -> bool:
-        """Whether the runner can reuse a finished sequence only as a whole."""
+        """Returns whether `seq` is a finished sequence that the runner can reuse only as a whole."""
         return seq in self._idle and not self._runner.reusable(seq.id, seq.computed - 1)
 
-    def _take(self, source: Sequence, seq: Sequence, length: int, shared: int) -> None:
-        changed = TURN_END if self._runner.needs_snapshots else 1
-        has_its_prompt = shared >= source.prompt_length - changed
-        has_all_its_blocks = shared >= seq.whole_blocks(source.computed)
-        if source in self._idle and (has_its_prompt or has_all_its_blocks):
+    def _start_from(self, source: Sequence, seq: Sequence, length: int, shared: int) -> None:
+        """Gives `seq` the first `length` tokens of `source`, with which it has `shared` tokens in common."""
+        may_differ = TURN_END if self._runner.needs_snapshots else 1  # Tokens at the end of the source's prompt.
+        shares_source_prompt = shared >= source.prompt_length - may_differ
+        shares_source_blocks = shared >= seq.whole_blocks(source.computed)
+        if source in self._idle and (shares_source_prompt or shares_source_blocks):
             # The same conversation goes on, so its cache is taken over and not copied.
             self._runner.truncate(source.id, length)
             del self._idle[source]
@@ -86,7 +106,7 @@ class PrefixCache:
             self._runner.fork(source.id, seq.id, length)
         seq.computed = length
         inherited = [kept for kept in source.snapshots if kept <= length]
-        seq.snapshots = tuple(sorted({*inherited[:1], *inherited[-1:]}))
+        seq.snapshots = tuple(sorted({*inherited[:1], *inherited[-1:]}))  # Just the first and the last.
 
     def _drop(self, seq: Sequence) -> None:
         del self._idle[seq]

@@ -17,19 +17,21 @@ _ids = itertools.count()
 
 @dataclass(eq=False)
 class Sequence:
+    """The tokens of one request, its prompt and then its answer so far, with their state in the runner."""
+
     tokens: list[int]
     adapter: str | None = None  # The runner's key, which names the adapter's content.
-    unscored: int | None = None  # The first token that still needs a score.
+    first_unscored: int | None = None  # The first token that still needs a score.
     computed: int = 0  # Tokens in the runner's KV cache.
     reused: int | None = None  # Of the prompt's tokens, those that came from the prefix cache; None until it starts.
-    last_step: int = 0
-    first_turn: int = 0  # Where the prompt's first turn ends, which is often a system prompt that others share.
-    snapshots: tuple[int, ...] = ()  # As in Work, in order.
-    is_long: bool = False
+    last_step: int = 0  # The number of the last step that it ran in.
+    first_turn_end: int = 0  # The prompt's first turn is often a system prompt that others share.
+    snapshots: tuple[int, ...] = ()  # The lengths that the runner must keep reusable, in rising order.
+    is_long: bool = False  # It has passed the runner's `long_after`.
     images: "tuple[PlacedImage, ...]" = ()
     cache_salt: str | None = None
-    block: int = 1  # It takes others' tokens in whole blocks of this size.
-    siblings: object = field(default_factory=object)  # The same for those of one client's call, which need no blocks.
+    cache_block: int = 1  # It reuses other sequences' tokens in whole blocks of this size.
+    call_id: object = field(default_factory=object)  # Sequences of one client's call share by the token, not the block.
     id: int = field(default_factory=lambda: next(_ids))
     prompt_length: int = field(init=False)
 
@@ -38,6 +40,7 @@ class Sequence:
 
     @property
     def pending(self) -> int:
+        """The number of tokens that the runner has yet to compute."""
         return len(self.tokens) - self.computed
 
     def shared_with(self, other: "Sequence") -> int:
@@ -46,14 +49,14 @@ class Sequence:
 
     def allowed_from(self, other: "Sequence", length: int) -> int:
         """Returns how many of `other`'s first `length` tokens this sequence may take."""
-        return length if other.siblings is self.siblings else self.whole_blocks(length)
+        return length if other.call_id is self.call_id else self.whole_blocks(length)
 
     def whole_blocks(self, length: int) -> int:
         """Rounds a length down to the end of a block that is not inside an image."""
-        length -= length % self.block
+        length -= length % self.cache_block
         for image in reversed(self.images):
             if length in image.span:
-                length = image.span.start - image.span.start % self.block
+                length = image.span.start - image.span.start % self.cache_block
         return length
 
     def common_start(self, other: "Sequence") -> int:
@@ -63,20 +66,29 @@ class Sequence:
         if (other.adapter, other.is_long) != (self.adapter, self.is_long):
             return 0
         # The token before one that is drawn or scored has to run, for its logits.
-        limit = min(len(other.tokens), (self.unscored or len(self.tokens)) - 1)
+        limit = min(len(other.tokens), (self.first_unscored or len(self.tokens)) - 1)
         differences = itertools.compress(range(limit), map(operator.ne, self.tokens, other.tokens))
         shared = next(differences, limit)
         return self._before_other_images(other, shared) if self.images or other.images else shared
 
     def _before_other_images(self, other: "Sequence", shared: int) -> int:
-        """Any two images of one size have the same tokens."""
+        """Cuts `shared` back to the start of the first image that differs or would be split.
+
+        Tokens alone cannot tell, because any two images of one size have the same tokens.
+        """
         for ours, theirs in itertools.zip_longest(self.images, other.images):
             spans = [image.span for image in (ours, theirs) if image]
-            if not (ours and theirs and (ours.key, ours.span) == (theirs.key, theirs.span)) or shared in spans[0]:
+            is_same = ours and theirs and (ours.key, ours.span) == (theirs.key, theirs.span)
+            if not is_same or shared in spans[0]:
                 return min(shared, *(span.start for span in spans))
         return shared
 
-    def chunk(self, count: int) -> int:
-        """About so many pending tokens. An image's may see each other, so they run together, and end the chunk."""
-        ahead = (image.span for image in self.images if self.computed <= image.span.start < self.computed + count)
-        return span.stop - self.computed if (span := next(ahead, None)) else count
+    def chunk_length(self, count: int) -> int:
+        """Returns how many pending tokens to run: `count`, or up to the end of the first image that starts in them.
+
+        An image's tokens may see each other, so they have to run together.
+        """
+        for image in self.images:
+            if self.computed <= image.span.start < self.computed + count:
+                return image.span.stop - self.computed
+        return count

@@ -27,17 +27,17 @@ class Stream:
         self._on_done: list[Callable[[Stream], None]] = []
 
     def cancel(self) -> None:
-        """Ask for an early end. The stream still closes with a Finish."""
+        """Asks for an early end. The stream still closes with a Finish."""
         if not self.done and not self.cancelled:
             self.cancelled = True
             self._on_cancel()
 
     def result(self) -> Generation:
-        """Wait for the whole answer."""
+        """Waits for the whole answer, and returns it."""
         return Generation.gather(self.model, self.prompt.text, self)
 
     def when_done(self, callback: Callable[["Stream"], None]) -> None:
-        """Call back once the last event is in: on the engine's thread, or at once if it already is."""
+        """Calls `callback` once the last event is in: on the engine's thread, or at once if it already is."""
         with self._changed:
             if not self.done:
                 self._on_done.append(callback)
@@ -45,12 +45,13 @@ class Stream:
         callback(self)
 
     def put(self, *items: Event | LlmctlError) -> None:
-        """For engines. A Finish or an error comes last; anything put after it is dropped."""
+        """Adds an engine's events. A Finish or an error comes last; anything put after it is dropped."""
         with self._changed:
             if self.done or not items:
                 return
             self._items.extend(items)
-            self.done = ended = isinstance(items[-1], Finish | LlmctlError)
+            ended = isinstance(items[-1], Finish | LlmctlError)
+            self.done = ended
             self._changed.notify_all()
         self._wake()
         while ended and self._on_done:
@@ -66,12 +67,13 @@ class Stream:
         while not self._is_drained():
             with self._changed:
                 self._changed.wait_for(lambda: self._items, POLL_SECONDS)
-            yield from self._ready()
+            yield from self._take_ready()
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         import asyncio  # Slow to import, and only the server needs it.
 
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        arrived = asyncio.Event()
 
         def wake() -> None:
             with suppress(RuntimeError):  # The loop has closed, so nobody is reading.
@@ -82,13 +84,14 @@ class Stream:
             arrived.clear()
             if not self._items:
                 await arrived.wait()
-            for event in self._ready():
+            for event in self._take_ready():
                 yield event
 
     def _is_drained(self) -> bool:
         return self.done and not self._items
 
-    def _ready(self) -> Iterator[Event]:
+    def _take_ready(self) -> Iterator[Event]:
+        """Yields the events that have arrived, and raises an error that has."""
         while self._items:
             item = self._items.popleft()
             if isinstance(item, LlmctlError):

@@ -16,7 +16,7 @@ _GONE = "The model was unloaded before the request could finish."
 
 
 class Worker:
-    """Runs lanes on a thread of its own, which it tells what to do through an inbox."""
+    """The thread that steps the lanes. Other threads send it functions to run, through an inbox."""
 
     def __init__(self, lane: Lane) -> None:
         self._lanes = [lane]
@@ -30,13 +30,13 @@ class Worker:
         self.call(lambda: self._lanes.append(lane))
 
     def post(self, message: Callable[[], None]) -> None:
-        """Have something done between two steps. It must not raise."""
+        """Queues a function for the engine's thread to run between two steps. The function must not raise."""
         with self._closing:
             self.check_open()
             self._inbox.put(message)
 
     def call(self, work: Callable[[], T]) -> T:
-        """Have something done between two steps, and wait for the result."""
+        """Runs a function on the engine's thread between two steps, and returns its result or raises its error."""
         done: Future[T] = Future()
 
         def run() -> None:
@@ -58,10 +58,15 @@ class Worker:
         self.post(retire)
 
     def stats(self) -> EngineStats:
-        running = {lane: list(lane.scheduler.running) for lane in list(self._lanes)}
-        use = max(sum(len(seq.tokens) for seq in own) / lane.runner.capacity for lane, own in running.items())
-        waiting = sum(len(lane.scheduler.waiting) for lane in running)
-        return EngineStats(sum(map(len, running.values())), waiting, min(1, use))
+        """Counts the lanes' requests, from any thread. The cache use is that of the fullest lane."""
+        running = waiting = 0
+        cache_use = 0.0
+        for lane in list(self._lanes):
+            sequences = list(lane.scheduler.running)  # A copy, since the engine's thread changes the list.
+            running += len(sequences)
+            waiting += len(lane.scheduler.waiting)
+            cache_use = max(cache_use, sum(len(seq.tokens) for seq in sequences) / lane.runner.capacity)
+        return EngineStats(running, waiting, min(1, cache_use))
 
     def close(self) -> None:
         with self._closing:
@@ -74,19 +79,23 @@ class Worker:
             raise EngineGone(_GONE)
 
     def _run(self) -> None:
-        """Busy lanes get equal time and not equal steps, or a slow one would set the other's pace."""
-        spent: dict[Lane, float] = {}
+        """Steps the lanes until the worker is closed.
+
+        Busy lanes get equal time and not equal steps, or a slow lane would set the other's pace.
+        """
+        seconds_used: dict[Lane, float] = {}
         while self._read_inbox():
-            least = min(spent.values(), default=0)
-            spent = {lane: spent.get(lane, least) for lane in self._lanes if lane.is_busy}
-            lane, started = min(spent, key=spent.__getitem__), time.perf_counter()
-            lane.turn()
-            spent[lane] += time.perf_counter() - started
+            least = min(seconds_used.values(), default=0)  # A lane that has just become busy starts from here.
+            seconds_used = {lane: seconds_used.get(lane, least) for lane in self._lanes if lane.is_busy}
+            lane = min(seconds_used, key=seconds_used.__getitem__)
+            started = time.perf_counter()
+            lane.advance()
+            seconds_used[lane] += time.perf_counter() - started
         for lane in self._lanes:
             lane.close(_GONE)
 
     def _read_inbox(self) -> bool:
-        """Carry out the messages, waiting for one if there is nothing else to do. False means close."""
+        """Runs the queued functions, and waits for more while no lane is busy. Returns False once closed."""
         while not self._inbox.empty() or not any(lane.is_busy for lane in self._lanes):
             message = self._inbox.get()
             if message is None:

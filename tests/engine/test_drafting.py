@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from llmctl.engine.drafts.corpus import END, LONGEST, Corpus
 from llmctl.engine.drafts.costs import StepCosts
-from llmctl.engine.drafts.drafter import _best
-from llmctl.engine.drafts.guesser import Guess, Guesser, Memory
+from llmctl.engine.drafts.drafter import _best_drafts
+from llmctl.engine.drafts.guesser import DraftHistory, Guess, Guesser
 
 texts = st.lists(st.lists(st.integers(0, 3), max_size=60), max_size=12)
 
@@ -33,7 +33,7 @@ def test_a_long_match_outvotes_several_short_ones():
 
 
 def test_guesses_fade_when_they_keep_failing():
-    memory, lengths = Memory(), []
+    memory, lengths = DraftHistory(), []
     for n in range(60):  # Each prompt invites a copy, and each answer goes another way.
         tokens = [*range(20), *range(5)]
         guesser = Guesser(memory, tokens, ())
@@ -50,10 +50,10 @@ def test_step_costs_are_learnt_through_noise_and_drift():
         for step in range(600):
             tokens, speed = int(random.integers(1, 9)), 1 + step / 300
             costs.observe(1, tokens, speed * (1 + slope * (tokens - 1)) * random.lognormal(0, 0.08))
-        assert np.allclose(costs.beside(1, 7), 1 + slope * np.arange(1, 8), rtol=0.12)
+        assert np.allclose(costs.relative_costs(1, 7), 1 + slope * np.arange(1, 8), rtol=0.12)
 
 
 def test_drafts_shorten_as_tokens_cost_more():
     guesses = {"a": [Guess(n, 0.8 ** (n + 1), []) for n in range(10)]}
-    lengths = [len(_best(guesses, 1, 1 + slope * np.arange(1, 11)).get("a", ())) for slope in (0.01, 0.3, 0.9)]
+    lengths = [len(_best_drafts(guesses, 1, 1 + slope * np.arange(1, 11)).get("a", ())) for slope in (0.01, 0.3, 0.9)]
     assert lengths == [10, 3, 0]

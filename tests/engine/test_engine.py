@@ -69,9 +69,9 @@ def test_usage_and_finish_reasons(engine):
 
 def test_max_tokens_is_clamped_and_a_prompt_past_the_context_refused(engine):
     assert engine.submit(ask([5] * 197, max_tokens=10**9)).result().finish.usage.completion_tokens == 3
-    with pytest.raises(RequestError, match="maximum context length is 200 tokens") as refusal:
+    with pytest.raises(RequestError) as refusal:
         engine.submit(ask([5] * 200))
-    assert refusal.value.code == "context_length_exceeded"
+    assert (refusal.value.code, list(refusal.value.values)) == ("context_length_exceeded", [200, 200])
 
 
 @pytest.mark.parametrize(
@@ -207,8 +207,9 @@ def test_many_samples_of_one_prompt_render_it_once(engine):
 
 
 def test_requests_submitted_together_are_refused_together(engine, runner):
-    with pytest.raises(RequestError, match="maximum context length"):
+    with pytest.raises(RequestError) as refusal:
         engine.submit_all([ask(), ask([3] * 999)])
+    assert refusal.value.code == "context_length_exceeded"
     engine.submit(ask([7], max_tokens=1)).result()
     assert [list(work.tokens) for step in runner.steps for work in step] == [[7]]
 

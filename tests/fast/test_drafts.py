@@ -29,9 +29,9 @@ CHAT = [{"role": "user", "content": "Say it again."}]
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
     """As on a machine where a longer step costs next to nothing, whatever this one's timing."""
-    monkeypatch.setattr(costs, "_FIRST_GUESS", 0.001)
+    monkeypatch.setattr(costs, "_PRIOR_TOKEN_COST", 0.001)
     monkeypatch.setattr(costs.StepCosts, "observe", lambda *_: None)
-    monkeypatch.setattr(drafter, "_LOOKS", 100)
+    monkeypatch.setattr(drafter, "_RETRIES_PER_STEP", 100)
 
 
 def engine(adapter, reporter=None, serving=False, **settings):

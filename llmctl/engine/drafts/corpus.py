@@ -6,26 +6,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-LONGEST = 12  # Of the n-grams.
-END = -1  # Between texts.
-_VOTERS = 48
-_VOTES = [2.5**length for length in range(LONGEST + 1)]  # A longer match outvotes a few shorter ones.
-_BACK = np.arange(LONGEST)
+LONGEST = 12  # The longest n-gram that is matched.
+END = -1  # Separates texts.
+_VOTERS = 48  # At most this many occurrences of an n-gram vote on the next token.
+_VOTES = [2.5**length for length in range(LONGEST + 1)]  # By length: a longer match outvotes a few shorter ones.
+_STEPS_BACK = np.arange(LONGEST)
 
 
 class Match(NamedTuple):
-    token: int  # What followed.
-    length: int  # Of the longest n-gram that it followed.
-    share: float  # Of the votes.
-    times: int  # How often it followed.
+    """The token that a corpus expects after a context, with the evidence for it."""
+
+    token: int
+    length: int  # The longest n-gram that the token followed.
+    share: float  # The token's share of the votes.
+    times: int  # How many of the voting occurrences it followed.
 
 
 class Corpus:
+    """A store of at most `limit` tokens, in which n-grams are looked up. Past the limit, the oldest tokens go."""
+
     def __init__(self, limit: int, tokens: Sequence[int] = ()) -> None:
-        """Past `limit` tokens, the oldest go."""
         self._limit = limit
         self._tokens = np.full(LONGEST + 1, END, np.int32)
-        self._end = LONGEST  # ENDs lie before and after, so that no look leaves the array.
+        self._end = LONGEST  # ENDs lie before and after, so that no lookup leaves the array.
         self.extend(tokens)
 
     def __len__(self) -> int:
@@ -39,31 +42,43 @@ class Corpus:
         self._end += len(tokens)
 
     def match(self, context: Sequence[int]) -> Match | None:
-        """What most often followed the end of `context`."""
-        tokens, wanted = self._tokens, context[: -LONGEST - 1 : -1]
-        places = np.flatnonzero(tokens[: self._end] == wanted[0])
+        """Returns the token that most often followed the end of `context`, or None if nothing ever did."""
+        tokens = self._tokens
+        suffix = context[: -LONGEST - 1 : -1]  # Backwards: the last token comes first.
+        places = np.flatnonzero(tokens[: self._end] == suffix[0])
         places = places[tokens[places + 1] != END]
-        for back in range(1, len(wanted)):
-            if len(places) <= _VOTERS or not len(longer := places[tokens[places - back] == wanted[back]]):
+        # While there are too many places to vote, keep those that match one more token.
+        for back in range(1, len(suffix)):
+            if len(places) <= _VOTERS:
+                break
+            longer = places[tokens[places - back] == suffix[back]]
+            if not len(longer):
                 break
             places = longer
-        if not len(places := places[: -_VOTERS - 1 : -1]):  # The newest come first, and so win ties.
+        places = places[: -_VOTERS - 1 : -1]  # The newest come first, and so win ties.
+        if not len(places):
             return None
-        lengths = (tokens[places[:, None] - _BACK[: len(wanted)]] == wanted).cumprod(1).sum(1).tolist()
+        agrees = tokens[places[:, None] - _STEPS_BACK[: len(suffix)]] == suffix  # [places, suffix]
+        lengths = agrees.cumprod(1).sum(1).tolist()  # Up to the first token that differs.
         return _vote(tokens[places + 1].tolist(), lengths)
 
     def _make_room(self, more: int) -> None:
-        count = len(self) if len(self) + more <= self._limit else (self._limit - more) * 3 // 4
+        """Moves the tokens to an array with room for `more`. At the limit, it drops extra so as to move seldom."""
+        count = len(self)
+        if count + more > self._limit:
+            count = (self._limit - more) * 3 // 4
         kept = self._tokens[self._end - count : self._end]
-        self._tokens = np.full(LONGEST + min(self._limit, 2 * (len(kept) + more)) + 1, END, np.int32)
+        capacity = min(self._limit, 2 * (count + more))
+        self._tokens = np.full(LONGEST + capacity + 1, END, np.int32)
         self._end = LONGEST + len(kept)
         self._tokens[LONGEST : self._end] = kept
 
 
 def _vote(tokens: list[int], lengths: list[int]) -> Match:
+    """Returns the best of `tokens`, each of which followed an n-gram of the length at its index in `lengths`."""
     votes: dict[int, float] = defaultdict(float)
     for token, length in zip(tokens, lengths, strict=True):
         votes[token] += _VOTES[length]
     best = max(votes, key=votes.__getitem__)
-    own = [length for token, length in zip(tokens, lengths, strict=True) if token == best]
-    return Match(best, max(own), votes[best] / sum(votes.values()), len(own))
+    best_lengths = [length for token, length in zip(tokens, lengths, strict=True) if token == best]
+    return Match(best, max(best_lengths), votes[best] / sum(votes.values()), len(best_lengths))

@@ -8,71 +8,87 @@ from llmctl.core import limits
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.drafts.corpus import Corpus
 from llmctl.engine.drafts.costs import StepCosts
-from llmctl.engine.drafts.guesser import Guess, Guesser, Memory
+from llmctl.engine.drafts.guesser import DraftHistory, Guess, Guesser
 from llmctl.runners.base import Runner
 
-_LEAST_CHANCE = 0.08
-_LEAST_GAIN = 1.02  # Chances and costs are estimates, so a smaller one may well be a loss.
-_LOOKS = 4  # In a step, for requests whose last guesses were not worth a draft.
+_LEAST_CHANCE = 0.08  # A guess that is less likely than this is never drafted.
+_LEAST_GAIN = 1.02  # Chances and costs are estimates, so a smaller expected speed-up may well be a loss.
+_RETRIES_PER_STEP = 4  # Of the requests whose last guesses were not worth a draft, about this many guess in a step.
 
 
 class Drafter:
+    """The source of a lane's drafts. It keeps a Guesser for each request, and a DraftHistory for each adapter."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._costs = StepCosts(runner.step_tokens)
-        self._memories: dict[str | None, Memory] = defaultdict(Memory)  # By adapter.
+        self._histories: dict[str | None, DraftHistory] = defaultdict(DraftHistory)  # By adapter.
         self._guessers: dict[ActiveRequest, Guesser] = {}
-        self._rests: dict[ActiveRequest, int] = {}
+        self._steps_to_skip: dict[ActiveRequest, int] = {}
 
     def start(self, active: ActiveRequest) -> None:
-        memory = self._memories[active.seq.adapter]
-        self._guessers[active] = Guesser(memory, active.seq.tokens, active.prediction, active.shares_drafts)
+        history = self._histories[active.seq.adapter]
+        self._guessers[active] = Guesser(history, active.seq.tokens, active.prediction, active.shares_drafts)
 
     def draft(self, step: list[ActiveRequest], room: int) -> dict[ActiveRequest, list[int]]:
-        """For a step of answers in progress. `room` is what the KV budget has left."""
-        most = min(room, self._runner.step_tokens - len(step), limits.DRAFT_LENGTH * len(step))
-        if most < 1:
+        """Returns drafts for those of a step's decoding requests that gain from one. `room` is the free KV budget."""
+        most_tokens = min(room, self._runner.step_tokens - len(step), limits.DRAFT_LENGTH * len(step))
+        if most_tokens < 1:
             return {}
-        costs = self._costs.beside(len(step), most)
+        costs = self._costs.relative_costs(len(step), most_tokens)
+        cost_per_token = (costs - 1) / np.arange(1, most_tokens + 1)
         # Below this chance, no token makes up for its share of the step.
-        least = max(_LEAST_CHANCE, len(step) * ((costs - 1) / np.arange(1, most + 1))[: limits.DRAFT_LENGTH].min())
-        guesses = {active: self._guess(active, least) for active in step if self._is_rested(active)}
-        drafts = _best(guesses, len(step), costs)
-        self._rests |= {active: len(step) // _LOOKS for active in guesses if active not in drafts}
+        least_chance = max(_LEAST_CHANCE, len(step) * cost_per_token[: limits.DRAFT_LENGTH].min())
+        guesses = {active: self._guess(active, least_chance) for active in step if self._count_down_skips(active)}
+        drafts = _best_drafts(guesses, len(step), costs)
+        for active in guesses:
+            if active not in drafts:
+                self._steps_to_skip[active] = len(step) // _RETRIES_PER_STEP
         return drafts
 
-    def observe(self, sequences: int, tokens: int, seconds: float) -> None:
-        """How long a step of answers took."""
+    def record_step_time(self, sequences: int, tokens: int, seconds: float) -> None:
+        """Learns from how long a step took in which every request was decoding."""
         self._costs.observe(sequences, tokens, seconds)
 
-    def teach(self, adapter: str | None, training: Corpus) -> None:
-        self._memories[adapter].training = training
+    def set_training_corpus(self, adapter: str | None, corpus: Corpus) -> None:
+        self._histories[adapter].training = corpus
 
     def finish(self, active: ActiveRequest) -> None:
-        self._rests.pop(active, None)
+        self._steps_to_skip.pop(active, None)
         if guesser := self._guessers.pop(active, None):
             guesser.finish()
 
     def forget(self, adapter: str) -> None:
-        self._memories.pop(adapter, None)
+        self._histories.pop(adapter, None)
 
-    def _is_rested(self, active: ActiveRequest) -> bool:
-        """In a crowd, looking for every request at every step would cost more than it found."""
-        self._rests[active] = self._rests.get(active, 0) - 1
-        return self._rests[active] < 0
+    def _count_down_skips(self, active: ActiveRequest) -> bool:
+        """Counts off one of the steps that a request skips, and returns whether it may guess in this one.
+
+        In a large batch, guessing for every request at every step would cost more than it gained.
+        """
+        self._steps_to_skip[active] = self._steps_to_skip.get(active, 0) - 1
+        return self._steps_to_skip[active] < 0
 
     def _guess(self, active: ActiveRequest, least_chance: float) -> list[Guess]:
         most = min(limits.DRAFT_LENGTH, active.tokens_left - 1)
-        if (switch := self._runner.long_after) and not active.seq.is_long:
+        switch = self._runner.long_after
+        if switch and not active.seq.is_long:  # Past LongRoPE's switch, the sequence starts again.
             most = min(most, switch - len(active.seq.tokens))
         return self._guessers[active].guess(most, least_chance, active.forced_tokens())
 
 
-def _best(guesses: dict[ActiveRequest, list[Guess]], tokens: int, costs: np.ndarray) -> dict[ActiveRequest, list[int]]:
-    """A request's guesses fall in chance, so the likeliest of all are a prefix of each."""
-    ranked = sorted(((guess, active) for active in guesses for guess in guesses[active]), key=lambda x: -x[0].chance)
-    expected = tokens + np.cumsum([guess.chance for guess, _ in ranked[: len(costs)]])
-    gains = np.append(_LEAST_GAIN, expected / tokens / costs[: len(expected)])
+def _best_drafts(
+    guesses: dict[ActiveRequest, list[Guess]], tokens: int, costs: np.ndarray
+) -> dict[ActiveRequest, list[int]]:
+    """Returns the drafts that give the most expected tokens for their cost, in a step of `tokens` before any draft.
+
+    A request's guesses fall in chance, so the likeliest guesses of all requests are a prefix of each request's.
+    """
+    ranked = [(guess, active) for active in guesses for guess in guesses[active]]
+    ranked.sort(key=lambda pair: -pair[0].chance)
+    expected_tokens = tokens + np.cumsum([guess.chance for guess, _ in ranked[: len(costs)]])
+    # gains[n] is the speed-up from drafting the n likeliest guesses. Drafting none is the mark to beat.
+    gains = np.append(_LEAST_GAIN, expected_tokens / tokens / costs[: len(expected_tokens)])
     drafts = defaultdict(list)
     for guess, active in ranked[: gains.argmax()]:
         drafts[active].append(guess.token)
