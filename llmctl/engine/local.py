@@ -72,7 +72,7 @@ class LocalEngine(Engine):
         drafts: bool = False,
         open_image_runner: Callable[[], Runner] | None = None,
     ) -> None:
-        """`info` describes the bare base. The engine owns the runner from here on."""
+        """Starts the engine's thread, which owns the runner from here on. `info` describes the bare base."""
         self._info = info
         self._base = base
         self._adapters: dict[str, LoadedModel] = {}

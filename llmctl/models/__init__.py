@@ -2,4 +2,4 @@
 
 
 class Unsupported(Exception):
-    """Why the fast runner cannot run something, as a clause."""
+    """The fast runner cannot run a model or an adapter. The message is a clause that says why."""

@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Architecture:
+    """A text model's blocks, in the order in which they run, with the names and shapes of their tensors."""
+
     embedding: Table
     layer_embedding: LayerEmbedding | None = None
     layers: tuple[Layer, ...]
@@ -47,7 +49,7 @@ class Architecture:
         return Projection(HEAD, {HEAD: self.vocab_size}, self.hidden_size)
 
     def find(self, kind: type[T]) -> list[T]:
-        """Every block of this kind, in order."""
+        """Returns every block of this kind, in order."""
         return [block for block in self._blocks if isinstance(block, kind)]
 
     @cached_property
@@ -56,28 +58,36 @@ class Architecture:
 
     @cached_property
     def projections(self) -> list[Projection]:
-        """All but the head."""
+        """Every projection but the head."""
         return self.find(Projection)
 
     @cached_property
     def linears(self) -> dict[str, tuple[int, int]]:
-        """[out, in] of each module of the projections."""
-        return {name: (rows, p.columns) for p in self.projections for name, rows in p.modules.items()}
+        """The [out, in] shape of each module of the projections, by name."""
+        return {
+            name: (rows, projection.columns)
+            for projection in self.projections
+            for name, rows in projection.modules.items()
+        }
 
     @cached_property
     def bare_weights(self) -> frozenset[str]:
-        """Routers and experts: of `linears`, those that transformers keeps as parameters, which bitsandbytes skips."""
+        """The routers' and experts' modules. transformers keeps them as bare parameters, which bitsandbytes skips."""
         parts = tuple((block.router, block.routed) for block in self.find(Experts))
         return frozenset(name for part in _walk(parts) if isinstance(part, Projection) for name in part.modules)
 
     @cached_property
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor that a checkpoint must hold."""
-        shapes: dict[str, tuple[int, ...]] = {f"{t.name}.weight": (t.rows, t.width) for t in self.find(Table)}
-        for projection in self.projections if self.tied else (*self.projections, self.head):
+        shapes: dict[str, tuple[int, ...]] = {
+            f"{table.name}.weight": (table.rows, table.width) for table in self.find(Table)
+        }
+        projections = self.projections if self.tied else [*self.projections, self.head]
+        for projection in projections:
             for module, rows in projection.modules.items():
                 shapes[f"{module}.weight"] = (rows, projection.columns)
-                shapes |= {f"{module}.bias": (rows,)} if projection.has_bias else {}
+                if projection.has_bias:
+                    shapes[f"{module}.bias"] = (rows,)
         return shapes | {parameter.key: parameter.shape for parameter in self.find(Parameter)}
 
     @property
@@ -85,19 +95,24 @@ class Architecture:
         return sum(map(math.prod, self.tensors.values()))
 
     @cached_property
-    def last_writer(self) -> Layer:
-        """The last layer that keeps anything of a token for later ones."""
-        return next(x for x in reversed(self.layers) if isinstance(x.mixer, DeltaNet) or x.mixer.projected != "q")
+    def last_caching_layer(self) -> Layer:
+        """The last layer that keeps anything of a token for later tokens: keys and values, or a recurrent state."""
+        return next(
+            layer
+            for layer in reversed(self.layers)
+            if isinstance(layer.mixer, DeltaNet) or layer.mixer.projected != "q"
+        )
 
     @cached_property
     def long_after(self) -> int | None:
-        """With LongRoPE, the length past which all of a sequence is turned by other angles."""
+        """The length past which LongRoPE rotates all of a sequence by other angles; None without LongRoPE."""
         return next((block.rope.long_after for block in self.find(Attention) if block.rope.long_after), None)
 
     @cached_property
     def operations(self) -> list[str]:
-        """What a device must be able to do, beyond what Llama needs, to run this."""
+        """The names of the features that this model needs of a device, beyond those that Llama needs."""
         attentions = self.find(Attention)
+        attention_kinds = {(block.rope, block.head_size, block.kv_heads) for block in attentions}
         needs = {
             "Gated DeltaNet": self.find(DeltaNet),
             "experts": self.find(Experts),
@@ -109,7 +124,7 @@ class Architecture:
             "gated attention": any(block.gated for block in attentions),
             "shared keys and values": any(block.projected != "qkv" for block in attentions),
             "normalised values": any(block.normalises_values for block in attentions),
-            "attention that differs by layer": len({(b.rope, b.head_size, b.kv_heads) for b in attentions}) > 1,
+            "attention that differs by layer": len(attention_kinds) > 1,
             "partial RoPE": any(block.rope.size < block.head_size for block in attentions),
             "queries scaled by position": any(block.rope.query_growth for block in attentions),
             "LongRoPE": self.long_after,
@@ -118,6 +133,7 @@ class Architecture:
 
 
 def _walk(value: Any) -> Iterator[Any]:
+    """Yields every dataclass in a tree of dataclasses and tuples, each before those in its fields."""
     if isinstance(value, tuple):
         for item in value:
             yield from _walk(item)

@@ -34,7 +34,7 @@ class Projection:
     """Linear modules that read the same input, fused into one matrix."""
 
     name: str
-    modules: dict[str, int]  # Each one's rows, in order.
+    modules: dict[str, int]  # Each module's number of rows, in order.
     columns: int
     has_bias: bool = False
 
@@ -44,7 +44,7 @@ class Projection:
 
     @property
     def slices(self) -> dict[str, slice]:
-        """Where each module's rows lie."""
+        """Each module's rows within the fused matrix."""
         ends = accumulate(self.modules.values())
         return {name: slice(end - rows, end) for (name, rows), end in zip(self.modules.items(), ends, strict=True)}
 
@@ -59,21 +59,21 @@ class Norm:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Attention:
-    """Causal attention. Heads are normalised, and then turned by RoPE."""
+    """Causal attention. Heads are normalised, and then rotated by RoPE."""
 
     qkv: Projection
     output: Projection
     heads: int
     kv_heads: int
     head_size: int
-    scale: float  # Of the scores.
+    scale: float  # Multiplies the attention scores.
     rope: Rope
     kv_layer: int  # The layer whose keys and values are read: its own, unless `projected` is "q".
-    window: int = 0  # How many tokens each one sees, itself included; 0 is all.
+    window: int = 0  # How many tokens a token sees, itself included; 0 is all.
     projected: Literal["qkv", "qk", "q"] = "qkv"  # What `qkv` gives. With "qk", the raw keys are the values too.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
-    normalises_values: bool = False  # With no weights, and the key norm's eps.
+    normalises_values: bool = False  # Values get an RMS norm with no weights, and the key norm's eps.
     gated: bool = False  # Each query head is followed by as many gates, whose sigmoids multiply its output.
 
 
@@ -103,14 +103,14 @@ class DeltaNet:
 
     @property
     def state_size(self) -> int:
-        """The floats that a sequence keeps: every S, and the convolution's earlier inputs."""
+        """The number of floats that a sequence keeps: every S, and the convolution's earlier inputs."""
         channels, _, taps = self.convolution.shape
         return self.value_heads * self.key_size * self.value_size + channels * (taps - 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Mlp:
-    """down(activation(gate(x)) * up(x))."""
+    """A gated MLP: down(activation(gate(x)) * up(x))."""
 
     gate_up: Projection
     down: Projection
@@ -124,20 +124,23 @@ class Experts:
     name: str  # The module that holds them.
     router: Projection
     routed: tuple[Mlp, ...]  # Named one by one, as transformers 4 had them; transformers 5 stacks their weights.
-    chosen: int  # For each token.
+    chosen: int  # How many experts each token goes through.
     renormalises: bool  # The chosen weights are made to sum to one.
     shared: Mlp | None = None  # Every token goes through it too, weighted by sigmoid(shared_gate(x)).
     shared_gate: Projection | None = None
 
     @property
     def stacks(self) -> dict[str, list[Projection]]:
-        """The weights as transformers 5 has them, in its order: each name, and every expert's part of it."""
+        """Every expert's part of each weight that transformers 5 stacks, by that weight's name and in its order."""
         return {"gate_up_proj": [mlp.gate_up for mlp in self.routed], "down_proj": [mlp.down for mlp in self.routed]}
 
 
 @dataclass(frozen=True, eq=False)
 class LayerEmbedding:
-    """Gives every layer an input of its own, side by side: (table[token] + norm(projection(embedding))) * scale."""
+    """The source of every layer's own input.
+
+    The inputs lie side by side in (table[token] + norm(projection(embedding))) * scale.
+    """
 
     table: Table
     projection: Projection
@@ -147,7 +150,7 @@ class LayerEmbedding:
 
 @dataclass(frozen=True, eq=False)
 class LayerInput:
-    """Adds norm(output(activation(gate(x)) * the layer's input)) to x."""
+    """The block that adds a layer's own input to x, as norm(output(activation(gate(x)) * input))."""
 
     gate: Projection
     output: Projection
@@ -157,7 +160,11 @@ class LayerInput:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:
-    """x += after_mixer(mixer(mixer_norm(x))), and the same with the MLP; then the layer's input, and its scale."""
+    """One decoder layer.
+
+    It computes x += after_mixer(mixer(mixer_norm(x))), and then the same with the MLP. Last, it adds its own input and
+    multiplies x by its scale, if it has those.
+    """
 
     index: int
     mixer_norm: Norm

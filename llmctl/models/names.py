@@ -5,22 +5,25 @@ import re
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 LAYERS = "model.layers"
-FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # A config's `layer_types`.
+# The values of a config's `layer_types`.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
 
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
 
 
 def text_name(name: str) -> str:
-    """A module's or a tensor's name as the text-only class has it."""
+    """Returns a module's or a tensor's name as the text-only class has it."""
     return _LANGUAGE_MODEL.sub("model.", name).replace(f"model.{HEAD}", HEAD)
 
 
 def multimodal_names(name: str) -> tuple[str, str]:
-    """A text-only name as multimodal classes have it, and as they had it before transformers 4.52."""
+    """Returns a text-only name as multimodal classes have it, and as they had it before transformers 4.52."""
     return name.replace("model.", "model.language_model.", 1), f"language_model.{name}"
 
 
 def stacked_experts(name: str) -> str | None:
-    """The experts' module that an adapter's module stands for, if it is one of peft's wrappers around it."""
+    """Returns the name of the experts' module that an adapter's module is or wraps; None for any other module."""
     bare = name.removesuffix(".base_layer")
     return bare if bare.endswith(".experts") else None

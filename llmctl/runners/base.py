@@ -1,4 +1,4 @@
-"""The Runner seam: weights and KV cache below, the scheduler above. Only the engine's thread calls a runner."""
+"""The Runner interface: weights and KV cache below, the scheduler above. Only the engine's thread calls a runner."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -33,24 +33,26 @@ class Work:
     tokens: Sequence[int]  # Appended to what the sequence holds.
     adapter: str | None = None  # A key given to add_adapter; None is the bare base.
     draw: Draw | None = None
-    drafted: int = 0  # The last of the tokens that are guesses. The draw is then for the first of them.
+    drafted: int = 0  # How many of the last tokens are guesses. The draw is then for the first guess's place.
     targets: Sequence[int] = ()  # targets[i] is scored as the token after tokens[first_scored + i].
     first_scored: int = 0
     top: int | None = None  # Alternatives to give with each score. If None, the drawn token is not scored.
-    # The rest matter only to a runner that says so.
+    # These matter only to a runner with needs_snapshots, can_undo, long_after or reads_images, in that order.
     snapshots: Sequence[int] = ()  # The only lengths that must stay `reusable`, once reached.
-    undoable: bool = False  # Until the sequence's next step, it must stay reusable to any length within this one.
+    undoable: bool = False  # Every length within this step must stay reusable until the sequence's next step.
     is_long: bool = False  # The whole sequence is longer than the runner's `long_after`.
-    images: "Sequence[PlacedImage]" = ()  # All of the sequence's. The tokens hold each whole, or not at all.
+    images: "Sequence[PlacedImage]" = ()  # All of the sequence's images. `tokens` never splits one.
 
     def stops(self, start: int) -> list[int]:
-        """The lengths past `start` at which a recurrent state is kept: the snapshots, and the step's end."""
+        """Returns the lengths past `start` at which a recurrent state is kept: the snapshots, and the step's end."""
         end = start + len(self.tokens)
         return [*sorted({length for length in self.snapshots if start < length < end}), end]
 
 
 @dataclass(frozen=True, slots=True)
 class Score:
+    """A token's log-probability, and the likeliest (token, log-probability) pairs at its position."""
+
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
@@ -58,8 +60,10 @@ class Score:
 
 @dataclass(slots=True)
 class Outcome:
+    """The result of one Work."""
+
     token: int | None = None
-    score: Score | None = None  # Of `token`.
+    score: Score | None = None  # The drawn token's, if the work asked for it.
     target_scores: list[Score] = field(default_factory=list)
     after_drafted: list[Any] = field(default_factory=list)  # The logits after each guess, for `sampler.draw_from`.
     error: str | None = None  # Fails this sequence alone.
@@ -67,6 +71,8 @@ class Outcome:
 
 
 class Runner(ABC):
+    """A model's weights and KV cache on some device. It computes the steps that the scheduler picks."""
+
     context: int  # The longest sequence, in tokens.
     capacity: int  # Tokens of KV cache that all sequences together may hold. One that is alone may take more.
     max_batch: int  # Sequences in one step.
@@ -80,47 +86,51 @@ class Runner(ABC):
 
     @abstractmethod
     def step(self, works: Sequence[Work]) -> list[Outcome]:
-        """Run works of one `group`. If it raises, their sequences are freed; a LlmctlError's text reaches users."""
+        """Runs works of one `group`. If it raises, their sequences are freed; a LlmctlError's text reaches users."""
 
     @abstractmethod
     def vocab_size(self, adapter: str | None) -> int:
-        """Token ids must be below this."""
+        """Returns the number of token ids that the adapter, or the bare base for None, can read."""
 
     @abstractmethod
     def add_adapter(self, key: str, adapter: Adapter) -> None:
-        """Apply every tensor, or raise LlmctlError naming those that do not land and leave the runner as it was."""
+        """Applies every tensor of an adapter.
+
+        If some do not fit, it raises a LlmctlError that names them, and leaves the runner as it was.
+        """
 
     @abstractmethod
     def remove_adapter(self, key: str) -> None:
-        """Called once no sequence uses it."""
+        """Frees an adapter that no sequence uses any more."""
 
     @abstractmethod
     def free(self, seq: int) -> None:
-        """Forget a sequence; an unknown one is ignored."""
+        """Forgets a sequence. An unknown sequence is ignored."""
 
     @abstractmethod
     def close(self) -> None:
-        """Give the memory back."""
+        """Frees the weights and the KV cache."""
 
     def footprint(self, length: int, snapshots: int = 0) -> int:
-        """How much of `capacity` a sequence takes."""
+        """Returns how much of `capacity` a sequence takes, with `length` tokens and that many snapshots."""
         return length
 
     def reusable(self, seq: int, length: int) -> int:
-        """How many of a sequence's first `length` tokens `fork` and `truncate` can keep."""
+        """Returns how many of a sequence's first `length` tokens `fork` and `truncate` can keep."""
         return 0
 
     def fork(self, source: int, seq: int, length: int) -> None:
-        """Start `seq` as a copy of the first `length` tokens of `source`."""
+        """Starts `seq` as a copy of the first `length` tokens of `source`."""
         raise NotImplementedError
 
     def truncate(self, seq: int, length: int) -> None:
+        """Cuts a sequence back to a `length` that is `reusable`."""
         raise NotImplementedError
 
     def group(self, adapter: str | None) -> Hashable:
-        """Sequences share a step only if their adapters' groups are equal."""
+        """Returns an adapter's group. Sequences share a step only if their adapters' groups are equal."""
         return None
 
     def virtual_tokens(self, adapter: str | None) -> int:
-        """Context that prompt or prefix tuning uses up."""
+        """Returns how many tokens of the context an adapter's prompt tuning or prefix tuning uses up."""
         return 0

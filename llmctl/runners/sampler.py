@@ -11,9 +11,9 @@ from llmctl.runners.base import Draw, Outcome, Score, Work
 Row = tuple[int, int]  # An index into the works, and a position in that work's tokens.
 
 ROWS_AT_ONCE = 64  # Scoring a long prompt must not hold all its logits.
-CACHED_LOGITS = 1 << 18  # About as many as a core's cache holds.
+CACHED_LOGITS = 1 << 18  # About as many logits as a core's cache holds.
 BLOCK = 256  # A draw picks a block of the vocabulary and then a token in it, which spares one long running sum.
-GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5  # A lower temperature counts as 0.
 _OVERFLOW = "The model's output is not finite (NaN or infinity). A model trained in bf16 can overflow in fp16"
 NOT_FINITE = f"{_OVERFLOW}: try --dtype bf16 or --dtype fp32."
 NOT_FINITE_WITHOUT_BF16 = f"{_OVERFLOW}, and this card has no bf16: try --dtype fp32."
@@ -25,53 +25,65 @@ def random_for(sampling: Sampling) -> np.random.Generator:
 
 
 def needed_rows(works: Sequence[Work]) -> list[Row]:
+    """Returns every position of a step whose logits are read."""
     return scored_rows(works) + drawn_rows(works) + drafted_rows(works)
 
 
 def conclude(works: Sequence[Work], logits: Callable[[list[Row]], np.ndarray]) -> list[Outcome]:
-    """Score and draw what the works ask for. `logits` gives a fresh [len(rows), vocabulary] array of fp32."""
+    """Scores and draws what the works ask for. `logits` gives a fresh [len(rows), vocabulary] array of fp32."""
     outcomes = [Outcome() for _ in works]
     for values, rows in in_chunks(scored_rows(works), logits):
-        _handle(_score_rows, values, rows, works, outcomes)
+        _apply_in_slices(_score_rows, values, rows, works, outcomes)
     drawn = drawn_rows(works)
     for values, rows in in_chunks(drawn + drafted_rows(works), logits):  # Together, so that the head is read once.
-        count = len(set(rows).intersection(drawn))
-        _handle(_draw_rows, values[:count], rows[:count], works, outcomes)
+        count = len(set(rows).intersection(drawn))  # The drawn rows come first; the rest are drafted.
+        _apply_in_slices(_draw_rows, values[:count], rows[:count], works, outcomes)
         for (i, _), row in zip(rows[count:], values[count:], strict=True):
             outcomes[i].after_drafted.append(row)
     return outcomes
 
 
-def draw_from(logits: np.ndarray, how: Draw, top: int | None) -> Outcome:
-    """From one of an outcome's `after_drafted`, as a step with no drafts would have."""
-    return conclude([Work(0, [0], draw=how, top=top)], lambda _: logits[None])[0]
+def draw_from(logits: np.ndarray, draw: Draw, top: int | None) -> Outcome:
+    """Draws a token from one row of logits, such as one of `after_drafted`, just as a step would."""
+    return conclude([Work(0, [0], draw=draw, top=top)], lambda _: logits[None])[0]
 
 
 def in_chunks(rows: list[Row], logits: Callable[[list[Row]], Any]) -> Iterator[tuple[Any, list[Row]]]:
+    """Yields (logits, their rows) for at most ROWS_AT_ONCE rows at a time."""
     for start in range(0, len(rows), ROWS_AT_ONCE):
-        yield logits(chunk := rows[start : start + ROWS_AT_ONCE]), chunk
+        chunk = rows[start : start + ROWS_AT_ONCE]
+        yield logits(chunk), chunk
 
 
-def _handle(
+def _apply_in_slices(
     handle: Callable[..., None], logits: np.ndarray, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]
 ) -> None:
-    size = max(1, CACHED_LOGITS // logits.shape[1])  # All passes are made over a few rows before the next few.
-    for at in range(0, len(rows), size):
-        part, part_rows = logits[at : at + size], rows[at : at + size]
-        for n in _blank_bad_rows(part):
-            outcomes[part_rows[n][0]].error = NOT_FINITE
-        handle(part, part_rows, works, outcomes)
+    """Calls `handle` on a few rows at a time, so that all its passes find them in the CPU's cache.
+
+    A row that is not finite fails its work.
+    """
+    size = max(1, CACHED_LOGITS // logits.shape[1])
+    for start in range(0, len(rows), size):
+        slice_logits = logits[start : start + size]
+        slice_rows = rows[start : start + size]
+        for n in _blank_bad_rows(slice_logits):
+            work_index, _ = slice_rows[n]
+            outcomes[work_index].error = NOT_FINITE
+        handle(slice_logits, slice_rows, works, outcomes)
 
 
 def scored_rows(works: Sequence[Work]) -> list[Row]:
+    """Returns the positions whose logits score the works' targets."""
     return [(i, work.first_scored + n) for i, work in enumerate(works) for n in range(len(work.targets))]
 
 
 def drawn_rows(works: Sequence[Work]) -> list[Row]:
+    """Returns the position from which each work draws its next token: the last before its draft."""
     return [(i, len(work.tokens) - work.drafted - 1) for i, work in enumerate(works) if work.draw]
 
 
 def drafted_rows(works: Sequence[Work]) -> list[Row]:
+    """Returns the positions of the works' guesses, whose logits are needed if the guesses are right."""
     return [(i, n) for i, work in enumerate(works) for n in range(len(work.tokens) - work.drafted, len(work.tokens))]
 
 
@@ -83,10 +95,14 @@ def _score_rows(logits: np.ndarray, rows: list[Row], works: Sequence[Work], outc
 
 
 def _draw_rows(logits: np.ndarray, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]) -> None:
+    """Draws a token from each row into its work's outcome, and scores the token if the work asks for that."""
     draws = [draw for i, _ in rows if (draw := works[i].draw)]
     scored = [n for n, (i, _) in enumerate(rows) if works[i].top is not None]
     raw = logits[scored]  # A copy: scores are those before any setting.
-    if any([adjust(row, draw) for row, draw in zip(logits, draws, strict=True)]):  # noqa: C419 (every row)
+    was_masked = False
+    for row, draw in zip(logits, draws, strict=True):
+        was_masked |= adjust(row, draw)
+    if was_masked:
         for n in _blank_bad_rows(logits):
             outcomes[rows[n][0]].error = NOTHING_ALLOWED
     tokens = _choose(logits, draws)
@@ -98,37 +114,40 @@ def _draw_rows(logits: np.ndarray, rows: list[Row], works: Sequence[Work], outco
             outcomes[rows[n][0]].score = score
 
 
-def adjust(logits: Any, draw: Draw, xp: Any = np, beside: Callable[[np.ndarray], Any] = np.asarray) -> bool:
-    """Apply penalties, biases and the mask to one row, in place. Returns whether any token was ruled out.
+def adjust(logits: Any, draw: Draw, xp: Any = np, to_device: Callable[[np.ndarray], Any] = np.asarray) -> bool:
+    """Applies penalties, biases and the mask to one row, in place. Returns whether there was a mask.
 
-    For a row of torch's, `xp` is torch, and `beside` brings an array to the row's device.
+    For a row of torch's, `xp` is torch, and `to_device` brings an array to the row's device.
     """
     sampling = draw.sampling
     if sampling.repetition_penalty not in (None, 1):
-        seen = beside(np.unique(draw.history))
-        values, penalty = logits[seen], sampling.repetition_penalty
+        seen = to_device(np.unique(draw.history))
+        values = logits[seen]
+        penalty = sampling.repetition_penalty
         logits[seen] = xp.where(values > 0, values / penalty, values * penalty)
-    presence, frequency = sampling.presence_penalty or 0, sampling.frequency_penalty or 0
+    presence = sampling.presence_penalty or 0
+    frequency = sampling.frequency_penalty or 0
     if (presence or frequency) and len(draw.history) > draw.prompt_length:
         written, counts = np.unique(draw.history[draw.prompt_length :], return_counts=True)
-        logits[beside(written)] -= beside((presence + frequency * counts).astype(np.float32))
+        logits[to_device(written)] -= to_device((presence + frequency * counts).astype(np.float32))
     if bias := sampling.logit_bias:
-        logits[beside(np.array(list(bias)))] += beside(np.array(list(bias.values()), np.float32))
+        logits[to_device(np.array(list(bias)))] += to_device(np.array(list(bias.values()), np.float32))
     if draw.allowed is None:
         return False
     banned = np.ones(len(logits), bool)
     banned[: len(draw.allowed)] = ~draw.allowed[: len(logits)]
-    logits[:] = xp.where(beside(banned), -np.inf, logits)
+    logits[:] = xp.where(to_device(banned), -np.inf, logits)
     return True
 
 
 def _choose(logits: np.ndarray, draws: list[Draw]) -> list[int]:
-    warm = [n for n, draw in enumerate(draws) if (draw.sampling.temperature or 0) >= GREEDY_BELOW]
-    if len(warm) == len(draws):
+    """Returns a token for each row: a sampled token if the row has a temperature, and otherwise the likeliest."""
+    sampled = [n for n, draw in enumerate(draws) if (draw.sampling.temperature or 0) >= GREEDY_BELOW]
+    if len(sampled) == len(draws):
         return _sample(logits, draws)
     tokens: list[int] = logits.argmax(-1).tolist()
-    if warm:
-        for n, token in zip(warm, _sample(logits[warm], [draws[n] for n in warm]), strict=True):
+    if sampled:
+        for n, token in zip(sampled, _sample(logits[sampled], [draws[n] for n in sampled]), strict=True):
             tokens[n] = token
     return tokens
 
@@ -140,102 +159,121 @@ def _sample(logits: np.ndarray, draws: list[Draw]) -> list[int]:
 
 
 def _sample_top_k(logits: np.ndarray, draw: Draw) -> int:
-    """Leave out the blocks that hold none of the top k, which are nearly all and would have no weight."""
-    count, peaks = draw.sampling.top_k or 0, _peaks(logits)
-    if not 0 < count < len(peaks):
+    """Samples a row among just the blocks that hold one of its top k. Nearly all hold none, and so have no weight."""
+    top_k = draw.sampling.top_k or 0
+    peaks = _block_peaks(logits)
+    if not 0 < top_k < len(peaks):
         return _sample_nucleus(logits[None], [draw])[0]
-    ids = (np.flatnonzero(peaks >= np.sort(peaks)[-count])[:, None] * BLOCK + np.arange(BLOCK)).ravel()
+    blocks = np.flatnonzero(peaks >= np.sort(peaks)[-top_k])
+    ids = (blocks[:, None] * BLOCK + np.arange(BLOCK)).ravel()
     ids = ids[ids < len(logits)]
     return int(ids[_sample_nucleus(logits[ids][None], [draw])[0]])
 
 
 def _sample_nucleus(logits: np.ndarray, draws: list[Draw]) -> list[int]:
-    """Draw from the nucleus without sorting.
+    """Draws a token from each row's nucleus, without sorting.
 
     A token is in the nucleus if the likelier ones hold less than top_p. One that is not rules out every token as
     unlikely as itself, so a redraw among the rest is still fair, and the rounds are few.
     """
-    weights, masses, nucleus = _weights(logits, draws)
-    tokens, pending = [0] * len(draws), list(range(len(draws)))
+    weights, masses, nucleus_masses = _weights(logits, draws)
+    tokens = [0] * len(draws)
+    pending = list(range(len(draws)))  # The rows that are still in `weights` and `masses`.
     while True:
-        picked, pivots = _pick(weights, masses, [draws[n].random for n in pending])
+        picked, picked_weights = _pick_tokens(weights, masses, [draws[n].random for n in pending])
         for n, token in zip(pending, picked, strict=True):
             tokens[n] = token
         # The likeliest token, of weight 1, is in every nucleus.
-        if all(pivot == 1 or nucleus[n] == np.inf for n, pivot in zip(pending, pivots, strict=True)):
+        if all(weight == 1 or nucleus_masses[n] == np.inf for n, weight in zip(pending, picked_weights, strict=True)):
             return tokens
-        weights *= weights > pivots[:, None]
-        masses = _masses(weights)
-        likelier = masses.sum(-1)
-        again = [k for k, n in enumerate(pending) if likelier[k] > 0 and likelier[k] >= nucleus[n]]
-        if not again:
+        weights *= weights > picked_weights[:, None]
+        masses = _block_masses(weights)
+        likelier = masses.sum(-1)  # The mass of the tokens that are likelier than the picked one.
+        redraw = [k for k, n in enumerate(pending) if likelier[k] > 0 and likelier[k] >= nucleus_masses[n]]
+        if not redraw:
             return tokens
-        weights, masses, pending = weights[again], masses[again], [pending[k] for k in again]
+        weights = weights[redraw]
+        masses = masses[redraw]
+        pending = [pending[k] for k in redraw]
 
 
 def _weights(logits: np.ndarray, draws: list[Draw]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Probabilities scaled to a top of 1, in whole blocks; their masses; and each row's top_p on that scale."""
+    """Applies temperature, top_k and min_p, overwriting `logits`. Returns three arrays:
+
+    - the weights, [rows, whole blocks of tokens]: probabilities, scaled so that each row's largest is 1;
+    - the sum of each block of weights, [rows, blocks];
+    - each row's top_p on that scale, or infinity if it has none.
+    """
     rows, size = logits.shape
     logits -= np.amax(logits, -1)[:, None]
     logits /= np.array([[draw.sampling.temperature] for draw in draws], np.float32)
-    limits = [k if 0 < (k := draw.sampling.top_k or 0) < size else 0 for draw in draws]
-    if any(limits):
-        best = _largest(logits, max(limits))[0]
-        floors = np.array([[best[n, k - 1] if k else -np.inf] for n, k in enumerate(limits)], np.float32)
+    top_ks = [draw.sampling.top_k or 0 for draw in draws]
+    top_ks = [k if 0 < k < size else 0 for k in top_ks]  # 0 is no limit.
+    if any(top_ks):
+        best = _largest(logits, max(top_ks))[0]
+        floors = np.array([[best[n, k - 1] if k else -np.inf] for n, k in enumerate(top_ks)], np.float32)
         logits = np.where(logits >= floors, logits, -np.inf)
     weights = np.exp(logits, out=logits)
     if size % BLOCK:
         weights = np.hstack([weights, np.zeros((rows, -size % BLOCK), logits.dtype)])
-    masses = _masses(weights)
+    masses = _block_masses(weights)
     top_p = [np.inf if draw.sampling.top_p in (None, 1) else draw.sampling.top_p for draw in draws]
-    nucleus = masses.sum(-1) * np.array(top_p)
+    nucleus_masses = masses.sum(-1) * np.array(top_p)
     if any(draw.sampling.min_p for draw in draws):
         weights *= weights >= np.array([[draw.sampling.min_p or 0] for draw in draws], np.float32)
-        masses = _masses(weights)
-    return weights, masses, nucleus
+        masses = _block_masses(weights)
+    return weights, masses, nucleus_masses
 
 
-def _masses(weights: np.ndarray) -> np.ndarray:
-    """The weight of each block of each row."""
+def _block_masses(weights: np.ndarray) -> np.ndarray:
+    """Returns the sum of each block of each row."""
     return weights.reshape(len(weights), -1, BLOCK).sum(-1)
 
 
-def _peaks(logits: np.ndarray) -> np.ndarray:
-    """The largest value of each block."""
+def _block_peaks(logits: np.ndarray) -> np.ndarray:
+    """Returns the largest value of each block of each row."""
     return np.maximum.reduceat(logits, np.arange(0, logits.shape[-1], BLOCK), axis=-1)
 
 
-def _pick(weights: np.ndarray, masses: np.ndarray, randoms: list[np.random.Generator]) -> tuple[list[int], np.ndarray]:
-    """One token from each row, in proportion to its weight; and those weights."""
-    blocks, rows = weights.reshape(len(randoms), -1, BLOCK), list(range(len(randoms)))
-    chosen = _spin(masses, randoms)
-    inside = blocks[rows, chosen]
-    offsets = _spin(inside, randoms)
-    return [block * BLOCK + offset for block, offset in zip(chosen, offsets, strict=True)], inside[rows, offsets]
+def _pick_tokens(
+    weights: np.ndarray, masses: np.ndarray, randoms: list[np.random.Generator]
+) -> tuple[list[int], np.ndarray]:
+    """Picks a token from each row, in proportion to its weight. Returns the tokens, and their weights."""
+    rows = list(range(len(randoms)))
+    blocks = _pick_indices(masses, randoms)
+    block_weights = weights.reshape(len(randoms), -1, BLOCK)[rows, blocks]
+    offsets = _pick_indices(block_weights, randoms)
+    tokens = [block * BLOCK + offset for block, offset in zip(blocks, offsets, strict=True)]
+    return tokens, block_weights[rows, offsets]
 
 
-def _spin(weights: np.ndarray, randoms: list[np.random.Generator]) -> list[int]:
+def _pick_indices(weights: np.ndarray, randoms: list[np.random.Generator]) -> list[int]:
+    """Returns an index into each row, drawn in proportion to the row's weights."""
     sums = weights.cumsum(-1, dtype=np.float64)
     # 1 - random() is in (0, 1], so the search cannot land on a weight of zero.
     return [int(row.searchsorted((1 - random.random()) * row[-1])) for row, random in zip(sums, randoms, strict=True)]
 
 
 def _scores(logits: np.ndarray, tokens: list[int], tops: list[int]) -> list[Score]:
-    """A token and its alternatives are read from one array, so that the best token's score equals the top one."""
+    """Returns each row's score for its token, with `tops[row]` alternatives.
+
+    It overwrites `logits`. A token and its alternatives are read from one array, so that the best token's score equals
+    the top one.
+    """
     logits -= np.amax(logits, -1)[:, None]
     logits -= np.log(np.exp(logits).sum(-1))[:, None]
-    own = logits[list(range(len(tokens))), tokens].tolist()
+    logprobs = logits[list(range(len(tokens))), tokens].tolist()
     if not any(tops):
-        return [Score(token, logprob) for token, logprob in zip(tokens, own, strict=True)]
+        return [Score(token, logprob) for token, logprob in zip(tokens, logprobs, strict=True)]
     values, ids = (part.tolist() for part in _largest(logits, min(max(tops), logits.shape[1])))
     return [
-        Score(token, own[n], tuple(zip(ids[n][:top], values[n][:top], strict=True)))
+        Score(token, logprobs[n], tuple(zip(ids[n][:top], values[n][:top], strict=True)))
         for n, (token, top) in enumerate(zip(tokens, tops, strict=True))
     ]
 
 
 def _blank_bad_rows(logits: np.ndarray) -> list[int]:
-    """Zero the rows that are no distribution, so that they cannot disturb the others, and list them."""
+    """Zeroes the rows whose largest value is not finite, so that they disturb no others. Returns their indices."""
     bad: list[int] = np.flatnonzero(~np.isfinite(np.amax(logits, -1))).tolist()
     if bad:
         logits[bad] = 0
@@ -243,12 +281,12 @@ def _blank_bad_rows(logits: np.ndarray) -> list[int]:
 
 
 def _largest(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's `count` largest values, in falling order, and their ids."""
+    """Returns each row's `count` largest values, in falling order, and their ids."""
     # The best `count` blocks' peaks are that many values, so none of the largest lies below the lowest of them.
-    peaks = _peaks(rows)
+    peaks = _block_peaks(rows)
     floors = np.sort(peaks)[:, -count] if count <= peaks.shape[1] else np.full(len(rows), -np.inf)
     ids = np.empty((len(rows), count), np.int64)
     for row, floor, best in zip(rows, floors, ids, strict=True):
-        near = np.flatnonzero(row >= floor)
-        best[:] = near[np.argsort(-row[near], kind="stable")[:count]]
+        candidates = np.flatnonzero(row >= floor)
+        best[:] = candidates[np.argsort(-row[candidates], kind="stable")[:count]]
     return np.take_along_axis(rows, ids, 1), ids

@@ -134,7 +134,7 @@ def test_an_overflow_on_a_card_without_bf16_does_not_advise_it(monkeypatch):
     monkeypatch.setattr(device_sampler, "lacks_bf16", lambda device: True)
     works = [work(temperature=1), Work(0, [0], targets=[9])]
     for outcome in on_device(works, lambda rows: np.full((len(rows), 700), np.nan, np.float32)):
-        assert outcome.error.endswith("this card has no bf16: try --dtype fp32.")
+        assert outcome.error == sampler.NOT_FINITE_WITHOUT_BF16 and "--dtype bf16" not in outcome.error
 
 
 def test_the_logits_after_a_draft_can_be_drawn_from(run):

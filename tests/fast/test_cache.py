@@ -100,8 +100,9 @@ def test_a_full_disk_is_named_and_leaves_nothing(tiny_base, folder, monkeypatch)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(pack_file, "write", fill)
-    with pytest.raises(LlmctlError, match=r"No space left.*LLMCTL_CACHE"):
+    with pytest.raises(LlmctlError, match="No space left") as refusal:
         answer(tiny_base)
+    assert refusal.value.code == "cache_unwritable" and "LLMCTL_CACHE" in refusal.value.fix
     assert not weight_cache.list_packed()
 
 

@@ -35,19 +35,21 @@ MULTIMODAL: dict[str, Config] = {
     "gemma4": {"model_type": "gemma4_text"},
     "gemma4_unified": {"model_type": "gemma4_unified_text"},
 }
+# As `Family.allowed`, for every family.
 _ALWAYS_ALLOWED: dict[str, tuple[Any, ...]] = {"attention_chunk_size": (), "is_causal": (True,)}
 
 
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
-    """Raises Unsupported for anything that the stock class would compute differently."""
-    architecture, (family, text) = describe(config), text_half(config)
+    """Returns a config's Architecture. Raises Unsupported if transformers would compute the model differently."""
+    architecture = describe(config)
+    family, text = text_half(config)
     fields = text | {"partial_rotary_factor": rope_fields(text)["partial_rotary_factor"]}
     for name, values in (_ALWAYS_ALLOWED | family.allowed).items():
         if fields.get(name) not in (None, {}, [], *values):
             raise Unsupported(f"the config's {name} is {fields[name]}" if values else f"the config sets {name}")
-    own_code = config.get("auto_map")
-    own_class = str(own_code.get("AutoModelForCausalLM")) if isinstance(own_code, dict) else ""
-    if own_code and own_class.rpartition(".")[2] != family.stock_class:
+    auto_map = config.get("auto_map")
+    remote_class = str(auto_map.get("AutoModelForCausalLM")) if isinstance(auto_map, dict) else ""
+    if auto_map and remote_class.rpartition(".")[2] != family.stock_class:
         raise Unsupported("the config sets auto_map")
     for block in architecture.find(Attention):
         if block.rope.kind not in KINDS:
@@ -56,7 +58,7 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
 
 
 def describe(config: Mapping[str, Any]) -> Architecture:
-    """The model's names and shapes. Only `read_architecture` vouches for its arithmetic."""
+    """Returns an Architecture with the right names and shapes. Only `read_architecture` vouches for its arithmetic."""
     family, text = text_half(config)
     try:
         if not 0 < text["num_hidden_layers"] <= limits.MODEL_LAYERS:
@@ -69,12 +71,17 @@ def describe(config: Mapping[str, Any]) -> Architecture:
 
 
 def text_half(config: Mapping[str, Any]) -> tuple[Family, Config]:
-    """The language model's family, and its config with the defaults filled in."""
-    text, inner = dict(config), config.get("text_config")
-    if (assumed := MULTIMODAL.get(str(config.get("model_type")))) and isinstance(inner, dict):
-        # Classes differ in which of the two they go by, and a checkpoint that has its own head is read with it anyway.
+    """Returns the language model's family, and its config with the defaults filled in."""
+    text = dict(config)
+    inner = config.get("text_config")
+    assumed = MULTIMODAL.get(str(config.get("model_type")))
+    if assumed and isinstance(inner, dict):
+        text = assumed | inner
+        # Classes differ in which config they take this from. A checkpoint's own head, if it has one, is read anyway.
         ties = [part["tie_word_embeddings"] for part in (config, inner) if "tie_word_embeddings" in part]
-        text = assumed | inner | ({"tie_word_embeddings": any(ties)} if ties else {})
-    if not (family := FAMILIES.get(str(text.get("model_type")))):
+        if ties:
+            text["tie_word_embeddings"] = any(ties)
+    family = FAMILIES.get(str(text.get("model_type")))
+    if not family:
         raise Unsupported(f"it does not know the {text.get('model_type')} architecture")
     return family, family.defaults | text

@@ -11,15 +11,19 @@ from llmctl.models.rope import Rope, read_rope, rope_fields
 
 
 def describe(config: Config) -> Architecture:
-    ropes, scale, layers = _ropes(config), config["query_pre_attn_scalar"] ** -0.5, []
+    ropes = _ropes(config)
+    scale = config["query_pre_attn_scalar"] ** -0.5
+    layers = []
     for i, kind in enumerate(parts.layer_types(config, SLIDING, config["sliding_window_pattern"])):
         window = int(config["sliding_window"]) if kind == SLIDING else 0
-        mixer = parts.attention(config, i, ropes[kind], window=window, scale=scale, **parts.head_norms(config, i, 1))
+        norms = parts.head_norms(config, i, offset=1)
+        mixer = parts.attention(config, i, ropes[kind], window=window, scale=scale, **norms)
         layers.append(layer(config, i, config["intermediate_size"], offset=1, mixer=mixer))
     return parts.model(config, layers, offset=1, scale=config["hidden_size"] ** 0.5)
 
 
 def layer(config: Config, index: int, width: int, offset: float, **blocks: Any) -> Layer:
+    """Returns a layer with Gemma's four norms, and a GELU MLP of this `width`."""
     name = f"{LAYERS}.{index}"
     return parts.layer(
         config,
@@ -34,7 +38,7 @@ def layer(config: Config, index: int, width: int, offset: float, **blocks: Any) 
 
 
 def _ropes(config: Config) -> dict[str, Rope]:
-    """The older fields give each type's theta, and a scaling for the full layers alone."""
+    """Returns each layer type's Rope. Older configs give a theta for each type, and a scaling for full layers alone."""
     given = config.get("rope_parameters") or {}
     if given.keys() - {FULL, SLIDING}:
         raise ValueError("rope_parameters")
@@ -43,7 +47,7 @@ def _ropes(config: Config) -> dict[str, Rope]:
         FULL: {"rope_theta": config["rope_theta"], "rope_parameters": full},
         SLIDING: {"rope_theta": config["rope_local_base_freq"], "rope_parameters": given.get(SLIDING)},
     }
-    return {kind: read_rope(config, parts.head_size(config), rope_fields(own)) for kind, own in fields.items()}
+    return {kind: read_rope(config, parts.head_size(config), rope_fields(fields[kind])) for kind in fields}
 
 
 # The larger models' configs leave most of these out.
@@ -54,8 +58,14 @@ DEFAULTS: Config = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
-_OWN_DEFAULTS = {"vocab_size": 262208, "sliding_window": 4096, "sliding_window_pattern": 6}
-_OWN_DEFAULTS |= {"query_pre_attn_scalar": 256, "rope_theta": 1_000_000, "rope_local_base_freq": 10_000}
+_OWN_DEFAULTS = {  # Gemma 4 shares DEFAULTS, but not these.
+    "vocab_size": 262208,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "query_pre_attn_scalar": 256,
+    "rope_theta": 1_000_000,
+    "rope_local_base_freq": 10_000,
+}
 GELU = {"hidden_activation": ("gelu_pytorch_tanh",)}
 _ALLOWED = {"use_bidirectional_attention": (False,), "attn_logit_softcapping": (), "final_logit_softcapping": ()}
 

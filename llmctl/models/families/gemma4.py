@@ -18,13 +18,17 @@ from llmctl.models.rope import Rope, read_rope, rope_fields
 def describe(config: Config) -> Architecture:
     if config.get("enable_moe_block"):
         raise ValueError("enable_moe_block")
-    layers, unused = [], []
+    layers = []
+    unused = []
     for i, mixer in enumerate(_attentions(config)):
-        is_sharing, name = mixer.projected == "q", f"{LAYERS}.{i}"
-        width = config["intermediate_size"] * (2 if is_sharing and config.get("use_double_wide_mlp") else 1)
+        name = f"{LAYERS}.{i}"
+        shares_kv = mixer.projected == "q"
+        width = config["intermediate_size"] * (2 if shares_kv and config.get("use_double_wide_mlp") else 1)
         scale = Parameter(f"{name}.layer_scalar", (1,))
-        layers.append(gemma3.layer(config, i, width, 0, mixer=mixer, own_input=_own_input(config, name), scale=scale))
-        unused += [f"{name}.self_attn.{module}" for module in ("k_proj", "v_proj") if is_sharing]
+        own_input = _layer_input(config, name)
+        layers.append(gemma3.layer(config, i, width, offset=0, mixer=mixer, own_input=own_input, scale=scale))
+        if shares_kv:
+            unused += [f"{name}.self_attn.k_proj", f"{name}.self_attn.v_proj"]
     return parts.model(
         config,
         layers,
@@ -36,16 +40,20 @@ def describe(config: Config) -> Architecture:
 
 
 def _attentions(config: Config) -> list[Attention]:
-    types = [*parts.layer_types(config, SLIDING, 6)[:-1], FULL]
-    writers = len(types) - (config.get("num_kv_shared_layers") or 0)
-    last_writers = {kind: i for i, kind in enumerate(types[:writers])}
+    """Returns each layer's attention.
+
+    A sharing layer reads the keys and values of the last layer of its type that has its own.
+    """
+    types = [*parts.layer_types(config, SLIDING, period=6)[:-1], FULL]  # The last layer is always full.
+    first_sharing = len(types) - (config.get("num_kv_shared_layers") or 0)
+    kv_layers = {kind: i for i, kind in enumerate(types[:first_sharing])}
     configs = {kind: _type_config(config, types, kind) for kind in types}
-    ropes = {kind: _rope(own, kind) for kind, own in configs.items()}
+    ropes = {kind: _rope(configs[kind], kind) for kind in configs}
     blocks = []
     for i, kind in enumerate(types):
         variant: dict[str, Any] = parts.head_norms(configs[kind], i) | {"scale": 1, "normalises_values": True}
-        if i >= writers:
-            variant |= {"projected": "q", "kv_layer": last_writers[kind], "key_norm": None}
+        if i >= first_sharing:
+            variant |= {"projected": "q", "kv_layer": kv_layers[kind], "key_norm": None}
         elif kind == FULL and config.get("attention_k_eq_v"):
             variant["projected"] = "qk"
         window = int(config["sliding_window"]) if kind == SLIDING else 0
@@ -54,17 +62,22 @@ def _attentions(config: Config) -> list[Attention]:
 
 
 def _type_config(config: Config, types: list[str], kind: str) -> Config:
-    """The config as layers of one type see it. The published `global_` fields are saved as `per_layer_config`."""
+    """Returns the config as layers of one type see it.
+
+    Published configs have `global_` fields for the full layers, which transformers saves as `per_layer_config`.
+    """
     if "per_layer_config" in config:
         changes = {int(index): fields for index, fields in (config["per_layer_config"] or {}).items()}
-        first, *others = (changes.get(i, {}) for i, own in enumerate(types) if own == kind)
+        first, *others = (changes.get(i, {}) for i, layer_type in enumerate(types) if layer_type == kind)
         if first.keys() - {"head_dim", "num_key_value_heads"} or any(other != first for other in others):
             raise ValueError("per_layer_config")
         return config | dict(first)
     if kind == SLIDING:
         return config
-    kv_heads = config.get("attention_k_eq_v") and config.get("num_global_key_value_heads")
-    return config | {"head_dim": config["global_head_dim"]} | ({"num_key_value_heads": kv_heads} if kv_heads else {})
+    full_config = config | {"head_dim": config["global_head_dim"]}
+    if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
+        full_config["num_key_value_heads"] = config["num_global_key_value_heads"]
+    return full_config
 
 
 def _rope(config: Config, kind: str) -> Rope:
@@ -73,9 +86,11 @@ def _rope(config: Config, kind: str) -> Rope:
 
 
 def _layer_embedding(config: Config) -> LayerEmbedding | None:
-    if not (size := config["hidden_size_per_layer_input"]):
+    size = config["hidden_size_per_layer_input"]
+    if not size:
         return None
-    hidden, width = config["hidden_size"], config["num_hidden_layers"] * size
+    hidden = config["hidden_size"]
+    width = config["num_hidden_layers"] * size
     table = Table("model.embed_tokens_per_layer", int(config["vocab_size_per_layer_input"]), width, size**0.5)
     if table.rows < config["vocab_size"]:
         raise ValueError("vocab_size_per_layer_input")
@@ -85,8 +100,9 @@ def _layer_embedding(config: Config) -> LayerEmbedding | None:
     return LayerEmbedding(table, parts.fused("model", {"per_layer_model_projection": width}, hidden), norm, 0.5**0.5)
 
 
-def _own_input(config: Config, layer: str) -> LayerInput | None:
-    if not (size := config["hidden_size_per_layer_input"]):
+def _layer_input(config: Config, layer: str) -> LayerInput | None:
+    size = config["hidden_size_per_layer_input"]
+    if not size:
         return None
     gate = parts.fused(layer, {"per_layer_input_gate": size}, config["hidden_size"])
     output = parts.fused(layer, {"per_layer_projection": config["hidden_size"]}, size)
@@ -97,8 +113,13 @@ _ROPES = {
     SLIDING: {"rope_theta": 10_000},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000},
 }
-_DEFAULTS = gemma3.DEFAULTS | {"vocab_size": 262144, "global_head_dim": 512, "sliding_window": 512}
-_DEFAULTS |= {"vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256}
+_DEFAULTS = gemma3.DEFAULTS | {
+    "vocab_size": 262144,
+    "global_head_dim": 512,
+    "sliding_window": 512,
+    "vocab_size_per_layer_input": 262144,
+    "hidden_size_per_layer_input": 256,
+}
 _UNIFIED = {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
 # With "vision", only an image's tokens see ahead.
 _ALLOWED = gemma3.GELU | WHOLE_HEAD_ROPE | {"use_bidirectional_attention": ("vision", False), "rope_scaling": ()}

@@ -10,14 +10,17 @@ from llmctl.models.rope import Rope, read_rope, rope_fields
 
 def describe(config: Config, rope: Rope | None = None) -> Architecture:
     config = config | {"attention_bias": False}
-    rope, window = rope or read_rope(config, parts.head_size(config)), int(config.get("sliding_window") or 0)
+    rope = rope or read_rope(config, parts.head_size(config))
+    window = int(config.get("sliding_window") or 0)
     mixers = (parts.attention(config, i, rope, window=window) for i in range(config["num_hidden_layers"]))
     return parts.model(config, (parts.layer(config, i, mixer=mixer) for i, mixer in enumerate(mixers)))
 
 
 def describe_ministral3(config: Config) -> Architecture:
-    given, rope = rope_fields(config), read_rope(config, parts.head_size(config))
-    growth, period = float(given["llama_4_scaling_beta"]), int(given["original_max_position_embeddings"])
+    given = rope_fields(config)
+    rope = read_rope(config, parts.head_size(config))
+    growth = float(given["llama_4_scaling_beta"])
+    period = int(given["original_max_position_embeddings"])
     return describe(config, replace(rope, query_growth=growth, growth_period=period))
 
 

@@ -12,17 +12,20 @@ from llmctl.models.rope import Rope
 
 Config = dict[str, Any]
 
+# Entries for `Family.allowed`.
 SILU = {"hidden_act": ("silu", "swish")}
 WHOLE_HEAD_ROPE = {"partial_rotary_factor": (1,)}
 
 
 @dataclass(frozen=True)
 class Family:
+    """How to read the configs of one `model_type`."""
+
     describe: Callable[[Config], Architecture]
     defaults: Config  # What transformers' config class assumes for a field that is missing.
     # Fields that change the arithmetic but not the shapes, with the only values that `describe` stands for.
     allowed: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    stock_class: str | None = None  # If its own code has this name, transformers' class runs in its place.
+    stock_class: str | None = None  # Remote code whose class has this name is replaced by transformers' class.
 
 
 def norm(config: Config, name: str, size: int | None = None, offset: float = 0) -> Norm:
@@ -31,6 +34,7 @@ def norm(config: Config, name: str, size: int | None = None, offset: float = 0) 
 
 
 def fused(block: str, rows: dict[str, int], columns: int, has_bias: bool = False) -> Projection:
+    """Returns one projection for some modules of a block. `rows` gives each module's name and number of rows."""
     modules = {f"{block}.{name}": int(count) for name, count in rows.items()}
     name = "_".join(module.removesuffix("_proj") for module in rows)
     return Projection(f"{block}.{name}", modules, int(columns), has_bias)
@@ -41,7 +45,10 @@ def head_size(config: Config) -> int:
 
 
 def layer_types(config: Config, other: str, period: int) -> list[str]:
-    """The config's list; by default, full attention in each period's last layer, and the other type elsewhere."""
+    """Returns each layer's type, which must be FULL or `other`.
+
+    If the config has no list, every `period`th layer is FULL.
+    """
     count = config["num_hidden_layers"]
     types = config.get("layer_types") or [other if (i + 1) % period else FULL for i in range(count)]
     if len(types) < count or set(types) - {other, FULL}:
@@ -50,9 +57,12 @@ def layer_types(config: Config, other: str, period: int) -> list[str]:
 
 
 def attention(config: Config, index: int, rope: Rope, *, qkv_bias: bool | None = None, **variant: Any) -> Attention:
-    """`variant` sets other fields of the block."""
-    block, hidden, size = f"{LAYERS}.{index}.self_attn", config["hidden_size"], head_size(config)
-    heads, bias = int(config["num_attention_heads"]), bool(config.get("attention_bias"))
+    """Returns the attention of layer `index`, as Llama has it. `variant` sets other fields of the block."""
+    block = f"{LAYERS}.{index}.self_attn"
+    hidden = config["hidden_size"]
+    size = head_size(config)
+    heads = int(config["num_attention_heads"])
+    bias = bool(config.get("attention_bias"))
     kv_heads = int(config.get("num_key_value_heads") or heads)
     if heads % kv_heads:
         raise ValueError("head counts")
@@ -68,9 +78,13 @@ def attention(config: Config, index: int, rope: Rope, *, qkv_bias: bool | None =
 
 
 def head_norms(config: Config, index: int, offset: float = 0) -> dict[str, Any]:
-    """Attention's `query_norm` and `key_norm`."""
-    block, size = f"{LAYERS}.{index}.self_attn", head_size(config)
-    return {f"{role}_norm": norm(config, f"{block}.{role[0]}_norm", size, offset) for role in ("query", "key")}
+    """Returns the `query_norm` and `key_norm` of layer `index`, as arguments for `attention`."""
+    block = f"{LAYERS}.{index}.self_attn"
+    size = head_size(config)
+    return {
+        "query_norm": norm(config, f"{block}.q_norm", size, offset),
+        "key_norm": norm(config, f"{block}.k_norm", size, offset),
+    }
 
 
 def mlp(config: Config, block: str, width: int, activation: Activation = "silu", has_bias: bool = False) -> Mlp:
@@ -80,7 +94,9 @@ def mlp(config: Config, block: str, width: int, activation: Activation = "silu",
 
 
 def experts(config: Config, index: int, *, renormalises: bool, has_shared: bool) -> Experts:
-    block, hidden, chosen = f"{LAYERS}.{index}.mlp", config["hidden_size"], int(config["num_experts_per_tok"])
+    block = f"{LAYERS}.{index}.mlp"
+    hidden = config["hidden_size"]
+    chosen = int(config["num_experts_per_tok"])
     count = config.get("num_local_experts") or config["num_experts"]  # transformers saves it under the first name.
     if not 0 < chosen <= count <= limits.MODEL_EXPERTS // config["num_hidden_layers"]:
         raise ValueError("num_experts")
@@ -96,7 +112,10 @@ def experts(config: Config, index: int, *, renormalises: bool, has_shared: bool)
 
 
 def layer(config: Config, index: int, offset: float = 0, **blocks: Any) -> Layer:
-    """A norm before the mixer and one before the MLP. `blocks` gives the mixer, and any field that differs."""
+    """Returns a layer with a norm before the mixer and another before the MLP.
+
+    `offset` is that of the norms' weights. `blocks` gives the mixer, and any field that differs from Llama's.
+    """
     name = f"{LAYERS}.{index}"
     fields: dict[str, Any] = {
         "mixer_norm": norm(config, f"{name}.input_layernorm", offset=offset),
@@ -108,7 +127,7 @@ def layer(config: Config, index: int, offset: float = 0, **blocks: Any) -> Layer
 
 
 def model(config: Config, layers: Iterable[Layer], offset: float = 0, scale: float = 1, **more: Any) -> Architecture:
-    """`offset` is the final norm's, and `scale` the embedding's."""
+    """Returns the Architecture around some layers. `offset` is the final norm's, and `scale` the embedding's."""
     return Architecture(
         embedding=Table(EMBEDDING, int(config["vocab_size"]), int(config["hidden_size"]), scale),
         layers=tuple(layers),

@@ -11,10 +11,12 @@ from llmctl.models.rope import read_rope, rope_fields
 
 
 def describe(config: Config) -> Architecture:
-    config, given = config | {"attention_bias": False}, rope_fields(config)
-    if given["rope_type"] in ("su", "yarn"):  # What the first releases called it.
+    config = config | {"attention_bias": False}
+    given = rope_fields(config)
+    if given["rope_type"] in ("su", "yarn"):  # The first Phi-3 models' names for LongRoPE.
         given["rope_type"] = "longrope"
-    rope, hidden = read_rope(config, parts.head_size(config), given), config["hidden_size"]
+    rope = read_rope(config, parts.head_size(config), given)
+    hidden = config["hidden_size"]
 
     def layer(i: int) -> Layer:
         mixer = parts.attention(config, i, rope, window=int(config.get("sliding_window") or 0))

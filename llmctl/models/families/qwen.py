@@ -9,22 +9,27 @@ from llmctl.models.rope import Rope, read_rope
 
 
 def describe(config: Config) -> Architecture:
-    rope, count = read_rope(config, parts.head_size(config)), config["num_hidden_layers"]
+    rope = read_rope(config, parts.head_size(config))
+    count = config["num_hidden_layers"]
     return parts.model(config, (parts.layer(config, i, mixer=_attention(config, i, rope)) for i in range(count)))
 
 
 def _attention(config: Config, index: int, rope: Rope) -> Attention:
     slides = index >= config["max_window_layers"]
     if config.get("layer_types"):
-        slides = parts.layer_types(config, SLIDING, 1)[index] == SLIDING
+        slides = parts.layer_types(config, SLIDING, period=1)[index] == SLIDING
     window = int(config["sliding_window"] or 0) if slides and config.get("use_sliding_window") else 0
     if config["model_type"] == "qwen2":
         return parts.attention(config | {"attention_bias": False}, index, rope, window=window, qkv_bias=True)
     return parts.attention(config, index, rope, window=window, **parts.head_norms(config, index))
 
 
-_DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
-_DEFAULTS |= {"sliding_window": 4096, "max_window_layers": 28}
+_DEFAULTS = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 
 QWEN2 = Family(describe, _DEFAULTS, SILU | WHOLE_HEAD_ROPE)
 QWEN3 = Family(describe, _DEFAULTS | {"head_dim": 128}, SILU | WHOLE_HEAD_ROPE)

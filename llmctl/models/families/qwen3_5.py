@@ -22,7 +22,7 @@ def describe_moe(config: Config) -> Architecture:
 
 
 def _mixers(config: Config) -> list[Attention | DeltaNet]:
-    rope = read_rope(config, parts.head_size(config))  # For text, all three of its kinds of position are the same.
+    rope = read_rope(config, parts.head_size(config))  # For text, its three position axes are all the same.
     types = parts.layer_types(config, LINEAR, config["full_attention_interval"])
     if FULL not in types:
         raise ValueError("layer_types")
@@ -35,11 +35,14 @@ def _mixers(config: Config) -> list[Attention | DeltaNet]:
 
 
 def _delta_net(config: Config, block: str) -> DeltaNet:
-    key_heads, value_heads = int(config["linear_num_key_heads"]), int(config["linear_num_value_heads"])
-    key_size, value_size = int(config["linear_key_head_dim"]), int(config["linear_value_head_dim"])
+    key_heads = int(config["linear_num_key_heads"])
+    value_heads = int(config["linear_num_value_heads"])
+    key_size = int(config["linear_key_head_dim"])
+    value_size = int(config["linear_value_head_dim"])
     if value_heads % key_heads or key_size % 2:
         raise ValueError("linear attention's heads")
-    hidden, values = config["hidden_size"], value_heads * value_size
+    hidden = config["hidden_size"]
+    values = value_heads * value_size
     channels = 2 * key_heads * key_size + values
     return DeltaNet(
         qkvz=parts.fused(block, {"in_proj_qkv": channels, "in_proj_z": values}, hidden),

@@ -1,4 +1,4 @@
-"""Qwen3-MoE, and Qwen2-MoE, which has a shared expert. MiniMind 3's and 2's mixtures are these."""
+"""Qwen3-MoE, and Qwen2-MoE, which has a shared expert. The mixtures of MiniMind 3 and 2 have these layouts."""
 
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Layer
@@ -8,14 +8,16 @@ from llmctl.models.rope import read_rope
 
 
 def describe(config: Config) -> Architecture:
-    rope, is_qwen2 = read_rope(config, parts.head_size(config)), config["model_type"] == "qwen2_moe"
+    rope = read_rope(config, parts.head_size(config))
+    is_qwen2 = config["model_type"] == "qwen2_moe"
 
     def layer(i: int) -> Layer:
         if is_qwen2:
             mixer = parts.attention(config | {"attention_bias": False}, i, rope, qkv_bias=bool(config["qkv_bias"]))
         else:
             mixer = parts.attention(config, i, rope, **parts.head_norms(config, i))
-        if i in (config.get("mlp_only_layers") or ()) or (i + 1) % config["decoder_sparse_step"]:
+        is_sparse_step = (i + 1) % config["decoder_sparse_step"] == 0
+        if i in (config.get("mlp_only_layers") or ()) or not is_sparse_step:
             return parts.layer(config, i, mixer=mixer)
         experts = parts.experts(config, i, renormalises=bool(config["norm_topk_prob"]), has_shared=is_qwen2)
         return parts.layer(config, i, mixer=mixer, mlp=experts)

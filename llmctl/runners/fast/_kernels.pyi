@@ -13,10 +13,10 @@ DeltaNet = NewType("DeltaNet", object)
 Segments = NewType("Segments", object)
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, best first."""
+    """Returns the instruction sets that this CPU can run, best first."""
 
 def processor(instruction_set: str, threads: int, /) -> Processor:
-    """A thread pool, for one caller at a time."""
+    """Returns a thread pool that runs the kernels, for one caller at a time."""
 
 def matrix(
     type: int,
@@ -59,7 +59,10 @@ def attention(
 def sequences(
     type: int, page_bytes: int, window: int, extents: tuple[tuple[int, int], ...], pages: tuple[ndarray, ...], /
 ) -> Sequences:
-    """An extent is a sequence's (position, new tokens). Each takes the next pages, as many as it sees."""
+    """Binds a step's sequences to their KV pages.
+
+    An extent is a sequence's (position, new tokens). Each extent takes the next of `pages`, as many as it sees.
+    """
 
 def delta_net(
     offset: int,
@@ -76,7 +79,10 @@ def delta_net(
     /,
 ) -> DeltaNet: ...
 def segments(state_bytes: int, rows: int, segments: tuple[tuple[int, int, ndarray, ndarray], ...], /) -> Segments:
-    """Each is (first row, tokens, the state to read, the state to write), and of another sequence."""
+    """Binds runs of tokens to their recurrent states.
+
+    A segment is (first row, tokens, the state to read, the state to write). No two may be of one sequence.
+    """
 
 # An operation's name, and its arguments:
 #   "linear", matrix, spans of (first token, end, lora), tokens, x, out, norm, eps, activation, accumulate

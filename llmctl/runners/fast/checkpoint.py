@@ -1,6 +1,7 @@
 """A base's tensors, checked against the config, and which of them training saw quantised."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,11 +23,11 @@ from llmctl.models.names import EMBEDDING, HEAD, multimodal_names, text_name
 Lookup = Callable[[Sequence[int]], np.ndarray]  # From token ids to their rows of a table.
 
 BLOCK = 64  # Weights that share a scale.
-NESTED_BLOCK = 256  # Scales that share one under double quantisation. bitsandbytes' matmul reads no other number.
+NESTED_BLOCK = 256  # Scales that share a scale under double quantisation. bitsandbytes' matmul needs this number.
 
 
 class Nested(NamedTuple):
-    """Scales that are quantised in their turn: a scale is levels[code] * absmax[its block] + offset."""
+    """Double-quantised scales: a scale is levels[code] * absmax[its block] + offset."""
 
     codes: np.ndarray
     absmax: np.ndarray
@@ -48,16 +49,21 @@ class FourBit:
 
     def dequantise(self) -> np.ndarray:
         size = self.shape[0] * self.shape[1]
-        pairs = np.stack([np.repeat(self.levels, 16), np.tile(self.levels, 16)], axis=1)
-        return (pairs[self.codes].ravel()[:size] * np.repeat(self.absmax, self.block)[:size]).reshape(self.shape)
+        pairs = np.stack([np.repeat(self.levels, 16), np.tile(self.levels, 16)], axis=1)  # Each byte's two levels.
+        unscaled = pairs[self.codes].ravel()[:size]
+        scales = np.repeat(self.absmax, self.block)[:size]
+        return (unscaled * scales).reshape(self.shape)
 
 
 def check_readable(config: Mapping[str, Any], precision: Precision) -> None:
+    """Raises Unsupported if the base's files are quantised in a way that Checkpoint cannot read."""
     if config.get("quantization_config") and not (precision.prequantised and precision.is_four_bit):
         raise Unsupported("the base's files are quantised, and not to bitsandbytes' 4 bits")
 
 
 class Checkpoint:
+    """A base's weight files, read by text-only names. A missing or misshapen tensor raises LlmctlError."""
+
     def __init__(self, base: Base, architecture: Architecture, precision: Precision) -> None:
         self._name = base.resolved
         self._architecture = architecture
@@ -74,63 +80,70 @@ class Checkpoint:
         return self._find(key, shape).read()
 
     def parameter(self, parameter: Parameter) -> np.ndarray:
-        """In fp32, with its offset added."""
+        """Returns a parameter in fp32, with its offset added."""
         return self.read(parameter.key, *parameter.shape).astype(np.float32) + np.float32(parameter.offset)
 
     def table(self, name: str) -> np.ndarray:
         return self.unread_table(name).read()
 
     def unread_table(self, name: str) -> Tensor:
-        """An embedding or the head. A tied model may have saved either."""
-        shapes, ends = self._architecture.tensors, {EMBEDDING: HEAD, HEAD: EMBEDDING}
+        """Returns an embedding or the head, without reading it. A tied model may have saved either for both."""
         if self._architecture.tied and f"{name}.weight" not in self._tensors:
-            name = ends.get(name, name)
-        return self._find(f"{name}.weight", shapes[f"{EMBEDDING if name == HEAD else name}.weight"])
+            name = {EMBEDDING: HEAD, HEAD: EMBEDDING}.get(name, name)
+        same_shape = EMBEDDING if name == HEAD else name  # A tied architecture does not list the head.
+        return self._find(f"{name}.weight", self._architecture.tensors[f"{same_shape}.weight"])
 
     def rows(self, table: Table) -> Lookup:
-        """Reads a table's rows from its file as they are needed, unless that is a pickle."""
+        """Returns a function that reads a table's rows from its file as needed. A pickle is read whole at once."""
         tensor = self.unread_table(table.name)
         if read_rows := tensor.read_rows:
             return lambda tokens: np.concatenate([read_rows(token, token + 1) for token in tokens])
         return partial(tensor.read().take, axis=0)
 
     def is_quantised(self, module: str) -> bool:
+        """Returns whether a linear module is stored quantised, or would be quantised by transformers as it loads."""
         if self._precision.prequantised:
             return f"{module}.weight.absmax" in self._tensors
-        if module in self._architecture.bare_weights:
+        if self._precision.quant == "none" or module in self._architecture.bare_weights:
+            return False
+        if module == HEAD and self._architecture.tied:
             return False
         patterns = (HEAD,) if self._precision.skip_modules is None else self._precision.skip_modules
         # The list was written for whichever class was trained.
         names = (module, *multimodal_names(module)) if self._is_multimodal else (module,)
-        skipped = any(re.match(rf"(?:{p})(?:(?<=\.)|(?=\.|$))", n) or n.endswith(p) for p in patterns for n in names)
-        return self._precision.quant != "none" and not skipped and not (module == HEAD and self._architecture.tied)
+        return not any(_is_skipped(name, pattern) for pattern in patterns for name in names)
 
     def linear(self, module: str, rows: int, columns: int) -> np.ndarray | FourBit:
-        """A module as it is stored: 4-bit codes, or floats."""
+        """Returns a module's weight as it is stored: 4-bit codes, or floats."""
         if self._precision.prequantised and self.is_quantised(module):
             return self._stored_codes(f"{module}.weight", (rows, columns))
         return self.table(HEAD) if module == HEAD else self.read(f"{module}.weight", rows, columns)
 
     def _unstack(self, block: Experts) -> None:
-        """Name each expert's weights, if they were saved stacked."""
+        """Gives each expert's weights their own names, if they were saved stacked."""
         for stack, projections in block.stacks.items():
-            if self.has(key := f"{block.name}.{stack}"):
-                tensor = self._find(key, (len(projections), projections[0].rows, projections[0].columns))
-                for n, projection in enumerate(projections):
-                    self._tensors |= {f"{m}.weight": tensor.at(n).part(rows) for m, rows in projection.slices.items()}
+            key = f"{block.name}.{stack}"
+            if not self.has(key):
+                continue
+            tensor = self._find(key, (len(projections), projections[0].rows, projections[0].columns))
+            for expert, projection in enumerate(projections):
+                for module, rows in projection.slices.items():
+                    self._tensors[f"{module}.weight"] = tensor.at(expert).part(rows)
 
     def _stored_codes(self, key: str, shape: tuple[int, int]) -> FourBit:
+        """Reads a weight that bitsandbytes saved in 4 bits, and expands its scales if they are quantised too."""
         kind = "fp4" if self.has(f"{key}.quant_state.bitsandbytes__fp4") else "nf4"
         state = json.loads(self._find(f"{key}.quant_state.bitsandbytes__{kind}").read().tobytes())
         if tuple(state["shape"]) != shape:
-            raise self._misfit(key, tuple(state["shape"]), shape)
-        absmax = self.read(f"{key}.absmax", -(-shape[0] * shape[1] // state["blocksize"]))
+            raise self._wrong_shape(key, tuple(state["shape"]), shape)
+        absmax = self.read(f"{key}.absmax", math.ceil(shape[0] * shape[1] / state["blocksize"]))
         nested = None
         if block := state.get("nested_blocksize"):
-            peaks = self.read(f"{key}.nested_absmax", -(-len(absmax) // block))
+            peaks = self.read(f"{key}.nested_absmax", math.ceil(len(absmax) / block))
             nested = Nested(absmax, peaks, self.read(f"{key}.nested_quant_map", 256), state["nested_offset"], block)
             absmax = nested.levels[absmax] * peaks.repeat(block)[: len(absmax)] + np.float32(nested.offset)
-        codes, levels = self._find(key).read().view(np.uint8).ravel(), self.read(f"{key}.quant_map", 16)
+        codes = self._find(key).read().view(np.uint8).ravel()
+        levels = self.read(f"{key}.quant_map", 16)
         return FourBit(shape, codes, absmax.astype(np.float32), levels.astype(np.float32), state["blocksize"], nested)
 
     def _find(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
@@ -138,14 +151,20 @@ class Checkpoint:
             message = f"The weights of {self._name} lack {key}."
             raise LlmctlError(message, "Copy or download the whole model again.", code="base_weights_missing")
         if shape is not None and self._tensors[key].shape != shape:
-            raise self._misfit(key, self._tensors[key].shape, shape)
+            raise self._wrong_shape(key, self._tensors[key].shape, shape)
         return self._tensors[key]
 
-    def _misfit(self, key: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> LlmctlError:
-        message = f"In {self._name}, {key} has the shape {list(found)}, but config.json implies {list(wanted)}."
+    def _wrong_shape(self, key: str, actual: tuple[int, ...], wanted: tuple[int, ...]) -> LlmctlError:
+        message = f"In {self._name}, {key} has the shape {list(actual)}, but config.json implies {list(wanted)}."
         return LlmctlError(message, "Use the config.json that was saved with these weights.", code="bad_config")
 
 
+def _is_skipped(name: str, pattern: str) -> bool:
+    """Returns whether an entry of `skip_modules` covers a module: as a regex for whole leading parts, or a suffix."""
+    at_dot_or_end = r"(?:(?<=\.)|(?=\.|$))"
+    return bool(re.match(f"(?:{pattern}){at_dot_or_end}", name)) or name.endswith(pattern)
+
+
 def _by_text_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    prefix = "model." if "norm.weight" in tensors else ""  # A model saved without its head has none.
+    prefix = "model." if "norm.weight" in tensors else ""  # A model that was saved without its head lacks this prefix.
     return {text_name(prefix + key): value for key, value in tensors.items()}

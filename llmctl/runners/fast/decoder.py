@@ -16,7 +16,7 @@ class Operations(Protocol):
     """
 
     def embed(self, table: Table) -> Array:
-        """Each token's row, with its LoRA, times the table's scale."""
+        """Returns each token's row, with its LoRA, times the table's scale."""
 
     def linear(
         self,
@@ -27,41 +27,46 @@ class Operations(Protocol):
         gated: Activation | None = None,
         add_to: Array = None,
     ) -> Array:
-        """The projection with each token's LoRA. First x is normalised, or becomes gated(first half) * second half."""
+        """Returns the projection of x, with each token's LoRA, plus `add_to`.
+
+        With `norm`, x is normalised first. With `gated`, x first becomes gated(its first half) * its second half.
+        """
 
     def attention(self, block: Attention, qkv: Array) -> Array:
         """Applies the head norms and RoPE, appends to the KV cache, attends, and applies any gate. Overwrites qkv."""
 
     def delta_net(self, block: DeltaNet, qkvz: Array, gates: Array) -> Array:
-        """All of the block between its projections. It moves each sequence's state on."""
+        """Computes all of the block between its projections, and advances each sequence's state."""
 
     def experts(self, block: Experts, x: Array, norm: Norm) -> Array:
-        """x + the block's result for norm(x). May overwrite x."""
+        """Returns x + the block's result for norm(x). May overwrite x."""
 
     def add_norm(self, norm: Norm, x: Array, add_to: Array, scale: Parameter | float = 1) -> Array:
-        """(add_to + norm(x)) * scale."""
+        """Returns (add_to + norm(x)) * scale."""
 
     def gate(self, activation: Activation, x: Array, inputs: Array, index: int) -> Array:
-        """activation(x) times the `index`th run of as many columns in `inputs`. May overwrite x."""
+        """Returns activation(x) times the `index`th run of as many columns in `inputs`. May overwrite x."""
 
     def cap(self, x: Array, limit: float) -> Array:
-        """limit * tanh(x / limit). May overwrite x."""
+        """Returns limit * tanh(x / limit). May overwrite x."""
 
     def narrow(self, *arrays: Array) -> tuple[Array, ...]:
         """Keeps just the tokens whose logits are wanted, in these arrays and in later operations."""
 
 
 def forward(architecture: Architecture, ops: Operations) -> Array:
-    """The last hidden state of each token whose logits are wanted."""
+    """Runs every layer, and returns the last hidden state of each token whose logits are wanted."""
     hidden = ops.embed(architecture.embedding)
-    inputs = []  # The layers' own, if they have any.
+    layer_inputs = []  # Empty, or one array with every layer's own input side by side.
     if block := architecture.layer_embedding:
-        inputs = [ops.add_norm(block.norm, ops.linear(block.projection, hidden), ops.embed(block.table), block.scale)]
+        layer_inputs = [
+            ops.add_norm(block.norm, ops.linear(block.projection, hidden), ops.embed(block.table), block.scale)
+        ]
     for layer in architecture.layers:
-        mixed = _mix(layer, ops, hidden)
-        if layer is architecture.last_writer:  # The other tokens have now written all that later ones will read.
-            hidden, mixed, *inputs = ops.narrow(hidden, mixed, *inputs)
-        hidden = _finish(layer, ops, hidden, mixed, *inputs)
+        mixed = _mix_tokens(layer, ops, hidden)
+        if layer is architecture.last_caching_layer:  # Tokens whose logits are not wanted have nothing more to add.
+            hidden, mixed, *layer_inputs = ops.narrow(hidden, mixed, *layer_inputs)
+        hidden = _finish_layer(layer, ops, hidden, mixed, *layer_inputs)
     return hidden
 
 
@@ -70,29 +75,34 @@ def logits(architecture: Architecture, ops: Operations, hidden: Array) -> Array:
     return ops.cap(result, architecture.logit_cap) if architecture.logit_cap else result
 
 
-def _mix(layer: Layer, ops: Operations, hidden: Array) -> Array:
-    """The part of a layer in which tokens see each other."""
-    block, norm = layer.mixer, layer.mixer_norm
+def _mix_tokens(layer: Layer, ops: Operations, hidden: Array) -> Array:
+    """Runs the part of a layer in which tokens see each other, up to the mixer's output projection."""
+    block = layer.mixer
+    norm = layer.mixer_norm
     if isinstance(block, Attention):
         return ops.attention(block, ops.linear(block.qkv, hidden, norm=norm))
-    return ops.delta_net(block, ops.linear(block.qkvz, hidden, norm=norm), ops.linear(block.gates, hidden, norm=norm))
+    qkvz = ops.linear(block.qkvz, hidden, norm=norm)
+    gates = ops.linear(block.gates, hidden, norm=norm)
+    return ops.delta_net(block, qkvz, gates)
 
 
-def _finish(layer: Layer, ops: Operations, hidden: Array, mixed: Array, inputs: Array = None) -> Array:
-    """The rest of a layer, which takes each token by itself."""
+def _finish_layer(layer: Layer, ops: Operations, hidden: Array, mixed: Array, layer_inputs: Array = None) -> Array:
+    """Runs the rest of a layer, which takes each token by itself, and returns the new hidden state."""
     if layer.after_mixer:
         hidden = ops.add_norm(layer.after_mixer, ops.linear(layer.mixer.output, mixed), hidden)
     else:
         hidden = ops.linear(layer.mixer.output, mixed, add_to=hidden)
-    mlp, own, scale = layer.mlp, layer.own_input, layer.scale or 1
+    mlp = layer.mlp
     if isinstance(mlp, Experts):
         return ops.experts(mlp, hidden, layer.mlp_norm)
     gate_up = ops.linear(mlp.gate_up, hidden, norm=layer.mlp_norm)
     if not layer.after_mlp:
         return ops.linear(mlp.down, gate_up, gated=mlp.activation, add_to=hidden)
     down = ops.linear(mlp.down, gate_up, gated=mlp.activation)
-    if not own:
+    scale = layer.scale or 1
+    input_block = layer.own_input
+    if not input_block:
         return ops.add_norm(layer.after_mlp, down, hidden, scale)
     hidden = ops.add_norm(layer.after_mlp, down, hidden)
-    gated = ops.gate(own.activation, ops.linear(own.gate, hidden), inputs, layer.index)
-    return ops.add_norm(own.norm, ops.linear(own.output, gated), hidden, scale)
+    gated = ops.gate(input_block.activation, ops.linear(input_block.gate, hidden), layer_inputs, layer.index)
+    return ops.add_norm(input_block.norm, ops.linear(input_block.output, gated), hidden, scale)

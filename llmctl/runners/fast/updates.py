@@ -29,7 +29,7 @@ _FACTORS = ("lora_A.weight", "lora_B.weight")
 
 @dataclass(frozen=True)
 class LowRank:
-    """y += scale * (up @ down @ x + bias), and then DoRA's rescaling of each row to its magnitude."""
+    """One module's LoRA: y += scale * (up @ down @ x + bias). DoRA then rescales each row to its magnitude."""
 
     down: Tensor
     up: Tensor
@@ -38,12 +38,14 @@ class LowRank:
     magnitude: Tensor | None = None
 
     def factors(self) -> tuple[np.ndarray, np.ndarray]:
-        """`down` and `up` in fp32, with the scale in the second."""
+        """Returns `down` and `up` in fp32, with `up` multiplied by the scale."""
         return floats(self.down), floats(self.up) * np.float32(self.scale)
 
 
 @dataclass(frozen=True)
 class Updates:
+    """All that an adapter changes: its LoRAs, and the embedding and the head if it replaces them."""
+
     low_rank: dict[str, LowRank] = field(default_factory=dict)  # By module. The embedding's `down` is [r, vocabulary].
     embedding: Tensor | None = None
     head: Tensor | None = None
@@ -64,8 +66,11 @@ class Fused:
 
 
 def fuse(projection: Projection, low_rank: dict[str, LowRank]) -> Fused:
-    downs, ups = [], []
-    magnitude, bias = np.full(projection.rows, np.nan, np.float32), np.zeros(projection.rows, np.float32)
+    """Joins the LoRAs of a projection's modules, of which at least one must have a LoRA."""
+    downs = []
+    ups = []
+    magnitude = np.full(projection.rows, np.nan, np.float32)
+    bias = np.zeros(projection.rows, np.float32)
     for module, rows in projection.slices.items():
         if update := low_rank.get(module):
             down, up = update.factors()
@@ -77,33 +82,40 @@ def fuse(projection: Projection, low_rank: dict[str, LowRank]) -> Fused:
 
 
 def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:
-    """Places every tensor that text can reach, without reading any, or raises Unsupported."""
+    """Returns an adapter's updates to the text model, without reading any tensor.
+
+    Raises Unsupported if a tensor or a setting has no place in the fast decoder.
+    """
     config = adapter.config
     _check_config(adapter)
     blocks = {block.name: block for block in architecture.find(Experts)}
     tensors = experts.in_todays_orientation(config, adapter.tensors, partial(_shape_of_expert, blocks))
-    saved = {name: found for name, found in keys.by_module(tensors).items() if not is_for_other_senses(name)}
-    parts = defaultdict(dict, {text_name(name): found for name, found in saved.items()})
-    if len(parts) < len(saved):
+    # Each module's tensors, by its saved name and by its text-only name. Both hold the same inner dicts, from which
+    # the `_take` functions remove what they place.
+    saved = {name: parts for name, parts in keys.by_module(tensors).items() if not _is_in_tower(name)}
+    by_text_name = defaultdict(dict, {text_name(name): parts for name, parts in saved.items()})
+    if len(by_text_name) < len(saved):
         raise Unsupported(f"{adapter.name} has tensors for one module under two names")
-    embedding, head = _take_tables(parts, config, architecture)
+    embedding, head = _take_tables(by_text_name, config, architecture)
     shapes = architecture.linears | {
         EMBEDDING: (architecture.hidden_size, embedding.shape[0] if embedding else architecture.vocab_size),
         HEAD: (head.shape[0] if head else architecture.vocab_size, architecture.hidden_size),
     }
     low_rank = {
-        text_name(name): _low_rank(name, found, shapes.get(text_name(name)), config)
-        for name, found in saved.items()
-        if found and not stacked_experts(name)
+        text_name(name): _take_low_rank(name, parts, shapes.get(text_name(name)), config)
+        for name, parts in saved.items()
+        if parts and not stacked_experts(name)
     }
-    for name in dict.fromkeys(filter(None, map(stacked_experts, saved))):
-        low_rank |= _of_experts(name, saved, blocks.get(text_name(name)), config)
+    expert_modules = dict.fromkeys(filter(None, map(stacked_experts, saved)))
+    for name in expert_modules:
+        low_rank |= _expert_updates(name, saved, blocks.get(text_name(name)), config)
     if config.get("ensure_weight_tying") and low_rank.keys() & {EMBEDDING, HEAD}:
         raise Unsupported("the adapter ties a LoRA on the embedding to the head")
     return Updates(low_rank, embedding, head)
 
 
-def is_for_other_senses(module: str) -> bool:
+def _is_in_tower(module: str) -> bool:
+    """Returns whether a module belongs to the vision or audio part of a model, which text never reaches."""
     return bool(OTHER_SENSES.search(f"{module}."))
 
 
@@ -120,6 +132,7 @@ def _check_config(adapter: Adapter) -> None:
 def _take_tables(
     parts: dict[str, dict[str, Tensor]], config: dict[str, Any], architecture: Architecture
 ) -> tuple[Tensor | None, Tensor | None]:
+    """Removes the saved embedding and head from `parts`, and returns them. None stands for the base's table."""
     tables: dict[str, Tensor] = {}
     for name in (EMBEDDING, HEAD):
         part = "weight" if "weight" in parts[name] else "base_layer.weight"
@@ -133,22 +146,30 @@ def _take_tables(
         is_copy = any(name.endswith(text_name(saved)) for saved in config.get("modules_to_save") or ())
         if not is_copy or config.get("ensure_weight_tying"):
             return table, table
-    if len({tables[name].shape[0] if name in tables else architecture.vocab_size for name in (EMBEDDING, HEAD)}) > 1:
+    row_counts = {tables[name].shape[0] if name in tables else architecture.vocab_size for name in (EMBEDDING, HEAD)}
+    if len(row_counts) > 1:
         raise Unsupported("the adapter resizes just one of the embedding and the head")
     return tables.get(EMBEDDING), tables.get(HEAD)
 
 
-def _low_rank(name: str, parts: dict[str, Tensor], shape: tuple[int, int] | None, config: dict[str, Any]) -> LowRank:
+def _take_low_rank(
+    name: str, parts: dict[str, Tensor], shape: tuple[int, int] | None, config: dict[str, Any]
+) -> LowRank:
+    """Removes a module's LoRA from its `parts`, checks it against the module's [out, in] `shape`, and returns it."""
     if text_name(name) == EMBEDDING:
-        down, up = parts.pop("lora_embedding_A", None), parts.pop("lora_embedding_B", None)
+        down = parts.pop("lora_embedding_A", None)
+        up = parts.pop("lora_embedding_B", None)
         bias = magnitude = None
     else:
         down, up = (parts.pop(part, None) for part in _FACTORS)
-        bias, magnitude = parts.pop("lora_B.bias", None), parts.pop("lora_magnitude_vector", None)
-    if parts or not (shape and down and up) or bool(magnitude) != bool(config.get("use_dora")):
+        bias = parts.pop("lora_B.bias", None)
+        magnitude = parts.pop("lora_magnitude_vector", None)
+    has_leftovers = bool(parts)
+    agrees_on_dora = bool(magnitude) == bool(config.get("use_dora"))
+    if has_leftovers or not agrees_on_dora or not (shape and down and up):
         raise Unsupported(f"it has no place for the adapter's tensors at {name}")
     if keys.is_listed(f"{name}.weight", config.get("target_parameters")):
-        name = f"{name}.weight"  # As the patterns are then matched.
+        name = f"{name}.weight"  # peft matches rank_pattern and alpha_pattern against the parameter's name.
     rank = keys.patterned(name, config.get("rank_pattern"), config["r"])
     vectors_fit = all(vector.shape == shape[:1] for vector in (bias, magnitude) if vector)
     if down.shape != (rank, shape[1]) or up.shape != (shape[0], rank) or not vectors_fit:
@@ -157,15 +178,19 @@ def _low_rank(name: str, parts: dict[str, Tensor], shape: tuple[int, int] | None
 
 
 def _shape_of_expert(blocks: dict[str, Experts], stack: experts.Stack) -> tuple[int, ...] | None:
+    """Returns [out, in] of one expert's part of a stacked weight, or None if the model has no such weight."""
     block = blocks.get(text_name(stack.module))
     projections = block.stacks.get(stack.weight) if block else None
     return (projections[0].rows, projections[0].columns) if projections else None
 
 
-def _of_experts(
+def _expert_updates(
     name: str, saved: dict[str, dict[str, Tensor]], block: Experts | None, config: dict[str, Any]
 ) -> dict[str, LowRank]:
-    """peft wraps the experts' module once for each stacked weight that it targets, with the first innermost."""
+    """Returns a LoRA for each expert's modules, from the LoRAs on the stacked weights of the module `name`.
+
+    peft wraps that module once for each stacked weight that it targets, with the first weight innermost.
+    """
     wrappers = [saved[wrapper] for wrapper in (f"{name}.base_layer", name) if wrapper in saved]
     targets = config.get("target_parameters")
     stacks = {f"{name}.{stack}": projections for stack, projections in block.stacks.items()} if block else {}
@@ -174,18 +199,24 @@ def _of_experts(
         raise Unsupported(f"it has no place for the adapter's tensors at {name}")
     updates: dict[str, LowRank] = {}
     for (stack, projections), parts in zip(stacks.items(), wrappers, strict=True):
-        rank, scale = keys.patterned(stack, config.get("rank_pattern"), config["r"]), keys.lora_scale(config, stack)
-        factors = _unstacked(parts, len(projections), rank, projections[0], name)
+        rank = keys.patterned(stack, config.get("rank_pattern"), config["r"])
+        scale = keys.lora_scale(config, stack)
+        factors = _unstack_factors(parts, len(projections), rank, projections[0], name)
         for projection, (down, up) in zip(projections, factors, strict=True):
             updates |= {module: LowRank(down, up.part(rows), scale) for module, rows in projection.slices.items()}
     return updates
 
 
-def _unstacked(
-    parts: dict[str, Tensor], count: int, rank: int, like: Projection, name: str
+def _unstack_factors(
+    parts: dict[str, Tensor], count: int, rank: int, projection: Projection, name: str
 ) -> list[tuple[Tensor, Tensor]]:
-    """Each expert's `down` and `up`. Its rows of A lie together, and its columns of B are `count` apart."""
+    """Returns `down` and `up` for each of `count` experts, whose weights have the shape of `projection`.
+
+    An expert's rows of A lie together, and its columns of B are `count` apart.
+    """
     a, b = (replace(parts[part], read=cache(parts[part].read)) for part in _FACTORS)
-    if (a.shape, b.shape) != ((rank * count, like.columns), (like.rows, rank * count)):
+    if (a.shape, b.shape) != ((rank * count, projection.columns), (projection.rows, rank * count)):
         raise Unsupported(f"the adapter's tensors at {name} do not fit the base")
-    return [(a.part(slice(n * rank, (n + 1) * rank)), b.part(slice(None), slice(n, None, count))) for n in range(count)]
+    downs = [a.part(slice(expert * rank, (expert + 1) * rank)) for expert in range(count)]
+    ups = [b.part(slice(None), slice(expert, None, count)) for expert in range(count)]
+    return list(zip(downs, ups, strict=True))

@@ -16,31 +16,36 @@ from llmctl.runners.fast.cpu.states import States, Undo
 from llmctl.runners.sampler import Row
 
 
-class Batch:
+class StepLayout:
+    """The order of a step's tokens in the arrays, with their positions, KV pages and recurrent states."""
+
     def __init__(self, works: Sequence[Work], pages: Pages, states: States | None) -> None:
         """Makes room for the works in the caches."""
-        self._works, self.pages = works, pages
+        self._works = works
+        self.pages = pages
         # Tokens of one adapter lie together, so that its matrices are read once.
         order = sorted(range(len(works)), key=lambda i: works[i].adapter or "")
         self._starts = [pages.extend(work.seq, len(work.tokens), work.snapshots) for work in works]
-        self.keep([(i, t) for i in order for t in range(len(works[i].tokens))])
+        self.keep([(index, position) for index in order for position in range(len(works[index].tokens))])
         self.tokens = [token for i in order for token in works[i].tokens]
-        self.rounds: list[_kernels.Segments] = []  # Each has the next segment of every sequence that has one more.
-        self.undos: list[tuple[slice, Undo]] = []
+        self.rounds: list[_kernels.Segments] = []  # Round n has the nth segment of every sequence that has so many.
+        self.undos: list[tuple[slice, Undo]] = []  # The rows of each undoable work, and where to keep its inputs.
         if states:
-            self._extend(states, [works[i] for i in order])
+            self._extend_states(states, [works[i] for i in order])
 
     def keep(self, rows: list[Row]) -> None:
-        """From now on, the arrays hold these tokens."""
+        """Records that the arrays hold just these tokens from now on, in this order."""
         self.rows = rows
-        self._positions = np.array([self._starts[i] + t for i, t in rows], np.int64)
+        self._positions = np.array([self._starts[index] + position for index, position in rows], np.int64)
         self._sequences: dict[int, _kernels.Sequences] = {}
         self._rotations: dict[tuple[Rope, float], tuple[np.ndarray, np.ndarray]] = {}
 
     def sequences(self, window: int) -> _kernels.Sequences:
-        """Each run of tokens that follow each other, with the pages that it sees."""
+        """Returns each run of consecutive tokens with the pages that it sees, for the layers that have this window."""
         if window not in self._sequences:
-            extents, table = [], []
+            extents = []
+            table = []
+            # An item is (place in the arrays, (work, position)). Within a run, position - place stays the same.
             for (i, _), run in groupby(enumerate(self.rows), key=lambda item: (item[1][0], item[1][1] - item[0])):
                 places = [place for place, _ in run]
                 start = int(self._positions[places[0]])
@@ -51,19 +56,24 @@ class Batch:
         return self._sequences[window]
 
     def rotation(self, block: Attention) -> tuple[np.ndarray, np.ndarray]:
-        """Each token's row of the RoPE table, and what its queries are multiplied by."""
-        if (key := (block.rope, block.scale)) not in self._rotations:
+        """Returns each token's row of the RoPE table, and the factor that its queries are multiplied by."""
+        key = (block.rope, block.scale)
+        if key not in self._rotations:
             is_long = np.array([self._works[i].is_long for i, _ in self.rows])
             scales = block.rope.query_scales(self._positions) * np.float32(block.scale)
             self._rotations[key] = block.rope.table(self._positions, is_long), scales
         return self._rotations[key]
 
-    def _extend(self, states: States, works: list[Work]) -> None:
-        first, cuts = 0, []
+    def _extend_states(self, states: States, works: list[Work]) -> None:
+        """Advances each work's recurrent state, and fills in `rounds` and `undos`."""
+        row = 0
+        segments_by_work = []
         for work in works:
-            segments, undo = states.extend(work, first)
-            cuts.append(segments)
+            segments, undo = states.extend(work, row)
+            segments_by_work.append(segments)
             if undo:
-                self.undos.append((slice(first, first + len(work.tokens)), undo))
-            first += len(work.tokens)
-        self.rounds = [_kernels.segments(states.state_bytes, first, tuple(filter(None, r))) for r in zip_longest(*cuts)]
+                self.undos.append((slice(row, row + len(work.tokens)), undo))
+            row += len(work.tokens)
+        for nth_segments in zip_longest(*segments_by_work):
+            present = tuple(filter(None, nth_segments))
+            self.rounds.append(_kernels.segments(states.state_bytes, row, present))

@@ -1,4 +1,4 @@
-"""The first load: a base's tensors to the kernels' layouts, one matrix at a time."""
+"""Converts a base's tensors to the kernels' layouts, one matrix at a time, on its first load."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def convert(
     processor: _kernels.Processor,
     advance: Callable[[int], None],
 ) -> Iterator[tuple[str, Entry]]:
-    """The entries of a pack file."""
+    """Yields the entries of a pack file, and calls `advance` after each matrix."""
     yield EMBEDDING, {"values": _at_dtype(checkpoint.table(EMBEDDING), precision)}
     for parameter in architecture.find(Parameter):
         yield parameter.key, {"values": checkpoint.parameter(parameter)}
@@ -38,7 +38,10 @@ def convert(
 
 
 def pack_head(table: np.ndarray, precision: Precision) -> Packed:
-    """Beside quantised layers, a head of floats would be a third of each token's reading."""
+    """Packs the head, in int8 if the base is quantised and the dtype is not fp32.
+
+    Beside quantised layers, a head of floats would be a third of the memory that each token reads.
+    """
     is_exact = precision.quant == "none" or precision.dtype == "fp32"
     return pack_floats(_at_dtype(table, precision)) if is_exact else pack_int8(table)
 
@@ -46,6 +49,8 @@ def pack_head(table: np.ndarray, precision: Precision) -> Packed:
 def _pack(
     checkpoint: Checkpoint, projection: Projection, precision: Precision, processor: _kernels.Processor
 ) -> Packed:
+    """Packs a projection's modules as one matrix, quantised as they were in training."""
+
     def as_trained(module: str, rows: int) -> np.ndarray | FourBit:
         stored = checkpoint.linear(module, rows, projection.columns)
         if isinstance(stored, FourBit) or precision.quant == "int8" or not checkpoint.is_quantised(module):
@@ -54,7 +59,8 @@ def _pack(
 
     parts = [as_trained(module, rows) for module, rows in projection.modules.items()]
     codes = [part for part in parts if isinstance(part, FourBit)]
-    if len(codes) == len(parts) and projection.columns % BLOCK == 0 and all(part.block == BLOCK for part in codes):
+    blocks_fit_tiles = projection.columns % BLOCK == 0 and all(part.block == BLOCK for part in codes)
+    if len(codes) == len(parts) and blocks_fit_tiles:
         packed = pack_four_bit(codes, processor)
     else:
         # Codes that no tile can hold, in blocks that span rows or beside a skipped module, become their values.
@@ -78,6 +84,9 @@ def _stack(parts: list[np.ndarray]) -> np.ndarray:
 
 
 def _at_dtype(weight: np.ndarray, precision: Precision) -> np.ndarray:
-    """Unless a 16-bit type was asked for, weights stay as they were saved: the kernels widen them without loss."""
+    """Rounds a weight to the 16-bit type that was asked for, if any.
+
+    Otherwise it stays as it was saved, since the kernels widen it without loss.
+    """
     with np.errstate(over="ignore"):  # What overflows is reported when it reaches the logits.
         return weight.astype(_ROUNDED.get(precision.dtype, weight.dtype), copy=False)

@@ -17,7 +17,7 @@ from llmctl.models.blocks import Activation, Attention, DeltaNet, Experts, Mlp, 
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.runners.base import Work
 from llmctl.runners.fast import _kernels
-from llmctl.runners.fast.cpu.batch import Batch
+from llmctl.runners.fast.cpu.batch import StepLayout
 from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.routing import route, sigmoid
 from llmctl.runners.fast.cpu.states import States
@@ -45,6 +45,8 @@ class Buffer:
 
 
 class CpuOperations:
+    """The decoder's `Operations` for one step on a CPU. Each queues kernel calls, which `run` carries out."""
+
     def __init__(
         self,
         weights: Weights,
@@ -57,23 +59,23 @@ class CpuOperations:
         self._weights = weights
         self._processor = processor
         self._states = states
-        self._batch = Batch(works, pages, states)
+        self._layout = StepLayout(works, pages, states)
         self._calls: list[_kernels.Call] = []
-        self._spares: dict[int, list[np.ndarray]] = defaultdict(list)  # By width.
-        self._undoable: list[tuple[DeltaNet, Buffer, Buffer]] = []
+        self._spares: dict[int, list[np.ndarray]] = defaultdict(list)  # Arrays of dropped Buffers, by width.
+        self._undoable: list[tuple[DeltaNet, Buffer, Buffer]] = []  # Inputs to copy for undoing, once they are filled.
         needed = set(needed_rows(works))
-        self._kept = [place for place, row in enumerate(self._batch.rows) if row in needed]
-        self.wanted = [self._batch.rows[place] for place in self._kept]
-        self.assign([variants[i] for i, _ in self._batch.rows])
+        self._wanted_places = [place for place, row in enumerate(self._layout.rows) if row in needed]
+        self.wanted = [self._layout.rows[place] for place in self._wanted_places]
+        self.assign_variants([variants[i] for i, _ in self._layout.rows])
 
-    def assign(self, variants: list[Variant]) -> None:
-        """Give each row of the arrays to come its adapter."""
+    def assign_variants(self, variants: list[Variant]) -> None:
+        """Sets the adapter of each row in the arrays to come."""
         self._variants = variants
         self._spares.clear()
         self._spans = _runs(variants)
 
     def embed(self, table: Table) -> Buffer:
-        tokens = self._batch.tokens
+        tokens = self._layout.tokens
         if table.name == EMBEDDING:
             rows = np.concatenate([variant.embed(tokens[begin:end]) for begin, end, variant in self._spans])
         else:
@@ -93,46 +95,58 @@ class CpuOperations:
             out = Buffer(np.empty((len(x.values), len(self._variants[0].embedding)), np.float32))
         else:
             out = add_to or self._buffer(weights.rows)
-        self._multiply(weights.name, self._spans, x.values, out.values, norm, gated, adds=add_to is not None)
+        self._queue_linear(weights.name, self._spans, x.values, out.values, norm, gated, adds=add_to is not None)
         return out
 
     def attention(self, block: Attention, qkv: Buffer) -> Buffer:
-        out, batch = self._buffer(block.output.columns), self._batch
-        if batch.rows:
-            cache = (batch.sequences(block.window), batch.pages.offsets[block.kv_layer])
+        out = self._buffer(block.output.columns)
+        layout = self._layout
+        if layout.rows:
             layer = self._weights.attentions[block]
-            self._calls.append(("attention", layer, *cache, *batch.rotation(block), qkv.values, out.values))
+            sequences = layout.sequences(block.window)
+            page_offset = layout.pages.offsets[block.kv_layer]
+            rope, scales = layout.rotation(block)
+            self._calls.append(("attention", layer, sequences, page_offset, rope, scales, qkv.values, out.values))
         return out
 
     def delta_net(self, block: DeltaNet, qkvz: Buffer, gates: Buffer) -> Buffer:
         assert self._states
         out = self._buffer(block.output.columns)
-        for segments in self._batch.rounds:
+        for segments in self._layout.rounds:
             self._calls.append(self._states.call(block, segments, qkvz.values, gates.values, out.values))
-        if self._batch.undos:
+        if self._layout.undos:
             self._undoable.append((block, qkvz, gates))
         return out
 
     def experts(self, block: Experts, x: Buffer, norm: Norm) -> Buffer:
-        """Which calls to queue depends on the router's result, so this runs those before it, and its own."""
+        """Adds the experts' result to x.
+
+        Which calls to queue depends on the router's result, so this runs the queue twice: up to the router, and then
+        the experts.
+        """
         if not self._variants:
             return x
         scores = self.linear(block.router, x, norm=norm)
         self.run()
         chosen, shares = route(block, scores.values)
-        order = np.argsort(chosen, axis=None, kind="stable")  # By expert, and so within each by adapter.
+        # Each (token, expert) pair becomes a row of `inputs`. They lie by expert, and so within each by adapter.
+        order = np.argsort(chosen, axis=None, kind="stable")
         rows = order // block.chosen
-        inputs, variants = x.values[rows], [self._variants[row] for row in rows]
+        inputs = x.values[rows]
+        variants = [self._variants[row] for row in rows]
         outputs = np.empty_like(inputs)
         for begin, end, expert in _runs(chosen.ravel()[order].tolist()):
-            self._mlp(block.routed[expert], _runs(variants[begin:end]), inputs[begin:end], outputs[begin:end], norm)
+            spans = _runs(variants[begin:end])
+            self._queue_mlp(block.routed[expert], spans, inputs[begin:end], outputs[begin:end], norm)
         shared = gate = None
         if block.shared and block.shared_gate:
-            shared, gate = self._buffer(x.values.shape[1]), self.linear(block.shared_gate, x, norm=norm)
-            self._mlp(block.shared, self._spans, x.values, shared.values, norm)
+            shared = self._buffer(x.values.shape[1])
+            gate = self.linear(block.shared_gate, x, norm=norm)
+            self._queue_mlp(block.shared, self._spans, x.values, shared.values, norm)
         self.run()
         # A term at a time, in the router's order, so that a token's sum does not depend on the batch.
-        for places, share in zip(np.argsort(order).reshape(chosen.shape).T, shares.T, strict=True):
+        output_places = np.argsort(order).reshape(chosen.shape)  # [tokens, chosen]
+        for places, share in zip(output_places.T, shares.T, strict=True):
             x.values += outputs[places] * share[:, None]
         if shared and gate:
             x.values += shared.values * sigmoid(gate.values)
@@ -141,7 +155,7 @@ class CpuOperations:
     def add_norm(self, norm: Norm, x: Buffer, add_to: Buffer, scale: Parameter | float = 1) -> Buffer:
         factor = self._weights.parameters[scale.key].item() if isinstance(scale, Parameter) else scale
         shape = (x.values.size // norm.weight.shape[0], norm.weight.shape[0])
-        self._calls.append(("add_norm", *shape, add_to.values, x.values, self._norm(norm), norm.eps, factor))
+        self._calls.append(("add_norm", *shape, add_to.values, x.values, self._norm_weights(norm), norm.eps, factor))
         return add_to
 
     def gate(self, activation: Activation, x: Buffer, inputs: Buffer, index: int) -> Buffer:
@@ -154,28 +168,30 @@ class CpuOperations:
         return x
 
     def narrow(self, *arrays: Buffer) -> tuple[Buffer, ...]:
-        if len(self._kept) == len(self._variants):
+        if len(self._wanted_places) == len(self._variants):
             return arrays
         self.run()
-        self.assign([self._variants[place] for place in self._kept])
-        self._batch.keep(self.wanted)
-        return tuple(Buffer(array.values[self._kept]) for array in arrays)
+        self.assign_variants([self._variants[place] for place in self._wanted_places])
+        self._layout.keep(self.wanted)
+        return tuple(Buffer(array.values[self._wanted_places]) for array in arrays)
 
     def run(self) -> None:
-        calls, self._calls = tuple(self._calls), []
+        """Runs the queued calls, which fills every Buffer returned so far."""
+        calls = tuple(self._calls)
+        self._calls.clear()
         if self._variants:  # The middle of a prompt narrows to no tokens.
             _kernels.run(self._processor, calls)
         for block, qkvz, gates in self._undoable:
-            for rows, undo in self._batch.undos:
+            for rows, undo in self._layout.undos:
                 undo.inputs[block] = qkvz.values[rows].copy(), gates.values[rows].copy()
         self._undoable.clear()
 
-    def _mlp(self, mlp: Mlp, spans: Spans, x: np.ndarray, out: np.ndarray, norm: Norm) -> None:
+    def _queue_mlp(self, mlp: Mlp, spans: Spans, x: np.ndarray, out: np.ndarray, norm: Norm) -> None:
         gate_up = np.empty((len(x), mlp.gate_up.rows), np.float32)
-        self._multiply(mlp.gate_up.name, spans, x, gate_up, norm, None)
-        self._multiply(mlp.down.name, spans, gate_up, out, None, mlp.activation)
+        self._queue_linear(mlp.gate_up.name, spans, x, gate_up, norm, None)
+        self._queue_linear(mlp.down.name, spans, gate_up, out, None, mlp.activation)
 
-    def _multiply(
+    def _queue_linear(
         self,
         name: str,
         spans: Spans,
@@ -187,11 +203,12 @@ class CpuOperations:
         adds: bool = False,
     ) -> None:
         matrix = self._variants[0].head if name == HEAD else self._weights.matrices[name]
-        loras = tuple([(begin, end, v.loras[name]) for begin, end, v in spans if name in v.loras])
-        before = (self._norm(norm), norm.eps if norm else 0, ACTIVATIONS[gated])
-        self._calls.append(("linear", matrix, loras, len(x), x, out, *before, adds))
+        loras = tuple([(begin, end, variant.loras[name]) for begin, end, variant in spans if name in variant.loras])
+        norm_weights = self._norm_weights(norm)
+        eps = norm.eps if norm else 0
+        self._calls.append(("linear", matrix, loras, len(x), x, out, norm_weights, eps, ACTIVATIONS[gated], adds))
 
-    def _norm(self, norm: Norm | None) -> np.ndarray | None:
+    def _norm_weights(self, norm: Norm | None) -> np.ndarray | None:
         return self._weights.parameters[norm.weight.key] if norm else None
 
     def _buffer(self, width: int) -> Buffer:
@@ -200,7 +217,7 @@ class CpuOperations:
 
 
 def _runs(values: list[T]) -> list[tuple[int, int, T]]:
-    """Where each run of equal values begins and ends."""
+    """Returns (begin, end, value) for each run of equal values."""
     runs: list[tuple[int, int, T]] = []
     for value, run in groupby(values):
         begin = runs[-1][1] if runs else 0

@@ -1,7 +1,8 @@
-"""What bitsandbytes' `quantize_4bit` gives on a CPU, bit for bit, without it or torch."""
+"""Quantises weights as bitsandbytes' `quantize_4bit` does on a CPU, bit for bit, without bitsandbytes or torch."""
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 import numpy as np
@@ -24,23 +25,33 @@ _LAST_BIN = 65535
 
 
 def fastest_processor(threads: int) -> _kernels.Processor:
-    """For quantising, which gives the same codes in every instruction set."""
+    """Returns a processor with the CPU's best instruction set. Quantising gives the same codes in every set."""
     return _kernels.processor(_kernels.instruction_sets()[0], threads)
 
 
 def quantise(weight: np.ndarray, precision: Precision, processor: _kernels.Processor) -> FourBit:
-    levels, (rows, columns) = _LEVELS[precision.quant], weight.shape
-    order = levels.argsort(kind="stable").astype(np.uint8)
+    """Returns a matrix's NF4 or FP4 codes, with a scale for each block."""
+    rows, columns = weight.shape
     weight = np.ascontiguousarray(weight, weight.dtype if weight.dtype in FLOAT_TYPES else np.float32)
-    codes, absmax = np.empty(-(-weight.size // 2), np.uint8), np.empty(-(-weight.size // BLOCK), np.float32)
-    given = FLOAT_TYPES[weight.dtype], weight.view(np.uint8), _midpoints(levels[order]), order[:, None] << 4 | order
-    _kernels.run(processor, (("quantise", rows, columns, codes, absmax, *given),))
-    return FourBit((rows, columns), codes, _through_eight_bits(absmax) if precision.double_quant else absmax, levels)
+    levels = _LEVELS[precision.quant]
+    # The kernel ranks each weight among the sorted levels, and looks up the byte for each two ranks.
+    code_by_rank = levels.argsort(kind="stable").astype(np.uint8)
+    bounds = _midpoints(levels[code_by_rank])
+    code_pairs = code_by_rank[:, None] << 4 | code_by_rank
+    codes = np.empty(math.ceil(weight.size / 2), np.uint8)
+    absmax = np.empty(math.ceil(weight.size / BLOCK), np.float32)
+    float_type = FLOAT_TYPES[weight.dtype]
+    call = ("quantise", rows, columns, codes, absmax, float_type, weight.view(np.uint8), bounds, code_pairs)
+    _kernels.run(processor, (call,))
+    if precision.double_quant:
+        absmax = _double_quantise(absmax)
+    return FourBit((rows, columns), codes, absmax, levels)
 
 
 @np.errstate(all="ignore")  # A weight that is not finite is reported when it reaches the logits.
-def _through_eight_bits(absmax: np.ndarray) -> np.ndarray:
-    offset = _sum(absmax) / np.float32(len(absmax))
+def _double_quantise(absmax: np.ndarray) -> np.ndarray:
+    """Returns the scales as they come back from being quantised to 8 bits around their mean."""
+    offset = _sum_as_torch(absmax) / np.float32(len(absmax))
     blocks = padded(absmax - offset, NESTED_BLOCK).reshape(-1, NESTED_BLOCK)
     peaks = np.abs(blocks).max(-1, keepdims=True)
     bins = (np.clip(blocks * (1 / peaks), -1, 1) + 1) * np.float32(_LAST_BIN / 2) + 0.5
@@ -49,15 +60,21 @@ def _through_eight_bits(absmax: np.ndarray) -> np.ndarray:
 
 @cache
 def _level_in_bin() -> np.ndarray:
-    """bitsandbytes cuts [-1, 1] into bins, and takes the level of its 8-bit "dynamic" type that is nearest to each."""
-    decades = [_midpoints(_linspace(2**n + 1)) * np.float32(10.0 ** (n - 6)) for n in range(7)]
+    """Returns the 8-bit level for each of the bins that bitsandbytes cuts [-1, 1] into.
+
+    It is the nearest level of the "dynamic" type, which has both signs of 2**n levels in the nth of seven decades, and
+    0 and 1.
+    """
+    decades = [_midpoints(_linspace_as_torch(2**n + 1)) * np.float32(10.0 ** (n - 6)) for n in range(7)]
     levels = np.sort(np.concatenate([*decades, *map(np.negative, decades), [0, 1]], dtype=np.float32))
-    return levels[_midpoints(levels).searchsorted(np.arange(_LAST_BIN + 1, dtype=np.float32) * 2 / _LAST_BIN - 1)]
+    bin_centres = np.arange(_LAST_BIN + 1, dtype=np.float32) * 2 / _LAST_BIN - 1
+    return levels[_midpoints(levels).searchsorted(bin_centres)]
 
 
-def _linspace(count: int) -> np.ndarray:
-    """From 0.1 to 1, rounded as torch's is: each half is counted from its own end."""
-    start, places = np.float32(0.1), np.arange(count)
+def _linspace_as_torch(count: int) -> np.ndarray:
+    """Returns `count` even steps from 0.1 to 1, rounded as torch's are: each half is counted from its own end."""
+    start = np.float32(0.1)
+    places = np.arange(count)
     step = (1 - start) / np.float32(count - 1)
     return np.where(places < count // 2, start + step * places, 1 - step * places[::-1]).astype(np.float32)
 
@@ -66,24 +83,30 @@ def _midpoints(values: np.ndarray) -> np.ndarray:
     return (values[:-1] + values[1:]) / 2
 
 
-def _sum(values: np.ndarray) -> np.ndarray:
-    """In the order of torch's on one x86 thread: four vectors of eight lanes, through a cascade of partial sums."""
-    vectors, loose = _in_groups(values, 8)
-    rows, spare = _in_groups(vectors, 4)
-    width, sums = 1 << max(4, (len(rows) - 1).bit_length() // 4), []
-    for _ in range(3):
-        groups, rest = _in_groups(rows, width)
-        sums.append(_in_order(rest))
-        rows = _in_order(groups.swapaxes(0, 1))
-    first, *others = _in_order(np.stack([*sums, _in_order(rows)]))
-    return _in_order(np.concatenate([loose, _in_order(np.stack([first, *spare, *others]))]))
+def _sum_as_torch(values: np.ndarray) -> np.ndarray:
+    """Returns the fp32 sum, added in the order that torch uses on one x86 thread, and so with the same rounding.
+
+    torch adds rows of four vectors of eight lanes, through a cascade of partial sums.
+    """
+    vectors, leftover_values = _split_into_groups(values, 8)
+    rows, leftover_vectors = _split_into_groups(vectors, 4)
+    group_size = 1 << max(4, (len(rows) - 1).bit_length() // 4)
+    partial_sums = []
+    for _ in range(3):  # At each level of the cascade, every whole group becomes one row of the next.
+        groups, leftover_rows = _split_into_groups(rows, group_size)
+        partial_sums.append(_sum_in_order(leftover_rows))
+        rows = _sum_in_order(groups.swapaxes(0, 1))
+    first_vector, *other_vectors = _sum_in_order(np.stack([*partial_sums, _sum_in_order(rows)]))
+    lanes = _sum_in_order(np.stack([first_vector, *leftover_vectors, *other_vectors]))
+    return _sum_in_order(np.concatenate([leftover_values, lanes]))
 
 
-def _in_groups(array: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """And what is left over."""
+def _split_into_groups(array: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the array's whole groups of `size` items, as [groups, size, ...], and the items that are left over."""
     count = len(array) // size
     return array[: count * size].reshape(count, size, *array.shape[1:]), array[count * size :]
 
 
-def _in_order(terms: np.ndarray) -> np.ndarray:
+def _sum_in_order(terms: np.ndarray) -> np.ndarray:
+    """Adds along the first axis, from first to last. numpy's own sum may add in pairs, which rounds differently."""
     return sum(terms, np.zeros(terms.shape[1:], np.float32))

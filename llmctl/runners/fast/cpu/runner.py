@@ -1,5 +1,6 @@
 """The fast runner on a CPU."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import cast
@@ -31,20 +32,22 @@ STEP_TOKENS = 128  # One pass of the kernels. More would be no quicker, and woul
 
 
 class CpuRunner(Runner):
-    can_undo = is_repeatable = True
+    """The Runner that computes with the C kernels, on weights that are mapped from the weight cache."""
+
+    can_undo = True
+    is_repeatable = True
 
     def __init__(self, runner_config: RunnerConfig, reporter: Reporter) -> None:
-        self.processor = _kernels.processor(
-            instruction_set(exact=runner_config.precision.dtype == "fp32"), runner_config.cpu_threads
-        )
+        precision = runner_config.precision
+        is_fp32 = precision.dtype == "fp32"
+        self.processor = _kernels.processor(instruction_set(exact=is_fp32), runner_config.cpu_threads)
         self.architecture = architecture = read_architecture(runner_config.base.config or {})
-        self.weights = Weights(
-            architecture, open_packed(runner_config, architecture, reporter), runner_config.precision
-        )
-        if block := architecture.layer_embedding:  # Half of such a model, and so not copied into the weight cache.
-            checkpoint = Checkpoint(runner_config.base, architecture, runner_config.precision)
+        self.weights = Weights(architecture, open_packed(runner_config, architecture, reporter), precision)
+        # The per-layer embeddings are half of such a model, so they are not copied into the weight cache.
+        if block := architecture.layer_embedding:
+            checkpoint = Checkpoint(runner_config.base, architecture, precision)
             self.weights.tables[block.table.name] = checkpoint.rows(block.table)
-        self.pages = Pages(architecture, F32 if runner_config.precision.dtype == "fp32" else F16)
+        self.pages = Pages(architecture, F32 if is_fp32 else F16)
         is_recurrent = bool(architecture.find(DeltaNet))
         self.states = States(architecture, self.weights.parameters, self.processor) if is_recurrent else None
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
@@ -71,10 +74,10 @@ class CpuRunner(Runner):
         return conclude(works, logits)
 
     def _logits(self, ops: CpuOperations, hidden: np.ndarray, variants: list[Variant]) -> np.ndarray:
-        """One product for each different head. Vocabularies shorter than the longest are padded."""
+        """Returns each row's logits, with one product for each different head. Shorter vocabularies are padded."""
         heads = {id(variant.head) for variant in variants}
         if len(heads) == 1:
-            ops.assign(variants)
+            ops.assign_variants(variants)
             logits = decoder.logits(self.architecture, cast(decoder.Operations, ops), Buffer(hidden)).values
             ops.run()
             return logits
@@ -97,12 +100,17 @@ class CpuRunner(Runner):
         del self._variants[key]
 
     def footprint(self, length: int, snapshots: int = 0) -> int:
-        states = (2 + snapshots) * self.states.state_bytes if self.states else 0  # Its own, and one to undo a step.
-        return -(-(self.pages.most_bytes(length, snapshots, self.step_tokens) + states) // self._token_bytes)
+        most_bytes = self.pages.most_bytes(length, snapshots, self.step_tokens)
+        if self.states:
+            most_bytes += (2 + snapshots) * self.states.state_bytes  # The 2 are its state, and one to undo a step.
+        return math.ceil(most_bytes / self._token_bytes)
 
     def reusable(self, seq: int, length: int) -> int:
-        lengths = sorted({length, *(n for n in self.pages.snapshots(seq) if n < length)}, reverse=True)
-        return next((n for n in lengths if all(cache.holds(seq, n) for cache in self._caches)), 0)
+        candidates = {length, *(snapshot for snapshot in self.pages.snapshots(seq) if snapshot < length)}
+        for candidate in sorted(candidates, reverse=True):
+            if all(cache.holds(seq, candidate) for cache in self._caches):
+                return candidate
+        return 0
 
     def fork(self, source: int, seq: int, length: int) -> None:
         for cache in self._caches:
@@ -125,7 +133,10 @@ class CpuRunner(Runner):
 
 
 def instruction_set(*, exact: bool = False) -> str:
-    """The kernels to run. An exact set does not round the activations of unquantised layers to bf16."""
+    """Returns the name of the kernels to run: LLMCTL_KERNELS, or else the best for this CPU.
+
+    An `exact` set does not round the activations of unquantised layers to bf16.
+    """
     usable = _kernels.instruction_sets()
     chosen = os.environ.get("LLMCTL_KERNELS") or usable[0]
     if chosen not in usable:

@@ -18,14 +18,14 @@ from llmctl.models.blocks import DeltaNet
 from llmctl.runners.base import Work
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.kv_cache import new_memory
-from llmctl.runners.fast.cpu.tiles import TILE
+from llmctl.runners.fast.cpu.tiles import TILE, tile_count
 
 Segment = tuple[int, int, np.ndarray, np.ndarray]  # The first row, the tokens, the state before, and the state after.
 
 
 @dataclass
 class Undo:
-    """The way back into a step: the state before it, and what its tokens gave each block, to be run again."""
+    """What is needed to take back part of a step: the state before it, and each block's inputs to run again."""
 
     start: int
     state: np.ndarray
@@ -33,15 +33,17 @@ class Undo:
 
 
 @dataclass
-class _Sequence:
+class _SequenceState:
     length: int
     state: np.ndarray
-    owns_state: bool = False  # Nothing else needs it as it is.
+    owns_state: bool = False  # No snapshot, fork or undo holds `state`, so a step may overwrite it.
     snapshots: dict[int, np.ndarray] = field(default_factory=dict)  # By length.
     undo: Undo | None = None
 
 
 class States:
+    """The recurrent state of every sequence, with its snapshots."""
+
     def __init__(
         self, architecture: Architecture, parameters: dict[str, np.ndarray], processor: _kernels.Processor
     ) -> None:
@@ -51,70 +53,89 @@ class States:
         for block in architecture.find(DeltaNet):
             self._blocks[block] = _bind(block, floats, parameters)
             padding = block.value_heads * block.key_size * (-block.value_size % TILE)
-            floats += -(-(block.state_size + padding) // TILE) * TILE
+            floats += tile_count(block.state_size + padding) * TILE
         self.state_bytes = 4 * floats
         self._empty = new_memory(self.state_bytes or 1)
         self._spares: deque[np.ndarray] = deque(maxlen=2)  # New memory takes several times as long to fill.
-        self._sequences: dict[int, _Sequence] = {}
+        self._sequences: dict[int, _SequenceState] = {}
 
     def extend(self, work: Work, first_row: int) -> tuple[list[Segment], Undo | None]:
-        """The work's tokens, cut at its snapshots; and, if it is undoable, where to keep their inputs."""
-        held = self._sequences.setdefault(work.seq, _Sequence(0, self._empty))
-        start, end = held.length, held.length + len(work.tokens)
-        held.snapshots = {length: state for length, state in held.snapshots.items() if length in work.snapshots}
-        held.undo = Undo(start, held.state) if work.undoable else None
-        held.owns_state &= not work.undoable
+        """Advances a sequence by a work's tokens, which start at `first_row` of the step's arrays.
+
+        Returns those tokens in segments that end at the snapshots, and, if the work is undoable, the Undo in which to
+        keep their inputs.
+        """
+        sequence = self._sequences.setdefault(work.seq, _SequenceState(0, self._empty))
+        start = sequence.length
+        sequence.snapshots = {length: state for length, state in sequence.snapshots.items() if length in work.snapshots}
+        sequence.undo = None
+        if work.undoable:
+            sequence.undo = Undo(start, sequence.state)
+            sequence.owns_state = False
         segments = []
         for begin, stop in pairwise([start, *work.stops(start)]):
-            before, held.state = held.state, held.state if held.owns_state else self._new_state()
-            held.owns_state = stop not in work.snapshots
-            if not held.owns_state:
-                held.snapshots[stop] = held.state
-            segments.append((first_row + begin - start, stop - begin, before, held.state))
-        held.length = end
-        return segments, held.undo
+            before = sequence.state
+            if not sequence.owns_state:
+                sequence.state = self._new_state()
+            is_snapshot = stop in work.snapshots
+            if is_snapshot:
+                sequence.snapshots[stop] = sequence.state
+            sequence.owns_state = not is_snapshot
+            segments.append((first_row + begin - start, stop - begin, before, sequence.state))
+        sequence.length = start + len(work.tokens)
+        return segments, sequence.undo
 
     def call(
         self, block: DeltaNet, segments: _kernels.Segments, qkvz: np.ndarray, gates: np.ndarray, out: np.ndarray
     ) -> _kernels.Call:
+        """Returns the kernel call that runs a block over some segments."""
         return "delta_net", self._blocks[block], segments, qkvz, gates, out
 
     def holds(self, seq: int, length: int) -> bool:
-        """Whether a sequence could go on from this length."""
-        held = self._sequences[seq]
-        return length in held.snapshots or (held.undo.start if held.undo else held.length) <= length <= held.length
+        """Returns whether a sequence's state at this length is kept, or can be replayed from the last step's Undo."""
+        sequence = self._sequences[seq]
+        earliest = sequence.undo.start if sequence.undo else sequence.length
+        return length in sequence.snapshots or earliest <= length <= sequence.length
 
     def fork(self, source: int, seq: int, length: int) -> None:
-        """`seq` may be `source`, which truncates it."""
-        held = self._sequences[source]
-        snapshots = {n: state for n, state in held.snapshots.items() if n <= length}
+        """Starts `seq` from the state of `source` at `length`. If both are the same sequence, it is truncated."""
+        original = self._sequences[source]
+        snapshots = {n: state for n, state in original.snapshots.items() if n <= length}
         if length in snapshots:
-            state, owns_state = snapshots[length], False
-        elif length == held.length:
-            state, owns_state = held.state, held.owns_state and seq == source
-            held.owns_state = False
+            state = snapshots[length]
+            owns_state = False
+        elif length == original.length:
+            state = original.state
+            owns_state = original.owns_state and seq == source
+            original.owns_state = False
         else:
-            assert held.undo and self.holds(source, length)
-            state, owns_state = self._replay(held.undo, length - held.undo.start), length > held.undo.start
-        self._sequences[seq] = _Sequence(length, state, owns_state, snapshots)
+            assert original.undo and self.holds(source, length)
+            replayed_tokens = length - original.undo.start
+            state = self._replay(original.undo, replayed_tokens)
+            owns_state = replayed_tokens > 0
+        self._sequences[seq] = _SequenceState(length, state, owns_state, snapshots)
 
     def free(self, seq: int) -> None:
         self._sequences.pop(seq, None)
 
     def _replay(self, undo: Undo, tokens: int) -> np.ndarray:
-        """One pass over the state, and none over the weights."""
+        """Returns the state after a step's first `tokens`.
+
+        That takes one pass over the state, none over the weights.
+        """
         if not tokens:
             return undo.state
         state = self._new_state()
         segments = _kernels.segments(self.state_bytes, tokens, ((0, tokens, undo.state, state),))
-        calls = (
-            self.call(block, segments, qkvz[:tokens], gates[:tokens], np.empty((tokens, block.output.columns), "f4"))
-            for block, (qkvz, gates) in undo.inputs.items()
-        )
+        calls = []
+        for block, (qkvz, gates) in undo.inputs.items():
+            unused_output = np.empty((tokens, block.output.columns), np.float32)
+            calls.append(self.call(block, segments, qkvz[:tokens], gates[:tokens], unused_output))
         _kernels.run(self._processor, tuple(calls))
         return state
 
     def _new_state(self) -> np.ndarray:
+        """Returns an array to write a state into. Its memory goes back to the spares once nothing holds it."""
         memory = self._spares.pop() if self._spares else new_memory(self.state_bytes)
         state = memory.view()
         weakref.finalize(state, self._spares.append, memory)
@@ -122,6 +143,7 @@ class States:
 
 
 def _bind(block: DeltaNet, offset: int, parameters: dict[str, np.ndarray]) -> _kernels.DeltaNet:
+    """Returns a block as the kernel takes it. `offset` is where its part of a state begins, in floats."""
     by_tap = np.ascontiguousarray(parameters[block.convolution.key][:, 0].T)
     sizes = (block.key_heads, block.value_heads, block.key_size, block.value_size, len(by_tap))
     vectors = (parameters[block.decay.key], parameters[block.decay_bias.key], parameters[block.norm.weight.key])

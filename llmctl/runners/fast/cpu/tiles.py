@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,15 +13,15 @@ import numpy as np
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import BLOCK, FourBit
 
-TILE = 16
-F32, F16, BF16, INT8, INT4 = range(5)
+TILE = 16  # Rows that the kernels compute together.
+F32, F16, BF16, INT8, INT4 = range(5)  # As csrc/kernels.h numbers them.
 FLOAT_TYPES = {np.dtype(np.float32): F32, np.dtype(np.float16): F16, np.dtype(ml_dtypes.bfloat16): BF16}
 _ROWS_AT_ONCE = 256  # Keeps the temporaries small, whatever the matrix.
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Every array but `levels` starts with the rows or their tiles."""
+    """A matrix in the kernels' layout. The first axis of every array but `levels` is the rows, or their tiles."""
 
     type: int
     rows: int
@@ -38,36 +39,44 @@ class Packed:
 
 
 def pack_floats(weight: np.ndarray) -> Packed:
-    """Lossless."""
+    """Packs a matrix without loss, in its own float type if the kernels read that type, and otherwise in fp32."""
     dtype = weight.dtype if weight.dtype in FLOAT_TYPES else np.dtype(np.float32)
 
     def pack(rows: slice) -> Sequence[np.ndarray]:
         piece = weight[rows].astype(dtype, copy=False)
-        words = piece if FLOAT_TYPES[dtype] != BF16 else np.ascontiguousarray(padded(piece, 2, axis=1)).view(np.uint32)
-        return interleave(words), padded(np.ones(len(piece), np.float32)), _squares(piece.astype(np.float32))
+        words = piece
+        if FLOAT_TYPES[dtype] == BF16:  # The kernels read bf16 two columns at a time.
+            words = np.ascontiguousarray(padded(piece, 2, axis=1)).view(np.uint32)
+        row_scales = padded(np.ones(len(piece), np.float32))
+        return interleave(words), row_scales, _squared_lengths(piece.astype(np.float32))
 
     return Packed(FLOAT_TYPES[dtype], len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
 
 
 def pack_int8(weight: np.ndarray) -> Packed:
+    """Quantises a matrix to int8, with a scale for each block of a row, and packs it."""
+
     def pack(rows: slice) -> Sequence[np.ndarray]:
         piece = weight[rows].astype(np.float32)
         blocks = padded(piece, BLOCK, axis=1).reshape(len(piece), -1, BLOCK)
         absmax = np.abs(blocks).max(-1)
         codes = np.rint(blocks * (127 / np.maximum(absmax, 1e-30))[..., None]).astype(np.int8)
         row_scales, block_scales = _split_scales(absmax / 127)
-        return interleave(codes.reshape(len(piece), -1).view(np.uint32)), row_scales, _squares(piece), block_scales
+        words = codes.reshape(len(piece), -1).view(np.uint32)
+        return interleave(words), row_scales, _squared_lengths(piece), block_scales
 
     return Packed(INT8, len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
 
 
 def pack_four_bit(parts: Sequence[FourBit], processor: _kernels.Processor) -> Packed:
     """Stacks matrices whose blocks of 64 lie within rows. The codes are moved, never changed."""
-    rows, columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
+    rows = sum(part.shape[0] for part in parts)
+    columns = parts[0].shape[1]
     codes = np.concatenate([part.codes for part in parts])
     absmax = np.concatenate([part.absmax for part in parts]).reshape(rows, -1)
     pair_squares = np.add.outer(parts[0].levels ** 2, parts[0].levels ** 2)
-    data, squares = np.zeros((-(-rows // TILE), columns // 8, TILE), np.uint32), np.empty(rows, np.float32)
+    data = np.zeros((tile_count(rows), columns // 8, TILE), np.uint32)  # A word holds 8 codes.
+    squares = np.empty(rows, np.float32)
     _kernels.run(processor, (("tile_codes", rows, columns, codes, absmax, pair_squares, data, squares),))
     levels, unit = _integer_levels(tuple(parts[0].levels.tolist()))
     row_scales, block_scales = _split_scales(absmax * unit)
@@ -75,41 +84,57 @@ def pack_four_bit(parts: Sequence[FourBit], processor: _kernels.Processor) -> Pa
 
 
 def interleave(rows: np.ndarray) -> np.ndarray:
-    """[rows, n] to [tiles, n, TILE], as unsigned integers: Python's buffers have no bf16."""
+    """Rearranges [rows, n] to [tiles, n, TILE], as unsigned integers, since Python's buffers have no bf16."""
     rows = padded(rows.view(f"u{rows.itemsize}"))
     return np.ascontiguousarray(rows.reshape(-1, TILE, rows.shape[1]).transpose(0, 2, 1))
 
 
 def narrow(rows: np.ndarray, scale: float, processor: _kernels.Processor) -> np.ndarray:
-    """As `interleave`, of fp32 rows scaled and rounded to fp16."""
-    tiles = np.empty((-(-len(rows) // TILE), rows.shape[1], TILE), np.uint16)
+    """Scales fp32 rows and rounds them to fp16, and returns them in the layout of `interleave`."""
+    tiles = np.empty((tile_count(len(rows)), rows.shape[1], TILE), np.uint16)
     _kernels.run(processor, (("narrow", *rows.shape, np.ascontiguousarray(rows), scale, tiles),))
     return tiles
 
 
+def tile_count(rows: int) -> int:
+    """Returns the number of tiles that hold so many rows."""
+    return math.ceil(rows / TILE)
+
+
 def padded(array: np.ndarray, unit: int = TILE, axis: int = 0) -> np.ndarray:
+    """Returns the array with zeros added along an axis, up to a multiple of `unit`."""
     missing = -array.shape[axis] % unit
-    return np.pad(array, [(0, missing * (i == axis)) for i in range(array.ndim)]) if missing else array
+    if not missing:
+        return array
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, missing)
+    return np.pad(array, widths)
 
 
 def _in_pieces(rows: int, pack: Callable[[slice], Sequence[np.ndarray]]) -> list[np.ndarray]:
+    """Calls `pack` on a few rows at a time, and joins each of the arrays that it returns."""
     pieces = [pack(slice(start, start + _ROWS_AT_ONCE)) for start in range(0, rows, _ROWS_AT_ONCE)]
     return [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
 
 
-def _squares(rows: np.ndarray) -> np.ndarray:
+def _squared_lengths(rows: np.ndarray) -> np.ndarray:
     return padded(np.einsum("ij,ij->i", rows, rows))
 
 
 def _split_scales(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A factor for each row, and under it fp16 factors of at most 1, so that no scale is out of fp16's range."""
+    """Splits block scales into an fp32 factor for each row, and tiled fp16 factors for its blocks.
+
+    The latter are at most 1, so that no scale is out of fp16's range.
+    """
     row_scales = np.maximum(np.abs(scales).max(-1), 1e-30).astype(np.float32)
     return padded(row_scales), interleave((scales / row_scales[:, None]).astype(np.float16))
 
 
 @cache
 def _integer_levels(levels: tuple[float, ...]) -> tuple[np.ndarray, float]:
-    """The 16 levels as int8 multiples of the unit that moves them least."""
-    exact, counts = np.array(levels), np.arange(64, 127.4, 0.01)[:, None]
-    best = float(counts[np.square(np.rint(exact * counts) / counts - exact).sum(-1).argmin(), 0])
+    """Returns the 16 levels as int8 multiples of a unit, and that unit, which is chosen to move them least."""
+    exact = np.array(levels)
+    multipliers = np.arange(64, 127.4, 0.01)[:, None]  # The largest level is 1, and must round to at most 127.
+    errors = np.square(np.rint(exact * multipliers) / multipliers - exact).sum(-1)
+    best = float(multipliers[errors.argmin(), 0])
     return np.rint(exact * best).astype(np.int8), 1 / best

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,6 +35,8 @@ SIZE_VARIABLE = "LLMCTL_CACHE_GB"
 
 @dataclass(frozen=True)
 class CachedWeights:
+    """One file of the weight cache."""
+
     path: Path
     size: int
     built: float
@@ -43,7 +46,11 @@ class CachedWeights:
 
 
 def open_packed(runner_config: RunnerConfig, architecture: Architecture, reporter: Reporter) -> dict[str, Entry]:
-    path = _path(runner_config, architecture)
+    """Returns the base's packed weights from the cache, and packs them first if they are not there.
+
+    If the cache cannot be written, they are packed into a temporary file.
+    """
+    path = _pack_path(runner_config, architecture)
 
     def read(file: IO[bytes]) -> dict[str, Entry]:
         _mark_in_use(file)
@@ -52,24 +59,7 @@ def open_packed(runner_config: RunnerConfig, architecture: Architecture, reporte
             _use_stamp(path).touch()
         return entries
 
-    def write(file: IO[bytes]) -> None:
-        from llmctl.runners.fast.cpu.convert import convert
-        from llmctl.runners.fast.cpu.quantise import fastest_processor
-
-        processor = fastest_processor(runner_config.cpu_threads)
-        checkpoint, quant = (
-            Checkpoint(runner_config.base, architecture, runner_config.precision),
-            runner_config.precision.quant,
-        )
-        label = "Packing the weights" if quant == "none" else f"Quantising to {quant}"
-        default_tokenizer = next(iter(runner_config.tokenizers.values()), None)
-        tokenizer = default_tokenizer if architecture.parameters >= SLOW_TO_PACK else None
-        with (
-            reporter.task(f"{label} (first load only)", len(architecture.projections) + 1) as advance,
-            building_aside(tokenizer) if tokenizer else nullcontext(),
-        ):
-            about = {"format": FORMAT, "base": runner_config.base.resolved, "quant": quant}
-            pack_file.write(file, about, convert(checkpoint, architecture, runner_config.precision, processor, advance))
+    write = partial(_write_pack, runner_config, architecture, reporter)
 
     with suppress(OSError, Damaged), path.open("rb") as file:
         return read(file)
@@ -90,20 +80,40 @@ def open_packed(runner_config: RunnerConfig, architecture: Architecture, reporte
         raise LlmctlError(_cannot_write(Path(tempfile.gettempdir()), error), fix, code="cache_unwritable") from error
 
 
+def _write_pack(runner_config: RunnerConfig, architecture: Architecture, reporter: Reporter, file: IO[bytes]) -> None:
+    """Converts the base's weights into a pack file, and shows the progress."""
+    from llmctl.runners.fast.cpu.convert import convert
+    from llmctl.runners.fast.cpu.quantise import fastest_processor
+
+    precision = runner_config.precision
+    processor = fastest_processor(runner_config.cpu_threads)
+    checkpoint = Checkpoint(runner_config.base, architecture, precision)
+    label = "Packing the weights" if precision.quant == "none" else f"Quantising to {precision.quant}"
+    default_tokenizer = next(iter(runner_config.tokenizers.values()), None)
+    tokenizer = default_tokenizer if architecture.parameters >= SLOW_TO_PACK else None
+    with (
+        reporter.task(f"{label} (first load only)", len(architecture.projections) + 1) as advance,
+        building_aside(tokenizer) if tokenizer else nullcontext(),
+    ):
+        about = {"format": FORMAT, "base": runner_config.base.resolved, "quant": precision.quant}
+        pack_file.write(file, about, convert(checkpoint, architecture, precision, processor, advance))
+
+
 def size_limit() -> int:
     """Returns how many bytes of packed weights are kept."""
     text = os.environ.get(SIZE_VARIABLE)
     if not text:
         return limits.WEIGHT_CACHE_BYTES
     with suppress(ValueError):
-        if 0 <= (size := float(text) * 1e9) < math.inf:
+        size = float(text) * 1e9
+        if 0 <= size < math.inf:
             return int(size)
     raise UsageError(f"{SIZE_VARIABLE} cannot be {text!r}.", "Give a number of gigabytes, such as 50.")
 
 
 def list_packed() -> list[CachedWeights]:
-    """Newest first."""
-    found = []
+    """Returns the files of the weight cache, the most recently built first."""
+    items = []
     for path in [*_folder().glob("*.pack"), *_folder().glob("*.part")]:
         about: dict[str, Any] = {}
         with suppress(FileNotFoundError), path.open("rb") as file:
@@ -113,13 +123,14 @@ def list_packed() -> list[CachedWeights]:
             used = status.st_mtime
             with suppress(OSError):
                 used = max(used, _use_stamp(path).stat().st_mtime)
-            base, quant = about.get("base"), about.get("quant")
-            found.append(CachedWeights(path, status.st_size, status.st_mtime, used, base, quant))
-    return sorted(found, key=lambda item: -item.built)
+            items.append(
+                CachedWeights(path, status.st_size, status.st_mtime, used, about.get("base"), about.get("quant"))
+            )
+    return sorted(items, key=lambda item: -item.built)
 
 
 def remove_packed(item: CachedWeights) -> None:
-    """A running model keeps its map; one that is being built is left alone."""
+    """Deletes a file from the cache. A running model keeps its map; a file that is being built is refused."""
     from filelock import FileLock, Timeout
 
     try:
@@ -163,6 +174,7 @@ def _mark_in_use(file: IO[bytes]) -> None:
 
 
 def _is_in_use(path: Path) -> bool:
+    """Returns whether a process holds the lock of `_mark_in_use` on a file."""
     if sys.platform != "win32":
         import fcntl
 
@@ -180,6 +192,7 @@ def _build(
     read: Callable[[IO[bytes]], dict[str, Entry]],
     reporter: Reporter,
 ) -> dict[str, Entry]:
+    """Writes the pack file under its lock and reads it, unless another process has written it meanwhile."""
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -195,14 +208,15 @@ def _build(
                 return read(file)
         except Damaged:
             reporter.warn("The cached weights are damaged, and will be rebuilt.")
-        _replace(path, write)
+        _write_replacing_outdated(path, write)
         with path.open("rb") as file:
             return read(file)
     finally:
         lock.release()
 
 
-def _replace(path: Path, write: Callable[[IO[bytes]], None]) -> None:
+def _write_replacing_outdated(path: Path, write: Callable[[IO[bytes]], None]) -> None:
+    """Writes a pack file, after deleting those of the same base and precision."""
     for outdated in path.parent.glob(f"{_lock_path(path).stem}-*"):
         with suppress(OSError):  # On Windows, one that is still mapped stays until the next build.
             outdated.unlink()
@@ -210,13 +224,13 @@ def _replace(path: Path, write: Callable[[IO[bytes]], None]) -> None:
         write(file)
 
 
-def _path(runner_config: RunnerConfig, architecture: Architecture) -> Path:
-    """`<which base and precision>-<which state of its files>.pack`. A new state replaces the old one."""
+def _pack_path(runner_config: RunnerConfig, architecture: Architecture) -> Path:
+    """Returns `<which base and precision>-<which state of its files>.pack`. A new state replaces the old one."""
     files = weight_files(runner_config.base)
-    which = ([str(file.absolute().parent.resolve() / file.name) for file in files], runner_config.precision)
+    identity = ([str(file.absolute().parent.resolve() / file.name) for file in files], runner_config.precision)
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
     shapes = (architecture.head, architecture.projections, architecture.find(Parameter), architecture.tied)
-    return _folder() / f"{_digest(which)}-{_digest((FORMAT, stamps, shapes))}.pack"
+    return _folder() / f"{_digest(identity)}-{_digest((FORMAT, stamps, shapes))}.pack"
 
 
 def _lock_path(path: Path) -> Path:
@@ -224,7 +238,10 @@ def _lock_path(path: Path) -> Path:
 
 
 def _use_stamp(path: Path) -> Path:
-    """An empty file that each load touches. A pack's own access time also changes when it is listed, or never."""
+    """Returns the path of an empty file that each load touches.
+
+    A pack's own access time will not do: it also changes when the pack is listed, or it never changes.
+    """
     return _lock_path(path).with_suffix(".used")
 
 
