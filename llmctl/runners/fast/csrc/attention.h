@@ -3,12 +3,13 @@
 typedef struct {
     const attention_args *args;
     size_t threads;
-    size_t queries; /* In one task. The heads that share a KV head are that many queries for each token. */
+    size_t queries; /* How many one task takes. A token has a query for each head that shares the task's KV head. */
     float *scratch; /* For each thread: [queries][score_stride] scores, then [queries][width] queries or outputs. */
     size_t score_stride, width;
     queue to_store, to_attend;
 } attention_pass;
 
+/* Returns a KV head's keys in the page that holds `position`. */
 static uint8_t *keys_at(const attention_args *a, const sequence *s, size_t kv_head, size_t position) {
     uint8_t *page = s->pages[position / PAGE - window_start(a->window, s->position) / PAGE];
     return page + a->offset + kv_head * 2 * head_bytes(a->type, a->head_size);
@@ -18,6 +19,7 @@ static uint8_t *values_at(const attention_args *a, const sequence *s, size_t kv_
     return keys_at(a, s, kv_head, position) + head_bytes(a->type, a->head_size);
 }
 
+/* Applies RoPE to a head in place. `rope` holds `half` cosines, and then `half` sines. */
 static ISA void rotate(float *head, const float *rope, size_t half) {
     for (size_t i = 0; i < half; i++) {
         float first = head[i], second = head[half + i];
@@ -36,6 +38,7 @@ static ISA void norm_and_rotate(const attention_args *a, float *head, const floa
     rotate(head, a->rope + token * a->rope_size, a->rope_size / 2);
 }
 
+/* Normalises and rotates one token's queries and keys, and writes its keys and values to the cache. */
 static ISA void store_token(const attention_pass *pass, size_t token) {
     const attention_args *a = pass->args;
     size_t size = a->head_size, in_sequence = token;
@@ -86,7 +89,9 @@ static ISA float softmax(float *row, size_t begin, size_t end, size_t size) {
     return v_sum(totals);
 }
 
-/* Queries [first, first + count) of one sequence and KV head. The sequence's tokens start at `token` in qkv. */
+/* Computes the attention output for the queries [first, first + count) of one sequence and KV head. The sequence's
+   tokens start at row `token` of qkv. The steps are: scale the queries, multiply by the keys, take the softmax,
+   multiply by the values, and apply the gates. */
 static ISA void attend(const attention_pass *pass, const sequence *s, size_t token, size_t kv_head, size_t first,
                        size_t count, float *scores) {
     const attention_args *a = pass->args;
@@ -124,7 +129,7 @@ static ISA void attend(const attention_pass *pass, const sequence *s, size_t tok
     }
 }
 
-/* For each KV head. */
+/* Returns how many tasks a sequence needs for each of its KV heads. */
 static size_t tasks_in(const attention_pass *pass, const sequence *s) {
     return whole(s->tokens * pass->args->heads / pass->args->kv_heads, pass->queries);
 }
@@ -150,7 +155,7 @@ static int attention(pool *p, const attention_args *a) {
         pass.score_stride = stride > pass.score_stride ? stride : pass.score_stride;
         pass.to_store.count += a->sequences[i].tokens;
     }
-    /* Queries that go together read the cache once, but every thread needs some. */
+    /* The queries of one task share a read of the cache, so tasks are large, but every thread should get one. */
     pass.queries = least(MAX_QUERIES, whole(pass.to_store.count * a->heads, pass.threads));
     for (size_t i = 0; i < a->sequence_count; i++) pass.to_attend.count += tasks_in(&pass, &a->sequences[i]) * a->kv_heads;
     pass.scratch = pool_scratch(p, pass.threads * pass.queries * (pass.score_stride + pass.width) * sizeof(float));

@@ -1,4 +1,4 @@
-/* Vectors of 256 bits, with or without VNNI. */
+/* The vector type and the integer products for 256-bit registers, with or without VNNI. */
 #include <immintrin.h>
 
 #include "scalar.h"
@@ -35,9 +35,11 @@ INLINE vec v_bits_to_exponent(vec a) {
     return (vec){shifted(_mm256_castps_si256(a.low), 23), shifted(_mm256_castps_si256(a.high), 23)};
 }
 
+/* A quad is four columns of a block, and an octet is eight. This copies one quad of activations to every lane. */
 INLINE __m256i splat_quad(const int8_t *bytes, size_t quad) { return _mm256_set1_epi32(word_at(bytes + quad * 4)); }
 
-/* Each of the two forms gives the weights an OFFSET, and defines dot_quad: dots + four columns of eight rows times x. */
+/* Each of the two branches below defines OFFSET, which is XORed into the weights as they are loaded, and dot_quad,
+   which returns dots + one quad of eight rows times x. */
 #ifdef WITH_VNNI
 #include "qblock.h"
 
@@ -49,7 +51,7 @@ INLINE __m256i dot_quad(__m256i dots, __m256i weights, const qblock *x, size_t q
 #else
 /* AVX2 multiplies unsigned bytes by signed ones, and adds neighbours in 16 bits, which overflows unless their signs
    differ. So even activations are made positive and odd ones negative. One XOR then turns each weight into 128 + w,
-   or into 127 - w where its activation was negated, and each half's sum starts at what takes the constants away. */
+   or into 127 - w where its activation was negated, and each half's sum starts at a value that cancels the constants. */
 typedef struct {
     int8_t values[BLOCK], flips[BLOCK];
     float scales[2];
@@ -89,7 +91,7 @@ INLINE __m256i dot_quad(__m256i dots, __m256i weights, const qblock *x, size_t q
 #define ROLLED
 #endif
 
-/* A block of a tile as it is stored; or, if `is_unpacked`, the results of load_quad. */
+/* One block of a tile. `data` is as the matrix stores it or, if `is_unpacked`, holds the results of load_quad. */
 typedef struct {
     const uint8_t *data;
     format type;
@@ -97,7 +99,8 @@ typedef struct {
     __m256i levels;
 } block;
 
-/* Of the block's `octet`th eight columns, the first or second four, in rows [8 * side, 8 * side + 8), with the offset. */
+/* Returns the first or the second quad of an octet, for the rows [8 * side, 8 * side + 8), as bytes with OFFSET
+   applied. */
 INLINE __m256i load_quad(const block w, size_t octet, int second, int side) {
     if (w.is_unpacked) return load_256(w.data + octet * 128, second * 2 + side);
     if (w.type == INT8) return _mm256_xor_si256(load_256(w.data + octet * 128, second * 2 + side), _mm256_set1_epi8(OFFSET));
@@ -117,6 +120,8 @@ INLINE void add_octet(__m256i dots[][2], const block w, size_t octet, const qblo
     }
 }
 
+/* Adds the block's products with `count` tokens to `sums`. `count` must be a constant, so that the sums stay in
+   registers. */
 INLINE void int_group(const block w, const vec *scales, const qblock *x, const int count, float *sums) {
     vec first[GROUP];
     UNROLLED for (size_t half = 0; half < 2; half++) {
@@ -138,7 +143,8 @@ INLINE void int_few(const block w, const vec *scales, const qblock *x, size_t to
     else int_group(w, scales, x, GROUP, sums);
 }
 
-/* A few tokens unpack the block as they go. More have no registers to spare for that, and share one unpacking. */
+/* Adds the block's products with every token to `sums`. For a few tokens, the block is unpacked as it is multiplied.
+   More tokens leave no registers for that, so it is unpacked once beforehand. */
 INLINE void int_block(const uint8_t *data, format type, const int8_t *table, vec scales, const qblock *x, size_t tokens,
                       float *sums) {
     block w = {data, type, 0, _mm256_xor_si256(_mm256_broadcastsi128_si256(load_128(table, 0)), _mm256_set1_epi8(OFFSET))};

@@ -1,4 +1,5 @@
-/* Vectors of 512 bits, with VNNI. The including file brings the intrinsics, since tests emulate them. */
+/* The vector type and the integer products for 512-bit registers, with VNNI. The including file includes the
+   intrinsics, so that tests can emulate them. */
 #include "qblock.h"
 
 enum { GROUP = 8, BF16_GROUP = 8, PANEL_GROUP = 8 };
@@ -34,7 +35,7 @@ INLINE vec v_dot_bf16(__m512bh w, const float *x, vec sums) {
     return _mm512_dpbf16_ps(sums, w, as_bf16(_mm512_set1_epi32(word_at(x))));
 }
 
-/* The size is in whole blocks. */
+/* Rounds floats to bf16, two to each word of `out`. `size` must be a multiple of BLOCK. */
 INLINE void round_to_bf16(float *out, const float *x, size_t size) {
     for (size_t i = 0; i < size; i += 2 * TILE) {
         __m512bh pairs = _mm512_cvtne2ps_pbh(v_load(x + i + TILE), v_load(x + i));
@@ -48,7 +49,8 @@ INLINE vec v_load_bf16(const void *x, int second) {
 }
 #endif
 
-/* The block stays in 16 registers. Several tokens at once give enough independent sums to hide their latency. */
+/* Adds a block's products with `count` tokens to `sums`. The block stays in 16 registers, each with one quad: four
+   columns of every row. Several tokens at once give enough independent sums to hide their latency. */
 INLINE void int_group(const __m512i *quads, vec scales, const qblock *x, const int count, float *sums) {
     __m512i dots[4][2];
     for (int t = 0; t < count; t++)

@@ -1,8 +1,9 @@
 /* Products with bf16 weights, two tiles at a time. The including file defines:
      v_load_bf16  the first or the second column of a pair, as floats
      BF16_GROUP   how many tokens' sums of one tile fit in its registers
-     PANEL_GROUP  how many tokens' sums of both tiles do
-   With WITH_BF16 it multiplies both columns at once, and defines what the next lines do. */
+     PANEL_GROUP  how many tokens' sums of both tiles fit
+   With WITH_BF16, the including file multiplies both columns at once, and gives its own version of the four
+   definitions below. */
 
 #ifndef WITH_BF16
 enum { WORDS_IN_PAIR = 2 }; /* The 32-bit words that two activations take. */
@@ -13,7 +14,7 @@ INLINE void round_to_bf16(float *out, const float *x, size_t size) { (void)out, 
 
 enum { PANEL = 2, PAIR_BYTES = TILE * 4, SLICE = 512 };
 
-/* sums[tile][t][0..TILE) += the tile's columns times x[t]. */
+/* The product of a panel, which is PANEL tiles: sums[tile][t][0..TILE) += the tile's columns times x[t]. */
 typedef struct {
     const uint8_t *tiles[PANEL];
     size_t pairs;
@@ -24,6 +25,7 @@ typedef struct {
     size_t ahead, pace;
 } panel;
 
+/* Multiplies `tiles` of the panel's tiles by `count` tokens, from the token `first` on. */
 INLINE void bf16_tiles(const panel *p, size_t first_tile, const int tiles, size_t first, const int count) {
     const float *x = p->x + first * p->x_stride;
     float *out = p->sums + (first_tile * p->tokens + first) * TILE;
@@ -43,14 +45,16 @@ INLINE void bf16_tiles(const panel *p, size_t first_tile, const int tiles, size_
         UNROLLED for (int t = 0; t < count; t++) v_store(out + (r * p->tokens + t) * TILE, sums[r][t]);
 }
 
+/* Multiplies the panel by `count` tokens: both tiles at once if their sums fit in registers, or else one at a time. */
 INLINE void bf16_group(const panel *p, size_t first, const int count) {
     if (count <= PANEL_GROUP) bf16_tiles(p, 0, PANEL, first, count);
     else if (count <= BF16_GROUP)
         for (size_t tile = 0; tile < PANEL; tile++) bf16_tiles(p, tile, 1, first, count);
 }
 
-/* The tokens go in groups of even size. One group prefetches just ahead of itself. Several share out the slice that
-   starts `next` bytes on, so that memory is kept busy for as long as the arithmetic lasts. */
+/* Multiplies one slice of the panel's columns by every token, in groups of nearly equal size. A lone group prefetches
+   just ahead of itself. Several groups each prefetch a part of the next slice, which starts `next` bytes on, so that
+   memory is kept busy for as long as the arithmetic lasts. */
 static ISA void bf16_slice(panel p, size_t next) {
     size_t groups = whole(p.tokens, BF16_GROUP);
     p.ahead = groups == 1 ? WEIGHTS_AHEAD : next;
@@ -69,7 +73,8 @@ static ISA void bf16_slice(panel p, size_t next) {
     }
 }
 
-/* A slice of the columns at a time, so that it stays in the cache for every group. */
+/* Multiplies a panel by every token. It takes a slice of the columns at a time, so that the slice stays in the cache
+   for every group of tokens. */
 static ISA void bf16_panel(panel p) {
     size_t pairs = p.pairs, slices = whole(pairs, SLICE);
     for (size_t left = pairs; slices; left -= p.pairs, slices--) {

@@ -1,4 +1,5 @@
-/* From Python to attention, Gated DeltaNet and the row operations. */
+/* Checks Python's arguments for attention, Gated DeltaNet and the row operations. A `new_` function returns a capsule
+   for later calls to use. A `read_` function parses one call of `_kernels.run`. */
 
 static PyObject *new_attention(PyObject *module, PyObject *args) {
     Py_ssize_t heads, kv_heads, size, rope_size, projected;
@@ -134,7 +135,7 @@ static void read_delta_net(held *h, PyObject *call) {
 
 static int run_rows(const kernels *k, pool *p, const held *call) { return k->each_row(p, &call->rows); }
 
-/* What the row operations share. Returns the bytes of out. */
+/* Reads the arguments that all row operations share, and returns the size of `out` in bytes. */
 static size_t read_rows(held *h, int parsed, Py_ssize_t rows, Py_ssize_t width, PyObject *out) {
     rows_args *a = &h->rows;
     require(h, parsed && is_size(rows) && is_size(width), "bad shape");

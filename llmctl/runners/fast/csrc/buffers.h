@@ -11,12 +11,12 @@ typedef struct held {
         lora lora;
         linear_args linear;
         attention_args attention; /* A call, or the part of one that a layer or a step's sequences give. */
-        delta_net_args delta_net; /* The same, with segments. */
+        delta_net_args delta_net; /* Likewise, with segments in place of sequences. */
         rows_args rows;
         four_bit_args four_bit;
         narrow_args narrow;
     };
-    size_t tokens, bytes; /* Of sequences or segments: their rows, and the size of a page or a state. */
+    size_t tokens, bytes; /* For sequences and segments: the step's tokens, and the size of a page or a state. */
     int (*run)(const kernels *k, pool *p, const struct held *call);
     void *owned;
     int failed;
@@ -24,6 +24,7 @@ typedef struct held {
     Py_buffer views[];
 } held;
 
+/* Returns an empty `held` with room for so many buffers, or NULL with MemoryError set. */
 static held *hold(size_t buffers) {
     held *h = calloc(1, sizeof *h + buffers * sizeof(Py_buffer));
     return h ? h : (held *)PyErr_NoMemory();
@@ -35,6 +36,8 @@ static void release(held *h) {
     free(h);
 }
 
+/* Raises ValueError(fault) if the condition is false, unless an exception is already set. Returns whether every check
+   so far has passed. */
 static int require(held *h, int condition, const char *fault) {
     if (!condition && !h->failed && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, fault);
     h->failed |= !condition;
@@ -45,6 +48,8 @@ static int is_size(Py_ssize_t n) { return n > 0 && n < MAX_SIZE; }
 
 enum { READ = PyBUF_C_CONTIGUOUS, WRITE = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE };
 
+/* Returns an object's memory, which `h` keeps alive. It must be exactly `bytes` long and aligned to 4, or else this
+   fails `h` and returns NULL. */
 static void *borrow(held *h, PyObject *object, int access, size_t bytes, const char *fault) {
     Py_buffer *view = &h->views[h->count];
     if (h->failed || !require(h, PyObject_GetBuffer(object, view, access) == 0, fault)) return NULL;
@@ -56,13 +61,14 @@ static const float *borrow_floats_or_none(held *h, PyObject *object, size_t coun
     return object == Py_None ? NULL : borrow(h, object, READ, count * sizeof(float), fault);
 }
 
+/* Allocates memory that is freed with `h`. It may be called only once for each `h`. */
 static void *own(held *h, size_t bytes) {
     h->owned = malloc(bytes + 1);
     require(h, h->owned != NULL, "out of memory");
     return h->owned;
 }
 
-/* What a capsule of this name holds, or NULL. */
+/* Returns what a capsule of this name holds. For any other object, it fails `h` and returns NULL. */
 static const held *unwrap(held *h, PyObject *capsule, const char *name) {
     const held *inside = h->failed ? NULL : PyCapsule_GetPointer(capsule, name);
     return require(h, inside != NULL, name) ? inside : NULL;
@@ -70,6 +76,7 @@ static const held *unwrap(held *h, PyObject *capsule, const char *name) {
 
 static void release_capsule(PyObject *capsule) { release(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))); }
 
+/* Returns a capsule that owns `h`. If `h` has failed, it releases `h` and returns NULL. */
 static PyObject *wrap(held *h, const char *name) {
     PyObject *capsule = h->failed ? NULL : PyCapsule_New(h, name, release_capsule);
     if (!capsule) release(h);

@@ -1,13 +1,13 @@
 /* Gated DeltaNet. Tokens are taken one at a time, since the chunked form's sums would depend on where a prompt is cut.
 
    A task is one key head of one segment, with the value heads that share it. The state's columns do not depend on each
-   other, so a tile of them stays in the first cache while all the tokens pass. */
+   other, so a tile of them stays in the L1 cache while all the tokens pass. */
 
 typedef struct {
     const delta_net_args *args;
-    size_t threads, width; /* The value size, in whole tiles. */
+    size_t threads, width; /* `width` is the value size, rounded up to whole tiles. */
     float *scratch;
-    size_t scratch_stride; /* For each thread. */
+    size_t scratch_stride; /* The floats of scratch that each thread has. */
     queue tasks;
 } delta_net_pass;
 
@@ -17,13 +17,15 @@ typedef struct {
     float *decays, *rates;
 } delta_head;
 
-/* The convolution's inputs at a place in the segment, counted from the oldest that the state holds. */
+/* Returns the convolution's inputs at a place in the segment. Places count from the oldest input that the state
+   holds. */
 static const float *convolved_at(const delta_net_args *a, const segment *s, size_t place) {
     if (place >= a->taps - 1) return a->qkvz + (s->first + place - (a->taps - 1)) * qkvz_width(a);
     return s->from + a->offset + delta_matrices(a) + place * delta_channels(a);
 }
 
-/* The convolution and SiLU for `count` channels, whose newest inputs then go into the state. */
+/* Applies the convolution and SiLU to `count` channels of every token, and saves those channels' newest inputs in the
+   state. */
 static ISA void convolve(const delta_net_args *a, const segment *s, size_t channel, size_t count, float *out, size_t stride) {
     for (size_t t = 0; t < s->tokens; t++, out += stride) {
         memset(out, 0, stride * sizeof *out);
@@ -38,6 +40,7 @@ static ISA void convolve(const delta_net_args *a, const segment *s, size_t chann
         memcpy(kept + n * delta_channels(a), convolved_at(a, s, s->tokens + n) + channel, count * sizeof *kept);
 }
 
+/* Scales each of `count` rows to the given Euclidean length. */
 static ISA void set_lengths(float *rows, size_t count, size_t size, float length) {
     for (; count--; rows += size) {
         float scale = length / sqrtf(sum_of_squares(rows, size) + 1e-6f);
@@ -45,6 +48,7 @@ static ISA void set_lengths(float *rows, size_t count, size_t size, float length
     }
 }
 
+/* Fills in each token's decay of the state, and its rate of update, for one value head. */
 static ISA void read_gates(const delta_net_args *a, const segment *s, size_t head, const delta_head *h) {
     for (size_t t = 0; t < s->tokens; t++) {
         const float *gates = a->gates + (s->first + t) * 2 * a->value_heads + head;
@@ -55,7 +59,8 @@ static ISA void read_gates(const delta_net_args *a, const segment *s, size_t hea
     }
 }
 
-/* key @ state, for a tile. Even and odd rows have their own sums, here and in `update`, to hide the latency. */
+/* Returns key @ state, for one tile. Even and odd rows have their own sums, here and in `update`, to hide the
+   latency. */
 INLINE vec recall(const float *state, const float *key, size_t size) {
     vec sums[2] = {v_splat(0), v_splat(0)};
     for (size_t i = 0; i < size; i += 2)
@@ -63,7 +68,8 @@ INLINE vec recall(const float *state, const float *key, size_t size) {
     return v_add(sums[0], sums[1]);
 }
 
-/* One token's update of a tile. The same pass gives its output, and what the next token recalls, which it returns. */
+/* Updates one tile of the state for token t, and replaces `value` by the token's output. Returns next_key @ the new
+   state, so that the next token needs no pass of `recall`. */
 INLINE vec update(const float *from, float *to, const delta_head *h, size_t t, size_t size, float *value, vec recalled,
                   const float *next_key, const int fetches_ahead) {
     const float *key = h->keys + t * size, *query = h->queries + t * size;
@@ -81,6 +87,7 @@ INLINE vec update(const float *from, float *to, const delta_head *h, size_t t, s
     return v_add(sums[0], sums[1]);
 }
 
+/* Runs the recurrence over a segment's tokens for one value head, a tile of its state at a time. */
 static ISA void recur(const delta_net_pass *pass, const segment *s, size_t head, const delta_head *h) {
     size_t size = pass->args->key_size, last = s->tokens - 1;
     for (size_t column = 0; column < pass->width; column += TILE) {

@@ -4,10 +4,12 @@
 
 #include "scalar.h"
 
-/* Bytes. The hardware's own prefetching stops at each page's end. Weights are fetched into the second cache, which can
-   wait for more lines at once than the first, and so keeps memory busy while a few tokens' arithmetic goes on. */
+/* How many bytes ahead weights are prefetched. The hardware's own prefetching stops at each page's end. Weights are
+   fetched into the L2 cache, which can wait for more lines at once than L1, and so keeps memory busy while a few
+   tokens' arithmetic goes on. */
 enum { WEIGHTS_AHEAD = 8192 };
 
+/* Loads up to TILE floats. If `count` is less, the other lanes are zero. */
 INLINE vec v_load_some(const float *x, size_t count) {
     if (count >= TILE) return v_load(x);
     float padded[TILE] = {0};
@@ -33,8 +35,8 @@ INLINE float v_sum(vec v) {
     return lanes[0];
 }
 
-/* e^x = 2^n e^r, with |r| <= ln(2) / 2. Clamping keeps results clear of the slow subnormal range. Nothing here is
-   fused, so that every instruction set gives the same bits. */
+/* Returns e^x, as 2^n e^r with |r| <= ln(2) / 2. Clamping keeps results clear of the slow subnormal range. Nothing here
+   is fused, so that every instruction set gives the same bits. */
 INLINE vec v_exp(vec x) {
     static const float series[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1, 1};
     x = v_min(v_splat(60), v_max(v_splat(-60), x));
@@ -49,7 +51,7 @@ INLINE vec v_exp(vec x) {
 INLINE vec v_one_plus_exp(vec x, float factor) { return v_add(v_splat(1), v_exp(v_mul(x, v_splat(factor)))); }
 INLINE vec v_sigmoid(vec x) { return v_div(v_splat(1), v_one_plus_exp(x, -1)); }
 
-/* GELU's tanh approximation is x * sigmoid(sqrt(8 / pi) * (x + 0.044715 x^3)). */
+/* Returns SiLU or GELU of x. GELU's tanh approximation is x * sigmoid(sqrt(8 / pi) * (x + 0.044715 x^3)). */
 INLINE vec v_activate(vec x, activation kind) {
     if (kind == SILU) return v_div(x, v_one_plus_exp(x, -1));
     vec cubic = v_mul(x, v_add(v_splat(1), v_mul(v_mul(x, x), v_splat(0.044715f))));
@@ -78,7 +80,7 @@ static ISA void rms_norm(float *out, const float *x, const float *weight, size_t
     for (size_t i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
 }
 
-/* sums[t][0..TILE) += the tile's columns times x[t]. The tile is F32 or F16. */
+/* The product of one F32 or F16 tile: sums[t][0..TILE) += the tile's columns times x[t]. */
 typedef struct {
     const uint8_t *tile;
     size_t columns;

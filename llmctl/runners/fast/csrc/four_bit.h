@@ -1,4 +1,5 @@
-/* The first load: weights to bitsandbytes' 4-bit codes, and codes to tiles. Plain loops, which compilers vectorise. */
+/* The work of a first load: quantising weights to bitsandbytes' 4-bit codes, and moving codes into tiles. These are
+   plain loops, which compilers vectorise. */
 
 enum { BLOCKS_AT_ONCE = 1024 };
 
@@ -15,12 +16,13 @@ INLINE void widen(float *out, const void *weights, format type, size_t first, co
     else for (size_t i = 0; i < count; i++) out[i] = from_half(halves[i]);
 }
 
-/* Each rounding is bitsandbytes' own: it multiplies a whole block by an inverse, and divides a last, short one. */
+/* Quantises one block of `count` weights. It rounds as bitsandbytes does, which multiplies a whole block by the inverse
+   of its absmax, but divides a last, short block. */
 INLINE void quantise_block(const four_bit_args *a, size_t index, const size_t count) {
     float x[BLOCK] = {0};
     int32_t top = 0, ranks[BLOCK] = {0};
     widen(x, a->weights, a->type, index * BLOCK, count);
-    for (int i = 0; i < BLOCK; i++) { /* As integers, so that a NaN is not lost. */
+    for (int i = 0; i < BLOCK; i++) { /* Sizes are compared as integers, so that a NaN is not lost. */
         int32_t size = (int32_t)(bits_of(x[i]) & 0x7fffffff);
         top = size > top ? size : top;
     }
@@ -46,12 +48,13 @@ static ISA void quantise_job(void *context, size_t thread) {
             else quantise_block(pass->args, b, size % BLOCK);
 }
 
-/* The four codes of two bytes, each in the low half of a byte of its own. */
+/* Returns the four codes of two bytes, each in the low half of a byte of its own. */
 INLINE uint32_t spread(const uint8_t *pairs) {
     uint32_t both = pairs[0] | (uint32_t)pairs[1] << 16;
     return (both >> 4 & 0x000f000f) | (both & 0x000f000f) << 8;
 }
 
+/* Moves one row's codes into its tile, and computes the row's squared length. */
 static ISA void tile_row(const four_bit_args *a, size_t row) {
     size_t blocks = a->columns / BLOCK;
     const uint8_t *codes = a->codes + row * (a->columns / 2);

@@ -1,4 +1,4 @@
-/* From Python to the operations of a first load. */
+/* Checks Python's arguments for the two 4-bit operations of a first load: `quantise` and `tile_codes`. */
 
 static int run_four_bit(const kernels *k, pool *p, const held *call) { return k->four_bit(p, &call->four_bit); }
 

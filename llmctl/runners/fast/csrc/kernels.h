@@ -1,4 +1,8 @@
-/* The operations of the fast decoder.
+/* The operations of the fast decoder: their arguments, and the memory layouts that they read.
+
+   Each operation is written once, in a header such as linear.h, over a vector type. Each instruction set's .c file
+   defines that type and then includes operations.h, which compiles them all. select.c lists the sets that a CPU can
+   run, and module.c makes them callable from Python.
 
    Each output value is summed by one thread in one fixed order, so it does not depend on the batch or on the number
    of threads. */
@@ -19,7 +23,7 @@ enum {
 
 typedef enum { F32, F16, BF16, INT8, INT4 } format;
 
-/* Rows are padded to whole tiles. `data` is, for each tile:
+/* A weight matrix. Its rows are padded to whole tiles, and `data` holds, for each tile:
      floats  [columns][TILE]
      BF16    [pairs][TILE][2]: two columns of a row side by side, padded with a zero
      INT8    [blocks][16][TILE][4]: four columns of a row side by side
@@ -43,14 +47,16 @@ typedef struct {
     const float *magnitude, *bias; /* DoRA's row factors, and a bias in place of the matrix's; either may be NULL. */
 } lora;
 
+/* A run of tokens that use the same adapter. */
 typedef struct {
-    size_t begin, end; /* Tokens. */
+    size_t begin, end; /* The tokens are [begin, end). */
     const lora *update;
 } span;
 
 typedef enum { UNGATED, SILU, GELU } activation;
 
-/* out (+)= W f(x), where f is nothing, an RMS norm, or gated(first half of x) * second half. */
+/* The linear operation: out = W f(x), or out += W f(x) with `accumulate`. f is the identity, an RMS norm, or
+   gated(first half of x) * second half. */
 typedef struct {
     const matrix *weights;
     const span *spans; /* In order and disjoint. */
@@ -62,32 +68,34 @@ typedef struct {
     float *out;
 } linear_args;
 
-/* A layer's part of a page is [kv_heads] of keys [PAGE / TILE][width][TILE] then values [width / TILE][PAGE][TILE],
-   where width is head_size in whole tiles. Both are thus tiles of a float matrix. */
+/* One sequence of a step, with its pages of the KV cache. A layer's part of a page is [kv_heads] of keys [PAGE /
+   TILE][width][TILE] then values [width / TILE][PAGE][TILE], where width is head_size rounded up to whole tiles. Keys
+   and values are thus both tiles of a float matrix. */
 typedef struct {
-    uint8_t **pages;         /* From the first that its new tokens see. */
+    uint8_t **pages;         /* They start at the first page that the new tokens see. */
     size_t position, tokens; /* The new tokens start at this position. */
 } sequence;
 
 /* Applies the head norms and RoPE, appends keys and values to the cache, and attends. models/blocks.py says more. */
 typedef struct {
     const sequence *sequences; /* Their tokens follow each other in qkv. */
-    size_t sequence_count, window; /* A window of 0 is none. */
-    format type;                   /* Of the cache: F32 or F16. */
-    size_t offset;                 /* Of the layer in a page, in bytes. */
+    size_t sequence_count, window; /* A window of 0 means full attention. */
+    format type;                   /* The cache's type: F32 or F16. */
+    size_t offset;                 /* Where the layer starts in a page, in bytes. */
     size_t heads, kv_heads, head_size, rope_size;
     size_t projected; /* 3 for queries, keys and values; 2 if the keys are the values; 1 if the cache has both. */
     int gated, normalises_values;
     const float *q_norm, *k_norm; /* Either may be NULL. */
     float eps;
     const float *rope;   /* [tokens][rope_size]: cosines, then sines. */
-    const float *scales; /* [tokens]: of the scores. */
+    const float *scales; /* [tokens]: the factor for each token's attention scores. */
     float *qkv;          /* [tokens][qkv_width]; overwritten. */
     float *out;          /* [tokens][heads][head_size] */
 } attention_args;
 
-/* Tokens of one sequence, which turn one state into another, or into the same. A layer's part of a state is
-   [value_heads][value_size / TILE][key_size][TILE], and then the convolution's last inputs, [taps - 1][channels]. */
+/* A run of one sequence's tokens, which reads the state `from` and writes the state `to`. The two may be the same
+   memory. A layer's part of a state is [value_heads][value_size / TILE][key_size][TILE], and then the convolution's
+   last inputs, [taps - 1][channels]. */
 typedef struct {
     size_t first, tokens;
     const float *from;
@@ -97,7 +105,7 @@ typedef struct {
 /* All of Gated DeltaNet between its projections, as models/blocks.py describes it. */
 typedef struct {
     const segment *segments;
-    size_t segment_count, offset; /* Of the layer in a state, in floats. */
+    size_t segment_count, offset; /* `offset` is where the layer starts in a state, in floats. */
     size_t key_heads, value_heads, key_size, value_size, taps; /* The key size is even. */
     const float *convolution;                                  /* [taps][channels] */
     const float *decay, *decay_bias, *norm;
@@ -119,19 +127,19 @@ typedef struct {
     activation gated;
 } rows_args;
 
-/* Writes codes and absmax from weights, as FourBit in checkpoint.py has them; or, if `tiles` is set, that and squares
-   from codes and absmax. */
+/* The two steps of packing a 4-bit matrix. If `tiles` is NULL, it quantises `weights` into `codes` and `absmax`, as
+   FourBit in checkpoint.py has them. Otherwise it reads `codes` and `absmax`, and writes `tiles` and `squares`. */
 typedef struct {
     size_t rows, columns;
     uint8_t *codes;
     float *absmax;
-    format type; /* Of the weights: F32, F16 or BF16. */
+    format type; /* The weights' type: F32, F16 or BF16. */
     const void *weights;
-    const float *bounds;       /* [15]: between the levels, in rising order. */
+    const float *bounds;       /* [15]: the midpoints between the levels, in rising order. */
     const uint8_t *code_pairs; /* [256]: the byte for two levels, given their places in that order. */
     uint32_t *tiles;           /* An INT4 matrix's data. The columns are whole blocks. */
     const float *pair_squares; /* [256]: the squares of a byte's two levels, summed. */
-    float *squares;            /* [rows]: each one's squared length. */
+    float *squares;            /* [rows]: each row's squared length. */
 } four_bit_args;
 
 /* Scales a LoRA's factor, rounds it to fp16, and lays it out as an F16 matrix's data. */
@@ -153,9 +161,10 @@ typedef struct {
     int (*narrow)(pool *p, const narrow_args *args);
 } kernels;
 
-/* Those that this CPU can run, best first, ending in NULL. */
+/* Returns the instruction sets that this CPU can run, best first. The list ends in NULL. */
 const kernels *const *usable_kernels(void);
 
+/* Returns how many units hold `count` items: count / unit, rounded up. */
 static inline size_t whole(size_t count, size_t unit) { return (count + unit - 1) / unit; }
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t float_bytes(format type) { return type == F32 ? 4 : 2; }
@@ -166,20 +175,23 @@ static inline size_t tile_bytes(format type, size_t columns) {
     return type >= INT8 ? whole(columns, BLOCK) * block_bytes(type) : columns * TILE * float_bytes(type);
 }
 
-/* Of the keys, or of the values, of one head in one page. */
+/* Returns the bytes that one head's keys take in one page. Its values take as many. */
 static inline size_t head_bytes(format type, size_t head_size) {
     return whole(head_size, TILE) * tile_bytes(type, PAGE);
 }
 
-/* The first position that a token sees. */
+/* Returns the first position that the token at `position` sees. */
 static inline size_t window_start(size_t window, size_t position) { return window && position >= window ? position + 1 - window : 0; }
 
-/* A token's queries, each followed by its gates if it has any; and then its keys and values. */
+/* A token's row of qkv holds its query heads, each followed by its gates if it has any, and then its keys and
+   values. */
 static inline size_t query_stride(const attention_args *a) { return a->head_size * (a->gated ? 2 : 1); }
 static inline size_t qkv_width(const attention_args *a) {
     return a->heads * query_stride(a) + (a->projected - 1) * a->kv_heads * a->head_size;
 }
 
+/* Gated DeltaNet's sizes, in floats: the convolution's channels, a token's row of qkvz, a layer's state matrices, and a
+   layer's whole part of a state. */
 static inline size_t delta_channels(const delta_net_args *a) { return 2 * a->key_heads * a->key_size + a->value_heads * a->value_size; }
 static inline size_t qkvz_width(const delta_net_args *a) { return delta_channels(a) + a->value_heads * a->value_size; }
 static inline size_t delta_matrices(const delta_net_args *a) { return a->value_heads * whole(a->value_size, TILE) * a->key_size * TILE; }
@@ -191,7 +203,7 @@ static inline size_t delta_state(const delta_net_args *a) { return delta_matrice
 #define HAS_ARM 1
 #endif
 
-/* Older compilers lack these two, and build the other sets. */
+/* Older compilers lack AVX-VNNI and AVX-512 BF16, and build only the other instruction sets. */
 #if HAS_X86 && defined(_MSC_VER) && !defined(__clang__)
 #define HAS_AVXVNNI (_MSC_VER >= 1930)
 #define HAS_AVX512BF16 (_MSC_VER >= 1930)

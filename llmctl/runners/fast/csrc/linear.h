@@ -1,6 +1,6 @@
 /* The linear operation. Beside what floats.h and bf16.h need, the including file defines:
      qblock     a block of one token's quantised activations
-     quantise   fills one
+     quantise   fills a qblock from floats
      int_block  adds a block of a tile, times each token's qblock, to sums[token][0..TILE) */
 
 enum { REDUCED_TOKENS = 16, LONGEST_RUN = 64 };
@@ -10,14 +10,15 @@ typedef struct {
     const linear_args *args;
     size_t first, tokens, threads;
     float *inputs;  /* [tokens][input_stride]: f(x), padded with zeros. */
-    qblock *blocks; /* [blocks][tokens]: the same quantised, in the order that a tile reads it. */
-    float *rounded; /* [tokens][rounded_stride]: the same as bf16_panel reads it, which may be `inputs` itself. */
+    qblock *blocks; /* [blocks][tokens]: the inputs quantised, in the order that a tile reads it. */
+    float *rounded; /* [tokens][rounded_stride]: the inputs as bf16_panel reads them. It may be `inputs` itself. */
     float *reduced; /* [tokens][reduced_stride]: each token through its adapter's `down`. */
     size_t input_stride, rounded_stride, reduced_stride;
     queue to_prepare, to_reduce, to_multiply;
     counter reductions_done;
 } linear_pass;
 
+/* Computes f(x) for one token, and rounds or quantises it if the matrix's type needs that. */
 static ISA void prepare_token(const linear_pass *pass, size_t t) {
     const linear_args *a = pass->args;
     size_t columns = a->weights->columns, blocks = whole(columns, BLOCK);
@@ -39,7 +40,7 @@ static ISA void prepare_job(void *context, size_t thread) {
         for (; t < end; t++) prepare_token(pass, t);
 }
 
-/* The part of a span that falls in this pass, counted from the pass's first token. */
+/* Returns the part of a span that falls in this pass, counted from the pass's first token. */
 static span clip(const linear_pass *pass, span s) {
     size_t last = pass->first + pass->tokens;
     s.begin = s.begin < pass->first ? 0 : least(s.begin, last) - pass->first;
@@ -47,9 +48,11 @@ static span clip(const linear_pass *pass, span s) {
     return s;
 }
 
-/* A reduction is one tile of an adapter's `down` for up to REDUCED_TOKENS tokens. */
+/* Returns how many reductions a span needs. A reduction multiplies up to REDUCED_TOKENS tokens by one tile of their
+   adapter's `down`. */
 static size_t reductions_in(span s) { return whole(s.end - s.begin, REDUCED_TOKENS) * whole(s.update->down.rows, TILE); }
 
+/* Computes one reduction into `reduced`. `index` counts through the reductions of all spans. */
 static ISA void reduce(const linear_pass *pass, size_t index) {
     const span *next = pass->args->spans;
     span s;
@@ -66,6 +69,7 @@ static ISA void reduce(const linear_pass *pass, size_t index) {
                 v_mul(v_load(sums + t * TILE), v_load(down->row_scales + tile * TILE)));
 }
 
+/* Adds the product of one INT8 or INT4 tile and the quantised inputs to `sums`. */
 INLINE void int_tile(const linear_pass *pass, const format type, size_t tile, float *sums, const size_t tokens) {
     const matrix *m = pass->args->weights;
     size_t blocks = whole(m->columns, BLOCK);
@@ -78,6 +82,8 @@ INLINE void int_tile(const linear_pass *pass, const format type, size_t tile, fl
     }
 }
 
+/* Sets `sums` to the product of one tile and the inputs, for any type but BF16. Passing constants to int_tile gives
+   each type, and a single token, a loop of its own. */
 static ISA void multiply_tile(const linear_pass *pass, size_t tile, float *sums) {
     const matrix *m = pass->args->weights;
     size_t tokens = pass->tokens;
@@ -92,7 +98,8 @@ static ISA void multiply_tile(const linear_pass *pass, size_t tile, float *sums)
     }
 }
 
-/* Tiles [first, end), which start a panel. `sums` has room for whole panels. */
+/* Sets `sums` to the products of the tiles [first, end) and the inputs, times the row scales. `first` must start a
+   panel, which is PANEL tiles, and `sums` must have room for whole panels. */
 static ISA void multiply_tiles(const linear_pass *pass, size_t first, size_t end, float *sums) {
     const matrix *m = pass->args->weights;
     size_t tokens = pass->tokens, bytes = tile_bytes(m->type, m->columns);
@@ -131,6 +138,7 @@ static ISA void finish_span(const linear_pass *pass, span s, size_t tile, float 
     }
 }
 
+/* Writes one tile's results for every token: those of each span, and those between the spans, which have no LoRA. */
 static ISA void finish_tile(const linear_pass *pass, size_t tile, float *sums) {
     size_t done = 0;
     for (size_t i = 0; i < pass->args->span_count; i++) {
@@ -142,7 +150,8 @@ static ISA void finish_tile(const linear_pass *pass, size_t tile, float *sums) {
     finish_span(pass, (span){done, pass->tokens, NULL}, tile, sums);
 }
 
-/* The reductions go first, and nobody waits for them until as many panels as there is room for have been multiplied. */
+/* One thread's share of a pass. The reductions are handed out first. A thread waits for them only after it has
+   multiplied as many panels as it has room for, and by then they are usually done. */
 static ISA void multiply_job(void *context, size_t thread) {
     linear_pass *pass = context;
     float room[PANEL * MAX_TOKENS * TILE + TILE], *sums = room + (-(uintptr_t)room & 63) / sizeof *room;

@@ -1,4 +1,4 @@
-/* From Python to the linear operation: matrices, LoRAs and calls. */
+/* Checks Python's arguments for the linear operation (matrices, LoRAs and calls), and for `narrow`. */
 
 static void read_matrix(held *h, matrix *m, int type, Py_ssize_t rows, Py_ssize_t columns, PyObject *data, PyObject *row_scales) {
     require(h, type >= F32 && type <= INT4 && is_size(rows) && is_size(columns), "bad type or shape");

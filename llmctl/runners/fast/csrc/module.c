@@ -56,6 +56,7 @@ static const struct {
     {"quantise", read_quantise}, {"tile_codes", read_tile_codes}, {"narrow", read_narrow},
 };
 
+/* Returns a checked call that is ready to run, or NULL with an exception set. */
 static held *read_call(PyObject *call) {
     PyObject *name = PyTuple_GetItem(call, 0);
     held *h = name ? hold((size_t)PyTuple_Size(call)) : NULL;
@@ -66,7 +67,8 @@ static held *read_call(PyObject *call) {
     return h->failed ? (release(h), NULL) : h;
 }
 
-/* The GIL is given up once for the whole list, so a busy server thread cannot stall it between operations. */
+/* Runs the calls in order. Returns 0, with an exception set, if that fails. The GIL is given up once for the whole
+   list, so a busy server thread cannot stall it between operations. */
 static int run_calls(processor *cpu, held *const *calls, Py_ssize_t count) {
     int had_memory = 1;
     if (cpu->busy) return PyErr_SetString(PyExc_ValueError, "the processor is in use by another thread"), 0;

@@ -1,4 +1,5 @@
-/* Every start rounds an adapter's factors to fp16, which numpy does one value at a time. */
+/* Rounds an adapter's factors to fp16, and lays them out in tiles. Every start needs this, and numpy would round one
+   value at a time. */
 
 typedef struct {
     const narrow_args *args;

@@ -44,7 +44,7 @@ INLINE vec v_min(vec a, vec b) { EACH_PART(vminq_f32(a.part[i], b.part[i])); }
 INLINE vec v_fma(vec a, vec b, vec c) { EACH_PART(vfmaq_f32(c.part[i], a.part[i], b.part[i])); }
 INLINE vec v_bits_to_exponent(vec a) { EACH_PART(vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a.part[i]), 23))); }
 
-/* Four rows times 16 columns. */
+/* Returns dots + the products of four rows with 16 columns of x. */
 INLINE int32x4_t dot_16(int32x4_t dots, const int8x16_t *quads, const int8_t *x) {
     int8x16_t values = vld1q_s8(x);
     dots = vdotq_laneq_s32(vdotq_laneq_s32(dots, quads[0], values, 0), quads[1], values, 1);
@@ -55,7 +55,7 @@ INLINE float32x4_t dot_32(const int8x16_t *quads, const int8_t *x) {
     return vcvtq_f32_s32(dot_16(dot_16(vdupq_n_s32(0), quads, x), quads + 4, x + 16));
 }
 
-/* Four rows of the block at a time stay in 16 registers. */
+/* Adds the block's products with every token to `sums`. It takes four rows at a time, which stay in 16 registers. */
 INLINE void int_block(const uint8_t *w, format type, const int8_t *table, vec scales, const qblock *x, size_t tokens,
                       float *sums) {
     int8x16_t levels = vld1q_s8(table), quads[16];

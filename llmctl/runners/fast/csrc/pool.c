@@ -69,6 +69,7 @@ void counter_wait(counter *c, long value) {
     for (unsigned spins = 1; counter_get(c) != value; spins++) relax(spins);
 }
 
+/* Waits until the phase differs from `last` or the pool is stopping, and returns the phase. It spins, then sleeps. */
 static long next_phase(pool *p, long last) {
     for (unsigned spins = 1; spins < SPINS_BEFORE_SLEEP && counter_get(&p->phase) == last; spins++) relax(spins);
     if (counter_get(&p->phase) == last) {
@@ -81,6 +82,8 @@ static long next_phase(pool *p, long last) {
     return counter_get(&p->phase);
 }
 
+/* A worker's loop. It checks the phase again after counting itself `inside`, since the job may have closed
+   meanwhile. */
 static THREAD_RESULT work(void *argument) {
     pool *p = argument;
     size_t thread = (size_t)counter_add(&p->started, 1) + 1;

@@ -26,24 +26,26 @@ pool *pool_new(size_t threads);
 void pool_free(pool *p);
 size_t pool_threads(const pool *p);
 
-/* Runs the job here, and on each worker that turns up before it is done here. So a job takes its work from queues,
-   and a worker that the system has put aside delays nobody. */
+/* Runs the job on the calling thread, and on each worker that arrives before the caller has finished it. Returns when
+   all have left the job. A job must therefore take its work from queues. In return, a worker that the system has
+   descheduled before it arrives delays nobody. */
 void pool_run(pool *p, pool_job job, void *context);
 
-/* Memory aligned to 64 bytes that lasts until the next call, or NULL. */
+/* Returns memory that is aligned to 64 bytes and lasts until the next call, or NULL if there is not enough. */
 void *pool_scratch(pool *p, size_t bytes);
 
 /* Spins until the counter has this value. */
 void counter_wait(counter *c, long value);
 
+/* Hands out the items [0, count) to threads. */
 typedef struct {
     counter next;
     size_t count;
     char own_cache_line[64];
 } queue;
 
-/* Takes up to `most` items as [*begin, *end). Runs start long, which keeps memory streaming, and end short, so that
-   the threads finish together. */
+/* Takes up to `most` items as [*begin, *end), or returns 0 if none is left. Runs start long, which keeps memory
+   streaming, and end short, so that the threads finish together. */
 static inline int queue_take(queue *q, size_t threads, size_t most, size_t *begin, size_t *end) {
     size_t seen = (size_t)counter_get(&q->next);
     if (seen >= q->count) return 0;

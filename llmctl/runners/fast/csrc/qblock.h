@@ -1,8 +1,8 @@
 /* A block of one token's activations, rounded to int8 with a scale for each half. */
 #include "scalar.h"
 
-/* x86 multiplies bytes as unsigned by signed. There the weights get 128 added, and each half's sum starts at what
-   takes that away again. */
+/* x86 multiplies unsigned bytes by signed ones, so there each weight has 128 added. Each half's sum begins at `starts`,
+   which cancels that. */
 typedef struct {
     int8_t values[BLOCK];
     float scales[2];

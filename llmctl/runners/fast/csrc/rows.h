@@ -1,6 +1,6 @@
 /* The operations that take each row by itself. */
 
-enum { WORTH_THREADS = 1 << 14 }; /* Values. */
+enum { WORTH_THREADS = 1 << 14 }; /* With fewer values than this, one thread does all the work. */
 
 typedef struct {
     const rows_args *args;
@@ -13,7 +13,7 @@ static ISA void add_norm(float *out, const float *x, const rows_args *a) {
     for (size_t i = 0; i < a->width; i++) out[i] = (out[i] + x[i] * scale * a->weight[i]) * a->scale;
 }
 
-/* tanh(x) = 2 sigmoid(2x) - 1 */
+/* Replaces each value x by limit * tanh(x / limit), using tanh(x) = 2 sigmoid(2x) - 1. */
 static ISA void cap(float *out, size_t size, float limit) {
     for (size_t i = 0; i < size; i += TILE) {
         vec sigmoid = v_sigmoid(v_mul(v_load_some(out + i, size - i), v_splat(2 / limit)));

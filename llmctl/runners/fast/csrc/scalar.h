@@ -21,7 +21,7 @@ INLINE float float_of(uint32_t bits) {
     return value;
 }
 
-/* Four quantised activations, or two wide ones, to be broadcast. */
+/* Returns the 32 bits at an address, to be broadcast: four int8 activations, or two bf16 ones. */
 INLINE int32_t word_at(const void *address) {
     int32_t word;
     memcpy(&word, address, 4);
@@ -34,7 +34,7 @@ INLINE float from_half(uint16_t half) {
     return float_of(bits_of(value) | (uint32_t)(half & 0x8000) << 16);
 }
 
-/* Rounds to nearest, ties to even. */
+/* Converts a float to fp16. It rounds to nearest, with ties to even. */
 INLINE uint16_t to_half(float value) {
     uint32_t size = bits_of(value) & 0x7fffffff, half;
     if (size >= 0x47800000) half = size > 0x7f800000 ? 0x7e00 : 0x7c00;
