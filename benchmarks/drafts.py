@@ -51,7 +51,7 @@ class Replay:
     def start_crowd(self, turns: list[Turn]) -> None:
         """With only each prompt's end, so that the steps go on answers. From here on, each waits to be called for."""
         lane, self._turn, self._steps = self._engine._lane, threading.Semaphore(0), queue.SimpleQueue()
-        step = lane._step
+        step = lane._run_batch
 
         def gated() -> None:
             self._turn.acquire()
@@ -61,7 +61,7 @@ class Replay:
             seconds = time.perf_counter() - started
             self._steps.put((sum(len(seq.tokens) for seq in crowd) - tokens, seconds, len(lane._requests)))
 
-        lane._step = gated
+        lane._run_batch = gated
         self._submit([(prompt[-7:], answer) for prompt, answer in turns])
 
     def step(self) -> tuple[int, float, int]:

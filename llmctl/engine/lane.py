@@ -49,11 +49,11 @@ class Lane:
         if self._drafter and (adapter is None or adapter in self._adapters):
             self._drafter.set_training_corpus(adapter, corpus)
 
-    def advance(self) -> None:
-        """Ends cancelled requests, runs one step, and removes retired adapters. It never raises."""
+    def step(self) -> None:
+        """Ends cancelled requests, runs one batch of tokens, and removes retired adapters. It never raises."""
         try:
             self._end_cancelled()
-            self._step()
+            self._run_batch()
             self._remove_retired()
         except BaseException as error:  # No request is to blame, and none may be left waiting for ever.
             self._fail(list(self._requests.values()), error)
@@ -79,7 +79,7 @@ class Lane:
                 self._drop(active, intact=True)
                 active.finish("cancelled")
 
-    def _step(self) -> None:
+    def _run_batch(self) -> None:
         counts = {self._requests[seq]: count for seq, count in self.scheduler.schedule()}
         # A step that reads a prompt has no idle arithmetic for drafts to use.
         drafter = self._drafter if counts and all(active.is_decoding for active in counts) else None
@@ -98,7 +98,7 @@ class Lane:
                     with self._failing_only(active):
                         self._record(active, works[active], outcome)
             out_of_memory = [active for active, outcome in outcomes.items() if outcome.out_of_memory]
-            if out_of_memory and not self.scheduler.retry_with_less_memory([active.seq for active in out_of_memory]):
+            if out_of_memory and not self.scheduler.on_out_of_memory([active.seq for active in out_of_memory]):
                 self._fail(out_of_memory, MemoryError())
             if drafter:
                 tokens = sum(len(work.tokens) for work in works.values())

@@ -58,7 +58,7 @@ class Scheduler:
         if is_idle or not intact or self._finished_since_limit >= limits.RELIEF_REQUESTS:
             self._lift_limits()
 
-    def retry_with_less_memory(self, failed: list[Sequence]) -> bool:
+    def on_out_of_memory(self, failed: list[Sequence]) -> bool:
         """Restarts sequences that ran out of memory, and gives something up so that they may fit.
 
         The prefix cache goes first, then half of the batch, then most of a step's tokens. Returns False if nothing is

@@ -89,7 +89,7 @@ class Worker:
             seconds_used = {lane: seconds_used.get(lane, least) for lane in self._lanes if lane.is_busy}
             lane = min(seconds_used, key=seconds_used.__getitem__)
             started = time.perf_counter()
-            lane.advance()
+            lane.step()
             seconds_used[lane] += time.perf_counter() - started
         for lane in self._lanes:
             lane.close(_GONE)

@@ -71,17 +71,20 @@ def test_a_seeded_draw_does_not_depend_on_its_neighbours(run):
 
 
 @pytest.mark.parametrize("size", [70_001, 1 << 18])
-def test_the_short_cut_for_top_k_draws_what_the_whole_vocabulary_gives(size, monkeypatch):
+def test_the_short_cut_for_top_k_draws_what_the_whole_vocabulary_gives(size):
     logits = np.random.default_rng(size).standard_normal((12, size), np.float32)
     logits[:4, -3:] = 5  # A tie, in a last block that may be short.
 
-    def tokens(array):
-        works = [work(n, temperature=0.8, top_k=[2, 20, 0][n % 3], top_p=[1, 0.5][n % 2]) for n in range(12)]
+    def tokens(array, top_ks):
+        works = [work(n, temperature=0.8, top_k=k, top_p=[1, 0.5][n % 2]) for n, k in enumerate(top_ks)]
         return [outcome.token for outcome in conclude(works, lambda rows: array)]
 
-    short = tokens(logits.copy())
-    monkeypatch.setattr(sampler, "_sample", sampler._sample_nucleus)
-    assert short == tokens(logits)
+    top_ks = [2, 20, 0] * 4
+    cut_by_hand = logits.copy()
+    for row, k in zip(cut_by_hand, top_ks, strict=True):
+        if k:
+            row[row < np.sort(row)[-k]] = -np.inf
+    assert tokens(logits, top_ks) == tokens(cut_by_hand, [0] * 12)
 
 
 def test_penalties_and_biases(run):

@@ -92,7 +92,7 @@ def test_the_text_half_of_a_multimodal_checkpoint_with_either_class_of_adapter(t
     assert_matches(base, adapter, reference_logprobs(reference_model(base, adapter, auto=auto), IDS))
     plan = make_plan(Settings(adapters=(str(adapter),)))
     assert plan.runner == "fast" and not [problem for problem in plan.problems if problem.severity == "error"]
-    assert any("image or audio tensors" in problem.message for problem in plan.problems)
+    assert "vision_dropped" in {problem.code for problem in plan.problems}
 
     text_base, text_adapter = family(name)
     text = reference_model(text_base)
@@ -144,7 +144,9 @@ def test_tensors_for_the_keys_of_layers_that_share_them_are_named_and_left_out(t
     tensors |= {key.replace("layers.0", "layers.3"): value for key, value in tensors.items() if "0.self_attn.k" in key}
     save_file(tensors, adapter / "adapter_model.safetensors")
     assert_matches(base, adapter, wanted)
-    assert "layers.3.self_attn.k_proj" in str(make_plan(Settings(adapters=(str(adapter),))).problems)
+    problems = make_plan(Settings(adapters=(str(adapter),))).problems
+    [unused] = [problem for problem in problems if problem.code == "unused_tensor"]
+    assert "layers.3.self_attn.k_proj" in unused.message
 
 
 def test_longrope_takes_the_long_angles_for_all_of_a_sequence_that_passes_the_switch(family):

@@ -12,14 +12,14 @@ from llmctl.models.rope import Rope
 from llmctl.runners.base import Work
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.kv_cache import Pages
-from llmctl.runners.fast.cpu.states import States, Undo
+from llmctl.runners.fast.cpu.states import CpuStates, Undo
 from llmctl.runners.sampler import Row
 
 
 class StepLayout:
     """The order of a step's tokens in the arrays, with their positions, KV pages and recurrent states."""
 
-    def __init__(self, works: Sequence[Work], pages: Pages, states: States | None) -> None:
+    def __init__(self, works: Sequence[Work], pages: Pages, states: CpuStates | None) -> None:
         """Makes room for the works in the caches."""
         self._works = works
         self.pages = pages
@@ -64,7 +64,7 @@ class StepLayout:
             self._rotations[key] = block.rope.table(self._positions, is_long), scales
         return self._rotations[key]
 
-    def _extend_states(self, states: States, works: list[Work]) -> None:
+    def _extend_states(self, states: CpuStates, works: list[Work]) -> None:
         """Advances each work's recurrent state, and fills in `rounds` and `undos`."""
         row = 0
         segments_by_work = []

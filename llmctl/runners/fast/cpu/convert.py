@@ -16,7 +16,7 @@ from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit
 from llmctl.runners.fast.cpu.pack_file import Entry
 from llmctl.runners.fast.cpu.quantise import quantise
-from llmctl.runners.fast.cpu.tiles import Packed, pack_floats, pack_four_bit, pack_int8, padded
+from llmctl.runners.fast.cpu.tiles import PackedMatrix, pack_floats, pack_four_bit, pack_int8, padded
 
 _ROUNDED = {"bf16": np.dtype(ml_dtypes.bfloat16), "fp16": np.dtype(np.float16)}
 
@@ -37,7 +37,7 @@ def convert(
         advance(1)
 
 
-def pack_head(table: np.ndarray, precision: Precision) -> Packed:
+def pack_head(table: np.ndarray, precision: Precision) -> PackedMatrix:
     """Packs the head, in int8 if the base is quantised and the dtype is not fp32.
 
     Beside quantised layers, a head of floats would be a third of the memory that each token reads.
@@ -48,7 +48,7 @@ def pack_head(table: np.ndarray, precision: Precision) -> Packed:
 
 def _pack(
     checkpoint: Checkpoint, projection: Projection, precision: Precision, processor: _kernels.Processor
-) -> Packed:
+) -> PackedMatrix:
     """Packs a projection's modules as one matrix, quantised as they were in training."""
 
     def as_trained(module: str, rows: int) -> np.ndarray | FourBit:

@@ -20,7 +20,7 @@ from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.batch import StepLayout
 from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.routing import route, sigmoid
-from llmctl.runners.fast.cpu.states import States
+from llmctl.runners.fast.cpu.states import CpuStates
 from llmctl.runners.fast.cpu.weights import Variant, Weights
 from llmctl.runners.sampler import needed_rows
 
@@ -52,7 +52,7 @@ class CpuOperations:
         weights: Weights,
         processor: _kernels.Processor,
         pages: Pages,
-        states: States | None,
+        states: CpuStates | None,
         works: Sequence[Work],
         variants: list[Variant],
     ) -> None:

@@ -19,7 +19,7 @@ from llmctl.runners.fast import _kernels, decoder
 from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.operations import Buffer, CpuOperations
-from llmctl.runners.fast.cpu.states import States
+from llmctl.runners.fast.cpu.states import CpuStates
 from llmctl.runners.fast.cpu.tiles import F16, F32
 from llmctl.runners.fast.cpu.weight_cache import open_packed
 from llmctl.runners.fast.cpu.weights import Variant, Weights
@@ -49,7 +49,7 @@ class CpuRunner(Runner):
             self.weights.tables[block.table.name] = checkpoint.rows(block.table)
         self.pages = Pages(architecture, F32 if is_fp32 else F16)
         is_recurrent = bool(architecture.find(DeltaNet))
-        self.states = States(architecture, self.weights.parameters, self.processor) if is_recurrent else None
+        self.states = CpuStates(architecture, self.weights.parameters, self.processor) if is_recurrent else None
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
         self.parameters = architecture.parameters
         self.context = runner_config.context or architecture.context
@@ -124,7 +124,7 @@ class CpuRunner(Runner):
             cache.free(seq)
 
     @property
-    def _caches(self) -> list[Pages | States]:
+    def _caches(self) -> list[Pages | CpuStates]:
         return [self.pages, self.states] if self.states else [self.pages]
 
     def close(self) -> None:

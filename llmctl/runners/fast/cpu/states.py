@@ -41,7 +41,7 @@ class _SequenceState:
     undo: Undo | None = None
 
 
-class States:
+class CpuStates:
     """The recurrent state of every sequence, with its snapshots."""
 
     def __init__(

@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 256  # Keeps the temporaries small, whatever the matrix.
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedMatrix:
     """A matrix in the kernels' layout. The first axis of every array but `levels` is the rows, or their tiles."""
 
     type: int
@@ -38,7 +38,7 @@ class Packed:
         return _kernels.matrix(self.type, self.rows, self.columns, *arrays)
 
 
-def pack_floats(weight: np.ndarray) -> Packed:
+def pack_floats(weight: np.ndarray) -> PackedMatrix:
     """Packs a matrix without loss, in its own float type if the kernels read that type, and otherwise in fp32."""
     dtype = weight.dtype if weight.dtype in FLOAT_TYPES else np.dtype(np.float32)
 
@@ -50,10 +50,10 @@ def pack_floats(weight: np.ndarray) -> Packed:
         row_scales = padded(np.ones(len(piece), np.float32))
         return interleave(words), row_scales, _squared_lengths(piece.astype(np.float32))
 
-    return Packed(FLOAT_TYPES[dtype], len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
+    return PackedMatrix(FLOAT_TYPES[dtype], len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
 
 
-def pack_int8(weight: np.ndarray) -> Packed:
+def pack_int8(weight: np.ndarray) -> PackedMatrix:
     """Quantises a matrix to int8, with a scale for each block of a row, and packs it."""
 
     def pack(rows: slice) -> Sequence[np.ndarray]:
@@ -65,10 +65,10 @@ def pack_int8(weight: np.ndarray) -> Packed:
         words = codes.reshape(len(piece), -1).view(np.uint32)
         return interleave(words), row_scales, _squared_lengths(piece), block_scales
 
-    return Packed(INT8, len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
+    return PackedMatrix(INT8, len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
 
 
-def pack_four_bit(parts: Sequence[FourBit], processor: _kernels.Processor) -> Packed:
+def pack_four_bit(parts: Sequence[FourBit], processor: _kernels.Processor) -> PackedMatrix:
     """Stacks matrices whose blocks of 64 lie within rows. The codes are moved, never changed."""
     rows = sum(part.shape[0] for part in parts)
     columns = parts[0].shape[1]
@@ -80,7 +80,7 @@ def pack_four_bit(parts: Sequence[FourBit], processor: _kernels.Processor) -> Pa
     _kernels.run(processor, (("tile_codes", rows, columns, codes, absmax, pair_squares, data, squares),))
     levels, unit = _integer_levels(tuple(parts[0].levels.tolist()))
     row_scales, block_scales = _split_scales(absmax * unit)
-    return Packed(INT4, rows, columns, data, row_scales, padded(squares), block_scales, levels)
+    return PackedMatrix(INT4, rows, columns, data, row_scales, padded(squares), block_scales, levels)
 
 
 def interleave(rows: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import Lookup
 from llmctl.runners.fast.cpu.convert import pack_head
 from llmctl.runners.fast.cpu.pack_file import Entry, TableOnDisk
-from llmctl.runners.fast.cpu.tiles import F16, F32, TILE, Packed, interleave, narrow, padded, tile_count
+from llmctl.runners.fast.cpu.tiles import F16, F32, TILE, PackedMatrix, interleave, narrow, padded, tile_count
 from llmctl.runners.fast.updates import Fused, Updates, fuse
 
 _SCALED_EXPONENT = 10  # A LoRA's values are scaled to lie just below 2 ** this.
@@ -47,7 +47,7 @@ class Weights:
         self._architecture = architecture
         self._precision = precision
         projections = (architecture.head, *architecture.projections)
-        self._packed = {projection.name: Packed(**entries[projection.name]) for projection in projections}
+        self._packed = {projection.name: PackedMatrix(**entries[projection.name]) for projection in projections}
         self.matrices = {name: packed.bind() for name, packed in self._packed.items()}
         self.parameters: dict[str, np.ndarray] = {
             parameter.key: entries[parameter.key]["values"] for parameter in architecture.find(Parameter)
@@ -81,7 +81,7 @@ class Weights:
         eps = block.query_norm.eps if block.query_norm else 0
         return _kernels.attention(*sizes, block.gated, block.normalises_values, query_norm, key_norm, eps)
 
-    def _bind_fused(self, fused: Fused, packed: Packed, processor: _kernels.Processor) -> _kernels.Lora:
+    def _bind_fused(self, fused: Fused, packed: PackedMatrix, processor: _kernels.Processor) -> _kernels.Lora:
         magnitude = _dora_factors(fused, packed, processor) if fused.has_dora else None
         bias = None
         if fused.bias.any():  # The kernel adds this in place of the base's bias.
@@ -159,7 +159,7 @@ def _scaled_tiles(processor: _kernels.Processor, values: np.ndarray, exact: bool
     return narrow(values, 1 / scale, processor), scale
 
 
-def _dora_factors(fused: Fused, packed: Packed, processor: _kernels.Processor) -> np.ndarray:
+def _dora_factors(fused: Fused, packed: PackedMatrix, processor: _kernels.Processor) -> np.ndarray:
     """Returns magnitude / |W + BA| for each row, from |W|² + 2 W·BA + |BA|², so that W is never unpacked."""
     factors = np.ones_like(packed.squares)
     down_row = 0
@@ -172,7 +172,7 @@ def _dora_factors(fused: Fused, packed: Packed, processor: _kernels.Processor) -
     return factors
 
 
-def _multiply(processor: _kernels.Processor, packed: Packed, x: np.ndarray) -> np.ndarray:
+def _multiply(processor: _kernels.Processor, packed: PackedMatrix, x: np.ndarray) -> np.ndarray:
     """Returns x @ W.T for a packed matrix W, without its bias."""
     out = np.empty((len(x), packed.rows), np.float32)
     matrix = replace(packed, bias=None).bind()
