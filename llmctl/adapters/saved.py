@@ -67,8 +67,6 @@ def from_json(values: Mapping[str, Any], file: Path) -> TrainingRecord:
 
     Raises LlmctlError for a file of another version, and one that names the fact for a value of the wrong shape.
     """
-    from llmctl.adapters.saved_schema import is_valid_fact
-
     version = values.get("version")
     entries = values.get("facts")
     if type(version) is int and version > VERSION:
@@ -81,8 +79,7 @@ def from_json(values: Mapping[str, Any], file: Path) -> TrainingRecord:
     for name, entry in entries.items():
         if name not in _FACT_NAMES:
             continue
-        if not is_valid_fact(name, entry):
-            raise _bad_fact_error(name, file)
+        _check_fact(name, entry, file)
         facts[name] = replace(_fact_from_json(name, entry, file), saved=True)
 
     unused = sorted([*(values.keys() - _TOP_LEVEL_KEYS), *(entries.keys() - _FACT_NAMES)])
@@ -92,17 +89,28 @@ def from_json(values: Mapping[str, Any], file: Path) -> TrainingRecord:
     return TrainingRecord(**facts, problems=(Problem("warning", "unknown_facts", message),))
 
 
-def from_facts(entries: Mapping[str, Any]) -> TrainingRecord:
-    """Returns the record that `to_json` was given, for facts that llmctl itself kept in its cache or a batch's record.
+def from_facts(entries: Mapping[str, Any], *, is_intact: bool = False) -> TrainingRecord:
+    """Returns the record that `to_json` was given, for facts that were kept in llmctl's cache or a batch's record.
 
-    Nobody edits those and a warm start reads them, so the schema is not imported to check them. Raises LlmctlError
-    if they cannot be built all the same.
+    Raises LlmctlError for a fact of the wrong shape. `is_intact` says that a checksum has shown the facts to be as
+    they were written. They are then not checked again, which spares a warm start the import of the schema.
     """
     file = Path(SAVED_RECORD).absolute()  # Relative paths in the facts start from the working folder.
-    facts: dict[str, Any] = {
-        name: _fact_from_json(name, entries[name], file) for name in _FACT_NAMES if name in entries
-    }
+    facts: dict[str, Any] = {}
+    for name in _FACT_NAMES:
+        if name in entries:
+            if not is_intact:
+                _check_fact(name, entries[name], file)
+            facts[name] = _fact_from_json(name, entries[name], file)
     return TrainingRecord(**facts)
+
+
+def _check_fact(name: str, entry: Any, file: Path) -> None:
+    """Raises LlmctlError if an entry of a file's "facts" lacks the shape that the fact of this name must have."""
+    from llmctl.adapters.saved_schema import is_valid_fact
+
+    if not is_valid_fact(name, entry):
+        raise _bad_fact_error(name, file)
 
 
 def _fact_from_json(name: str, entry: Any, file: Path) -> Fact[Any]:
@@ -115,6 +123,7 @@ def _fact_from_json(name: str, entry: Any, file: Path) -> Fact[Any]:
 
 
 def _bad_fact_error(name: str, file: Path) -> LlmctlError:
+    """Returns the error for a fact in `file` whose value has the wrong shape."""
     return LlmctlError(f'"{name}" in {shown(file)} is not as llmctl writes it.', _WRITE_AGAIN, code="bad_record")
 
 

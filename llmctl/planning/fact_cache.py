@@ -23,7 +23,9 @@ def recall(key: str) -> TrainingRecord | None:
     try:
         values = read_json(_file(key))
         problems = tuple(Problem(**problem) for problem in values["problems"])
-        return replace(saved.from_facts(values["facts"]), problems=problems)
+        if values["checksum"] != digest(values["facts"]):
+            return None
+        return replace(saved.from_facts(values["facts"], is_intact=True), problems=problems)
     except (LlmctlError, OSError, KeyError, TypeError):
         return None
 
@@ -31,7 +33,8 @@ def recall(key: str) -> TrainingRecord | None:
 def keep(key: str, record: TrainingRecord) -> None:
     """Keeps a record under a key. A cache that cannot be written only costs time."""
     problems = [asdict(problem) for problem in record.problems]
-    values = {"facts": saved.to_json(record), "problems": problems}
+    facts = saved.to_json(record)
+    values = {"facts": facts, "checksum": digest(facts), "problems": problems}
     with suppress(OSError):
         _folder().mkdir(parents=True, exist_ok=True)
         with replacing(_file(key), syncs=False) as stream:

@@ -16,9 +16,12 @@ from hypothesis import strategies as st
 from llmctl.adapters import saved, saved_schema, trainers
 from llmctl.adapters.trainers.common import Config
 from llmctl.core.errors import LlmctlError
+from llmctl.core.facts import Fact
 from llmctl.core.precision import Precision
 from llmctl.core.training import TrainingRecord
+from llmctl.planning import fact_cache
 from llmctl.prompts import sample
+from llmctl.settings import cache_folder
 from support.changes import with_any_value
 from support.cli import invoke
 from support.folders import codes, copy_adapter, copy_base, edit_json, only_error, plan_for, write_json, write_yaml
@@ -197,6 +200,22 @@ def test_a_fact_of_the_wrong_shape_is_refused_by_name(name, value):
     with pytest.raises(LlmctlError, match=f'"{name}"') as refusal:
         saved.from_json({"version": 1, "facts": {name: {"value": value}}}, Path("llmctl.json"))
     assert refusal.value.code == "bad_record"
+
+
+def test_damaged_facts_in_a_batchs_record_are_refused():
+    with pytest.raises(LlmctlError) as refusal:
+        saved.from_facts({"system": {"value": 5}})
+    assert refusal.value.code == "bad_record"
+
+
+def test_damaged_facts_in_the_cache_are_not_recalled(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMCTL_CACHE", str(tmp_path / "cache"))
+    record = TrainingRecord(template=Fact({"template": "vicuna"}, "recorded", "train.py"))
+    fact_cache.keep("key", record)
+    assert fact_cache.recall("key") == record
+    [file] = cache_folder().rglob("key.json")
+    file.write_bytes(file.read_bytes().replace(b"vicuna", b"vicune"))
+    assert fact_cache.recall("key") is None
 
 
 ROPE = {"type": "yarn", "factor": 2}
