@@ -79,6 +79,7 @@ def in_todays_orientation(
     stacks = list(stacks_of(config, tensors))
 
     def fits_only_transposed(stack: Stack) -> bool:
+        """Returns whether the stack's B @ A has the shape of the base's weight only once it is transposed."""
         update_shape = (tensors[stack.up_key].shape[0], tensors[stack.down_key].shape[1])
         return update_shape != shape_of(stack) and update_shape[::-1] == shape_of(stack)
 
