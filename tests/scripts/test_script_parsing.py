@@ -184,7 +184,7 @@ class Programs:
 
 
 def names_built_by(program):
-    """Returns every name that Python itself arrives at."""
+    """Return every name that Python itself arrives at."""
     names = set()
     for *conditions, some in itertools.product(*[(False, True)] * 3, ([], ["p"], ["a", "q"])):
         variables = dict(zip(("c0", "c1", "c2"), conditions, strict=True), some=some)

@@ -15,7 +15,7 @@ TOKENS = {"bos_token": "<B>", "eos_token": "<E>", "add_bos_token": True}
 
 
 def with_function(body, rows="rows.map(build)", **pieces):
-    """Returns the record of a script that builds each row with a function of this body."""
+    """Return the record of a script that builds each row with a function of this body."""
     function = "def build(row):\n" + textwrap.indent(textwrap.dedent(body), "    ")
     return read(script(LOAD + function, rows=rows, **pieces))
 
@@ -152,7 +152,7 @@ FORMATS = {
 
 
 def written(record, row, *, has_answer=True):
-    """Returns the text that llmctl makes of a row."""
+    """Return the text that llmctl makes of a row."""
     write("train.jsonl", json.dumps(row))
     [example] = examples_of(record.rows.value[0])
     messages = [{"role": "system", "content": record.system.value}] if record.system.value else []

@@ -1,4 +1,7 @@
-"""Turns what was read in a script into a record of training."""
+"""Turns a training that was found in a script into the facts of a TrainingRecord.
+
+Throughout, `script` is the script as a trainer's Config, which finds its paths and gives its facts their source.
+"""
 
 import os
 import re
@@ -9,11 +12,11 @@ from typing import Any
 
 from llmctl.adapters import find
 from llmctl.adapters.scripts import formats, rows, settings
+from llmctl.adapters.scripts.analysis import PromptedTraining
 from llmctl.adapters.scripts.libraries import models, tokenizers, trainers
 from llmctl.adapters.scripts.libraries.trainers import Training
-from llmctl.adapters.scripts.prompt import Prompting
-from llmctl.adapters.scripts.python.values import ABSENT, UNKNOWN, Table, strings
-from llmctl.adapters.scripts.readings import Reading
+from llmctl.adapters.scripts.prompt import ScriptPrompt
+from llmctl.adapters.scripts.python.values import ABSENT, UNKNOWN, AbstractDict, known_strings
 from llmctl.adapters.trainers import trl, unsloth
 from llmctl.adapters.trainers.common import Config, quantised_by
 from llmctl.bases import names
@@ -28,11 +31,11 @@ _WORDING_CHARS_SHOWN = 300
 _THINKING = "enable_thinking"
 
 
-def record_of(reading: Reading, script: Config, adapter: Path | None, base: str | None) -> TrainingRecord:
-    """Returns the facts of one training. `base` is the one that the adapter's own config names."""
-    training = reading.training
-    prompting = reading.prompting
-    thinking = prompting.variables.get(_THINKING)
+def record_of(prompted: PromptedTraining, script: Config, adapter: Path | None, base: str | None) -> TrainingRecord:
+    """Return the facts of one training. `base` is the model that the adapter's own config names, if there is one."""
+    training = prompted.training
+    prompt = prompted.prompt
+    thinking = prompt.variables.get(_THINKING)
     values: dict[str, Any] = {
         "trainer": _trainer(training),
         "base": base_of(training, script),
@@ -40,36 +43,38 @@ def record_of(reading: Reading, script: Config, adapter: Path | None, base: str 
         "revision": _revision(training),
         "thinking": thinking if isinstance(thinking, bool) else None,
         "rope": settings.rope_of(training),
-        "validation": _validation(reading, script),
-        "loss": settings.loss_of(training, prompting),
+        "validation": _validation(prompted, script),
+        "loss": settings.loss_of(training, prompt),
         "resize": settings.resize_of(training),
     }
     record = TrainingRecord(
         **{name: script.fact(value) for name, value in values.items() if value is not None},
-        system=None if prompting.system is UNKNOWN else script.fact(prompting.system),
-        rows=_rows(reading, script),
-        problems=_wording_note(prompting, script) + _unknown_earlier(training, script),
+        system=None if prompt.system is UNKNOWN else script.fact(prompt.system),
+        rows=_rows(prompted, script),
+        problems=_wording_note(prompt, script) + _unknown_earlier(training, script),
     )
-    return record.over(_precision(training, script, base)).over(_template(reading, script, adapter))
+    return record.over(_precision(training, script, base)).over(_template(prompted, script, adapter))
 
 
 def agreed(records: Sequence[TrainingRecord]) -> TrainingRecord:
-    """Returns the facts that all the records have, with the same value."""
+    """Return a record of the facts that all the records have with the same value, and of the problems that all have."""
     if not records:
         return TrainingRecord()
     first, *others = records
-    facts: dict[str, Any] = {
-        name: fact
-        for name, fact in first.facts().items()
-        if all(name in other.facts() and other.facts()[name].value == fact.value for other in others)
-    }
-    codes = [{problem.code for problem in other.problems} for other in others]
-    problems = tuple(problem for problem in first.problems if all(problem.code in each for each in codes))
+    facts: dict[str, Any] = first.facts()
+    problems = first.problems
+    for other in others:
+        other_facts = other.facts()
+        other_codes = {problem.code for problem in other.problems}
+        facts = {
+            name: fact for name, fact in facts.items() if name in other_facts and other_facts[name].value == fact.value
+        }
+        problems = tuple(problem for problem in problems if problem.code in other_codes)
     return TrainingRecord(**facts, problems=problems)
 
 
 def base_of(training: Training, script: Config) -> str | None:
-    """Returns the name of the model that the script loads, unless that is an adapter which it trains further."""
+    """Return the name of the model that the script loads, unless that is an adapter which it trains further."""
     name = training.model.get(models.NAME)
     if not isinstance(name, str) or not name or not rows.is_possible(name):
         return None
@@ -78,16 +83,17 @@ def base_of(training: Training, script: Config) -> str | None:
 
 
 def _earlier(training: Training, script: Config) -> tuple[str, ...] | None:
-    """Returns the adapters that were merged into the base before training."""
-    paths = {name: rows.find_path(name, script) for name in strings(training.model.get(models.MERGED)) or ()}
+    """Return the adapters that the script merged into the base before training, or None if none is known."""
+    paths = {name: rows.find_path(name, script) for name in known_strings(training.model.get(models.MERGED)) or ()}
     if not paths or (script.status == "guessed" and None in paths.values()):  # A missing one would stop the load.
         return None
     return tuple(str(path or name) for name, path in paths.items())
 
 
 def _unknown_earlier(training: Training, script: Config) -> tuple[Problem, ...]:
+    """Return a warning if the script merges an adapter into the base before training, and its name is not known."""
     merged = training.model.get(models.MERGED)
-    if not isinstance(merged, tuple) or strings(merged) is not None:
+    if not isinstance(merged, tuple) or known_strings(merged) is not None:
         return ()
     message = f"{script.source} merges another adapter into the base before it trains, and does not name it."
     fix = "Merge that one with `llmctl merge`, and give the result as --model."
@@ -96,19 +102,28 @@ def _unknown_earlier(training: Training, script: Config) -> tuple[Problem, ...]:
 
 
 def _trainer(training: Training) -> str | None:
-    if training.is_unsloths:
+    """Return the name of the library that trained, Unsloth or TRL, or None if it is neither for certain."""
+    if training.loaded_by_unsloth:
         return unsloth.NAME
-    is_trls = isinstance(training.trainer, str) and training.trainer not in trainers.PLAIN
+    is_trls = isinstance(training.trainer, str) and training.trainer not in trainers.PLAIN_TRAINERS
     return trl.NAME if is_trls and isinstance(training.model.get(models.LOADER), str) else None
 
 
 def _revision(training: Training) -> str | None:
+    """Return the revision of the base that the script asked for.
+
+    Unsloth may load another repository, so it has none.
+    """
     options = training.model.get(models.OPTIONS)
-    revision = options.get("revision") if isinstance(options, Table) and not training.is_unsloths else None
+    revision = options.get("revision") if isinstance(options, AbstractDict) and not training.loaded_by_unsloth else None
     return revision if isinstance(revision, str) and revision else None
 
 
 def _precision(training: Training, script: Config, base: str | None) -> TrainingRecord:
+    """Return a record of the precision that the base was trained in, which is empty if that is not certain.
+
+    `base` is the model's name in the adapter's config, for a script that does not show one.
+    """
     precision = settings.precision_of(training)
     if precision is None:
         return TrainingRecord()
@@ -116,24 +131,29 @@ def _precision(training: Training, script: Config, base: str | None) -> Training
         return quantised_by(precision, Precision(), script)
     name = training.model.get(models.NAME)
     stored = names.model_name(name if isinstance(name, str) else base or "")
-    if precision.quant == "none" and not training.is_unsloths and _STORED_QUANTISED.search(stored):
+    if precision.quant == "none" and not training.loaded_by_unsloth and _STORED_QUANTISED.search(stored):
         return TrainingRecord()  # The script quantises nothing, but the base's own files may be quantised.
     return TrainingRecord(precision=script.fact(precision))
 
 
-def _template(reading: Reading, script: Config, adapter: Path | None) -> TrainingRecord:
-    prompting = reading.prompting
-    if form := prompting.format:
-        jinja = formats.jinja_of(form, prompting.format_without_input or form)
+def _template(prompted: PromptedTraining, script: Config, adapter: Path | None) -> TrainingRecord:
+    """Return a record of the template that the script prompted with: its own format or Jinja, or the tokenizer's.
+
+    A template fact with no Jinja in it means the tokenizer's. That is only a guess, and comes with a warning, if the
+    script may have changed the template and no tokenizer was saved with the adapter.
+    """
+    prompt = prompted.prompt
+    if form := prompt.format:
+        jinja = formats.jinja_of(form, prompt.format_without_input or form)
         fields = {"template": "completion"} if formats.is_plain_pair(form) else {"jinja": jinja}
         return TrainingRecord(template=script.fact(fields))
-    if prompting.chat_template is ABSENT:
+    if prompt.chat_template is ABSENT:
         return TrainingRecord()
-    variables = {name: value for name, value in prompting.variables.items() if name != _THINKING}
+    variables = {name: value for name, value in prompt.variables.items() if name != _THINKING}
     arguments: dict[str, Any] = {"template_args": variables} if variables else {}
-    if isinstance(prompting.chat_template, str):
-        return TrainingRecord(template=script.fact({"jinja": prompting.chat_template} | arguments))
-    if _has_bases_template(reading) or _has_tokenizer(adapter):
+    if isinstance(prompt.chat_template, str):
+        return TrainingRecord(template=script.fact({"jinja": prompt.chat_template} | arguments))
+    if _has_bases_template(prompted) or _has_tokenizer(adapter):
         return TrainingRecord(template=script.fact(arguments))
     if not adapter:
         return TrainingRecord()
@@ -145,45 +165,51 @@ def _template(reading: Reading, script: Config, adapter: Path | None) -> Trainin
     )
 
 
-def _has_bases_template(reading: Reading) -> bool:
-    """Whether the script left the template alone, and did not take its tokenizer from another model."""
-    training = reading.training
+def _has_bases_template(prompted: PromptedTraining) -> bool:
+    """Return whether the script left the chat template alone, and did not take its tokenizer from another model."""
+    training = prompted.training
     name = training.tokenizer.get("name_or_path") if training.tokenizer else UNKNOWN
     base = training.model.get(models.NAME)
     is_of_another = isinstance(name, str) and isinstance(base, str) and not names.same_model(name, base)
-    return reading.prompting.chat_template == tokenizers.OWN_TEMPLATE and not is_of_another
+    return prompted.prompt.chat_template == tokenizers.OWN_TEMPLATE and not is_of_another
 
 
 def _has_tokenizer(adapter: Path | None) -> bool:
+    """Return whether a tokenizer's config or chat template was saved with an adapter."""
     return bool(adapter and any(os.path.isfile(find.folder_of(adapter) / name) for name in _TOKENIZER_FILES))
 
 
-def _rows(reading: Reading, script: Config) -> Fact[tuple[RowFile, ...]] | None:
-    """They are a guess where the script made something of them that Rows cannot say: llmctl reads them as they are."""
-    dataset = reading.training.rows
-    columns = reading.prompting.columns
+def _rows(prompted: PromptedTraining, script: Config) -> Fact[tuple[RowFile, ...]] | None:
+    """Return the files of the training rows as a fact, or None if the script does not show where they come from.
+
+    The fact is only a guess if the script changed the rows in a way that a choice of columns cannot express, since
+    llmctl then reads them as they are.
+    """
+    dataset = prompted.training.rows
+    columns = prompted.prompt.columns
     if not dataset or not dataset.origin.sources:
         return None
-    fact = script.fact(rows.rows_of(dataset.origin, columns, script))
+    fact = script.fact(rows.row_files(dataset.origin, columns, script))
     return fact if columns is not None else replace(fact, status="guessed")
 
 
-def _validation(reading: Reading, script: Config) -> tuple[RowFile, ...] | None:
-    """Returns the validation rows only if llmctl can read exactly what the trainer was given."""
-    dataset = reading.training.validation
-    prompting = reading.validation_prompting
-    if not dataset or not dataset.origin.sources or not dataset.origin.is_whole or prompting.columns is None:
+def _validation(prompted: PromptedTraining, script: Config) -> tuple[RowFile, ...] | None:
+    """Return the files of the validation rows, or None unless llmctl can read exactly what the trainer was given."""
+    dataset = prompted.training.validation
+    prompt = prompted.validation_prompt
+    if not dataset or not dataset.origin.sources or not dataset.origin.is_complete or prompt.columns is None:
         return None
-    if replace(prompting, columns=None) != replace(reading.prompting, columns=None):
+    if replace(prompt, columns=None) != replace(prompted.prompt, columns=None):
         return None
-    found = rows.rows_of(dataset.origin, prompting.columns, script)
+    found = rows.row_files(dataset.origin, prompt.columns, script)
     return found if all(each.split == dataset.origin.split for each in found) else None
 
 
-def _wording_note(prompting: Prompting, script: Config) -> tuple[Problem, ...]:
-    if not prompting.wording:
+def _wording_note(prompt: ScriptPrompt, script: Config) -> tuple[Problem, ...]:
+    """Return a note if the script put words of its own around each question, since the user must do the same."""
+    if not prompt.wording:
         return ()
-    wording = prompting.wording.replace("\n", "\\n")
+    wording = prompt.wording.replace("\n", "\\n")
     if len(wording) > _WORDING_CHARS_SHOWN:
         message = f"{script.source} put a long text of its own around each question."
         return (Problem("note", "questions_worded", message, "Word yours as it does."),)

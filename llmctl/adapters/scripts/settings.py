@@ -1,33 +1,38 @@
-"""What a script's model and trainer were given: the quantisation, the RoPE scaling, the loss and the images' size."""
+"""Reads a Training's quantisation, RoPE scaling, loss and image size from what its model and trainer were given.
+
+Each function returns None for what is not certain.
+"""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from llmctl.adapters.scripts.libraries import models, trainers
 from llmctl.adapters.scripts.libraries.trainers import Training
-from llmctl.adapters.scripts.prompt import Prompting
+from llmctl.adapters.scripts.prompt import ScriptPrompt
 from llmctl.adapters.scripts.python import operators
 from llmctl.adapters.scripts.python.values import (
     ABSENT,
     UNKNOWN,
-    Table,
-    Text,
-    Thing,
-    Token,
+    AbstractDict,
+    LibraryObject,
+    SpecialToken,
+    SymbolicText,
     Value,
-    elements,
     is_kind,
-    present,
-    strings,
+    known_items,
+    known_strings,
+    unwrap_optional,
 )
 from llmctl.adapters.trainers.common import bitsandbytes_precision
 from llmctl.bases import names
 from llmctl.core.precision import Precision
 from llmctl.core.training import LossSettings, Resize, RopeScaling
 
-_TRL_MAX_LENGTH = 1024
-_EVAL_BATCH_SIZE = 8
+_ScoredTokens = Literal["all", "answers"]
+
+_TRL_MAX_LENGTH = 1024  # SFTConfig's default.
+_EVAL_BATCH_SIZE = 8  # TrainingArguments' default.
 _BITSANDBYTES_SWITCHES = ("load_in_4bit", "load_in_8bit", "bnb_4bit_use_double_quant")
 _SIDES: dict[Value, Literal["width", "height", "longer", "shorter"]]
 _SIDES = {0: "width", 1: "height", "max": "longer", "min": "shorter"}
@@ -39,39 +44,44 @@ _NATIVE_LENGTHS = {
 }
 
 
-def _options(training: Training) -> Table:
+def _options(training: Training) -> AbstractDict:
+    """Return the arguments that the model's `from_pretrained` was given."""
     options = training.model.get(models.OPTIONS)
-    return options if isinstance(options, Table) else Table.open("unknown")
+    return options if isinstance(options, AbstractDict) else AbstractDict.unknown()
 
 
-def _switch(options: Table, name: str, default: bool = False) -> bool | None:
+def _switch(options: AbstractDict, name: str, default: bool = False) -> bool | None:
+    """Return whether a boolean option is on, or None if that is not known."""
     return operators.truth(options.get(name, default))
 
 
 def precision_of(training: Training) -> Precision | str | None:
-    """Returns the base's precision, or the name of another library than bitsandbytes that quantised it."""
+    """Return the precision that the base was loaded in, or the name of its quantiser if that is not bitsandbytes."""
     options = _options(training)
     config = options.get("quantization_config", None)
-    if is_kind(config, "other quantiser"):
+    if is_kind(config, "other_quantiser"):
         method = config.attributes.get("method")
         return method if isinstance(method, str) else None
-    if is_kind(config, "bitsandbytes") or isinstance(config, Table):
-        precision = _bitsandbytes(config.attributes if isinstance(config, Thing) else config)
-        is_left_to_unsloth = training.is_unsloths and precision == Precision()
+    if is_kind(config, "bitsandbytes") or isinstance(config, AbstractDict):
+        precision = _bitsandbytes(config.attributes if isinstance(config, LibraryObject) else config)
+        is_left_to_unsloth = training.loaded_by_unsloth and precision == Precision()
         return None if is_left_to_unsloth else precision
     if config is not None or not isinstance(training.model.get(models.LOADER), str):
         return None
-    return _unsloths(training, options) if training.is_unsloths else _bitsandbytes(options)
+    return _unsloth_precision(training, options) if training.loaded_by_unsloth else _bitsandbytes(options)
 
 
-def _bitsandbytes(options: Table) -> Precision | None:
-    """Reads a BitsAndBytesConfig's arguments, which from_pretrained used to take too."""
+def _bitsandbytes(options: AbstractDict) -> Precision | None:
+    """Return the precision that a BitsAndBytesConfig's arguments give, or None if one that matters is unknown.
+
+    `from_pretrained` used to take the same arguments itself.
+    """
     values: dict[str, Any] = {name: _switch(options, name) for name in _BITSANDBYTES_SWITCHES}
     if values["load_in_4bit"] is False and values["load_in_8bit"] is False:
         return Precision()
     skipped = options.get("llm_int8_skip_modules", None)
-    values["llm_int8_skip_modules"] = strings(skipped)
-    if skipped is not None and strings(skipped) is None:
+    values["llm_int8_skip_modules"] = known_strings(skipped)
+    if skipped is not None and known_strings(skipped) is None:
         return None
     if values["load_in_8bit"]:
         return bitsandbytes_precision(values | {"load_in_4bit": False})
@@ -80,27 +90,31 @@ def _bitsandbytes(options: Table) -> Precision | None:
     return bitsandbytes_precision(values) if values["load_in_4bit"] and is_known else None
 
 
-def _unsloths(training: Training, options: Table) -> Precision | str | None:
-    """Unsloth loads in NF4, with double quantisation, unless it is told otherwise."""
+def _unsloth_precision(training: Training, options: AbstractDict) -> Precision | str | None:
+    """Return the precision that Unsloth loads a base in with these options, or "FP8", or None if it is not certain.
+
+    Unless it is told otherwise, that is NF4 with double quantisation.
+    """
     name = training.model.get(models.NAME)
     if _switch(options, "full_finetuning") or (isinstance(name, str) and name.lower().endswith("-bf16")):
         return Precision()
-    if _switch(options, "load_in_fp8"):
+    in_fp8 = _switch(options, "load_in_fp8")
+    in_8bit = _switch(options, "load_in_8bit")
+    in_4bit = _switch(options, "load_in_4bit", default=True)
+    if in_fp8:
         return "FP8"
-    four = _switch(options, "load_in_4bit", default=True)
-    eight = _switch(options, "load_in_8bit")
-    if eight:
+    if in_8bit:
         return Precision(quant="int8")
-    if four is None or eight is None or _switch(options, "load_in_fp8") is None:
+    if None in (in_fp8, in_8bit, in_4bit):
         return None
-    if not four:
+    if not in_4bit:
         return Precision()
     # With load_in_16bit and no word on load_in_4bit, what Unsloth does depends on its release and on the model.
     return Precision(quant="nf4") if _switch(options, "load_in_16bit") is False else None
 
 
 def rope_of(training: Training) -> RopeScaling | None:
-    """Returns the linear scaling with which FastLanguageModel stretches a model to a longer max_seq_length."""
+    """Return the linear scaling with which FastLanguageModel stretches a model to a longer max_seq_length."""
     options = _options(training)
     name = training.model.get(models.NAME)
     length = options.get("max_seq_length", None)
@@ -109,112 +123,139 @@ def rope_of(training: Training) -> RopeScaling | None:
     if options.get("rope_scaling", None) is not None or _switch(options, "load_in_8bit") is not False:
         return None
     model = names.model_name(name).lower()
-    native = next((native for start, native in _NATIVE_LENGTHS.items() if re.match(f"(meta-)?({start})", model)), None)
+    matching = (native for family, native in _NATIVE_LENGTHS.items() if re.match(f"(meta-)?({family})", model))
+    native = next(matching, None)
     if not native or length <= native:
         return None
     return RopeScaling(parameters={"rope_type": "linear", "factor": length / native}, length=length)
 
 
-def _collator(training: Training) -> tuple[Value, Table]:
-    """Returns the class of a library's collator, and its arguments. The class is None if the trainer made its own."""
-    collator = present(training.settings.get("data_collator", None))
+@dataclass(frozen=True)
+class _Collator:
+    """The data collator that a trainer was given."""
+
+    name: Value  # That of a library's class, None if the trainer makes its own, or UNKNOWN.
+    options: AbstractDict
+
+
+def _collator_of(training: Training) -> _Collator:
+    """Return the class and the arguments of a trainer's data collator."""
+    collator = unwrap_optional(training.settings.get("data_collator", None))
     if is_kind(collator, "collator"):
-        return collator.attributes.get(trainers.CLASS), collator.attributes
-    return (None if collator is None else UNKNOWN), Table()
+        return _Collator(collator.attributes.get(trainers.CLASS), collator.attributes)
+    return _Collator(None if collator is None else UNKNOWN, AbstractDict())
 
 
 def resize_of(training: Training) -> Resize | None:
-    """Returns what UnslothVisionDataCollator was told to do to images. None leaves it to the collator's default."""
-    kind, options = _collator(training)
-    if kind != "UnslothVisionDataCollator":
+    """Return how UnslothVisionDataCollator was told to resize images. None leaves it to the collator's default."""
+    collator = _collator_of(training)
+    if collator.name != "UnslothVisionDataCollator":
         return None
-    size = options.get("resize", "min")
-    side = options.get("resize_dimension", 0)
+    size = collator.options.get("resize", "min")
     resize = Resize(filter="lanczos")
-    if size == "max":
+    if size == "max":  # Images keep their size.
         return resize
-    sides = elements(size) or []
-    if len(sides) == 2 and all(map(_count, sides)):
-        return replace(resize, size=tuple(sides))
-    is_known = isinstance(side, int | str) and side in _SIDES and _switch(options, "snap_to_patch_size") is False
-    return replace(resize, max_side=size, side=_SIDES[side]) if _count(size) and is_known else None
+    width_and_height = known_items(size) or []
+    if len(width_and_height) == 2 and all(map(_positive_int, width_and_height)):
+        return replace(resize, size=tuple(width_and_height))
+    side = collator.options.get("resize_dimension", 0)
+    is_known_side = isinstance(side, int | str) and side in _SIDES
+    if _positive_int(size) and is_known_side and _switch(collator.options, "snap_to_patch_size") is False:
+        return replace(resize, max_side=size, side=_SIDES[side])
+    return None
 
 
-def _count(value: Value) -> int | None:
+def _positive_int(value: Value) -> int | None:
+    """Return a value that is a positive integer as it is, and None for any other."""
     return value if type(value) is int and value > 0 else None
 
 
-def loss_of(training: Training, prompting: Prompting) -> LossSettings | None:
-    """Returns how a trainer that learns from whole answers worked out its loss."""
-    if training.trainer not in trainers.SUPERVISED + trainers.PLAIN:
+def loss_of(training: Training, prompt: ScriptPrompt) -> LossSettings | None:
+    """Return the settings with which a supervised trainer computed its loss, or None if none of them is known."""
+    if training.trainer not in trainers.SFT_TRAINERS + trainers.PLAIN_TRAINERS:
         return None
-    settings = training.settings
-    is_usual = not training.is_subclass and settings.content.get("compute_loss_func") is None
-    is_plain = training.trainer in trainers.PLAIN
+    has_usual_loss = not training.is_subclass and training.settings.content.get("compute_loss_func") is None
+    trainer_tokenises = training.trainer in trainers.SFT_TRAINERS and "input_ids" not in training.row.known()
     loss = LossSettings(
-        tokens=_scored_tokens(training, prompting) if is_usual else None,
+        tokens=_scored_tokens(training, prompt) if has_usual_loss else None,
         eval_batch_size=_eval_batch_size(training),
-        max_length=None if is_plain or "input_ids" in training.row.known() else _max_length(training),
-        packing=_packing(training, prompting),
+        max_length=_max_length(training) if trainer_tokenises else None,
+        packing=_packing(training, prompt),
     )
     return None if loss == LossSettings() else loss
 
 
-def _packing(training: Training, prompting: Prompting) -> bool | None:
-    if training.trainer in trainers.PLAIN:  # It joins no rows, though the script may have.
-        return False if training.rows and training.rows.origin.sources and prompting != Prompting() else None
+def _packing(training: Training, prompt: ScriptPrompt) -> bool | None:
+    """Return whether rows were packed into longer sequences. None means unknown, or not the same in validation."""
+    if training.trainer in trainers.PLAIN_TRAINERS:  # It packs no rows, but a script that was not understood may have.
+        rows_are_understood = training.rows and training.rows.origin.sources and prompt != ScriptPrompt()
+        return False if rows_are_understood else None
     packing = _switch(training.settings, "packing")
     in_validation = training.settings.get("eval_packing", None)
     return packing if in_validation is None or in_validation is packing else None
 
 
 def _eval_batch_size(training: Training) -> int | None:
-    """Unsloth has a default of its own, which it then lowers to the size of a training batch."""
-    return _count(
-        training.settings.get("per_device_eval_batch_size", None if training.is_unsloths else _EVAL_BATCH_SIZE)
-    )
+    """Return the size of a validation batch, or None if it is not known.
+
+    Unsloth's default is not known: it has one of its own, which it then lowers to the size of a training batch.
+    """
+    default = None if training.loaded_by_unsloth else _EVAL_BATCH_SIZE
+    return _positive_int(training.settings.get("per_device_eval_batch_size", default))
 
 
 def _max_length(training: Training) -> int | None:
+    """Return the length in tokens at which the trainer cut rows, or None unless all the settings for it agree."""
     given = [training.settings.get(name) for name in ("max_seq_length", "max_length")]
-    if training.is_unsloths:  # It may put the model's length in the place of the trainer's.
+    if training.loaded_by_unsloth:  # It may put the model's length in the place of the trainer's.
         given.append(_options(training).get("max_seq_length"))
     lengths = [length for length in given if length is not ABSENT]
     if not lengths:
-        return None if training.is_unsloths else _TRL_MAX_LENGTH
-    if training.settings.rest and not training.is_unsloths:
+        return None if training.loaded_by_unsloth else _TRL_MAX_LENGTH
+    if training.settings.other_keys and not training.loaded_by_unsloth:  # Only one of the two names can be in use.
         lengths = [length for length in lengths if length is not UNKNOWN]
-    return _count(lengths[0]) if lengths and all(length == lengths[0] for length in lengths) else None
+    return _positive_int(lengths[0]) if lengths and all(length == lengths[0] for length in lengths) else None
 
 
-def _scored_tokens(training: Training, prompting: Prompting) -> Literal["all", "answers"] | None:
+def _scored_tokens(training: Training, prompt: ScriptPrompt) -> _ScoredTokens | None:
+    """Return which tokens the loss counted, or None if that is not certain.
+
+    The collator decides first, then the labels that the script made, and last TRL's settings.
+    """
     settings = training.settings
-    collator, options = _collator(training)
-    if settings.content.get(trainers.RESPONSES_ONLY) is True or collator == "DataCollatorForCompletionOnlyLM":
+    collator = _collator_of(training)
+    if settings.content.get(trainers.RESPONSES_ONLY) is True or collator.name == "DataCollatorForCompletionOnlyLM":
         return "answers"
-    if collator is UNKNOWN or trainers.RESPONSES_ONLY in settings.content:
+    if collator.name is UNKNOWN or trainers.RESPONSES_ONLY in settings.content:  # The mark is set on only some paths.
         return None
-    if collator == "UnslothVisionDataCollator":
-        only_answers = _switch(options, "train_on_responses_only")
-        return "answers" if only_answers else "all" if only_answers is False and prompting.is_pair is False else None
-    if collator == "DataCollatorForLanguageModeling":
-        return "all" if training.trainer in trainers.PLAIN else None
-    row = training.row
-    if "labels" in row.known():
-        labels = row.get("labels")
-        if isinstance(labels, Text) and labels.parts[:1] == (Token.MASKED,):
+    if collator.name == "UnslothVisionDataCollator":
+        only_answers = _switch(collator.options, "train_on_responses_only")
+        if only_answers:
             return "answers"
-        return (
-            "all"
-            if isinstance(labels, Text) and labels == row.get("input_ids") and not training.edits_token_ids
-            else None
-        )
-    if training.trainer in trainers.PLAIN:
+        return "all" if only_answers is False and prompt.is_pair is False else None
+    if collator.name == "DataCollatorForLanguageModeling":
+        return "all" if training.trainer in trainers.PLAIN_TRAINERS else None
+    if "labels" in training.row.known():
+        return _tokens_scored_by_labels(training)
+    return None if training.trainer in trainers.PLAIN_TRAINERS else _tokens_scored_by_trl(settings, prompt)
+
+
+def _tokens_scored_by_labels(training: Training) -> _ScoredTokens | None:
+    """Return which tokens the script's own labels count: the answers if they start masked, all if they copy the ids."""
+    labels = training.row.get("labels")
+    if not isinstance(labels, SymbolicText):
         return None
+    if labels.parts[:1] == (SpecialToken.MASKED,):
+        return "answers"
+    return "all" if labels == training.row.get("input_ids") and not training.edits_token_ids else None
+
+
+def _tokens_scored_by_trl(settings: AbstractDict, prompt: ScriptPrompt) -> _ScoredTokens | None:
+    """Return which tokens SFTTrainer counts. By default that is the completion of a pair, and all of any other row."""
     only_assistant = _switch(settings, "assistant_only_loss")
     only_completion = settings.get("completion_only_loss", None)
-    if only_assistant or (prompting.is_pair and (only_completion is True or only_completion is None)):
+    if only_assistant or (prompt.is_pair and (only_completion is True or only_completion is None)):
         return "answers"
-    if only_assistant is False and (prompting.is_pair is False or only_completion is False):
+    if only_assistant is False and (prompt.is_pair is False or only_completion is False):
         return "all"
-    return "answers" if only_completion is True and prompting.is_pair is None else None
+    return "answers" if only_completion is True and prompt.is_pair is None else None

@@ -1,4 +1,4 @@
-"""Tokenizers: the chat template that they apply, and the text that they turn into ids."""
+"""Stand-ins for tokenizers: the chat template that they apply, and the text that they turn into ids."""
 
 from collections.abc import Callable
 
@@ -8,73 +8,85 @@ from llmctl.adapters.scripts.python import texts
 from llmctl.adapters.scripts.python.interpreter import Interpreter
 from llmctl.adapters.scripts.python.values import (
     ABSENT,
-    TURNS,
+    TURNS_ORIGIN,
     UNKNOWN,
-    Arguments,
-    Chat,
+    AbstractDict,
+    AbstractList,
+    CallArguments,
     Dataset,
-    Each,
-    Items,
-    Name,
-    Table,
-    Text,
-    Thing,
-    Token,
+    ImportedName,
+    LibraryObject,
+    RenderedChat,
+    Repeated,
+    SpecialToken,
+    SymbolicText,
     Value,
     is_kind,
-    present,
+    unwrap_optional,
 )
 
-OWN_TEMPLATE = Name("the template that the tokenizer was loaded with")
-_SPECIAL_TOKENS = (Token.BOS, Token.EOS, Token.PAD)
+OWN_TEMPLATE = ImportedName("<the template that the tokenizer was loaded with>")
+_SPECIAL_TOKENS = (SpecialToken.BOS, SpecialToken.EOS, SpecialToken.PAD)
 
 
-def new_tokenizer(name: Value) -> Thing:
-    return Thing("tokenizer", Table({"name_or_path": name, "chat_template": OWN_TEMPLATE}))
+def new_tokenizer(name: Value) -> LibraryObject:
+    """Return a tokenizer that was loaded by this name, and still has its own chat template."""
+    return LibraryObject("tokenizer", AbstractDict({"name_or_path": name, "chat_template": OWN_TEMPLATE}))
 
 
-def tokenizer_attribute(tokenizer: Thing, name: str) -> Value:
-    """A special token that the script set to something unknown is still that token of the tokenizer that it saves."""
+def tokenizer_attribute(tokenizer: LibraryObject, name: str) -> Value:
+    """Return `tokenizer.name`: a text or a template that the script set, or else a symbolic special token or its id.
+
+    A special token that was set to an unknown value stays symbolic, since the saved tokenizer has that value.
+    """
     own = tokenizer.attributes.get(name)
-    if isinstance(own, str | Text | Token) or (name == "chat_template" and own is not ABSENT):
+    if isinstance(own, str | SymbolicText | SpecialToken) or (name == "chat_template" and own is not ABSENT):
         return own
     for token in _SPECIAL_TOKENS:
         if name == token.value:
-            return Text((token,))
+            return SymbolicText((token,))
         if name == f"{token.value}_id":
             return token
     return tokenizer if name == "tokenizer" else UNKNOWN  # A processor has one inside.
 
 
 def _for_each_row(value: Value, change: Callable[[Value], Value]) -> Value:
-    """Applies a change to one text or conversation, or to each of a batch."""
-    each = value.content[0] if isinstance(value, Items) and len(value.content) == 1 else None
-    if isinstance(each, Each) and each.origin.sources not in ((), TURNS.sources):
-        return Items([Each(change(each.item), each.origin)])
+    """Apply a change to one text or conversation, or to each of a batch of them, and return the result."""
+    entry = value.content[0] if isinstance(value, AbstractList) and len(value.content) == 1 else None
+    # A list that repeats over rows is a batch. One that repeats over a row's turns is a single conversation.
+    if isinstance(entry, Repeated) and entry.origin.sources not in ((), TURNS_ORIGIN.sources):
+        return AbstractList([Repeated(change(entry.item), entry.origin)])
     return change(value)
 
 
-def _encoded(text: Value, arguments: Arguments) -> Value:
-    adds_special = arguments.get(None, "add_special_tokens", True)
-    start = {True: Token.USUAL_BOS, False: ""}.get(adds_special, UNKNOWN) if isinstance(adds_special, bool) else UNKNOWN
+def _encoded(text: Value, arguments: CallArguments) -> Value:
+    """Return the token ids of a text, which start with the tokenizer's usual BOS if it adds special tokens."""
+    adds_special_tokens = arguments.keyword("add_special_tokens", True)
+    start: Value = UNKNOWN
+    if isinstance(adds_special_tokens, bool):
+        start = SpecialToken.USUAL_BOS if adds_special_tokens else ""
     return texts.concatenated([start, text], is_tokenised=True)
 
 
-def _with_mask(ids: Value) -> Table:
-    return Table({"input_ids": ids, "attention_mask": UNKNOWN})
+def _with_mask(ids: Value) -> AbstractDict:
+    """Return token ids in the dict that a call of a tokenizer gives, beside an attention mask."""
+    return AbstractDict({"input_ids": ids, "attention_mask": UNKNOWN})
 
 
-def chat_text(tokenizer: Thing, messages: Value, options: Table) -> Text:
-    """Returns what apply_chat_template writes."""
-    kept = Items(list(messages.content)) if isinstance(messages, Items) else messages
-    return Text((Chat(kept, options, tokenizer.attributes.copy()),), is_tokenised=options.get("tokenize", True) is True)
+def _rendered_chat(tokenizer: LibraryObject, messages: Value, options: AbstractDict) -> SymbolicText:
+    """Return what `apply_chat_template` makes of one conversation, with the messages and tokenizer as they are now."""
+    if isinstance(messages, AbstractList):
+        messages = AbstractList(list(messages.content))
+    chat = RenderedChat(messages, options, tokenizer.attributes.copy())
+    return SymbolicText((chat,), is_tokenised=options.get("tokenize", True) is True)
 
 
-def _call_tokenizer_method(python: Interpreter, tokenizer: Value, name: str, arguments: Arguments) -> Value:
+def _call_tokenizer_method(interpreter: Interpreter, tokenizer: Value, name: str, arguments: CallArguments) -> Value:
+    """Return the result of applying a tokenizer's chat template, or of encoding a text. Any other is UNKNOWN."""
     if name == "apply_chat_template":
         options = arguments.keywords.copy()
         options.content.pop("conversation", None)
-        result = _for_each_row(arguments.first, lambda messages: chat_text(tokenizer, messages, options))
+        result = _for_each_row(arguments.first, lambda messages: _rendered_chat(tokenizer, messages, options))
         return _with_mask(result) if options.get("return_dict") is True else result
     if name not in ("__call__", "encode", "encode_plus"):
         return UNKNOWN
@@ -85,33 +97,39 @@ def _call_tokenizer_method(python: Interpreter, tokenizer: Value, name: str, arg
     return ids if name == "encode" else _with_mask(ids)
 
 
-def _change_template(python: Interpreter, tokenizer: Value) -> Value:
-    if is_kind(present(tokenizer), "tokenizer"):
-        python.memory.store(present(tokenizer).attributes, "chat_template", UNKNOWN)
+def _change_template(interpreter: Interpreter, tokenizer: Value) -> Value:
+    """Note that a tokenizer's chat template was replaced by an unknown one, and return the tokenizer."""
+    if is_kind(unwrap_optional(tokenizer), "tokenizer"):
+        interpreter.heap.store(unwrap_optional(tokenizer).attributes, "chat_template", UNKNOWN)
     return tokenizer
 
 
-def _setup_chat_format(python: Interpreter, arguments: Arguments) -> Value:
-    return arguments.get(0, "model"), _change_template(python, arguments.get(1, "tokenizer"))
+def _setup_chat_format(interpreter: Interpreter, arguments: CallArguments) -> Value:
+    """Return the model and the tokenizer that TRL's `setup_chat_format` gives back, with a new chat template."""
+    return arguments.get(0, "model"), _change_template(interpreter, arguments.get(1, "tokenizer"))
 
 
-def _clone_chat_template(python: Interpreter, arguments: Arguments) -> Value:
-    return *_setup_chat_format(python, arguments), UNKNOWN
+def _clone_chat_template(interpreter: Interpreter, arguments: CallArguments) -> Value:
+    """Return the result of TRL's `clone_chat_template`: that of `setup_chat_format`, and the added tokens."""
+    return *_setup_chat_format(interpreter, arguments), UNKNOWN
 
 
-def _apply_chat_template(python: Interpreter, arguments: Arguments) -> Value:
-    """Unsloth's function of this name gives the tokenizer a template, and writes each conversation with it."""
+def _apply_chat_template(interpreter: Interpreter, arguments: CallArguments) -> Value:
+    """Return the rows that Unsloth's function `apply_chat_template(rows, tokenizer, ...)` gives.
+
+    It sets a new template on the tokenizer, and renders each row's "conversations" into its "text".
+    """
     rows = datasets.as_dataset(arguments.first)
-    tokenizer = present(arguments.get(1, "tokenizer"))
-    if not isinstance(rows, Dataset) or not is_kind(tokenizer, "tokenizer") or not isinstance(rows.row, Table):
+    tokenizer = unwrap_optional(arguments.get(1, "tokenizer"))
+    if not isinstance(rows, Dataset) or not is_kind(tokenizer, "tokenizer") or not isinstance(rows.row, AbstractDict):
         return UNKNOWN
-    _change_template(python, tokenizer)
-    text = chat_text(tokenizer, rows.row.get("conversations", UNKNOWN), Table({"tokenize": False}))
+    _change_template(interpreter, tokenizer)
+    text = _rendered_chat(tokenizer, rows.row.get("conversations", UNKNOWN), AbstractDict({"tokenize": False}))
     return files.with_columns(rows, {"text": text})
 
 
 FUNCTIONS: dict[str, Handler] = {
-    "get_chat_template": lambda python, arguments: _change_template(python, arguments.get(0, "tokenizer")),
+    "get_chat_template": lambda interpreter, arguments: _change_template(interpreter, arguments.get(0, "tokenizer")),
     "setup_chat_format": _setup_chat_format,
     "clone_chat_template": _clone_chat_template,
     "apply_chat_template": _apply_chat_template,

@@ -1,4 +1,4 @@
-"""Builds strings out of constants and parts that are not constant, as f-strings, `format` and `%` do."""
+"""Python's string operations (f-strings, `format`, `%` and methods) on text that is only partly constant."""
 
 import re
 import textwrap
@@ -7,100 +7,116 @@ from string import Formatter
 
 from llmctl.adapters.scripts.python.values import (
     UNKNOWN,
-    Arguments,
-    Chat,
+    AbstractDict,
+    AbstractList,
+    CallArguments,
     Column,
     FilePath,
-    Items,
-    Table,
-    Text,
-    Token,
+    RenderedChat,
+    SpecialToken,
+    SymbolicText,
     Value,
-    derived,
-    elements,
-    is_plain,
+    derived_from,
+    is_constant,
+    known_items,
 )
 
 TEXT_CHARS = 100_000  # A longer string is unknown.
 _TEXT_PARTS = 200
 _SHORT_SPEC = re.compile(r"(?!.*\d{4}).{0,12}")  # No width that would make a long string.
 _PERCENT_SLOT = re.compile(r"%(?:\((\w+)\))?([-+ #0]?\d{0,3}(?:\.\d{1,2})?)(.?)", re.S)
-_STRIPS = {"strip": (True, True), "lstrip": (True, False), "rstrip": (False, True)}
+_STRIP_METHODS = ("strip", "lstrip", "rstrip")
 _BOS_TOKENS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>")
-_SAME_TOKEN_IDS = ("copy", "clone", "squeeze", "flatten", "tolist", "to", "long")
-_HARMLESS_METHODS = {
+_METHODS_THAT_KEEP_TOKEN_IDS = ("copy", "clone", "squeeze", "flatten", "tolist", "to", "long")
+# The methods of str that are really called on a constant. None of them can take long or return a huge string.
+_SAFE_METHODS = {
     *("strip", "lstrip", "rstrip", "lower", "upper", "casefold", "title", "capitalize", "removeprefix", "removesuffix"),
     *("startswith", "endswith", "split", "rsplit", "splitlines", "partition", "rpartition", "isdigit", "find", "count"),
 }
 
 
 def concatenated(values: Iterable[Value], *, is_tokenised: bool = False) -> Value:
-    """Returns the values written one after another: a str if all are constant, else a Column or a Text."""
+    """Return the values written one after another: a str if all are constant, else a lone Column or a SymbolicText.
+
+    A result that is too long is UNKNOWN.
+    """
     parts: list[Value] = []
     length = 0
-    for part in (part for value in values for part in parts_of(value)):
-        length += len(part) if isinstance(part, str) else 0
-        if length > TEXT_CHARS or len(parts) > _TEXT_PARTS:
-            return UNKNOWN
-        if isinstance(part, str) and parts and isinstance(parts[-1], str):
-            parts[-1] += part
-        elif part != "":
-            parts.append(part)
-    if is_tokenised or len(parts) > 1 or (parts and isinstance(parts[0], Token | Chat)):
-        return Text(tuple(parts), is_tokenised)
+    for value in values:
+        for part in parts_of(value):
+            if isinstance(part, str):
+                length += len(part)
+            if length > TEXT_CHARS or len(parts) > _TEXT_PARTS:
+                return UNKNOWN
+            if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                parts[-1] += part
+            elif part != "":
+                parts.append(part)
+    if is_tokenised or len(parts) > 1 or (parts and isinstance(parts[0], SpecialToken | RenderedChat)):
+        return SymbolicText(tuple(parts), is_tokenised)
     return parts[0] if parts else ""
 
 
+def as_text(value: Value) -> Value:
+    """Return `str(value)`."""
+    return concatenated([value])
+
+
 def parts_of(value: Value) -> tuple[Value, ...]:
-    """Returns the parts of what `str` would make of a value."""
-    if isinstance(value, Text):
+    """Return the constant and symbolic parts of `str(value)`.
+
+    None gives UNKNOWN: it gets into a text only as the default of an option that the user must in fact have given.
+    """
+    if isinstance(value, SymbolicText):
         return value.parts
     if isinstance(value, FilePath):
         return parts_of(value.text)
-    if is_plain(value) and value is not None:  # None gets into a text only as the default of what was in fact given.
+    if is_constant(value) and value is not None:
         return (str(value),)
-    return (value,) if isinstance(value, Column | Token | Chat) else (UNKNOWN,)
+    return (value,) if isinstance(value, Column | SpecialToken | RenderedChat) else (UNKNOWN,)
 
 
-def starts_with_bos(value: Value) -> str | Token | None:
-    """Returns the BOS token that a text starts with, if it is written out in it."""
+def starts_with_bos(value: Value) -> str | SpecialToken | None:
+    """Return the BOS token that the script wrote at the start of a text, or None if it wrote none."""
     first = next(iter(parts_of(value)), "")
     if isinstance(first, str):
         return next((token for token in _BOS_TOKENS if first.startswith(token)), None)
-    return first if first is Token.BOS else None
+    return first if first is SpecialToken.BOS else None
 
 
 def formatted(value: Value, conversion: str | None, spec: Value) -> Value:
-    """Returns what a slot such as {value!r:>8} is filled with."""
+    """Return the text that fills a replacement field such as {value!r:>8}."""
     if conversion in (None, "s") and spec == "":
         return value
-    if not is_plain(value) or not isinstance(spec, str) or not _SHORT_SPEC.fullmatch(spec):
-        return derived([value])
+    if not is_constant(value) or not isinstance(spec, str) or not _SHORT_SPEC.fullmatch(spec):
+        return derived_from([value])
     return attempt(lambda: format(Formatter().convert_field(value, conversion), spec))
 
 
 def attempt(operation: Callable[[], Value]) -> Value:
-    """Returns the result of an operation on constants, or UNKNOWN if Python would refuse it."""
+    """Return the result of a real operation on constants, or UNKNOWN if Python refuses it."""
     try:
         return operation()
     except (ArithmeticError, LookupError, TypeError, ValueError):
         return UNKNOWN
 
 
-def _format(template: Value, arguments: Arguments) -> Value:
+def _format(template: Value, arguments: CallArguments) -> Value:
+    """Return `template.format(...)`. Only the template's constant parts are searched for replacement fields."""
     pieces: list[Value] = []
-    unnumbered = 0
+    next_position = 0  # Of the argument that the next "{}" takes.
     for part in parts_of(template):
         if not isinstance(part, str):
             pieces.append(part)
             continue
-        for text, slot, spec, conversion in Formatter().parse(part):
+        for text, name, spec, conversion in Formatter().parse(part):
             pieces.append(text)
-            if slot == "":
-                slot = str(unnumbered)
-                unnumbered += 1
-            if slot is not None:
-                value = arguments.get(int(slot) if slot.isdecimal() else None, slot, UNKNOWN)
+            if name == "":
+                name = str(next_position)
+                next_position += 1
+            if name is not None:
+                is_position = name.isdecimal()
+                value = arguments.get(int(name), name, UNKNOWN) if is_position else arguments.keyword(name, UNKNOWN)
                 pieces.append(formatted(value, conversion, spec))
             if len(pieces) > 2 * _TEXT_PARTS:
                 return UNKNOWN
@@ -108,7 +124,7 @@ def _format(template: Value, arguments: Arguments) -> Value:
 
 
 def with_percent(template: str, values: Value) -> Value:
-    """Returns `template % values`."""
+    """Return `template % values`."""
     remaining = iter(values if isinstance(values, tuple) else [values])
     pieces: list[Value] = []
     end = 0
@@ -119,7 +135,7 @@ def with_percent(template: str, values: Value) -> Value:
         if kind == "%":
             pieces.append("%")
             continue
-        value = values.get(key, UNKNOWN) if key and isinstance(values, Table) else next(remaining, UNKNOWN)
+        value = values.get(key, UNKNOWN) if key and isinstance(values, AbstractDict) else next(remaining, UNKNOWN)
         pieces.append(_percent_slot(flags, kind, value))
         if len(pieces) > 2 * _TEXT_PARTS:
             return UNKNOWN
@@ -127,59 +143,74 @@ def with_percent(template: str, values: Value) -> Value:
 
 
 def _percent_slot(flags: str, kind: str, value: Value) -> Value:
+    """Return the text that fills one specifier of a %-format. In "%5d", the flags are "5" and the kind is "d"."""
     if kind == "s" and not flags:
         return value
-    return attempt(lambda: f"%{flags}{kind}" % (value,)) if is_plain(value) else derived([value])
+    return attempt(lambda: f"%{flags}{kind}" % (value,)) if is_constant(value) else derived_from([value])
 
 
 def dedented(text: Value) -> Value:
-    """Returns `textwrap.dedent(text)`. With a row's text in it, the result would depend on that text's own lines."""
+    """Return `textwrap.dedent(text)` for a constant. Any other result would depend on the lines of a row's own text."""
     return textwrap.dedent(text) if isinstance(text, str) else UNKNOWN
 
 
-def call_method(text: str | Text | Column, name: str, arguments: Arguments) -> Value:
-    """Returns the result of one of str's methods."""
+def call_method(text: str | SymbolicText | Column, name: str, arguments: CallArguments) -> Value:
+    """Return the result of calling one of str's methods on a text, or a tensor's method on its token ids."""
     given = arguments.positional
-    if isinstance(text, Text) and text.is_tokenised:
-        return text if name in _SAME_TOKEN_IDS else UNKNOWN
+    if isinstance(text, SymbolicText) and text.is_tokenised:
+        return text if name in _METHODS_THAT_KEEP_TOKEN_IDS else UNKNOWN
     if name == "format" and not isinstance(text, Column):
         return attempt(lambda: _format(text, arguments))
-    if name == "format_map" and isinstance(arguments.first, Table) and not isinstance(text, Column):
-        return attempt(lambda: _format(text, Arguments((), arguments.first)))
-    if name == "join" and (items := elements(arguments.first)) is not None:
-        return concatenated([piece for item in items for piece in (text, item)][1:])
+    if name == "format_map" and isinstance(arguments.first, AbstractDict) and not isinstance(text, Column):
+        return attempt(lambda: _format(text, CallArguments((), arguments.first)))
+    if name == "join" and (items := known_items(arguments.first)) is not None:
+        return concatenated(_with_separator(items, text))
     if name == "replace" and len(given) == 2 and isinstance(given[0], str) and given[0]:
         return _replaced(text, given[0], given[1])
-    if isinstance(text, str) and name in _HARMLESS_METHODS and not arguments.keywords.content:
+    if isinstance(text, str) and name in _SAFE_METHODS and not arguments.keywords.content:
         return _constant_method(text, name, given)
-    if name in _STRIPS and not given:
-        return _stripped(text, *_STRIPS[name])
-    if name == "removeprefix" and starts_with_bos(arguments.first) and isinstance(parts_of(text)[0], Chat):
-        return text  # The tokenizer puts it back.
-    return derived([text]) if isinstance(text, Column) else UNKNOWN
+    if name in _STRIP_METHODS and not given:
+        return _stripped(text, at_start=name != "rstrip", at_end=name != "lstrip")
+    if name == "removeprefix" and starts_with_bos(arguments.first) and isinstance(parts_of(text)[0], RenderedChat):
+        return text  # The script takes off the template's BOS, and the tokenizer puts it back.
+    return derived_from([text]) if isinstance(text, Column) else UNKNOWN
+
+
+def _with_separator(items: Iterable[Value], separator: Value) -> list[Value]:
+    """Return the items with the separator between each two."""
+    pieces: list[Value] = []
+    for item in items:
+        pieces += [separator, item]
+    return pieces[1:]
 
 
 def _constant_method(text: str, name: str, given: tuple[Value, ...]) -> Value:
-    if not all(is_plain(item) for value in given for item in (value if isinstance(value, tuple) else [value])):
-        return UNKNOWN
+    """Really call one of the safe methods of a constant string. Return UNKNOWN unless all arguments are constant."""
+    for argument in given:
+        items = argument if isinstance(argument, tuple) else [argument]  # `startswith` takes a tuple.
+        if not all(map(is_constant, items)):
+            return UNKNOWN
     result = attempt(lambda: getattr(text, name)(*given))
-    return Items(result) if isinstance(result, list) else result
+    return AbstractList(result) if isinstance(result, list) else result
 
 
 def _replaced(text: Value, old: str, new: Value) -> Value:
+    """Return `text.replace(old, new)`. A column in the text may hold `old` too, so it is marked as changed."""
     pieces: list[Value] = []
     for part in parts_of(text):
         if isinstance(part, str):
-            first, *others = part.split(old)
-            pieces += [first, *(piece for other in others for piece in (new, other))]
+            pieces += _with_separator(part.split(old), new)
         else:
-            pieces.append(derived([part]))
+            pieces.append(derived_from([part]))
     return concatenated(pieces)
 
 
-def _stripped(text: Value, at_start: bool, at_end: bool) -> Value:
-    """Strips the constant ends of a text. Space around what a row holds is no part of the format."""
-    if not isinstance(text, Text):
+def _stripped(text: Value, *, at_start: bool, at_end: bool) -> Value:
+    """Strip white space from the constant ends of a text.
+
+    A column is left as it is, since the space around a row's own text is no part of the prompt's format.
+    """
+    if not isinstance(text, SymbolicText):
         return text
     parts = list(text.parts)
     if at_start and isinstance(parts[0], str):

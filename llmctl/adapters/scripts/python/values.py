@@ -1,6 +1,7 @@
-"""What a script's variables hold while it is being read.
+"""The abstract values: what a script's variables hold while it is being interpreted.
 
-Text, numbers, switches, None and tuples stand for themselves. Everything else is one of the classes here.
+Strings, numbers, booleans and None are constants, which stand for themselves, as tuples of values do. Every other value
+is an object of one of the classes here.
 """
 
 import ast
@@ -13,29 +14,36 @@ from typing import Any, Literal
 from llmctl.core.training import Split
 
 Value = Any
-PLAIN = (str, int, float, bool, type(None))
+_CONSTANT_TYPES = (str, int, float, bool, type(None))
 
 _clock = itertools.count()
 
 
 def now() -> int:
-    """Returns a number that grows with each call. It tells what was made before a branch from what was made in it."""
+    """Return a logical time, which grows with each call.
+
+    It tells what was made before a branch from what was made in it.
+    """
     return next(_clock)
 
 
-class Special(Enum):
+class Sentinel(Enum):
+    """A marker that stands where no real value can."""
+
     UNKNOWN = "a value that cannot be worked out"
-    ABSENT = "what a table has under a key that it lacks"
-    POSITION = "the index of the row that stands for all rows"
+    ABSENT = "what a dict holds under a key that it lacks"
+    ROW_INDEX = "the index of the symbolic row"
+    OTHER_KEYS = "the key under which a dict says what its unlisted keys hold"
 
 
-UNKNOWN = Special.UNKNOWN
-ABSENT = Special.ABSENT
-POSITION = Special.POSITION
+UNKNOWN = Sentinel.UNKNOWN
+ABSENT = Sentinel.ABSENT
+ROW_INDEX = Sentinel.ROW_INDEX
+OTHER_KEYS = Sentinel.OTHER_KEYS
 
 
-class Token(Enum):
-    """A part of a Text that the tokenizer decides."""
+class SpecialToken(Enum):
+    """A part of a SymbolicText whose spelling or presence only the tokenizer knows."""
 
     BOS = "bos_token"
     EOS = "eos_token"
@@ -47,48 +55,49 @@ class Token(Enum):
 
 
 @dataclass(frozen=True)
-class Name:
+class ImportedName:
     """Something that was imported or is built in, by its dotted name."""
 
     dotted: str
 
 
-GIVEN = Name("a text, number or switch from the command line or the environment")
+EXTERNAL_INPUT = ImportedName("<a string, number or boolean from the command line or the environment>")
 
 
 @dataclass(frozen=True)
 class Column:
-    """What a row of a file has in one column."""
+    """The value that the symbolic row has in one column of its file."""
 
     name: str
-    keys: tuple[str | int, ...] = ()  # Those that pick a part of it, as in row["turns"][0]["value"].
-    is_changed: bool = False  # It was only worked out from that column.
+    keys: tuple[str | int, ...] = ()  # The subscripts that pick a part of it, as in row["turns"][0]["value"].
+    is_changed: bool = False  # The value was computed from the column, in a way that is not known.
 
     @property
     def is_whole(self) -> bool:
+        """Whether this is the column's entire value, exactly as the file has it."""
         return not self.keys and not self.is_changed
 
     @property
     def label(self) -> str:
-        """The name that says what it holds."""
+        """The name that best says what the value holds: its last subscript, or else the column's name."""
         return str(self.keys[-1]) if self.keys else self.name
 
 
 @dataclass(frozen=True)
-class Text:
+class SymbolicText:
     """A string, or its token ids, of which only some parts are constant."""
 
-    parts: tuple[Value, ...]  # Each is a str, a Column, a Token, a Chat or UNKNOWN.
+    parts: tuple[Value, ...]  # Each is a str, a Column, a SpecialToken, a RenderedChat or UNKNOWN.
     is_tokenised: bool = False
 
 
 @dataclass(frozen=True)
-class Chat:
-    """Messages as the tokenizer's template writes them."""
+class RenderedChat:
+    """The text that `apply_chat_template` makes of some messages."""
 
     messages: Value
-    options: "Table"  # The other arguments of apply_chat_template.
-    tokenizer: "Table"  # Its attributes at that time.
+    options: "AbstractDict"  # The other arguments of apply_chat_template.
+    tokenizer: "AbstractDict"  # The tokenizer's attributes at the time of the call.
 
 
 @dataclass(frozen=True)
@@ -99,14 +108,14 @@ class FilePath:
 
 
 @dataclass(frozen=True)
-class Maybe:
-    """A model, a data set or the like, or else None."""
+class MaybeNone:
+    """A library's object or a data set that is None on some of the paths through the script."""
 
     value: Value
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     """A file, a folder or a data set on the Hub, as the script names it."""
 
     name: str
@@ -114,218 +123,272 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Origin:
+class RowOrigin:
     """Where rows come from, and what happened to them on the way."""
 
-    sources: tuple[Source, ...] = ()  # Empty if they are not known.
-    split: Split | None = None
-    is_whole: bool = True  # No row was dropped, added or moved, except by `split`.
+    sources: tuple[RowSource, ...] = ()  # Empty if they are not known.
+    split: Split | None = None  # The `train_test_split` that picked these rows.
+    is_complete: bool = True  # No row was dropped, added or moved, except by `split`.
 
     @property
-    def partly(self) -> "Origin":
-        return replace(self, is_whole=False)
+    def incomplete(self) -> "RowOrigin":
+        """This origin, for rows of which some may have been dropped, added or moved."""
+        return replace(self, is_complete=False)
 
 
-NOWHERE = Origin(is_whole=False)
+UNKNOWN_ORIGIN = RowOrigin(is_complete=False)
 
 
 @dataclass(frozen=True)
-class Each:
-    """Stands in a list for any number of items: one for each row of `origin`."""
+class Repeated:
+    """An entry of a list that stands for any number of items: one `item` for each row of `origin`."""
 
     item: Value
-    origin: Origin = NOWHERE
+    origin: RowOrigin = UNKNOWN_ORIGIN
 
 
 @dataclass(frozen=True)
-class Count:
+class RowCount:
     """The number of rows of `origin`."""
 
-    origin: Origin
+    origin: RowOrigin
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A data set of the datasets library."""
+    """A data set, as one symbolic row that stands for all its rows, and the origin of those."""
 
     row: Value
-    origin: Origin
+    origin: RowOrigin
 
 
 @dataclass(eq=False)
-class Items:
-    """A list. Change it only after Memory.touch."""
+class AbstractList:
+    """A list, a set or a generator. Call `Heap.will_change` before changing it."""
 
     content: list[Value] = field(default_factory=list)
-    made: int = field(default_factory=now)
+    created_at: int = field(default_factory=now)
 
     @property
-    def is_exact(self) -> bool:
-        """Whether its length is known."""
-        return not any(isinstance(item, Each) for item in self.content)
-
-
-class Rest(Enum):
-    """The key under which a table says what its other keys hold."""
-
-    KEY = "the other keys"
+    def has_known_length(self) -> bool:
+        """Whether each entry is exactly one item, which a Repeated entry is not."""
+        return not any(isinstance(item, Repeated) for item in self.content)
 
 
 @dataclass(eq=False)
-class Table:
-    """A dict, an object's attributes, or a scope's variables. Change it only after Memory.touch."""
+class AbstractDict:
+    """A dict, an object's attributes, or a scope's variables. Call `Heap.will_change` before changing it.
+
+    It may have more keys than `content` lists. `other_keys` then says what those hold.
+    """
 
     content: dict[Any, Value] = field(default_factory=dict)
     is_scope: bool = False
-    made: int = field(default_factory=now)
+    created_at: int = field(default_factory=now)
 
     @classmethod
-    def open(cls, rest: Literal["unknown", "columns", "column lists"], **known: Value) -> "Table":
-        """Makes a table that has more keys than are known: of anything, of a file's row, or of a batch of its rows."""
-        return cls({Rest.KEY: rest, **known})
+    def unknown(cls) -> "AbstractDict":
+        """Return a dict that may hold anything under any key."""
+        return cls({OTHER_KEYS: "unknown"})
+
+    @classmethod
+    def file_row(cls) -> "AbstractDict":
+        """Return the symbolic row of a file, in which every key holds the Column of that name."""
+        return cls({OTHER_KEYS: "columns"})
 
     @property
-    def rest(self) -> str | None:
-        return self.content.get(Rest.KEY)
+    def other_keys(self) -> Literal["unknown", "columns", "batch"] | None:
+        """What the unlisted keys hold: anything, a row's columns, or a batch's lists of them. None means no keys."""
+        return self.content.get(OTHER_KEYS)
 
     def known(self) -> dict[Any, Value]:
-        return {key: value for key, value in self.content.items() if key is not Rest.KEY and value is not ABSENT}
+        """Return the entries that are listed and have not been deleted."""
+        return {key: value for key, value in self.content.items() if key is not OTHER_KEYS and value is not ABSENT}
 
     def get(self, key: Any, default: Value = ABSENT) -> Value:
+        """Return the value under a key, or `default` if the dict certainly lacks the key."""
         if key in self.content:
             return default if self.content[key] is ABSENT else self.content[key]
-        if self.rest is None:
+        if self.other_keys is None:
             return default
-        if self.rest == "unknown" or not isinstance(key, str):
+        if self.other_keys == "unknown" or not isinstance(key, str):
             return UNKNOWN
-        return Column(key) if self.rest == "columns" else Items([Each(Column(key), BATCH)])
+        if self.other_keys == "columns":
+            return Column(key)
+        return AbstractList([Repeated(Column(key), BATCH_ORIGIN)])
 
-    def copy(self) -> "Table":
-        return Table(dict(self.content))
+    def copy(self) -> "AbstractDict":
+        return AbstractDict(dict(self.content))
 
 
-BATCH = Origin((Source("the batch that a function is given"),))
-TURNS = Origin((Source("the list in one column of a row"),))
+# Two origins that are no file. They are only compared with.
+BATCH_ORIGIN = RowOrigin((RowSource("the batch that a function is given"),))
+TURNS_ORIGIN = RowOrigin((RowSource("the list in one column of a row"),))
+
+Kind = Literal[
+    "module",  # One of the user's own modules.
+    "super",  # The result of `super()`.
+    "parser",  # An ArgumentParser or an HfArgumentParser.
+    "namespace",  # The result of `parse_args`, or a SimpleNamespace.
+    "option",  # The decorator that `click.option` returns.
+    "file",  # An open file, or the text that was read from it.
+    "line",  # One line of such a file.
+    "frame",  # A pandas DataFrame.
+    "indexer",  # A DataFrame's `iloc` or `loc`.
+    "splits",  # A DatasetDict.
+    "tokenizer",  # A tokenizer or a processor.
+    "model",
+    "lora",  # A LoraConfig.
+    "bitsandbytes",  # A BitsAndBytesConfig.
+    "other_quantiser",  # An HqqConfig or the like.
+    "trainer",
+    "settings",  # TrainingArguments, or a TRL config such as SFTConfig.
+    "collator",
+]
 
 
 @dataclass(frozen=True)
-class Thing:
+class LibraryObject:
     """An object of a library, such as a model or a trainer."""
 
-    kind: str
-    attributes: Table
+    kind: Kind
+    attributes: AbstractDict
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
+class ScriptFunction:
+    """A function or a lambda that the script defines."""
+
     node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-    scopes: tuple[Table, ...]  # Those that it was defined in, the innermost first.
+    scopes: tuple[AbstractDict, ...]  # The scopes that enclose its definition, the innermost first.
     defaults: dict[str, Value]
     decorators: tuple[str, ...] = ()  # Their names, or "" for one that was made by a call.
 
 
 @dataclass(frozen=True, eq=False)
-class Class:
-    attributes: Table
-    ancestors: tuple["Class", ...]  # Those that the script defines, the nearest first.
-    library_bases: tuple[str, ...]  # The names of the others.
-    fields: tuple[str, ...]  # Its annotated names, with those of its ancestors first.
+class ScriptClass:
+    """A class that the script defines."""
+
+    attributes: AbstractDict
+    ancestors: tuple["ScriptClass", ...]  # The base classes that the script defines too, the nearest first.
+    library_bases: tuple[str, ...]  # The dotted names of the base classes that it imports.
+    fields: tuple[str, ...]  # Its annotated names, as in a dataclass, with those of its ancestors first.
 
     def find(self, name: str) -> Value:
-        """Returns an attribute of its own or of an ancestor."""
-        found = (each.attributes.get(name) for each in (self, *self.ancestors))
-        return next((value for value in found if value is not ABSENT), ABSENT)
+        """Return an attribute of the class or of its nearest ancestor that has it, or else ABSENT."""
+        for owner in (self, *self.ancestors):
+            value = owner.attributes.get(name)
+            if value is not ABSENT:
+                return value
+        return ABSENT
 
 
 @dataclass(frozen=True)
-class Instance:
+class ScriptObject:
     """An object of a class that the script defines."""
 
-    of: Class
-    attributes: Table
+    cls: ScriptClass
+    attributes: AbstractDict
 
 
 @dataclass(frozen=True)
 class Partial:
-    """A function with some of its arguments, as a bound method is."""
+    """A function with some of its arguments already given: a `functools.partial` or a bound method."""
 
     function: Value
     positional: tuple[Value, ...]
-    keywords: Table = field(default_factory=Table)
+    keywords: AbstractDict = field(default_factory=AbstractDict)
 
 
 @dataclass(frozen=True)
-class Arguments:
-    """What a call was given."""
+class CallArguments:
+    """The arguments of a call. A Repeated among the positional ones is a `*args` of unknown length."""
 
     positional: tuple[Value, ...] = ()
-    keywords: Table = field(default_factory=Table)
+    keywords: AbstractDict = field(default_factory=AbstractDict)
 
-    def get(self, position: int | None, name: str, default: Value = None) -> Value:
-        """Returns the argument that has this position or this name."""
-        if position is not None and any(isinstance(item, Each) for item in self.positional[: position + 1]):
+    def get(self, position: int, name: str, default: Value = None) -> Value:
+        """Return the argument for the parameter that has this position and this name."""
+        if any(isinstance(item, Repeated) for item in self.positional[: position + 1]):
             return self.keywords.content.get(name, UNKNOWN)
-        if position is not None and position < len(self.positional):
+        if position < len(self.positional):
             return self.positional[position]
+        return self.keyword(name, default)
+
+    def keyword(self, name: str, default: Value = None) -> Value:
+        """Return the argument that was given by this name."""
         return self.keywords.get(name, default)
 
     @property
     def first(self) -> Value:
-        """The first argument, however it was given."""
+        """The first argument, whether it was given by position or by name. It is UNKNOWN if there is none."""
         first = next(iter(self.all()), ABSENT)
-        return UNKNOWN if isinstance(first, Each) or first is ABSENT else first
+        return UNKNOWN if isinstance(first, Repeated) or first is ABSENT else first
 
     def all(self) -> list[Value]:
+        """Return the values of the positional arguments, and then of the keyword arguments."""
         return [*self.positional, *self.keywords.known().values()]
 
-    def named(self, *names: str) -> Table:
-        """Returns all the arguments by name. `names` are those of the first parameters."""
-        table = self.keywords.copy()
+    def by_name(self, *names: str) -> AbstractDict:
+        """Return all the arguments in one dict. `names` are those of the function's first parameters, in order."""
+        named = self.keywords.copy()
         for name, value in zip(names, self.positional, strict=False):
-            if isinstance(value, Each):
-                table.content[Rest.KEY] = "unknown"
+            if isinstance(value, Repeated):
+                named.content[OTHER_KEYS] = "unknown"
                 break
-            table.content[name] = value
-        return table
+            named.content[name] = value
+        return named
 
 
-def is_plain(value: Value) -> bool:
-    return isinstance(value, PLAIN)
+def is_constant(value: Value) -> bool:
+    """Return whether a value is a known string, number, boolean or None."""
+    return isinstance(value, _CONSTANT_TYPES)
 
 
-def is_kind(value: Value, kind: str) -> bool:
-    return isinstance(value, Thing) and value.kind == kind
+def is_kind(value: Value, kind: Kind) -> bool:
+    """Return whether a value is a library's object of this kind."""
+    return isinstance(value, LibraryObject) and value.kind == kind
 
 
-def present(value: Value) -> Value:
-    """Returns what a value is if it is not None, for a use that None would not have survived."""
-    return value.value if isinstance(value, Maybe) else value
+def unwrap_optional(value: Value) -> Value:
+    """Return the object inside a MaybeNone, or any other value as it is.
+
+    Use it where None would have made the script fail, so that the object must have been there.
+    """
+    return value.value if isinstance(value, MaybeNone) else value
 
 
 def tuple_of(items: Iterable[Value]) -> Value:
-    """Returns a tuple, or a list in its place where it would nest: comparing nested tuples can take without end."""
+    """Return a tuple of the items, or an AbstractList if the tuple would nest.
+
+    Comparing deeply nested tuples can take exponential time, whereas lists compare by identity.
+    """
     listed = list(items)
-    is_flat = not any(isinstance(item, tuple | Each | Dataset | Maybe | Partial) for item in listed)
-    return tuple(listed) if is_flat else Items(listed)
+    is_flat = not any(isinstance(item, tuple | Repeated | Dataset | MaybeNone | Partial) for item in listed)
+    return tuple(listed) if is_flat else AbstractList(listed)
 
 
-def elements(value: Value) -> list[Value] | None:
-    """Returns the items of a list or a tuple whose length is known."""
-    if isinstance(value, Items):
-        return list(value.content) if value.is_exact else None
+def known_items(value: Value) -> list[Value] | None:
+    """Return the items of a list or a tuple of known length, or None for any other value."""
+    if isinstance(value, AbstractList):
+        return list(value.content) if value.has_known_length else None
     return list(value) if isinstance(value, tuple) else None
 
 
-def strings(value: Value) -> list[str] | None:
-    """Returns the items of a list of constant strings."""
-    items = elements(value)
+def known_strings(value: Value) -> list[str] | None:
+    """Return the items of a list or a tuple of constant strings, or None for any other value."""
+    items = known_items(value)
     return items if items is not None and all(isinstance(item, str) for item in items) else None
 
 
-def derived(values: Iterable[Value]) -> Value:
-    """Returns the result of something that is not followed: a changed column if one went into it, else UNKNOWN."""
+def derived_from(values: Iterable[Value]) -> Value:
+    """Return the result of an operation on these values that the interpreter does not model.
+
+    If a column went into it, the result is that column, marked as changed. Otherwise it is UNKNOWN.
+    """
     for value in values:
-        for part in value.parts if isinstance(value, Text) else [value]:
+        parts = value.parts if isinstance(value, SymbolicText) else [value]
+        for part in parts:
             if isinstance(part, Column):
                 return replace(part, is_changed=True)
     return UNKNOWN
@@ -333,11 +396,11 @@ def derived(values: Iterable[Value]) -> Value:
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What one reading of a script takes for granted."""
+    """What one pass of the interpreter over a script takes for granted."""
 
-    uses_defaults: bool = False  # It was started with no arguments and no environment variables.
+    uses_defaults: bool = False  # The script was started with no arguments and no environment variables.
     has_optional_columns: bool = True  # A row's input or system prompt is filled, where the script asks.
 
 
-class TooLong(Exception):
-    """Reading the script has passed one of its limits."""
+class LimitExceeded(Exception):
+    """Interpreting the script has passed a limit, such as its budget of steps."""
