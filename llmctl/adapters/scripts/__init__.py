@@ -4,7 +4,7 @@ This module finds the script: `read_given` takes one that the user names, and `r
 other modules are imported only once there is a script to read. It then goes through them in this order:
 
     source.py       parses the file. `project_files.py` opens the user's modules and settings that it refers to.
-    python/         interprets the syntax tree with abstract values. It knows Python, and no library.
+    python/         interprets the syntax tree with abstract values. It leaves calls of libraries to the next part.
     libraries/      stands in for the libraries that the script calls, and records a Training at each `train()`.
     analysis.py     makes the passes of the interpreter: with and without the defaults of the script's options.
     prompt.py       reads from a Training how its rows were prompted; `formats.py` makes a template of that.

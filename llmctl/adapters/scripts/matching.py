@@ -170,10 +170,10 @@ def _has_same_lora(training: Training, run: TrainedRun) -> bool | None:
         return None
     lora = training.lora.attributes
     verdicts = {name: _is_same_number(lora.get(name), run.config.get(name)) for name in ("r", "lora_alpha")}
-    ours = known_strings(lora.get("target_modules"))
-    theirs = run.config.get("target_modules")
-    if ours and isinstance(theirs, list) and not training.loaded_by_unsloth:  # Unsloth rewrites them.
-        verdicts["targets"] = _last_names(ours) == _last_names(theirs)
+    script_targets = known_strings(lora.get("target_modules"))
+    run_targets = run.config.get("target_modules")
+    if script_targets and isinstance(run_targets, list) and not training.loaded_by_unsloth:  # Unsloth rewrites them.
+        verdicts["targets"] = _last_names(script_targets) == _last_names(run_targets)
     return False if False in verdicts.values() else verdicts["r"]
 
 
@@ -182,9 +182,11 @@ def _last_names(targets: list[Any]) -> set[str]:
     return {str(name).rpartition(".")[2] for name in targets}
 
 
-def _is_same_number(ours: Value, theirs: Any) -> bool | None:
+def _is_same_number(in_script: Value, in_config: Any) -> bool | None:
     """Return whether a script's value and a config's are the same number, or None unless both are numbers."""
-    return ours == theirs if isinstance(ours, int | float) and isinstance(theirs, int | float) else None
+    if isinstance(in_script, int | float) and isinstance(in_config, int | float):
+        return in_script == in_config
+    return None
 
 
 def _is_runs_folder(folder: Value, script: AnalysedScript, run: TrainedRun) -> bool | None:
@@ -193,10 +195,10 @@ def _is_runs_folder(folder: Value, script: AnalysedScript, run: TrainedRun) -> b
         return None if any(_may_name(folder, each) for each in run.folders) else False
     if not rows.is_possible(folder):
         return False
-    own = {os.path.realpath(each) for each in run.folders}
-    places = list(_as_config(script).places(folder))
-    for place in places:  # The script's working folder is not recorded, so the nearest run of that name is meant.
-        if os.path.realpath(place) in own:
+    run_folders = {os.path.realpath(each) for each in run.folders}
+    # The script's working folder is not recorded, so the nearest run of that name is taken to be meant.
+    for place in _as_config(script).places(folder):
+        if os.path.realpath(place) in run_folders:
             return True
         if find.adapter_of(place):
             return False

@@ -36,7 +36,7 @@ def record_of(prompted: PromptedTraining, script: Config, adapter: Path | None, 
     training = prompted.training
     prompt = prompted.prompt
     thinking = prompt.variables.get(_THINKING)
-    values: dict[str, Any] = {
+    values: dict[str, Any] = {  # By the fields of TrainingRecord. None means that one is not known.
         "trainer": _trainer(training),
         "base": base_of(training, script),
         "earlier": _earlier(training, script),
@@ -47,8 +47,9 @@ def record_of(prompted: PromptedTraining, script: Config, adapter: Path | None, 
         "loss": settings.loss_of(training, prompt),
         "resize": settings.resize_of(training),
     }
+    facts: dict[str, Any] = {name: script.fact(value) for name, value in values.items() if value is not None}
     record = TrainingRecord(
-        **{name: script.fact(value) for name, value in values.items() if value is not None},
+        **facts,
         system=None if prompt.system is UNKNOWN else script.fact(prompt.system),
         rows=_rows(prompted, script),
         problems=_wording_note(prompt, script) + _unknown_earlier(training, script),
@@ -83,9 +84,15 @@ def base_of(training: Training, script: Config) -> str | None:
 
 
 def _earlier(training: Training, script: Config) -> tuple[str, ...] | None:
-    """Return the adapters that the script merged into the base before training, or None if none is known."""
-    paths = {name: rows.find_path(name, script) for name in known_strings(training.model.get(models.MERGED)) or ()}
-    if not paths or (script.status == "guessed" and None in paths.values()):  # A missing one would stop the load.
+    """Return the adapters that the script merged into the base before training, or None if none is known.
+
+    Each is given by its path, or by its name if it is not on this machine.
+    """
+    merged = known_strings(training.model.get(models.MERGED))
+    if not merged:
+        return None
+    paths = {name: rows.find_path(name, script) for name in merged}
+    if script.status == "guessed" and None in paths.values():  # A guess must not stop the load with a missing adapter.
         return None
     return tuple(str(path or name) for name, path in paths.items())
 
@@ -105,8 +112,9 @@ def _trainer(training: Training) -> str | None:
     """Return the name of the library that trained, Unsloth or TRL, or None if it is neither for certain."""
     if training.loaded_by_unsloth:
         return unsloth.NAME
-    is_trls = isinstance(training.trainer, str) and training.trainer not in trainers.PLAIN_TRAINERS
-    return trl.NAME if is_trls and isinstance(training.model.get(models.LOADER), str) else None
+    has_trl_trainer = isinstance(training.trainer, str) and training.trainer not in trainers.PLAIN_TRAINERS
+    has_known_loader = isinstance(training.model.get(models.LOADER), str)  # An unknown one might be Unsloth's.
+    return trl.NAME if has_trl_trainer and has_known_loader else None
 
 
 def _revision(training: Training) -> str | None:
@@ -199,7 +207,8 @@ def _validation(prompted: PromptedTraining, script: Config) -> tuple[RowFile, ..
     prompt = prompted.validation_prompt
     if not dataset or not dataset.origin.sources or not dataset.origin.is_complete or prompt.columns is None:
         return None
-    if replace(prompt, columns=None) != replace(prompted.prompt, columns=None):
+    is_prompted_as_in_training = replace(prompt, columns=None) == replace(prompted.prompt, columns=None)
+    if not is_prompted_as_in_training:
         return None
     found = rows.row_files(dataset.origin, prompt.columns, script)
     return found if all(each.split == dataset.origin.split for each in found) else None

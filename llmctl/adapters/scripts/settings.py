@@ -62,7 +62,7 @@ def precision_of(training: Training) -> Precision | str | None:
     if is_kind(config, "other_quantiser"):
         method = config.attributes.get("method")
         return method if isinstance(method, str) else None
-    if is_kind(config, "bitsandbytes") or isinstance(config, AbstractDict):
+    if is_kind(config, "bitsandbytes") or isinstance(config, AbstractDict):  # A plain dict is taken as one.
         precision = _bitsandbytes(config.attributes if isinstance(config, LibraryObject) else config)
         is_left_to_unsloth = training.loaded_by_unsloth and precision == Precision()
         return None if is_left_to_unsloth else precision
@@ -114,7 +114,10 @@ def _unsloth_precision(training: Training, options: AbstractDict) -> Precision |
 
 
 def rope_of(training: Training) -> RopeScaling | None:
-    """Return the linear scaling with which FastLanguageModel stretches a model to a longer max_seq_length."""
+    """Return the linear RoPE scaling with which FastLanguageModel stretches a model to a longer max_seq_length.
+
+    None means that it does not stretch this model, or that this is not certain.
+    """
     options = _options(training)
     name = training.model.get(models.NAME)
     length = options.get("max_seq_length", None)

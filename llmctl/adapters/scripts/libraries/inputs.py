@@ -98,11 +98,13 @@ def _call_parser_method(interpreter: Interpreter, parser: Value, name: str, argu
             interpreter.heap.store(defaults, destination, _option_default(interpreter, arguments))
     elif name == "set_defaults":
         interpreter.call_method(defaults, "update", arguments)
-    elif name.endswith("_group"):
+    elif name.endswith("_group"):  # A group's options belong to the same parser.
         return parser
     elif name in ("parse_args", "parse_known_args"):
-        known = defaults.known() if interpreter.assume_default() else dict.fromkeys(defaults.known(), EXTERNAL_INPUT)
-        namespace = LibraryObject("namespace", AbstractDict(known | {OTHER_KEYS: "unknown"}))
+        values = defaults.known()
+        if not interpreter.assume_default():
+            values = dict.fromkeys(values, EXTERNAL_INPUT)
+        namespace = LibraryObject("namespace", AbstractDict(values | {OTHER_KEYS: "unknown"}))
         return namespace if name == "parse_args" else (namespace, UNKNOWN)
     elif name.startswith("parse_"):
         objects = tuple(_call_with_command_line(interpreter, each) for each in classes)

@@ -141,8 +141,8 @@ class ScriptReader(Interpreter):
             if trainers.SETTINGS_CLASS.fullmatch(name):
                 settings = trainers.new_settings(arguments)
                 if not arguments.keywords.other_keys or self.assume_default():
-                    own = {field: subclass.find(field) for field in subclass.fields}
-                    settings.attributes.content = own | settings.attributes.content
+                    defaults = {field: subclass.find(field) for field in subclass.fields}
+                    settings.attributes.content = defaults | settings.attributes.content
                 return settings
         return ABSENT
 

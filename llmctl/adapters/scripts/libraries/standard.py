@@ -55,6 +55,7 @@ def _on_constants(function: Callable[..., Value]) -> Handler:
     """Return a stand-in for a numeric built-in function, which really calls it if all its arguments are constant."""
 
     def handler(interpreter: Interpreter, arguments: CallArguments) -> Value:
+        """Return the function's real result for constant arguments, and an unknown value for any others."""
         if arguments.keywords.content or not all(map(is_constant, arguments.positional)):
             return derived_from(arguments.all())
         return operators.bounded(texts.attempt(lambda: function(*arguments.positional)))
@@ -91,7 +92,8 @@ def _len(interpreter: Interpreter, arguments: CallArguments) -> Value:
 def _range(interpreter: Interpreter, arguments: CallArguments) -> Value:
     """Return `range(...)` as a list, if it is short. `range(len(rows))` gives the index of the symbolic row."""
     bounds = arguments.positional
-    if bounds and isinstance(bounds[-1], RowCount) and bounds[:-1] in ((), (0,)):
+    starts_at_zero = bounds[:-1] in ((), (0,))
+    if bounds and isinstance(bounds[-1], RowCount) and starts_at_zero:
         return AbstractList([Repeated(ROW_INDEX, bounds[-1].origin)])
     numbers = texts.attempt(lambda: range(*bounds)[: _LISTED_RANGE + 1])
     return UNKNOWN if numbers is UNKNOWN or len(numbers) > _LISTED_RANGE else AbstractList(list(numbers))
@@ -141,6 +143,7 @@ def _some_of(position: int) -> Handler:
     """Return a stand-in for a function that picks or reorders the items of its argument at this position."""
 
     def handler(interpreter: Interpreter, arguments: CallArguments) -> Value:
+        """Return an unknown selection of the argument's items."""
         items = AbstractList(interpreter.iterate(arguments.get(position, "")))
         return containers.forget_order(interpreter, items)
 
@@ -247,6 +250,7 @@ def _on_path(function: Callable[[str], Value]) -> Handler:
     """Return a stand-in for a function of `os.path`, which really calls it if the path is constant."""
 
     def handler(interpreter: Interpreter, arguments: CallArguments) -> Value:
+        """Return the function's real result for a constant path, and UNKNOWN for any other."""
         text = texts.as_text(arguments.first)
         return function(text) if isinstance(text, str) else UNKNOWN
 

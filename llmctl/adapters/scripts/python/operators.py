@@ -258,8 +258,8 @@ def sliced(value: Value, part: slice) -> Value:
     if isinstance(value, AbstractList) and not value.has_known_length:
         if bounds == (None, None, None):
             return AbstractList(list(value.content))
-        only = value.content[0] if len(value.content) == 1 else Repeated(UNKNOWN)
-        return AbstractList([Repeated(only.item, only.origin.incomplete)])
+        entry = value.content[0] if len(value.content) == 1 else Repeated(UNKNOWN)
+        return AbstractList([Repeated(entry.item, entry.origin.incomplete)])
     if not all(bound is None or isinstance(bound, int) for bound in bounds) or part.step == 0:
         return derived_from([value])
     if isinstance(value, AbstractList):
