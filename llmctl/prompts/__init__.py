@@ -1,4 +1,7 @@
-"""Messages to token ids, and token ids to events. Only images and a tokenizer's first build need transformers."""
+"""Turns messages into token ids, and token ids into events.
+
+Only images and a tokenizer's first build need transformers.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +12,7 @@ if TYPE_CHECKING:  # It imports numpy, and a --url client needs only this packag
 
 
 def sample(spec: "PromptSpec", question: str = "Hello") -> str | None:
-    """A rendered prompt to show; None if the template is out of reach or broken. Builds no tokenizer."""
+    """Returns the prompt for one question, without building a tokenizer; None if the template is unknown or broken."""
     from llmctl.core.request import Request
     from llmctl.prompts.files import read_folder
     from llmctl.prompts.template import ChatTemplate

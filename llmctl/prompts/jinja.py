@@ -1,4 +1,4 @@
-"""Render chat templates in a sandbox that gives the same text as transformers', without importing transformers."""
+"""Renders chat templates in a sandbox that gives the same text as transformers', without importing transformers."""
 
 import json
 import re
@@ -14,6 +14,8 @@ from jinja2.utils import Namespace
 
 from llmctl.prompts.reshape import in_parts
 
+_LEADING_TAG = re.compile(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])")  # Such as <|im_end|> or [INST].
+_LEADING_LINE = re.compile(r"\s*?(\n[^\n]*\w[^\n]*)")  # A new line with a word in it, such as "### Instruction:".
 _TEXT_PART = {"type": "text", "text": "PROBE-TEXT"}
 # Turns whose texts can be found again in whatever a template makes of them.
 SYSTEM = {"role": "system", "content": "PROBE-SYSTEM"}
@@ -26,7 +28,7 @@ class TemplateFailed(Exception):
 
 
 class _GenerationTag(Extension):
-    """Trainers mark the assistant's text with {% generation %}; it changes nothing in the prompt."""
+    """The {% generation %} tag, with which trainers mark the assistant's text. It changes nothing in the prompt."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -36,7 +38,10 @@ class _GenerationTag(Extension):
 
 
 class _Namespace(Namespace):
-    """Templates come from strangers, and a planted dunder attribute is a way out of the sandbox."""
+    """Jinja's namespace, without private attributes.
+
+    Templates come from strangers, and a planted dunder attribute is a way out of the sandbox.
+    """
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -66,7 +71,7 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML."""
+    """Returns a value as JSON. This replaces Jinja's own filter, which sorts keys and escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -89,29 +94,36 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def render(source: str, messages: list[dict[str, Any]], variables: dict[str, Any], opener: bool = True) -> str:
-    """`opener` asks for the start of the assistant's next turn."""
-    return _render(source, [*map(in_parts, messages)] if reads_only_parts(source) else messages, variables, opener)
+    """Returns the text that a template makes of some messages. Raises TemplateFailed.
+
+    With `opener`, the text ends with the start of the assistant's next turn.
+    """
+    if reads_only_parts(source):
+        messages = [in_parts(message) for message in messages]
+    return _render(source, messages, variables, opener)
 
 
 @lru_cache(maxsize=64)
 def reads_only_parts(source: str) -> bool:
-    """Some vision models' templates lose content that is plain text."""
+    """Returns whether a template needs content as a list of parts. Some vision models' templates lose plain text."""
     return "PROBE-TEXT" not in _probe(source, "PROBE-TEXT") and "PROBE-TEXT" in _probe(source, [_TEXT_PART])
 
 
 @lru_cache(maxsize=64)
 def writes_images(source: str) -> bool:
+    """Returns whether a template writes anything for an image among a message's parts."""
     with_image = _probe(source, [_TEXT_PART, {"type": "image"}])
     return "PROBE-TEXT" in with_image and with_image != _probe(source, [_TEXT_PART])
 
 
 def _probe(source: str, content: Any) -> str:
-    """Nothing, if the template fails or prints a list as it stands."""
+    """Returns the prompt for one user's message; "" if the template fails, or prints a list of parts as Python does."""
     try:
-        text = _render(source, [{"role": "user", "content": content}], {"bos_token": "", "eos_token": ""}, True)
+        text = _render(source, [{"role": "user", "content": content}], {"bos_token": "", "eos_token": ""}, opener=True)
     except TemplateFailed:
         return ""
-    return "" if re.search("PROBE-TEXT['\"]}", text) else text
+    is_printed_list = re.search("PROBE-TEXT['\"]}", text)
+    return "" if is_printed_list else text
 
 
 def _render(source: str, messages: list[dict[str, Any]], variables: dict[str, Any], opener: bool) -> str:
@@ -130,7 +142,7 @@ def _render(source: str, messages: list[dict[str, Any]], variables: dict[str, An
 
 
 def attempt(source: str, messages: list[dict[str, Any]], variables: dict[str, Any], opener: bool = True) -> str:
-    """The rendered text, or "" if the template fails: for probing what a template can do."""
+    """Returns what `render` does, or "" if the template fails. It is for probing what a template can do."""
     try:
         return render(source, messages, variables, opener)
     except TemplateFailed:
@@ -138,16 +150,19 @@ def attempt(source: str, messages: list[dict[str, Any]], variables: dict[str, An
 
 
 def turn_end(source: str, variables: dict[str, Any]) -> str | None:
-    """What the template writes after an assistant's answer: a tag, else the line that opens the next turn."""
-    turns = [("user", "Hi"), ("assistant", "PROBE-ANSWER"), ("user", "PROBE-NEXT")]
-    chat = [{"role": role, "content": content} for role, content in turns]
+    """Returns the marker that a template writes after an answer: a tag, or else the line that opens the next turn."""
+    question = {"role": "user", "content": "Hi"}
+    next_question = {"role": "user", "content": "PROBE-NEXT"}
+    row = attempt(source, [question, ANSWER], variables, opener=False)
+    after_last_answer = row.partition(ANSWER["content"])[2]
+    prompt = attempt(source, [question, ANSWER, next_question], variables)
+    between_turns = prompt.partition(ANSWER["content"])[2].partition(next_question["content"])[0]
+    eos = variables.get("eos_token")
     # The end of a last answer comes first: gpt-oss ends earlier ones with a tag that it also uses mid-answer.
-    last = attempt(source, chat[:2], variables, opener=False).partition("PROBE-ANSWER")[2]
-    gap = attempt(source, chat, variables).partition("PROBE-ANSWER")[2].partition("PROBE-NEXT")[0]
-    for text in (last, gap):
-        if (eos := variables.get("eos_token")) and text.lstrip().startswith(eos):
+    for text in (after_last_answer, between_turns):
+        if eos and text.lstrip().startswith(eos):
             return str(eos)
-        if tag := re.match(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])", text):
+        if tag := _LEADING_TAG.match(text):
             return tag[1]
-    line = re.match(r"\s*?(\n[^\n]*\w[^\n]*)", gap)
+    line = _LEADING_LINE.match(between_turns)
     return line[1].rstrip() if line else None

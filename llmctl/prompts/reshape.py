@@ -1,4 +1,4 @@
-"""Ways to retell a conversation for a template that cannot take it as it is. None changes its input."""
+"""Reshapes a conversation for a template that cannot take it as it is. No function changes its input."""
 
 import json
 import re
@@ -9,17 +9,20 @@ import xxhash
 from llmctl.core.request import Message
 from llmctl.prompts.messages import IMAGE
 
+_SHORT_ID_CHARS = 9
+
 
 def _joined(first: Message, second: Message, role: str) -> Message:
     return {"role": role, "content": "\n\n".join(filter(None, (first["content"], second["content"])))}
 
 
 def alternating(messages: list[Message]) -> list[Message]:
-    """Neighbours of one role become one turn."""
+    """Merges neighbouring messages of one role into one turn. Tools' results stay apart, and nothing joins a call."""
     merged: list[Message] = []
     for message in messages:
         role = message["role"]
-        if merged and merged[-1]["role"] == role != "tool" and "tool_calls" not in merged[-1]:
+        repeats_role = bool(merged) and merged[-1]["role"] == role
+        if repeats_role and role != "tool" and "tool_calls" not in merged[-1]:
             merged[-1] = message | _joined(merged[-1], message, role)
         else:
             merged.append(message)
@@ -27,13 +30,13 @@ def alternating(messages: list[Message]) -> list[Message]:
 
 
 def fold_system(messages: list[Message]) -> list[Message]:
-    """Each system message joins the turn of the user or tool next to it, or becomes a user's turn."""
+    """Joins each system message to the user's or tool's turn next to it, or else makes it a user's turn."""
     folded: list[Message] = []
     for message in messages:
-        before = folded[-1]["role"] if folded else None
-        if (before, message["role"]) in (("system", "user"), ("user", "system")):
+        previous_role = folded[-1]["role"] if folded else None
+        if (previous_role, message["role"]) in (("system", "user"), ("user", "system")):
             folded[-1] = _joined(folded[-1], message, "user")
-        elif message["role"] == "system" and before in ("tool", "system"):
+        elif message["role"] == "system" and previous_role in ("tool", "system"):
             folded[-1] = folded[-1] | _joined(folded[-1], message, folded[-1]["role"])
         else:
             folded.append(message)
@@ -41,25 +44,30 @@ def fold_system(messages: list[Message]) -> list[Message]:
 
 
 def one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Parallel calls, retold as one call and its result after another."""
-    retold: list[Message] = []
-    waiting: dict[str, Message] = {}
+    """Splits each turn of parallel calls into a turn for each call, which comes just before that call's result."""
+    reshaped: list[Message] = []
+    waiting: dict[str, Message] = {}  # By a call's id: its new turn, until its result comes.
     for message in messages:
-        if message["role"] != "tool":
-            retold += waiting.values()
+        if message["role"] != "tool":  # The calls that still wait got no result.
+            reshaped += waiting.values()
             waiting = {}
-        if len(calls := message.get("tool_calls", ())) > 1:
+        calls = message.get("tool_calls", ())
+        if len(calls) > 1:
             for call in calls:
-                waiting[call["id"]] = message | {"tool_calls": [call], "content": "" if waiting else message["content"]}
+                text = "" if waiting else message["content"]  # Only the first call keeps the text.
+                waiting[call["id"]] = message | {"tool_calls": [call], "content": text}
             continue
         if message.get("tool_call_id") in waiting:
-            retold.append(waiting.pop(message["tool_call_id"]))
-        retold.append(message)
-    return retold + list(waiting.values())
+            reshaped.append(waiting.pop(message["tool_call_id"]))
+        reshaped.append(message)
+    return reshaped + list(waiting.values())
 
 
 def styled(message: Message, style: str) -> Message:
-    """Most templates want arguments as an object; DeepSeek's wants JSON text, and no content beside it."""
+    """Returns a message with short ids for its calls or its result, and with its calls' arguments in a style.
+
+    Most templates want the style "object". DeepSeek's wants "text": arguments as JSON text, and no content beside them.
+    """
     if message["role"] == "tool":
         return {"name": ""} | message | {"tool_call_id": _short_id(message.get("tool_call_id", ""))}
     if "tool_calls" not in message:
@@ -74,21 +82,23 @@ def styled(message: Message, style: str) -> Message:
 
 
 def _short_id(call_id: str) -> str:
-    """Mistral's templates take nine letters and digits, and nothing else."""
-    return (
-        call_id if re.fullmatch(r"[A-Za-z0-9]{9}", call_id) else xxhash.xxh3_64_hexdigest(ascii(call_id).encode())[:9]
-    )
+    """Returns an id of nine letters and digits for a call, since Mistral's templates take no other."""
+    if len(call_id) == _SHORT_ID_CHARS and call_id.isascii() and call_id.isalnum():
+        return call_id
+    return xxhash.xxh3_64_hexdigest(ascii(call_id).encode())[:_SHORT_ID_CHARS]
 
 
-def filled(tool: dict[str, Any]) -> dict[str, Any]:
+def with_every_field(tool: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool that has a description and parameters, which are empty if the tool had none."""
     function = tool["function"]
     parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
     return tool | {"function": function | {"description": function.get("description", ""), "parameters": parameters}}
 
 
 def in_parts(message: Message) -> Message:
-    """With its content as the list that a processor's template reads."""
-    if not isinstance(text := message.get("content"), str):
+    """Returns a message with its content as a list of text and image parts, which a processor's template reads."""
+    text = message.get("content")
+    if not isinstance(text, str):
         return message
     pieces = [piece for piece in re.split(f"({IMAGE})", text) if piece] or [""]
     parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]

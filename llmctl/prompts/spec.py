@@ -11,27 +11,28 @@ from llmctl.core.training import Resize
 class ImageSpec:
     """How one adapter, or the bare base, is shown images."""
 
-    processor: Path  # The folder with its settings.
+    processor: Path  # The folder with the image processor's settings.
     model_type: str
-    frame: tuple[int | None, int | None]  # The tokens around an image that a template writes, and the processor not.
+    frame: tuple[int | None, int | None]  # The tokens before and after an image that only the template writes.
     resize: Resize
-    digest: str  # Of all that decides the pixels that the tower gets.
+    digest: str  # A digest of all that decides the pixels that the tower gets.
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptSpec:
     """How one adapter, or the bare base, is prompted and stopped."""
 
-    tokenizer: Path | None  # A folder with tokenizer files; None if out of reach.
+    tokenizer: Path | None  # A folder with tokenizer files; None while the base is out of reach.
     template_name: str  # A built-in format's name, a file's path, or "adapter" or "base" for their own.
-    template: str | None  # Jinja source; None if out of reach.
+    template: str | None  # Jinja source; None while the base is out of reach, or if --template is unusable.
     template_args: dict[str, Any] = field(default_factory=dict)
     system: str | None = None  # Used when a request brings no system message.
     strip_system: bool = False
     stop_tokens: tuple[str, ...] = ()  # End-of-turn markers: matched as ids where they are one token, else as text.
     stop_ids: tuple[int, ...] = ()
     fallback: bool = False  # Nobody chose this template: the model has none.
-    thinking: bool | None = None  # For a request that does not say.
+    thinking: bool | None = None  # The thinking switch for a request that does not set it.
     whole_rows: bool = field(default=False, compare=False)  # Training encoded each prompt together with its answer.
-    saved_twin: str | None = field(default=None, compare=False)  # Agrees with `template`; 0.1.0 used it instead.
-    images: ImageSpec | None = field(default=None, compare=False)  # None if it reads none.
+    # A saved template that writes the same prompts as `template` but for tools. 0.1.0 used it, and so hashed it.
+    saved_twin: str | None = field(default=None, compare=False)
+    images: ImageSpec | None = field(default=None, compare=False)  # None if the model reads no images.

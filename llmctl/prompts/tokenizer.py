@@ -1,4 +1,7 @@
-"""Tokenizers as transformers builds them. Its `tokenizers` backend is cached, so a warm start needs nothing else."""
+"""Loads tokenizers as transformers builds them.
+
+The `tokenizers` backend that transformers builds is cached, so a warm start does not import transformers.
+"""
 
 import importlib.util
 import json
@@ -10,7 +13,6 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +27,12 @@ from llmctl.settings import cache_folder
 from llmctl.system import hardware
 
 _CACHE_VERSION = 1
-_BUILD = f"import pathlib, sys, {__name__} as own; own.load_tokenizer(pathlib.Path(sys.argv[1]))"
-_ASIDE_SECONDS = 60
-_LONG_TEXT = 4096  # Characters; from here on, encoding is worth releasing the GIL for.
-_PIECE = 1 << 16  # Characters; a longer text is counted in pieces before it is encoded whole.
-_PROBE = " Hello,  wörld 123\n\n你好 🙂 "
+# The script with which a child process builds a tokenizer into the cache.
+_BUILD = f"import pathlib, sys, {__name__} as module; module.load_tokenizer(pathlib.Path(sys.argv[1]))"
+_CHILD_BUILD_SECONDS = 60
+_LONG_TEXT_CHARS = 4096  # From this length on, encoding is worth releasing the GIL for.
+_CHUNK_CHARS = 1 << 16  # A text that may have too many tokens is counted in chunks before it is encoded whole.
+_PROBE_TEXT = " Hello,  wörld 123\n\n你好 🙂 "
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -37,12 +40,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 _loaded: weakref.WeakValueDictionary[str, "Tokenizer"] = weakref.WeakValueDictionary()
-_loading = threading.Lock()
-_encoding_long = threading.Lock()  # One at a time, or their memory would add up.
+_loading_lock = threading.Lock()
+_long_text_lock = threading.Lock()  # Long texts are encoded one at a time, or their memory would add up.
 
 
 class Tokenizer:
-    """Thread-safe. `special_tokens` maps "eos_token" and its kin to their text."""
+    """Turns text into token ids and back. It is thread-safe.
+
+    `special_tokens` maps names such as "eos_token" to their text, and `added` maps each added token's text to its id.
+    """
 
     def __init__(self, backend: Any, special_tokens: dict[str, str], byte_level: bool) -> None:
         self._backend = backend
@@ -61,6 +67,7 @@ class Tokenizer:
         self.eos_id = self.added.get(special_tokens.get("eos_token", ""))
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        """Returns a text's ids. With `special_tokens`, the tokenizer adds any BOS or EOS. Raises RequestError."""
         try:
             size = len(text.encode())
         except UnicodeEncodeError as error:
@@ -68,71 +75,75 @@ class Tokenizer:
             raise RequestError(message, "Send valid Unicode.", code="invalid_value") from error
         if size > limits.TEXT_TOKENS:
             self._check_length(text)
-        with _encoding_long if len(text) > _PIECE else nullcontext():
+        with _long_text_lock if len(text) > _CHUNK_CHARS else nullcontext():
             return self._encode(text, special_tokens)
 
     def _check_length(self, text: str) -> None:
-        counts = (len(self._encode(text[start : start + _PIECE], False)) for start in range(0, len(text), _PIECE))
-        for total in accumulate(counts):
-            _check_count(total)
+        """Refuses a text with too many tokens, without the memory that encoding all of it at once would take."""
+        tokens = 0
+        for start in range(0, len(text), _CHUNK_CHARS):
+            tokens += len(self._encode(text[start : start + _CHUNK_CHARS], special_tokens=False))
+            _check_token_count(tokens)
 
     def _encode(self, text: str, special_tokens: bool) -> list[int]:
-        if len(text) > _LONG_TEXT:
+        if len(text) > _LONG_TEXT_CHARS:
             return self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
         return self._backend.encode(text, add_special_tokens=special_tokens).ids
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Ids that spell `text` in the middle of a sequence, where SentencePiece must not add its leading space."""
-        if self.adds_space:
-            lead, ids = self.encode("\n", False), self.encode("\n" + text, False)
-            if ids[: len(lead)] == lead:
-                return ids[len(lead) :]
+        """Returns the ids of a text in the middle of a sequence, where SentencePiece must not add its leading space."""
+        if self.adds_space:  # The space then goes to a newline that is put first, and whose ids are dropped.
+            newline_ids = self.encode("\n", False)
+            ids = self.encode("\n" + text, False)
+            if ids[: len(newline_ids)] == newline_ids:
+                return ids[len(newline_ids) :]
         return self.encode(text, False)
 
     def decode(self, ids: list[int]) -> str:
-        """Special tokens are kept."""
-        _check_count(len(ids))
+        """Returns the text of some ids, with its special tokens."""
+        _check_token_count(len(ids))
         return self._backend.decode(ids, skip_special_tokens=False)
 
     def piece(self, token: int) -> bytes:
-        """The bytes that a token adds to a text; none for an id in the padding of an embedding table."""
+        """Returns the bytes that a token adds to a text. They are empty for an id in an embedding table's padding."""
         piece = self._pieces.get(token)
         if piece is None:
-            piece = self._pieces[token] = self._spell(token)
+            piece = self._pieces[token] = self._compute_piece(token)
         return piece
 
-    def _spell(self, token: int) -> bytes:
+    def _compute_piece(self, token: int) -> bytes:
         if token in self._added_text and not self._added_text[token].startswith("▁"):
             return self._added_text[token].encode()
         name = self._backend.id_to_token(token)
-        if not isinstance(name, str):
+        if not isinstance(name, str):  # The id is unknown, or a Python tokenizer keeps its tokens as bytes.
             return name or b""
         if self._byte_level and all(char in _BYTE_OF for char in name):
             return bytes(_BYTE_OF[char] for char in name)
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(byte[1])
         # Decoders treat a text's first token differently, so decode this one after another.
-        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()
+        return self.decode([*self._letter_ids, token]).removeprefix(self.decode(self._letter_ids)).encode()
 
     def definition(self) -> dict[str, Any] | None:
-        """As in a tokenizer.json; None for one that is written in Python."""
+        """Returns the tokenizer as a tokenizer.json would hold it, or None if it is written in Python."""
         return None if isinstance(self._backend, _PythonBackend) else json.loads(self._backend.to_str())
 
     @cached_property
-    def _anchor(self) -> list[int]:
+    def _letter_ids(self) -> list[int]:
         return self.encode("a", False)
 
     @cached_property
     def adds_bos(self) -> bool:
+        """Whether plain text is given a BOS."""
         return self.encode("a")[:1] == [self.bos_id]
 
     @cached_property
     def adds_space(self) -> bool:
         """Whether a text's first word is given a space, as in SentencePiece."""
-        return b"".join(map(self.piece, self._anchor)).startswith(b" ")
+        return b"".join(map(self.piece, self._letter_ids)).startswith(b" ")
 
 
-def _check_count(tokens: int) -> None:
+def _check_token_count(tokens: int) -> None:
     if tokens > limits.TEXT_TOKENS:
         message = f"The text has over {limits.TEXT_TOKENS} tokens, the maximum context length that llmctl takes."
         values = [limits.TEXT_TOKENS]
@@ -166,34 +177,41 @@ class _PythonBackend:
 
 
 class _PythonTokenizer(Tokenizer):
+    """A Tokenizer over a _PythonBackend, which encodes one text at a time."""
+
     def _encode(self, text: str, special_tokens: bool) -> list[int]:
         with self._backend.lock:
             return self._backend.tokenizer.encode(text, add_special_tokens=special_tokens)
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
-    """Folders with the same files share one tokenizer."""
+    """Returns a folder's tokenizer: from memory, from the cache, or newly built. Equal folders share one tokenizer."""
     path = _cache_path(folder, trust_remote_code)
-    with _loading:
-        tokenizer = _loaded[str(path)] = (
-            _loaded.get(str(path)) or _read(path) or _build(folder, trust_remote_code, path)
-        )
+    with _loading_lock:
+        tokenizer = _loaded.get(str(path))
+        if tokenizer is None:
+            tokenizer = _read_cached(path) or _build(folder, trust_remote_code, path)
+            _loaded[str(path)] = tokenizer
     return tokenizer
 
 
 @contextmanager
 def building_aside(folder: Path) -> Iterator[None]:
-    """Has a child fill the cache meanwhile, since importing transformers takes seconds. A failure only costs them."""
+    """Has a child process build a folder's tokenizer into the cache while the block runs.
+
+    Building imports transformers, which takes seconds. If the child fails, the tokenizer is built later as usual.
+    """
     child = None
     with suppress(OSError, LlmctlError):
         if not _cache_path(folder, False).exists():
             command = [sys.executable, "-P", "-c", _BUILD, str(folder)]
-            child = subprocess.Popen(command, **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL))  # type: ignore[call-overload]
+            nowhere = subprocess.DEVNULL
+            child = subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere)
     try:
         yield
         with suppress(subprocess.TimeoutExpired):
             if child:
-                child.wait(_ASIDE_SECONDS)
+                child.wait(_CHILD_BUILD_SECONDS)
     finally:
         if child:
             child.kill()
@@ -201,29 +219,30 @@ def building_aside(folder: Path) -> Iterator[None]:
 
 
 def _cache_path(folder: Path, trust_remote_code: bool) -> Path:
-    return cache_folder() / "tokenizers" / f"{_key(folder, trust_remote_code)}.v{_CACHE_VERSION}"
+    return cache_folder() / "tokenizers" / f"{_cache_key(folder, trust_remote_code)}.v{_CACHE_VERSION}"
 
 
-def _key(folder: Path, trust_remote_code: bool) -> str:
-    """Of the source files and of the code that builds from them."""
+def _cache_key(folder: Path, trust_remote_code: bool) -> str:
+    """Returns a digest of a tokenizer's files and of the libraries that build it from them."""
     spec = importlib.util.find_spec("transformers")
-    code = Path(spec.origin).read_bytes() if spec and spec.origin else b""  # Holds the version.
+    # The package's __init__.py holds its version, and reading it is far quicker than importing it.
+    code = Path(spec.origin).read_bytes() if spec and spec.origin else b""
     config = files.read_json(folder / "config.json")
-    trusted = trust_remote_code and "auto_map" in config | files.read_json(folder / "tokenizer_config.json")
-    facts = [tokenizers.__version__, trusted, config.get("model_type"), config.get("tokenizer_class")]
+    runs_remote_code = trust_remote_code and "auto_map" in config | files.read_json(folder / "tokenizer_config.json")
+    facts = [tokenizers.__version__, runs_remote_code, config.get("model_type"), config.get("tokenizer_class")]
     return xxhash.xxh3_128_hexdigest(code + repr([*facts, content_digest(folder)]).encode())
 
 
 def content_digest(folder: Path) -> str:
-    """Of a tokenizer's files, wherever they are."""
+    """Returns a digest of the names and contents of a tokenizer's files, which does not depend on their folder."""
     digest = xxhash.xxh3_128()
     for path in files.matching(folder, (*files.VOCABULARIES, *files.SETTINGS)):
         digest.update(path.name.encode() + xxhash.xxh3_128_digest(files.read_bytes(path)))
     return digest.hexdigest()
 
 
-def _read(path: Path) -> Tokenizer | None:
-    """None if the file is absent or damaged."""
+def _read_cached(path: Path) -> Tokenizer | None:
+    """Returns the tokenizer in a cache file, or None if the file is absent or damaged."""
     try:
         checksum, _, content = path.read_bytes().partition(b"\n")
     except OSError:
@@ -232,17 +251,19 @@ def _read(path: Path) -> Tokenizer | None:
 
 
 def _unpack(content: bytes) -> Tokenizer:
+    """Returns the tokenizer in some cached bytes, which are a line of settings in JSON and then a tokenizer.json."""
     header, _, body = content.partition(b"\n")
-    facts, backend = json.loads(header), tokenizers.Tokenizer.from_buffer(body)
+    facts = json.loads(header)
+    backend = tokenizers.Tokenizer.from_buffer(body)
     hardware.trim_heap()  # Parsing leaves as much behind as the tokenizer holds: 90 MB for a large vocabulary.
-    backend.no_truncation()  # A trainer saves these as it last used them.
+    backend.no_truncation()  # A trainer saves truncation and padding as it last used them.
     backend.no_padding()
     backend.encode_special_tokens = facts["split_special_tokens"]
     return Tokenizer(backend, facts["special_tokens"], "ByteLevel" in repr(backend.decoder))
 
 
-def _write(path: Path, content: bytes) -> None:
-    """Atomic. A cache that cannot be written only costs time."""
+def _write_cached(path: Path, content: bytes) -> None:
+    """Writes a cache file atomically, with a checksum as its first line. A failure is ignored: it only costs time."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
@@ -250,16 +271,18 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _build(folder: Path, trust_remote_code: bool, path: Path) -> Tokenizer:
+    """Builds a tokenizer with transformers, and caches it at `path` if its `tokenizers` backend does all its work."""
     built = _from_transformers(folder, trust_remote_code)
     special = {name: str(text) for name, text in built.special_tokens_map.items() if not isinstance(text, list)}
     if hasattr(built, "backend_tokenizer") and type(built).__module__.startswith("transformers."):
         facts = {"special_tokens": special, "split_special_tokens": bool(built.split_special_tokens)}
         content = f"{json.dumps(facts)}\n{built.backend_tokenizer.to_str()}".encode()
         tokenizer = _unpack(content)
-        if tokenizer.encode(_PROBE) == built.encode(_PROBE):  # A few classes do part of the work in Python.
-            _write(path, content)
+        if tokenizer.encode(_PROBE_TEXT) == built.encode(_PROBE_TEXT):  # A few classes do part of the work in Python.
+            _write_cached(path, content)
             return tokenizer
-    return _PythonTokenizer(_PythonBackend(built), special, byte_level="Ġ" in str(built.tokenize("a b")))
+    is_byte_level = "Ġ" in str(built.tokenize("a b"))  # That is how such a vocabulary spells a space.
+    return _PythonTokenizer(_PythonBackend(built), special, is_byte_level)
 
 
 def _from_transformers(folder: Path, trust_remote_code: bool) -> Any:

@@ -8,18 +8,19 @@ class Finder:
 
     def __init__(self, needles: Iterable[str]) -> None:
         self._needles = tuple(needles)
-        self._firsts = {needle[0] for needle in self._needles}
+        self._first_characters = {needle[0] for needle in self._needles}
         self.held = ""
 
     def feed(self, text: str) -> tuple[str, str | None, str]:
-        """The text that is now safe, the string found if any, and the text after it."""
-        text, self.held = self.held + text, ""
-        if self._firsts.isdisjoint(text):
+        """Returns the text that is now safe to pass on, the string that was found if any, and the text after it."""
+        text = self.held + text
+        self.held = ""
+        if self._first_characters.isdisjoint(text):
             return text, None, ""
         # The string that ends first wins, as it would if the text came one character at a time.
-        found = [(start + len(needle), start) for needle in self._needles if (start := text.find(needle)) >= 0]
-        if found:
-            end, start = min(found)
+        matches = [(start + len(needle), start) for needle in self._needles if (start := text.find(needle)) >= 0]
+        if matches:
+            end, start = min(matches)
             return text[:start], text[start:end], text[end:]
         start = min(_partial_start(text, needle) for needle in self._needles)
         self.held = text[start:]
@@ -27,7 +28,7 @@ class Finder:
 
 
 def _partial_start(text: str, needle: str) -> int:
-    """Where the longest end of `text` that begins `needle` starts."""
+    """Returns the index of the longest end of `text` that is a start of `needle`; the text's length if none is."""
     start = text.find(needle[0], max(0, len(text) - len(needle) + 1))
     while start >= 0 and not needle.startswith(text[start:]):
         start = text.find(needle[0], start + 1)
@@ -38,16 +39,18 @@ class Trimmer:
     """Holds whitespace back until text follows it; with `left`, also drops what comes before any text."""
 
     def __init__(self, left: bool = True) -> None:
-        self._left = left
+        self._trims_start = left
         self.held = ""
 
     def feed(self, text: str) -> str:
-        if self._left:
+        """Returns the text that is now safe to pass on."""
+        if self._trims_start:
             text = text.lstrip()
-            self._left = not text
+            self._trims_start = not text
         body = text.rstrip()
         if not body:
             self.held += text
             return ""
-        ready, self.held = self.held + body, text[len(body) :]
+        ready = self.held + body
+        self.held = text[len(body) :]
         return ready

@@ -1,4 +1,4 @@
-"""The built-in formats by name: general.toml has the plain names, and each trainer's table those that it gives."""
+"""Finds the built-in formats by name. general.toml has the plain names, and each trainer's table has its own."""
 
 import re
 import tomllib
@@ -10,14 +10,14 @@ from typing import Any
 
 from llmctl.prompts.formats.format import Format
 
-# A plain name that general.toml lacks means what it does to the first of these that has it.
+# A plain name that general.toml lacks is looked up in these trainers' tables, in this order.
 TRAINERS = ("llamafactory", "swift", "axolotl")
 
 Fields = dict[str, Any]
 
 
 class _Formats(Mapping[str, Format]):
-    """By "name" or "trainer:name". Reads a table only when asked for one of its names."""
+    """Every format, by its key: "name" or "trainer:name". A table is read only when one of its names is asked for."""
 
     def __getitem__(self, key: str) -> Format:
         return build(key)
@@ -34,38 +34,50 @@ FORMATS = _Formats()
 
 
 def build(key: str, tools: str | None = None) -> Format:
-    """A format, with its own tool format or the one that its trainer calls `tools`. Raises KeyError."""
-    table, name = _split(key)
-    fields = _table(table).get("defaults", {}) | _fields(_entries(table), name)
-    own_tools = fields.pop("tools", "")
-    if tools or own_tools:
-        fields = _tool_fields(f"{table}:{tools}" if tools else own_tools) | fields
-    return Format(**fields | {"stops": tuple(fields.get("stops", ()))})
+    """Returns the format with this key. Raises KeyError.
+
+    `tools` is the trainer's name for a tool format, which replaces the format's own.
+    """
+    table, name = _split_key(key)
+    fields = _table(table).get("defaults", {}) | _inherited_fields(_entries(table), name)
+    tool_format = fields.pop("tools", "")
+    if tools:
+        tool_format = f"{table}:{tools}"
+    if tool_format:
+        fields = _tool_fields(tool_format) | fields
+    fields["stops"] = tuple(fields.get("stops", ()))
+    return Format(**fields)
 
 
 def names() -> list[str]:
-    """Every name that --template takes."""
-    return list(dict.fromkeys([*FORMATS, *(_split(key)[1] for key in FORMATS)]))
+    """Returns every name that --template takes: the keys, and then the same without their trainers."""
+    plain_names = [_split_key(key)[1] for key in FORMATS]
+    return list(dict.fromkeys([*FORMATS, *plain_names]))
 
 
 def find(name: str, trainer: str | None = None, *, recorded: bool = False) -> str | None:
-    """The key in FORMATS of what `name` means to that trainer, however either is spelled.
+    """Returns the key in FORMATS of the format that a trainer means by `name`, however either is spelled.
 
-    A name that a trainer `recorded` never means what another trainer means by it.
+    A name that a trainer `recorded` in its own files is never looked up in another trainer's table.
     """
-    name, own = name.strip().lower(), table_of(trainer)
+    name = name.strip().lower()
+    trainers_table = table_of(trainer)
     prefix, _, rest = name.partition(":")
     if rest and table_of(prefix):
-        own, name = table_of(prefix), rest
-        tables = [own, "general"]
+        name = rest
+        tables = [table_of(prefix), "general"]
+    elif recorded and trainers_table:
+        tables = [trainers_table, "general"]
     else:
-        tables = [own, "general", *(() if recorded and own else TRAINERS)]
-    found = next((table for table in tables if table and name in _entries(table)), None)
-    return found and (name if found == "general" else f"{found}:{name}")
+        tables = [trainers_table, "general", *TRAINERS]
+    for table in tables:
+        if table and name in _entries(table):
+            return name if table == "general" else f"{table}:{name}"
+    return None
 
 
 def likely(trainer: str | None, base_name: str | None, model_type: str | None = None) -> str | None:
-    """The key of the format that this trainer suggests for a base, going by its name or else its architecture."""
+    """Returns the key of the format that a trainer suggests for a base, by the base's name or else its architecture."""
     table = table_of(trainer)
     for clue in (base_name, model_type):
         for pattern, name in _patterns(table).items():
@@ -75,42 +87,48 @@ def likely(trainer: str | None, base_name: str | None, model_type: str | None = 
 
 
 def candidates(trainer: str | None = None) -> list[str]:
-    """The keys worth trying on an adapter whose format is unknown: its trainer's usual ones, then the plain ones."""
+    """Returns the keys to try on an adapter of unknown format: its trainer's usual formats, and then the plain ones."""
     table = table_of(trainer)
     usual = [*_table(table).get("usual", ()), *_patterns(table).values()] if table else []
-    plain = [aliases.split()[0] for aliases in _table("general")["formats"]]
-    return list(dict.fromkeys([*(f"{table}:{name}" for name in usual), *plain]))
+    usual_keys = [f"{table}:{name}" for name in usual]
+    plain_keys = [aliases.split()[0] for aliases in _table("general")["formats"]]
+    return list(dict.fromkeys(usual_keys + plain_keys))
 
 
 def table_of(trainer: str | None) -> str | None:
-    """The one of TRAINERS that is meant: "ms-swift" is "swift"."""
+    """Returns a trainer's name as TRAINERS spells it, such as "swift" for "ms-swift"; None if it has no table."""
     name = re.sub(r"^ms|[^a-z]", "", (trainer or "").lower())
     return name if name in TRAINERS else None
 
 
 def _patterns(table: str | None) -> dict[str, str]:
+    """Returns a trainer's suggestions, as a format's name for each regex of model names."""
     return _table(table).get("likely", {}) if table else {}
 
 
-def _split(key: str) -> tuple[str, str]:
+def _split_key(key: str) -> tuple[str, str]:
+    """Returns the table that a key belongs to, and the format's name in that table."""
     prefix, _, name = key.partition(":")
     return (prefix, name) if prefix in TRAINERS else ("general", key)
 
 
-def _fields(entries: Mapping[str, Fields], name: str) -> Fields:
-    """An entry's fields, over those of the one that it is `like`."""
-    own = dict(entries[name])
-    like = own.pop("like", None)
-    return _fields(entries, like) | own if like else own
+def _inherited_fields(entries: Mapping[str, Fields], name: str) -> Fields:
+    """Returns an entry's fields, together with those that it inherits from the entry that its `like` names."""
+    fields = dict(entries[name])
+    parent = fields.pop("like", None)
+    return _inherited_fields(entries, parent) | fields if parent else fields
 
 
 def _tool_fields(name: str) -> Fields:
-    fields, shared = _fields(_entries("tools"), name), _table("tools")["shared"]
+    """Returns the fields of a tool format in tools.toml, with that file's shared fragments put in for their $names."""
+    fields = _inherited_fields(_entries("tools"), name)
+    shared = _table("tools")["shared"]
     return fields | {key: Template(fields[key]).substitute(shared) for key in ("offer", "calls", "results")}
 
 
 @cache
 def _entries(table: str) -> dict[str, Fields]:
+    """Returns a table's entries by name. A key in the file may list several names, with spaces between them."""
     return {name: fields for aliases, fields in _table(table)["formats"].items() for name in aliases.split()}
 
 

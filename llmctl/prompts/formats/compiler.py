@@ -1,4 +1,4 @@
-"""Turns a Format into a chat template, which transformers renders to the same text."""
+"""Compiles a format's pieces to a chat template, which transformers renders to the same text."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from llmctl.prompts.formats.pieces import FormatPieces
 _USUAL_BOS = '(bos_token if add_bos_token else "")'
 _USUAL_START = '(usual_start or "")'
 CUT = "token_cut"  # A variable that stands at each of a format's cuts. Left undefined, it writes nothing.
+# The Jinja expression for each slot of a piece.
 _SLOTS = {
     "text": "text",
     "input": "message.alpaca.input",
@@ -20,33 +21,35 @@ _SLOTS = {
     "usual_start": _USUAL_START,
     "cut": CUT,
 }
-_LAST = "loop.last and not add_generation_prompt"
+_IS_LAST_ANSWER = "loop.last and not add_generation_prompt"
 
 
 @lru_cache(maxsize=128)
 def compile_format(form: FormatPieces) -> str:
+    """Returns the Jinja source of a format."""
     lines = _Compiler(form).template()
-    return "\n".join(line if line.startswith("{") else f"{{%- {line} -%}}" for line in lines if line)
+    return "\n".join(line if line.startswith("{") else "{%- " + line + " -%}" for line in lines if line)
 
 
 def standalone(source: str, variables: dict[str, Any], defaults: dict[str, Any]) -> str:
-    """A template for other programs, which give it neither llmctl's own `variables` nor these `defaults`."""
+    """Returns a template for other programs, with llmctl's own `variables` and these `defaults` written into it."""
     source = source.replace(_USUAL_BOS, "bos_token" if variables["add_bos_token"] else '""')
-    source = source.replace(_USUAL_START, literal(variables["usual_start"])).replace(CUT, '""')
-    used = {name: value for name, value in defaults.items() if name.isidentifier() and name in source}
-    lines = [
-        f"{{%- set {name} = {name} if {name} is defined else {literal(value)} %}}\n" for name, value in used.items()
-    ]
-    return "".join(lines) + source
+    source = source.replace(_USUAL_START, literal(variables["usual_start"]))
+    source = source.replace(CUT, '""')
+    preamble = ""
+    for name, value in defaults.items():
+        if name.isidentifier() and name in source:
+            preamble += f"{{%- set {name} = {name} if {name} is defined else {literal(value)} %}}\n"
+    return preamble + source
 
 
 def literal(value: Any) -> str:
-    """A text, number or switch as Jinja writes it."""
+    """Returns a text, number or boolean as a Jinja literal."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def expression(piece: str) -> str:
-    """A piece as a Jinja expression."""
+    """Returns the Jinja expression that joins a piece's text and slots."""
     parts = []
     for text, slot, pattern, _ in Formatter().parse(piece):
         if text:
@@ -56,43 +59,67 @@ def expression(piece: str) -> str:
     return " ~ ".join(parts) or '""'
 
 
-def _either(condition: str, yes: list[str], no: list[str]) -> list[str]:
-    if yes == no:
-        return yes
-    return [f"if {condition}", *yes, *(["else", *no] if any(no) else []), "endif"]
+def _if_else(condition: str, if_true: list[str], if_false: list[str]) -> list[str]:
+    """Returns the lines of a Jinja `if`, without any branching that would make no difference."""
+    if if_true == if_false:
+        return if_true
+    if not any(if_false):
+        return [f"if {condition}", *if_true, "endif"]
+    return [f"if {condition}", *if_true, "else", *if_false, "endif"]
 
 
 def _set_text(fragment: str) -> list[str]:
+    """Returns the lines that set `text` to what a Jinja fragment writes. The fragment may read the old `text`.
+
+    The empty comment makes the line start with a brace, so that it is not taken for a statement.
+    """
     return ["set new_text", "{#- -#}" + fragment.strip(), "endset", "set text = new_text"]
 
 
 class _Compiler:
-    """Each method returns lines: a statement without its brackets, or Jinja as it stands."""
+    """Writes one format's template, part by part.
+
+    The methods return lines. A line that starts with a brace is Jinja as it stands, an empty line is dropped, and any
+    other is a statement without its brackets. In the template, `text` holds the text of the turn that is being written.
+    """
 
     def __init__(self, form: FormatPieces) -> None:
         self.form = form
         self.turn_cut = "{cut}" if form.cuts == "between turns" else ""
+        self.trim_filter = " | trim" if form.strips else ""
 
     def template(self) -> list[str]:
-        turns = [
-            'set text = (message.content or "")' + (" | trim" if self.form.strips else ""),
+        return [
+            *self._variables(),
+            *self._first_system(),
+            "for message in turns",
+            'set text = (message.content or "")' + self.trim_filter,
             'if message.role == "user"',
-            *self._question(),
+            *self._user_turn(),
             'elif message.role == "assistant"',
-            *self._answer(),
-            *self._later_system(),
-            *self._results(),
+            *self._assistant_turn(),
+            *self._later_system_branch(),
+            *self._tool_branch(),
+            "endif",
+            "endfor",
+            "if add_generation_prompt",
+            *self._opener("turns[-1]"),
+            *self._thinking_switch(),
             "endif",
         ]
-        ending = ["if add_generation_prompt", *self._opener("turns[-1]"), *self._switch(), "endif"]
-        return [*self._state(), *self._system(), "for message in turns", *turns, "endfor", *ending]
 
     def _write(self, piece: str) -> str:
-        if self.form.cuts != "nowhere":  # Trainers add these tokens by id, between texts.
+        """Returns the line that writes a piece."""
+        if self.form.cuts != "nowhere":  # Trainers add these tokens by id, between texts, so a cut follows each.
             piece = re.sub(r"(?<!\{)(\{(?:bos|eos|usual_bos|usual_start)\})", r"\1{cut}", piece)
         return "{{- " + expression(piece) + " -}}" if piece else ""
 
-    def _state(self) -> list[str]:
+    def _variables(self) -> list[str]:
+        """Returns the lines that set the variables which the other parts read.
+
+        `given` says whether the chat opens with a system message, `turns` are the messages after that, `thinks` is the
+        thinking switch, and `seen` holds what must outlive one pass of a loop.
+        """
         form = self.form
         lines = ['set given = messages[0].role == "system"', "set turns = messages[1:] if given else messages"]
         if form.think_on or form.think_off or form.thinking_system:
@@ -104,102 +131,133 @@ class _Compiler:
             lines += ["endif", "endfor"]
         return lines
 
-    def _system(self) -> list[str]:
-        form, default = self.form, expression(self.form.default_system)
+    def _first_system(self) -> list[str]:
+        """Returns the lines that write the prompt's start and its system turn.
+
+        A format that puts the system text into a question keeps that text in the variable `system` instead.
+        """
+        form = self.form
+        lines = self._system_text()
+        if form.start:
+            lines += [self._write(form.start + self.turn_cut)]
+        if form.system_place != "own turn":
+            return [*lines, f'set system = ({expression(form.system)}) if text else ""']
+        if form.always_system:
+            return [*lines, self._write(form.system)]
+        return lines + _if_else("text", [self._write(form.system)], [self._write(form.no_system)])
+
+    def _system_text(self) -> list[str]:
+        """Returns the lines that set `text` to the system prompt, with any tools and instruction to think."""
+        form = self.form
+        default = expression(form.default_system)
         if form.system_with_input is not None:
             has_input = "messages[0].alpaca and messages[0].alpaca.input"
             default = f"({expression(form.system_with_input)} if {has_input} else {default})"
-        lines = [f"set text = messages[0].content{' | trim' if form.strips else ''} if given else {default}"]
+        lines = [f"set text = messages[0].content{self.trim_filter} if given else {default}"]
         if form.offer and not form.offer_in_question:
             lines += ["if tools", *_set_text(form.offer), "endif"]
         if form.thinking_system:
             joined = f'{literal(form.thinking_system)} ~ ({literal(form.thinking_gap)} ~ text if text else "")'
             lines += ["if thinks", f"set text = {joined}", "endif"]
-        lines += [self._write(form.start + self.turn_cut if form.start else "")]
-        if form.system_place != "own turn":
-            return [*lines, f'set system = ({expression(form.system)}) if text else ""']
-        system = [self._write(form.system)]
-        return lines + (system if form.always_system else _either("text", system, [self._write(form.no_system)]))
+        return lines
 
-    def _later_system(self) -> list[str]:
+    def _later_system_branch(self) -> list[str]:
+        """Returns the loop's branch for a system message in the middle of a chat, if the format has system turns."""
         if self.form.system_place != "own turn":
             return []
         return ['elif message.role == "system"', self._write(self.turn_cut + self.form.system)]
 
-    def _question(self) -> list[str]:
-        form, lines = self.form, []
+    def _user_turn(self) -> list[str]:
+        form = self.form
+        lines = []
         if form.offer and form.offer_in_question:
             lines += ["if tools and loop.first", *_set_text(form.offer), "endif"]
-        if form.system_place != "own turn":
-            here = "loop.first" if form.system_place == "first question" else "loop.index0 == seen.last_question"
-            lines += [f"set text = system ~ text if {here} else text"]
+        if form.system_place == "first question":
+            lines += ["set text = system ~ text if loop.first else text"]
+        elif form.system_place == "last question":
+            lines += ["set text = system ~ text if loop.index0 == seen.last_question else text"]
         question = [self._write(self.turn_cut + form.user)]
         if form.user_with_input is None:
             return lines + question
         with_input = ["set text = message.alpaca.instruction", self._write(form.user_with_input)]
-        return lines + _either("message.alpaca and message.alpaca.input", with_input, question)
+        return lines + _if_else("message.alpaca and message.alpaca.input", with_input, question)
 
-    def _opener(self, before: str) -> list[str]:
+    def _opener(self, previous: str) -> list[str]:
+        """Returns the lines that open an assistant's turn. `previous` is the expression for the message before it."""
         opener = [self._write(self.form.opener)]
         if self.form.result_opener is None:
             return opener
-        return _either(f'{before} and {before}.role == "tool"', [self._write(self.form.result_opener)], opener)
+        return _if_else(f'{previous} and {previous}.role == "tool"', [self._write(self.form.result_opener)], opener)
 
-    def _switch(self) -> list[str]:
-        on, off = self._write(self.turn_cut + self.form.think_on), self._write(self.turn_cut + self.form.think_off)
-        lines = ["if thinks is true", on, "endif"] if self.form.think_on else []
-        return lines + (["if thinks is false", off, "endif"] if self.form.think_off else [])
+    def _thinking_switch(self) -> list[str]:
+        """Returns the lines that end a prompt according to the thinking switch."""
+        lines = []
+        if self.form.think_on:
+            lines += ["if thinks is true", self._write(self.turn_cut + self.form.think_on), "endif"]
+        if self.form.think_off:
+            lines += ["if thinks is false", self._write(self.turn_cut + self.form.think_off), "endif"]
+        return lines
 
-    def _answer(self) -> list[str]:
+    def _assistant_turn(self) -> list[str]:
         form = self.form
-        answer = _either(_LAST, [self._turn(form.last_answer or form.answer, last=True)], [self._turn(form.answer)])
         lines = [*self._opener("loop.previtem"), *self._thought()]
+        last_answer = self._write_answer(form.last_answer or form.answer, is_last=True)
+        answer = _if_else(_IS_LAST_ANSWER, [last_answer], [self._write_answer(form.answer)])
         if not form.offer:
             return lines + answer
-        calls = ['set calls = message.tool_calls | map(attribute="function") | list', *_set_text(form.calls)]
-        return lines + _either("message.tool_calls", [*calls, self._turn(form.call_turn or form.answer)], answer)
+        calls = [
+            'set calls = message.tool_calls | map(attribute="function") | list',
+            *_set_text(form.calls),
+            self._write_answer(form.call_turn or form.answer),
+        ]
+        return lines + _if_else("message.tool_calls", calls, answer)
 
-    def _turn(self, piece: str, last: bool = False) -> str:
+    def _write_answer(self, piece: str, is_last: bool = False) -> str:
+        """Returns the line that writes an answer's piece, with the cuts that the trainer makes around an answer."""
         if self.form.cuts != "nowhere" and "{cut}" not in piece:
             piece = "{cut}" + piece
-        if self.form.cuts == "around answers" and not last:
+        if self.form.cuts == "around answers" and not is_last:
             piece = piece.replace("{text}", "{text}{cut}")
         return self._write(piece)
 
     def _thought(self) -> list[str]:
-        """Leaves an answer's thought in `text` or takes it out, and writes what stands in for a missing one."""
+        """Returns the lines that keep or drop an answer's thought, and write what stands in for a missing thought."""
         form = self.form
         if form.thought is None:
             return []
         before, _, after = form.thought.partition("{text}")
-        end = literal(after.strip())
-        preserved = f"preserve_thinking if preserve_thinking is defined else {literal(form.preserve_thinking)}"
+        closer = literal(after.strip())
         if form.keeps_thoughts == "while thinking":
-            preserved = "thinks is not false"
-        past = [self._write(self.turn_cut + form.past_thought if form.past_thought else "")]
+            is_preserved = "thinks is not false"
+        else:
+            is_preserved = f"preserve_thinking if preserve_thinking is defined else {literal(form.preserve_thinking)}"
+        past_thought = [self._write(self.turn_cut + form.past_thought)] if form.past_thought else [""]
         if not form.past_thought_after_results:
-            past = ['if loop.previtem and loop.previtem.role == "user"', *past, "endif"]
-        empty = [self._write(self.turn_cut + form.empty_thought)]
+            past_thought = ['if loop.previtem and loop.previtem.role == "user"', *past_thought, "endif"]
+        empty_thought = [self._write(self.turn_cut + form.empty_thought)]
         return [
-            f"if not ({_LAST}) and not ({preserved})",
-            f'set text = text.split({end})[-1].lstrip("\\n") if {end} in text else text',
+            f"if not ({_IS_LAST_ANSWER}) and not ({is_preserved})",
+            f'set text = text.split({closer})[-1].lstrip("\\n") if {closer} in text else text',
             "elif message.reasoning_content",
             f"set text = {literal(before)} ~ message.reasoning_content ~ {literal(after)} ~ text",
             "endif",
-            f"if {end} not in text",
-            *_either(_LAST, empty, past),
+            f"if {closer} not in text",
+            *_if_else(_IS_LAST_ANSWER, empty_thought, past_thought),
             "endif",
         ]
 
-    def _results(self) -> list[str]:
+    def _tool_branch(self) -> list[str]:
+        """Returns the loop's branch for a tool's message. Results that follow each other are written as one turn."""
         form = self.form
         if not form.offer:
             return []
-        turn = self._write(self.turn_cut + (form.result_turn or form.user))
         return [
             'elif message.role == "tool"',
             "set seen.results = seen.results + [message]",
             'if loop.last or loop.nextitem.role != "tool"',
-            *["set results = seen.results", *_set_text(form.results), turn, "set seen.results = []"],
+            "set results = seen.results",
+            *_set_text(form.results),
+            self._write(self.turn_cut + (form.result_turn or form.user)),
+            "set seen.results = []",
             "endif",
         ]

@@ -3,7 +3,8 @@
 from llmctl.prompts.answers.calls import gemma, glm, granite, harmony, hermes, lfm, llama, mistral, qwen_xml, react
 from llmctl.prompts.answers.calls.base import CallFormat
 
-# An answer is read in all of them, since an adapter may have learnt another than its template shows.
+# An answer is read in every format, since an adapter may have learnt another than the one that its template shows.
+# `taught_by` takes the first format whose sign it finds, so the more particular signs come first.
 FORMATS = (
     harmony.FORMAT,
     gemma.FORMAT,
@@ -24,5 +25,5 @@ FORMATS = (
 
 
 def taught_by(template: str) -> CallFormat:
-    """The format that a chat template shows to the model."""
+    """Returns the format that a chat template shows to the model, or Hermes' if it shows none."""
     return next((form for form in FORMATS if form.sign in template), hermes.FORMAT)

@@ -15,8 +15,9 @@ from llmctl.core.events import ToolCall
 from llmctl.files.text import refuse_constant
 
 Schemas = Mapping[str, dict[str, Any]]  # The parameters of each tool, by its name.
-Parsed = tuple[list[ToolCall], int]  # The calls, and where they end.
+Parsed = tuple[list[ToolCall], int]  # The calls, and the index in the text at which they end.
 
+_CALL_ID_CHARS = 9  # Mistral's templates take no other length.
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(strict=False, parse_constant=refuse_constant)  # Models put real newlines in strings.
 
@@ -36,7 +37,10 @@ class ArgumentSyntax:
 
 @dataclass(frozen=True, kw_only=True)
 class CallSyntax:
-    """How calls are written when they are forced: one of `heads`, the arguments as JSON, and `tail`."""
+    """How calls are written when a grammar forces them.
+
+    A call is one of `heads`, the arguments as JSON, and `tail`. `before`, `between` and `after` frame a turn's calls.
+    """
 
     before: str = ""
     heads: tuple[str, ...] = ('{"name": "NAME", "arguments": ',)
@@ -46,16 +50,20 @@ class CallSyntax:
     native: ArgumentSyntax | None = None  # Takes the place of JSON for the tools whose schema it can enforce.
 
     def starts(self, name: str) -> list[str]:
-        """Every way in which a call of this tool can begin an answer."""
-        heads = [*self.heads, *([self.native.head] if self.native else [])]
+        """Returns every way in which a call of this tool can begin an answer."""
+        heads = list(self.heads)
+        if self.native:
+            heads.append(self.native.head)
         return [self.before + head.replace("NAME", name) for head in heads]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
+    """One family's way of writing tool calls: how to recognise it, read it, and force it."""
+
     sign: str  # A chat template that holds this text teaches the format.
     opener: str
-    read: Callable[[str, int, Schemas], Parsed]  # Given the text, and where the opener ends.
+    read: Callable[[str, int, Schemas], Parsed]  # Takes the text, the index after the opener, and the tools.
     closer: str = ""
     markers: tuple[str, ...]  # Its parts that a tokenizer may have as special tokens.
     turn_end: str | None = None  # The token that ends a turn of calls, in place of the usual one.
@@ -64,21 +72,24 @@ class CallFormat:
 
 
 def skip_space(text: str, start: int) -> int:
+    """Returns the index of the first character from `start` on that is not whitespace."""
     space = _SPACE.match(text, start)
     return space.end() if space else start
 
 
 def json_at(text: str, start: int) -> tuple[Any, int]:
+    """Returns the JSON value that comes next in a text, and the index after it."""
     return _DECODER.raw_decode(text, skip_space(text, start))
 
 
 def match_at(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str]:
-    if found := pattern.match(text, start):
-        return found
+    if match := pattern.match(text, start):
+        return match
     raise ValueError(f"no {pattern.pattern}")
 
 
 def expect(text: str, start: int, tag: str) -> int:
+    """Returns the index after a tag, which must come next in the text but for whitespace."""
     start = skip_space(text, start)
     if not text.startswith(tag, start):
         raise ValueError(f"no {tag}")
@@ -86,7 +97,7 @@ def expect(text: str, start: int, tag: str) -> int:
 
 
 def text_until(text: str, start: int, tag: str) -> tuple[str, int]:
-    """The text before a tag, and where the tag ends."""
+    """Returns the text before a tag, and the index after the tag."""
     end = text.index(tag, start)
     return text[start:end], end + len(tag)
 
@@ -97,16 +108,17 @@ def read_json_calls(text: str, start: int, schemas: Schemas) -> Parsed:
 
 
 def read_named_call(head: re.Pattern[str], text: str, start: int, schemas: Schemas) -> Parsed:
-    """A head whose first group is the tool's name, and then the arguments as JSON."""
+    """Reads a call that is a `head`, whose first group is the tool's name, and then the arguments as JSON."""
     named = match_at(head, text, start)
     arguments, end = json_at(text, named.end())
     return [make_call(named[1], arguments)], end
 
 
 def calls_of(value: Any) -> list[ToolCall]:
-    """From an object with a name and arguments, or a list of such."""
+    """Returns the calls in a JSON value, which is an object with a name and arguments, or a list of such objects."""
     calls = []
-    for item in value if isinstance(value, list) and value else [value]:
+    items = value if isinstance(value, list) and value else [value]  # An empty list is not a call.
+    for item in items:
         if isinstance(item, dict) and isinstance(item.get("function"), dict):
             item = item["function"]
         if not isinstance(item, dict) or item.keys() - {"name", "arguments", "parameters", "id", "type"}:
@@ -116,18 +128,19 @@ def calls_of(value: Any) -> list[ToolCall]:
 
 
 def make_call(name: Any, arguments: Any) -> ToolCall:
+    """Returns a ToolCall with a new id. The arguments may be an object or its JSON text."""
     if isinstance(arguments, str):
         arguments = _DECODER.decode(arguments)
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):
         raise ValueError("not a call")
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     (name + text).encode()  # Raises for an escaped half of a character.
-    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_CHARS))
     return ToolCall(call_id, name, text)
 
 
 def bare_value(text: str) -> Any:
-    """The value that bare text spells in JSON, or as Python writes scalars; else the text."""
+    """Returns the value that bare text spells in JSON, or as Python's True, False or None; otherwise the text."""
     try:
         return _DECODER.decode({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
     except ValueError:

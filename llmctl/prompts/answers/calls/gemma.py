@@ -34,12 +34,15 @@ def _read(text: str, start: int, schemas: Schemas) -> Parsed:
 
 
 def _object_at(text: str, start: int, schema: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    """Returns the object that opens at `start`, and the index after it. `schema` gives the types of its values."""
+
     def member_at(start: int) -> tuple[Any, int]:
         if text.startswith((_QUOTE, '"'), start):
             key, end = _value_at(text, start, set())
         else:
             bare = match_at(_BARE_KEY, text, start)
-            key, end = bare[0].rstrip(), bare.end()
+            key = bare[0].rstrip()
+            end = bare.end()
         value, end = _value_at(text, expect(text, end, ":"), argument_types(schema, key))
         return (key, value), end
 
@@ -48,10 +51,13 @@ def _object_at(text: str, start: int, schema: dict[str, Any]) -> tuple[dict[str,
 
 
 def _value_at(text: str, start: int, types: set[str]) -> tuple[Any, int]:
+    """Returns the value that comes next in a text, and the index after it. `types` are those that its tool allows."""
     start = skip_space(text, start)
     if text.startswith(_QUOTE, start):
         string, end = text_until(text, start + len(_QUOTE), _QUOTE)
-        return cast(string, types) if types and "string" not in types else string, end
+        if types and "string" not in types:  # The model has quoted a number, for example.
+            return cast(string, types), end
+        return string, end
     if text.startswith('"', start):
         return json_at(text, start)
     if text.startswith("{", start):
@@ -63,11 +69,13 @@ def _value_at(text: str, start: int, types: set[str]) -> tuple[Any, int]:
 
 
 def _items_at(text: str, start: int, closer: str, item_at: Callable[[int], tuple[Any, int]]) -> tuple[list[Any], int]:
-    """What lies between the bracket at `start` and its closer."""
+    """Returns the items between the bracket at `start` and its closer, and the index after the closer."""
     items: list[Any] = []
     end = skip_space(text, start + 1)
     while not text.startswith(closer, end):
-        item, end = item_at(skip_space(text, expect(text, end, ",")) if items else end)
+        if items:
+            end = skip_space(text, expect(text, end, ","))
+        item, end = item_at(end)
         items.append(item)
         end = skip_space(text, end)
     return items, end + 1
@@ -97,7 +105,8 @@ def _read_wrapped(text: str, start: int, schemas: Schemas) -> Parsed:
     calls: list[ToolCall] = []
     while text.startswith(FORMAT.opener, start):
         more, end = _read(text, start + len(FORMAT.opener), schemas)
-        calls, start = calls + more, expect(text, end, FORMAT.closer)
+        calls += more
+        start = expect(text, end, FORMAT.closer)
     if not calls:
         raise ValueError("no call")
     return calls, start

@@ -21,7 +21,8 @@ _KEY = re.compile(r"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>")
 
 def _read(text: str, start: int, schemas: Schemas) -> Parsed:
     name = match_at(_NAME, text, start)
-    arguments, end = {}, name.end()
+    arguments = {}
+    end = name.end()
     while key := _KEY.match(text, end):
         types = argument_types(schemas.get(name[1], {}), key[1])
         arguments[key[1]], end = value_until(text, key.end(), "</arg_value>", types)
@@ -31,6 +32,7 @@ def _read(text: str, start: int, schemas: Schemas) -> Parsed:
 
 
 def _format(sign: str, gap: str) -> CallFormat:
+    """Returns GLM's format with `gap` between the parts of a call."""
     around = ("<arg_value>", f"</arg_value>{gap}")
     native = ArgumentSyntax(
         head=f"<tool_call>NAME{gap}",

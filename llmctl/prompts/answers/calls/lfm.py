@@ -3,7 +3,8 @@
 from llmctl.prompts.answers.calls import llama
 from llmctl.prompts.answers.calls.base import CallFormat, CallSyntax
 
-_START, _END = "<|tool_call_start|>", "<|tool_call_end|>"
+_START = "<|tool_call_start|>"
+_END = "<|tool_call_end|>"
 
 FORMAT = CallFormat(
     sign=_START,

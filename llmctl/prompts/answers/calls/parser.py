@@ -10,56 +10,68 @@ from llmctl.prompts.answers.calls.base import CallFormat, CallSyntax, Parsed, ex
 from llmctl.prompts.answers.scan import Finder, Trimmer
 from llmctl.prompts.messages import Tools
 
-_NOT_A_CALL = (ValueError, TypeError, RecursionError)
+_NOT_A_CALL = (ValueError, TypeError, RecursionError)  # What reading may raise for text that is not a call.
+_CALL_ENDINGS = "}]>`"  # Every format ends a call with one of these characters.
 
 
 class CallParser:
     """Streams text until something like a call begins. The rest is parsed once it is all there."""
 
     def __init__(self, tools: Tools, only: CallSyntax | None = None, taught: CallFormat | None = None) -> None:
-        """With `only`, the answer is either calls in that syntax or JSON, whose strings may hold anything."""
+        """`taught` is the format that the chat template shows.
+
+        `only` is the syntax that a grammar forces. The answer is then either calls in that syntax or JSON, whose
+        strings may hold anything, so no opener is looked for inside it.
+        """
         self._formats = [form for form in FORMATS if form is taught or not form.only_if_taught]
         self._openers = tuple(dict.fromkeys(form.opener for form in self._formats))
-        self._schemas, self._barred = tools.callable, tools.barred
+        self._schemas = tools.callable
+        self._barred = tools.barred
         self._parallel = tools.parallel
-        self._starts = llama.untagged_starts(tools.callable)
+        # An answer that begins in one of these ways may be calls from its first character.
         if only:
-            self._starts = tuple(_squeezed(start) for name in tools.callable for start in only.starts(name))
-        self._head: str | None = ""  # The answer's start, while it may yet be one of those.
+            self._starts = tuple(_without_whitespace(start) for name in tools.callable for start in only.starts(name))
+        else:
+            self._starts = llama.untagged_starts(tools.callable)
+        self._head: str | None = ""  # The answer's start, while it may yet become one of `_starts`.
         self._finder = Finder(() if only else self._openers)
-        self._space = Trimmer(left=False)
-        self._rest = ""
+        self._trimmer = Trimmer(left=False)
+        self._call_text = ""  # Everything from the first sign of a call on.
         self.done = False  # Only one call is wanted, and it is whole.
         self.called = False
 
     def feed(self, text: str) -> list[Event]:
-        ready = ""
+        """Takes the answer's next text, and returns whatever is now known to come before any call."""
         if self._head is not None:
-            text, self._head = self._head + text, None
-            squeezed = _squeezed(text)
-            if squeezed.startswith(self._starts):
-                self._rest, text = text, ""
-            elif any(start.startswith(squeezed) for start in self._starts):
+            text = self._head + text
+            self._head = None
+            head = _without_whitespace(text)
+            if head.startswith(self._starts):
+                self._call_text = text
+                text = ""
+            elif any(start.startswith(head) for start in self._starts):
                 self._head = text
                 return []
-        if self._rest:
-            self._rest += text
+        ready = ""
+        if self._call_text:
+            self._call_text += text
         else:
             before, opener, after = self._finder.feed(text)
-            ready, self._rest = self._space.feed(before), (opener or "") + after
-        if self._rest and not self._parallel and not set(text or "}").isdisjoint("}]>`"):
+            ready = self._trimmer.feed(before)
+            self._call_text = (opener or "") + after
+        if self._call_text and not self._parallel and _may_end_call(text):
             self.done = any(isinstance(part, ToolCall) for part in self._parts(ended=False))
         return [Text(ready)] if ready else []
 
     def close(self, ended: bool) -> list[Event]:
-        """`ended`: the model finished its turn, and was not cut off."""
+        """Returns the calls, and the text that was held back. `ended` means that the model was not cut off."""
         parts = list(self._parts(ended))
         self.called = any(isinstance(part, ToolCall) for part in parts)
         if not self.called:
-            text = (self._head or "") + self._space.held + self._finder.held + self._rest
+            text = (self._head or "") + self._trimmer.held + self._finder.held + self._call_text
             return [Text(text)] if text else []
         events: list[Event] = []
-        gap = self._space.held
+        gap = self._trimmer.held
         for part in parts:
             if isinstance(part, ToolCall):
                 events.append(part)
@@ -71,34 +83,49 @@ class CallParser:
         return events
 
     def _parts(self, ended: bool) -> Iterator[str | ToolCall]:
-        text, start = self._rest, 0
+        """Yields the calls in the held text, and the texts between them, in order."""
+        text = self._call_text
+        position = 0
         if not text.startswith(self._openers):
-            while parsed := self._untagged(start):
-                yield from parsed[0]
-                start = parsed[1]
+            while parsed := self._read_untagged(position):
+                calls, position = parsed
+                yield from calls
         for opener in re.finditer("|".join(map(re.escape, self._openers)), text):
-            if opener.start() >= start and (parsed := self._tagged(opener, ended)):
-                yield text[start : opener.start()]
-                yield from parsed[0]
-                start = parsed[1]
-        yield text[start:]
+            if opener.start() < position:  # This opener is inside a call that has been read.
+                continue
+            if parsed := self._read_tagged(opener, ended):
+                yield text[position : opener.start()]
+                calls, position = parsed
+                yield from calls
+        yield text[position:]
 
-    def _untagged(self, start: int) -> Parsed | None:
+    def _read_untagged(self, start: int) -> Parsed | None:
         with suppress(*_NOT_A_CALL):
-            return llama.read_untagged(self._rest, start, self._schemas)
+            return llama.read_untagged(self._call_text, start, self._schemas)
         return None
 
-    def _tagged(self, opener: re.Match[str], ended: bool) -> Parsed | None:
-        for form in (form for form in self._formats if form.opener == opener[0]):
+    def _read_tagged(self, opener: re.Match[str], ended: bool) -> Parsed | None:
+        """Returns the calls after an opener, in the first format that fits; None if none fits, or a call is barred."""
+        for form in self._formats:
+            if form.opener != opener[0]:
+                continue
             with suppress(*_NOT_A_CALL):
-                calls, end = form.read(self._rest, opener.end(), self._schemas)
+                calls, end = form.read(self._call_text, opener.end(), self._schemas)
                 if any(call.name in self._barred for call in calls):
                     return None
-                after = self._rest[end:].lstrip()
-                is_closed = after.startswith(form.opener) or (ended and not after)  # Some models leave out closers.
-                return calls, expect(self._rest, end, form.closer) if form.closer and not is_closed else end
+                # Some models leave out the closer before another call, or at the end of their turn.
+                after = self._call_text[end:].lstrip()
+                may_lack_closer = after.startswith(form.opener) or (ended and not after)
+                if form.closer and not may_lack_closer:
+                    end = expect(self._call_text, end, form.closer)
+                return calls, end
         return None
 
 
-def _squeezed(text: str) -> str:
+def _may_end_call(new_text: str) -> bool:
+    """Returns whether the held text is worth parsing again. The new text is empty if the head has just been held."""
+    return not new_text or any(character in new_text for character in _CALL_ENDINGS)
+
+
+def _without_whitespace(text: str) -> str:
     return "".join(text.split())

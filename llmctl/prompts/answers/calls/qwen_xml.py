@@ -13,7 +13,8 @@ _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>")
 
 def _read(text: str, start: int, schemas: Schemas) -> Parsed:
     function = match_at(_FUNCTION, text, start)
-    arguments, end = {}, function.end()
+    arguments = {}
+    end = function.end()
     while key := _PARAMETER.match(text, end):
         types = argument_types(schemas.get(function[1], {}), key[1]) or {"string"}
         arguments[key[1]], end = value_until(text, key.end(), "</parameter>", types, padding="\n")
