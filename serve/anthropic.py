@@ -17,12 +17,12 @@ from llmctl.prompts.messages import text_of
 from llmctl.serve.errors import ApiError, anthropic_error
 from llmctl.serve.generation import EventWriter, GenerationResponse, Writer, frame, to_json
 from llmctl.serve.guards import Body
-from llmctl.serve.host import Resolved, TheHost
+from llmctl.serve.host import ResolvedModel, TheHost
 from llmctl.wire.extensions import read_extensions
 from llmctl.wire.fields import (
     add_remarks,
     add_warning,
-    left_out_json,
+    left_out_tools_json,
     objects,
     one_of,
     optional,
@@ -33,17 +33,17 @@ from llmctl.wire.fields import (
     texts,
     unsupported,
 )
-from llmctl.wire.openai import continued, function_tool, model_name, read_sampling
+from llmctl.wire.openai import function_tool, model_name, read_sampling, with_begun_answer
 from llmctl.wire.thinking import read_thinking
 
 router = APIRouter()
 # Claude Code's first system line changes with every request, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
-_TEXTS = ("text", "document", "search_result")
-_OWN_TOOLS = (None, "custom")  # Anthropic's servers run the others, such as web search.
-_BLOCKS = {
+_TEXT_BLOCKS = ("text", "document", "search_result")
+_CLIENT_TOOL_TYPES = (None, "custom")  # Anthropic's servers run the others, such as web search.
+_BLOCKS_BY_ROLE = {
     "system": ("text",),
-    "user": (*_TEXTS, "image", "tool_result"),
+    "user": (*_TEXT_BLOCKS, "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -51,28 +51,32 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 @router.post("/v1/messages")
 async def messages(body: Body) -> Response:
-    return GenerationResponse([_request(body)], _MessageWriter(body), optional(body, "stream", bool, default=False))
+    request = _read_request(body)
+    return GenerationResponse([request], _MessageWriter(body), optional(body, "stream", bool, default=False))
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: Body, host: TheHost) -> Json:
-    request = _request(body)
+    request = _read_request(body)
     loaded = host.ready()
     model = loaded.resolve(request.model)
     prompt = await loaded.call(lambda engine: engine.render(replace(request, model=model.name, from_client=True)))
     return {"input_tokens": len(prompt.ids), **model.warning_json()}
 
 
-def _request(body: Json) -> Request:
+def _read_request(body: Json) -> Request:
     refuse(body, "mcp_servers", "container")
-    system = list(filter(None, (_BILLING_LINE.sub("", text) for text in texts(body, "system", ["text"]))))
+    system_texts = [_BILLING_LINE.sub("", text) for text in texts(body, "system", ["text"])]
+    system = [text for text in system_texts if text]
     turns: list[Message] = [{"role": "system", "content": system}] if system else []
     for message, at in objects(required(body, "messages", list), "messages"):
-        turns += _turns(message, at)
+        turns += _read_message(message, at)
+    if turns and turns[-1]["role"] == "assistant":  # In this protocol, that always asks for the answer to go on.
+        turns = with_begun_answer(turns)
     choice = optional(body, "tool_choice", dict, default={"type": "auto"})
     stops = None if body.get("stop_sequences") is None else clean_stops(body["stop_sequences"], "stop_sequences")
     return Request(
-        messages=continued(turns) if turns and turns[-1]["role"] == "assistant" else turns,
+        messages=turns,
         model=model_name(body),
         sampling=read_sampling(body | {"stop": stops}, "max_tokens"),
         tools=_tools(body) or None,
@@ -83,29 +87,43 @@ def _request(body: Json) -> Request:
     )
 
 
-def _turns(message: Json, at: str) -> list[Message]:
-    """Each tool result is a turn of its own, ahead of the user's words."""
-    role = one_of(message, "role", _BLOCKS, at)
+def _read_message(message: Json, at: str) -> list[Message]:
+    """Returns one message as chat turns. Each tool's result is a turn of its own, ahead of the user's words."""
+    role = one_of(message, "role", _BLOCKS_BY_ROLE, at)
     required(message, "content", str, list, at=at)
-    content, thoughts, calls, results = [], [], [], []
-    for block, place in parts(message, "content", _BLOCKS[role], at):
-        if block["type"] in (*_TEXTS, "image"):
-            content.append(_part(block, place))
+    content = []
+    thoughts = []
+    calls = []
+    results = []
+    for block, path in parts(message, "content", _BLOCKS_BY_ROLE[role], at):
+        if block["type"] in (*_TEXT_BLOCKS, "image"):
+            content.append(_content_part(block, path))
         elif block["type"] == "thinking":
-            thoughts.append(required(block, "thinking", str, at=place))
+            thoughts.append(required(block, "thinking", str, at=path))
         elif block["type"] == "tool_use":
-            call_id, name = (required(block, key, str, at=place) for key in ("id", "name"))
-            calls.append(ToolCall(call_id, name, to_json(required(block, "input", dict, at=place))).to_json())
+            calls.append(_tool_call(block, path))
         elif block["type"] == "tool_result":
-            call_id = required(block, "tool_use_id", str, at=place)
-            output = [_part(*each) for each in parts(block, "content", (*_TEXTS, "image"), place)]
-            output = [part for part in output if part != text_part("")]
-            results.append({"role": "tool", "tool_call_id": call_id, "content": output})
-    turn = {"role": role, "content": content, "reasoning_content": text_of(thoughts), "tool_calls": calls}
-    return results if results and not content else [*results, turn]
+            results.append(_tool_result(block, path))
+    if results and not content:
+        return results
+    return [*results, {"role": role, "content": content, "reasoning_content": text_of(thoughts), "tool_calls": calls}]
 
 
-def _part(block: Json, at: str) -> Json:
+def _tool_call(block: Json, at: str) -> Json:
+    call_id = required(block, "id", str, at=at)
+    name = required(block, "name", str, at=at)
+    arguments = required(block, "input", dict, at=at)
+    return ToolCall(call_id, name, to_json(arguments)).to_json()
+
+
+def _tool_result(block: Json, at: str) -> Message:
+    call_id = required(block, "tool_use_id", str, at=at)
+    output = [_content_part(part, path) for part, path in parts(block, "content", (*_TEXT_BLOCKS, "image"), at)]
+    return {"role": "tool", "tool_call_id": call_id, "content": [part for part in output if part != text_part("")]}
+
+
+def _content_part(block: Json, at: str) -> Json:
+    """Returns a block of text or an image as a part of OpenAI's content."""
     if block["type"] != "image":
         return text_part(_text(block, at))
     source = required(block, "source", dict, at=at)
@@ -115,7 +133,7 @@ def _part(block: Json, at: str) -> Json:
 
 
 def _text(block: Json, at: str) -> str:
-    """A document or a search result is its headings, and then its text."""
+    """Returns a block's text. A document's or a search result's starts with its title, and its context or source."""
     if block["type"] == "text":
         return required(block, "text", str, at=at)
     if optional(block, "citations", dict, at=at, default={}).get("enabled"):
@@ -124,9 +142,10 @@ def _text(block: Json, at: str) -> str:
     if block["type"] == "search_result":
         lines = [required(block, "source", str, at=at), *texts(block, "content", ["text"], at)]
     else:
-        source, place = required(block, "source", dict, at=at), f"{at}.source"
-        is_plain = one_of(source, "type", ("text", "content"), place) == "text"
-        body = [required(source, "data", str, at=place)] if is_plain else texts(source, "content", ["text"], place)
+        source = required(block, "source", dict, at=at)
+        path = f"{at}.source"
+        is_plain = one_of(source, "type", ("text", "content"), path) == "text"
+        body = [required(source, "data", str, at=path)] if is_plain else texts(source, "content", ["text"], path)
         lines = [optional(block, "context", str, at=at), *body]
     return "\n".join(filter(None, [heading, *lines]))
 
@@ -134,7 +153,7 @@ def _text(block: Json, at: str) -> str:
 def _tools(body: Json) -> list[Json]:
     tools = []
     for tool, at in objects(optional(body, "tools", list, default=[]), "tools"):
-        if tool.get("type") in _OWN_TOOLS:
+        if tool.get("type") in _CLIENT_TOOL_TYPES:
             name = required(tool, "name", str, at=at)
             description = optional(tool, "description", str, at=at, default="")
             schema = required(tool, "input_schema", dict, at=at)
@@ -150,7 +169,9 @@ def _tool_choice(choice: Json) -> str | Json | None:
 
 
 def _schema(body: Json) -> Json | None:
-    form = optional(optional(body, "output_config", dict, default={}), "format", dict, at="output_config")
+    """Returns the JSON schema that the answer must fit, from `output_config` or else from the older `output_format`."""
+    output_config = optional(body, "output_config", dict, default={})
+    form = optional(output_config, "format", dict, at="output_config")
     if form is not None:
         return required(form, "schema", dict, at="output_config.format")
     form = optional(body, "output_format", dict)
@@ -158,35 +179,37 @@ def _schema(body: Json) -> Json | None:
 
 
 class _MessageWriter(EventWriter):
-    params: ClassVar = Writer.params | {"schema": "output_config.format"}
+    """Writes an answer as a message, whose content is a block for each run of thought or text and for each call."""
+
+    param_names: ClassVar = Writer.param_names | {"schema": "output_config.format"}
 
     def __init__(self, body: Json) -> None:
         kinds = (tool.get("type") for tool in body.get("tools") or ())
-        self._left_out = left_out_json(str(kind) for kind in kinds if kind not in _OWN_TOOLS)
+        self._left_out_warning = left_out_tools_json(str(kind) for kind in kinds if kind not in _CLIENT_TOOL_TYPES)
 
-    def begin(self, model: Resolved, stream: Stream) -> Iterator[Json]:
+    def begin(self, model: ResolvedModel, stream: Stream) -> Iterator[Json]:
         self._blocks: list[Json] = []
         self.reply = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": model.shown,
+            "model": model.reply_name,
             "content": self._blocks,
             "stop_reason": None,
             "stop_sequence": None,
             "usage": {"input_tokens": len(stream.prompt.ids), "output_tokens": 0},
-            **self._left_out,
+            **self._left_out_warning,
         }
         add_warning(self.reply, model.warning)
         yield {"type": "message_start", "message": self.reply}
 
     def add(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Text):
-            yield from self._append("text", event.text)
+            yield from self._add_text("text", event.text)
         elif isinstance(event, Reasoning):
-            yield from self._append("thinking", event.text, signature="")
+            yield from self._add_text("thinking", event.text, signature="")
         elif isinstance(event, ToolCall):
-            yield from self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
+            yield from self._start_block({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
             self._blocks[-1]["input"] = json.loads(event.arguments)
             yield self._block_event("delta", delta={"type": "input_json_delta", "partial_json": event.arguments})
         elif isinstance(event, Finish):
@@ -195,13 +218,14 @@ class _MessageWriter(EventWriter):
     def fail(self, error: ApiError, text: str) -> str:
         return frame(anthropic_error(error, text), "error")
 
-    def _append(self, kind: str, text: str, **others: str) -> Iterator[Json]:
+    def _add_text(self, kind: str, text: str, **extra_fields: str) -> Iterator[Json]:
+        """Adds text to the last block if that is of this kind, and else to a new block that has the `extra_fields`."""
         if not self._blocks or self._blocks[-1]["type"] != kind:
-            yield from self._start({"type": kind, kind: "", **others})
+            yield from self._start_block({"type": kind, kind: "", **extra_fields})
         self._blocks[-1][kind] += text
         yield self._block_event("delta", delta={"type": f"{kind}_delta", kind: text})
 
-    def _start(self, block: Json) -> Iterator[Json]:
+    def _start_block(self, block: Json) -> Iterator[Json]:
         if self._blocks:
             yield self._block_event("stop")
         self._blocks.append(block)
@@ -209,7 +233,7 @@ class _MessageWriter(EventWriter):
 
     def _finish(self, finish: Finish) -> Iterator[Json]:
         if not self._blocks:  # Clients read content[0].
-            yield from self._start(text_part(""))
+            yield from self._start_block(text_part(""))
         stop = finish.stop_string if finish.reason == "stop" else None
         delta = {"stop_reason": "stop_sequence" if stop else _STOP_REASONS[finish.reason], "stop_sequence": stop}
         usage = {"input_tokens": finish.usage.prompt_tokens, "output_tokens": finish.usage.completion_tokens}

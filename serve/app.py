@@ -14,13 +14,18 @@ from starlette.exceptions import HTTPException
 
 from llmctl.core import limits
 from llmctl.serve import adapters, anthropic, models, openai, page, responses, tokens
-from llmctl.serve.connections import ACCEPTED_AT_ONCE, Connection, most_connections
+from llmctl.serve.connections import ACCEPTED_AT_ONCE, TimedConnection, connection_limit
 from llmctl.serve.errors import log
 from llmctl.serve.guards import Guard
 from llmctl.serve.host import Host
 from llmctl.serve.listener import BACKLOG
 from llmctl.serve.metrics import Metrics
 from llmctl.settings.server import ServerSettings
+
+_IMAGE_READERS = 2  # Requests with images wait for each other, and must not take all the threads from text.
+_TICKS_PER_SECOND = 10  # How often uvicorn calls `on_tick`, and how often a shutdown looks for a second signal.
+_FLUSH_SECONDS = 2  # At shutdown, how long clients have to read the errors that ended their requests.
+_UVICORN_GRACE_SECONDS = 5  # uvicorn waits this much longer than llmctl does, so that llmctl ends the requests.
 
 
 def create_app(
@@ -31,13 +36,20 @@ def create_app(
     *,
     is_private: bool = False,
 ) -> FastAPI:
-    """`labels` and `max_prompt` are from .env.tune. Only a server that `is_private` drafts from earlier answers."""
+    """Returns the application, with every route behind the Guard.
+
+    `labels` and `max_prompt` are from .env.tune. Only a server that `is_private` drafts from earlier answers.
+    """
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _pass_to_guard})
     state = app.state
-    state.host, state.options, state.labels, state.max_prompt = host, options, labels or {}, max_prompt
+    state.host = host
+    state.options = options
+    state.labels = labels or {}
+    state.max_prompt = max_prompt
     state.is_private = is_private
-    state.metrics, state.changing_adapters = Metrics(), asyncio.Lock()
-    state.reading_images = asyncio.Semaphore(2)  # They wait for each other, and must not take the threads from text.
+    state.metrics = Metrics()
+    state.changing_adapters = asyncio.Lock()
+    state.reading_images = asyncio.Semaphore(_IMAGE_READERS)
     for module in (openai, responses, anthropic, tokens, models, adapters, page):
         app.include_router(module.router)
     app.add_middleware(Guard, options=options)
@@ -54,17 +66,21 @@ def create_app(
 
 
 async def _pass_to_guard(http: Request, error: Exception) -> NoReturn:
+    """Raises an HTTPException again, so that the Guard words the reply and FastAPI does not."""
     raise error
 
 
 class Server(uvicorn.Server):
-    """Answers while the model loads. A signal lets running requests finish; a second one ends them."""
+    """A uvicorn server that answers while the model loads.
+
+    A first signal lets running requests finish, a second ends them, and a third exits at once.
+    """
 
     def __init__(self, app: FastAPI) -> None:
-        Connection.most = most_connections(app.state.options.max_queue)
+        TimedConnection.limit = connection_limit(app.state.options.max_queue)
         config = uvicorn.Config(
             app,
-            http=Connection,  # On h11: httptools, which uvicorn prefers, buffers headers without end.
+            http=TimedConnection,  # It is built on h11: httptools, which uvicorn prefers, buffers headers without end.
             backlog=ACCEPTED_AT_ONCE,
             h11_max_incomplete_event_size=2 * limits.HEADER_BYTES,
             lifespan="off",
@@ -74,7 +90,7 @@ class Server(uvicorn.Server):
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=limits.IDLE_SECONDS,
-            timeout_graceful_shutdown=limits.SHUTDOWN_SECONDS + 5,
+            timeout_graceful_shutdown=limits.SHUTDOWN_SECONDS + _UVICORN_GRACE_SECONDS,
         )
         super().__init__(config)
         self._host: Host = app.state.host
@@ -88,7 +104,7 @@ class Server(uvicorn.Server):
             loading.cancel()
             self._host.close()
         if loading.done():
-            loading.result()
+            loading.result()  # Raises the error of a load that failed.
         if signal.SIGINT in self._signals:
             raise KeyboardInterrupt
 
@@ -98,12 +114,13 @@ class Server(uvicorn.Server):
             listener.listen(BACKLOG)
 
     async def on_tick(self, counter: int) -> bool:
-        for connection in self._connections() if counter % 10 == 0 else ():
-            connection.check(time.monotonic())
+        if counter % _TICKS_PER_SECOND == 0:
+            for connection in self._connections():
+                connection.enforce_time_limits(time.monotonic())
         return await super().on_tick(counter)
 
-    def _connections(self) -> list[Connection]:
-        return [each for each in self.server_state.connections if isinstance(each, Connection)]
+    def _connections(self) -> list[TimedConnection]:
+        return [connection for connection in self.server_state.connections if isinstance(connection, TimedConnection)]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._host.loaded and self._host.loaded.busy:
@@ -125,12 +142,15 @@ class Server(uvicorn.Server):
             raise
 
     async def _end_requests(self) -> None:
-        """Closing the engine ends each stream with an error, so no client takes a cut answer for a whole one."""
-        for _ in range(limits.SHUTDOWN_SECONDS * 10):
+        """Ends the running requests, once their time is up or a second signal comes.
+
+        Closing the engine ends each stream with an error, so no client takes a cut answer for a whole one.
+        """
+        for _ in range(limits.SHUTDOWN_SECONDS * _TICKS_PER_SECOND):
             if len(self._signals) > 1:
                 break
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(1 / _TICKS_PER_SECOND)
         await asyncio.to_thread(self._host.close)
-        await asyncio.sleep(2)
-        for connection in self._connections():  # Their clients are not reading.
+        await asyncio.sleep(_FLUSH_SECONDS)
+        for connection in self._connections():  # The clients of those that are left are not reading.
             connection.drop()

@@ -1,10 +1,10 @@
-"""Errors in Chinese, by their code. One that is not listed here keeps its English, after a Chinese summary."""
+"""Translates errors into Chinese, by their code. An error that is not listed keeps its English, after a summary."""
 
 from typing import Any
 
 from llmctl.core.errors import RequestError
 
-# An error's subcode, or its code if it has none. Each {} is one of its values, in order.
+# The key is an error's subcode, or its code if it has none. Each {} takes one of the error's values, in order.
 TEXTS = {
     # The request as a whole
     "headers_too_large": "请求头超过 {} 字节。",
@@ -99,12 +99,14 @@ _TYPES = {"str": "字符串", "list": "列表", "dict": "对象", "int": "整数
 
 
 def translate(error: RequestError) -> str:
+    """Returns an error's message and fix in Chinese."""
     text = TEXTS.get(error.subcode or error.code or "")
     if text is None or text.count("{}") != len(error.values):  # A load may fail with a request's code, and no values.
-        return (f"参数 {error.param} 无效：" if error.param else "请求无效：") + str(error)
-    return text.format(*map(_value, error.values), param=error.param)
+        summary = f"参数 {error.param} 无效：" if error.param else "请求无效："
+        return summary + str(error)
+    return text.format(*map(_translate_value, error.values), param=error.param)
 
 
-def _value(value: Any) -> Any:
-    """A list names the types that a field may have."""
+def _translate_value(value: Any) -> Any:
+    """Returns one of an error's values as it is, unless it is a list, which names the types that a field may have."""
     return "或".join(_TYPES[kind] for kind in value) if isinstance(value, list) else value

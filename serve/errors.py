@@ -33,12 +33,14 @@ class ApiError(RequestError):
         self.retry = retry
 
     @classmethod
-    def of(cls, error: LlmctlError, status: int, param: str | None) -> "ApiError":
+    def from_error(cls, error: LlmctlError, status: int, param: str | None) -> "ApiError":
+        """Returns one of the library's errors with an HTTP status, and with the request's field that caused it."""
         details: Json = {"code": error.code, "subcode": error.subcode, "values": error.values}
         return cls(status, error.message, error.fix, param=param, **details)
 
 
-def explain(error: Exception) -> ApiError:
+def to_api_error(error: Exception) -> ApiError:
+    """Returns the error that a client gets for any exception. A cause that the client must not see is logged."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, EngineGone):
@@ -48,7 +50,7 @@ def explain(error: Exception) -> ApiError:
         return ApiError(500, "Generation failed.", "The server's log has the cause.", code="generation_failed")
     if isinstance(error, LlmctlError):
         status = 404 if error.code == "model_not_found" else 400
-        return ApiError.of(error, status, getattr(error, "param", None))
+        return ApiError.from_error(error, status, getattr(error, "param", None))
     if isinstance(error, HTTPException) and error.status_code == 405:
         return ApiError(405, "This route takes another HTTP method.", code="method_not_allowed")
     if isinstance(error, HTTPException) and error.status_code == 404:
@@ -57,12 +59,12 @@ def explain(error: Exception) -> ApiError:
     return ApiError(500, "The server failed.", "The server's log has the cause.", code="internal_error")
 
 
-def wording(error: ApiError, scope: Scope) -> str:
-    """In the first of our languages that Accept-Language names, else in the server's."""
+def error_text(error: ApiError, scope: Scope) -> str:
+    """Returns an error's text in the first of our languages that Accept-Language names, or else in the server's."""
     accepted = [entry.strip()[:2].lower() for entry in Headers(scope=scope).get("accept-language", "").split(",")]
     language = next((code for code in accepted if code in ("en", "zh")), scope["app"].state.options.lang)
     text = translate(error) if language == "zh" else str(error)
-    return text.encode(errors="replace").decode()
+    return text.encode(errors="replace").decode()  # The text may quote half a character, which UTF-8 cannot hold.
 
 
 def openai_error(error: ApiError, text: str) -> Json:
@@ -71,13 +73,14 @@ def openai_error(error: ApiError, text: str) -> Json:
 
 def anthropic_error(error: ApiError, text: str) -> Json:
     kind = "api_error" if error.status >= 500 else _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
-    prefix = "prompt is too long: " if error.code == "context_length_exceeded" else ""  # Clients compact on this.
+    prefix = "prompt is too long: " if error.code == "context_length_exceeded" else ""  # Clients then shorten the chat.
     return {"type": "error", "error": {"type": kind, "message": prefix + text}}
 
 
 def error_response(error: ApiError, scope: Scope) -> JSONResponse:
-    shape = anthropic_error if scope["path"].startswith("/v1/messages") else openai_error
+    """Returns the HTTP response for an error, in the protocol of the route that was asked."""
+    make_body = anthropic_error if scope["path"].startswith("/v1/messages") else openai_error
     headers = {"Retry-After": "2"} if error.retry else {"x-should-retry": "false"}
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return JSONResponse(shape(error, wording(error, scope)), error.status, headers)
+    return JSONResponse(make_body(error, error_text(error, scope)), error.status, headers)

@@ -17,29 +17,37 @@ from llmctl.core import limits
 from llmctl.core.errors import invalid
 from llmctl.core.request import Json
 from llmctl.files.text import refuse_constant
-from llmctl.serve.errors import ApiError, error_response, explain, log
+from llmctl.serve.errors import ApiError, error_response, log, to_api_error
 from llmctl.settings.server import ServerSettings
 
-_PROBES = ("/health", "/v1/health", "/metrics", "/markdown")  # Polled too often to log.
-_PAGE = re.compile(r"/|/page/\w+\.\w+")  # Its files say nothing of the model, and ask for the key themselves.
-# A data URL, or Anthropic's bare base64. Short ones do not count, or a body could be a million of them.
+_POLLED_PATHS = ("/health", "/v1/health", "/metrics", "/markdown")  # These are asked for too often to log.
+_PAGE_PATH = re.compile(r"/|/page/\w+\.\w+")  # The page's files need no key: they say nothing of the model.
+# An image's data, in a data URL or as Anthropic's bare base64. Short data counts as ordinary text, or a body could be a
+# million tiny "images".
 _IMAGE_DATA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=\\]{1000,}')
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
+_CLIENT_LEFT = 499  # The status that nginx logs for a client that did not wait for its reply.
 
 
 class Guard:
-    """Plain ASGI, since it stands in the path of every token. Routes add to the log line through scope["log"]."""
+    """Middleware that checks each request, turns any exception into an error reply, and logs a line.
+
+    It is plain ASGI, since it stands in the path of every token. Routes add to the log line through scope["log"].
+    """
 
     def __init__(self, app: ASGIApp, options: ServerSettings) -> None:
         self._app = app
         self._options = options
-        self._names = {_without_port(name) for name in (*_LOCAL_NAMES, options.host, *options.allow_host)}
+        self._host_names = {_without_port(name) for name in (*_LOCAL_NAMES, options.host, *options.allow_host)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, request_id, status = time.perf_counter(), uuid.uuid4().hex[:16], None
-        scope["log"] = details = {}
+        began = time.perf_counter()
+        request_id = uuid.uuid4().hex[:16]
+        status = None  # Until the response starts.
+        log_fields: Json = {}
+        scope["log"] = log_fields
 
-        async def tagged(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -48,46 +56,51 @@ class Guard:
 
         try:
             self._check(scope)
-            await self._app(scope, receive, tagged)
+            await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
-            status = 499
+            status = _CLIENT_LEFT
         except Exception as failure:
-            error = explain(failure)
-            details["error"] = error.code or "invalid_request"
+            error = to_api_error(failure)
+            log_fields["error"] = error.code or "invalid_request"
             if status is None:
-                await error_response(error, scope)(scope, receive, tagged)
-        if not (scope["path"] in _PROBES or _PAGE.fullmatch(scope["path"])) or "error" in details:
-            details |= {"total": f"{time.perf_counter() - began:.3f}s", "id": request_id}
-            fields = " ".join(f"{key}={value}" for key, value in details.items())
-            log.info("%s %.200s %s %s", scope["method"], ascii(scope["path"])[1:-1], status, fields)
+                await error_response(error, scope)(scope, receive, send_with_id)
+        is_routine = scope["path"] in _POLLED_PATHS or _PAGE_PATH.fullmatch(scope["path"])
+        if not is_routine or "error" in log_fields:
+            log_fields |= {"total": f"{time.perf_counter() - began:.3f}s", "id": request_id}
+            fields = " ".join(f"{key}={value}" for key, value in log_fields.items())
+            log.info("%s %.200s %s %s", scope["method"], _escaped(scope["path"]), status, fields)
 
     def _check(self, scope: Scope) -> None:
+        """Raises ApiError unless the headers' size, the Host, the Origin and the API key are all acceptable."""
         if sum(len(name) + len(value) for name, value in scope["headers"]) > limits.HEADER_BYTES:
             message = f"The headers are over {limits.HEADER_BYTES} bytes."
             raise ApiError(431, message, code="headers_too_large", values=[limits.HEADER_BYTES])
         headers = Headers(scope=scope)
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if not self._is_our_name(_without_port(host)):
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin")
+        if not self._is_allowed_host(_without_port(host)):
             message = f"The Host {host!r:.80} is not allowed."
             raise ApiError(403, message, "Add it with --allow-host.", code="host_not_allowed", values=[f"{host!r:.80}"])
         if origin is not None and not self._is_allowed_origin(origin.lower(), host):
             message = f"The Origin {origin!r:.80} is not allowed."
             fix = "Add it with --cors-origin."
             raise ApiError(403, message, fix, code="origin_not_allowed", values=[f"{origin!r:.80}"])
-        if scope["path"] != "/health" and not _PAGE.fullmatch(scope["path"]) and not self._has_key(headers):
+        is_public = scope["path"] == "/health" or _PAGE_PATH.fullmatch(scope["path"])
+        if not is_public and not self._has_key(headers):
             message = "The API key is missing or wrong."
             raise ApiError(401, message, "Send it as Authorization: Bearer KEY.", code="invalid_api_key")
 
-    def _is_our_name(self, name: str) -> bool:
-        """DNS rebinding needs a name, so a bare address is safe."""
+    def _is_allowed_host(self, name: str) -> bool:
+        """Returns whether a request may call the server by this name. Any address may: DNS rebinding needs a name."""
         try:
             ipaddress.ip_address(name)
         except ValueError:
-            return not self._names.isdisjoint((name, "*"))
+            return name in self._host_names or "*" in self._host_names
         return True
 
     def _is_allowed_origin(self, origin: str, host: str) -> bool:
-        return origin.partition("://")[2] == host or not {origin, "*"}.isdisjoint(self._options.cors_origin)
+        is_same_origin = origin.partition("://")[2] == host
+        return is_same_origin or origin in self._options.cors_origin or "*" in self._options.cors_origin
 
     def _has_key(self, headers: Headers) -> bool:
         if self._options.api_key is None:
@@ -97,31 +110,44 @@ class Guard:
         return any(hmac.compare_digest(key.encode(), self._options.api_key.encode()) for key in offered)
 
 
+def _escaped(text: str) -> str:
+    """Returns a client's text with backslash escapes in place of all but printable ASCII."""
+    return ascii(text)[1:-1]
+
+
 def _without_port(host: str) -> str:
-    name, colon, port = host.lower().rpartition(":")
-    return (name if colon and port.isdecimal() else host.lower()).strip("[]")
+    """Returns a host's name or address in lower case, without its port and without an IPv6 address's brackets."""
+    host = host.lower()
+    name, colon, port = host.rpartition(":")
+    if colon and port.isdecimal():
+        host = name
+    return host.strip("[]")
 
 
 async def _read_body(http: Request) -> Json:
+    """Returns a request's body as a JSON object. Images' data has an allowance beyond the limit on a body's size."""
     # A browser sends any other content type across sites without asking first.
     if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Content-Type must be application/json.", code="unsupported_media_type")
     loaded = http.app.state.host.loaded
-    takes_images = not loaded or any(model.images for model in loaded.engine.info.models.values())
-    most = limits.BODY_BYTES + limits.IMAGE_BODY_BYTES * takes_images
-    _check_size(int(http.headers.get("content-length", 0)), most)
+    may_take_images = not loaded or any(model.images for model in loaded.engine.info.models.values())
+    limit = limits.BODY_BYTES
+    if may_take_images:
+        limit += limits.IMAGE_BODY_BYTES
+    _check_size(int(http.headers.get("content-length", 0)), limit)
     data = bytearray()
     async for chunk in http.stream():
         data += chunk
-        _check_size(len(data), most)
+        _check_size(len(data), limit)
     if len(data) > limits.BODY_BYTES:
-        _check_size(len(data) - sum(x.end() - x.start() for x in _IMAGE_DATA.finditer(data)), limits.BODY_BYTES)
+        image_bytes = sum(match.end() - match.start() for match in _IMAGE_DATA.finditer(data))
+        _check_size(len(data) - image_bytes, limits.BODY_BYTES)
     return _parse(data)
 
 
-def _check_size(size: int, most: int) -> None:
-    if size > most:
-        mebibytes = most // limits.MIB
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        mebibytes = limit // limits.MIB
         raise ApiError(413, f"The body is over {mebibytes} MiB.", code="request_too_large", values=[mebibytes])
 
 
@@ -145,23 +171,24 @@ def _parse(data: bytearray) -> Json:
 
 
 def _check_depth(body: Json) -> None:
-    """What the parser just manages could overflow the stack in a template or a reply."""
-    level: list[Any] = [body]
+    """Refuses a deeply nested body. What the parser just manages could overflow the stack in a template or a reply."""
+    containers: list[Any] = [body]
     for _ in range(limits.BODY_DEPTH):
-        inside = (item for holder in level for item in (holder.values() if type(holder) is dict else holder))
-        if not (level := [item for item in inside if type(item) in (dict, list)]):
+        children = (child for parent in containers for child in (parent.values() if type(parent) is dict else parent))
+        containers = [child for child in children if type(child) in (dict, list)]
+        if not containers:
             return
     message = f"The body is nested more than {limits.BODY_DEPTH} levels deep."
     raise ApiError(400, message, code="invalid_json", subcode="too_deep", values=[limits.BODY_DEPTH])
 
 
 def _check_encodable(key: str, value: Any) -> None:
-    """JSON can spell half an emoji, or 1e999, which no tokenizer or reply can hold."""
+    """Refuses a field with half an emoji or a number such as 1e999. JSON can spell those, but no reply holds them."""
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
-        param = ascii(key)[1:-1][:80]
+        param = _escaped(key)[:80]
         raise invalid(param, "whole Unicode characters and finite numbers", subcode="not_encodable") from None
 
 
-Body = Annotated[Json, Depends(_read_body)]
+Body = Annotated[Json, Depends(_read_body)]  # A route's parameter of this type gets the checked body.

@@ -9,8 +9,8 @@ from llmctl.core.events import Finish
 from llmctl.engine.base import EngineStats
 from llmctl.serve.host import Loaded
 
-_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
-_TOKENS = [step * 10**power for power in range(5) for step in (1, 2, 5)]
+_SECONDS_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_TOKEN_BUCKETS = [step * 10**power for power in range(5) for step in (1, 2, 5)]
 _GAUGES = {
     "num_requests_running": "Requests in the batch.",
     "num_requests_waiting": "Requests in the queue.",
@@ -39,28 +39,38 @@ _HISTOGRAMS = {
 
 
 class Metrics:
+    """All of one server's metrics."""
+
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-        model = ["model_name"]
-        self._gauges = {name: Gauge(f"llmctl:{name}", text, model, registry=registry) for name, text in _GAUGES.items()}
-        self.counters = {n: Counter(f"llmctl:{n}", text, model, registry=registry) for n, text in _COUNTERS.items()}
-        self.histograms = {
-            n: Histogram(f"llmctl:{n}", text, model, registry=registry, buckets=_SECONDS if "seconds" in n else _TOKENS)
-            for n, text in _HISTOGRAMS.items()
+        registry = CollectorRegistry()
+        self._registry = registry
+        labels = ["model_name"]
+        self._gauges = {
+            name: Gauge(f"llmctl:{name}", help_text, labels, registry=registry) for name, help_text in _GAUGES.items()
         }
+        self.counters = {
+            name: Counter(f"llmctl:{name}", help_text, labels, registry=registry)
+            for name, help_text in _COUNTERS.items()
+        }
+        self.histograms: dict[str, Histogram] = {}
+        for name, help_text in _HISTOGRAMS.items():
+            buckets = _SECONDS_BUCKETS if name.endswith("_seconds") else _TOKEN_BUCKETS
+            self.histograms[name] = Histogram(f"llmctl:{name}", help_text, labels, registry=registry, buckets=buckets)
         self.successes = Counter(
-            "llmctl:request_success", "Finished requests.", [*model, "finished_reason"], registry=registry
+            "llmctl:request_success", "Finished requests.", [*labels, "finished_reason"], registry=registry
         )
         lora_labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
         self._loras = Gauge("llmctl:lora_requests_info", "The adapters in use.", lora_labels, registry=registry)
-        self.waiting: Tally[str] = Tally()  # By model: requests with no output yet.
+        # The number of each model's requests that have no output yet, and of those that have some.
+        self.waiting: Tally[str] = Tally()
         self.running: Tally[str] = Tally()
 
-    def meter(self, model: str, began: float) -> "Meter":
-        return Meter(self, model, began)
+    def meter(self, model: str, began: float) -> "AnswerMeter":
+        """Starts to measure an answer of `model`, whose request arrived at the time `began` of time.perf_counter."""
+        return AnswerMeter(self, model, began)
 
     def forget_unloaded(self, loaded: Loaded) -> None:
-        """A model's series go with it, once its last request has ended."""
+        """Removes the series of each model that has been unloaded, once its last request has ended."""
         for model in [name for name in self.waiting if not loaded.engine.info.find(name)]:
             if not (self.waiting[model] or self.running[model]):
                 del self.waiting[model], self.running[model]
@@ -68,50 +78,70 @@ class Metrics:
                     metric.remove_by_labels({"model_name": model})
 
     def render(self, loaded: Loaded | None) -> bytes:
-        if loaded:
-            self.forget_unloaded(loaded)
+        """Returns the metrics in Prometheus' text format, with the gauges set to the engine's present state."""
         for gauge in (*self._gauges.values(), self._loras):
             gauge.clear()
-        stats = loaded.engine.stats() if loaded else EngineStats()
-        values = stats.running, stats.waiting, stats.cache_use, stats.cache_use
-        for gauge, value in zip(self._gauges.values(), values, strict=True):
-            gauge.labels(loaded.name if loaded else "").set(value)
-        adapters = [adapter.name for adapter in loaded.engine.info.adapters] if loaded else []
-        in_use = (",".join(name for name in adapters if tally[name]) for tally in (self.running, self.waiting))
-        self._loras.labels(len(adapters), *in_use).set_to_current_time()
+        if loaded:
+            self.forget_unloaded(loaded)
+            adapters = [adapter.name for adapter in loaded.engine.info.adapters]
+            self._set_gauges(loaded.name, loaded.engine.stats(), adapters)
+        else:
+            self._set_gauges("", EngineStats(), [])
         return generate_latest(self._registry)
 
+    def _set_gauges(self, model: str, stats: EngineStats, adapters: list[str]) -> None:
+        values = {
+            "num_requests_running": stats.running,
+            "num_requests_waiting": stats.waiting,
+            "kv_cache_usage_perc": stats.cache_use,
+            "gpu_cache_usage_perc": stats.cache_use,
+        }
+        for name, value in values.items():
+            self._gauges[name].labels(model).set(value)
+        running = ",".join(name for name in adapters if self.running[name])
+        waiting = ",".join(name for name in adapters if self.waiting[name])
+        self._loras.labels(len(adapters), running, waiting).set_to_current_time()
 
-class Meter:
+
+class AnswerMeter:
     """Measures one answer."""
 
     def __init__(self, metrics: Metrics, model: str, began: float) -> None:
         self._metrics = metrics
         self._model = model
         self._began = began
-        self._last: float | None = None
+        self._last_output: float | None = None
         self._gaps = metrics.histograms["inter_token_latency_seconds"].labels(model)
         metrics.waiting[model] += 1
 
-    def token(self) -> None:
+    def record_output(self) -> None:
+        """Records that a piece of the answer has come. The first moves the request from waiting to running."""
         now = time.perf_counter()
-        if self._last is None:
+        if self._last_output is None:
             self._observe("time_to_first_token_seconds", now - self._began)
             self._metrics.waiting[self._model] -= 1
             self._metrics.running[self._model] += 1
         else:
-            self._gaps.observe(now - self._last)
-        self._last = now
+            self._gaps.observe(now - self._last_output)
+        self._last_output = now
 
-    def finish(self, finish: Finish) -> None:
-        usage, timing = finish.usage, finish.timing
-        counts = [usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens]
-        counts += [timing.drafted_tokens, timing.accepted_tokens]
-        for counter, count in zip(self._metrics.counters.values(), counts, strict=True):
-            counter.labels(self._model).inc(count)
-        self._metrics.successes.labels(self._model, "abort" if finish.reason == "cancelled" else finish.reason).inc()
-        if self._last is None and usage.completion_tokens:  # Its tokens held no text.
-            self.token()
+    def record_finish(self, finish: Finish) -> None:
+        usage = finish.usage
+        timing = finish.timing
+        counts = {
+            "prompt_tokens": usage.prompt_tokens,
+            "generation_tokens": usage.completion_tokens,
+            "prefix_cache_queries": usage.prompt_tokens,
+            "prefix_cache_hits": usage.cached_tokens,
+            "spec_decode_num_draft_tokens": timing.drafted_tokens,
+            "spec_decode_num_accepted_tokens": timing.accepted_tokens,
+        }
+        for name, count in counts.items():
+            self._metrics.counters[name].labels(self._model).inc(count)
+        reason = "abort" if finish.reason == "cancelled" else finish.reason
+        self._metrics.successes.labels(self._model, reason).inc()
+        if self._last_output is None and usage.completion_tokens:  # Its tokens held no text.
+            self.record_output()
         self._observe("e2e_request_latency_seconds", time.perf_counter() - self._began)
         self._observe("request_queue_time_seconds", timing.queue)
         self._observe("request_prefill_time_seconds", timing.prefill)
@@ -122,7 +152,9 @@ class Meter:
             self._observe("request_time_per_output_token_seconds", timing.decode / (usage.completion_tokens - 1))
 
     def close(self) -> None:
-        (self._metrics.waiting if self._last is None else self._metrics.running)[self._model] -= 1
+        """Stops counting the request as waiting or running."""
+        tally = self._metrics.waiting if self._last_output is None else self._metrics.running
+        tally[self._model] -= 1
 
     def _observe(self, name: str, value: float) -> None:
         self._metrics.histograms[name].labels(self._model).observe(value)

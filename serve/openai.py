@@ -13,7 +13,7 @@ from llmctl.engine.stream import Stream
 from llmctl.serve.errors import ApiError, openai_error
 from llmctl.serve.generation import GenerationResponse, Writer, frame
 from llmctl.serve.guards import Body
-from llmctl.serve.host import Resolved
+from llmctl.serve.host import ResolvedModel
 from llmctl.wire import openai as wire
 from llmctl.wire.fields import optional, required
 
@@ -35,15 +35,15 @@ async def completions(body: Body) -> Response:
 
 @router.post("/score")
 async def score(body: Body) -> Response:
-    """For --url and the page: a `reference` answer's scores, where ids cannot stand for the prompt."""
+    """Returns the scores of a `reference` answer, for --url and the page, where ids cannot stand for the prompt."""
     required(body, "reference", str)
     return GenerationResponse([wire.reference_request(body)], _CompletionWriter({"logprobs": 0}), stream=False)
 
 
 class _ChunkWriter(Writer):
-    """What the two routes share. A token's score waits for the frame that carries its text."""
+    """The streaming that chat completions and completions share. A token's score waits for the frame with its text."""
 
-    params: ClassVar = Writer.params | {"schema": "response_format"}
+    param_names: ClassVar = Writer.param_names | {"schema": "response_format"}
     kind: ClassVar[str]
 
     def __init__(self, body: Json) -> None:
@@ -57,10 +57,10 @@ class _ChunkWriter(Writer):
 
     @abstractmethod
     def _content(self, index: int, text: str) -> Json:
-        """A choice's fields, for a frame with this text."""
+        """Returns a choice's fields for a frame with this text, including the scores that waited for it."""
 
-    def open(self, model: Resolved, streams: Sequence[Stream]) -> str:
-        self._envelope = wire.envelope(self.kind, model.shown)
+    def open(self, model: ResolvedModel, streams: Sequence[Stream]) -> str:
+        self._envelope = wire.envelope(self.kind, model.reply_name)
         self._first_chunk_only = model.warning_json()
         return ""
 
@@ -71,7 +71,7 @@ class _ChunkWriter(Writer):
             self._scores[index].append(event)
         elif isinstance(event, Finish):
             self._usages[index] = event.usage
-            return self._chunk(index, self._content(index, "") | wire.ending(event))
+            return self._chunk(index, self._content(index, "") | wire.ending_json(event))
         return ""
 
     def close(self) -> str:
@@ -85,6 +85,7 @@ class _ChunkWriter(Writer):
         return frame(self._envelope | {"choices": [choice]} | openai_error(error, text)) + _DONE
 
     def _chunk(self, index: int, content: Json) -> str:
+        """Returns the frame that carries these fields of the choice at `index`."""
         chunk = self._envelope | {"choices": [{"index": index, "finish_reason": None, **content}]}
         chunk |= self._first_chunk_only
         self._first_chunk_only = {}
@@ -96,9 +97,9 @@ class _ChatWriter(_ChunkWriter):
 
     def __init__(self, body: Json) -> None:
         super().__init__(body)
-        self._calls: Counter[int] = Counter()
+        self._call_counts: Counter[int] = Counter()
 
-    def open(self, model: Resolved, streams: Sequence[Stream]) -> str:
+    def open(self, model: ResolvedModel, streams: Sequence[Stream]) -> str:
         super().open(model, streams)
         return "".join(self._chunk(index, self._content(index, "", role="assistant")) for index in range(len(streams)))
 
@@ -106,24 +107,24 @@ class _ChatWriter(_ChunkWriter):
         if isinstance(event, Reasoning):
             return self._chunk(index, self._content(index, "", reasoning_content=event.text, reasoning=event.text))
         if isinstance(event, ToolCall):
-            call = {"index": self._calls[index], **event.to_json()}
-            self._calls[index] += 1
+            call = {"index": self._call_counts[index], **event.to_json()}
+            self._call_counts[index] += 1
             return self._chunk(index, self._content(index, "", tool_calls=[call]))
         return super().write(index, event)
 
-    def whole(self, model: Resolved, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
-        return wire.chat_reply(self._body, _gather(streams, events), model.shown) | model.warning_json()
+    def whole(self, model: ResolvedModel, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
+        return wire.chat_reply(self._body, _generations(streams, events), model.reply_name) | model.warning_json()
 
-    def _content(self, index: int, text: str, **others: object) -> Json:
+    def _content(self, index: int, text: str, **extra_fields: object) -> Json:
         scores = self._scores.pop(index, None)
         # Every delta has content: some clients read it unguarded.
-        return {"delta": {**others, "content": text}, "logprobs": wire.chat_logprobs(scores) if scores else None}
+        return {"delta": {**extra_fields, "content": text}, "logprobs": wire.chat_logprobs(scores) if scores else None}
 
 
 class _CompletionWriter(_ChunkWriter):
     kind = "text_completion"
 
-    def open(self, model: Resolved, streams: Sequence[Stream]) -> str:
+    def open(self, model: ResolvedModel, streams: Sequence[Stream]) -> str:
         super().open(model, streams)
         self._echoes = [stream.prompt.text if self._body.get("echo") else "" for stream in streams]
         self._tables = [wire.CompletionLogprobs(echo) for echo in self._echoes]
@@ -137,13 +138,16 @@ class _CompletionWriter(_ChunkWriter):
             return self._chunk(index, {"text": self._echoes[index], "logprobs": scores})
         return super().write(index, event)
 
-    def whole(self, model: Resolved, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
-        return wire.completion_reply(self._body, _gather(streams, events), model.shown) | model.warning_json()
+    def whole(self, model: ResolvedModel, streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> Json:
+        return wire.completion_reply(self._body, _generations(streams, events), model.reply_name) | model.warning_json()
 
     def _content(self, index: int, text: str) -> Json:
         scores = self._scores.pop(index, None)
         return {"text": text, "logprobs": self._tables[index].table([], scores) if scores else None}
 
 
-def _gather(streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> list[Generation]:
-    return [Generation.gather(s.model, s.prompt.text, own) for s, own in zip(streams, events, strict=True)]
+def _generations(streams: Sequence[Stream], events: Sequence[Sequence[Event]]) -> list[Generation]:
+    return [
+        Generation.gather(stream.model, stream.prompt.text, stream_events)
+        for stream, stream_events in zip(streams, events, strict=True)
+    ]

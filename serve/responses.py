@@ -11,7 +11,7 @@ from llmctl.engine.stream import Stream
 from llmctl.serve.errors import ApiError
 from llmctl.serve.generation import EventWriter, GenerationResponse, Writer, frame
 from llmctl.serve.guards import Body
-from llmctl.serve.host import Resolved
+from llmctl.serve.host import ResolvedModel
 from llmctl.wire.fields import add_warning, optional
 from llmctl.wire.responses.reply import ReplyBuilder
 from llmctl.wire.responses.request import read_request
@@ -21,21 +21,20 @@ router = APIRouter()
 
 @router.post("/v1/responses")
 async def responses(body: Body) -> Response:
-    return GenerationResponse(
-        [read_request(body)], _ResponseWriter(body), optional(body, "stream", bool, default=False)
-    )
+    request = read_request(body)
+    return GenerationResponse([request], _ResponseWriter(body), optional(body, "stream", bool, default=False))
 
 
 class _ResponseWriter(EventWriter):
-    params: ClassVar = Writer.params | {"messages": "input", "schema": "text.format"}
+    param_names: ClassVar = Writer.param_names | {"messages": "input", "schema": "text.format"}
 
     def __init__(self, body: Json) -> None:
         self._builder = ReplyBuilder(body)
         self.reply = self._builder.reply
 
-    def begin(self, model: Resolved, stream: Stream) -> Iterator[Json]:
+    def begin(self, model: ResolvedModel, stream: Stream) -> Iterator[Json]:
         add_warning(self.reply, model.warning)
-        return self._builder.begin(model.shown)
+        return self._builder.begin(model.reply_name)
 
     def add(self, event: Event) -> Iterator[Json]:
         return self._builder.add(event)

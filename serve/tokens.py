@@ -25,23 +25,28 @@ async def tokenize(body: Body, host: TheHost) -> JSONResponse:
 
     def reply(engine: Engine) -> JSONResponse:
         if optional(body, "return_prompt", bool):
-            return JSONResponse(_rendered(engine, body, model) | resolved.warning_json())
-        ids = _ids(engine, body, model)
-        pieces = {token: engine.detokenize([token], model) for token in set(ids)} if wants_pieces else None
-        texts = None if pieces is None else [pieces[token] for token in ids]
+            return JSONResponse(_prompt_json(engine, body, model) | resolved.warning_json())
+        ids = _token_ids(engine, body, model)
+        texts = _token_texts(engine, ids, model) if wants_pieces else None
         fields = {"count": len(ids), "max_model_len": engine.info.context, "tokens": ids, "token_strs": texts}
         return JSONResponse(fields | resolved.warning_json())
 
     return await loaded.call(reply)
 
 
-def _rendered(engine: Engine, body: Json, model: str) -> Json:
-    """For --url: the prompt as the model gets it, and the ids with which a `reference` answer would follow."""
+def _token_texts(engine: Engine, ids: list[int], model: str) -> list[str]:
+    text_by_id = {token: engine.detokenize([token], model) for token in set(ids)}
+    return [text_by_id[token] for token in ids]
+
+
+def _prompt_json(engine: Engine, body: Json, model: str) -> Json:
+    """Returns, for --url, the prompt as the model gets it, and the ids with which a `reference` answer would follow."""
     prompt = engine.render(replace(reference_request(body), model=model, from_client=True))
     return {"prompt": prompt.text, "tokens": prompt.ids, "reference_tokens": prompt.reference_ids}
 
 
-def _ids(engine: Engine, body: Json, model: str) -> list[int]:
+def _token_ids(engine: Engine, body: Json, model: str) -> list[int]:
+    """Returns the ids of a body's `messages` as the chat template renders them, or else of its `prompt`."""
     if body.get("messages") is None:
         refuse(body, "chat_template")
         special = optional(body, "add_special_tokens", bool, default=True)
@@ -52,8 +57,9 @@ def _ids(engine: Engine, body: Json, model: str) -> list[int]:
 
 @router.post("/detokenize")
 async def detokenize(body: Body, host: TheHost) -> Json:
-    loaded, ids = host.ready(), required(body, "tokens", list)
-    if not {type(token) for token in ids} <= {int}:
+    loaded = host.ready()
+    ids = required(body, "tokens", list)
+    if not all(type(token) is int for token in ids):
         raise invalid("tokens", "a list of token ids", subcode="not_token_ids")
     model = loaded.resolve(model_name(body))
     return {"prompt": await loaded.call(lambda engine: engine.detokenize(ids, model.name)), **model.warning_json()}

@@ -14,7 +14,7 @@ _REFUSED = (
 
 
 def read_extensions(body: Json, schema: Json | None) -> Json:
-    """Returns the fields of a Request that they set, and refuses those that llmctl cannot honour.
+    """Returns the fields of a Request that a body's extensions set, and refuses those that llmctl cannot honour.
 
     `schema` is what the protocol's own field asks for.
     """

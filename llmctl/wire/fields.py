@@ -1,4 +1,7 @@
-"""Typed reads from a JSON body, with errors that name the field. A null counts as absent."""
+"""Reads typed fields from a JSON body, with errors that name the field.
+
+A null counts as absent. Throughout, `at` is the path of `body` inside the request, such as "messages[2]".
+"""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -12,8 +15,8 @@ def unsupported(param: str, fix: str | None = None, subcode: str | None = None) 
     return RequestError(f"{param} is not supported.", fix, param=param, code="unsupported_parameter", subcode=subcode)
 
 
-def left_out_json(kinds: Iterable[str]) -> Json:
-    """A reply's `warning`, about tools of kinds that only their makers' servers run."""
+def left_out_tools_json(kinds: Iterable[str]) -> Json:
+    """Returns a reply's `warning` field about the kinds of tool that only their makers' servers run, if any."""
     names = ", ".join(dict.fromkeys(kinds))
     return {"warning": f"The model was not shown these kinds of tool: {names:.300}."} if names else {}
 
@@ -25,36 +28,39 @@ def add_warning(reply: Json, warning: str | None) -> None:
 
 
 def add_remarks(reply: Json, finish: Finish) -> None:
-    """Gives a reply that has only one answer the fields that OpenAI's older routes put on each choice."""
+    """Adds a Finish's warning and probabilities to a reply that has one answer, and so no choices to put them on."""
     add_warning(reply, finish.warning)
     if finish.probabilities:
         reply["probabilities"] = finish.probabilities
 
 
 def optional(body: Json, key: str, *kinds: type, at: str = "", default: Any = None) -> Any:
-    """`at` is the path of `body` inside the request."""
+    """Returns a field, which must be of one of the types `kinds`, or `default` if the field is absent."""
     value = body.get(key)
     if value is not None and type(value) not in kinds:
-        raise wrong_type(_path(at, key), *kinds)
+        raise wrong_type(field_path(at, key), *kinds)
     return default if value is None else value
 
 
 def required(body: Json, key: str, *kinds: type, at: str = "") -> Any:
+    """Returns a field, which must be present and of one of the types `kinds`."""
     if body.get(key) is None:
-        raise RequestError(f"{_path(at, key)} is required.", param=_path(at, key), code="missing_required_parameter")
+        path = field_path(at, key)
+        raise RequestError(f"{path} is required.", param=path, code="missing_required_parameter")
     return optional(body, key, *kinds, at=at)
 
 
 def one_of(body: Json, key: str, choices: Collection[str], at: str = "") -> str:
+    """Returns a field, which must be one of these strings."""
     value = required(body, key, str, at=at)
     if value not in choices:
         listed = ", ".join(choices)
-        raise invalid(_path(at, key), f"one of {listed}", subcode="not_a_choice", values=[listed])
+        raise invalid(field_path(at, key), f"one of {listed}", subcode="not_a_choice", values=[listed])
     return value
 
 
 def objects(items: list[Any], at: str) -> Iterator[tuple[Json, str]]:
-    """Each object of a list, with its path."""
+    """Yields each item of a list, which must be an object, with its path."""
     for index, item in enumerate(items):
         if not isinstance(item, dict):
             raise wrong_type(f"{at}[{index}]", dict)
@@ -62,16 +68,18 @@ def objects(items: list[Any], at: str) -> Iterator[tuple[Json, str]]:
 
 
 def parts(body: Json, key: str, kinds: Collection[str], at: str = "") -> Iterator[tuple[Json, str]]:
-    """Each part of some content, with its path. A string is one text part."""
+    """Yields each part of some content with its path. A part's `type` must be in `kinds`. A string is one text part."""
     content = optional(body, key, str, list, at=at, default=[])
-    for part, place in objects([text_part(content)] if isinstance(content, str) else content, _path(at, key)):
-        one_of(part, "type", kinds, place)
-        yield part, place
+    if isinstance(content, str):
+        content = [text_part(content)]
+    for part, path in objects(content, field_path(at, key)):
+        one_of(part, "type", kinds, path)
+        yield part, path
 
 
 def texts(body: Json, key: str, kinds: Collection[str], at: str = "") -> list[str]:
-    """The parts of content that can only be text."""
-    return [required(part, "text", str, at=place) for part, place in parts(body, key, kinds, at)]
+    """Returns the text of each part, for content that can hold only text."""
+    return [required(part, "text", str, at=path) for part, path in parts(body, key, kinds, at)]
 
 
 def text_part(text: str) -> Json:
@@ -79,11 +87,11 @@ def text_part(text: str) -> Json:
 
 
 def refuse(body: Json, *keys: str) -> None:
-    """For fields that would change the answer if they were honoured."""
+    """Raises RequestError if any of these fields is set. They would change the answer, so cannot just be ignored."""
     for key in keys:
         if body.get(key):
             raise unsupported(key)
 
 
-def _path(at: str, key: str) -> str:
+def field_path(at: str, key: str) -> str:
     return f"{at}.{key}" if at else key

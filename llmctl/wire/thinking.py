@@ -1,12 +1,12 @@
-"""Whether a model thinks, and how hard, in the spellings of each provider's API."""
+"""Reads whether a model is to think, and how hard, in the spellings of each provider's API."""
 
 from llmctl.core.request import Json
 from llmctl.prompts.messages import THINKING_SWITCHES
-from llmctl.wire.fields import optional
+from llmctl.wire.fields import field_path, optional
 
 _KWARGS = "chat_template_kwargs"
-# Each holds a switch, an effort, or an object of them. They are from Anthropic, DeepSeek and GLM; from Ollama; and
-# from Responses and OpenRouter.
+# Each of these fields holds a switch, an effort, or an object of them. Anthropic, DeepSeek and GLM use "thinking",
+# Ollama uses "think", and Responses and OpenRouter use "reasoning".
 _MIXED_FIELDS = ("thinking", "think", "reasoning")
 _SWITCH_WORDS = {"on": True, "enabled": True, "true": True, "off": False, "disabled": False, "false": False}
 _BUDGETS = ("thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget")
@@ -18,31 +18,32 @@ def read_thinking(body: Json) -> Json:
     A switch decides whether the model thinks. With no switch an effort does, and with neither a budget does.
     """
     variables = optional(body, _KWARGS, dict, default={})
-    asked = _Asked()
+    gathered = _ThinkingFields()
     for name in THINKING_SWITCHES:
-        asked.add_switch(optional(variables, name, bool, at=_KWARGS))
-    asked.add_switch(optional(body, "enable_thinking", bool))
-    asked.add_switch(optional(body, "open_thinking", bool))
-    asked.add_effort(optional(body, "reasoning_effort", str))
+        gathered.add_switch(optional(variables, name, bool, at=_KWARGS))
+    gathered.add_switch(optional(body, "enable_thinking", bool))
+    gathered.add_switch(optional(body, "open_thinking", bool))
+    gathered.add_effort(optional(body, "reasoning_effort", str))
     for name in _BUDGETS:
-        asked.add_budget(optional(body, name, int))
+        gathered.add_budget(optional(body, name, int))
     for name in _MIXED_FIELDS:
-        _read_mixed_field(body, name, asked)
-    _read_gemini_config(body, asked)
+        _read_mixed_field(body, name, gathered)
+    _read_gemini_config(body, gathered)
 
     template_args = {name: value for name, value in variables.items() if name not in THINKING_SWITCHES}
-    if asked.budget:
-        template_args.setdefault("thinking_budget", asked.budget)
+    if gathered.budget:
+        template_args.setdefault("thinking_budget", gathered.budget)
     # Anthropic's effort is for the whole answer, so it does not turn thinking on.
-    output_effort = optional(optional(body, "output_config", dict, default={}), "effort", str, at="output_config")
+    output_config = optional(body, "output_config", dict, default={})
+    output_effort = optional(output_config, "effort", str, at="output_config")
     return {
-        "thinking": asked.thinks(),
-        "reasoning_effort": asked.effort or output_effort,
+        "thinking": gathered.thinks(),
+        "reasoning_effort": gathered.effort or output_effort,
         "template_args": template_args or None,
     }
 
 
-class _Asked:
+class _ThinkingFields:
     """Gathers what the fields of one body say about thinking. Of efforts and of budgets, the first one counts."""
 
     def __init__(self) -> None:
@@ -59,7 +60,7 @@ class _Asked:
             self.effort = effort.lower()
 
     def add_budget(self, tokens: int | None) -> None:
-        """A negative budget leaves the decision to the model."""
+        """Keeps the first budget. A negative one is ignored, since it leaves the decision to the model."""
         if tokens is not None and tokens >= 0 and self.budget is None:
             self.budget = tokens
 
@@ -71,27 +72,28 @@ class _Asked:
         return None if self.budget is None else self.budget > 0
 
 
-def _read_mixed_field(body: Json, name: str, asked: _Asked) -> None:
+def _read_mixed_field(body: Json, name: str, gathered: _ThinkingFields) -> None:
     value = optional(body, name, dict, bool, str)
     if isinstance(value, bool):
-        asked.add_switch(value)
+        gathered.add_switch(value)
     elif isinstance(value, str) and value in _SWITCH_WORDS:
-        asked.add_switch(_SWITCH_WORDS[value])
+        gathered.add_switch(_SWITCH_WORDS[value])
     elif isinstance(value, str):
-        asked.add_effort(value)
+        gathered.add_effort(value)
     elif value:
         kind = optional(value, "type", str, at=name)
-        asked.add_switch(None if kind is None else kind != "disabled")
-        asked.add_switch(optional(value, "enabled", bool, at=name))
-        asked.add_effort(optional(value, "effort", str, at=name))
-        asked.add_budget(optional(value, "budget_tokens", int, at=name))
-        asked.add_budget(optional(value, "max_tokens", int, at=name))
+        gathered.add_switch(None if kind is None else kind != "disabled")
+        gathered.add_switch(optional(value, "enabled", bool, at=name))
+        gathered.add_effort(optional(value, "effort", str, at=name))
+        gathered.add_budget(optional(value, "budget_tokens", int, at=name))
+        gathered.add_budget(optional(value, "max_tokens", int, at=name))
 
 
-def _read_gemini_config(body: Json, asked: _Asked) -> None:
-    config, at = body, ""
+def _read_gemini_config(body: Json, gathered: _ThinkingFields) -> None:
+    config = body
+    at = ""
     for key in ("extra_body", "google", "thinking_config"):
         config = optional(config, key, dict, at=at, default={})
-        at = f"{at}.{key}".lstrip(".")
-    asked.add_effort(optional(config, "thinking_level", str, at=at))
-    asked.add_budget(optional(config, "thinking_budget", int, at=at))
+        at = field_path(at, key)
+    gathered.add_effort(optional(config, "thinking_level", str, at=at))
+    gathered.add_budget(optional(config, "thinking_budget", int, at=at))

@@ -1,4 +1,4 @@
-"""The browser page: the static files beside this one, and Markdown parsed for them."""
+"""Serves the browser page's static files, which lie beside this one, and parses Markdown for the page."""
 
 import asyncio
 from importlib.resources import files
@@ -18,9 +18,9 @@ from llmctl.wire.fields import required
 
 router = APIRouter()
 
-# Not the system's own table, which on Windows may call JavaScript plain text.
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_FILES = {file.name: file for file in files(__name__).iterdir() if PurePath(file.name).suffix in _TYPES}
+# The system's own table is not used, since on Windows it may call JavaScript plain text.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FILES = {file.name: file for file in files(__name__).iterdir() if PurePath(file.name).suffix in _MEDIA_TYPES}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -40,13 +40,17 @@ _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethro
 async def static_file(name: str = "index.html") -> Response:
     if name not in _FILES:
         raise HTTPException(404)
-    return Response(_FILES[name].read_bytes(), headers=_HEADERS, media_type=_TYPES[PurePath(name).suffix])
+    return Response(_FILES[name].read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[PurePath(name).suffix])
 
 
 @router.post("/markdown")
 async def markdown(body: Body) -> Response:
-    """Each block's first line and its tree. It is no HTML, so the page needs none of the browser's parsers."""
-    if len(text := required(body, "text", str)) > limits.MARKDOWN_CHARS:
+    """Returns each block of a Markdown text, as the number of its first line and its syntax tree.
+
+    The reply holds no HTML, so the page needs none of the browser's parsers.
+    """
+    text = required(body, "text", str)
+    if len(text) > limits.MARKDOWN_CHARS:
         raise invalid("text", f"at most {limits.MARKDOWN_CHARS} characters")
     return await asyncio.to_thread(_blocks, text)
 
@@ -60,9 +64,12 @@ def _blocks(text: str) -> Response:
 
 
 def _tree(node: SyntaxTreeNode) -> Any:
-    """Text, or a type, a detail and children."""
+    """Returns a text node as a string, and any other node as [type, detail, *children].
+
+    The detail is a code fence's language, or else the first attribute (such as a link's address), or else the tag.
+    """
     if node.type == "text":
         return node.content
     detail = next(iter(node.attrs.values()), node.tag) if node.type != "fence" else node.info
-    inside = [_tree(child) for child in node.children] if node.children else [node.content]
-    return ["inline" if node.hidden else node.type, detail, *inside]
+    children = [_tree(child) for child in node.children] if node.children else [node.content]
+    return ["inline" if node.hidden else node.type, detail, *children]

@@ -62,5 +62,6 @@ def test_a_template_gets_its_own_variables_and_keeps_ours(tiny_base, tmp_path):
     given = {"persona": {"name": "{{ x }}"}, "unused": True}
     assert prompter.render(Request(messages=CHAT, template_args=given)).text == "{{ x }}Hi<|im_end|>"
     for name in (*prompter.variables, "messages", "tools", "add_generation_prompt", "token_cut", "range"):
-        with pytest.raises(RequestError, match="llmctl's own"):
+        with pytest.raises(RequestError) as caught:
             prompter.render(Request(messages=CHAT, template_args={name: "x"}))
+        assert caught.value.subcode == "reserved_key"

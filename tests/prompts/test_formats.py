@@ -134,8 +134,9 @@ def test_a_requests_format_brings_its_own_stops(byte_level):
     ids = prompter.encode("Yes<|user|>no<|im_end|>more")
     assert joined(read(prompter, chat("Q"), ids)[0]) == [("text", "Yes<|user|>no")]
     assert joined(read(prompter, chat("Q", template="markers"), ids)[0]) == [("text", "Yes")]
-    with pytest.raises(RequestError, match="not a built-in format"):
+    with pytest.raises(RequestError) as caught:
         prompter.render(chat("Q", template="{{ 1 }}"))
+    assert (caught.value.code, caught.value.param) == ("invalid_value", "template")
 
 
 @pytest.mark.parametrize(

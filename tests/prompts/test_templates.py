@@ -84,8 +84,9 @@ def test_text_beside_a_call_is_kept_or_its_loss_logged(prompter_for, name, caplo
 
 @pytest.mark.parametrize("name", NO_TOOLS)
 def test_tools_are_refused_where_they_would_be_dropped(prompter_for, name):
-    with pytest.raises(RequestError, match="no place for tools"):
+    with pytest.raises(RequestError) as caught:
         prompter_for(name).render(chat("Q", tools=[WEATHER]))
+    assert (caught.value.subcode, caught.value.param) == ("no_tool_support", "tools")
     assert prompter_for(name).render(chat("Q", tools=[WEATHER], tool_choice="none")) == prompter_for(name).render(
         chat("Q")
     )
@@ -93,8 +94,9 @@ def test_tools_are_refused_where_they_would_be_dropped(prompter_for, name):
 
 @pytest.mark.parametrize("name", ["smollm3", "phi-3.5-mini-instruct", "granite-3.3-instruct"])
 def test_past_calls_are_refused_where_they_would_be_dropped(prompter_for, name):
-    with pytest.raises(RequestError, match="no place for tool calls"):
+    with pytest.raises(RequestError) as caught:
         prompter_for(name).render(chat(*tool_round("Oslo")))
+    assert (caught.value.subcode, caught.value.param) == ("no_tool_support", "messages")
 
 
 def test_deepseek_gets_arguments_as_text(prompter_for):
@@ -149,8 +151,9 @@ def test_strip_system_removes_them_all_and_logs_the_count(byte_level, caplog):
     with caplog.at_level(logging.INFO, "llmctl"):
         assert prompter.render(chat(("system", "S"), "Q", ("developer", "D"))).text == "<|user|>\nQ\n<|assistant|>\n"
     assert caplog.messages == ["Removed 2 system message(s)."]
-    with pytest.raises(RequestError, match="No message is left"):
+    with pytest.raises(RequestError) as caught:
         prompter.render(chat(("system", "S")))
+    assert caught.value.subcode == "only_system"
 
 
 @pytest.mark.parametrize(

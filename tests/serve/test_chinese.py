@@ -8,7 +8,7 @@ from llmctl.core.request import Request, Sampling
 from llmctl.prompts.messages import read_chat
 from llmctl.remote import codec
 from llmctl.serve.chinese import TEXTS, translate
-from llmctl.serve.errors import explain
+from llmctl.serve.errors import to_api_error
 
 ROOT = Path(__file__).parents[2]
 HI = [{"role": "user", "content": "Hi"}]
@@ -50,7 +50,7 @@ def test_a_translation_outlives_rewording_and_the_way_from_another_machine(refus
     with pytest.raises(RequestError) as caught:
         refused()
     caught.value.message, caught.value.fix = "Other words.", "Do otherwise."
-    assert translate(explain(codec.decode(codec.encode(caught.value)))) == chinese
+    assert translate(to_api_error(codec.decode(codec.encode(caught.value)))) == chinese
 
 
 @pytest.mark.parametrize("code", ["unheard_of", "template_error"])

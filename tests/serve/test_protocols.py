@@ -15,7 +15,7 @@ from llmctl.core.events import Finish, Prompt, Text, Usage
 from llmctl.engine.stream import Stream
 from llmctl.serve import generation
 from llmctl.serve.anthropic import _MessageWriter
-from llmctl.serve.host import Resolved
+from llmctl.serve.host import ResolvedModel
 from llmctl.serve.responses import _ResponseWriter
 from support.server import frames
 
@@ -197,10 +197,12 @@ def test_a_tool_round_is_one_prompt_in_all_three_protocols(parrot):
 
 
 def test_a_failure_in_mid_stream_is_each_protocols_error_and_hides_its_cause(parrot):
-    with pytest.raises(openai.APIError, match="Generation failed"):
+    with pytest.raises(openai.APIError) as caught:
         list(parrot.openai.chat.completions.create(model="m", messages=user("[[ab!]]"), stream=True))
-    with pytest.raises(anthropic.APIError, match="Generation failed"):
+    assert caught.value.code == "generation_failed"
+    with pytest.raises(anthropic.APIError) as caught:
         list(parrot.anthropic.messages.create(model="m", messages=user("[[ab!]]"), max_tokens=9, stream=True))
+    assert caught.value.body["error"]["type"] == "api_error"
     streamed = parrot.post("/v1/responses", input="[[ab!]]", stream=True)
     assert frames(streamed)[-1]["type"] == "response.failed"
     plain = parrot.chat("[[ab!]]")
@@ -245,5 +247,5 @@ def test_a_plain_reply_encodes_no_frames(make_writer, monkeypatch):
     encoded = []
     monkeypatch.setattr(generation, "to_json", lambda data: encoded.append(data) or "")
     streams, events = [Stream("m", Prompt("Hi", [1]))], [Text("你"), Text("好"), Finish("stop", Usage(1, 2))]
-    assert "你好" in str(make_writer({}).whole(Resolved("m", "m"), streams, [events])) and not encoded
-    assert make_writer({}).open(Resolved("m", "m"), streams) and encoded
+    assert "你好" in str(make_writer({}).whole(ResolvedModel("m", "m"), streams, [events])) and not encoded
+    assert make_writer({}).open(ResolvedModel("m", "m"), streams) and encoded

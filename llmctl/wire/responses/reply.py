@@ -1,4 +1,4 @@
-"""An answer's events become a reply, and the events of its stream."""
+"""Turns an answer's events into a Responses reply, and into the events of that reply's stream."""
 
 import itertools
 import json
@@ -9,21 +9,32 @@ from typing import Any
 
 from llmctl.core.events import Event, Finish, Generation, Reasoning, Text, TokenScore, ToolCall
 from llmctl.core.request import Json
-from llmctl.wire.fields import add_remarks, left_out_json
+from llmctl.wire.fields import add_remarks, left_out_tools_json
 from llmctl.wire.openai import chat_logprobs
 from llmctl.wire.responses.tools import CUSTOM_INPUT, Tool, is_shown, read_tools
 
 
 def whole_reply(body: Json, generations: Sequence[Generation]) -> Json:
-    (answer,), builder = generations, ReplyBuilder(body)
-    finish = answer.finish
-    ends_turn = finish.reason != "length" and finish.stop_string is None
-    scores = answer.scores[finish.usage.reasoning_tokens : len(answer.scores) - ends_turn]
-    events: list[Event] = [Reasoning(answer.reasoning)] if answer.reasoning else []
-    events += [*scores, Text(answer.text)] if answer.text else []
-    for _ in itertools.chain(builder.begin(answer.model), *map(builder.add, [*events, *answer.tool_calls, finish])):
-        pass
+    """Returns the reply to `body` for its one finished generation, by playing that back as events."""
+    (answer,) = generations
+    events: list[Event] = []
+    if answer.reasoning:
+        events.append(Reasoning(answer.reasoning))
+    if answer.text:
+        events += [*_scores_of_text(answer), Text(answer.text)]
+    events += [*answer.tool_calls, answer.finish]
+    builder = ReplyBuilder(body)
+    for _ in itertools.chain(builder.begin(answer.model), *map(builder.add, events)):
+        pass  # The builder works only as its stream is read, though nobody needs the stream here.
     return builder.reply
+
+
+def _scores_of_text(answer: Generation) -> Sequence[TokenScore]:
+    """Returns an answer's scores, without those of its reasoning and of the token that ended its turn."""
+    finish = answer.finish
+    scores = answer.scores[finish.usage.reasoning_tokens :]
+    ended_its_turn = finish.reason != "length" and finish.stop_string is None
+    return scores[:-1] if ended_its_turn else scores
 
 
 class ReplyBuilder:
@@ -31,10 +42,10 @@ class ReplyBuilder:
 
     def __init__(self, body: Json) -> None:
         self._tools = {tool.function["function"]["name"]: tool for tool in read_tools(body)}
-        self._scores: list[TokenScore] = []  # They wait for their text.
-        self._numbers = itertools.count()
+        self._scores: list[TokenScore] = []  # The scores that wait for their tokens' text.
+        self._sequence_numbers = itertools.count()
         self._output: list[Json] = []
-        self._item: Json | None = None  # The one being written.
+        self._open_item: Json | None = None  # The item of the output that is being written.
         echoed = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
         self.reply = {key: body.get(key) for key in echoed} | {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -50,7 +61,7 @@ class ReplyBuilder:
             "store": False,
             "usage": None,
         }
-        self.reply |= left_out_json(tool["type"] for tool in body.get("tools") or [] if not is_shown(tool))
+        self.reply |= left_out_tools_json(tool["type"] for tool in body.get("tools") or [] if not is_shown(tool))
 
     def begin(self, model: str) -> Iterator[Json]:
         self.reply["model"] = model
@@ -59,58 +70,74 @@ class ReplyBuilder:
 
     def add(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Text | Reasoning):
-            yield from self._append("message" if isinstance(event, Text) else "reasoning", event.text)
+            yield from self._add_text("message" if isinstance(event, Text) else "reasoning", event.text)
         elif isinstance(event, TokenScore):
             self._scores.append(event)
         elif isinstance(event, ToolCall):
-            yield from self._call(event)
+            yield from self._add_call(event)
         elif isinstance(event, Finish):
             yield from self._finish(event)
 
     def fail(self, text: str) -> Json:
+        """Marks the reply as failed with this message, and returns the event that says so."""
         self.reply |= {"status": "failed", "error": {"code": "server_error", "message": text}}
         return self._event("failed", response=self.reply)
 
-    def _append(self, kind: str, text: str) -> Iterator[Json]:
-        if not self._item or self._item["type"] != kind:
+    def _add_text(self, kind: str, text: str) -> Iterator[Json]:
+        """Adds text to the open item if that is of this kind, "message" or "reasoning", and else to a new item."""
+        if not self._open_item or self._open_item["type"] != kind:
             yield from self._start_text(kind)
         part = self._output[-1]["content"][0]
         part["text"] += text
-        scores, self._scores = chat_logprobs(self._scores if kind == "message" else ())["content"], []
+        scores = chat_logprobs(self._scores)["content"] if kind == "message" else []
+        self._scores = []
         if scores:
             part.setdefault("logprobs", []).extend(scores)
         yield self._part_event(f"{part['type']}.delta", delta=text, logprobs=scores)
 
     def _start_text(self, kind: str) -> Iterator[Json]:
         if kind == "reasoning":
-            yield from self._start("rs", type=kind, summary=[], content=[{"type": "reasoning_text", "text": ""}])
+            yield from self._start_item("rs", type=kind, summary=[], content=[{"type": "reasoning_text", "text": ""}])
             return
-        yield from self._start("msg", type=kind, role="assistant", content=[])
+        yield from self._start_item("msg", type=kind, role="assistant", content=[])
         part = {"type": "output_text", "text": "", "annotations": []}
         self._output[-1]["content"].append(part)
         yield self._part_event("content_part.added", part=part)
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
-        tool, self._scores = self._tools.get(call.name) or Tool(call.name, None, False, {}), []
-        named = {"call_id": call.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
-        prefix, kind, key, text = "fc", "function_call", "arguments", call.arguments
+    def _add_call(self, call: ToolCall) -> Iterator[Json]:
+        self._scores = []  # A call has no place for its tokens' scores.
+        tool = self._tools.get(call.name) or Tool(call.name, namespace=None, is_custom=False, function={})
         if tool.is_custom:
-            given = json.loads(text).get(CUSTOM_INPUT)
-            prefix, kind, key, text = "ctc", "custom_tool_call", "input", given if isinstance(given, str) else text
-        yield from self._start(prefix, type=kind, **named, **{key: ""})
+            free_text = json.loads(call.arguments).get(CUSTOM_INPUT)
+            text = free_text if isinstance(free_text, str) else call.arguments
+            yield from self._write_call(call, tool, text, id_prefix="ctc", kind="custom_tool_call", key="input")
+        else:
+            text = call.arguments
+            yield from self._write_call(call, tool, text, id_prefix="fc", kind="function_call", key="arguments")
+
+    def _write_call(
+        self, call: ToolCall, tool: Tool, text: str, *, id_prefix: str, kind: str, key: str
+    ) -> Iterator[Json]:
+        """Writes a whole item for a call, with `text` under `key`."""
+        names = {"call_id": call.id, "name": tool.name}
+        if tool.namespace:
+            names["namespace"] = tool.namespace
+        yield from self._start_item(id_prefix, type=kind, **names, **{key: ""})
         self._output[-1][key] = text
         yield self._item_event(f"{kind}_{key}.delta", delta=text)
         yield self._item_event(f"{kind}_{key}.done", name=tool.name, **{key: text})
-        yield from self._end()
+        yield from self._end_item()
 
-    def _start(self, prefix: str, **fields: Any) -> Iterator[Json]:
-        yield from self._end()
-        self._item = {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress", **fields}
-        self._output.append(self._item)
-        yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._item)
+    def _start_item(self, id_prefix: str, **fields: Any) -> Iterator[Json]:
+        """Ends any open item of the output, and opens one with these fields."""
+        yield from self._end_item()
+        self._open_item = {"id": f"{id_prefix}_{uuid.uuid4().hex}", "status": "in_progress", **fields}
+        self._output.append(self._open_item)
+        yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._open_item)
 
-    def _end(self, status: str = "completed") -> Iterator[Json]:
-        item, self._item = self._item, None
+    def _end_item(self, status: str = "completed") -> Iterator[Json]:
+        item = self._open_item
+        self._open_item = None
         if item is None:
             return
         for part in item.get("content", ()):
@@ -121,10 +148,11 @@ class ReplyBuilder:
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _finish(self, finish: Finish) -> Iterator[Json]:
-        status, usage = "incomplete" if finish.reason == "length" else "completed", finish.usage
+        status = "incomplete" if finish.reason == "length" else "completed"
+        usage = finish.usage
         if not self._output:
             yield from self._start_text("message")
-        yield from self._end(status)
+        yield from self._end_item(status)
         self.reply |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
@@ -146,4 +174,4 @@ class ReplyBuilder:
         return self._event(name, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
     def _event(self, name: str, /, **fields: Any) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        return {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers), **fields}

@@ -1,4 +1,4 @@
-"""A body becomes a request."""
+"""Turns the body of a Responses request into a Request."""
 
 import json
 
@@ -13,7 +13,7 @@ from llmctl.wire.openai import model_name, read_sampling, top_logprobs
 from llmctl.wire.responses.tools import CUSTOM_INPUT, flat_name, read_tools, tool_choice
 from llmctl.wire.thinking import read_thinking
 
-_ITEMS = (
+_ITEM_TYPES = (
     "message",
     "reasoning",
     "function_call",
@@ -30,7 +30,8 @@ def read_request(body: Json) -> Request:
         if body.get(key):
             raise unsupported(key, "Nothing is stored, so send the whole conversation in input.", subcode="stateless")
     refuse(body, "background", "prompt")
-    tools, top = read_tools(body), top_logprobs(body)
+    tools = read_tools(body)
+    top = top_logprobs(body)
     wants_scores = top or _LOGPROBS in optional(body, "include", list, default=[])
     return Request(
         messages=_messages(body),
@@ -46,10 +47,14 @@ def read_request(body: Json) -> Request:
 
 
 def _messages(body: Json) -> list[Message]:
-    instructions, given = optional(body, "instructions", str), required(body, "input", str, list)
+    """Returns a body's `instructions` and the items of its `input` as chat messages."""
+    instructions = optional(body, "instructions", str)
+    items = required(body, "input", str, list)
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
     messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
-    for item, at in objects([{"role": "user", "content": given}] if isinstance(given, str) else given, "input"):
-        kind = one_of(item, "type", _ITEMS, at) if item.get("type") else "message"
+    for item, at in objects(items, "input"):
+        kind = one_of(item, "type", _ITEM_TYPES, at) if item.get("type") else "message"
         if kind.endswith("_call_output"):
             call_id = required(item, "call_id", str, at=at)
             messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(item, "output", at)})
@@ -67,7 +72,10 @@ def _messages(body: Json) -> list[Message]:
 
 
 def _assistant_turn(messages: list[Message]) -> Message:
-    """Reasoning, text and calls are separate items here, and one turn in a template."""
+    """Returns the last message if it is the assistant's, and otherwise adds an empty one.
+
+    Reasoning, text and calls are separate items in this protocol, and one turn in a template.
+    """
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
     return messages[-1]
@@ -75,7 +83,7 @@ def _assistant_turn(messages: list[Message]) -> Message:
 
 def _content(item: Json, key: str, at: str) -> list[Json]:
     required(item, key, str, list, at=at)
-    return [_part(part, place) for part, place in parts(item, key, (*_TEXT_PARTS, "input_image"), at)]
+    return [_part(part, path) for part, path in parts(item, key, (*_TEXT_PARTS, "input_image"), at)]
 
 
 def _part(part: Json, at: str) -> Json:
@@ -83,10 +91,12 @@ def _part(part: Json, at: str) -> Json:
         if not str(part.get("image_url")).lower().startswith("data:"):
             raise not_data(f"{at}.image_url")
         return part
-    return text_part(required(part, "refusal" if part["type"] == "refusal" else "text", str, at=at))
+    key = "refusal" if part["type"] == "refusal" else "text"
+    return text_part(required(part, key, str, at=at))
 
 
 def _arguments(call: Json, at: str) -> str:
+    """Returns a call's arguments as JSON text. A custom tool's free text becomes its one argument."""
     if call["type"] == "function_call":
         return required(call, "arguments", str, at=at)
     return json.dumps({CUSTOM_INPUT: required(call, "input", str, at=at)}, ensure_ascii=False)
