@@ -14,9 +14,8 @@ from llmctl.core import limits
 from llmctl.core.errors import LlmctlError, RequestError
 from llmctl.core.request import Message
 from llmctl.data.columns import IMAGES
-from llmctl.data.conversations import messages_of, structured
+from llmctl.data.conversations import is_conversation, messages_of, structured
 from llmctl.data.input_file import InputFile
-from llmctl.data.layouts import is_conversation
 from llmctl.data.pictures import as_row, images_in, with_images
 from llmctl.data.records import Record, from_lines
 from llmctl.files.images import Image

@@ -12,7 +12,7 @@ from llmctl.api.generate import with_greedy_choices
 from llmctl.api.row_files import STANDARD_STREAM, check_replaceable, open_rows
 from llmctl.batch import table as batch_table
 from llmctl.batch.output import Output
-from llmctl.batch.run import Batch
+from llmctl.batch.run import RowBatch
 from llmctl.core.errors import UsageError
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Form
@@ -27,7 +27,12 @@ class BatchRun:
     """A batch whose rows have been checked and whose output is chosen. No model is loaded until `run`."""
 
     def __init__(
-        self, settings: LoadSettings, batch: Batch, output: Output | IO[bytes], is_on_stdout: bool, reporter: Reporter
+        self,
+        settings: LoadSettings,
+        batch: RowBatch,
+        output: Output | IO[bytes],
+        is_on_stdout: bool,
+        reporter: Reporter,
     ) -> None:
         self.tally = batch.tally
         self.is_on_stdout = is_on_stdout
@@ -44,8 +49,8 @@ class BatchRun:
     def _open_engine(self) -> Engine:
         from llmctl.api.open import open_engine
 
-        begun = self._output.begun(self._batch.demands) if isinstance(self._output, Output) else None
-        settings = with_intent(self._settings, begun=begun, only_images=self._batch.only_images)
+        begun = self._output.begun(self._batch.survey.demands) if isinstance(self._output, Output) else None
+        settings = with_intent(self._settings, begun=begun, only_images=self._batch.survey.only_images)
         return open_engine(settings, self._reporter)
 
 
@@ -76,8 +81,8 @@ def open_batch(
         destination = stdout if is_on_stdout else _open_output(path, input, overwrite, stack, reporter)
         if table:
             output_file = path if isinstance(destination, Output) else None
-            check_replaceable(table, "--table", batch_table.START, input, output_file)
-        batch = Batch(source, raw=raw, form=form, choice_temperature=temperature, reporter=reporter)
+            check_replaceable(table, "--table", batch_table.TABLE_START, input, output_file)
+        batch = RowBatch(source, raw=raw, form=form, choice_temperature=temperature, reporter=reporter)
         if table and not isinstance(destination, Output):
             destination = _CopiedStream(destination, stack.enter_context(tempfile.TemporaryFile()))
 

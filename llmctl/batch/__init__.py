@@ -1,1 +1,1 @@
-"""Running a file of rows: in order, and resumable."""
+"""Answers a file of rows, in order, in a way that a later run can resume."""

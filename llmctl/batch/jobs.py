@@ -1,4 +1,4 @@
-"""What a row asks of the engine, and the line that records the outcome: llmctl's own, or OpenAI Batch's."""
+"""Asks the engine what a row asks, and makes the line that records the outcome: llmctl's own, or OpenAI Batch's."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from llmctl.data.rows import ROUTES, Row
 
 
 def converse(request: Request, later_turns: tuple[str, ...] = ()) -> Job[list[Generation]]:
-    """Answer a request, then each later turn with the answers so far in view."""
+    """Answers a request, and then each later turn with the answers so far in view."""
     answers = [(yield request)]
     for turn in later_turns:
         exchange = [{"role": "assistant", "content": answers[-1].text}, {"role": "user", "content": turn}]
@@ -22,10 +22,10 @@ def converse(request: Request, later_turns: tuple[str, ...] = ()) -> Job[list[Ge
 def success_line(row: Row, answers: list[Generation]) -> Json:
     fields = row.record.fields
     if row.openai:
-        body = ROUTES[fields["url"]][1](fields["body"], answers)
+        body = ROUTES[fields["url"]].make_reply(fields["body"], answers)
         response = {"status_code": 200, "request_id": f"req_{row.record.line}", "body": body}
-        return carried(row) | {"response": response, "error": None}
-    line = carried(row)
+        return _carried_fields(row) | {"response": response, "error": None}
+    line = _carried_fields(row)
     if "turns" in line:  # These make it a line of MT-bench's answer file too.
         line.setdefault("model_id", answers[-1].model)
         line.setdefault("choices", [{"index": 0, "turns": [answer.text for answer in answers]}])
@@ -33,23 +33,38 @@ def success_line(row: Row, answers: list[Generation]) -> Json:
 
 
 def error_line(row: Row, error: LlmctlError) -> Json:
-    code = error.code or ("generation_failed" if isinstance(error, GenerationError) else "invalid_request")
-    described = {"line": row.record.line, "code": code, "message": str(error)}
-    return carried(row) | ({"response": None} if row.openai else {}) | {"error": described}
+    default_code = "generation_failed" if isinstance(error, GenerationError) else "invalid_request"
+    line = _carried_fields(row)
+    if row.openai:
+        line["response"] = None
+    line["error"] = {"line": row.record.line, "code": error.code or default_code, "message": str(error)}
+    return line
 
 
 def is_retriable(line: Json) -> bool:
-    """Whether a line's fault may lie with the moment, and not with its row."""
-    return bool(line.get("error")) and line["error"].get("code") == "out_of_memory"
+    """Returns whether a line holds an error that may not happen again, since its row is not the cause."""
+    return _error_code(line) == "out_of_memory"
 
 
-def is_bad_row(line: Json) -> bool:
-    """Whether a line says that its row could not be read."""
-    return bool(line.get("error")) and line["error"].get("code") == "invalid_row"
+def is_line_of(row: Row, line: Json) -> bool:
+    """Returns whether this run could have written this line for this row.
+
+    Raises KeyError or TypeError if the line is not in the form that llmctl writes.
+    """
+    if any(line[name] != value for name, value in _carried_fields(row).items()):
+        return False
+    if (row.fault or line.get("error")) and line["error"]["line"] != row.record.line:
+        return False
+    was_unreadable = _error_code(line) == "invalid_row"
+    return bool(row.fault) or not was_unreadable  # An earlier release may have failed on a row that is read now.
 
 
-def carried(row: Row) -> Json:
-    """The fields that a row's line has whatever the outcome."""
+def _error_code(line: Json) -> str | None:
+    return line["error"].get("code") if line.get("error") else None
+
+
+def _carried_fields(row: Row) -> Json:
+    """Returns the fields that a row's line has whatever the outcome. Those that clash with llmctl's are renamed."""
     fields = row.record.fields
     if row.openai:
         return {"id": f"batch_req_{row.record.line}", "custom_id": fields.get("custom_id")}
@@ -63,13 +78,13 @@ def _free_name(name: str, fields: Json) -> str:
 
 
 def was_cut_off(row: Row, line: Json) -> bool:
-    """Whether a line that is not an error holds an answer that ran out of tokens."""
+    """Returns whether a line that is not an error holds an answer that ran out of tokens."""
     answers = choices_of(line["response"]["body"]) if row.openai else [line["generation"]]
     return any(answer["finish_reason"] == "length" for answer in answers)
 
 
 def choices_of(reply: Json) -> list[Json]:
-    """Of a reply on any of OpenAI's routes."""
+    """Returns the choices in a reply from any of OpenAI's routes. A Responses reply counts as one choice."""
     if "output" not in reply:
         return reply["choices"]
     text = "".join(part["text"] for item in reply["output"] if item["type"] == "message" for part in item["content"])

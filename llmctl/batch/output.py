@@ -21,43 +21,43 @@ from llmctl.settings.begun import Begun, Demands
 VERSION = 1
 _SYNC_SECONDS = 1.0
 _FIX = "Pass --overwrite to start again, or -o to write elsewhere."
-_CHANGES = {
-    "input": "another input file",
-    "options": "other options",
-    "engine": "another model or other settings",
-    "images": "other images",
-}
 
 
 def encode_line(value: Any) -> bytes:
-    """Half of a character cannot be UTF-8, but its backslash form is a JSON escape."""
+    """Returns a value as a line of JSONL.
+
+    Half of a character cannot be written in UTF-8, so it is written with a backslash, which is a valid JSON escape.
+    """
     return (json.dumps(value, ensure_ascii=False) + "\n").encode("utf-8", "backslashreplace")
 
 
-def _refusal(message: str, cause: str) -> LlmctlError:
-    return LlmctlError(message, _FIX, code="cannot_resume", subcode=cause)
+def cannot_resume(message: str, subcode: str) -> LlmctlError:
+    """Returns the error for an output that this run must not add to. `subcode` says why."""
+    return LlmctlError(message, _FIX, code="cannot_resume", subcode=subcode)
 
 
 class Output:
-    """Checks and extends a batch's output. Use it inside `locked()`. The disk is untouched before `writing()`."""
+    """A batch's output file. Use it inside `locked()`. Its lines change only in `writing()` and `replace_lines()`."""
 
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path = path
-        self._real = path.resolve()
-        self._state = self._real.with_name(self._real.name + ".resume")
+        self._real_path = path.resolve()
+        self._origin_path = self._real_path.with_name(self._real_path.name + ".resume")
         self._overwrite = overwrite
-        self._kept = 0  # Bytes of whole lines.
-        self._synced = 0.0
+        self._finished_bytes = 0  # The size of the whole lines that the file has.
+        self._synced_at = 0.0
 
     @property
     def resumes(self) -> bool:
-        return not self._overwrite and self._real.is_file() and self._real.stat().st_size > 0
+        """Whether the file has an earlier run's lines, which this run is to add to."""
+        return not self._overwrite and self._real_path.is_file() and self._real_path.stat().st_size > 0
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = FileLock(self._real.with_name(self._real.name + ".lock"), timeout=0)
+        """Keeps other runs from writing the file. Raises LlmctlError if one is doing so."""
+        lock = FileLock(self._real_path.with_name(self._real_path.name + ".lock"), timeout=0)
         try:
-            self._real.parent.mkdir(parents=True, exist_ok=True)
+            self._real_path.parent.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
             raise LlmctlError(f"Another run is writing {self.path}.", "Wait for it, or pass -o.") from None
@@ -66,54 +66,37 @@ class Output:
         try:
             yield
         finally:
-            with suppress(OSError):  # While it is held, so that nobody else can have taken it.
+            with suppress(OSError):  # The lock's file is removed while it is held, so nobody else has it.
                 os.unlink(lock.lock_file)
             lock.release()
-
-    def check(self, key: str, *accepted: str | None) -> None:
-        """Refuse to add to lines whose "input", "images", "options" or "engine" had none of these digests."""
-        if not self.resumes:
-            return
-        if self._origin().get(key) not in accepted:
-            raise _refusal(
-                f"{self.path} was written with {_CHANGES[key]}, so this run cannot add to it.", f"other_{key}"
-            )
-
-    def check_reading(self, earlier_options: list[str]) -> None:
-        """Refuse to add to lines whose "options" had one of the digests that earlier readings of the file give."""
-        if self.resumes and self._origin().get("options") in earlier_options:
-            message = (
-                f"{self.path} was begun by an earlier llmctl, which made other prompts or settings of these rows, "
-                "so this run cannot add to it."
-            )
-            raise _refusal(message, "other_reading")
 
     def begun(self, demands: Demands) -> Begun | None:
         """Returns how the engine ran when this output was begun, or None if it is to be written afresh."""
         if not self.resumes:
             return None
-        origin = self._origin()
+        origin = self.stored_origin()
         texts = {key: str(origin[key]) for key in ("quant", "runner", "dtype") if origin.get(key)}
         facts = origin["facts"] if isinstance(origin.get("facts"), dict) else None
         return Begun(fingerprint=str(origin.get("engine")), demands=demands, facts=facts, **texts)  # type: ignore[arg-type]
 
-    def _origin(self) -> dict[str, Any]:
+    def stored_origin(self) -> dict[str, Any]:
+        """Returns what the `.resume` file says. Raises LlmctlError if that is missing or cannot be used."""
         try:
-            state = json.loads(self._state.read_bytes())
+            origin = json.loads(self._origin_path.read_bytes())
         except (OSError, ValueError):
-            state = None
-        if not isinstance(state, dict):
-            raise _refusal(f"{self.path} exists, and there is no record of the run that wrote it.", "no_record")
-        if state.get("version") != VERSION:
-            raise _refusal(f"{self.path} was started by another version of llmctl.", "other_version")
-        return state
+            origin = None
+        if not isinstance(origin, dict):
+            raise cannot_resume(f"{self.path} exists, and there is no record of the run that wrote it.", "no_record")
+        if origin.get("version") != VERSION:
+            raise cannot_resume(f"{self.path} was started by another version of llmctl.", "other_version")
+        return origin
 
     def finished_lines(self) -> Iterator[dict[str, Any]]:
-        """What an earlier run wrote, but for a last line that it left unfinished."""
+        """Yields the lines that an earlier run wrote, except for a last line that it left unfinished."""
         if not self.resumes:
             return
-        self._kept = 0
-        with self._real.open("rb") as file:
+        self._finished_bytes = 0
+        with self._real_path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n"):
                     return
@@ -122,62 +105,63 @@ class Output:
                 except (ValueError, RecursionError):
                     value = None
                 if not isinstance(value, dict):
-                    raise self.edited(number)
-                self._kept += len(line)
+                    raise self.edited_error(number)
+                self._finished_bytes += len(line)
                 yield value
 
     def replace_lines(self, lines: Iterable[bytes]) -> None:
-        """Put these in the finished lines' place, all at once or not at all."""
-        with self._explained(), replacing(self._real, is_locked=True) as file:
+        """Replaces the finished lines with these, all at once or not at all."""
+        with self._explaining_os_errors(), replacing(self._real_path, is_locked=True) as file:
             size = sum(map(file.write, lines))
-        self._kept = size
+        self._finished_bytes = size
 
-    def edited(self, line: int) -> LlmctlError:
+    def edited_error(self, line: int) -> LlmctlError:
         message = (
             f"Line {line} of {self.path} is not what this run would have there: "
             "it was edited, or an earlier llmctl read its row differently."
         )
-        return _refusal(message, "other_line")
+        return cannot_resume(message, "other_line")
 
     @contextmanager
-    def writing(self, **origin: Any) -> Iterator["Output"]:
-        """Drop whatever follows the finished lines, and take more."""
-        with self._explained():
-            self._file: IO[bytes] = self._real.open("ab", buffering=0)
+    def writing(self, origin: dict[str, Any]) -> Iterator[None]:
+        """Opens the file for `write`, and drops all after its finished lines. An empty file gets this `origin`."""
+        with self._explaining_os_errors():
+            self._file: IO[bytes] = self._real_path.open("ab", buffering=0)
         with self._file:
-            with self._explained():
-                self._file.truncate(self._kept)
+            with self._explaining_os_errors():
+                self._file.truncate(self._finished_bytes)
                 os.fsync(self._file.fileno())  # Old lines must be gone before the record says that they are new.
-                if not self._kept:
-                    self._record(origin)
-            yield self
-            with self._explained():
+                if not self._finished_bytes:
+                    self._store_origin(origin)
+            yield
+            with self._explaining_os_errors():
                 os.fsync(self._file.fileno())
 
     def write(self, line: bytes) -> None:
-        with self._explained():
+        """Appends a line whole, or leaves the file as it was."""
+        with self._explaining_os_errors():
             rest = memoryview(line)
             try:
                 while rest:
                     rest = rest[self._file.write(rest) :]
             except BaseException:
                 with suppress(OSError):
-                    self._file.truncate(self._kept)
+                    self._file.truncate(self._finished_bytes)
                 raise
-            self._kept += len(line)
-            if time.monotonic() - self._synced > _SYNC_SECONDS:
+            self._finished_bytes += len(line)
+            if time.monotonic() - self._synced_at > _SYNC_SECONDS:
                 os.fsync(self._file.fileno())
-                self._synced = time.monotonic()
+                self._synced_at = time.monotonic()
 
-    def _record(self, origin: dict[str, Any]) -> None:
-        """Needs no atomic write: while the output is empty, the record is never read."""
-        with self._state.open("wb") as file:
+    def _store_origin(self, origin: dict[str, Any]) -> None:
+        """Writes the `.resume` file. That need not be atomic, since it is never read while the output is empty."""
+        with self._origin_path.open("wb") as file:
             file.write(encode_line({"version": VERSION} | origin))
             file.flush()
             os.fsync(file.fileno())
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -28,20 +28,21 @@ class _Findings:
     caveats: dict[str, None] = field(default_factory=dict)
     settings: dict[str, None] = field(default_factory=dict)
     unused: dict[str, None] = field(default_factory=dict)
-    like_settings: dict[str, None] = field(default_factory=dict)
+    data_named_like_settings: dict[str, None] = field(default_factory=dict)
 
     def add(self, row: Row) -> None:
         self.total += 1
         if row.fault:
             self.bad += 1
-            self.first_bad = [*self.first_bad, row][:_FAULTS_SHOWN]
+            if len(self.first_bad) < _FAULTS_SHOWN:
+                self.first_bad.append(row)
         elif row.examples and not self.first_good:
             self.first_good = row
         for example in row.examples:
             # Whether a text pair is rightly prompted depends on the model: see `text_pair_advice`.
             self.caveats |= {caveat.text: None for caveat in example.caveats if caveat.code != "text_pair"}
             self.settings |= dict.fromkeys(example.keys.settings)
-            self.like_settings |= {name: None for name in example.keys.unused if name in columns.SAMPLING}
+            self.data_named_like_settings |= {name: None for name in example.keys.unused if name in columns.SAMPLING}
             if len(self.unused) <= _KEYS_SHOWN:
                 self.unused |= dict.fromkeys(example.keys.unused)
 
@@ -79,19 +80,20 @@ def text_pair_advice(model: ModelInfo) -> str | None:
 
 
 def _request_lines(example: Example) -> list[tuple[str, str]]:
+    """Returns a label and a text for each part of an example's request, and for its reference."""
     request = example.request
     messages = [message for message in request.messages or () if isinstance(message, dict)]
-    lines = [(str(message.get("role")), _short(shown_text(message.get("content")))) for message in messages]
+    lines = [(str(message.get("role")), _shortened(shown_text(message.get("content")))) for message in messages]
     if len(lines) > _TURNS_SHOWN:
         lines[1:-1] = [("", f"({len(lines) - 2} more messages)")]
     if not lines:
-        lines.append(("raw text", _short(request.prompt)))
+        lines.append(("raw text", _shortened(request.prompt)))
     if request.tools:
         lines.append(("tools", f"{len(request.tools)} of them"))
     if example.reference:
-        lines.append(("reference", _short(example.reference)))
+        lines.append(("reference", _shortened(example.reference)))
     if settings := request.sampling.given():
-        lines.append(("sampling", ", ".join(f"{name} {_short(value)}" for name, value in settings.items())))
+        lines.append(("sampling", ", ".join(f"{name} {_shortened(value)}" for name, value in settings.items())))
     return lines
 
 
@@ -106,13 +108,19 @@ def _key_lines(example: Example, found: _Findings) -> list[tuple[str, str]]:
         clauses.append(f"settings: {', '.join(found.settings)}")
     if found.unused:
         more = ", and more" if len(found.unused) > _KEYS_SHOWN else ""
-        clauses.append(f"not used: {', '.join(map(_short, list(found.unused)[:_KEYS_SHOWN]))}{more}")
+        clauses.append(f"not used: {', '.join(map(_shortened, list(found.unused)[:_KEYS_SHOWN]))}{more}")
     lines = [("keys", "; ".join(clauses))] if clauses else []
-    if found.like_settings:
-        lines.append(("data", f'{", ".join(found.like_settings)}. Settings go in a "sampling" key or column, as JSON.'))
+    if found.data_named_like_settings:
+        lines.append(
+            (
+                "data",
+                f'{", ".join(found.data_named_like_settings)}. Settings go in a "sampling" key or column, as JSON.',
+            )
+        )
     return lines
 
 
-def _short(value: object) -> str:
+def _shortened(value: object) -> str:
+    """Returns a value as one short line. A long one loses its middle."""
     text = ("" if value is None else str(value)).strip().replace("\n", "\\n")
     return text if len(text) <= _CHARS_SHOWN else f"{text[: _CHARS_SHOWN - 21]}…{text[-20:]}"

@@ -1,29 +1,29 @@
-"""A batch: check the file, skip what an earlier run finished, and answer the rest in order."""
+"""Runs a batch: checks the file, skips what an earlier run finished, and answers the rest in order."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import IO
 
 from llmctl.batch import jobs
+from llmctl.batch.origin import Origin
 from llmctl.batch.output import Output, encode_line
 from llmctl.batch.preview import check_rows, text_pair_advice
+from llmctl.batch.survey import Survey
 from llmctl.batch.window import Job, in_order
-from llmctl.core.digest import digest
 from llmctl.core.errors import GenerationError, RequestError
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import Form, Json, Request, Sampling
-from llmctl.data.examples import Example, Reading
+from llmctl.data.examples import Example
 from llmctl.data.input_file import InputFile
-from llmctl.data.pictures import images_of
 from llmctl.data.rows import Row, rows_of
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.engine.batch_fingerprint import fingerprints, model_for
-from llmctl.prompts.messages import has_images
-from llmctl.settings.begun import Demands
+from llmctl.engine.batch_fingerprint import model_for
+
+OpenEngine = Callable[[], Engine]
+Watch = Callable[[], AbstractContextManager[object]]
+RowJob = Job[tuple[Row, Json]]  # Its result is a row, and the line to write for that row.
 
 
 @dataclass
@@ -35,15 +35,23 @@ class Tally:
     answered: int = 0  # In this run, though perhaps still waiting for their turn to be written.
     written: int = 0
     failed: int = 0
-    retriable: int = 0  # Of the failed: those that the next run tries again.
+    retriable: int = 0  # The failed rows that the next run tries again.
     cut_off: int = 0
     tokens: int = 0
     first_error: Json | None = None
     warnings: Counter[str] = field(default_factory=Counter)  # Answers in this run, by their warning.
 
+    def forget_lines(self) -> None:
+        """Resets all that is counted from written lines."""
+        self.written = 0
+        self.failed = 0
+        self.retriable = 0
+        self.cut_off = 0
+        self.first_error = None
 
-class Batch:
-    """One run over a file. `tally` is true at every moment, after a failure too."""
+
+class RowBatch:
+    """One run over a file of rows. `tally` is up to date at every moment, even after a failure."""
 
     def __init__(
         self,
@@ -54,148 +62,107 @@ class Batch:
         choice_temperature: float | None = None,
         reporter: Reporter = SILENT,
     ) -> None:
-        """With a `choice_temperature`, an answer is drawn from its choices, and need not be the likeliest."""
+        """Reads the rows once, and reports how they are understood. Raises LlmctlError if none can be used.
+
+        With a `choice_temperature`, an answer is drawn from its choices, and need not be the likeliest.
+        """
         self._source = source
         self._raw = raw
         self._form = form or Form()
         self._choice_sampling = Sampling(temperature=choice_temperature)
         self._reporter = reporter
-        self._said_model = False
-        self._has_tools = False
-        self._text_pair: Example | None = None  # The first, if any row is one.
-        self._reading = Reading.FIRST
-        self.only_images = True  # Whether every row has one.
-        self._images = ""  # A digest of the images in the rows, if there are any.
-        self._naming: set[tuple[str | None, str | None]] = set()  # Each way in which rows name a model.
-        self.tally = Tally(total=check_rows(map(self._noted, rows_of(source, raw)), source.name, reporter))
+        self._has_noted_unknown_model = False
+        self.survey = Survey()
+        self.tally = Tally(total=check_rows(self._surveyed_rows(), source.name, reporter))
 
-    def run(
-        self,
-        open_engine: Callable[[], Engine],
-        output: Output | IO[bytes],
-        watch: Callable[[], AbstractContextManager[object]] = nullcontext,
-    ) -> None:
-        """Write a line for each row. The engine is opened last, and `watch` is entered once it is ready."""
+    def run(self, open_engine: OpenEngine, output: Output | IO[bytes], watch: Watch = nullcontext) -> None:
+        """Writes a line for each row. The engine is opened as late as possible, and then `watch` is entered."""
         with closing(rows_of(self._source, self._raw)) as rows:
-            if not isinstance(output, Output):
-                with open_engine() as engine, watch():
-                    self._check_form(engine)
-                    self._advise(engine.info)
-                    for line in self._lines(engine, (self._answer(row, engine.info) for row in rows)):
-                        output.write(line)
-                        output.flush()
-                return
-            origin: Json = {"input": self._source.digest(), "options": self._options(self._reading)}
-            with output.locked():
-                output.check("input", origin["input"])
-                output.check_reading([self._options(earlier) for earlier in Reading if earlier < self._reading])
-                output.check("options", origin["options"])
-                output.check("images", self._images, None)
-                origin |= {"images": self._images} if self._images else {}
-                self._skip_finished(output, rows)
-                with open_engine() as engine:
-                    fingerprint, *older = fingerprints(engine.info, self.demands)
-                    output.check("engine", fingerprint, *older)
-                    self._check_form(engine)
-                    self._advise(engine.info)
-                    origin |= self._how_it_runs(engine.info)
-                    with watch():
-                        if self.tally.retriable:
-                            self._retry(engine, output)
-                        with output.writing(**origin, engine=fingerprint):
-                            for line in self._lines(engine, (self._answer(row, engine.info) for row in rows)):
-                                output.write(line)
+            if isinstance(output, Output):
+                self._run_to_file(rows, open_engine, output, watch)
+            else:
+                self._run_to_stream(rows, open_engine, output, watch)
 
-    def _noted(self, row: Row) -> Row:
-        for example in row.examples:
-            self._naming.add((example.request.model, example.model_hint))
-            self._has_tools |= bool(example.request.tools)
-            self._reading = max(self._reading, example.reading)
-            if example.is_text_pair and not self._text_pair:
-                self._text_pair = example
-            self._note_images(example.request)
-        return row
+    def _surveyed_rows(self) -> Iterator[Row]:
+        for row in rows_of(self._source, self._raw):
+            self.survey.add(row)
+            yield row
 
-    def _note_images(self, request: Request) -> None:
-        """The input's own digest does not cover the files that it names."""
-        if not has_images(request.messages):
-            self.only_images = False
-            return
-        contents = []
-        with suppress(RequestError):  # Its row will fail.
-            contents = [image.digest for image in images_of(request.messages)]
-        self._images = digest(self._images, contents)
+    def _run_to_stream(self, rows: Iterator[Row], open_engine: OpenEngine, output: IO[bytes], watch: Watch) -> None:
+        with open_engine() as engine, watch():
+            self._check_form(engine)
+            self._warn_of_text_pairs(engine.info)
+            for line in self._answer_rows(engine, rows):
+                output.write(line)
+                output.flush()
 
-    @property
-    def demands(self) -> Demands:
-        return Demands(names=tuple(self._naming), has_tools=self._has_tools, has_images=bool(self._images))
-
-    def _how_it_runs(self, info: EngineInfo) -> Json:
-        """Returns what a later run needs in order to go on alike, whatever it can find out by then."""
-        facts = {name: model.facts for name, model in info.models.items() if model.facts is not None}
-        kept: Json = {"runner": info.runner, "dtype": info.dtype, "facts": facts}
-        if info.quant and str(info.device).startswith("cuda"):
-            kept["quant"] = info.quant  # It may have gone by the memory that was free.
-        return kept
+    def _run_to_file(self, rows: Iterator[Row], open_engine: OpenEngine, output: Output, watch: Watch) -> None:
+        """Adds the lines that a file lacks. All that can be checked without a model is checked before one loads."""
+        origin = Origin(self._source, self._raw, self._form, self.survey)
+        with output.locked():
+            origin.check_rows(output)
+            self._skip_finished(output, rows)
+            with open_engine() as engine:
+                origin.check_engine(output, engine.info)
+                origin_json = origin.to_json(engine.info)
+                self._check_form(engine)
+                self._warn_of_text_pairs(engine.info)
+                with watch():
+                    if self.tally.retriable:
+                        self._retry(engine, output)
+                    with output.writing(origin_json):
+                        for line in self._answer_rows(engine, rows):
+                            output.write(line)
 
     def _check_form(self, engine: Engine) -> None:
-        """One that cannot be used is no fault of the rows, so it must not turn each into an error line."""
+        """Raises if the schema or the choices cannot be used. Otherwise every row would become an error line."""
         if self._form != Form():
             request = Request(messages=[{"role": "user", "content": "Hi"}], sampling=Sampling(max_tokens=1))
             engine.submit(self._form.on(request)).result()
 
-    def _advise(self, info: EngineInfo) -> None:
+    def _warn_of_text_pairs(self, info: EngineInfo) -> None:
         """Warns if plain prompt/completion rows get a chat template that is only a guess."""
-        if self._text_pair:
-            name = info.find(self._model(self._text_pair, info)) or info.default
+        example = self.survey.first_text_pair
+        if example:
+            name = info.find(self._model_name(example, info)) or info.default
             if advice := text_pair_advice(info.model(name)):
                 self._reporter.warn(advice)
 
-    def _options(self, reading: Reading) -> str:
-        """Returns a digest of what decides the rows' requests. An option that is not set leaves it unchanged."""
-        options = {
-            "raw": self._raw,
-            "prompt_field": self._source.chosen.prompt,
-            "schema": self._form.schema,
-            "reference_field": self._source.chosen.reference,
-            "choices": self._form.choices,
-            "corrected": True if reading == Reading.SECOND else int(reading),  # Stored records have true for it.
-            "encoding": self._source.encoding,
-        }
-        return hashlib.sha256(json.dumps({key: value for key, value in options.items() if value}).encode()).hexdigest()
-
     def _skip_finished(self, output: Output, rows: Iterator[Row]) -> None:
-        """Each line must be its row's, or a line deleted by hand would shift all that follow."""
+        """Takes from `rows` those that the output has lines for, and counts them.
+
+        Each line must be its row's, or a line that was deleted by hand would shift all that follow.
+        """
         for number, line in enumerate(output.finished_lines(), 1):
             row = next(rows, None)
             try:
-                if row is None or any(line[name] != value for name, value in jobs.carried(row).items()):
-                    raise output.edited(number)
-                if (row.fault or line.get("error")) and line["error"]["line"] != row.record.line:
-                    raise output.edited(number)
-                if not row.fault and jobs.is_bad_row(line):  # An earlier release could not read it.
-                    raise output.edited(number)
+                if row is None or not jobs.is_line_of(row, line):
+                    raise output.edited_error(number)
                 self._count(row, line)
-            except (KeyError, TypeError):
-                raise output.edited(number) from None
+            except (KeyError, TypeError):  # The line lacks a field that llmctl writes.
+                raise output.edited_error(number) from None
             self.tally.resumed += 1
 
     def _retry(self, engine: Engine, output: Output) -> None:
-        """Answer again the finished rows whose fault may have passed."""
+        """Rewrites the finished lines, with new answers for the rows whose fault may have passed."""
 
-        def again(row: Row, line: Json) -> Job[tuple[Row, Json]]:
-            return (yield from self._answer(row, engine.info)) if jobs.is_retriable(line) else (row, line)
+        def retry_or_keep(row: Row, line: Json) -> RowJob:
+            if jobs.is_retriable(line):
+                return (yield from self._answer(row, engine.info))
+            return row, line
 
-        tally = self.tally
-        tally.resumed -= tally.retriable
-        tally.written = tally.failed = tally.cut_off = tally.retriable = 0
-        tally.first_error = None
+        self.tally.resumed -= self.tally.retriable
+        self.tally.forget_lines()  # They are counted again as they are rewritten.
         with closing(rows_of(self._source, self._raw)) as rows:
             finished = zip(output.finished_lines(), rows, strict=False)
-            output.replace_lines(self._lines(engine, (again(row, line) for line, row in finished)))
+            output.replace_lines(self._run_jobs(engine, (retry_or_keep(row, line) for line, row in finished)))
 
-    def _lines(self, engine: Engine, answers: Iterator[Job[tuple[Row, Json]]]) -> Iterator[bytes]:
-        with closing(in_order(engine, answers)) as results:
+    def _answer_rows(self, engine: Engine, rows: Iterator[Row]) -> Iterator[bytes]:
+        return self._run_jobs(engine, (self._answer(row, engine.info) for row in rows))
+
+    def _run_jobs(self, engine: Engine, row_jobs: Iterator[RowJob]) -> Iterator[bytes]:
+        """Yields each job's line in order. A line is counted once the caller has written it and asks for the next."""
+        with closing(in_order(engine, row_jobs)) as results:
             for row, line in results:
                 yield encode_line(line)
                 self._count(row, line)
@@ -209,7 +176,8 @@ class Batch:
             self.tally.cut_off += jobs.was_cut_off(row, line)
         self.tally.written += 1
 
-    def _answer(self, row: Row, info: EngineInfo) -> Job[tuple[Row, Json]]:
+    def _answer(self, row: Row, info: EngineInfo) -> RowJob:
+        """Answers a row's requests. A row that is bad, or whose request fails, gets an error line."""
         answers = []
         try:
             for example in row.examples:
@@ -223,16 +191,16 @@ class Batch:
         return row, line
 
     def _request(self, example: Example, info: EngineInfo) -> Request:
-        request = self._form.on(replace(example.request, model=self._model(example, info)))
+        request = self._form.on(replace(example.request, model=self._model_name(example, info)))
         if request.choices:
             return replace(request, sampling=request.sampling.over(self._choice_sampling))
         return request
 
-    def _model(self, example: Example, info: EngineInfo) -> str | None:
-        """Returns the name under which a row is submitted, and says once if its own is passed over."""
+    def _model_name(self, example: Example, info: EngineInfo) -> str | None:
+        """Returns the name under which a row is submitted. Says once if a row names a model that is not loaded."""
         name = model_for(info, example.request.model, example.model_hint)
-        if name is None and example.model_hint and not self._said_model:
-            self._said_model = True
+        if name is None and example.model_hint and not self._has_noted_unknown_model:
+            self._has_noted_unknown_model = True
             hint = f"{example.model_hint!r:.80}"
             self._reporter.note(f"Rows name the model {hint}, which is not loaded; {info.default} answers them.")
         return name

@@ -20,17 +20,20 @@ Job = Generator[Request, Generation, T]
 
 
 def in_order(engine: Engine, jobs: Iterable[Job[T]]) -> Generator[T, None, None]:
-    """Each job's result. Later jobs go on while an early one is slow, up to a limit that keeps memory flat.
+    """Runs the jobs, and yields their results in the jobs' order.
 
-    EngineGone is no fault of a job: it is raised here, after the results that are next in line.
+    Later jobs go on while an early one is slow, up to a limit that keeps memory flat. EngineGone is no fault of a job,
+    so it is raised here, after the results that are next in line.
     """
     window = _Window[T](engine)
     slots = max(1, engine.info.max_batch)
-    waiting, started, given = iter(jobs), 0, 0
+    waiting = iter(jobs)
+    started = 0
+    yielded = 0
     try:
         while True:
-            # Twice the batch, so that a freed slot is refilled without waiting for this thread.
-            has_room = len(window.running) < 2 * slots and started - given < limits.ROWS_AHEAD * slots
+            # Twice the batch is submitted, so that a freed slot is refilled without waiting for this thread.
+            has_room = len(window.running) < 2 * slots and started - yielded < limits.ROWS_AHEAD * slots
             if window.gone is None and has_room and (job := next(waiting, None)):
                 window.advance(started, job, None)
                 started += 1
@@ -39,9 +42,9 @@ def in_order(engine: Engine, jobs: Iterable[Job[T]]) -> Generator[T, None, None]
                 window.collect(wait=True)
             else:
                 break
-            while given in window.results:
-                yield window.results.pop(given)
-                given += 1
+            while yielded in window.results:
+                yield window.results.pop(yielded)
+                yielded += 1
         if window.gone:
             raise window.gone
     finally:
@@ -50,6 +53,8 @@ def in_order(engine: Engine, jobs: Iterable[Job[T]]) -> Generator[T, None, None]
 
 
 class _Window(Generic[T]):
+    """The jobs that have a request in flight, and the results that wait for their turn, by each job's index."""
+
     def __init__(self, engine: Engine) -> None:
         self.running: dict[Stream, tuple[int, Job[T]]] = {}
         self.results: dict[int, T] = {}
@@ -58,7 +63,7 @@ class _Window(Generic[T]):
         self._ended: queue.SimpleQueue[Stream] = queue.SimpleQueue()
 
     def advance(self, index: int, job: Job[T], reply: Generation | Exception | None) -> None:
-        """Run a job until it has a request in flight, or a result."""
+        """Gives a job the reply to its last request, and runs it until it has another in flight, or a result."""
         while True:
             try:
                 request = job.throw(reply) if isinstance(reply, Exception) else job.send(reply)  # type: ignore[arg-type]
@@ -78,7 +83,7 @@ class _Window(Generic[T]):
                 return
 
     def collect(self, wait: bool) -> None:
-        """Pass every finished answer to its job."""
+        """Passes every finished answer to its job. With `wait`, it first waits briefly for one."""
         with suppress(queue.Empty):
             if wait:
                 self._deliver(self._ended.get(timeout=POLL_SECONDS))

@@ -1,4 +1,4 @@
-"""Records from Parquet and Arrow files, and from a folder that `datasets` saved."""
+"""Reads records from Parquet and Arrow files, and from a folder that `datasets` saved."""
 
 import base64
 import json
@@ -9,11 +9,17 @@ from llmctl.core import limits
 from llmctl.data.headers import distinct
 from llmctl.data.records import TOO_LONG, Record, checked, parse_json
 
-PARQUET, ARROW_FILE, ARROW_STREAM = MAGICS = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+# The bytes that each format starts with.
+PARQUET = b"PAR1"
+ARROW_FILE = b"ARROW1"
+ARROW_STREAM = b"\xff\xff\xff\xff"
+MAGICS = (PARQUET, ARROW_FILE, ARROW_STREAM)
 _BATCH_ROWS = 64
 
 
 class ArrowTable:
+    """A table that is stored in one or more Parquet or Arrow files."""
+
     is_table = True
 
     def __init__(self, files: list[IO[bytes]]) -> None:
@@ -23,40 +29,45 @@ class ArrowTable:
         self._files = files
 
     def records(self) -> Iterator[Record]:
-        """A row's number stands for its line."""
+        """Yields a record for each row, with the row's number as its line."""
         rows = (row for file in self._files for row in _rows(file))
         for number, row in enumerate(rows, 1):
             text = json.dumps(row, ensure_ascii=False, default=_as_text)
             yield Record(number, fault=TOO_LONG) if len(text) > limits.ROW_CHARS else checked(number, parse_json(text))
 
 
-def _rows(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+def _batches(file: IO[bytes]) -> Iterator[Any]:
+    """Returns the record batches of a file in any of the three formats."""
     from pyarrow import ipc, parquet
 
     file.seek(0)
     magic = file.read(len(ARROW_FILE))
     file.seek(0)
     if magic.startswith(PARQUET):
-        batches = parquet.ParquetFile(file, pre_buffer=False).iter_batches(_BATCH_ROWS, use_threads=False)
-    elif magic == ARROW_FILE:
-        batches = map((reader := ipc.open_file(file)).get_batch, range(reader.num_record_batches))
-    else:
-        batches = ipc.open_stream(file)
-    for batch in batches:
-        batch.validate(full=True)  # Offsets in a damaged file would be followed.
+        return parquet.ParquetFile(file, pre_buffer=False).iter_batches(_BATCH_ROWS, use_threads=False)
+    if magic == ARROW_FILE:
+        reader = ipc.open_file(file)
+        return map(reader.get_batch, range(reader.num_record_batches))
+    return ipc.open_stream(file)
+
+
+def _rows(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+    for batch in _batches(file):
+        batch.validate(full=True)  # Otherwise the offsets in a damaged file would be followed.
         classes = _class_names(batch.schema)
         names = distinct(batch.schema.names)
         for start in range(0, len(batch), _BATCH_ROWS):
             values = [column.to_pylist() for column in batch.slice(start, _BATCH_ROWS).columns]
             for cells in zip(*values, strict=True):
                 row = dict(zip(names, cells, strict=True))
-                yield row | {
-                    key: labels.get(row[key]) for key, labels in classes.items() if isinstance(row.get(key), int)
-                }
+                for key, labels in classes.items():
+                    if isinstance(row.get(key), int):
+                        row[key] = labels.get(row[key])
+                yield row
 
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:
-    """`datasets` stores a label as its number, and -1 for none."""
+    """Returns the names of each label column's classes, by number. `datasets` stores the number, and -1 for none."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
     labels = {
         key: kind for key, kind in features.items() if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
@@ -65,7 +76,7 @@ def _class_names(schema: Any) -> dict[str, dict[int, str]]:
 
 
 def _as_text(value: object) -> str:
-    """Dates and decimals; and bytes, as which some writers store strings."""
+    """Returns as text a value that JSON lacks: a date, a decimal, or bytes, as which some writers store strings."""
     if not isinstance(value, bytes):
         return str(value)
     try:

@@ -8,13 +8,15 @@ from llmctl.core.request import Sampling
 
 CONVERSATION = ("messages", "conversations", "conversation")
 QUESTION = ("instruction", "prompt", "query", "question", "problem", "input", "问题", "指令")
+# A text to label or to sum up, which is the prompt if the row has no question.
 PASSAGE = ("text", "inputs", "sql_prompt", "sentence", "review", "文本")
 PROMPT = (*CONVERSATION, "turns", *QUESTION, *PASSAGE)
 SYSTEM = ("system", "system_prompt", "system_message")
+# An answer that a model is trained to write.
 WRITTEN = ("completion", "output", "response")
 _ANSWER = (*WRITTEN, "answer", "target", "solution", "chosen", "reference", "answers", "targets")
 REFERENCE = (*_ANSWER, "label_text", "label", "答案", "回答", "outputs", "answerkey", "ground_truth", "sql", "标签")
-# References too, but only of a passage: beside a question they describe it.
+# These are references only beside a passage. Beside a question, they describe the question.
 OF_PASSAGE = ("labels", "summary", "intent", "sentiment", "category", "class", "类别", "摘要")
 NESTED_REFERENCE = ("ground_truth", "answer", "reference", "target", "solution")  # Inside another column.
 # A text that a question is about. How training wrote it into the prompt is not known.
@@ -22,26 +24,29 @@ BACKGROUND = ("context", "contexts", "passage", "document", "documents", "articl
 BARE_QUESTION = ("query", "question", "problem", "问题", "sql_prompt")  # Unlike a "prompt", it may need such a text.
 # What a question cannot be answered without.
 BESIDE_QUESTION = (*QUESTION, *BACKGROUND, "choices", "options", "选项", "a", "functions")
+# Whatever may become a part of a prompt.
 OF_PROMPT = (*PROMPT, *SYSTEM, "context")
 IMAGES = ("images", "image")
 OTHER_MEDIA = ("video", "videos", "audio", "audios")
+# The field of Sampling that each name sets.
 SAMPLING = {field.name: field.name for field in fields(Sampling)}
 SAMPLING |= {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
-# A table's header is given these names' usual spelling, which output lines then have: so this set does not grow.
+# In a table's header, these names get their usual spelling, which a batch's lines then have. Do not add to the set: the
+# lines that users have stored would no longer match their rows.
 KNOWN = {*CONVERSATION, "turns", *QUESTION, "text", *_ANSWER, "label", "答案", "回答", *SAMPLING}
 KNOWN |= {"system", "history", "context", "tools", "rejected", "adapter", "model"}
-PLACE = re.compile(r"\{(\w[\w .-]*)\}")
+PLACE = re.compile(r"\{(\w[\w .-]*)\}")  # A {name} in --prompt-field.
 
 
 @lru_cache(maxsize=1024)
 def plain(name: str) -> str:
-    """A name without regard to case and spacing: " Max Tokens" is max_tokens."""
+    """Returns a name without regard to its case and spacing: " Max Tokens" is max_tokens."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 @dataclass(frozen=True)
 class Chosen:
-    """--prompt-field and --reference-field. The first may be a text with several {names} in it."""
+    """The keys that the user chose with --prompt-field and --reference-field. `prompt` may be a text with {names}."""
 
     prompt: str | None = None
     reference: str | None = None
@@ -52,7 +57,10 @@ class Chosen:
 
     @property
     def prompt_names(self) -> list[str]:
-        return PLACE.findall(self.prompt) or [self.prompt] if self.prompt else []
+        """The keys that --prompt-field names."""
+        if not self.prompt:
+            return []
+        return PLACE.findall(self.prompt) or [self.prompt]
 
 
 UNCHOSEN = Chosen()

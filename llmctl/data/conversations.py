@@ -1,4 +1,4 @@
-"""Conversations as trainers store them, turned into OpenAI's messages."""
+"""Turns conversations, as trainers store them, into OpenAI's messages."""
 
 import ast
 import json
@@ -16,8 +16,8 @@ from llmctl.prompts import messages as normaliser
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "chatgpt": "assistant"}
 _ROLES |= {"observation": "tool", "tool_response": "tool", "function": "tool"} | normaliser.ROLES
-_CALLS = ("function_call", "tool_call")
-_KEPT = ("name", "tool_calls", "tool_call_id", *normaliser.REASONING_KEYS)
+_CALL_ROLES = ("function_call", "tool_call")
+_KEPT_KEYS = ("name", "tool_calls", "tool_call_id", *normaliser.REASONING_KEYS)
 # The keys of an exchange that is kept as one object, as Firefly and XTuner keep them.
 _ASKING = ("human", "user", "question", "input", "prompt", "query", "instruction")
 _ANSWERING = ("assistant", "gpt", "bot", "answer", "output", "response")
@@ -28,11 +28,14 @@ _ARRAY_GAP = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\]])(?P
 
 @dataclass(frozen=True)
 class Answer:
+    """The reference answer that a row expects: a text, calls of tools, or both."""
+
     text: str | None = None
     calls: tuple[dict[str, Any], ...] = ()  # Each has a "name" and "arguments".
 
     @property
     def shown(self) -> str | None:
+        """The answer as text, with each call as a line of JSON."""
         if not self.calls:
             return self.text
         return "\n".join(filter(None, [self.text, *(json.dumps(call, ensure_ascii=False) for call in self.calls)]))
@@ -46,7 +49,7 @@ def bad_row(message: str, fix: str | None = None) -> RequestError:
 
 
 def is_structured(value: Any) -> bool:
-    """Whether a value is a list or an object, or text that starts like one. "[urgent] Call back" does not."""
+    """Returns whether a value is a list or an object, or text that starts like one. "[urgent] Call back" does not."""
     return isinstance(value, list | dict) or (isinstance(value, str) and bool(_STRUCTURE_START.match(value)))
 
 
@@ -79,7 +82,7 @@ def as_text(value: Any) -> str:
 
 
 def text_of(content: Any, name: str) -> str:
-    """Text from a message's content, or from a number."""
+    """Returns a message's content, or a number, as text. Raises RequestError."""
     if isinstance(content, int | float):
         return json.dumps(content)
     try:
@@ -89,12 +92,12 @@ def text_of(content: Any, name: str) -> str:
 
 
 def content_of(content: Any, name: str) -> Any:
-    """Text; or, with an image among them, the parts as they are."""
+    """Returns a message's content as text, unless it has an image among its parts, which are then left as they are."""
     return content if isinstance(content, list) and any(map(normaliser.is_image, content)) else text_of(content, name)
 
 
 def messages_of(turns: Any, name: str) -> list[Message]:
-    """From OpenAI messages or ShareGPT turns."""
+    """Reads a list of OpenAI's messages or of ShareGPT's turns. Raises RequestError."""
     turns = structured(turns, name)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise bad_row(f'"{name}" must be a list of messages, each with a "role" and a "content".')
@@ -112,13 +115,13 @@ def conversation_of(turns: Any, name: str) -> list[Message]:
 
 
 def is_conversation(value: Any) -> bool:
-    """Whether a value is a list of messages or of ShareGPT's turns."""
+    """Returns whether a value is a list of messages or of ShareGPT's turns."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
 def tools_of(tools: Any) -> list[dict[str, Any]] | None:
-    """LLaMA-Factory and others keep bare functions."""
+    """Returns a row's tools in OpenAI's shape. LLaMA-Factory and others keep bare functions."""
     tools = structured(tools, "tools")
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise bad_row('"tools" must be a list of functions.')
@@ -126,7 +129,10 @@ def tools_of(tools: Any) -> list[dict[str, Any]] | None:
 
 
 def split_answer(messages: list[Message]) -> tuple[list[Message], Answer]:
-    """The messages before the closing assistant turns, and their answer. ms-swift gives each call a turn."""
+    """Returns the messages before the assistant's closing turns, and the answer that those turns hold.
+
+    There may be several such turns, since ms-swift gives each call its own.
+    """
     end = len(messages)
     while end and messages[end - 1]["role"] == "assistant":
         end -= 1
@@ -135,7 +141,8 @@ def split_answer(messages: list[Message]) -> tuple[list[Message], Answer]:
     except RequestError as error:
         raise bad_row(f"In the closing turn, {error.message}") from None
     calls = tuple(call["function"] for message in closing for call in message.get("tool_calls", ()))
-    return messages[:end], Answer("\n".join(filter(None, (message["content"] for message in closing))) or None, calls)
+    text = "\n".join(message["content"] for message in closing if message["content"])
+    return messages[:end], Answer(text or None, calls)
 
 
 def _parse_cell(text: str) -> Any:
@@ -147,7 +154,7 @@ def _parse_cell(text: str) -> Any:
             raise
     text = _ARRAY_GAP.sub(lambda found: found[0] + "," if found["item"] else found[0], text.strip())
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of odd escapes.
+        with warnings.catch_warnings(action="ignore"):  # Python warns of odd escapes.
             return parse_json(json.dumps(ast.literal_eval(text)))
     except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
         raise ValueError(str(error)) from error
@@ -177,20 +184,21 @@ def _message(turn: dict[str, Any], name: str) -> Message:
         )
     role = str(turn.get("role") or turn.get("from")).strip().lower()
     content = turn.get("content", turn.get("value"))
-    if role in _CALLS:
+    if role in _CALL_ROLES:
         calls = structured(content, role)
         calls = calls if isinstance(calls, list) else [calls]
-        return {"role": "assistant", "content": "", "tool_calls": [_call(*each) for each in enumerate(calls)]}
+        tool_calls = [_tool_call(index, call) for index, call in enumerate(calls)]
+        return {"role": "assistant", "content": "", "tool_calls": tool_calls}
     if role not in _ROLES:
         raise bad_row(f'"{name}" has a message with the role {role!r:.40}.', "Use system, user, assistant or tool.")
     message = {"role": _ROLES[role], "content": content_of(content, "content")}
-    message |= {key: turn[key] for key in _KEPT if turn.get(key)}
+    message |= {key: turn[key] for key in _KEPT_KEYS if turn.get(key)}
     if "tool_calls" in message:
         message["tool_calls"] = structured(message["tool_calls"], "tool_calls")
     return message
 
 
-def _call(index: int, call: Any) -> dict[str, Any]:
+def _tool_call(index: int, call: Any) -> dict[str, Any]:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise bad_row('A function_call turn must hold JSON with a "name" and "arguments".')
     arguments = call.get("arguments", {})

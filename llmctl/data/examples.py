@@ -30,15 +30,18 @@ CaveatCode = Literal[
 
 @dataclass(frozen=True)
 class Caveat:
-    """Something about a kind of row that the user should hear once."""
+    """A warning about a kind of row, which the user should hear once."""
 
     code: CaveatCode
     text: str
     spoils_prompt: bool = False  # See Example.is_incomplete.
 
 
-class Reading(IntEnum):
-    """The ways in which releases have read rows. A batch must not mix the answers to two readings of its file."""
+class ReadingVersion(IntEnum):
+    """The ways in which releases have read rows. A batch must not mix the answers to two readings of its file.
+
+    A change that makes another request of some rows adds a version, and marks those rows with `Example.read_since`.
+    """
 
     FIRST = 0
     SECOND = 1  # Text-to-SQL, labelled text and "system_prompt" got their right prompts.
@@ -52,7 +55,7 @@ class Keys:
     prompt: tuple[str, ...] = ()
     reference: str | None = None
     settings: tuple[str, ...] = ()
-    other: tuple[str, ...] = ()  # Used, as "tools" and "rejected" are.
+    other: tuple[str, ...] = ()  # Keys that are used in some other way, such as "tools" and "rejected".
     unused: tuple[str, ...] = ()
 
     @property
@@ -70,7 +73,7 @@ class Example:
     model_hint: str | None = None  # A "model" field, which may name a hosted model and not one of ours.
     caveats: tuple[Caveat, ...] = ()
     keys: Keys = Keys()
-    reading: Reading = Reading.FIRST  # The earliest that made this request of the row.
+    reading: ReadingVersion = ReadingVersion.FIRST  # The earliest version that made this request of the row.
 
     @property
     def reference(self) -> str | None:
@@ -93,9 +96,9 @@ class Example:
 
     @property
     def caveat(self) -> str | None:
-        """The sentence of the gravest caveat, if there is any."""
-        gravest = max(self.caveats, key=lambda caveat: caveat.spoils_prompt, default=None)
-        return gravest.text if gravest else None
+        """The text of the most serious caveat, if there is any."""
+        most_serious = max(self.caveats, key=lambda caveat: caveat.spoils_prompt, default=None)
+        return most_serious.text if most_serious else None
 
     @property
     def is_text_only(self) -> bool:
@@ -135,12 +138,15 @@ class Example:
         )
         return self if keys == self.keys else replace(self, keys=keys)
 
-    def read_since(self, reading: Reading) -> "Example":
-        """Returns the example, marked as one of which earlier readings made another request."""
+    def read_since(self, reading: ReadingVersion) -> "Example":
+        """Returns the example, with a note that versions before `reading` made another request of its row."""
         return replace(self, reading=max(self.reading, reading))
 
     def as_raw(self) -> "Example":
-        """With no template. Raises RequestError for anything more than one message from the user."""
+        """Returns the example with its prompt as raw text, which gets no template.
+
+        Raises RequestError if the prompt is anything more than one text message from the user.
+        """
         messages = self.request.messages
         if messages is None:  # The user has now said that the text is meant to go whole.
             return replace(self, caveats=tuple(replace(caveat, spoils_prompt=False) for caveat in self.caveats))

@@ -23,7 +23,7 @@ _FRACTION = re.compile(r"\\frac\{([0-9]+)\}\{([0-9]+)\}")
 _DECORATION = re.compile(r"\\?[$%¥€£]|\\[!,;]|\\left|\\right|\^\{?\\circ\}?|(?<=[0-9])\s?\\text\{[^{}]*\}")
 
 
-class _Final(NamedTuple):
+class _FinalAnswer(NamedTuple):
     """A final answer, and where it stands in its text."""
 
     start: int
@@ -33,19 +33,19 @@ class _Final(NamedTuple):
 
 def marks_an_answer(text: str) -> bool:
     """Tells whether a text has a \\boxed{}, or a number after ####."""
-    return bool(_marked(_plain(text)))
+    return bool(_marked_answers(_normalised(text)))
 
 
 def final_answer(text: str) -> str | None:
     """Returns the last of a text's final answers."""
-    finals = _finals(_plain(text))
+    finals = _final_answers(_normalised(text))
     return finals[-1].text if finals else None
 
 
 def first_final_answer(text: str) -> str | None:
     """Returns the first of a text's final answers: a model that does not stop goes on to questions of its own."""
-    for part in _NEXT_QUESTION.split(_plain(text)):
-        if finals := _finals(part):
+    for part in _NEXT_QUESTION.split(_normalised(text)):
+        if finals := _final_answers(part):
             chosen = finals[0]
             for later in finals[1:]:  # One that follows on the same line, and after no question, is a correction.
                 if re.search("[\n?？]", part[chosen.end : later.start]):
@@ -55,33 +55,39 @@ def first_final_answer(text: str) -> str | None:
     return None
 
 
-def _finals(text: str) -> list[_Final]:
+def _final_answers(text: str) -> list[_FinalAnswer]:
     """Returns the marked answers, else those stated as in "the answer is 5", else the last number."""
-    stated = [_Final(*match.span(), match[1]) for match in _STATED.finditer(text)]
-    numbers = [_Final(*match.span(), match[0]) for match in NUMBER.finditer(text)]
-    return _marked(text) or stated or numbers[-1:]
+    stated = [_FinalAnswer(*match.span(), match[1]) for match in _STATED.finditer(text)]
+    numbers = [_FinalAnswer(*match.span(), match[0]) for match in NUMBER.finditer(text)]
+    return _marked_answers(text) or stated or numbers[-1:]
 
 
-def _marked(text: str) -> list[_Final]:
-    after_hashes = [_Final(*match.span(), NUMBER.findall(match[1])[0]) for match in _AFTER_HASHES.finditer(text)]
-    return sorted([*_boxed(text), *after_hashes])
+def _marked_answers(text: str) -> list[_FinalAnswer]:
+    """Returns the answers that are in a box or after ####, in the text's order."""
+    after_hashes = [_FinalAnswer(*match.span(), NUMBER.findall(match[1])[0]) for match in _AFTER_HASHES.finditer(text)]
+    return sorted([*_boxed_answers(text), *after_hashes])
 
 
-def _boxed(text: str) -> Iterator[_Final]:
+def _boxed_answers(text: str) -> Iterator[_FinalAnswer]:
+    """Yields what each box holds, without spaces and without an "x=" in front. A box that is not closed ends it."""
     end = 0
     while (start := text.find(_BOX, end)) >= 0:
-        end = inside = start + len(_BOX)
+        inside = start + len(_BOX)
+        end = inside
         depth = 1
         while depth:
             if end == len(text):
                 return
             depth += {"{": 1, "}": -1}.get(text[end], 0)
             end += 1
-        if content := re.sub(r"^[A-Za-z]=", "", "".join(text[inside : end - 1].split())):
-            yield _Final(start, end, content)
+        unspaced = "".join(text[inside : end - 1].split())
+        content = re.sub(r"^[A-Za-z]=", "", unspaced)
+        if content:
+            yield _FinalAnswer(start, end, content)
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
+    """Returns a text with ASCII digits, with fractions as a/b, and without units and LaTeX's decoration."""
     text = re.sub("[０-９．－]", lambda char: unicodedata.normalize("NFKC", char[0]), text).replace("−", "-")
     text = re.sub(r"\\[dt]frac", r"\\frac", text).replace("{,}", ",")
     return _FRACTION.sub(r"\1/\2", _DECORATION.sub("", text))

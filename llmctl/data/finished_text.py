@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from llmctl.data.conversations import Answer
-from llmctl.data.examples import Example, Reading
+from llmctl.data.examples import Example, ReadingVersion
 
 _ANSWER_START = re.compile(
     r"<\|im_start\|>assistant\n"  # ChatML
@@ -35,4 +35,4 @@ def with_answer_split_off(example: Example) -> Example:
         return example
     if answer := _TURN_END.split(rest, maxsplit=1)[0].rstrip():
         example = replace(example, answer=Answer(answer), keys=replace(example.keys, reference="text"))
-    return replace(example, request=replace(example.request, prompt=prompt)).read_since(Reading.THIRD)
+    return replace(example, request=replace(example.request, prompt=prompt)).read_since(ReadingVersion.THIRD)

@@ -11,16 +11,18 @@ from llmctl.data import columns
 from llmctl.data.columns import Chosen
 from llmctl.data.records import FENCE, Record, checked
 
-NumberedRow = tuple[int, list[str]]  # The cells, after the number of the line that they end on.
+NumberedRow = tuple[int, list[str]]  # The number of the line that a row ends on, and the row's cells.
 
 _NAME_CHARS = 60
-_NO_NAME = re.compile(r"[-+\d.,%/: ]+|.*[?？!！。]")  # A number, a date or a sentence.
+_NOT_A_NAME = re.compile(r"[-+\d.,%/: ]+|.*[?？!！。]")  # A number, a date or a sentence.
 _COMMON_NAMES = {*columns.OF_PROMPT, *columns.REFERENCE, *columns.OF_PASSAGE, "id", "no", "index", "序号", "编号"}
 
 
 @dataclass(frozen=True)
 class Header:
-    cells: list[str]  # As `spelt` gives them.
+    """The row of a table that names its columns."""
+
+    cells: list[str]  # As `as_names` gives them.
     delimiter: str  # Empty in a workbook.
     line: int
 
@@ -30,6 +32,7 @@ class Header:
         return distinct(self.cells)
 
     def name_for_unnamed(self, number: int) -> str:
+        """Returns a name, which no other column has, for the unnamed column with this number."""
         name = f"column_{number}"
         return distinct([*self.names, name])[-1] if name in self._taken else name
 
@@ -55,7 +58,7 @@ def distinct(names: Sequence[str]) -> list[str]:
     return result
 
 
-def spelt(cells: list[str]) -> list[str]:
+def as_names(cells: list[str]) -> list[str]:
     """Returns cells as names: known ones in their usual spelling, and with no blank ones at the end."""
     names = [columns.plain(cell) if columns.plain(cell) in columns.KNOWN else cell.strip() for cell in cells]
     while names and not names[-1]:
@@ -64,7 +67,7 @@ def spelt(cells: list[str]) -> list[str]:
 
 
 def names_prompt(cells: list[str], chosen: Chosen) -> bool:
-    """Whether one of the cells names the prompt's column."""
+    """Returns whether one of the cells names the prompt's column."""
     wanted = _chosen_columns(chosen.prompt_names) or set(columns.PROMPT)
     return not wanted.isdisjoint(map(columns.plain, cells))
 
@@ -74,7 +77,7 @@ def best_header(candidates: list[Header], rows: dict[str, list[NumberedRow]]) ->
 
     The earliest with several columns is taken, unless it is only a heading or a note above a better one.
     """
-    best = max(candidates, key=lambda header: (_is_wide(header), -header.line), default=None)
+    best = max(candidates, key=lambda header: (_has_several_names(header), -header.line), default=None)
     if best is None:
         return None
     for later in sorted(candidates, key=lambda header: header.line):
@@ -83,9 +86,10 @@ def best_header(candidates: list[Header], rows: dict[str, list[NumberedRow]]) ->
     return best
 
 
-def no_header(first_rows: list[list[str]], name: str, chosen: Chosen) -> LlmctlError:
-    widest = max(first_rows, key=lambda cells: len(spelt(cells)), default=[])
-    seen = ", ".join(f"{cell.strip()!r:.40}" for cell in widest[: min(12, len(spelt(widest)))]) or "nothing"
+def no_header_error(first_rows: list[list[str]], name: str, chosen: Chosen) -> LlmctlError:
+    """Returns the error for a table in which no row names a prompt's column."""
+    widest = max(first_rows, key=lambda cells: len(as_names(cells)), default=[])
+    seen = ", ".join(f"{cell.strip()!r:.40}" for cell in widest[: min(12, len(as_names(widest)))]) or "nothing"
     if chosen.prompt:
         wanted = " or ".join(map(repr, chosen.prompt_names))
         return LlmctlError(f"{name} has no column {wanted}.", f"It starts with {seen}.")
@@ -114,9 +118,9 @@ def prompt_columns(chosen: Chosen) -> set[str]:
 
 
 def is_row(cells: list[str], header: Header) -> bool:
-    """Whether cells are neither blank, nor the header again, nor the end of a code fence round the table."""
+    """Returns whether cells are data: not blank, nor the header again, nor a code fence round the table."""
     text = "".join(cells).strip()
-    return bool(text) and not FENCE.fullmatch(text) and spelt(cells) != header.cells
+    return bool(text) and not FENCE.fullmatch(text) and as_names(cells) != header.cells
 
 
 def record_of(line: int, cells: list[str], header: Header) -> Record:
@@ -139,15 +143,20 @@ def _chosen_columns(names: list[str]) -> set[str]:
     return {columns.plain(column) for name in names for column in (name, name.partition(".")[0])}
 
 
-def _is_wide(header: Header) -> bool:
-    """Whether it has several names. A title may be the one word "Prompt"."""
+def _has_several_names(header: Header) -> bool:
+    """Returns whether a row has several cells, all short. A row with the one word "Prompt" may be a title."""
     return sum(map(bool, header.cells)) > 1 and all(len(cell) < _NAME_CHARS for cell in header.cells)
 
 
 def _is_better(later: Header, earlier: Header, rows: list[NumberedRow]) -> bool:
-    """Whether `later` is the true header, and not a row of data in which a word such as "question" is a label."""
+    """Returns whether `later` is the true header, and not data in which a word such as "question" is a label."""
     below = [cells for line, cells in rows if line > later.line]
-    if not below or not _is_wide(later) or any(map(_NO_NAME.fullmatch, later.cells)) or _recurs(later, below):
+    if (
+        not below
+        or not _has_several_names(later)
+        or any(map(_NOT_A_NAME.fullmatch, later.cells))
+        or _recurs(later, below)
+    ):
         return False
     # The first column does not count, since pandas gives its index no name.
     pairs = zip_longest(earlier.cells[1:], later.cells[1:], fillvalue="")
@@ -159,8 +168,8 @@ def _is_better(later: Header, earlier: Header, rows: list[NumberedRow]) -> bool:
 
 
 def _recurs(header: Header, below: list[list[str]]) -> bool:
-    """Whether a well-known name among its cells comes again in the same column, as a label would."""
-    rows = (cells for cells in map(spelt, below) if cells != header.cells)
+    """Returns whether a well-known name among a row's cells comes again in the same column, as a label would."""
+    rows = (cells for cells in map(as_names, below) if cells != header.cells)
     repeats = (name for cells in rows for name, cell in zip(header.cells, cells, strict=False) if name == cell)
     return not _COMMON_NAMES.isdisjoint(map(columns.plain, repeats))
 

@@ -19,18 +19,19 @@ from llmctl.data.records import Record
 from llmctl.data.text_file import TextFile
 from llmctl.files.folders import shards_of
 
-_COMPRESSIONS = {"gzip": rb"\x1f\x8b", "lzma": rb"\xfd7zXZ", "bz2": rb"BZh\d(1AY&SY|\x17rE8P)"}  # By module.
-_FORMATS = "Name a JSONL, JSON, CSV, TSV, text, .xlsx, Parquet or Arrow file, or a folder that `datasets` saved."
+# A pattern for how each kind of compressed file starts, by the module that opens it.
+_COMPRESSIONS = {"gzip": rb"\x1f\x8b", "lzma": rb"\xfd7zXZ", "bz2": rb"BZh\d(1AY&SY|\x17rE8P)"}
+_FORMATS_FIX = "Name a JSONL, JSON, CSV, TSV, text, .xlsx, Parquet or Arrow file, or a folder that `datasets` saved."
 
 
-class _Format(Protocol):
+class _FileFormat(Protocol):
     is_table: bool
 
     def records(self) -> Iterator[Record]: ...
 
 
 class InputFile:
-    """Can be read many times, one pass after another, without being held in memory."""
+    """A file of rows, which can be read many times, one pass after another, without being held in memory."""
 
     def __init__(
         self,
@@ -40,32 +41,32 @@ class InputFile:
         reporter: Reporter = SILENT,
         encoding: str | None = None,
     ) -> None:
-        """Only a `datasets` folder has several files. With no `encoding`, that of a text is found out."""
+        """Takes over open files. Only a `datasets` folder has several. With no `encoding`, a text's is detected."""
         self.name = name
         self.chosen = chosen
         self.encoding = encoding
-        self.folder = Path(name).parent  # Of the images that its rows name.
+        self.folder = Path(name).parent  # Where the images that its rows name are looked for.
         self._files = files
-        self._kind = ""
+        self._kind = ""  # The format, as an error names it. It stays empty for plain text.
         self._stamp = self._current_stamp()
-        with self._decoding():
-            self._format = self._open(files[0], reporter)
+        with self._explaining_damage():
+            self._format = self._open_format(files[0], reporter)
         self.is_table = self._format.is_table  # CSV, a workbook, Parquet or Arrow.
 
     @classmethod
     def open(
         cls, path: Path | IO[bytes], chosen: Chosen = UNCHOSEN, reporter: Reporter = SILENT, encoding: str | None = None
     ) -> Self:
-        """Open a file or a data set's folder, or take all of a pipe."""
+        """Opens a file or a data set's folder, or reads all of a pipe."""
         with ExitStack() as on_error:
             if not isinstance(path, Path):
                 files = [on_error.enter_context(_spooled(path))]
             elif path.is_file() or (path.is_dir() and shards_of(path)):
                 files = [on_error.enter_context(each.open("rb")) for each in shards_of(path) or [path]]
             elif path.is_dir():
-                raise LlmctlError(f"{path} is a folder.", _FORMATS)
+                raise LlmctlError(f"{path} is a folder.", _FORMATS_FIX)
             elif not path.exists():
-                raise LlmctlError(f"{path} does not exist.", _FORMATS, code="file_not_found")
+                raise LlmctlError(f"{path} does not exist.", _FORMATS_FIX, code="file_not_found")
             else:
                 with path.open("rb") as pipe:
                     files = [on_error.enter_context(_spooled(pipe))]
@@ -74,7 +75,7 @@ class InputFile:
         return source
 
     def records(self) -> Iterator[Record]:
-        with self._decoding():
+        with self._explaining_damage():
             for record in self._format.records():
                 self._check_unchanged()
                 yield record
@@ -83,13 +84,14 @@ class InputFile:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for file in self._files:
-            position = file.tell()  # A decompressor counts on it.
+            position = file.tell()  # It is restored, since a decompressor may be reading the file.
             file.seek(0)
             hashlib.file_digest(file, lambda: digest)  # type: ignore[call-overload]
             file.seek(position)
         return digest.hexdigest()
 
-    def _open(self, file: IO[bytes], reporter: Reporter) -> _Format:
+    def _open_format(self, file: IO[bytes], reporter: Reporter) -> _FileFormat:
+        """Returns the reader for a file's format, which its first bytes show."""
         magic = file.read(16)
         file.seek(0)
         if magic.startswith(arrow.MAGICS) and b"\0" in magic + file.read(4096):
@@ -107,8 +109,8 @@ class InputFile:
         return TextFile(file, self.name, self.chosen, reporter, self.encoding)
 
     @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        """Each format's library has many exceptions for a damaged file."""
+    def _explaining_damage(self) -> Iterator[None]:
+        """Turns any of the many exceptions that a format's library has for a damaged file into one clear error."""
         try:
             yield
         except Exception as error:
@@ -135,6 +137,7 @@ class InputFile:
 
 
 def _spooled(pipe: IO[bytes]) -> IO[bytes]:
+    """Copies a pipe into a temporary file, which can be read more than once."""
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the InputFile closes it)
     shutil.copyfileobj(pipe, file)
     file.seek(0)

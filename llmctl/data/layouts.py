@@ -8,15 +8,13 @@ from pathlib import Path
 
 from llmctl.data import beside, columns
 from llmctl.data.columns import UNCHOSEN, Chosen
-from llmctl.data.conversations import bad_row, is_conversation
-from llmctl.data.examples import TEXT_PAIR, Caveat, Example, Reading
+from llmctl.data.conversations import bad_row
+from llmctl.data.examples import TEXT_PAIR, Caveat, Example, ReadingVersion
 from llmctl.data.references import reference_names, with_reference
 from llmctl.data.row_images import with_row_images
 from llmctl.data.row_settings import with_model, with_sampling
 from llmctl.data.row_view import Fields, RowView, first_of
 from llmctl.data.shapes import find_shape
-
-__all__ = ["Fields", "example_of", "is_conversation"]
 
 
 def example_of(
@@ -33,7 +31,7 @@ def example_of(
 
     example = shape.read(view, name)
     if name in view.cells_of_messages and name not in columns.CONVERSATION:
-        example = example.read_since(Reading.THIRD)
+        example = example.read_since(ReadingVersion.THIRD)
     example = beside.with_earlier_turns(example, view)
     example = with_reference(example, view, name)
     if shape.is_question and not chosen.prompt:
@@ -54,12 +52,13 @@ def example_of(
 
 
 def _is_text_pair(example: Example, row: RowView, prompt_name: str) -> bool:
-    """Whether the row is TRL's plain prompt and completion, with nothing more to send."""
-    is_pair = prompt_name == "prompt" and "completion" in row.open_values
+    """Returns whether the row is TRL's plain prompt and completion, with nothing more to send."""
+    is_pair = prompt_name == "prompt" and "completion" in row.free_values
     return is_pair and example.question == row.values["prompt"] and not example.is_incomplete
 
 
 def _with_unused_named(example: Example, row: RowView) -> Example:
-    opened = {name.partition(".")[0] for name in example.keys.used}  # Columns of which a part is used.
-    unused = tuple(name for name in row.left(example.keys) if name not in opened)
+    """Returns the example with the keys that nothing has used listed in `keys.unused`."""
+    partly_used = {name.partition(".")[0] for name in example.keys.used}  # "a" counts as used if "a.b" is.
+    unused = tuple(name for name in row.unused(example.keys) if name not in partly_used)
     return replace(example, keys=replace(example.keys, unused=unused)) if unused else example

@@ -1,4 +1,4 @@
-"""A multiple-choice question's options, from whichever columns hold them, as lettered lines below it."""
+"""Finds a multiple-choice question's options, in whichever columns, and puts them below it as lettered lines."""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from typing import Any
 
 from llmctl.data import columns
 from llmctl.data.conversations import Answer, as_text, parsed_cell
-from llmctl.data.examples import Caveat, Example, Reading
+from llmctl.data.examples import Caveat, Example, ReadingVersion
 from llmctl.data.row_view import Fields, RowView, first_of
 
 _LISTS = ("choices", "options", "选项")
@@ -30,15 +30,17 @@ _NO_SUCH_OPTION = (
 
 @dataclass(frozen=True)
 class _Options:
-    keys: list[str]  # Of the row.
-    texts: dict[str, str]  # By label.
-    is_list: bool = False  # Then an answer may be an index.
+    """The options of one question."""
+
+    keys: list[str]  # The row's keys that hold the options.
+    texts: dict[str, str]  # Each option's text, by its label.
+    is_list: bool = False  # Whether they are a bare list, so that an answer may be an index.
 
 
 def with_options(example: Example, row: RowView, prompt_name: str) -> Example:
     """Puts a row's options below its question, unless they are there already."""
-    left = row.left(example.keys)
-    options = _in_one_column(left) or _in_columns(left, example.answer.text)
+    unused = row.unused(example.keys)
+    options = _options_in_one_column(unused) or _options_in_columns(unused, example.answer.text)
     question = example.question
     if not options or question is None:
         return example
@@ -48,15 +50,15 @@ def with_options(example: Example, row: RowView, prompt_name: str) -> Example:
     else:
         are_there = all(text in question for text in options.texts.values())
     if not are_there:
-        lines = [_line(label, text) for label, text in options.texts.items()]
-        example = example.with_question("\n".join([question, *lines])).read_since(Reading.THIRD)
+        lines = [_option_line(label, text) for label, text in options.texts.items()]
+        example = example.with_question("\n".join([question, *lines])).read_since(ReadingVersion.THIRD)
         example = example.with_caveat(Caveat("options_worded", _WORDING))
     if options.is_list:
         example = _with_index_as_letter(example, row, options)
     return example
 
 
-def _in_one_column(values: Fields) -> _Options | None:
+def _options_in_one_column(values: Fields) -> _Options | None:
     key = first_of(values, _LISTS)
     value = parsed_cell(values[key]) if key else None
     if key is None or not isinstance(value, list | dict):
@@ -79,7 +81,8 @@ def _labelled(value: list[Any] | Fields) -> list[tuple[Any, Any]]:
     return list(value.items())  # {"A": …, "B": …}
 
 
-def _in_columns(values: Fields, reference: str | None) -> _Options | None:
+def _options_in_columns(values: Fields, reference: str | None) -> _Options | None:
+    """Returns the options of a row that has a column for each, such as A, B and C."""
     for series in (*_LETTERED, *_NUMBERED):
         if series[0] not in values:
             continue
@@ -96,7 +99,7 @@ def _in_columns(values: Fields, reference: str | None) -> _Options | None:
 
 
 def _are_options(texts: dict[str, str], reference: str | None) -> bool:
-    """Whether the columns "a", "b" and so on are options. They may as well be the terms of a sum."""
+    """Returns whether the columns "a", "b" and so on are options. They may as well be the terms of a sum."""
     are_several = len(texts) > 2
     has_words = any(letter.isalpha() for text in texts.values() for letter in text)
     if reference is None:
@@ -120,17 +123,17 @@ def _with_index_as_letter(example: Example, row: RowView, options: _Options) -> 
     return example.with_caveat(Caveat("answer_is_index", _FROM_ZERO))
 
 
-def _line(label: str, text: str) -> str:
+def _option_line(label: str, text: str) -> str:
     """Returns an option with its label in front, once."""
     return text if re.match(rf"[(（]?{label}\s*(\.\s|\.(?![A-Za-z0-9])|[):．、：）])", text) else f"{label}. {text}"
 
 
 def _is_listed(label: str, text: str, question: str) -> bool:
-    """Whether the question already has this option after its label."""
-    if _line(label, text) == text:
+    """Returns whether the question already has this option after its label."""
+    if _option_line(label, text) == text:
         return text in question
-    after_label = question.split(text)[:-1] if text else []
-    return any(re.search(rf"{label}{_AFTER_LABEL}\Z", before[-8:]) for before in after_label)
+    texts_before = question.split(text)[:-1] if text else []
+    return any(re.search(rf"{label}{_AFTER_LABEL}\Z", before[-8:]) for before in texts_before)
 
 
 def _is_text(value: Any) -> bool:

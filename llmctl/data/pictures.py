@@ -1,4 +1,4 @@
-"""A row's images, put in their places among its messages, and taken out again for showing and saving."""
+"""Puts a row's images in their places among its messages, and takes them out again for showing and saving."""
 
 import os
 import re
@@ -17,12 +17,13 @@ from llmctl.prompts.messages import image_part, image_parts, is_image
 
 TAG = "<image>"
 UNFILLED = f"A prompt has {TAG} and no image, so the tag is sent as text."
-_SOURCES = ("image", "image_url", "url", "path", "base64")  # Of a part, in TRL's, swift's and Axolotl's rows.
+# The keys under which an image part has its image, in TRL's, swift's and Axolotl's rows.
+_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")
 _BASE64 = re.compile(r"(iVBORw0K|/9j/|UklGR|R0lGOD|Qk|SUkq|TU0A)[A-Za-z0-9+/=\s]{24,}")  # How the formats begin.
 
 
 def images_in(value: Any, name: str, folder: Path) -> list[Image]:
-    """Of a column, which holds one or a list."""
+    """Returns the images in a column's value, which is one image or a list. Paths are relative to `folder`."""
     return [_image(each, folder) for each in _listed(value, name)]
 
 
@@ -31,18 +32,24 @@ def count_images(value: Any, name: str) -> int:
 
 
 def with_images(messages: list[Message], images: Sequence[Image], folder: Path = Path()) -> list[Message]:
-    """`images` fill the tags and the empty image parts, in order. Any that have no place open the first question."""
-    places = count_places(messages) if images else sum(not _source(part) for part in image_parts(messages))
+    """Returns the messages with `images` in their places, which are tags and empty image parts, in order.
+
+    If there are more images than places, the first ones go at the start of the user's first message. With no images,
+    a tag is only text. Raises RequestError if there are too few.
+    """
+    places = count_places(messages) if images else _count_empty_parts(messages)
     if places > len(images):
         raise bad_row(f"The messages have a place for {counted(places, 'image')}, and {len(images)} given.")
     waiting = iter(images)
     unplaced = [image_part(next(waiting)) for _ in range(len(images) - places)]
-    first = next((message for message in messages if message["role"] == "user"), None)
-    if unplaced and not first:
+    first_question = next((message for message in messages if message["role"] == "user"), None)
+    if unplaced and not first_question:
         raise bad_row("Images need a message from the user.")
 
     def filled(message: Message) -> Message:
-        parts = [*(unplaced if message is first else ()), *_filled(message["content"], waiting, bool(images), folder)]
+        parts = list(_filled_parts(message["content"], waiting, fills_tags=bool(images), folder=folder))
+        if message is first_question:
+            parts = unplaced + parts
         if not any(map(is_image, parts)):
             return message
         return {key: value for key, value in message.items() if key != "alpaca"} | {"content": parts}
@@ -51,35 +58,42 @@ def with_images(messages: list[Message], images: Sequence[Image], folder: Path =
 
 
 def count_places(messages: list[Message]) -> int:
+    """Counts the places for images in messages: tags in their text, and image parts that have no image."""
     tags = sum(_text(part).count(TAG) for message in messages for part in _parts(message["content"]))
-    return tags + sum(not _source(part) for part in image_parts(messages))
+    return tags + _count_empty_parts(messages)
+
+
+def _count_empty_parts(messages: list[Message]) -> int:
+    return sum(not _source(part) for part in image_parts(messages))
 
 
 def images_of(messages: Any) -> list[Image]:
-    """Those that `with_images` put there."""
+    """Returns the images that `with_images` put into messages."""
     return [part["image"] for part in image_parts(messages) if isinstance(part.get("image"), Image)]
 
 
 def shown_text(content: Any) -> str:
-    """For people: with each image's file name in its place."""
+    """Returns a message's content for people to read, with each image's file name in its place."""
 
     def shown(part: Any) -> str:
-        path = getattr(part.get("image"), "path", None) if isinstance(part, dict) else None
+        if is_image(part):
+            path = getattr(part.get("image"), "path", None)
+            return f"[{path.name}]" if path else "[image]"
         text = part.get("text") if isinstance(part, dict) else part
-        return f"[{path.name if path else 'image'}]" if is_image(part) else str(text or "")
+        return str(text or "")
 
     return " ".join(map(shown, _parts(content)))
 
 
 def as_row(messages: list[Message], folder: Path) -> dict[str, Any]:
-    """With tags and an `images` column, as LLaMA-Factory and ms-swift read them."""
+    """Returns messages as a row to save in `folder`, with tags and an `images` column as LLaMA-Factory has them."""
 
     def tagged(message: Message) -> Message:
         parts = _parts(message["content"])
         return message | {"content": "".join(TAG if is_image(part) else _text(part) for part in parts)}
 
     def written(image: Image) -> str:
-        """Its path, while the file is what the model saw."""
+        """Returns an image's path if that file is still what the model saw, and otherwise its URL."""
         with suppress(OSError, ValueError):  # It is gone, or on another drive.
             if image.path and image.path.read_bytes() == image.read():
                 return Path(os.path.relpath(image.path, folder)).as_posix()
@@ -96,13 +110,19 @@ def _listed(value: Any, name: str) -> list[Any]:
     return [each for each in (value if isinstance(value, list) else [value]) if each is not None]
 
 
-def _filled(content: Any, waiting: Iterator[Image], has_tags: bool, folder: Path) -> Iterator[dict[str, Any]]:
+def _filled_parts(content: Any, waiting: Iterator[Image], fills_tags: bool, folder: Path) -> Iterator[dict[str, Any]]:
+    """Yields the parts of a message's content, with the next of the `waiting` images in each place for one."""
     for part in _parts(content):
         if is_image(part):
-            yield image_part(_image(source, folder) if (source := _source(part)) else next(waiting))
+            source = _source(part)
+            yield image_part(_image(source, folder) if source else next(waiting))
             continue
-        for piece in filter(None, re.split(f"({TAG})", _text(part)) if has_tags else [_text(part)]):
-            yield image_part(next(waiting)) if has_tags and piece == TAG else {"type": "text", "text": piece}
+        pieces = re.split(f"({TAG})", _text(part)) if fills_tags else [_text(part)]
+        for piece in filter(None, pieces):
+            if fills_tags and piece == TAG:
+                yield image_part(next(waiting))
+            else:
+                yield {"type": "text", "text": piece}
 
 
 def _parts(content: Any) -> list[Any]:
@@ -114,11 +134,14 @@ def _text(part: Any) -> str:
 
 
 def _source(part: dict[str, Any]) -> Any:
-    return next((part[key] for key in _SOURCES if part.get(key)), None)
+    return next((part[key] for key in _SOURCE_KEYS if part.get(key)), None)
 
 
 def _image(value: Any, folder: Path) -> Image:
-    """`datasets` stores bytes and a path, of which either may be null."""
+    """Returns the image that a value stands for: a path, a URL, base64, or an object with one of those.
+
+    `datasets` stores an object with bytes and a path, of which either may be null.
+    """
     if isinstance(value, Image):
         return value
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Records from JSONL, JSON arrays and plain text."""
+"""Reads records from JSONL, JSON arrays and plain text."""
 
 import json
 import re
@@ -34,24 +34,38 @@ class Record:
 
 
 def checked(line: int, value: Any) -> Record:
-    """A record of any parsed value: a bare string is a prompt, and a bare list a conversation."""
+    """Returns the record for any parsed value. A bare string is a prompt, and a bare list is a conversation."""
+    if fault := _fault_in(value):
+        return Record(line, fault=fault)
+    if isinstance(value, str):
+        return Record(line, {"prompt": value})
+    if isinstance(value, list):
+        return Record(line, {"messages": value})
+    if isinstance(value, dict):
+        return Record(line, value)
+    return Record(line, fault="The row is not a JSON object.")
+
+
+def _fault_in(value: Any) -> str | None:
+    """Says what is wrong with a value that has damaged text, or is nested too deeply. It goes level by level."""
     level = [value]
     for _ in range(limits.ROW_DEPTH + 1):
-        if any(isinstance(item, str) and _SURROGATE.search(item) for item in level):
-            return Record(line, fault=_NOT_TEXT)
-        lists = [[*item, *item.values()] if isinstance(item, dict) else item for item in level]
-        level = [inner for item in lists if isinstance(item, list) for inner in item]
-        if not level:
-            break
-    else:
-        return Record(line, fault=_TOO_DEEP)
-    if isinstance(value, str | list):
-        return Record(line, {"prompt" if isinstance(value, str) else "messages": value})
-    return Record(line, value) if isinstance(value, dict) else Record(line, fault="The row is not a JSON object.")
+        next_level: list[Any] = []
+        for item in level:
+            if isinstance(item, str) and _SURROGATE.search(item):
+                return _NOT_TEXT
+            if isinstance(item, dict):
+                next_level += [*item.keys(), *item.values()]
+            elif isinstance(item, list):
+                next_level += item
+        if not next_level:
+            return None
+        level = next_level
+    return _TOO_DEEP
 
 
 def parse_json(text: str) -> Any:
-    """Parse JSON as data sets write it. Raises ValueError."""
+    """Parses JSON as data sets write it. Raises ValueError."""
     try:
         return _DECODER.decode(text)
     except RecursionError as error:
@@ -59,7 +73,7 @@ def parse_json(text: str) -> Any:
 
 
 def lines_of(text: IO[str]) -> Iterator[str | None]:
-    """Each line with its newline, or None for one that is too long to hold."""
+    """Yields each line with its newline, or None for a line that is too long to hold."""
     while line := text.readline(limits.ROW_CHARS + 1):
         if len(line) <= limits.ROW_CHARS or line.endswith("\n"):
             yield line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
@@ -94,27 +108,32 @@ def from_lines(text: IO[str], is_json: bool, skips_fences: bool = False) -> Iter
 
 
 def from_document(text: str, name: str) -> Iterator[Record]:
-    """The items of an array, or objects one after another that each span lines."""
-    position, line, counted = _skip(_SPACE, text, 0), 1, 0
+    """Yields a record for each item of a JSON array, or for each of a series of objects that may span lines."""
+    position = _skip(_SPACE, text, 0)
     in_array = text.startswith("[", position)
-    position += in_array
+    if in_array:
+        position += 1
+    line = 1
+    start = 0  # Where the latest item starts, which is on `line`.
     while (position := _skip(_GAP, text, position)) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
+        line += text.count("\n", start, position)
+        start = position
         if in_array and text[position] == "]":
-            in_array, position = False, position + 1
+            in_array = False
+            position += 1
             continue
         try:
             value, position = _DECODER.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            # There is no telling where the next row starts.
+            # The whole file is refused, since there is no telling where the next row starts.
             raise LlmctlError(f"{name}, line {getattr(error, 'lineno', line)}: {_explain(error)}") from None
-        yield checked(line, value) if position - counted <= limits.ROW_CHARS else Record(line, fault=TOO_LONG)
+        yield checked(line, value) if position - start <= limits.ROW_CHARS else Record(line, fault=TOO_LONG)
     if in_array:
         raise LlmctlError(f"{name} ends before its JSON array does.", "Was it copied whole?")
 
 
 def json_layout(head: str, suffix: str) -> Literal["lines", "document"] | None:
-    """How a file that starts with `head` holds JSON, if it does."""
+    """Returns whether a file that starts with `head` has JSON on each line or is one document. None means neither."""
     head = head.lstrip()
     first, _, rest = head.partition("\n")
     if re.match(r'\[\s*([{"]|\[\s*{|\]\s*$)', head):
@@ -131,6 +150,7 @@ def json_layout(head: str, suffix: str) -> Literal["lines", "document"] | None:
 
 
 def _spans_lines(head: str) -> bool:
+    """Returns whether the first JSON value in a text takes more than one line."""
     try:
         return "\n" in head[: _DECODER.raw_decode(head)[1]]
     except (ValueError, RecursionError):

@@ -25,16 +25,16 @@ def with_reference(example: Example, row: RowView, prompt_name: str) -> Example:
     """Adds the answer from the key that --reference-field names, or else from the first of the usual ones."""
     if row.chosen.reference:
         name = columns.plain(row.chosen.reference)
-        return _answered(example, name, row.values.get(name))
+        return _with_answer(example, name, row.values.get(name))
     if example.request.messages is None:  # A finished text has no answer apart, and a preference has its own.
         return example
     if example.keys.reference is None:
-        left = row.left(example.keys)
-        if usual := first_of(left, reference_names(prompt_name)):
-            example = _answered(example, usual, left[usual])
-        elif not row.has(columns.REFERENCE) and (nested := _nested_reference(left)):
-            example = _answered(example, *nested)
-    return _judged(example, row) if example.keys.reference else example
+        unused = row.unused(example.keys)
+        if usual := first_of(unused, reference_names(prompt_name)):
+            example = _with_answer(example, usual, unused[usual])
+        elif not row.has(columns.REFERENCE) and (nested := _nested_reference(unused)):
+            example = _with_answer(example, *nested)
+    return _without_answer_to_avoid(example, row) if example.keys.reference else example
 
 
 def reference_names(prompt_name: str) -> tuple[str, ...]:
@@ -46,7 +46,7 @@ def reference_names(prompt_name: str) -> tuple[str, ...]:
     return columns.REFERENCE
 
 
-def _answered(example: Example, name: str, value: Any) -> Example:
+def _with_answer(example: Example, name: str, value: Any) -> Example:
     answer = NO_ANSWER if value is None else _answer_in(value, name)
     return replace(example, answer=answer, keys=replace(example.keys, reference=name))
 
@@ -63,6 +63,7 @@ def _nested_reference(values: Fields) -> tuple[str, Any] | None:
 
 
 def _answer_in(value: Any, name: str) -> Answer:
+    """Returns the answer that the value of the key `name` holds. Of several right answers, it takes the first."""
     turns = value if isinstance(value, list) else [value]
     if is_conversation(turns):
         messages = conversation_of(turns, name)
@@ -78,12 +79,12 @@ def _answer_in(value: Any, name: str) -> Answer:
     return Answer(as_text(value))
 
 
-def _judged(example: Example, row: RowView) -> Example:
+def _without_answer_to_avoid(example: Example, row: RowView) -> Example:
     """Drops an answer that a KTO row marks as one to avoid."""
-    left = row.left(example.keys)
+    unused = row.unused(example.keys)
     is_trls_shape = example.keys.reference in (None, "completion", *columns.CONVERSATION)
     for name in ("label", "kto_tag") if is_trls_shape else ("kto_tag",):
-        verdict = str(left.get(name)).lower()
+        verdict = str(unused.get(name)).lower()
         if verdict in ("true", "false"):
             example = example.using(other=[name])
         if verdict == "false":

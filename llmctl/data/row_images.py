@@ -14,8 +14,8 @@ from llmctl.prompts.messages import has_images
 
 def with_row_images(example: Example, row: RowView, folder: Path) -> Example:
     """Adds the images, unless the messages bring their own, or --prompt-field gives them no place."""
-    left = row.left(example.keys)
-    column = first_of(left, columns.IMAGES)
+    unused = row.unused(example.keys)
+    column = first_of(unused, columns.IMAGES)
     messages = example.request.messages
     if messages is None:
         if column:
@@ -25,21 +25,21 @@ def with_row_images(example: Example, row: RowView, folder: Path) -> Example:
     has_parts = has_images(messages)
     places = count_places(messages)
     if column and (places or not (has_parts or row.chosen.prompt)):
-        images = images_in(left[column], column, folder)
+        images = images_in(unused[column], column, folder)
         example = example.using(prompt=[column])
     elif has_parts:
         images = []
     elif places and row.has(columns.IMAGES) and not row.chosen.prompt:
         raise bad_row(f"The prompt has {TAG}, and the row's images are empty.")
     else:
-        return example.with_caveat(_unsent(left, places, is_chosen=bool(row.chosen.prompt)))
+        return example.with_caveat(_unsent_caveat(unused, places, is_chosen=bool(row.chosen.prompt)))
     return replace(example, request=replace(example.request, messages=with_images(messages, images, folder)))
 
 
-def _unsent(left: Fields, places: int, is_chosen: bool) -> Caveat | None:
+def _unsent_caveat(unused: Fields, places: int, is_chosen: bool) -> Caveat | None:
     """Returns the caveat for a row that seems to have images, and sends none."""
-    seeming = (name for name, value in left.items() if names_image(value[0] if isinstance(value, list) else value))
-    if column := first_of(left, columns.IMAGES):
+    seeming = (name for name, value in unused.items() if names_image(value[0] if isinstance(value, list) else value))
+    if column := first_of(unused, columns.IMAGES):
         text = f'"{column}" is not sent. To send it, give it a place: --prompt-field "{{{column}}}{{question}}".'
     elif name := next(seeming, None):
         text = f'"{name}" seems to name images, and is not sent. To send them, call it "images".'

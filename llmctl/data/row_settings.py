@@ -14,7 +14,7 @@ from llmctl.core.errors import RequestError
 from llmctl.core.request import Sampling
 from llmctl.data import columns
 from llmctl.data.conversations import bad_row, is_structured, structured, text_of
-from llmctl.data.examples import Example, Reading
+from llmctl.data.examples import Example, ReadingVersion
 from llmctl.data.row_view import Fields, RowView, is_empty
 
 # A key of the row itself with more than this is likelier a measurement than a setting.
@@ -26,17 +26,17 @@ def with_sampling(example: Example, row: RowView, keys_are_data: bool) -> Exampl
     """Adds the settings in "sampling", and unless `keys_are_data`, those among the row's own keys."""
     if not row.has(["sampling", *columns.SAMPLING]):
         return example
-    left = row.left(example.keys)
-    loose = {name: left[name] for name in columns.SAMPLING if name in left}
+    unused = row.unused(example.keys)
+    loose = {name: unused[name] for name in columns.SAMPLING if name in unused}
     sampling = Sampling()
     if loose and keys_are_data:
-        example = example.read_since(Reading.THIRD)
+        example = example.read_since(ReadingVersion.THIRD)
     elif loose:
         sampling = _loose_sampling(loose)
         example = example.using(settings=loose)
-    if is_structured(left.get("sampling")):  # A column of plain text, such as "stratified", is data.
-        sampling = _named_sampling(left["sampling"]).over(sampling)
-        example = example.using(settings=["sampling"]).read_since(Reading.THIRD)
+    if is_structured(unused.get("sampling")):  # A column of plain text, such as "stratified", is data.
+        sampling = _named_sampling(unused["sampling"]).over(sampling)
+        example = example.using(settings=["sampling"]).read_since(ReadingVersion.THIRD)
     return replace(example, request=replace(example.request, sampling=sampling))
 
 
@@ -47,17 +47,18 @@ def with_model(example: Example, row: RowView) -> Example:
     """
     if not row.has(["adapter", "model"]):
         return example
-    left = row.left(example.keys)
-    request = replace(example.request, model=text_of(left.get("adapter"), "adapter") or None)
-    hint = left["model"] if isinstance(left.get("model"), str) else None
+    unused = row.unused(example.keys)
+    request = replace(example.request, model=text_of(unused.get("adapter"), "adapter") or None)
+    hint = unused["model"] if isinstance(unused.get("model"), str) else None
     if hint and row.is_table:
-        example = example.read_since(Reading.THIRD)
+        example = example.read_since(ReadingVersion.THIRD)
         hint = None
     used = [name for name, value in (("adapter", request.model), ("model", hint)) if value]
     return replace(example, request=request, model_hint=hint).using(settings=used)
 
 
 def _loose_sampling(values: Fields) -> Sampling:
+    """Reads settings from keys of the row itself. A value that is likelier to be data raises RequestError."""
     try:
         sampling = _sampling_of(values)
     except RequestError as error:
@@ -73,6 +74,7 @@ def _loose_sampling(values: Fields) -> Sampling:
 
 
 def _named_sampling(value: Any) -> Sampling:
+    """Reads the settings in a row's "sampling". Raises RequestError."""
     settings = structured(value, "sampling")
     if not isinstance(settings, dict):
         raise bad_row('"sampling" must be an object, such as {"temperature": 0.7}.')

@@ -17,30 +17,36 @@ _MAY_HOLD_MESSAGES = (*columns.QUESTION, *columns.WRITTEN, "chosen", "rejected")
 
 
 class RowView:
-    """Raises RequestError if the row lacks something that --prompt-field or --reference-field names."""
+    """A row whose values are looked up by plain name (see `columns.plain`).
+
+    Making one raises RequestError if the row lacks something that --prompt-field or --reference-field names.
+    """
 
     def __init__(self, row: Fields, chosen: Chosen, is_table: bool) -> None:
         self.chosen = chosen
         self._row = row if chosen.prompt else _with_prompt_lifted(row)
         self._names = set(map(columns.plain, self._row))
-        # By plain name, and without the empty ones.
+        # The row's values by plain name, without the empty ones.
         self.values = {columns.plain(name): value for name, value in self._row.items() if not is_empty(value)}
         for name in filter(None, [chosen.reference, *chosen.prompt_names]):
             self._add_nested(name)
         self.is_table = is_table
         self.cells_of_messages = self._parse_messages() if is_table else []
-        # What --reference-field names can become nothing else.
+        # The free values are all but the one that --reference-field names, which can become nothing else.
         reference = columns.plain(chosen.reference) if chosen.reference else None
-        self.open_values = {name: value for name, value in self.values.items() if name != reference}
+        self.free_values = {name: value for name, value in self.values.items() if name != reference}
 
     def has(self, names: Iterable[str]) -> bool:
-        """Whether one of these is in the row, though perhaps empty. A file's rows must not be read in two ways."""
+        """Returns whether the row has any of these keys.
+
+        An empty one counts, so that all the rows of a file are read in the same way.
+        """
         return not self._names.isdisjoint(names)
 
-    def left(self, keys: Keys) -> Fields:
-        """Returns the values that have not yet become anything."""
+    def unused(self, keys: Keys) -> Fields:
+        """Returns the free values whose keys an example has not used yet."""
         used = keys.used
-        return {name: value for name, value in self.open_values.items() if name not in used}
+        return {name: value for name, value in self.free_values.items() if name not in used}
 
     def spelling(self, name: str) -> str:
         """Returns a plain name as the row spells it."""
@@ -92,7 +98,7 @@ def is_empty(value: Any) -> bool:
 
 
 def _inside(value: Any, step: str) -> Any:
-    """Returns an object's value by its plain name, or a list's by its index."""
+    """Returns an object's value by its plain name, or a list's by its index, or else _ABSENT."""
     if is_empty(value):
         return None
     if isinstance(value, list):

@@ -1,4 +1,8 @@
-"""The shapes that a row's prompt comes in: a table of how to know each, and how to read it."""
+"""The shapes that a row's prompt comes in.
+
+`SHAPES`, at the end, is a table of how to recognise each shape and how to read it. A new shape is one entry there. If
+its prompt is under a new key, that key goes in `columns.PROMPT`.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -20,31 +24,32 @@ from llmctl.data.conversations import (
     structured,
     text_of,
 )
-from llmctl.data.examples import TEXT_ONLY, Caveat, Example, Keys, Reading
+from llmctl.data.examples import TEXT_ONLY, Caveat, Example, Keys, ReadingVersion
 from llmctl.data.pictures import TAG, count_images
 from llmctl.data.row_view import RowView, first_of
 
-_TURN_END_CHARS = 24
+_TURN_END_CHARS = 24  # Room after a finished text's answer, for a token that ends the turn.
 
 
 @dataclass(frozen=True)
-class Shape:
-    """Both functions take the row and the name of its prompt's key."""
+class RowShape:
+    """One way in which rows hold a prompt. Both functions take the row, and the name of its prompt's key."""
 
     fits: Callable[[RowView, str], bool]
     read: Callable[[RowView, str], Example]
-    is_question: bool = False  # Other columns may hold more of it: its options, or a text to answer from.
-    is_conversation: bool = False  # It is all that a trainer would send.
+    is_question: bool = False  # Other columns may hold more of the prompt: options, or a text to answer from.
+    is_conversation: bool = False  # The prompt's key holds all that a trainer would send.
 
 
-def find_shape(row: RowView) -> tuple[Shape, str]:
+def find_shape(row: RowView) -> tuple[RowShape, str]:
     """Returns a row's shape and the name of its prompt's key. Raises RequestError if it has no prompt."""
     name = _prompt_name(row)
     return next(shape for shape in SHAPES if shape.fits(row, name)), name
 
 
 def _prompt_name(row: RowView) -> str:
-    values = row.open_values
+    """Returns the key that --prompt-field names, or else the usual one. Raises RequestError if it has no value."""
+    values = row.free_values
     if row.chosen.prompt:
         wanted = [columns.plain(name) for name in row.chosen.prompt_names]
         name = first_of(values, wanted)
@@ -62,7 +67,8 @@ def _prompt_name(row: RowView) -> str:
 
 
 def _usual_prompt_name(row: RowView) -> str | None:
-    values = row.open_values
+    """Returns the first of the usual keys for a prompt that has a value, if any has."""
+    values = row.free_values
     # A column of plain text or a count may well be named "Conversation", "Messages" or "Turns".
     unstructured = [name for name in (*columns.CONVERSATION, "turns") if not is_structured(values.get(name))]
     name = first_of(values, (name for name in columns.PROMPT if name not in unstructured))
@@ -74,19 +80,21 @@ def _usual_prompt_name(row: RowView) -> str | None:
 
 
 def _is_text_to_sql(row: RowView) -> bool:
-    """Whether the query answers the question, as in Spider. ms-swift's rows have a query and a response."""
+    """Returns whether the query answers the question, as in Spider. ms-swift's rows have a query and a response."""
     has_both = {"query", "question"} <= row.values.keys()
     return has_both and not row.has(columns.REFERENCE) and not row.chosen.reference
 
 
 def _is_finished_text(row: RowView, name: str) -> bool:
-    """Whether "text" is a whole row with its answer written in, and not something to label or sum up."""
+    """Returns whether "text" is a whole row with its answer written in, and not something to label or sum up."""
     if name != "text" or row.chosen.prompt:
         return False
-    values = row.open_values
+    values = row.free_values
     answer = values.get(first_of(values, columns.WRITTEN) or "")
-    if isinstance(answer, str) and answer.strip() in text_of(values[name], name)[-len(answer) - _TURN_END_CHARS :]:
-        return True
+    if isinstance(answer, str):
+        ending = text_of(values[name], name)[-len(answer) - _TURN_END_CHARS :]
+        if answer.strip() in ending:
+            return True
     return not row.chosen.reference and not row.has((*columns.REFERENCE, *columns.OF_PASSAGE))
 
 
@@ -105,7 +113,7 @@ def _read_template(row: RowView, name: str) -> Example:
 
     text = columns.PLACE.sub(filling, (row.chosen.prompt or "").replace("\\n", "\n"))
     keys = dict.fromkeys(map(columns.plain, row.chosen.prompt_names))
-    return _asking(text, [key for key in keys if key in row.values and key not in columns.IMAGES])
+    return _user_example(text, [key for key in keys if key in row.values and key not in columns.IMAGES])
 
 
 def _read_preference(row: RowView, name: str) -> Example:
@@ -114,7 +122,7 @@ def _read_preference(row: RowView, name: str) -> Example:
     rejected = row.values["rejected"]
     keys = Keys(prompt=("chosen",), reference="chosen", other=("rejected",))
     if isinstance(chosen, str) and isinstance(rejected, str):
-        # Back to the end of a word, so that the answer starts as a tokenizer would start it.
+        # The prompt is cut back to the end of a word, so that the answer starts where a token would.
         prompt = re.split(r"\s[!-~]*\Z", chosen[: _shared_length(chosen, rejected)])[0]
         if not prompt or chosen == rejected:
             raise bad_row('The row has no "prompt", and "chosen" and "rejected" do not show where one ends.')
@@ -122,7 +130,7 @@ def _read_preference(row: RowView, name: str) -> Example:
     messages = conversation_of(chosen, "chosen")
     shared = _shared_length(messages, conversation_of(rejected, "rejected"))
     asked, answer = split_answer(messages[: shared + 1])
-    return Example(_chat(asked), answer, keys=keys)
+    return Example(_chat_request(asked), answer, keys=keys)
 
 
 def _read_finished_text(row: RowView, name: str) -> Example:
@@ -132,7 +140,9 @@ def _read_finished_text(row: RowView, name: str) -> Example:
 
 def _read_conversation(row: RowView, name: str) -> Example:
     asked, answer = split_answer(conversation_of(row.values[name], name))
-    return Example(_chat(asked), answer, keys=Keys(prompt=(name,), reference=None if answer == NO_ANSWER else name))
+    return Example(
+        _chat_request(asked), answer, keys=Keys(prompt=(name,), reference=None if answer == NO_ANSWER else name)
+    )
 
 
 def _read_turns(row: RowView, name: str) -> Example:
@@ -141,53 +151,63 @@ def _read_turns(row: RowView, name: str) -> Example:
     if not isinstance(turns, list) or not turns:
         raise bad_row('"turns" must be a list of the user\'s messages.')
     first, *later = (text_of(turn, name) for turn in turns)
-    return replace(_asking(first, [name]), later_turns=tuple(later))
+    return replace(_user_example(first, [name]), later_turns=tuple(later))
 
 
 def _read_alpaca(row: RowView, name: str) -> Example:
     """Joins the instruction and its input, and keeps both for a template that gives each a section."""
     instruction = content_of(row.values[name], name)
     if not isinstance(instruction, str):
-        return _asking(instruction, [name])
-    input_name = first_of(row.open_values, ["input", "context"])
+        return _user_example(instruction, [name])
+    input_name = first_of(row.free_values, ["input", "context"])
     extra = text_of(row.values[input_name], "input") if input_name else ""
     message = {
         "role": "user",
         "content": f"{instruction}\n{extra}" if extra else instruction,
         "alpaca": {"instruction": instruction, "input": extra},
     }
-    return Example(_chat([message]), keys=Keys(prompt=(name, input_name) if input_name else (name,)))
+    return Example(_chat_request([message]), keys=Keys(prompt=(name, input_name) if input_name else (name,)))
 
 
 def _read_question(row: RowView, name: str) -> Example:
-    example = _asking(content_of(row.values[name], name), [name])
-    is_corrected = name == "text" or (name == "question" and _is_text_to_sql(row))
-    return example.read_since(Reading.SECOND) if is_corrected and not row.chosen.prompt else example
+    example = _user_example(content_of(row.values[name], name), [name])
+    was_misread = name == "text" or (name == "question" and _is_text_to_sql(row))
+    return example.read_since(ReadingVersion.SECOND) if was_misread and not row.chosen.prompt else example
 
 
-# The first that fits is the row's.
-SHAPES = (
-    Shape(lambda row, name: row.chosen.is_template, _read_template),
-    Shape(lambda row, name: name == "chosen" and not row.chosen.prompt, _read_preference, is_conversation=True),
-    Shape(_is_finished_text, _read_finished_text),
-    Shape(_is_conversation, _read_conversation, is_conversation=True),
-    Shape(lambda row, name: name == "turns" and is_structured(row.values[name]), _read_turns),
-    Shape(lambda row, name: name == "instruction" and row.has(["input"]), _read_alpaca),
-    Shape(lambda row, name: name == "instruction", _read_alpaca, is_question=True),
-    Shape(lambda row, name: True, _read_question, is_question=True),
-)
+def _user_example(content: Any, names: list[str]) -> Example:
+    """Returns an example with one message from the user, which was made from the keys `names`."""
+    return Example(_chat_request([{"role": "user", "content": content}]), keys=Keys(prompt=tuple(names)))
 
 
-def _asking(content: Any, names: list[str]) -> Example:
-    return Example(_chat([{"role": "user", "content": content}]), keys=Keys(prompt=tuple(names)))
-
-
-def _chat(messages: list[Message]) -> Request:
+def _chat_request(messages: list[Message]) -> Request:
     if all(message["role"] == "system" for message in messages):
         raise bad_row("The conversation has no message to answer.")
     return Request(messages=messages)
 
 
 def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the length of the start that two sequences have in common."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second)))
+
+
+# A row has the first shape that fits it.
+SHAPES = (
+    # --prompt-field "Translate {text} into {language}."
+    RowShape(lambda row, name: row.chosen.is_template, _read_template),
+    # {"chosen": …, "rejected": …}, with no prompt of its own
+    RowShape(lambda row, name: name == "chosen" and not row.chosen.prompt, _read_preference, is_conversation=True),
+    # {"text": "[INST] Hi [/INST] Hello"}
+    RowShape(_is_finished_text, _read_finished_text),
+    # {"messages": […]}, or ShareGPT's {"conversations": […]}
+    RowShape(_is_conversation, _read_conversation, is_conversation=True),
+    # MT-bench's {"turns": ["Hi", "Why?"]}
+    RowShape(lambda row, name: name == "turns" and is_structured(row.values[name]), _read_turns),
+    # Alpaca's {"instruction": …, "input": …}
+    RowShape(lambda row, name: name == "instruction" and row.has(["input"]), _read_alpaca),
+    # {"instruction": …}, perhaps with a "context"
+    RowShape(lambda row, name: name == "instruction", _read_alpaca, is_question=True),
+    # {"prompt": …}, {"question": …} and all the others
+    RowShape(lambda row, name: True, _read_question, is_question=True),
+)

@@ -14,15 +14,22 @@ from llmctl.data.headers import NumberedRow
 
 Place = tuple[int, int]  # A row and a column, both from 1.
 
-_ROW, _FORMULA, _VALUE, _MERGE = (f"{{{SHEET_MAIN_NS}}}{tag}" for tag in ("row", "f", "v", "mergeCell"))
+_NAMESPACE = "{" + SHEET_MAIN_NS + "}"
+_ROW = _NAMESPACE + "row"
+_FORMULA = _NAMESPACE + "f"
+_VALUE = _NAMESPACE + "v"
+_MERGE = _NAMESPACE + "mergeCell"
 
 
 class Sheet:
-    """openpyxl streams a sheet's values alone, so its merges and formulas are read from the XML, once."""
+    """A worksheet's rows, and the cells whose formulas give no value.
+
+    openpyxl streams a sheet's values alone, so its merges and formulas are read from the XML, once.
+    """
 
     def __init__(self, worksheet: Any, awaits_calculation: bool) -> None:
         self._worksheet = worksheet
-        self._zeros: set[Place] = set()
+        self._zeros: set[Place] = set()  # The formulas whose stored value is 0.
         self._has_results = False  # Whether any formula has a value other than 0.
         self._merges: dict[int, list[Place]] = defaultdict(list)  # By first row: the last row, and the first column.
         self.uncalculated: set[Place] = set()

@@ -26,5 +26,8 @@ def write_table(path: Path, names: Sequence[str], rows: Iterable[Mapping[str, An
 
 
 def _cell(value: Any) -> str:
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    """Returns a value as a cell's text, with an apostrophe in front if Excel would take it for a formula."""
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

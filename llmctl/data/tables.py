@@ -1,4 +1,4 @@
-"""Records from CSV and TSV files, as spreadsheets and people write them."""
+"""Reads records from CSV and TSV files, as spreadsheets and people write them."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ def find_header(head: str, name: str, suffix: str, chosen: Chosen) -> Header | N
     is_table = suffix in (".csv", ".tsv") or chosen != UNCHOSEN
     tables = {delimiter: _first_rows(head, delimiter) for delimiter in _DELIMITERS}
     candidates = [
-        Header(headers.spelt(cells), delimiter, line)
+        Header(headers.as_names(cells), delimiter, line)
         for delimiter, rows in tables.items()
         for index, (line, cells) in enumerate(rows)
         if headers.names_prompt(cells, chosen) and (is_table or _is_plainly_header(rows, index, suffix))
@@ -32,10 +32,11 @@ def find_header(head: str, name: str, suffix: str, chosen: Chosen) -> Header | N
         return headers.best_header(candidates, tables)
     if not is_table or not head.strip():
         return None
-    raise headers.no_header([cells for rows in tables.values() for _, cells in rows[:3]], name, chosen)
+    raise headers.no_header_error([cells for rows in tables.values() for _, cells in rows[:3]], name, chosen)
 
 
 def from_table(text: IO[str], header: Header, name: str) -> Iterator[Record]:
+    """Yields a record for each row below the header. Raises LlmctlError for a quote that is not closed."""
     lines = _Lines(text, name)
     for _ in islice(lines, header.line):
         pass
@@ -62,35 +63,51 @@ class _Lines:
     """Feeds the csv module, and keeps the lines of the row that it is reading."""
 
     def __init__(self, text: IO[str], name: str) -> None:
-        self._lines, self._name = lines_of(text), name
-        self._count = self._start = self._size = 0
+        self._lines = lines_of(text)
+        self._name = name
+        self._lines_read = 0
+        self._row_start = 0  # The number of the row's first line.
+        self._row_chars = 0
         self.row: list[str] = []
-        self.too_long = self.ended = False
+        self.too_long = False  # Whether a line of the row was too long to hold.
+        self.ended = False  # Whether the end of the file has been reached.
 
     def start_row(self) -> int:
-        self.row, self._size, self.too_long, self._start = [], 0, False, self._count + 1
-        return self._start
+        """Forgets the last row, and returns the number of the line on which the next one starts."""
+        self.row = []
+        self.too_long = False
+        self._row_chars = 0
+        self._row_start = self._lines_read + 1
+        return self._row_start
 
     def unclosed_quote(self) -> LlmctlError:
-        message = f"{self._name}, line {self._start}: a cell opens a quote that is not properly closed."
+        message = f"{self._name}, line {self._row_start}: a cell opens a quote that is not properly closed."
         return LlmctlError(message, 'Close it, and write "" for a quote inside a quoted cell.')
 
     def __iter__(self) -> "_Lines":
         return self
 
     def __next__(self) -> str:
-        self.ended = True
-        line = next(self._lines)
-        self.ended, self.too_long, self._count = False, self.too_long or line is None, self._count + 1
+        try:
+            line = next(self._lines)
+        except StopIteration:
+            self.ended = True
+            raise
+        self._lines_read += 1
+        if line is None:
+            self.too_long = True
         self.row.append(line or "\n")
-        self._size += len(self.row[-1])
-        if len(self.row) > 1 and self._size > limits.ROW_CHARS:
+        self._row_chars += len(self.row[-1])
+        if len(self.row) > 1 and self._row_chars > limits.ROW_CHARS:
             raise self.unclosed_quote()
         return self.row[-1]
 
 
 def _loose_cells(line: str, delimiter: str) -> list[str]:
-    """A line with text after a closing quote: spaces are padding, and anything else means that nothing is quoted."""
+    """Splits a line that has text after a closing quote.
+
+    Spaces there are only padding. Anything else means that the line's quotes are a part of its text.
+    """
     cells = line.split(delimiter)
     with suppress(csv.Error):
         return next(
@@ -111,8 +128,12 @@ def _first_rows(head: str, delimiter: str) -> list[NumberedRow]:
 
 
 def _is_plainly_header(rows: list[NumberedRow], index: int, suffix: str) -> bool:
-    """A file not named as a table must look like one, or a prompt such as "Hello, question" would pass."""
-    width, below = len(rows[index][1]), [len(cells) for _, cells in rows[index + 1 :]]
+    """Returns whether the row at `index` looks like a header, by the widths of the rows below it.
+
+    A file that is not named as a table must pass this, or a prompt such as "Hello, question" would be a header.
+    """
+    width = len(rows[index][1])
+    below = [len(cells) for _, cells in rows[index + 1 :]]
     if width == 1:
         return index == 0 and bool(below) and suffix != ".txt"
     return below.count(width) * 2 > len(below)

@@ -1,4 +1,4 @@
-"""Records from text, compressed or not, in whichever encoding and layout it was saved."""
+"""Reads records from text, compressed or not, in whichever encoding and layout it was saved."""
 
 import codecs
 import io
@@ -24,7 +24,7 @@ codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
 
 class TextFile:
-    """JSONL, a JSON document, a table or plain lines, told apart by how the text starts."""
+    """A text that holds JSONL, a JSON document, a table or plain lines. Its start shows which."""
 
     def __init__(self, file: IO[bytes], name: str, chosen: Chosen, reporter: Reporter, encoding: str | None) -> None:
         self._name = name
@@ -55,7 +55,7 @@ class TextFile:
 
     @cached_property
     def _document(self) -> str:
-        """A JSON document has to be held whole, so every pass shares one reading of it."""
+        """The whole text of a JSON document. It has to be held whole, so every pass shares one reading of it."""
         return records.unfenced(self._read())
 
     def _read(self, size: int = -1) -> str:
@@ -75,6 +75,6 @@ def _suffix(name: str) -> str:
 
 
 def _is_longer(file: IO[bytes], size: int) -> bool:
-    """A compressed file's length is known only by going there."""
+    """Returns whether a file has more than `size` bytes. If it is compressed, only seeking there can tell."""
     file.seek(size)
     return bool(file.read(1))

@@ -1,4 +1,4 @@
-"""Training rows, read as their trainer read them."""
+"""Reads training rows as their trainer read them."""
 
 import re
 from collections import Counter
@@ -16,8 +16,9 @@ from llmctl.data import columns
 from llmctl.data.conversations import structured
 from llmctl.data.examples import TEXT_PAIR, Caveat, Example
 from llmctl.data.input_file import InputFile
-from llmctl.data.layouts import Fields, example_of
+from llmctl.data.layouts import example_of
 from llmctl.data.records import Record
+from llmctl.data.row_view import Fields
 from llmctl.files.folders import unreadable
 
 _THINKING_OFF = "detailed thinking off"
@@ -25,7 +26,7 @@ _ROLE_KEYS = ("role", "from")
 
 
 def examples_of(rows: RowFile, limit: int | None = None) -> Iterator[Example]:
-    """The examples among a file's first `limit` rows. Bad rows are passed over, as trainers do.
+    """Yields the examples among a file's first `limit` rows. Bad rows are passed over, as trainers do.
 
     Only the test side of a split is picked out. For the training side, which is most of the file, all rows are read.
     """
@@ -33,12 +34,12 @@ def examples_of(rows: RowFile, limit: int | None = None) -> Iterator[Example]:
         raise LlmctlError(f"The rows of {rows.name} are not on this machine.", code="rows_not_found")
     try:
         with InputFile.open(rows.path) as source:
-            is_test_side = rows.split and rows.split.part == "test"
-            records = _test_side(source, rows.split) if rows.split and is_test_side else source.records()
+            split = rows.split
+            records = _test_side(source, split) if split and split.part == "test" else source.records()
             for record in islice(records, limit):
                 with suppress(RequestError):
                     if not record.fault:
-                        example = _example(_in_our_words(record.fields, rows), source.folder)
+                        example = _example(_with_standard_keys(record.fields, rows), source.folder)
                         yield _with_thinking_noted(example) if rows.notes_thinking else example
     except OSError as error:
         raise unreadable(rows.path, error) from error
@@ -69,7 +70,7 @@ def count_rows(file: Path) -> int:
 
 
 def _example(row: Fields, folder: Path) -> Example:
-    """A row whose images cannot be placed still shows how it was prompted."""
+    """Returns a row's example. Images that cannot be placed are left out, since the rest still shows its prompt."""
     try:
         example = example_of(row, folder=folder)
     except RequestError:
@@ -79,22 +80,29 @@ def _example(row: Fields, folder: Path) -> Example:
 
 
 def system_prompts(examples: list[Example]) -> Counter[str | None]:
-    """How many examples have each system prompt, or none."""
+    """Counts the examples that have each system prompt. None stands for having none."""
     return Counter(system_of(example.request) for example in examples)
 
 
 def system_of(request: Request) -> str | None:
     first = (request.messages or [{}])[0]
-    return first.get("content") or None if first.get("role") == "system" else None
+    if first.get("role") != "system":
+        return None
+    return first.get("content") or None
 
 
 def with_system(request: Request, system: str) -> Request:
-    """In place of the request's own."""
-    rest = (request.messages or [])[system_of(request) is not None :]
+    """Returns the request with this system prompt in place of any that it has."""
+    messages = request.messages or []
+    rest = messages if system_of(request) is None else messages[1:]
     return replace(request, messages=[{"role": "system", "content": system}, *rest])
 
 
 def _with_thinking_noted(example: Example) -> Example:
+    """Returns the example with "detailed thinking off" in its system prompt, as its trainer wrote it there.
+
+    A row that already says on or off is left alone, and one with tools gets only a line break.
+    """
     system = system_of(example.request)
     if example.request.tools:
         system = system and f"{system}\n"
@@ -104,25 +112,26 @@ def _with_thinking_noted(example: Example) -> Example:
 
 
 def is_chat(example: Example) -> bool:
-    """Whether the row holds messages, to which trainers apply the tokenizer's chat template."""
+    """Returns whether the row holds messages, to which trainers apply the tokenizer's chat template."""
     keys = example.keys
     if any(key in columns.CONVERSATION for key in keys.prompt):
         return True
     return "prompt" in keys.prompt and keys.reference in ("completion", "chosen") and not example.is_text_pair
 
 
-def _in_our_words(row: Fields, rows: RowFile) -> Fields:
+def _with_standard_keys(row: Fields, rows: RowFile) -> Fields:
+    """Renames a row's keys as the trainer's settings map them, and drops those that the trainer did not read."""
     moved = {ours: row[theirs] for ours, theirs in rows.columns.items() if theirs and theirs in row}
     unread = {ours for ours, theirs in rows.columns.items() if not theirs}
     left_out = {*unread, *columns.SYSTEM[1:], *rows.columns.values(), *columns.OTHER_MEDIA, *columns.SAMPLING}
     fields = {name: value for name, value in row.items() if name not in left_out} | moved
     if rows.tags and isinstance(turns := structured(fields.get("messages"), "messages"), list):
-        fields["messages"] = [tagged for turn in turns if (tagged := _turn(turn, rows.tags))]
+        fields["messages"] = [tagged for turn in turns if (tagged := _with_standard_tags(turn, rows.tags))]
     return fields
 
 
-def _turn(turn: Any, tags: dict[str, str | None]) -> Any:
-    """None for a turn that the trainer dropped."""
+def _with_standard_tags(turn: Any, tags: dict[str, str | None]) -> Any:
+    """Renames a turn's keys and its role as the trainer's `tags` map them. Returns None if the trainer dropped it."""
     if not isinstance(turn, dict):
         return turn
     turn = {tags.get(key) or key: value for key, value in turn.items()}

@@ -1,4 +1,4 @@
-"""Records from an Excel workbook: the values of its first sheet that has a prompt's column."""
+"""Reads records from an Excel workbook."""
 
 import warnings
 import zipfile
@@ -23,17 +23,19 @@ _RECALCULATE = "Open the workbook in Excel or LibreOffice, and save it again."
 
 
 class Workbook:
+    """An Excel workbook, of which the first visible sheet that has a prompt's column is read."""
+
     is_table = True
 
     def __init__(self, file: IO[bytes], name: str, chosen: Chosen, reporter: Reporter) -> None:
         archive = zipfile.ZipFile(file)
         _check_archive(archive, name)
-        warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and drawings that it would not save.
+        warnings.filterwarnings("ignore", module="openpyxl")  # It warns of styles and drawings that it would not save.
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         heads = {sheet: _head(stored_rows(sheet)) for sheet in sheets if sheet.sheet_state == "visible"}
         usable = {sheet: header for sheet, rows in heads.items() if (header := _find_header(rows, chosen))}
         if not usable:
-            raise headers.no_header([cells for rows in heads.values() for _, cells in rows[:3]], name, chosen)
+            raise headers.no_header_error([cells for rows in heads.values() for _, cells in rows[:3]], name, chosen)
         first = next(iter(usable))
 
         # Programs that write formulas without working them out ask Excel to do so when it opens the file.
@@ -41,7 +43,9 @@ class Workbook:
         self._header = _find_header(_head(self._sheet.rows()), chosen) or usable[first]
         headers.check_header(self._header, name, chosen)
         wanted = headers.prompt_columns(chosen)
-        self._prompt_columns = [n for n, column in enumerate(self._header.cells, 1) if columns.plain(column) in wanted]
+        self._prompt_columns = [
+            number for number, column in enumerate(self._header.cells, 1) if columns.plain(column) in wanted
+        ]
 
         if others := [repr(sheet.title) for sheet, rows in heads.items() if rows and sheet is not first]:
             say = reporter.warn if len(usable) > 1 else reporter.note
@@ -82,5 +86,7 @@ def _head(rows: Iterator[NumberedRow]) -> list[NumberedRow]:
 
 
 def _find_header(rows: list[NumberedRow], chosen: Chosen) -> Header | None:
-    candidates = [Header(headers.spelt(cells), "", line) for line, cells in rows if headers.names_prompt(cells, chosen)]
+    candidates = [
+        Header(headers.as_names(cells), "", line) for line, cells in rows if headers.names_prompt(cells, chosen)
+    ]
     return headers.best_header(candidates, {"": rows})

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from llmctl.batch.output import Output
-from llmctl.batch.run import Batch
+from llmctl.batch.run import RowBatch
 from llmctl.core.errors import LlmctlError
 from llmctl.data.input_file import InputFile
 from support.echo import EchoEngine
@@ -26,7 +26,7 @@ def resume(folder, name, text, first_line, options):
     }
     (folder / "out.jsonl.resume").write_text(json.dumps(record), encoding="utf-8")
     with InputFile.open(folder / name) as source:
-        batch = Batch(source)
+        batch = RowBatch(source)
         batch.run(EchoEngine, Output(folder / "out.jsonl"))
     return batch.tally
 

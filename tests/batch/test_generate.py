@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.cli import invoke
+from support.cli import invoke, refusal
 from support.echo import EchoEngine
 from support.tiny import make_tokenizer, reference_logprobs, reference_model
 
@@ -66,7 +66,7 @@ def test_a_batch(tiny_adapter, greedy, tmp_path):
     assert last["generation"]["text"] == greedy(chatml("Hi"), 2)
     assert "already has all" in invoke(*command).stderr
     for change in (("--top-k", 3), ("--system", "Be brief."), ("--template", "alpaca")):
-        assert "another model or other settings" in invoke(*command, *change).stderr
+        assert refusal(*command, *change) == ("cannot_resume", "other_engine")
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

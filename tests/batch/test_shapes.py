@@ -7,7 +7,7 @@ import pytest
 from llmctl.core.errors import RequestError
 from llmctl.core.request import Sampling
 from llmctl.data.columns import Chosen
-from llmctl.data.examples import Reading
+from llmctl.data.examples import ReadingVersion
 from llmctl.data.layouts import example_of
 from llmctl.prompts.messages import read_messages
 
@@ -171,7 +171,7 @@ def test_public_sets_are_read_right_and_the_rest_is_named(name):
 
 def test_a_system_prompt_under_another_name_is_sent():
     example = example_of({"system_prompt": "Be brief.", "question": "2+2?", "response": "four"})
-    assert example.request.messages == [SYSTEM, ASK] and example.reading == Reading.SECOND
+    assert example.request.messages == [SYSTEM, ASK] and example.reading == ReadingVersion.SECOND
 
 
 def test_a_whole_row_beside_its_answer_stays_raw():

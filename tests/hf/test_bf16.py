@@ -8,7 +8,7 @@ import torch
 
 from llmctl.api.open import open_engine
 from llmctl.system import hardware
-from support.cli import invoke
+from support.cli import invoke, refusal
 from support.folders import IDS, reference_scores, scores, settings_for
 from support.tiny import make_base, reference_model
 
@@ -40,4 +40,4 @@ def test_a_batch_in_bf16_is_not_resumed_in_fp32(tiny_adapter, tmp_path):
     command = ("generate", *model, "--max-tokens", 3, "-i", tmp_path / "rows.txt")
     assert "2 answered, 0 failed" in invoke(*command).stderr
     assert "already has all" in invoke(*command, "--dtype", "bf16").stderr
-    assert "another model or other settings" in invoke(*command, "--dtype", "fp32").stderr
+    assert refusal(*command, "--dtype", "fp32") == ("cannot_resume", "other_engine")

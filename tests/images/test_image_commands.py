@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support.cli import invoke
+from support.cli import invoke, refusal
 from support.tiny import reference_model
 from support.vision import AUTO, data_url, encoded, make_seeing_adapter, picture, processor_of, reference_scores, turn
 
@@ -117,7 +117,7 @@ def test_a_batch_resumes_only_with_the_same_images_and_sizes(lora, folder):
     picture(1).save(folder / "data" / A)
     pixels = json.loads((lora.parent / "base" / "preprocessor_config.json").read_bytes())
     write(run / "preprocessor_config.json", pixels | {"image_mean": [0, 0, 0]})
-    assert "another model or other settings" in invoke(*command).stderr
+    assert refusal(*command) == ("cannot_resume", "other_engine")
     (run / "preprocessor_config.json").unlink()
     assert invoke(*command).returncode == 0 and output.read_bytes() == whole
 

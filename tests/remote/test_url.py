@@ -15,7 +15,7 @@ from llmctl.core.events import Text
 from llmctl.core.request import Request
 from llmctl.remote.openai import body_of
 from llmctl.settings import Settings
-from support.cli import invoke, run
+from support.cli import invoke, refusal, run
 from support.folders import copy_adapter
 from support.server import PARROT, running_server, wait_for
 from support.sshd import free_port
@@ -159,7 +159,7 @@ def test_a_resume_is_refused_for_another_model(server, rows, tmp_path):
     command = ("generate", "-i", rows, "-o", tmp_path / "out.jsonl", "--max-tokens", 2, *server.options)
     invoke(*command)
     assert "already has all" in invoke(*command).stderr
-    assert "another model or other settings" in invoke(*command, "-m", "base").stderr
+    assert refusal(*command, "-m", "base") == ("cannot_resume", "other_engine")
 
 
 def test_cancelling_and_a_server_that_dies(tiny_base, tmp_path, monkeypatch):
@@ -208,7 +208,7 @@ def test_a_batch_never_mixes_two_checkpoints(swappable, tmp_path):
         load("tune", "step200")
         (tmp_path / "hold").unlink()
     assert (running.result().returncode, "was replaced during the run" in running.result().stderr) == (1, True)
-    assert "another model or other settings" in invoke(*command).stderr
+    assert refusal(*command) == ("cannot_resume", "other_engine")
 
     load("tune", "step100")
     load("unrelated", "step200")

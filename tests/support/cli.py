@@ -34,6 +34,17 @@ def invoke(*args, input=None, cwd=None, env=None):
     return subprocess.CompletedProcess(args, code, *(_text(stream.detach().getvalue()) for stream in (stdout, stderr)))
 
 
+def refusal(*args, **options):
+    """Runs a command in this process, and returns the code and the subcode of the error that it fails with."""
+    from llmctl.cli import main
+
+    with mock.patch.object(main, "show_error", wraps=main.show_error) as show_error:
+        result = invoke(*args, **options)
+    assert result.returncode != 0 and show_error.called, result.stderr
+    (error,) = show_error.call_args.args
+    return error.code, error.subcode
+
+
 def _bytes(data):
     return data.encode() if isinstance(data, str) else data or b""
 
