@@ -1,26 +1,37 @@
 """What this machine has, learnt without importing torch."""
 
 import ctypes
-import math
 import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from llmctl.system.cores import count_cores, count_performance_cores, read_setting
 from llmctl.system.libraries import torch_version
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 BF16_CAPABILITY = (8, 0)
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_CPU_INFO = Path("/proc/cpuinfo")
+# Each operation waits for its slowest thread, so efficiency cores are left out. But fewer performance cores than this
+# cannot keep the memory busy, and then the many efficiency cores of a thin laptop have most of its arithmetic.
+ENOUGH_PERFORMANCE_CORES = 4
+MOST_MIXED_THREADS = (
+    8  # With efficiency cores. It leaves out the slowest kind, which Intel adds from the eleventh core on.
+)
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """An NVIDIA card, as its driver describes it. Memory is in bytes."""
+
     index: int  # As torch numbers it.
     name: str
     total_memory: int
@@ -35,70 +46,72 @@ class Gpu:
 
 
 def cpu_threads() -> int:
-    """Threads worth running: one for each physical core that affinity and a container's quota allow."""
-    counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(psutil.Process, "cpu_affinity"):
-        cpus = psutil.Process().cpu_affinity() or []
-        cores = {_text(Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list")) or n for n in cpus}
-        counts.append(len(cores) or counts[0])
+    """Returns how many threads to compute on: one for each performance core that affinity and a quota allow."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, *_cpu_quotas()]
+    allowed_cpus = psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else []
+    if allowed_cpus:
+        limits.append(count_cores(allowed_cpus))
+    performance_cores = count_performance_cores(allowed_cpus or [])
+    if performance_cores is not None:
+        limits.append(performance_cores if performance_cores >= ENOUGH_PERFORMANCE_CORES else MOST_MIXED_THREADS)
+    return max(1, min(limits))
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """Yields the number of whole cores that each cgroup's quota pays for."""
     for folder in _cgroups("cpu"):
-        v1 = [_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")]
-        quota, period = _text(folder / "cpu.max").split() or v1
+        version_1 = [read_setting(folder / "cpu.cfs_quota_us"), read_setting(folder / "cpu.cfs_period_us")]
+        quota, period = read_setting(folder / "cpu.max").split() or version_1
         if quota.isdigit() and period.isdigit():
-            counts.append(math.floor(int(quota) / int(period)))
-    return max(1, min(counts))
+            yield int(quota) // int(period)
 
 
 def cpu_name() -> str:
-    named = re.search(r"^model name\s*: (.+)", _text(Path("/proc/cpuinfo")), re.M)
-    return named[1] if named else platform.processor() or platform.machine()
+    if model_name := re.search(r"^model name\s*: (.+)", read_setting(_CPU_INFO), re.M):
+        return model_name[1]
+    return platform.processor() or platform.machine()
 
 
 def total_memory() -> int:
+    """Returns the bytes of system memory, or a container's limit if that is lower."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
 
 
 def available_memory() -> int:
+    """Returns the bytes of system memory that this process could still take."""
     return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _memory_limits())])
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory that lies between live blocks, unless it is asked."""
+    """Asks glibc to return the freed memory that lies between live blocks, which it otherwise keeps."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
-def _memory_limits() -> list[tuple[int, int]]:
-    """Each cgroup's limit, and its use apart from file pages, which the kernel can drop."""
-    found = []
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Yields each cgroup's limit, and its use apart from file pages, which the kernel can drop."""
     for folder in _cgroups("memory"):
-        limit = _text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")
-        if limit.isdigit():
-            used = _text(folder / "memory.current") or _text(folder / "memory.usage_in_bytes") or 0
-            pages = dict(re.findall(r"^(?:total_)?((?:in)?active_file) (\d+)", _text(folder / "memory.stat"), re.M))
-            found.append((int(limit), int(used) - sum(map(int, pages.values()))))
-    return found
+        limit = read_setting(folder / "memory.max") or read_setting(folder / "memory.limit_in_bytes")
+        if not limit.isdigit():
+            continue
+        used = read_setting(folder / "memory.current") or read_setting(folder / "memory.usage_in_bytes") or 0
+        statistics = read_setting(folder / "memory.stat")
+        file_bytes = dict(re.findall(r"^(?:total_)?((?:in)?active_file) (\d+)", statistics, re.M))
+        yield int(limit), int(used) - sum(map(int, file_bytes.values()))
 
 
 def _cgroups(controller: str) -> list[Path]:
-    """This process's cgroup and those above it, in either version of the hierarchy."""
+    """Returns the folders of this process's cgroup and of those above it, in either version of the hierarchy."""
     folders = [CGROUP_ROOT, CGROUP_ROOT / controller]
-    for controllers, path in re.findall(r"^\d+:([^:]*):/(.+)", _text(_OWN_CGROUPS), re.M):
+    for controllers, path in re.findall(r"^\d+:([^:]*):/(.+)", read_setting(_OWN_CGROUPS), re.M):
         if not controllers or controller in controllers.split(","):
             root = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
             folders += [root / part for part in (Path(path), *Path(path).parents)]
     return folders
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8").strip()
-    except OSError:
-        return ""
-
-
 def gpus() -> list[Gpu]:
-    """The NVIDIA cards that CUDA_VISIBLE_DEVICES leaves visible."""
+    """Returns the NVIDIA cards that CUDA_VISIBLE_DEVICES leaves visible."""
     import pynvml
 
     try:
@@ -106,30 +119,44 @@ def gpus() -> list[Gpu]:
     except pynvml.NVMLError:
         return []
     try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
-        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-        found, driver = [], (pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
-        for index, position in enumerate(_visible([pynvml.nvmlDeviceGetUUID(handle) for handle in handles])):
-            handle = handles[position]
-            try:
-                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-                total, free = memory.total, memory.free
-            except pynvml.NVMLError:  # Cards that share the system's memory report none.
-                total, free = total_memory(), available_memory()
-            capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
-            found.append(Gpu(index, pynvml.nvmlDeviceGetName(handle), total, free, capability, *driver))
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        visible = _visible([pynvml.nvmlDeviceGetUUID(handle) for handle in handles])
+        cards = [_describe_card(index, handles[position]) for index, position in enumerate(visible)]
         # CUDA's own order puts the fastest card first. Make torch number the cards as NVML and nvidia-smi do.
         if len(handles) > 1:
             os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-        return found
+        return cards
     except pynvml.NVMLError:
         return []
     finally:
         pynvml.nvmlShutdown()
 
 
+def _describe_card(index: int, handle: Any) -> Gpu:
+    import pynvml
+
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        total, free = memory.total, memory.free
+    except pynvml.NVMLError:  # Cards that share the system's memory report none.
+        total, free = total_memory(), available_memory()
+    cuda = pynvml.nvmlSystemGetCudaDriverVersion()  # 12060 stands for 12.6.
+    return Gpu(
+        index=index,
+        name=pynvml.nvmlDeviceGetName(handle),
+        total_memory=total,
+        free_memory=free,
+        capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
+        driver=pynvml.nvmlSystemGetDriverVersion(),
+        driver_cuda=(cuda // 1000, cuda % 1000 // 10),
+    )
+
+
 def _visible(uuids: list[str]) -> list[int]:
-    """Entries are numbers or the starts of UUIDs; as in CUDA, the first bad one ends the list."""
+    """Returns the positions in `uuids` of the cards that CUDA_VISIBLE_DEVICES names, in its order.
+
+    Its entries are numbers or the starts of UUIDs. As in CUDA, the first bad one ends the list.
+    """
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         return list(range(len(uuids)))
@@ -137,8 +164,8 @@ def _visible(uuids: list[str]) -> list[int]:
     for entry in map(str.strip, setting.split(",")):
         if entry.startswith("MIG-"):  # A slice of a card; CUDA shows just one.
             return [0]
-        matches = [n for n, uuid in enumerate(uuids) if entry == str(n) or (entry and uuid.startswith(entry))]
-        if not matches:
+        matches = [position for position, uuid in enumerate(uuids) if entry == str(position) or uuid.startswith(entry)]
+        if not entry or not matches:
             break
         positions.append(matches[0])
     return positions
@@ -146,13 +173,13 @@ def _visible(uuids: list[str]) -> list[int]:
 
 @cache
 def torch_build() -> str:
-    """The GPUs that the installed torch was built for: "cuda", "hip" (AMD), or "cpu" for none."""
+    """Returns the GPUs that the installed torch was built for: "cuda", "hip" (AMD), or "cpu" for none."""
     version = torch_version()
     return next((kind for kind in ("cuda", "hip") if version.get(kind)), "cpu")
 
 
 def driver_spills() -> bool:
-    """Whether NVIDIA's driver goes on in system memory when a card is full, many times slower: Windows' and WSL's."""
+    """Returns whether a full card goes on in system memory, many times slower, as under Windows and WSL."""
     return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
@@ -162,5 +189,5 @@ def has_mps() -> bool:
 
 @cache
 def cpu_has_bf16() -> bool:
-    """Whether the CPU multiplies bf16 in hardware. Elsewhere torch is quicker in fp32."""
-    return bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", _text(Path("/proc/cpuinfo"))))
+    """Returns whether the CPU multiplies bf16 in hardware. Elsewhere torch is quicker in fp32."""
+    return bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", read_setting(_CPU_INFO)))
