@@ -29,29 +29,49 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON 
 
 
 def _machine_lines(report: Report) -> Iterator[Line]:
-    cpu, memory = report["cpu"], report["memory"]
+    cpu = report["cpu"]
+    memory = report["memory"]
     yield "System", report["system"], None
     yield "CPU", f"{cpu['name']}, {cpu['threads']} threads, {cpu['kernels'] or 'no'} kernels", None
     yield "Memory", f"{amount(memory['available'], 'B')} available of {amount(memory['total'], 'B')}", None
     if not report["gpus"]:
         yield "Cards", "none of NVIDIA's is visible", None
     for card in report["gpus"]:
-        free = f"{amount(card['free_memory'], 'B')} free of {amount(card['total_memory'], 'B')}"
-        yield f"cuda:{card['index']}", f"{card['name']}, {free}, compute capability {card['capability']}", None
-        yield "  driver", f"{card['driver']}, for CUDA up to {card['driver_cuda']}", None
-        if check := card["self_check"]:
-            yield "  self-check", f"two layers of a 3B model in NF4 and {check['dtype']}, with a LoRA", None
-            for rung, result in check["results"].items():
-                found = result["fault"] or f"right to {result['error']:.1%}, {result['step_ms']:.2f} ms a step"
-                yield f"  {rung}", found, "the best" if rung == check["best"] else None
+        yield from _card_lines(card)
+
+
+def _card_lines(card: Report) -> Iterator[Line]:
+    free = f"{amount(card['free_memory'], 'B')} free of {amount(card['total_memory'], 'B')}"
+    yield f"cuda:{card['index']}", f"{card['name']}, {free}, compute capability {card['capability']}", None
+    yield "  driver", f"{card['driver']}, for CUDA up to {card['driver_cuda']}", None
+    if check := card["self_check"]:
+        yield "  self-check", f"two layers of a 3B model in NF4 and {check['dtype']}, with a LoRA", None
+        for backend, result in check["results"].items():
+            finding = result["fault"] or f"right to {result['error']:.1%}"
+            yield f"  {backend}", finding, "the best" if backend == check["best"] else None
 
 
 def _software_lines(report: Report) -> Iterator[Line]:
-    torch, cache, hub = report["torch"], report["cache"], report["hub"]
-    builds = [f"for {name} {torch[key]}" for key, name in (("cuda", "CUDA"), ("hip", "ROCm")) if torch and torch[key]]
-    yield "torch", f"built {builds[0] if builds else 'without CUDA'}" if torch else "broken", None
+    cache = report["cache"]
+    yield "torch", _torch_text(report["torch"]), None
     yield "Versions", ", ".join(f"{name} {version or 'absent'}" for name, version in report["versions"].items()), None
     yield "Cache", cache["path"], f"{amount(cache['bytes'], 'B')} used, {amount(cache['free'], 'B')} free"
-    name = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}[hub["name"]]
-    yield "Hub", name + (f", through {hub['mirror']}" if hub["mirror"] else "") + ", offline" * hub["offline"], None
-    yield "  kept in", hub["cache"], None
+    yield "Hub", _hub_text(report["hub"]), None
+    yield "  kept in", report["hub"]["cache"], None
+
+
+def _torch_text(torch: Report | None) -> str:
+    if not torch:
+        return "broken"
+    if torch["cuda"]:
+        return f"built for CUDA {torch['cuda']}"
+    return f"built for ROCm {torch['hip']}" if torch["hip"] else "built without CUDA"
+
+
+def _hub_text(hub: Report) -> str:
+    parts = [{"huggingface": "Hugging Face", "modelscope": "ModelScope"}[hub["name"]]]
+    if hub["mirror"]:
+        parts.append(f"through {hub['mirror']}")
+    if hub["offline"]:
+        parts.append("offline")
+    return ", ".join(parts)

@@ -14,7 +14,7 @@ from llmctl.fingerprint.model import of_weights
 from llmctl.plan import Plan
 from llmctl.planning import planner
 from llmctl.planning.as_begun import as_begun
-from llmctl.planning.backend import checked
+from llmctl.planning.backend import run_self_check
 from llmctl.planning.images import for_images
 from llmctl.planning.model_info import model_info
 from llmctl.planning.selection import is_named
@@ -26,7 +26,7 @@ from llmctl.runners.base import Runner
 def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
     """Carry out a plan, downloading the base if need be."""
     prepared = prepare(as_begun(plan, reporter), reporter)
-    plan = checked(prepared, reporter)
+    plan = run_self_check(prepared, reporter)
     _report(plan.problems[len(prepared.problems) :], reporter)
     try:
         return start(plan, _make_runner(plan, reporter), reporter)
@@ -124,9 +124,6 @@ def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
         from llmctl.runners.fast.cpu.runner import CpuRunner
 
         return CpuRunner(plan.runner_config(), reporter)
-    from llmctl.system.quiet import quiet_libraries
-
-    quiet_libraries()
     from llmctl.runners.hf.runner import TransformersRunner
 
     return TransformersRunner(plan.runner_config(), reporter)

@@ -6,7 +6,6 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
 from dataclasses import asdict
 
 from llmctl import __version__
@@ -20,8 +19,8 @@ from llmctl.core.wording import size_text
 from llmctl.planning import cards as nvidia
 from llmctl.planning.placement import NO_KERNELS
 from llmctl.planning.selfcheck import supervisor
-from llmctl.planning.selfcheck.trial import Trial, miniature
-from llmctl.planning.selfcheck.verdict import GRAPHS, RUNGS
+from llmctl.planning.selfcheck.spec import CheckSpec, miniature
+from llmctl.planning.selfcheck.verdict import CardVerdict
 from llmctl.runners.fast.cpu.weight_cache import list_packed
 from llmctl.runners.fast.support import has_kernels
 from llmctl.settings import cache_folder
@@ -29,7 +28,7 @@ from llmctl.system import hardware, libraries
 from llmctl.system.hardware import Gpu
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "tokenizers", "huggingface-hub", "numpy")
-_TYPICAL = {  # Qwen2.5-3B.
+_TYPICAL_CONFIG = {  # Qwen2.5-3B.
     "model_type": "qwen2",
     "vocab_size": 151936,
     "hidden_size": 2048,
@@ -40,29 +39,39 @@ _TYPICAL = {  # Qwen2.5-3B.
     "max_position_embeddings": 32768,
 }
 _TYPICAL_CACHE_BYTES = 3_000_000_000
-_PROBE = """
+# Prints one JSON object. Its `torch` is there if torch imports, and its `problem` if any of the libraries does not.
+_IMPORT_SCRIPT = """
 import json
-from llmctl.system.quiet import quiet_libraries
-import torch
-quiet_libraries()
-from peft import PeftModel
-from transformers import AutoModelForCausalLM
-print(json.dumps({"cuda": torch.version.cuda, "hip": torch.version.hip, "cuda_available": torch.cuda.is_available()}))
+from llmctl.core.errors import LlmctlError
+from llmctl.system.broken_imports import naming_broken_package
+facts = {}
+try:
+    with naming_broken_package():
+        import torch
+        version = torch.version
+        facts["torch"] = {"cuda": version.cuda, "hip": version.hip, "cuda_available": torch.cuda.is_available()}
+        import llmctl.runners.hf
+        from transformers import AutoModelForCausalLM
+except LlmctlError as error:
+    facts["problem"] = {"code": error.code, "message": error.message, "fix": error.fix}
+print(json.dumps(facts))
 """
 
 
 def examine(reporter: Reporter) -> Json:
+    """Returns the report that `llmctl doctor --json` prints. It runs a new self-check on each NVIDIA card."""
     problems: list[Problem] = []
     with reporter.task("Importing torch"):
         torch = _torch(problems)
+    versions = {"llmctl": __version__, "python": platform.python_version()}
+    versions_of_libraries = {name: libraries.version_of(name) for name in _LIBRARIES}
     report = {
         "system": platform.platform(),
         "cpu": _cpu(problems),
         "memory": {"total": hardware.total_memory(), "available": hardware.available_memory()},
         "gpus": [_card(card, torch, problems, reporter) for card in hardware.gpus()],
         "torch": torch,
-        "versions": {"llmctl": __version__, "python": platform.python_version()}
-        | {name: libraries.version_of(name) for name in _LIBRARIES},
+        "versions": versions | versions_of_libraries,
         "cache": _cache(problems),
         "hub": hub.settings(),
     }
@@ -70,6 +79,7 @@ def examine(reporter: Reporter) -> Json:
 
 
 def _cpu(problems: list[Problem]) -> Json:
+    """Describes the CPU, and adds a problem if the compiled kernels are missing or do not run."""
     kernels = None
     try:
         if has_kernels():
@@ -86,63 +96,95 @@ def _cpu(problems: list[Problem]) -> Json:
 
 
 def _torch(problems: list[Problem]) -> Json | None:
-    """None if it, or a library that the runners need with it, cannot be imported."""
+    """Describes torch's build, or returns None if it is broken. Adds a problem if any library cannot be imported."""
+    seconds = limits.SELF_CHECK_START_SECONDS
+    command = [sys.executable, "-P", "-c", _IMPORT_SCRIPT]
     try:
-        command, seconds = [sys.executable, "-P", "-c", _PROBE], limits.SELF_CHECK_START_SECONDS
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
-        if not done.returncode:
-            return dict(json.loads(done.stdout.splitlines()[-1]))
-        cause = supervisor.last_words(done.stderr) or f"the process ended with status {done.returncode}"
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired:
-        cause = f"it did not end in {seconds} s"
+        problems.append(_import_crashed(f"it did not end in {seconds} s"))
+        return None
+    if child.returncode:
+        cause = supervisor.last_line(child.stderr) or f"the process ended with status {child.returncode}"
+        problems.append(_import_crashed(cause))
+        return None
+    facts: Json = json.loads(child.stdout.splitlines()[-1])
+    if "problem" in facts:
+        problems.append(Problem("error", **facts["problem"]))
+    return facts.get("torch")
+
+
+def _import_crashed(cause: str) -> Problem:
     message = f"Importing torch, bitsandbytes, transformers and peft failed: {cause}."
     fix = (
         "Reinstall the one that is named, as in `pip install --force-reinstall torch`, or install llmctl in a new venv."
     )
-    problems.append(Problem("error", "broken_torch", message, fix))
-    return None
+    return Problem("error", "broken_torch", message, fix)
 
 
 def _card(card: Gpu, torch: Json | None, problems: list[Problem], reporter: Reporter) -> Json:
-    facts = asdict(card) | {name: _dotted(getattr(card, name)) for name in ("capability", "driver_cuda")}
-    troubles = list(_obstacles(card, torch)) if torch else []
-    if troubles or not torch:
-        problems += troubles
+    """Describes a card, with a self-check if torch can use it. Adds a problem if it cannot, or if the check fails."""
+    facts = asdict(card) | {"capability": _dotted(card.capability), "driver_cuda": _dotted(card.driver_cuda)}
+    obstacle = _why_unusable(card, torch) if torch else None
+    if obstacle:
+        problems.append(obstacle)
+    libraries_are_broken = any(problem.code == "broken_torch" for problem in problems)
+    if obstacle or libraries_are_broken:
         return facts | {"self_check": None}
     precision = Precision(quant="nf4", dtype="bf16" if card.has_bf16 else "fp16")
-    trial = Trial(f"cuda:{card.index}", miniature(_TYPICAL), precision)
-    verdict = supervisor.check(trial, reporter, f"Checking the {card.name}")
-    fix = "Close the programs that use the card, and update its driver. If that does not help, report this output."
-    if verdict.is_wrong:
-        message = f"No runner gives right answers on the {card.name}: {verdict.reason}."
-        problems.append(Problem("error", "self_check", message, fix))
-    elif verdict.rung != GRAPHS:
-        message = f"The {card.name} gets {RUNGS[verdict.rung]}: {verdict.reason}."
-        problems.append(Problem("warning", "self_check", message, fix))
-    results = {rung: {"fault": x.fault, "error": x.error, "step_ms": x.step_ms} for rung, x in verdict.results.items()}
-    return facts | {"self_check": {"best": verdict.rung, "dtype": precision.dtype, "results": results}}
+    spec = CheckSpec(f"cuda:{card.index}", miniature(_TYPICAL_CONFIG), precision)
+    verdict = supervisor.check(spec, reporter, f"Checking the {card.name}")
+    if problem := _self_check_problem(card, verdict):
+        problems.append(problem)
+    return facts | {"self_check": _self_check_facts(verdict, precision)}
 
 
-def _obstacles(card: Gpu, torch: Json) -> Iterator[Problem]:
+def _why_unusable(card: Gpu, torch: Json) -> Problem | None:
     if problem := nvidia.misfit(card):
-        yield problem
-    elif not torch["cuda_available"]:
-        message, fix = (
-            "The driver lists a card, but CUDA does not start.",
-            "Restart the machine, or reinstall the driver.",
-        )
-        yield Problem("error", "no_device", message, f"{fix} A container needs `--gpus all`.")
+        return problem
+    if torch["cuda_available"]:
+        return None
+    fix = "Restart the machine, or reinstall the driver. A container needs `--gpus all`."
+    return Problem("error", "no_device", "The driver lists a card, but CUDA does not start.", fix)
+
+
+def _self_check_problem(card: Gpu, verdict: CardVerdict) -> Problem | None:
+    """Returns None only if the fast runner passed, with its CUDA graphs."""
+    fix = "Close the programs that use the card, and update its driver. If that does not help, report this output."
+    fast = verdict.results["fast"]
+    if verdict.result.status == "wrong":
+        message = f"No runner gives right answers on the {card.name}: {verdict.reason}."
+        return Problem("error", "self_check", message, fix)
+    if fast.fault:
+        message = f"The {card.name} gets the {verdict.backend} runner: {verdict.reason}."
+    elif fast.graph_fault:
+        message = f"The {card.name} runs without CUDA graphs, which is slower: {fast.graph_fault}."
+    else:
+        return None
+    return Problem("warning", "self_check", message, fix)
+
+
+def _self_check_facts(verdict: CardVerdict, precision: Precision) -> Json:
+    """Returns a card's `self_check`. It calls the fast runner "graphs", or "plain" if it ran without CUDA graphs."""
+    names = {"fast": "plain" if verdict.results["fast"].graph_fault else "graphs", "transformers": "transformers"}
+    results = {
+        names[backend]: {"fault": result.fault, "error": result.error, "step_ms": None}  # The check is not timed.
+        for backend, result in verdict.results.items()
+    }
+    return {"best": names[verdict.backend], "dtype": precision.dtype, "results": results}
 
 
 def _dotted(version: tuple[int, int] | None) -> str | None:
-    return version and f"{version[0]}.{version[1]}"
+    return f"{version[0]}.{version[1]}" if version else None
 
 
 def _cache(problems: list[Problem]) -> Json:
-    folder, fix = cache_folder(), "Set LLMCTL_CACHE to another folder."
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    free, is_writable = shutil.disk_usage(nearest).free, nearest.is_dir() and os.access(nearest, os.W_OK)
-    if not is_writable:
+    """Describes the cache's folder, and adds a problem if it cannot be written or its disk is nearly full."""
+    folder = cache_folder()
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    free = shutil.disk_usage(existing).free
+    fix = "Set LLMCTL_CACHE to another folder."
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
         problems.append(Problem("warning", "cache_unwritable", f"{folder} cannot be written, so loads are slow.", fix))
     elif free < _TYPICAL_CACHE_BYTES:
         message = f"The cache's disk has {size_text(free)} free, and a 3B model on the CPU takes 2.4 GB of it."

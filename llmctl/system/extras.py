@@ -11,7 +11,7 @@ from urllib.request import url2pathname
 from llmctl.core.errors import LlmctlError
 from llmctl.files.folders import command_line
 
-# For each extra: who needs it, its modules, and their packages.
+# For each extra: the feature that needs it, its modules, and their packages.
 _EXTRAS = {
     "serve": ("The server", ("fastapi", "uvicorn", "prometheus_client"), ["fastapi", "uvicorn", "prometheus-client"]),
     "ray": ("--ray", ("ray", "grpc", "aiohttp", "fastapi"), ["ray[serve]"]),
@@ -20,15 +20,19 @@ _EXTRAS = {
 
 
 def require_extra(name: str) -> None:
-    user, modules, packages = _EXTRAS[name]
+    """Raises an error with the pip command to run, unless the extra is installed."""
+    feature, modules, packages = _EXTRAS[name]
     if not all(find_spec(module) for module in modules):
-        command = [sys.executable, "-m", "pip", "install", *(_own_requirement(name) or packages)]
+        command = [sys.executable, "-m", "pip", "install", *(_llmctl_with_extra(name) or packages)]
         fix = f"Install it with: {command_line(command)}"
-        raise LlmctlError(f"{user} needs the {name} extra, which is not installed.", fix)
+        raise LlmctlError(f"{feature} needs the {name} extra, which is not installed.", fix)
 
 
-def _own_requirement(extra: str) -> list[str]:
-    """Where this copy was installed from. Never the bare name, which on PyPI is another project's."""
+def _llmctl_with_extra(extra: str) -> list[str]:
+    """Returns pip's arguments for installing llmctl with an extra from where this copy came, or [] if that is unknown.
+
+    The bare name would not do: on PyPI it is another project's.
+    """
     try:
         origin = json.loads(metadata.distribution("llmctl").read_text("direct_url.json") or "{}")
     except metadata.PackageNotFoundError:
@@ -36,6 +40,8 @@ def _own_requirement(extra: str) -> list[str]:
     url = origin.get("url", "")
     if vcs := origin.get("vcs_info"):
         return [f"llmctl[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
-    if url.startswith("file:") and os.path.exists(path := url2pathname(urlsplit(url).path)):
-        return ["-e"] * origin.get("dir_info", {}).get("editable", False) + [f"{path}[{extra}]"]
-    return []
+    path = url2pathname(urlsplit(url).path)
+    if not (url.startswith("file:") and os.path.exists(path)):
+        return []
+    requirement = f"{path}[{extra}]"
+    return ["-e", requirement] if origin.get("dir_info", {}).get("editable") else [requirement]

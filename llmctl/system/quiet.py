@@ -6,8 +6,10 @@ import os
 import sys
 import warnings
 
+from llmctl.system.broken_imports import naming_broken_package
+
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "huggingface_hub", "kernels")
-_DEFAULTS = {
+_ENVIRONMENT = {
     "TORCH_DISABLE_NATIVE_JIT": "1",  # torch would give some operations to Triton, which needs a C compiler.
     # oneDNN, and torch's wrapper of it, each keep a bf16 kernel for up to 1,024 shapes, of about a megabyte each.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
@@ -16,24 +18,39 @@ _DEFAULTS = {
 
 
 def quiet_libraries() -> None:
-    """Call before importing torch, transformers or bitsandbytes. TRANSFORMERS_VERBOSITY turns their logs back on."""
+    """Imports torch and bitsandbytes so that they log nothing and fetch no kernel from the Hub.
+
+    Call it before importing torch, transformers or bitsandbytes. TRANSFORMERS_VERBOSITY turns their logs back on.
+    """
     silence()
-    for name, value in _DEFAULTS.items():
+    for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if "bitsandbytes" not in sys.modules:
-        # On some CPUs importing it fetches a kernel from the Hub and runs it, unless that package seems to be absent.
-        imported = {"kernels": sys.modules["kernels"]} if "kernels" in sys.modules else {}
-        sys.modules["kernels"] = None  # type: ignore[assignment]
-        try:
-            importlib.import_module("bitsandbytes")
-        finally:
-            del sys.modules["kernels"]
-            sys.modules.update(imported)
+        with naming_broken_package():
+            _import_bitsandbytes()
         silence()  # Importing torch resets its logger.
+    # On macOS 26 and later, the first 4-bit operation on the GPU fetches a kernel, unless an earlier try has failed.
+    if mps_backend := sys.modules.get("bitsandbytes.backends.mps.ops"):
+        mps_backend._kernel_load_failed = True  # type: ignore[attr-defined]
+
+
+def _import_bitsandbytes() -> None:
+    """Imports bitsandbytes with the package `kernels` hidden, or on some CPUs it would fetch a kernel and run it."""
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def silence() -> None:
-    """Enough for tokenizers, which spares them the seconds that importing bitsandbytes takes."""
+    """Turns off the libraries' logs and warnings, and transformers' kernels from the Hub.
+
+    It imports nothing, so code that needs only a tokenizer is spared the seconds that `quiet_libraries` takes.
+    """
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     if os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical") != "critical":
         return

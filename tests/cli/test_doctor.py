@@ -6,10 +6,11 @@ import pytest
 from llmctl import __version__
 from llmctl.api import doctor
 from llmctl.planning.selfcheck import supervisor
-from llmctl.planning.selfcheck.verdict import Result, Verdict
+from llmctl.planning.selfcheck.verdict import BackendResult, CardVerdict
 from llmctl.system import hardware, libraries
 from llmctl.system.hardware import Gpu
 from support.cli import invoke, run
+from support.stale import assert_names_torchvision, stale_torchvision
 
 NO_CARD = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 
@@ -34,6 +35,15 @@ def test_a_broken_torch(tmp_path, source, said):
     )
     assert done.returncode == 1 and said in done.stdout and "pip install" in done.stdout
     assert "kernels" in done.stdout and "Traceback" not in done.stdout + done.stderr
+
+
+def test_a_stale_torchvision_is_named_and_torch_is_not_blamed(tmp_path):
+    site = os.pathsep.join([str(stale_torchvision(tmp_path)), os.environ.get("PYTHONPATH", "")])
+    done = run("doctor", "--json", env=NO_CARD | {"PYTHONPATH": site})
+    report = json.loads(done.stdout)
+    (problem,) = [problem for problem in report["problems"] if problem["severity"] == "error"]
+    assert (done.returncode, problem["code"]) == (1, "broken_torch") and "cuda" in report["torch"]
+    assert_names_torchvision(f"{problem['message']} {problem['fix']}")
 
 
 @pytest.fixture
@@ -61,21 +71,19 @@ def test_no_key_is_printed(working_torch, mirror):
 
 
 def test_each_card_is_checked_or_told_what_it_needs(working_torch, monkeypatch):
-    def check(trial, *_):
-        trials.append(trial)
-        return Verdict(
-            {"graphs": Result("crashed"), "plain": Result(None, 0.004, 1.5), "transformers": Result(None, 0.004, 4)}
-        )
+    def check(spec, *_):
+        specs.append(spec)
+        return CardVerdict({"fast": BackendResult("passed", error=0.004, graph_fault="one could not be recorded")})
 
     cards = [("GTX 1080", (6, 1)), ("RTX 2070", (7, 5))]
-    gpus, trials = [Gpu(n, name, 8 << 30, 7 << 30, cc, "580.1", (13, 0)) for n, (name, cc) in enumerate(cards)], []
+    gpus, specs = [Gpu(n, name, 8 << 30, 7 << 30, cc, "580.1", (13, 0)) for n, (name, cc) in enumerate(cards)], []
     monkeypatch.setattr(hardware, "gpus", lambda: gpus)
     monkeypatch.setattr(supervisor, "check", check)
     shown = invoke("doctor").stdout
-    assert [(trial.device, trial.precision.dtype, trial.config["hidden_size"]) for trial in trials] == [
+    assert [(spec.device, spec.precision.dtype, spec.config["hidden_size"]) for spec in specs] == [
         ("cuda:1", "fp16", 2048)
     ]
-    for part in ("pip install torch==2.13.0+cu126", "580.1, for CUDA up to 13.0", "0.4%, 1.50 ms a step  (the best)"):
+    for part in ("pip install torch==2.13.0+cu126", "580.1, for CUDA up to 13.0", "0.4%  (the best)"):
         assert part in shown
     report = json.loads(invoke("doctor", "--json").stdout)
     assert [card["self_check"] and card["self_check"]["best"] for card in report["gpus"]] == [None, "plain"]
@@ -84,5 +92,7 @@ def test_each_card_is_checked_or_told_what_it_needs(working_torch, monkeypatch):
 
 def test_a_cache_that_cannot_be_written_and_kernels_that_cannot_run(working_torch, tmp_path):
     (tmp_path / "file").touch()
-    done = invoke("doctor", env={"LLMCTL_CACHE": tmp_path / "file" / "cache", "LLMCTL_KERNELS": "mmx"})
-    assert done.returncode == 1 and "cannot be written" in done.stdout and "this CPU cannot run" in done.stdout
+    done = invoke("doctor", "--json", env={"LLMCTL_CACHE": tmp_path / "file" / "cache", "LLMCTL_KERNELS": "mmx"})
+    problems = {problem["code"]: problem["message"] for problem in json.loads(done.stdout)["problems"]}
+    assert done.returncode == 1 and "cache_unwritable" in problems
+    assert any("mmx" in message for message in problems.values())

@@ -16,8 +16,8 @@ from llmctl.core.events import TokenScore
 from llmctl.core.precision import Precision
 from llmctl.core.request import Request, Sampling
 from llmctl.planning.selfcheck import child, reference
-from llmctl.planning.selfcheck.trial import Trial, miniature
-from llmctl.planning.selfcheck.verdict import RUNGS
+from llmctl.planning.selfcheck.spec import CheckSpec, miniature
+from llmctl.planning.selfcheck.verdict import BACKENDS
 from llmctl.runners import memory
 from llmctl.runners.base import Draw, Work
 from llmctl.runners.fast.gpu import operations
@@ -74,11 +74,11 @@ def test_real_shapes(shape, quant, tmp_path):
     """The self-check's own steps, at widths and in types that reach the tensor cores."""
     config = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "models.py"))["SHAPES"][shape]
     dtype = "bf16" if hardware.gpus()[0].has_bf16 else "fp16"
-    trial = Trial("cuda:0", miniature(config), Precision(quant=quant, dtype=dtype))
-    reference.write(trial, tmp_path)
-    results = {rung: child.try_rung(rung, trial, tmp_path) for rung in RUNGS}
+    spec = CheckSpec("cuda:0", miniature(config), Precision(quant=quant, dtype=dtype))
+    reference.write(spec, tmp_path)
+    results = {backend: child.check_backend(backend, spec, tmp_path) for backend in BACKENDS}
     print(results)
-    assert not any(result.fault for result in results.values())
+    assert not any(result.fault or result.graph_fault for result in results.values())
 
 
 def test_a_step_really_waits_once(wide):

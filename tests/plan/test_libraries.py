@@ -76,7 +76,8 @@ def test_planning_imports_no_library_even_without_their_source(tiny_base, tiny_a
     base = copy_base(tiny_base, tmp_path / "base")
     edit_json(base / "config.json", auto_map={"AutoModelForCausalLM": "own.LlamaForCausalLM"})
     script = (
-        "import json, sys; from llmctl import Settings, libraries, loader\n"
+        "import json, sys; from llmctl import Settings; from llmctl.system import libraries\n"
+        "from llmctl.planning.planner import make_plan\n"
         "libraries._source = lambda *_: ''\n"
         "plan = make_plan(Settings(adapters=(sys.argv[1],), model=sys.argv[2], device='cpu'))\n"
         "print(json.dumps([[p.code for p in plan.problems if p.severity == 'error'], list(sys.modules)]))"

@@ -1,7 +1,7 @@
 """The self-check's child on a CPU, with a stand-in for graphs and a fault.
 
-python -m support.faulty_child FAULT WHERE FOLDER RUNG...
-WHERE names the rungs in which the fault strikes, or is "set-up".
+python -m support.faulty_child FAULT WHERE FOLDER BACKEND
+WHERE names the backends in which the fault strikes, or is "set-up".
 """
 
 import os
@@ -34,8 +34,8 @@ def fail(fault, result=None):
     return result * torch.nan if fault == "nan" else result.flip(-1) if fault == "wrong" else result
 
 
-def injected(fault, rung):
-    """Patches that put a fault into a rung's real arithmetic."""
+def injected(fault, backend):
+    """Patches that put a fault into a backend's real arithmetic."""
     attend, add, split = operations.Decode._attend, passes._add_terms, operations.attend_split
     if fault == "unmasked":  # Only where a long sequence's keys are split.
         return mock.patch.object(
@@ -45,22 +45,21 @@ def injected(fault, rung):
         return mock.patch.object(
             stacks.Stacks, "bring_forward", lambda self, keys: self._order.reverse() or self._choices.clear()
         )
-    if rung == "transformers":
+    if backend == "transformers":
         return mock.patch.object(passes, "_add_terms", lambda *given: fail(fault, add(*given)))
     return mock.patch.object(operations.Decode, "_attend", lambda *given: fail(fault, attend(*given)))
 
 
-def try_rung(rung, *others, real=child.try_rung):
+def check_backend(backend, *others, real=child.check_backend):
     with ExitStack() as patches:
-        if rung in where.split("+"):
-            patches.enter_context(injected(fault, rung))
-        return real(rung, *others)
+        if backend in where.split("+"):
+            patches.enter_context(injected(fault, backend))
+        return real(backend, *others)
 
 
 if __name__ == "__main__":
     fault, where = sys.argv.pop(1), sys.argv.pop(1)
     if where == "set-up":
         reference.write = lambda *_: fail(fault)
-    child.GpuRunner, child.try_rung = partial(child.GpuRunner, recorder=TapeRecorder), try_rung
-    child._time = lambda runner: 1.0  # So that no test depends on speed.
+    child.GpuRunner, child.check_backend = partial(child.GpuRunner, recorder=TapeRecorder), check_backend
     child.main()

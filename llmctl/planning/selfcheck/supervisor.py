@@ -1,4 +1,4 @@
-"""Runs the self-check's child. Whatever happens there, a crash in C or a hang included, is one rung's fault."""
+"""Runs the self-check in child processes, so that a crash in C or a hang is only one backend's fault."""
 
 import json
 import queue
@@ -6,82 +6,101 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from llmctl.core import limits
+from llmctl.core.errors import summary
 from llmctl.core.reporter import SILENT, Reporter
-from llmctl.planning.selfcheck.trial import Trial
-from llmctl.planning.selfcheck.verdict import RUNGS, Result, Verdict
+from llmctl.planning.selfcheck.spec import CheckSpec
+from llmctl.planning.selfcheck.verdict import BACKENDS, Backend, BackendResult, CardVerdict
 
-COMMAND = [sys.executable, "-P", "-m", "llmctl.planning.selfcheck.child"]
-
-
-class _Failed(Exception):
-    pass
+COMMAND = [sys.executable, "-P", "-m", "llmctl.planning.selfcheck"]
 
 
-def check(trial: Trial, reporter: Reporter = SILENT, label: str = "Checking the card") -> Verdict:
-    results: dict[str, Result] = {}
-    with reporter.task(label, len(RUNGS) + 1) as advance:
+class _NoReply(Exception):
+    """The child crashed or hung. The message completes "it …"."""
+
+
+class _NotStarted(Exception):
+    """The check failed before it reached a backend."""
+
+    def __init__(self, cause: str, fix: str | None = None) -> None:
+        self.result = BackendResult("unchecked", f"could not be checked: {cause.removesuffix('.')}", fix)
+
+
+def check(spec: CheckSpec, reporter: Reporter = SILENT, label: str = "Checking the card") -> CardVerdict:
+    """Checks the backends in turn, until one passes or the check itself cannot start."""
+    results: dict[Backend, BackendResult] = {}
+    with reporter.task(label):
+        backend = BACKENDS[0]
         try:
             with tempfile.TemporaryDirectory(prefix="llmctl-check-", ignore_cleanup_errors=True) as folder:
-                Path(folder, "trial.json").write_text(json.dumps(asdict(trial)), encoding="utf-8")
-                while left := [rung for rung in RUNGS if rung not in results]:
-                    with _Child(Path(folder), left) as child:
-                        child.reply(limits.SELF_CHECK_START_SECONDS)
-                        advance(not results)
-                        for rung in left:
-                            results[rung] = child.result()
-                            advance(1)
-                            if results[rung].fault:  # CUDA may be left in no state to go on.
-                                break
-        except (_Failed, OSError) as error:
-            unchecked = Result(f"could not be checked: the set-up {error}", may_pass=True)
-            results = {rung: results.get(rung, unchecked) for rung in RUNGS}
-    return Verdict(results)
+                Path(folder, "spec.json").write_text(json.dumps(asdict(spec)), encoding="utf-8")
+                for backend in BACKENDS:
+                    results[backend] = _check_in_child(Path(folder), backend)
+                    if results[backend].status == "passed":
+                        break
+        except _NotStarted as failure:
+            results[backend] = failure.result
+        except OSError as error:
+            results[backend] = _NotStarted(summary(error)).result
+    return CardVerdict(results)
 
 
-def last_words(log: bytes) -> str:
-    """The line with which a process ended."""
+def _check_in_child(folder: Path, backend: Backend) -> BackendResult:
+    """Checks one backend in a process of its own, since a fault may leave CUDA in no state to go on."""
+    with closing(_Child(folder, backend)) as child:
+        try:
+            start = child.next_reply(limits.SELF_CHECK_START_SECONDS)
+        except _NoReply as failure:
+            raise _NotStarted(f"the set-up {failure}") from None
+        if "fault" in start:
+            raise _NotStarted(start["fault"], start["fix"])
+        try:
+            return BackendResult(**child.next_reply(limits.SELF_CHECK_SECONDS))
+        except _NoReply as failure:
+            return BackendResult("failed", str(failure))
+
+
+def last_line(log: bytes) -> str:
+    """Returns the line with which a process's log ends, shortened and with no full stop."""
     return log.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".")[:300]
 
 
 class _Child:
-    """It writes a line once it is ready, and then one for each rung."""
+    """A process that checks one backend.
 
-    def __init__(self, folder: Path, rungs: list[str]) -> None:
-        self._log, self._lines = folder / "log", queue.SimpleQueue[bytes]()
+    It writes two JSON objects, a line each. The first is empty once the reference is computed, or has the `fault` and
+    the `fix` of a library that cannot be imported. The second is the BackendResult.
+    """
+
+    def __init__(self, folder: Path, backend: Backend) -> None:
+        self._log = folder / "log"
+        self._lines = queue.SimpleQueue[bytes]()
+        command = [*COMMAND, str(folder), backend]
         with self._log.open("wb") as log:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": log}
-            self._process = subprocess.Popen([*COMMAND, str(folder), *rungs], **streams)  # type: ignore[call-overload]
-        threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log)
+        threading.Thread(target=self._read_lines, args=[self._process.stdout], daemon=True).start()
 
-    def __enter__(self) -> "_Child":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._process.kill()
         self._process.wait()
 
-    def result(self) -> Result:
-        try:
-            return Result(**json.loads(self.reply(limits.SELF_CHECK_SECONDS)))
-        except _Failed as error:
-            return Result(str(error))
-
-    def reply(self, seconds: float) -> bytes:
+    def next_reply(self, seconds: float) -> dict[str, Any]:
         try:
             line = self._lines.get(timeout=seconds)
         except queue.Empty:
-            raise _Failed(f"did not end in {seconds:g} s") from None
+            raise _NoReply(f"did not end in {seconds:g} s") from None
         if not line.endswith(b"\n"):
-            last = last_words(self._log.read_bytes())
-            raise _Failed(f"crashed ({last})" if last else "crashed")
-        return line
+            cause = last_line(self._log.read_bytes())
+            raise _NoReply(f"crashed ({cause})" if cause else "crashed")
+        return dict(json.loads(line))
 
-    def _listen(self, output: IO[bytes]) -> None:
+    def _read_lines(self, output: IO[bytes]) -> None:
+        """Queues each reply, and then an empty line for the end of the output."""
         with output:
             for line in output:
                 if line.startswith(b"{"):  # A library may print too.

@@ -1,84 +1,80 @@
-"""What a self-check found, which rung that makes the best, and remembering it. It imports no torch."""
+"""What a self-check found, which backend follows from that, and the cache of it. It imports no torch."""
 
-import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+import msgspec
 
 from llmctl import __version__
 from llmctl.core.digest import digest
-from llmctl.planning.selfcheck.trial import Trial
+from llmctl.planning.selfcheck.spec import CheckSpec
 from llmctl.settings import cache_folder
 from llmctl.system import libraries
 from llmctl.system.hardware import Gpu
 
-FORMAT = 2  # Raise it when the check or the fast path changes. Cards are then checked again.
-GRAPHS, PLAIN, TRANSFORMERS = "graphs", "plain", "transformers"
-RUNGS = {
-    GRAPHS: "the fast runner with CUDA graphs",
-    PLAIN: "the fast runner without graphs",
-    TRANSFORMERS: "the transformers runner",
-}
-_CLEARLY_QUICKER = 1.25  # Timings of so few layers are rough.
+FORMAT = 3  # Raise it when the check or the fast path changes. Cards are then checked again.
+
+Backend = Literal["fast", "transformers"]
+BACKENDS: tuple[Backend, ...] = ("fast", "transformers")  # The best first.
 
 
 @dataclass(frozen=True)
-class Result:
-    """Of one rung."""
+class BackendResult:
+    """How one backend did in a self-check."""
 
-    fault: str | None = None  # As in "crashed".
+    # "wrong": it ran, and its numbers are not the reference's. "failed": it raised, crashed or hung.
+    # "unchecked": the backend is not to blame, as when the card was full or the check could not start.
+    status: Literal["passed", "wrong", "failed", "unchecked"]
+    fault: str | None = None  # Completes "the fast runner …", as "crashed" does. None if it passed.
+    fix: str | None = None  # For a fault whose remedy is known.
     error: float | None = None  # The worst row's distance from the reference, as a share of that row's norm.
-    step_ms: float | None = None  # Of one answer.
-    may_pass: bool = False  # The fault may lie with the moment, as when the card was full.
-    is_wrong: bool = False  # It ran, and computed something else than the reference.
+    graph_fault: str | None = None  # Why the fast runner went on without CUDA graphs, if it did.
 
 
 @dataclass(frozen=True)
-class Verdict:
-    results: dict[str, Result]  # By rung, best first.
+class CardVerdict:
+    """The results of a self-check on one card."""
+
+    results: dict[Backend, BackendResult]  # The best first. The check ends at the first backend that passes.
 
     @property
-    def rung(self) -> str:
-        """The highest that passed, unless a lower one is clearly quicker. With none, the last is all that is left."""
-        passed = {rung: result.step_ms or 0 for rung, result in self.results.items() if not result.fault}
-        return next(
-            (rung for rung, ms in passed.items() if ms <= _CLEARLY_QUICKER * min(passed.values())), TRANSFORMERS
-        )
+    def backend(self) -> Backend:
+        """The backend to run on: one that passed, else the best that was not checked, else transformers."""
+        for status in ("passed", "unchecked"):
+            for backend, result in self.results.items():
+                if result.status == status:
+                    return backend
+        return "transformers"
 
     @property
-    def is_wrong(self) -> bool:
-        """Whether every rung failed, and the last one would answer with wrong numbers rather than stop."""
-        return self.results[self.rung].is_wrong
+    def result(self) -> BackendResult:
+        """The result of the backend to run on."""
+        return self.results[self.backend]
 
     @property
     def reason(self) -> str:
-        chosen, above = self.results[self.rung], list(RUNGS)[: list(RUNGS).index(self.rung)]
-        losers: dict[str, list[str]] = {}
-        for rung in above + [self.rung] * bool(chosen.fault):
-            losers.setdefault(self.results[rung].fault or "was slower", []).append(RUNGS[rung])
-        clauses = [f"{' and '.join(rungs)} {fault}" for fault, rungs in losers.items()]
-        if not clauses:
-            baseline = self.results[TRANSFORMERS].step_ms
-            times = (
-                f", at {baseline / chosen.step_ms:.1f} times transformers' speed" if baseline and chosen.step_ms else ""
-            )
-            clauses = [f"it gave the reference's numbers{times}"]
-        return f"in this card's self-check, {'; '.join(clauses)}"
+        """Why that backend is chosen, as a clause with no full stop."""
+        faults = [f"the {backend} runner {result.fault}" for backend, result in self.results.items() if result.fault]
+        findings = "; ".join(faults) or "it gave the reference's numbers"
+        return f"in this card's self-check, {findings}"
 
 
-def recall(card: Gpu, trial: Trial) -> Verdict | None:
-    with suppress(OSError, ValueError, TypeError, KeyError):  # One that is absent or damaged is made again.
-        saved = json.loads(_path(card, trial).read_bytes())
-        return Verdict({rung: Result(**saved[rung]) for rung in RUNGS})
+def recall(card: Gpu, spec: CheckSpec) -> CardVerdict | None:
+    """Returns the verdict of an earlier check, or None if none was saved or its file is damaged."""
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(_path(card, spec).read_bytes(), type=CardVerdict)
     return None
 
 
-def remember(card: Gpu, trial: Trial, verdict: Verdict) -> None:
-    if any(result.may_pass for result in verdict.results.values()):
+def remember(card: Gpu, spec: CheckSpec, verdict: CardVerdict) -> None:
+    """Saves a verdict, unless a backend went unchecked and so deserves another try."""
+    if any(result.status == "unchecked" for result in verdict.results.values()):
         return
     with suppress(OSError):  # A cache that cannot be written only costs time.
         _folder().mkdir(parents=True, exist_ok=True)
-        _path(card, trial).write_text(json.dumps(asdict(verdict)["results"]), encoding="utf-8")
+        _path(card, spec).write_bytes(msgspec.json.encode(verdict))
 
 
 def forget_all() -> None:
@@ -86,10 +82,11 @@ def forget_all() -> None:
         path.unlink(missing_ok=True)
 
 
-def _path(card: Gpu, trial: Trial) -> Path:
+def _path(card: Gpu, spec: CheckSpec) -> Path:
+    """Returns a verdict's file, whose name is a digest of all that could change the verdict."""
     versions = [__version__, *map(libraries.version_of, ("torch", "bitsandbytes", "transformers"))]
-    facts = [FORMAT, card.name, card.driver, versions, libraries.torch_version().get("cuda"), trial.config]
-    return _folder() / f"{digest(facts, trial.precision)}.json"
+    facts = [FORMAT, card.name, card.driver, versions, libraries.torch_version().get("cuda"), spec.config]
+    return _folder() / f"{digest(facts, spec.precision)}.json"
 
 
 def _folder() -> Path:

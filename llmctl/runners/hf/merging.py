@@ -1,9 +1,5 @@
 """Merges an adapter into its base's weights with peft, and saves the model."""
 
-from llmctl.system.quiet import quiet_libraries
-
-quiet_libraries()
-
 import errno
 import shutil
 from collections.abc import Callable

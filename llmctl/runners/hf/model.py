@@ -26,6 +26,7 @@ from llmctl.runners import memory
 from llmctl.runners.config import RunnerConfig
 from llmctl.runners.device import DTYPES, open_cards
 from llmctl.runners.hf.device_map import spread_over_cards
+from llmctl.system.broken_imports import naming_broken_package
 
 _TOWERS = r"model\.(?!language_model|text_model)\w+"
 
@@ -34,7 +35,7 @@ def load_base(runner_config: RunnerConfig, reporter: Reporter) -> Any:
     """The base at the planned precision on the planned device, with every weight read from its files."""
     name = runner_config.base.resolved or runner_config.base.folder
     try:
-        with own_progress(reporter):
+        with own_progress(reporter), naming_broken_package():
             model, report = _from_pretrained(runner_config)
     except LlmctlError:
         raise

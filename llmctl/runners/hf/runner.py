@@ -1,9 +1,5 @@
 """The Runner on transformers, peft and bitsandbytes."""
 
-from llmctl.system.quiet import quiet_libraries
-
-quiet_libraries()
-
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -28,6 +24,7 @@ from llmctl.runners.hf.model import expand_once, load_base
 from llmctl.runners.hf.passes import Alone, Packed, Passes, Piece
 from llmctl.runners.hf.vision import Vision
 from llmctl.system import hardware
+from llmctl.system.quiet import quiet_libraries
 
 
 @dataclass
