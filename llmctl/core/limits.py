@@ -144,7 +144,7 @@ DRAFT_ROWS = 2000
 # NVIDIA cards
 CUDA_BYTES = 1000 * MIB  # What CUDA itself is taken to need of each card.
 SELF_CHECK_START_SECONDS = 240  # To import the libraries, make the layers and compute their reference.
-SELF_CHECK_SECONDS = 90  # For each rung.
+SELF_CHECK_SECONDS = 90  # For each backend.
 
 # After running out of memory
 LEAST_STEP_TOKENS = 32

@@ -23,9 +23,8 @@ _CPU_INFO = Path("/proc/cpuinfo")
 # Each operation waits for its slowest thread, so efficiency cores are left out. But fewer performance cores than this
 # cannot keep the memory busy, and then the many efficiency cores of a thin laptop have most of its arithmetic.
 ENOUGH_PERFORMANCE_CORES = 4
-MOST_MIXED_THREADS = (
-    8  # With efficiency cores. It leaves out the slowest kind, which Intel adds from the eleventh core on.
-)
+# The limit where efficiency cores are used. It leaves out the slowest kind, which Intel adds from the eleventh core on.
+MOST_MIXED_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -137,9 +136,11 @@ def _describe_card(index: int, handle: Any) -> Gpu:
 
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        total, free = memory.total, memory.free
+        total = memory.total
+        free = memory.free
     except pynvml.NVMLError:  # Cards that share the system's memory report none.
-        total, free = total_memory(), available_memory()
+        total = total_memory()
+        free = available_memory()
     cuda = pynvml.nvmlSystemGetCudaDriverVersion()  # 12060 stands for 12.6.
     return Gpu(
         index=index,

@@ -100,7 +100,7 @@ def test_a_sequence_that_starts_again_gets_all_of_its_images(seeing, monkeypatch
 
     with opened(base, lora) as engine:
         ask(engine, LATER).result()
-        monkeypatch.setattr("llmctl.runners.hf.passes.Packed.keep", full)
+        monkeypatch.setattr("llmctl.runners.hf.passes.PackedPasses.fork", full)
         check(ask(engine, LATER), LATER, base, lora)
 
 

@@ -47,11 +47,12 @@ def save_merged(
 
 
 def _merged(model: Any, runner_config: RunnerConfig, reporter: Reporter, before_merging: Callable[[Any], None]) -> Any:
+    """Returns the model with each adapter merged into its unquantised weights, in turn."""
     if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
         dequantise(model, reporter)  # Rounding the sum to codes again would lose much of the adapter.
     elif getattr(model, "is_quantized", False):
         message = "This base is quantised in a format that an adapter cannot be merged into."
-        raise LlmctlError(message, "Name its unquantised twin with --model.", code="not_mergeable")
+        raise LlmctlError(message, "Name its unquantised original with --model.", code="not_mergeable")
     if not runner_config.adapters:
         before_merging(model)
     for adapter in runner_config.adapters:
@@ -73,18 +74,22 @@ def _merged(model: Any, runner_config: RunnerConfig, reporter: Reporter, before_
 
 
 def _untie(model: Any) -> None:
-    """A change to the embedding must not reach a tied head, nor the other way round."""
+    """Gives each tied weight its own memory, so that a change to the embedding does not reach the head."""
     seen = set()
     for module in model.modules():
         weight = module._parameters.get("weight")
-        if weight is not None and weight.data_ptr() in seen:
+        if weight is None:
+            continue
+        if weight.data_ptr() in seen:
             module.weight = torch.nn.Parameter(weight.data.clone(), requires_grad=False)
-        elif weight is not None:
+        else:
             seen.add(weight.data_ptr())
 
 
 def _tie_if_equal(model: Any) -> None:
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    """Ties the head to the embedding if their values are equal, and has the config say whether they are tied."""
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
     is_tied = head.weight.shape == embedding.weight.shape and torch.equal(head.weight.cpu(), embedding.weight.cpu())
     if is_tied:
         head.weight = embedding.weight
@@ -93,7 +98,7 @@ def _tie_if_equal(model: Any) -> None:
 
 
 def _check_fits_config(model: Any) -> None:
-    """transformers would drop, with only a warning, a tensor that the architecture has no place for."""
+    """Raises if the architecture has no place for a tensor, which transformers would drop with only a warning."""
     with torch.device("meta"):
         places = type(model)(model.config).state_dict()
     extra = [

@@ -28,11 +28,12 @@ from llmctl.runners.device import DTYPES, open_cards
 from llmctl.runners.hf.device_map import spread_over_cards
 from llmctl.system.broken_imports import naming_broken_package
 
-_TOWERS = r"model\.(?!language_model|text_model)\w+"
+_TOWERS = r"model\.(?!language_model|text_model)\w+"  # A multimodal model's modules beside its language model.
+_EXPANSION_SHARE = 0.75  # The most of the free memory that expanded 4-bit weights may take.
 
 
 def load_base(runner_config: RunnerConfig, reporter: Reporter) -> Any:
-    """The base at the planned precision on the planned device, with every weight read from its files."""
+    """Returns the base at the planned precision on the planned device, with every weight read from its files."""
     name = runner_config.base.resolved or runner_config.base.folder
     try:
         with own_progress(reporter), naming_broken_package():
@@ -43,13 +44,15 @@ def load_base(runner_config: RunnerConfig, reporter: Reporter) -> Any:
         if memory.is_out_of_memory(error):
             raise _too_large(runner_config) from error
         raise LlmctlError(f"transformers could not load {name}: {summary(error)}", code="base_unloadable") from error
-    if unfilled := [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]:
+    misshapen = [key for key, *_shapes in report["mismatched_keys"]]
+    if unfilled := [*report["missing_keys"], *misshapen]:
         message = f"The weights of {name} do not fit its config.json. Missing or misshapen: {some(sorted(unfilled))}."
         raise LlmctlError(message, "Download or save the model again.", code="base_incomplete")
     return model.eval().requires_grad_(False)
 
 
 def _from_pretrained(runner_config: RunnerConfig) -> tuple[Any, dict[str, Any]]:
+    """Returns the model, and transformers' report of the weights that were missing or misshapen."""
     config, model_class = _config_and_class(runner_config)
     quantisation = _quantisation(runner_config.precision, config, runner_config.plain_towers)
     options = {
@@ -63,54 +66,65 @@ def _from_pretrained(runner_config: RunnerConfig) -> tuple[Any, dict[str, Any]]:
     }
     if quantisation:
         options["quantization_config"] = quantisation
-    if runner_config.base.checkpoint or not _is_plain(runner_config.base.folder):
+    if runner_config.base.checkpoint or not _is_safe_for_transformers(runner_config.base.folder):
         return model_class.from_pretrained(None, state_dict=read_tensors(open_weights(runner_config.base)), **options)
     return model_class.from_pretrained(str(runner_config.base.folder), weights_only=True, **options)
 
 
-def _is_plain(folder: Path | None) -> bool:
-    """transformers would also load an adapter that lies beside the weights, and reads only plain UTF-8."""
+def _is_safe_for_transformers(folder: Path | None) -> bool:
+    """Returns whether transformers may read a base's folder itself.
+
+    It would also load an adapter that lies beside the weights, and it reads an index only in plain UTF-8.
+    """
     if folder is None or (folder / "adapter_config.json").exists():
         return False
     return all(map(is_utf8, folder.glob("*.index.json")))
 
 
 def _config_and_class(runner_config: RunnerConfig) -> tuple[Any, Any]:
-    """From the plan's config rather than the file's, since it carries --rope-scaling."""
+    """Returns transformers' config and model class. They follow the plan's config, which carries --rope-scaling."""
     fields = transformers.PreTrainedConfig._decode_special_floats(copy.deepcopy(runner_config.base.config or {}))
-    kind, own = fields.get("model_type"), fields.get("auto_map") or {}
-    own_class = own.get("AutoModelForCausalLM")
-    # A model's own code is often for an older transformers, so a stock class of the same name comes first.
-    if own_class and not (kind in transformers.CONFIG_MAPPING and hasattr(transformers, own_class.split(".")[-1])):
-        if not runner_config.trust_remote_code:
-            fix = "Read its .py files, then pass --trust-remote-code."
-            raise LlmctlError(f"This {kind} model runs only with its own Python code.", fix, code="remote_code")
-        model_class = get_class_from_dynamic_module(own_class, str(runner_config.base.folder))
-        model_class.register_for_auto_class("AutoModelForCausalLM")  # So that a merged model gets the code too.
-        return model_class.config_class.from_dict(fields), model_class
-    if kind not in transformers.CONFIG_MAPPING:
-        message = f"transformers {transformers.__version__} does not know the architecture {kind!r}."
+    model_type = fields.get("model_type")
+    is_known = model_type in transformers.CONFIG_MAPPING
+    if remote_class := (fields.get("auto_map") or {}).get("AutoModelForCausalLM"):
+        # A model's own code is often for an older transformers, so a stock class of the same name comes first.
+        has_stock_class = is_known and hasattr(transformers, remote_class.split(".")[-1])
+        if not has_stock_class:
+            model_class = _import_remote_class(remote_class, model_type, runner_config)
+            return model_class.config_class.from_dict(fields), model_class
+    if not is_known:
+        message = f"transformers {transformers.__version__} does not know the architecture {model_type!r}."
         raise LlmctlError(message, "Try `pip install --upgrade transformers`.", code="unknown_architecture")
-    config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    model_class = _model_class(
-        config, runner_config.loads_towers and hasattr(config, "vision_config") and _has_towers(runner_config)
-    )
-    if model_class.config_class is type(text := config.get_text_config()):  # The class may be just the text half.
-        if hasattr(config, "quantization_config"):
-            text.quantization_config = config.quantization_config
-        return text, model_class
-    return config, model_class
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+    with_towers = runner_config.loads_towers and hasattr(config, "vision_config") and _has_towers(runner_config)
+    model_class = _model_class(config, with_towers)
+    text_config = config.get_text_config()
+    if model_class.config_class is not type(text_config):
+        return config, model_class
+    if hasattr(config, "quantization_config"):  # The class may be just the text half, whose config lacks this.
+        text_config.quantization_config = config.quantization_config
+    return text_config, model_class
+
+
+def _import_remote_class(name: str, model_type: str | None, runner_config: RunnerConfig) -> Any:
+    """Imports a class from the Python files in the base's folder, if the user has allowed that."""
+    if not runner_config.trust_remote_code:
+        fix = "Read its .py files, then pass --trust-remote-code."
+        raise LlmctlError(f"This {model_type} model runs only with its own Python code.", fix, code="remote_code")
+    model_class = get_class_from_dynamic_module(name, str(runner_config.base.folder))
+    model_class.register_for_auto_class("AutoModelForCausalLM")  # So that a merged model gets the code too.
+    return model_class
 
 
 def _has_towers(runner_config: RunnerConfig) -> bool:
-    """Some copies keep the whole model's config, and only its text half's weights."""
+    """Returns whether the base has a tower's weights. Some have the whole model's config and only the text half's."""
     return any(map(OTHER_SENSES.search, open_weights(runner_config.base)))
 
 
-def _model_class(config: Any, whole: bool) -> Any:
-    """Some multimodal models have a class for their text half, which is lighter."""
+def _model_class(config: Any, with_towers: bool) -> Any:
+    """Returns the class for a config. Unless `with_towers`, a multimodal model's lighter text class comes first."""
     mappings = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING]
-    for classes in reversed(mappings) if whole else mappings:
+    for classes in reversed(mappings) if with_towers else mappings:
         if type(config) in classes and not getattr(config, "is_encoder_decoder", False):
             return classes[type(config)]
     message = f"A {config.model_type} model is not a causal language model, the only kind that llmctl runs."
@@ -137,6 +151,7 @@ def _device_map(runner_config: RunnerConfig, model_class: Any, config: Any, quan
 
 
 def _quantisation(precision: Precision, config: Any, plain_towers: bool) -> BitsAndBytesConfig | None:
+    """Returns how to quantise while loading, or None. A base that is stored quantised gets its dtype in `config`."""
     dtype = DTYPES[precision.dtype]
     if precision.prequantised:
         config.quantization_config["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
@@ -157,13 +172,14 @@ def _quantisation(precision: Precision, config: Any, plain_towers: bool) -> Bits
 
 
 def _too_large(runner_config: RunnerConfig) -> LlmctlError:
-    fix = "Free some memory" + (", or pass --quant nf4." if runner_config.precision.quant in ("none", "int8") else ".")
+    can_shrink = runner_config.precision.quant in ("none", "int8")
+    fix = "Free some memory, or pass --quant nf4." if can_shrink else "Free some memory."
     return LlmctlError(f"The model does not fit in the memory of {runner_config.device}.", fix, code="out_of_memory")
 
 
 @contextmanager
 def own_progress(reporter: Reporter) -> Iterator[None]:
-    """Turns transformers' bar into the reporter's."""
+    """Shows transformers' progress in loading weights through the reporter, and hides its other bars."""
 
     def follow(items: Any, label: str) -> Iterator[Any]:
         with reporter.task(label, len(items), "tensors") as advance:
@@ -184,13 +200,13 @@ def own_progress(reporter: Reporter) -> Iterator[None]:
 
 
 def expand_once(model: Any, reporter: Reporter) -> None:
-    """Off a card, bitsandbytes would expand every 4-bit matrix again for each token. Do it once if memory allows."""
+    """Expands 4-bit weights if memory allows, on a CPU or a Mac, where bitsandbytes would do so for each token."""
     if model.device.type not in ("cpu", "mps") or not getattr(model, "is_loaded_in_4bit", False):
         return
     layers = [module for module in model.modules() if hasattr(module, "support_avx512bf16_for_cpu")]
     needed = sum(layer.in_features * layer.out_features for layer in layers) * model.dtype.itemsize
-    if needed < 0.75 * memory.free_bytes([model.device]):
-        layers.clear()
+    if needed < _EXPANSION_SHARE * memory.free_bytes([model.device]):
+        layers.clear()  # So that each layer is freed as soon as it is replaced.
         dequantise(model, reporter)
         return
     reporter.warn(f"Answers will be slow: expanding the 4-bit weights once needs {size_text(needed)} of free memory.")
@@ -199,7 +215,7 @@ def expand_once(model: Any, reporter: Reporter) -> None:
 
 
 def dequantise(model: Any, reporter: Reporter) -> None:
-    """Replace bitsandbytes' layers by plain ones that hold the values that its codes stand for."""
+    """Replaces bitsandbytes' layers by plain ones that hold the values that its codes stand for."""
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
     dtype = model.dtype
@@ -221,16 +237,19 @@ def _reads_codes(conversion: Any) -> bool:
 
 
 def _plain_layer(layer: Any, dtype: torch.dtype) -> torch.nn.Module:
+    """Returns an unquantised layer with the values of one of bitsandbytes' layers, which loses its weight."""
     from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 
     weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
     weight = weight.to(dtype).reshape(layer.out_features, layer.in_features)
     with torch.device("meta"):
         if issubclass(layer.source_cls, Conv1D):
-            plain, weight = Conv1D(layer.out_features, layer.in_features), weight.T.contiguous()
+            plain = Conv1D(layer.out_features, layer.in_features)
+            weight = weight.T.contiguous()
         else:
             plain = torch.nn.Linear(layer.in_features, layer.out_features)
-    plain.weight, plain.bias = torch.nn.Parameter(weight, requires_grad=False), layer.bias
+    plain.weight = torch.nn.Parameter(weight, requires_grad=False)
+    plain.bias = layer.bias
     del layer.weight  # It points back at the layer, which would keep both alive.
     return plain.eval()
 
