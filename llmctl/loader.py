@@ -1,11 +1,13 @@
-"""The one loader: settings -> Plan -> Engine."""
+"""Turns a Plan into a running Engine. Every command that runs a model in this process loads it here."""
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from llmctl.adapters.adapter import Adapter
 from llmctl.bases.names import display_name
 from llmctl.core.errors import LlmctlError, Problem, raise_errors
+from llmctl.core.precision import Dtype
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import BASE
 from llmctl.engine.base import Engine, EngineInfo
@@ -21,51 +23,53 @@ from llmctl.planning.selection import is_named
 from llmctl.planning.training import trained_answers
 from llmctl.prompts.prompter import Prompter
 from llmctl.runners.base import Runner
+from llmctl.runners.widening import WideningRunner
 
 
 def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
-    """Carry out a plan, downloading the base if need be."""
+    """Returns an engine that carries out a plan. It downloads the base, and checks the card, if need be."""
     prepared = prepare(as_begun(plan, reporter), reporter)
     plan = run_self_check(prepared, reporter)
     _report(plan.problems[len(prepared.problems) :], reporter)
     try:
         return start(plan, _make_runner(plan, reporter), reporter)
     except LlmctlError as error:
-        if not (
-            error.code == "out_of_memory" and plan.cards and (plan.runner, plan.settings.runner) == ("fast", "auto")
-        ):
+        chose_fast_gpu_runner = bool(plan.cards) and plan.runner == "fast" and plan.settings.runner == "auto"
+        if not (chose_fast_gpu_runner and error.code == "out_of_memory"):
             raise
         reporter.note(f"{error.message} Trying the transformers runner, which sets no memory aside.")
-    plan = replace(plan, runner="transformers")  # Out here, no traceback holds the first one's weights.
+    plan = replace(plan, runner="transformers")  # Outside `except`, whose traceback holds the first runner's weights.
     return start(plan, _make_runner(plan, reporter), reporter)
 
 
 def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
-    """Returns an engine on a runner that holds a prepared plan's base."""
+    """Returns an engine with a prepared plan's models, on a runner that already holds the plan's base."""
     weights = of_weights(plan.base)
-    drafts = _drafts(plan, runner, reporter)
+    drafts = _decide_drafts(plan, runner, reporter)
+    info = _engine_info(plan, runner)
 
-    def model_of(own: Plan, adapter: Adapter | None) -> LoadedModel:
+    def loaded_model(model_plan: Plan, adapter: Adapter | None) -> LoadedModel:
         key = adapter.name if adapter else BASE
-        facts = model_info(own, adapter, weights, is_first=own is plan)
+        model = model_plan.models[key]
+        facts = model_info(model_plan, adapter, weights, is_first=model_plan is plan)
         # Timing can hint at what drafts are made from, so a server takes no rows that it merely found.
-        record = own.models[key].record if drafts else None
-        answers = trained_answers(record, only_if_named=plan.settings.intent.serving) if record else ()
-        return LoadedModel(key if adapter else info.base_name, adapter, own.models[key].prompt, facts, answers)
+        only_if_named = plan.settings.intent.serving
+        answers = trained_answers(model.record, only_if_named=only_if_named) if drafts and model.record else ()
+        return LoadedModel(key if adapter else info.base_name, adapter, model.prompt, facts, answers)
 
     def read_adapter(name: str, path: str) -> tuple[LoadedModel, list[str]]:
-        late = planner.plan_adapter(plan, name, path)
-        reporter.note(f"{name}: {late.setup.summary()}.")
-        _report(late.problems, reporter)
-        return model_of(late, late.adapters[0]), [str(problem) for problem in late.problems]
+        adapter_plan = planner.plan_adapter(plan, name, path)
+        reporter.note(f"{name}: {adapter_plan.setup.summary()}.")
+        _report(adapter_plan.problems, reporter)
+        remarks = [str(problem) for problem in adapter_plan.problems]
+        return loaded_model(adapter_plan, adapter_plan.adapters[0]), remarks
 
-    info = _describe(plan, runner)
     make_prompter = partial(Prompter, trust_remote_code=plan.settings.trust_remote_code)
     open_image_runner = partial(_make_image_runner, plan, reporter)
-    engine = LocalEngine(runner, info, model_of(plan, None), make_prompter, read_adapter, drafts, open_image_runner)
+    engine = LocalEngine(runner, info, loaded_model(plan, None), make_prompter, read_adapter, drafts, open_image_runner)
     try:
         for adapter in plan.adapters:
-            engine.attach(model_of(plan, adapter))
+            engine.attach(loaded_model(plan, adapter))
         engine.tokenizer_info()  # With no adapter, this is what builds the tokenizer.
     except BaseException:
         engine.close()
@@ -97,8 +101,9 @@ def introduction(plan: Plan) -> list[str]:
     summary = plan.setup.summary()
     lines = [f"{plan.reasons['model'].removesuffix('.')}: {summary}."]
     for adapter in plan.adapters[1:]:
-        if (own := plan.models[adapter.name].setup.summary()) != summary:
-            lines.append(f"{adapter.name}: {own}.")
+        adapter_summary = plan.models[adapter.name].setup.summary()
+        if adapter_summary != summary:
+            lines.append(f"{adapter.name}: {adapter_summary}.")
     return lines
 
 
@@ -108,35 +113,57 @@ def _report(problems: tuple[Problem, ...], reporter: Reporter) -> None:
         say(str(problem))
 
 
-def _drafts(plan: Plan, runner: Runner, reporter: Reporter) -> bool:
-    if plan.settings.draft and not runner.can_undo:
-        reporter.note(f"--draft is left off: here the {plan.runner} runner cannot take a wrong guess back.")
-    return runner.can_undo and (runner.is_repeatable if plan.settings.draft is None else plan.settings.draft)
+def _decide_drafts(plan: Plan, runner: Runner, reporter: Reporter) -> bool:
+    """Returns whether to draft tokens. By default, that is done only where it cannot change an answer."""
+    wanted = plan.settings.draft
+    if not runner.can_undo:
+        if wanted:
+            reporter.note(f"--draft is left off: here the {plan.runner} runner cannot take a wrong guess back.")
+        return False
+    return runner.is_repeatable if wanted is None else wanted
 
 
 def _make_runner(plan: Plan, reporter: Reporter) -> Runner:
-    """Imports only the runner that is needed."""
+    """Returns the plan's runner. If llmctl chose fp16 for it, it goes on in a wider type should that overflow."""
+    if not _chose_fp16(plan):
+        return _open_runner(plan, plan.precision.dtype, reporter)
+    # fp16 is chosen for Apple's GPUs, which also have bf16, and for old cards, which do not.
+    wider: Dtype = "bf16" if plan.device == "mps" else "fp32"
+    return cast(Runner, WideningRunner(partial(_open_runner, plan, reporter=reporter), wider, reporter))
+
+
+def _chose_fp16(plan: Plan) -> bool:
+    """Returns whether the plan has fp16 though --dtype did not ask for it."""
+    begun = plan.settings.intent.begun
+    is_from_batch_record = begun is not None and begun.is_followed
+    return plan.precision.dtype == "fp16" and (plan.settings.dtype == "auto" or is_from_batch_record)
+
+
+def _open_runner(plan: Plan, dtype: Dtype, reporter: Reporter) -> Runner:
+    """Loads the plan's base in `dtype`. It imports only the runner that is needed, since torch takes seconds."""
+    runner_config = replace(plan.runner_config(), precision=replace(plan.precision, dtype=dtype))
     if plan.runner == "fast" and plan.device != "cpu":
         from llmctl.runners.fast.gpu.runner import GpuRunner
 
-        return GpuRunner(plan.runner_config(), reporter)
+        return GpuRunner(runner_config, reporter)
     if plan.runner == "fast":
         from llmctl.runners.fast.cpu.runner import CpuRunner
 
-        return CpuRunner(plan.runner_config(), reporter)
+        return CpuRunner(runner_config, reporter)
     from llmctl.runners.hf.runner import TransformersRunner
 
-    return TransformersRunner(plan.runner_config(), reporter)
+    return TransformersRunner(runner_config, reporter)
 
 
 def _make_image_runner(plan: Plan, reporter: Reporter) -> Runner:
-    alone = "--runner transformers keeps one copy for both."
-    reporter.note(f"Loading a second copy of the model, with its vision tower, for requests with images. {alone}")
+    """Loads a second copy of the model, with its vision tower, on the transformers runner."""
+    fix = "--runner transformers keeps one copy for both."
+    reporter.note(f"Loading a second copy of the model, with its vision tower, for requests with images. {fix}")
     try:
         runner = _make_runner(for_images(plan), reporter)
     except LlmctlError as error:
         if error.code == "out_of_memory":
-            raise LlmctlError(f"The copy for images does not fit on {plan.device}.", alone, code=error.code) from error
+            raise LlmctlError(f"The copy for images does not fit on {plan.device}.", fix, code=error.code) from error
         raise
     if not runner.reads_images:
         runner.close()
@@ -144,7 +171,7 @@ def _make_image_runner(plan: Plan, reporter: Reporter) -> Runner:
     return runner
 
 
-def _describe(plan: Plan, runner: Runner) -> EngineInfo:
+def _engine_info(plan: Plan, runner: Runner) -> EngineInfo:
     resolved = plan.base.resolved or BASE
     name = display_name(resolved)
     return EngineInfo(

@@ -1,9 +1,10 @@
 """One accepted request: what it asks of each step, and the events that each outcome becomes."""
 
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from llmctl.core.errors import GenerationError
+from llmctl.core.errors import GenerationError, too_long
 from llmctl.core.events import Event, Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
 from llmctl.core.request import Sampling
 from llmctl.engine.sequence import CACHE_BLOCK, Sequence
@@ -67,6 +68,14 @@ class ActiveRequest:
     @property
     def tokens_left(self) -> int:
         return (self._sampling.max_tokens or 0) - self._answer_length
+
+    def fit_context(self, context: int) -> None:
+        """Lowers max_tokens to fit a context that has shrunk. Raises RequestError if the request cannot go on in it."""
+        max_tokens = self._sampling.max_tokens or 0
+        least_room = 1 if max_tokens else 0
+        if len(self.seq.tokens) + least_room > context:
+            raise too_long(context, len(self.seq.tokens), "messages")
+        self._sampling = replace(self._sampling, max_tokens=min(max_tokens, context - self.seq.prompt_length))
 
     def forced_tokens(self) -> list[int]:
         """Returns the next tokens in which the request's grammar leaves no choice."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from llmctl.adapters.adapter import Adapter
@@ -12,7 +12,7 @@ from llmctl.engine.drafts.corpus import Corpus
 from llmctl.engine.drafts.drafter import Drafter
 from llmctl.engine.scheduler import Scheduler
 from llmctl.engine.sequence import Sequence
-from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.base import Outcome, Runner, RunnerReloaded, Work
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())  # Python would otherwise print to stderr, where nobody asked for a log.
@@ -21,8 +21,11 @@ log.addHandler(logging.NullHandler())  # Python would otherwise print to stderr,
 class Lane:
     """A runner and the requests that it is answering. Only the engine's thread may call its methods."""
 
-    def __init__(self, runner: Runner, drafts: bool = False) -> None:
+    def __init__(self, runner: Runner, drafts: bool = False, on_reload: Callable[[], None] = lambda: None) -> None:
+        """`on_reload` is called after the runner has loaded its model again, which may have lowered its limits."""
         self.runner = runner
+        self._on_reload = on_reload
+        self._was_reloaded = False
         self.scheduler = Scheduler(runner)
         self._drafter = Drafter(runner) if drafts else None
         self._requests: dict[Sequence, ActiveRequest] = {}
@@ -72,6 +75,8 @@ class Lane:
             self.scheduler.add(active.seq)
             if self._drafter:
                 self._drafter.start(active)
+            if self._was_reloaded:  # The request may have been checked against the earlier context.
+                self._fit_context(active)
 
     def _end_cancelled(self) -> None:
         for active in [active for active in self._requests.values() if active.stream.cancelled]:
@@ -92,7 +97,11 @@ class Lane:
             return
         with self._failing_only(*works):
             started = time.perf_counter()
-            outcomes = dict(zip(works, self._run_works(list(works.values())), strict=True))
+            try:
+                outcomes = dict(zip(works, self._run_works(list(works.values())), strict=True))
+            except RunnerReloaded:
+                self._resume_after_reload()
+                return
             for active, outcome in outcomes.items():
                 if not outcome.out_of_memory:
                     with self._failing_only(active):
@@ -109,6 +118,17 @@ class Lane:
             return self.runner.step(works)
         except MemoryError:
             return [Outcome(out_of_memory=True) for _ in works]
+
+    def _resume_after_reload(self) -> None:
+        self._was_reloaded = True
+        self.scheduler.restart_all()
+        self._on_reload()
+        for active in list(self._requests.values()):
+            with self._failing_only(active):
+                self._fit_context(active)
+
+    def _fit_context(self, active: ActiveRequest) -> None:
+        active.fit_context(self.runner.context - self.runner.virtual_tokens(active.seq.adapter))
 
     def _record(self, active: ActiveRequest, work: Work, outcome: Outcome) -> None:
         tokens_in_runner = active.seq.computed + len(work.tokens)

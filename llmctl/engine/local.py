@@ -80,7 +80,7 @@ class LocalEngine(Engine):
         self._read_adapter = read_adapter
         self._loading_lock = threading.Lock()  # One load or unload at a time.
         self._names_lock = threading.RLock()  # Keeps a request from being queued after its adapter's retirement.
-        self._lane = Lane(runner, drafts)
+        self._lane = Lane(runner, drafts, self._update_limits)
         self._worker = Worker(self._lane)
         self._images = ImageLane(self._worker, self._lane, open_image_runner, info.device == "cpu")
         self._read_model_sizes(base)
@@ -260,6 +260,17 @@ class LocalEngine(Engine):
         runner = self._lane.runner
         model.vocab_size = self._worker.call(lambda: runner.vocab_size(model.key))
         model.context = self._worker.call(lambda: runner.context - runner.virtual_tokens(model.key))
+
+    def _update_limits(self) -> None:
+        """Takes over the context and batch size of a runner that has been reloaded. It runs on the engine's thread.
+
+        The dtype and the fingerprints stay those of the plan, which a batch that resumes will make again.
+        """
+        runner = self._lane.runner
+        with self._names_lock:
+            for model in (self._base, *self._adapters.values()):
+                model.context = runner.context - runner.virtual_tokens(model.key)
+            self._info = replace(self._info, context=runner.context, max_batch=runner.max_batch)
 
     def _index_training_answers(self, model: LoadedModel) -> None:
         """Starts a thread that gives the drafter the model's training answers.

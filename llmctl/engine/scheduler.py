@@ -78,6 +78,13 @@ class Scheduler:
         self._finished_since_limit = 0
         return True
 
+    def restart_all(self) -> None:
+        """Has every running sequence computed again, within the limits of a runner that has just been reloaded."""
+        self.cache.shrink(0)
+        for seq in self.running:
+            self._restart(seq)
+        self._lift_limits()
+
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Returns the sequences of the next step, each with the number of its pending tokens to run."""
         self._preempt()

@@ -70,6 +70,10 @@ class Outcome:
     out_of_memory: bool = False  # The sequence was not run, and has been freed. It may start again.
 
 
+class RunnerReloaded(Exception):
+    """Raised by a step that had no effect, after which the runner holds no sequences and may have lower limits."""
+
+
 class Runner(ABC):
     """A model's weights and KV cache on some device. It computes the steps that the scheduler picks."""
 
