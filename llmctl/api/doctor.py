@@ -39,12 +39,14 @@ _TYPICAL_CONFIG = {  # Qwen2.5-3B.
     "max_position_embeddings": 32768,
 }
 _TYPICAL_CACHE_BYTES = 3_000_000_000
-# Prints one JSON object. Its `torch` is there if torch imports, and its `problem` if any of the libraries does not.
+# Prints one JSON object. Its `torch` is there if torch imports, and its `problems` name the packages that do not.
 _IMPORT_SCRIPT = """
 import json
-from llmctl.core.errors import LlmctlError
-from llmctl.system.broken_imports import naming_broken_package
+from dataclasses import asdict
+from llmctl.core.errors import LlmctlError, as_problem
+from llmctl.system.broken_imports import hidden_packages, naming_broken_package
 facts = {}
+errors = []
 try:
     with naming_broken_package():
         import torch
@@ -53,7 +55,8 @@ try:
         import llmctl.runners.hf
         from transformers import AutoModelForCausalLM
 except LlmctlError as error:
-    facts["problem"] = {"code": error.code, "message": error.message, "fix": error.fix}
+    errors.append(as_problem(error))
+facts["problems"] = [asdict(problem) for problem in (*errors, *hidden_packages.values())]
 print(json.dumps(facts))
 """
 
@@ -109,16 +112,13 @@ def _torch(problems: list[Problem]) -> Json | None:
         problems.append(_import_crashed(cause))
         return None
     facts: Json = json.loads(child.stdout.splitlines()[-1])
-    if "problem" in facts:
-        problems.append(Problem("error", **facts["problem"]))
+    problems.extend(Problem(**fields) for fields in facts["problems"])
     return facts.get("torch")
 
 
 def _import_crashed(cause: str) -> Problem:
     message = f"Importing torch, bitsandbytes, transformers and peft failed: {cause}."
-    fix = (
-        "Reinstall the one that is named, as in `pip install --force-reinstall torch`, or install llmctl in a new venv."
-    )
+    fix = "Reinstall the one that is named, as in `pip install --force-reinstall torch`, or use a new venv."
     return Problem("error", "broken_torch", message, fix)
 
 
@@ -165,13 +165,8 @@ def _self_check_problem(card: Gpu, verdict: CardVerdict) -> Problem | None:
 
 
 def _self_check_facts(verdict: CardVerdict, precision: Precision) -> Json:
-    """Returns a card's `self_check`. It calls the fast runner "graphs", or "plain" if it ran without CUDA graphs."""
-    names = {"fast": "plain" if verdict.results["fast"].graph_fault else "graphs", "transformers": "transformers"}
-    results = {
-        names[backend]: {"fault": result.fault, "error": result.error, "step_ms": None}  # The check is not timed.
-        for backend, result in verdict.results.items()
-    }
-    return {"best": names[verdict.backend], "dtype": precision.dtype, "results": results}
+    results = {backend: asdict(result) for backend, result in verdict.results.items()}
+    return {"best": verdict.backend, "dtype": precision.dtype, "results": results}
 
 
 def _dotted(version: tuple[int, int] | None) -> str | None:

@@ -286,9 +286,11 @@ def _build(folder: Path, trust_remote_code: bool, path: Path) -> Tokenizer:
 
 
 def _from_transformers(folder: Path, trust_remote_code: bool) -> Any:
+    from llmctl.system.broken_imports import hide_broken_packages
     from llmctl.system.quiet import silence
 
     silence()
+    hide_broken_packages()
     from transformers import AutoTokenizer
 
     with files.as_plain_utf8(folder) as source:

@@ -1,4 +1,4 @@
-"""Finds the installed package that is to blame when torch, transformers or peft cannot be imported.
+"""Does without an installed package that cannot be imported, or else names it as the cause of the failure.
 
 transformers imports optional packages such as torchvision if they are installed, and reports their failure as that
 of one of its own classes. The usual cause is a package that was built for the torch that was installed before.
@@ -9,13 +9,38 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 
-from llmctl.core.errors import LlmctlError, summary
+from llmctl.core.errors import LlmctlError, Problem, summary
 from llmctl.files.folders import command_line
 
 TORCH_INDEX = "https://download.pytorch.org/whl/"
 # Packages that transformers or peft import if they find them, and that llmctl can do without.
 _OPTIONAL = ("torchvision", "torchaudio", "torchao", "torchcodec", "timm", "flash_attn", "xformers", "deepspeed")
+# Of those, the ones that are built for just one version of torch, and that Colab has. transformers always imports them.
+_BUILT_FOR_TORCH = ("torchvision", "torchaudio")
+
+hidden_packages: dict[str, Problem] = {}  # Why each package is hidden in this process, for `llmctl doctor`.
+
+
+def hide_broken_packages() -> None:
+    """Makes torchvision and torchaudio look absent if they cannot be imported, so that transformers does without them.
+
+    transformers remembers which packages it has found, so this has no effect once transformers is imported.
+    """
+    if "transformers" in sys.modules:
+        return
+    for name in _BUILT_FOR_TORCH:
+        if name in sys.modules or not find_spec(name):
+            continue
+        try:
+            import_module(name)
+        except Exception as error:
+            cause = _explain(error) or LlmctlError(f"{name} cannot be imported: {summary(error)}.")
+            message = f"{cause.message} llmctl runs without it, but a trainer in this environment may not."
+            hidden_packages[name] = Problem("warning", "broken_package", message, cause.fix)
+            sys.modules[name] = None  # type: ignore[assignment]
 
 
 @contextmanager
@@ -32,7 +57,7 @@ def naming_broken_package() -> Iterator[None]:
 
 
 def _explain(error: BaseException) -> LlmctlError | None:
-    """Returns None unless the first cause of `error` was raised while an installed package was being imported."""
+    """Returns an error that names the installed package in whose import `error` began, or None if there is none."""
     from importlib import metadata
 
     while error.__cause__:

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 
-from llmctl.system.broken_imports import naming_broken_package
+from llmctl.system.broken_imports import hide_broken_packages, naming_broken_package
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "huggingface_hub", "kernels")
 _ENVIRONMENT = {
@@ -29,6 +29,7 @@ def quiet_libraries() -> None:
         with naming_broken_package():
             _import_bitsandbytes()
         silence()  # Importing torch resets its logger.
+    hide_broken_packages()
     # On macOS 26 and later, the first 4-bit operation on the GPU fetches a kernel, unless an earlier try has failed.
     if mps_backend := sys.modules.get("bitsandbytes.backends.mps.ops"):
         mps_backend._kernel_load_failed = True  # type: ignore[attr-defined]

@@ -41,8 +41,8 @@ def test_a_stale_torchvision_is_named_and_torch_is_not_blamed(tmp_path):
     site = os.pathsep.join([str(stale_torchvision(tmp_path)), os.environ.get("PYTHONPATH", "")])
     done = run("doctor", "--json", env=NO_CARD | {"PYTHONPATH": site})
     report = json.loads(done.stdout)
-    (problem,) = [problem for problem in report["problems"] if problem["severity"] == "error"]
-    assert (done.returncode, problem["code"]) == (1, "broken_torch") and "cuda" in report["torch"]
+    (problem,) = [problem for problem in report["problems"] if problem["code"].startswith("broken_")]
+    assert (done.returncode, problem["code"]) == (0, "broken_package") and "cuda" in report["torch"]
     assert_names_torchvision(f"{problem['message']} {problem['fix']}")
 
 
@@ -86,7 +86,7 @@ def test_each_card_is_checked_or_told_what_it_needs(working_torch, monkeypatch):
     for part in ("pip install torch==2.13.0+cu126", "580.1, for CUDA up to 13.0", "0.4%  (the best)"):
         assert part in shown
     report = json.loads(invoke("doctor", "--json").stdout)
-    assert [card["self_check"] and card["self_check"]["best"] for card in report["gpus"]] == [None, "plain"]
+    assert [card["self_check"] and card["self_check"]["best"] for card in report["gpus"]] == [None, "fast"]
     assert [problem["code"] for problem in report["problems"]][:2] == ["card_unsupported", "self_check"]
 
 

@@ -99,7 +99,7 @@ def test_auto_and_doctor_find_that_the_fast_path_works(wide):
     done = run("generate", "-a", wide[1], "--quant", "nf4", "--max-tokens", "8", "Hello")
     assert done.returncode == 0 and "Running on the fast runner with CUDA graphs" in done.stderr
     check = json.loads(run("doctor", "--json").stdout)["gpus"][0]["self_check"]
-    assert check["best"] == "graphs" and not any(result["fault"] for result in check["results"].values())
+    assert check["best"] == "fast" and not check["results"]["fast"]["graph_fault"]
 
 
 def test_int8(wide):

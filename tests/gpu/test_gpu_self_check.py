@@ -25,7 +25,7 @@ from support.families import DENSE
 from support.folders import Listener, codes, plan_for
 from support.gpu import QWEN_3B, TapeRecorder
 from support.ledger import LedgerRunner
-from support.stale import assert_names_torchvision, stale_torchvision
+from support.stale import broken_package, stale_torchvision
 
 REAL_CHECK = supervisor.check
 SMALL = QWEN_3B | {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
@@ -121,7 +121,8 @@ def test_a_child_that_hangs_is_ended(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_real_child_passes(device):
+def test_the_real_child_passes_even_beside_a_stale_torchvision(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", str(stale_torchvision(tmp_path / "site")), prepend=os.pathsep)
     verdict = supervisor.check(replace(SPEC, device=device, precision=Precision(quant="nf4", dtype="fp16")))
     assert statuses(verdict) == ["passed"] and verdict.result.graph_fault is None
 
@@ -194,11 +195,11 @@ def test_a_backend_that_could_not_be_checked_comes_before_a_faulty_one_and_is_ch
     assert [card.load(), card.load(), card.checks] == [backend, backend, 2]
 
 
-def test_a_stale_torchvision_is_named_and_the_fast_runner_runs(card, monkeypatch, tmp_path):
+def test_a_library_that_stops_the_check_is_named_and_the_fast_runner_runs(card, monkeypatch, tmp_path):
     monkeypatch.setattr(supervisor, "check", REAL_CHECK)
-    monkeypatch.setenv("PYTHONPATH", str(stale_torchvision(tmp_path / "site")), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(broken_package(tmp_path / "site", "peft")), prepend=os.pathsep)
     assert card.load() == "fast"
-    assert_names_torchvision(card.listener.said[-1])
+    assert all(part in card.listener.said[-1] for part in ("peft 1.2", "_ZN3c10", "--force-reinstall peft"))
 
 
 def test_a_card_on_which_every_runner_computes_wrongly_is_refused(card):

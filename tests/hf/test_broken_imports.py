@@ -9,7 +9,7 @@ import pytest
 from llmctl.core.errors import LlmctlError
 from llmctl.system.broken_imports import naming_broken_package
 from support.cli import run
-from support.stale import assert_names_torchvision, stale_torchvision
+from support.stale import assert_names_torchvision, broken_package, stale_torchvision
 
 
 @pytest.fixture
@@ -17,31 +17,38 @@ def stale(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(stale_torchvision(tmp_path / "site")), prepend=os.pathsep)
 
 
-def test_the_transformers_runner_names_a_stale_torchvision(stale, tiny_adapter):
-    done = run("generate", "--adapter", tiny_adapter, "--runner", "transformers", "Hi")
-    assert done.returncode == 1
-    assert_names_torchvision(done.stderr)
+@pytest.mark.slow
+def test_both_runners_and_merge_do_without_a_stale_torchvision(stale, tiny_adapter, tmp_path):
+    """The cache is empty, so that the fast runner needs transformers too, for its tokenizer."""
+    env = {"LLMCTL_CACHE": tmp_path / "cache"}
+    generate = ("generate", "--adapter", tiny_adapter, "Hi", "--max-tokens", 5, "--temperature", 0, "--dtype", "fp32")
+    answers = [run(*generate, "--runner", runner, env=env) for runner in ("fast", "transformers")]
+    merged = run("merge", "--adapter", tiny_adapter, "--output", tmp_path / "merged", env=env)
+    for done in (*answers, merged):
+        assert done.returncode == 0, done.stderr
+    assert answers[0].stdout == answers[1].stdout
 
 
 @pytest.mark.slow
-def test_merge_names_it_too_and_the_fast_runner_answers_with_a_cold_cache(stale, tiny_adapter, tmp_path):
-    env = {"LLMCTL_CACHE": tmp_path / "cache"}
-    done = run("generate", "--adapter", tiny_adapter, "Hi", "--max-tokens", 3, env=env)
-    assert done.returncode == 0, done.stderr
-    done = run("merge", "--adapter", tiny_adapter, "--output", tmp_path / "merged", env=env)
-    assert done.returncode == 1 and not (tmp_path / "merged").exists()
-    assert_names_torchvision(done.stderr)
+def test_a_stale_torchvision_is_named_if_it_is_too_late_to_hide_it(stale):
+    script = """
+import transformers
+from llmctl.core.errors import LlmctlError
+try:
+    import llmctl.runners.hf
+except LlmctlError as error:
+    print(error.code, error.message, error.fix)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.startswith("broken_torch"), done.stderr
+    assert_names_torchvision(done.stdout)
 
 
 @pytest.mark.parametrize(
     ("package", "command"), [("xformers", "pip uninstall xformers"), ("needed", "pip install --force-reinstall needed")]
 )
 def test_a_package_that_pins_no_torch(tmp_path, monkeypatch, package, command):
-    (tmp_path / f"{package}.py").write_text("raise OSError('undefined symbol: _ZN3c10')", encoding="utf-8")
-    (record := tmp_path / f"{package}-1.2.dist-info").mkdir()
-    (record / "METADATA").write_text(f"Name: {package}\nVersion: 1.2\n", encoding="utf-8")
-    (record / "top_level.txt").write_text(package, encoding="utf-8")
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(broken_package(tmp_path, package))
     with pytest.raises(LlmctlError) as caught, naming_broken_package():
         __import__(package)
     assert caught.value.code == "broken_torch" and caught.value.fix.endswith(command)

@@ -1,4 +1,4 @@
-"""A torchvision that was built for an earlier torch, as Colab has once torch is upgraded."""
+"""Installed packages that cannot be imported, such as the torchvision that Colab has once torch is upgraded."""
 
 from importlib import metadata
 
@@ -14,7 +14,7 @@ _METADATA = "Metadata-Version: 2.1\nName: torchvision\nVersion: 0.24.0+cu126\nRe
 
 
 def stale_torchvision(site):
-    """Installs it in the folder `site`, and returns that folder."""
+    """Installs a torchvision for an earlier torch in the folder `site`, and returns that folder."""
     files = {
         "torchvision/__init__.py": "from torchvision import _meta_registrations\n",
         "torchvision/_meta_registrations.py": _REGISTRATIONS,
@@ -24,6 +24,16 @@ def stale_torchvision(site):
     for name, text in files.items():
         (site / name).parent.mkdir(parents=True, exist_ok=True)
         (site / name).write_text(text, encoding="utf-8")
+    return site
+
+
+def broken_package(site, name):
+    """Installs version 1.2 of a package whose compiled library does not load, and returns the folder `site`."""
+    record = site / f"{name}-1.2.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text(f"Name: {name}\nVersion: 1.2\n", encoding="utf-8")
+    (record / "top_level.txt").write_text(name, encoding="utf-8")
+    (site / f"{name}.py").write_text("raise OSError('undefined symbol: _ZN3c10')", encoding="utf-8")
     return site
 
 
