@@ -37,6 +37,7 @@ def test_a_broken_torch(tmp_path, source, said):
     assert "kernels" in done.stdout and "Traceback" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_stale_torchvision_is_named_and_torch_is_not_blamed(tmp_path):
     site = os.pathsep.join([str(stale_torchvision(tmp_path)), os.environ.get("PYTHONPATH", "")])
     done = run("doctor", "--json", env=NO_CARD | {"PYTHONPATH": site})
