@@ -86,6 +86,7 @@ def _build_settings(command_name: str, flags: Values, variables: Values, reads_f
     settings = chain.from_flags(flags, variables, reporter)
     allows_starter = command_name in _STARTER_COMMANDS
     settings = with_intent(settings, allows_starter=allows_starter, comparing=command_name == "compare")
+    settings = with_intent(settings, one_user=command_name == "chat")
     if reads_files:
         settings = chain.apply_files(settings)
     if settings.ray:

@@ -92,6 +92,7 @@ class Plan:
             graphs=self.graphs,
             loads_towers=self.loads_towers,
             plain_towers=self.plain_towers,
+            one_user=self.settings.intent.one_user,
             context=self.context,
             max_seq=self.settings.max_seq,
             max_batch=self.settings.max_batch,

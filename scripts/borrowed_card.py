@@ -14,45 +14,61 @@ import sys
 import tempfile
 import time
 import zipfile
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import IO
 
 ROOT = Path(__file__).resolve().parent.parent
-KIT, WORK = ROOT / "build" / "card-kit", ROOT / "build" / "card-work"
+KIT = ROOT / "build" / "card-kit"  # The wheels that the machine with the card lacks.
+WORK = ROOT / "build" / "card-work"  # What is installed there, and the logs of the parts that are done.
 CALL_SECONDS = 560
-# What a machine set up for training seldom has. Any that it does have are left alone, but for the first two.
+PARTS_REMAIN = 3  # An exit status.
+# What a machine set up for training seldom has. PINNED packages replace its own, and SMALL ones only fill gaps.
 PINNED = ["bitsandbytes", "peft"]
 SMALL = ["accelerate", "chardet", "hypothesis", "llguidance", "nvidia-ml-py", "platformdirs", "psutil", "python-dotenv"]
-SMALL += ["ml-dtypes", "pytest", "pytest-timeout", "iniconfig", "pluggy", "sortedcontainers", "typer", "xxhash"]
+SMALL += ["ml-dtypes", "msgspec", "typer", "xxhash"]
+SMALL += ["pytest", "pytest-timeout", "iniconfig", "pluggy", "sortedcontainers"]
 _CAPTURE = "test_a_host_sync_is_said_at_load"  # A failed capture can spoil CUDA for the rest of its process.
 _SLOW = "real_shapes or self_check or auto_and_doctor"
 
 
-def parts(device: str) -> dict[str, tuple[int, list[str], str]]:
-    """By name: about how many seconds each takes, its arguments to Python, and its CARD_VARIANTS."""
-    on_card, shape = device != "cpu", ["--shape", "tiny", "--rounds", "1", "--tokens", "4"]
+@dataclass(frozen=True)
+class Part:
+    """One command of the run, which gets a process and a log of its own."""
+
+    seconds: int  # About how long it takes.
+    arguments: list[str]  # For Python.
+    variants: str = ""  # CARD_VARIANTS, which tests/gpu/conftest.py explains.
+
+
+def parts(device: str) -> dict[str, Part]:
+    """Returns the parts by name, the most useful first."""
+    on_card = device != "cpu"
+    shape = [] if on_card else ["--shape", "tiny", "--rounds", "1", "--tokens", "4"]
 
     def tests(chosen: str) -> list[str]:
         marks = "gpu" if on_card else "not gpu"
         return ["-m", "pytest", "-q", "-rfEP", "-p", "no:cacheprovider", "tests/gpu", "-m", marks, "-k", chosen]
 
     def benchmark(*contenders: str) -> list[str]:
-        return ["benchmarks/gpu.py", "--device", device, "--only", *contenders, *([] if on_card else shape)]
+        return ["benchmarks/gpu.py", "--device", device, "--only", *contenders, *shape]
 
     typical = "real_shapes and 3b or precisions or sixteen_bits or long_sequences"
     return {
-        "doctor": (90, ["-m", "llmctl", "doctor"], ""),
-        "tests": (240, tests(f"not ({_SLOW} or {_CAPTURE})"), ""),
-        "benchmark": (300, benchmark("plain", "fast"), ""),
-        "real-shapes": (360, tests(_SLOW), ""),
-        "failed-capture": (40, tests(_CAPTURE), ""),
-        "as-rtx-on-windows": (180, tests(typical), "fused,no-flash,capped"),
-        "as-turing": (180, tests(typical), "fused,fp16,capped"),
-        "benchmark-others": (420, benchmark("fast-fp16", "fast-unquantised", "transformers"), ""),
+        "doctor": Part(90, ["-m", "llmctl", "doctor"]),
+        "tests": Part(240, tests(f"not ({_SLOW} or {_CAPTURE})")),
+        "benchmark": Part(300, benchmark("plain", "fast")),
+        "real-shapes": Part(360, tests(_SLOW)),
+        "failed-capture": Part(40, tests(_CAPTURE)),
+        "as-rtx-on-windows": Part(180, tests(typical), "fused,no-flash,capped"),
+        "as-turing": Part(180, tests(typical), "fused,fp16,capped"),
+        "benchmark-others": Part(420, benchmark("fast-fp16", "fast-unquantised", "transformers")),
     }
 
 
 def gather(python: str, cuda: str) -> None:
+    """Downloads the wheels for a version of Python into KIT, and cuts bitsandbytes down to one version of CUDA."""
     shutil.rmtree(KIT, ignore_errors=True)
     platforms = [f"--platform=manylinux_{glibc}_x86_64" for glibc in ("2_17", "2_24", "2_28", "2_31")]
     target = ["--only-binary=:all:", "--no-deps", "--python-version", python, *platforms]
@@ -60,8 +76,9 @@ def gather(python: str, cuda: str) -> None:
     (wheel,) = KIT.glob("bitsandbytes-*.whl")  # Nine tenths of it are for other CUDAs.
     with zipfile.ZipFile(wheel) as whole:
         files = {name: whole.read(name) for name in whole.namelist()}
-    wanted = ("_cpu.so", f"_cuda{cuda.replace('.', '')}.so")
-    if not any(name.endswith(wanted[1]) for name in files):
+    cuda_library = f"_cuda{cuda.replace('.', '')}.so"
+    wanted = ("_cpu.so", cuda_library)
+    if not any(name.endswith(cuda_library) for name in files):
         sys.exit(f"bitsandbytes has no library for CUDA {cuda}.")
     with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as cut:
         for name in [name for name in files if not name.endswith(".so") or name.endswith(wanted)]:
@@ -73,7 +90,7 @@ def gather(python: str, cuda: str) -> None:
 
 
 def install() -> dict[str, str]:
-    """Beside the machine's own packages, and from the present source each time. Returns the environment."""
+    """Installs the kit and the present source beside the machine's own packages. Returns the environment to run in."""
     if not (wheels := sorted(KIT.glob("*.whl"))):
         sys.exit(f"{KIT} is missing: run this script where there is a network, and copy that folder too.")
     present = {str(each.name).lower().replace("-", "_") for each in metadata.distributions()} - set(PINNED)
@@ -89,16 +106,23 @@ def install() -> dict[str, str]:
 
 
 def run(out: Path, device: str, chosen: list[str]) -> int:
-    """A part's log is kept in the working folder too, which is how a later call knows that it is done."""
-    deadline, environment, done = time.monotonic() + CALL_SECONDS, install(), WORK / f"results-{device[:4]}"
+    """Runs the chosen parts, or else those not yet done, for as long as one call may last. Returns the exit status.
+
+    A part's log is kept in the working folder too, which is how a later call knows that it is done.
+    """
+    deadline = time.monotonic() + CALL_SECONDS
+    environment = install()
+    done = WORK / f"results-{device.partition(':')[0]}"
     done.mkdir(exist_ok=True)
-    left = {name: part for name, part in parts(device).items() if name in chosen or not (chosen or _log(done, name))}
-    for name, (seconds, arguments, variants) in list(left.items()):
-        if seconds > deadline - time.monotonic():
+    wanted = chosen or [name for name in parts(device) if not _log(done, name)]
+    left = {name: part for name, part in parts(device).items() if name in wanted}
+    for name, part in list(left.items()):
+        if part.seconds > deadline - time.monotonic():
             continue
         started = time.monotonic()
         with tempfile.TemporaryFile() as log:
-            status = _call([sys.executable, *arguments], environment | {"CARD_VARIANTS": variants}, log, deadline)
+            command = [sys.executable, *part.arguments]
+            status = _call(command, environment | {"CARD_VARIANTS": part.variants}, log, deadline)
             if earlier := _log(done, name):
                 earlier.unlink()
             log.seek(0)
@@ -107,10 +131,13 @@ def run(out: Path, device: str, chosen: list[str]) -> int:
         del left[name]
         shutil.copytree(done, out, dirs_exist_ok=True)
     print(f"The logs are in {out}.", f"Run this again for: {', '.join(left)}." if left else "No part is left.")
-    return 3 if left else int(any(not log.name.endswith(".passed.txt") for log in done.iterdir()))
+    if left:
+        return PARTS_REMAIN
+    return 0 if all(log.name.endswith(".passed.txt") for log in done.iterdir()) else 1
 
 
-def _call(command: list[str], environment: dict[str, str], log: object, deadline: float) -> str:
+def _call(command: list[str], environment: dict[str, str], log: IO[bytes], deadline: float) -> str:
+    """Runs a command until the deadline at most, and returns "passed", "failed" or "timed-out"."""
     process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:
         return "failed" if process.wait(deadline - time.monotonic()) else "passed"

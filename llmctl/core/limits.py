@@ -142,7 +142,7 @@ DRAFT_TOKENS = 131_072  # Kept of an adapter's answers, and as many of its train
 DRAFT_ROWS = 2000
 
 # NVIDIA cards
-CUDA_BYTES = 1000 * MIB  # What CUDA itself is taken to need of each card.
+GPU_DRIVER_BYTES = 400 * MIB  # What starting CUDA is taken to need of each card.
 SELF_CHECK_START_SECONDS = 240  # To import the libraries, make the layers and compute their reference.
 SELF_CHECK_SECONDS = 90  # For each backend.
 
@@ -156,6 +156,15 @@ GPU_BATCH = 32  # The default of --max-batch, memory allowing.
 GPU_SLOT_TOKENS = 512  # Of KV cache for each place in the batch, unless one whole context needs more.
 GPU_STEP_TOKENS = 512
 GPU_SPARE_BYTES = 256 * MIB  # For kernels, cuBLAS and the graphs themselves.
+GPU_SHORT_CONTEXT = 2048  # The least context with which a model counts as fitting, without --max-seq.
+GPU_CONTEXT_BESIDE_IMAGES = 8192  # Memory is left free for images only if text keeps this much.
+GPU_IMAGE_BYTES = 256 * MIB  # For a vision tower's activations.
+GPU_TRANSFORMERS_STEP_BYTES = 512 * MIB  # For a step of the transformers runner, on each card.
+GPU_LOGIT_ROWS = 32  # The rows of logits that are held at once,
+GPU_SORTED_ROWS = 16  # and that are sorted at once. A sort takes several times the logits' memory.
+GPU_DORA_ROWS = 1024  # The rows of a matrix that DoRA's norms are computed for at once, in fp32.
+GPU_RANK_MULTIPLE = 8  # A fused LoRA's rank is padded to a multiple of this, for the tensor cores.
+GPU_UNFUSED_WEIGHTS = 1 << 24  # A quantised module of this many weights is worth a launch of its own.
 GPU_GRAPHS = 96
 GPU_PLAIN_STEPS = 200  # With no room for another graph, so many steps run without one before all are recorded afresh.
 

@@ -23,6 +23,7 @@ from llmctl.models.shape import shape_of
 from llmctl.plan import Plan
 from llmctl.planning import planner, prompt_facts
 from llmctl.planning.images import for_images
+from llmctl.planning.placement import memory_by_precision
 from llmctl.prompts.spec import ImageSpec
 from llmctl.settings import Settings
 
@@ -61,8 +62,7 @@ def inspect_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
 def describe(plan: Plan) -> dict[str, Any]:
     """Of the plan's first adapter, or its bare base. What is unknown is None."""
     adapter = plan.adapters[0] if plan.adapters else None
-    spec, shape = plan.models[adapter.name if adapter else BASE].prompt, shape_of(plan.base.config)
-    sizes = {"fp32": ("none", 4), "bf16": ("none", 2), "int8": ("int8", 2), "nf4": ("nf4", 2)}
+    spec = plan.models[adapter.name if adapter else BASE].prompt
     # On a CPU the dtype follows the runner, which follows the base.
     has_dtype = plan.base.config or plan.device != "cpu" or plan.settings.dtype != "auto"
     hidden = ("choice",) if has_dtype else ("choice", "dtype")
@@ -74,7 +74,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "dtype": plan.precision.dtype if has_dtype else None,
         "device": plan.device,
         "runner": plan.runner if plan.base.config else None,
-        "memory": {name: shape.memory(*size) for name, size in sizes.items()} if shape else None,
+        "memory": memory_by_precision(plan),
         "context": plan.context,
         "tokenizer": str(spec.tokenizer) if spec.tokenizer else None,
         "template": spec.template_name if spec.template else None,

@@ -26,6 +26,7 @@ class RunnerConfig:
     graphs: bool = True  # Whether the fast runner may record CUDA graphs.
     loads_towers: bool = False  # Whether to load a multimodal model's towers too, and not only what text needs.
     plain_towers: bool = False  # Whether the towers stay unquantised, as they were in training.
+    one_user: bool = False  # Whether one person is chatting, so that no memory need be set aside for a crowd.
 
     context: int | None = None  # The longest sequence in tokens, if it is known.
     # What the user's flags of the same names ask for. None leaves the choice to the runner.

@@ -1,13 +1,10 @@
 """Memory: the budget, running out, and a 3B model's tensors counted on torch's meta device, which holds no data."""
 
-import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from llmctl.bases.base import Base
 from llmctl.core.errors import LlmctlError
@@ -16,23 +13,26 @@ from llmctl.core.reporter import SILENT
 from llmctl.files.tensors import Tensor
 from llmctl.models.families import read_architecture
 from llmctl.runners.base import Work
+from llmctl.runners.budget import CardBudget, share_out
 from llmctl.runners.config import RunnerConfig
 from llmctl.runners.fast import checkpoint
 from llmctl.runners.fast.gpu import operations, stacks, weights
-from llmctl.runners.fast.gpu.budget import Budget, share_out
 from llmctl.runners.fast.gpu.graphs import Graphs
-from llmctl.runners.fast.gpu.kv_cache import Cache
-from llmctl.runners.fast.gpu.model import Model
-from llmctl.runners.fast.gpu.states import States
+from llmctl.runners.fast.gpu.kv_cache import KvPool
+from llmctl.runners.fast.gpu.model import GpuModel
+from llmctl.runners.fast.gpu.states import StatePool
 from llmctl.runners.fast.updates import LowRank, Updates, read_updates
 from llmctl.runners.sampler import needed_rows
 from support import kinds
 from support.folders import Listener
 from support.gpu import QWEN_3B, gpu_config, open_runner, together
 from support.hf import assert_close, greedy, plain_adapter, random_ids
+from support.meta_device import MetaCard
+from support.published import weights_of
 from support.tiny import make_adapter, make_base, reference_logprobs, reference_model
 
 GB = 10**9
+SMALL = 0.73  # The gigabytes that the weights leave of a small card, beside what is spared for CUDA.
 IDS = random_ids(12)
 
 
@@ -42,7 +42,7 @@ def config_3b(config=QWEN_3B, **settings):
 
 
 def budget(free, config=QWEN_3B, **settings):
-    return share_out(config_3b(config, **settings), read_architecture(config), torch.bfloat16, int(free * GB))
+    return share_out(config_3b(config, **settings), read_architecture(config), int(free * GB))
 
 
 def out_of_memory(*_, **__):
@@ -50,24 +50,24 @@ def out_of_memory(*_, **__):
 
 
 def test_a_large_card_is_not_filled():
-    assert budget(70, max_seq=4096) == Budget(context=4096, capacity=16384, max_batch=32, step_tokens=512)
+    assert budget(70, max_seq=4096) == CardBudget(context=4096, capacity=16384, max_batch=32, step_tokens=512)
     assert budget(70, QWEN_3B | {"max_position_embeddings": 131072}).capacity == 32768
     assert budget(70, max_seq=4096, max_batch=128).capacity == 65536
 
 
 def test_a_small_card_gets_a_shorter_context_and_a_smaller_batch():
-    small = budget(1)
+    small = budget(SMALL)
     assert 4096 < small.context == small.capacity < 16384
     assert small.max_batch == small.capacity // 512
 
 
 def test_a_context_that_was_asked_for_is_refused_with_one_that_fits():
-    with pytest.raises(LlmctlError, match=rf"pass --max-seq {budget(1).context}\.") as caught:
-        budget(1, max_seq=32768)
+    with pytest.raises(LlmctlError, match=rf"pass --max-seq {budget(SMALL).context}\.") as caught:
+        budget(SMALL, max_seq=32768)
     assert caught.value.code == "out_of_memory"
-    assert budget(1, max_seq=budget(1).context).context == budget(1).context
+    assert budget(SMALL, max_seq=budget(SMALL).context).context == budget(SMALL).context
     with pytest.raises(LlmctlError, match=r"holds 0 tokens of context\. Free some of its memory\.$"):
-        budget(0.3)
+        budget(0.03)
 
 
 def test_a_shortened_context_is_said(tiny_base, monkeypatch):
@@ -112,45 +112,22 @@ def test_no_memory_for_adding_or_removing_an_adapter_leaves_the_others(tiny_base
 
 
 def test_weights_that_do_not_fit(tiny_base, monkeypatch):
-    monkeypatch.setattr(weights, "_fused", out_of_memory)
+    monkeypatch.setattr(weights, "_fuse_parts", out_of_memory)
     with pytest.raises(LlmctlError, match=r"does not fit in the memory of cpu.*--quant nf4"):
         open_runner(tiny_base)
-
-
-class Meta(TorchDispatchMode):
-    """Treats the meta device as CUDA treats a card: no operation may mix it with the CPU. Counts the bytes on it."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.held, self.peak = {}, 0, 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        devices = {leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
-        assert len(devices) < 2 or func.overloadpacket is torch.ops.aten.copy_, f"{func} mixes {devices}"
-        result = func(*args, **kwargs or {})
-        for storage in [leaf.untyped_storage() for leaf in tree_leaves(result) if getattr(leaf, "is_meta", False)]:
-            if id(storage) not in self.sizes:
-                self.sizes[id(storage)] = storage.nbytes()
-                self.held += storage.nbytes()
-                weakref.finalize(storage, self._release, id(storage))
-        self.peak = max(self.peak, self.held)
-        return result
-
-    def _release(self, key):
-        self.held -= self.sizes.pop(key)
 
 
 @pytest.fixture
 def meta(monkeypatch):
     monkeypatch.setattr("bitsandbytes.functional.name2qmap", {})  # It keeps a table on the last device that it used.
-    return Meta()
+    return MetaCard()
 
 
 def on_meta(plan, capacity):
     architecture, meta = read_architecture(plan.base.config), torch.device("meta")
-    loaded = weights.Weights(replace(plan, device="meta"), architecture, SILENT)
-    caches = Cache(architecture, capacity, loaded.dtype, meta), States(architecture, 0, meta)
-    return Model(loaded, *caches, Graphs(meta, None, SILENT))
+    loaded = weights.GpuWeights(replace(plan, device="meta"), architecture, SILENT)
+    caches = KvPool(architecture, capacity, loaded.dtype, meta), StatePool(architecture, 0, meta)
+    return GpuModel(loaded, *caches, Graphs(meta, None, SILENT))
 
 
 def logits_of(run, works):
@@ -174,15 +151,7 @@ def test_no_operation_mixes_the_device_with_the_host(tmp_path, meta):
 
 def test_a_3b_qlora_holds_under_3_3_gb_of_tensors(monkeypatch, meta):
     """That leaves room under 4 GB for what only a card shows: CUDA itself, and memory that torch keeps in reserve."""
-    monkeypatch.setattr(checkpoint, "open_weights", lambda base: {})
-    monkeypatch.setattr(
-        checkpoint.Checkpoint,
-        "_find",
-        lambda self, key, shape: Tensor(shape, np.float16, lambda: np.broadcast_to(np.float16(0), shape)),
-    )
-    monkeypatch.setattr(
-        weights, "to_torch", lambda array: torch.empty(array.shape, dtype=torch.bfloat16, device="meta")
-    )
+    monkeypatch.setattr(checkpoint, "open_weights", lambda base: weights_of(base.config))
 
     def zeros(*shape):
         return Tensor(shape, np.float32, lambda: np.zeros(shape, np.float32))

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from llmctl.core import limits
 from llmctl.core.request import Sampling
+from llmctl.models.blocks import DeltaNet
 from llmctl.runners.base import Draw, Work
-from llmctl.runners.fast.gpu import weights
 from llmctl.settings import Settings
+from support.families import make_family
 from support.gpu import open_runner, together
 from support.hf import assert_close, distributions, greedy, logprobs, random_ids, scoring
 from support.launches import Launches
@@ -102,7 +106,7 @@ def test_scales_stay_doubly_quantised_wherever_that_costs_no_launch_of_weight(ti
         return [[part.state.nested for part in matrices[f"model.layers.0.{name}"].parts] for name in names]
 
     fused = open_runner(tiny_base, device=device, quant="nf4")
-    monkeypatch.setattr(weights, "_WORTH_A_LAUNCH", 64 * 128)
+    monkeypatch.setattr(limits, "GPU_UNFUSED_WEIGHTS", 64 * 128)
     apart = open_runner(tiny_base, device=device, quant="nf4")
     assert (nested(fused), nested(apart)) == ([[False], [False], [True]], [[False], [True, True], [True]])
     assert_close(logprobs(apart, LONG[:20]), logprobs(fused, LONG[:20]))
@@ -112,7 +116,7 @@ def test_launches_and_waits_for_a_token(tmp_path, monkeypatch):
     """Qwen2.5-3B's 36 layers in NF4 with a LoRA, made narrow: a width changes no count. -rP shows the figures."""
     base = make_base(tmp_path / "base", "qwen2", num_hidden_layers=36, max_position_embeddings=4096)
     adapter = make_adapter(tmp_path / "lora", base, r=16)
-    monkeypatch.setattr(weights, "_WORTH_A_LAUNCH", 64 * 128)
+    monkeypatch.setattr(limits, "GPU_UNFUSED_WEIGHTS", 64 * 128)
     runner = open_runner(base, adapter, graphs=False, context=4096, quant="nf4", dtype="bf16")
     decode, held, counts = runner.model._decode, [], {}
 
@@ -149,3 +153,42 @@ def test_launches_and_waits_for_a_token(tmp_path, monkeypatch):
     print("By requests and context (in the graph, outside it, waits):", counts, "Plain:", totals[2] - totals[1])
     assert all(inside < 36 * 34 and outside < 50 and waits == 1 for inside, outside, waits in counts.values())
     assert counts[16, 64][1] == counts[1, 64][1]
+
+
+class StateTraffic(TorchDispatchMode):
+    """Counts the numbers that operations read and write in tensors that are laid out as recurrent states."""
+
+    def __init__(self, block):
+        super().__init__()
+        self._head_shapes = {(block.key_size, block.value_size), (block.value_size, block.key_size)}
+        self.numbers = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if not func.is_view:
+            inputs = {name: value for name, value in (kwargs or {}).items() if name != "out"}
+            tensors = [leaf for leaf in tree_leaves((args, inputs, result)) if torch.is_tensor(leaf)]
+            self.numbers += sum(tensor.numel() for tensor in tensors if tensor.shape[-2:] in self._head_shapes)
+        return result
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_token_passes_over_each_recurrent_state_three_times(tmp_path, rows):
+    """A pass is one read or one write, so a copy is two. No other tensor has this model's odd sizes."""
+    base = make_family(tmp_path, "qwen3.5", linear_key_head_dim=22, linear_value_head_dim=14)
+    runner = open_runner(base, graphs=False)
+    blocks = runner.model.weights.architecture.find(DeltaNet)
+    runner.step([Work(seq, LONG[:5]) for seq in range(rows)])
+    runner.step([greedy(seq, [5]) for seq in range(rows)])  # The states move into the batch's slots, once.
+    with StateTraffic(blocks[0]) as traffic:
+        runner.step([greedy(seq, [6]) for seq in reversed(range(rows))])
+    state_numbers = sum(block.value_heads * block.key_size * block.value_size for block in blocks)
+    assert traffic.numbers == 3 * rows * state_numbers
+
+
+def test_a_long_answer_of_a_recurrent_model_does_not_drift(family, device):
+    """A decode step divides its state by the key's entries, which must lose no precision from token to token."""
+    base = family("qwen3.5")[0]
+    ids = random_ids(200)
+    (actual,) = together(open_runner(base, device=device), [(None, ids)])
+    assert_close(actual, reference_logprobs(reference_model(base), ids))

@@ -4,11 +4,23 @@ from pathlib import Path
 
 import pytest
 
+from llmctl import loader
+from llmctl.bases.base import Base
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.precision import Precision
+from llmctl.models.shape import text_config
+from llmctl.planning.inspection import describe
+from llmctl.planning.placement import place
+from llmctl.settings import Settings
 from llmctl.settings.begun import Begun
+from llmctl.settings.intent import with_intent
 from llmctl.system import hardware, libraries
 from llmctl.system.hardware import Gpu
+from support.cli import invoke
 from support.folders import codes, copy_base, only_error, plan_for
 from support.gpu import QWEN_3B
+from support.published import CONFIGS
 
 GIB = 1 << 30
 INDEX = "--index-url https://download.pytorch.org/whl/"
@@ -18,21 +30,30 @@ def card(free=8, total=8, capability=(8, 9), cuda=(13, 0)):
     return "RTX", int(total * GIB), int(free * GIB), capability, "555.1", cuda
 
 
+def install(monkeypatch, cards, torch="2.13.0+cu130", cuda="13.0"):
+    """Gives the machine these cards and this build of torch."""
+    monkeypatch.setattr(hardware, "gpus", lambda: [Gpu(n, *facts) for n, facts in enumerate(cards)])
+    monkeypatch.setattr(hardware, "torch_build", lambda: "cuda" if cuda else "cpu")
+    monkeypatch.setattr(libraries, "torch_version", lambda: {"__version__": torch, "cuda": cuda})
+
+
+def place_config(config, **options):
+    return place(with_intent(Settings(**options)), Base(config=config), [], Precision(quant="nf4"))
+
+
 @pytest.fixture
 def plan(tiny_base, tmp_path, monkeypatch):
     base = copy_base(tiny_base, tmp_path / "3b", **QWEN_3B, head_dim=128)
 
     def plan(*cards, torch="2.13.0+cu130", cuda="13.0", **options):
-        monkeypatch.setattr(hardware, "gpus", lambda: [Gpu(n, *facts) for n, facts in enumerate(cards)])
-        monkeypatch.setattr(hardware, "torch_build", lambda: "cuda" if cuda else "cpu")
-        monkeypatch.setattr(libraries, "torch_version", lambda: {"__version__": torch, "cuda": cuda})
+        install(monkeypatch, cards, torch, cuda)
         return plan_for(model=Path(base), **options)
 
     return plan
 
 
 def test_the_precision_goes_by_free_memory(plan):
-    idle, busy, full = (plan(card(free)) for free in (8, 4, 3))
+    idle, busy, full = (plan(card(free)) for free in (8, 4, 2.5))
     assert [each.precision.quant for each in (idle, busy, full)] == ["none", "nf4", "nf4"]
     assert not codes(busy, "warning") and codes(full, "warning") == ["too_large"]
     assert full.problems[0].fix == "Close the programs that use the card, or use a smaller base or another device."
@@ -91,3 +112,62 @@ def test_a_model_is_spread_over_no_more_cards_than_it_needs(plan):
     assert (spread.device, [each.index for each in spread.cards], spread.precision.dtype) == ("cuda", [1, 3], "bf16")
     assert not codes(spread, "warning")
     assert plan(card(0.5), card(3), quant="none").device == "cuda:1"
+
+
+TURING = card(15, 16, capability=(7, 5))
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "dtype"),
+    [
+        ("gemma-3-4b", TURING, "fp32"),
+        ("gemma-3-4b", card(), "bf16"),
+        ("Qwen3.5-4B", TURING, "fp16"),
+        ("Qwen2.5-3B", TURING, "fp16"),
+    ],
+)
+def test_the_dtype_goes_by_the_card_and_the_family(monkeypatch, name, facts, dtype):
+    install(monkeypatch, [facts])
+    for config in (CONFIGS[name], text_config(CONFIGS[name])):
+        for runner in ("auto", "transformers"):
+            placement = place_config(config, runner=runner)
+            assert (placement.precision.dtype, placement.fits) == (dtype, True)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("gemma-3-4b", "bf16"), ("Qwen2.5-3B", "fp16")])
+def test_the_dtype_on_a_mac_goes_by_the_family(monkeypatch, name, dtype):
+    install(monkeypatch, [])
+    monkeypatch.setattr(hardware, "has_mps", lambda: True)
+    for options in ({"device": "mps"}, {"runner": "transformers"}):
+        placement = place_config(CONFIGS[name], **options)
+        assert (placement.device, placement.precision.dtype) == ("mps", dtype)
+
+
+def test_gemma_is_not_sent_to_fp16_when_bf16_is_refused(monkeypatch):
+    install(monkeypatch, [TURING])
+    (problem,) = place_config(CONFIGS["gemma-3-4b"], dtype="bf16").problems
+    assert problem.code == "no_bf16" and "fp32" in problem.fix
+
+
+def test_a_context_that_is_asked_for_must_fit_too(monkeypatch):
+    install(monkeypatch, [card(7.2)])
+    assert [place_config(CONFIGS["Qwen3-8B"], max_seq=n).fits for n in (None, 8192, 32768)] == [True, True, False]
+
+
+def test_inspect_adapter_shows_the_memory_that_the_plan_went_by(plan):
+    needed = describe(plan(card()))["memory"]["bf16"]
+    beside_cuda = needed + limits.GPU_DRIVER_BYTES + limits.GPU_SPARE_BYTES
+    assert [plan(card((beside_cuda + more) / GIB)).precision.quant for more in (0, -1)] == ["none", "nf4"]
+
+
+@pytest.mark.parametrize(("command", "one_user"), [(["chat"], True), (["generate", "Hi"], False)])
+def test_only_chat_tells_the_runner_that_it_has_one_user(tiny_base, monkeypatch, command, one_user):
+    plans = []
+
+    def stop_at_the_plan(plan, reporter):
+        plans.append(plan)
+        raise LlmctlError("Planned.")
+
+    monkeypatch.setattr(loader, "load", stop_at_the_plan)
+    invoke(*command, "--model", tiny_base, input="Hi\n")
+    assert [plan.runner_config().one_user for plan in plans] == [one_user]

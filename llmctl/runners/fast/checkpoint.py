@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +17,8 @@ from llmctl.files.tensors import Tensor
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Experts, Parameter, Table
-from llmctl.models.names import EMBEDDING, HEAD, multimodal_names, text_name
+from llmctl.models.names import EMBEDDING, HEAD, text_name
+from llmctl.runners.quantised import quantisation_rule
 
 Lookup = Callable[[Sequence[int]], np.ndarray]  # From token ids to their rows of a table.
 
@@ -71,7 +71,7 @@ class Checkpoint:
         self._tensors = _by_text_name(open_weights(base))
         for block in architecture.find(Experts):
             self._unstack(block)
-        self._is_multimodal = "text_config" in (base.config or {})
+        self._is_quantised_at_load = quantisation_rule(base, architecture, precision)
 
     def has(self, key: str) -> bool:
         return key in self._tensors
@@ -104,14 +104,7 @@ class Checkpoint:
         """Returns whether a linear module is stored quantised, or would be quantised by transformers as it loads."""
         if self._precision.prequantised:
             return f"{module}.weight.absmax" in self._tensors
-        if self._precision.quant == "none" or module in self._architecture.bare_weights:
-            return False
-        if module == HEAD and self._architecture.tied:
-            return False
-        patterns = (HEAD,) if self._precision.skip_modules is None else self._precision.skip_modules
-        # The list was written for whichever class was trained.
-        names = (module, *multimodal_names(module)) if self._is_multimodal else (module,)
-        return not any(_is_skipped(name, pattern) for pattern in patterns for name in names)
+        return self._is_quantised_at_load(module)
 
     def linear(self, module: str, rows: int, columns: int) -> np.ndarray | FourBit:
         """Returns a module's weight as it is stored: 4-bit codes, or floats."""
@@ -157,12 +150,6 @@ class Checkpoint:
     def _wrong_shape(self, key: str, actual: tuple[int, ...], wanted: tuple[int, ...]) -> LlmctlError:
         message = f"In {self._name}, {key} has the shape {list(actual)}, but config.json implies {list(wanted)}."
         return LlmctlError(message, "Use the config.json that was saved with these weights.", code="bad_config")
-
-
-def _is_skipped(name: str, pattern: str) -> bool:
-    """Returns whether an entry of `skip_modules` covers a module: as a regex for whole leading parts, or a suffix."""
-    at_dot_or_end = r"(?:(?<=\.)|(?=\.|$))"
-    return bool(re.match(f"(?:{pattern}){at_dot_or_end}", name)) or name.endswith(pattern)
 
 
 def _by_text_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -105,18 +105,24 @@ class Graphs:
         return len(self._graphs)
 
     def run(
-        self, key: Hashable, forward: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], agree: Agree
+        self,
+        key: Hashable,
+        forward: Callable[..., torch.Tensor],
+        *,
+        inputs: Sequence[torch.Tensor],
+        trial_inputs: Sequence[torch.Tensor],
+        agree: Agree,
     ) -> torch.Tensor:
         """Returns `forward(*inputs)`, which is valid until the next call.
 
-        `forward` must be safe to repeat, and to run on zeros.
-        A new graph is recorded on zeros and then checked on the real inputs, which shows any value that was baked in.
+        A new graph is recorded on zeros and then checked on `trial_inputs`, which shows any value that was baked in.
+        Those must give the same output as `inputs`. Neither they nor zeros may change what `forward` gives later.
         """
         key = (key, *(tensor.shape for tensor in inputs))
         if key in self._graphs:
             return self._graphs[key](inputs)
         inputs = [send(tensor, self._device) for tensor in inputs]
-        graph = self._try_recording(forward, inputs) if self._may_record() else None
+        graph = self._try_recording(forward, trial_inputs) if self._may_record() else None
         if graph is None:
             return forward(*inputs)
         is_right = None
@@ -147,12 +153,12 @@ class Graphs:
             return False
         return self._make_recorder is not None
 
-    def _try_recording(self, forward: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> _Graph | None:
+    def _try_recording(self, forward: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor]) -> _Graph | None:
         """Returns a new graph that has been replayed once on `inputs`, or None if recording failed."""
         assert self._make_recorder
         try:
             self._recorder = self._recorder or self._make_recorder()
-            graph = _record(self._recorder, forward, inputs)
+            graph = _record(self._recorder, forward, inputs, self._device)
             graph(inputs)
             return graph
         except Exception as error:  # Whatever the cause, the plain step may still work.
@@ -180,6 +186,9 @@ class Graphs:
         self._warn(f"Running without CUDA graphs, which is slower: {loss.reason}.")
 
 
-def _record(recorder: GraphRecorder, forward: Callable[..., torch.Tensor], like: Sequence[torch.Tensor]) -> _Graph:
-    static = [torch.zeros_like(tensor) for tensor in like]
+def _record(
+    recorder: GraphRecorder, forward: Callable[..., torch.Tensor], like: Sequence[torch.Tensor], device: torch.device
+) -> _Graph:
+    """Records `forward` on zeros that have the shapes and types of `like`."""
+    static = [torch.zeros_like(tensor, device=device) for tensor in like]
     return _Graph(static, *recorder(lambda: forward(*static)))

@@ -10,169 +10,235 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from llmctl.files.tensors import to_torch
 from llmctl.models.blocks import Attention
 from llmctl.models.names import HEAD
 from llmctl.runners.base import Work
+from llmctl.runners.budget import cached_token_bytes, state_bytes
 from llmctl.runners.device import send
 from llmctl.runners.fast import decoder
-from llmctl.runners.fast.gpu.adapters import Adapters, Embeddings
+from llmctl.runners.fast.gpu.adapters import Embeddings, GpuAdapters
 from llmctl.runners.fast.gpu.attention import is_cheaper_in_place
 from llmctl.runners.fast.gpu.graphs import Graphs
-from llmctl.runners.fast.gpu.kv_cache import Cache, token_bytes, whole_splits
-from llmctl.runners.fast.gpu.operations import Caches, Decode, Linears, Pass, Prefill, Prompt, Tokens
-from llmctl.runners.fast.gpu.stacks import Choice
-from llmctl.runners.fast.gpu.states import States
-from llmctl.runners.fast.gpu.weights import Weights
+from llmctl.runners.fast.gpu.kv_cache import KvPool, whole_splits
+from llmctl.runners.fast.gpu.operations import Decode, Linears, Pass, Pools, Prefill, PromptPart, TokenInputs
+from llmctl.runners.fast.gpu.stacks import LoraChoice, next_power_of_two
+from llmctl.runners.fast.gpu.states import StatePool
+from llmctl.runners.fast.gpu.weights import GpuWeights
 from llmctl.runners.sampler import Row, needed_rows
 
-Logits = Callable[[list[Row]], torch.Tensor]
+Logits = Callable[[list[Row]], torch.Tensor]  # Computes the logits of some rows of a pass.
 
-NARROWEST = 256  # Of a decode step's table. Each doubling takes another graph.
+NARROWEST = 256  # The fewest columns in a decode step's table of slots. Each doubling takes another graph.
+_SPANS_PER_DOUBLING = 4  # A lone sequence is read in place up to a multiple of this part of a power of two.
+_ROW_MULTIPLE = 8
 # Not cuDNN's, which compiles a plan for each new length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_AGREEMENT = 0.02  # Of the logits' norm. The kernels are the same, but need not add in the same order.
+# How far a replay's logits may be from a plain step's, as a share of their norm. The kernels are the same, but need
+# not add in the same order.
+_REPLAY_TOLERANCE = 0.02
+_GATHER_PASSES = 3  # Gathered keys and values are read, written and read again.
+_SWAP_PASSES = 8  # Two batches that take turns at a state's slot each copy one state out and another in.
 
 
-class Model:
-    def __init__(self, weights: Weights, cache: Cache, states: States, graphs: Graphs) -> None:
+class GpuModel:
+    """The weights, the adapters and the pools on one device, with the prefill and decode passes over them."""
+
+    def __init__(self, weights: GpuWeights, cache: KvPool, states: StatePool, graphs: Graphs) -> None:
         self.weights = weights
         self.cache = cache
         self.states = states
-        self._caches = Caches(cache, states)
+        self._pools = Pools(cache, states)
         self.graphs = graphs
-        self.adapters = Adapters(weights)
-        self._shape = weights.architecture
-        windows = [block.window or cache.capacity for block in self._shape.find(Attention)]
-        self._reach = whole_splits(min(max(windows), cache.capacity))  # No layer looks further back.
-        self._contained: tuple[int, int] | None = None  # The sequence and span that the last pass read in place.
+        self.adapters = GpuAdapters(weights)
+        self._architecture = weights.architecture
+        windows = [block.window or cache.capacity for block in self._architecture.find(Attention)]
+        self._widest_table = whole_splits(min(max(windows), cache.capacity))  # No layer looks further back.
+        self._last_read_in_place: tuple[int, int] | None = None  # The last pass's sequence and span, if it did so.
+        # Costs are counted in the memory traffic of one cell of a table.
+        cell_bytes = _GATHER_PASSES * cached_token_bytes(self._architecture, weights.dtype.itemsize)
         weight_bytes = sum(part.values.nbytes for matrix in weights.matrices.values() for part in matrix.parts)
-        # What a pass costs anyway, in cells of a table. A cell's keys and values are read, written and read again.
-        self._pass_cost = weight_bytes / (3 * token_bytes(self._shape, weights.dtype))
+        self._pass_cost = weight_bytes / cell_bytes
+        self._swap_cost = _SWAP_PASSES * state_bytes(self._architecture) / cell_bytes
 
     def batches(self, works: Sequence[Work]) -> list[list[Work]]:
-        """Works of one token, in two batches if padding the short to the long would cost more than another pass."""
+        """Groups works of one token: in two batches if padding the short to the long costs more than another pass."""
+        if not works:
+            return []
         works = sorted(works, key=lambda work: self.cache.length(work.seq))
-        widths = [self._width(self.cache.length(work.seq) + 1) for work in works]
+        widths = [self._table_width(self.cache.length(work.seq) + 1) for work in works]
 
-        def cost(cut: int) -> float:
-            short = self._pass_cost + padded_rows(cut) * widths[cut - 1] if cut else 0
-            return short + padded_rows(len(works) - cut) * widths[-1]
+        def cost(short_count: int) -> float:
+            long_count = len(works) - short_count
+            long_cost = padded_rows(long_count) * widths[-1]
+            if not short_count:
+                return long_cost
+            short_cost = padded_rows(short_count) * widths[short_count - 1]
+            return long_cost + short_cost + self._pass_cost + self._swap_cost * min(short_count, long_count)
 
         cuts = [cut for cut in range(1, len(works)) if widths[cut - 1] < widths[cut]]
-        cut = min([0, *cuts], key=cost) if works else 0
+        cut = min([0, *cuts], key=cost)
         return [batch for batch in (works[:cut], works[cut:]) if batch]
 
-    def decode(self, works: Sequence[Work], beside: Sequence[Work] = ()) -> Logits:
-        """Works of one token each, padded to one of a few shapes so that a graph can be replayed.
+    def decode(self, works: Sequence[Work], whole_step: Sequence[Work] = ()) -> Logits:
+        """Runs works of one token each, padded to one of a few shapes so that a graph can be replayed.
 
-        `beside` is the whole step that they are part of.
+        `whole_step` has all the works of the step, if these are only some of them.
         """
-        slots = [self.cache.extend(work.seq, 1) for work in works]
-        rows, width = padded_rows(len(works)), self._width(max(map(len, slots)))
-        table = np.zeros((rows, width), np.int64)
-        for row, own in zip(table, slots, strict=False):
-            # The masked columns repeat a slot of its own, since a mask does not hide a NaN in another's.
-            row[:] = own[-1]
-            row[: len(own)] = own[::-1][:width]
-        self.adapters.stacks.bring_forward({work.adapter for work in beside or works if len(work.tokens) == 1})
-        choice, tokens = self._tokens(works, slots, rows)
-        ages = self._ages(works[0].seq if len(beside or works) == 1 else None, slots[0], width)
-        moves = np.zeros((2, rows), np.int64)
-        moves.T[: len(works)] = [(segment.before, segment.after) for (segment,) in self.states.extend(works)]
-        inputs = (*tokens, *map(torch.from_numpy, (table, ages, moves)))
-        hidden = self.graphs.run(choice.key, partial(self._decode, choice), inputs, partial(self._agree, len(works)))
-        return partial(self._logits, works, hidden, {(i, 0): i for i in range(len(works))})
+        whole_step = whole_step or works
+        rows = padded_rows(len(works))
+        ordered = self.states.begin_decode(works, rows)
+        slots = [self.cache.extend(work.seq, 1) for work in ordered]
+        table = self._slot_table(slots, rows)
+        self.adapters.stacks.bring_forward({work.adapter for work in whole_step if len(work.tokens) == 1})
+        choice, tokens = self._token_inputs(ordered, slots, rows)
+        lone_seq = works[0].seq if len(whole_step) == 1 else None
+        ages = self._ages(lone_seq, slots[0], table.shape[1])
+        inputs = (*tokens, torch.from_numpy(table), torch.from_numpy(ages))
+        advances = np.arange(rows) < len(works)
+        hidden = self.graphs.run(
+            choice.key,
+            partial(self._decode, choice),
+            inputs=(*inputs, torch.from_numpy(advances)),
+            trial_inputs=(*inputs, torch.from_numpy(np.zeros_like(advances))),
+            agree=partial(self._agree, len(works)),
+        )
+        row_of = {work.seq: row for row, work in enumerate(ordered)}
+        return partial(self._logits, works, hidden, {(i, 0): row_of[work.seq] for i, work in enumerate(works)})
 
     def prefill(self, works: Sequence[Work]) -> Logits:
-        self._contained, counts = None, [len(work.tokens) for work in works]
-        slots = [self.cache.extend(work.seq, count) for work, count in zip(works, counts, strict=True)]
-        choice, tokens = self._tokens(works, slots, sum(counts))
-        starts, wanted = [0, *accumulate(counts)], sorted(set(needed_rows(works))) or [(0, 0)]  # Kernels need a row.
-        kept, each = self._indices([starts[i] + position for i, position in wanted]), Counter(i for i, _ in wanted)
-        held = self._indices(np.concatenate(slots)).split([*map(len, slots)])
-        prompts = [Prompt(held[i], segments, each[i]) for i, segments in enumerate(self.states.extend(works))]
-        tokens = Tokens(*(send(tensor, self.weights.device) for tensor in tokens))
-        hidden = self._forward(Prefill(self.weights, choice.loras, self._caches, tokens, prompts, kept))
+        """Runs works of any number of tokens, end to end and without a graph."""
+        self._last_read_in_place = None
+        counts = [len(work.tokens) for work in works]
+        slots = [self.cache.extend(work.seq, len(work.tokens)) for work in works]
+        choice, tokens = self._token_inputs(works, slots, sum(counts))
+        tokens = TokenInputs(*(send(tensor, self.weights.device) for tensor in tokens))
+
+        wanted = sorted(set(needed_rows(works))) or [(0, 0)]  # Kernels need at least one row.
+        starts = [0, *accumulate(counts)]
+        kept = self._indices([starts[i] + position for i, position in wanted])
+        kept_counts = Counter(i for i, _ in wanted)
+        device_slots = self._indices(np.concatenate(slots)).split([*map(len, slots)])
+        segments = self.states.begin_prefill(works)
+        prompts = [PromptPart(device_slots[i], segments[i], kept_counts[i]) for i in range(len(works))]
+        hidden = self._forward(Prefill(self.weights, choice.loras, self._pools, tokens, prompts, kept))
         return partial(self._logits, works, hidden, {row: place for place, row in enumerate(wanted)})
 
     def fork(self, source: int, seq: int, length: int) -> None:
-        for cache in self._caches:
-            cache.fork(source, seq, length)
+        for pool in self._pools:
+            pool.fork(source, seq, length)
 
     def free(self, seq: int) -> None:
-        for cache in self._caches:
-            cache.free(seq)
+        for pool in self._pools:
+            pool.free(seq)
 
-    def _width(self, length: int) -> int:
-        return min(max(NARROWEST, 1 << (length - 1).bit_length()), self._reach)
+    def _table_width(self, length: int) -> int:
+        return min(max(NARROWEST, next_power_of_two(length)), self._widest_table)
 
-    def _ages(self, lone: int | None, slots: np.ndarray, width: int) -> np.ndarray:
-        """As Decode takes them."""
+    def _slot_table(self, slots: list[np.ndarray], rows: int) -> np.ndarray:
+        """Returns a row of KV slots for each sequence, newest first, as Decode takes them."""
+        width = self._table_width(max(map(len, slots)))
+        table = np.zeros((rows, width), np.int64)
+        for row, sequence_slots in zip(table, slots, strict=False):
+            # The masked columns repeat one of the sequence's slots, since a mask does not hide a NaN in another's.
+            row[:] = sequence_slots[-1]
+            row[: len(sequence_slots)] = sequence_slots[::-1][:width]
+        return table
+
+    def _ages(self, lone_seq: int | None, slots: np.ndarray, width: int) -> np.ndarray:
+        """Returns how far back in a lone sequence each of the pool's first slots is, and readies them to be read.
+
+        A slot that is not the sequence's is given an age past its start. The result is empty if the step has several
+        sequences, or if gathering `width` slots is cheaper.
+        """
         used = int(slots.max()) + 1
-        step = max(NARROWEST, 1 << (used - 1).bit_length()) // 4  # Each span takes another graph.
-        span, contained, self._contained = min(used + -used % step, self.cache.size), self._contained, None
-        if lone is None or not is_cheaper_in_place(span, width):
+        step = max(NARROWEST, next_power_of_two(used)) // _SPANS_PER_DOUBLING  # Each span takes another graph.
+        span = min(used + -used % step, self.cache.size)
+        last_read = self._last_read_in_place
+        self._last_read_in_place = None
+        if lone_seq is None or not is_cheaper_in_place(span, width):
             return np.zeros(0, np.int32)
-        if contained != (lone, span):  # Others have written there since it was last looked at.
+        if last_read != (lone_seq, span):  # Other sequences may have written there since.
             self.cache.contain_overflows(span)
-        self._contained, ages = (lone, span), np.full(span, len(slots), np.int32)
+        self._last_read_in_place = (lone_seq, span)
+        ages = np.full(span, len(slots), np.int32)
         ages[slots[::-1]] = np.arange(len(slots))
         return ages
 
-    def _decode(self, choice: Choice, *inputs: torch.Tensor) -> torch.Tensor:
-        *tokens, table, ages, moves = inputs
-        return self._forward(Decode(self.weights, choice.loras, self._caches, Tokens(*tokens), table, ages, moves))
+    def _decode(self, choice: LoraChoice, *inputs: torch.Tensor) -> torch.Tensor:
+        """Runs the part of a decode step that a graph holds."""
+        *tokens, table, ages, advances = inputs
+        ops = Decode(self.weights, choice.loras, self._pools, TokenInputs(*tokens), table, ages, advances)
+        return self._forward(ops)
 
     def _forward(self, ops: Pass) -> torch.Tensor:
         with sdpa_kernel(_KERNELS):
-            return decoder.forward(self._shape, cast(decoder.Operations, ops))
+            return decoder.forward(self._architecture, cast(decoder.Operations, ops))
 
-    def _tokens(self, works: Sequence[Work], slots: list[np.ndarray], rows: int) -> tuple[Choice, Tokens]:
-        """Which LoRAs the works need, and their tokens padded to `rows`."""
+    def _token_inputs(
+        self, works: Sequence[Work], slots: list[np.ndarray], rows: int
+    ) -> tuple[LoraChoice, TokenInputs]:
+        """Returns the LoRAs that the works need, and their tokens padded to `rows`. `slots` has each one's KV slots."""
         keys = [work.adapter for work in works for _ in work.tokens]
-        choice, numbers = self.adapters.stacks.choose(keys)
-        spans = [(own, len(own) - len(work.tokens)) for work, own in zip(works, slots, strict=True)]
+        count = len(keys)
+        choice, adapter_numbers = self.adapters.stacks.choose(keys)
+        new_positions = [
+            np.arange(len(held) - len(work.tokens), len(held)) for work, held in zip(works, slots, strict=True)
+        ]
         places = np.zeros((3, rows), np.int64)
-        places[0, : len(keys)] = np.concatenate([np.arange(start, len(own)) for own, start in spans])
-        places[1, : len(keys)] = np.concatenate([own[start:] for own, start in spans])
-        places[2, : len(keys)] = numbers
-        is_long = np.array([work.is_long for work in works for _ in work.tokens] + [False] * (rows - len(keys)))
-        ids = np.array([token for work in works for token in work.tokens] + [0] * (rows - len(keys)), np.int64)
-        embedded = self._by_embeddings(
-            keys + keys[-1:] * (rows - len(keys)), lambda embeddings, own: embeddings.embed(ids[own])
-        )
-        if read_rows := self.weights.layer_rows:
-            embedded = torch.cat(
-                [embedded, send(to_torch(read_rows(ids.tolist())).to(embedded.dtype), embedded.device)], 1
-            )
-        return choice, Tokens(embedded, self._rotation(places[0], is_long), torch.from_numpy(places))
+        places[0, :count] = np.concatenate(new_positions)
+        places[1, :count] = np.concatenate([held[new] for held, new in zip(slots, new_positions, strict=True)])
+        places[2, :count] = adapter_numbers
+        is_long = np.zeros(rows, bool)
+        is_long[:count] = [work.is_long for work in works for _ in work.tokens]
+        ids = np.zeros(rows, np.int64)
+        ids[:count] = [token for work in works for token in work.tokens]
+        padded_keys = keys + [keys[-1]] * (rows - count)
+        embedded = self._embed(ids, padded_keys)
+        return choice, TokenInputs(embedded, self._rotation(places[0], is_long), torch.from_numpy(places))
+
+    def _embed(self, ids: np.ndarray, keys: list[str | None]) -> torch.Tensor:
+        """Returns each token's embedding under its adapter, and beside that any per-layer embeddings."""
+        device = self.weights.device
+        embedded = self._by_embeddings(keys, lambda embeddings, rows: embeddings.embed(ids[rows], device))
+        if not self.weights.layer_rows:
+            return embedded
+        per_layer = self.weights.on_host(self.weights.layer_rows(ids.tolist()))
+        return torch.cat([embedded, send(per_layer, device)], 1)
 
     def _rotation(self, positions: np.ndarray, is_long: np.ndarray) -> torch.Tensor:
-        halves = (np.split(rope.table(positions, is_long), 2, 1) for rope in self.weights.ropes)
-        parts = [np.hstack([cos, cos, -sin, sin]).reshape(len(positions), 2, -1) for cos, sin in halves]
-        return torch.from_numpy(np.concatenate(parts, -1)).to(self.weights.dtype)
+        """Returns RoPE's factors for each token, as `TokenInputs.rotation` holds them."""
+        parts = []
+        for rope in self.weights.ropes:
+            cos, sin = np.split(rope.table(positions, is_long), 2, 1)
+            parts.append(np.hstack([cos, cos, -sin, sin]).reshape(len(positions), 2, -1))
+        return self.weights.on_host(np.concatenate(parts, -1))
 
     def _logits(
         self, works: Sequence[Work], hidden: torch.Tensor, places: dict[Row, int], rows: list[Row]
     ) -> torch.Tensor:
-        def run(embeddings: Embeddings, own: list[int]) -> torch.Tensor:
-            return self._head(embeddings, hidden.index_select(0, self._indices([places[rows[n]] for n in own])))
+        """Returns the logits of `rows`. `places` says where each row's hidden state lies in `hidden`."""
 
-        return self._by_embeddings([works[i].adapter for i, _ in rows], run)
+        def apply_head(embeddings: Embeddings, group: list[int]) -> torch.Tensor:
+            indices = self._indices([places[rows[n]] for n in group])
+            return self._head(embeddings, hidden.index_select(0, indices))
+
+        return self._by_embeddings([works[i].adapter for i, _ in rows], apply_head)
 
     def _head(self, embeddings: Embeddings, hidden: torch.Tensor) -> torch.Tensor:
         ops = Linears(self.weights, {HEAD: embeddings.head}, embeddings.loras)
-        return decoder.logits(self._shape, cast(decoder.Operations, ops), hidden)
+        return decoder.logits(self._architecture, cast(decoder.Operations, ops), hidden)
 
     def _by_embeddings(
-        self, keys: list[str | None], run: Callable[[Embeddings, list[int]], torch.Tensor]
+        self, keys: list[str | None], compute: Callable[[Embeddings, list[int]], torch.Tensor]
     ) -> torch.Tensor:
-        """A row for each key, from one call for each different embedding and head. Short vocabularies are padded."""
+        """Returns a row for each adapter key, from one call of `compute` for each different embedding and head.
+
+        The logits of a smaller vocabulary are padded with minus infinity.
+        """
         groups = defaultdict(list)
         for row, key in enumerate(keys):
             groups[self.adapters.embeddings[key]].append(row)
-        parts = [run(embeddings, rows) for embeddings, rows in groups.items()]
+        parts = [compute(embeddings, rows) for embeddings, rows in groups.items()]
         if len(parts) == 1:
             return parts[0]
         result = parts[0].new_full((len(keys), max(part.shape[1] for part in parts)), -torch.inf)
@@ -181,18 +247,22 @@ class Model:
         return result
 
     def _agree(self, rows: int, replayed: torch.Tensor, expected: torch.Tensor) -> bool | None:
-        """A step that overflows anyway shows nothing of its graph, and is the sampler's to report."""
-        got, wanted = (
-            self._head(self.adapters.embeddings[None], hidden[:rows]).float() for hidden in (replayed, expected)
-        )
-        if not wanted.isfinite().all():
+        """Returns whether the first rows of two hidden states give the same logits.
+
+        Returns None for a step that overflows anyway, which shows nothing of its graph and is the sampler's to report.
+        """
+        base = self.adapters.embeddings[None]
+        actual_logits = self._head(base, replayed[:rows]).float()
+        expected_logits = self._head(base, expected[:rows]).float()
+        if not expected_logits.isfinite().all():
             return None
-        return bool(((got - wanted).norm(dim=1) <= _AGREEMENT * wanted.norm(dim=1)).all())
+        errors = actual_logits.sub_(expected_logits).norm(dim=1)
+        return bool((errors <= _REPLAY_TOLERANCE * expected_logits.norm(dim=1)).all())
 
     def _indices(self, values: Sequence[int] | np.ndarray) -> torch.Tensor:
         return send(np.asarray(values, np.int64), self.weights.device)
 
 
 def padded_rows(count: int) -> int:
-    """1, 2, 4, 8, and then multiples of 8."""
-    return 1 << (count - 1).bit_length() if count <= 8 else count + -count % 8
+    """Returns the size that a batch is padded to: 1, 2, 4, 8, and then multiples of 8."""
+    return next_power_of_two(count) if count <= _ROW_MULTIPLE else count + -count % _ROW_MULTIPLE

@@ -11,18 +11,20 @@ from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, si
 from llmctl.models.blocks import Activation, Attention, DeltaNet, Norm, Parameter, Projection, Table
 from llmctl.models.names import EMBEDDING
 from llmctl.models.rope import Rope
+from llmctl.runners.fast.gpu import delta_net
 from llmctl.runners.fast.gpu.attention import FUSED_WIDTH, attend_fused, attend_split, is_cheaper_in_place
-from llmctl.runners.fast.gpu.delta_net import delta_net
-from llmctl.runners.fast.gpu.kv_cache import Cache, whole_splits
+from llmctl.runners.fast.gpu.kv_cache import KvPool, whole_splits
 from llmctl.runners.fast.gpu.stacks import Lora
-from llmctl.runners.fast.gpu.states import Segment, States
-from llmctl.runners.fast.gpu.weights import Matrix, Weights, joined
+from llmctl.runners.fast.gpu.states import Segment, StatePool
+from llmctl.runners.fast.gpu.weights import GpuWeights, Matrix, joined
 
-_Reader = Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]  # Of queries, a layer's cache and the scale.
+# Attends with the queries, a layer's KV cache and the scale of the scores.
+_Attend = Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
 _ACTIVATIONS = {"silu": silu, "gelu": partial(gelu, approximate="tanh")}
+_MASK_ALIGNMENT = 16  # SDPA's kernel wants each row of a mask to start at a multiple of this.
 
 
-class Tokens(NamedTuple):
+class TokenInputs(NamedTuple):
     """What a pass is told of each of its tokens. A row of zeros is harmless padding."""
 
     embedded: torch.Tensor  # [tokens, hidden], and beside that any per-layer embeddings.
@@ -30,21 +32,28 @@ class Tokens(NamedTuple):
     places: torch.Tensor  # [3, tokens]: positions, the slots to write, and the numbers of the adapters.
 
 
+class Pools(NamedTuple):
+    """All that is kept of the sequences between steps."""
+
+    kv: KvPool
+    states: StatePool
+
+
 class Linears:
-    """All that the head needs."""
+    """Projections with their LoRAs, and the cap on logits: the operations that the head needs."""
 
     def __init__(
         self,
-        weights: Weights,
+        weights: GpuWeights,
         matrices: Mapping[str, Matrix],
         loras: Mapping[str, Lora],
-        numbers: torch.Tensor | None = None,
+        adapter_numbers: torch.Tensor | None = None,
     ) -> None:
         self._weights = weights
         self._matrices = matrices
         self._loras = loras
-        self._numbers = numbers  # Of each token's adapter; needed if the loras are stacks.
-        self._foreign: dict[int, torch.Tensor] = {}
+        self._adapter_numbers = adapter_numbers  # One for each token. It is needed if the LoRAs are stacks.
+        self._rank_masks: dict[int, torch.Tensor] = {}  # By the id of a `Lora.owners`: the ranks of other adapters.
 
     def linear(
         self,
@@ -62,7 +71,7 @@ class Linears:
             x = _ACTIVATIONS[gated](gate).mul_(up)
         y = self._matrices[weights.name](x)
         if lora := self._loras.get(weights.name):
-            self._add(lora, x, y)
+            self._add_lora(lora, x, y)
         return y if add_to is None else y.add_(add_to)
 
     def cap(self, x: torch.Tensor, limit: float) -> torch.Tensor:
@@ -72,31 +81,33 @@ class Linears:
         groups = x.unflatten(1, (-1, *norm.weight.shape))
         return rms_norm(groups, norm.weight.shape, self._weights.parameters[norm.weight.key], norm.eps).flatten(1)
 
-    def _add(self, lora: Lora, x: torch.Tensor, y: torch.Tensor) -> None:
-        low, affine = x @ lora.down.T, lora.affine
+    def _add_lora(self, lora: Lora, x: torch.Tensor, y: torch.Tensor) -> None:
+        """Adds each token's LoRA of `x` to `y`, in place."""
+        low_rank = x @ lora.down.T
         if lora.owners is not None:
-            assert self._numbers is not None
-            if id(lora.owners) not in self._foreign:
-                self._foreign[id(lora.owners)] = self._numbers[:, None] != lora.owners
-            low.masked_fill_(self._foreign[id(lora.owners)], 0)
-        y.addmm_(low, lora.up)
-        if affine is not None:
-            gain, shift = (affine if affine.dim() == 2 else affine.index_select(0, self._numbers)).unbind(-2)
+            low_rank.masked_fill_(self._rank_mask(lora.owners), 0)
+        y.addmm_(low_rank, lora.up)
+        if lora.affine is not None:
+            is_stacked = lora.affine.dim() == 3
+            affine = lora.affine.index_select(0, self._adapter_numbers) if is_stacked else lora.affine
+            gain, shift = affine.unbind(-2)
             y.add_(torch.addcmul(shift, y, gain))
 
-
-class Caches(NamedTuple):
-    tokens: Cache
-    states: States
+    def _rank_mask(self, owners: torch.Tensor) -> torch.Tensor:
+        """Returns [tokens, ranks], true where a rank is not of the token's adapter. It is made once a pass."""
+        assert self._adapter_numbers is not None
+        if id(owners) not in self._rank_masks:
+            self._rank_masks[id(owners)] = self._adapter_numbers[:, None] != owners
+        return self._rank_masks[id(owners)]
 
 
 class Pass(Linears, ABC):
-    """decoder.Operations, but for how a token finds the earlier ones of its sequence."""
+    """The part of decoder.Operations that Decode and Prefill share: all but how a token finds the earlier ones."""
 
-    def __init__(self, weights: Weights, loras: Mapping[str, Lora], caches: Caches, tokens: Tokens) -> None:
-        self._positions, self._written, numbers = tokens.places
-        super().__init__(weights, weights.matrices, loras, numbers)
-        self._cache, self._states = caches
+    def __init__(self, weights: GpuWeights, loras: Mapping[str, Lora], pools: Pools, tokens: TokenInputs) -> None:
+        self._positions, self._new_slots, adapter_numbers = tokens.places
+        super().__init__(weights, weights.matrices, loras, adapter_numbers)
+        self._cache, self._states = pools
         self._embedded = tokens.embedded
         self._set_rotation(tokens.rotation)
 
@@ -105,23 +116,20 @@ class Pass(Linears, ABC):
         return rows if table.scale == 1 else rows * table.scale
 
     def attention(self, block: Attention, qkv: torch.Tensor) -> torch.Tensor:
-        heads, gates = qkv.view(len(qkv), -1, block.head_size), None
-        if block.gated:
-            queries, gates = heads[:, : 2 * block.heads].unflatten(1, (-1, 2)).unbind(2)
-            heads = torch.cat([queries, heads[:, 2 * block.heads :]], 1)
-        if block.projected == "qk":
-            heads = torch.cat([heads, heads[:, block.heads :]], 1)
-        turned, values = heads.tensor_split([block.heads + block.kv_heads], 1)  # Both are changed in place.
+        heads, gates = _split_heads(block, qkv)
+        queries = heads[:, : block.heads]
+        # These are views of `heads`, and are changed in place.
+        queries_and_keys, values = heads.tensor_split([block.heads + block.kv_heads], 1)
         if block.query_norm:
-            normed = rms_norm(turned, (block.head_size,), None, block.query_norm.eps)
-            turned.copy_(normed.mul_(self._weights.head_norms[block]))
+            normed = rms_norm(queries_and_keys, (block.head_size,), None, block.query_norm.eps)
+            queries_and_keys.copy_(normed.mul_(self._weights.head_norms[block]))
         if block.normalises_values and block.key_norm:
             values.copy_(rms_norm(values, (block.head_size,), None, block.key_norm.eps))
-        self._turn(block.rope, turned, heads[:, : block.heads])
-        held = self._cache.layers[block.kv_layer]
+        self._apply_rope(block.rope, queries_and_keys, queries)
+        cached = self._cache.layers[block.kv_layer]
         if block.projected != "q":
-            held.index_copy_(1, self._written, heads[:, block.heads :].unflatten(1, (2, -1)).transpose(0, 1))
-        attended = self._attend(block, heads[:, : block.heads].unflatten(1, (block.kv_heads, -1)), held)
+            cached.index_copy_(1, self._new_slots, heads[:, block.heads :].unflatten(1, (2, -1)).transpose(0, 1))
+        attended = self._attend(block, queries.unflatten(1, (block.kv_heads, -1)), cached)
         return attended if gates is None else attended * gates.sigmoid().flatten(1)
 
     def add_norm(self, norm: Norm, x: torch.Tensor, add_to: torch.Tensor, scale: Parameter | float = 1) -> torch.Tensor:
@@ -134,99 +142,121 @@ class Pass(Linears, ABC):
         return _ACTIVATIONS[activation](x).mul_(inputs.unflatten(1, (-1, x.shape[1]))[:, index])
 
     @abstractmethod
-    def _attend(self, block: Attention, queries: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
-        """From [tokens, KV heads, queries for each, head size] to [tokens, heads * head size]."""
+    def _attend(self, block: Attention, queries: torch.Tensor, cached: torch.Tensor) -> torch.Tensor:
+        """Returns [tokens, heads * head size], from queries of [tokens, KV heads, queries for each, head size]."""
 
     def _set_rotation(self, rotation: torch.Tensor) -> None:
-        ropes, self._rotation = self._weights.ropes, rotation
+        ropes = self._weights.ropes
         parts = rotation.split([rope.size for rope in ropes], -1)
-        self._angles = {rope: part.split(1, 1) for rope, part in zip(ropes, parts, strict=True)}
+        self._rotation = rotation
+        self._cos_and_sin = {rope: part.split(1, 1) for rope, part in zip(ropes, parts, strict=True)}
 
-    def _turn(self, rope: Rope, heads: torch.Tensor, queries: torch.Tensor) -> None:
-        (cos, sin), turned = self._angles[rope], heads[..., : rope.size]
-        swapped = turned.roll(rope.size // 2, -1)
-        turned.mul_(cos).addcmul_(swapped, sin)
+    def _apply_rope(self, rope: Rope, heads: torch.Tensor, queries: torch.Tensor) -> None:
+        """Rotates `heads` in place. `queries` is their first part, which some models also scale by position."""
+        cos, sin = self._cos_and_sin[rope]
+        rotated = heads[..., : rope.size]
+        swapped = rotated.roll(rope.size // 2, -1)
+        rotated.mul_(cos).addcmul_(swapped, sin)
         if rope.query_growth:
             periods = (self._positions // rope.growth_period).float()
             queries.mul_((1 + rope.query_growth * periods.log1p())[:, None, None])
 
-    def _mask(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Made once a pass, where SDPA would convert booleans in every layer. Its kernel wants aligned rows."""
-        rows, keys = hidden.shape
-        mask = self._embedded.new_zeros(rows, keys + -keys % 16)[:, :keys]
-        return mask.masked_fill_(hidden, -torch.inf)
+    def _additive_mask(self, is_masked: torch.Tensor) -> torch.Tensor:
+        """Returns a mask of 0 and minus infinity. Given booleans, SDPA would make this again in every layer."""
+        rows, keys = is_masked.shape
+        mask = self._embedded.new_zeros(rows, keys + -keys % _MASK_ALIGNMENT)[:, :keys]
+        return mask.masked_fill_(is_masked, -torch.inf)
+
+
+def _split_heads(block: Attention, qkv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns the query, key and value heads side by side, as [tokens, heads, head size], and any output gates."""
+    heads = qkv.view(len(qkv), -1, block.head_size)
+    gates = None
+    if block.gated:
+        queries, gates = heads[:, : 2 * block.heads].unflatten(1, (-1, 2)).unbind(2)
+        heads = torch.cat([queries, heads[:, 2 * block.heads :]], 1)
+    if block.projected == "qk":  # The raw keys are the values too.
+        heads = torch.cat([heads, heads[:, block.heads :]], 1)
+    return heads, gates
 
 
 class Decode(Pass):
-    """One token for each sequence, in shapes that depend only on the table's."""
+    """A pass over one token for each sequence, in shapes that depend only on the table's."""
 
     def __init__(
         self,
-        weights: Weights,
+        weights: GpuWeights,
         loras: Mapping[str, Lora],
-        caches: Caches,
-        tokens: Tokens,
+        pools: Pools,
+        tokens: TokenInputs,
         table: torch.Tensor,
         ages: torch.Tensor,
-        moves: torch.Tensor,
+        advances: torch.Tensor,
     ) -> None:
-        """A row of `table` has a sequence's slots, newest first, so that a window is its first columns.
+        """Begins the pass. A row of `table` has a sequence's slots, newest first, so a window is its first columns.
 
         `ages` is empty, unless a lone sequence can be read in place. It then says how far back in that sequence each
-        of the pool's first slots is. `moves` is [2, sequences]: the slot of each one's state, before and after.
+        of the pool's first slots is. `advances` says for each row whether to update its recurrent state, which lies in
+        the slot of the row's number.
         """
-        super().__init__(weights, loras, caches, tokens)
-        self._before, self._after = moves
-        self._table, self._ages = table, ages
-        self._readers: dict[int, _Reader] = {}  # By window.
+        super().__init__(weights, loras, pools, tokens)
+        self._table = table
+        self._ages = ages
+        self._advances = advances
+        self._attend_by_window: dict[int, _Attend] = {}
 
     def delta_net(self, block: DeltaNet, qkvz: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
-        pool, inputs = self._states.layers[block], (qkvz[:, None], gates[:, None])
-        out, states = delta_net(block, self._weights.parameters, *inputs, pool.index_select(0, self._before))
-        pool.index_copy_(0, self._after, states)
-        return out[:, 0]
-
-    def _attend(self, block: Attention, queries: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
-        if block.window not in self._readers:
-            self._readers[block.window] = self._reader(block.window)
-        return self._readers[block.window](queries, held, block.scale)
-
-    def _reader(self, window: int) -> _Reader:
-        """Works out, once a pass, which keys the layers with this window see."""
-        width, span = min(whole_splits(window) or self._table.shape[1], self._table.shape[1]), len(self._ages)
-        oldest = (self._positions.clamp(max=window - 1) if window else self._positions)[:, None]
-        if span and is_cheaper_in_place(span, width):
-            foreign = self._ages > oldest
-            return lambda queries, held, scale: attend_split(queries, held[:, :span, None], foreign, scale)
-        hidden = torch.arange(width, device=oldest.device) > oldest
-        attend, mask = (attend_fused, self._mask(hidden)) if width <= FUSED_WIDTH else (attend_split, hidden)
-        rows = max(1, self._cache.capacity // width)  # Gather no more at once than a layer's cache holds.
-        turns = [
-            (slots.T.flatten(), own)
-            for slots, own in zip(self._table[:, :width].split(rows), mask.split(rows), strict=True)
-        ]
-
-        def gathered(queries: torch.Tensor, held: torch.Tensor, scale: float) -> torch.Tensor:
-            pairs = zip(queries.split(rows), turns, strict=True)
-            return joined(
-                [
-                    attend(q, held.index_select(1, slots).unflatten(1, (width, -1)), own, scale)
-                    for q, (slots, own) in pairs
-                ]
-            )
-
-        return gathered
+        state = self._states.view(block, 0, len(qkvz))
+        return delta_net.decode(block, self._weights.parameters, qkvz, gates, state, self._advances)
 
     def narrow(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return arrays
 
+    def _attend(self, block: Attention, queries: torch.Tensor, cached: torch.Tensor) -> torch.Tensor:
+        if block.window not in self._attend_by_window:
+            self._attend_by_window[block.window] = self._prepare_attention(block.window)
+        return self._attend_by_window[block.window](queries, cached, block.scale)
 
-class Prompt(NamedTuple):
+    def _prepare_attention(self, window: int) -> _Attend:
+        """Works out, once a pass, which keys the layers with this window see, and returns how they attend."""
+        width = self._table.shape[1]
+        oldest_age = self._positions[:, None]
+        if window:
+            width = min(width, whole_splits(window))
+            oldest_age = oldest_age.clamp(max=window - 1)
+        span = len(self._ages)
+        if span and is_cheaper_in_place(span, width):
+            is_masked = self._ages > oldest_age
+            return lambda queries, cached, scale: attend_split(queries, cached[:, :span, None], is_masked, scale)
+        return self._prepare_gathering(width, oldest_age)
+
+    def _prepare_gathering(self, width: int, oldest_age: torch.Tensor) -> _Attend:
+        """Returns attention over copies of the table's first `width` slots, for a group of rows at a time."""
+        is_masked = torch.arange(width, device=oldest_age.device) > oldest_age
+        is_fused = width <= FUSED_WIDTH
+        attend = attend_fused if is_fused else attend_split
+        mask = self._additive_mask(is_masked) if is_fused else is_masked
+        group_rows = max(1, self._cache.capacity // width)  # Gather no more at once than a layer's cache holds.
+        group_slots = [slots.T.flatten() for slots in self._table[:, :width].split(group_rows)]
+        group_masks = mask.split(group_rows)
+
+        def attend_in_groups(queries: torch.Tensor, cached: torch.Tensor, scale: float) -> torch.Tensor:
+            groups = zip(queries.split(group_rows), group_slots, group_masks, strict=True)
+            results = [
+                attend(group, cached.index_select(1, slots).unflatten(1, (width, -1)), group_mask, scale)
+                for group, slots, group_mask in groups
+            ]
+            return joined(results)
+
+        return attend_in_groups
+
+
+class PromptPart(NamedTuple):
     """A sequence's part of a prefill."""
 
-    slots: torch.Tensor  # All of them, by position.
-    segments: list[Segment]  # Of its new tokens.
-    kept: int  # How many of those need logits.
+    slots: torch.Tensor  # All of the sequence's KV slots, by position.
+    segments: list[Segment]  # Its new tokens, cut at its snapshots.
+    kept: int  # How many of its new tokens need logits.
 
     @property
     def tokens(self) -> int:
@@ -234,61 +264,77 @@ class Prompt(NamedTuple):
 
 
 class Prefill(Pass):
-    """Several tokens for each sequence, end to end."""
+    """A pass over several tokens for each sequence, end to end."""
 
     def __init__(
         self,
-        weights: Weights,
+        weights: GpuWeights,
         loras: Mapping[str, Lora],
-        caches: Caches,
-        tokens: Tokens,
-        prompts: list[Prompt],
+        pools: Pools,
+        tokens: TokenInputs,
+        prompts: list[PromptPart],
         kept: torch.Tensor,
     ) -> None:
         """`kept` lists the tokens that need logits, in order."""
-        super().__init__(weights, loras, caches, tokens)
+        super().__init__(weights, loras, pools, tokens)
         self._prompts = prompts
         self._counts = [prompt.tokens for prompt in prompts]
         self._kept = kept
-        self._masks: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        self._visible: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # By window: `_slots_and_mask` of each.
 
     def delta_net(self, block: DeltaNet, qkvz: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
-        pool, results = self._states.layers[block], []
         segments = [segment for prompt in self._prompts for segment in prompt.segments]
-        parts = (tensor[None].split([segment.tokens for segment in segments], 1) for tensor in (qkvz, gates))
-        for segment, own_qkvz, own_gates in zip(segments, *parts, strict=True):
-            out, state = delta_net(block, self._weights.parameters, own_qkvz, own_gates, pool[segment.before, None])
-            pool[segment.after] = state[0]
-            results.append(out[0])
+        lengths = [segment.tokens for segment in segments]
+        results = []
+        for segment, segment_qkvz, segment_gates in zip(
+            segments, qkvz.split(lengths), gates.split(lengths), strict=True
+        ):
+            before = self._states.view(block, segment.before)
+            after = self._states.view(block, segment.after)
+            results.append(
+                delta_net.prefill(block, self._weights.parameters, segment_qkvz, segment_gates, before, after)
+            )
         return joined(results)
 
-    def _attend(self, block: Attention, queries: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
-        # Only SDPA's flash kernel knows GQA, and it takes no mask. So KV heads are the batch, and repeat by stride 0.
-        if block.window not in self._masks:
+    def narrow(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        assert self._adapter_numbers is not None
+        self._adapter_numbers = self._adapter_numbers.index_select(0, self._kept)
+        self._positions = self._positions.index_select(0, self._kept)
+        self._set_rotation(self._rotation.index_select(0, self._kept))
+        self._counts = [prompt.kept for prompt in self._prompts]
+        self._rank_masks = {}
+        self._visible = {}
+        return tuple(array.index_select(0, self._kept) for array in arrays)
+
+    def _attend(self, block: Attention, queries: torch.Tensor, cached: torch.Tensor) -> torch.Tensor:
+        if block.window not in self._visible:
             pairs = zip(self._prompts, self._positions.split(self._counts), strict=True)
-            self._masks[block.window] = [self._slots_and_mask(*pair, block.window) for pair in pairs]
-        results = []
-        for own, (slots, mask) in zip(queries.split(self._counts), self._masks[block.window], strict=True):
-            if len(own):
-                seen = held.index_select(1, slots).transpose(1, 2)[:, :, None]
-                keys, values = seen.expand(-1, -1, queries.shape[2], -1, -1)
-                attended = scaled_dot_product_attention(own.permute(1, 2, 0, 3), keys, values, mask, scale=block.scale)
-                results.append(attended.permute(2, 0, 1, 3).flatten(1))
+            self._visible[block.window] = [self._slots_and_mask(*pair, block.window) for pair in pairs]
+        prompts = zip(queries.split(self._counts), self._visible[block.window], strict=True)
+        results = [
+            _attend_prompt(prompt_queries, cached.index_select(1, slots), mask, block.scale)
+            for prompt_queries, (slots, mask) in prompts
+            if len(prompt_queries)
+        ]
         return joined(results)
 
     def _slots_and_mask(
-        self, prompt: Prompt, positions: torch.Tensor, window: int
+        self, prompt: PromptPart, positions: torch.Tensor, window: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The slots that any of a sequence's new tokens may see, and the mask over them."""
+        """Returns the slots that any of a sequence's new tokens may see, and the mask over them."""
         first = max(0, len(prompt.slots) - prompt.tokens - window + 1) if window else 0
-        keys, own = torch.arange(first, len(prompt.slots), device=positions.device), positions[:, None]
-        hidden = (keys > own) | (keys <= own - window) if window else keys > own
-        return prompt.slots[first:], self._mask(hidden)[None, None]
+        key_positions = torch.arange(first, len(prompt.slots), device=positions.device)
+        is_masked = key_positions > positions[:, None]
+        if window:
+            is_masked |= key_positions <= positions[:, None] - window
+        return prompt.slots[first:], self._additive_mask(is_masked)[None, None]
 
-    def narrow(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        assert self._numbers is not None
-        given = (self._numbers, self._positions, self._rotation, *arrays)
-        self._numbers, self._positions, rotation, *kept = (array.index_select(0, self._kept) for array in given)
-        self._set_rotation(rotation)
-        self._counts, self._foreign, self._masks = [prompt.kept for prompt in self._prompts], {}, {}
-        return tuple(kept)
+
+def _attend_prompt(queries: torch.Tensor, keys_values: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+    """Attends for one sequence's tokens. `keys_values` is [2, slots, KV heads, head size].
+
+    Only SDPA's flash kernel knows GQA, and it takes no mask. So KV heads are the batch, and repeat by a stride of 0.
+    """
+    keys, values = keys_values.transpose(1, 2)[:, :, None].expand(-1, -1, queries.shape[2], -1, -1)
+    attended = scaled_dot_product_attention(queries.permute(1, 2, 0, 3), keys, values, mask, scale=scale)
+    return attended.permute(2, 0, 1, 3).flatten(1)

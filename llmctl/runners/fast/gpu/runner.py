@@ -1,5 +1,6 @@
 """The fast runner on a GPU."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -13,23 +14,26 @@ from llmctl.core.reporter import SILENT, Reporter
 from llmctl.models.families import read_architecture
 from llmctl.runners import memory
 from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.budget import STATES_IN_A_STEP, share_out
 from llmctl.runners.config import RunnerConfig
 from llmctl.runners.device import open_cards
 from llmctl.runners.device_sampler import DeviceSampler
-from llmctl.runners.fast.gpu.budget import share_out
 from llmctl.runners.fast.gpu.graphs import CudaRecorder, GraphLoss, GraphRecorder, Graphs
-from llmctl.runners.fast.gpu.kv_cache import Cache
-from llmctl.runners.fast.gpu.model import Logits, Model
-from llmctl.runners.fast.gpu.states import States
-from llmctl.runners.fast.gpu.weights import Weights
+from llmctl.runners.fast.gpu.kv_cache import KvPool
+from llmctl.runners.fast.gpu.model import GpuModel, Logits
+from llmctl.runners.fast.gpu.states import StatePool
+from llmctl.runners.fast.gpu.weights import GpuWeights
 from llmctl.runners.fast.support import applying
 from llmctl.runners.fast.updates import read_updates
 
 T = TypeVar("T")
-_TRIAL = -1  # The engine's sequences count from 0.
+_TRIAL_SEQ = -1  # The engine's sequences count from 0.
+_TRIAL_TOKENS = [0, 1, 2]
 
 
 class GpuRunner(Runner):
+    """Runs the fast decoder in torch on one card. It sets the memory for its sequences aside when it loads."""
+
     def __init__(
         self,
         runner_config: RunnerConfig,
@@ -37,7 +41,8 @@ class GpuRunner(Runner):
         recorder: Callable[[], GraphRecorder] | None = None,
     ) -> None:
         """`recorder` stands in for CUDA's graphs. Without one, a CPU runs the same padded steps directly."""
-        self._config, self._device = runner_config, torch.device(runner_config.device)
+        self._config = runner_config
+        self._device = torch.device(runner_config.device)
         self._architecture = read_architecture(runner_config.base.config or {})
         self.parameters = self._architecture.parameters
         self.long_after = self._architecture.long_after
@@ -49,30 +54,34 @@ class GpuRunner(Runner):
         graphs = Graphs(self._device, recorder if runner_config.graphs else None, reporter)
         model = self._if_it_fits(lambda: self._load(graphs, reporter))
         if model is None:
-            fix = "Free some of it" + (", or pass --quant nf4." if runner_config.precision.quant == "none" else ".")
-            raise LlmctlError(
-                f"The model does not fit in the memory of {runner_config.device}.", fix, code="out_of_memory"
-            )
+            message = f"The model does not fit in the memory of {runner_config.device}."
+            can_quantise = runner_config.precision.quant == "none"
+            fix = "Free some of it, or pass --quant nf4." if can_quantise else "Free some of it."
+            raise LlmctlError(message, fix, code="out_of_memory")
         self.model = model
 
-    def _load(self, graphs: Graphs, reporter: Reporter) -> Model:
-        weights = Weights(self._config, self._architecture, reporter)
+    def _load(self, graphs: Graphs, reporter: Reporter) -> GpuModel:
+        weights = GpuWeights(self._config, self._architecture, reporter)
         memory.give_back()
-        budget = share_out(self._config, self._architecture, weights.dtype, memory.free_bytes([self._device]))
-        self.context, self.capacity = budget.context, budget.capacity
-        self.max_batch, self.step_tokens = budget.max_batch, budget.step_tokens
-        if self.context < (longest := self._config.context or self._architecture.context):
+        budget = share_out(self._config, self._architecture, memory.usable_bytes(self._device))
+        self.context = budget.context
+        self.capacity = budget.capacity
+        self.max_batch = budget.max_batch
+        self.step_tokens = budget.step_tokens
+        self.needs_snapshots = budget.states > 0
+        self.can_undo = not self.needs_snapshots
+        longest = self._config.context or self._architecture.context
+        if self.context < longest:
             reporter.note(
                 f"Memory is set aside for a context of {self.context:,} tokens, of the model's {longest:,}. "
                 "--max-seq asks for more."
             )
-        self.needs_snapshots, self.can_undo = bool(budget.states), not budget.states
-        cache = Cache(self._architecture, self.capacity, weights.dtype, self._device)
-        model = Model(weights, cache, States(self._architecture, budget.states, self._device), graphs)
-        if self.capacity >= 3:  # A first graph is recorded and checked, so that a fault is known now.
-            model.prefill([Work(_TRIAL, [0, 1])])
-            model.decode([Work(_TRIAL, [2])])
-            model.free(_TRIAL)
+        cache = KvPool(self._architecture, self.capacity, weights.dtype, self._device)
+        model = GpuModel(weights, cache, StatePool(self._architecture, budget.states, self._device), graphs)
+        if self.capacity >= len(_TRIAL_TOKENS):  # A first graph is recorded and checked, so that a fault is known now.
+            model.prefill([Work(_TRIAL_SEQ, _TRIAL_TOKENS[:-1])])
+            model.decode([Work(_TRIAL_SEQ, _TRIAL_TOKENS[-1:])])
+            model.free(_TRIAL_SEQ)
         return model
 
     @property
@@ -81,22 +90,24 @@ class GpuRunner(Runner):
         return self.model.graphs.loss
 
     def step(self, works: Sequence[Work]) -> list[Outcome]:
-        """Answers in progress and prompts run apart, so a prompt that runs out of memory holds up no answer."""
+        """Runs answers in progress apart from prompts, so that a prompt that runs out of memory holds up no answer."""
         sampler = DeviceSampler()
-        answers, prompts = ([work for work in works if (len(work.tokens) > 1) == is_long] for is_long in (False, True))
+        answers = [work for work in works if len(work.tokens) <= 1]
+        prompts = [work for work in works if len(work.tokens) > 1]
         for batch in self.model.batches(answers):
-            self._run(sampler, partial(self.model.decode, beside=works), batch)
+            self._run_pass(sampler, partial(self.model.decode, whole_step=works), batch)
         if prompts:
-            self._run(sampler, self.model.prefill, prompts)
+            self._run_pass(sampler, self.model.prefill, prompts)
         outcomes = self._if_it_fits(sampler.outcomes) or {}
-        if starved := [work.seq for work in works if work.seq not in outcomes]:
-            for seq in starved:
+        if unrun := [work.seq for work in works if work.seq not in outcomes]:
+            for seq in unrun:
                 self.free(seq)
             self.model.graphs.clear()  # Their pool only ever grows.
             memory.give_back()
         return [outcomes.get(work.seq) or Outcome(out_of_memory=True) for work in works]
 
-    def _run(self, sampler: DeviceSampler, run: Callable[[Sequence[Work]], Logits], works: list[Work]) -> None:
+    def _run_pass(self, sampler: DeviceSampler, run: Callable[[Sequence[Work]], Logits], works: list[Work]) -> None:
+        """Runs a pass and gives the sampler its logits. If memory runs out, the works get no outcome."""
         self._if_it_fits(lambda: sampler.add(works, run(works)))
 
     def vocab_size(self, adapter: str | None) -> int:
@@ -117,9 +128,11 @@ class GpuRunner(Runner):
         memory.give_back()
 
     def footprint(self, length: int, snapshots: int = 0) -> int:
-        """The larger of its shares of the two pools. A step reads one state and writes another."""
-        states = self.model.states.count
-        return max(length, -(-(2 + snapshots) * self.capacity // states)) if states else length
+        """Returns the larger of a sequence's shares of the KV cache and of the recurrent states, in tokens."""
+        slots = self.model.states.count
+        if not slots:
+            return length
+        return max(length, math.ceil((STATES_IN_A_STEP + snapshots) * self.capacity / slots))
 
     def reusable(self, seq: int, length: int) -> int:
         return self.model.states.reusable(seq, length)
@@ -140,7 +153,10 @@ class GpuRunner(Runner):
         memory.give_back()
 
     def _if_it_fits(self, work: Callable[[], T]) -> T | None:
-        """Both settings belong to a thread, and the engine's is not the one that loaded the model."""
+        """Returns `work()`, run on this card in inference mode, or None if memory runs out.
+
+        Both settings belong to a thread, and the engine's thread is not the one that loaded the model.
+        """
         card = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
         with card, torch.inference_mode():
             return memory.if_it_fits(work)

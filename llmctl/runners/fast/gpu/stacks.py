@@ -1,8 +1,8 @@
 """All adapters' LoRAs, stacked along the rank for each projection.
 
-A step reads the start of each stack, and if its tokens differ in their adapters, blanks each one's share of the others'
-ranks. So a projection always costs two products. The adapters that are answering are moved to the start, and which
-token has which is data, so one graph serves all adapters of a shape and a step reads few that it does not use.
+A step reads the start of each stack. If its tokens differ in their adapters, it masks the ranks that are not a token's
+own, so a projection always costs two products. The adapters that are answering are moved to the start, and which
+token has which is data. So one graph serves all adapters of a shape, and a step reads few ranks that it does not use.
 """
 
 from collections.abc import Hashable, Sequence
@@ -15,107 +15,129 @@ import torch
 
 from llmctl.runners.device import send
 
-Ranks = tuple[int, ...]  # Of one projection, by the adapters' numbers.
+Ranks = tuple[int, ...]  # The rank that each adapter has in one projection, by the adapters' numbers.
+_BASE_NUMBER = 0  # The bare base has no ranks. Adapters are numbered from 1.
 
 
 @dataclass(frozen=True, eq=False)
 class Lora:
-    """y += x @ down.T @ up, and then y += y * gain + shift."""
+    """A low-rank update: y += x @ down.T @ up, and then y += y * gain + shift."""
 
     down: torch.Tensor  # [rank, columns]
     up: torch.Tensor  # [rank, rows]
     affine: torch.Tensor | None = None  # [2, rows]: DoRA's gain, and the shift. In a stack, [adapters, 2, rows].
-    owners: torch.Tensor | None = None  # The number of each rank's adapter, if there are ranks to blank.
+    owners: torch.Tensor | None = None  # The number of each rank's adapter, if there are ranks to mask.
 
 
-class Choice(NamedTuple):
+class LoraChoice(NamedTuple):
+    """The parts of the stacks that one step reads."""
+
     key: Hashable  # Equal for choices that read the same memory in the same way.
     loras: dict[str, Lora]  # By projection.
 
 
 class Stacks:
+    """A copy of each adapter's LoRAs, in one stack for each projection."""
+
     def __init__(self, adapters: dict[str, dict[str, Lora]], device: torch.device) -> None:
-        """Copies each adapter's LoRAs, which are by projection. The bare base has the number 0."""
+        """`adapters` holds LoRAs by the adapter's key, and then by projection."""
         self._device = device
         self._numbers: dict[str | None, int] = {key: number for number, key in enumerate([None, *adapters])}
-        self._order = list(range(1, len(adapters) + 1))  # As they lie in the stacks.
-        names = dict.fromkeys(name for own in adapters.values() for name in own)
-        members = {name: [None, *(own.get(name) for own in adapters.values())] for name in names}
-        self._stacks = {name: _stacked(loras) for name, loras in members.items()}
-        self._ranks = {name: tuple(len(x.down) if x else 0 for x in loras) for name, loras in members.items()}
-        self._affine = {
-            name: {n for n, x in enumerate(own) if x and x.affine is not None} for name, own in members.items()
-        }
-        # Projections with the same ranks share one, and so share a step's mask.
-        self._owners = {ranks: send(self._owner_of_each(ranks), device) for ranks in set(self._ranks.values())}
-        self._choices: dict[tuple[int, int, bool], Choice] = {}
+        self._order = list(range(1, len(adapters) + 1))  # The adapters' numbers, as they lie in the stacks.
+        self._stacks: dict[str, Lora] = {}
+        self._ranks: dict[str, Ranks] = {}
+        self._with_affine: dict[str, set[int]] = {}  # The numbers of the adapters that have a gain or a shift.
+        for name in dict.fromkeys(name for loras in adapters.values() for name in loras):
+            members = [None, *(loras.get(name) for loras in adapters.values())]
+            self._stacks[name] = _stacked(members)
+            self._ranks[name] = tuple(len(lora.down) if lora else 0 for lora in members)
+            self._with_affine[name] = {n for n, lora in enumerate(members) if lora and lora.affine is not None}
+        # Projections with the same ranks share one tensor of owners, and so share a step's mask.
+        self._owners = {ranks: send(self._owner_of_each_rank(ranks), device) for ranks in set(self._ranks.values())}
+        self._choices: dict[tuple[int, int, bool], LoraChoice] = {}  # By the arguments of `_slice`.
 
     def loras(self, key: str) -> dict[str, Lora]:
-        """One adapter's, as they were given."""
+        """Returns one adapter's LoRAs by projection, as they were given."""
         number = self._numbers[key]
         place = self._order.index(number)
-        own = self._choose(place, place + 1, False).loras.items()
-        return {name: replace(x, affine=None if x.affine is None else x.affine[number]) for name, x in own}
+        return {
+            name: replace(lora, affine=None if lora.affine is None else lora.affine[number])
+            for name, lora in self._slice(place, place + 1, False).loras.items()
+        }
 
-    def choose(self, keys: Sequence[str | None]) -> tuple[Choice, np.ndarray]:
-        """The LoRAs that serve these adapters, and each one's number."""
+    def choose(self, keys: Sequence[str | None]) -> tuple[LoraChoice, np.ndarray]:
+        """Returns the LoRAs that serve these adapters, and the number of each key's adapter."""
         numbers = [self._numbers[key] for key in keys]
-        places = [self._order.index(number) for number in set(numbers) if number]
-        if len(set(numbers)) == 1:
-            part = (places[0], places[0] + 1, False) if places else (0, 0, False)
+        places = [self._order.index(number) for number in set(numbers) - {_BASE_NUMBER}]
+        if len(set(numbers)) > 1:  # Reading a power of two of places makes for few graphs, and few moves.
+            span = (0, next_power_of_two(max(places) + 1), True)
+        elif places:
+            span = (places[0], places[0] + 1, False)
         else:
-            part = (0, _front(max(places) + 1), True)
-        if part not in self._choices:
-            self._choices[part] = self._choose(*part)
-        return self._choices[part], np.array(numbers, np.int64)
+            span = (0, 0, False)
+        if span not in self._choices:
+            self._choices[span] = self._slice(*span)
+        return self._choices[span], np.array(numbers, np.int64)
 
     def bring_forward(self, keys: set[str | None]) -> None:
-        """In place, since graphs hold the addresses. It takes all its memory first, so that it cannot stop halfway."""
-        wanted = {self._numbers[key] for key in keys} - {0}
-        if wanted <= set(self._order[: _front(len(wanted))]):
+        """Moves these adapters to the start of the stacks, unless they are there already.
+
+        It moves them in place, since graphs hold the addresses. It takes all its memory first, so that it cannot stop
+        halfway.
+        """
+        wanted = {self._numbers[key] for key in keys} - {_BASE_NUMBER}
+        if wanted <= set(self._order[: next_power_of_two(len(wanted))]):
             return
         order = sorted(self._order, key=lambda number: number not in wanted)
-        owners = {ranks: self._owner_of_each(ranks) for ranks in self._owners}
-        moves = {
-            ranks: send(np.argsort(np.argsort([0, *order])[own], kind="stable"), self._device)
-            for ranks, own in owners.items()
+        new_places = np.argsort([_BASE_NUMBER, *order])  # By number.
+        permutations = {
+            ranks: send(np.argsort(new_places[self._owner_of_each_rank(ranks)], kind="stable"), self._device)
+            for ranks in self._owners
         }
-        tensors = [(x, self._ranks[name]) for name, stack in self._stacks.items() for x in (stack.down, stack.up)]
-        tensors += [(x, ranks) for ranks, x in self._owners.items()]
-        spare = torch.empty(max(x.nbytes for x, _ in tensors), dtype=torch.uint8, device=self._device)
+        tensors = [(owners, ranks) for ranks, owners in self._owners.items()]
+        for name, stack in self._stacks.items():
+            tensors += [(stack.down, self._ranks[name]), (stack.up, self._ranks[name])]
+        scratch = torch.empty(max(tensor.nbytes for tensor, _ in tensors), dtype=torch.uint8, device=self._device)
         for tensor, ranks in tensors:
-            moved = spare[: tensor.nbytes].view(tensor.dtype).view_as(tensor)
-            tensor.copy_(torch.index_select(tensor, 0, moves[ranks], out=moved))
-        self._order, self._choices = order, {}
+            moved = scratch[: tensor.nbytes].view(tensor.dtype).view_as(tensor)
+            tensor.copy_(torch.index_select(tensor, 0, permutations[ranks], out=moved))
+        self._order = order
+        self._choices = {}
 
-    def _owner_of_each(self, ranks: Ranks) -> np.ndarray:
+    def _owner_of_each_rank(self, ranks: Ranks) -> np.ndarray:
         return np.repeat(self._order, [ranks[number] for number in self._order])
 
-    def _choose(self, start: int, stop: int, is_mixed: bool) -> Choice:
-        @cache
-        def part(ranks: Ranks) -> tuple[slice, torch.Tensor | None]:
-            where = slice(*(sum(ranks[number] for number in self._order[:end]) for end in (start, stop)))
-            return where, self._owners[ranks][where] if is_mixed else None
+    def _slice(self, start: int, stop: int, is_mixed: bool) -> LoraChoice:
+        """Returns views of the adapters from place `start` to `stop`. If `is_mixed`, each view says who owns a rank."""
 
-        loras, key = {}, []
+        @cache  # So that projections with the same ranks get the very same view of the owners.
+        def locate(ranks: Ranks) -> tuple[slice, torch.Tensor | None]:
+            first, last = (sum(ranks[number] for number in self._order[:place]) for place in (start, stop))
+            return slice(first, last), self._owners[ranks][first:last] if is_mixed else None
+
+        loras = {}
+        layout = []
         for name, stack in self._stacks.items():
-            where, owners = part(self._ranks[name])
+            where, owners = locate(self._ranks[name])
             if where.stop > where.start:
-                has_affine = not self._affine[name].isdisjoint(self._order[start:stop])
+                has_affine = not self._with_affine[name].isdisjoint(self._order[start:stop])
                 loras[name] = Lora(stack.down[where], stack.up[where], stack.affine if has_affine else None, owners)
-                key.append((name, where.start, where.stop, has_affine))
-        return Choice(repr((key, is_mixed)), loras)  # A string remembers its hash.
+                layout.append((name, where.start, where.stop, has_affine))
+        return LoraChoice(repr((layout, is_mixed)), loras)  # The key is a string, since a string remembers its hash.
 
 
-def _front(count: int) -> int:
-    """The next power of two, so that there are few graphs and adapters seldom move."""
+def next_power_of_two(count: int) -> int:
+    """Returns the least power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 
 def _stacked(members: list[Lora | None]) -> Lora:
+    """Returns one projection's stack, from each adapter's LoRA or None, by the adapters' numbers."""
     present = [lora for lora in members if lora]
+    down = torch.cat([lora.down for lora in present])
+    up = torch.cat([lora.up for lora in present])
     affines = [lora.affine if lora else None for lora in members]
-    affine = next((own for own in affines if own is not None), None)
-    if affine is not None:
-        affine = torch.stack([torch.zeros_like(affine) if own is None else own for own in affines])
-    return Lora(torch.cat([lora.down for lora in present]), torch.cat([lora.up for lora in present]), affine)
+    example = next((affine for affine in affines if affine is not None), None)
+    if example is None:
+        return Lora(down, up)
+    return Lora(down, up, torch.stack([torch.zeros_like(example) if affine is None else affine for affine in affines]))

@@ -1,0 +1,288 @@
+"""The one budget of a card's memory. The plan and the fast runner both go by it.
+
+It imports no torch. A card's free memory, less CUDA's own and GPU_SPARE_BYTES, goes in this order to the weights, the
+adapters and a step's working memory, a short context, the copy that reads images, and then to more states and context.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.core.wording import size_text
+from llmctl.models.architecture import Architecture
+from llmctl.models.blocks import Attention, DeltaNet
+from llmctl.models.shape import Shape, first_count, shape_of, text_config
+from llmctl.runners import sizes
+from llmctl.runners.config import RunnerConfig
+from llmctl.runners.sizes import FP32_BYTES, float_bytes
+
+STATES_IN_A_STEP = 2  # A prefill reads one of a sequence's recurrent states and writes another.
+_LEAST_STATES = STATES_IN_A_STEP + limits.SNAPSHOTS  # What one sequence may hold.
+_ALLOCATED_SHARE = 1.02  # What the weights take in torch's allocator, which rounds its blocks up.
+_ROWS_NEVER_EXPANDED = 4  # Up to this many, bitsandbytes multiplies by the codes themselves on every card.
+_TRANSFORMERS_KV_SHARE = 0.8  # That runner gives its KV cache this share of the memory that the weights leave.
+
+# A pass's tensors for each token. tests/gpu/test_gpu_budget.py holds all these figures to what steps really take.
+_WIDEST_OUTPUTS = 2.5  # The widest projection's output, its parts before they are joined, and its activation.
+_HIDDEN_STATES = 8
+_LAYER_INPUTS = 5  # Copies of the per-layer embeddings.
+_DELTA_NET_BYTES = 32  # For each output of its projection. The convolution is done in fp32, on every tap at once.
+# The sampler's bytes for each logit of a row.
+_SCORING_BYTES = 16  # The logits, their copy in fp32, their log-softmax, and the last chunk's logits.
+_SORTING_BYTES = 48  # The sorted values and their ids, the running sums, and the sort's own buffers on a card.
+# Attention's bytes for each token of the context.
+_SCORE_BYTES = 10  # For each head: its score twice in fp32, and once more in 16 bits.
+_MASK_FLAGS = 2  # For each token of a prefill: the booleans that its mask is made from.
+_TABLE_BYTES = 26  # For each row of a batch: the token's slot three times in int64, and its mask.
+
+
+@dataclass(frozen=True)
+class CardBudget:
+    """The limits that the fast runner keeps to on a card."""
+
+    context: int  # The longest sequence, in tokens.
+    capacity: int  # The tokens that the KV cache holds.
+    max_batch: int
+    step_tokens: int
+    states: int = 0  # Slots for the recurrent layers.
+    image_bytes: int = 0  # What is left free for the copy of the model that the first image loads.
+
+
+@dataclass(frozen=True)
+class MemoryNeed:
+    """The bytes that a model needs of its cards."""
+
+    weights: int
+    running: int  # The adapters, a step's working memory, and the promised context.
+    images: int = 0  # What must be free beyond those for an image to be answered. It is 0 with no vision tower.
+
+    @property
+    def for_text(self) -> int:
+        return self.weights + self.running
+
+
+def promised_context(config: RunnerConfig, longest: int | None = None) -> int:
+    """Returns the context that a model must get to count as fitting: --max-seq, or enough for a short chat."""
+    longest = config.context or longest or limits.UNKNOWN_CONTEXT
+    return longest if config.max_seq else min(longest, limits.GPU_SHORT_CONTEXT)
+
+
+def fast_need(config: RunnerConfig, architecture: Architecture) -> MemoryNeed:
+    """Returns what the fast runner needs. With that much, `share_out` gives at least the promised context."""
+    weights = math.ceil(_ALLOCATED_SHARE * sizes.fast_weight_bytes(config, architecture))
+    running = _fixed_bytes(config, architecture) + _promised_bytes(config, architecture)
+    return MemoryNeed(weights, running, _room_for_images(config, architecture))
+
+
+def transformers_need(config: RunnerConfig, shape: Shape) -> MemoryNeed:
+    """Returns what the transformers runner needs of all its cards together. It sets no memory aside."""
+    base_config = config.base.config or {}
+    weights = sizes.transformers_weight_bytes(config, shape)
+    if config.base.has_tower and config.loads_towers:
+        tower_weights = sizes.vision_tower_weights(base_config) + sizes.audio_tower_weights(base_config)
+        weights += tower_weights * float_bytes(config.precision)
+        images = limits.GPU_IMAGE_BYTES
+    else:
+        images = _image_copy_bytes(config)
+    cards = max(1, len(config.cards))
+    adapters = sum(sizes.transformers_adapter_bytes(adapter, config.precision) for adapter in config.adapters)
+    kv_cache = math.ceil(promised_context(config) * _transformers_token_bytes(config, shape) / _TRANSFORMERS_KV_SHARE)
+    running = adapters + kv_cache + cards * limits.GPU_TRANSFORMERS_STEP_BYTES
+    # No module is split over two cards, so each card but the last may be left with a gap nearly as large as one.
+    gaps = (cards - 1) * max(shape.vocab * shape.hidden * float_bytes(config.precision), weights // shape.layers)
+    return MemoryNeed(math.ceil(_ALLOCATED_SHARE * weights), max(running, gaps), images)
+
+
+def share_out(config: RunnerConfig, architecture: Architecture, free: int) -> CardBudget:
+    """Shares out the bytes that the fast runner's weights leave, or raises `out_of_memory` if they are too few.
+
+    The KV cache holds one whole context, or a full batch of short ones if that is more and there is room.
+    """
+    longest = config.context or architecture.context
+    for_sequences = free - _fixed_bytes(config, architecture)
+    promised_bytes = _promised_bytes(config, architecture)
+    has_room_for_images = for_sequences >= promised_bytes + _room_for_images(config, architecture)
+    image_bytes = _image_copy_bytes(config) if has_room_for_images else 0
+    for_sequences -= image_bytes
+    if image_bytes:
+        promised_bytes += _extra_context_beside_images(config, architecture)
+    states = _state_slots(config, architecture, for_sequences - promised_bytes)
+    tokens = max(0, for_sequences - _state_pool_bytes(architecture, states)) // _token_bytes(config, architecture)
+    least = longest if config.max_seq else min(longest, limits.GPU_SLOT_TOKENS)
+    if tokens < least:
+        raise _too_little_memory(config, free, tokens)
+    # Many models allow a longer context than anyone means to set memory aside for.
+    context = longest if config.max_seq else min(longest, tokens, limits.GPU_CONTEXT)
+    request_tokens = min(context, limits.GPU_SLOT_TOKENS)
+    max_batch = config.max_batch or min(_wanted_batch(config), tokens // request_tokens)
+    capacity = min(tokens, max(context, max_batch * request_tokens))
+    return CardBudget(context, capacity, max_batch, _step_tokens(config), states, image_bytes)
+
+
+def _too_little_memory(config: RunnerConfig, free: int, tokens: int) -> LlmctlError:
+    left = size_text(max(0, free))
+    message = f"The weights leave {left} free on {config.device}, which holds {tokens:,} tokens of context."
+    fixes = ["Free some of its memory"]
+    if tokens:
+        fixes.append(f"pass --max-seq {tokens}")
+    if config.precision.quant == "none":
+        fixes.append("pass --quant nf4")
+    return LlmctlError(message, f"{', or '.join(fixes)}.", code="out_of_memory")
+
+
+def _wanted_batch(config: RunnerConfig) -> int:
+    """Returns how many requests should run at once. One user asks at most the base and each adapter together."""
+    if config.max_batch:
+        return config.max_batch
+    return min(1 + len(config.adapters), limits.GPU_BATCH) if config.one_user else limits.GPU_BATCH
+
+
+def _step_tokens(config: RunnerConfig) -> int:
+    return max(limits.GPU_STEP_TOKENS, config.max_batch or 0)
+
+
+# What images take
+
+
+def _image_copy_bytes(config: RunnerConfig) -> int:
+    """Returns the bytes of the whole model in transformers, which the first image loads. It is 0 with no tower."""
+    shape = shape_of(config.base.config) if config.base.has_tower else None
+    if not shape:
+        return 0
+    need = transformers_need(replace(config, loads_towers=True, max_seq=None), shape)
+    return need.for_text + need.images
+
+
+def _room_for_images(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns how many bytes beyond its need the fast runner must find, before it leaves any free for images."""
+    if not config.base.has_tower:
+        return 0
+    return _image_copy_bytes(config) + _extra_context_beside_images(config, architecture)
+
+
+def _extra_context_beside_images(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns the bytes of the context past the promised one that text keeps, since an image may never come."""
+    kept = min(config.context or architecture.context, limits.GPU_CONTEXT_BESIDE_IMAGES)
+    return max(0, kept - promised_context(config, architecture.context)) * _token_bytes(config, architecture)
+
+
+# What sequences take
+
+
+def caching_layers(architecture: Architecture) -> list[Attention]:
+    """Returns the attention blocks that write keys and values, rather than read another layer's."""
+    return [block for block in architecture.find(Attention) if block.projected != "q"]
+
+
+def cached_token_bytes(architecture: Architecture, bytes_each: int) -> int:
+    """Returns the bytes of one token's keys and values in all layers, at `bytes_each` for a number."""
+    return sum(2 * block.kv_heads * block.head_size for block in caching_layers(architecture)) * bytes_each
+
+
+def state_shapes(block: DeltaNet) -> tuple[tuple[int, ...], ...]:
+    """Returns the shapes of one layer's recurrent state on a card, in the order of `DeltaState`'s fields."""
+    channels, _, taps = block.convolution.shape
+    rows = (block.value_heads, block.key_size)
+    return (*rows, block.value_size), (*rows, 1), (taps - 1, channels)
+
+
+def state_bytes(architecture: Architecture) -> int:
+    """Returns the bytes of one sequence's recurrent state in all layers."""
+    return FP32_BYTES * sum(math.prod(shape) for block in architecture.find(DeltaNet) for shape in state_shapes(block))
+
+
+def _state_pool_bytes(architecture: Architecture, slots: int) -> int:
+    return (slots + 1) * state_bytes(architecture)  # The pool also holds the state of an empty sequence.
+
+
+def _state_slots(config: RunnerConfig, architecture: Architecture, unpromised_bytes: int) -> int:
+    """Returns the number of recurrent states to hold, which is 0 for a model with no recurrent layers.
+
+    Each request wants those of a step and one snapshot. Past one sequence's, they get up to half of `unpromised_bytes`.
+    """
+    bytes_each = state_bytes(architecture)
+    if not bytes_each:
+        return 0
+    wanted = (STATES_IN_A_STEP + 1) * _wanted_batch(config) + limits.SNAPSHOTS
+    affordable = _LEAST_STATES + max(0, unpromised_bytes) // 2 // bytes_each
+    return min(wanted, affordable)
+
+
+def _promised_bytes(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns the bytes of one sequence with the promised context."""
+    tokens = promised_context(config, architecture.context)
+    return tokens * _token_bytes(config, architecture) + _state_pool_bytes(architecture, _LEAST_STATES)
+
+
+def _token_bytes(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns what a token of KV capacity costs: its keys and values, and the working memory of attending to it."""
+    bytes_each = float_bytes(config.precision)
+    attentions = architecture.find(Attention)
+    gathered = max(2 * block.kv_heads * block.head_size for block in attentions) * bytes_each
+    scores = _SCORE_BYTES * max(block.heads for block in attentions)
+    in_decode = gathered + scores + _TABLE_BYTES * _wanted_batch(config)
+    masks = len({block.window for block in attentions})
+    in_prefill = gathered + _step_tokens(config) * (masks * bytes_each + _MASK_FLAGS)
+    return cached_token_bytes(architecture, bytes_each) + in_decode + in_prefill
+
+
+def _transformers_token_bytes(config: RunnerConfig, shape: Shape) -> int:
+    """Returns the bytes of one token's keys and values, by the usual names of their sizes if the family is unknown."""
+    bytes_each = float_bytes(config.precision)
+    if shape.architecture:
+        return cached_token_bytes(shape.architecture, bytes_each)
+    text = text_config(config.base.config or {})
+    heads = first_count(text, "num_attention_heads", "n_head", "n_heads") or 1
+    kv_heads = first_count(text, "num_key_value_heads") or heads
+    head_size = first_count(text, "head_dim") or shape.hidden // heads
+    return 2 * shape.layers * kv_heads * head_size * bytes_each
+
+
+# What the fast runner takes however short its sequences are
+
+
+def _fixed_bytes(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns the bytes of the adapters and of the working memory.
+
+    The graphs keep a decode pass's memory to themselves. Prefills, the sampler and the loading of an adapter take turns
+    at the rest.
+    """
+    precision = config.precision
+    loras = sum(sizes.fast_adapter_bytes(adapter, architecture, precision) for adapter in config.adapters)
+    heads = sum(sizes.saved_head_bytes(adapter, architecture, precision) for adapter in config.adapters)
+    matrices = sizes.fast_matrices(config, architecture)
+    # For more than a few tokens, bitsandbytes expands a matrix and its scales before it multiplies.
+    largest_quantised = max((matrix.weights for matrix in matrices if matrix.is_quantised), default=0)
+    expanded = largest_quantised * float_bytes(precision) + largest_quantised // 8
+    token_bytes = _activation_bytes(config, architecture)
+    batch = _wanted_batch(config)
+    decode = token_bytes * (batch + 7)  # A batch is padded by up to 7 rows.
+    if batch > _ROWS_NEVER_EXPANDED:
+        decode += expanded
+    prefill = expanded + token_bytes * _step_tokens(config)
+    sampling = _sampling_bytes(config, architecture) + (expanded if matrices[-1].is_quantised else 0)
+    adding = loras  # The stacks are built anew beside their parts.
+    if any(adapter.config.get("use_dora") for adapter in config.adapters):
+        widest = max(projection.columns for projection in architecture.projections)
+        row_norms = (largest_quantised + limits.GPU_DORA_ROWS * widest) * FP32_BYTES  # Freed before the stacking.
+        adding = max(adding, row_norms)
+    return loras + heads + decode + max(prefill, sampling, adding)
+
+
+def _activation_bytes(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns the most bytes that a pass holds at once for each of its tokens."""
+    bytes_each = float_bytes(config.precision)
+    widest = max(projection.rows for projection in architecture.projections)
+    in_delta_net = max((block.qkvz.rows for block in architecture.find(DeltaNet)), default=0) * _DELTA_NET_BYTES
+    per_layer = architecture.layer_embedding.table.width if architecture.layer_embedding else 0
+    throughout = (_HIDDEN_STATES * architecture.hidden_size + _LAYER_INPUTS * per_layer) * bytes_each
+    return throughout + max(math.ceil(_WIDEST_OUTPUTS * widest) * bytes_each, in_delta_net)
+
+
+def _sampling_bytes(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns the most bytes that scoring and drawing take, with the hidden states that their logits come from."""
+    sorted_rows = min(_wanted_batch(config), limits.GPU_SORTED_ROWS)
+    for_each_token_id = limits.GPU_LOGIT_ROWS * _SCORING_BYTES + sorted_rows * _SORTING_BYTES
+    hidden_states = _step_tokens(config) * architecture.hidden_size * float_bytes(config.precision)
+    return architecture.vocab_size * for_each_token_id + hidden_states
