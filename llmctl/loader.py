@@ -12,7 +12,7 @@ from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import BASE
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.engine.local import LoadedModel, LocalEngine
-from llmctl.fingerprint.model import of_weights
+from llmctl.fingerprint.model import weight_digests
 from llmctl.plan import Plan
 from llmctl.planning import planner
 from llmctl.planning.as_begun import as_begun
@@ -44,7 +44,7 @@ def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
 
 def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
     """Returns an engine with a prepared plan's models, on a runner that already holds the plan's base."""
-    weights = of_weights(plan.base)
+    weights = weight_digests(plan.base)
     drafts = _decide_drafts(plan, runner, reporter)
     info = _engine_info(plan, runner)
 

@@ -50,6 +50,7 @@ class Plan:
 
     @property
     def adapters(self) -> tuple[Adapter, ...]:
+        """The adapters in the order in which they were named. The first is the default."""
         return tuple(model.adapter for model in self.models.values() if model.adapter)
 
     @property
@@ -70,9 +71,9 @@ class Plan:
     @property
     def loads_towers(self) -> bool:
         """Whether the runner holds all of a multimodal model from the start, and not just what text needs."""
-        is_asked = self.settings.intent.only_images or self.settings.runner == "transformers"
+        is_whole_model_wanted = self.settings.intent.only_images or self.settings.runner == "transformers"
         has_text_class = str((self.base.config or {}).get("model_type")).startswith(_WITH_TEXT_CLASS)
-        return self.runner == "transformers" and (is_asked or not has_text_class)
+        return self.runner == "transformers" and (is_whole_model_wanted or not has_text_class)
 
     def with_model(self, name: str, **changes: Any) -> "Plan":
         """Returns this plan with some fields of one model changed."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import Reporter
+from llmctl.core.training import RAW_TEMPLATE
 from llmctl.data import columns
 from llmctl.data.examples import TEXT_PAIR, Example
 from llmctl.data.pictures import shown_text
@@ -76,7 +77,7 @@ def text_pair_advice(model: ModelInfo) -> str | None:
     if model.setup is None:
         return TEXT_PAIR
     template = model.setup.template
-    return TEXT_PAIR if template.is_guess and template.value != "completion" else None
+    return TEXT_PAIR if template.is_guess and template.value != RAW_TEMPLATE else None
 
 
 def _request_lines(example: Example) -> list[tuple[str, str]]:

@@ -7,12 +7,15 @@ from typing import Any
 
 
 def digest(*parts: Any) -> str:
-    """Of JSON values and dataclasses. The order of keys and of fields does not count."""
+    """Returns a hash of JSON values and dataclasses. The order of keys and of fields does not change it."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=set_fields).encode()).hexdigest()[:32]
 
 
 def set_fields(value: Any) -> dict[str, Any]:
-    """A dataclass's fields, but for those at their default or with `compare=False`: so a new one changes nothing."""
+    """Returns a dataclass's fields by name, without those that are at their default or have `compare=False`.
+
+    Adding a field to a dataclass thus changes no stored digest.
+    """
     if not is_dataclass(value):
         raise TypeError(f"A {type(value).__name__} has no fingerprint.")
     values = {field: getattr(value, field.name) for field in fields(value) if field.compare}

@@ -46,19 +46,23 @@ class RequestError(LlmctlError):
 
 
 def invalid(param: str, wanted: str, *, subcode: str = "must_be", values: Sequence[Any] = ()) -> RequestError:
-    """The error for a field that is not what it must be."""
+    """Returns the error for a request's field with a bad value. `wanted` completes "PARAM must be …"."""
     values = [wanted] if subcode == "must_be" else values
     return RequestError(f"{param} must be {wanted}.", param=param, code="invalid_value", subcode=subcode, values=values)
 
 
 def wrong_type(param: str, *kinds: type) -> RequestError:
+    """Returns the error for a request's field whose value has none of these types."""
     wanted = " or ".join(_TYPES[kind] for kind in kinds)
     return invalid(param, wanted, subcode="wrong_type", values=[param, [kind.__name__ for kind in kinds]])
 
 
 def unknown_model(name: str, known: Iterable[str]) -> RequestError:
-    shown, names = f"{name!r:.80}", ", ".join(known)
-    message, code = f"No model is named {shown}.", "model_not_found"
+    """Returns the error for a request that names a model which is not among the known ones."""
+    shown = f"{name!r:.80}"
+    names = ", ".join(known)
+    message = f"No model is named {shown}."
+    code = "model_not_found"
     if not names:
         fix = "No settings file names any."
         return RequestError(message, fix, param="model", code=code, subcode="no_models", values=[shown])
@@ -67,13 +71,14 @@ def unknown_model(name: str, known: Iterable[str]) -> RequestError:
 
 
 def too_long(limit: int, length: int, param: str, *, from_env_tune: bool = False) -> RequestError:
-    """The error for a prompt past the context. Clients know it by these words, which are OpenAI's."""
+    """Returns the error for a prompt longer than the context. Clients recognise its words, which are OpenAI's."""
     message = f"This model's maximum context length is {limit} tokens, and the prompt has {length}."
+    code = "context_length_exceeded"
     if from_env_tune:
-        fix, code = "Shorten the prompt, or raise MAX_SEQ.", "context_length_exceeded"
+        fix = "Shorten the prompt, or raise MAX_SEQ."
         return RequestError(message, fix, param=param, code=code, subcode="over_max_seq", values=[limit, length])
     fix = "Shorten the prompt, or raise --max-seq if the model allows more."
-    return RequestError(message, fix, param=param, code="context_length_exceeded", values=[limit, length])
+    return RequestError(message, fix, param=param, code=code, values=[limit, length])
 
 
 class GenerationError(LlmctlError):
@@ -102,7 +107,7 @@ def has_errors(problems: Iterable[Problem]) -> bool:
 
 
 def raise_errors(problems: Iterable[Problem]) -> None:
-    """Raises every error among the problems as one."""
+    """Raises one LlmctlError that lists every error among the problems, if there is any. It has the first's code."""
     if errors := [problem for problem in problems if problem.severity == "error"]:
         *earlier, last = errors
         raise LlmctlError("\n".join([*map(str, earlier), last.message]), last.fix, code=errors[0].code)
@@ -113,5 +118,5 @@ def as_problem(error: LlmctlError) -> Problem:
 
 
 def summary(error: BaseException) -> str:
-    """A library's message, on one line and with no full stop."""
+    """Returns the message of another library's exception, shortened to one line with no full stop."""
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -13,16 +13,20 @@ class Prompt:
 
     text: str
     ids: list[int]
-    reference_ids: list[int] = field(default_factory=list)  # Of Request.reference; they follow `ids`.
+    reference_ids: list[int] = field(default_factory=list)  # The tokens of Request.reference, which follow `ids`.
 
 
 @dataclass(frozen=True)
 class Text:
+    """The next piece of the answer."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
+    """The next piece of the thinking that comes before the answer."""
+
     text: str
 
 
@@ -60,6 +64,8 @@ class PromptScores:
 
 @dataclass(frozen=True)
 class Usage:
+    """The tokens that a request took."""
+
     prompt_tokens: int = 0
     completion_tokens: int = 0  # Every sampled token, an end-of-turn token too.
     cached_tokens: int = 0
@@ -73,21 +79,23 @@ class Timing:
     queue: float = 0.0
     prefill: float = 0.0
     decode: float = 0.0
-    drafted_tokens: int = 0  # These two change only the time that an answer takes.
-    accepted_tokens: int = 0
+    drafted_tokens: int = 0  # Tokens that were guessed ahead to save time.
+    accepted_tokens: int = 0  # The guesses that were right.
 
 
 @dataclass(frozen=True)
 class Finish:
+    """The last event: why the answer ended, and what it took."""
+
     reason: FinishReason
     usage: Usage
     stop_string: str | None = None
     timing: Timing = Timing()
     warning: str | None = None  # The prompt lost some text, or hidden tokens left the answer empty or let it run on.
-    probabilities: dict[str, float] | None = None  # Of each of Request.choices, among them.
+    probabilities: dict[str, float] | None = None  # The probability of each of Request.choices. They add up to 1.
 
     def remarks_json(self) -> dict[str, Any]:
-        """The fields that only some answers have."""
+        """Returns the fields that only some answers have, the warning and the probabilities, if they are set."""
         remarks = {"warning": self.warning, "probabilities": self.probabilities}
         return {name: value for name, value in remarks.items() if value}
 
@@ -97,7 +105,7 @@ Event = PromptScores | TokenScore | Reasoning | Text | ToolCall | Finish
 
 @dataclass(frozen=True)
 class Generation:
-    """A whole stream, gathered."""
+    """A whole answer: all the events of one request, put together."""
 
     model: str
     prompt: str
@@ -110,6 +118,7 @@ class Generation:
 
     @classmethod
     def gather(cls, model: str, prompt: str, stream: Iterable[Event]) -> "Generation":
+        """Reads a request's events to their end, and puts them together."""
         events = list(stream)
         return cls(
             model=model,
@@ -123,7 +132,7 @@ class Generation:
         )
 
     def to_json(self) -> dict[str, Any]:
-        """The object that `generate --json` prints and batch lines carry."""
+        """Returns the object that `generate --json` prints and that each line of a batch's output holds."""
         usage = self.finish.usage
         return {
             "model": self.model,

@@ -11,6 +11,7 @@ Status = Literal["recorded", "given", "verified", "guessed"]
 SAVED_RECORD = "llmctl.json"
 
 _SYSTEM_CHARS_SHOWN = 40
+_PREPOSITIONS = {"guessed": "from", "verified": "by"}
 _PART_NAMES = {"precision": "precision", "template": "template", "system": "system prompt"}
 
 
@@ -32,12 +33,14 @@ class Fact(Generic[T]):
         return self.status == "guessed"
 
     @property
+    def is_from_option(self) -> bool:
+        """Whether its source is a flag, such as --template, and not a file."""
+        return self.source.startswith("--")
+
+    @property
     def reason(self) -> str:
         """Says where the fact is from, as in "recorded in args.json"."""
-        if self.source.startswith("--"):
-            preposition = "with"
-        else:
-            preposition = {"guessed": "from", "verified": "by"}.get(self.status, "in")
+        preposition = "with" if self.is_from_option else _PREPOSITIONS.get(self.status, "in")
         origin = f"{self.status} {preposition} {self.source}"
         return f"{origin}, kept in {SAVED_RECORD}" if self.saved else origin
 
@@ -55,6 +58,7 @@ class Setup:
     overruled: tuple[str, ...] = ()  # The parts that are known to have been different in training.
 
     def parts(self) -> dict[str, Fact[Any]]:
+        """Returns the precision, template and system prompt, by those names."""
         return {"precision": self.precision, "template": self.template, "system": self.system}
 
     @property
@@ -77,7 +81,10 @@ class Setup:
         return ", and ".join(clauses) or None
 
     def with_given(self, part: str, value: str | None, source: str) -> "Setup":
-        """Returns the setup once requests bring a part of their own, such as a system prompt."""
+        """Returns the setup with one part, such as "system", replaced by a value that the user gave in `source`.
+
+        The part counts as overruled if that replaces a value which was known, and not just guessed.
+        """
         own = self.parts()[part]
         if own.value == value and not own.is_guess:
             return self
@@ -105,6 +112,7 @@ class Setup:
         return ", ".join(self.describe(part) + self._mark(part) for part in self.parts())
 
     def _mark(self, part: str) -> str:
+        """Returns the remark to put after a part in the summary, such as " (a guess)", or nothing."""
         if part in self.overruled:
             return " (not as trained)"
         return {"guessed": " (a guess)", "verified": " (verified)"}.get(self.parts()[part].status, "")
@@ -123,5 +131,6 @@ class Setup:
 
 
 def _listed(parts: list[str] | tuple[str, ...]) -> str:
+    """Names parts of a setup for a sentence, as in "the precision and system prompt"."""
     *others, last = (_PART_NAMES[part] for part in parts)
     return f"the {', '.join(others)} and {last}" if others else f"the {last}"

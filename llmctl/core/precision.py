@@ -9,6 +9,8 @@ TORCH_DTYPES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16", "float3
 
 @dataclass(frozen=True, kw_only=True)
 class Precision:
+    """The quantisation of a base's weights, in bitsandbytes' terms, and the type that it computes in."""
+
     quant: Literal["nf4", "fp4", "int8", "none"] = "none"
     double_quant: bool = True
     skip_modules: tuple[str, ...] | None = None  # As llm_int8_skip_modules; None leaves just the head unquantised.

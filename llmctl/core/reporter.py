@@ -8,17 +8,17 @@ from functools import cache
 
 
 class Reporter:
-    """Says nothing. Subclass it to show notes and progress; it may be called from any thread."""
+    """Receives notes, warnings and progress, from any thread. This class drops them; a subclass shows them."""
 
     def note(self, text: str) -> None:
-        """A decision that the user should know of."""
+        """Reports a decision that the user should know of."""
 
     def warn(self, text: str) -> None:
-        """Something that may spoil the result."""
+        """Reports something that may spoil the result."""
 
     @contextmanager
     def task(self, label: str, total: int | None = None, unit: str = "") -> Iterator[Callable[[int], None]]:
-        """A long job. Yields a function that advances it by some units; a `unit` of "B" means bytes."""
+        """Reports a long job. Yields a function that advances it by some units; a `unit` of "B" means bytes."""
         yield lambda amount: None
 
 
@@ -29,7 +29,9 @@ class Unrepeated(Reporter):
     """Passes each text on once, for work that loads several times."""
 
     def __init__(self, reporter: Reporter) -> None:
-        self.note, self.warn, self.task = cache(reporter.note), cache(reporter.warn), reporter.task  # type: ignore[method-assign]
+        self.note = cache(reporter.note)  # type: ignore[method-assign]
+        self.warn = cache(reporter.warn)  # type: ignore[method-assign]
+        self.task = reporter.task  # type: ignore[method-assign]
 
 
 class OnlyProgress(Reporter):
@@ -43,7 +45,8 @@ class Recorder(Reporter):
     """Passes everything on, and keeps the latest texts with their severity."""
 
     def __init__(self, reporter: Reporter, most: int) -> None:
-        self._reporter, self.task = reporter, reporter.task  # type: ignore[method-assign]
+        self._reporter = reporter
+        self.task = reporter.task  # type: ignore[method-assign]
         self.said: deque[tuple[str, str]] = deque(maxlen=most)
 
     def note(self, text: str) -> None:
@@ -56,7 +59,10 @@ class Recorder(Reporter):
 
 
 def throttled(say: Callable[[str], None], seconds: float = 30) -> Callable[[str], None]:
-    """`say`, at most once in that time: every request of a batch meets the same trouble."""
+    """Returns a function that calls `say` at most once in so many seconds, and drops the texts in between.
+
+    It is for trouble that every request of a batch would report.
+    """
     last = -float("inf")
 
     def say_once(text: str) -> None:

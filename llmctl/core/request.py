@@ -54,11 +54,11 @@ class Sampling:
             object.__setattr__(self, "logit_bias", _clean_bias(self.logit_bias))
 
     def given(self) -> dict[str, Any]:
-        """The settings that are set."""
+        """Returns the settings that are not None, by name."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
 
     def over(self, defaults: "Sampling") -> "Sampling":
-        """These settings, with the unset ones taken from `defaults`."""
+        """Returns these settings, with the unset ones taken from `defaults`."""
         return replace(defaults, **self.given())
 
 
@@ -109,24 +109,26 @@ class Request:
 
     @property
     def prompt_field(self) -> str:
+        """The name of the field that holds the prompt, for an error to point at."""
         return "prompt" if self.messages is None else "messages"
 
 
 @dataclass(frozen=True)
 class Form:
-    """What --schema or --choices holds a command's answers to."""
+    """The form that --schema or --choices requires of a command's answers."""
 
     schema: dict[str, Any] | None = None
     choices: tuple[str, ...] | None = None
 
     def on(self, request: Request) -> Request:
-        """A request's own comes first."""
+        """Returns the request with this form, unless it has a schema, regex or choices of its own."""
         if request.schema is not None or request.regex is not None or request.choices:
             return request
         return replace(request, schema=self.schema, choices=self.choices)
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    """Raises RequestError unless the field `name` holds a number of this kind from `low` to `high`."""
     is_number = isinstance(value, int | kind) and not isinstance(value, bool)
     if is_number and low <= value <= high:
         return
@@ -140,10 +142,12 @@ def check_number(name: str, value: Any, kind: type, low: float, high: float) -> 
 
 
 def clean_stops(stop: Any, param: str = "stop") -> tuple[str, ...]:
+    """Returns one stop string or a list of them as a tuple, without empty ones. Raises RequestError for others."""
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, list | tuple) or not all(isinstance(text, str) for text in stops):
         raise invalid(param, "a string or a list of strings", subcode="not_strings")
-    count, length = limits.STOP_STRINGS, limits.STOP_STRING_CHARS
+    count = limits.STOP_STRINGS
+    length = limits.STOP_STRING_CHARS
     if len(stops) > count or any(len(text) > length for text in stops):
         message = f"{param} takes at most {count} strings of {length} characters."
         raise RequestError(message, param=param, code="invalid_value", subcode="stop_limit", values=[count, length])
@@ -151,7 +155,9 @@ def clean_stops(stop: Any, param: str = "stop") -> tuple[str, ...]:
 
 
 def clean_choices(choices: Any, param: str = "choices") -> tuple[str, ...]:
-    count, length = limits.ANSWER_CHOICES, limits.ANSWER_CHOICE_CHARS
+    """Returns a list of allowed answers as a tuple without repeats. Raises RequestError for anything else."""
+    count = limits.ANSWER_CHOICES
+    length = limits.ANSWER_CHOICE_CHARS
     is_list = isinstance(choices, list | tuple) and 0 < len(choices) <= count
     if not is_list or not all(isinstance(text, str) and text.strip() and len(text) <= length for text in choices):
         wanted = f"a list of 1 to {count} texts, each of 1 to {length} characters"
@@ -160,14 +166,17 @@ def clean_choices(choices: Any, param: str = "choices") -> tuple[str, ...]:
 
 
 def _check_salt(salt: Any) -> None:
-    """An empty salt is most likely a variable that was never set, and it would protect nothing."""
+    """Raises RequestError unless a cache salt is a string of a valid length.
+
+    An empty salt is refused: it is most likely a variable that was never set, and it would protect nothing.
+    """
     if not isinstance(salt, str) or not 0 < len(salt) <= limits.CACHE_SALT_CHARS:
         wanted = f"a string of 1 to {limits.CACHE_SALT_CHARS} characters"
         raise invalid("cache_salt", wanted, subcode="bad_salt", values=[limits.CACHE_SALT_CHARS])
 
 
 def _clean_bias(bias: Any) -> dict[int, float]:
-    """JSON has only string keys, so token ids may arrive as digits."""
+    """Returns a checked logit_bias with integer keys. JSON has only string keys, so ids may arrive as digits."""
     is_map = isinstance(bias, dict) and len(bias) <= limits.LOGIT_BIASES
     if not is_map or not all(str(token).isdecimal() and len(str(token)) < 10 for token in bias):
         message = f"logit_bias must map at most {limits.LOGIT_BIASES} token ids to numbers."

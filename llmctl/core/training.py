@@ -65,7 +65,7 @@ class Resize:
     min_side: int | None = None
     size: tuple[int, ...] | None = None  # A width and a height to stretch to, or the side of a square to pad to.
     filter: str = "bicubic"
-    options: dict[str, Any] = field(default_factory=dict)  # That it gave the processor.
+    options: dict[str, Any] = field(default_factory=dict)  # The options that it gave the processor.
     qwen_bounds: dict[str, int] = field(default_factory=dict)  # ms-swift's variables, such as image_max_token_num.
     max_side: int | None = None  # A larger image is shrunk, in proportion, until `side` is this long.
     side: Literal["width", "height", "longer", "shorter"] = "width"
@@ -74,7 +74,7 @@ class Resize:
 
 
 # What a trainer was told of the template, in its own words. With no keys, it applied the tokenizer's own.
-#   template            Its name for a format. "completion" is raw text, and "pretrain" is BOS and raw text.
+#   template            Its name for a format. RAW_TEMPLATE is raw text, and "pretrain" is BOS and raw text.
 #   saved_template      It rendered the tokenizer's own template, whatever `template` names.
 #   jinja               A template's source.
 #   instruction_format  Axolotl's dataset type, where that is a mapping.
@@ -85,6 +85,7 @@ class Resize:
 #   response_prefix     Text that every answer was made to start with. Even "" is one.
 #   stop_tokens         Further markers that end a turn.
 TrainedTemplate = dict[str, Any]
+RAW_TEMPLATE = "completion"  # The built-in template for raw text: the answer just follows the prompt.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +115,7 @@ class TrainingRecord:
 
     @property
     def template_settings(self) -> TrainedTemplate:
-        """Returns what is known of the template, which is nothing if it is unknown."""
+        """What is known of the template. It is empty if the template is unknown."""
         return self.template.value if self.template else {}
 
     @property
@@ -123,10 +124,11 @@ class TrainingRecord:
         return [rows for rows in self.rows.value if rows.path][: limits.ROW_FILES] if self.rows else []
 
     def facts(self) -> dict[str, Fact[Any]]:
+        """Returns the facts that are known, by field name."""
         return {each.name: fact for each in fields(self) if isinstance(fact := getattr(self, each.name), Fact)}
 
     def over(self, other: "TrainingRecord") -> "TrainingRecord":
-        """These facts, and the other's where these are silent."""
+        """Returns a record with these facts, the other's where these are missing, and the problems of both."""
         problems = tuple(dict.fromkeys(self.problems + other.problems))
         return TrainingRecord(**other.facts() | self.facts(), problems=problems)
 

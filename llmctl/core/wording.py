@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 
 def size_text(size: float) -> str:
+    """Returns a number of bytes as text, such as "1.5 GB"."""
     for unit, step in (("GB", 1e9), ("MB", 1e6)):
         if size >= step:
             return f"{size / step:.1f} {unit}"
@@ -11,10 +12,12 @@ def size_text(size: float) -> str:
 
 
 def some(names: Iterable[str]) -> str:
-    """The first few of many names."""
+    """Lists the first three names, and counts the rest, as in "a, b, c and 4 more"."""
     listed = list(names)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Returns a count with its noun, as in "1 row" or "1,200 rows"."""
+    plural = "" if count == 1 else "s"
+    return f"{count:,} {noun}{plural}"

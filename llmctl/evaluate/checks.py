@@ -6,6 +6,7 @@ from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.core.facts import Setup
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Form
+from llmctl.core.training import RAW_TEMPLATE
 from llmctl.core.wording import some
 from llmctl.data.answer_kinds import guess_kind, key_of
 from llmctl.data.conversations import Answer
@@ -14,7 +15,6 @@ from llmctl.data.rows import Row
 from llmctl.data.training import is_chat
 from llmctl.evaluate.load_groups import LoadGroups
 from llmctl.evaluate.metrics import METRICS
-from llmctl.evaluate.setups import RAW_TEMPLATE
 from llmctl.evaluate.tasks import make_task
 from llmctl.evaluate.tasks.base import Task
 

@@ -28,7 +28,7 @@ from llmctl.evaluate.verify import check_log
 from llmctl.plan import Plan
 from llmctl.planning import planner
 from llmctl.planning.planner import make_plan
-from llmctl.planning.probe_candidates import Suspects, suspects_of
+from llmctl.planning.probe_candidates import ProbeCandidates, probe_candidates
 from llmctl.prompts import formats
 
 QUANTS = ("nf4", "none", "fp4")  # int8 is too near to none for a loss to tell them apart.
@@ -70,10 +70,10 @@ def _quants_to_try(plan: Plan) -> list[str]:
     return list(dict.fromkeys((planned, *QUANTS)))
 
 
-def _open_search_space(plan: Plan, rows: list[Request]) -> tuple[Suspects, list[Request]]:
+def _open_search_space(plan: Plan, rows: list[Request]) -> tuple[ProbeCandidates, list[Request]]:
     """Returns the templates and system prompts that are still open, and the rows to try them on."""
     settings = plan.settings
-    search_space = suspects_of(plan)
+    search_space = probe_candidates(plan)
     if settings.template != "auto" or plan.setup.template.status == "verified":
         search_space = replace(search_space, likely=[], others=[])
     if settings.system is not None or settings.strip_system or plan.setup.system.status == "verified":
@@ -89,7 +89,7 @@ def _open_search_space(plan: Plan, rows: list[Request]) -> tuple[Suspects, list[
 def probe(
     open_engine: Callable[[str], Engine],
     rows: Sequence[Request],
-    search_space: Suspects,
+    search_space: ProbeCandidates,
     quants: Sequence[str] = QUANTS,
     planned: str = "auto",
     reporter: Reporter = SILENT,
@@ -133,7 +133,7 @@ class _Race:
         self.base_losses: dict[str, float] = {}  # By precision.
 
     def start(
-        self, requests: list[Request], search_space: Suspects, quants: Sequence[str], planned: str
+        self, requests: list[Request], search_space: ProbeCandidates, quants: Sequence[str], planned: str
     ) -> dict[PromptVariant, str]:
         """Scores the likely variants at each precision that loads, and returns them with their templates' names."""
         names: dict[PromptVariant, str] = {}

@@ -13,7 +13,7 @@ from llmctl.data.training import with_system
 from llmctl.engine.base import Engine
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.scoring import Loss, average_loss, run_all, score
-from llmctl.planning.probe_candidates import Suspects
+from llmctl.planning.probe_candidates import ProbeCandidates
 from llmctl.prompts import formats
 
 _COMMON_TEMPLATES = ("chatml", "alpaca", "markers")
@@ -37,7 +37,9 @@ class PromptVariant(NamedTuple):
 class Screening:
     """Tries many prompt variants on the two shortest rows, to pick the few that are scored on all the rows."""
 
-    def __init__(self, engine: Engine, requests: list[Request], search_space: Suspects, reporter: Reporter) -> None:
+    def __init__(
+        self, engine: Engine, requests: list[Request], search_space: ProbeCandidates, reporter: Reporter
+    ) -> None:
         self._engine = engine
         self._requests = requests
         self._search_space = search_space

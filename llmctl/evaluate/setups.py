@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from llmctl.core.facts import Setup
 from llmctl.core.request import BASE, UNSHAPED, Json, Sampling
+from llmctl.core.training import RAW_TEMPLATE
 from llmctl.core.wording import counted, some
 from llmctl.data.examples import Example
 from llmctl.data.training import system_of
@@ -13,7 +14,6 @@ from llmctl.evaluate.answers import AskOptions
 from llmctl.evaluate.load_groups import LoadGroups
 from llmctl.settings import Settings
 
-RAW_TEMPLATE = "completion"
 _ONLY_FOR_DRAWING = ("top_p", "top_k", "min_p", "seed")  # They change nothing in a greedy answer.
 
 

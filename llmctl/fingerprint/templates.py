@@ -1,8 +1,5 @@
-"""Tells built-in templates apart by what they render. These probes are hashed, so not a character may change."""
+"""Tells built-in templates apart by what they render. The sample chats are hashed, so not a character may change."""
 
-import json
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from llmctl.prompts import formats, jinja
@@ -14,7 +11,7 @@ _SYSTEM, _USER, _ANSWER = ({"role": role, "content": f" {role}\n"} for role in (
 _ROW = _USER | {"alpaca": {"instruction": "Do.", "input": "This."}}
 _TOOL = {"type": "function", "function": {"name": _TOOL_NAME, "description": "A tool.", "parameters": {}}}
 _CALL = _ANSWER | {"tool_calls": [{"type": "function", "function": {"name": _TOOL_NAME, "arguments": {"a": 1}}}]}
-_PROBES: list[tuple[list[dict[str, Any]], dict[str, Any]]] = [
+_SAMPLE_CHATS: list[tuple[list[dict[str, Any]], dict[str, Any]]] = [
     ([_USER], {}),
     ([_USER], {"enable_thinking": True}),
     ([_USER], {"enable_thinking": False}),
@@ -24,35 +21,12 @@ _PROBES: list[tuple[list[dict[str, Any]], dict[str, Any]]] = [
 ]
 
 
-def probe(source: str, **variables: Any) -> list[str]:
-    """The prompts of a few chats. The last has tools."""
-    return [jinja.attempt(source, chat, _TOKENS | more | variables) for chat, more in _PROBES]
+def sample_prompts(source: str, **variables: Any) -> list[str]:
+    """Returns the prompts that a template writes for a few sample chats. Only the last chat has tools."""
+    return [jinja.attempt(source, chat, _TOKENS | more | variables) for chat, more in _SAMPLE_CHATS]
 
 
 def built_in_source(spec: PromptSpec) -> str | None:
-    """The built-in template that a spec is made of; None if it has a model's or a user's own."""
+    """Returns the built-in template that a spec's template is made from, or None if it is a model's or a user's own."""
     source = formats.FORMATS[spec.template_name].template if spec.template_name in formats.FORMATS else None
     return source if source and source in (spec.template or "") else None
-
-
-def as_released(spec: PromptSpec) -> str | None:
-    """The template as 0.1.0 had it, if that gives the same prompts for chats without tools; else today's."""
-    if not spec.template or not (today := built_in_source(spec)):
-        return spec.template
-    name, known = spec.template_name, _old_templates()
-    old = spec.saved_twin or known.get(name) or known.get(name.rpartition(":")[2], today)
-    if probe(today)[:-1] != probe(old)[:-1]:
-        return spec.template
-    is_wrapped = spec.template != today  # For a response prefix, which leaves out a last newline.
-    return spec.template.replace(today, old.removesuffix("\n")) if is_wrapped else old
-
-
-def shows_tools_as_released(spec: PromptSpec) -> bool:
-    old = as_released(spec)
-    return old == spec.template or probe(old or "")[-1] == probe(spec.template or "")[-1]
-
-
-@cache
-def _old_templates() -> dict[str, str]:
-    by_names = json.loads(Path(__file__).with_name("v1_templates.json").read_bytes())
-    return {name: source for names, source in by_names.items() for name in names.split()}

@@ -1,7 +1,7 @@
-"""The fingerprints that 0.1.0 would have made, so that the batches that it began still resume.
+"""Makes the fingerprints of the first releases of 0.1.0, so that the batches which they began still resume.
 
-It hashed the `repr` of its dataclasses, with the Jinja source of its built-in templates, which v1_templates.json
-keeps. Anything that it did not have enters the digest once it is in use, and so makes it differ.
+They hashed the `repr` of their dataclasses, with the Jinja source of their built-in templates, which v1_templates.json
+keeps. A field that they did not have enters the digest once it is in use, and so makes it differ.
 """
 
 import hashlib
@@ -22,23 +22,29 @@ _FIELDS = {
 }
 
 
-def of_plan(plan: "Plan", weights: list[str]) -> str:
-    from llmctl.fingerprint.templates import as_released  # A --url client does without Jinja.
+def plan_fingerprint(plan: "Plan", weights: list[str]) -> str:
+    """Returns the one fingerprint of a whole plan. `weights` is from `v2.weight_digests`."""
+    from llmctl.fingerprint.v1_templates import template_as_in_0_1  # A --url client does without Jinja.
 
     prompts = {
-        name: _Repr(replace(model.prompt, tokenizer=None, template_name="", template=as_released(model.prompt)))
+        name: _OldRepr(
+            replace(model.prompt, tokenizer=None, template_name="", template=template_as_in_0_1(model.prompt))
+        )
         for name, model in plan.models.items()
     }
     settings = plan.settings
-    rest = (_Repr(plan.precision), _Repr(plan.sampling), plan.context, settings.rope_scaling, settings.tokenizer)
+    rest = (_OldRepr(plan.precision), _OldRepr(plan.sampling), plan.context, settings.rope_scaling, settings.tokenizer)
     return _digest(weights, [(adapter.name, adapter.digest) for adapter in plan.adapters], prompts, rest)
 
 
 def of_client(served: str, default: str, settings: Settings) -> str:
-    """With --url: of the server's own fingerprint, and what the client adds to each request."""
-    if settings.think is not None or (settings.strip_system and settings.system):  # It sent neither.
+    """Returns the fingerprint of a --url client: the server's own, with what the client adds to each request.
+
+    It is empty, and so matches nothing, for options that 0.1.0 did not send.
+    """
+    if settings.think is not None or (settings.strip_system and settings.system):
         return ""
-    return _digest(served, default, _Repr(settings.sampling), settings.system, settings.strip_system)
+    return _digest(served, default, _OldRepr(settings.sampling), settings.system, settings.strip_system)
 
 
 def _digest(*parts: Any) -> str:
@@ -46,7 +52,9 @@ def _digest(*parts: Any) -> str:
 
 
 @dataclass(repr=False)
-class _Repr:
+class _OldRepr:
+    """Wraps a dataclass, so that its `repr` has the fields that it had in 0.1.0, and any new one that is set."""
+
     value: Any
 
     def __repr__(self) -> str:

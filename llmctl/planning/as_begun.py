@@ -1,6 +1,6 @@
 """Finds the plan with which a batch began, so that its later rows are answered like its first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,84 +10,94 @@ from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import BASE
 from llmctl.engine.base import AdapterInfo, EngineInfo
 from llmctl.engine.batch_fingerprint import fingerprints
-from llmctl.fingerprint.model import of_weights
+from llmctl.fingerprint.model import weight_digests
 from llmctl.plan import Plan
-from llmctl.planning import planner
+from llmctl.planning import old_batches, planner
 from llmctl.planning.model_info import model_info
-from llmctl.settings import Settings
-from llmctl.settings.intent import with_intent
+from llmctl.settings.begun import Begun
+from llmctl.settings.intent import LoadSettings, with_intent
 
 
-def as_begun(today: Plan, reporter: Reporter = SILENT) -> Plan:
-    """Returns the plan with which a resuming batch began, if today's differs and that one can still be made."""
-    if not today.settings.intent.begun:
-        return today
-    if not has_errors(today.problems):
-        today = planner.fetch(today, reporter)
-    if not has_errors(today.problems) and _is_as_begun(today):
-        return today
-    for settings in _earlier_settings(today):
-        earlier = planner.make_plan(settings)
-        if not has_errors(earlier.problems):
-            earlier = planner.fetch(earlier, reporter)
-        if not has_errors(earlier.problems) and _is_as_begun(earlier):
-            if news := _what_is_new(earlier, today):
-                message = f"The batch goes on as it began. More is known now, and a new batch would run with {news}."
-                problem = Problem("warning", "as_begun", message, "--overwrite starts it again that way.")
-            else:
-                problem = Problem(
-                    "note", "as_begun", f"The batch goes on with the {earlier.runner} runner, as it began."
-                )
-            return replace(earlier, problems=(*earlier.problems, problem))
-    return today
+def as_begun(current: Plan, reporter: Reporter = SILENT) -> Plan:
+    """Returns the plan to run a resuming batch with: one whose fingerprint is that in the batch's .resume file.
+
+    The current plan may differ from the first, as when a training script has been found since. Plans that follow the
+    .resume file are then tried in turn. The current plan is returned if no batch resumes, or if no plan matches.
+    """
+    begun = current.settings.intent.begun
+    if not begun:
+        return current
+    current = _fetched_if_sound(current, reporter)
+    if _matches_batch(current, begun):
+        return current
+    for settings in _settings_to_try(current.settings, begun):
+        earlier = _fetched_if_sound(planner.make_plan(settings), reporter)
+        if _matches_batch(earlier, begun):
+            return replace(earlier, problems=(*earlier.problems, _resumed_notice(earlier, current)))
+    return current
 
 
-def _is_as_begun(plan: Plan) -> bool:
-    begun = plan.settings.intent.begun
-    assert begun
-    weights = of_weights(plan.base)
-    models = {
-        each.name if each else BASE: model_info(plan, each, weights, is_first=True) for each in (*plan.adapters, None)
-    }
+def _fetched_if_sound(plan: Plan, reporter: Reporter) -> Plan:
+    """Returns the plan with its base downloaded, which a fingerprint needs. A plan with errors is returned as it is."""
+    return plan if has_errors(plan.problems) else planner.fetch(plan, reporter)
+
+
+def _matches_batch(plan: Plan, begun: Begun) -> bool:
+    """Returns whether an engine that ran this plan would have the fingerprint that the batch began with."""
+    if has_errors(plan.problems):
+        return False
+    weights = weight_digests(plan.base)
     base_name = display_name(plan.base.resolved or BASE)
     info = EngineInfo(
         default=plan.adapters[0].name if plan.adapters else base_name,
         base_name=base_name,
-        adapters=tuple(AdapterInfo(each.name, str(each.path)) for each in plan.adapters),
-        models=models,
+        adapters=tuple(AdapterInfo(adapter.name, str(adapter.path)) for adapter in plan.adapters),
+        models={name: model_info(plan, model.adapter, weights, is_first=True) for name, model in plan.models.items()},
     )
     return begun.fingerprint in fingerprints(info, begun.demands)
 
 
-def _what_is_new(earlier: Plan, today: Plan) -> str:
-    """Names what today's plan would run the default model with, where that differs. Empty if nothing does."""
-    old = earlier.setup.parts()
-    news = [today.setup.describe(part) for part, fact in today.setup.parts().items() if fact.value != old[part].value]
-    if today.sampling != earlier.sampling:
-        news.append(f"temperature {today.sampling.temperature:g}")
-    then, now = (plan.models[plan.default_name].prompt for plan in (earlier, today))
-    if not news and (then != now or then.images != now.images):
-        news.append("prompts or images that are nearer to those of training")
-    return ", ".join(news)
-
-
-def _earlier_settings(today: Plan) -> Iterator[Settings]:
-    """Yields settings that follow the batch's record, the likeliest first. What an option sets is never changed."""
-    settings = today.settings
-    assert settings.intent.begun
-    begun = settings.intent.begun
-    for runner, dtype in _runners(today):
-        kept: dict[str, Any] = {
+def _settings_to_try(settings: LoadSettings, begun: Begun) -> Iterator[LoadSettings]:
+    """Yields settings that follow the batch's .resume file, the likeliest first. No option of the user's is changed."""
+    for runner, dtype in _possible_runners_and_dtypes(begun):
+        options: dict[str, Any] = {
             "runner": runner if settings.runner == "auto" else settings.runner,
             "dtype": dtype if settings.dtype == "auto" else settings.dtype,
         }
-        yield with_intent(replace(settings, **kept), begun=replace(begun, is_followed=True))
+        yield with_intent(replace(settings, **options), begun=replace(begun, is_followed=True))
 
 
-def _runners(today: Plan) -> list[tuple[str, str]]:
-    """Returns each runner that the batch may have begun on, with its dtype."""
-    begun = today.settings.intent.begun
-    if begun and begun.runner and begun.dtype:
-        return [("transformers" if begun.runner == "transformers" else "auto", begun.dtype)]
-    # Families move to the fast runner from one release to the next, and transformers' dtype goes by the CPU.
-    return [("auto", "auto"), ("transformers", "auto"), ("transformers", "fp32"), ("transformers", "bf16")]
+def _possible_runners_and_dtypes(begun: Begun) -> Sequence[tuple[str, str]]:
+    """Returns the values of --runner and --dtype that may reproduce the batch: one pair, if the batch recorded them."""
+    if not begun.runner or not begun.dtype:
+        return old_batches.POSSIBLE_RUNNERS_AND_DTYPES
+    runner = "transformers" if begun.runner == "transformers" else "auto"
+    return [(runner, begun.dtype)]
+
+
+def _resumed_notice(earlier: Plan, current: Plan) -> Problem:
+    """Returns the notice that a batch keeps its earlier plan: a warning, if a new batch would be set up better."""
+    if changes := _changes_since(earlier, current):
+        message = (
+            f"The batch goes on as it began. More is known now, and a new batch would run with {', '.join(changes)}."
+        )
+        return Problem("warning", "as_begun", message, "--overwrite starts it again that way.")
+    return Problem("note", "as_begun", f"The batch goes on with the {earlier.runner} runner, as it began.")
+
+
+def _changes_since(earlier: Plan, current: Plan) -> list[str]:
+    """Returns a phrase, such as "NF4", for each thing that the current plan gives the default model differently."""
+    earlier_parts = earlier.setup.parts()
+    changes = [
+        current.setup.describe(part)
+        for part, fact in current.setup.parts().items()
+        if fact.value != earlier_parts[part].value
+    ]
+    if current.sampling != earlier.sampling:
+        changes.append(f"temperature {current.sampling.temperature:g}")
+    earlier_prompt = earlier.models[earlier.default_name].prompt
+    current_prompt = current.models[current.default_name].prompt
+    # Comparing two prompt specs leaves out their images.
+    if not changes and (earlier_prompt != current_prompt or earlier_prompt.images != current_prompt.images):
+        changes.append("prompts or images that are nearer to those of training")
+    return changes

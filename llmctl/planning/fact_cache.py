@@ -19,9 +19,9 @@ from llmctl.settings import cache_folder
 
 
 def recall(key: str) -> TrainingRecord | None:
-    """Returns what was kept under a key, or None if that is absent or damaged."""
+    """Returns the record that was kept under a key, or None if it is absent or damaged."""
     try:
-        values = read_json(_file(key))
+        values = read_json(_file_for(key))
         problems = tuple(Problem(**problem) for problem in values["problems"])
         if values["checksum"] != digest(values["facts"]):
             return None
@@ -31,19 +31,23 @@ def recall(key: str) -> TrainingRecord | None:
 
 
 def keep(key: str, record: TrainingRecord) -> None:
-    """Keeps a record under a key. A cache that cannot be written only costs time."""
+    """Writes a record to the cache under a key. Failure is ignored, since it only costs time later."""
     problems = [asdict(problem) for problem in record.problems]
     facts = saved.to_json(record)
     values = {"facts": facts, "checksum": digest(facts), "problems": problems}
     with suppress(OSError):
-        _folder().mkdir(parents=True, exist_ok=True)
-        with replacing(_file(key), syncs=False) as stream:
+        _facts_folder().mkdir(parents=True, exist_ok=True)
+        with replacing(_file_for(key), syncs=False) as stream:
             stream.write(json.dumps(values).encode())
 
 
 def cached(question: Any, files: Iterable[Path], find: Callable[[], TrainingRecord]) -> TrainingRecord:
-    """Returns what `find` finds in these files. It runs again only for another question, or once a file changes."""
-    # Facts name their files as seen from the working folder.
+    """Returns the record that `find` reads from these files, from the cache if it was read before.
+
+    `question` is any value whose `repr` covers everything else that the result depends on. `find` runs again only for
+    another question, or once a file changes.
+    """
+    # The working folder is in the key because facts name their files relative to it.
     key = digest(__version__, os.getcwd(), repr(question), stamps(files))
     record = recall(key)
     if record is None:
@@ -53,23 +57,27 @@ def cached(question: Any, files: Iterable[Path], find: Callable[[], TrainingReco
 
 
 def stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Returns the path, size and time of each file that exists, and of the shards of each data set's folder."""
-    found = []
+    """Returns the path, size and modification time of each file, by which a change to it is noticed.
+
+    A data set's folder stands for its shards. A file that does not exist is left out.
+    """
+    file_stamps = []
     for path in files:
         with suppress(OSError, LlmctlError):
             for file in shards_of(path) or [path]:
                 status = file.stat()
-                found.append((str(file), status.st_size, status.st_mtime_ns))
-    return found
+                file_stamps.append((str(file), status.st_size, status.st_mtime_ns))
+    return file_stamps
 
 
 def forget_all() -> None:
-    shutil.rmtree(_folder(), ignore_errors=True)
+    """Deletes every cached record, for `llmctl cache clear`."""
+    shutil.rmtree(_facts_folder(), ignore_errors=True)
 
 
-def _folder() -> Path:
+def _facts_folder() -> Path:
     return cache_folder() / "facts"
 
 
-def _file(key: str) -> Path:
-    return _folder() / f"{key}.json"
+def _file_for(key: str) -> Path:
+    return _facts_folder() / f"{key}.json"

@@ -1,4 +1,4 @@
-"""A plan as plain JSON values, for `inspect-adapter`."""
+"""Describes a plan in plain JSON values, for `inspect-adapter`."""
 
 import os
 from dataclasses import asdict, replace
@@ -13,7 +13,7 @@ from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import recorded_config
 from llmctl.bases import names
 from llmctl.bases.base import Base
-from llmctl.core.errors import LlmctlError, as_problem
+from llmctl.core.errors import LlmctlError, as_problem, has_errors
 from llmctl.core.facts import Fact
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import BASE
@@ -27,6 +27,7 @@ from llmctl.planning.placement import memory_by_precision
 from llmctl.prompts.spec import ImageSpec
 from llmctl.settings import Settings
 
+# The fields that describe an adapter. For a bare base they are all None.
 _ADAPTER_FIELDS = (
     "name path format trainer peft_type method task_type rank alpha scale dora ranks target_modules layers "
     "saved_modules tensors parameters size training"
@@ -47,9 +48,9 @@ _FACTS = (
 
 
 def inspect_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
-    """The plan, with the config and tokenizer of a base on the Hub if they can be had. Never its weights."""
+    """Makes a plan to show. The config and tokenizer of a base on a hub are downloaded, but never its weights."""
     plan = planner.make_plan(settings, reporter)
-    if planner.has_errors(plan.problems) or (plan.base.config and plan.models[BASE].prompt.tokenizer):
+    if has_errors(plan.problems) or (plan.base.config and plan.models[BASE].prompt.tokenizer):
         return plan
     try:
         return planner.fetch(plan, reporter, weights=False)
@@ -60,15 +61,17 @@ def inspect_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
 
 
 def describe(plan: Plan) -> dict[str, Any]:
-    """Of the plan's first adapter, or its bare base. What is unknown is None."""
+    """Returns the JSON object that describes the plan's first adapter, or its bare base. What is unknown is None."""
     adapter = plan.adapters[0] if plan.adapters else None
-    spec = plan.models[adapter.name if adapter else BASE].prompt
+    model = plan.models[plan.default_name]
+    spec = model.prompt
+    adapter_fields = _describe_adapter(adapter, model.record) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())
     # On a CPU the dtype follows the runner, which follows the base.
     has_dtype = plan.base.config or plan.device != "cpu" or plan.settings.dtype != "auto"
-    hidden = ("choice",) if has_dtype else ("choice", "dtype")
+    hidden_topics = ("choice",) if has_dtype else ("choice", "dtype")
     return {
-        **(_adapter(adapter, plan.models[adapter.name].record) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())),
-        "base": _base(plan.base),
+        **adapter_fields,
+        "base": _describe_base(plan.base),
         "quant": plan.precision.quant,
         "double_quant": plan.precision.double_quant if plan.precision.is_four_bit else None,
         "dtype": plan.precision.dtype if has_dtype else None,
@@ -81,29 +84,31 @@ def describe(plan: Plan) -> dict[str, Any]:
         "system": spec.system,
         "sample_prompt": prompts.sample(spec),
         "has_tower": plan.base.has_tower,
-        "images": _images(plan, adapter, spec.images) if spec.images else None,
+        "images": _describe_images(plan, adapter, spec.images) if spec.images else None,
         "stop_tokens": list(spec.stop_tokens),
         "stop_ids": list(spec.stop_ids),
         "sampling": {name: list(value) if name == "stop" else value for name, value in plan.sampling.given().items()},
-        "facts": _facts(plan, adapter) if adapter and adapter.format != "unknown" else None,
+        "facts": _describe_facts(plan, adapter) if adapter and adapter.format != "unknown" else None,
         "setup": plan.setup.to_json(),
-        "reasons": {topic: reason for topic, reason in plan.reasons.items() if topic not in hidden},
+        "reasons": {topic: reason for topic, reason in plan.reasons.items() if topic not in hidden_topics},
         "problems": [asdict(problem) for problem in plan.problems],
     }
 
 
-def _images(plan: Plan, adapter: Adapter | None, spec: ImageSpec) -> dict[str, Any]:
-    tensors = [key for key in adapter.tensors if OTHER_SENSES.search(key) and not AUDIO.search(key)] if adapter else []
+def _describe_images(plan: Plan, adapter: Adapter | None, spec: ImageSpec) -> dict[str, Any]:
+    """Returns the fields that describe how a model reads images, and how many of the adapter's tensors are for that."""
+    tensor_keys = adapter.tensors if adapter else {}
+    vision_keys = [key for key in tensor_keys if OTHER_SENSES.search(key) and not AUDIO.search(key)]
     return {
         "processor": str(spec.processor),
         "resize": {name: list(x) if isinstance(x, tuple) else x for name, x in asdict(spec.resize).items()},
         "dtype": for_images(plan).precision.dtype,
         "second_copy": not plan.loads_towers,
-        "tower_tensors": len(tensors),
+        "tower_tensors": len(vision_keys),
     }
 
 
-def _facts(plan: Plan, adapter: Adapter) -> dict[str, Any]:
+def _describe_facts(plan: Plan, adapter: Adapter) -> dict[str, Any]:
     """Returns each fact of training with its value, status and source. The status of a missing one is "unknown"."""
     record = prompt_facts.with_flags(plan, adapter.name)
     if not (record.base and record.base.source == "--model"):
@@ -111,34 +116,45 @@ def _facts(plan: Plan, adapter: Adapter) -> dict[str, Any]:
     record = record.over(_guessed_template(plan, adapter))
     facts = saved.to_json(record)
     unknown = {"value": None, "status": "unknown", "source": None}
-    kept = {name for name, fact in record.facts().items() if fact.saved}
-    return {name: facts.get(name, unknown) | {"saved": name in kept} for name in _FACTS}
+    saved_names = {name for name, fact in record.facts().items() if fact.saved}
+    return {name: facts.get(name, unknown) | {"saved": name in saved_names} for name in _FACTS}
 
 
 def _base_fact(plan: Plan, adapter: Adapter) -> Fact[str] | None:
+    """Returns the base that adapter_config.json names. For a MiniMind LoRA, returns the one guessed from its name."""
     if written := recorded_base(recorded_config(adapter.path)):
         return Fact(written, "recorded", find.CONFIG)
-    is_guess = adapter.format == "minimind" and plan.base.resolved
-    return Fact(plan.base.resolved or "", "guessed", "its name") if is_guess else None
+    if adapter.format == "minimind" and plan.base.resolved:
+        return Fact(plan.base.resolved, "guessed", "its name")
+    return None
 
 
 def _guessed_template(plan: Plan, adapter: Adapter) -> TrainingRecord:
-    """Returns the tokenizer's own template as a guess, unless the trainer is one that has templates of its own."""
-    template = plan.models[adapter.name].setup.template
-    is_own = template.value in ("adapter", "base") and not prompt_facts.has_own_templates(
-        plan.models[adapter.name].record
-    )
-    return TrainingRecord(template=template.of({}) if is_own else None)
+    """Returns a record which says that training used the tokenizer's template, if the plan assumes so.
+
+    The record is empty if the plan uses another template, or if the trainer has templates of its own.
+    """
+    model = plan.models[adapter.name]
+    template = model.setup.template
+    if template.value not in ("adapter", "base") or prompt_facts.has_own_templates(model.record):
+        return TrainingRecord()
+    return TrainingRecord(template=template.of({}))
 
 
-def _adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any]:
-    config, recorded = adapter.config, recorded_config(adapter.path)
+def _describe_adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any]:
+    """Returns the fields that describe an adapter's own files: its method, ranks, modules, size and progress."""
+    config = adapter.config
+    recorded = recorded_config(adapter.path)  # As the trainer wrote it, before any conversion to peft's form.
     is_lora = config.get("peft_type") == "LORA"
     modules = {module: parts for module, parts in keys.by_module(adapter.tensors).items() if module}
-    adapted = [module for module, parts in modules.items() if parts.keys() - {"weight", "bias", "base_layer.weight"}]
+    whole_tensors = {"weight", "bias", "base_layer.weight"}  # A module with only these was saved whole, not adapted.
+    adapted = [module for module, parts in modules.items() if parts.keys() - whole_tensors]
     ranks = {rank for module, rank in keys.lora_ranks(adapter.tensors).items() if not stacked_experts(module)}
+    # AdaLoRA's rank varies by module. A MiniMind LoRA's is known only from its tensors.
     has_rank = config.get("peft_type") != "ADALORA" and (adapter.tensors or adapter.format != "minimind")
     weights = find.weights_file(adapter.path)
+    is_mlx = bool(config) and adapter.format == "mlx"
+    alpha = recorded["lora_parameters"].get("alpha") if is_mlx else config.get("lora_alpha")
     return {
         "name": adapter.name,
         "path": os.path.abspath(adapter.path),
@@ -148,34 +164,38 @@ def _adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any]:
         "method": method_of(adapter, record),
         "task_type": recorded.get("task_type") if isinstance(recorded.get("task_type"), str) else None,
         "rank": config.get("r") if has_rank else None,
-        "alpha": recorded["lora_parameters"].get("alpha")
-        if config and adapter.format == "mlx"
-        else config.get("lora_alpha"),
+        "alpha": alpha,
         "scale": keys.lora_scale(config) if is_lora else None,
         "dora": bool(config.get("use_dora")),
         "ranks": sorted(ranks),
-        "target_modules": _last_parts(adapted) or _recorded_targets(config, recorded),
+        "target_modules": _short_names(adapted) or _recorded_targets(config, recorded),
         "layers": sorted({layer for layer in map(keys.layer_of, adapted) if layer is not None}),
-        "saved_modules": _last_parts([module for module in modules if module not in adapted]),
+        "saved_modules": _short_names([module for module in modules if module not in adapted]),
         "tensors": len(adapter.tensors),
         "parameters": sum(tensor.size for tensor in adapter.tensors.values()),
         "size": weights.stat().st_size if weights else None,
-        "training": _training(adapter),
+        "training": _describe_progress(adapter),
     }
 
 
-def _last_parts(modules: list[str]) -> list[str]:
+def _short_names(modules: list[str]) -> list[str]:
+    """Returns the last part of each module's name, such as "q_proj", sorted and without repeats."""
     return sorted({module.removesuffix(".base_layer").rpartition(".")[2] for module in modules})
 
 
 def _recorded_targets(config: dict[str, Any], recorded: dict[str, Any]) -> list[str] | str | None:
-    mlx = recorded.get("lora_parameters")
-    targets = mlx.get("keys") if isinstance(mlx, dict) else config.get("target_modules")
-    return (sorted(map(str, targets)) if isinstance(targets, list) else targets) or None
+    """Returns the target modules that an adapter's config names: a sorted list, a pattern, or None."""
+    mlx_parameters = recorded.get("lora_parameters")
+    targets = mlx_parameters.get("keys") if isinstance(mlx_parameters, dict) else config.get("target_modules")
+    if isinstance(targets, list):
+        targets = sorted(map(str, targets))
+    return targets or None
 
 
-def _training(adapter: Adapter) -> dict[str, Any]:
-    progress, checkpoints = read_progress(adapter.path), find.checkpoints(find.run_of(adapter.path))
+def _describe_progress(adapter: Adapter) -> dict[str, Any]:
+    """Returns how far an adapter's training had come, and the checkpoints of its run."""
+    progress = read_progress(adapter.path)
+    checkpoints = find.checkpoints(find.run_of(adapter.path))
     return {
         "finished": progress.finished and bool(find.weights_file(adapter.path)),
         "step": progress.step,
@@ -187,14 +207,16 @@ def _training(adapter: Adapter) -> dict[str, Any]:
     }
 
 
-def _base(base: Base) -> dict[str, Any]:
-    shape, place = shape_of(base.config), base.checkpoint or base.folder
+def _describe_base(base: Base) -> dict[str, Any]:
+    """Returns the fields that describe a base: its names, its path on this machine, and its size."""
+    shape = shape_of(base.config)
+    path = base.checkpoint or base.folder
     return {
         "recorded": base.recorded,
         "resolved": base.resolved,
         "suggestion": base.suggestion,
         "revision": base.revision,
-        "path": str(place) if place else None,
+        "path": str(path) if path else None,
         "unquantised": names.float_twin(base.resolved or "") if base.hub else None,
         "model_type": (base.config or {}).get("model_type"),
         "parameters": shape.parameters if shape else None,

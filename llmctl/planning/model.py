@@ -1,8 +1,6 @@
 """Plans one model: an adapter, whether it is named at the start or loaded later, or the bare base."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,42 +15,21 @@ from llmctl.core.facts import Fact
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import BASE, Sampling
 from llmctl.core.training import TrainingRecord
-from llmctl.planning import defaults, images, precision, prompt_facts, restoring, unsloth_uploads
-from llmctl.planning.base_selection import AdapterFiles
+from llmctl.planning import defaults, images, precision, prompt_facts, unsloth_4bit
+from llmctl.planning.adapter_files import AdapterFiles
+from llmctl.planning.findings import Findings
 from llmctl.planning.nearby_rows import with_nearby_rows
+from llmctl.planning.stacking import stack_on_earlier_adapters
 from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.spec import ImageSpec, PromptSpec
 from llmctl.settings import Settings
 from llmctl.settings.intent import LoadSettings
 
 
-@dataclass
-class Findings:
-    """Collects the reasons and problems of a plan while it is made."""
-
-    reasons: dict[str, str] = field(default_factory=dict)  # By topic.
-    problems: list[Problem] = field(default_factory=list)
-    problems_of: dict[str, list[Problem]] = field(default_factory=dict)  # By adapter.
-
-    @contextmanager
-    def about(self, adapter: str) -> Iterator[None]:
-        """Takes the problems that are found meanwhile to be this adapter's own."""
-        earlier = len(self.problems)
-        yield
-        self.problems_of.setdefault(adapter, []).extend(self.problems[earlier:])
-
-    def add(self, topic: str, reason: str, problems: Sequence[Problem] = ()) -> None:
-        """Notes a decision. The first reason for a topic stays, since the default model is planned first."""
-        self.reasons.setdefault(topic, reason)
-        self.problems += problems
-
-    @property
-    def has_errors(self) -> bool:
-        return has_errors(self.problems)
-
-
 @dataclass(frozen=True)
 class ModelChoices:
+    """What is decided about one model before the base's precision is. The planner then makes a ModelPlan of it."""
+
     adapter: Adapter | None  # None for the bare base.
     record: TrainingRecord  # With all that was found or guessed.
     prompt: PromptSpec
@@ -60,106 +37,122 @@ class ModelChoices:
 
     @property
     def name(self) -> str:
+        """The name that requests use for this model."""
         return self.adapter.name if self.adapter else BASE
 
 
-def plan_adapter_on(
-    base: Base, source: AdapterFiles, settings: LoadSettings, findings: Findings, reporter: Reporter
+def plan_adapter_on_base(
+    base: Base, files: AdapterFiles, settings: LoadSettings, findings: Findings, reporter: Reporter
 ) -> ModelChoices:
-    """Fits an adapter to its base, completes its record, and chooses its prompt and sampling.
+    """Fits an adapter to its base, completes its training record, and chooses its prompt and sampling.
 
     `settings.tokenizer`, if set, must be a folder on this machine.
     """
-    is_readable = not findings.has_errors
-    if not has_errors(source.problems):
-        source = _fitted(source, base, settings, findings, reporter)
-    adapter = source.adapter
-    record = source.record
-    if not (settings.intent.begun and settings.intent.begun.is_followed):
-        record = _completed(record, adapter, base, settings, reads_rows=is_readable)
-        findings.problems += [problem for problem in record.problems if problem not in source.record.problems]
+    had_errors = findings.has_errors
+    if not has_errors(files.problems):
+        files = _fit_to_base(files, base, settings, findings, reporter)
+    adapter = files.adapter
+    record = files.record
+    if not settings.intent.follows_batch:  # A resuming batch keeps to the facts that it began with.
+        record = _with_guesses(record, adapter, base, settings, searches_for_rows=not had_errors)
+        findings.add(*(problem for problem in record.problems if problem not in files.record.problems))
     record = replace(record, precision=precision.trained_precision(adapter, record))
-    if is_readable:  # Otherwise the faulty file may be the one that holds what is unknown.
-        findings.problems += prompt_facts.check_unknowns(settings, adapter.path, record)
-    return _planned(base, adapter, record, settings, findings)
+    if not had_errors:  # Otherwise the faulty file may be the one that holds what is unknown.
+        findings.add(*prompt_facts.check_prompt_is_known(settings, adapter.path, record))
+    return _choose_prompt_and_sampling(base, adapter, record, settings, findings)
 
 
-def plan_bare(base: Base, record: TrainingRecord, settings: LoadSettings, findings: Findings) -> ModelChoices:
+def plan_bare_base(base: Base, record: TrainingRecord, settings: LoadSettings, findings: Findings) -> ModelChoices:
     """Chooses the prompt and sampling of the base with no adapter."""
+    # A MiniMind checkpoint is named for its stage of training, and a pretrained one has seen no chat template.
     if base.checkpoint and base.config and base.checkpoint.name.startswith("pretrain") and not record.template:
         record = replace(record, template=Fact({"template": "pretrain"}, "recorded", base.checkpoint.name))
-    return _planned(base, None, record, settings, findings)
+    return _choose_prompt_and_sampling(base, None, record, settings, findings)
 
 
 def trained_prompt(base: Base, adapter: Adapter, record: TrainingRecord, settings: LoadSettings) -> PromptSpec:
-    """Returns the prompt that a record stands for, whatever the options say of the template and the system prompt."""
-    unflagged = replace(settings, template="auto", system=None, strip_system=False, think=None)
-    return _prompt(unflagged, base, adapter, record, Findings())
+    """Returns the prompt of training according to a record, ignoring --template, --system and the like."""
+    without_prompt_options = replace(settings, template="auto", system=None, strip_system=False, think=None)
+    return _choose_text_prompt(without_prompt_options, base, adapter, record, Findings())
 
 
-def _completed(
-    record: TrainingRecord, adapter: Adapter, base: Base, settings: LoadSettings, reads_rows: bool
-) -> TrainingRecord:
-    """Adds to a record what no file states: the likeliest template and precision, and the rows that fit the log."""
-    record = prompt_facts.with_likely_template(record, base)
-    if reads_rows and (log := log_of(adapter.path)):
-        prompt_of = partial(trained_prompt, base, adapter, settings=settings)
-        record = with_nearby_rows(record, adapter.path, log, prompt_of, settings.trust_remote_code)
-    return replace(record, precision=record.precision or precision.hinted_by_weights(adapter, record))
-
-
-def _fitted(
-    source: AdapterFiles, base: Base, settings: Settings, findings: Findings, reporter: Reporter
+def _fit_to_base(
+    files: AdapterFiles, base: Base, settings: Settings, findings: Findings, reporter: Reporter
 ) -> AdapterFiles:
-    """Returns the source with the adapter that the runner gets: joined to any earlier ones, and keyed for this base."""
-    if refusal := unsloth_uploads.check_adapter(source.adapter):
-        findings.problems += refusal
-        return source
-    record, of_upload = unsloth_uploads.with_skipped_modules(settings, source, base, reporter)
-    source = replace(source, record=record)
-    joined, of_earlier = restoring.with_earlier(source, base, reporter)
-    adapter, misfits = fit(joined, base.config)
-    findings.problems += of_upload + of_earlier + misfits
-    return replace(source, adapter=adapter)
+    """Returns `files` with the adapter as the runner needs it, and adds a problem for whatever does not fit the base.
+
+    The adapter is joined to any that it was trained on top of, and its tensors get the names of this base's modules.
+    """
+    if errors := unsloth_4bit.check_adapter_experts(files.adapter):
+        findings.add(*errors)
+        return files
+    files = replace(files, record=unsloth_4bit.with_skipped_modules(settings, files, base, findings, reporter))
+    stacked_adapter = stack_on_earlier_adapters(files, base, findings, reporter)
+    fitted_adapter, problems = fit(stacked_adapter, base.config)
+    findings.add(*problems)
+    return replace(files, adapter=fitted_adapter)
 
 
-def _planned(
+def _with_guesses(
+    record: TrainingRecord, adapter: Adapter, base: Base, settings: LoadSettings, searches_for_rows: bool
+) -> TrainingRecord:
+    """Returns the record with what no file states: the likeliest template and precision, and the training rows.
+
+    The rows are looked for among the files near the run, by what the trainer's log says of them.
+    """
+    record = prompt_facts.with_likely_template(record, base)
+    log = log_of(adapter.path) if searches_for_rows else None
+    if log:
+        prompt_for_record = partial(trained_prompt, base, adapter, settings=settings)
+        record = with_nearby_rows(record, adapter.path, log, prompt_for_record, settings.trust_remote_code)
+    return replace(record, precision=record.precision or precision.guess_from_weights(adapter, record))
+
+
+def _choose_prompt_and_sampling(
     base: Base, adapter: Adapter | None, record: TrainingRecord, settings: LoadSettings, findings: Findings
 ) -> ModelChoices:
-    prompt = _prompt(settings, base, adapter, record, findings)
-    prompt = replace(prompt, images=_images(settings, base, adapter, record, findings))
-    folder = find.folder_of(adapter.path) if adapter else None
-    sampling, reason, problems = defaults.choose_sampling(settings, record, folder, base.folder)
-    findings.add("sampling", reason, problems)
+    """Chooses how a model's text and images are prepared, and its sampling defaults, from its completed record."""
+    prompt = _choose_text_prompt(settings, base, adapter, record, findings)
+    prompt = replace(prompt, images=_choose_and_check_images(settings, base, adapter, record, findings))
+    adapter_folder = find.folder_of(adapter.path) if adapter else None
+    sampling = defaults.choose_sampling(settings, record, adapter_folder, base.folder, findings)
     return ModelChoices(adapter, record, prompt, sampling)
 
 
-def _prompt(
+def _choose_text_prompt(
     settings: LoadSettings, base: Base, adapter: Adapter | None, record: TrainingRecord, findings: Findings
 ) -> PromptSpec:
+    """Returns a model's tokenizer, template, system prompt and stop tokens, and notes the reason for each."""
     base_folder = base.folder
-    if base.checkpoint and base.config:
+    if base.checkpoint and base.config:  # A MiniMind checkpoint is a lone file, whose tokenizer lies elsewhere.
         try:
             base_folder = Path(settings.tokenizer) if settings.tokenizer else minimind.find_tokenizer(base.checkpoint)
-            findings.problems += minimind.check_tokenizer(base_folder, base.config)
+            findings.add(*minimind.check_tokenizer(base_folder, base.config))
         except LlmctlError as error:
-            findings.problems.append(as_problem(error))
-    folder = find.folder_of(adapter.path) if adapter and adapter.format != "minimind" else None
-    spec, reasons, problems = choose_prompt(settings, folder, base_folder, record)
+            findings.add(as_problem(error))
+    adapter_folder = find.folder_of(adapter.path) if adapter and adapter.format != "minimind" else None
+    spec, reasons, problems = choose_prompt(settings, adapter_folder, base_folder, record)
     for topic, reason in reasons.items():
-        findings.add(topic, reason)
-    if not findings.has_errors:  # They would only follow from that error.
-        findings.problems += problems
+        findings.explain(topic, reason)
+    if not findings.has_errors:  # Otherwise these problems would only follow from the earlier error.
+        findings.add(*problems)
     return spec
 
 
-def _images(
+def _choose_and_check_images(
     settings: LoadSettings, base: Base, adapter: Adapter | None, record: TrainingRecord, findings: Findings
 ) -> ImageSpec | None:
-    spec, reason = images.choose_images(base, adapter, record, as_released=settings.intent.follows_release)
-    findings.add("images", reason)
-    if base.config and (base.folder or base.checkpoint):
-        findings.problems += images.unused_towers(adapter, spec) if adapter else ()
-        if settings.intent.only_images and not spec:
-            findings.problems.append(Problem("error", "images_unsupported", f"This model reads no images: {reason}."))
+    """Returns how a model's images are prepared, or None if it reads none.
+
+    Adds a warning for image or audio tensors that go unused, and an error if images are needed and cannot be read.
+    """
+    spec, reason = images.choose_images(base, adapter, record, as_in_0_1=settings.intent.follows_release)
+    findings.explain("images", reason)
+    is_base_on_disk = base.config and (base.folder or base.checkpoint)
+    if not is_base_on_disk:
+        return spec
+    if adapter:
+        findings.add(*images.check_unused_tower_tensors(adapter, reads_images=spec is not None))
+    if settings.intent.only_images and not spec:
+        findings.add(Problem("error", "images_unsupported", f"This model reads no images: {reason}."))
     return spec

@@ -1,4 +1,4 @@
-"""What an engine tells its callers about each model of a plan."""
+"""Builds what an engine tells its callers about each model of a plan."""
 
 from dataclasses import replace
 
@@ -6,30 +6,28 @@ from llmctl.adapters import saved
 from llmctl.adapters.adapter import Adapter
 from llmctl.core.request import BASE
 from llmctl.engine.base import ModelInfo
-from llmctl.fingerprint import v1
-from llmctl.fingerprint.model import of_model, of_model_v2, of_weights_as_released
-from llmctl.fingerprint.templates import shows_tools_as_released
+from llmctl.fingerprint.model import model_fingerprint
 from llmctl.plan import Plan
+from llmctl.planning import old_batches
 
 
 def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_first: bool) -> ModelInfo:
-    """Describes one model. `is_first` is false for an adapter that joins a running engine."""
+    """Returns the defaults, setup and fingerprints of one adapter of a plan, or of the bare base for None.
+
+    `weights` are the digests of the base's weights. `is_first` is false for an adapter that joins a running engine.
+    """
     name = adapter.name if adapter else BASE
-    spec = plan.models[name].prompt
+    model = plan.models[name]
     info = ModelInfo(
-        defaults=plan.models[name].sampling,
-        fingerprint=of_model(plan, adapter, weights),
-        system=spec.system,
-        images=spec.images.digest if spec.images else "",
-        setup=plan.models[name].setup,
-        facts=saved.to_json(replace(plan.models[name].record, rows=None, validation=None)) if adapter else None,
-        remarks=tuple(map(str, plan.models[name].problems)) if is_first else (),
+        defaults=model.sampling,
+        fingerprint=model_fingerprint(plan, name, weights),
+        system=model.prompt.system,
+        images=model.prompt.images.digest if model.prompt.images else "",
+        setup=model.setup,
+        facts=saved.to_json(replace(model.record, rows=None, validation=None)) if adapter else None,
+        remarks=tuple(map(str, model.problems)) if is_first else (),
     )
-    # Only a batch that an earlier release began has a use for that release's fingerprint, here or through a server.
-    if not (plan.settings.intent.begun or plan.settings.intent.serving):
-        return info
-    weights = of_weights_as_released(plan.base)
-    info = replace(info, fingerprint_v2=of_model_v2(plan, adapter, weights))
-    if is_first and plan.models[name].sampling == plan.sampling:  # 0.1.0 gave all models the first one's defaults.
-        info = replace(info, fingerprint_v1=v1.of_plan(plan, weights), tools_as_v1=shows_tools_as_released(spec))
+    # Only a batch that resumes, here or through a server, has a use for an earlier release's fingerprints.
+    if plan.settings.intent.begun or plan.settings.intent.serving:
+        return old_batches.with_fingerprints_of_0_1(info, plan, name, is_loaded_at_start=is_first)
     return info

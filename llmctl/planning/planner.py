@@ -1,12 +1,13 @@
-"""Puts the decisions together into a Plan, and downloads what it lacks."""
+"""Makes a Plan by taking each decision in turn, and downloads the files that the plan lacks.
+
+`_decide` is the list of decisions. The functions above it are the ways in, and those below it are its steps.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llmctl.adapters import find
 from llmctl.adapters.adapter import Adapter
-from llmctl.adapters.progress import read_progress
 from llmctl.adapters.trainers import swift
 from llmctl.bases import hub
 from llmctl.bases.base import Base
@@ -19,302 +20,253 @@ from llmctl.core.precision import Precision
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import BASE
 from llmctl.core.training import TrainingRecord
-from llmctl.core.wording import size_text
 from llmctl.files.folders import shown
 from llmctl.plan import ModelPlan, Plan
-from llmctl.planning import backend, defaults, precision, restoring, selection, unsloth_uploads, verified
-from llmctl.planning.base_selection import AdapterFiles, check_config_base, check_same_base, choose_base
-from llmctl.planning.model import Findings, ModelChoices, plan_adapter_on, plan_bare
-from llmctl.planning.placement import Placement, place, too_large
-from llmctl.planning.setup import NO_RECORD, setup_of, with_merged_setup
+from llmctl.planning import backend, defaults, rope, selection, unsloth_4bit
+from llmctl.planning.adapter_files import AdapterFiles, checkpoint_notes, read_adapters
+from llmctl.planning.base_selection import check_same_base, choose_base
+from llmctl.planning.findings import Findings
+from llmctl.planning.memory_fit import choose_precision_and_placement
+from llmctl.planning.model import ModelChoices, plan_adapter_on_base, plan_bare_base
+from llmctl.planning.placement import place
+from llmctl.planning.precision import choose_precision
+from llmctl.planning.setup import model_setup, with_merged_setup
 from llmctl.planning.training import Records
-from llmctl.planning.weight_checks import check_weights
+from llmctl.planning.weight_checks import with_weight_checks
 from llmctl.settings import Settings
 from llmctl.settings.intent import LoadSettings, with_intent
 
-_PROBE = "`llmctl inspect-adapter --probe ROWS` tests it"
-_SEVERITIES = ("error", "warning", "note")
-
 
 def make_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
-    """Makes every decision about a load, without the base's weights.
+    """Makes every decision about a load, without loading or downloading the base's weights.
 
     Faults of the folders become the plan's problems. Only an adapter or tokenizer named by Hub id is downloaded.
     """
-    chosen, why = selection.choose(with_intent(settings))
-    return check_weights(_plan(chosen, why, reporter))
+    chosen_settings, choice_reason = selection.choose_what_to_load(with_intent(settings))
+    return _decide(chosen_settings, choice_reason, reporter)
 
 
 def replan(plan: Plan, reporter: Reporter = SILENT) -> Plan:
-    """Plans a load afresh, after more has been found out about its adapters."""
-    downloaded = plan.base.folder if plan.base.hub else None
-    return check_weights(_plan(plan.settings, plan.reasons["choice"], reporter, downloaded))
+    """Plans the same load afresh, after more has been found out about how its adapters were trained."""
+    downloaded_folder = plan.base.folder if plan.base.hub else None
+    return _decide(plan.settings, plan.reasons["choice"], reporter, downloaded_folder)
 
 
 def fetch(plan: Plan, reporter: Reporter = SILENT, *, weights: bool = True) -> Plan:
-    """Downloads the base's small files and plans again; then, if that shows no error, downloads its weights."""
+    """Downloads the config and tokenizer of a base on a hub, and returns a new plan that is made with them.
+
+    With `weights`, the weights are downloaded too, unless the new plan has an error. If the base is a local folder, or
+    is wholly downloaded already, the plan is returned as it is.
+    """
     base = plan.base
     if not base.hub or not base.resolved:
         return plan
-    if base.folder and has_weights(base.folder) and base.config and plan.models[BASE].prompt.tokenizer:
+    if _has_weights_on_disk(base) and base.config and plan.models[BASE].prompt.tokenizer:
         return plan
     folder = hub.download(HubName(base.resolved, base.revision, base.hub), hub.small_files, reporter)
-    plan = check_weights(_plan(plan.settings, plan.reasons["choice"], reporter, folder))
+    plan = _decide(plan.settings, plan.reasons["choice"], reporter, folder)
     return fetch_weights(plan, reporter) if weights else plan
 
 
 def fetch_weights(plan: Plan, reporter: Reporter = SILENT) -> Plan:
-    """Downloads the weights of a base whose small files have been fetched, unless the plan has an error."""
+    """Downloads the weights of a base on a hub, and returns the plan with the problems that they show.
+
+    Call `fetch` first, for the config and tokenizer. Nothing is downloaded for a plan that has an error.
+    """
     base = plan.base
-    if not base.hub or not base.resolved or has_errors(plan.problems) or (base.folder and has_weights(base.folder)):
+    if not base.hub or not base.resolved or has_errors(plan.problems) or _has_weights_on_disk(base):
         return plan
     folder = hub.download(HubName(base.resolved, base.revision, base.hub), hub.model_files, reporter)
     plan = replace(plan, base=replace(base, folder=folder))
     weight_files(plan.base)  # Raises for a repository without weights in a format that we load.
-    return check_weights(plan)
+    return with_weight_checks(plan)
 
 
 def plan_adapter(plan: Plan, name: str, path: str | Path) -> Plan:
-    """Returns a running plan with just one other adapter, and just that adapter's problems. Raises its errors."""
-    settings, base = plan.settings, plan.base
+    """Plans an adapter that is to join an engine which is running `plan`. Raises if the adapter cannot join.
+
+    The result has the running plan's base, precision and device, but only the new adapter and its own problems.
+    """
+    settings = plan.settings
+    findings = Findings()
+
+    # Read the adapter, and check that it was trained on the running base.
     located = selection.find_adapter(str(path), SILENT)
     records = Records(settings, {adapter.name: adapter.path for adapter in plan.adapters})
-    source = AdapterFiles.read(name, located, records.of(name, located))
-    findings = Findings(problems=[*records.problems, *source.problems, *source.record.problems])
-    findings.problems += check_same_base(source, base, given=selection.is_base_named(settings))
+    files = AdapterFiles.read(name, located, records.for_adapter(name, located))
+    findings.add(*records.problems, *files.problems, *files.record.problems)
+    findings.add(*check_same_base(files, plan.base, is_base_given=selection.is_base_named(settings)))
     raise_errors(findings.problems)
-    findings.problems += _progress_notes(source.adapter.path, str(path))
-    running = [model.record.rope.value for model in plan.models.values() if model.record.rope]
-    findings.problems += restoring.check_rope(settings, base, source, running)
-    model = plan_adapter_on(base, source, _with_tokenizer(settings, findings, SILENT), findings, SILENT)
+
+    # Choose its prompt and sampling, as for an adapter that is named at the start.
+    findings.add(*checkpoint_notes(files.adapter.path, str(path)))
+    findings.add(*rope.check_late_adapter(plan, files))
+    settings = _with_local_tokenizer(settings, findings, SILENT)
+    model = plan_adapter_on_base(plan.base, files, settings, findings, SILENT)
     raise_errors(findings.problems)
-    findings.problems += _check_joining(plan, model)
+
+    _check_fits_running_engine(plan, model, findings)
     raise_errors(findings.problems)
-    shared = plan.models[BASE].setup.precision.of(plan.precision)
-    return check_weights(
-        replace(_with_models(plan, [model], shared, findings), problems=tuple(dict.fromkeys(findings.problems)))
-    )
+
+    base_precision = plan.models[BASE].setup.precision.of(plan.precision)
+    late_plan = _with_models(plan, [model], base_precision, findings)
+    return with_weight_checks(replace(late_plan, problems=findings.distinct_problems()))
 
 
-def _check_joining(plan: Plan, model: ModelChoices) -> list[Problem]:
-    """Checks an adapter against the precision and the runner that a running plan has settled."""
-    assert model.adapter
-    as_running = replace(plan.settings, quant=plan.precision.quant)
-    _, problems = precision.choose_precision(as_running, plan.base, [(model.adapter, model.record.precision)])
-    if plan.runner == "fast":
-        as_running = replace(plan.settings, runner="fast", device=plan.device)
-        problems += place(as_running, plan.base, [model.adapter], plan.precision).problems
-    return problems
+def _decide(
+    settings: LoadSettings, choice_reason: str, reporter: Reporter, downloaded_folder: Path | None = None
+) -> Plan:
+    """Takes every decision about a load, in order, and returns the plan. Each step depends on those before it.
 
+    `settings` already name the adapters or the model, and `choice_reason` tells the user why those.
+    `downloaded_folder` is where the small files of a base on a hub have been downloaded to, if they have.
+    """
+    findings = Findings()
+    findings.explain("choice", choice_reason)
 
-def _plan(settings: LoadSettings, why: str, reporter: Reporter, downloaded: Path | None = None) -> Plan:
-    findings = Findings({"choice": why})
-    sources, bare_record = _read_adapters(settings, findings, reporter)
-    base = _choose_base(settings, sources, downloaded, findings)
-    models = _plan_models(settings, base, sources, bare_record, bool(downloaded), findings, reporter)
+    # 1. The adapters, and what their files say of their training.
+    adapter_files, bare_record = read_adapters(settings, findings, reporter)
+
+    # 2. The base that they share, with its config and the RoPE scaling of training.
+    base = choose_base(settings.model, adapter_files, findings)
+    base, config_problems = with_config(replace(base, folder=downloaded_folder or base.folder), settings)
+    findings.add(*config_problems)
+    base = rope.with_trained_rope(settings, base, adapter_files, findings)
+
+    # 3. Each model's prompt, images and sampling.
+    is_downloaded = downloaded_folder is not None
+    models = _plan_models(settings, base, adapter_files, bare_record, is_downloaded, findings, reporter)
     adapters = [model.adapter for model in models if model.adapter]
-    findings.problems += _check_company(adapters)
-    if not any(problem.code == unsloth_uploads.EXPERTS for problem in findings.problems):
-        findings.problems += unsloth_uploads.check_base(base)
-    placement, chosen_precision = _place(settings, base, models, findings)
-    context, reason, problems = defaults.choose_context(settings, base)
-    findings.add("context", reason, problems + defaults.check_threads(settings))
-    findings.add("model", _sentence(adapters, base, why))
-    by_severity = sorted(dict.fromkeys(findings.problems), key=lambda problem: _SEVERITIES.index(problem.severity))
-    planned = Plan(
+    findings.add(*_check_can_share_base(adapters))
+    if not any(problem.code == unsloth_4bit.EXPERTS_CODE for problem in findings.problems):
+        findings.add(*unsloth_4bit.check_base_experts(base))
+
+    # 4. The quantisation, the device and the runner.
+    placement, base_precision = choose_precision_and_placement(settings, base, models, findings)
+
+    # 5. The context length.
+    context = defaults.choose_context(settings, base, findings)
+    findings.add(*defaults.check_threads(settings))
+
+    findings.explain("model", _opening_sentence(adapters, base, choice_reason))
+    plan = Plan(
         settings=settings,
         base=base,
         precision=placement.precision,
         device=placement.device,
         cards=tuple(placement.cards),
         runner=placement.runner,
-        plain_towers=bool(sources) and sources[0].record.trainer_name == swift.NAME,
+        # ms-swift quantises only the language model.
+        plain_towers=bool(adapter_files) and adapter_files[0].record.trainer_name == swift.NAME,
         context=context,
         reasons=findings.reasons,
-        problems=tuple(by_severity),
+        problems=findings.problems_by_severity(),
     )
-    planned = with_merged_setup(_with_models(planned, models, chosen_precision, findings))
-    return planned if has_errors(planned.problems) else backend.as_remembered(planned)
 
+    # 6. Each model's setup, which says what is known and what is a guess.
+    plan = with_merged_setup(_with_models(plan, models, base_precision, findings))
 
-def _with_models(
-    plan: Plan, models: Sequence[ModelChoices], shared_precision: Fact[Precision], findings: Findings
-) -> Plan:
-    """Returns the plan with these models in place of its own."""
-    planned = {
-        model.name: ModelPlan(
-            adapter=model.adapter,
-            record=model.record,
-            prompt=model.prompt,
-            sampling=model.sampling,
-            setup=setup_of(model, shared_precision, plan.settings),
-            problems=tuple(findings.problems_of.get(model.name, ())),
-        )
-        for model in models
-    }
-    return replace(plan, models=planned)
-
-
-def _choose_base(
-    settings: Settings, sources: Sequence[AdapterFiles], downloaded: Path | None, findings: Findings
-) -> Base:
-    """Returns the base, with its config and the RoPE scaling of training."""
-    base, reason, problems = choose_base(settings.model, sources)
-    findings.add("base", reason, problems)
-    base, problems = with_config(replace(base, folder=downloaded or base.folder), settings)
-    findings.problems += problems
-    base, problems = restoring.with_rope(settings, base, sources)
-    findings.problems += problems
-    return base
+    # 7. What an earlier self-check found on this card, and what the base's weights show if they are on disk.
+    if not has_errors(plan.problems):
+        plan = backend.as_remembered(plan)
+    return with_weight_checks(plan)
 
 
 def _plan_models(
     settings: LoadSettings,
     base: Base,
-    sources: Sequence[AdapterFiles],
+    adapter_files: Sequence[AdapterFiles],
     bare_record: TrainingRecord,
     is_downloaded: bool,
     findings: Findings,
     reporter: Reporter,
 ) -> list[ModelChoices]:
-    """Plans each adapter, and last the bare base."""
-    settings = _with_tokenizer(settings, findings, reporter)
-    is_awaited = base.hub and base.folder and not is_downloaded and not selection.has_tokenizer(base.folder)
-    at_hand = replace(base, folder=None) if is_awaited else base
+    """Returns the prompt and sampling of each adapter, and last of the bare base.
+
+    `is_downloaded` says that the small files of a base on a hub have been fetched, so that no more will come.
+    """
+    settings = _with_local_tokenizer(settings, findings, reporter)
+    if base.hub and base.folder and not is_downloaded and not selection.has_tokenizer(base.folder):
+        # The cached copy is incomplete. Plan as if there were none, until `fetch` has brought the rest.
+        base = replace(base, folder=None)
+
     models = []
-    for source in sources:
-        with findings.about(source.adapter.name):
-            models.append(plan_adapter_on(at_hand, source, settings, findings, reporter))
-    # The bare base's troubles matter little when an adapter is the default.
-    bare = plan_bare(at_hand, bare_record, settings, Findings() if sources else findings)
+    for files in adapter_files:
+        with findings.about_adapter(files.adapter.name):
+            models.append(plan_adapter_on_base(base, files, settings, findings, reporter))
+
+    # The bare base's problems matter little when an adapter is the default, so they are then thrown away.
+    bare = plan_bare_base(base, bare_record, settings, Findings() if models else findings)
     if models and not bare.prompt.tokenizer and base.folder and (is_downloaded or has_weights(base.folder)):
+        # The base has no tokenizer of its own, and none will come. It borrows the first adapter's prompt.
         bare = replace(bare, prompt=models[0].prompt)
     return [*models, bare]
 
 
-def _read_adapters(
-    settings: LoadSettings, findings: Findings, reporter: Reporter
-) -> tuple[list[AdapterFiles], TrainingRecord]:
-    """The adapters, and the bare base's record."""
-    paths: dict[selection.Named, Path] = {}
-    for named in selection.name_adapters(settings.adapters):
-        try:
-            paths[named] = selection.find_adapter(named.source, reporter)
-        except LlmctlError as error:
-            findings.problems.append(_with_origin(as_problem(error), settings))
-    records = Records(settings, {named.name: path for named, path in paths.items()})
-    sources = [AdapterFiles.read(named.name, path, records.of(named.name, path)) for named, path in paths.items()]
-    for named, source in zip(paths, sources, strict=True):
-        path = source.adapter.path
-        problems, of_run = source.problems + _progress_notes(path, named.source), list(source.record.problems)
-        if len(settings.adapters) > 1 or not selection.is_named(settings):
-            problems = [_with_path(problem, path) for problem in problems]
-            of_run = [_with_path(problem, find.run_of(path)) for problem in of_run]
-        with findings.about(named.name):
-            findings.problems += problems + of_run + check_config_base(source)
-    bare = TrainingRecord() if settings.adapters else records.of_base()
-    findings.problems += [*records.problems, *bare.problems]
-    return sources, bare
+def _with_local_tokenizer(settings: LoadSettings, findings: Findings, reporter: Reporter) -> LoadSettings:
+    """Returns the settings with --tokenizer turned into a folder on this machine, downloading it if need be.
 
-
-def _with_origin(problem: Problem, settings: LoadSettings) -> Problem:
-    return (
-        replace(problem, message=f"{problem.message} It is named in {settings.intent.origin}.")
-        if settings.intent.origin
-        else problem
-    )
-
-
-def _with_path(problem: Problem, path: Path) -> Problem:
-    return problem if path.name in problem.message else replace(problem, message=f"{shown(path)}: {problem.message}")
-
-
-def _progress_notes(path: Path, named: str) -> list[Problem]:
-    """Says what there is to know about the last checkpoint, where a run's folder stands for that."""
-    name = find.step_folder(path).name
-    if not find.is_checkpoint(path) or name in named:
-        return []
-    progress = read_progress(path)
-    notes = []
-    if not progress.finished:
-        message = f"Training is unfinished: {name} is at step {progress.step} of {progress.max_steps}."
-        notes.append(Problem("note", "unfinished", message))
-    if progress.best and progress.best.name != name:
-        message = f"{name} is the last checkpoint, but training found {progress.best.name} the best."
-        notes.append(
-            Problem("note", "best_checkpoint", message, f"For that one, give --adapter {shown(progress.best)}")
-        )
-    return notes
-
-
-def _check_company(adapters: Sequence[Adapter]) -> list[Problem]:
-    alone = next((adapter for adapter in adapters if adapter.rewrites_base), None)
-    if not alone or len(adapters) == 1:
-        return []
-    message = f"{alone.name} changes the base's own weights, so it cannot share the base with other adapters."
-    return [Problem("error", "runs_alone", message, "Run it by itself.")]
-
-
-def _place(
-    settings: LoadSettings, base: Base, models: Sequence[ModelChoices], findings: Findings
-) -> tuple[Placement, Fact[Precision]]:
-    """Chooses the precision, the device and the runner. Also returns how the precision is known."""
-    trained = [(model.adapter, model.record.precision) for model in models if model.adapter]
-    adapters = [] if findings.has_errors else [adapter for adapter, _ in trained]  # Runners expect sound ones.
-    chosen, problems = precision.choose_precision(settings, base, trained)
-    placement = place(settings, base, adapters, chosen.value if chosen else Precision())
-    if chosen:
-        is_untested = chosen.is_guess and chosen.source not in ("--probe", verified.BY_LOSS)
-        reason = f"{chosen.reason}; {_PROBE}" if is_untested else chosen.reason
-    else:
-        needs_quantising, reason = _needs_quantising(settings, placement)
-        if needs_quantising:
-            placement = place(settings, base, adapters, Precision(quant="nf4"))
-            chosen = Fact(placement.precision, "guessed", "the memory that it needs")
-        elif trained:
-            chosen = Fact(placement.precision, "guessed", NO_RECORD)
-        else:
-            chosen = Fact(placement.precision, "recorded", "the base's files")
-        if trained:
-            reason = f"a guess, as training left no record: {reason}; {_PROBE}"
-    if chosen.is_guess and placement.precision.quant != "none":
-        message = f"The base is quantised to {placement.precision.quant}: {reason}."
-        problems.append(Problem("note", "quant_guess", message))
-    if not placement.fits:
-        problems.append(too_large(settings, placement))
-    findings.add("quant", reason, problems + placement.problems)
-    findings.reasons |= placement.reasons
-    return placement, chosen.of(placement.precision)
-
-
-def _needs_quantising(settings: LoadSettings, unquantised: Placement) -> tuple[bool, str]:
-    """Returns whether a base of unknown precision must be quantised to fit, and the reason.
-
-    A card's free memory changes from run to run, and a batch must go on as it began.
+    A tokenizer that cannot be found becomes an error, and is left out.
     """
-    needed = unquantised.needed or 0
-    room = unquantised.memory
-    if unquantised.cards and settings.intent.begun and settings.intent.begun.quant in ("nf4", "none"):
-        return settings.intent.begun.quant == "nf4", "the batch began that way"
-    if unquantised.cards and settings.intent.begun:  # 0.1.0 kept no record, and went by the cards' whole memory.
-        room = sum(card.total_memory for card in unquantised.cards)
-    if needed > room:
-        return True, f"unquantised it needs about {size_text(needed)} of {size_text(room)}"
-    return False, "it fits in memory unquantised" if needed else "the base's size is unknown"
-
-
-def _with_tokenizer(settings: LoadSettings, findings: Findings, reporter: Reporter) -> LoadSettings:
-    """Settings whose `tokenizer`, if any, is a folder on this machine."""
-    try:
-        folder = selection.find_tokenizer(settings.tokenizer, reporter) if settings.tokenizer else None
-    except LlmctlError as error:
-        findings.problems.append(as_problem(error))
-        folder = None
+    folder = None
+    if settings.tokenizer:
+        try:
+            folder = selection.find_tokenizer(settings.tokenizer, reporter)
+        except LlmctlError as error:
+            findings.add(as_problem(error))
     return replace(settings, tokenizer=str(folder.absolute()) if folder else None)
 
 
-def _sentence(adapters: Sequence[Adapter], base: Base, why: str) -> str:
-    model = base.resolved if base.hub or not base.resolved else shown(Path(base.resolved))
+def _check_can_share_base(adapters: Sequence[Adapter]) -> list[Problem]:
+    """Returns an error if several adapters are loaded and one of them rewrites the base's weights, as PiSSA does."""
+    rewriting = [adapter for adapter in adapters if adapter.rewrites_base]
+    if not rewriting or len(adapters) == 1:
+        return []
+    message = f"{rewriting[0].name} changes the base's own weights, so it cannot share the base with other adapters."
+    return [Problem("error", "runs_alone", message, "Run it by itself.")]
+
+
+def _check_fits_running_engine(plan: Plan, model: ModelChoices, findings: Findings) -> None:
+    """Adds the problems of running a late adapter with the quantisation and the runner that `plan` already uses.
+
+    The usual choices are made again, as if options had fixed them at the running values. Only the problems are kept.
+    """
+    assert model.adapter
+    with_running_quant = replace(plan.settings, quant=plan.precision.quant)
+    choose_precision(with_running_quant, plan.base, [(model.adapter, model.record.precision)], findings)
+    if plan.runner == "fast":
+        with_running_runner = replace(plan.settings, runner="fast", device=plan.device)
+        findings.add(*place(with_running_runner, plan.base, [model.adapter], plan.precision).problems)
+
+
+def _with_models(
+    plan: Plan, models: Sequence[ModelChoices], base_precision: Fact[Precision], findings: Findings
+) -> Plan:
+    """Returns the plan with these models in place of any that it had, each completed with its setup and problems."""
+    model_plans = {
+        model.name: ModelPlan(
+            adapter=model.adapter,
+            record=model.record,
+            prompt=model.prompt,
+            sampling=model.sampling,
+            setup=model_setup(model, base_precision, plan.settings),
+            problems=tuple(findings.problems_by_adapter.get(model.name, ())),
+        )
+        for model in models
+    }
+    return replace(plan, models=model_plans)
+
+
+def _opening_sentence(adapters: Sequence[Adapter], base: Base, choice_reason: str) -> str:
+    """Returns the sentence that tells the user what is loaded, such as "Using out/lora (as named) on org/model."."""
+    base_name = base.resolved
+    if base_name and not base.hub:
+        base_name = shown(Path(base_name))
     if not adapters:
-        return f"Using {model or 'no model'} ({why})."
-    return f"Using {', '.join(shown(adapter.path) for adapter in adapters)} ({why}) on {model or 'an unknown base'}."
+        return f"Using {base_name or 'no model'} ({choice_reason})."
+    adapter_paths = ", ".join(shown(adapter.path) for adapter in adapters)
+    return f"Using {adapter_paths} ({choice_reason}) on {base_name or 'an unknown base'}."
+
+
+def _has_weights_on_disk(base: Base) -> bool:
+    return base.folder is not None and has_weights(base.folder)

@@ -1,4 +1,4 @@
-"""The templates and system prompts that an adapter may have been trained with, for the probe to try."""
+"""Lists the templates and system prompts that an adapter may have been trained with, for the probe to try."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ from llmctl.bases import names
 from llmctl.core import limits
 from llmctl.core.errors import LlmctlError
 from llmctl.core.request import BASE
-from llmctl.core.training import TrainedTemplate, TrainingRecord
+from llmctl.core.training import RAW_TEMPLATE, TrainedTemplate, TrainingRecord
 from llmctl.data.training import examples_of, system_prompts
 from llmctl.files.folders import shown
 from llmctl.plan import Plan
@@ -16,84 +16,96 @@ from llmctl.planning import prompt_facts
 from llmctl.prompts import formats, sample
 from llmctl.prompts.spec import PromptSpec
 
-_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
+_PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True)
-class Suspects:
-    likely: list[str] = field(default_factory=list)  # Templates that something speaks for.
-    others: list[str] = field(default_factory=list)
-    systems: dict[str, str] = field(default_factory=dict)  # Each text, with where it was found.
+class ProbeCandidates:
+    """The built-in templates, by name, and the system prompts that the probe tries on an adapter."""
+
+    likely: list[str] = field(default_factory=list)  # Templates that the trainer's habits or a nearby config suggest.
+    others: list[str] = field(default_factory=list)  # Every template that is worth a try for this trainer.
+    systems: dict[str, str] = field(default_factory=dict)  # Each system prompt, with where it was found.
 
 
-def suspects_of(plan: Plan, name: str | None = None) -> Suspects:
+def probe_candidates(plan: Plan, name: str | None = None) -> ProbeCandidates:
     """Returns the templates and system prompts that are worth trying on one of the plan's models, or its default."""
     name = name or plan.default_name
-    record, spec = plan.models[name].record, plan.models[name].prompt
-    nearby = _nearby_records(plan, name)
-    named = [_template_of(other) for other in nearby]
-    likely = list(dict.fromkeys(filter(None, [prompt_facts.likely_template(record, plan.base), *named])))
-    found = [pair for each in (record, *nearby) for pair in _systems_in(each)]
-    found += [
-        (default_system(replace(spec, template=formats.FORMATS[n].template)), f"{n}'s default") for n in likely[:1]
-    ]
-    found += [
-        (default_system(plan.models[BASE].prompt), "the base's default"),
-        (default_system(spec), "the template's default"),
-    ]
+    record = plan.models[name].record
+    spec = plan.models[name].prompt
+    nearby_records = _nearby_records(plan, name)
+
+    suggested = [prompt_facts.likely_template(record, plan.base), *map(_built_in_template, nearby_records)]
+    likely = list(dict.fromkeys(filter(None, suggested)))
+
+    systems_and_sources = []
+    for each in (record, *nearby_records):
+        systems_and_sources += _system_prompts_in(each)
+    if likely:
+        likeliest_spec = replace(spec, template=formats.FORMATS[likely[0]].template)
+        systems_and_sources.append((default_system(likeliest_spec), f"{likely[0]}'s default"))
+    systems_and_sources.append((default_system(plan.models[BASE].prompt), "the base's default"))
+    systems_and_sources.append((default_system(spec), "the template's default"))
+
     systems: dict[str, str] = {}
-    for text, source in found:
+    for text, source in systems_and_sources:
         if text and len(systems) < limits.PROBE_SYSTEMS:
             systems.setdefault(text, source)
-    return Suspects(likely, formats.candidates(record.trainer_name), systems)
+    return ProbeCandidates(likely, formats.candidates(record.trainer_name), systems)
 
 
 def prompt_candidates(plan: Plan, name: str, *, with_systems: bool) -> list[tuple[TrainedTemplate, str | None]]:
-    """Returns pairs of a template, as a record has it, and a system prompt. The planned pair is first.
+    """Returns the pairs of a template and a system prompt to try against a run's logged validation loss.
 
-    The others each differ from it in one part that is only a guess, or that a flag overrules.
+    First come the record's pair and the one that the options ask for. Each later pair changes one part of the record's
+    that is only a guess. Other system prompts are tried only `with_systems`.
     """
-    record = plan.models[name].record
-    setup = plan.models[name].setup
-    suspects = suspects_of(plan, name)
-    flagged = prompt_facts.with_flags(plan, name)
+    model = plan.models[name]
+    record = model.record
+    candidates = probe_candidates(plan, name)
     template = record.template_settings
     system = record.system.value if record.system else None
-    pairs = [
-        (template, system),
-        (flagged.template.value if flagged.template else template, plan.models[name].prompt.system),
-    ]
-    if setup.system.is_guess and with_systems:
-        pairs += [(template, other) for other in [None, *suspects.systems]][:3]
-    if setup.template.is_guess:
-        names = [*suspects.likely, "completion", "alpaca", *suspects.others]
-        pairs += [({}, system), *((prompt_facts.with_template(record, {"template": other}), system) for other in names)]
+    template_by_options = prompt_facts.with_flags(plan, name).template_settings
+
+    pairs = [(template, system), (template_by_options, model.prompt.system)]
+    if model.setup.system.is_guess and with_systems:
+        other_systems = [None, *candidates.systems]
+        pairs += [(template, other) for other in other_systems[:3]]
+    if model.setup.template.is_guess:
+        pairs.append(({}, system))  # The tokenizer's own template.
+        for other in [*candidates.likely, RAW_TEMPLATE, "alpaca", *candidates.others]:
+            pairs.append((prompt_facts.with_template(record, {"template": other}), system))
     return pairs
 
 
 def _nearby_records(plan: Plan, name: str) -> list[TrainingRecord]:
-    """Of configs for this base, whatever their output folder: a run is often moved or renamed."""
-    path = next((adapter.path for adapter in plan.adapters if adapter.name == name), None)
-    if not path:
+    """Returns a record for each trainer's config near an adapter, but for those that train on another base.
+
+    Configs whose output folder has the run's name come first. The others count too, since runs are often renamed.
+    """
+    adapter = plan.models[name].adapter
+    if not adapter:
         return []
-    base = plan.base.recorded or plan.base.resolved or ""
-    run = find.run_of(path).name
+    base_name = plan.base.recorded or plan.base.resolved or ""
+    run_name = find.run_of(adapter.path).name
+    configs = trainer_configs.configs_near(adapter.path)
     records = []
-    for config in sorted(
-        trainer_configs.configs_near(path), key=lambda config: run not in str(config.get("output_dir"))
-    ):
+    for config in sorted(configs, key=lambda config: run_name not in str(config.get("output_dir"))):
         with suppress(LlmctlError):
             record = trainer_configs.read_config(config)
-            records += [record] if not record.base or names.same_model(record.base.value, base) else []
+            if not record.base or names.same_model(record.base.value, base_name):
+                records.append(record)
     return records[: limits.PROBE_SYSTEMS]
 
 
-def _template_of(record: TrainingRecord) -> str | None:
-    name = record.template.value.get("template") if record.template else None
+def _built_in_template(record: TrainingRecord) -> str | None:
+    """Returns llmctl's name for the template that a record names, or None if it names none that is built in."""
+    name = record.template_settings.get("template")
     return formats.find(name, record.trainer_name) if name else None
 
 
-def _systems_in(record: TrainingRecord) -> list[tuple[str | None, str]]:
+def _system_prompts_in(record: TrainingRecord) -> list[tuple[str | None, str]]:
+    """Returns a record's system prompt and the two commonest in each file of its rows, each with its source."""
     found = [(record.system.value, record.system.source)] if record.system else []
     for rows in record.row_files:
         with suppress(LlmctlError):
@@ -103,8 +115,13 @@ def _systems_in(record: TrainingRecord) -> list[tuple[str | None, str]]:
 
 
 def default_system(spec: PromptSpec) -> str | None:
-    """What a template writes in the place of a system prompt when it is given none."""
-    bare, marked = (sample(replace(spec, system=system, strip_system=False)) or "" for system in (None, _MARK))
-    before, mark, after = marked.partition(_MARK)
-    is_there = mark and bare.startswith(before) and bare.endswith(after)
-    return bare[len(before) : len(bare) - len(after)] or None if is_there else None
+    """Returns the system prompt that a template writes when it is given none, or None if it writes none.
+
+    A chat is rendered with no system prompt and with a placeholder. The default is what takes the placeholder's place.
+    """
+    without_system = sample(replace(spec, system=None, strip_system=False)) or ""
+    with_placeholder = sample(replace(spec, system=_PLACEHOLDER, strip_system=False)) or ""
+    before, placeholder, after = with_placeholder.partition(_PLACEHOLDER)
+    if not placeholder or not without_system.startswith(before) or not without_system.endswith(after):
+        return None
+    return without_system[len(before) : len(without_system) - len(after)] or None

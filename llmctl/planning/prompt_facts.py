@@ -1,4 +1,4 @@
-"""What a record means for the prompt, and what it leaves unknown."""
+"""Fills the gaps that a training record has about the prompt, from guesses or options, and reports those left."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -19,26 +19,31 @@ from llmctl.prompts import formats
 from llmctl.settings import Settings
 from llmctl.settings.intent import LoadSettings
 
-_WITH_OWN_TEMPLATES = (llamafactory.NAME, swift.NAME, axolotl.NAME)
-_WITH_SYSTEM_IN_ROWS = (trl.NAME, unsloth.NAME)
-# What another template leaves in force, as with --template.
-_BESIDE_A_TEMPLATE = ("template_args", "tool_format", "empty_thought", "stop_tokens")
+_TRAINERS_WITH_OWN_TEMPLATES = (llamafactory.NAME, swift.NAME, axolotl.NAME)
+_TRAINERS_WITH_SYSTEM_IN_ROWS = (trl.NAME, unsloth.NAME)
+# These settings of a TrainedTemplate stay in force when the template itself is replaced, as by --template.
+_KEPT_WITH_ANOTHER_TEMPLATE = ("template_args", "tool_format", "empty_thought", "stop_tokens")
 
 
 def has_own_templates(record: TrainingRecord) -> bool:
-    """Whether the template that is saved with the tokenizer may not be the one that was trained."""
-    return record.trainer_name in _WITH_OWN_TEMPLATES
+    """Returns whether the trainer has templates of its own, so that the tokenizer's may not be the trained one."""
+    return record.trainer_name in _TRAINERS_WITH_OWN_TEMPLATES
 
 
 def likely_template(record: TrainingRecord, base: Base) -> str | None:
-    """The template that this trainer pairs with this base, as --template takes it."""
+    """Returns the built-in template that the record's trainer usually pairs with this base, or None.
+
+    The base is recognised by its name, or else by its model type.
+    """
     trainer = record.trainer_name
-    by_name = (formats.likely(trainer, names.model_name(name)) for name in (base.recorded, base.resolved) if name)
-    return next(filter(None, by_name), None) or formats.likely(trainer, None, (base.config or {}).get("model_type"))
+    for name in filter(None, [base.recorded, base.resolved]):
+        if template := formats.likely(trainer, names.model_name(name)):
+            return template
+    return formats.likely(trainer, None, (base.config or {}).get("model_type"))
 
 
 def with_likely_template(record: TrainingRecord, base: Base) -> TrainingRecord:
-    """Guesses the template of a trainer that has its own, and left no record of which one it used."""
+    """Returns the record with the likeliest template, as a guess, if its trainer has its own and recorded none."""
     likely = likely_template(record, base) if has_own_templates(record) and not record.template else None
     if not likely:
         return record
@@ -46,34 +51,43 @@ def with_likely_template(record: TrainingRecord, base: Base) -> TrainingRecord:
     return replace(record, template=guess)
 
 
-def check_unknowns(settings: Settings, adapter: Path, record: TrainingRecord) -> list[Problem]:
-    """Says what would settle the template or the system prompt, if training left no record of it."""
-    trainer, run = record.trainer_name, shown(find.run_of(adapter))
-    is_guessed = not record.template or (record.template.is_guess and not record.template.saved)
-    if has_own_templates(record) and is_guessed and settings.template == "auto":
-        taken = (
-            f"{record.template.value.get('template')} is the likeliest"
-            if record.template
-            else "the tokenizer's is a guess"
-        )
-        message = f"{trainer} left no record in {run} of its template or system prompt, and {taken}."
-        fix = (
-            "Give its config with --trained-with FILE, or --template NAME. `llmctl inspect-adapter --save` keeps them."
-        )
-        return [Problem("note" if record.template else "warning", "template_unknown", message, fix)]
-    lacks_config = has_own_templates(record) and (not record.template or record.template.source.startswith("--"))
-    is_told = settings.system is not None or settings.strip_system or record.system
-    if (lacks_config or trainer in _WITH_SYSTEM_IN_ROWS) and not is_told:
-        if any(problem.code in ("systems_differ", "rows_are_text") for problem in record.problems):
-            return []
-        message = f"{trainer} did not record whether {run} was trained with a system prompt."
-        return [Problem("note", "system_unknown", message, "If it was, give --trained-with ROWS, or --system.")]
-    return []
+def check_prompt_is_known(settings: Settings, adapter: Path, record: TrainingRecord) -> list[Problem]:
+    """Returns a problem that says how to supply the template or else the system prompt, if training left no record."""
+    run = shown(find.run_of(adapter))
+    return _check_template_is_known(settings, run, record) or _check_system_is_known(settings, run, record)
+
+
+def _check_template_is_known(settings: Settings, run: str, record: TrainingRecord) -> list[Problem]:
+    """Returns a problem if a trainer with its own templates did not record which it used, and no option names one."""
+    template = record.template
+    is_unknown = not template or (template.is_guess and not template.saved)
+    if not has_own_templates(record) or not is_unknown or settings.template != "auto":
+        return []
+    guess = f"{template.value.get('template')} is the likeliest" if template else "the tokenizer's is a guess"
+    message = f"{record.trainer_name} left no record in {run} of its template or system prompt, and {guess}."
+    fix = "Give its config with --trained-with FILE, or --template NAME. `llmctl inspect-adapter --save` keeps them."
+    return [Problem("note" if template else "warning", "template_unknown", message, fix)]
+
+
+def _check_system_is_known(settings: Settings, run: str, record: TrainingRecord) -> list[Problem]:
+    """Returns a note if training may have had a system prompt, and neither the record nor an option settles that."""
+    if settings.system is not None or settings.strip_system or record.system:
+        return []
+    # A trainer's config would have named both. So if the template is unknown or from an option, no config was read.
+    lacks_config = has_own_templates(record) and (not record.template or record.template.is_from_option)
+    if not lacks_config and record.trainer_name not in _TRAINERS_WITH_SYSTEM_IN_ROWS:
+        return []
+    if any(problem.code in ("systems_differ", "rows_are_text") for problem in record.problems):
+        return []  # The rows were read, and their own problem says why they settle nothing.
+    message = f"{record.trainer_name} did not record whether {run} was trained with a system prompt."
+    return [Problem("note", "system_unknown", message, "If it was, give --trained-with ROWS, or --system.")]
 
 
 def with_flags(plan: Plan, name: str) -> TrainingRecord:
-    """An adapter's record, under what the options say of its training."""
-    settings, record, spec = plan.settings, plan.models[name].record, plan.models[name].prompt
+    """Returns an adapter's record with each fact replaced that an option, such as --quant or --system, overrules."""
+    settings = plan.settings
+    record = plan.models[name].record
+    spec = plan.models[name].prompt
     facts: dict[str, Fact[Any]] = {}
     if settings.model and plan.base.resolved:
         facts["base"] = Fact(plan.base.resolved, "given", "--model")
@@ -92,22 +106,20 @@ def with_flags(plan: Plan, name: str) -> TrainingRecord:
         rope = RopeScaling(parameters=text.get("rope_parameters") or {}, length=text.get("max_position_embeddings"))
         facts["rope"] = Fact(None if settings.rope_scaling == "none" else rope, "given", "--rope-scaling")
     if sampling := _flagged_sampling(settings):
-        facts["sampling"] = Fact(
-            sampling.over(record.sampling.value) if record.sampling else sampling, "given", "--save"
-        )
+        if record.sampling:
+            sampling = sampling.over(record.sampling.value)
+        facts["sampling"] = Fact(sampling, "given", "--save")
     return replace(record, **facts)  # type: ignore[arg-type]
 
 
 def _flagged_sampling(settings: LoadSettings) -> Sampling | None:
-    """Returns the sampling that flags set. A settings file's is for every model, and says nothing of this one."""
-    flagged = {
-        name: value
-        for name, value in settings.sampling.given().items()
-        if name in (settings.intent.given_options or ())
-    }
+    """Returns the sampling that flags or variables set, or None. A settings file's is no fact about one adapter."""
+    given_options = settings.intent.given_options or ()
+    flagged = {name: value for name, value in settings.sampling.given().items() if name in given_options}
     return Sampling(**flagged) if flagged else None
 
 
 def with_template(record: TrainingRecord, chosen: dict[str, str]) -> TrainedTemplate:
-    recorded = record.template_settings
-    return {name: value for name, value in recorded.items() if name in _BESIDE_A_TEMPLATE} | chosen
+    """Returns a record's template settings with another template: `chosen` is {"template": NAME} or {"jinja": TEXT}."""
+    kept = {name: value for name, value in record.template_settings.items() if name in _KEPT_WITH_ANOTHER_TEMPLATE}
+    return kept | chosen

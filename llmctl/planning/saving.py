@@ -1,4 +1,4 @@
-"""`inspect-adapter --save`: a plan's record of training, written to the adapter's folder."""
+"""Writes an adapter's training record to its llmctl.json, for `inspect-adapter --save`."""
 
 import os
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from llmctl.prompts import formats
 
 @dataclass(frozen=True)
 class Probed:
-    """What the probe found. None is what it left open."""
+    """What the probe found about an adapter's training. A field is None if the probe left it open."""
 
     template: str | None = None
     system: str | None = None
@@ -27,7 +27,7 @@ class Probed:
 
 
 def save_record(plan: Plan, probed: Probed | None = None) -> Path:
-    """Of the plan's first adapter. Returns the file."""
+    """Saves the first adapter's record, with what the options and the probe add to it. Returns the file's path."""
     raise_errors(plan.problems)
     if not plan.adapters:
         raise UsageError("--save keeps how an adapter was trained, and there is no adapter.", "Name one.")
@@ -35,7 +35,7 @@ def save_record(plan: Plan, probed: Probed | None = None) -> Path:
     if adapter.format == "minimind":
         raise LlmctlError("A MiniMind LoRA has no folder of its own to save in.", "Put its options in llmctl.toml.")
     record = _without_usual_template(prompt_facts.with_flags(plan, adapter.name))
-    return saved.save(_with_probed(plan, record, probed or Probed()), _folder_for(plan), adapter.path)
+    return saved.save(_with_probed(plan, record, probed or Probed()), _folder_to_save_in(plan), adapter.path)
 
 
 def _without_usual_template(record: TrainingRecord) -> TrainingRecord:
@@ -49,28 +49,36 @@ def _without_usual_template(record: TrainingRecord) -> TrainingRecord:
     return replace(record, template=None) if prompt_facts.has_own_templates(record) else record
 
 
-def _folder_for(plan: Plan) -> Path:
-    """A checkpoint that was named keeps its own file. Otherwise the run does, for all of its checkpoints."""
-    own = Path(os.path.abspath(find.folder_of(plan.adapters[0].path)))
-    if from_cache_path(str(own)):
-        raise LlmctlError(
-            f"{own} is in a hub's cache.", "Download the adapter to a folder of your own, and save there."
-        )
-    named = find.folder_of(as_path(selection.name_adapters(plan.settings.adapters)[0].source))
-    is_named = os.path.exists(named) and named.samefile(own)
-    return own if is_named or saved.has_own_file(own) else find.run_of(own)
+def _folder_to_save_in(plan: Plan) -> Path:
+    """Returns the folder for the first adapter's llmctl.json: its run's, so that the file holds for every checkpoint.
+
+    A checkpoint's own folder is used instead if the user named that checkpoint, or if it has such a file already.
+    """
+    adapter_folder = Path(os.path.abspath(find.folder_of(plan.adapters[0].path)))
+    if from_cache_path(str(adapter_folder)):
+        fix = "Download the adapter to a folder of your own, and save there."
+        raise LlmctlError(f"{adapter_folder} is in a hub's cache.", fix)
+    typed_source = selection.name_adapters(plan.settings.adapters)[0].source
+    named_folder = find.folder_of(as_path(typed_source))
+    is_named = os.path.exists(named_folder) and named_folder.samefile(adapter_folder)
+    if is_named or saved.has_own_file(adapter_folder):
+        return adapter_folder
+    return find.run_of(adapter_folder)
 
 
 def _with_probed(plan: Plan, record: TrainingRecord, probed: Probed) -> TrainingRecord:
-    """What the probe only confirms keeps its better source."""
-    spec = plan.models[plan.adapters[0].name].prompt
-    is_known = record.template is not None and probed.template == spec.template_name
-    if probed.template and formats.find(probed.template) and not is_known:
+    """Returns the record with what the probe found, as guesses. A fact that the probe only confirms stays as it is."""
+    planned_template = plan.models[plan.default_name].prompt.template_name
+    confirms_template = record.template is not None and probed.template == planned_template
+    if probed.template and formats.find(probed.template) and not confirms_template:
         template = prompt_facts.with_template(record, {"template": probed.template})
-        record = replace(record, template=Fact(template, "guessed", "--probe"))
-    if probed.system is not None and not (record.system and record.system.value == probed.system):
-        record = replace(record, system=Fact(probed.system, "guessed", "--probe"))
-    is_known = plan.precision.prequantised or bool(record.precision and record.precision.value.quant == probed.quant)
-    if probed.quant and not is_known:
-        record = replace(record, precision=Fact(Precision(quant=probed.quant), "guessed", "--probe"))
+        record = replace(record, template=Fact(template, "guessed", verified.BY_PROBE))
+
+    confirms_system = record.system is not None and record.system.value == probed.system
+    if probed.system is not None and not confirms_system:
+        record = replace(record, system=Fact(probed.system, "guessed", verified.BY_PROBE))
+
+    confirms_quant = record.precision is not None and record.precision.value.quant == probed.quant
+    if probed.quant and not confirms_quant and not plan.precision.prequantised:
+        record = replace(record, precision=Fact(Precision(quant=probed.quant), "guessed", verified.BY_PROBE))
     return record

@@ -1,4 +1,4 @@
-"""Says of the precision and prompt that a model runs with how each is known, and where it is not as trained."""
+"""Builds each model's Setup: its precision, template and system prompt, and how surely each is as in training."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,6 @@ from llmctl.plan import Plan
 from llmctl.planning.model import ModelChoices
 from llmctl.prompts import formats
 from llmctl.prompts.choose_template import OWN_NAMES
-from llmctl.prompts.spec import PromptSpec
 from llmctl.settings import Settings
 
 MERGED_SETUP = "llmctl_setup.json"  # In a folder that merge wrote.
@@ -20,36 +19,46 @@ NO_RECORD = "the lack of any record"
 _BASES_FILES = Fact(None, "recorded", "the base's files")
 
 
-def setup_of(model: ModelChoices, precision: Fact[Precision], settings: Settings) -> Setup:
-    """Returns a model's setup. `precision` is that of the base, which all the models of a plan share."""
-    record, spec = model.record, model.prompt
+def model_setup(model: ModelChoices, precision: Fact[Precision], settings: Settings) -> Setup:
+    """Returns the precision, template and system prompt that a model runs with, and how each is known.
+
+    Parts that are known to have been different in training are listed as overruled. `precision` is that of the base,
+    which all the models of a plan share.
+    """
+    record = model.record
+    spec = model.prompt
     differs = {
         "precision": _precision_differs(model, precision.value),
         "template": settings.template != "auto" and _is_known(record.template) and not _is_trained_template(model),
         "system": settings.system is not None and _system_differs(model),
     }
     return Setup(
-        precision=_precision(model, precision).of(precision.value.quant),
-        template=_template(model, settings).of(spec.template_name),
-        system=_system(model, settings).of(spec.system),
+        precision=_precision_evidence(model, precision).of(precision.value.quant),
+        template=_template_evidence(model, settings).of(spec.template_name),
+        system=_system_evidence(model, settings).of(spec.system),
         overruled=tuple(part for part, is_different in differs.items() if is_different),
     )
 
 
 def with_merged_setup(plan: Plan) -> Plan:
-    """Gives a folder that `merge` wrote the setup that it was merged with: merging made no guess a fact."""
-    if plan.adapters or not plan.base.folder or not (file := plan.base.folder / MERGED_SETUP).is_file():
+    """Returns the plan of a folder that `merge` wrote with the setup that it was merged with. Other plans are kept.
+
+    What was a guess before merging is thus still called a guess. Options given now overrule the saved setup.
+    """
+    if plan.adapters or not plan.base.folder:
+        return plan
+    file = plan.base.folder / MERGED_SETUP
+    if not file.is_file():
         return plan
     try:
         setup = Setup.from_json(read_json(file))
     except (KeyError, TypeError) as error:
-        raise LlmctlError(
-            f"{file} is not as merge wrote it.", "Delete it, or merge again.", code="bad_config"
-        ) from error
+        message = f"{file} is not as merge wrote it."
+        raise LlmctlError(message, "Delete it, or merge again.", code="bad_config") from error
     for part in ("template", "system"):
         if (fact := plan.setup.parts()[part]).status == "given":
             setup = setup.with_given(part, fact.value, fact.source)
-    # The folder holds the values that the codes stood for, so quantising it again is never as trained.
+    # Merging dequantised the weights and changed them, so quantising them again never gives those of training.
     if plan.setup.precision.value != "none":
         overruled = tuple(dict.fromkeys(["precision", *setup.overruled]))
         setup = replace(setup, precision=plan.setup.precision, overruled=overruled)
@@ -57,45 +66,54 @@ def with_merged_setup(plan: Plan) -> Plan:
 
 
 def _is_known(fact: Fact[Any] | None) -> bool:
+    """Returns whether there is a fact, and it is more than a guess."""
     return bool(fact and not fact.is_guess)
 
 
 def _system_differs(model: ModelChoices) -> bool:
+    """Returns whether training is known to have had another system prompt than the model runs with."""
     trained = model.record.system
     return bool(trained and not trained.is_guess and trained.value != model.prompt.system)
 
 
 def _precision_differs(model: ModelChoices, running: Precision) -> bool:
+    """Returns whether training is known to have had another quantisation than the base runs with."""
     trained = model.record.precision
     return bool(trained and not trained.is_guess and trained.value.quant != running.quant)
 
 
-def _precision(model: ModelChoices, shared: Fact[Precision]) -> Fact[Any]:
-    """Returns how the running precision is known to be this model's. What another adapter records is no proof."""
+def _precision_evidence(model: ModelChoices, running: Fact[Precision]) -> Fact[Any]:
+    """Returns a fact whose status and source say how we know that the running precision is right for this model.
+
+    All adapters share the base's precision, but what one of them records proves nothing about another.
+    """
     trained = model.record.precision
-    if trained and not trained.is_guess and trained.value.quant == shared.value.quant:
+    if trained and not trained.is_guess and trained.value.quant == running.value.quant:
         return trained
-    if not model.adapter or shared.status == "given" or shared.value.prequantised or shared.is_guess:
-        return shared
+    if not model.adapter or running.status == "given" or running.value.prequantised or running.is_guess:
+        return running
     return trained or Fact(None, "guessed", NO_RECORD)
 
 
-def _template(model: ModelChoices, settings: Settings) -> Fact[Any]:
+def _template_evidence(model: ModelChoices, settings: Settings) -> Fact[Any]:
+    """Returns a fact whose status and source say how the model's template is known. Its value is not used."""
     if settings.template != "auto":
         return Fact(None, "given", "--template")
     trained = model.record.template
     if model.prompt.fallback:
         return Fact(None, "guessed", "the lack of any chat template")
-    if trained and _was_passed_over(trained.value, model):
+    if trained and _is_not_built_in(trained.value, model):
         return replace(trained, status="guessed", source="the tokenizer, in place of a template that is not built in")
     if trained:
         return trained
+    if not model.adapter:
+        return _BASES_FILES
     owner = "its" if model.prompt.template_name == "adapter" else "the base's"
-    return Fact(None, "guessed", f"{owner} tokenizer") if model.adapter else _BASES_FILES
+    return Fact(None, "guessed", f"{owner} tokenizer")
 
 
-def _was_passed_over(trained: TrainedTemplate, model: ModelChoices) -> bool:
-    """Whether training named a template that llmctl does not have, so that the tokenizer's stands in for it."""
+def _is_not_built_in(trained: TrainedTemplate, model: ModelChoices) -> bool:
+    """Returns whether training named a template that llmctl lacks, so that the tokenizer's is used in its place."""
     name = trained.get("template")
     if not name or trained.get("saved_template") or trained.get("jinja") or name.startswith(OWN_NAMES):
         return False
@@ -103,15 +121,16 @@ def _was_passed_over(trained: TrainedTemplate, model: ModelChoices) -> bool:
 
 
 def _is_trained_template(model: ModelChoices) -> bool:
-    """Whether the template that --template gives is the one that the record names."""
-    spec: PromptSpec = model.prompt
+    """Returns whether the template that the model runs with is the one that its record names."""
+    spec = model.prompt
     trained = model.record.template_settings
     name = trained.get("template")
-    key = formats.find(name, model.record.trainer_name, recorded=True) if name else None
-    return spec.template_name == key or spec.template == trained.get("jinja")
+    built_in_name = formats.find(name, model.record.trainer_name, recorded=True) if name else None
+    return spec.template_name == built_in_name or spec.template == trained.get("jinja")
 
 
-def _system(model: ModelChoices, settings: Settings) -> Fact[Any]:
+def _system_evidence(model: ModelChoices, settings: Settings) -> Fact[Any]:
+    """Returns a fact whose status and source say how the model's system prompt is known. Its value is not used."""
     record = model.record
     if record.system and not record.system.is_guess and record.system.value == model.prompt.system:
         return record.system

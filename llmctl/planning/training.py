@@ -15,14 +15,16 @@ from llmctl.core.errors import LlmctlError, Problem, as_problem
 from llmctl.core.facts import Fact
 from llmctl.core.training import RowFile, TrainingRecord
 from llmctl.files.folders import as_path, not_found, shards_of, shown
-from llmctl.planning import fact_cache, prompt_facts, resuming, verified
+from llmctl.planning import fact_cache, old_batches, prompt_facts, verified
 from llmctl.planning.row_facts import with_row_facts
 from llmctl.planning.selection import NAMED
 from llmctl.settings.intent import LoadSettings
 
+_OPTION = "--trained-with"  # The source of the facts that it gives.
+
 
 @dataclass(frozen=True)
-class _Given:
+class _GivenFile:
     """A file of --trained-with."""
 
     owner: str | None  # The adapter's name, in NAME=FILE.
@@ -38,59 +40,74 @@ class _Given:
         return not self.config and not self.is_script
 
     def is_for(self, name: str, adapter: Path) -> bool:
-        return (
-            self.owner == name if self.owner else bool(self.config and trainer_configs.writes_to(self.config, adapter))
-        )
+        """Returns whether the file belongs to an adapter: by NAME=, or else as a config that trains into its run."""
+        if self.owner:
+            return self.owner == name
+        return bool(self.config and trainer_configs.writes_to(self.config, adapter))
 
 
 class Records:
-    """Gives each adapter of a load its record. `adapters` are those named at the start, by name."""
+    """Builds the training record of each adapter of a load."""
 
     def __init__(self, settings: LoadSettings, adapters: Mapping[str, Path]) -> None:
+        """Reads the files of --trained-with. `adapters` are the paths of those named at the start, by name."""
         self.problems: list[Problem] = []
         self._settings = settings
-        self._adapters = adapters
-        self._given: list[_Given] = []
+        self._first_adapters = adapters
+        self._given: list[_GivenFile] = []
         self._nearby: dict[Path, TrainingRecord] = {}  # By run, since compare loads many checkpoints of one.
         for text in settings.trained_with:
             try:
-                self._given.append(_given(text, adapters))
+                self._given.append(_parse_given_file(text, adapters))
             except LlmctlError as error:
                 self.problems.append(as_problem(error))
 
-    def of(self, name: str, adapter: Path) -> TrainingRecord:
+    def for_adapter(self, name: str, adapter: Path) -> TrainingRecord:
         """Returns an adapter's record. A fault in any of its sources becomes one of the record's problems."""
-        record = self._gathered(name, adapter)
-        return replace(record, problems=tuple(_with_options_heeded(record.problems, self._settings)))
+        record = self._gather(name, adapter)
+        return replace(record, problems=tuple(_refuse_unless_supplied(record.problems, self._settings)))
 
-    def _gathered(self, name: str, adapter: Path) -> TrainingRecord:
-        files = self._files_for(name, adapter)
-        own = read_record(adapter, recorded_config(adapter))
-        finds_more = not self._settings.intent.follows_release
+    def _gather(self, name: str, adapter: Path) -> TrainingRecord:
+        """Merges all that is known of an adapter's training. If a source is faulty, only the run's own files count.
+
+        The sources, strongest first, are --trained-with, llmctl.json, the run's own files, and a config or script
+        nearby. Facts that were verified against the trainer's log, and those that the rows show, are added last.
+        """
+        intent = self._settings.intent
+        given_files = self._files_for(name, adapter)
+        from_run = read_record(adapter, recorded_config(adapter))
         try:
-            given = _from_given(files, adapter)
-            if name in (followed := resuming.followed_facts(self._settings)):
-                return _with_rows(given.over(saved.from_facts(followed[name])), files)
+            given = _read_given(given_files, adapter)
+            if name in intent.followed_facts:  # A resuming batch keeps to the facts that it began with.
+                return _with_rows(given.over(saved.from_facts(intent.followed_facts[name])), given_files)
             if adapter.suffix == ".pth":  # A MiniMind LoRA has no folder of its own.
-                return _with_rows(given.over(own), files)
-            kept, outdated = saved.read_saved(adapter)
-            record = given.over(kept).over(own)
-            if not record.template or record.template.is_guess:  # Whatever names the template tells all that it can.
-                found = self._found(adapter, own, reads_scripts=finds_more)
-                record = replace(record.improved_by(found), trainer=found.trainer or record.trainer)
-            if finds_more:
-                return _with_rows(_with_verified(record, adapter), files).over(outdated)
-            return resuming.as_released(record, _with_rows(record, files)).over(outdated)
-        except LlmctlError as error:
-            return own.over(TrainingRecord(problems=(as_problem(error),)))
+                return _with_rows(given.over(from_run), given_files)
 
-    def of_base(self) -> TrainingRecord:
-        """Returns the record of a model with no adapter. All but its prompt and sampling is in its weights."""
+            # A llmctl.json that was saved before the adapter was retrained is outdated, and so the weakest source.
+            from_saved, from_outdated = saved.read_saved(adapter)
+            record = given.over(from_saved).over(from_run)
+            if not record.template or record.template.is_guess:  # A source that names the template names the rest too.
+                nearby = self._nearby_record(adapter, from_run, reads_scripts=not intent.follows_release)
+                record = replace(record.improved_by(nearby), trainer=nearby.trainer or record.trainer)
+
+            if intent.follows_release:
+                record = old_batches.record_as_in_0_1(record, _with_rows(record, given_files))
+            else:
+                record = _with_rows(_with_verified(record, adapter), given_files)
+            return record.over(from_outdated)
+        except LlmctlError as error:
+            return from_run.over(TrainingRecord(problems=(as_problem(error),)))
+
+    def for_bare_base(self) -> TrainingRecord:
+        """Returns the record of a model that runs with no adapter, from --trained-with alone.
+
+        Facts about a base, such as its precision, are left out, since a full model's weights have them built in.
+        """
         try:
-            given = _from_given(self._given, None)
+            given = _read_given(self._given, None)
             record = _with_rows(given, self._given)
             if self._settings.intent.follows_release:
-                record = resuming.as_released(given, record)
+                record = old_batches.record_as_in_0_1(given, record)
         except LlmctlError as error:
             return TrainingRecord(problems=(as_problem(error),))
         return replace(record, base=None, hub=None, revision=None, precision=None, rope=None, earlier=None)
@@ -99,131 +116,171 @@ class Records:
         """Returns the files of --trained-with that apply to an adapter."""
         return [given.file for given in self._files_for(name, adapter)]
 
-    def _files_for(self, name: str, adapter: Path) -> list[_Given]:
-        """A file is for the adapter that it names or trained. Any other is for all that were named at the start."""
-        run = find.run_of(adapter)
-        own = [given for given in self._given if given.is_for(name, adapter)]
-        if not any(find.run_of(path) == run for path in self._adapters.values()):
-            return own
-        free = [given for given in self._given if not any(given.is_for(*each) for each in self._adapters.items())]
-        own_kinds = {given.is_rows for given in own}
-        # A lone adapter takes them all, so that two configs that disagree are never passed over.
-        return own + [given for given in free if len(self._adapters) == 1 or given.is_rows not in own_kinds]
+    def _files_for(self, name: str, adapter: Path) -> list[_GivenFile]:
+        """Returns the files of --trained-with that apply to an adapter.
 
-    def _found(self, adapter: Path, own: TrainingRecord, reads_scripts: bool) -> TrainingRecord:
+        These are its own files, and those that belong to no adapter. The latter apply only to runs that were named at
+        the start, and give way to an own file of the same kind: rows, or a config or script.
+        """
+        own_files = [file for file in self._given if file.is_for(name, adapter)]
+        first_runs = [find.run_of(path) for path in self._first_adapters.values()]
+        if find.run_of(adapter) not in first_runs:
+            return own_files
+        shared_files = [file for file in self._given if not self._has_owner(file)]
+        if len(self._first_adapters) == 1:  # It takes them all, so that two configs that disagree are noticed.
+            return own_files + shared_files
+        own_kinds = {file.is_rows for file in own_files}
+        return own_files + [file for file in shared_files if file.is_rows not in own_kinds]
+
+    def _has_owner(self, file: _GivenFile) -> bool:
+        """Returns whether a file of --trained-with belongs to one of the adapters that were named at the start."""
+        return any(file.is_for(name, path) for name, path in self._first_adapters.items())
+
+    def _nearby_record(self, adapter: Path, from_run: TrainingRecord, reads_scripts: bool) -> TrainingRecord:
+        """Returns what a config or script near an adapter's run says of its training. Each run is searched once."""
         run = find.run_of(adapter)
         if run not in self._nearby:
-            self._nearby[run] = _from_nearby(adapter, own, reads_scripts)
+            self._nearby[run] = _read_nearby(adapter, from_run, reads_scripts)
         return self._nearby[run]
 
 
-def _with_options_heeded(problems: Iterable[Problem], settings: LoadSettings) -> Iterator[Problem]:
-    """Makes an error of each lack that would spoil every answer, or drops it if an option has made it good."""
-    made_good = {"tokens_not_saved": bool(settings.tokenizer), "earlier_unnamed": bool(settings.model)}
+def _refuse_unless_supplied(problems: Iterable[Problem], settings: LoadSettings) -> Iterator[Problem]:
+    """Yields a record's problems, with those about a missing tokenizer or earlier adapter turned into errors.
+
+    Either would spoil every answer. The problem is dropped instead if --tokenizer or --model supplies what is missing.
+    """
+    is_supplied = {"tokens_not_saved": bool(settings.tokenizer), "earlier_unnamed": bool(settings.model)}
     for problem in problems:
-        if problem.code not in made_good or settings.intent.follows_release:
+        if problem.code not in is_supplied or settings.intent.follows_release:  # 0.1.0 refused neither.
             yield problem
-        elif not made_good[problem.code]:
+        elif not is_supplied[problem.code]:
             yield replace(problem, severity="error")
 
 
-def _from_nearby(adapter: Path, own: TrainingRecord, reads_scripts: bool) -> TrainingRecord:
+def _read_nearby(adapter: Path, from_run: TrainingRecord, reads_scripts: bool) -> TrainingRecord:
     """Returns what the config that trained into this run says, or else the script or notebook that did."""
-    found = [config for config in trainer_configs.configs_of(adapter) if _could_have_left(config, own)]
+    found = [config for config in trainer_configs.configs_of(adapter) if _could_have_trained(config, from_run)]
     if found:
-        record = _agreed(found, adapter, "Name the one that training used with --trained-with.")
+        record = _read_agreeing_configs(found, adapter, "Name the one that training used with --trained-with.")
         message = f"{found[0].source} trains into {shown(find.run_of(adapter))}, so its settings are used."
         return record.over(TrainingRecord(problems=(Problem("note", "found_config", message),)))
-    is_run_by_command = prompt_facts.has_own_templates(own) or (own.trainer_name == mlx.NAME and own.rows)
+    # These trainers are started by a command with a config, so no script describes the run.
+    is_mlx_command = from_run.trainer_name == mlx.NAME and from_run.rows
+    is_run_by_command = prompt_facts.has_own_templates(from_run) or is_mlx_command
     if is_run_by_command or not reads_scripts:
         return TrainingRecord()
     record = scripts.read_nearby(adapter, fact_cache.cached)
-    return replace(record, trainer=own.trainer or record.trainer)
+    return replace(record, trainer=from_run.trainer or record.trainer)
 
 
 def _with_verified(record: TrainingRecord, adapter: Path) -> TrainingRecord:
-    """Puts what the trainer's log has proved over all else, but for what the user gave.
+    """Returns the record with the facts that an earlier check against the trainer's validation loss found.
 
-    What the log only favours takes the place of other guesses alone.
+    A fact that the check proved replaces any but one that the user gave. One that it only favoured replaces a guess.
     """
     facts = record.facts()
-    for name, fact in verified.recall(adapter).facts().items():
-        ours = facts.get(name)
-        if not ours or ours.is_guess or (not fact.is_guess and ours.status != "given"):
-            facts[name] = fact
+    for name, checked in verified.recall(adapter).facts().items():
+        known = facts.get(name)
+        if not known or known.is_guess or (not checked.is_guess and known.status != "given"):
+            facts[name] = checked
     return replace(record, **facts)  # type: ignore[arg-type]
 
 
-def _with_rows(record: TrainingRecord, files: Sequence[_Given]) -> TrainingRecord:
-    given = [given.file for given in files if given.is_rows]
-    if given:
-        record = replace(record, rows=_given_rows(given, record))
-    return with_row_facts(record, is_given=bool(given))
+def _with_rows(record: TrainingRecord, files: Sequence[_GivenFile]) -> TrainingRecord:
+    """Returns the record with the facts that its rows show. Rows from --trained-with replace those that it names."""
+    row_paths = [given.file for given in files if given.is_rows]
+    if row_paths:
+        record = replace(record, rows=_given_rows(row_paths, record))
+    return with_row_facts(record, is_given=bool(row_paths))
 
 
-def _given(text: str, adapters: Mapping[str, Path]) -> _Given:
-    named = None if os.path.exists(as_path(text)) else NAMED.fullmatch(text)
-    owner, written = (named[1], named[2]) if named else (None, text)
+def _parse_given_file(text: str, adapters: Mapping[str, Path]) -> _GivenFile:
+    """Parses one value of --trained-with, [NAME=]FILE, and reads the file if it is a config.
+
+    Raises if NAME is none of the adapters, or if FILE is neither a file nor a data set's folder.
+    """
+    match = None if os.path.exists(as_path(text)) else NAMED.fullmatch(text)
+    owner = match[1] if match else None
+    typed_path = match[2] if match else text
     if owner and owner not in adapters:
+        message = f"--trained-with {text} is for {owner}, but no adapter has that name."
         fix = f"The adapters are {', '.join(adapters)}." if adapters else "Name it with --adapter NAME=PATH."
-        raise LlmctlError(
-            f"--trained-with {text} is for {owner}, but no adapter has that name.", fix, code="no_adapter"
-        )
-    if os.path.isdir(file := as_path(written)) and shards_of(file):
-        return _Given(owner, Path(os.path.abspath(file)), None)
+        raise LlmctlError(message, fix, code="no_adapter")
+
+    file = as_path(typed_path)
+    if os.path.isdir(file) and shards_of(file):
+        return _GivenFile(owner, Path(os.path.abspath(file)), None)
     if not os.path.isfile(file):
         fix = "--trained-with takes the training script, the trainer's config, or a file of the training rows."
         if os.path.exists(file):
-            raise LlmctlError(f"{written} is not a file.", fix, code="file_not_found")
-        raise not_found("file", written, fix)
+            raise LlmctlError(f"{typed_path} is not a file.", fix, code="file_not_found")
+        raise not_found("file", typed_path, fix)
     config = None if scripts.is_script(file) else trainer_configs.given_config(file)
-    return _Given(owner, Path(os.path.abspath(file)), config)
+    return _GivenFile(owner, Path(os.path.abspath(file)), config)
 
 
-def _could_have_left(config: Config, own: TrainingRecord) -> bool:
-    """One trainer's config says nothing of a run that another wrote to the same folder. Some build on others."""
-    marked, trainer = own.trainer.value if own.trainer else None, trainers.name_of(config.values)
-    return marked in (None, trainer, unsloth.NAME) or (marked, trainer) == (trl.NAME, axolotl.NAME)
+def _could_have_trained(config: Config, from_run: TrainingRecord) -> bool:
+    """Returns whether a config's trainer could have made this run, and did not merely use the same output folder.
+
+    Unsloth runs inside any trainer, and Axolotl is built on TRL, so their runs may bear those marks instead.
+    """
+    run_trainer = from_run.trainer_name
+    config_trainer = trainers.name_of(config.values)
+    if run_trainer in (None, config_trainer, unsloth.NAME):
+        return True
+    return run_trainer == trl.NAME and config_trainer == axolotl.NAME
 
 
-def _from_given(files: Sequence[_Given], adapter: Path | None) -> TrainingRecord:
+def _read_given(files: Sequence[_GivenFile], adapter: Path | None) -> TrainingRecord:
+    """Returns what the configs and scripts of --trained-with say. A script fills in what the configs leave open."""
     fix = "Give one config for each adapter: --trained-with NAME=FILE."
-    record = _agreed([given.config for given in files if given.config], adapter, fix)
+    record = _read_agreeing_configs([given.config for given in files if given.config], adapter, fix)
     for given in files:
         if given.is_script:
             record = record.improved_by(scripts.read_given(given.file, adapter))
     return record
 
 
-def _agreed(found: Sequence[Config], adapter: Path | None, fix: str) -> TrainingRecord:
-    records = [trainer_configs.read_config(config, adapter) for config in found]
-    for config, record in zip(found, records, strict=True):
-        ours, theirs = _values(records[0]), _values(record)
-        if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
-            message = f"{found[0].source} and {config.source} disagree about training, on: {', '.join(differing)}."
+def _read_agreeing_configs(configs: Sequence[Config], adapter: Path | None, fix: str) -> TrainingRecord:
+    """Returns the record of the first of these configs, or an empty one. Raises, with `fix`, if another disagrees."""
+    if not configs:
+        return TrainingRecord()
+    records = [trainer_configs.read_config(config, adapter) for config in configs]
+    first_values = _fact_values(records[0])
+    for config, record in zip(configs, records, strict=True):
+        values = _fact_values(record)
+        if differing := [name for name in first_values | values if first_values.get(name) != values.get(name)]:
+            message = f"{configs[0].source} and {config.source} disagree about training, on: {', '.join(differing)}."
             raise LlmctlError(message, fix, code="configs_disagree")
-    return records[0] if records else TrainingRecord()
+    return records[0]
 
 
-def _values(record: TrainingRecord) -> dict[str, object]:
+def _fact_values(record: TrainingRecord) -> dict[str, object]:
     return {name: fact.value for name, fact in record.facts().items()}
 
 
 def _given_rows(files: Sequence[Path], record: TrainingRecord) -> Fact[tuple[RowFile, ...]]:
-    """A file that the config also names is read by the config's columns."""
+    """Returns the files of --trained-with as the training rows. One that the record names too keeps its columns."""
     named = {rows.path: rows for rows in record.rows.value} if record.rows else {}
     rows = tuple(named.get(file) or RowFile(name=shown(file), path=file) for file in files)
-    return Fact(rows, "given", "--trained-with")
+    return Fact(rows, "given", _OPTION)
 
 
 def trained_answers(record: TrainingRecord, *, only_if_named: bool) -> Iterable[str]:
-    """Returns the answers of the first training rows. They are read, and their readers imported, only on use."""
-    if not record.rows or (only_if_named and (record.rows.source != "--trained-with" or record.rows.saved)):
+    """Returns the answers of the first training rows, for drafting. The rows are read only when it is iterated.
+
+    With `only_if_named`, there are no answers unless this very command gave the rows with --trained-with.
+    """
+    if not record.rows:
+        return ()
+    is_named = record.rows.source == _OPTION and not record.rows.saved
+    if only_if_named and not is_named:
         return ()
     return _answers_in(record.row_files)
 
 
 def _answers_in(files: list[RowFile]) -> Iterator[str]:
+    """Yields the text of the answers in each file's first rows. The files share one limit on rows equally."""
     from llmctl.data.training import examples_of
 
     for rows in files:

@@ -1,4 +1,4 @@
-"""What the user asked for: the table of options, a line each. `chain` fills it in from flags, variables and files."""
+"""Declares the model options, one to a line. `chain` fills them in from flags, variables and files."""
 
 import os
 from dataclasses import dataclass, field
@@ -89,7 +89,7 @@ class Settings:
     sampling: Sampling = field(default_factory=Sampling)  # Defaults for requests.
 
 
-# The fields of Sampling that have flags. It checks its own values.
+# The fields of Sampling that have flags. Sampling itself checks their values.
 SAMPLING = (
     Option("max_tokens", int, "N", "The longest answer, in tokens."),
     Option("temperature", float, "X", "0 is greedy; higher is more varied."),
@@ -101,20 +101,29 @@ SAMPLING = (
     Option("stop", list[str], "TEXT", "End the answer at this text. May be repeated."),
 )
 OPTIONS = options_of(Settings) | {each.name: each for each in SAMPLING}
-MODEL, URL, SSH, RAY = (
-    tuple(each for each in options_of(Settings).values() if each.place == place)
-    for place in (None, "url", "ssh", "ray")
-)
-# These are fixed once a server has loaded its model. With --url, the three named here choose and limit instead.
+
+
+def _options_for(place: str | None) -> tuple[Option, ...]:
+    """Returns the options that apply only where the model runs at `place`, or for None those that apply anywhere."""
+    return tuple(each for each in options_of(Settings).values() if each.place == place)
+
+
+MODEL = _options_for(None)
+URL = _options_for("url")
+SSH = _options_for("ssh")
+RAY = _options_for("ray")
+# These are fixed once a server has loaded its model. The three that are left out still mean something with --url:
+# they choose among the server's models, and limit the requests that are sent at once.
 LOAD_OPTIONS = {each.name for each in MODEL if not each.per_request} - {"adapters", "model", "max_batch"}
 REMOTE_FIELDS = tuple(each.name for each in (*URL, *SSH, *RAY))
 
 
 def check_device(device: str, source: str = "--device") -> None:
+    """Raises UsageError unless `device` is a valid --device. `source` is the flag or variable to blame."""
     if wanted := OPTIONS["device"].mismatch(device):
         raise UsageError(f"{source} cannot be {device!r}.", f"Use {wanted}.")
 
 
 def cache_folder() -> Path:
-    """Where packed weights and built tokenizers are kept. All of it can be rebuilt."""
+    """Returns the folder where packed weights and built tokenizers are kept. All of it can be rebuilt."""
     return Path(os.environ.get("LLMCTL_CACHE") or platformdirs.user_cache_dir("llmctl", appauthor=False))

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Demands:
-    """What a batch's rows ask of an engine, as far as that decides which of its models' traits count."""
+    """What a batch's rows ask of an engine: which models, and whether tools or images. Its fingerprint covers those."""
 
     # For each way in which rows name a model: the name that is required, and one that is only a hint.
     names: tuple[tuple[str | None, str | None], ...] = ((None, None),)
@@ -16,12 +16,12 @@ class Demands:
 
 @dataclass(frozen=True, kw_only=True)
 class Begun:
-    """The part of a `.resume` file that describes the engine. Releases before 0.2.0 kept no more than `quant`."""
+    """How a batch's engine was set up when it began, from its `.resume` file. 0.1.0 kept no runner, dtype or facts."""
 
     fingerprint: str = ""
     demands: Demands = field(default_factory=Demands)
-    quant: str | None = None  # Kept for a card, where it may have gone by the memory that was free.
+    quant: str | None = None  # Kept on a GPU only, where the choice may have depended on the memory that was free.
     runner: str | None = None
     dtype: str | None = None
-    facts: dict[str, Any] | None = None  # Of each adapter's training, by its name, as llmctl.json has them.
+    facts: dict[str, Any] | None = None  # The facts of each adapter's training, by name, as in llmctl.json.
     is_followed: bool = False  # The plan is to use those facts, and to find out no others.

@@ -56,7 +56,7 @@ def server_values(from_files: Values, given: Values, reporter: Reporter) -> Valu
 
 
 def is_loopback(host: str) -> bool:
-    """Whether an address or a name can only mean this machine. No name is looked up."""
+    """Returns whether an address or a name can only mean this machine. No name is looked up."""
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
@@ -64,12 +64,13 @@ def is_loopback(host: str) -> bool:
 
 
 def _is_local_origin(origin: str) -> bool:
+    """Returns whether a web origin, such as http://localhost:3000, is on this machine."""
     match = _ORIGIN.fullmatch(origin)
     return match is not None and is_loopback(match["host"])
 
 
 def _is_private_name(name: str) -> bool:
-    """A bare address counts, since DNS rebinding needs a name."""
+    """Returns whether no web site could own this host name. A bare address counts, since DNS rebinding needs a name."""
     host = re.sub(r":\d+$", "", name.lower())
     is_address = re.fullmatch(r"[\d.]+", host) or ":" in host
     is_single_word = re.fullmatch(r"[\w-]+", host)

@@ -1,4 +1,4 @@
-"""What llmctl.toml and .env.tune say, once read."""
+"""Holds what llmctl.toml and .env.tune say, once they are read."""
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -9,7 +9,7 @@ from llmctl.core.request import Sampling
 from llmctl.files import folders
 from llmctl.settings.options import Values
 
-CHOICE = ("adapters", "model")
+CHOICE = ("adapters", "model")  # The options that choose what to load. Both always come from one source.
 SAMPLING_FIELDS = [f.name for f in fields(Sampling)]
 
 
@@ -17,17 +17,17 @@ SAMPLING_FIELDS = [f.name for f in fields(Sampling)]
 class Files:
     """What the two files say together. llmctl.toml overrules .env.tune."""
 
-    values: Values = field(default_factory=dict)
-    models: dict[str, Values] = field(default_factory=dict)  # By lower-case name.
-    serve: Values = field(default_factory=dict)
+    values: Values = field(default_factory=dict)  # The options for every model.
+    models: dict[str, Values] = field(default_factory=dict)  # Each named model's own options, by lower-case name.
+    serve: Values = field(default_factory=dict)  # The options of the server.
     origin: str | None = None  # The file that chose the model.
     labels: dict[str, str] = field(default_factory=dict)  # For the health reply, by their keys in .env.tune.
-    max_prompt: int | None = None
-    unused: list[str] = field(default_factory=list)  # Keys of .env.tune, which other programs may share.
+    max_prompt: int | None = None  # MAX_SEQ of .env.tune, which limits the prompt alone.
+    unused: list[str] = field(default_factory=list)  # Keys of .env.tune that llmctl does not read.
 
 
 def choice_in(values: Values) -> Values:
-    """The adapters and the model come from one source, never half from each."""
+    """Returns those of the values that choose what to load: the adapters and the model, if they are set."""
     return {key: values[key] for key in CHOICE if values.get(key)}
 
 

@@ -26,6 +26,18 @@ class LoadIntent:
     begun: Begun | None = None  # How a batch that now resumes was begun.
 
     @property
+    def follows_batch(self) -> bool:
+        """Whether the plan must keep to how a resuming batch began, and find out nothing new about training."""
+        return bool(self.begun and self.begun.is_followed)
+
+    @property
+    def followed_facts(self) -> dict[str, Any]:
+        """The facts of training that a resuming batch began with, by adapter. Empty unless the plan follows one."""
+        if not self.begun or not self.begun.is_followed:
+            return {}
+        return self.begun.facts or {}
+
+    @property
     def follows_release(self) -> bool:
         """Whether to plan as 0.1.0 did, for a batch that it began. That release kept no facts of training."""
         return bool(self.begun and self.begun.is_followed and self.begun.facts is None)

@@ -11,40 +11,48 @@ Values = dict[str, Any]  # By the names of options.
 
 @dataclass(frozen=True)
 class Option:
+    """One option, with its type, its help text and the values that it takes."""
+
     name: str
     type: Any
     metavar: str | None
     help: str
-    flags: str = ""  # Where the name does not give them.
+    flags: str = ""  # Its spellings, as in "--adapter -a", if they do not follow from the name.
     min: int | None = None
     max: int | None = None
     pattern: str | None = None
     place: str | None = None  # The option, such as "ssh", that this one needs.
     per_request: bool = False  # It shapes requests, so it also applies to a model that runs elsewhere.
-    own_variable: str = ""  # Where the flag does not give it.
+    own_variable: str = ""  # Its environment variable, if that does not follow from the flag.
 
     @property
     def flag(self) -> str:
+        """Its main flag, such as --max-seq."""
         return re.split("[ /]", self.flags)[0] or "--" + self.name.replace("_", "-")
 
     @property
     def key(self) -> str:
+        """Its key in llmctl.toml, such as max_seq."""
         return self.flag.removeprefix("--").replace("-", "_")
 
     @property
     def variable(self) -> str:
+        """Its environment variable, such as LLMCTL_MAX_SEQ."""
         return self.own_variable or "LLMCTL_" + self.key.upper()
 
     def from_variable(self) -> Any:
-        """The variable of an option that takes text. Semicolons part several values: a colon belongs to a drive."""
+        """Returns the text in this option's variable, as a tuple if the option repeats, or None if it is unset.
+
+        Several values are separated by semicolons, because Windows paths contain colons.
+        """
         text = os.environ.get(self.variable)
         if not text or self.type is str:
             return text or None
-        is_one = self.name == "stop" or os.path.exists(text)
-        return (text,) if is_one else tuple(part.strip() for part in text.split(";") if part.strip())
+        is_single_value = self.name == "stop" or os.path.exists(text)
+        return (text,) if is_single_value else tuple(part.strip() for part in text.split(";") if part.strip())
 
     def mismatch(self, value: Any) -> str | None:
-        """What the value should have been, if it is something else."""
+        """Returns None for a valid value, and otherwise what it must be, such as "true or false"."""
         if get_origin(self.type) is Literal:
             return None if value in get_args(self.type) else "one of " + ", ".join(get_args(self.type))
         if self.pattern:
@@ -52,7 +60,8 @@ class Option:
             fits = isinstance(value, str) and bool(re.fullmatch(self.pattern, value))
             return None if fits else f"{', '.join(first)} or {last}"
         if self.type is int:
-            low, high = self.min or 0, self.max or 2**31 - 1
+            low = self.min or 0
+            high = self.max or 2**31 - 1
             return None if type(value) is int and low <= value <= high else f"a whole number from {low} to {high}"
         if self.type == list[str]:
             fits = isinstance(value, list) and all(isinstance(item, str) for item in value)
@@ -61,15 +70,17 @@ class Option:
 
 
 def option(default: Any, metavar: str | None, help: str, **more: Any) -> Any:
-    """Declare a dataclass's field as an option. `more` are fields of Option."""
+    """Declares a dataclass's field as an option. `more` are fields of Option. A key is left out of the `repr`."""
     return field(default=default, repr=metavar != "KEY", metadata={"metavar": metavar, "help": help, **more})
 
 
 def options_of(kind: type) -> dict[str, Option]:
+    """Returns the options that a dataclass declares with `option`, by name."""
     return {f.name: Option(f.name, _value_type(f.type), **f.metadata) for f in fields(kind) if f.metadata}
 
 
 def _value_type(annotation: Any) -> Any:
+    """Returns the type of an option's value: list[str] for one that repeats, and X for `X | None`."""
     if get_origin(annotation) is tuple:
         return list[str]
     return get_args(annotation)[0] if NoneType in get_args(annotation) else annotation

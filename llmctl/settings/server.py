@@ -11,6 +11,8 @@ from llmctl.settings.options import option, options_of
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
+    """The server's options, under the names of their flags. A bad key, origin or folder raises."""
+
     host: str = option("127.0.0.1", "ADDRESS", "The address to listen on: 127.0.0.1.")
     port: int = option(8000, "N", "The port: 8000. 0 takes a free one.", min=0, max=65535)
     api_key: str | None = option(None, "KEY", "Require this key on every route but /health and the page.")

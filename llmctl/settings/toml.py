@@ -1,4 +1,4 @@
-"""llmctl.toml, whose keys are the names of the flags."""
+"""Reads llmctl.toml, whose keys are the names of the flags."""
 
 import difflib
 import re
@@ -19,6 +19,7 @@ _BACKSLASH_FIX = r"Put a Windows path in single quotes: 'C:\models\my-model'."
 
 
 def read_toml(path: Path, files: Files) -> None:
+    """Reads llmctl.toml into `files`, overruling what .env.tune has put there. Raises UsageError for any fault."""
     import tomllib
 
     text = read_text(path)
@@ -29,7 +30,7 @@ def read_toml(path: Path, files: Files) -> None:
         raise UsageError(f"{path} is not valid TOML: {error}.", fix) from None
     except (ValueError, RecursionError):
         raise UsageError(f"{path} has a number that is too long, or is nested too deeply.") from None
-    files.serve |= _checked(table.pop("serve", {}), SERVER, f"{path}, [serve]")
+    files.serve |= _checked_table(table.pop("serve", {}), SERVER, f"{path}, [serve]")
     models = table.pop("models", {})
     if not isinstance(models, dict):
         raise UsageError(f"{path}: models must be tables.", "Write [models.NAME], and the model's keys under it.")
@@ -47,7 +48,8 @@ def read_toml(path: Path, files: Files) -> None:
 
 
 def _model_values(table: Any, place: str) -> Values:
-    values = _checked(table, _MODEL_KEYS | dict.fromkeys(SAMPLING_FIELDS), place)
+    """Returns the model and sampling options of a TOML table, checked. `place` names the table in errors."""
+    values = _checked_table(table, _MODEL_KEYS | dict.fromkeys(SAMPLING_FIELDS), place)
     try:
         Sampling(**{key: values[key] for key in SAMPLING_FIELDS if key in values})
     except RequestError as error:
@@ -55,8 +57,11 @@ def _model_values(table: Any, place: str) -> Values:
     return values
 
 
-def _checked(table: Any, options: Mapping[str, Option | None], place: str) -> Values:
-    """A key whose option is None is left for the caller to check."""
+def _checked_table(table: Any, options: Mapping[str, Option | None], place: str) -> Values:
+    """Returns a TOML table's values by option name. Raises for an unknown key or a bad value.
+
+    The value of a key whose option is None is left for the caller to check.
+    """
     if not isinstance(table, dict):
         raise UsageError(f"{place} must be a table of keys.")
     values: Values = {}
@@ -65,11 +70,15 @@ def _checked(table: Any, options: Mapping[str, Option | None], place: str) -> Va
         if key not in options:
             raise UsageError(f"{place}: unknown key {written!r}.", _key_hint(key, list(options)))
         option = options[key]
-        values |= {option.name: _value(option, value, place, written)} if option else {key: value}
+        if option:
+            values[option.name] = _checked_value(option, value, place, written)
+        else:
+            values[key] = value
     return values
 
 
-def _value(option: Option, value: Any, place: str, written: str) -> Any:
+def _checked_value(option: Option, value: Any, place: str, written: str) -> Any:
+    """Returns a TOML value as its option holds it, or raises. `written` is the key as the user spelled it."""
     if option.type == list[str] and isinstance(value, str):
         value = [value]
     if wanted := option.mismatch(value):
@@ -83,6 +92,7 @@ def _value(option: Option, value: Any, place: str, written: str) -> Any:
 
 
 def _key_hint(key: str, known: list[str]) -> str:
+    """Returns the fix for an unknown key: why no file may set it, where it belongs, or the nearest known key."""
     if key == "trust_remote_code":
         return "No file can allow that: pass --trust-remote-code, or set LLMCTL_TRUST_REMOTE_CODE."
     if key in REMOTE_FIELDS and key not in SERVER:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from llmctl.planning.probe_candidates import suspects_of
+from llmctl.planning.probe_candidates import probe_candidates
 from support import training
 from support.cli import invoke
 from support.folders import plan_for, write_json, write_yaml
@@ -64,6 +64,6 @@ def test_it_says_when_nothing_fits_and_saves_no_guess(probe):
     assert not {"template", "system"} & json.loads(Path("moved/llmctl.json").read_bytes())["facts"].keys()
 
 
-def test_the_base_s_default_system_prompt_is_among_the_suspects(probe):
-    systems = suspects_of(plan_for("moved")).systems
+def test_the_base_s_default_system_prompt_is_among_the_candidates(probe):
+    systems = probe_candidates(plan_for("moved")).systems
     assert systems["Be kind."] == "the base's default" and any("SmolLM" in text for text in systems)

@@ -9,10 +9,10 @@ from safetensors.numpy import load_file, save_file
 
 from llmctl.core.digest import digest
 from llmctl.core.precision import Precision
-from llmctl.core.request import Sampling
+from llmctl.core.request import BASE, Sampling
 from llmctl.engine.base import ModelInfo
-from llmctl.fingerprint import templates, v1
-from llmctl.fingerprint.model import of_model, of_weights
+from llmctl.fingerprint import v1, v1_templates
+from llmctl.fingerprint.model import model_fingerprint, weight_digests
 from llmctl.prompts import formats
 from support.cli import invoke
 from support.echo import EchoEngine
@@ -21,11 +21,11 @@ from support.folders import copy_adapter, copy_base, edit_json, plan_for, write_
 
 
 def today(plan):
-    return of_model(plan, plan.adapters[0], of_weights(plan.base))
+    return model_fingerprint(plan, plan.default_name, weight_digests(plan.base))
 
 
 def as_released(plan):
-    return v1.of_plan(plan, of_weights(plan.base))
+    return v1.plan_fingerprint(plan, weight_digests(plan.base))
 
 
 def test_the_form_of_a_digest_is_fixed():
@@ -77,8 +77,8 @@ def test_a_format_that_now_writes_tools_differently_is_as_released_without_them(
     released, today = (
         plan_for(tiny_adapter, template=name).models["lora"].prompt for name in ("qwen", "llamafactory:qwen")
     )
-    assert templates.as_released(today) == templates.as_released(released) != today.template
-    assert (templates.shows_tools_as_released(released), templates.shows_tools_as_released(today)) == (True, False)
+    assert v1_templates.template_as_in_0_1(today) == v1_templates.template_as_in_0_1(released) != today.template
+    assert (v1_templates.writes_tools_as_in_0_1(released), v1_templates.writes_tools_as_in_0_1(today)) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_such_a_batch_resumes_only_without_tools(tmp_path, monkeypatch, tools, r
 def test_rope_scaling_counts_in_a_multimodal_config(tmp_path):
     base = make_family(tmp_path / "base", "qwen3.5", multimodal=True)
     plain, scaled = (plan_for(model=base, max_seq=256, rope_scaling=kind) for kind in (None, "yarn:2"))
-    assert of_model(plain, None, []) != of_model(scaled, None, [])
+    assert model_fingerprint(plain, BASE, []) != model_fingerprint(scaled, BASE, [])
 
 
 def test_how_a_prompt_was_encoded_counts(tiny_adapter):
@@ -109,10 +109,10 @@ def test_how_a_prompt_was_encoded_counts(tiny_adapter):
 def test_a_change_to_one_kind_of_matrix_counts(tiny_base, tmp_path):
     merged = copy_base(tiny_base, tmp_path / "merged")
     tensors = load_file(merged / "model.safetensors")
-    before = of_weights(plan_for(model=merged).base)
+    before = weight_digests(plan_for(model=merged).base)
     for layer in range(2):
         key = f"model.layers.{layer}.self_attn.v_proj.weight"
         save_file(tensors | {key: tensors[key] + 1}, merged / "model.safetensors", {"format": "pt"})
-        assert of_weights(plan_for(model=merged).base) != before
+        assert weight_digests(plan_for(model=merged).base) != before
     save_file(tensors, merged / "model.safetensors", {"format": "pt"})
-    assert of_weights(plan_for(model=merged).base) == before
+    assert weight_digests(plan_for(model=merged).base) == before

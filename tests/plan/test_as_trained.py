@@ -104,11 +104,14 @@ def test_an_earlier_adapter_that_cannot_be_applied_is_named(saves, tiny_base):
     plan = plan_for(run, model=make_base(Path("with-a-merged"), seed=1))
     assert plan.adapters[0].config["r"] == 4 and "earlier_not_applied" in codes(plan, "warning")
     shutil.rmtree("saves/a")
-    assert "saves/a" in only_error(plan_for(run)).message
+    error = only_error(plan_for(run))
+    assert error.code == "earlier_missing" and "saves/a" in error.message
     make_adapter(Path("saves/a"), tiny_base, use_dora=True)
-    assert "llmctl merge --adapter" in only_error(plan_for(run)).fix
+    error = only_error(plan_for(run))
+    assert error.code == "earlier_not_stackable" and "llmctl merge --adapter" in error.fix
     web_ui(run, adapter_name_or_path="saves/run", create_new_adapter=True)
-    assert "overwritten" in only_error(plan_for(run)).message
+    error = only_error(plan_for(run))
+    assert error.code == "earlier_missing" and "overwritten" in error.message
 
 
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 512}
@@ -225,11 +228,13 @@ def test_a_float_base_skips_what_unsloth_s_upload_skips(tiny_base, tiny_adapter)
 
 def test_unsloth_s_4_bit_gpt_oss_is_refused(tiny_adapter):
     run = copy_adapter(tiny_adapter, Path("run"), base_model_name_or_path="unsloth/gpt-oss-20b-unsloth-bnb-4bit")
-    assert "--model openai/gpt-oss-20b" in only_error(plan_for(run)).fix
+    error = only_error(plan_for(run))
+    assert error.code == "unsloth_experts" and "--model openai/gpt-oss-20b" in error.fix
     experts = renamed(lambda key: key.replace(Q_PROJ, Q_PROJ.replace("self_attn.q_proj", "mlp.experts.down_projs.0")))
     copy_adapter(tiny_adapter, run, experts)
     edit_json(run / "adapter_config.json", base_model_name_or_path="unsloth/gpt-oss-20b-unsloth-bnb-4bit")
-    assert "save_pretrained_merged" in only_error(plan_for(run)).fix
+    error = only_error(plan_for(run))
+    assert error.code == "unsloth_experts" and "save_pretrained_merged" in error.fix
 
 
 def test_a_modelscope_revision_is_kept(tiny_base, tiny_adapter):

@@ -113,7 +113,7 @@ def test_side_files_are_data_and_a_bad_one_is_a_warning(tiny_adapter):
 def test_a_name_is_a_guess_and_records_that_disagree_need_a_flag(tiny_adapter):
     guessed, four, plain = (copy_adapter(tiny_adapter, Path(name)) for name in ("qwen_4bit", "four", "plain"))
     plan = plan_for(guessed)
-    assert plan.precision.quant == "nf4" and "guess" in plan.reasons["quant"] and "--probe" in plan.reasons["quant"]
+    assert plan.precision.quant == "nf4" and plan.setup.precision.is_guess and "--probe" in plan.reasons["quant"]
     assert plan_for(copy_adapter(tiny_adapter, Path("64bit"))).precision.quant == "none"
     write(
         four / "args.json",

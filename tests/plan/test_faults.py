@@ -235,23 +235,26 @@ def test_incomplete_bases(tiny_base):
 def test_a_file_that_is_rewritten_while_loading_is_noticed(folder):
     tensors = open_tensors(folder / WEIGHTS)
     save_file({A: np.ones((4, 64), "f4")}, folder / WEIGHTS)
-    with pytest.raises(LlmctlError, match="changed while"):
+    with pytest.raises(LlmctlError) as raised:
         tensors[A].read()
+    assert raised.value.code == "file_changed"
 
 
 def test_a_save_that_begins_in_the_middle_of_a_read_is_noticed(folder, monkeypatch):
     tensor, empty = open_tensors(folder / WEIGHTS)[A], np.empty
     monkeypatch.setattr(np, "empty", lambda *args: ((folder / WEIGHTS).write_bytes(b""), empty(*args))[1])
-    with pytest.raises(LlmctlError, match="changed while"):
+    with pytest.raises(LlmctlError) as raised:
         tensor.read()
+    assert raised.value.code == "file_changed"
 
 
 @pytest.mark.parametrize("shape", ["[0, false]", "[0.0]", f"[0, {2**70}]", str([0] * 100), "[" * 5000], ids=len)
 def test_an_absurd_shape_is_damage(folder, shape):
     header = f'{{"a": {{"dtype": "U8", "data_offsets": [0, 0], "shape": {shape}}}}}'.encode()
     (folder / WEIGHTS).write_bytes(len(header).to_bytes(8, "little") + header)
-    with pytest.raises(LlmctlError, match="is damaged"):
+    with pytest.raises(LlmctlError) as raised:
         open_tensors(folder / WEIGHTS)
+    assert raised.value.code == "damaged"
 
 
 @pytest.mark.parametrize(

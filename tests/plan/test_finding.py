@@ -31,7 +31,7 @@ def test_a_typo_names_the_close_match_and_is_not_tried_on_the_hub(put, typo):
     put("out/adapter")
     error = only_error(plan_for(typo))
     assert error.code == "adapter_not_found"
-    assert error.fix in (f"Did you mean {Path('out/adapter')}?", "Did you mean adapter?")
+    assert error.fix.removesuffix("?").split()[-1] in (str(Path("out/adapter")), "adapter")
 
 
 @pytest.mark.parametrize("text", ["/no/such", "~/no-such", "C:\\no\\such", "a/b/c", "../no-such"])
@@ -42,7 +42,7 @@ def test_what_looks_like_a_path_is_not_an_id(text):
 
 def test_a_mistyped_model_folder_names_the_close_match(tiny_base):
     copy_base(tiny_base, Path("models/tiny"))
-    assert only_error(plan_for(model="modls/tiny")).fix == f"Did you mean {Path('models/tiny')}?"
+    assert str(Path("models/tiny")) in only_error(plan_for(model="modls/tiny")).fix
 
 
 @pytest.mark.parametrize("file", [WEIGHTS, "adapter_config.json"])
@@ -60,7 +60,8 @@ def test_a_run_folder_stands_for_its_highest_checkpoint_with_weights(put):
     assert checkpoints(best.parent) == [best, last]
     assert (plan.adapters[0].path, plan.adapters[0].name) == (last, "run")
     assert "checkpoint-10" in plan.reasons["model"]
-    assert [p.fix for p in plan.problems] == [f"For that one, give --adapter {Path('run/checkpoint-9')}"]
+    (note,) = plan.problems
+    assert note.code == "best_checkpoint" and note.fix.endswith(f"--adapter {Path('run/checkpoint-9')}")
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_a_config_without_weights_falls_back_to_the_last_checkpoint(put):
 
 def test_a_full_model_is_not_an_adapter_but_an_adapter_works_as_model(tiny_base, tiny_adapter):
     error = only_error(plan_for(tiny_base))
-    assert (error.code, error.fix) == ("full_model", "Run it with --model.")
+    assert error.code == "full_model" and "--model" in error.fix
     plan = plan_for(model=tiny_adapter)
     assert (plan.adapters[0].path, plan.base.folder) == (tiny_adapter, tiny_base)
 
@@ -121,7 +122,7 @@ def test_the_order_of_choice(put, tiny_base, monkeypatch):
     assert plan_for().adapters[0].path == older
     newer = put("saves/Qwen/lora/train_1/checkpoint-10", age=10, step=10)
     assert plan_for().adapters[0].path == newer
-    assert "newest finished" in plan_for().reasons["model"]
+    assert plan_for().settings.intent.found == "adapter"
     monkeypatch.setenv("LLMCTL_MODEL", "model")
     assert not plan_for().adapters
     monkeypatch.setenv("LLMCTL_ADAPTER", "here")

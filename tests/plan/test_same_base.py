@@ -8,7 +8,8 @@ import torch
 
 from llmctl.bases.names import same_model
 from llmctl.core.training import TrainingRecord
-from llmctl.planning.base_selection import AdapterFiles, check_same_base
+from llmctl.planning.adapter_files import AdapterFiles
+from llmctl.planning.base_selection import check_same_base
 from support.folders import codes, copy_adapter, copy_base, only_error, plan_for, write_yaml
 from support.tiny import make_base, reference_model
 
@@ -20,7 +21,7 @@ def trained_on(tiny_adapter):
 
 def late_problems(plan, adapter, given):
     source = AdapterFiles.read("late", adapter, TrainingRecord())
-    return [(problem.severity, problem.code) for problem in check_same_base(source, plan.base, given=given)]
+    return [(problem.severity, problem.code) for problem in check_same_base(source, plan.base, is_base_given=given)]
 
 
 @pytest.mark.parametrize("name", ["base-instruct", "elsewhere/base"])

@@ -315,8 +315,9 @@ def test_the_config_of_another_base_gets_a_warning(run):
 
 def test_a_late_adapter_s_bad_record_is_refused(run, tiny_base):
     factory("a.yaml"), factory("b.yaml", template="alpaca")
-    with pytest.raises(LlmctlError, match="disagree"):
+    with pytest.raises(LlmctlError) as raised:
         planner.plan_adapter(plan_for(model=tiny_base), "late", run)
+    assert raised.value.code == "configs_disagree"
 
 
 def test_inspection_gives_the_standing_of_each_fact(run):

@@ -8,7 +8,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from llmctl.core.request import Request
-from llmctl.fingerprint.templates import as_released
+from llmctl.fingerprint.v1_templates import template_as_in_0_1
 from llmctl.prompts import formats, sample
 from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.formats import catalog
@@ -220,7 +220,7 @@ def test_a_saved_template_that_agrees_leaves_tools_to_the_trainer_and_old_batche
     record = record_of(trainer="LLaMA-Factory", template="qwen3_5_nothink")
     prompter = make_prompter(write_byte_level(tmp_path, saved), record)
     assert "<parameter=" in prompter.render(chat("Q", tools=TOOLS)).text
-    assert as_released(prompter.spec) == saved
+    assert template_as_in_0_1(prompter.spec) == saved
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from llmctl.bases import names
 from llmctl.core.errors import Problem
 from llmctl.core.facts import Fact
 from llmctl.core.precision import Precision
-from llmctl.core.training import RowFile, TrainingRecord
+from llmctl.core.training import RAW_TEMPLATE, RowFile, TrainingRecord
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "chat_template.jinja")
 _STORED_QUANTISED = re.compile(r"bnb|[-_](4|8)-?bit|gptq|awq|int[48]|fp8", re.I)
@@ -153,7 +153,7 @@ def _template(prompted: PromptedTraining, script: Config, adapter: Path | None) 
     prompt = prompted.prompt
     if form := prompt.format:
         jinja = formats.jinja_of(form, prompt.format_without_input or form)
-        fields = {"template": "completion"} if formats.is_plain_pair(form) else {"jinja": jinja}
+        fields = {"template": RAW_TEMPLATE} if formats.is_plain_pair(form) else {"jinja": jinja}
         return TrainingRecord(template=script.fact(fields))
     if prompt.chat_template is ABSENT:
         return TrainingRecord()

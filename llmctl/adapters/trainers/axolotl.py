@@ -20,7 +20,7 @@ from llmctl.adapters.trainers.common import (
 )
 from llmctl.core.errors import Problem
 from llmctl.core.facts import Fact
-from llmctl.core.training import Resize, RopeScaling, RowFile, TrainingRecord
+from llmctl.core.training import RAW_TEMPLATE, Resize, RopeScaling, RowFile, TrainingRecord
 from llmctl.files.folders import read_text
 
 NAME = "Axolotl"
@@ -73,7 +73,7 @@ def _template(config: Config, dataset: Values) -> dict[str, Any]:
     stop_tokens = tuple(map(str, config.get("eot_tokens") or ()))
     is_supervised = not config.get("rl")
     if config.get("pretraining_dataset"):
-        return {"template": "completion"}
+        return {"template": RAW_TEMPLATE}
     if is_supervised and isinstance(dataset_type, dict):  # The type spells out a format of the user's own.
         formats = {key: dataset_type[key] for key in _FORMAT_KEYS if isinstance(dataset_type.get(key), str)}
         return {"instruction_format": formats}

@@ -22,7 +22,7 @@ from llmctl.adapters.trainers.common import (
     switch_or_default,
 )
 from llmctl.core.errors import LlmctlError
-from llmctl.core.training import Resize, RopeScaling, RowFile, TrainingRecord
+from llmctl.core.training import RAW_TEMPLATE, Resize, RopeScaling, RowFile, TrainingRecord
 
 NAME = "LLaMA-Factory"
 RESIZE = Resize(min_pixels=32 * 32, max_pixels=768 * 768)  # What it does to images by default.
@@ -81,7 +81,7 @@ def _template(config: Config) -> dict[str, Any]:
     if masks_history or is_preference_stage:
         template["last_answer_only"] = True
     return template | {
-        "template": "completion" if stage == "pt" else config.text("template"),
+        "template": RAW_TEMPLATE if stage == "pt" else config.text("template"),
         "tool_format": config.text("tool_format"),
         "template_args": preserve_thinking_args(config),
     }

@@ -20,7 +20,7 @@ from llmctl.adapters.trainers.common import (
 )
 from llmctl.core.errors import Problem
 from llmctl.core.facts import Fact
-from llmctl.core.training import Resize, RopeScaling, RowFile, TrainingRecord
+from llmctl.core.training import RAW_TEMPLATE, Resize, RopeScaling, RowFile, TrainingRecord
 from llmctl.files.folders import read_text
 
 NAME = "ms-swift"
@@ -84,7 +84,7 @@ def _template(config: Config) -> Fact[dict[str, Any]] | None:
     response_prefix = config.get("response_prefix")
     uses_template = switch_or_default(config.get("use_chat_template"), default=True)
     template = {
-        "template": config.text("template") if uses_template else "completion",
+        "template": config.text("template") if uses_template else RAW_TEMPLATE,
         "saved_template": config.get("template_backend") == "jinja",
         "tool_format": config.text("agent_template"),
         # An args.json without this setting is from before swift 3.12, which added it.

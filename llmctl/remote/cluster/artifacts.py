@@ -18,7 +18,7 @@ from llmctl.core.request import BASE
 from llmctl.core.training import TrainingRecord
 from llmctl.files.folders import as_path, children
 from llmctl.plan import Plan
-from llmctl.planning.restoring import locate_earlier
+from llmctl.planning.stacking import locate_earlier
 from llmctl.prompts import formats
 from llmctl.settings import REMOTE_FIELDS, Settings
 from llmctl.settings.intent import with_intent

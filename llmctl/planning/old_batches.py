@@ -1,0 +1,63 @@
+"""Reproduces how llmctl 0.1.0 planned, so that a batch which that release began can resume with the same answers.
+
+A load calls this module only when it resumes a batch, or when it serves clients that may be resuming one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llmctl.adapters import find
+from llmctl.adapters.trainers import unsloth
+from llmctl.core.training import Resize, TrainingRecord
+from llmctl.engine.base import ModelInfo
+from llmctl.fingerprint import v1, v2
+from llmctl.fingerprint.v1_templates import writes_tools_as_in_0_1
+from llmctl.plan import Plan
+from llmctl.system.hardware import Gpu
+
+# 0.1.0 did not record a batch's runner or dtype, so each of these pairs is tried, the likeliest first. Families move
+# to the fast runner from one release to the next, and transformers' dtype goes by the CPU.
+POSSIBLE_RUNNERS_AND_DTYPES = (
+    ("auto", "auto"),
+    ("transformers", "auto"),
+    ("transformers", "fp32"),
+    ("transformers", "bf16"),
+)
+
+
+def record_as_in_0_1(without_row_facts: TrainingRecord, with_row_facts: TrainingRecord) -> TrainingRecord:
+    """Returns the training record that 0.1.0 would have had, given today's before and after the rows were read.
+
+    From rows, 0.1.0 learned no sampling and guessed no template. It did not read the rows that mlx-lm's
+    adapter_config.json names at all.
+    """
+    if with_row_facts.rows and with_row_facts.rows.source == find.CONFIG:
+        return replace(without_row_facts, rows=None)
+    template = with_row_facts.template
+    if template and template.is_guess:
+        template = without_row_facts.template
+    return replace(with_row_facts, sampling=None, template=template)
+
+
+def resize_as_in_0_1(resize: Resize, trainer: str | None) -> Resize:
+    """Returns how 0.1.0 prepared images. It opened them as a viewer does, and did not know of Unsloth's resizing."""
+    if trainer == unsloth.NAME:
+        return Resize()
+    return replace(resize, ignores_exif=False, drops_alpha=False)
+
+
+def memory_counted_by_0_1(cards: Sequence[Gpu]) -> int:
+    """Returns the bytes that 0.1.0 held a model against to decide on quantising: the cards' whole memory."""
+    return sum(card.total_memory for card in cards)
+
+
+def with_fingerprints_of_0_1(info: ModelInfo, plan: Plan, name: str, *, is_loaded_at_start: bool) -> ModelInfo:
+    """Returns a model's info with the fingerprints, of versions 1 and 2, that 0.1.0 would have given the model."""
+    model = plan.models[name]
+    weight_digests = v2.weight_digests(plan.base)
+    info = replace(info, fingerprint_v2=v2.model_fingerprint(plan, name, weight_digests))
+    # Version 1 covers a whole plan, at a time when all its models had the first one's sampling defaults.
+    if is_loaded_at_start and model.sampling == plan.sampling:
+        fingerprint = v1.plan_fingerprint(plan, weight_digests)
+        info = replace(info, fingerprint_v1=fingerprint, tools_as_v1=writes_tools_as_in_0_1(model.prompt))
+    return info
