@@ -12,7 +12,6 @@ from llmctl.models.blocks import (
     Experts,
     Layer,
     LayerEmbedding,
-    Mlp,
     Norm,
     Parameter,
     Projection,
@@ -107,29 +106,6 @@ class Architecture:
     def long_after(self) -> int | None:
         """The length past which LongRoPE rotates all of a sequence by other angles; None without LongRoPE."""
         return next((block.rope.long_after for block in self.find(Attention) if block.rope.long_after), None)
-
-    @cached_property
-    def operations(self) -> list[str]:
-        """The names of the features that this model needs of a device, beyond those that Llama needs."""
-        attentions = self.find(Attention)
-        attention_kinds = {(block.rope, block.head_size, block.kv_heads) for block in attentions}
-        needs = {
-            "Gated DeltaNet": self.find(DeltaNet),
-            "experts": self.find(Experts),
-            "per-layer embeddings": self.layer_embedding,
-            "norms after blocks": any(layer.after_mixer or layer.after_mlp for layer in self.layers),
-            "GELU": any(mlp.activation == "gelu" for mlp in self.find(Mlp)),
-            "scaled embeddings": self.embedding.scale != 1,
-            "capped logits": self.logit_cap,
-            "gated attention": any(block.gated for block in attentions),
-            "shared keys and values": any(block.projected != "qkv" for block in attentions),
-            "normalised values": any(block.normalises_values for block in attentions),
-            "attention that differs by layer": len(attention_kinds) > 1,
-            "partial RoPE": any(block.rope.size < block.head_size for block in attentions),
-            "queries scaled by position": any(block.rope.query_growth for block in attentions),
-            "LongRoPE": self.long_after,
-        }
-        return [name for name, is_needed in needs.items() if is_needed]
 
 
 def _walk(value: Any) -> Iterator[Any]:

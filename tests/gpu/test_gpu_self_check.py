@@ -21,7 +21,7 @@ from llmctl.system import hardware
 from llmctl.system.hardware import Gpu
 from support import faulty_child
 from support.cli import run
-from support.families import DENSE
+from support.families import DENSE, features
 from support.folders import Listener, codes, plan_for
 from support.gpu import QWEN_3B, TapeRecorder
 from support.ledger import LedgerRunner
@@ -63,7 +63,7 @@ def test_every_familys_miniature_has_all_its_operations_and_passes(family, name,
             4096
         )
     spec = CheckSpec(in_process, miniature(config), Precision(quant="nf4", dtype="fp32"))
-    assert read_architecture(spec.config).operations == read_architecture(config).operations
+    assert features(read_architecture(spec.config)) == features(read_architecture(config))
     reference.write(spec, tmp_path)
     for backend in BACKENDS:
         result = child.check_backend(backend, spec, tmp_path)

@@ -5,6 +5,7 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from llmctl.models.blocks import Attention, DeltaNet, Experts, Mlp
 from support.tiny import SHAPE, make_tokenizer
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
@@ -80,6 +81,29 @@ MULTIMODAL = {
     "gemma4_text": ("gemma4", _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
     "ministral3": ("mistral3", _TOWER | _PATCHES | {"head_dim": 8}),
 }
+
+
+def features(architecture):
+    """Returns the names of the features that a model has and Llama lacks."""
+    attentions = architecture.find(Attention)
+    attention_kinds = {(block.rope, block.head_size, block.kv_heads) for block in attentions}
+    needs = {
+        "Gated DeltaNet": architecture.find(DeltaNet),
+        "experts": architecture.find(Experts),
+        "per-layer embeddings": architecture.layer_embedding,
+        "norms after blocks": any(layer.after_mixer or layer.after_mlp for layer in architecture.layers),
+        "GELU": any(mlp.activation == "gelu" for mlp in architecture.find(Mlp)),
+        "scaled embeddings": architecture.embedding.scale != 1,
+        "capped logits": architecture.logit_cap,
+        "gated attention": any(block.gated for block in attentions),
+        "shared keys and values": any(block.projected != "qkv" for block in attentions),
+        "normalised values": any(block.normalises_values for block in attentions),
+        "attention that differs by layer": len(attention_kinds) > 1,
+        "partial RoPE": any(block.rope.size < block.head_size for block in attentions),
+        "queries scaled by position": any(block.rope.query_growth for block in attentions),
+        "LongRoPE": architecture.long_after,
+    }
+    return [name for name, is_needed in needs.items() if is_needed]
 
 
 def auto_class(multimodal):
