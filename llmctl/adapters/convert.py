@@ -26,7 +26,7 @@ _MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 # A tower is the part of a multimodal model that encodes images or audio. These patterns find its modules in a key.
 AUDIO = re.compile(r"(^|\.)(audio_\w+|embed_audio)\.")
 _VISION_MODULES = r"vis(ion|ual)\w*|(multi_modal|mm)_projector|connector|embed_vision"
-OTHER_SENSES = re.compile(rf"(^|\.)({_VISION_MODULES})\.|{AUDIO.pattern}")
+TOWER_KEYS = re.compile(rf"(^|\.)({_VISION_MODULES})\.|{AUDIO.pattern}")
 
 
 def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Converted:
@@ -172,7 +172,7 @@ def for_text_model(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> tup
 
     Tensors of the image and audio towers are left out, with a warning. A text model's adapter is returned as it is.
     """
-    is_multimodal = any("language_model." in key or OTHER_SENSES.search(key) for key in tensors)
+    is_multimodal = any("language_model." in key or TOWER_KEYS.search(key) for key in tensors)
     if not is_multimodal:
         return (config, dict(tensors)), []
     config, text_tensors, dropped = renamed(config, tensors, lambda module: module.replace("language_model.", ""))
@@ -191,7 +191,7 @@ def renamed(
     `has_towers` says whether the model that will take the adapter has image or audio towers. If it has none, the
     towers' tensors are dropped. The new config names each target in full, as patterns may not match the new names.
     """
-    dropped = [] if has_towers else [key for key in tensors if OTHER_SENSES.search(key)]
+    dropped = [] if has_towers else [key for key in tensors if TOWER_KEYS.search(key)]
     kept = {keys.split(key): tensor for key, tensor in tensors.items() if key not in dropped}
     adapted = keys.adapted_modules(config, tensors.keys() - set(dropped))
 
@@ -205,7 +205,7 @@ def renamed(
             new_config[field] = {name: value for name, value in values.items() if value is not None}
     if saved_whole := config.get("modules_to_save"):
         new_config["modules_to_save"] = [
-            rename(name) for name in saved_whole if has_towers or not OTHER_SENSES.search(f"{name}.")
+            rename(name) for name in saved_whole if has_towers or not TOWER_KEYS.search(f"{name}.")
         ]
     new_tensors = {f"{keys.PREFIX}{rename(module)}.{part}": tensor for (module, part), tensor in kept.items()}
     return new_config, new_tensors, dropped

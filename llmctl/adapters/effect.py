@@ -98,7 +98,7 @@ def _group_tensors(tensors: Mapping[str, Tensor]) -> tuple[dict[str, dict[str, T
 
 def _why_never_run(name: str, reads_images: bool) -> _Reason | None:
     """Returns a reason if this module or tensor lies in a part of the model that llmctl never runs, or else None."""
-    unused_towers = convert.AUDIO if reads_images else convert.OTHER_SENSES
+    unused_towers = convert.AUDIO if reads_images else convert.TOWER_KEYS
     match = unused_towers.search(f"{name}.") or _NEVER_RUN.search(f"{name}.")
     if not match:
         return None

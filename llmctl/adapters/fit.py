@@ -115,7 +115,7 @@ def _describe_missing_module(module: str, architecture: Architecture) -> str:
 def _text_modules(adapter: Adapter) -> dict[str, dict[str, Tensor]]:
     """Returns the adapter's tensors grouped by module, leaving out the modules of image and audio towers."""
     modules = keys.by_module(adapter.tensors)
-    return {name: parts for name, parts in modules.items() if not convert.OTHER_SENSES.search(f"{name}.")}
+    return {name: parts for name, parts in modules.items() if not convert.TOWER_KEYS.search(f"{name}.")}
 
 
 def _unused_keys(adapter: Adapter, architecture: Architecture) -> list[str]:

@@ -164,7 +164,7 @@ def method_of(adapter: Adapter, record: TrainingRecord) -> str | None:
     if record.precision:
         was_quantised = record.precision.value.quant != "none"
     else:
-        has_4bit_base = names.float_twin(str(config.get("base_model_name_or_path")))
+        has_4bit_base = names.unquantised_id(str(config.get("base_model_name_or_path")))
         was_quantised = bool(has_4bit_base or find.quantised_word(adapter.path))
     if config.get("use_dora"):
         return "qdora" if was_quantised else "dora"

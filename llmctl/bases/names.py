@@ -109,7 +109,7 @@ def maker_id(name: str) -> str | None:
     return next((f"{owner}/{name}" for start, owner in _MAKERS.items() if re.match(start, name, re.I)), None)
 
 
-def float_twin(repo: str) -> str | None:
+def unquantised_id(repo: str) -> str | None:
     """Returns the id of the unquantised model behind one of Unsloth's 4-bit uploads, or None for any other id."""
     return _BNB_SUFFIX.sub("", repo) if _BNB_SUFFIX.search(repo) else None
 

@@ -17,7 +17,7 @@ _SAMPLE_ROWS = 16
 _SCAN_ROWS = 4096
 
 
-def twins_of(token: int, head: Tensor) -> list[int]:
+def tokens_with_same_row(token: int, head: Tensor) -> list[int]:
     """Returns the other tokens whose rows in the output head are all but equal to this token's row.
 
     Spare tokens lie beside the token or at the table's end, so reading a few rows there clears a sound head. Any other

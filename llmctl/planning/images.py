@@ -6,7 +6,7 @@ from typing import Any
 
 from llmctl.adapters import find
 from llmctl.adapters.adapter import Adapter
-from llmctl.adapters.convert import AUDIO, OTHER_SENSES
+from llmctl.adapters.convert import AUDIO, TOWER_KEYS
 from llmctl.adapters.trainers import axolotl, llamafactory, swift, unsloth
 from llmctl.bases.base import Base
 from llmctl.core.digest import digest
@@ -162,7 +162,7 @@ def check_unused_tower_tensors(adapter: Adapter, *, reads_images: bool) -> list[
         unused = [key for key in adapter.tensors if AUDIO.search(key)]
         cause = f"No audio is read, so {len(unused)} audio"
     else:
-        unused = [key for key in adapter.tensors if OTHER_SENSES.search(key)]
+        unused = [key for key in adapter.tensors if TOWER_KEYS.search(key)]
         cause = f"This model reads only text, so {len(unused)} image or audio"
     if not unused:
         return []

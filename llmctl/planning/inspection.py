@@ -7,7 +7,7 @@ from typing import Any
 from llmctl import prompts
 from llmctl.adapters import find, keys, saved
 from llmctl.adapters.adapter import Adapter
-from llmctl.adapters.convert import AUDIO, OTHER_SENSES
+from llmctl.adapters.convert import AUDIO, TOWER_KEYS
 from llmctl.adapters.listing import method_of, recorded_base
 from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import recorded_config
@@ -98,7 +98,7 @@ def describe(plan: Plan) -> dict[str, Any]:
 def _describe_images(plan: Plan, adapter: Adapter | None, spec: ImageSpec) -> dict[str, Any]:
     """Returns the fields that describe how a model reads images, and how many of the adapter's tensors are for that."""
     tensor_keys = adapter.tensors if adapter else {}
-    vision_keys = [key for key in tensor_keys if OTHER_SENSES.search(key) and not AUDIO.search(key)]
+    vision_keys = [key for key in tensor_keys if TOWER_KEYS.search(key) and not AUDIO.search(key)]
     return {
         "processor": str(spec.processor),
         "resize": {name: list(x) if isinstance(x, tuple) else x for name, x in asdict(spec.resize).items()},
@@ -217,7 +217,7 @@ def _describe_base(base: Base) -> dict[str, Any]:
         "suggestion": base.suggestion,
         "revision": base.revision,
         "path": str(path) if path else None,
-        "unquantised": names.float_twin(base.resolved or "") if base.hub else None,
+        "unquantised": names.unquantised_id(base.resolved or "") if base.hub else None,
         "model_type": (base.config or {}).get("model_type"),
         "parameters": shape.parameters if shape else None,
     }

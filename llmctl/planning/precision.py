@@ -47,7 +47,7 @@ def trained_precision(adapter: Adapter, record: TrainingRecord) -> Fact[Precisio
 
 def has_4bit_name(model: str | None) -> bool:
     """Returns whether a model's id or path is that of a 4-bit copy of another, such as "unsloth/Qwen3-4B-bnb-4bit"."""
-    return bool(names.float_twin(model or ""))
+    return bool(names.unquantised_id(model or ""))
 
 
 def guess_from_weights(adapter: Adapter, record: TrainingRecord) -> Fact[Precision] | None:
@@ -131,7 +131,7 @@ def _check_quant_option(settings: Settings, base: Base, stored: Precision) -> li
     """Returns an error if --quant asks for another quantisation than the one that the base is stored in."""
     if settings.quant in ("auto", stored.quant):
         return []
-    unquantised_id = names.float_twin(base.resolved or "") if base.hub else None
+    unquantised_id = names.unquantised_id(base.resolved or "") if base.hub else None
     fix = f"Leave out --quant, or name the unquantised model: --model {unquantised_id or 'ID'}."
     return [Problem("error", "already_quantised", f"{base.resolved} is already quantised.", fix)]
 

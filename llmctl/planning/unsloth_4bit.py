@@ -81,7 +81,7 @@ def check_base_experts(base: Base) -> list[Problem]:
     That model is recognised by its name or, in a folder of another name, by its config.
     """
     name = names.model_name(base.resolved or "")
-    original_name = names.float_twin(name) if name.lower().startswith("gpt-oss") else None
+    original_name = names.unquantised_id(name) if name.lower().startswith("gpt-oss") else None
     config = base.config or {}
     has_its_config = (
         config.get("model_type") == "gpt_oss"

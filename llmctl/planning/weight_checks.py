@@ -9,7 +9,7 @@ from llmctl.adapters import keys
 from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.effect import check_effect
 from llmctl.bases.base import Base
-from llmctl.bases.untrained import twins_of
+from llmctl.bases.untrained import tokens_with_same_row
 from llmctl.bases.weights import open_weights, weight_files
 from llmctl.core.errors import LlmctlError, Problem, has_errors
 from llmctl.core.request import BASE
@@ -57,7 +57,7 @@ def _tokens_like_turn_end(spec: PromptSpec, head: Tensor | None) -> list[int]:
     if head is None or len(head.shape) != 2 or not spec.tokenizer or not spec.stop_tokens:
         return []
     token = added_token_id(spec.tokenizer, spec.stop_tokens[0])
-    return [] if token is None else twins_of(token, head)
+    return [] if token is None else tokens_with_same_row(token, head)
 
 
 def _untrained_turn_end_warning(token: str, lookalike_count: int) -> Problem:

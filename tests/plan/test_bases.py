@@ -98,7 +98,7 @@ def test_revisions(trained_on, tiny_base):
 def test_a_base_quantised_by_mlx_suggests_the_original(trained_on):
     plan = plan_for(trained_on("mlx-community/Qwen3-4B-4bit"))
     assert (only_error(plan).code, plan.base.suggestion) == ("mlx_base", "Qwen/Qwen3-4B")
-    assert names.float_twin("unsloth/Qwen3-4B-unsloth-bnb-4bit") == "unsloth/Qwen3-4B"
+    assert names.unquantised_id("unsloth/Qwen3-4B-unsloth-bnb-4bit") == "unsloth/Qwen3-4B"
 
 
 def test_offline_mode(trained_on):

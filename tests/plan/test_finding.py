@@ -143,12 +143,12 @@ def test_nothing_falls_through(put, monkeypatch):
 def test_adapters_lists_runs_newest_first_and_each_id_loads(put, tiny_base):
     put("out/old", age=30), put("out/old/checkpoint-5", step=5)
     put("saves/deep/new_qlora/checkpoint-10", age=5, step=10, use_dora=False)
-    put("out/twin", age=10), put("other/twin", age=20)
+    put("out/same", age=10), put("other/same", age=20)
     put("out/running/checkpoint-3", step=3)
     (put("out/bad", age=40) / WEIGHTS).write_bytes(b"version https://git-lfs.github.com/spec/v1")
     put(".venv/hidden")
     rows = json.loads(invoke("adapters", "--json").stdout)
-    assert [row["id"] for row in rows] == ["new_qlora", str(Path("out/twin")), str(Path("other/twin")), "old"]
+    assert [row["id"] for row in rows] == ["new_qlora", str(Path("out/same")), str(Path("other/same")), "old"]
     facts = {"base": str(tiny_base), "peft_type": "LORA", "method": "lora", "task_type": "CAUSAL_LM"}
     assert facts.items() <= rows[3].items() and rows[3]["time"].startswith("2023-11-1")
     assert rows[0]["method"] == "qlora"
@@ -158,7 +158,7 @@ def test_adapters_lists_runs_newest_first_and_each_id_loads(put, tiny_base):
     assert {row["id"]: row["state"] for row in every if row["detail"]} == {"running": "unfinished", "bad": "broken"}
     table = invoke("adapters", "--all").stdout
     assert "running is unfinished: step 3 of 10" in table and str(tiny_base) in table
-    assert only_error(plan_for("twin")).code == "several_adapters"
+    assert only_error(plan_for("same")).code == "several_adapters"
 
 
 def test_adapters_with_nothing_to_list(put):

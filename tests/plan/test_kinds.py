@@ -182,10 +182,10 @@ def as_mlx(source, base, **config):
     "lora", [{"use_dora": True}, {"layers_to_transform": [1], "target_modules": ["v_proj"]}, OTHERS["embedding"]]
 )
 def test_mlx(tiny_base, lora):
-    twin = make_adapter(Path("twin"), tiny_base, **lora)
-    folder = as_mlx(twin, tiny_base, fine_tune_type="dora" if "use_dora" in lora else "lora")
+    in_peft = make_adapter(Path("in_peft"), tiny_base, **lora)
+    folder = as_mlx(in_peft, tiny_base, fine_tune_type="dora" if "use_dora" in lora else "lora")
     assert not plan_for(folder).problems
-    assert_as_reference(folder, reference_model(tiny_base, twin), tiny_base)
+    assert_as_reference(folder, reference_model(tiny_base, in_peft), tiny_base)
 
 
 def test_mlx_snapshots_and_full_runs(tiny_base, tiny_adapter):

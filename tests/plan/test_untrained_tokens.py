@@ -7,24 +7,24 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from llmctl.api.open import open_engine
-from llmctl.bases.untrained import twins_of
+from llmctl.bases.untrained import tokens_with_same_row
 from llmctl.core.request import Request, Sampling
 from llmctl.files.tensors import Tensor, open_tensors
 from support.folders import codes, copy_adapter, copy_base, plan_for, settings_for
 from support.kinds import make_resized
 from support.tiny import VOCAB, make_adapter, make_base
 
-END, TWINS = 2, [0, 130]  # One lies beside it, and one far off.
+END, SAME_AS_END = 2, [0, 130]  # One lies beside it, and one far off.
 
 
-def with_twins(table):
-    table[TWINS] = table[END] * 1.001
+def with_copies_of_end_row(table):
+    table[SAME_AS_END] = table[END] * 1.001
     return table
 
 
 def untrain(folder, name):
     tensors = load_file(folder / "model.safetensors")
-    save_file(tensors | {name: with_twins(tensors[name])}, folder / "model.safetensors", {"format": "pt"})
+    save_file(tensors | {name: with_copies_of_end_row(tensors[name])}, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
@@ -34,10 +34,10 @@ def base(tiny_base):
 
 
 @pytest.mark.parametrize("runner", ["fast", "transformers"])
-def test_an_answer_stops_at_a_twin(base, tiny_adapter, runner):
+def test_an_answer_stops_at_a_token_with_the_same_row(base, tiny_adapter, runner):
     with open_engine(settings_for(tiny_adapter, model=base, runner=runner, dtype="fp32")) as engine:
-        for twin in TWINS:
-            sampling = Sampling(max_tokens=4, temperature=0, logit_bias={twin: 100})
+        for token in SAME_AS_END:
+            sampling = Sampling(max_tokens=4, temperature=0, logit_bias={token: 100})
             answer = engine.submit(Request(messages=[{"role": "user", "content": "Hi"}], sampling=sampling)).result()
             assert (answer.text, answer.finish.reason, answer.finish.usage.completion_tokens) == ("", "stop", 1)
 
@@ -71,9 +71,9 @@ def test_a_frozen_head_that_the_adapter_saved_after_resizing(tiny_base):
     resized = make_resized(Path("resized"), tiny_base, VOCAB + 5)
     assert "untrained_turn_end" not in codes(plan_for(resized))
     folder = copy_adapter(
-        resized, Path("lora"), lambda t: {k: with_twins(v) if "lm_head" in k else v for k, v in t.items()}
+        resized, Path("lora"), lambda t: {k: with_copies_of_end_row(v) if "lm_head" in k else v for k, v in t.items()}
     )
-    assert set(TWINS) <= set(plan_for(folder).models["lora"].prompt.stop_ids)
+    assert set(SAME_AS_END) <= set(plan_for(folder).models["lora"].prompt.stop_ids)
 
 
 def test_a_sound_head_costs_a_few_rows_and_another_is_scanned_once():
@@ -84,14 +84,14 @@ def test_a_sound_head_costs_a_few_rows_and_another_is_scanned_once():
         return table[start:stop]
 
     head = Tensor(table.shape, table.dtype, None, read_rows)
-    assert (twins_of(50, head), sum(read) < 100) == ([], True)
+    assert (tokens_with_same_row(50, head), sum(read) < 100) == ([], True)
     table[[5000, 8999]] = table[50]
-    assert twins_of(50, head) == [5000, 8999]
+    assert tokens_with_same_row(50, head) == [5000, 8999]
     read.clear()
-    assert (twins_of(50, head), sum(read) < 100) == ([5000, 8999], True)
+    assert (tokens_with_same_row(50, head), sum(read) < 100) == ([5000, 8999], True)
 
 
-def test_a_real_chat_model_has_no_twins_of_its_turn_end_but_has_of_a_spare_token(smol):
+def test_a_real_chat_model_tells_its_turn_end_from_other_tokens_but_not_a_spare_one(smol):
     head = open_tensors(smol / "model.safetensors")["model.embed_tokens.weight"]
-    assert twins_of(END, head) == []
-    assert 9 in twins_of(5, head)  # <gh_stars> and <issue_comment>, which its training never used.
+    assert tokens_with_same_row(END, head) == []
+    assert 9 in tokens_with_same_row(5, head)  # <gh_stars> and <issue_comment>, which its training never used.

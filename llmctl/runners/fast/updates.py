@@ -9,7 +9,7 @@ import numpy as np
 
 from llmctl.adapters import experts, keys
 from llmctl.adapters.adapter import Adapter
-from llmctl.adapters.convert import OTHER_SENSES
+from llmctl.adapters.convert import TOWER_KEYS
 from llmctl.files.tensors import Tensor, floats
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
@@ -116,7 +116,7 @@ def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:
 
 def _is_in_tower(module: str) -> bool:
     """Returns whether a module belongs to the vision or audio part of a model, which text never reaches."""
-    return bool(OTHER_SENSES.search(f"{module}."))
+    return bool(TOWER_KEYS.search(f"{module}."))
 
 
 def _check_config(adapter: Adapter) -> None:

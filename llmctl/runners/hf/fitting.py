@@ -104,10 +104,10 @@ def _renamed_for(model: Any, fields: dict[str, Any], tensors: Mapping[str, Tenso
     names = {module: name for name, module in model.named_modules()}
     decoder = names[model.get_decoder()]
     head = names[model.get_output_embeddings()]
-    towers = {_stable_tower_name(name): name for name in names.values() if convert.OTHER_SENSES.search(f"{name}.")}
+    towers = {_stable_tower_name(name): name for name in names.values() if convert.TOWER_KEYS.search(f"{name}.")}
 
     def rename(module: str) -> str:
-        if convert.OTHER_SENSES.search(f"{module}."):
+        if convert.TOWER_KEYS.search(f"{module}."):
             return towers.get(_stable_tower_name(module), module)
         return head if module.endswith("lm_head") else _DECODER_PREFIX.sub(f"{decoder}.", module)
 

@@ -13,7 +13,7 @@ from transformers import BitsAndBytesConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
-from llmctl.adapters.convert import OTHER_SENSES
+from llmctl.adapters.convert import TOWER_KEYS
 from llmctl.bases.weights import open_weights
 from llmctl.core.errors import LlmctlError, summary
 from llmctl.core.precision import Precision
@@ -118,7 +118,7 @@ def _import_remote_class(name: str, model_type: str | None, runner_config: Runne
 
 def _has_towers(runner_config: RunnerConfig) -> bool:
     """Returns whether the base has a tower's weights. Some have the whole model's config and only the text half's."""
-    return any(map(OTHER_SENSES.search, open_weights(runner_config.base)))
+    return any(map(TOWER_KEYS.search, open_weights(runner_config.base)))
 
 
 def _model_class(config: Any, with_towers: bool) -> Any:
