@@ -51,11 +51,12 @@ def choose_by_variables(settings: LoadSettings) -> LoadSettings:
     return with_intent(replace(settings, **variables), origin=_choosing_variables(variables))
 
 
-def apply_files(settings: LoadSettings) -> LoadSettings:
+def apply_files(settings: Settings) -> LoadSettings:
     """Returns the settings with their unset options filled in from llmctl.toml and .env.tune.
 
     The files describe models on this machine. So with --url or --ssh, only their options for requests are used.
     """
+    settings = with_intent(settings)
     files = read_files()
     if not (settings.url or settings.ssh):
         return _merge_with_files(settings, files, _chosen_model_name(settings, files))

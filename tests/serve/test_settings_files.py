@@ -56,7 +56,7 @@ def test_no_files_change_nothing(monkeypatch):
 def test_both_files_read_alike_however_they_were_saved(encoding, newline):
     write(".env.tune", TUNE, encoding, newline)
     chosen = apply_files(Settings())
-    assert (chosen.named, chosen.model, chosen.origin) == ("mother", "$(touch ran)", ".env.tune")
+    assert (chosen.intent.model_name, chosen.model, chosen.intent.origin) == ("mother", "$(touch ran)", ".env.tune")
     assert (chosen.quant, chosen.dtype, chosen.max_seq) == ("nf4", "bf16", 2048 + 1024)
     files = read_files()
     assert (files.models["coder"], files.serve) == ({"model": "D:\\new\\tiny\\"}, {"port": 9000})
@@ -64,7 +64,7 @@ def test_both_files_read_alike_however_they_were_saved(encoding, newline):
 
     write("llmctl.toml", TOML, encoding, newline)
     chosen = apply_files(Settings())
-    assert (chosen.adapters, chosen.model, chosen.origin) == (("D:\\new\\甲",), None, "llmctl.toml")
+    assert (chosen.adapters, chosen.model, chosen.intent.origin) == (("D:\\new\\甲",), None, "llmctl.toml")
     assert (chosen.system, chosen.sampling.top_p, chosen.dtype) == ("你好", 0.1, "bf16")
     assert read_files().serve == {"port": 9000, "cors_origin": ("*",)}
 
@@ -84,7 +84,7 @@ def test_a_model_from_a_flag_takes_no_adapter_from_the_file():
     write("llmctl.toml", 'adapter = ["a", "b"]\nmodel = "base"\n' + TOML)
     assert apply_files(Settings()).adapters == ("a", "b")
     chosen = apply_files(Settings(model="other"))
-    assert (chosen.adapters, chosen.model, chosen.origin, chosen.quant) == ((), "other", None, "nf4")
+    assert (chosen.adapters, chosen.model, chosen.intent.origin, chosen.quant) == ((), "other", None, "nf4")
     assert named_models(chosen, read_files()) == {}
 
 
