@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import msgspec
-
 from llmctl import __version__
 from llmctl.core.digest import digest
 from llmctl.planning.selfcheck.spec import CheckSpec
@@ -63,6 +61,8 @@ class CardVerdict:
 
 def recall(card: Gpu, spec: CheckSpec) -> CardVerdict | None:
     """Returns the verdict of an earlier check, or None if none was saved or its file is damaged."""
+    import msgspec  # Every start imports this module, but only one on a card needs msgspec.
+
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(_path(card, spec).read_bytes(), type=CardVerdict)
     return None
@@ -70,6 +70,8 @@ def recall(card: Gpu, spec: CheckSpec) -> CardVerdict | None:
 
 def remember(card: Gpu, spec: CheckSpec, verdict: CardVerdict) -> None:
     """Saves a verdict, unless a backend went unchecked and so deserves another try."""
+    import msgspec
+
     if any(result.status == "unchecked" for result in verdict.results.values()):
         return
     with suppress(OSError):  # A cache that cannot be written only costs time.
