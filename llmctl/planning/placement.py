@@ -14,6 +14,7 @@ from llmctl.plan import Plan
 from llmctl.planning import cards as nvidia
 from llmctl.planning.defaults import choose_context
 from llmctl.planning.dtypes import check_dtype, choose_dtype
+from llmctl.planning.findings import Findings
 from llmctl.runners.budget import MemoryNeed, fast_need, transformers_need
 from llmctl.runners.fast.support import has_kernels, why_not
 from llmctl.settings import check_device
@@ -219,7 +220,7 @@ def _estimate_memory(settings: LoadSettings, base: Base, adapters: Sequence[Adap
         precision=placement.precision,
         cards=tuple(placement.cards),
         runner=placement.runner,
-        context=choose_context(settings, base)[0],
+        context=choose_context(settings, base, Findings()),
     )
     need = _need_on_cards(plan, adapters, shape)
     with_images = need.for_text + need.images
