@@ -41,7 +41,6 @@ class Plan:
     precision: Precision = field(default_factory=Precision)
     device: str = "cpu"  # "cpu", "mps", "cuda:N", or "cuda" to spread over `cards`.
     cards: tuple[Gpu, ...] = ()  # The NVIDIA cards that it runs on.
-    graphs: bool = True  # Whether the fast runner may record CUDA graphs.
     plain_towers: bool = False  # Whether training quantised only the language model.
     runner: Literal["fast", "transformers"] = "transformers"
     context: int | None = None  # --max-seq, capped by what the base supports; None if unknown.
@@ -90,7 +89,6 @@ class Plan:
             trust_remote_code=self.settings.trust_remote_code,
             device=self.device,
             cards=self.cards,
-            graphs=self.graphs,
             loads_towers=self.loads_towers,
             plain_towers=self.plain_towers,
             one_user=self.settings.intent.one_user,

@@ -48,8 +48,8 @@ FOUND_NOTEBOOK_BYTES = 32 * MIB  # Likewise a notebook.
 SEARCHED_SCRIPT_BYTES = 128 * MIB  # Of all the files nearby that are looked into.
 PARSED_SCRIPTS = 24  # Of those that seem to train a LoRA.
 SCRIPT_STEPS = 500_000  # Of work in following a script that is given, or all those nearby.
-SCRIPT_NEIGHBOURS = 16  # Modules and settings files that are read for one script.
-SCRIPT_NEIGHBOUR_BYTES = 64 << 10
+SCRIPT_PROJECT_FILES = 16  # Modules and settings files that are read for one script.
+SCRIPT_PROJECT_FILE_BYTES = 64 << 10
 
 # Finding its rows nearby, by the trainer's log
 NEARBY_ROW_FILES = 64
@@ -148,7 +148,7 @@ SELF_CHECK_SECONDS = 90  # For each backend.
 
 # After running out of memory
 LEAST_STEP_TOKENS = 32
-RELIEF_REQUESTS = 64  # Once so many have finished, the whole batch is tried again.
+REQUESTS_BEFORE_FULL_BATCH = 64  # Once so many have finished, the whole batch is tried again.
 
 # The fast GPU runner
 GPU_CONTEXT = 32768  # The most that memory is set aside for, without --max-seq.

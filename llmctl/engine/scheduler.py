@@ -55,7 +55,7 @@ class Scheduler:
             self._runner.free(seq.id)
         self._finished_since_limit += 1
         is_idle = not self.running and not self.waiting
-        if is_idle or not intact or self._finished_since_limit >= limits.RELIEF_REQUESTS:
+        if is_idle or not intact or self._finished_since_limit >= limits.REQUESTS_BEFORE_FULL_BATCH:
             self._lift_limits()
 
     def on_out_of_memory(self, failed: list[Sequence]) -> bool:

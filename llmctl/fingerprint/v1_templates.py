@@ -18,7 +18,7 @@ def template_as_in_0_1(spec: PromptSpec) -> str | None:
         return spec.template
     name = spec.template_name
     known = _old_templates()
-    old = spec.saved_twin or known.get(name) or known.get(name.rpartition(":")[2], today)
+    old = spec.equivalent_saved_template or known.get(name) or known.get(name.rpartition(":")[2], today)
     if sample_prompts(today)[:-1] != sample_prompts(old)[:-1]:
         return spec.template
     is_wrapped = spec.template != today  # For a response prefix, which leaves out a last newline.

@@ -50,7 +50,7 @@ def choose_prompt(
         fallback=choice.fallback,
         thinking=settings.think,
         whole_rows=_encoded_whole_rows(record),
-        saved_twin=choice.equivalent_saved_template,
+        equivalent_saved_template=choice.equivalent_saved_template,
     )
     reasons = {
         "tokenizer": tokenizer_reason,

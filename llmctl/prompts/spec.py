@@ -34,5 +34,5 @@ class PromptSpec:
     thinking: bool | None = None  # The thinking switch for a request that does not set it.
     whole_rows: bool = field(default=False, compare=False)  # Training encoded each prompt together with its answer.
     # A saved template that writes the same prompts as `template` but for tools. 0.1.0 used it, and so hashed it.
-    saved_twin: str | None = field(default=None, compare=False)
+    equivalent_saved_template: str | None = field(default=None, compare=False)
     images: ImageSpec | None = field(default=None, compare=False)  # None if the model reads no images.

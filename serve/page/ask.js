@@ -2,7 +2,7 @@
 
 import { announce, dismiss } from "./banner.js";
 import { checkServer } from "./connection.js";
-import { chosenModels, isBlind, pickedModel } from "./lineup.js";
+import { chosenModels, isBlind, pickedModel } from "./model_picker.js";
 import { openChatId, showTry, shownPath } from "./open_chat.js";
 import { BASE, imagesIn, isEmpty, isSame, messageOf, newId, random, stored } from "./records.js";
 import { isBusy, run } from "./run.js";

@@ -4,7 +4,7 @@ import { typedTools } from "./ask.js";
 import { announce, dismiss } from "./banner.js";
 import { openDialog } from "./dialog.js";
 import { $, h } from "./dom.js";
-import { chosenModels } from "./lineup.js";
+import { chosenModels } from "./model_picker.js";
 import { served } from "./served.js";
 import { change, settings } from "./settings.js";
 import { say } from "./words.js";

@@ -77,8 +77,8 @@ function roundOf(attempt, { outcome, place: best = 0 }) {
   const answers = answersOf(attempt);
   const losers = places.filter((place) => !isSame(writtenBy(answers[place]), writtenBy(answers[best])));
   if (outcome === "tie" || !losers.length) return { attempt, winners: [], losers: [], tied: places };
-  const twins = places.filter((place) => place !== best && !losers.includes(place));
-  return { attempt, winners: [best, ...twins], losers, tied: [] };
+  const sameAsBest = places.filter((place) => place !== best && !losers.includes(place));
+  return { attempt, winners: [best, ...sameAsBest], losers, tied: [] };
 }
 
 /** Counts each model's wins, ties and losses, best first. Other weights under the same name are another model. */

@@ -70,7 +70,7 @@ class ProjectFiles:
 
         A script may have come with a download, so it must not be able to bring the user's other files into a prompt.
         """
-        if not os.path.isfile(file) or os.path.getsize(file) > limits.SCRIPT_NEIGHBOUR_BYTES:
+        if not os.path.isfile(file) or os.path.getsize(file) > limits.SCRIPT_PROJECT_FILE_BYTES:
             return False
         real = Path(os.path.realpath(file))
         project = Path(os.path.realpath(self._script.parent.parent))
@@ -81,7 +81,7 @@ class ProjectFiles:
 
         That is None if it fails, or too many files were read.
         """
-        if file not in self._contents and len(self._contents) < limits.SCRIPT_NEIGHBOURS:
+        if file not in self._contents and len(self._contents) < limits.SCRIPT_PROJECT_FILES:
             try:
                 self._contents[file] = reader(file)
             except (LlmctlError, OSError):

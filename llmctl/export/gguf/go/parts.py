@@ -24,7 +24,7 @@ Gaps = dict[Pair, str]
 
 
 @dataclass(frozen=True)
-class PromptPart:
+class ChatPart:
     """A piece of a prompt that comes from the chat. `kind` names it, as in "user" or "last thought"."""
 
     kind: str
@@ -56,7 +56,7 @@ class Layout:
     tools: ToolLayout | None = None
 
 
-def parts_of(layout: Layout, chat: Sequence[Message], tools: Sequence[Json]) -> Iterator[PromptPart]:
+def parts_of(layout: Layout, chat: Sequence[Message], tools: Sequence[Json]) -> Iterator[ChatPart]:
     """Yields the parts of a chat's prompt, in order."""
     last_question = max((index for index, message in enumerate(chat) if message["role"] == "user"), default=0)
     has_system = chat[0]["role"] == "system"
@@ -67,10 +67,10 @@ def parts_of(layout: Layout, chat: Sequence[Message], tools: Sequence[Json]) -> 
         if layout.tools and index == tool_indices[layout.tools.place]:
             yield from _tool_parts(layout.tools, tools)
         if has_system and index == system_index:
-            yield PromptPart("system", _trimmed(layout, "system", chat[0]["content"]))
+            yield ChatPart("system", _trimmed(layout, "system", chat[0]["content"]))
         age = LAST if index >= last_question else ""
         if index > 0 or not has_system:
-            yield from (PromptPart(age + part.kind, part.text) for part in _message_parts(layout, message, age))
+            yield from (ChatPart(age + part.kind, part.text) for part in _message_parts(layout, message, age))
         if layout.tools:
             calls = message.get("tool_calls", [])
             if layout.tools.one_call_a_turn:
@@ -79,43 +79,43 @@ def parts_of(layout: Layout, chat: Sequence[Message], tools: Sequence[Json]) -> 
                 waiting = queue[1:]
             prefix = age + (PARALLEL if len(calls) > 1 else "")
             yield from (
-                PromptPart(prefix + part.kind, part.text) for call in calls for part in _call_parts(layout.tools, call)
+                ChatPart(prefix + part.kind, part.text) for call in calls for part in _call_parts(layout.tools, call)
             )
 
 
-def _tool_parts(layout: ToolLayout, tools: Sequence[Json]) -> Iterator[PromptPart]:
-    yield from (PromptPart("tool", layout.style.text(tool)) for tool in tools)
+def _tool_parts(layout: ToolLayout, tools: Sequence[Json]) -> Iterator[ChatPart]:
+    yield from (ChatPart("tool", layout.style.text(tool)) for tool in tools)
     if layout.lists_names:
-        yield from (PromptPart("tool name", tool["function"]["name"]) for tool in tools)
+        yield from (ChatPart("tool name", tool["function"]["name"]) for tool in tools)
 
 
-def _message_parts(layout: Layout, message: Message, age: str) -> Iterator[PromptPart]:
+def _message_parts(layout: Layout, message: Message, age: str) -> Iterator[ChatPart]:
     """Yields the parts of a message, but for its calls."""
     role = message["role"]
     content = _trimmed(layout, role, message["content"])
     if role == "assistant" and age in layout.thoughts and message.get("thinking"):
-        yield PromptPart("thought", _trimmed(layout, "thought", message["thinking"]))
+        yield ChatPart("thought", _trimmed(layout, "thought", message["thinking"]))
     if layout.tools and role == "tool":
         result = python_json(message["content"]) if layout.tools.quotes_results else content
         texts = {"result": result, "result name": message["name"], "result id": message["tool_call_id"]}
-        yield from (PromptPart(name, texts[name]) for name in layout.tools.result_fields)
+        yield from (ChatPart(name, texts[name]) for name in layout.tools.result_fields)
     elif layout.tools and "tool_calls" in message:
         if layout.tools.shows_remarks and message["content"]:
-            yield PromptPart("remark", content)
+            yield ChatPart("remark", content)
     elif role != "system" or layout.system != "dropped":
-        yield PromptPart("later system" if role == "system" else role, content)
+        yield ChatPart("later system" if role == "system" else role, content)
 
 
-def _call_parts(layout: ToolLayout, call: Json) -> Iterator[PromptPart]:
+def _call_parts(layout: ToolLayout, call: Json) -> Iterator[ChatPart]:
     arguments = call["function"]["arguments"]
     texts = {"name": call["function"]["name"], "arguments": python_json(arguments), "id": call["id"]}
     for name in layout.call_fields:
         if name != "arguments" or layout.arguments == "json":
-            yield PromptPart(name, texts[name])
+            yield ChatPart(name, texts[name])
             continue
         for key, value in arguments.items():
-            yield PromptPart("key", key)
-            yield PromptPart("value", _argument_text(value, in_python=layout.arguments == "python pairs"))
+            yield ChatPart("key", key)
+            yield ChatPart("value", _argument_text(value, in_python=layout.arguments == "python pairs"))
 
 
 def _argument_text(value: Any, *, in_python: bool) -> str:
@@ -128,12 +128,12 @@ def _trimmed(layout: Layout, role: str, text: str) -> str:
     return text.strip(TRIMS[layout.trims[role]]) if role in layout.trims else text
 
 
-def pairs_of(parts: Sequence[PromptPart]) -> list[Pair]:
+def pairs_of(parts: Sequence[ChatPart]) -> list[Pair]:
     """Returns the kinds on either side of each gap, from the start of a prompt to its end."""
     return list(pairwise([START, *(part.kind for part in parts), END]))
 
 
-def joined(parts: Sequence[PromptPart], gaps: Gaps) -> str:
+def joined(parts: Sequence[ChatPart], gaps: Gaps) -> str:
     """Returns the prompt that the Go template writes."""
     texts = [*(part.text for part in parts), ""]
     return "".join(gaps.get(pair, "") + text for pair, text in zip(pairs_of(parts), texts, strict=True))

@@ -32,7 +32,7 @@ export function pickedModel() {
   return last.models[wantedPlaceOf(last)].name;
 }
 
-export function startLineup() {
+export function startModelPicker() {
   $("compare").onchange = () => switchCompare($("compare").checked);
   $("blind").onchange = () => choose({ blind: $("blind").checked, compare: true });
   $("single").onchange = () => choose({ single: $("single").checked });
