@@ -23,6 +23,15 @@ def multimodal_names(name: str) -> tuple[str, str]:
     return name.replace("model.", "model.language_model.", 1), f"language_model.{name}"
 
 
+def tower_name(name: str) -> str:
+    """Returns the name of a tower's module or tensor without the parts that have come and gone between releases.
+
+    Qwen's `visual` becomes `vision_tower`, as it is in MLX.
+    """
+    bare = re.sub(r"^(model\.|language_model\.)+", "", name)
+    return re.sub(r"^visual\b", "vision_tower", bare).replace(".vision_model.", ".")
+
+
 def stacked_experts(name: str) -> str | None:
     """Returns the name of the experts' module that an adapter's module is or wraps; None for any other module."""
     bare = name.removesuffix(".base_layer")

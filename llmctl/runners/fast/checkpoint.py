@@ -61,23 +61,58 @@ def check_readable(config: Mapping[str, Any], precision: Precision) -> None:
         raise Unsupported("the base's files are quantised, and not to bitsandbytes' 4 bits")
 
 
-class Checkpoint:
-    """A base's weight files, read by text-only names. A missing or misshapen tensor raises LlmctlError."""
+class WeightFiles:
+    """Some of a base's tensors, by name. A missing or misshapen tensor raises LlmctlError."""
 
-    def __init__(self, base: Base, architecture: Architecture, precision: Precision) -> None:
+    def __init__(self, base: Base, tensors: dict[str, Tensor]) -> None:
         self._name = base.resolved
-        self._architecture = architecture
-        self._precision = precision
-        self._tensors = _by_text_name(open_weights(base))
-        for block in architecture.find(Experts):
-            self._unstack(block)
-        self._is_quantised_at_load = quantisation_rule(base, architecture, precision)
+        self._tensors = tensors
 
     def has(self, key: str) -> bool:
         return key in self._tensors
 
     def read(self, key: str, *shape: int) -> np.ndarray:
         return self._find(key, shape).read()
+
+    def _stored_codes(self, key: str, shape: tuple[int, int]) -> FourBit:
+        """Reads a weight that bitsandbytes saved in 4 bits, and expands its scales if they are quantised too."""
+        kind = "fp4" if self.has(f"{key}.quant_state.bitsandbytes__fp4") else "nf4"
+        state = json.loads(self._find(f"{key}.quant_state.bitsandbytes__{kind}").read().tobytes())
+        if tuple(state["shape"]) != shape:
+            raise self._wrong_shape(key, tuple(state["shape"]), shape)
+        absmax = self.read(f"{key}.absmax", math.ceil(shape[0] * shape[1] / state["blocksize"]))
+        nested = None
+        if block := state.get("nested_blocksize"):
+            peaks = self.read(f"{key}.nested_absmax", math.ceil(len(absmax) / block))
+            nested = Nested(absmax, peaks, self.read(f"{key}.nested_quant_map", 256), state["nested_offset"], block)
+            absmax = nested.levels[absmax] * peaks.repeat(block)[: len(absmax)] + np.float32(nested.offset)
+        codes = self._find(key).read().view(np.uint8).ravel()
+        levels = self.read(f"{key}.quant_map", 16)
+        return FourBit(shape, codes, absmax.astype(np.float32), levels.astype(np.float32), state["blocksize"], nested)
+
+    def _find(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if key not in self._tensors:
+            message = f"The weights of {self._name} lack {key}."
+            raise LlmctlError(message, "Copy or download the whole model again.", code="base_weights_missing")
+        if shape is not None and self._tensors[key].shape != shape:
+            raise self._wrong_shape(key, self._tensors[key].shape, shape)
+        return self._tensors[key]
+
+    def _wrong_shape(self, key: str, actual: tuple[int, ...], wanted: tuple[int, ...]) -> LlmctlError:
+        message = f"In {self._name}, {key} has the shape {list(actual)}, but config.json implies {list(wanted)}."
+        return LlmctlError(message, "Use the config.json that was saved with these weights.", code="bad_config")
+
+
+class Checkpoint(WeightFiles):
+    """A base's weight files, read by text-only names."""
+
+    def __init__(self, base: Base, architecture: Architecture, precision: Precision) -> None:
+        super().__init__(base, _by_text_name(open_weights(base)))
+        self._architecture = architecture
+        self._precision = precision
+        for block in architecture.find(Experts):
+            self._unstack(block)
+        self._is_quantised_at_load = quantisation_rule(base, architecture, precision)
 
     def parameter(self, parameter: Parameter) -> np.ndarray:
         """Returns a parameter in fp32, with its offset added."""
@@ -122,34 +157,6 @@ class Checkpoint:
             for expert, projection in enumerate(projections):
                 for module, rows in projection.slices.items():
                     self._tensors[f"{module}.weight"] = tensor.at(expert).part(rows)
-
-    def _stored_codes(self, key: str, shape: tuple[int, int]) -> FourBit:
-        """Reads a weight that bitsandbytes saved in 4 bits, and expands its scales if they are quantised too."""
-        kind = "fp4" if self.has(f"{key}.quant_state.bitsandbytes__fp4") else "nf4"
-        state = json.loads(self._find(f"{key}.quant_state.bitsandbytes__{kind}").read().tobytes())
-        if tuple(state["shape"]) != shape:
-            raise self._wrong_shape(key, tuple(state["shape"]), shape)
-        absmax = self.read(f"{key}.absmax", math.ceil(shape[0] * shape[1] / state["blocksize"]))
-        nested = None
-        if block := state.get("nested_blocksize"):
-            peaks = self.read(f"{key}.nested_absmax", math.ceil(len(absmax) / block))
-            nested = Nested(absmax, peaks, self.read(f"{key}.nested_quant_map", 256), state["nested_offset"], block)
-            absmax = nested.levels[absmax] * peaks.repeat(block)[: len(absmax)] + np.float32(nested.offset)
-        codes = self._find(key).read().view(np.uint8).ravel()
-        levels = self.read(f"{key}.quant_map", 16)
-        return FourBit(shape, codes, absmax.astype(np.float32), levels.astype(np.float32), state["blocksize"], nested)
-
-    def _find(self, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        if key not in self._tensors:
-            message = f"The weights of {self._name} lack {key}."
-            raise LlmctlError(message, "Copy or download the whole model again.", code="base_weights_missing")
-        if shape is not None and self._tensors[key].shape != shape:
-            raise self._wrong_shape(key, self._tensors[key].shape, shape)
-        return self._tensors[key]
-
-    def _wrong_shape(self, key: str, actual: tuple[int, ...], wanted: tuple[int, ...]) -> LlmctlError:
-        message = f"In {self._name}, {key} has the shape {list(actual)}, but config.json implies {list(wanted)}."
-        return LlmctlError(message, "Use the config.json that was saved with these weights.", code="bad_config")
 
 
 def _by_text_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -102,7 +102,7 @@ def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:
         HEAD: (head.shape[0] if head else architecture.vocab_size, architecture.hidden_size),
     }
     low_rank = {
-        text_name(name): _take_low_rank(name, parts, shapes.get(text_name(name)), config)
+        text_name(name): take_low_rank(name, parts, shapes.get(text_name(name)), config)
         for name, parts in saved.items()
         if parts and not stacked_experts(name)
     }
@@ -152,7 +152,7 @@ def _take_tables(
     return tables.get(EMBEDDING), tables.get(HEAD)
 
 
-def _take_low_rank(
+def take_low_rank(
     name: str, parts: dict[str, Tensor], shape: tuple[int, int] | None, config: dict[str, Any]
 ) -> LowRank:
     """Removes a module's LoRA from its `parts`, checks it against the module's [out, in] `shape`, and returns it."""

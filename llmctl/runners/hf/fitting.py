@@ -16,7 +16,7 @@ from llmctl.adapters.peft_config import unknown_settings
 from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import Reporter
 from llmctl.files.tensors import Tensor
-from llmctl.models.names import stacked_experts
+from llmctl.models.names import stacked_experts, tower_name
 from llmctl.runners.config import RunnerConfig
 from llmctl.runners.hf.model import read_tensors
 from llmctl.runners.vocabulary import rows_for_tokenizer
@@ -104,20 +104,14 @@ def _renamed_for(model: Any, fields: dict[str, Any], tensors: Mapping[str, Tenso
     names = {module: name for name, module in model.named_modules()}
     decoder = names[model.get_decoder()]
     head = names[model.get_output_embeddings()]
-    towers = {_stable_tower_name(name): name for name in names.values() if convert.TOWER_KEYS.search(f"{name}.")}
+    towers = {tower_name(name): name for name in names.values() if convert.TOWER_KEYS.search(f"{name}.")}
 
     def rename(module: str) -> str:
         if convert.TOWER_KEYS.search(f"{module}."):
-            return towers.get(_stable_tower_name(module), module)
+            return towers.get(tower_name(module), module)
         return head if module.endswith("lm_head") else _DECODER_PREFIX.sub(f"{decoder}.", module)
 
     return convert.renamed(fields, tensors, rename, has_towers=bool(towers))[:2]
-
-
-def _stable_tower_name(module: str) -> str:
-    """Returns the name of a tower's module without the parts that differ between libraries and their versions."""
-    module = re.sub(r"^visual\b", "vision_tower", module.removeprefix("model."))  # Qwen's name, and MLX's for it.
-    return module.replace(".vision_model.", ".")
 
 
 def _saved_vocab_size(model: Any, state: State) -> int | None:

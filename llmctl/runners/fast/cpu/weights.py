@@ -67,11 +67,12 @@ class Weights:
         if EMBEDDING in updates.low_rank:
             variant = replace(variant, embedding_lora=updates.low_rank[EMBEDDING].factors())
         head = replace(self._architecture.head, modules={HEAD: packed[HEAD].rows})
-        loras = {
-            projection.name: self._bind_fused(fuse(projection, updates.low_rank), packed[projection.name], processor)
-            for projection in (head, *self._architecture.projections)
-            if projection.modules.keys() & updates.low_rank.keys()
-        }
+        exact = self._precision.dtype == "fp32"
+        loras = {}
+        for projection in (head, *self._architecture.projections):
+            if projection.modules.keys() & updates.low_rank.keys():
+                fused = fuse(projection, updates.low_rank)
+                loras[projection.name] = bind_fused(fused, packed[projection.name], processor, exact=exact)
         return replace(variant, loras=loras)
 
     def _bind_attention(self, block: Attention) -> _kernels.Attention:
@@ -81,14 +82,15 @@ class Weights:
         eps = block.query_norm.eps if block.query_norm else 0
         return _kernels.attention(*sizes, block.gated, block.normalises_values, query_norm, key_norm, eps)
 
-    def _bind_fused(self, fused: Fused, packed: PackedMatrix, processor: _kernels.Processor) -> _kernels.Lora:
-        magnitude = _dora_factors(fused, packed, processor) if fused.has_dora else None
-        bias = None
-        if fused.bias.any():  # The kernel adds this in place of the base's bias.
-            base_bias = 0 if packed.bias is None else packed.bias
-            bias = padded(fused.bias) + base_bias
-        exact = self._precision.dtype == "fp32"
-        return bind_lora(processor, packed.rows, fused.down, fused.ups, magnitude, bias, exact=exact)
+
+def bind_fused(fused: Fused, packed: PackedMatrix, processor: _kernels.Processor, *, exact: bool) -> _kernels.Lora:
+    """Returns a projection's LoRAs in the kernels' layout, with DoRA's factors for the matrix `packed`."""
+    magnitude = _dora_factors(fused, packed, processor) if fused.has_dora else None
+    bias = None
+    if fused.bias.any():  # The kernel adds this in place of the base's bias.
+        base_bias = 0 if packed.bias is None else packed.bias
+        bias = padded(fused.bias) + base_bias
+    return bind_lora(processor, packed.rows, fused.down, fused.ups, magnitude, bias, exact=exact)
 
 
 def bind_lora(

@@ -8,6 +8,7 @@ import torch
 from bitsandbytes import functional, matmul_4bit
 
 from llmctl.core import limits
+from llmctl.core.precision import Precision
 from llmctl.core.reporter import Reporter
 from llmctl.files.tensors import to_torch
 from llmctl.models.architecture import Architecture
@@ -126,39 +127,38 @@ class GpuWeights:
     def _load_module(self, checkpoint: Checkpoint, module: str, shape: tuple[int, int]) -> tuple[torch.Tensor, Any]:
         """Returns a module's floats and None, or its codes and their QuantState."""
         if checkpoint.is_quantised(module) and not self._precision.prequantised:
-            return self._quantise(checkpoint.read(f"{module}.weight", *shape))
+            return quantise_on(self.device, checkpoint.read(f"{module}.weight", *shape), self._precision)
         stored = checkpoint.linear(module, *shape)
         if not isinstance(stored, FourBit):
             return self.upload(stored), None
-        return self._upload_as_is(stored.codes).view(-1, 1), self._stored_state(stored)
+        return upload_codes(self.device, stored, self._precision)
 
-    def _stored_state(self, stored: FourBit) -> Any:
-        """Returns the QuantState of codes that the checkpoint holds."""
-        kind = self._precision.quant
-        nested = stored.nested
-        if not nested or nested.block != NESTED_BLOCK:
-            return _quant_state(self._upload_as_is(stored.absmax), stored.shape, stored.block, kind)
-        peaks, levels, offset = (
-            self._upload_as_is(np.asarray(array, np.float32)) for array in (nested.absmax, nested.levels, nested.offset)
-        )
-        inner = functional.QuantState(peaks, code=levels, blocksize=nested.block, dtype=torch.float32)
-        scale_codes = self._upload_as_is(nested.codes)
-        return _quant_state(scale_codes, stored.shape, stored.block, kind, offset=offset, state2=inner)
 
-    def _quantise(self, weight: np.ndarray) -> tuple[torch.Tensor, Any]:
-        """Returns a weight's codes and their QuantState, from the same kernel that training used."""
-        kind = self._precision.quant
-        codes, state = functional.quantize_4bit(
-            self._upload_as_is(weight),
-            blocksize=BLOCK,
-            quant_type=kind,
-            compress_statistics=self._precision.double_quant,
-        )
-        state = _quant_state(state.absmax, weight.shape, BLOCK, kind, offset=state.offset, state2=state.state2)
-        return codes.view(-1, 1), state
+def upload_codes(device: torch.device, stored: FourBit, precision: Precision) -> tuple[torch.Tensor, Any]:
+    """Returns a stored 4-bit matrix on the device, as bitsandbytes' codes and their QuantState."""
 
-    def _upload_as_is(self, array: np.ndarray) -> torch.Tensor:
-        return to_torch(array).to(self.device)
+    def send(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(device)
+
+    codes = send(stored.codes).view(-1, 1)
+    nested = stored.nested
+    if not nested or nested.block != NESTED_BLOCK:
+        return codes, _quant_state(send(stored.absmax), stored.shape, stored.block, precision.quant)
+    peaks, levels, offset = (send(np.asarray(x, np.float32)) for x in (nested.absmax, nested.levels, nested.offset))
+    inner = functional.QuantState(peaks, code=levels, blocksize=nested.block, dtype=torch.float32)
+    return codes, _quant_state(
+        send(nested.codes), stored.shape, stored.block, precision.quant, offset=offset, state2=inner
+    )
+
+
+def quantise_on(device: torch.device, weight: np.ndarray, precision: Precision) -> tuple[torch.Tensor, Any]:
+    """Quantises a matrix on the device with the kernel that training used, and returns its codes and QuantState."""
+    values = to_torch(weight).to(device)
+    codes, state = functional.quantize_4bit(
+        values, blocksize=BLOCK, quant_type=precision.quant, compress_statistics=precision.double_quant
+    )
+    state = _quant_state(state.absmax, weight.shape, BLOCK, precision.quant, offset=state.offset, state2=state.state2)
+    return codes.view(-1, 1), state
 
 
 def _quant_state(absmax: torch.Tensor, shape: tuple[int, ...], block: int, kind: str, **nested: Any) -> Any:
