@@ -26,10 +26,13 @@ def multimodal_names(name: str) -> tuple[str, str]:
 def tower_name(name: str) -> str:
     """Returns the name of a tower's module or tensor without the parts that have come and gone between releases.
 
-    Qwen's `visual` becomes `vision_tower`, as it is in MLX.
+    Qwen's `visual` becomes `vision_tower`, as it is in MLX. Gemma 4's unified embedder has other names in its files
+    than in its class.
     """
     bare = re.sub(r"^(model\.|language_model\.)+", "", name)
-    return re.sub(r"^visual\b", "vision_tower", bare).replace(".vision_model.", ".")
+    bare = re.sub(r"^visual\b", "vision_tower", bare)
+    bare = re.sub(r"^vision_embedder\b", "embed_vision", bare)
+    return re.sub(r"\.(vision_model|multimodal_embedder)\.", ".", bare)
 
 
 def stacked_experts(name: str) -> str | None:

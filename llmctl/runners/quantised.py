@@ -17,19 +17,26 @@ def quantisation_rule(base: Base, architecture: Architecture, precision: Precisi
     if architecture.tied:
         never.add(HEAD)
     skipped = (HEAD,) if precision.skip_modules is None else precision.skip_modules
-    if not skipped:
-        return lambda module: module not in never
-    # An entry names a module if it ends the name, or matches a start of it that stops at a dot.
-    skipped_start = re.compile(rf"(?:{'|'.join(map(_as_pattern, skipped))})(?:(?<=\.)|(?=\.|$))")
+    is_skipped = skip_rule(skipped)
     is_multimodal = "text_config" in (base.config or {})
 
     def is_quantised(module: str) -> bool:
         # The list was written for whichever class was trained.
         names = (module, *multimodal_names(module)) if is_multimodal else (module,)
-        is_skipped = any(skipped_start.match(name) or name.endswith(skipped) for name in names)
-        return module not in never and not is_skipped
+        return module not in never and not any(map(is_skipped, names))
 
     return is_quantised
+
+
+def skip_rule(skipped: tuple[str, ...]) -> Callable[[str], bool]:
+    """Returns a function that says whether an entry of `skip_modules` names a module.
+
+    An entry does so if it ends the module's name, or matches a start of it that stops at a dot.
+    """
+    if not skipped:
+        return lambda name: False
+    skipped_start = re.compile(rf"(?:{'|'.join(map(_as_pattern, skipped))})(?:(?<=\.)|(?=\.|$))")
+    return lambda name: bool(skipped_start.match(name)) or name.endswith(skipped)
 
 
 def _as_pattern(entry: str) -> str:

@@ -87,7 +87,7 @@ def read_updates(adapter: Adapter, architecture: Architecture) -> Updates:
     Raises Unsupported if a tensor or a setting has no place in the fast decoder.
     """
     config = adapter.config
-    _check_config(adapter)
+    check_config(adapter)
     blocks = {block.name: block for block in architecture.find(Experts)}
     tensors = experts.in_todays_orientation(config, adapter.tensors, partial(_shape_of_expert, blocks))
     # Each module's tensors, by its saved name and by its text-only name. Both hold the same inner dicts, from which
@@ -119,7 +119,7 @@ def _is_in_tower(module: str) -> bool:
     return bool(TOWER_KEYS.search(f"{module}."))
 
 
-def _check_config(adapter: Adapter) -> None:
+def check_config(adapter: Adapter) -> None:
     config = adapter.config
     if config.get("peft_type") != "LORA":
         raise Unsupported(f"it runs the LoRA family, and {adapter.name} is {config.get('peft_type')}")

@@ -108,7 +108,7 @@ class GpuWeights:
         loaded = {}
         for parameter in self.architecture.find(Parameter):
             values = checkpoint.parameter(parameter)
-            loaded[parameter.key] = self._upload_as_is(values) if parameter in in_fp32 else self.upload(values)
+            loaded[parameter.key] = to_torch(values).to(self.device) if parameter in in_fp32 else self.upload(values)
         return loaded
 
     def _stack_head_norms(self, block: Attention) -> torch.Tensor:
