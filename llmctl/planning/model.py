@@ -44,20 +44,21 @@ class ModelChoices:
 def plan_adapter_on_base(
     base: Base, files: AdapterFiles, settings: LoadSettings, findings: Findings, reporter: Reporter
 ) -> ModelChoices:
-    """Fits an adapter to its base, completes its training record, and chooses its prompt and sampling.
+    """Prepares an adapter's tensors for a base, guesses missing facts of training, and chooses prompt and sampling.
 
     `settings.tokenizer`, if set, must be a folder on this machine.
     """
-    had_errors = findings.has_errors
-    if not has_errors(files.problems):
+    earlier_steps_failed = findings.has_errors
+    adapter_is_sound = not has_errors(files.problems)
+    if adapter_is_sound:
         files = _fit_to_base(files, base, settings, findings, reporter)
     adapter = files.adapter
     record = files.record
     if not settings.intent.follows_batch:  # A resuming batch keeps to the facts that it began with.
-        record = _with_guesses(record, adapter, base, settings, searches_for_rows=not had_errors)
+        record = _with_guesses(record, adapter, base, settings, searches_for_rows=not earlier_steps_failed)
         findings.add(*(problem for problem in record.problems if problem not in files.record.problems))
     record = replace(record, precision=precision.trained_precision(adapter, record))
-    if not had_errors:  # Otherwise the faulty file may be the one that holds what is unknown.
+    if not earlier_steps_failed:  # Otherwise the faulty file may be the one that holds what is unknown.
         findings.add(*prompt_facts.check_prompt_is_known(settings, adapter.path, record))
     return _choose_prompt_and_sampling(base, adapter, record, settings, findings)
 

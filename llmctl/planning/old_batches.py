@@ -56,7 +56,8 @@ def with_fingerprints_of_0_1(info: ModelInfo, plan: Plan, name: str, *, is_loade
     model = plan.models[name]
     weight_digests = v2.weight_digests(plan.base)
     info = replace(info, fingerprint_v2=v2.model_fingerprint(plan, name, weight_digests))
-    # Version 1 covers a whole plan, at a time when all its models had the first one's sampling defaults.
+    # Version 1 hashed the whole plan with one set of sampling defaults. So it applies only to the models that were
+    # loaded at the start and have those defaults.
     if is_loaded_at_start and model.sampling == plan.sampling:
         fingerprint = v1.plan_fingerprint(plan, weight_digests)
         info = replace(info, fingerprint_v1=fingerprint, tools_as_v1=writes_tools_as_in_0_1(model.prompt))

@@ -70,8 +70,9 @@ def split_of(splits: LibraryObject, name: Value) -> Value:
 def as_dataset(value: Value) -> Value:
     """Return a value that the script uses as one data set.
 
-    `load_from_disk` may give a Dataset or a DatasetDict, and is held as the latter until a use such as this one
-    tells. Any other value is returned as it is.
+    A script does not show whether `load_from_disk` gives a Dataset or a DatasetDict, so it is modelled as a
+    DatasetDict. If the script uses that as one data set, it was a Dataset, which is returned here. Any other value
+    is returned as it is.
     """
     value = unwrap_optional(value)
     others = value.attributes.get(_OTHER_SPLITS) if is_kind(value, "splits") else None

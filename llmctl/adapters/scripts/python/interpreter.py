@@ -217,7 +217,7 @@ class Interpreter(Statements):
         return derived_from(arguments.all())
 
     def _call_function(self, function: ScriptFunction, arguments: CallArguments) -> Value:
-        """Follow a call of one of the script's functions, and return the join of all that it may return.
+        """Follow a call of one of the script's functions, and return what all its possible results have in common.
 
         A recursive call, or one that is nested too deeply, is not followed and returns UNKNOWN.
         """
@@ -235,7 +235,7 @@ class Interpreter(Statements):
                 frame = CallFrame(region)
                 with self._new_frame(scopes, frame), suppress(PathEnds):
                     self.run(body)
-                    self.heap.end_path(region)
+                    self.heap.end_path(region)  # A path that reaches the end of the body returns None.
                 result = self.heap.merge(region) if region.results else UNKNOWN
         finally:
             self._calls.pop()
