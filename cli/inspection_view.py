@@ -43,6 +43,8 @@ def _adapter_lines(report: Json) -> Iterator[Line]:
         return
     yield "Adapter", report["path"], f"{report['trainer']}'s layout" if report["trainer"] else None
     yield _method_line(report)
+    if strength := report["setup"].get("strength"):
+        yield "Strength", f"{strength['value']:g}", "given with --strength; training had 1"
     if report["tensors"]:
         base_parameters = report["base"]["parameters"]
         size = f"{report['parameters']:,} parameters in {report['tensors']} tensors, {amount(report['size'], 'B')}"

@@ -18,7 +18,7 @@ _CHECK_HELP = "Rows to check the result on. The default is the training rows, or
 CheckOption = Annotated[Path | None, typer.Option("--check", metavar="FILE", help=_CHECK_HELP)]
 NoCheckOption = Annotated[bool, typer.Option("--no-check", help="Only write the files.")]
 
-_LABELS = {"precision": "Precision", "template": "Template", "system": "System"}
+_LABELS = {"precision": "Precision", "template": "Template", "system": "System", "strength": "Strength"}
 _SIGNAL_EXIT_BASE = 128  # Shells give this plus its number for a process that a signal ended.
 
 

@@ -24,6 +24,7 @@ _llmctl() {
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
         --trained-with) paths=file ;;
+        --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -47,7 +48,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--no-history --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
+        *) options='--no-history --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     generate)
         case ${COMP_WORDS[before]} in
@@ -64,6 +65,7 @@ _llmctl() {
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
         --trained-with) paths=file ;;
+        --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -89,7 +91,7 @@ _llmctl() {
         --ssh-config) paths=file ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--image --input -i --output -o --table --overwrite --prompt-field --reference-field --encoding --raw --schema --choices --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h --help-all' ;;
+        *) options='--image --input -i --output -o --table --overwrite --prompt-field --reference-field --encoding --raw --schema --choices --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h --help-all' ;;
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
@@ -99,6 +101,7 @@ _llmctl() {
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
         --trained-with) paths=file ;;
+        --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -120,7 +123,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--json --probe --encoding --save --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=adapter ;;
+        *) options='--json --probe --encoding --save --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=adapter ;;
         esac ;;
     serve)
         case ${COMP_WORDS[before]} in
@@ -136,6 +139,7 @@ _llmctl() {
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
         --trained-with) paths=file ;;
+        --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -156,7 +160,7 @@ _llmctl() {
         --stop) ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ray --replicas --debug --help -h --help-all' ;;
+        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ray --replicas --debug --help -h --help-all' ;;
         esac ;;
     adapters)
         case ${COMP_WORDS[before]} in
@@ -184,6 +188,7 @@ _llmctl() {
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
         --trained-with) paths=file ;;
+        --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -207,7 +212,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--input -i --checkpoints --limit --task --scorer --rank-by --loss-only --prompt-field --reference-field --encoding --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
+        *) options='--input -i --checkpoints --limit --task --scorer --rank-by --loss-only --prompt-field --reference-field --encoding --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     merge)
         case ${COMP_WORDS[before]} in
@@ -218,6 +223,7 @@ _llmctl() {
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
         --trained-with) paths=file ;;
+        --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -228,7 +234,7 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic none' ;;
-        *) options='--output -o --check --encoding --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
+        *) options='--output -o --check --encoding --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
         esac ;;
     export)
         case ${COMP_WORDS[before]} in
@@ -241,6 +247,7 @@ _llmctl() {
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
         --trained-with) paths=file ;;
+        --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
@@ -259,7 +266,7 @@ _llmctl() {
         --repetition-penalty) ;;
         --seed) ;;
         --stop) ;;
-        *) options='--output -o --type --check --encoding --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h --help-all' ;;
+        *) options='--output -o --type --check --encoding --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h --help-all' ;;
         esac ;;
     cache)
         case ${COMP_WORDS[before]} in

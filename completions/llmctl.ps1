@@ -19,6 +19,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
+            @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -68,6 +69,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
+            @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -111,6 +113,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
+            @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -156,6 +159,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
+            @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -217,6 +221,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
+            @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -258,6 +263,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
+            @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
@@ -290,6 +296,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
             @{ Flags = @('--tokenizer'); Value = $true; Words = @(); Paths = 'file'; Help = 'A tokenizer in place of the adapter''s or the base''s' }
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
+            @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }

@@ -19,3 +19,4 @@ class Adapter:
     tensors: Mapping[str, Tensor]  # Keyed as peft saves them: "base_model.model.<module>.lora_A.weight".
     digest: str  # A hash of the config and the tensors' bytes.
     rewrites_base: bool = False  # Loading it changes the base's weights, so it is served alone.
+    strength: float = 1  # What its update has been multiplied by. `config` and `tensors` include it.

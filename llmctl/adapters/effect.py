@@ -54,6 +54,8 @@ def check_effect(adapter: Adapter, base_weight: BaseWeight, reads_images: bool =
     config = adapter.config
     if config.get("layer_replication"):
         return []  # The adapter adds layers, whatever its tensors hold.
+    if adapter.strength == 0:
+        return []  # The user asked for no effect.
     updates, standalone = _group_tensors(adapter.tensors)
 
     update_reasons = []

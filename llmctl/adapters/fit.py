@@ -15,7 +15,7 @@ from llmctl.models.names import EMBEDDING, HEAD, stacked_experts, text_name
 from llmctl.models.shape import Shape, shape_of
 
 _RIGHT_BASE = "Name the base that it was trained on with --model."
-_TOKEN_TABLES = ("embed_tokens", "lm_head", "wte")  # These modules have a row for each token of the vocabulary.
+TOKEN_TABLES = ("embed_tokens", "lm_head", "wte")  # These modules have a row for each token of the vocabulary.
 # These modules take the hidden state as their input.
 _HIDDEN_STATE_READERS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
 
@@ -72,7 +72,7 @@ def _module_mismatches(
 ) -> Iterator[str]:
     """Yields a clause if the base lacks a module that the adapter has tensors for, or has it in another size."""
     known_shape: tuple[int | None, ...]  # The base's outputs and inputs. None stands for a size that is not checked.
-    if module.endswith(_TOKEN_TABLES):
+    if module.endswith(TOKEN_TABLES):
         known_shape = (None, shape.hidden)  # The vocabulary may have been resized.
     elif stacked_experts(module):
         return
@@ -153,12 +153,12 @@ def _rewrites_base(adapter: Adapter, shape: Shape | None) -> bool:
     config = adapter.config
     if rewriting_init(config) or config.get("layer_replication"):
         return True
-    has_token_table = any(keys.split(key)[0].endswith(_TOKEN_TABLES) for key in adapter.tensors)
+    has_token_table = any(keys.split(key)[0].endswith(TOKEN_TABLES) for key in adapter.tensors)
     if config.get("peft_type") != "LORA" and not has_token_table:
         return False
     # A tower that was trained whole does not count: each adapter gets its own copy of the tower.
     for module, parts in _text_modules(adapter).items():
-        is_token_table = module.endswith(_TOKEN_TABLES)
+        is_token_table = module.endswith(TOKEN_TABLES)
         table_shape = _weight_shape(parts) if is_token_table else None
         if table_shape and shape and table_shape[0] != shape.vocab:
             return True

@@ -10,7 +10,7 @@ from llmctl.core.request import Json, Request
 from llmctl.engine.base import Engine
 from llmctl.files.folders import as_path, not_found, shown
 from llmctl.remote.forwarding import forwards
-from llmctl.settings.intent import LoadSettings
+from llmctl.settings.intent import LoadSettings, at_full_strength
 
 # The methods of a Machine that may be called by name over SSH. They take and return only what the codec can carry.
 MACHINE_CALLS = ("adapters", "checkpoints", "group_loads", "inspect", "probe", "save")
@@ -83,7 +83,7 @@ class Machine:
         from llmctl.evaluate.probe import probe_plan
         from llmctl.planning.inspection import inspect_plan
 
-        return asdict(probe_plan(inspect_plan(settings), rows, self.reporter))
+        return asdict(probe_plan(inspect_plan(at_full_strength(settings)), rows, self.reporter))
 
     def save(self, settings: LoadSettings, probed: Json) -> str:
         """Keeps how the adapter was trained, and what a probe settled, in its folder. Returns the file's path."""

@@ -12,7 +12,7 @@ SAVED_RECORD = "llmctl.json"
 
 _SYSTEM_CHARS_SHOWN = 40
 _PREPOSITIONS = {"guessed": "from", "verified": "by"}
-_PART_NAMES = {"precision": "precision", "template": "template", "system": "system prompt"}
+_PART_NAMES = {"precision": "precision", "template": "template", "system": "system prompt", "strength": "strength"}
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,19 @@ class Setup:
     precision: Fact[str]  # "nf4", "fp4", "int8" or "none".
     template: Fact[str]  # A built-in format's name, a file's path, or "adapter" or "base" for their own.
     system: Fact[str | None]  # None leaves it to the template.
+    strength: Fact[float] | None = None  # What the adapter's update is multiplied by. None if it is not scaled.
     overruled: tuple[str, ...] = ()  # The parts that are known to have been different in training.
 
     def parts(self) -> dict[str, Fact[Any]]:
-        """Returns the precision, template and system prompt, by those names."""
-        return {"precision": self.precision, "template": self.template, "system": self.system}
+        """Returns the precision, template and system prompt, by those names, and the strength if it is not 1."""
+        parts: dict[str, Fact[Any]] = {"precision": self.precision, "template": self.template, "system": self.system}
+        return parts | {"strength": self.strength} if self.strength else parts
+
+    def at_strength(self, strength: float, source: str = "--strength") -> "Setup":
+        """Returns an unscaled adapter's setup with a strength. At any but 1, it is no longer as trained."""
+        if strength == 1:
+            return self
+        return replace(self, strength=Fact(float(strength), "given", source), overruled=(*self.overruled, "strength"))
 
     @property
     def guesses(self) -> list[str]:
@@ -100,6 +108,8 @@ class Setup:
         if part == "template":
             name = self.template.value
             return f"the {name}'s template" if name in ("adapter", "base") else f"the template {name}"
+        if part == "strength":
+            return f"strength {self.parts()[part].value:g}"
         if self.system.value is None:
             return "no system prompt of its own"
         text = " ".join(self.system.value.split())
@@ -108,7 +118,7 @@ class Setup:
         return f'the system prompt "{text}"'
 
     def summary(self) -> str:
-        """Names all three parts in one line, and marks those that are guessed, verified or not as trained."""
+        """Names all the parts in one line, and marks those that are guessed, verified or not as trained."""
         return ", ".join(self.describe(part) + self._mark(part) for part in self.parts())
 
     def _mark(self, part: str) -> str:
@@ -126,7 +136,7 @@ class Setup:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Setup":
-        parts = {name: Fact(**values[name]) for name in _PART_NAMES}
+        parts = {name: Fact(**values[name]) for name in _PART_NAMES if name in values}
         return cls(**parts, overruled=tuple(values["overruled"]))
 
 

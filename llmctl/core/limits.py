@@ -96,6 +96,7 @@ PROBE_SYSTEMS = 8  # System prompts that it tries.
 
 # compare
 COMPARED_AT_ONCE = 4  # Adapters that are loaded together.
+GENERAL_ROWS = 200  # Of --general, on which drift is measured.
 LEAK_ROWS = 200_000  # Of each training file, searched for the rows that are compared on.
 JSON_FIELDS = 200  # The commonest, which get an accuracy of their own.
 REPORT_ROWS = 500  # Shown in the HTML report.
@@ -129,6 +130,7 @@ FORCED_CALLS = 8  # Tool calls in one answer, when tool_choice demands a call.
 COMPLETION_FOLDERS = 3000
 
 THREADS = 1024
+STRENGTH = 4  # The most of --strength. A larger value is more likely a percentage.
 
 WEIGHT_CACHE_BYTES = 20_000_000_000  # Of packed weights on disk, unless LLMCTL_CACHE_GB says otherwise.
 

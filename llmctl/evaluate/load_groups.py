@@ -63,7 +63,7 @@ class LoadGroups:
             return given
         settings = _with_only(given, names, self.paths, self.trained_with)
         if not names:
-            settings = replace(settings, model=self.base)
+            settings = replace(settings, model=self.base, strength=1)
         is_only_load = self.loads == [names]
         chooses_same_precision = bool(names) and not self.may_differ_in_precision
         if is_only_load or chooses_same_precision:

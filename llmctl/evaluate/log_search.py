@@ -24,7 +24,7 @@ from llmctl.planning import fact_cache, planner, verified
 from llmctl.planning.nearby_rows import TRL_MAX_LENGTH, validation_candidates
 from llmctl.planning.planner import make_plan
 from llmctl.planning.training import Records
-from llmctl.settings.intent import with_intent
+from llmctl.settings.intent import at_full_strength, with_intent
 
 # int8 is too near to an unquantised base for a loss to tell them apart. FP4 is as BitsAndBytesConfig has it by default.
 _PRECISIONS = (Precision(), Precision(quant="nf4"), Precision(quant="fp4", double_quant=False))
@@ -138,7 +138,7 @@ class LogSearch:
         records = Records(settings, {adapter.name: adapter.path for adapter in self._plan.adapters})
         files = records.files_of(self._adapter.name, self._adapter.path)
         load_settings = replace(
-            with_intent(settings, only_images=False),
+            with_intent(at_full_strength(settings), only_images=False),
             adapters=tuple(f"{_checkpoint_name(checkpoint)}={checkpoint.folder}" for checkpoint in self._checkpoints),
             trained_with=tuple(
                 f"{_checkpoint_name(checkpoint)}={file}" for checkpoint in self._checkpoints for file in files

@@ -155,6 +155,8 @@ def _describe_adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any
     weights = find.weights_file(adapter.path)
     is_mlx = bool(config) and adapter.format == "mlx"
     alpha = recorded["lora_parameters"].get("alpha") if is_mlx else config.get("lora_alpha")
+    if adapter.strength != 1 and not is_mlx:  # Only the scale is to show the strength.
+        alpha = recorded.get("lora_alpha")
     return {
         "name": adapter.name,
         "path": os.path.abspath(adapter.path),

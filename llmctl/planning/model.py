@@ -20,9 +20,9 @@ from llmctl.planning.adapter_files import AdapterFiles
 from llmctl.planning.findings import Findings
 from llmctl.planning.nearby_rows import with_nearby_rows
 from llmctl.planning.stacking import stack_on_earlier_adapters
+from llmctl.planning.strength import scale_adapter
 from llmctl.prompts.choose import choose_prompt
 from llmctl.prompts.spec import ImageSpec, PromptSpec
-from llmctl.settings import Settings
 from llmctl.settings.intent import LoadSettings
 
 
@@ -78,16 +78,18 @@ def trained_prompt(base: Base, adapter: Adapter, record: TrainingRecord, setting
 
 
 def _fit_to_base(
-    files: AdapterFiles, base: Base, settings: Settings, findings: Findings, reporter: Reporter
+    files: AdapterFiles, base: Base, settings: LoadSettings, findings: Findings, reporter: Reporter
 ) -> AdapterFiles:
     """Returns `files` with the adapter as the runner needs it, and adds a problem for whatever does not fit the base.
 
-    The adapter is joined to any that it was trained on top of, and its tensors get the names of this base's modules.
+    The adapter is scaled to its strength, and joined to any that it was trained on top of, which are not scaled. Its
+    tensors then get the names of this base's modules.
     """
     if errors := unsloth_4bit.check_adapter_experts(files.adapter):
         findings.add(*errors)
         return files
     files = replace(files, record=unsloth_4bit.with_skipped_modules(settings, files, base, findings, reporter))
+    files = replace(files, adapter=scale_adapter(files.adapter, settings, findings))
     stacked_adapter = stack_on_earlier_adapters(files, base, findings, reporter)
     fitted_adapter, problems = fit(stacked_adapter, base.config)
     findings.add(*problems)

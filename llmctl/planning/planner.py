@@ -22,7 +22,7 @@ from llmctl.core.request import BASE
 from llmctl.core.training import TrainingRecord
 from llmctl.files.folders import shown
 from llmctl.plan import ModelPlan, Plan
-from llmctl.planning import backend, defaults, rope, selection, unsloth_4bit
+from llmctl.planning import backend, defaults, rope, selection, strength, unsloth_4bit
 from llmctl.planning.adapter_files import AdapterFiles, checkpoint_notes, read_adapters
 from llmctl.planning.base_selection import check_same_base, choose_base
 from llmctl.planning.findings import Findings
@@ -33,7 +33,7 @@ from llmctl.planning.precision import choose_precision
 from llmctl.planning.setup import model_setup, with_merged_setup
 from llmctl.planning.training import Records
 from llmctl.planning.weight_checks import with_weight_checks
-from llmctl.settings import Settings
+from llmctl.settings import Settings, check_strength
 from llmctl.settings.intent import LoadSettings, with_intent
 
 
@@ -42,6 +42,7 @@ def make_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
 
     Faults of the folders become the plan's problems. Only an adapter or tokenizer named by Hub id is downloaded.
     """
+    check_strength(settings.strength)
     chosen_settings, choice_reason = selection.choose_what_to_load(with_intent(settings))
     return _decide(chosen_settings, choice_reason, reporter)
 
@@ -126,6 +127,7 @@ def _decide(
 
     # 1. The adapters, and what their files say of their training.
     adapter_files, bare_record = read_adapters(settings, findings, reporter)
+    findings.add(*strength.check_has_adapter(settings))
 
     # 2. The base that they share, with its config and the RoPE scaling of training.
     base = choose_base(settings.model, adapter_files, findings)

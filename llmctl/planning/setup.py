@@ -32,12 +32,13 @@ def model_setup(model: ModelChoices, precision: Fact[Precision], settings: Setti
         "template": settings.template != "auto" and _is_known(record.template) and not _is_trained_template(model),
         "system": settings.system is not None and _system_differs(model),
     }
-    return Setup(
+    setup = Setup(
         precision=_precision_evidence(model, precision).of(precision.value.quant),
         template=_template_evidence(model, settings).of(spec.template_name),
         system=_system_evidence(model, settings).of(spec.system),
         overruled=tuple(part for part, is_different in differs.items() if is_different),
     )
+    return setup.at_strength(model.adapter.strength) if model.adapter else setup
 
 
 def with_merged_setup(plan: Plan) -> Plan:

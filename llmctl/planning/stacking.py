@@ -47,7 +47,10 @@ def stack_on_earlier_adapters(files: AdapterFiles, base: Base, findings: Finding
         fix = "Put it back there, or name a base that has it merged in with --model."
         findings.add(Problem("error", "earlier_missing", f"{history}. {error.message}", fix))
         return adapter
-    findings.add(Problem("note", "stacked", f"{history}, so they run together, as one LoRA."))
+    message = f"{history}, so they run together, as one LoRA."
+    if adapter.strength != 1:
+        message += " The strength applies only to the last training."
+    findings.add(Problem("note", "stacked", message))
     return joined
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import platformdirs
 
+from llmctl.core import limits
 from llmctl.core.errors import UsageError
 from llmctl.core.precision import Dtype
 from llmctl.core.request import Sampling
@@ -35,6 +36,9 @@ class Settings:
     tokenizer: str | None = option(None, "PATH_OR_ID", "A tokenizer in place of the adapter's or the base's.")
     trained_with: tuple[str, ...] = option(
         (), "FILE", "The script, notebook or config that trained it, or its rows. May be repeated."
+    )
+    strength: float = option(
+        1.0, "X", "Scale each adapter's update: 1 is as trained, and 0 is the base.", min=0, max=limits.STRENGTH
     )
     quant: Quant = option("auto", None, "How the base's weights are quantised. auto follows the training.")
     dtype: Dtype = option("auto", None, "The precision to compute in.")
@@ -122,6 +126,12 @@ def check_device(device: str, source: str = "--device") -> None:
     """Raises UsageError unless `device` is a valid --device. `source` is the flag or variable to blame."""
     if wanted := OPTIONS["device"].mismatch(device):
         raise UsageError(f"{source} cannot be {device!r}.", f"Use {wanted}.")
+
+
+def check_strength(strength: float, source: str = "--strength") -> None:
+    """Raises UsageError unless `strength` is a valid --strength. `source` is the flag or variable to blame."""
+    if wanted := OPTIONS["strength"].mismatch(strength):
+        raise UsageError(f"{source} cannot be {strength!r:.60}.", f"Use {wanted}: 1 is as trained, and 0.5 is half.")
 
 
 def cache_folder() -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from llmctl.core.errors import RequestError, UsageError
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Sampling
-from llmctl.settings import LOAD_OPTIONS, OPTIONS, Settings, check_device
+from llmctl.settings import LOAD_OPTIONS, OPTIONS, Settings, check_device, check_strength
 from llmctl.settings.env_tune import read_tune
 from llmctl.settings.files import CHOICE, SAMPLING_FIELDS, Files, choice_in
 from llmctl.settings.intent import LoadIntent, LoadSettings, with_intent
@@ -33,6 +33,7 @@ def from_flags(flags: Values, variables: Values, reporter: Reporter) -> LoadSett
     if any(name is not None and not name.strip() for name in model_names):
         raise UsageError("--adapter or --model was given an empty name.", "Give a folder or a Hub id.")
     check_device(given.get("device", "auto"), _as_typed("device", flags))
+    check_strength(given.get("strength", 1), _as_typed("strength", flags))
     try:
         return _build_settings(given, LoadIntent(origin=_choosing_variables(variables), given_options=tuple(given)))
     except RequestError as error:

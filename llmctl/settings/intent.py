@@ -24,6 +24,8 @@ class LoadIntent:
     one_user: bool = False  # One person is chatting, so few requests run at once.
     only_images: bool = False  # Every prompt will have an image.
     begun: Begun | None = None  # How a batch that now resumes was begun.
+    compared_strengths: tuple[float, ...] = ()  # Those of `compare --strengths`.
+    adapter_strengths: dict[str, float] = field(default_factory=dict)  # By adapter's name, in place of --strength.
 
     @property
     def follows_batch(self) -> bool:
@@ -48,6 +50,11 @@ class LoadSettings(Settings):
     """The user's options together with the intent of a load. Code that needs only the options takes `Settings`."""
 
     intent: LoadIntent = field(default_factory=LoadIntent, compare=False, repr=False)
+
+
+def at_full_strength(settings: Settings) -> LoadSettings:
+    """Returns the settings with no adapter scaled, for a load that must show how the adapters were trained."""
+    return with_intent(replace(settings, strength=1), adapter_strengths={})
 
 
 def with_intent(settings: Settings, **changes: Any) -> LoadSettings:

@@ -63,6 +63,10 @@ class Option:
             low = self.min or 0
             high = self.max or 2**31 - 1
             return None if type(value) is int and low <= value <= high else f"a whole number from {low} to {high}"
+        if self.type is float:
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            fits = is_number and self.min <= value <= self.max
+            return None if fits else f"a number from {self.min} to {self.max}"
         if self.type == list[str]:
             fits = isinstance(value, list) and all(isinstance(item, str) for item in value)
             return None if fits else "a string or a list of strings"

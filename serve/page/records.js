@@ -25,7 +25,7 @@
  */
 
 /** @typedef {{ value: string | null, status: "recorded" | "given" | "verified" | "guessed", source: string }} Fact */
-/** @typedef {{ precision: Fact, template: Fact, system: Fact, overruled: string[] }} Setup */
+/** @typedef {{ precision: Fact, template: Fact, system: Fact, strength?: { value: number }, overruled: string[] }} Setup */
 
 /**
  * @typedef {object} Model A model as it was when it was asked. Older chats know only its name.

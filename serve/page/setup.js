@@ -17,13 +17,19 @@ const PARTS = ["template", "system", "precision"];
  * @returns {[string, Child][]}
  */
 export function setupFacts(setup, sentSystem) {
-  return PARTS.map((part) => {
+  /** @type {[string, Child][]} */
+  const facts = PARTS.map((part) => {
     if (part === "system" && sentSystem !== undefined) {
       return [say(part), [h("span.value", null, sentSystem), h("span.origin", null, say("sentWithRequest"))]];
     }
     if (!setup) return [say(part), h("span.quiet", null, say("notKnown"))];
     return [say(part), [h("span.value", null, valueOf(setup, part)), ...originOf(setup, part)]];
   });
+  if (setup?.strength) {
+    const value = h("span.value", null, String(setup.strength.value));
+    facts.push([say("strength"), [value, h("span.doubt", null, say("notAsTrained"))]]);
+  }
+  return facts;
 }
 
 /**

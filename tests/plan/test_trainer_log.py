@@ -198,3 +198,10 @@ def test_the_test_side_of_a_split_is_that_of_datasets(tmp_path):
     # As datasets' train_test_split gives them.
     assert side(test_size=0.2, seed=42) == [18, 10, 17, 22, 16]
     assert side(test_size=3, shuffle=False) == [20, 21, 22]
+
+
+def test_the_logged_loss_is_reproduced_at_full_strength_whatever_strength_is_given(project):
+    run = project("nf4")
+    plan = with_guesses_verified(plan_for(run, strength=0.3), SILENT)
+    assert statuses(plan)["precision"] == ("nf4", "verified") and plan.adapters[0].strength == 0.3
+    assert plan_for(run).setup.is_as_trained
