@@ -1,6 +1,7 @@
 """Clears what llmctl keeps to make later loads quick. This is all that `llmctl cache clear` does."""
 
 from llmctl.core.errors import LlmctlError
+from llmctl.evaluate import answer_cache
 from llmctl.planning import fact_cache
 from llmctl.planning.selfcheck import verdict
 from llmctl.runners.fast.cpu.weight_cache import CachedWeights, list_packed, remove_packed
@@ -9,7 +10,7 @@ from llmctl.runners.fast.cpu.weight_cache import CachedWeights, list_packed, rem
 def clear_cache(base: str | None = None) -> list[CachedWeights]:
     """Removes the packed weights of the bases whose names contain `base`, and returns what was removed.
 
-    With no `base`, it removes them all, along with the self-checks' verdicts and the facts that were found.
+    With no `base`, it removes them all, along with the self-checks' verdicts, found facts and compare's answers.
     """
     packed = list_packed()
     if base:
@@ -21,4 +22,5 @@ def clear_cache(base: str | None = None) -> list[CachedWeights]:
     if base is None:
         verdict.forget_all()
         fact_cache.forget_all()
+        answer_cache.forget_all()
     return packed

@@ -7,13 +7,13 @@ from typing import Any, Self
 from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Json, Request
-from llmctl.engine.base import Engine
+from llmctl.engine.base import Engine, EngineInfo
 from llmctl.files.folders import as_path, not_found, shown
 from llmctl.remote.forwarding import forwards
 from llmctl.settings.intent import LoadSettings, at_full_strength
 
 # The methods of a Machine that may be called by name over SSH. They take and return only what the codec can carry.
-MACHINE_CALLS = ("adapters", "checkpoints", "group_loads", "inspect", "probe", "save")
+MACHINE_CALLS = ("adapters", "checkpoints", "group_loads", "preview", "inspect", "probe", "save")
 
 
 def machine_for(settings: LoadSettings, reporter: Reporter) -> "Machine":
@@ -65,6 +65,14 @@ class Machine:
         from llmctl.evaluate.load_groups import group_loads
 
         return asdict(group_loads(settings, prompts, self.reporter))
+
+    def preview(self, settings: LoadSettings) -> EngineInfo:
+        """Describes the models of a load, and reports all that the load would about them, but loads no weights."""
+        from llmctl import loader
+        from llmctl.planning.model_info import planned_info
+        from llmctl.planning.planner import make_plan
+
+        return planned_info(loader.prepare(make_plan(settings, self.reporter), self.reporter))
 
     def engines(self, loads: Sequence[LoadSettings]) -> Generator[Engine, None, None]:
         """Yields an engine for each load in turn. Each is closed before the next is opened."""

@@ -35,6 +35,7 @@ class ModelInfo:
     fingerprint_v2: str = ""  # This model's version 2 fingerprint, which stored batches may hold.
     facts: dict[str, Any] | None = None  # Its training facts, as llmctl.json has them, for a batch to keep.
     remarks: tuple[str, ...] = ()  # The notes and warnings of the first load that are about this model.
+    answer_key: str = ""  # Its answers are cached under this. It is empty if something unknown may change them.
 
 
 @dataclass(frozen=True, kw_only=True)

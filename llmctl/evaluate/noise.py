@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 _T_95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # Student's t, two-sided, by degrees of freedom.
 _SIGNIFICANCE = 0.05
@@ -30,6 +31,22 @@ class Average:
     def mean(self) -> float:
         return statistics.fmean(self.values, self.weights)
 
+    @cached_property
+    def prompt_count(self) -> int:
+        return len(self._summed_by_prompt(self.weights))
+
+    @property
+    def weighted_prompt_count(self) -> float:
+        """Returns Kish's effective number of prompts, which is lower where a few prompts have most of the weight."""
+        weights = self._summed_by_prompt(self.weights)
+        return sum(weights) ** 2 / sum(weight**2 for weight in weights)
+
+    @cached_property
+    def standard_error(self) -> float:
+        """Returns the standard error of the mean, clustered by prompt. It takes at least two prompts."""
+        influences = self._summed_by_prompt(self._influences())
+        return statistics.stdev(influences) * math.sqrt(len(influences)) / len(self.values)
+
     def margin(self, other: "Average") -> float:
         """Returns half of the 95% interval of the difference, for averages over the same rows.
 
@@ -40,9 +57,7 @@ class Average:
         )
         if len(gaps) < 2:
             return math.inf
-        freedom = len(gaps) - 1
-        t = _T_95.get(freedom, 1.96 + 2.4 / freedom + 3 / freedom**2)  # Within 0.5% from five on.
-        return t * statistics.stdev(gaps) * math.sqrt(len(gaps)) / len(self.values)
+        return t_95(len(gaps) - 1) * statistics.stdev(gaps) * math.sqrt(len(gaps)) / len(self.values)
 
     def within_noise(self, other: "Average") -> bool:
         """Returns whether the difference from another average over the same rows may be chance, at 95%."""
@@ -83,6 +98,11 @@ class Jackknifed(Average):
     def _influences(self) -> list[float]:
         centre = statistics.fmean(self.values)
         return [(len(self.values) - 1) * (centre - value) for value in self.values]
+
+
+def t_95(freedom: int) -> float:
+    """Returns Student's t for a two-sided 95% interval. From five degrees of freedom on, it is within 0.5%."""
+    return _T_95.get(freedom, 1.96 + 2.4 / freedom + 3 / freedom**2)
 
 
 def _sign_test(leads: Sequence[float]) -> float:

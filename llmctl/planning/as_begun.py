@@ -4,16 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from llmctl.bases.names import display_name
 from llmctl.core.errors import Problem, has_errors
 from llmctl.core.reporter import SILENT, Reporter
-from llmctl.core.request import BASE
-from llmctl.engine.base import AdapterInfo, EngineInfo
 from llmctl.engine.batch_fingerprint import fingerprints
-from llmctl.fingerprint.model import weight_digests
 from llmctl.plan import Plan
 from llmctl.planning import old_batches, planner
-from llmctl.planning.model_info import model_info
+from llmctl.planning.model_info import planned_info
 from llmctl.settings.begun import Begun
 from llmctl.settings.intent import LoadSettings, with_intent
 
@@ -46,15 +42,7 @@ def _matches_batch(plan: Plan, begun: Begun) -> bool:
     """Returns whether an engine that ran this plan would have the fingerprint that the batch began with."""
     if has_errors(plan.problems):
         return False
-    weights = weight_digests(plan.base)
-    base_name = display_name(plan.base.resolved or BASE)
-    info = EngineInfo(
-        default=plan.adapters[0].name if plan.adapters else base_name,
-        base_name=base_name,
-        adapters=tuple(AdapterInfo(adapter.name, str(adapter.path)) for adapter in plan.adapters),
-        models={name: model_info(plan, model.adapter, weights, is_first=True) for name, model in plan.models.items()},
-    )
-    return begun.fingerprint in fingerprints(info, begun.demands)
+    return begun.fingerprint in fingerprints(planned_info(plan), begun.demands)
 
 
 def _settings_to_try(settings: LoadSettings, begun: Begun) -> Iterator[LoadSettings]:

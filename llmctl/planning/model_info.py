@@ -4,11 +4,25 @@ from dataclasses import replace
 
 from llmctl.adapters import saved
 from llmctl.adapters.adapter import Adapter
+from llmctl.bases.names import display_name
 from llmctl.core.request import BASE
-from llmctl.engine.base import ModelInfo
-from llmctl.fingerprint.model import model_fingerprint
+from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
+from llmctl.fingerprint.answer_key import answer_key
+from llmctl.fingerprint.model import model_fingerprint, weight_digests
 from llmctl.plan import Plan
 from llmctl.planning import old_batches
+
+
+def planned_info(plan: Plan) -> EngineInfo:
+    """Describes the models of the engine that a plan would give, without loading it. The base must be at hand."""
+    weights = weight_digests(plan.base)
+    base_name = display_name(plan.base.resolved or BASE)
+    return EngineInfo(
+        default=plan.adapters[0].name if plan.adapters else base_name,
+        base_name=base_name,
+        adapters=tuple(AdapterInfo(adapter.name, str(adapter.path)) for adapter in plan.adapters),
+        models={name: model_info(plan, model.adapter, weights, is_first=True) for name, model in plan.models.items()},
+    )
 
 
 def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_first: bool) -> ModelInfo:
@@ -26,6 +40,7 @@ def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_fi
         setup=model.setup,
         facts=saved.to_json(replace(model.record, rows=None, validation=None)) if adapter else None,
         remarks=tuple(map(str, model.problems)) if is_first else (),
+        answer_key=answer_key(plan, name, weights),
     )
     # Only a batch that resumes, here or through a server, has a use for an earlier release's fingerprints.
     if plan.settings.intent.begun or plan.settings.intent.serving:

@@ -158,6 +158,7 @@ def _read_model(model: Json) -> ModelInfo:
         tools_as_v1=model["tools_as_v1"],
         system=model["system"],
         images=model["images"],
+        answer_key=model.get("answer_key", ""),
         setup=Setup.from_json(model["setup"]) if model["setup"] else None,
     )
 
@@ -210,13 +211,15 @@ def _with_client_settings(model: ModelInfo, default_name: str, settings: Setting
     The fingerprints leave out the URL: a rented box comes back on another port, and its batch should resume.
     """
     defaults = settings.sampling.over(model.defaults)
-    added = (defaults, settings.system, settings.strip_system, settings.think)
+    prompting = (settings.system, settings.strip_system, settings.think)
+    added = (defaults, *prompting)
     model = replace(
         model,
         defaults=defaults,
         fingerprint=digest(model.fingerprint, *added),
         fingerprint_v1=v1.of_client(model.fingerprint_v1, default_name, settings),
         fingerprint_v2=digest(model.fingerprint_v2, *added) if model.fingerprint_v2 else "",
+        answer_key=digest(model.answer_key, *prompting) if model.answer_key else "",
     )
     if settings.system is None:
         return model

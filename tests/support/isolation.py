@@ -13,3 +13,11 @@ def private_settings(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("LLMCTL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_cached_answers(private_settings):
+    """No test is given the answers that compare computed in an earlier one."""
+    from llmctl.evaluate import answer_cache
+
+    answer_cache.forget_all()
