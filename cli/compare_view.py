@@ -7,7 +7,7 @@ from rich.text import Text
 from llmctl.cli.console import out, safe
 from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
-from llmctl.evaluate.tables import LEGEND, TableCell, main_table, parts_table
+from llmctl.evaluate.tables import LEGEND, TableCell, interval_line, main_table, parts_table
 from llmctl.evaluate.verdict import Verdict
 
 _PARTS_SHOWN = 10
@@ -20,6 +20,8 @@ def show_comparison(comparison: Comparison, verdict: Verdict) -> None:
     _print_table(rows)
     if any(cell.text.startswith("≈") for row in rows for cell in row[1:]):
         _print_line(LEGEND, "dim")
+    if verdict.best and verdict.quoted and (interval := interval_line(verdict.best, verdict.quoted)):
+        _print_line(interval, "dim")
     if verdict.best and verdict.best.summary.parts:
         _show_parts(comparison, verdict.best)
     out.print()

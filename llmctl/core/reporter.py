@@ -41,6 +41,14 @@ class OnlyProgress(Reporter):
         self.task = reporter.task  # type: ignore[method-assign]
 
 
+class WithoutProgress(Reporter):
+    """Passes on text and no progress, for work that takes no time."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.note = reporter.note  # type: ignore[method-assign]
+        self.warn = reporter.warn  # type: ignore[method-assign]
+
+
 class Recorder(Reporter):
     """Passes everything on, and keeps the latest texts with their severity."""
 

@@ -11,6 +11,7 @@ from llmctl.data.examples import Example
 from llmctl.data.rows import Row
 from llmctl.evaluate.answers import Prediction
 from llmctl.evaluate.drift import Drift
+from llmctl.evaluate.intervals import Interval, interval_of
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.setups import Conditions
@@ -55,6 +56,12 @@ class Standing:
     def badness(self, metric: str) -> float:
         """Returns a metric's figure, signed so that lower is better. It is infinite if it was not measured."""
         return METRICS[metric].badness(self.averages[metric].mean) if metric in self.averages else float("inf")
+
+    @cached_property
+    def intervals(self) -> dict[str, Interval]:
+        """Returns the 95% interval of each metric that has one."""
+        found = {metric: interval_of(metric, average) for metric, average in self.averages.items()}
+        return {metric: interval for metric, interval in found.items() if interval}
 
     def count(self, metric: str) -> str:
         """Returns a share as a count, as in "6 of 8"."""
@@ -163,11 +170,14 @@ class Comparison:
     def _standing_json(self, standing: Standing) -> dict[str, Any]:
         averages = standing.averages
         figures = {metric: averages[metric].mean if metric in averages else None for metric in METRICS}
+        intervals = {metric: list(interval) for metric, interval in standing.intervals.items()}
         if standing.model == BASE and self._measured("drift"):
             figures["drift"] = 0.0
+            intervals["drift"] = [0.0, 0.0]
         return {
             "model": standing.model,
             **figures,
+            "interval": intervals,
             **dict.fromkeys(_DETAILS) | standing.summary.details,
             "cut_off": standing.cut_off,
             "same_as_base": standing.same_as_base,

@@ -2,15 +2,18 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from typing import Protocol
 
 from llmctl.core.errors import EngineGone, LlmctlError
-from llmctl.core.reporter import Reporter
+from llmctl.core.reporter import Reporter, WithoutProgress
 from llmctl.core.request import BASE, Json
 from llmctl.data.examples import Example
-from llmctl.engine.base import Engine
+from llmctl.engine.base import Engine, EngineInfo
+from llmctl.evaluate.answer_cache import AnswerCache
 from llmctl.evaluate.answers import Answers, AskOptions, ask_all
+from llmctl.evaluate.caching_engine import CachingEngine, NotCached
 from llmctl.evaluate.drift import DriftMeter
 from llmctl.evaluate.load_groups import LoadGroups, as_llmctl_error, leave_out
 from llmctl.settings.intent import LoadSettings
@@ -22,6 +25,8 @@ class ModelHost(Protocol):
     def checkpoints(self, run: str) -> list[str]: ...
 
     def group_loads(self, settings: LoadSettings, prompts: list[str]) -> Json: ...
+
+    def preview(self, settings: LoadSettings) -> EngineInfo: ...
 
     def engines(self, loads: Sequence[LoadSettings]) -> Generator[Engine, None, None]: ...
 
@@ -35,6 +40,7 @@ class Loads:
         self._connect = connect
         self._reporter = reporter
         self._host: ModelHost | None = None
+        self.cached = 0  # How many answers and losses came from the cache.
 
     @property
     def host(self) -> ModelHost:
@@ -62,11 +68,16 @@ class Loads:
             models = groups.loaded_names(names)
             if not has_base:
                 models = {BASE: BASE} | models
+            ask = partial(
+                ask_all,
+                models=models,
+                examples=examples,
+                ask_options=ask_options,
+                base_system=groups.system,
+                meter=meter,
+            )
             try:
-                with closing(self.host.engines([groups.settings_for(settings, names)])) as engines:
-                    answers.add(
-                        ask_all(next(engines), models, examples, ask_options, groups.system, meter, self._reporter)
-                    )
+                answers.add(self._ask_through_cache(groups.settings_for(settings, names), ask))
                 continue
             except (LlmctlError, OSError) as error:
                 errors.append(as_llmctl_error(error))
@@ -92,3 +103,18 @@ class Loads:
         if errors and has_only_base:
             raise errors[-1]
         return answers
+
+    def _ask_through_cache(self, settings: LoadSettings, ask: Callable[..., Answers]) -> Answers:
+        """Calls `ask` with an engine for these settings, and a reporter. If all is cached, no weights are loaded."""
+        with closing(AnswerCache(self._reporter)) as cache:
+            if not settings.url:  # A server has loaded its weights already.
+                with suppress(NotCached):
+                    unloaded = CachingEngine(self.host.preview(settings), cache)
+                    answers = ask(unloaded, reporter=WithoutProgress(self._reporter))
+                    self.cached += unloaded.cached
+                    return answers
+            with closing(self.host.engines([settings])) as engines:
+                engine = CachingEngine(next(engines), cache)
+                answers = ask(engine, reporter=self._reporter)
+                self.cached += engine.cached
+                return answers

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
+from llmctl.evaluate.intervals import interval_text
 from llmctl.evaluate.metrics import METRICS, TRAITS, Metric
 
 LEGEND = "≈ marks a figure within noise of the best of its kind (a paired test over prompts, at 95%)."
@@ -16,6 +17,7 @@ class TableCell:
     text: str
     best: bool = False
     share: float | None = None  # From 0 to 1, where the cell is drawn as a bar.
+    interval: str = ""  # The figure's 95% interval, for where there is room.
 
 
 def columns_of(comparison: Comparison) -> dict[str, Metric]:
@@ -59,6 +61,14 @@ def parts_table(standings: list[Standing], most: int) -> list[list[TableCell]]:
     return rows
 
 
+def interval_line(standing: Standing, metric: str) -> str | None:
+    """Returns a sentence that gives the interval of one model's metric, or None if it has none."""
+    if metric not in standing.intervals:
+        return None
+    interval = interval_text(metric, standing.intervals[metric])
+    return f"The 95% interval of {METRICS[metric].name} is {interval} for {standing.model}."
+
+
 def _metric_cell(comparison: Comparison, standing: Standing, metric: str) -> TableCell:
     if metric not in standing.averages:
         return TableCell("-")
@@ -66,7 +76,8 @@ def _metric_cell(comparison: Comparison, standing: Standing, metric: str) -> Tab
     is_level_with_best = standing.badness(metric) == min(measured)
     is_close = not is_level_with_best and comparison.is_close(standing, metric)
     text = _mark_if_close(METRICS[metric].text(standing.averages[metric].mean), is_close)
-    return TableCell(text, best=is_level_with_best and len(set(measured)) > 1)
+    interval = interval_text(metric, standing.intervals[metric]) if metric in standing.intervals else ""
+    return TableCell(text, best=is_level_with_best and len(set(measured)) > 1, interval=interval)
 
 
 def _mark_if_close(text: str, is_close: bool) -> str:

@@ -77,6 +77,8 @@ def compare_models(
         checks.check_text_pairs(examples, groups)
         checks.check_wording(examples, groups, is_prompt_chosen=bool(source.chosen.prompt))
         answers = loads.answer(settings, groups, examples, ask_options)
+    if loads.cached:
+        reporter.note(f"Answers and losses that were in the cache already: {loads.cached:,}.")
 
     marked = mark_answers(rows, answers, groups.order, None if options.loss_only else task, options.scorer, reporter)
     samplings = {model: answers.samplings[model] for model in marked.models}

@@ -205,8 +205,14 @@ def test_a_cache_that_cannot_be_written_is_still_read(tiny_adapter):
     sound = compare(tiny_adapter, "--loss-only", env=NO_CACHE)
     assert not cache_file().exists()
     compare(tiny_adapter, "--loss-only", rows=ROWS[1:])
-    connect = sqlite3.connect  # Permissions would not stop root.
-    with mock.patch("sqlite3.connect", lambda file, **more: connect(f"{file.as_uri()}?mode=ro", uri=True, **more)):
+    connect = sqlite3.connect
+
+    def read_only(file, **options):  # Permissions would not stop root.
+        if file == cache_file():
+            return connect(f"{file.as_uri()}?mode=ro", uri=True, **options)
+        return connect(file, **options)
+
+    with mock.patch("sqlite3.connect", read_only):
         for _ in range(2):
             done = compare(tiny_adapter, "--loss-only")
             assert done.json == sound.json and len(done.computed) == 2

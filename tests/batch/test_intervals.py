@@ -1,5 +1,7 @@
 """Each metric's interval, against scipy's and against the truth of simulated rows."""
 
+import json
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -10,6 +12,7 @@ from llmctl.evaluate.intervals import interval_of
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.tasks.labels import Labels
+from support.given import compare_given, right_in
 
 TRIALS = 400
 LABELS = "abcd"
@@ -131,3 +134,15 @@ def test_rows_that_hardly_vary_give_an_interval_around_their_mean(metric, values
         assert len(values) == 1 and metric in ("loss", "drift", "score")
     else:
         assert interval.low <= average.mean <= interval.high < float("inf")
+
+
+def test_compare_gives_every_metric_its_interval_in_each_output(tmp_path):
+    models = {"lora": right_in(24, 0.5)}
+    done = compare_given(tmp_path, models, "--json", "--report", "report.html")
+    for model in json.loads(done.stdout)["models"]:
+        assert model["interval"].keys() == {metric for metric in METRICS if model[metric] is not None}
+        assert all(low <= model[metric] <= high for metric, (low, high) in model["interval"].items())
+    low, high = stats.binomtest(24, 30).proportion_ci(method="wilson")
+    assert json.loads(done.stdout)["models"][0]["interval"]["accuracy"] == pytest.approx([low, high])
+    for shown in ((tmp_path / "report.html").read_text(encoding="utf-8"), compare_given(tmp_path, models).stdout):
+        assert f"{low:.1%} to {high:.1%}" in shown
