@@ -43,6 +43,8 @@ def run_with_progress(batch: BatchRun, overwrite: bool, reporter: Reporter) -> N
             err.print(f"Stopped: {done}. Run {command} to resume.", soft_wrap=True)
         raise
     err.print(_summary(tally, progress.seconds, batch.path), soft_wrap=True)
+    if batch.min_confidence is not None:
+        _report_review(tally, batch.min_confidence, reporter)
     _report_troubles(tally, reporter, can_resume=batch.path is not None)
 
 
@@ -110,6 +112,16 @@ def _summary(tally: Tally, seconds: float, path: Path | None) -> str:
     where = f" in {path}" if path else ""
     rate = tally.tokens / max(seconds, _SHORTEST_SECONDS)
     return f"{rows}{where}: {counts}.\n{tally.tokens:,} tokens in {_duration(seconds)}, {rate:,.0f} tokens/s."
+
+
+def _report_review(tally: Tally, min_confidence: float, reporter: Reporter) -> None:
+    answered = counted(tally.total - tally.failed, "answer")
+    err.print(f"To review: {tally.to_review:,} of {answered}, at --min-confidence {min_confidence}.", soft_wrap=True)
+    if tally.without_confidence:
+        reporter.warn(
+            f"Answers with no confidence, which are all marked for review: {tally.without_confidence:,}. "
+            "An earlier llmctl gave none, and nor does a server that is not llmctl's."
+        )
 
 
 def _report_troubles(tally: Tally, reporter: Reporter, can_resume: bool) -> None:

@@ -31,6 +31,7 @@ _BATCH_FLAGS = {  # By the name of their parameter.
     "output_file": "--output",
     "overwrite": "--overwrite",
     "table": "--table",
+    "min_confidence": "--min-confidence",
     "prompt_field": "--prompt-field",
     "reference_field": "--reference-field",
 }
@@ -73,6 +74,10 @@ def generate(
     raw: Raw = False,
     schema_file: SchemaFile = None,
     choices: Choices = None,
+    min_confidence: Annotated[
+        float | None,
+        typer.Option("--min-confidence", metavar="P", help="Mark each answer with a lower confidence as needs_review."),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the answer as JSON, with its prompt and usage.")
     ] = False,
@@ -87,6 +92,7 @@ def generate(
       llmctl generate -a out/my-lora -i valid.jsonl
       llmctl generate -i questions.csv --prompt-field title -o answers.jsonl
       llmctl generate -i tickets.xlsx --choices billing,bug,other --table labelled.csv
+      llmctl generate -i tickets.xlsx --choices @labels.txt --min-confidence 0.9
     """
     encoding = canonical_encoding(encoding)
     if prompt is not None or not input_file:
@@ -95,9 +101,9 @@ def generate(
     if image_files and (input_file or raw):
         message = "--image goes with one PROMPT, through the chat template."
         raise UsageError(message, "Leave out --raw." if raw else 'In a file, give the rows an "images" key.')
-    form = read_form(schema_file, choices)
-    temperature = flagged_temperature(context)
     reporter = ConsoleReporter()
+    form = read_form(schema_file, choices, reporter)
+    temperature = flagged_temperature(context)
 
     if input_file:
         from llmctl.api.generate_batch import open_batch
@@ -116,6 +122,7 @@ def generate(
             raw=raw,
             form=form,
             temperature=temperature,
+            min_confidence=min_confidence,
         ) as batch:
             run_with_progress(batch, overwrite, reporter)
         if batch.tally.failed:

@@ -27,6 +27,8 @@ SchemaFile = Annotated[
 Choices = Annotated[
     str | None,
     typer.Option(
-        "--choices", metavar="A,B,...", help="Hold each answer to one of these, and give their probabilities."
+        "--choices",
+        metavar="A,B,...",
+        help="Hold each answer to one of these, and give their probabilities. @FILE has one a line.",
     ),
 ]

@@ -13,12 +13,12 @@ from llmctl.files.images import Image
 from llmctl.settings.intent import LoadSettings, with_intent
 
 
-def with_greedy_choices(settings: LoadSettings, form: Form, temperature: float | None) -> LoadSettings:
-    """Returns greedy settings if answers are held to choices, unless the command itself gave a `temperature`.
+def with_greedy_default(settings: LoadSettings, temperature: float | None) -> LoadSettings:
+    """Returns greedy settings, unless the command itself gave a `temperature`.
 
     A temperature that a file or a variable set for chatting must not draw a label by lot.
     """
-    if form.choices and temperature is None and settings.sampling.temperature != 0:
+    if temperature is None and settings.sampling.temperature != 0:
         return replace(settings, sampling=replace(settings.sampling, temperature=0))
     return settings
 
@@ -45,7 +45,8 @@ def answering(
         request = _with_images(request, images)
     if form.choices:
         request = replace(request, sampling=Sampling(temperature=temperature))
-    settings = with_greedy_choices(settings, form, temperature)
+        settings = with_greedy_default(settings, temperature)
+    request = replace(request, confidence=True)
     with open_engine(settings, reporter) as engine, engine.submit(form.on(request)) as stream:
         if images and stream.prompt.ids:  # On a CPU, this can take minutes.
             reporter.note(f"Reading the prompt: {len(stream.prompt.ids):,} tokens, with its images.")

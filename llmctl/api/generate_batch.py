@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import IO, Any
 
-from llmctl.api.generate import with_greedy_choices
+from llmctl.api.generate import with_greedy_default
 from llmctl.api.row_files import STANDARD_STREAM, check_replaceable, open_rows
 from llmctl.batch import table as batch_table
 from llmctl.batch.output import Output
 from llmctl.batch.run import RowBatch
-from llmctl.core.errors import UsageError
+from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Form
 from llmctl.data.columns import Chosen
@@ -21,6 +21,7 @@ from llmctl.engine.base import Engine
 from llmctl.settings.intent import LoadSettings, with_intent
 
 _NOT_JSONL_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".json")
+_GREEDY_FOR_REVIEW = "With --min-confidence, answers are greedy unless --temperature is given, as in compare."
 
 
 class BatchRun:
@@ -35,6 +36,7 @@ class BatchRun:
         reporter: Reporter,
     ) -> None:
         self.tally = batch.tally
+        self.min_confidence = batch.min_confidence
         self.is_on_stdout = is_on_stdout
         self.path = output.path if isinstance(output, Output) else None  # None for a stream, which cannot resume.
         self._settings = settings
@@ -44,7 +46,13 @@ class BatchRun:
 
     def run(self, watch: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
         """Writes a line for each row that has none yet. `watch` is entered once the model is loaded."""
-        self._batch.run(self._open_engine, self._output, watch)
+        try:
+            self._batch.run(self._open_engine, self._output, watch)
+        except LlmctlError as error:
+            if error.subcode != "other_engine" or self.min_confidence is None:
+                raise
+            fix = f"{_GREEDY_FOR_REVIEW} {error.fix}"
+            raise LlmctlError(error.message, fix, code=error.code, subcode=error.subcode) from None
 
     def _open_engine(self) -> Engine:
         from llmctl.api.open import open_engine
@@ -69,12 +77,16 @@ def open_batch(
     raw: bool,
     form: Form,
     temperature: float | None,
+    min_confidence: float | None = None,
 ) -> Iterator[BatchRun]:
     """Yields a batch that is ready to run. If the block ends without an error, the `table` is then written.
 
     `stdout` takes the lines if `output` is "-", or if there is no `output` and the input is not a file.
     """
-    settings = with_greedy_choices(settings, form, temperature)
+    if min_confidence is not None and not 0 <= min_confidence <= 1:
+        raise UsageError(f"--min-confidence must be from 0 to 1, not {min_confidence:g}.", "For 90%, give 0.9.")
+    if form.choices or min_confidence is not None:  # compare chooses its threshold on greedy answers.
+        settings = with_greedy_default(settings, temperature)
     with open_rows(input, chosen, reporter, encoding) as source, ExitStack() as stack:
         path = output or _default_output(input)
         is_on_stdout = path == STANDARD_STREAM
@@ -82,7 +94,9 @@ def open_batch(
         if table:
             output_file = path if isinstance(destination, Output) else None
             check_replaceable(table, "--table", batch_table.TABLE_START, input, output_file)
-        batch = RowBatch(source, raw=raw, form=form, choice_temperature=temperature, reporter=reporter)
+        batch = RowBatch(
+            source, raw=raw, form=form, choice_temperature=temperature, min_confidence=min_confidence, reporter=reporter
+        )
         if table and not isinstance(destination, Output):
             destination = _CopiedStream(destination, stack.enter_context(tempfile.TemporaryFile()))
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmctl.core.errors import LlmctlError, RequestError, UsageError
-from llmctl.core.reporter import Reporter
+from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import Form, clean_choices
+from llmctl.data.choices_file import read_choices_file
 from llmctl.data.columns import Chosen
 from llmctl.files.folders import read_json
 
@@ -47,14 +48,17 @@ def open_rows(path: Path, chosen: Chosen, reporter: Reporter, encoding: str | No
     return InputFile.open(sys.stdin.buffer, chosen, reporter, encoding)
 
 
-def read_form(schema_file: AnyPath | None, choices: str | Sequence[str] | None) -> Form:
-    """Returns the form that --schema or --choices holds every answer to. `choices` is a list, or a line of CSV."""
+def read_form(schema_file: AnyPath | None, choices: str | Sequence[str] | None, reporter: Reporter = SILENT) -> Form:
+    """Returns the form that --schema or --choices holds every answer to.
+
+    `choices` is a list, a line of CSV, or @ and the name of a file that has one choice on each line.
+    """
     if schema_file and choices is not None:
         raise UsageError("Give --schema or --choices, not both.")
     if schema_file:
         return Form(schema=_read_schema(Path(schema_file)))
     if choices is not None:
-        return Form(choices=_read_choices(choices))
+        return Form(choices=_read_choices(choices, reporter))
     return Form()
 
 
@@ -68,15 +72,28 @@ def _read_schema(path: Path) -> dict[str, Any]:
     return schema
 
 
-def _read_choices(given: str | Sequence[str]) -> tuple[str, ...]:
-    cells = _split_choices(given) if isinstance(given, str) else given
+def _read_choices(given: str | Sequence[str], reporter: Reporter) -> tuple[str, ...]:
+    if not isinstance(given, str):
+        cells = given
+    elif _names_a_file(given):
+        cells = read_choices_file(Path(os.path.expanduser(given[1:])), reporter)
+    else:
+        cells = _split_choices(given)
     choices = tuple(dict.fromkeys(cell.rstrip() for cell in cells if cell.strip()))
     if len(choices) < 2:
-        raise UsageError("--choices needs two or more, with commas between them.", "As in --choices billing,bug,other.")
+        fix = "As in --choices billing,bug,other, or --choices @FILE for a file that has one a line."
+        raise UsageError("--choices needs two or more, with commas between them.", fix)
     try:
         return clean_choices(choices, "--choices")
     except RequestError as error:
         raise UsageError(error.message) from None
+
+
+def _names_a_file(choices: str) -> bool:
+    """Returns whether --choices is @FILE. A list such as "@alice,@bob" is not."""
+    if not choices.startswith("@"):
+        return False
+    return len(_split_choices(choices)) == 1 or os.path.exists(os.path.expanduser(choices[1:]))
 
 
 def _split_choices(text: str) -> list[str]:

@@ -24,7 +24,10 @@ def success_line(row: Row, answers: list[Generation]) -> Json:
     if row.openai:
         body = ROUTES[fields["url"]].make_reply(fields["body"], answers)
         response = {"status_code": 200, "request_id": f"req_{row.record.line}", "body": body}
-        return _carried_fields(row) | {"response": response, "error": None}
+        line = _carried_fields(row) | {"response": response, "error": None}
+        for answer in answer_objects(row, line):
+            answer.setdefault("confidence", None)
+        return line
     line = _carried_fields(row)
     if "turns" in line:  # These make it a line of MT-bench's answer file too.
         line.setdefault("model_id", answers[-1].model)
@@ -83,9 +86,20 @@ def was_cut_off(row: Row, line: Json) -> bool:
     return any(answer["finish_reason"] == "length" for answer in answers)
 
 
+def answer_objects(row: Row, line: Json) -> list[Json]:
+    """Returns the objects in a line that hold an answer's confidence. They are the line's own, and not copies."""
+    if line.get("error"):
+        return []
+    if not row.openai:
+        return [line["generation"]]
+    reply = line["response"]["body"]
+    return [reply] if "output" in reply else reply["choices"]
+
+
 def choices_of(reply: Json) -> list[Json]:
     """Returns the choices in a reply from any of OpenAI's routes. A Responses reply counts as one choice."""
     if "output" not in reply:
         return reply["choices"]
     text = "".join(part["text"] for item in reply["output"] if item["type"] == "message" for part in item["content"])
-    return [{"text": text, "finish_reason": "length" if reply["status"] == "incomplete" else "stop"}]
+    trust = {key: reply[key] for key in ("confidence", "field_confidence", "needs_review") if key in reply}
+    return [{"text": text, "finish_reason": "length" if reply["status"] == "incomplete" else "stop", **trust}]

@@ -10,6 +10,7 @@ from llmctl.batch import jobs
 from llmctl.batch.origin import Origin
 from llmctl.batch.output import Output, encode_line
 from llmctl.batch.preview import check_rows, text_pair_advice
+from llmctl.batch.review import mark_for_review
 from llmctl.batch.survey import Survey
 from llmctl.batch.window import Job, in_order
 from llmctl.core.errors import GenerationError, RequestError
@@ -28,7 +29,7 @@ RowJob = Job[tuple[Row, Json]]  # Its result is a row, and the line to write for
 
 @dataclass
 class Tally:
-    """Counts of rows. `failed` and `cut_off` include the rows of an earlier run."""
+    """Counts of rows. Those that are counted from written lines include the rows of an earlier run."""
 
     total: int = 0
     resumed: int = 0
@@ -37,6 +38,8 @@ class Tally:
     failed: int = 0
     retriable: int = 0  # The failed rows that the next run tries again.
     cut_off: int = 0
+    to_review: int = 0
+    without_confidence: int = 0  # Rows that another server or an earlier llmctl answered.
     tokens: int = 0
     first_error: Json | None = None
     warnings: Counter[str] = field(default_factory=Counter)  # Answers in this run, by their warning.
@@ -47,6 +50,8 @@ class Tally:
         self.failed = 0
         self.retriable = 0
         self.cut_off = 0
+        self.to_review = 0
+        self.without_confidence = 0
         self.first_error = None
 
 
@@ -60,16 +65,20 @@ class RowBatch:
         raw: bool = False,
         form: Form | None = None,
         choice_temperature: float | None = None,
+        min_confidence: float | None = None,
         reporter: Reporter = SILENT,
     ) -> None:
         """Reads the rows once, and reports how they are understood. Raises LlmctlError if none can be used.
 
         With a `choice_temperature`, an answer is drawn from its choices, and need not be the likeliest.
+        With a `min_confidence`, each answer gets `needs_review`, and so does each answer of an earlier run.
         """
         self._source = source
         self._raw = raw
         self._form = form or Form()
         self._choice_sampling = Sampling(temperature=choice_temperature)
+        self.min_confidence = min_confidence
+        self._has_outdated_marks = False  # An earlier run's lines were marked for review by another threshold.
         self._reporter = reporter
         self._has_noted_unknown_model = False
         self.survey = Survey()
@@ -108,8 +117,8 @@ class RowBatch:
                 self._check_form(engine)
                 self._warn_of_text_pairs(engine.info)
                 with watch():
-                    if self.tally.retriable:
-                        self._retry(engine, output)
+                    if self.tally.retriable or self._has_outdated_marks:
+                        self._rewrite_finished(engine, output)
                     with output.writing(origin_json):
                         for line in self._answer_rows(engine, rows):
                             output.write(line)
@@ -138,13 +147,14 @@ class RowBatch:
             try:
                 if row is None or not jobs.is_line_of(row, line):
                     raise output.edited_error(number)
+                self._has_outdated_marks |= self._mark_for_review(row, line)
                 self._count(row, line)
-            except (KeyError, TypeError):  # The line lacks a field that llmctl writes.
+            except (KeyError, TypeError, AttributeError):  # The line lacks a field that llmctl writes.
                 raise output.edited_error(number) from None
             self.tally.resumed += 1
 
-    def _retry(self, engine: Engine, output: Output) -> None:
-        """Rewrites the finished lines, with new answers for the rows whose fault may have passed."""
+    def _rewrite_finished(self, engine: Engine, output: Output) -> None:
+        """Rewrites the finished lines with this run's review marks, and retries rows whose fault may have passed."""
 
         def retry_or_keep(row: Row, line: Json) -> RowJob:
             if jobs.is_retriable(line):
@@ -164,8 +174,13 @@ class RowBatch:
         """Yields each job's line in order. A line is counted once the caller has written it and asks for the next."""
         with closing(in_order(engine, row_jobs)) as results:
             for row, line in results:
+                self._mark_for_review(row, line)
                 yield encode_line(line)
                 self._count(row, line)
+
+    def _mark_for_review(self, row: Row, line: Json) -> bool:
+        """Marks a line's answers by this run's threshold. Returns whether that changed the line."""
+        return mark_for_review(jobs.answer_objects(row, line), self.min_confidence)
 
     def _count(self, row: Row, line: Json) -> None:
         if line.get("error"):
@@ -174,6 +189,9 @@ class RowBatch:
             self.tally.first_error = self.tally.first_error or line["error"]
         else:
             self.tally.cut_off += jobs.was_cut_off(row, line)
+            answers = jobs.answer_objects(row, line)
+            self.tally.to_review += any(answer.get("needs_review") for answer in answers)
+            self.tally.without_confidence += any(answer.get("confidence") is None for answer in answers)
         self.tally.written += 1
 
     def _answer(self, row: Row, info: EngineInfo) -> RowJob:
@@ -191,7 +209,7 @@ class RowBatch:
         return row, line
 
     def _request(self, example: Example, info: EngineInfo) -> Request:
-        request = self._form.on(replace(example.request, model=self._model_name(example, info)))
+        request = self._form.on(replace(example.request, model=self._model_name(example, info), confidence=True))
         if request.choices:
             return replace(request, sampling=request.sampling.over(self._choice_sampling))
         return request

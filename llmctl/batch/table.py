@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import IO
 
 from llmctl.batch.jobs import choices_of
+from llmctl.core import limits
 from llmctl.core.request import Json
 from llmctl.data.spreadsheet import write_table
 
-_RESULT_COLUMNS = ("answer", "probability", "reasoning", "finish_reason", "error")
+_FIRST_COLUMNS = ("answer", "probability", "confidence", "needs_review")  # The confidences of fields follow these.
+_LAST_COLUMNS = ("reasoning", "finish_reason", "error")
+_FIELD_PREFIX = "confidence."
+_CONFIDENCE_DIGITS = 7
 # How a file that this module wrote begins. Only such a file may be replaced.
 TABLE_START = rb'\xef\xbb\xbf"[^\n]*[,\t]"(model_)*finish_reason"([,\t]"(model_)*error")?\r\n'
 
@@ -18,15 +22,22 @@ def write_batch_table(lines: IO[bytes], path: Path) -> None:
     """Writes a batch's lines as a table. They are read twice, since rows may differ in their keys."""
     input_columns: dict[str, None] = {}  # An ordered set.
     used_results = {"answer", "finish_reason"}
+    field_columns: dict[str, None] = {}
     for fields, result in _read_lines(lines):
         input_columns |= dict.fromkeys(fields)
+        field_columns |= dict.fromkeys(name for name in result if name.startswith(_FIELD_PREFIX))
         used_results |= {name for name, value in result.items() if value is not None}
-    headings = {name: _free_name(name, input_columns) for name in _RESULT_COLUMNS if name in used_results}
-    rows = (
-        fields | {heading: result.get(name) for name, heading in headings.items()}
-        for fields, result in _read_lines(lines)
-    )
+    result_columns = [*_FIRST_COLUMNS, *list(field_columns)[: limits.JSON_FIELDS], *_LAST_COLUMNS]
+    headings = {name: _free_name(name, input_columns) for name in result_columns if name in used_results}
+    rows = (fields | _under_headings(result, headings) for fields, result in _read_lines(lines))
     write_table(path, [*input_columns, *headings.values()], rows)
+
+
+def _under_headings(result: Json, headings: dict[str, str]) -> Json:
+    """Returns a result's cells by their headings. If rows are marked for review, one that failed is marked too."""
+    if "error" in result:
+        result = result | {"needs_review": True}
+    return {heading: result.get(name) for name, heading in headings.items()}
 
 
 def _read_lines(lines: IO[bytes]) -> Iterator[tuple[Json, Json]]:
@@ -52,9 +63,22 @@ def _result_cells(reply: Json) -> Json:
     return {
         "answer": "\n".join(filter(None, [reply["text"], *calls])),
         "probability": None if probability is None else round(probability, 4),
+        "confidence": _rounded(reply.get("confidence")),
+        "needs_review": reply.get("needs_review"),
+        **_field_cells(reply.get("field_confidence") or {}),
         "reasoning": reply.get("reasoning"),
         "finish_reason": reply["finish_reason"],
     }
+
+
+def _field_cells(confidences: dict[str, float]) -> Json:
+    """Returns a cell for the confidence of each field. The items of a list get none, since their number varies."""
+    return {_FIELD_PREFIX + path: _rounded(value) for path, value in confidences.items() if "[" not in path}
+
+
+def _rounded(confidence: float | None) -> float | None:
+    """Rounds a confidence to significant digits, since that of a long answer is tiny."""
+    return None if confidence is None else float(f"{confidence:.{_CONFIDENCE_DIGITS}g}")
 
 
 def _free_name(name: str, taken: dict[str, None]) -> str:

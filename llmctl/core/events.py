@@ -84,6 +84,20 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Confidence:
+    """How likely the model found its own answer, from 0 to 1."""
+
+    answer: float
+    fields: dict[str, float] | None = None  # Of each value of a JSON answer, by a path such as "items[0].price".
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the keys that it adds to an answer's object."""
+        if self.fields is None:
+            return {"confidence": self.answer}
+        return {"confidence": self.answer, "field_confidence": self.fields}
+
+
+@dataclass(frozen=True)
 class Finish:
     """The last event: why the answer ended, and what it took."""
 
@@ -93,11 +107,13 @@ class Finish:
     timing: Timing = Timing()
     warning: str | None = None  # The prompt lost some text, or hidden tokens left the answer empty or let it run on.
     probabilities: dict[str, float] | None = None  # The probability of each of Request.choices. They add up to 1.
+    confidence: Confidence | None = None  # If Request.confidence is set, and the engine can give it.
 
     def remarks_json(self) -> dict[str, Any]:
-        """Returns the fields that only some answers have, the warning and the probabilities, if they are set."""
+        """Returns the fields that only some answers have: the warning, the probabilities and the confidence."""
         remarks = {"warning": self.warning, "probabilities": self.probabilities}
-        return {name: value for name, value in remarks.items() if value}
+        remarks = {name: value for name, value in remarks.items() if value}
+        return remarks | self.confidence.to_json() if self.confidence else remarks
 
 
 Event = PromptScores | TokenScore | Reasoning | Text | ToolCall | Finish
@@ -131,6 +147,11 @@ class Generation:
             prompt_scores=[score for e in events if isinstance(e, PromptScores) for score in e.tokens],
         )
 
+    @property
+    def confidence(self) -> float | None:
+        """The probability that the model gave the whole answer, if the request asked for it."""
+        return self.finish.confidence.answer if self.finish.confidence else None
+
     def to_json(self) -> dict[str, Any]:
         """Returns the object that `generate --json` prints and that each line of a batch's output holds."""
         usage = self.finish.usage
@@ -142,5 +163,6 @@ class Generation:
             "tool_calls": [call.to_json() for call in self.tool_calls],
             "finish_reason": self.finish.reason,
             "usage": {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens},
+            "confidence": self.confidence,
             **self.finish.remarks_json(),
         }

@@ -83,6 +83,7 @@ class Request:
     # Its Finish has each one's probability.
     choices: Sequence[str] | None = None
     logprobs: int | None = None  # Score each new token, with this many alternatives.
+    confidence: bool = False  # Its Finish has the answer's Confidence. This changes no token.
     score_prompt: bool = False  # Score the prompt's tokens too.
     reference: str | None = None  # Score this answer, with its end of turn, and generate nothing.
     reference_calls: list[dict[str, Any]] | None = None  # The tool calls that follow it: a name and arguments each.

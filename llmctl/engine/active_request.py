@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llmctl.core.errors import GenerationError, too_long
-from llmctl.core.events import Event, Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
+from llmctl.core.events import Finish, FinishReason, PromptScores, Timing, TokenScore, Usage
 from llmctl.core.request import Sampling
+from llmctl.engine.confidence import AnswerTokens
 from llmctl.engine.sequence import CACHE_BLOCK, Sequence
 from llmctl.engine.stream import Stream
 from llmctl.prompts.messages import Chat
@@ -42,7 +43,9 @@ class ActiveRequest:
         self._prompt_warning = prompter.warning(request)
         self._drafted = 0
         self._accepted = 0
-        self._top_logprobs = request.logprobs
+        self._streams_scores = request.logprobs is not None
+        self._answer_tokens = AnswerTokens() if request.confidence else None
+        self._top_logprobs = (request.logprobs or 0) if request.confidence else request.logprobs
         self._sampling = sampling
         self._prompter = prompter
         self._reader = prompter.reader(request, prompt, sampling)
@@ -126,7 +129,11 @@ class ActiveRequest:
         usage = Usage(self.seq.prompt_length, self._answer_length, cached, self._reader.reasoning_tokens)
         answer_warning = None if reason == "cancelled" else self._reader.warning(cut_off=reason == "length")
         warning = " ".join(filter(None, (self._prompt_warning, answer_warning))) or None
-        self.stream.put(*events, Finish(reason, usage, self._reader.stop_string, self._timing(), warning))
+        finish = Finish(reason, usage, self._reader.stop_string, self._timing(), warning)
+        if self._answer_tokens and reason != "cancelled":
+            self._answer_tokens.add_events(events)
+            finish = replace(finish, confidence=self._answer_tokens.confidence())
+        self.stream.put(*events, finish)
 
     def _timing(self) -> Timing:
         now = time.perf_counter()
@@ -173,8 +180,15 @@ class ActiveRequest:
     def _record_token(self, token: int, score: Score | None) -> None:
         self._first_token_at = self._first_token_at or time.perf_counter()
         self.seq.tokens.append(token)
-        events: list[Event] = [self._with_text(score)] if score else []
-        self.stream.put(*events, *self._reader.push(token))
+        reasoning_before = self._reader.reasoning_tokens
+        events = self._reader.push(token)
+        token_score = self._with_text(score) if score else None
+        if token_score and self._answer_tokens:
+            self._answer_tokens.add_token(token_score, is_reasoning=self._reader.reasoning_tokens > reasoning_before)
+            self._answer_tokens.add_events(events)
+        if token_score and self._streams_scores:
+            events = [token_score, *events]
+        self.stream.put(*events)
         if self._constraint and not self._reader.finished:
             self._constraint.accept(token)
 

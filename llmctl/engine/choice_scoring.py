@@ -12,6 +12,7 @@ import numpy as np
 from llmctl.core.errors import LlmctlError, RequestError
 from llmctl.core.events import Finish, Generation, Text, Timing, Usage
 from llmctl.core.request import Request, Sampling
+from llmctl.engine.confidence import confidence_of
 from llmctl.engine.stream import Stream
 from llmctl.prompts.messages import read_chat
 from llmctl.runners import sampler
@@ -21,7 +22,7 @@ from llmctl.runners.base import Draw
 def scoring_requests(request: Request) -> list[Request]:
     """Returns a request that scores each choice. They share their prompt through the prefix cache."""
     _refuse_clashes(request)
-    plain = replace(request, choices=None, thinking=False, sampling=Sampling())
+    plain = replace(request, choices=None, confidence=False, thinking=False, sampling=Sampling())
     return [replace(plain, reference=choice) for choice in request.choices or ()]
 
 
@@ -96,7 +97,9 @@ def _answer(stream: Stream, request: Request, sampling: Sampling, results: list[
     token_scores = results[chosen].prompt_scores
     cached_tokens = min(result.finish.usage.cached_tokens for result in results)
     usage = Usage(len(stream.prompt.ids), len(token_scores), cached_tokens)
-    finish = Finish("stop", usage, timing=_overall_timing(results), probabilities=probabilities)
+    # Unlike the probabilities, the confidence is not scaled up to make the choices add up to 1.
+    confidence = confidence_of(choices[chosen], token_scores) if request.confidence else None
+    finish = Finish("stop", usage, timing=_overall_timing(results), probabilities=probabilities, confidence=confidence)
     shown_scores = () if request.logprobs is None else token_scores
     stream.put(*shown_scores, Text(choices[chosen]), finish)
 

@@ -23,7 +23,7 @@ _RECORD_TYPES = (
     *(Request, Sampling),
     *(base.AdapterInfo, base.ModelInfo, base.EngineInfo, base.EngineStats, Fact, Setup),
     *(events.Prompt, events.Text, events.Reasoning, events.ToolCall, events.TokenScore, events.PromptScores),
-    *(events.Usage, events.Timing, events.Finish),
+    *(events.Usage, events.Timing, events.Confidence, events.Finish),
 )
 # Narrowest first: an error travels as the first of these that it is an instance of.
 _ERROR_TYPES = (errors.EngineGone, errors.GenerationError, errors.RequestError, errors.UsageError, errors.LlmctlError)

@@ -8,7 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmctl.core.errors import GenerationError
-from llmctl.core.events import Event, Finish, FinishReason, PromptScores, Reasoning, Text, TokenScore, ToolCall, Usage
+from llmctl.core.events import (
+    Confidence,
+    Event,
+    Finish,
+    FinishReason,
+    PromptScores,
+    Reasoning,
+    Text,
+    TokenScore,
+    ToolCall,
+    Usage,
+)
 from llmctl.core.request import Json, Request
 
 _NO_ID = -1  # Replies name tokens by their text.
@@ -21,6 +32,7 @@ def body_of(request: Request) -> Json:
     body["guided_choice"] = request.choices
     body["guided_regex"] = request.regex
     body["cache_salt"] = request.cache_salt
+    body["confidence"] = request.confidence or None
     if request.schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
     if request.messages is None:
@@ -77,6 +89,7 @@ class Reply:
         self.reason: str | None = None  # The server's finish_reason, once it has given one.
         self._warning: str | None = None
         self._probabilities: dict[str, float] | None = None
+        self._confidence: Confidence | None = None
         self._has_text = False
         self._echoed = echoed
         self._usage = Usage()
@@ -108,15 +121,20 @@ class Reply:
                 f"The answer is empty, though the server counted {token_count} tokens. If it hides special tokens, "
                 "a request with skip_special_tokens false shows them."
             )
-        return [*calls, Finish(reason, self._usage, warning=warning, probabilities=self._probabilities)]
+        finish = Finish(
+            reason, self._usage, warning=warning, probabilities=self._probabilities, confidence=self._confidence
+        )
+        return [*calls, finish]
 
     def _note_ending(self, choice: Json) -> None:
-        """Keeps what a choice says of how the answer ended. The warning and the probabilities are llmctl's own."""
+        """Keeps what a choice says of how the answer ended. All but the reason is llmctl's own."""
         self.reason = choice.get("finish_reason") or self.reason
         if isinstance(choice.get("warning"), str):
             self._warning = choice["warning"]
         if isinstance(choice.get("probabilities"), dict):
             self._probabilities = {text: float(probability) for text, probability in choice["probabilities"].items()}
+        if isinstance(choice.get("confidence"), float):
+            self._confidence = Confidence(choice["confidence"], choice.get("field_confidence"))
 
     def _read_choice(self, choice: Json) -> Iterator[Event]:
         delta = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}

@@ -56,6 +56,8 @@ class UrlEngine(Engine):
         request = self._with_settings(request)
         if not self._served.is_llmctl:
             _refuse_llmctl_features(request)
+            # Other servers' logprobs may follow the temperature, or lack the end of turn, so they cannot stand in.
+            request = replace(request, confidence=False)
         stream = RemoteStream(request.model or "")
         self._streams.add(stream)
         stream.when_done(self._streams.discard)

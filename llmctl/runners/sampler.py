@@ -257,14 +257,17 @@ def _pick_indices(weights: np.ndarray, randoms: list[np.random.Generator]) -> li
 def _scores(logits: np.ndarray, tokens: list[int], tops: list[int]) -> list[Score]:
     """Returns each row's score for its token, with `tops[row]` alternatives.
 
-    It overwrites `logits`. A token and its alternatives are read from one array, so that the best token's score equals
+    It overwrites `logits`. A token and its alternatives get the same arithmetic, so that the best token's score equals
     the top one.
     """
     logits -= np.amax(logits, -1)[:, None]
-    logits -= np.log(np.exp(logits).sum(-1))[:, None]
-    logprobs = logits[list(range(len(tokens))), tokens].tolist()
+    token_logits = logits[list(range(len(tokens))), tokens]
+    weights = np.exp(logits, out=None if any(tops) else logits)
+    log_totals = np.log(weights.sum(-1))
+    logprobs = (token_logits - log_totals).tolist()
     if not any(tops):
         return [Score(token, logprob) for token, logprob in zip(tokens, logprobs, strict=True)]
+    logits -= log_totals[:, None]
     values, ids = (part.tolist() for part in _largest(logits, min(max(tops), logits.shape[1])))
     return [
         Score(token, logprobs[n], tuple(zip(ids[n][:top], values[n][:top], strict=True)))

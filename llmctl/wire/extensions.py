@@ -22,5 +22,6 @@ def read_extensions(body: Json, schema: Json | None) -> Json:
     return {
         **read_form(body, schema),
         "skip_special_tokens": optional(body, "skip_special_tokens", bool),
+        "confidence": optional(body, "confidence", bool, default=False),
         "cache_salt": optional(body, "cache_salt", str),
     }

@@ -28,10 +28,12 @@ def add_warning(reply: Json, warning: str | None) -> None:
 
 
 def add_remarks(reply: Json, finish: Finish) -> None:
-    """Adds a Finish's warning and probabilities to a reply that has one answer, and so no choices to put them on."""
+    """Adds a Finish's remarks to a reply that has one answer, and so no choices to put them on."""
     add_warning(reply, finish.warning)
     if finish.probabilities:
         reply["probabilities"] = finish.probabilities
+    if finish.confidence:
+        reply |= finish.confidence.to_json()
 
 
 def optional(body: Json, key: str, *kinds: type, at: str = "", default: Any = None) -> Any:

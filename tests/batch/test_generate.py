@@ -36,7 +36,9 @@ def test_one_prompt(tiny_adapter, greedy):
 
 def test_stdin_as_powershell_pipes_it(tiny_adapter, greedy):
     done = invoke("generate", "-a", tiny_adapter, *GREEDY, "--json", "--raw", input="Hi\r\n猫\r\n".encode("utf-16"))
-    assert json.loads(done.stdout) == {
+    generation = json.loads(done.stdout)
+    assert 0 < generation.pop("confidence") < 1
+    assert generation == {
         "model": "lora",
         "prompt": "Hi\n猫",
         "text": greedy("Hi\n猫"),

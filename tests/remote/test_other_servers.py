@@ -142,7 +142,7 @@ def test_reasoning_tool_calls_and_usage_streamed_or_whole(server):
         server.script = lambda text, attempt, reply=reply: reply
         generation = json.loads(invoke("generate", "Hi", "--json", "--url", server.url).stdout)
         wanted = {"text": "", "reasoning": "Hm", "tool_calls": [call], "finish_reason": "tool_calls", "usage": usage}
-        assert generation == {"model": "first", "prompt": ""} | wanted
+        assert generation == {"model": "first", "prompt": "", "confidence": None} | wanted
 
 
 def test_compare_finds_vllms_adapters_and_ranks_without_a_loss(server, compared):
