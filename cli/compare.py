@@ -35,6 +35,12 @@ def compare(
     rank_by: Annotated[
         str | None, typer.Option("--rank-by", metavar="KEY", help="Order and judge by this metric, such as macro_f1.")
     ] = None,
+    target_accuracy: Annotated[
+        float | None,
+        typer.Option(
+            "--target-accuracy", metavar="A", help="Find the confidence above which answers are this accurate, as 0.95."
+        ),
+    ] = None,
     loss_only: Annotated[bool, typer.Option("--loss-only", help="Generate nothing, which is far quicker.")] = False,
     prompt_field: PromptField = None,
     reference_field: ReferenceField = None,
@@ -81,6 +87,7 @@ def compare(
         task=task_name,
         scorer=scorer_file,
         rank_by=rank_by,
+        target_accuracy=target_accuracy,
         loss_only=loss_only,
         prompt_field=prompt_field,
         reference_field=reference_field,

@@ -8,6 +8,7 @@ from llmctl.cli.console import out, safe
 from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.tables import LEGEND, TableCell, interval_line, main_table, parts_table
+from llmctl.evaluate.target_accuracy import Thresholds
 from llmctl.evaluate.verdict import Verdict
 
 _PARTS_SHOWN = 10
@@ -24,6 +25,8 @@ def show_comparison(comparison: Comparison, verdict: Verdict) -> None:
         _print_line(interval, "dim")
     if verdict.best and verdict.best.summary.parts:
         _show_parts(comparison, verdict.best)
+    if comparison.thresholds:
+        _show_thresholds(comparison, comparison.thresholds, verdict.best or comparison.ranking[0])
     out.print()
     for line in comparison.conditions.setup_lines():
         _print_line(line)
@@ -36,6 +39,14 @@ def show_comparison(comparison: Comparison, verdict: Verdict) -> None:
 
 def _print_line(text: str | Text, style: str | None = None) -> None:
     out.print(text, style=style, soft_wrap=not out.is_terminal)
+
+
+def _show_thresholds(comparison: Comparison, thresholds: Thresholds, best: Standing) -> None:
+    """Prints each threshold of --target-accuracy, and then what the best model's means, or why it has none."""
+    out.print()
+    if rows := thresholds.table([standing.model for standing in comparison.ranking]):
+        _print_table([[TableCell(text) for text in row] for row in rows])
+    _print_line(thresholds.advice(best.model))
 
 
 def _show_parts(comparison: Comparison, best: Standing) -> None:

@@ -61,6 +61,7 @@ _llmctl() {
         --encoding) ;;
         --schema) paths=file ;;
         --choices) ;;
+        --min-confidence) ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
         --tokenizer) paths=file ;;
@@ -91,7 +92,7 @@ _llmctl() {
         --ssh-config) paths=file ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--image --input -i --output -o --table --overwrite --prompt-field --reference-field --encoding --raw --schema --choices --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h --help-all' ;;
+        *) options='--image --input -i --output -o --table --overwrite --prompt-field --reference-field --encoding --raw --schema --choices --min-confidence --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h --help-all' ;;
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
@@ -177,6 +178,7 @@ _llmctl() {
         --task) words='auto label json number text' ;;
         --scorer) paths=file ;;
         --rank-by) ;;
+        --target-accuracy) ;;
         --prompt-field) ;;
         --reference-field) ;;
         --encoding) ;;
@@ -212,7 +214,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--input -i --checkpoints --limit --task --scorer --rank-by --loss-only --prompt-field --reference-field --encoding --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
+        *) options='--input -i --checkpoints --limit --task --scorer --rank-by --target-accuracy --loss-only --prompt-field --reference-field --encoding --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     merge)
         case ${COMP_WORDS[before]} in

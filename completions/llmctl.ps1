@@ -64,6 +64,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--raw'); Value = $false; Words = @(); Paths = ''; Help = 'Send the prompt as it is, with no template' }
             @{ Flags = @('--schema'); Value = $true; Words = @(); Paths = 'file'; Help = 'A JSON schema that every answer must fit' }
             @{ Flags = @('--choices'); Value = $true; Words = @(); Paths = ''; Help = 'Hold each answer to one of these, and give their probabilities' }
+            @{ Flags = @('--min-confidence'); Value = $true; Words = @(); Paths = ''; Help = 'Mark each answer with a lower confidence as needs_review' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print the answer as JSON, with its prompt and usage' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
             @{ Flags = @('--model', '-m', '--model-path'); Value = $true; Words = @(); Paths = 'file'; Help = 'The adapter''s base, or a full model' }
@@ -207,6 +208,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--task'); Value = $true; Words = @('auto', 'label', 'json', 'number', 'text'); Paths = ''; Help = 'How answers are marked' }
             @{ Flags = @('--scorer'); Value = $true; Words = @(); Paths = 'file'; Help = 'Judge by a Python file''s score(answer, reference, row)' }
             @{ Flags = @('--rank-by'); Value = $true; Words = @(); Paths = ''; Help = 'Order and judge by this metric, such as macro_f1' }
+            @{ Flags = @('--target-accuracy'); Value = $true; Words = @(); Paths = ''; Help = 'Find the confidence above which answers are this accurate, as 0.95' }
             @{ Flags = @('--loss-only'); Value = $false; Words = @(); Paths = ''; Help = 'Generate nothing, which is far quicker' }
             @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the prompt, or several: "{context}\n{question}"' }
             @{ Flags = @('--reference-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the right answer' }

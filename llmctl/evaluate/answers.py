@@ -40,6 +40,7 @@ class Prediction:
     cut_off: bool = False
     probabilities: dict[str, float] | None = None
     warning: str | None = None
+    confidence: float | None = None
 
     @property
     def text(self) -> str:
@@ -109,7 +110,7 @@ def _predict(
         loss = yield from _reference_loss(example, request)
         if ask_options.loss_only:
             return Prediction(loss)
-        return _to_prediction(loss, (yield ask_options.form.on(request)))
+        return _to_prediction(loss, (yield ask_options.form.on(replace(request, confidence=True))))
     except (RequestError, GenerationError) as error:
         return error.with_traceback(None)
 
@@ -139,6 +140,7 @@ def _to_prediction(loss: Loss | None, generation: Generation) -> Prediction:
         cut_off=generation.finish.reason == "length",
         probabilities=generation.finish.probabilities,
         warning=generation.finish.warning,
+        confidence=generation.confidence,
     )
 
 

@@ -15,6 +15,7 @@ from llmctl.evaluate.intervals import Interval, interval_of
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.setups import Conditions
+from llmctl.evaluate.target_accuracy import Coverage, Thresholds
 from llmctl.evaluate.tasks.base import Mark, Summary, Task
 
 _DETAILS = ("per_label", "confusion", "invalid_answers", "per_field")
@@ -89,6 +90,7 @@ class Comparison:
     duplicates: dict[str, str] = field(default_factory=dict)  # Each model that was not run, and its equal.
     steps: dict[str, dict[str, int]] = field(default_factory=dict)  # By run, the number of each checkpoint.
     trained_on: list[int] | None = None  # Lines whose prompts are training rows.
+    thresholds: Thresholds | None = None  # With --target-accuracy.
 
     @property
     def ranked_by(self) -> str | None:
@@ -174,10 +176,12 @@ class Comparison:
         if standing.model == BASE and self._measured("drift"):
             figures["drift"] = 0.0
             intervals["drift"] = [0.0, 0.0]
+        coverage = self.thresholds.by_model[standing.model] if self.thresholds else Coverage()
         return {
             "model": standing.model,
             **figures,
             "interval": intervals,
+            **coverage.to_json(),
             **dict.fromkeys(_DETAILS) | standing.summary.details,
             "cut_off": standing.cut_off,
             "same_as_base": standing.same_as_base,

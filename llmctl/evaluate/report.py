@@ -19,6 +19,7 @@ from llmctl.data.pictures import images_of, shown_text
 from llmctl.evaluate.answers import Prediction
 from llmctl.evaluate.charts import bars_of, trends_of
 from llmctl.evaluate.compare import Case, Comparison, Standing
+from llmctl.evaluate.coverage_chart import coverage_charts
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.tables import columns_of, main_table, parts_table
 from llmctl.evaluate.tasks.base import Mark
@@ -71,6 +72,7 @@ def _render_page(comparison: Comparison, verdict: Verdict, title: str, warnings:
         comparison.cases, key=lambda case: (not _answers_differ(case), -_row_badness(case, best.model, row_metric))
     )
     matrices = [best] if best is best_adapter else [best, best_adapter]
+    covered = list(dict.fromkeys(standing.model for standing in [best, *adapters]))
     return template.render(
         title=title,
         style=_read_asset("report.css"),
@@ -85,6 +87,7 @@ def _render_page(comparison: Comparison, verdict: Verdict, title: str, warnings:
         columns=columns_of(comparison).values(),
         bar_charts=[bars_of(comparison, key, kept) for key in charted if len(ordered) > 1],
         trends=[trend for key in charted for trend in trends_of(comparison, key, kept)],
+        coverages=coverage_charts(comparison.thresholds, covered) if comparison.thresholds else [],
         best=best,
         best_adapter=best_adapter,
         shown=shown,

@@ -47,6 +47,8 @@ def _answer_fields(answer: Prediction, mark: Mark | None) -> dict[str, Any]:
         fields |= {metric: mark.scores[metric] for metric in METRICS if metric in mark.scores}
         if mark.fields:
             fields["wrong_fields"] = mark.wrong_fields
+    if answer.confidence is not None:
+        fields["confidence"] = answer.confidence
     if answer.probabilities:
         fields["probabilities"] = answer.probabilities
     if answer.reasoning:

@@ -19,6 +19,7 @@ from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.scorer import Scorer
 from llmctl.evaluate.scoring import read_rows
 from llmctl.evaluate.setups import conditions_of
+from llmctl.evaluate.target_accuracy import check_target, find_thresholds
 from llmctl.prompts.messages import has_images
 from llmctl.settings.chain import with_adapters
 from llmctl.settings.intent import LoadSettings, with_intent
@@ -33,6 +34,7 @@ class CompareOptions:
     task: str = "auto"
     scorer: Scorer | None = None
     rank_by: str | None = None
+    target_accuracy: float | None = None
     loss_only: bool = False
     raw: bool = False
     form: Form = field(default_factory=Form)
@@ -40,6 +42,7 @@ class CompareOptions:
     with_drift_examples: bool = False
 
     def __post_init__(self) -> None:
+        check_target(self.target_accuracy, self.loss_only)
         needs_answers = {"--scorer": self.scorer, "--schema": self.form.schema, "--choices": self.form.choices}
         for flag, value in needs_answers.items():
             if self.loss_only and value is not None:
@@ -96,6 +99,8 @@ def compare_models(
         steps=groups.steps,
         trained_on=_lines_trained_on(groups, [row.record.line for row in rows], {case.line for case in marked.cases}),
     )
+    if options.target_accuracy is not None:
+        comparison = replace(comparison, thresholds=find_thresholds(comparison, options.target_accuracy))
     _check_ranking(comparison, options, reporter)
     return comparison
 
