@@ -23,6 +23,14 @@ def compare(
     checkpoints: Annotated[
         Path | None, typer.Option("--checkpoints", metavar="DIR", help="Compare every checkpoint of this training run.")
     ] = None,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--against",
+            metavar="[NAME=]TARGET",
+            help="Check a deployed copy: a server's address, a GGUF file or saved answers. May be repeated.",
+        ),
+    ] = None,
     limit: Annotated[int | None, typer.Option("--limit", metavar="N", min=1, help="Use only the first N rows.")] = None,
     task_name: Annotated[
         Literal["auto", "label", "json", "number", "text"],
@@ -63,6 +71,7 @@ def compare(
     \b
       llmctl compare -i valid.jsonl -a out/run-a -a out/run-b
       llmctl compare -i valid.jsonl --checkpoints out/run-a --report report.html
+      llmctl compare -i valid.jsonl -a out/run-a --against my-model=http://localhost:11434
       llmctl compare -i tickets.xlsx --checkpoints out/run-a --choices billing,bug,other
     """
     from llmctl.api import compare as api
@@ -83,6 +92,7 @@ def compare(
         reporter,
         input=input_file,
         checkpoints=checkpoints,
+        against=against or (),
         limit=limit,
         task=task_name,
         scorer=scorer_file,

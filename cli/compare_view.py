@@ -4,6 +4,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from llmctl.cli.agreement_view import show_agreements
 from llmctl.cli.console import out, safe
 from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
@@ -35,6 +36,7 @@ def show_comparison(comparison: Comparison, verdict: Verdict) -> None:
     headline = Text(safe(verdict.headline))
     headline.stylize("bold yellow" if verdict.is_broken else "bold")
     _print_line(Text(" ").join([headline, *(Text(safe(remark)) for remark in verdict.remarks)]))
+    show_agreements(comparison)
 
 
 def _print_line(text: str | Text, style: str | None = None) -> None:

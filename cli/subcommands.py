@@ -23,6 +23,7 @@ COMMANDS = {
     "doctor": "Show what a bug report needs, and check each NVIDIA card.",
 }
 DEBUG_HELP = "Show the traceback of an error."
+_FLAGS_ONLY = {"--scorer", "--against"}
 
 _CONTEXT_SETTINGS = {"help_option_names": ["--help", "-h", HELP_ALL], "max_content_width": 120}
 
@@ -67,10 +68,11 @@ class _Subcommand(TyperCommand):
 def _add_variables(command: Any) -> None:
     """Gives each option an environment variable that is named after its flag.
 
-    --scorer gets none, because a user's code may run only where the command line names it.
+    --scorer gets none, because a user's code may run only where the command line names it. Nor does --against,
+    which is sent the rows and a key.
     """
     for option in command.params:
-        if isinstance(option, TyperOption) and not option.envvar and "--scorer" not in option.opts:
+        if isinstance(option, TyperOption) and not option.envvar and _FLAGS_ONLY.isdisjoint(option.opts):
             option.envvar = "LLMCTL_" + option.opts[0].lstrip("-").replace("-", "_").upper()
     for subcommand in getattr(command, "commands", {}).values():
         _add_variables(subcommand)

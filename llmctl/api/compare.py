@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from llmctl.api.against import read_targets
 from llmctl.api.machine import machine_for
 from llmctl.api.row_files import AnyPath, canonical_encoding, check_replaceable, open_rows, read_form
 from llmctl.core.errors import UsageError
@@ -39,6 +40,7 @@ def compare(
     *,
     input: AnyPath,
     checkpoints: AnyPath | None = None,
+    against: AnyPath | Sequence[AnyPath] = (),
     limit: int | None = None,
     task: str = "auto",
     scorer: AnyPath | None = None,
@@ -79,6 +81,9 @@ def compare(
         temperature=temperature or 0,
         with_drift_examples=report is not None,
     )
+    if against:
+        options = replace(options, against=read_targets(against, settings, options))
+        settings = replace(settings, api_key=None)
     input_path = Path(input)
     report_path = Path(report) if report else None
     rows_path = Path(rows) if rows else None

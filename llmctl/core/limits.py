@@ -100,6 +100,7 @@ GENERAL_ROWS = 200  # Of --general, on which drift is measured.
 LEAK_ROWS = 200_000  # Of each training file, searched for the rows that are compared on.
 JSON_FIELDS = 200  # The commonest, which get an accuracy of their own.
 ANSWER_CACHE_BYTES = 500_000_000  # Of kept answers on disk, unless LLMCTL_ANSWER_CACHE_MB says otherwise.
+DIAGNOSED_ROWS = 16  # Of the changed answers of a deployed copy, and of its others, on which faults are tried.
 REPORT_ROWS = 500  # Shown in the HTML report.
 
 # export

@@ -77,6 +77,7 @@ class Request:
     reasoning_effort: str | None = None  # Such as "low". The template gets the nearest level that it knows.
     template_args: dict[str, Any] | None = None  # Extra variables for the template.
     template: str | None = None  # The name of a built-in format, in place of the planned one.
+    adds_system: bool = True  # If False, a chat with no system message does not get the model's planned one.
     schema: dict[str, Any] | None = None  # A JSON schema that the answer must fit.
     regex: str | None = None  # A pattern that the whole answer must match.
     # The answer is the likeliest of these, or is drawn if this request's own sampling has a temperature.

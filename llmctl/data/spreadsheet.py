@@ -25,6 +25,12 @@ def write_table(path: Path, names: Sequence[str], rows: Iterable[Mapping[str, An
         writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
 
 
+def without_formula_guard(value: Any) -> Any:
+    """Returns a cell that was read back without the apostrophe that `write_table` puts before a formula."""
+    is_guarded = isinstance(value, str) and value.startswith("'") and _FORMULA.match(value[1:])
+    return value[1:] if is_guarded else value
+
+
 def _cell(value: Any) -> str:
     """Returns a value as a cell's text, with an apostrophe in front if Excel would take it for a formula."""
     if value is None:

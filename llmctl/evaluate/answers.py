@@ -41,6 +41,7 @@ class Prediction:
     probabilities: dict[str, float] | None = None
     warning: str | None = None
     confidence: float | None = None
+    is_deployed: bool = False  # It is from a copy that --against names, which has no loss.
 
     @property
     def text(self) -> str:
@@ -110,7 +111,7 @@ def _predict(
         loss = yield from _reference_loss(example, request)
         if ask_options.loss_only:
             return Prediction(loss)
-        return _to_prediction(loss, (yield ask_options.form.on(replace(request, confidence=True))))
+        return to_prediction(loss, (yield ask_options.form.on(replace(request, confidence=True))))
     except (RequestError, GenerationError) as error:
         return error.with_traceback(None)
 
@@ -131,8 +132,8 @@ def _reference_loss(example: Example, request: Request) -> Job[Loss | None]:
     return None
 
 
-def _to_prediction(loss: Loss | None, generation: Generation) -> Prediction:
-    calls = tuple({"name": call.name, "arguments": _json_or_text(call.arguments)} for call in generation.tool_calls)
+def to_prediction(loss: Loss | None, generation: Generation) -> Prediction:
+    calls = tuple({"name": call.name, "arguments": json_or_text(call.arguments)} for call in generation.tool_calls)
     return Prediction(
         loss=loss,
         answer=Answer(generation.text, calls),
@@ -144,6 +145,6 @@ def _to_prediction(loss: Loss | None, generation: Generation) -> Prediction:
     )
 
 
-def _json_or_text(text: str) -> Any:
+def json_or_text(text: str) -> Any:
     value = parsed(text, fenced=False)
     return text if value is NOT_JSON else value

@@ -9,6 +9,7 @@ from llmctl.core.request import BASE, Json
 from llmctl.core.wording import counted
 from llmctl.data.examples import Example
 from llmctl.data.rows import Row
+from llmctl.evaluate.agreement import AGREEMENT_KEYS, Agreement
 from llmctl.evaluate.answers import Prediction
 from llmctl.evaluate.drift import Drift
 from llmctl.evaluate.intervals import Interval, interval_of
@@ -40,7 +41,7 @@ class Case:
 
     @property
     def has_losses(self) -> bool:
-        return all(answer.loss for answer in self.answers.values())
+        return all(answer.loss or answer.is_deployed for answer in self.answers.values())
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ class Comparison:
     steps: dict[str, dict[str, int]] = field(default_factory=dict)  # By run, the number of each checkpoint.
     trained_on: list[int] | None = None  # Lines whose prompts are training rows.
     thresholds: Thresholds | None = None  # With --target-accuracy.
+    copies: list[Standing] = field(default_factory=list)  # Of --against. They are in the table, but are not ranked.
+    agreements: dict[str, Agreement] = field(default_factory=dict)  # By the name of each copy.
 
     @property
     def ranked_by(self) -> str | None:
@@ -142,9 +145,14 @@ class Comparison:
         """Returns a model's name joined to those of its duplicates, as in "checkpoint-6 = final"."""
         return " = ".join([standing.model, *self._duplicates_of(standing)])
 
+    def changed_cases(self, agreement: Agreement) -> list[Case]:
+        """Returns the rows that a deployed copy answers differently."""
+        lines = set(agreement.changed_lines)
+        return [case for case in self.cases if case.line in lines]
+
     def to_json(self) -> dict[str, Any]:
         models = []
-        for standing in self.ranking:
+        for standing in [*self.ranking, *self.copies]:
             figures = self._standing_json(standing)
             models.append(figures)
             for duplicate in self._duplicates_of(standing):
@@ -176,7 +184,8 @@ class Comparison:
         if standing.model == BASE and self._measured("drift"):
             figures["drift"] = 0.0
             intervals["drift"] = [0.0, 0.0]
-        coverage = self.thresholds.by_model[standing.model] if self.thresholds else Coverage()
+        coverage = self.thresholds.by_model.get(standing.model, Coverage()) if self.thresholds else Coverage()
+        agreement = self.agreements.get(standing.model)
         return {
             "model": standing.model,
             **figures,
@@ -188,4 +197,5 @@ class Comparison:
             "same_as": None,
             "within_noise_of_best": [metric for metric in averages if self.is_close(standing, metric)],
             **self.conditions.to_json(standing.model),
+            **(agreement.to_json() if agreement else dict.fromkeys(AGREEMENT_KEYS)),
         }

@@ -138,7 +138,7 @@ def _add_scores(scorer: Scorer, cases: list[Case], reporter: Reporter) -> int:
 def sum_up(model: str, cases: list[Case], task: Task, drift: Drift | None) -> Standing:
     """Returns one model's figures over all the rows."""
     averages = {}
-    scored = [case for case in cases if case.has_losses]
+    scored = [case for case in cases if case.has_losses and case.answers[model].loss]
     if scored:
         losses = [loss for case in scored if (loss := case.answers[model].loss)]
         averages["loss"] = replace(average_loss(losses), prompts=[case.prompt for case in scored])

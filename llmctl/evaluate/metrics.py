@@ -105,3 +105,4 @@ TRAITS = {
     "cut_off": Metric(heading="cut off", meaning="The share of answers that reached the token limit before their end."),
     "same_as_base": Metric(heading="same as base", meaning="The share of answers that are the same as the base's."),
 }
+AGREEMENT = Metric(heading="agrees", meaning="The share of a deployed copy's answers that equal the local model's.")

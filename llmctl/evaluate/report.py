@@ -71,6 +71,9 @@ def _render_page(comparison: Comparison, verdict: Verdict, title: str, warnings:
     cases = sorted(
         comparison.cases, key=lambda case: (not _answers_differ(case), -_row_badness(case, best.model, row_metric))
     )
+    changed_lines = {line for agreement in comparison.agreements.values() for line in agreement.changed_lines}
+    cases.sort(key=lambda case: case.line not in changed_lines)
+    with_cards = [best_adapter, *comparison.copies, *shown, *ordered] if comparison.copies else [*shown, *ordered]
     matrices = [best] if best is best_adapter else [best, best_adapter]
     covered = list(dict.fromkeys(standing.model for standing in [best, *adapters]))
     return template.render(
@@ -94,7 +97,7 @@ def _render_page(comparison: Comparison, verdict: Verdict, title: str, warnings:
         confusions=[_confusion(standing) for standing in matrices if "confusion" in standing.summary.details],
         parts=parts_table(shown, _MAX_PARTS),
         differing=sum(map(_answers_differ, comparison.cases)),
-        cases=[(case, _cards(case, [*shown, *ordered], row_metric)) for case in cases[: limits.REPORT_ROWS]],
+        cases=[(case, _cards(case, with_cards, row_metric)) for case in cases[: limits.REPORT_ROWS]],
     )
 
 

@@ -31,12 +31,17 @@ def _lines(comparison: Comparison) -> Iterator[dict[str, Any]]:
     """Yields a line for each row and model. A duplicate gets the answers of the model that it equals."""
     answered_by = {standing.model: standing.model for standing in comparison.standings}
     answered_by |= {name: model for name, model in comparison.duplicates.items() if model in answered_by}
+    answered_by |= {copy.model: copy.model for copy in comparison.copies}
+    changed_lines = {copy: set(agreement.changed_lines) for copy, agreement in comparison.agreements.items()}
     for case in comparison.cases:
         request = case.example.request
         prompt = shown_text(request.messages[-1].get("content")) if request.messages else request.prompt
         for name, model in answered_by.items():
             line = {"line": case.line, "model": name, "prompt": prompt, "reference": case.example.reference}
-            yield line | _answer_fields(case.answers[model], case.marks.get(model))
+            line |= _answer_fields(case.answers[model], case.marks.get(model))
+            if model in changed_lines:
+                line["changed"] = case.line in changed_lines[model]
+            yield line
 
 
 def _answer_fields(answer: Prediction, mark: Mark | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.intervals import interval_text
-from llmctl.evaluate.metrics import METRICS, TRAITS, Metric
+from llmctl.evaluate.metrics import AGREEMENT, METRICS, TRAITS, Metric
 
 LEGEND = "≈ marks a figure within noise of the best of its kind (a paired test over prompts, at 95%)."
 
@@ -30,6 +30,8 @@ def columns_of(comparison: Comparison) -> dict[str, Metric]:
         columns["cut_off"] = TRAITS["cut_off"]
         if comparison.task.name == "text":
             columns["same_as_base"] = TRAITS["same_as_base"]
+    if comparison.copies:
+        columns["agreement"] = AGREEMENT
     return columns
 
 
@@ -37,10 +39,8 @@ def main_table(comparison: Comparison) -> list[list[TableCell]]:
     """Returns the headings, and then a row for each model."""
     columns = columns_of(comparison)
     rows = [[TableCell("model"), *(TableCell(column.heading) for column in columns.values())]]
-    for standing in comparison.ranking:
-        figures = [
-            _trait_cell(standing, key) if key in TRAITS else _metric_cell(comparison, standing, key) for key in columns
-        ]
+    for standing in [*comparison.ranking, *comparison.copies]:
+        figures = [_cell(comparison, standing, key) for key in columns]
         rows.append([TableCell(comparison.name(standing)), *figures])
     return rows
 
@@ -67,6 +67,13 @@ def interval_line(standing: Standing, metric: str) -> str | None:
         return None
     interval = interval_text(metric, standing.intervals[metric])
     return f"The 95% interval of {METRICS[metric].name} is {interval} for {standing.model}."
+
+
+def _cell(comparison: Comparison, standing: Standing, key: str) -> TableCell:
+    if key == "agreement":
+        agreement = comparison.agreements.get(standing.model)
+        return TableCell(f"{agreement.share:.1%}" if agreement else "-")
+    return _trait_cell(standing, key) if key in TRAITS else _metric_cell(comparison, standing, key)
 
 
 def _metric_cell(comparison: Comparison, standing: Standing, metric: str) -> TableCell:

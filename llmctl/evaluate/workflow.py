@@ -10,6 +10,8 @@ from llmctl.core.request import Form
 from llmctl.data.examples import Example
 from llmctl.data.input_file import InputFile
 from llmctl.evaluate import checks
+from llmctl.evaluate.against.copies import Copies
+from llmctl.evaluate.against.target import Target
 from llmctl.evaluate.answers import AskOptions
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.load_groups import LoadGroups, prompt_key
@@ -30,6 +32,7 @@ class CompareOptions:
     """The options of `llmctl compare`, beside those that choose and load the models."""
 
     checkpoints: str | None = None  # A run's folder, on the machine that has the models.
+    against: Sequence[Target] = ()  # The deployed copies.
     limit: int | None = None
     task: str = "auto"
     scorer: Scorer | None = None
@@ -67,6 +70,8 @@ def compare_models(
     checks.check_references(examples, has_scorer, options.loss_only, reporter)
     task = checks.choose_task(options.task, examples, options.form, SILENT if options.loss_only else reporter)
     checks.check_rank_by(options.rank_by, task, has_scorer, options.loss_only)
+    copies = Copies(options.against, options.form, reporter)
+    copies.prepare(rows, source)
 
     sampling = replace(settings.sampling, temperature=options.temperature)
     ask_options = AskOptions(sampling, options.form, options.loss_only, options.with_drift_examples)
@@ -80,14 +85,20 @@ def compare_models(
         checks.check_text_pairs(examples, groups)
         checks.check_wording(examples, groups, is_prompt_chosen=bool(source.chosen.prompt))
         answers = loads.answer(settings, groups, examples, ask_options)
+        copies.add_answers(answers, examples, groups)
+        copies.diagnose(answers, examples, loads, groups, settings)
     if loads.cached:
         reporter.note(f"Answers and losses that were in the cache already: {loads.cached:,}.")
 
     marked = mark_answers(rows, answers, groups.order, None if options.loss_only else task, options.scorer, reporter)
-    samplings = {model: answers.samplings[model] for model in marked.models}
+    local_models = [model for model in marked.models if model not in copies.names]
+    agreements = copies.agreements(marked)
+    samplings = {model: answers.samplings[model] for model in local_models}
     comparison = Comparison(
         task=task,
-        standings=[sum_up(model, marked.cases, task, answers.drifts.get(model)) for model in marked.models],
+        standings=[sum_up(model, marked.cases, task, answers.drifts.get(model)) for model in local_models],
+        copies=[sum_up(name, marked.cases, task, None) for name in agreements],
+        agreements=agreements,
         cases=marked.cases,
         base_name=answers.base_name,
         conditions=conditions_of(groups, samplings, [case.example for case in marked.cases], ask_options, settings),

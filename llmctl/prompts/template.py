@@ -85,7 +85,7 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, answer: Message | None) -> str:
         """Renders a chat, reshaped to suit the template. It ends with `answer`, or else opens the assistant's turn."""
-        messages = self._apply_system_settings(chat.messages or [])
+        messages = self._apply_system_settings(chat.messages or [], chat.adds_system)
         tools = chat.toolset.shown
         if tools and not self._shows_tools:
             message = "This model's chat template has no place for tools."
@@ -142,7 +142,7 @@ class ChatTemplate:
             arguments["reasoning_effort"] = effort
         return arguments
 
-    def _apply_system_settings(self, messages: list[Message]) -> list[Message]:
+    def _apply_system_settings(self, messages: list[Message], adds_system: bool) -> list[Message]:
         """Removes the system messages if the spec says so, and then adds the spec's system prompt if none leads."""
         if self.spec.strip_system:
             kept = [message for message in messages if message["role"] != "system"]
@@ -152,7 +152,7 @@ class ChatTemplate:
                 message = "No message is left once system messages are removed."
                 raise RequestError(message, param="messages", subcode="only_system")
             messages = kept
-        if self.spec.system is not None and messages[0]["role"] != "system":
+        if adds_system and self.spec.system is not None and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.spec.system}, *messages]
         return messages
 

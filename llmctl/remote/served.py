@@ -32,11 +32,11 @@ class Served:
 def discover(http: Http, settings: LoadSettings, reporter: Reporter) -> Served:
     """Asks a server what it offers. Raises if it lacks a model that the settings name."""
     wanted = _wanted_names(settings)
+    listed = list_cards(http, bool(wanted), reporter)
     try:
-        listed = {card["id"]: card for card in _wait_for_cards(http, bool(wanted), reporter)}
         if not listed and not wanted:
             raise LlmctlError(f"{http.root} lists no models.", "Name one with --model.")
-        cards = listed | {name: card for name in wanted if (card := _card_by_alias(name, listed))}
+        cards = listed | {name: card for name in wanted if (card := card_by_alias(name, listed))}
         served = _describe_llmctl(http, cards) or _describe_other(cards, settings, default=[*wanted, *cards][0])
     except (TypeError, LookupError, AttributeError):
         raise http.not_openai() from None
@@ -54,7 +54,15 @@ def discover(http: Http, settings: LoadSettings, reporter: Reporter) -> Served:
     return served
 
 
-def _card_by_alias(name: str, cards: Cards) -> Json | None:
+def list_cards(http: Http, is_named: bool, reporter: Reporter) -> Cards:
+    """Returns the models that a server lists. If the user has named one, the server need not have a list."""
+    try:
+        return {card["id"]: card for card in _wait_for_cards(http, is_named, reporter)}
+    except (TypeError, LookupError, AttributeError):
+        raise http.not_openai() from None
+
+
+def card_by_alias(name: str, cards: Cards) -> Json | None:
     """Finds a model by another name that its server takes: Ollama's without `:latest`, or one of llama-server's."""
     if name in cards:
         return cards[name]

@@ -70,6 +70,8 @@ def test_every_option_has_a_variable_named_after_its_flag(name):
     for option in main.load_command(name).params:
         if "--scorer" in option.opts:
             assert option.envvar is None  # Code runs only where the command line names it.
+        elif "--against" in option.opts:
+            assert option.envvar is None  # The rows and a key go only where the command line says.
         elif "--api-key" in option.opts and name != "serve":
             assert option.envvar == "LLMCTL_URL_API_KEY"  # The key of one's own server is not sent to others.
         elif option.param_type_name == "option" and option.name != "debug":

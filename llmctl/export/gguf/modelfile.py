@@ -39,15 +39,15 @@ def modelfile(
 
     The template holds the system prompt too, so a prompt that `can_quote` refuses is only left out of SYSTEM.
     """
-    lines = [f"# {description}", f"FROM {_quoted('./' + file)}", f'TEMPLATE """{template.source}"""']
+    lines = [f"# {description}", f"FROM {quoted('./' + file)}", f'TEMPLATE """{template.source}"""']
     if template.renderer:
         lines.append(f"RENDERER {template.renderer}")
     if template.parser:
         lines.append(f"PARSER {template.parser}")
     if system and can_quote(system):
-        lines.append(f"SYSTEM {_quoted(system)}")
+        lines.append(f"SYSTEM {quoted(system)}")
     lines += [f"PARAMETER {name} {value}" for name, value in _ollama_parameters(sampling, context).items()]
-    lines += [f"PARAMETER stop {_quoted(stop)}" for stop in stops if can_quote(stop)]
+    lines += [f"PARAMETER stop {quoted(stop)}" for stop in stops if can_quote(stop)]
     return "\n".join(lines) + "\n"
 
 
@@ -72,5 +72,5 @@ def can_quote(text: str) -> bool:
     return '"""' not in text and all(char.isprintable() or char in "\n\t" for char in text)
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return f'"""{text}"""' if '"' in text or "\n" in text else f'"{text}"'

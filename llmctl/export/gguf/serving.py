@@ -1,0 +1,89 @@
+"""Serves a GGUF file for a while, in llama-server or else in Ollama, so that it can be asked like any server."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from llmctl.core import limits
+from llmctl.core.errors import LlmctlError
+from llmctl.export.gguf import programs
+from llmctl.export.gguf.commands import server_options
+from llmctl.export.gguf.modelfile import quoted
+from llmctl.settings.intent import LoadSettings
+
+# A Modelfile's instruction. Its value may be in triple quotes, in quotes or bare, and only in quotes may it span lines.
+_INSTRUCTION = re.compile(
+    r'^(?P<name>PARAMETER[ \t]+\w+|[A-Z]+)[ \t]+(?:"""(?P<long>.*?)"""|"(?P<short>.*?)"|(?P<bare>[^\n]*?))[ \t]*$',
+    re.IGNORECASE | re.MULTILINE | re.DOTALL,
+)
+
+
+def program_for_gguf(purpose: str) -> str:
+    """Returns the name of the program that will run a GGUF file. Raises if neither is installed."""
+    for name in (programs.LLAMA_SERVER, programs.OLLAMA):
+        if programs.find(name):
+            return name
+    message = f"{purpose} needs llama-server or Ollama, and neither is on the PATH."
+    raise LlmctlError(message, "Install llama.cpp, or Ollama from ollama.com.", code="program_missing")
+
+
+@contextmanager
+def serving(file: Path, program: str, threads: int) -> Iterator[LoadSettings]:
+    """Runs a program on the file, on a loopback port, and yields the settings that reach it.
+
+    A Modelfile that lies beside the file and names it is followed, since a GGUF file cannot hold stop strings.
+    """
+    modelfile = _modelfile_beside(file)
+    with tempfile.TemporaryDirectory(prefix="llmctl-", ignore_cleanup_errors=True) as folder:
+        start = _llama_server if program == programs.LLAMA_SERVER else _ollama
+        with start(file, modelfile, Path(folder), threads) as server:
+            yield LoadSettings(url=f"http://127.0.0.1:{server.port}", api_key=server.key, max_batch=1)
+
+
+def _modelfile_beside(file: Path) -> str:
+    """Returns the text of the file's own Modelfile, or nothing if it has none."""
+    for path in (file.with_suffix(".Modelfile"), file.with_name("Modelfile")):
+        text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+        if any((file.parent / source).resolve() == file.resolve() for source in _values(text, "from")):
+            return text
+    return ""
+
+
+def _values(modelfile: str, name: str) -> list[str]:
+    """Returns the value of each instruction of this name, such as "from" or "parameter stop"."""
+    return [_value(found) for found in _INSTRUCTION.finditer(modelfile) if _name(found) == name]
+
+
+def _name(instruction: re.Match[str]) -> str:
+    return " ".join(instruction["name"].lower().split())
+
+
+def _value(instruction: re.Match[str]) -> str:
+    return instruction["long"] or instruction["short"] or instruction["bare"] or ""
+
+
+def _llama_server(
+    file: Path, modelfile: str, folder: Path, threads: int
+) -> AbstractContextManager[programs.LlamaServer | programs.Ollama]:
+    contexts = [int(value) for value in _values(modelfile, "parameter num_ctx") if value.isdecimal()]
+    options = server_options(contexts[-1] if contexts else limits.EXPORT_CONTEXT, _values(modelfile, "parameter stop"))
+    tower = file.with_suffix(".mmproj.gguf")
+    if tower.is_file():
+        options += ["--mmproj", str(tower.absolute())]
+    return programs.llama_server(file, [*options, "--threads", str(threads)], folder)
+
+
+def _ollama(
+    file: Path, modelfile: str, folder: Path, threads: int
+) -> AbstractContextManager[programs.LlamaServer | programs.Ollama]:
+    def with_absolute_path(instruction: re.Match[str]) -> str:
+        if _name(instruction) not in ("from", "adapter"):
+            return instruction[0]
+        return f"{instruction['name']} {quoted(str((file.parent / _value(instruction)).absolute()))}"
+
+    text = _INSTRUCTION.sub(with_absolute_path, modelfile) or f"FROM {quoted(str(file.absolute()))}"
+    moved = folder / "Modelfile"
+    moved.write_text(f"{text}\nPARAMETER num_thread {threads}\n", encoding="utf-8", newline="\n")
+    return programs.ollama(moved, folder, threads)
