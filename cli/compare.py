@@ -31,6 +31,14 @@ def compare(
             help="Check a deployed copy: a server's address, a GGUF file or saved answers. May be repeated.",
         ),
     ] = None,
+    strengths: Annotated[
+        str | None,
+        typer.Option("--strengths", metavar="X,Y", help="Compare each adapter at these strengths, as in 0.5,0.75,1."),
+    ] = None,
+    general: Annotated[
+        Path | None,
+        typer.Option("--general", metavar="FILE", help="Rows outside the task, to check for forgetting on."),
+    ] = None,
     limit: Annotated[int | None, typer.Option("--limit", metavar="N", min=1, help="Use only the first N rows.")] = None,
     task_name: Annotated[
         Literal["auto", "label", "json", "number", "text"],
@@ -93,6 +101,8 @@ def compare(
         input=input_file,
         checkpoints=checkpoints,
         against=against or (),
+        strengths=strengths,
+        general=general,
         limit=limit,
         task=task_name,
         scorer=scorer_file,

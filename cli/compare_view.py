@@ -6,6 +6,7 @@ from rich.text import Text
 
 from llmctl.cli.agreement_view import show_agreements
 from llmctl.cli.console import out, safe
+from llmctl.cli.forgetting_view import show_forgetting
 from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
 from llmctl.evaluate.tables import LEGEND, TableCell, interval_line, main_table, parts_table
@@ -36,6 +37,7 @@ def show_comparison(comparison: Comparison, verdict: Verdict) -> None:
     headline = Text(safe(verdict.headline))
     headline.stylize("bold yellow" if verdict.is_broken else "bold")
     _print_line(Text(" ").join([headline, *(Text(safe(remark)) for remark in verdict.remarks)]))
+    show_forgetting(verdict)
     show_agreements(comparison)
 
 

@@ -12,11 +12,13 @@ from llmctl.api.row_files import AnyPath, canonical_encoding, check_replaceable,
 from llmctl.core.errors import UsageError
 from llmctl.core.reporter import SILENT, Recorder, Reporter, Unrepeated
 from llmctl.core.request import Json
-from llmctl.data.columns import Chosen
+from llmctl.data.columns import UNCHOSEN, Chosen
 from llmctl.evaluate import report as html_report
 from llmctl.evaluate import rows_file
 from llmctl.evaluate.compare import Comparison
+from llmctl.evaluate.general_prompts import GeneralPrompt, read_general_prompts
 from llmctl.evaluate.scorer import Scorer
+from llmctl.evaluate.strengths import with_strengths
 from llmctl.evaluate.verdict import Verdict, judge
 from llmctl.evaluate.workflow import CompareOptions, compare_models
 from llmctl.settings.intent import LoadSettings
@@ -41,6 +43,8 @@ def compare(
     input: AnyPath,
     checkpoints: AnyPath | None = None,
     against: AnyPath | Sequence[AnyPath] = (),
+    strengths: str | float | Sequence[float] | None = None,
+    general: AnyPath | None = None,
     limit: int | None = None,
     task: str = "auto",
     scorer: AnyPath | None = None,
@@ -68,6 +72,8 @@ def compare(
     encoding = canonical_encoding(encoding)
     if checkpoints is not None and settings.url:
         raise UsageError("--checkpoints cannot apply with --url.", "Start the server with an --adapter for each.")
+    general_path = Path(general) if general else None
+    settings = with_strengths(settings, strengths)
     options = CompareOptions(
         checkpoints=None if checkpoints is None else str(checkpoints),
         limit=limit,
@@ -80,6 +86,7 @@ def compare(
         form=read_form(schema, choices, reporter),
         temperature=temperature or 0,
         with_drift_examples=report is not None,
+        general=_read_general(general_path, encoding, reporter) if general_path else (),
     )
     if against:
         options = replace(options, against=read_targets(against, settings, options))
@@ -88,9 +95,9 @@ def compare(
     report_path = Path(report) if report else None
     rows_path = Path(rows) if rows else None
     if report_path:
-        check_replaceable(report_path, "--report", html_report.START, input_path, rows_path)
+        check_replaceable(report_path, "--report", html_report.START, input_path, general_path, rows_path)
     if rows_path:
-        check_replaceable(rows_path, "--rows", rows_file.START, input_path)
+        check_replaceable(rows_path, "--rows", rows_file.START, input_path, general_path)
 
     recorder = Recorder(reporter, sys.maxsize)  # The report repeats every warning.
     reporter = Unrepeated(recorder)
@@ -110,3 +117,8 @@ def compare(
         rows_file.write_rows(comparison, rows_path)
         reporter.note(f"The answers are in {rows_path}.")
     return result
+
+
+def _read_general(path: Path, encoding: str | None, reporter: Reporter) -> tuple[GeneralPrompt, ...]:
+    with open_rows(path, UNCHOSEN, reporter, encoding) as source:
+        return read_general_prompts(source, reporter)

@@ -63,8 +63,14 @@ class Machine:
     def group_loads(self, settings: LoadSettings, prompts: list[str]) -> Json:
         """Decides which of a comparison's models load together, and returns the fields of a LoadGroups."""
         from llmctl.evaluate.load_groups import group_loads
+        from llmctl.evaluate.strengths import at_strengths, check_scalable
 
-        return asdict(group_loads(settings, prompts, self.reporter))
+        strengths = settings.intent.compared_strengths
+        if not strengths:
+            return asdict(group_loads(settings, prompts, self.reporter))
+        groups = group_loads(at_full_strength(settings), prompts, self.reporter)
+        check_scalable(settings, groups)
+        return asdict(at_strengths(groups, strengths))
 
     def preview(self, settings: LoadSettings) -> EngineInfo:
         """Describes the models of a load, and reports all that the load would about them, but loads no weights."""

@@ -96,6 +96,7 @@ PROBE_SYSTEMS = 8  # System prompts that it tries.
 
 # compare
 COMPARED_AT_ONCE = 4  # Adapters that are loaded together.
+STRENGTHS_AT_ONCE = 8  # Of one adapter, with --strengths.
 GENERAL_ROWS = 200  # Of --general, on which drift is measured.
 LEAK_ROWS = 200_000  # Of each training file, searched for the rows that are compared on.
 JSON_FIELDS = 200  # The commonest, which get an accuracy of their own.

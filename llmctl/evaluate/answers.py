@@ -16,6 +16,7 @@ from llmctl.data.examples import Example
 from llmctl.data.training import with_system
 from llmctl.engine.base import Engine
 from llmctl.evaluate.drift import Drift, DriftMeter
+from llmctl.evaluate.general_prompts import GeneralPrompt
 from llmctl.evaluate.scoring import Loss, run_all, score
 from llmctl.prompts.messages import is_system
 
@@ -28,6 +29,7 @@ class AskOptions:
     form: Form = field(default_factory=Form)
     loss_only: bool = False
     with_drift_examples: bool = False
+    general: tuple[GeneralPrompt, ...] = ()  # The user's own prompts for drift.
 
 
 @dataclass(frozen=True)

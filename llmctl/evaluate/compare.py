@@ -12,7 +12,9 @@ from llmctl.data.rows import Row
 from llmctl.evaluate.agreement import AGREEMENT_KEYS, Agreement
 from llmctl.evaluate.answers import Prediction
 from llmctl.evaluate.drift import Drift
+from llmctl.evaluate.forgetting import Forgetting, judge_forgetting
 from llmctl.evaluate.intervals import Interval, interval_of
+from llmctl.evaluate.load_groups import ScaledModel
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.setups import Conditions
@@ -90,6 +92,7 @@ class Comparison:
     rank_by: str | None = None
     duplicates: dict[str, str] = field(default_factory=dict)  # Each model that was not run, and its equal.
     steps: dict[str, dict[str, int]] = field(default_factory=dict)  # By run, the number of each checkpoint.
+    scaled: dict[str, ScaledModel] = field(default_factory=dict)  # By name, the models of --strengths.
     trained_on: list[int] | None = None  # Lines whose prompts are training rows.
     thresholds: Thresholds | None = None  # With --target-accuracy.
     copies: list[Standing] = field(default_factory=list)  # Of --against. They are in the table, but are not ranked.
@@ -127,6 +130,17 @@ class Comparison:
     def ranking(self) -> list[Standing]:
         """Returns the standings in the table's order."""
         return self.ordered([self.ranked_by] if self.ranked_by else [])
+
+    @cached_property
+    def forgetting(self) -> dict[str, Forgetting]:
+        """Returns the verdict on each adapter that was asked general prompts, by its name."""
+        references = [case.example.reference for case in self.cases] if self.task.name == "label" else []
+        labels = {reference.strip().lower() for reference in references if reference}
+        return {
+            standing.model: judge_forgetting(standing.model, standing.drift.answers, labels)
+            for standing in self.standings
+            if standing.drift and standing.drift.answers
+        }
 
     def ordered(self, metrics: Sequence[str]) -> list[Standing]:
         """Returns the standings, best first by the first metric. Later metrics break ties."""
@@ -186,6 +200,7 @@ class Comparison:
             intervals["drift"] = [0.0, 0.0]
         coverage = self.thresholds.by_model.get(standing.model, Coverage()) if self.thresholds else Coverage()
         agreement = self.agreements.get(standing.model)
+        forgetting = self.forgetting.get(standing.model)
         return {
             "model": standing.model,
             **figures,
@@ -195,6 +210,7 @@ class Comparison:
             "cut_off": standing.cut_off,
             "same_as_base": standing.same_as_base,
             "same_as": None,
+            "forgetting": forgetting.to_json() if forgetting else None,
             "within_noise_of_best": [metric for metric in averages if self.is_close(standing, metric)],
             **self.conditions.to_json(standing.model),
             **(agreement.to_json() if agreement else dict.fromkeys(AGREEMENT_KEYS)),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypedDict
 
 from llmctl.core import limits
 from llmctl.core.digest import digest
@@ -23,6 +24,13 @@ from llmctl.settings.intent import LoadSettings, with_intent
 FINAL = "final"
 
 
+class ScaledModel(TypedDict):
+    """A model of `--strengths`: an adapter, by its own name, at one strength."""
+
+    adapter: str
+    strength: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadGroups:
     """The models of a comparison, grouped into loads. It holds only plain values, since it travels over SSH."""
@@ -36,6 +44,7 @@ class LoadGroups:
     steps: dict[str, dict[str, int]] = field(default_factory=dict)  # By run, the number of each of its checkpoints.
     trained_on: list[int] | None = None  # Which of the prompts are training rows; None if those are not known.
     wording: str | None = None  # A sentence that says how the training script worded each question, if it did.
+    scaled: dict[str, ScaledModel] = field(default_factory=dict)  # By name, with --strengths.
 
     # What it takes to load only some of the adapters.
     paths: dict[str, str] = field(default_factory=dict)
@@ -62,6 +71,8 @@ class LoadGroups:
         if self._is_as_given(names):
             return given
         settings = _with_only(given, names, self.paths, self.trained_with)
+        strengths = {_loadable_name(name): self.scaled[name]["strength"] for name in names if name in self.scaled}
+        settings = with_intent(settings, adapter_strengths=strengths)
         if not names:
             settings = replace(settings, model=self.base, strength=1)
         is_only_load = self.loads == [names]
@@ -76,7 +87,7 @@ class LoadGroups:
 
     def _is_as_given(self, names: list[str]) -> bool:
         """Returns whether these are all the adapters that the user named, so that the user's settings load them."""
-        return names == self.order and not self.left_out
+        return names == self.order and not self.left_out and not self.scaled
 
 
 def group_loads(settings: LoadSettings, prompts: Sequence[str], reporter: Reporter) -> LoadGroups:

@@ -59,7 +59,7 @@ class Loads:
     ) -> Answers:
         """Has every model answer every example. Raises if the base, or every adapter, cannot be run."""
         answers = Answers(left_out=dict(groups.left_out))
-        meter = DriftMeter(ask_options.with_drift_examples, self._reporter)
+        meter = DriftMeter(ask_options.with_drift_examples, self._reporter, ask_options.general)
         waiting = deque(groups.loads)
         errors: list[LlmctlError] = []
         while waiting:

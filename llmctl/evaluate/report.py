@@ -64,7 +64,7 @@ def _render_page(comparison: Comparison, verdict: Verdict, title: str, warnings:
         standing for standing in ordered if standing.model == BASE or any(standing is adapter for adapter in adapters)
     ]
     best = verdict.best or shown[0]
-    best_adapter = adapters[0] if adapters else best
+    best_adapter = adapters[0] if adapters and best.model == BASE else best
     kept = best.model if verdict.best and not verdict.is_broken else None
     row_metric = next((key for key in comparison.judged_by if key not in ("macro_f1", "drift")), "loss")
     charted = [key for key in dict.fromkeys([verdict.quoted, verdict.metric, "loss"]) if key and key in best.averages]

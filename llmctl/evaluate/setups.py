@@ -50,11 +50,17 @@ class Conditions:
         lines = []
         previous = None
         for models in self.models_by_setup():
-            summary = self.setups[models[0]].summary()
+            setup = self.setups[models[0]]
+            summary = replace(setup, strength=None).summary()
             claim = ", as trained" if self.is_as_trained(models[0]) else ""
-            is_repeat = models == [BASE] and summary == previous
-            lines.append(f"Setup of {some(models)}{claim}: {'the same' if is_repeat else summary}.")
-            previous = summary
+            if (summary, setup.system.value) != previous:
+                text = setup.summary()
+            elif models == [BASE]:
+                text = "the same"
+            else:
+                text = f"the same, at {setup.describe('strength') if setup.strength else 'strength 1'}"
+            lines.append(f"Setup of {some(models)}{claim}: {text}.")
+            previous = (summary, setup.system.value)
         return lines or ["The server does not say which precision, template or system prompt it uses."]
 
     def asking_lines(self) -> list[str]:

@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from llmctl.core.request import BASE
 from llmctl.core.wording import counted, some
 from llmctl.evaluate.compare import Comparison, Standing
+from llmctl.evaluate.forgetting import Forgetting
 from llmctl.evaluate.metrics import METRICS
+from llmctl.evaluate.strength_choice import StrengthChoice, choose_strength
 
 _MAX_DIGITS = 8
 _MIN_DIGITS = 3
+_TRY_STRENGTHS = "To see if a weaker adapter keeps the task and loses less, add --strengths 0.4,0.6,0.8,1."
+_NO_STRENGTH_MENDS = "If it must chat too, try other strengths, or train again with general chats among the rows."
 
 
 Decision = Literal["unranked", "unfit", "no_rival", "keep_adapter", "keep_base"]
@@ -26,6 +30,9 @@ FindingCode = Literal[
     "training_not_shown",
     "loss_disagrees",
     "answers_disagree",
+    "keeps_task",
+    "loses_less",
+    "too_weak",
 ]
 
 
@@ -51,6 +58,8 @@ class Verdict:
     tied_with: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    forgetting: Forgetting | None = None  # That of the model to keep, or else of the best adapter.
+    forgetting_fix: str | None = None  # What to try, if that adapter is called out.
 
     @property
     def is_broken(self) -> bool:
@@ -70,11 +79,79 @@ class Verdict:
             "tied_with": self.tied_with,
             "text": " ".join([self.headline, *self.remarks]),
             "warnings": self.warnings,
+            "forgetting": self._forgetting_json(),
         }
+
+    def _forgetting_json(self) -> dict[str, Any] | None:
+        if not self.forgetting:
+            return None
+        return {"model": self.forgetting.model, **self.forgetting.to_json(), "fix": self.forgetting_fix}
 
 
 def judge(comparison: Comparison) -> Verdict:
-    """Picks the model to keep, and says why, and how sure that is."""
+    """Picks the model to keep, and says why, how sure that is, and whether it has forgotten how to do other things."""
+    verdict = _judge_task(comparison)
+    if verdict.outcome == "keep_adapter" and verdict.best and verdict.metric and verdict.metric != "drift":
+        choice = choose_strength(comparison, verdict.best, verdict.metric)
+        if choice:
+            verdict = _with_strength_choice(verdict, comparison, choice)
+    return _with_forgetting(verdict, comparison)
+
+
+def _with_strength_choice(verdict: Verdict, comparison: Comparison, choice: StrengthChoice) -> Verdict:
+    """Returns the verdict for the strength that keeps the task and loses least, which need not score highest."""
+    best = verdict.best
+    metric = verdict.metric
+    assert best and metric
+    kept = choice.kept
+    too_weak = []
+    if choice.too_weak:
+        text = f"{choice.too_weak.model} is too weak: it {_describe_result(choice.too_weak, metric)}."
+        too_weak.append(Finding("too_weak", text, [choice.too_weak.model]))
+    if kept is best:
+        return replace(verdict, findings=[*verdict.findings, *too_weak])
+
+    is_tied = kept.badness(metric) == best.badness(metric)
+    _, best_figure = _figure_texts(kept, best, metric)
+    level = f"as does {best.model}" if is_tied else f"within noise of {best_figure} for {best.model}"
+    findings = [Finding("keeps_task", f"It {_describe_result(kept, metric)}, {level}.", [best.model])]
+    if kept.drift and best.drift:
+        findings.append(Finding("loses_less", _describe_smaller_loss(comparison, kept, best), [best.model], "drift"))
+    loses_least = "loses least" if kept.drift else "is the weakest"
+    tied = [standing for standing in comparison.standings if standing.badness(metric) == kept.badness(metric)]
+    return replace(
+        verdict,
+        headline=f"Keep {comparison.name(kept)}: of the strengths that keep the task, it {loses_least}.",
+        best=kept,
+        quoted=metric,
+        tied_with=[standing.model for standing in tied if standing is not kept],
+        findings=findings + too_weak,
+    )
+
+
+def _describe_smaller_loss(comparison: Comparison, kept: Standing, best: Standing) -> str:
+    """Says how much less one strength loses outside the task than the one that scores highest."""
+    ours, theirs = _figure_texts(kept, best, "drift")
+    drift = f"Its drift is {ours}, against {theirs}"
+    lost = [comparison.forgetting[each.model].lost for each in (kept, best) if each.model in comparison.forgetting]
+    if len(set(lost)) < 2:
+        return f"{drift}."
+    return f"{drift}, and it fails {counted(lost[0], 'general prompt')}, against {lost[1]}."
+
+
+def _with_forgetting(verdict: Verdict, comparison: Comparison) -> Verdict:
+    """Returns the verdict with the forgetting of the model to keep, or if that is the base, of the best adapter."""
+    in_order = [*filter(None, [verdict.best]), *comparison.ordered(comparison.judged_by)]
+    adapter = next((standing.model for standing in in_order if standing.model != BASE), BASE)
+    forgetting = comparison.forgetting.get(adapter)
+    fix = None
+    if forgetting and forgetting.is_called_out:
+        fix = _NO_STRENGTH_MENDS if comparison.scaled else _TRY_STRENGTHS
+    return replace(verdict, forgetting=forgetting, forgetting_fix=fix)
+
+
+def _judge_task(comparison: Comparison) -> Verdict:
+    """Picks the model that does the task best, and says why, and how sure that is."""
     if not comparison.judged_by:
         return Verdict(outcome="unranked", headline="The rows have no reference answers, so the models are not ranked.")
     metric = comparison.judged_by[0]

@@ -14,6 +14,7 @@ from llmctl.evaluate.against.copies import Copies
 from llmctl.evaluate.against.target import Target
 from llmctl.evaluate.answers import AskOptions
 from llmctl.evaluate.compare import Comparison
+from llmctl.evaluate.general_prompts import GeneralPrompt
 from llmctl.evaluate.load_groups import LoadGroups, prompt_key
 from llmctl.evaluate.loads import Loads, ModelHost
 from llmctl.evaluate.marking import mark_answers, sum_up
@@ -43,6 +44,7 @@ class CompareOptions:
     form: Form = field(default_factory=Form)
     temperature: float = 0  # The settings' temperature is not used: it may be from a file, and meant for chat.
     with_drift_examples: bool = False
+    general: tuple[GeneralPrompt, ...] = ()  # The user's own prompts for drift.
 
     def __post_init__(self) -> None:
         check_target(self.target_accuracy, self.loss_only)
@@ -50,6 +52,8 @@ class CompareOptions:
         for flag, value in needs_answers.items():
             if self.loss_only and value is not None:
                 raise UsageError(f"{flag} needs answers, and --loss-only generates none.")
+        if self.loss_only and self.general:
+            raise UsageError("--general needs answers, and --loss-only generates none.")
 
 
 def compare_models(
@@ -74,7 +78,7 @@ def compare_models(
     copies.prepare(rows, source)
 
     sampling = replace(settings.sampling, temperature=options.temperature)
-    ask_options = AskOptions(sampling, options.form, options.loss_only, options.with_drift_examples)
+    ask_options = AskOptions(sampling, options.form, options.loss_only, options.with_drift_examples, options.general)
     with closing(Loads(connect, reporter)) as loads:
         if options.checkpoints:
             named = () if settings.intent.origin else settings.adapters
@@ -108,6 +112,7 @@ def compare_models(
         rank_by=options.rank_by,
         duplicates=groups.duplicates,
         steps=groups.steps,
+        scaled=groups.scaled,
         trained_on=_lines_trained_on(groups, [row.record.line for row in rows], {case.line for case in marked.cases}),
     )
     if options.target_accuracy is not None:

@@ -183,3 +183,10 @@ def test_an_image_and_the_adapters_processor_reach_the_worker(seeing, tmp_path):
     command = ("generate", "--image", tmp_path / "a.png", "?", "--temperature", 0, "--max-tokens", 8, "--dtype", "fp32")
     there = invoke(*command, "-a", run, "--ray", "local")
     assert there.stdout == invoke(*command, "-a", run).stdout != invoke(*command, "-a", lora).stdout, there.stderr
+
+
+def test_a_worker_scales_the_adapter_once(tiny_adapter, tmp_path):
+    settings = Settings(adapters=(str(tiny_adapter),), strength=0.5)
+    here = make_plan(settings)
+    there = make_plan(Artifacts.pack(here, settings).unpack(tmp_path))
+    assert there.adapters[0].digest == here.adapters[0].digest and there.adapters[0].config["lora_alpha"] == 4

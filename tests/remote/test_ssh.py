@@ -190,3 +190,13 @@ def test_images_are_read_here_and_answered_there(box, seeing, tmp_path):
     command = ("generate", "-a", seeing("qwen3.5")[1], "-i", tmp_path / "rows.csv", "-o", "-", "--dtype", "fp32")
     there, here = (invoke(*command, "--temperature", 0, "--max-tokens", 5, *x).stdout for x in (box.options(), ()))
     assert there == here and here.count('"generation"') == 2 and "3.png is not a PNG" in here
+
+
+def test_strengths_are_applied_on_the_host(box, compared):
+    remote = compared("-a", "runs/lora", "--strengths", "0.5,1", *box.options())
+    assert remote == compared("-a", box.home / "runs/lora", "--strengths", "0.5,1")
+    losses = {model["model"]: model["loss"] for model in remote["models"]}
+    alone = compared("-a", "runs/lora", "--strength", "0.5", *box.options())
+    assert (
+        {model["model"]: model["loss"] for model in alone["models"]}["lora"] == losses["lora@0.5"] != losses["lora@1"]
+    )
