@@ -57,15 +57,17 @@ static const lora *random_lora(const matrix *m) {
     return u;
 }
 
-static void compare(const char *what, const float *got, const float *wanted, size_t count) {
+static void compare_within(float share, const char *what, const float *got, const float *wanted, size_t count) {
     float largest = 0;
     for (size_t i = 0; i < count; i++) largest = fmaxf(largest, fabsf(wanted[i]));
     for (size_t i = 0; i < count; i++)
-        if (!(fabsf(got[i] - wanted[i]) <= 2e-5f * largest)) {
+        if (!(fabsf(got[i] - wanted[i]) <= share * largest)) {
             fprintf(stderr, "%s: value %zu is %g, not %g\n", what, i, got[i], wanted[i]);
             exit(1);
         }
 }
+
+static void compare(const char *what, const float *got, const float *wanted, size_t count) { compare_within(2e-5f, what, got, wanted, count); }
 
 static void check_linear(const kernels *k, pool *many, pool *one, int round) {
     static const size_t token_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 13, 17, MAX_TOKENS + 3};
@@ -164,6 +166,47 @@ static void check_narrow(const kernels *k, pool *many, pool *one) {
     if (!k->narrow(many, &args) || !portable_kernels.narrow(one, &plain) || memcmp(args.tiles, plain.tiles, bytes)) exit(2);
 }
 
+static void check_tower_rows(const kernels *k, pool *many, pool *one, int round) {
+    size_t rows = 1 + below(4), half = 1 + below(20), head = 2 * half * (1 + below(2)), width = head * (1 + below(3));
+    size_t stride = NORM + round % 3 == ROTATE ? head : width;
+    rows_args args = {NORM + round % 3, rows, width, stride, floats(rows * width), floats(rows * stride), floats(width), 1e-6f, 0,
+                      SILU + below(3), below(2) ? floats(width) : NULL, half};
+    rows_args plain = args;
+    plain.out = copy(args.out, rows * width);
+    if (!k->each_row(many, &args) || !portable_kernels.each_row(one, &plain)) exit(2);
+    compare("tower rows", args.out, plain.out, rows * width);
+}
+
+static void check_shorts(const kernels *k, pool *many, pool *one, int round) {
+    size_t rows = 1 + below(50), columns = (round ? 1 : 400) + below(100), tokens = 1 + below(16), padded = whole(rows, TILE) * TILE;
+    size_t bytes = padded / TILE * tile_bytes(INT16, columns);
+    format type = (format)below(3);
+    pack_shorts_args packing = {rows, columns, type, weights(type, rows * columns * float_bytes(type)), allocate(bytes), floats(padded), floats(padded)};
+    pack_shorts_args plain_packing = packing;
+    plain_packing.tiles = allocate(bytes);
+    if (!k->pack_shorts(many, &packing) || !portable_kernels.pack_shorts(one, &plain_packing)) exit(2);
+    if (memcmp(packing.tiles, plain_packing.tiles, bytes)) exit(2);
+    matrix m = {INT16, rows, columns, packing.tiles, NULL, packing.row_scales, floats(padded), {0}};
+    span all = {0, tokens, random_lora(&m)};
+    linear_args args = {&m, &all, below(2), tokens, floats(tokens * columns), NULL, 0, UNGATED, 0, floats(tokens * rows)}, plain = args;
+    plain.out = floats(tokens * rows);
+    if (!k->linear(many, &args) || !portable_kernels.linear(one, &plain)) exit(2);
+    compare("shorts", args.out, plain.out, tokens * rows);
+}
+
+static void check_patch_attention(const kernels *k, pool *many, pool *one) {
+    size_t heads = 1 + below(2), size = 2 + 2 * below(12), patches = 1 + below(2 * KEY_BLOCK), count = 1 + below(40), width = heads * size;
+    size_t bytes = heads * whole(patches, KEY_BLOCK) * key_block_bytes(size);
+    patch_attention_args args = {heads, size, patches, allocate(bytes), floats(patches * width), floats(patches * width),
+                                 count, floats(count * width), 2, floats(count * width)};
+    patch_attention_args plain = args;
+    plain.packed = allocate(bytes), plain.out = floats(count * width);
+    if (!k->pack_keys(many, &args) || !portable_kernels.pack_keys(one, &plain) || memcmp(args.packed, plain.packed, bytes)) exit(2);
+    if (!k->patch_attention(many, &args) || !portable_kernels.patch_attention(one, &plain)) exit(2);
+    /* A fused multiply-add may round a weight to the next integer, which is one part in 2^15 of the greatest. */
+    compare_within(2e-4f, "patch attention", args.out, plain.out, count * width);
+}
+
 int main(void) {
 #ifdef EMULATED
     extern const kernels emulated_kernels;
@@ -180,6 +223,9 @@ int main(void) {
             if (round % 4 == 0) check_four_bit(sets[i], many, one, round);
             if (round % 8 == 0) check_narrow(sets[i], many, one);
             check_rows(sets[i], many, one, round);
+            check_tower_rows(sets[i], many, one, round);
+            if (round % 8 == 0) check_shorts(sets[i], many, one, round);
+            if (round % 16 == 0) check_patch_attention(sets[i], many, one);
             while (owned_count) free(owned[--owned_count]);
         }
         puts(sets[i]->name);

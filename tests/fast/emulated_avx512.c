@@ -10,7 +10,7 @@
 #endif
 #include "scalar.h"
 
-/* Older SIMDe lacks these three. */
+/* Older SIMDe lacks these four. */
 #define LANE_BY_LANE(name, To, to, From, from, convert) \
     static To name(From x) {                            \
         from in[16];                                    \
@@ -30,6 +30,14 @@ static __m512i dot_products(__m512i sums, __m512i unsigned_bytes, __m512i signed
     int8_t b[64];
     memcpy(out, &sums, 64), memcpy(a, &unsigned_bytes, 64), memcpy(b, &signed_bytes, 64);
     for (int i = 0; i < 64; i++) out[i / 4] += a[i] * b[i];
+    return memcpy(&sums, out, 64), sums;
+}
+
+static __m512i short_products(__m512i sums, __m512i left, __m512i right) {
+    int32_t out[16];
+    int16_t a[32], b[32];
+    memcpy(out, &sums, 64), memcpy(a, &left, 64), memcpy(b, &right, 64);
+    for (int i = 0; i < 32; i++) out[i / 2] += a[i] * b[i];
     return memcpy(&sums, out, 64), sums;
 }
 
@@ -54,11 +62,13 @@ static __m512 bf16_products(__m512 sums, __m512i left, __m512i right) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepi32_ps
 #undef _mm512_dpbusd_epi32
+#undef _mm512_dpwssd_epi32
 #undef _mm512_cvtne2ps_pbh
 #undef _mm512_dpbf16_ps
 #define _mm512_cvtph_ps from_halves
 #define _mm512_cvtepi32_ps from_integers
 #define _mm512_dpbusd_epi32 dot_products
+#define _mm512_dpwssd_epi32 short_products
 #define _mm512_cvtne2ps_pbh to_bf16
 #define _mm512_dpbf16_ps bf16_products
 #define __m512bh __m512i

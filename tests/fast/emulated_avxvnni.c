@@ -15,6 +15,10 @@ static ISA __m256i dot_products(__m256i sums, __m256i unsigned_bytes, __m256i si
     return memcpy(&sums, out, 32), sums;
 }
 
+static ISA __m256i short_products(__m256i sums, __m256i left, __m256i right) { return _mm256_add_epi32(sums, _mm256_madd_epi16(left, right)); }
+
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32 short_products
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 dot_products
 

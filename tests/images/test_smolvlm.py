@@ -1,16 +1,18 @@
 """A real vision model, with a LoRA on its tower, projector and language model that is trained here."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 from peft import LoraConfig, get_peft_model
-from PIL import Image
+from PIL import Image, ImageDraw
 from transformers import AutoProcessor
 
 from llmctl import Request, Sampling, Settings, open_engine
 from support.cli import invoke
+from support.towers import error, finish, open_tower, placed, reference_features
 from support.vision import AUTO, as_openai, reference_scores, turn
 
 NAMES = {"red": "Bob", "blue": "Ann"}
@@ -69,3 +71,32 @@ def test_text_goes_through_a_template_that_reads_only_parts(trained):
     report = json.loads(invoke("inspect-adapter", folder, "--json").stdout)
     assert report["sample_prompt"] == processor.apply_chat_template([turn("Hello")], add_generation_prompt=True)
     assert report["stop_tokens"][0] == "<end_of_utterance>" and "saved with the adapter" in report["reasons"]["images"]
+
+
+@pytest.mark.slow
+def test_the_towers_usual_arithmetic_keeps_the_scores_of_a_whole_tile(trained):
+    folder, model, _ = trained
+    base = Path(model.name_or_path)
+    processor = AutoProcessor.from_pretrained(base, do_image_splitting=False)
+    picture = Image.effect_mandelbrot((512, 512), (-2, -1.5, 1, 1.5), 40).convert("RGB")
+    ImageDraw.Draw(picture).text((30, 30), "OPEN 24 HOURS", "red", font_size=60)
+    chat = [
+        turn(picture, "Describe it."),
+        turn("A black shape on grey, under a sign in red letters.", role="assistant"),
+    ]
+    inputs = dict(processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt"))
+    features = finish(open_tower(base, folder, dtype="auto").encode(placed(inputs), folder.name))[0]
+    expected = reference_features(model, inputs)[0]
+
+    def logprobs(image_embeddings):
+        ids = inputs["input_ids"]
+        embeddings = model.get_input_embeddings()(ids)
+        is_image = ids == model.config.image_token_id
+        embeddings[is_image] = torch.from_numpy(image_embeddings)
+        after_image = int(is_image[0].nonzero()[-1]) + 1
+        return model(inputs_embeds=embeddings).logits[0, after_image:].log_softmax(-1)
+
+    with torch.no_grad():
+        divergence = torch.kl_div(logprobs(features), logprobs(expected), 0, log_target=True).sum(-1).mean()
+    assert error(features, expected) < 0.02
+    assert divergence < 2e-4  # A tenth of what the whole model is allowed.

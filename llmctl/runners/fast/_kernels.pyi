@@ -94,6 +94,12 @@ def segments(state_bytes: int, rows: int, segments: tuple[tuple[int, int, ndarra
 #   "quantise", rows, columns, codes, absmax, type, weights, bounds, code_pairs
 #   "tile_codes", rows, columns, codes, absmax, pair_squares, tiles, squares
 #   "narrow", rows, columns, values, scale, tiles
+#   "norm", rows, width, out, x, weight, bias (None for an RMS norm), eps
+#   "activate", rows, width, out, activation
+#   "rotate", rows, width, out, rope, sections in a head, half of a section's size
+#   "pack_shorts", rows, columns, type, weights, tiles, row_scales, squares
+#   "pack_keys", heads, head_size, patches, packed, keys, values
+#   "patch_attention", heads, head_size, patches, packed, query_count, queries, scale, out
 Call = tuple[Any, ...]
 
 def run(processor: Processor, calls: tuple[Call, ...], /) -> None:

@@ -1,4 +1,8 @@
-"""A tower's operations on a CPU."""
+"""A tower's operations on a CPU.
+
+Its products are of 16-bit integers, which are quicker than floats and closer than bf16. With --dtype fp32 they are of
+floats, and numpy does the attention.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +17,15 @@ from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import FourBit
 from llmctl.runners.fast.cpu.quantise import quantise
 from llmctl.runners.fast.cpu.runner import instruction_set
-from llmctl.runners.fast.cpu.tiles import PackedMatrix, pack_floats, padded
+from llmctl.runners.fast.cpu.tiles import PackedMatrix, aligned_empty, pack_floats, pack_shorts, padded
 from llmctl.runners.fast.cpu.weights import bind_fused
 from llmctl.runners.fast.updates import LowRank, fuse
-from llmctl.runners.tower.operations import NormWeights, Rotation, StoredMatrix
+from llmctl.runners.tower.operations import NormWeights, StoredMatrix
 from llmctl.runners.tower.parts import Activation, Linear, RowNorm
+
+# As csrc/kernels.h has them.
+_ACTIVATIONS = {"silu": 1, "gelu": 2, "exact_gelu": 3}
+_KEY_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,34 @@ class CpuLayer:
     packed: PackedMatrix
     matrix: _kernels.Matrix
     lora: _kernels.Lora | None = None
+
+
+@dataclass(frozen=True)
+class PackedKeys:
+    """Some patches' keys and values in the kernels' layout."""
+
+    heads: int
+    head_size: int
+    patches: int
+    data: np.ndarray
+
+
+@dataclass(frozen=True)
+class ExactKeys:
+    """Some patches' keys and values, each as [heads, patches, head size]."""
+
+    keys: np.ndarray
+    values: np.ndarray
+
+    def attend(self, scaled_queries: np.ndarray) -> np.ndarray:
+        """Returns the attention in fp32. It takes a head at a time, since a large image has many scores."""
+        attended = []
+        by_head = _by_head(scaled_queries, len(self.keys))
+        for queries, keys, values in zip(by_head, self.keys, self.values, strict=True):
+            scores = queries @ keys.T
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            attended.append(weights @ values / weights.sum(-1, keepdims=True))
+        return np.hstack(attended)
 
 
 class CpuTowerOperations:
@@ -43,7 +79,8 @@ class CpuTowerOperations:
         weight = stored.weight
         if stored.needs_quantising and not isinstance(weight, FourBit):
             weight = quantise(weight, self._precision, self._processor)
-        packed = pack_floats(weight.dequantise() if isinstance(weight, FourBit) else weight)
+        values = weight.dequantise() if isinstance(weight, FourBit) else weight
+        packed = pack_floats(values) if self._is_exact else pack_shorts(values, self._processor)
         if stored.bias is not None:
             packed = replace(packed, bias=padded(stored.bias.astype(np.float32)))
         return CpuLayer(packed, packed.bind())
@@ -56,7 +93,7 @@ class CpuTowerOperations:
         return np.ascontiguousarray(values, np.float32)
 
     def empty(self, rows: int, columns: int) -> np.ndarray:
-        return np.empty((rows, columns), np.float32)
+        return aligned_empty((rows, columns), np.float32)
 
     def linear(self, matrix: CpuLayer, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
         out = self.empty(len(x), matrix.packed.rows) if add_to is None else add_to
@@ -65,36 +102,36 @@ class CpuTowerOperations:
         return out
 
     def norm(self, norm: RowNorm, weights: NormWeights, x: np.ndarray) -> np.ndarray:
-        groups = x.reshape(-1, norm.size)
-        if norm.kind == "layer":
-            groups = groups - groups.mean(-1, keepdims=True)
-        normed = groups / np.sqrt(np.square(groups).mean(-1, keepdims=True) + norm.eps) * weights.weight
-        if weights.bias is not None:
-            normed += weights.bias
-        return normed.reshape(x.shape)
+        out = self.empty(*x.shape)
+        self._run("norm", x.size // norm.size, norm.size, out, self.upload(x), weights.weight, weights.bias, norm.eps)
+        return out
 
     def activate(self, activation: Activation, x: np.ndarray) -> np.ndarray:
-        if activation == "silu":
-            return x * (1 + np.tanh(x / 2)) / 2
-        if activation == "gelu":
-            return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
-        return x * (1 + np.vectorize(math.erf, "f")(x / math.sqrt(2))) / 2
+        self._run("activate", *x.shape, x, _ACTIVATIONS[activation])
+        return x
 
-    def rotate(self, x: np.ndarray, rotation: Rotation) -> np.ndarray:
-        rows, sections, half = rotation.cosines.shape
-        first, second = np.moveaxis(x.reshape(rows, -1, sections, 2, half), 3, 0)
-        cosines = rotation.cosines[:, None]
-        sines = rotation.sines[:, None]
-        return np.stack([first * cosines - second * sines, second * cosines + first * sines], 3).reshape(x.shape)
+    def rotate(self, x: np.ndarray, rotation: np.ndarray) -> np.ndarray:
+        _, sections, _, half = rotation.shape
+        out = self.upload(x)
+        self._run("rotate", *out.shape, out, rotation, sections, half)
+        return out
 
-    def keys_and_values(self, keys: np.ndarray, values: np.ndarray, heads: int) -> tuple[np.ndarray, np.ndarray]:
-        return _by_head(keys, heads), _by_head(values, heads)
+    def keys_and_values(self, keys: np.ndarray, values: np.ndarray, heads: int) -> PackedKeys | ExactKeys:
+        if self._is_exact:
+            return ExactKeys(_by_head(keys, heads), _by_head(values, heads))
+        patches, width = keys.shape
+        head_size = width // heads
+        words_in_block = _KEY_BLOCK + head_size + _KEY_BLOCK * head_size
+        data = aligned_empty((heads, math.ceil(patches / _KEY_BLOCK), words_in_block), np.uint32)
+        self._run("pack_keys", heads, head_size, patches, data, keys, values)
+        return PackedKeys(heads, head_size, patches, data)
 
-    def attend(self, queries: np.ndarray, seen: tuple[np.ndarray, np.ndarray], scale: float) -> np.ndarray:
-        keys, values = seen
-        scores = _by_head(queries * scale, len(keys)) @ keys.swapaxes(1, 2)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        return (weights @ values / weights.sum(-1, keepdims=True)).swapaxes(0, 1).reshape(queries.shape)
+    def attend(self, queries: np.ndarray, seen: PackedKeys | ExactKeys, scale: float) -> np.ndarray:
+        if isinstance(seen, ExactKeys):
+            return seen.attend(queries * scale)
+        shape = (seen.heads, seen.head_size, seen.patches)
+        self._run("patch_attention", *shape, seen.data, len(queries), queries, scale, queries)
+        return queries
 
     def for_decoder(self, x: np.ndarray) -> np.ndarray:
         return x

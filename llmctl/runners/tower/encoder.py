@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from llmctl.runners.features import ImageFeatures
-from llmctl.runners.tower.operations import Array, Rotation, TowerOperations, TowerWeights
+from llmctl.runners.tower.operations import Array, TowerOperations, TowerWeights
 from llmctl.runners.tower.parts import Block, Bounds, FeedForward, Linear, RowNorm, Table, find
 
 T = TypeVar("T")
@@ -63,12 +63,12 @@ class Encoder:
             yield work * (rows.stop - rows.start)
         return x
 
-    def rotation(self, angles: np.ndarray) -> Rotation:
-        """Returns RoPE for angles of the shape [patches, sections, half of a section]."""
-        return Rotation(self.ops.upload(np.cos(angles)), self.ops.upload(np.sin(angles)))
+    def rotation(self, angles: np.ndarray) -> Array:
+        """Returns the cosines and sines that `rotate` takes, for angles of the shape [patches, sections, half of a section]."""
+        return self.ops.upload(np.stack([np.cos(angles), np.sin(angles)], axis=2))
 
     def block(
-        self, block: Block, x: Array, rotation: Rotation | None = None, windows: Sequence[slice] = ()
+        self, block: Block, x: Array, rotation: Array | None = None, windows: Sequence[slice] = ()
     ) -> Steps[None]:
         """Adds a block's result to x in place. A patch sees its own window, or every patch if there are none."""
         windows = windows or [slice(0, len(x))]
@@ -92,7 +92,7 @@ class Encoder:
         for start in range(0, count, size):
             yield slice(start, min(start + size, count))
 
-    def _project(self, block: Block, x: Array, rotation: Rotation | None) -> Steps[list[Array]]:
+    def _project(self, block: Block, x: Array, rotation: Array | None) -> Steps[list[Array]]:
         """Returns the queries, keys and values of all patches."""
         whole = [self.ops.empty(len(x), block.width) for _ in range(3)]
         work = work_of(block.qkv)
@@ -103,7 +103,7 @@ class Encoder:
                 parts = [parts[0][:, index * block.width : (index + 1) * block.width] for index in range(3)]
             if block.qkv_norms:
                 parts = [self.norm(norm, part) for norm, part in zip(block.qkv_norms, parts, strict=True)]
-            if rotation:
+            if rotation is not None:
                 parts[:2] = [self.ops.rotate(part, rotation[rows]) for part in parts[:2]]
             for array, part in zip(whole, parts, strict=True):
                 array[rows] = part

@@ -16,7 +16,7 @@ from llmctl.runners.device import DTYPES, send
 from llmctl.runners.fast.checkpoint import FourBit
 from llmctl.runners.fast.gpu.weights import MatrixPart, quantise_on, upload_codes
 from llmctl.runners.fast.updates import LowRank
-from llmctl.runners.tower.operations import NormWeights, Rotation, StoredMatrix
+from llmctl.runners.tower.operations import NormWeights, StoredMatrix
 from llmctl.runners.tower.parts import Activation, Linear, RowNorm
 
 _HEAD_SIZE_UNIT = 8  # SDPA's fused kernels take only heads whose size is a multiple of this.
@@ -93,11 +93,10 @@ class GpuTowerOperations:
             return functional.silu(x)
         return functional.gelu(x, approximate="tanh" if activation == "gelu" else "none")
 
-    def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
-        rows, sections, half = rotation.cosines.shape
+    def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        rows, sections, _, half = rotation.shape
         first, second = x.reshape(rows, -1, sections, 2, half).unbind(3)
-        cosines = rotation.cosines[:, None]
-        sines = rotation.sines[:, None]
+        cosines, sines = rotation[:, None].unbind(3)
         return torch.stack([first * cosines - second * sines, second * cosines + first * sines], 3).flatten(1)
 
     def keys_and_values(self, keys: Tensor, values: Tensor, heads: int) -> tuple[Tensor, Tensor]:

@@ -38,17 +38,6 @@ class TowerWeights:
     tables: dict[Table, np.ndarray] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Rotation:
-    """RoPE for each patch. A head is cut into sections, and the first half of each turns with its second half."""
-
-    cosines: Array  # [patches, sections, half of a section]
-    sines: Array
-
-    def __getitem__(self, rows: slice) -> "Rotation":
-        return Rotation(self.cosines[rows], self.sines[rows])
-
-
 class TowerOperations(Protocol):
     """The arithmetic of a tower on one device."""
 
@@ -74,14 +63,21 @@ class TowerOperations(Protocol):
     def activate(self, activation: Activation, x: Array) -> Array:
         """Returns the activation of x, which it may overwrite."""
 
-    def rotate(self, x: Array, rotation: Rotation) -> Array:
-        """Returns queries or keys with RoPE applied to every head. It may overwrite x."""
+    def rotate(self, x: Array, rotation: Array) -> Array:
+        """Returns queries or keys with RoPE applied to every head. It may overwrite x.
+
+        A head is cut into sections, and the first half of each turns with its second half. `rotation` holds cosines
+        and sines, as [patches, sections, 2, half of a section].
+        """
 
     def keys_and_values(self, keys: Array, values: Array, heads: int) -> Any:
         """Returns the keys and values of patches that see each other, in the form that `attend` reads."""
 
     def attend(self, queries: Array, seen: Any, scale: float) -> Array:
-        """Returns the attention of some patches' queries over all that `keys_and_values` was given."""
+        """Returns the attention of some patches' queries over all that `keys_and_values` was given.
+
+        It may overwrite the queries.
+        """
 
     def for_decoder(self, x: Array) -> Array:
         """Returns features in the type that the decoder on this device takes."""

@@ -14,8 +14,9 @@ from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import BLOCK, FourBit
 
 TILE = 16  # Rows that the kernels compute together.
-F32, F16, BF16, INT8, INT4 = range(5)  # As csrc/kernels.h numbers them.
+F32, F16, BF16, INT8, INT4, INT16 = range(6)  # As csrc/kernels.h numbers them.
 FLOAT_TYPES = {np.dtype(np.float32): F32, np.dtype(np.float16): F16, np.dtype(ml_dtypes.bfloat16): BF16}
+_CACHE_LINE = 64  # In bytes.
 _ROWS_AT_ONCE = 256  # Keeps the temporaries small, whatever the matrix.
 
 
@@ -68,6 +69,17 @@ def pack_int8(weight: np.ndarray) -> PackedMatrix:
     return PackedMatrix(INT8, len(weight), weight.shape[1], *_in_pieces(len(weight), pack))
 
 
+def pack_shorts(weight: np.ndarray, processor: _kernels.Processor) -> PackedMatrix:
+    """Rounds a matrix to 16-bit integers, with a scale for each row, and packs it. csrc/shorts.h says why."""
+    rows, columns = weight.shape
+    weight = np.ascontiguousarray(weight, weight.dtype if weight.dtype in FLOAT_TYPES else np.float32)
+    data = aligned_empty((tile_count(rows), math.ceil(columns / 2), TILE), np.uint32)  # A word holds two columns.
+    row_scales, squares = np.empty((2, tile_count(rows) * TILE), np.float32)
+    call = ("pack_shorts", rows, columns, FLOAT_TYPES[weight.dtype], weight.view(np.uint8), data, row_scales, squares)
+    _kernels.run(processor, (call,))
+    return PackedMatrix(INT16, rows, columns, data, row_scales, squares)
+
+
 def pack_four_bit(parts: Sequence[FourBit], processor: _kernels.Processor) -> PackedMatrix:
     """Stacks matrices whose blocks of 64 lie within rows. The codes are moved, never changed."""
     rows = sum(part.shape[0] for part in parts)
@@ -94,6 +106,14 @@ def narrow(rows: np.ndarray, scale: float, processor: _kernels.Processor) -> np.
     tiles = np.empty((tile_count(len(rows)), rows.shape[1], TILE), np.uint16)
     _kernels.run(processor, (("narrow", *rows.shape, np.ascontiguousarray(rows), scale, tiles),))
     return tiles
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
+    """Returns an unfilled array that starts on a cache line, so that no vector of a tile lies across two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def tile_count(rows: int) -> int:

@@ -159,4 +159,38 @@ INLINE void int_block(const uint8_t *data, format type, const int8_t *table, vec
     for (size_t t = 0; t < tokens; t += GROUP) int_few(w, &scales, x + t, least(GROUP, tokens - t), sums + t * TILE);
 }
 
+enum { SHORT_TILES = 1, SHORT_GROUP = 6 };
+
+typedef struct {
+    __m256i low, high;
+} ivec, short_pairs;
+
+INLINE ivec i_zero(void) { return (ivec){_mm256_setzero_si256(), _mm256_setzero_si256()}; }
+INLINE vec i_to_floats(ivec a) { return (vec){_mm256_cvtepi32_ps(a.low), _mm256_cvtepi32_ps(a.high)}; }
+INLINE short_pairs load_pairs(const void *x) { return (short_pairs){load_256(x, 0), load_256(x, 1)}; }
+
+INLINE __m256i dot_pair(__m256i sums, __m256i weights, __m256i pair) {
+#ifdef WITH_VNNI
+    sums = _mm256_dpwssd_avx_epi32(sums, weights, pair);
+#else
+    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(weights, pair));
+#endif
+    in_order(sums);
+    return sums;
+}
+
+INLINE ivec i_dot(short_pairs w, const int16_t *x, ivec sums) {
+    __m256i pair = _mm256_set1_epi32(word_at(x));
+    return (ivec){dot_pair(sums.low, w.low, pair), dot_pair(sums.high, w.high, pair)};
+}
+
+INLINE __m256i paired(__m256 even, __m256 odd) {
+    return _mm256_blend_epi16(_mm256_castps_si256(even), _mm256_slli_epi32(_mm256_castps_si256(odd), 16), 0xaa);
+}
+
+INLINE void v_store_pairs(void *out, vec even, vec odd) {
+    _mm256_storeu_si256((__m256i *)out, paired(even.low, odd.low));
+    _mm256_storeu_si256((__m256i *)out + 1, paired(even.high, odd.high));
+}
+
 #include "operations.h"

@@ -83,4 +83,30 @@ INLINE void int_block(const uint8_t *w, format type, const int8_t *table, vec sc
     if (tokens - t == 1) int_group(quads, scales, x + t, 1, sums + t * TILE);
 }
 
+enum { SHORT_TILES = 2, SHORT_GROUP = 8 };
+
+/* To GCC the lanes of an __m512i have 64 bits. Sums of that type are copied to other registers around each product. */
+#if defined(__GNUC__) || defined(__clang__)
+typedef int32_t ivec __attribute__((vector_size(64)));
+#define AS(type, vector) ((type)(vector))
+#else
+typedef __m512i ivec;
+#define AS(type, vector) (vector)
+#endif
+typedef __m512i short_pairs;
+
+#define load_pairs _mm512_loadu_si512
+
+INLINE ivec i_zero(void) { return AS(ivec, _mm512_setzero_si512()); }
+INLINE vec i_to_floats(ivec a) { return _mm512_cvtepi32_ps(AS(__m512i, a)); }
+
+INLINE ivec i_dot(short_pairs w, const int16_t *x, ivec sums) {
+    return AS(ivec, _mm512_dpwssd_epi32(AS(__m512i, sums), w, _mm512_set1_epi32(word_at(x))));
+}
+
+INLINE void v_store_pairs(void *out, vec even, vec odd) {
+    __m512i low = _mm512_and_si512(_mm512_castps_si512(even), _mm512_set1_epi32(0xffff));
+    _mm512_storeu_si512(out, _mm512_or_si512(low, _mm512_slli_epi32(_mm512_castps_si512(odd), 16)));
+}
+
 #include "operations.h"

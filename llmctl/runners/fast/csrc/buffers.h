@@ -15,6 +15,8 @@ typedef struct held {
         rows_args rows;
         four_bit_args four_bit;
         narrow_args narrow;
+        pack_shorts_args pack_shorts;
+        patch_attention_args patch_attention;
     };
     size_t tokens, bytes; /* For sequences and segments: the step's tokens, and the size of a page or a state. */
     int (*run)(const kernels *k, pool *p, const struct held *call);

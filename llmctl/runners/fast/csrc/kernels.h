@@ -18,17 +18,19 @@ enum {
     BLOCK = 64,       /* Columns that share a scale. Quantised activations have a scale for each half. */
     PAGE = 64,        /* Positions in a page of the KV cache. */
     MAX_TOKENS = 128, /* Tokens in one pass over a matrix. */
-    MAX_QUERIES = 32  /* Queries in one pass over the KV cache. */
+    MAX_QUERIES = 32, /* Queries in one pass over the KV cache. */
+    KEY_BLOCK = 128   /* Patches of an image whose keys and values are packed together. */
 };
 
-typedef enum { F32, F16, BF16, INT8, INT4 } format;
+typedef enum { F32, F16, BF16, INT8, INT4, INT16 } format;
 
 /* A weight matrix. Its rows are padded to whole tiles, and `data` holds, for each tile:
      floats  [columns][TILE]
      BF16    [pairs][TILE][2]: two columns of a row side by side, padded with a zero
      INT8    [blocks][16][TILE][4]: four columns of a row side by side
      INT4    [blocks][8][TILE][4]: as INT8, with the next four columns in the high nibbles; they index `levels`
-   An integer weight is worth integer * block scale * row scale, and a float one float * row scale. */
+     INT16   as BF16
+   An INT8 or INT4 weight is worth integer * block scale * row scale. Any other is worth its value * row scale. */
 typedef struct {
     format type;
     size_t rows, columns;
@@ -53,7 +55,8 @@ typedef struct {
     const lora *update;
 } span;
 
-typedef enum { UNGATED, SILU, GELU } activation;
+/* GELU is the approximation by tanh. Only the ACTIVATE operation takes EXACT_GELU. */
+typedef enum { UNGATED, SILU, GELU, EXACT_GELU } activation;
 
 /* The linear operation: out = W f(x), or out += W f(x) with `accumulate`. f is the identity, an RMS norm, or
    gated(first half of x) * second half. */
@@ -117,14 +120,20 @@ typedef struct {
 /* Changes each row of out.
      ADD_NORM  (out + the RMS norm of x) * scale
      GATE      gated(out) * x
-     CAP       scale * tanh(out / scale) */
+     CAP       scale * tanh(out / scale)
+     NORM      the RMS norm of x or, if there is a bias, its layer norm
+     ACTIVATE  gated(out)
+     ROTATE    out with RoPE on each head. A row of x is as wide as a head, and has `half` cosines and then `half` sines
+               for each of the head's sections. */
 typedef struct {
-    enum { ADD_NORM, GATE, CAP } operation;
+    enum { ADD_NORM, GATE, CAP, NORM, ACTIVATE, ROTATE } operation;
     size_t rows, width, x_stride;
     float *out;
     const float *x, *weight;
     float eps, scale;
     activation gated;
+    const float *bias;
+    size_t half;
 } rows_args;
 
 /* The two steps of packing a 4-bit matrix. If `tiles` is NULL, it quantises `weights` into `codes` and `absmax`, as
@@ -150,6 +159,29 @@ typedef struct {
     uint16_t *tiles;
 } narrow_args;
 
+/* Rounds a matrix of floats to an INT16 one. */
+typedef struct {
+    size_t rows, columns;
+    format type; /* The weights' type: F32, F16 or BF16. */
+    const void *weights;
+    uint8_t *tiles;
+    float *row_scales, *squares; /* [tiles][TILE]. `squares` gets each row's squared length. */
+} pack_shorts_args;
+
+/* Attention in which every query sees every patch. `pack_keys` makes `packed` of `keys` and `values`, and
+   `patch_attention` reads that and `queries`. For each head and each KEY_BLOCK patches, `packed` holds floats that
+   scale [KEY_BLOCK] keys and [head_size] columns of values, and then the 16-bit integers of the keys, [KEY_BLOCK]
+   [head_size], and of the values, [head_size][KEY_BLOCK]. */
+typedef struct {
+    size_t heads, head_size, patches; /* The head size is even. */
+    uint8_t *packed;
+    const float *keys, *values; /* [patches][heads][head_size] */
+    size_t query_count;
+    const float *queries; /* [query_count][heads][head_size] */
+    float scale;          /* The factor for the scores. */
+    float *out;           /* As `queries`, which it may be. */
+} patch_attention_args;
+
 /* One implementation for each instruction set. The operations return 0 if they could not get memory. */
 typedef struct {
     const char *name;
@@ -159,6 +191,9 @@ typedef struct {
     int (*each_row)(pool *p, const rows_args *args);
     int (*four_bit)(pool *p, const four_bit_args *args);
     int (*narrow)(pool *p, const narrow_args *args);
+    int (*pack_shorts)(pool *p, const pack_shorts_args *args);
+    int (*pack_keys)(pool *p, const patch_attention_args *args);
+    int (*patch_attention)(pool *p, const patch_attention_args *args);
 } kernels;
 
 /* Returns the instruction sets that this CPU can run, best first. The list ends in NULL. */
@@ -168,17 +203,21 @@ const kernels *const *usable_kernels(void);
 static inline size_t whole(size_t count, size_t unit) { return (count + unit - 1) / unit; }
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t float_bytes(format type) { return type == F32 ? 4 : 2; }
+static inline int has_blocks(format type) { return type == INT8 || type == INT4; }
 static inline size_t block_bytes(format type) { return type == INT4 ? TILE * BLOCK / 2 : TILE * BLOCK; }
 
 static inline size_t tile_bytes(format type, size_t columns) {
-    if (type == BF16) columns += columns % 2;
-    return type >= INT8 ? whole(columns, BLOCK) * block_bytes(type) : columns * TILE * float_bytes(type);
+    if (type == BF16 || type == INT16) columns += columns % 2;
+    return has_blocks(type) ? whole(columns, BLOCK) * block_bytes(type) : columns * TILE * float_bytes(type);
 }
 
 /* Returns the bytes that one head's keys take in one page. Its values take as many. */
 static inline size_t head_bytes(format type, size_t head_size) {
     return whole(head_size, TILE) * tile_bytes(type, PAGE);
 }
+
+/* Returns the bytes that one head's keys and values take for KEY_BLOCK patches. */
+static inline size_t key_block_bytes(size_t head_size) { return (KEY_BLOCK + head_size + KEY_BLOCK * head_size) * 4; }
 
 /* Returns the first position that the token at `position` sees. */
 static inline size_t window_start(size_t window, size_t position) { return window && position >= window ? position + 1 - window : 0; }

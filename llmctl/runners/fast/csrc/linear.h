@@ -1,4 +1,4 @@
-/* The linear operation. Beside what floats.h and bf16.h need, the including file defines:
+/* The linear operation. Beside what floats.h, bf16.h and shorts.h need, the including file defines:
      qblock     a block of one token's quantised activations
      quantise   fills a qblock from floats
      int_block  adds a block of a tile, times each token's qblock, to sums[token][0..TILE) */
@@ -12,14 +12,16 @@ typedef struct {
     float *inputs;  /* [tokens][input_stride]: f(x), padded with zeros. */
     qblock *blocks; /* [blocks][tokens]: the inputs quantised, in the order that a tile reads it. */
     float *rounded; /* [tokens][rounded_stride]: the inputs as bf16_panel reads them. It may be `inputs` itself. */
+    int16_t *shorts; /* [tokens][short_stride]: the inputs as an INT16 matrix reads them, with `short_scales`. */
+    float short_scales[MAX_TOKENS];
     float *reduced; /* [tokens][reduced_stride]: each token through its adapter's `down`. */
-    size_t input_stride, rounded_stride, reduced_stride;
+    size_t input_stride, rounded_stride, short_stride, reduced_stride;
     queue to_prepare, to_reduce, to_multiply;
     counter reductions_done;
 } linear_pass;
 
 /* Computes f(x) for one token, and rounds or quantises it if the matrix's type needs that. */
-static ISA void prepare_token(const linear_pass *pass, size_t t) {
+static ISA void prepare_token(linear_pass *pass, size_t t) {
     const linear_args *a = pass->args;
     size_t columns = a->weights->columns, blocks = whole(columns, BLOCK);
     const float *x = a->x + (pass->first + t) * columns * (a->gated ? 2 : 1);
@@ -30,6 +32,7 @@ static ISA void prepare_token(const linear_pass *pass, size_t t) {
     if (a->weights->type < BF16) return;
     memset(input + columns, 0, (blocks * BLOCK - columns) * sizeof *input);
     if (a->weights->type == BF16) round_to_bf16(pass->rounded + t * pass->rounded_stride, input, blocks * BLOCK);
+    else if (a->weights->type == INT16) pass->short_scales[t] = round_to_shorts(pass->shorts + t * pass->short_stride, input, blocks * BLOCK);
     else for (size_t b = 0; b < blocks; b++) quantise(input + b * BLOCK, &pass->blocks[b * pass->tokens + t]);
 }
 
@@ -82,7 +85,7 @@ INLINE void int_tile(const linear_pass *pass, const format type, size_t tile, fl
     }
 }
 
-/* Sets `sums` to the product of one tile and the inputs, for any type but BF16. Passing constants to int_tile gives
+/* Sets `sums` to the product of one tile and the inputs, for any type but BF16 and INT16. Passing constants to int_tile gives
    each type, and a single token, a loop of its own. */
 static ISA void multiply_tile(const linear_pass *pass, size_t tile, float *sums) {
     const matrix *m = pass->args->weights;
@@ -98,17 +101,30 @@ static ISA void multiply_tile(const linear_pass *pass, size_t tile, float *sums)
     }
 }
 
+/* Sets `sums` to the products of two BF16 or INT16 tiles and the inputs. */
+static ISA void multiply_panel(const linear_pass *pass, const uint8_t *first, const uint8_t *second, float *sums) {
+    const matrix *m = pass->args->weights;
+    size_t tokens = pass->tokens, pairs = whole(m->columns, 2);
+    if (m->type == BF16) {
+        memset(sums, 0, PANEL * tokens * TILE * sizeof *sums);
+        bf16_panel((panel){{first, second}, pairs, pass->rounded, pass->rounded_stride, tokens, sums, 0, 0});
+        return;
+    }
+    multiply_shorts_in_slices((short_panel){{first, second}, pairs, pass->shorts, pass->short_stride, tokens, sums, 0});
+    for (size_t r = 0; r < PANEL; r++)
+        for (size_t t = 0; t < tokens; t++, sums += TILE) v_store(sums, v_mul(v_load(sums), v_splat(pass->short_scales[t])));
+}
+
 /* Sets `sums` to the products of the tiles [first, end) and the inputs, times the row scales. `first` must start a
    panel, which is PANEL tiles, and `sums` must have room for whole panels. */
 static ISA void multiply_tiles(const linear_pass *pass, size_t first, size_t end, float *sums) {
     const matrix *m = pass->args->weights;
     size_t tokens = pass->tokens, bytes = tile_bytes(m->type, m->columns);
     for (size_t tile = first; tile < end; tile++, sums += tokens * TILE) {
-        if (m->type != BF16) multiply_tile(pass, tile, sums);
+        if (m->type != BF16 && m->type != INT16) multiply_tile(pass, tile, sums);
         else if (tile % PANEL == 0) { /* A last tile that has no partner is multiplied twice. */
             const uint8_t *data = m->data + tile * bytes, *partner = tile + 1 < end ? data + bytes : data;
-            memset(sums, 0, PANEL * tokens * TILE * sizeof *sums);
-            bf16_panel((panel){{data, partner}, bytes / PAIR_BYTES, pass->rounded, pass->rounded_stride, tokens, sums, 0, 0});
+            multiply_panel(pass, data, partner, sums);
         }
         for (size_t t = 0; t < tokens; t++)
             v_store(sums + t * TILE, v_mul(v_load(sums + t * TILE), v_load(m->row_scales + tile * TILE)));
@@ -175,6 +191,7 @@ static int linear_in_one_pass(pool *p, const linear_args *args, size_t first, si
     linear_pass pass = {.args = args, .first = first, .tokens = tokens, .threads = pool_threads(p)};
     pass.input_stride = blocks * BLOCK + TILE; /* Rows a power of two apart would fight over the same cache sets. */
     pass.rounded_stride = blocks * BLOCK / 2 * WORDS_IN_PAIR + TILE;
+    pass.short_stride = blocks * BLOCK + 2 * TILE;
     pass.to_prepare.count = tokens;
     pass.to_multiply.count = whole(args->weights->rows, PANEL * TILE);
     for (size_t i = 0; i < args->span_count; i++) {
@@ -184,10 +201,12 @@ static int linear_in_one_pass(pool *p, const linear_args *args, size_t first, si
     }
     size_t floats = tokens * (pass.input_stride + pass.reduced_stride);
     size_t narrowed = args->weights->type == BF16 ? pass.rounded_stride * sizeof(float) : blocks * sizeof(qblock);
+    if (args->weights->type == INT16) narrowed = pass.short_stride * sizeof(int16_t);
     pass.inputs = pool_scratch(p, floats * sizeof(float) + tokens * narrowed);
     if (!pass.inputs) return 0;
     pass.reduced = pass.inputs + tokens * pass.input_stride;
     pass.blocks = (qblock *)(pass.inputs + floats);
+    pass.shorts = (int16_t *)(pass.inputs + floats);
     pass.rounded = WORDS_IN_PAIR == 1 ? pass.inputs + floats : pass.inputs;
     if (tokens == 1) prepare_job(&pass, 0);
     else pool_run(p, prepare_job, &pass);

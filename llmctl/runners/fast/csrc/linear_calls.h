@@ -1,7 +1,7 @@
 /* Checks Python's arguments for the linear operation (matrices, LoRAs and calls), and for `narrow`. */
 
 static void read_matrix(held *h, matrix *m, int type, Py_ssize_t rows, Py_ssize_t columns, PyObject *data, PyObject *row_scales) {
-    require(h, type >= F32 && type <= INT4 && is_size(rows) && is_size(columns), "bad type or shape");
+    require(h, type >= F32 && type <= INT16 && is_size(rows) && is_size(columns), "bad type or shape");
     *m = (matrix){.type = (format)type, .rows = (size_t)rows, .columns = (size_t)columns};
     size_t tiles = whole(m->rows, TILE);
     m->data = borrow(h, data, READ, tiles * tile_bytes(m->type, m->columns), "data does not fit the shape");
@@ -20,7 +20,7 @@ static PyObject *new_matrix(PyObject *module, PyObject *args) {
     read_matrix(h, m, type, rows, columns, data, row_scales);
     size_t padded = whole(m->rows, TILE) * TILE;
     m->bias = borrow_floats_or_none(h, bias, padded, "bias does not fit the shape");
-    if (type >= INT8)
+    if (has_blocks(m->type))
         m->block_scales = borrow(h, block_scales, READ, padded * whole(m->columns, BLOCK) * 2, "block_scales do not fit the shape");
     const void *table = type == INT4 ? borrow(h, levels, READ, sizeof m->levels, "there must be 16 levels") : NULL;
     if (table) memcpy(m->levels, table, sizeof m->levels);

@@ -11,6 +11,7 @@
 #include "block_calls.h"
 #include "four_bit_calls.h"
 #include "linear_calls.h"
+#include "tower_calls.h"
 
 typedef struct {
     pool *pool;
@@ -54,6 +55,8 @@ static const struct {
     {"linear", read_linear},     {"attention", read_attention}, {"delta_net", read_delta_net},
     {"add_norm", read_add_norm}, {"gate", read_gate},           {"cap", read_cap},
     {"quantise", read_quantise}, {"tile_codes", read_tile_codes}, {"narrow", read_narrow},
+    {"norm", read_norm},         {"activate", read_activate},   {"rotate", read_rotate},
+    {"pack_shorts", read_pack_shorts}, {"pack_keys", read_pack_keys}, {"patch_attention", read_patch_attention},
 };
 
 /* Returns a checked call that is ready to run, or NULL with an exception set. */

@@ -74,5 +74,39 @@ INLINE void int_block(const uint8_t *w, format type, const int8_t *table, vec sc
     }
 }
 
+enum { SHORT_TILES = 1, SHORT_GROUP = 4 };
+
+typedef struct {
+    int32x4_t part[4];
+} ivec;
+
+/* Each part has four rows' first column, and then their second. */
+typedef struct {
+    int16x4x2_t part[4];
+} short_pairs;
+
+INLINE ivec i_zero(void) { return (ivec){{vdupq_n_s32(0), vdupq_n_s32(0), vdupq_n_s32(0), vdupq_n_s32(0)}}; }
+INLINE vec i_to_floats(ivec a) { EACH_PART(vcvtq_f32_s32(a.part[i])); }
+
+INLINE short_pairs load_pairs(const void *x) {
+    short_pairs w;
+    UNROLLED for (int i = 0; i < 4; i++) w.part[i] = vld2_s16((const int16_t *)x + i * 8);
+    return w;
+}
+
+INLINE ivec i_dot(short_pairs w, const int16_t *x, ivec sums) {
+    int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(word_at(x)));
+    UNROLLED for (int i = 0; i < 4; i++)
+        sums.part[i] = vmlal_lane_s16(vmlal_lane_s16(sums.part[i], w.part[i].val[0], pair, 0), w.part[i].val[1], pair, 1);
+    return sums;
+}
+
+INLINE void v_store_pairs(void *out, vec even, vec odd) {
+    for (int i = 0; i < 4; i++) {
+        uint32x4_t pairs = vsliq_n_u32(vreinterpretq_u32_f32(even.part[i]), vreinterpretq_u32_f32(odd.part[i]), 16);
+        vst1q_u8((uint8_t *)out + i * 16, vreinterpretq_u8_u32(pairs));
+    }
+}
+
 #include "operations.h"
 #endif

@@ -44,4 +44,27 @@ INLINE void int_block(const uint8_t *w, format type, const int8_t *levels, vec s
     }
 }
 
+enum { SHORT_TILES = 1, SHORT_GROUP = 2 };
+
+typedef struct {
+    uint32_t lane[TILE]; /* Unsigned, so that the sums of a spoilt input wrap around. */
+} ivec;
+
+typedef const int16_t *short_pairs;
+
+INLINE ivec i_zero(void) { return (ivec){{0}}; }
+INLINE vec i_to_floats(ivec a) { EACH_LANE((float)(int32_t)a.lane[i]); }
+INLINE short_pairs load_pairs(const void *x) { return x; }
+
+INLINE ivec i_dot(short_pairs w, const int16_t *x, ivec sums) {
+    for (int i = 0; i < TILE; i++) sums.lane[i] += (uint32_t)(w[2 * i] * x[0]) + (uint32_t)(w[2 * i + 1] * x[1]);
+    return sums;
+}
+
+INLINE void v_store_pairs(void *out, vec even, vec odd) {
+    uint16_t pairs[TILE][2];
+    for (int i = 0; i < TILE; i++) pairs[i][0] = (uint16_t)bits_of(even.lane[i]), pairs[i][1] = (uint16_t)bits_of(odd.lane[i]);
+    memcpy(out, pairs, sizeof pairs);
+}
+
 #include "operations.h"
