@@ -29,6 +29,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
             @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-pixels'); Value = $true; Words = @(); Paths = ''; Help = 'The most pixels of an image that the model sees' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
@@ -80,6 +81,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
             @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-pixels'); Value = $true; Words = @(); Paths = ''; Help = 'The most pixels of an image that the model sees' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
@@ -124,6 +126,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
             @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-pixels'); Value = $true; Words = @(); Paths = ''; Help = 'The most pixels of an image that the model sees' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
@@ -170,6 +173,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
             @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-pixels'); Value = $true; Words = @(); Paths = ''; Help = 'The most pixels of an image that the model sees' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
@@ -236,6 +240,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
             @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-pixels'); Value = $true; Words = @(); Paths = ''; Help = 'The most pixels of an image that the model sees' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
@@ -278,6 +283,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
             @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-pixels'); Value = $true; Words = @(); Paths = ''; Help = 'The most pixels of an image that the model sees' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }
@@ -311,6 +317,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--strip-system'); Value = $false; Words = @(); Paths = ''; Help = 'Leave system messages out of the prompt' }
             @{ Flags = @('--think', '--no-think'); Value = $false; Words = @(); Paths = ''; Help = 'Think before answering, unless a request says' }
             @{ Flags = @('--max-seq'); Value = $true; Words = @(); Paths = ''; Help = 'The context, in tokens: prompt and answer together' }
+            @{ Flags = @('--max-pixels'); Value = $true; Words = @(); Paths = ''; Help = 'The most pixels of an image that the model sees' }
             @{ Flags = @('--max-batch'); Value = $true; Words = @(); Paths = ''; Help = 'How many requests run at once' }
             @{ Flags = @('--threads'); Value = $true; Words = @(); Paths = ''; Help = 'CPU threads' }
             @{ Flags = @('--draft', '--no-draft'); Value = $false; Words = @(); Paths = ''; Help = 'Check several guessed tokens in a step' }

@@ -42,6 +42,7 @@ TEXTS = {
     "fixed_adapters": "/v1/{} 不能与 --ray 同用：它只会到达一个副本。请在启动服务时为每个适配器加上 --adapter。",
     # Prompts
     "context_length_exceeded": "输入过长：上限 {}，实际 {}。请缩短输入，或调大 --max-seq。",
+    "too_long_with_images": "输入过长：上限 {}，实际 {}。请用 --max-pixels 缩小图片、缩短输入，或调大 {}。",
     "over_max_seq": "输入过长：上限 {}，实际 {}。请缩短输入，或调大 MAX_SEQ。",
     "huge_text": "输入过长：超过 {} 个 token。请缩短输入。",
     "empty_prompt": "输入为空。",

@@ -176,7 +176,9 @@ class GenerationResponse(Response):
         longest = max(len(stream.prompt.ids) for stream in self._streams)
         if longest > max_prompt:
             self._cancel()
-            raise too_long(max_prompt, longest, self._requests[0].prompt_field, from_env_tune=True)
+            request = self._requests[0]
+            with_images = has_images(request.messages)
+            raise too_long(max_prompt, longest, request.prompt_field, from_env_tune=True, has_images=with_images)
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

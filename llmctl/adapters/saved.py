@@ -20,7 +20,8 @@ VERSION = 1
 _COPY_MARK = "copy_of_runs_file"  # Marks the copy in a checkpoint, which serves once that is taken out of its run.
 _TOP_LEVEL_KEYS = {"version", "facts", "weights", _COPY_MARK}
 _FACT_NAMES = {field.name for field in fields(TrainingRecord)} - {"problems"}
-_OPTIONAL_IN_RESIZE = ("max_side", "side", "ignores_exif", "drops_alpha")  # These are written only where they are set.
+# These are written only where they are set.
+_OPTIONAL_IN_RESIZE = ("max_side", "side", "ignores_exif", "drops_alpha", "keeps_mode", "scales_by_height")
 _WRITE_AGAIN = "Mend it, or delete it and run `llmctl inspect-adapter --save` again."
 
 

@@ -48,6 +48,8 @@ class _Template(_Object):
     last_answer_only: bool = False
     response_prefix: str | None = None
     stop_tokens: list[str] = []
+    boxes_in_pixels: bool = False
+    boxes_as_lists: bool = False
 
 
 class _Rope(_Object):

@@ -10,8 +10,10 @@ from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Json, Request
 from llmctl.data.columns import UNCHOSEN
+from llmctl.data.grounding import for_model
 from llmctl.evaluate.scoring import read_rows
 from llmctl.evaluate.trials import PARTS, Probe
+from llmctl.prompts.boxes import BoxStyle
 from llmctl.settings.intent import LoadSettings
 
 
@@ -62,7 +64,8 @@ def run_probe(
 
     `report` is the adapter's inspection. Returns the probe's result, and the report with what is now known.
     """
-    losses = Probe.of(machine.probe(settings, _read_requests(rows_file, encoding, reporter)))
+    boxes = BoxStyle.from_json(report["images"]["boxes"]) if report.get("images") else None
+    losses = Probe.of(machine.probe(settings, _read_requests(rows_file, encoding, boxes, reporter)))
     if losses.log and losses.log.is_reproduced:
         report = report | machine.inspect(settings)  # The log has verified some guesses, so more is known now.
     advised = losses.advised
@@ -73,11 +76,11 @@ def run_probe(
     return result, report | result.to_json()
 
 
-def _read_requests(path: Path, encoding: str | None, reporter: Reporter) -> list[Request]:
+def _read_requests(path: Path, encoding: str | None, boxes: BoxStyle | None, reporter: Reporter) -> list[Request]:
     """Returns a scoring request for each of the file's first rows that is a chat with a text answer."""
     with open_rows(path, UNCHOSEN, reporter, encoding) as source:
         rows, _ = read_rows(source, reporter, limit=limits.PROBE_ROWS)
-    examples = [row.examples[0] for row in rows]
+    examples = [for_model(row.examples[0], boxes) for row in rows]
     usable = [
         example for example in examples if example.answer.text and not example.answer.calls and example.request.messages
     ]

@@ -93,6 +93,8 @@ def _request_lines(example: Example) -> list[tuple[str, str]]:
         lines.append(("tools", f"{len(request.tools)} of them"))
     if example.reference:
         lines.append(("reference", _shortened(example.reference)))
+    if example.grounding:
+        lines.append(("boxes", "are shown as the row has them; each model gets its own format and coordinates"))
     if settings := request.sampling.given():
         lines.append(("sampling", ", ".join(f"{name} {_shortened(value)}" for name, value in settings.items())))
     return lines

@@ -17,6 +17,7 @@ from llmctl.core.errors import GenerationError, RequestError
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import Form, Json, Request, Sampling
 from llmctl.data.examples import Example
+from llmctl.data.grounding import for_model
 from llmctl.data.input_file import InputFile
 from llmctl.data.rows import Row, rows_of
 from llmctl.engine.base import Engine, EngineInfo
@@ -209,7 +210,10 @@ class RowBatch:
         return row, line
 
     def _request(self, example: Example, info: EngineInfo) -> Request:
-        request = self._form.on(replace(example.request, model=self._model_name(example, info), confidence=True))
+        model = self._model_name(example, info)
+        if example.grounding:
+            example = for_model(example, info.model(info.resolve(model)).boxes)
+        request = self._form.on(replace(example.request, model=model, confidence=True))
         if request.choices:
             return replace(request, sampling=request.sampling.over(self._choice_sampling))
         return request

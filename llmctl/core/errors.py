@@ -70,10 +70,17 @@ def unknown_model(name: str, known: Iterable[str]) -> RequestError:
     return RequestError(message, fix, param="model", code=code, subcode="unknown_model", values=[shown, names])
 
 
-def too_long(limit: int, length: int, param: str, *, from_env_tune: bool = False) -> RequestError:
+def too_long(
+    limit: int, length: int, param: str, *, from_env_tune: bool = False, has_images: bool = False
+) -> RequestError:
     """Returns the error for a prompt longer than the context. Clients recognise its words, which are OpenAI's."""
     message = f"This model's maximum context length is {limit} tokens, and the prompt has {length}."
     code = "context_length_exceeded"
+    if has_images:
+        context_option = "MAX_SEQ" if from_env_tune else "--max-seq"
+        fix = f"Make the images smaller with --max-pixels, shorten the prompt, or raise {context_option}."
+        values = [limit, length, context_option]
+        return RequestError(message, fix, param=param, code=code, subcode="too_long_with_images", values=values)
     if from_env_tune:
         fix = "Shorten the prompt, or raise MAX_SEQ."
         return RequestError(message, fix, param=param, code=code, subcode="over_max_seq", values=[limit, length])

@@ -16,6 +16,7 @@ IMAGE_BYTES = 20 * MIB
 IMAGE_PIXELS = 65_000_000
 IMAGE_BODY_BYTES = 28 * MIB  # Of a request's images in base64, beside BODY_BYTES for the rest.
 IMAGE_CACHE_BYTES = 128 * MIB  # What the vision tower made of the latest images.
+WAITING_IMAGE_BYTES = 256 * MIB  # Of resized pictures that wait for the tower. Any beyond are resized again then.
 IMAGE_LAYOUTS = 1024  # Images whose tokens are remembered.
 IMAGE_RETRY_SECONDS = 60  # After the model for images failed to load.
 

@@ -71,6 +71,8 @@ class Resize:
     side: Literal["width", "height", "longer", "shorter"] = "width"
     ignores_exif: bool = False  # A photo stays as it is stored, and is not turned upright.
     drops_alpha: bool = False  # Transparent pixels show their own colour, and are not laid over white.
+    keeps_mode: bool = False  # It scaled first and made RGB after, which blackens the transparent pixels.
+    scales_by_height: bool = False  # For `max_pixels`, it worked out the height first, and the width from that.
 
 
 # What a trainer was told of the template, in its own words. With no keys, it applied the tokenizer's own.
@@ -84,6 +86,8 @@ class Resize:
 #   last_answer_only    No earlier answer of a chat was scored.
 #   response_prefix     Text that every answer was made to start with. Even "" is one.
 #   stop_tokens         Further markers that end a turn.
+#   boxes_in_pixels     ms-swift's norm_bbox was none: boxes were in pixels, and not in thousandths of a side.
+#   boxes_as_lists      ms-swift's QWENVL_BBOX_FORMAT was new: boxes had none of Qwen's tokens around them.
 TrainedTemplate = dict[str, Any]
 RAW_TEMPLATE = "completion"  # The built-in template for raw text: the answer just follows the prompt.
 

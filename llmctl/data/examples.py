@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
-from llmctl.core.request import Request
+from llmctl.core.request import Message, Request
 from llmctl.data.conversations import NO_ANSWER, Answer, bad_row
+from llmctl.data.objects import Objects
 from llmctl.prompts.messages import has_images
 
 TEXT_ONLY = (
@@ -25,6 +26,7 @@ CaveatCode = Literal[
     "options_worded",
     "answer_is_index",
     "no_such_option",
+    "box_format_guessed",
 ]
 
 
@@ -46,6 +48,7 @@ class ReadingVersion(IntEnum):
     FIRST = 0
     SECOND = 1  # Text-to-SQL, labelled text and "system_prompt" got their right prompts.
     THIRD = 2  # Data stopped being sampling; options, contexts, functions and cells of messages reached the prompt.
+    FOURTH = 3  # ms-swift's grounding tags were filled.
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,16 @@ class Keys:
 
 
 @dataclass(frozen=True)
+class Grounding:
+    """A row's objects, with its messages and its answer as they were before their tags were filled."""
+
+    objects: Objects
+    messages: list[Message]
+    answer: Answer
+    is_json: bool  # A box stands where JSON has a value.
+
+
+@dataclass(frozen=True)
 class Example:
     """What a row asks, and what it expects."""
 
@@ -73,6 +86,7 @@ class Example:
     model_hint: str | None = None  # A "model" field, which may name a hosted model and not one of ours.
     caveats: tuple[Caveat, ...] = ()
     keys: Keys = Keys()
+    grounding: Grounding | None = None  # If it is set, send what `grounding.for_model` returns, and not this example.
     reading: ReadingVersion = ReadingVersion.FIRST  # The earliest version that made this request of the row.
 
     @property
@@ -152,6 +166,8 @@ class Example:
             return replace(self, caveats=tuple(replace(caveat, spoils_prompt=False) for caveat in self.caveats))
         if len(messages) > 1 or messages[0]["role"] != "user" or self.later_turns or self.request.tools:
             raise bad_row("--raw needs a single prompt, and this row is a conversation.")
+        if self.grounding:
+            raise bad_row("--raw takes only text, and this row has boxes.")
         if has_images(messages):
             raise bad_row("--raw takes only text, and this row has an image.")
         request = replace(self.request, messages=None, prompt=messages[0]["content"])

@@ -10,6 +10,7 @@ from llmctl.data import beside, columns
 from llmctl.data.columns import UNCHOSEN, Chosen
 from llmctl.data.conversations import bad_row
 from llmctl.data.examples import TEXT_PAIR, Caveat, Example, ReadingVersion
+from llmctl.data.grounding import with_objects
 from llmctl.data.references import reference_names, with_reference
 from llmctl.data.row_images import with_row_images
 from llmctl.data.row_settings import with_model, with_sampling
@@ -38,6 +39,7 @@ def example_of(
         example = beside.with_rest_of_question(example, view, name)
     example = with_row_images(example, view, folder)
     example = beside.with_tools(example, view)
+    example = with_objects(example, view)
 
     has_reference = bool(example.keys.reference) or view.has(reference_names(name))
     has_reference |= example.has_caveat("answer_to_avoid")

@@ -70,11 +70,11 @@ def count_rows(file: Path) -> int:
 
 
 def _example(row: Fields, folder: Path) -> Example:
-    """Returns a row's example. Images that cannot be placed are left out, since the rest still shows its prompt."""
+    """Returns a row's example. Unusable images and boxes are left out, since the rest still shows its prompt."""
     try:
         example = example_of(row, folder=folder)
     except RequestError:
-        example = example_of({name: value for name, value in row.items() if name not in columns.IMAGES})
+        example = example_of({name: value for name, value in row.items() if name not in (*columns.IMAGES, "objects")})
     is_plain_preference = isinstance(row.get("prompt"), str) and isinstance(row.get("chosen"), str)
     return example.with_caveat(Caveat("text_pair", TEXT_PAIR)) if is_plain_preference else example
 

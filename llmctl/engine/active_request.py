@@ -77,7 +77,7 @@ class ActiveRequest:
         max_tokens = self._sampling.max_tokens or 0
         least_room = 1 if max_tokens else 0
         if len(self.seq.tokens) + least_room > context:
-            raise too_long(context, len(self.seq.tokens), "messages")
+            raise too_long(context, len(self.seq.tokens), "messages", has_images=bool(self.seq.images))
         self._sampling = replace(self._sampling, max_tokens=min(max_tokens, context - self.seq.prompt_length))
 
     def forced_tokens(self) -> list[int]:

@@ -11,6 +11,7 @@ from llmctl.core.events import Prompt
 from llmctl.core.facts import Setup
 from llmctl.core.request import BASE, Request, Sampling
 from llmctl.engine.stream import Stream
+from llmctl.prompts.boxes import BoxStyle
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ModelInfo:
     tools_as_v1: bool = True  # If False, `fingerprint_v1` holds only for requests without tools.
     system: str | None = None  # The system prompt of a request that brings none; None is the template's own.
     images: str = ""  # A digest of how images are prepared for it; empty if it reads none.
+    boxes: BoxStyle | None = None  # How the boxes of a grounding row are written for it; None if it reads no images.
     setup: Setup | None = None  # None for a model on a server that is not llmctl's.
     fingerprint_v2: str = ""  # This model's version 2 fingerprint, which stored batches may hold.
     facts: dict[str, Any] | None = None  # Its training facts, as llmctl.json has them, for a batch to keep.

@@ -23,7 +23,7 @@ from llmctl.engine.lane import Lane
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker
 from llmctl.files.folders import unreadable
-from llmctl.prompts.messages import read_chat
+from llmctl.prompts.messages import has_images, read_chat
 from llmctl.prompts.prompter import Prompter
 from llmctl.prompts.spec import PromptSpec
 from llmctl.runners.base import Runner
@@ -138,9 +138,9 @@ class LocalEngine(Engine):
             _check_ids([*prompt.ids, *prompt.reference_ids], model, chat.prompt_field)
             prediction = prompter.encode(chat.prediction, False) if chat.prediction else []
             _check_ids(prediction, model, "prediction")
-            images = prompter.images(chat, prompt)
-            for request, _ in group:
-                sampling = self._complete_sampling(request, prompt, model)
+            with_sampling = [(request, self._complete_sampling(request, prompt, model)) for request, _ in group]
+            images = prompter.images(chat, prompt)  # Only now, so that a prompt that is too long decodes no image.
+            for request, sampling in with_sampling:
                 stream = Stream(model.name, prompt)
                 sampled_chat = replace(chat, sampling=request.sampling)
                 active = ActiveRequest(sampled_chat, sampling, stream, prompter, model.key, prediction, images)
@@ -309,7 +309,7 @@ class LocalEngine(Engine):
         room = model.context - length
         least_room = 0 if wanted == 0 else 1
         if room < least_room:
-            raise too_long(model.context, length, request.prompt_field)
+            raise too_long(model.context, length, request.prompt_field, has_images=has_images(request.messages))
         _check_ids(list(sampling.logit_bias or ()), model, "logit_bias")
         return replace(sampling, max_tokens=room if wanted is None else min(wanted, room))
 

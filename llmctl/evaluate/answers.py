@@ -13,11 +13,13 @@ from llmctl.core.request import BASE, Form, Json, Request, Sampling
 from llmctl.data.answer_kinds import NOT_JSON, parsed
 from llmctl.data.conversations import NO_ANSWER, Answer
 from llmctl.data.examples import Example
+from llmctl.data.grounding import for_model
 from llmctl.data.training import with_system
 from llmctl.engine.base import Engine
 from llmctl.evaluate.drift import Drift, DriftMeter
 from llmctl.evaluate.general_prompts import GeneralPrompt
 from llmctl.evaluate.scoring import Loss, run_all, score
+from llmctl.prompts.boxes import BoxStyle
 from llmctl.prompts.messages import is_system
 
 
@@ -44,6 +46,7 @@ class Prediction:
     warning: str | None = None
     confidence: float | None = None
     is_deployed: bool = False  # It is from a copy that --against names, which has no loss.
+    grounded: Example | None = None  # The row with its boxes as this model writes them, if it has any.
 
     @property
     def text(self) -> str:
@@ -59,6 +62,12 @@ class Answers:
     drifts: dict[str, Drift] = field(default_factory=dict)
     samplings: dict[str, Sampling] = field(default_factory=dict)  # With each model's own defaults filled in.
     left_out: dict[str, Json] = field(default_factory=dict)  # The `code` and `reason` of each model that failed.
+
+    def as_given(self, examples: Sequence[Example]) -> list[Example]:
+        """Returns the examples with any boxes as the last model was given them."""
+        outcomes = list(self.by_model.values())[-1]
+        grounded = [outcome.grounded if isinstance(outcome, Prediction) else None for outcome in outcomes]
+        return [given or example for given, example in zip(grounded, examples, strict=True)]
 
     def add(self, other: "Answers") -> None:
         """Takes in the results of another load."""
@@ -82,7 +91,7 @@ def ask_all(
         reporter.note(f"{BASE} gets the adapter's system prompt too.")
     # Row by row, so that each model's results are every len(models)-th.
     jobs = [
-        _predict(example, model, ask_options, base_system if model == BASE else None)
+        _predict(example, model, engine.info.model(model).boxes, ask_options, base_system if model == BASE else None)
         for example in examples
         for model in models.values()
     ]
@@ -100,20 +109,23 @@ def ask_all(
 
 
 def _predict(
-    example: Example, model: str, ask_options: AskOptions, system: str | None
+    example: Example, model: str, boxes: BoxStyle | None, ask_options: AskOptions, system: str | None
 ) -> Job[Prediction | LlmctlError]:
     """Scores an example's reference and answers its prompt. Returns the error if either fails.
 
     `system` is added to a chat that has no system message.
     """
-    request = replace(example.request, model=model, sampling=example.request.sampling.over(ask_options.sampling))
-    if system is not None and request.messages and not is_system(request.messages[0]):
-        request = with_system(request, system)
     try:
+        example = for_model(example, boxes)
+        request = replace(example.request, model=model, sampling=example.request.sampling.over(ask_options.sampling))
+        if system is not None and request.messages and not is_system(request.messages[0]):
+            request = with_system(request, system)
         loss = yield from _reference_loss(example, request)
         if ask_options.loss_only:
-            return Prediction(loss)
-        return to_prediction(loss, (yield ask_options.form.on(replace(request, confidence=True))))
+            prediction = Prediction(loss)
+        else:
+            prediction = to_prediction(loss, (yield ask_options.form.on(replace(request, confidence=True))))
+        return replace(prediction, grounded=example) if example.grounding else prediction
     except (RequestError, GenerationError) as error:
         return error.with_traceback(None)
 

@@ -39,7 +39,13 @@ class Case:
 
     @property
     def example(self) -> Example:
-        return self.row.examples[0]
+        """The row's example. Any boxes in it are as the last model has them, which is an adapter if there is one."""
+        grounded = [prediction.grounded for prediction in self.answers.values() if prediction.grounded]
+        return grounded[-1] if grounded else self.row.examples[0]
+
+    def example_for(self, model: str) -> Example:
+        """Returns the row's example as a model was given it. Models may differ in the coordinates of boxes."""
+        return self.answers[model].grounded or self.example
 
     @property
     def has_losses(self) -> bool:

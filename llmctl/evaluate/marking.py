@@ -107,7 +107,7 @@ def _full_prompt_key(example: Example) -> str:
 
 def _mark(task: Task, case: Case, model: str) -> Mark:
     """Marks a model's answer to a row by the task's metrics, and by those of free text."""
-    reference = case.example.answer
+    reference = case.example_for(model).answer
     prediction = case.answers[model]
     if reference == NO_ANSWER:
         return Mark(prompt=case.prompt)
@@ -124,7 +124,7 @@ def _add_scores(scorer: Scorer, cases: list[Case], reporter: Reporter) -> int:
         scores = {}
         try:
             for model, answer in case.answers.items():
-                scores[model] = scorer(answer.text, case.example.reference, case.row.record.fields)
+                scores[model] = scorer(answer.text, case.example_for(model).reference, case.row.record.fields)
         except LlmctlError as error:
             failures.append(f"The row on line {case.line} has no score: on the answer of {model}, {error}")
             continue

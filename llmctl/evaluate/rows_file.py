@@ -37,7 +37,7 @@ def _lines(comparison: Comparison) -> Iterator[dict[str, Any]]:
         request = case.example.request
         prompt = shown_text(request.messages[-1].get("content")) if request.messages else request.prompt
         for name, model in answered_by.items():
-            line = {"line": case.line, "model": name, "prompt": prompt, "reference": case.example.reference}
+            line = {"line": case.line, "model": name, "prompt": prompt, "reference": case.example_for(model).reference}
             line |= _answer_fields(case.answers[model], case.marks.get(model))
             if model in changed_lines:
                 line["changed"] = case.line in changed_lines[model]

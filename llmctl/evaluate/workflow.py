@@ -89,6 +89,9 @@ def compare_models(
         checks.check_text_pairs(examples, groups)
         checks.check_wording(examples, groups, is_prompt_chosen=bool(source.chosen.prompt))
         answers = loads.answer(settings, groups, examples, ask_options)
+        if any(example.grounding for example in examples):  # Only now is it known how their boxes are written.
+            examples = answers.as_given(examples)
+            task = checks.choose_task(options.task, examples, options.form, SILENT)
         copies.add_answers(answers, examples, groups)
         copies.diagnose(answers, examples, loads, groups, settings)
     if loads.cached:

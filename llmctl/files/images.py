@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llmctl.core import limits
 from llmctl.core.errors import RequestError
@@ -22,6 +22,29 @@ _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 _LOW_DETAIL = (512, 512)  # An image sent with "detail": "low" is shrunk to fit this, as at OpenAI.
 _LONGEST_PATH = 1024
 _SIXTEEN_TO_EIGHT_BITS = 257  # 65535 / 255.
+_MODES_THAT_SCALE_DIFFERENTLY = ("1", "P", "LA", "RGBA", "CMYK")  # Than the same picture in RGB would.
+_ORIENTATION = 0x0112  # The EXIF tag.
+_SIDEWAYS = (5, 6, 7, 8)  # The orientations that swap a photo's width and height.
+_PNG_METADATA = (b"eXIf", b"exif", b"XML:com.adobe.xmp")  # A PNG with none of these names has no orientation.
+
+
+class Size(NamedTuple):
+    """A picture's size, in the order that Pillow takes."""
+
+    width: int
+    height: int
+
+    @property
+    def pixels(self) -> int:
+        return self.width * self.height
+
+
+def in_rgb(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Returns a picture in RGB, with any transparency dropped."""
+    if picture.mode == "RGB":
+        return picture
+    # Pillow warns when a palette with transparency goes straight to RGB.
+    return (picture.convert("RGBA") if picture.has_transparency_data else picture).convert("RGB")
 
 
 def bad_image(message: str, fix: str | None = None, *, subcode: str | None = None, **details: Any) -> RequestError:
@@ -127,23 +150,46 @@ class Image:
             media_type = "image/jpeg"
         return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
-    def decode(self, *, ignores_exif: bool = False, drops_alpha: bool = False) -> "PIL.Image.Image":
-        """Returns the image's pixels in RGB. By default they are as a viewer shows them: upright, and over white."""
+    def size(self, *, ignores_exif: bool = False) -> Size:
+        """Returns the size that `decode` gives, from the file's header."""
+        import PIL.Image
+
+        data = self.read()
+        opened = self._open(data)
+        size = Size(*opened.size)
+        try:
+            if not ignores_exif and _is_stored_sideways(opened, data):
+                size = Size(size.height, size.width)
+        except Exception as error:
+            raise self._damaged_error() from error
+        if self.is_low_detail:
+            blank = PIL.Image.new("1", size, None)  # With no colour, its memory is never written.
+            blank.thumbnail(_LOW_DETAIL)
+            size = Size(*blank.size)
+        return size
+
+    def decode(
+        self, *, ignores_exif: bool = False, drops_alpha: bool = False, keeps_mode: bool = False
+    ) -> "PIL.Image.Image":
+        """Returns the image's pixels. By default they are as a viewer shows them: upright, over white, and in RGB."""
         import PIL.Image
         from PIL import ImageOps
 
         opened = self._open(self.read())
         try:
-            picture = opened if ignores_exif else ImageOps.exif_transpose(opened)
+            opened.load()
+            if not ignores_exif:
+                ImageOps.exif_transpose(opened, in_place=True)
+            picture: PIL.Image.Image = opened
             if picture.mode.startswith("I"):  # Converting would clip its 16 bits.
                 picture = picture.convert("I").point(lambda value: value / _SIXTEEN_TO_EIGHT_BITS)
             if picture.has_transparency_data and not drops_alpha:
                 white = PIL.Image.new("RGBA", picture.size, "white")
                 picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
-            # Pillow warns when a palette with transparency goes straight to RGB.
-            picture = (picture.convert("RGBA") if picture.has_transparency_data else picture).convert("RGB")
+            if not keeps_mode or picture.mode not in _MODES_THAT_SCALE_DIFFERENTLY:
+                picture = in_rgb(picture)
         except Exception as error:  # Each decoder raises errors of its own.
-            raise bad_image(f"{self._subject} is damaged or cut off.", subcode="damaged_image") from error
+            raise self._damaged_error() from error
         if self.is_low_detail:
             picture.thumbnail(_LOW_DETAIL)
         return picture
@@ -179,5 +225,18 @@ class Image:
             mebibytes = limits.IMAGE_BYTES // limits.MIB
             raise bad_image(f"{self._subject} is over {mebibytes} MiB.", subcode="image_bytes", values=[mebibytes])
 
+    def _damaged_error(self) -> RequestError:
+        return bad_image(f"{self._subject} is damaged or cut off.", subcode="damaged_image")
+
     def _unreadable_error(self, error: OSError) -> RequestError:
         return bad_image(f"Cannot read the image {self.path!s:.200}: {error.strerror}.")
+
+
+def _is_stored_sideways(opened: "PIL.ImageFile.ImageFile", data: bytes) -> bool:
+    """Returns whether turning an opened image upright will swap the width and the height that Pillow gives for it."""
+    if opened.format == "TIFF":  # Pillow turns these itself, and gives the upright size from the start.
+        return False
+    # A PNG's metadata may follow its pixels, so Pillow decodes them all to look for it.
+    if opened.format == "PNG" and not any(name in data for name in _PNG_METADATA):
+        return False
+    return opened.getexif().get(_ORIENTATION) in _SIDEWAYS

@@ -1,4 +1,4 @@
-"""Decides whether a model reads images, with which processor, and at what size its trainer gave them to it."""
+"""Decides whether a model reads images, with which processor, and how they and their boxes are given to it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,31 +7,32 @@ from typing import Any
 from llmctl.adapters import find
 from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.convert import AUDIO, TOWER_KEYS
-from llmctl.adapters.trainers import axolotl, llamafactory, swift, unsloth
 from llmctl.bases.base import Base
 from llmctl.core.digest import digest
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.training import Resize, TrainingRecord
 from llmctl.core.wording import some
 from llmctl.plan import Plan
-from llmctl.planning import old_batches
+from llmctl.planning import old_batches, resizing
 from llmctl.planning.placement import transformers_dtype
-from llmctl.prompts.files import read_json
+from llmctl.prompts.boxes import BoxStyle
+from llmctl.prompts.files import image_processor_settings, read_json
+from llmctl.prompts.resizing import QwenSizing
 from llmctl.prompts.spec import ImageSpec
 from llmctl.settings.intent import with_intent
 
 # The keys under which a config names the tokens that open and close an image.
 _IMAGE_MARKER_KEYS = (("vision_start_token_id", "vision_end_token_id"), ("image_start_token_id", "image_end_token_id"))
-_WHY_RESIZE_IS_UNRECORDED = {
-    swift.NAME: "it does not record variables such as MAX_PIXELS",
-    unsloth.NAME: "it does not record its collator's `resize`",
-}
-_SIDES = {"width": "wide", "height": "high", "longer": "on the longer side", "shorter": "on the shorter side"}
-_TRAINERS_THAT_DROP_ALPHA = (llamafactory.NAME, swift.NAME, axolotl.NAME, unsloth.NAME)
+_BOXES_IN_PIXELS = ("qwen2_5_vl", "qwen2_5_omni")  # The families whose boxes ms-swift does not scale to 1000.
 
 
 def choose_images(
-    base: Base, adapter: Adapter | None, record: TrainingRecord, *, as_in_0_1: bool = False
+    base: Base,
+    adapter: Adapter | None,
+    record: TrainingRecord,
+    *,
+    max_pixels: int | None = None,
+    as_in_0_1: bool = False,
 ) -> tuple[ImageSpec | None, str]:
     """Returns how a model's images are prepared, or None if it reads none, and the reason to show the user.
 
@@ -55,19 +56,46 @@ def choose_images(
     except LlmctlError as error:  # A damaged file is no error here, since text needs no processor.
         return None, error.message.rstrip(".")
 
-    resize = _trained_resize(record, config, adapter)
-    resize_reason = _describe_resize(resize, record, config)
+    model_type = str(config.get("model_type"))
+    resize = resizing.trained_resize(record, config, adapter)
+    resize_reason = resizing.describe_resize(resize, record, config)
     if as_in_0_1:
         resize = old_batches.resize_as_in_0_1(resize, record.trainer_name)
+    if max_pixels:
+        resize = resizing.without_size_limits(resize, max_pixels)
+        resize_reason = resizing.describe_max_pixels(max_pixels, model_type)
+    qwen_sizing = _qwen_sizing(folder, resize, max_pixels) if resizing.is_qwen(config) else None
+    boxes = BoxStyle(resize=resize, max_pixels=max_pixels, qwen_sizing=qwen_sizing)
     spec = ImageSpec(
         processor=folder,
-        model_type=str(config.get("model_type")),
+        model_type=model_type,
         frame=_image_marker_ids(config),
         resize=resize,
-        digest=digest(processor_configs, resize),
+        max_pixels=max_pixels,
+        qwen_sizing=qwen_sizing,
+        boxes=_with_trained_format(boxes, model_type, record),
+        digest=digest(processor_configs, resize, max_pixels) if max_pixels else digest(processor_configs, resize),
     )
     whose = "the processor saved with the adapter" if folder in adapter_folders else "the base's processor"
     return spec, f"{whose}; {resize_reason}"
+
+
+def _qwen_sizing(folder: Path, resize: Resize, max_pixels: int | None) -> QwenSizing | None:
+    """Returns how Qwen's processor sizes pictures, or None if its settings are unsound. Text does not need them."""
+    try:
+        return QwenSizing.of(image_processor_settings(folder), resize, max_pixels)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _with_trained_format(boxes: BoxStyle, model_type: str, record: TrainingRecord) -> BoxStyle:
+    """Returns a style with the format and the coordinates that ms-swift recorded, or else its defaults for a family."""
+    recorded = record.template_settings
+    boxes = replace(boxes, in_pixels=recorded.get("boxes_in_pixels", model_type in _BOXES_IN_PIXELS))
+    if model_type.startswith("qwen"):
+        as_lists = recorded.get("boxes_as_lists")
+        return replace(boxes, format="list" if as_lists else "qwen", is_format_guessed=as_lists is None)
+    return replace(boxes, format="internvl") if model_type == "internvl" else boxes
 
 
 def _image_marker_ids(config: dict[str, Any]) -> tuple[int | None, int | None]:
@@ -88,72 +116,6 @@ def _read_processor_configs(folder: Path) -> tuple[object, ...]:
     if image_processor or processor.get("image_processor"):
         return processor, image_processor
     return ()
-
-
-def _trained_resize(record: TrainingRecord, config: dict[str, Any], adapter: Adapter | None) -> Resize:
-    """Returns what the trainer did to each image: what it recorded, or else its default, with its fixed habits."""
-    trainer = record.trainer_name
-    resize = record.resize.value if record.resize else _default_resize(trainer, config, adapter)
-    if _is_qwen(config) and trainer == llamafactory.NAME:
-        resize = replace(resize, min_side=28)
-    if _is_qwen(config) and trainer == swift.NAME:
-        resize = replace(resize, options={"size": _swift_qwen_size(resize.qwen_bounds, config["vision_config"])})
-    return _with_exif_and_alpha(resize, record)
-
-
-def _describe_resize(resize: Resize, record: TrainingRecord, config: dict[str, Any]) -> str:
-    """Puts a resizing and its source into words, as in "at most 512 pixels wide, Unsloth's default"."""
-    trainer = record.trainer_name
-    origin = record.resize.reason if record.resize else f"{trainer}'s default"
-    max_pixels = resize.max_pixels
-    if _is_qwen(config) and trainer == swift.NAME:
-        max_pixels = min(filter(None, [max_pixels, resize.options["size"]["longest_edge"]]))
-
-    if resize.size:
-        description = f"{resize.size[0]} x {resize.size[-1]} pixels, {origin}"
-    elif resize.max_side:
-        description = f"at most {resize.max_side:,} pixels {_SIDES[resize.side]}, {origin}"
-    elif max_pixels:
-        description = f"at most {max_pixels:,} pixels, {origin}"
-    else:
-        description = "no other resizing is recorded"
-    if trainer in _WHY_RESIZE_IS_UNRECORDED and not record.resize:
-        description += f" ({_WHY_RESIZE_IS_UNRECORDED[trainer]})"
-    return description
-
-
-def _is_qwen(config: dict[str, Any]) -> bool:
-    return str(config.get("model_type")).startswith("qwen")
-
-
-def _default_resize(trainer: str | None, config: dict[str, Any], adapter: Adapter | None) -> Resize:
-    """Returns how a trainer resizes images when it is told nothing about that."""
-    if trainer == unsloth.NAME:
-        return unsloth.default_resize(config, is_mac=adapter is not None and adapter.format == "mlx")
-    return llamafactory.RESIZE if trainer == llamafactory.NAME else Resize()
-
-
-def _with_exif_and_alpha(resize: Resize, record: TrainingRecord) -> Resize:
-    """Returns `resize` with whether the trainer ignored a photo's EXIF rotation, and dropped transparency."""
-    trainer = record.trainer_name
-    # `datasets` rotates the images that it decodes. LLaMA-Factory lets it decode only those stored inside a data set.
-    rows_hold_images = any(rows.path and rows.path.suffix in (".parquet", ".arrow") for rows in record.row_files)
-    if trainer == swift.NAME or (trainer == llamafactory.NAME and not rows_hold_images):
-        resize = replace(resize, ignores_exif=True)
-    if trainer in _TRAINERS_THAT_DROP_ALPHA:
-        resize = replace(resize, drops_alpha=True)
-    return resize
-
-
-def _swift_qwen_size(bounds: dict[str, int], vision_config: dict[str, Any]) -> dict[str, int]:
-    """Returns the processor's `size` option that sizes Qwen's images as ms-swift does: the least and the most pixels.
-
-    ms-swift uses qwen-vl-utils, whose limits are not the processor's. `bounds` may set each in tokens or in pixels.
-    """
-    pixels_per_token = (vision_config.get("patch_size", 14) * vision_config.get("spatial_merge_size", 2)) ** 2
-    min_tokens = bounds.get("image_min_token_num") or bounds.get("min_pixels", 0) // pixels_per_token or 4
-    max_tokens = bounds.get("image_max_token_num") or bounds.get("max_pixels", 0) // pixels_per_token or 16384
-    return {"shortest_edge": min_tokens * pixels_per_token, "longest_edge": max_tokens * pixels_per_token}
 
 
 def check_unused_tower_tensors(adapter: Adapter, *, reads_images: bool) -> list[Problem]:

@@ -101,11 +101,18 @@ def _describe_images(plan: Plan, adapter: Adapter | None, spec: ImageSpec) -> di
     vision_keys = [key for key in tensor_keys if TOWER_KEYS.search(key) and not AUDIO.search(key)]
     return {
         "processor": str(spec.processor),
-        "resize": {name: list(x) if isinstance(x, tuple) else x for name, x in asdict(spec.resize).items()},
+        "resize": asdict(spec.resize, dict_factory=_with_lists),
+        "max_pixels": spec.max_pixels,
+        "boxes": asdict(spec.boxes, dict_factory=_with_lists),
         "dtype": for_images(plan).precision.dtype,
         "second_copy": not plan.loads_towers,
         "tower_tensors": len(vision_keys),
     }
+
+
+def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns a dataclass's fields as JSON has them, with lists for tuples."""
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields}
 
 
 def _describe_facts(plan: Plan, adapter: Adapter) -> dict[str, Any]:

@@ -149,7 +149,9 @@ def _choose_and_check_images(
 
     Adds a warning for image or audio tensors that go unused, and an error if images are needed and cannot be read.
     """
-    spec, reason = images.choose_images(base, adapter, record, as_in_0_1=settings.intent.follows_release)
+    spec, reason = images.choose_images(
+        base, adapter, record, max_pixels=settings.max_pixels, as_in_0_1=settings.intent.follows_release
+    )
     findings.explain("images", reason)
     is_base_on_disk = base.config and (base.folder or base.checkpoint)
     if not is_base_on_disk:
@@ -158,4 +160,6 @@ def _choose_and_check_images(
         findings.add(*images.check_unused_tower_tensors(adapter, reads_images=spec is not None))
     if settings.intent.only_images and not spec:
         findings.add(Problem("error", "images_unsupported", f"This model reads no images: {reason}."))
+    elif settings.max_pixels and not spec:
+        findings.add(Problem("note", "max_pixels_unused", f"--max-pixels has no effect, since {reason}."))
     return spec

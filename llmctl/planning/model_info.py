@@ -37,6 +37,7 @@ def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_fi
         fingerprint=model_fingerprint(plan, name, weights),
         system=model.prompt.system,
         images=model.prompt.images.digest if model.prompt.images else "",
+        boxes=model.prompt.images.boxes if model.prompt.images else None,
         setup=model.setup,
         facts=saved.to_json(replace(model.record, rows=None, validation=None)) if adapter else None,
         remarks=tuple(map(str, model.problems)) if is_first else (),

@@ -43,7 +43,7 @@ def resize_as_in_0_1(resize: Resize, trainer: str | None) -> Resize:
     """Returns how 0.1.0 prepared images. It opened them as a viewer does, and did not know of Unsloth's resizing."""
     if trainer == unsloth.NAME:
         return Resize()
-    return replace(resize, ignores_exif=False, drops_alpha=False)
+    return replace(resize, ignores_exif=False, drops_alpha=False, keeps_mode=False, scales_by_height=False)
 
 
 def memory_counted_by_0_1(cards: Sequence[Gpu]) -> int:

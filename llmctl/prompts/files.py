@@ -105,6 +105,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return folders.read_json(path, "bad_tokenizer") if path.is_file() else {}
 
 
+def image_processor_settings(folder: Path) -> dict[str, Any]:
+    """Returns the settings of a folder's image processor. Newer transformers saves them in processor_config.json."""
+    nested = read_json(folder / "processor_config.json").get("image_processor")
+    return nested if isinstance(nested, dict) else read_json(folder / "preprocessor_config.json")
+
+
 @contextmanager
 def as_plain_utf8(folder: Path) -> Iterator[str]:
     """Yields the path of a folder from which transformers can load this tokenizer.

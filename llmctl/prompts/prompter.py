@@ -127,7 +127,7 @@ class Prompter:
         with self._processor_lock:
             if self._image_processor is None:
                 try:
-                    self._image_processor = Processor(self.spec, self.decode, self._trust_remote_code)
+                    self._image_processor = Processor(self.spec, self.tokenizer, self._trust_remote_code)
                 except RequestError as error:  # The error is kept, or each row of a batch would try again.
                     self._image_processor = error
             if isinstance(self._image_processor, RequestError):

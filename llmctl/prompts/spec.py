@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.core.training import Resize
+from llmctl.prompts.boxes import BoxStyle
+from llmctl.prompts.resizing import QwenSizing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +17,9 @@ class ImageSpec:
     model_type: str
     frame: tuple[int | None, int | None]  # The tokens before and after an image that only the template writes.
     resize: Resize
+    max_pixels: int | None = None  # --max-pixels. If it is set, `resize` has none of the trainer's own limits.
+    qwen_sizing: QwenSizing | None = None  # None for other families.
+    boxes: BoxStyle = field(default_factory=BoxStyle)
     digest: str  # A digest of all that decides the pixels that the tower gets.
 
 

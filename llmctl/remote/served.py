@@ -13,6 +13,7 @@ from llmctl.core.reporter import Reporter
 from llmctl.core.request import BASE, Json, Sampling
 from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
 from llmctl.fingerprint import v1
+from llmctl.prompts.boxes import BoxStyle
 from llmctl.remote.http import Http, RetryableError
 from llmctl.settings import Settings
 from llmctl.settings.intent import LoadSettings
@@ -167,6 +168,7 @@ def _read_model(model: Json) -> ModelInfo:
         system=model["system"],
         images=model["images"],
         answer_key=model.get("answer_key", ""),
+        boxes=BoxStyle.from_json(model.get("boxes")),
         setup=Setup.from_json(model["setup"]) if model["setup"] else None,
     )
 

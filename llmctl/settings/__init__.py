@@ -53,6 +53,9 @@ class Settings:
         None, None, "Think before answering, unless a request says.", flags="--think/--no-think", per_request=True
     )
     max_seq: int | None = option(None, "N", "The context, in tokens: prompt and answer together.", min=1)
+    max_pixels: int | None = option(
+        None, "N", "The most pixels of an image that the model sees. The default follows the training.", min=1
+    )
     max_batch: int | None = option(None, "N", "How many requests run at once.", min=1)
     threads: int | None = option(None, "N", "CPU threads. The default is one for each physical core.", min=1)
     draft: bool | None = option(

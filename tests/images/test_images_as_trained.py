@@ -1,8 +1,6 @@
 """Towers that were trained beside a LoRA, and images as each trainer opened and sized them."""
 
-import random
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,18 +9,16 @@ from PIL import Image as Pillow
 from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import load_file, save_file
 
-from llmctl import Request, RequestError, Sampling
+from llmctl import Request, Sampling
 from llmctl.adapters.read import read_adapter
 from llmctl.adapters.trainers import unsloth
 from llmctl.core.training import Resize
-from llmctl.files.images import Image
-from llmctl.prompts.messages import IMAGE
-from llmctl.prompts.processor import Processor, resized
+from llmctl.prompts.resizing import resized
 from llmctl.remote.cluster.artifacts import Artifacts
 from support.cli import invoke
 from support.folders import WEIGHTS, codes, copy_adapter, only_error, open_exact, plan_for, settings_for, write_json
 from support.tiny import make_adapter, reference_model
-from support.vision import AUTO, as_openai, data_url, encoded, picture, processor_of, reference_scores, turn
+from support.vision import AUTO, as_openai, data_url, picture, processor_of, reference_scores, turn
 
 QUESTION = [turn(picture(1), "What is this?")]
 SAMPLING = Sampling(max_tokens=3, temperature=0, logit_bias=dict.fromkeys([2, *range(259, 267)], -100))
@@ -183,24 +179,3 @@ def test_the_model_sees_an_image_as_its_trainer_opened_it(seeing, tmp_path):
     with open_exact(lora, trained_with=(str(tmp_path / "train.yaml"),)) as engine:
         model = reference_model(base, lora, auto=AUTO)
         assert_answers_as(model, base, engine, sent=sent, seen=[turn(stored.convert("RGB"))])
-
-
-@pytest.mark.parametrize(
-    ("name", "options"), [("qwen2.5-vl", {}), ("qwen3.5", {"size": {"shortest_edge": 64, "longest_edge": 30_000}})]
-)
-def test_large_photos_are_counted_exactly_without_being_processed(seeing, monkeypatch, name, options):
-    spec = plan_for(model=seeing(name)[0]).models["base"].prompt
-    processor = Processor(replace(spec, images=replace(spec.images, resize=Resize(options=options))), str, False)
-    rng, token = random.Random(0), processor._token
-    for _ in range(2):
-        width = rng.randrange(300, 4000)
-        photo = Image(encoded(Pillow.new("L", (width, 1_100_000 // width))))
-        with monkeypatch.context() as patch:
-            patch.delattr(Processor, "_process")
-            count = processor.expand(IMAGE, [photo]).count("<|image_pad|>")
-            (placed,) = processor.place([token] * count, [photo])
-        inputs = placed.inputs()
-        assert (len(inputs["pixel_values"]), inputs["image_grid_thw"].tolist()) == (4 * count, [list(placed.grid)])
-    with pytest.raises(RequestError) as raised:
-        processor.expand(IMAGE, [Image(encoded(Pillow.new("L", (30_000, 40))))])
-    assert raised.value.code == "invalid_image"

@@ -1,6 +1,7 @@
 """Ordinary pictures, however they were saved, and the limits."""
 
 import base64
+import itertools
 import random
 import struct
 import zlib
@@ -13,8 +14,8 @@ from PIL import ImageOps
 from llmctl import RequestError
 from llmctl.core import limits
 from llmctl.core.training import Resize
-from llmctl.files.images import Image
-from llmctl.prompts.processor import resized
+from llmctl.files.images import Image, Size
+from llmctl.prompts.resizing import resized, resized_size
 from support.vision import encoded, picture
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
@@ -119,3 +120,32 @@ def test_the_trainers_resizing():
     padded = ImageOps.pad(photo, (64, 64), Pillow.Resampling.BILINEAR, (0, 0, 0))
     assert resized(photo, Resize(size=(64,), filter="bilinear")) == padded
     assert resized(photo, Resize()) is photo
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_the_header_gives_the_size_that_decoding_does(kind):
+    rng = random.Random(0)
+    for orientation in range(9):
+        exif = Pillow.Exif()
+        exif[0x112] = orientation
+        stored = Pillow.new("RGB", (rng.randrange(1, 900), rng.randrange(1, 900)))
+        data = encoded(stored, kind, **{"exif": exif} if orientation else {})
+        for ignores_exif, is_low_detail in itertools.product([False, True], repeat=2):
+            image = Image(data, is_low_detail=is_low_detail)
+            assert image.size(ignores_exif=ignores_exif) == image.decode(ignores_exif=ignores_exif).size
+
+
+def test_a_resized_size_is_known_without_the_pixels():
+    rng = random.Random(0)
+    choices = {
+        "max_pixels": [None, 900],
+        "min_pixels": [None, 400],
+        "min_side": [None, 2],
+        "max_side": [None, 50],
+        "size": [None, None, (9,), (9, 7)],
+        "scales_by_height": [False, True],
+    }
+    for _ in range(500):
+        resize = Resize(**{name: rng.choice(values) for name, values in choices.items()})
+        size = Size(*(rng.randrange(1, rng.choice([5, 60, 900])) for _ in range(2)))
+        assert resized(Pillow.new("L", size), resize).size == resized_size(size, resize), (size, resize)

@@ -66,12 +66,17 @@ def read(config: Config) -> TrainingRecord:
 def _resize(config: Config) -> Fact[Resize] | None:
     """Returns how ms-swift resized images, by max_pixels and Qwen's bounds in model_kwargs. None if neither is set."""
     max_pixels = int(config.get("max_pixels") or 0)
-    model_kwargs = {name.lower(): value for name, value in _dict_setting(config.get("model_kwargs")).items()}
+    model_kwargs = _model_kwargs(config)
     qwen_bounds = {name: int(model_kwargs[name]) for name in QWEN_BOUNDS if model_kwargs.get(name)}
     if max_pixels <= 0 and not qwen_bounds:
         return None
     resize = Resize(max_pixels=max_pixels if max_pixels > 0 else None, filter="bilinear", qwen_bounds=qwen_bounds)
     return resize_fact(config, resize)
+
+
+def _model_kwargs(config: Config) -> dict[str, Any]:
+    """Returns model_kwargs, which ms-swift turns into environment variables, by their names in lower case."""
+    return {name.lower(): value for name, value in _dict_setting(config.get("model_kwargs")).items()}
 
 
 def _is_hand_written(config: Config) -> bool:
@@ -92,6 +97,10 @@ def _template(config: Config) -> Fact[dict[str, Any]] | None:
         "template_args": preserve_thinking_args(config),
         "response_prefix": response_prefix if isinstance(response_prefix, str) else None,
     }
+    if config.get("norm_bbox") in ("norm1000", "none"):
+        template["boxes_in_pixels"] = config.get("norm_bbox") == "none"
+    if box_format := _model_kwargs(config).get("qwenvl_bbox_format"):
+        template["boxes_as_lists"] = box_format != "legacy"
     # Preference training scores only the last round by default. args.json holds what was chosen.
     is_preference = config.get("rlhf_type") not in (None, "orpo") and not config.get("multi_turn_scheduler")
     default_loss_scale = "last_round" if is_preference else ""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -106,6 +107,8 @@ class Vision:
 
 def _run_tower(model: Any, inputs: dict[str, Any]) -> Any:
     def on_device(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            value = torch.from_numpy(value)
         if not torch.is_tensor(value):
             return value
         return value.to(model.device, model.dtype if value.is_floating_point() else None)
