@@ -23,8 +23,22 @@ def test_a_spreadsheets_quotes_come_off(tmp_path):
     assert choices_in(tmp_path / "l.csv", b'"a, b"\r\n"say ""hi"""\r\n5" disk\r\n') == ("a, b", 'say "hi"', '5" disk')
 
 
+@pytest.mark.parametrize("data", [b"a,\nb,\n,\n", b"sep=;\na;\nb;", b"```csv\na\nb\n```", b"a\r\nb\r\n\x1a"])
+def test_what_programs_put_around_a_list_is_no_choice(tmp_path, data):
+    assert choices_in(tmp_path / "l.csv", data) == ("a", "b")
+
+
 @pytest.mark.parametrize(
-    ("name", "data"), [("l.txt", b""), ("l.txt", b"a,b,c"), ("l.txt", b"0\ta\n1\tb"), ("l.json", b'[\n"a",\n"b"\n]')]
+    ("name", "data"),
+    [
+        ("l.txt", b""),
+        ("l.txt", b"a,b,c"),
+        ("l.txt", b"0\ta\n1\tb"),
+        ("l.csv", b"0,a\n1,b"),
+        ("l.csv", b'"a\nb"\nc'),
+        ("l.txt", b"card\n\x1b[32mrefund\x1b[0m"),
+        ("l.json", b'[\n"a",\n"b"\n]'),
+    ],
 )
 def test_a_file_that_is_not_one_a_line_is_refused(tmp_path, name, data):
     with pytest.raises(LlmctlError) as caught:
