@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -245,6 +246,20 @@ def test_the_cache_serves_the_same_tower_and_keeps_to_its_limit(tiny, tmp_path, 
     tower.add_adapter("lora", plain_adapter(lora))
     assert not is_cached(first, "lora")
     assert [is_cached(image) for image in (second, third, second, first, second)] == [False, False, True, False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the stand-in for CUDA's device guard is for Linux's torch")
+def test_every_tower_runs_on_a_fake_card_in_both_16_bit_types(tiny):
+    """Fake tensors show mixed devices, wrong shapes and types, and reads of values."""
+    folders = {name: [str(folder) for folder in tiny(name)] for name in TOWERS}
+    command = [sys.executable, "-m", "support.fake_tower", json.dumps(folders)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, encoding="utf-8", check=False)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    for name in TOWERS:
+        shape = list(encode(open_tower(tiny(name)[0]), inputs_for(name)).shape[1:])
+        assert results[name] == [["cuda:0", "torch.bfloat16", shape], ["cuda:0", "torch.float16", shape]]
 
 
 def test_a_tower_on_the_cpu_loads_without_torch(tiny):

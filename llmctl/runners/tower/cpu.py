@@ -92,7 +92,7 @@ class CpuTowerOperations:
     def upload(self, values: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(values, np.float32)
 
-    def empty(self, rows: int, columns: int) -> np.ndarray:
+    def empty(self, rows: int, columns: int, *, in_fp32: bool = False) -> np.ndarray:
         return aligned_empty((rows, columns), np.float32)
 
     def linear(self, matrix: CpuLayer, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
@@ -123,15 +123,16 @@ class CpuTowerOperations:
         head_size = width // heads
         words_in_block = _KEY_BLOCK + head_size + _KEY_BLOCK * head_size
         data = aligned_empty((heads, math.ceil(patches / _KEY_BLOCK), words_in_block), np.uint32)
-        self._run("pack_keys", heads, head_size, patches, data, keys, values)
+        self._run("pack_keys", heads, head_size, patches, data, self.upload(keys), self.upload(values))
         return PackedKeys(heads, head_size, patches, data)
 
     def attend(self, queries: np.ndarray, seen: PackedKeys | ExactKeys, scale: float) -> np.ndarray:
         if isinstance(seen, ExactKeys):
             return seen.attend(queries * scale)
         shape = (seen.heads, seen.head_size, seen.patches)
-        self._run("patch_attention", *shape, seen.data, len(queries), queries, scale, queries)
-        return queries
+        out = self.upload(queries)
+        self._run("patch_attention", *shape, seen.data, len(out), out, scale, out)
+        return out
 
     def for_decoder(self, x: np.ndarray) -> np.ndarray:
         return x

@@ -54,7 +54,7 @@ class Encoder:
         self, linear: Linear, patches: np.ndarray, positions: Callable[[slice], np.ndarray] | None = None
     ) -> Steps[Array]:
         """Returns the patches' first hidden states, in fp32. `positions` gives the embeddings to add to some rows."""
-        x = self.ops.upload(np.zeros((len(patches), linear.rows), np.float32))
+        x = self.ops.empty(len(patches), linear.rows, in_fp32=True)
         work = work_of(linear)
         for rows in self.chunks(len(patches), work):
             x[rows] = self.linear(linear, self.ops.upload(patches[rows]))
@@ -94,21 +94,29 @@ class Encoder:
 
     def _project(self, block: Block, x: Array, rotation: Array | None) -> Steps[list[Array]]:
         """Returns the queries, keys and values of all patches."""
-        whole = [self.ops.empty(len(x), block.width) for _ in range(3)]
         work = work_of(block.qkv)
-        for rows in self.chunks(len(x), work):
-            normed = self.norm(block.attention_norm, x[rows])
-            parts = [self.linear(linear, normed) for linear in block.qkv]
-            if len(parts) == 1:
-                parts = [parts[0][:, index * block.width : (index + 1) * block.width] for index in range(3)]
-            if block.qkv_norms:
-                parts = [self.norm(norm, part) for norm, part in zip(block.qkv_norms, parts, strict=True)]
-            if rotation is not None:
-                parts[:2] = [self.ops.rotate(part, rotation[rows]) for part in parts[:2]]
-            for array, part in zip(whole, parts, strict=True):
+        chunks = list(self.chunks(len(x), work))
+        if len(chunks) == 1:  # This saves a copy, for which all other threads would wait.
+            whole = self._project_rows(block, x, rotation, chunks[0])
+            yield work * len(x)
+            return whole
+        whole = [self.ops.empty(len(x), block.width) for _ in range(3)]
+        for rows in chunks:
+            for array, part in zip(whole, self._project_rows(block, x, rotation, rows), strict=True):
                 array[rows] = part
             yield work * (rows.stop - rows.start)
         return whole
+
+    def _project_rows(self, block: Block, x: Array, rotation: Array | None, rows: slice) -> list[Array]:
+        normed = self.norm(block.attention_norm, x[rows])
+        parts = [self.linear(linear, normed) for linear in block.qkv]
+        if len(parts) == 1:
+            parts = [parts[0][:, index * block.width : (index + 1) * block.width] for index in range(3)]
+        if block.qkv_norms:
+            parts = [self.norm(norm, part) for norm, part in zip(block.qkv_norms, parts, strict=True)]
+        if rotation is not None:
+            parts[:2] = [self.ops.rotate(part, rotation[rows]) for part in parts[:2]]
+        return parts
 
     def _attend(self, block: Block, queries: Array, rows: slice, windows: Sequence[slice], seen: list[Any]) -> Array:
         """Returns the attention of some rows, each over its own window. The result overwrites their queries."""

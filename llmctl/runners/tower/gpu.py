@@ -66,8 +66,8 @@ class GpuTowerOperations:
     def upload(self, values: np.ndarray) -> Tensor:
         return send(np.array(values, np.float32), self._device)
 
-    def empty(self, rows: int, columns: int) -> Tensor:
-        return torch.empty(rows, columns, dtype=self._dtype, device=self._device)
+    def empty(self, rows: int, columns: int, *, in_fp32: bool = False) -> Tensor:
+        return torch.empty(rows, columns, dtype=torch.float32 if in_fp32 else self._dtype, device=self._device)
 
     def linear(self, matrix: GpuLayer, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         x = x.to(self._dtype)
@@ -100,12 +100,13 @@ class GpuTowerOperations:
         return torch.stack([first * cosines - second * sines, second * cosines + first * sines], 3).flatten(1)
 
     def keys_and_values(self, keys: Tensor, values: Tensor, heads: int) -> tuple[Tensor, Tensor]:
-        return _by_head(keys, heads), _by_head(values, heads)
+        return _by_head(keys.to(self._dtype), heads), _by_head(values.to(self._dtype), heads)
 
     def attend(self, queries: Tensor, seen: tuple[Tensor, Tensor], scale: float) -> Tensor:
         keys, values = seen
         heads = keys.shape[1]
-        attended = functional.scaled_dot_product_attention(_by_head(queries, heads), keys, values, scale=scale)
+        by_head = _by_head(queries.to(self._dtype), heads)
+        attended = functional.scaled_dot_product_attention(by_head, keys, values, scale=scale)
         head_size = queries.shape[1] // heads
         return attended[0, :, :, :head_size].transpose(0, 1).flatten(1)
 

@@ -52,8 +52,8 @@ class TowerOperations(Protocol):
     def upload(self, values: np.ndarray) -> Array:
         """Returns an array's values on the device, in fp32."""
 
-    def empty(self, rows: int, columns: int) -> Array:
-        """Returns room for the results of `linear`."""
+    def empty(self, rows: int, columns: int, *, in_fp32: bool = False) -> Array:
+        """Returns room for the results of `linear`, in their own type or in fp32."""
 
     def linear(self, matrix: Any, x: Array, add_to: Array | None = None) -> Array:
         """Returns a layer's result, or adds it to `add_to` in place and returns that."""
