@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from llmctl.cli.console import ConsoleReporter, print_json
+from llmctl.cli.failures import INTERRUPTED_EXIT_CODE
 from llmctl.cli.options import flagged_temperature, is_from_variable, with_settings
 from llmctl.cli.row_options import Choices, Encoding, PromptField, Raw, ReferenceField, SchemaFile
 from llmctl.settings import SSH, URL
@@ -39,6 +40,9 @@ def compare(
         Path | None,
         typer.Option("--general", metavar="FILE", help="Rows outside the task, to check for forgetting on."),
     ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Score each checkpoint as it is saved, on the CPU, until the run ends.")
+    ] = False,
     limit: Annotated[int | None, typer.Option("--limit", metavar="N", min=1, help="Use only the first N rows.")] = None,
     task_name: Annotated[
         Literal["auto", "label", "json", "number", "text"],
@@ -80,26 +84,34 @@ def compare(
       llmctl compare -i valid.jsonl -a out/run-a -a out/run-b
       llmctl compare -i valid.jsonl --checkpoints out/run-a --report report.html
       llmctl compare -i valid.jsonl -a out/run-a --against my-model=http://localhost:11434
+      llmctl compare -i valid.jsonl --checkpoints out/run-a --watch
       llmctl compare -i tickets.xlsx --checkpoints out/run-a --choices billing,bug,other
     """
     from llmctl.api import compare as api
     from llmctl.cli.compare_view import show_comparison
+    from llmctl.cli.watch_view import show_history, show_progress
+    from llmctl.system import hardware
 
     def show(result: api.CompareResult) -> None:
         if as_json:
             print_json(result.to_json())
         else:
+            if result.history:
+                show_history(result.history)
             show_comparison(result.comparison, result.verdict)
 
     reporter = ConsoleReporter()
     if checkpoints and settings.url and is_from_variable(context, "checkpoints"):
         reporter.note("Ignoring LLMCTL_CHECKPOINTS: with --url, the server's own adapters are compared.")
         checkpoints = None
+    if watch and not settings.ssh:
+        hardware.lower_priority()
     result = api.compare(
         settings,
         reporter,
         input=input_file,
         checkpoints=checkpoints,
+        watch=watch,
         against=against or (),
         strengths=strengths,
         general=general,
@@ -119,6 +131,9 @@ def compare(
         report=report,
         rows=rows_file,
         on_scored=show,
+        on_checkpoint=show_progress,
     )
+    if result.history and result.history.is_interrupted:
+        raise typer.Exit(INTERRUPTED_EXIT_CODE)
     if not result.comparison.is_whole:
         raise typer.Exit(1)

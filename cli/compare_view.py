@@ -1,6 +1,7 @@
 """Shows a comparison in the terminal."""
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -20,7 +21,7 @@ _PIPE_WIDTH = 1000  # The widest table that a pipe gets.
 def show_comparison(comparison: Comparison, verdict: Verdict) -> None:
     """Prints the table, the best model's weak spots, the settings that were used, and the verdict."""
     rows = main_table(comparison)
-    _print_table(rows)
+    print_table(rows)
     if any(cell.text.startswith("≈") for row in rows for cell in row[1:]):
         _print_line(LEGEND, "dim")
     if verdict.best and verdict.quoted and (interval := interval_line(verdict.best, verdict.quoted)):
@@ -49,7 +50,7 @@ def _show_thresholds(comparison: Comparison, thresholds: Thresholds, best: Stand
     """Prints each threshold of --target-accuracy, and then what the best model's means, or why it has none."""
     out.print()
     if rows := thresholds.table([standing.model for standing in comparison.ranking]):
-        _print_table([[TableCell(text) for text in row] for row in rows])
+        print_table([[TableCell(text) for text in row] for row in rows])
     _print_line(thresholds.advice(best.model))
 
 
@@ -60,7 +61,7 @@ def _show_parts(comparison: Comparison, best: Standing) -> None:
     which = f"{_PARTS_SHOWN} worst {parts}" if len(best.summary.parts) > _PARTS_SHOWN else parts
     out.print(f"\nThe {which} of {best.model}:")
     base = [standing for standing in comparison.standings if standing.model == BASE and standing is not best]
-    _print_table(_label_rows(best) if is_labels else _field_rows([best, *base]))
+    print_table(_label_rows(best) if is_labels else _field_rows([best, *base]))
 
 
 def _label_rows(standing: Standing) -> list[list[TableCell]]:
@@ -92,7 +93,7 @@ def _field_rows(standings: list[Standing]) -> list[list[TableCell]]:
     return [headings, *parts_table(standings, _PARTS_SHOWN)]
 
 
-def _print_table(rows: list[list[TableCell]]) -> None:
+def print_table(rows: list[list[TableCell]], console: Console = out) -> None:
     """Prints a table whose first row has the headings."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(rows[0][0].text, overflow="fold")
@@ -100,6 +101,6 @@ def _print_table(rows: list[list[TableCell]]) -> None:
         table.add_column(heading.text, justify="right", no_wrap=True)
     for row in rows[1:]:
         table.add_row(*(Text(safe(cell.text), "bold green" if cell.best else "") for cell in row))
-    if not out.is_terminal:  # A pipe has no width to keep to, and a folded "checkpoint-12" reads as a number.
-        table.width = out.measure(table, options=out.options.update_width(_PIPE_WIDTH)).maximum
-    out.print(table, crop=False)
+    if not console.is_terminal:  # A pipe has no width to keep to, and a folded "checkpoint-12" reads as a number.
+        table.width = console.measure(table, options=console.options.update_width(_PIPE_WIDTH)).maximum
+    console.print(table, crop=False)

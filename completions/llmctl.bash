@@ -222,7 +222,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--input -i --checkpoints --against --strengths --general --limit --task --scorer --rank-by --target-accuracy --loss-only --prompt-field --reference-field --encoding --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
+        *) options='--input -i --checkpoints --against --strengths --general --watch --limit --task --scorer --rank-by --target-accuracy --loss-only --prompt-field --reference-field --encoding --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     merge)
         case ${COMP_WORDS[before]} in

@@ -222,6 +222,7 @@ complete -c llmctl -n '__llmctl_in compare' -l checkpoints -r -f -a '(__fish_com
 complete -c llmctl -n '__llmctl_in compare' -l against -r -f -d 'Check a deployed copy: a server\'s address, a GGUF file or saved answers'
 complete -c llmctl -n '__llmctl_in compare' -l strengths -r -f -d 'Compare each adapter at these strengths, as in 0.5,0.75,1'
 complete -c llmctl -n '__llmctl_in compare' -l general -r -F -d 'Rows outside the task, to check for forgetting on'
+complete -c llmctl -n '__llmctl_in compare' -l watch -d 'Score each checkpoint as it is saved, on the CPU, until the run ends'
 complete -c llmctl -n '__llmctl_in compare' -l limit -r -f -d 'Use only the first N rows'
 complete -c llmctl -n '__llmctl_in compare' -l task -r -f -a 'auto label json number text' -d 'How answers are marked'
 complete -c llmctl -n '__llmctl_in compare' -l scorer -r -F -d 'Judge by a Python file\'s score(answer, reference, row)'

@@ -211,6 +211,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--against'); Value = $true; Words = @(); Paths = ''; Help = 'Check a deployed copy: a server''s address, a GGUF file or saved answers' }
             @{ Flags = @('--strengths'); Value = $true; Words = @(); Paths = ''; Help = 'Compare each adapter at these strengths, as in 0.5,0.75,1' }
             @{ Flags = @('--general'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows outside the task, to check for forgetting on' }
+            @{ Flags = @('--watch'); Value = $false; Words = @(); Paths = ''; Help = 'Score each checkpoint as it is saved, on the CPU, until the run ends' }
             @{ Flags = @('--limit'); Value = $true; Words = @(); Paths = ''; Help = 'Use only the first N rows' }
             @{ Flags = @('--task'); Value = $true; Words = @('auto', 'label', 'json', 'number', 'text'); Paths = ''; Help = 'How answers are marked' }
             @{ Flags = @('--scorer'); Value = $true; Words = @(); Paths = 'file'; Help = 'Judge by a Python file''s score(answer, reference, row)' }

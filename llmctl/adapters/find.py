@@ -218,7 +218,7 @@ def locate(path: Path) -> Path:
 
     below = {run: adapter for run, adapter in runs_under(path, depth=_LOCATE_DEPTH) if run != path}
     with_weights = {run: adapter for run, adapter in below.items() if weights_file(adapter)}
-    if latest := _latest_swift_version(list(with_weights)):
+    if latest := latest_swift_version(list(with_weights)):
         return with_weights[latest]
     if len(with_weights) > 1:
         message = f"{path} holds {len(with_weights)} adapters: {some(map(shown, with_weights))}."
@@ -230,7 +230,7 @@ def locate(path: Path) -> Path:
     raise _no_adapter_error(path)
 
 
-def _latest_swift_version(runs: list[Path]) -> Path | None:
+def latest_swift_version(runs: list[Path]) -> Path | None:
     """Returns the run with the highest number, if all the runs are ms-swift's numbered tries in one output folder."""
     versions = {run: int(match[1]) for run in runs if (match := _SWIFT_VERSION.fullmatch(run.name))}
     parents = {run.parent for run in runs}

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from llmctl.api.against import read_targets
 from llmctl.api.machine import machine_for
 from llmctl.api.row_files import AnyPath, canonical_encoding, check_replaceable, open_rows, read_form
-from llmctl.core.errors import UsageError
+from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.core.reporter import SILENT, Recorder, Reporter, Unrepeated
 from llmctl.core.request import Json
 from llmctl.data.columns import UNCHOSEN, Chosen
@@ -17,10 +18,13 @@ from llmctl.evaluate import report as html_report
 from llmctl.evaluate import rows_file
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.general_prompts import GeneralPrompt, read_general_prompts
+from llmctl.evaluate.history import History
+from llmctl.evaluate.loads import Loads
 from llmctl.evaluate.scorer import Scorer
 from llmctl.evaluate.strengths import with_strengths
 from llmctl.evaluate.verdict import Verdict, judge
-from llmctl.evaluate.workflow import CompareOptions, compare_models
+from llmctl.evaluate.watch import Watch, check_watchable
+from llmctl.evaluate.workflow import CompareOptions, Workflow, compare_models
 from llmctl.settings.intent import LoadSettings
 
 
@@ -30,10 +34,12 @@ class CompareResult:
 
     comparison: Comparison
     verdict: Verdict
+    history: History | None = None  # The run's checkpoints in order, if it was watched.
 
     def to_json(self) -> Json:
         """Returns the object that `compare --json` prints."""
-        return self.comparison.to_json() | {"verdict": self.verdict.to_json()}
+        watched = {"watch": self.history.to_json()} if self.history else {}
+        return self.comparison.to_json() | {"verdict": self.verdict.to_json()} | watched
 
 
 def compare(
@@ -45,6 +51,7 @@ def compare(
     against: AnyPath | Sequence[AnyPath] = (),
     strengths: str | float | Sequence[float] | None = None,
     general: AnyPath | None = None,
+    watch: bool = False,
     limit: int | None = None,
     task: str = "auto",
     scorer: AnyPath | None = None,
@@ -61,6 +68,7 @@ def compare(
     report: AnyPath | None = None,
     rows: AnyPath | None = None,
     on_scored: Callable[[CompareResult], None] | None = None,
+    on_checkpoint: Callable[[History, Verdict], None] | None = None,
 ) -> CompareResult:
     """Scores the base and each adapter on the rows of `input`, and writes the `report` and `rows` files if named.
 
@@ -68,6 +76,9 @@ def compare(
     temperature is not used, since it may come from a file and be meant for chat.
 
     `on_scored` gets the result before the files are written, so that a failure to write them does not lose it.
+
+    With `watch`, it returns when the run ends or on Ctrl-C. After each checkpoint, it writes the files again and calls
+    `on_checkpoint`.
     """
     encoding = canonical_encoding(encoding)
     if checkpoints is not None and settings.url:
@@ -78,7 +89,7 @@ def compare(
         checkpoints=None if checkpoints is None else str(checkpoints),
         limit=limit,
         task=task,
-        scorer=Scorer(Path(scorer)) if scorer else None,
+        scorer=Scorer(Path(scorer), remembers=watch) if scorer else None,
         rank_by=rank_by,
         target_accuracy=target_accuracy,
         loss_only=loss_only,
@@ -91,6 +102,8 @@ def compare(
     if against:
         options = replace(options, against=read_targets(against, settings, options))
         settings = replace(settings, api_key=None)
+    if watch:
+        check_watchable(settings, options)
     input_path = Path(input)
     report_path = Path(report) if report else None
     rows_path = Path(rows) if rows else None
@@ -101,22 +114,66 @@ def compare(
 
     recorder = Recorder(reporter, sys.maxsize)  # The report repeats every warning.
     reporter = Unrepeated(recorder)
+    connect = partial(machine_for, settings, reporter)
     with open_rows(input_path, Chosen(prompt_field, reference_field), reporter, encoding) as source:
-        comparison = compare_models(settings, source, options, partial(machine_for, settings, reporter), reporter)
-    result = CompareResult(comparison, judge(comparison))
+        files = _ResultFiles(report_path, rows_path, Path(source.name).name, recorder)
+        if watch:
+            workflow = Workflow(settings, source, options, reporter)
+            with closing(Loads(connect, reporter)) as loads:
+                watcher = Watch(str(checkpoints), workflow, loads, settings, reporter)
+                result = _judge_history(watcher.follow(partial(_update, files, on_checkpoint, reporter)))
+        else:
+            comparison = compare_models(settings, source, options, connect, reporter)
+            result = CompareResult(comparison, judge(comparison))
     if on_scored:
         on_scored(result)
     for warning in result.verdict.warnings:
         reporter.warn(warning)
-
-    if report_path:
-        warnings = [text for severity, text in recorder.said if severity == "warning"]
-        html_report.write_report(report_path, comparison, result.verdict, Path(source.name).name, warnings)
-        reporter.note(f"The report is in {report_path}.")
-    if rows_path:
-        rows_file.write_rows(comparison, rows_path)
-        reporter.note(f"The answers are in {rows_path}.")
+    files.write(result, reporter)
     return result
+
+
+@dataclass(frozen=True)
+class _ResultFiles:
+    """The files of --report and --rows."""
+
+    report: Path | None
+    rows: Path | None
+    title: str
+    recorder: Recorder  # It has heard the warnings that the report repeats.
+
+    def write(self, result: CompareResult, reporter: Reporter) -> None:
+        if self.report:
+            said = [text for severity, text in self.recorder.said if severity == "warning"]
+            warnings = list(dict.fromkeys([*said, *result.verdict.warnings]))
+            html_report.write_report(
+                self.report, result.comparison, result.verdict, self.title, warnings, result.history
+            )
+            reporter.note(f"The report is in {self.report}.")
+        if self.rows:
+            rows_file.write_rows(result.comparison, self.rows)
+            reporter.note(f"The answers are in {self.rows}.")
+
+
+def _judge_history(history: History) -> CompareResult:
+    """Returns the result of a watched run so far. Its verdict warns if the model to keep has been deleted."""
+    verdict = judge(history.comparison)
+    if warning := history.deletion_warning(verdict.best):
+        verdict = replace(verdict, warnings=[warning, *verdict.warnings])
+    return CompareResult(history.comparison, verdict, history)
+
+
+def _update(
+    files: _ResultFiles, on_checkpoint: Callable[[History, Verdict], None] | None, reporter: Reporter, history: History
+) -> None:
+    """Brings the files and the caller up to date with a watched run."""
+    result = _judge_history(history)
+    try:
+        files.write(result, reporter)
+    except LlmctlError as error:  # Excel locks a file that it shows. The next checkpoint tries again.
+        reporter.warn(str(error))
+    if on_checkpoint:
+        on_checkpoint(history, result.verdict)
 
 
 def _read_general(path: Path, encoding: str | None, reporter: Reporter) -> tuple[GeneralPrompt, ...]:

@@ -13,7 +13,17 @@ from llmctl.remote.forwarding import forwards
 from llmctl.settings.intent import LoadSettings, at_full_strength
 
 # The methods of a Machine that may be called by name over SSH. They take and return only what the codec can carry.
-MACHINE_CALLS = ("adapters", "checkpoints", "group_loads", "preview", "inspect", "probe", "save")
+MACHINE_CALLS = (
+    "adapters",
+    "checkpoints",
+    "group_loads",
+    "preview",
+    "inspect",
+    "probe",
+    "save",
+    "run_state",
+    "yield_to_trainer",
+)
 
 
 def machine_for(settings: LoadSettings, reporter: Reporter) -> "Machine":
@@ -59,6 +69,20 @@ class Machine:
         if (folder / "adapter_config.json").is_file():
             adapters.append(f"final={folder}")
         return adapters
+
+    def run_state(self, run: str) -> Json:
+        """Reads a run that may still be training, and returns the fields of a RunState."""
+        from llmctl.adapters.live_run import read_run
+
+        return asdict(read_run(as_path(run)))
+
+    def yield_to_trainer(self, lowers_priority: bool) -> int:
+        """Returns how many threads may be taken beside a trainer, and lowers this process's priority if asked."""
+        from llmctl.system import hardware
+
+        if lowers_priority:
+            hardware.lower_priority()
+        return max(1, hardware.cpu_threads() // 2)
 
     def group_loads(self, settings: LoadSettings, prompts: list[str]) -> Json:
         """Decides which of a comparison's models load together, and returns the fields of a LoadGroups."""

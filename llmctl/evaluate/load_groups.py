@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypedDict
 
+from llmctl.adapters.live_run import FINAL
 from llmctl.core import limits
 from llmctl.core.digest import digest
 from llmctl.core.errors import LlmctlError, Problem
@@ -20,8 +21,6 @@ from llmctl.plan import Plan
 from llmctl.planning import planner
 from llmctl.planning.planner import make_plan
 from llmctl.settings.intent import LoadSettings, with_intent
-
-FINAL = "final"
 
 
 class ScaledModel(TypedDict):
@@ -38,6 +37,7 @@ class LoadGroups:
     order: list[str]  # The adapters' names, as given.
     loads: list[list[str]]  # The adapters of each load. The first load also runs the base.
     duplicates: dict[str, str] = field(default_factory=dict)  # The checkpoint that `final` equals.
+    digests: dict[str, str] = field(default_factory=dict)  # Of each adapter's content.
     left_out: dict[str, Json] = field(default_factory=dict)  # Each faulty adapter's `code` and `reason`.
     setups: dict[str, Json] = field(default_factory=dict)  # Each model's Setup, where it is known.
     system: str | None = None  # The first adapter's system prompt, which the base gets too.
@@ -104,7 +104,8 @@ def group_loads(settings: LoadSettings, prompts: Sequence[str], reporter: Report
     plan = with_guesses_verified(plan, reporter)
     names = [adapter.name for adapter in plan.adapters]
     paths = {adapter.name: str(adapter.path) for adapter in plan.adapters}
-    duplicates = _duplicates(plan)
+    digests = {adapter.name: adapter.digest for adapter in plan.adapters}
+    duplicates = duplicates_among(digests)
     loads = _group_into_loads(plan, duplicates)
     systems = [plan.models[name].prompt.system for name in names]
     if len(set(systems)) > 1:
@@ -115,6 +116,7 @@ def group_loads(settings: LoadSettings, prompts: Sequence[str], reporter: Report
         order=names,
         loads=loads,
         duplicates=duplicates,
+        digests=digests,
         left_out=left_out,
         setups={name: model.setup.to_json() for name, model in plan.models.items()},
         system=systems[0] if systems else None,
@@ -253,10 +255,9 @@ def _may_differ_in_precision(plan: Plan) -> bool:
     return len(trained) > 1 or goes_by_free_memory
 
 
-def _duplicates(plan: Plan) -> dict[str, str]:
+def duplicates_among(digests: dict[str, str]) -> dict[str, str]:
     """Maps `final` to the last checkpoint that has the same weights, if there is one."""
-    final = next((adapter.digest for adapter in plan.adapters if adapter.name == FINAL), None)
-    same = [adapter.name for adapter in plan.adapters if adapter.digest == final and adapter.name != FINAL]
+    same = [name for name, content in digests.items() if content == digests.get(FINAL) and name != FINAL]
     return {FINAL: same[-1]} if same else {}
 
 

@@ -20,6 +20,7 @@ from llmctl.evaluate.answers import Prediction
 from llmctl.evaluate.charts import bars_of, trends_of
 from llmctl.evaluate.compare import Case, Comparison, Standing
 from llmctl.evaluate.coverage_chart import coverage_charts
+from llmctl.evaluate.history import History
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.tables import columns_of, main_table, parts_table
 from llmctl.evaluate.tasks.base import Mark
@@ -48,14 +49,23 @@ class _AnswerCard:
     note: str
 
 
-def write_report(path: Path, comparison: Comparison, verdict: Verdict, title: str, warnings: Sequence[str]) -> None:
+def write_report(
+    path: Path,
+    comparison: Comparison,
+    verdict: Verdict,
+    title: str,
+    warnings: Sequence[str],
+    history: History | None = None,
+) -> None:
     """Writes the page whole, or leaves the earlier one. `warnings` are all that the terminal showed."""
-    page = _render_page(comparison, verdict, title, warnings)
+    page = _render_page(comparison, verdict, title, warnings, history)
     with writing_whole(path) as file:
         file.write(page.encode(errors="backslashreplace"))  # A model may write half of a character.
 
 
-def _render_page(comparison: Comparison, verdict: Verdict, title: str, warnings: Sequence[str]) -> str:
+def _render_page(
+    comparison: Comparison, verdict: Verdict, title: str, warnings: Sequence[str], history: History | None
+) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     template = environment.from_string(_read_asset("report.html"))
     ordered = comparison.ordered(comparison.judged_by)
@@ -83,6 +93,7 @@ def _render_page(comparison: Comparison, verdict: Verdict, title: str, warnings:
         conditions=comparison.conditions,
         verdict=verdict,
         warnings=warnings,
+        history=history,
         base=BASE,
         shown_text=shown_text,
         thumbnails=_thumbnails,

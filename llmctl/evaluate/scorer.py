@@ -9,6 +9,7 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
+from llmctl.core.digest import digest
 from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.files.folders import not_found, read_text
 
@@ -19,7 +20,8 @@ _MESSAGE_CHARS = 200
 class Scorer:
     """The user's scoring function. What it prints goes to stderr, and what it raises becomes an LlmctlError."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, remembers: bool = False) -> None:
+        """Loads the file. With `remembers`, an answer that is marked again is not scored again, which may be costly."""
         if not path.is_file():
             raise not_found("scorer", str(path), _FIX)
         self._path = path
@@ -36,8 +38,17 @@ class Scorer:
         if not callable(getattr(module, "score", None)):
             raise UsageError(f"{path} has no function named score.", _FIX, code="bad_scorer")
         self._score = module.score
+        self._scores: dict[str, float] | None = {} if remembers else None
 
     def __call__(self, answer: str, reference: str | None, row: dict[str, Any]) -> float:
+        if self._scores is None:
+            return self._call(answer, reference, row)
+        key = digest(repr((answer, reference, row)))
+        if key not in self._scores:
+            self._scores[key] = self._call(answer, reference, row)
+        return self._scores[key]
+
+    def _call(self, answer: str, reference: str | None, row: dict[str, Any]) -> float:
         try:
             with redirect_stdout(sys.stderr):
                 value = self._score(answer, reference, copy.deepcopy(row))

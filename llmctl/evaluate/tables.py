@@ -73,10 +73,10 @@ def _cell(comparison: Comparison, standing: Standing, key: str) -> TableCell:
     if key == "agreement":
         agreement = comparison.agreements.get(standing.model)
         return TableCell(f"{agreement.share:.1%}" if agreement else "-")
-    return _trait_cell(standing, key) if key in TRAITS else _metric_cell(comparison, standing, key)
+    return _trait_cell(standing, key) if key in TRAITS else metric_cell(comparison, standing, key)
 
 
-def _metric_cell(comparison: Comparison, standing: Standing, metric: str) -> TableCell:
+def metric_cell(comparison: Comparison, standing: Standing, metric: str) -> TableCell:
     if metric not in standing.averages:
         return TableCell("-")
     measured = [other.badness(metric) for other in comparison.standings if metric in other.averages]

@@ -12,7 +12,7 @@ from llmctl.data.input_file import InputFile
 from llmctl.evaluate import checks
 from llmctl.evaluate.against.copies import Copies
 from llmctl.evaluate.against.target import Target
-from llmctl.evaluate.answers import AskOptions
+from llmctl.evaluate.answers import Answers, AskOptions
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.general_prompts import GeneralPrompt
 from llmctl.evaluate.load_groups import LoadGroups, prompt_key
@@ -67,61 +67,91 @@ def compare_models(
 
     `connect` reaches the machine that has the models. It is not called until the rows have been checked.
     """
-    rows, bad_rows = read_rows(source, reporter, options.raw, options.limit)
-    examples = [row.examples[0] for row in rows]
-    has_scorer = options.scorer is not None
-    checks.check_prompts(rows, options.loss_only)
-    checks.check_references(examples, has_scorer, options.loss_only, reporter)
-    task = checks.choose_task(options.task, examples, options.form, SILENT if options.loss_only else reporter)
-    checks.check_rank_by(options.rank_by, task, has_scorer, options.loss_only)
-    copies = Copies(options.against, options.form, reporter)
-    copies.prepare(rows, source)
-
-    sampling = replace(settings.sampling, temperature=options.temperature)
-    ask_options = AskOptions(sampling, options.form, options.loss_only, options.with_drift_examples, options.general)
+    workflow = Workflow(settings, source, options, reporter)
     with closing(Loads(connect, reporter)) as loads:
         if options.checkpoints:
             named = () if settings.intent.origin else settings.adapters
             settings = with_adapters(settings, (*loads.host.checkpoints(options.checkpoints), *named))
-        only_images = all(has_images(example.request.messages) for example in examples)
-        settings = with_intent(settings, comparing=True, only_images=only_images)
-        groups = _load_groups(loads.host, settings, examples)
-        checks.check_text_pairs(examples, groups)
-        checks.check_wording(examples, groups, is_prompt_chosen=bool(source.chosen.prompt))
-        answers = loads.answer(settings, groups, examples, ask_options)
-        if any(example.grounding for example in examples):  # Only now is it known how their boxes are written.
-            examples = answers.as_given(examples)
-            task = checks.choose_task(options.task, examples, options.form, SILENT)
-        copies.add_answers(answers, examples, groups)
-        copies.diagnose(answers, examples, loads, groups, settings)
+        groups, answers = workflow.answer(loads, settings)
     if loads.cached:
         reporter.note(f"Answers and losses that were in the cache already: {loads.cached:,}.")
+    return workflow.sum_up(groups, answers, settings)
 
-    marked = mark_answers(rows, answers, groups.order, None if options.loss_only else task, options.scorer, reporter)
-    local_models = [model for model in marked.models if model not in copies.names]
-    agreements = copies.agreements(marked)
-    samplings = {model: answers.samplings[model] for model in local_models}
-    comparison = Comparison(
-        task=task,
-        standings=[sum_up(model, marked.cases, task, answers.drifts.get(model)) for model in local_models],
-        copies=[sum_up(name, marked.cases, task, None) for name in agreements],
-        agreements=agreements,
-        cases=marked.cases,
-        base_name=answers.base_name,
-        conditions=conditions_of(groups, samplings, [case.example for case in marked.cases], ask_options, settings),
-        skipped=bad_rows + len(rows) - len(marked.cases),
-        unscored=marked.unscored,
-        left_out=answers.left_out | marked.left_out,
-        rank_by=options.rank_by,
-        duplicates=groups.duplicates,
-        steps=groups.steps,
-        scaled=groups.scaled,
-        trained_on=_lines_trained_on(groups, [row.record.line for row in rows], {case.line for case in marked.cases}),
-    )
-    if options.target_accuracy is not None:
-        comparison = replace(comparison, thresholds=find_thresholds(comparison, options.target_accuracy))
-    _check_ranking(comparison, options, reporter)
-    return comparison
+
+class Workflow:
+    """The steps of a comparison on one file of rows. `--watch` repeats them for each checkpoint."""
+
+    def __init__(self, settings: LoadSettings, source: InputFile, options: CompareOptions, reporter: Reporter) -> None:
+        """Reads and checks the rows, and chooses the task. No model is needed for that."""
+        self._options = options
+        self._reporter = reporter
+        self._is_prompt_chosen = bool(source.chosen.prompt)
+        self._rows, self._bad_rows = read_rows(source, reporter, options.raw, options.limit)
+        self._examples = [row.examples[0] for row in self._rows]
+        has_scorer = options.scorer is not None
+        checks.check_prompts(self._rows, options.loss_only)
+        checks.check_references(self._examples, has_scorer, options.loss_only, reporter)
+        task_reporter = SILENT if options.loss_only else reporter
+        self._task = checks.choose_task(options.task, self._examples, options.form, task_reporter)
+        checks.check_rank_by(options.rank_by, self._task, has_scorer, options.loss_only)
+        self._copies = Copies(options.against, options.form, reporter)
+        self._copies.prepare(self._rows, source)
+
+        sampling = replace(settings.sampling, temperature=options.temperature)
+        self._ask_options = AskOptions(
+            sampling, options.form, options.loss_only, options.with_drift_examples, options.general
+        )
+
+    def answer(self, loads: Loads, settings: LoadSettings) -> tuple[LoadGroups, Answers]:
+        """Has the base and the settings' adapters answer the rows."""
+        only_images = all(has_images(example.request.messages) for example in self._examples)
+        settings = with_intent(settings, comparing=True, only_images=only_images)
+        groups = _load_groups(loads.host, settings, self._examples)
+        checks.check_text_pairs(self._examples, groups)
+        checks.check_wording(self._examples, groups, is_prompt_chosen=self._is_prompt_chosen)
+        answers = loads.answer(settings, groups, self._examples, self._ask_options)
+        examples = self._examples
+        if any(example.grounding for example in examples):  # Only now is it known how their boxes are written.
+            examples = answers.as_given(examples)
+            self._task = checks.choose_task(self._options.task, examples, self._options.form, SILENT)
+        self._copies.add_answers(answers, examples, groups)
+        self._copies.diagnose(answers, examples, loads, groups, settings)
+        return groups, answers
+
+    def sum_up(self, groups: LoadGroups, answers: Answers, settings: LoadSettings) -> Comparison:
+        """Marks the answers, and returns each model's figures."""
+        options = self._options
+        reporter = self._reporter
+        rows = self._rows
+        task = self._task
+        marked_by = None if options.loss_only else task
+        marked = mark_answers(rows, answers, groups.order, marked_by, options.scorer, reporter)
+        compared = [case.example for case in marked.cases]
+        lines = [row.record.line for row in rows]
+        local_models = [model for model in marked.models if model not in self._copies.names]
+        agreements = self._copies.agreements(marked)
+        samplings = {model: answers.samplings[model] for model in local_models}
+        comparison = Comparison(
+            task=task,
+            standings=[sum_up(model, marked.cases, task, answers.drifts.get(model)) for model in local_models],
+            copies=[sum_up(name, marked.cases, task, None) for name in agreements],
+            agreements=agreements,
+            cases=marked.cases,
+            base_name=answers.base_name,
+            conditions=conditions_of(groups, samplings, compared, self._ask_options, settings),
+            skipped=self._bad_rows + len(rows) - len(marked.cases),
+            unscored=marked.unscored,
+            left_out=answers.left_out | marked.left_out,
+            rank_by=options.rank_by,
+            duplicates=groups.duplicates,
+            steps=groups.steps,
+            scaled=groups.scaled,
+            trained_on=_lines_trained_on(groups, lines, {case.line for case in marked.cases}),
+        )
+        if options.target_accuracy is not None:
+            comparison = replace(comparison, thresholds=find_thresholds(comparison, options.target_accuracy))
+        _check_ranking(comparison, options, reporter)
+        return comparison
 
 
 def _load_groups(host: ModelHost, settings: LoadSettings, examples: Sequence[Example]) -> LoadGroups:

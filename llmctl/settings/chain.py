@@ -3,6 +3,7 @@
 import os
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from llmctl.core.errors import RequestError, UsageError
 from llmctl.core.reporter import Reporter
@@ -103,6 +104,13 @@ def with_adapters(settings: LoadSettings, adapters: tuple[str, ...]) -> LoadSett
         kept = {name: value for name, value in kept.items() if name not in CHOICE}
     intent = replace(settings.intent, origin=None, model_name=None, found=None, given_options=("adapters", *kept))
     return apply_files(_build_settings(kept | {"adapters": adapters}, intent))
+
+
+def with_defaults(settings: LoadSettings, **defaults: Any) -> LoadSettings:
+    """Returns the settings with these values for the options that the user did not give. They overrule any file."""
+    given = defaults | _given_values(settings)
+    values = {name: given[name] for name in defaults}
+    return with_intent(replace(settings, **values), given_options=tuple(given))
 
 
 def _as_typed(name: str, flags: Values) -> str:

@@ -6,6 +6,7 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from llmctl.system.libraries import torch_version
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 BF16_CAPABILITY = (8, 0)
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_LOW_PRIORITY = 10  # As `nice` gives.
 _CPU_INFO = Path("/proc/cpuinfo")
 # Each operation waits for its slowest thread, so efficiency cores are left out. But fewer performance cores than this
 # cannot keep the memory busy, and then the many efficiency cores of a thin laptop have most of its arithmetic.
@@ -54,6 +56,19 @@ def cpu_threads() -> int:
     if performance_cores is not None:
         limits.append(performance_cores if performance_cores >= ENOUGH_PERFORMANCE_CORES else MOST_MIXED_THREADS)
     return max(1, min(limits))
+
+
+def lower_priority() -> None:
+    """Makes this process give way to others for the CPU. It cannot be undone."""
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process()
+        if sys.platform == "win32":
+            process.nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+        else:
+            # On Linux each thread has its own priority, which new threads inherit.
+            ids = [thread.id for thread in process.threads()] if sys.platform == "linux" else [process.pid]
+            for each in ids:
+                os.setpriority(os.PRIO_PROCESS, each, max(process.nice(), _LOW_PRIORITY))
 
 
 def _cpu_quotas() -> Iterator[int]:
