@@ -100,7 +100,7 @@ def _load_lines(report: Json) -> Iterator[Line]:
         yield label, report[label.lower()], reasons.get(label.lower())
     if report["memory"]:
         sizes = ", ".join(f"{name} {amount(size, 'B')}" for name, size in report["memory"].items())
-        chat = "a short chat of text" if report.get("has_tower") else "a short chat"
+        chat = "a short chat, with the vision tower" if report.get("has_tower") else "a short chat"
         yield "Memory", sizes, f"estimates, for {chat}"
     else:
         yield "Memory", None, None

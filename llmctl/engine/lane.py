@@ -170,6 +170,8 @@ class Lane:
         """Ends the requests with a GenerationError. An unexpected error is logged, and its text is not shown."""
         if isinstance(error, MemoryError):
             fix = "Shorten the prompt or the answer, free some memory, or use --quant nf4 if the base is unquantised."
+            if any(active.seq.images for active in requests):
+                fix = "Make the images smaller with --max-pixels, or free some memory."
             error = GenerationError("Out of memory, even for this request alone.", fix, code="out_of_memory")
         if not isinstance(error, LlmctlError):
             _log_fault("A request failed inside the engine", error)

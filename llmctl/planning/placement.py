@@ -17,6 +17,7 @@ from llmctl.planning.dtypes import check_dtype, choose_dtype
 from llmctl.planning.findings import Findings
 from llmctl.runners.budget import MemoryNeed, fast_need, transformers_need
 from llmctl.runners.fast.support import has_kernels, why_not
+from llmctl.runners.sizes import vision_tower_weights
 from llmctl.settings import check_device
 from llmctl.settings.intent import LoadSettings
 from llmctl.system import hardware
@@ -90,13 +91,18 @@ def transformers_dtype(plan: Plan) -> Dtype:
 
 
 def memory_by_precision(plan: Plan) -> dict[str, int] | None:
-    """Returns the bytes that a short chat of text needs on the plan's device, at each precision. None if unknown."""
+    """Returns the bytes that a short chat needs on the plan's device, at each precision. None if unknown.
+
+    They include any vision tower, although that loads only with the first image.
+    """
     shape = shape_of(plan.base.config)
     if not shape:
         return None
     if not plan.cards:
         sizes = {"fp32": ("none", 4), "bf16": ("none", 2), "int8": ("int8", 2), "nf4": ("nf4", 2)}
-        return {name: shape.memory(*size) for name, size in sizes.items()}
+        # On a CPU, a tower's weights take as much as floats, whatever their quantisation.
+        tower = vision_tower_weights(plan.base.config or {}) if plan.base.has_tower else 0
+        return {name: shape.memory(quant, width) + tower * width for name, (quant, width) in sizes.items()}
     precisions = {
         "fp32": Precision(dtype="fp32"),
         "bf16": Precision(dtype="bf16"),
@@ -106,7 +112,8 @@ def memory_by_precision(plan: Plan) -> dict[str, int] | None:
     needs = {}
     for name, precision in precisions.items():
         runner = "transformers" if name == "int8" else plan.runner
-        needs[name] = _need_on_cards(replace(plan, precision=precision, runner=runner), plan.adapters, shape).for_text
+        need = _need_on_cards(replace(plan, precision=precision, runner=runner), plan.adapters, shape)
+        needs[name] = need.for_text + need.images
     return needs
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image as Pillow
 
-from llmctl import Request, RequestError, Sampling
+from llmctl import GenerationError, Request, RequestError, Sampling
 from llmctl.core import limits
 from llmctl.files.images import Image, Size
 from llmctl.prompts.messages import IMAGE
@@ -246,3 +246,13 @@ def test_max_pixels_overrules_the_trainer_and_is_shown(seeing, tmp_path):
 
 def test_max_pixels_is_named_as_unused_for_a_text_model(tiny_adapter):
     assert "max_pixels_unused" in codes(plan_for(tiny_adapter, max_pixels=1000), "note")
+
+
+def test_a_lack_of_memory_advises_max_pixels(seeing, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(Processor, "_tower_inputs", refuse)
+    with open_exact(seeing("qwen3.5")[1]) as engine, pytest.raises(GenerationError) as raised:
+        engine.submit(Request(messages=as_openai([turn(picture(), "What?")]))).result()
+    assert raised.value.code == "out_of_memory" and "--max-pixels" in raised.value.fix

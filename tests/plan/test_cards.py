@@ -1,5 +1,6 @@
 """Planning for the cards, driver and torch that are really there."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -171,3 +172,21 @@ def test_only_chat_tells_the_runner_that_it_has_one_user(tiny_base, monkeypatch,
     monkeypatch.setattr(loader, "load", stop_at_the_plan)
     invoke(*command, "--model", tiny_base, input="Hi\n")
     assert [plan.runner_config().one_user for plan in plans] == [one_user]
+
+
+@pytest.mark.parametrize("cards", [[], [card(24, 24)]], ids=["cpu", "card"])
+def test_the_memory_that_inspect_adapter_shows_includes_the_tower(seeing, tmp_path, monkeypatch, cards):
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    install(monkeypatch, cards)
+    base = seeing("qwen3.5")[0]
+    tiny = json.loads((base / "config.json").read_bytes())["vision_config"]
+    large = tiny | {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
+    shown, weights = [], []
+    for name, tower in {"tiny": tiny, "large": large}.items():
+        folder = copy_base(base, tmp_path / name, vision_config=tower)
+        shown.append(describe(plan_for(model=Path(folder)))["memory"]["bf16"])
+        with torch.device("meta"):
+            weights.append(AutoModel.from_config(AutoConfig.from_pretrained(folder)).visual.num_parameters())
+    assert shown[1] - shown[0] == pytest.approx(2 * (weights[1] - weights[0]), rel=0.1)

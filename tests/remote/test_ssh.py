@@ -192,6 +192,17 @@ def test_images_are_read_here_and_answered_there(box, seeing, tmp_path):
     assert there == here and here.count('"generation"') == 2 and "3.png is not a PNG" in here
 
 
+@pytest.mark.slow
+def test_max_pixels_and_boxes_are_the_same_there(box, seeing, tmp_path):
+    picture(size=(96, 96)).save(tmp_path / "1.png")
+    row = {"query": "<image>What is <bbox>?", "images": ["1.png"], "objects": {"bbox": [[3, 6, 93, 96]]}}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row), encoding="utf-8")
+    command = ("generate", "-a", seeing("qwen2.5-vl")[1], "-i", tmp_path / "rows.jsonl", "-o", "-", "--dtype", "fp32")
+    options = ("--temperature", 0, "--max-tokens", 3, "--max-pixels", 64, "--max-seq", 160)
+    there, here = (invoke(*command, *options, *place).stdout for place in (box.options(), ()))
+    assert there == here and '"generation"' in here  # At its usual size, the image would not fit that context.
+
+
 def test_strengths_are_applied_on_the_host(box, compared):
     remote = compared("-a", "runs/lora", "--strengths", "0.5,1", *box.options())
     assert remote == compared("-a", box.home / "runs/lora", "--strengths", "0.5,1")

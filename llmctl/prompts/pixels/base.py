@@ -74,7 +74,7 @@ class ColourSettings(msgspec.Struct, kw_only=True):
     def to_floats(self, levels: np.ndarray, out: np.ndarray) -> None:
         """Writes the tower's value for each byte to `out`. Both arrays have their three colours on the first axis."""
         values = np.arange(256) * (self.rescale_factor if self.do_rescale else 1.0)
-        tables = np.tile(values.astype(np.float32)[:, None], 3)
+        tables: np.ndarray = np.tile(values.astype(np.float32)[:, None], 3)
         if self.do_normalize:
             tables = (tables - np.array(self.image_mean, np.float32)) / np.array(self.image_std, np.float32)
         for colour, table in enumerate(tables.T):
