@@ -34,7 +34,7 @@ def build(model: Model, quant: str, folder: Path) -> tuple[Path, Path]:
 def _start(path: Path, model: Model) -> tuple[gguf.GGUFWriter, kinds.Described, dict[str, Place]]:
     """With each tensor's place, by its name in transformers."""
     architecture = read_architecture(model.config)
-    described = kinds.describe(model.config["model_type"], architecture, architecture.context)
+    described = kinds.describe(kinds.KINDS[model.config["model_type"]], architecture, architecture.context)
     places = {place.keys[0]: place for place in lay_out(described.kind, architecture)}
     return gguf.GGUFWriter(path, described.kind.name), described, places
 

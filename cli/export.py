@@ -15,7 +15,7 @@ from llmctl.settings.intent import LoadSettings
 
 if TYPE_CHECKING:
     from llmctl.export.gguf.export import Exported
-    from llmctl.export.prompt_check import ProgramTrial
+    from llmctl.export.prompt_check import PictureTrial, ProgramTrial
 
 _TYPE_HELP = (
     "Q8_0, F16, BF16, Q5_0, Q4_0, or with llama-quantize a K-quant such as Q4_K_M. "
@@ -39,6 +39,7 @@ def export(
 
     The prompt format, system prompt, stops and sampling go with it. The check measures how far the file is from the
     unmerged model, and tries it in llama-server and Ollama if they are installed. A wrong file is not kept.
+    A vision model's tower goes into NAME.mmproj.gguf.
 
     \b
       llmctl export -a out/my-lora -o my-model.gguf
@@ -68,13 +69,22 @@ def _show_summary(result: "Exported", is_checked: bool) -> None:
     """Prints what was written, what the check found, and the commands that run the file."""
     lines: list[Line] = [
         ("File", result.file, f"{result.type}, {size_text(result.bytes)}"),
+        *([("Tower", result.mmproj, size_text(result.mmproj_bytes))] if result.mmproj else []),
         ("Modelfile", result.modelfile, None),
         *setup_lines(result.setup, result.sampling),
         *check_lines(result.setup, result.kl, result.unchanged_answers, result.checked_on, result.checked_rows),
     ]
+    if result.tower_error is not None:
+        lines.append(
+            ("Tower error", f"{result.tower_error:.2%} of the unmerged tower's output", "on a built-in picture")
+        )
     if is_checked:
         trials = {trial.program: trial for trial in result.programs}
-        lines += [_trial_line(name, trials.get(name)) for name in ("llama-server", "ollama")]
+        for name in ("llama-server", "ollama"):
+            trial = trials.get(name)
+            lines.append(_trial_line(name, trial))
+            if trial and trial.picture:
+                lines.append(_picture_line(trial.picture))
     show_facts(lines)
     out.print("Run it with:")
     for command in result.commands:
@@ -90,3 +100,13 @@ def _trial_line(name: str, trial: "ProgramTrial | None") -> Line:
     prompts = f"{trial.same_prompts} of {trial.prompts} prompts"
     answers = f"{trial.same_answers} of {trial.answers} answers"
     return name, f"{prompts} and {answers} as llmctl's", "rounding flips near ties"
+
+
+def _picture_line(trial: "PictureTrial") -> Line:
+    """Returns the line on what a program made of the check's picture. It follows that program's own line."""
+    answer = "llmctl's answer" if trial.is_same_answer else "another answer than llmctl's"
+    return (
+        "",
+        f"a picture gets {answer}",
+        None if trial.gap is None else f"{trial.gap:.3f} nats a token from its scores",
+    )

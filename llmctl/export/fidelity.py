@@ -10,7 +10,7 @@ from llmctl.core.errors import LlmctlError
 from llmctl.export.questions import GreedyAnswer
 
 MAX_KL = 0.02  # In nats. On the smallest models, Q8_0 is at a tenth of this, and 4 bits at several times it.
-_MAX_RUNNER_GAP = 0.3  # The runners' own rounding moves a log-probability by a tenth of this.
+MAX_RUNNER_GAP = 0.3  # The runners' own rounding moves a log-probability by a tenth of this.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Fidelity:
             raise LlmctlError(
                 "The merged model's logits are not finite.", "If it is in 16-bit floats, try bf16.", code="not_finite"
             )
-        if self.from_runner > _MAX_RUNNER_GAP:
+        if self.from_runner > MAX_RUNNER_GAP:
             raise wrong_merge(f"its scores are {self.from_runner:.2f} nats a token from the unmerged adapter's")
 
 

@@ -140,7 +140,7 @@ class Merger:
         saved = self._changes.whole.get(f"{module}.weight")
         weight = floats(saved) if saved else self._as_trained(module, rows, columns)
         update = self._changes.updates.low_rank.get(module)
-        return _add_update(weight, update, slice(None)) if update else weight
+        return add_update(weight, update, slice(None)) if update else weight
 
     def _as_trained(self, module: str, rows: int, columns: int) -> np.ndarray:
         """Reads a weight of the base with the values that training saw, which quantisation may have rounded."""
@@ -149,7 +149,7 @@ class Merger:
             return stored.dequantise()
         if not self._checkpoint.is_quantised(module):
             return stored.astype(FLOAT)
-        return _round_like_bitsandbytes(stored, self._precision, self._threads)
+        return round_like_bitsandbytes(stored, self._precision, self._threads)
 
     def _table(self, table: Table) -> Tensor:
         """Returns an embedding table or the head, with any new rows, trained tokens and LoRA."""
@@ -179,7 +179,7 @@ class Merger:
             if update and table.name == EMBEDDING:  # An embedding's LoRA is stored transposed.
                 down, up = update.factors()
                 return values + down[:, start:stop].T @ up.T
-            return _add_update(values, update, slice(start, stop)) if update else values
+            return add_update(values, update, slice(start, stop)) if update else values
 
         return by_rows((table.rows, table.width), rows)
 
@@ -211,7 +211,7 @@ def _row_reader(tensor: Tensor) -> RowReader:
     return lambda start, stop: read()[start:stop]
 
 
-def _add_update(weight: np.ndarray, update: LowRank, rows: slice) -> np.ndarray:
+def add_update(weight: np.ndarray, update: LowRank, rows: slice) -> np.ndarray:
     """Adds a LoRA or DoRA update to `weight` in place, and returns it. `weight` holds these `rows` of the module."""
     down, up = update.factors()
     weight += up[rows] @ down
@@ -221,7 +221,7 @@ def _add_update(weight: np.ndarray, update: LowRank, rows: slice) -> np.ndarray:
     return weight
 
 
-def _round_like_bitsandbytes(weight: np.ndarray, precision: Precision, threads: int) -> np.ndarray:
+def round_like_bitsandbytes(weight: np.ndarray, precision: Precision, threads: int) -> np.ndarray:
     """Quantises a weight as bitsandbytes does, and returns the values that the codes stand for."""
     if precision.quant == "int8":
         values = weight.astype(np.float16).astype(FLOAT)

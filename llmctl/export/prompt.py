@@ -1,6 +1,7 @@
 """How a model is prompted and stopped, for programs that do none of what llmctl does around a template."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -89,10 +90,11 @@ class ExportPrompting:
         """
         return self.thinks is False or (bool(self.thinks) and self.spec.template_name in FORMATS)
 
-    def template(self, *, for_llama_cpp: bool = False) -> str:
+    def template(self, *, for_llama_cpp: bool = False, last_statements: Sequence[str] = ()) -> str:
         """Returns a Jinja template that makes llmctl's prompts with no help from llmctl.
 
         With `for_llama_cpp`, it also allows for the variables that llama.cpp sets and the constructs that it lacks.
+        `last_statements` are run on the messages once the system message is in its place.
         """
         spec = self.spec
         defaults = spec.template_args | {"add_bos_token": self.tokenizer.adds_bos}
@@ -105,7 +107,7 @@ class ExportPrompting:
             if spec.template_name in FORMATS:
                 for pattern, replacement in _FOR_LLAMA_CPP.items():
                     source = re.sub(pattern, replacement, source)
-        statements += self._system_statements(source)
+        statements += [*self._system_statements(source), *last_statements]
         if jinja.reads_only_parts(source):
             statements += _TEXT_INTO_PARTS
         source = "".join(f"{{% {statement} %}}\n" for statement in statements) + source

@@ -47,6 +47,17 @@ class Program(Protocol):
 
 
 @dataclass(frozen=True)
+class PictureTrial:
+    """The result of asking about one picture in another program."""
+
+    tokens: int  # Of the whole prompt, with the picture.
+    llmctl_tokens: int
+    is_same_answer: bool
+    gap: float | None = None  # The mean distance of its log-probabilities from llmctl's. Ollama cannot give it.
+    difference: str | None = None  # How the text around the picture differs from llmctl's.
+
+
+@dataclass(frozen=True)
 class ProgramTrial:
     """The result of trying a written model in another program."""
 
@@ -59,6 +70,7 @@ class ProgramTrial:
     difference: str | None = None  # How the first wrong prompt differs from llmctl's.
     limit: str | None = None  # The first limit that was met.
     error: str | None = None
+    picture: PictureTrial | None = None  # None if the program was given no tower.
 
     @property
     def warning(self) -> str | None:
@@ -198,8 +210,11 @@ def _difference(ours: Prompt, theirs: ProgramPrompt, start: str) -> str:
     """Describes where a wrong prompt parts from llmctl's."""
     if _has_same_text(ours, theirs, start):
         return f"the same text becomes {theirs.token_count} tokens where llmctl has {len(ours.ids)}, or other ones"
-    text = ours.text.removeprefix(start)
-    other = theirs.text.removeprefix(start)
+    return text_difference(ours.text.removeprefix(start), theirs.text.removeprefix(start))
+
+
+def text_difference(text: str, other: str) -> str:
+    """Quotes llmctl's `text` and a program's `other` from where they part."""
     shared_chars = sum(takewhile(bool, map(operator.eq, text, other)))
     begin = max(0, shared_chars - _CHARS_BEFORE_DIFFERENCE)
     excerpt = slice(begin, begin + _EXCERPT_CHARS)

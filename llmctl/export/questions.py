@@ -30,6 +30,10 @@ class Questions:
     prompts: list[Prompt]
     max_answer_tokens: int
 
+    def with_more(self, requests: list[Request], prompt: Prompt) -> "Questions":
+        """Returns these questions and then some more, which all have one prompt."""
+        return replace(self, requests=self.requests + requests, prompts=self.prompts + [prompt] * len(requests))
+
 
 @dataclass(frozen=True)
 class GreedyAnswer:

@@ -125,7 +125,7 @@ def test_the_check_reads_the_file_and_not_what_was_meant(refusal, monkeypatch):
 
 
 def test_a_wrong_merge_is_refused(refusal, export, monkeypatch):
-    monkeypatch.setattr(merged_weights, "_add_update", lambda weight, *_: weight)
+    monkeypatch.setattr(merged_weights, "add_update", lambda weight, *_: weight)
     assert refusal().code == "wrong_merge"
     done = export("--overwrite")
     assert (done.returncode, done.stdout) == (1, "")

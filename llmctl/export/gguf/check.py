@@ -14,9 +14,10 @@ from llmctl.export.fidelity import Fidelity
 from llmctl.export.gguf.programs import LlamaServer, Ollama
 from llmctl.export.merged_weights import MergedModel
 from llmctl.export.prompt import ExportPrompting
-from llmctl.export.prompt_check import ProgramTrial, as_sent, chats_to_compare, compare_prompts
+from llmctl.export.prompt_check import PictureTrial, ProgramTrial, as_sent, chats_to_compare, compare_prompts
 from llmctl.export.questions import GreedyAnswer, Questions
 
+PictureAsker = Callable[[LlamaServer | Ollama], PictureTrial]
 ProgramStarter = Callable[[], AbstractContextManager[LlamaServer | Ollama]]
 
 
@@ -69,7 +70,9 @@ class ProgramCheck:
             if request.messages and not request.tools
         ]
 
-    def run(self, name: str, start: ProgramStarter, *, takes_tools: bool = True) -> ProgramTrial:
+    def run(
+        self, name: str, start: ProgramStarter, *, takes_tools: bool = True, ask_picture: PictureAsker | None = None
+    ) -> ProgramTrial:
         """Returns what the program made of the file. If it failed, the trial says how."""
         chats = [chat for chat in self._chats if takes_tools or not chat.tools]
         trial = ProgramTrial(name)
@@ -79,7 +82,11 @@ class ProgramCheck:
                     trial = compare_prompts(program, self._prompting, chats, self._added_start, advance)
                 if trial.wrong_prompts or trial.error:
                     return trial
-                return self._with_answers(trial, program)
+                trial = self._with_answers(trial, program)
+                if ask_picture:
+                    with self._reporter.task(f"Showing {name} a picture"):
+                        trial = replace(trial, picture=ask_picture(program))
+                return trial
         except LlmctlError as error:
             return replace(trial, error=error.message)
 
@@ -90,11 +97,11 @@ class ProgramCheck:
             for chat, ours in self._answered:
                 theirs = program.answer(chat, self._max_answer_tokens)
                 if theirs is not None:
-                    same.append(_without_cut_character(theirs) == _without_cut_character(ours))
+                    same.append(is_same_answer(theirs, ours))
                 advance(1)
         return replace(trial, answers=len(same), same_answers=sum(same))
 
 
-def _without_cut_character(answer: str) -> str:
-    """Returns an answer without the half character at which it may have been cut off."""
-    return answer.rstrip("\ufffd").strip()
+def is_same_answer(first: str, second: str) -> bool:
+    """Compares two answers, without the half character at which either may have been cut off."""
+    return first.rstrip("\ufffd").strip() == second.rstrip("\ufffd").strip()

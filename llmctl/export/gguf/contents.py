@@ -1,10 +1,8 @@
-"""Works out what a GGUF file and its Modelfile will hold, and writes both."""
+"""Works out what a GGUF file, its Modelfile and its tower's file will hold, and writes them."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
-
-import gguf
 
 from llmctl.core import limits
 from llmctl.core.errors import LlmctlError
@@ -14,13 +12,14 @@ from llmctl.export.gguf import commands, file, kinds, programs, types
 from llmctl.export.gguf.go.template import gemma4_template, go_template
 from llmctl.export.gguf.layout import lay_out
 from llmctl.export.gguf.modelfile import can_quote, modelfile, sampling_metadata
+from llmctl.export.gguf.vision.mmproj import Mmproj, mmproj_of
+from llmctl.export.gguf.vision.template import template_with_images
 from llmctl.export.gguf.vocabulary import vocabulary
 from llmctl.export.merged_weights import FLOAT, merge_weights
 from llmctl.export.prompt import ExportPrompting
 from llmctl.files.folders import check_room
 from llmctl.files.tensors import Tensor
 from llmctl.models import Unsupported
-from llmctl.models.families import text_half
 from llmctl.plan import Plan
 from llmctl.prompts.formats.compiler import literal
 
@@ -30,7 +29,7 @@ def modelfile_of(file: Path) -> Path:
 
 
 class GgufContents:
-    """All that the two files will hold. The constructor refuses what cannot be exported, before any work."""
+    """All that the files will hold. The constructor refuses what cannot be exported, before any work."""
 
     def __init__(self, plan: Plan, name: str) -> None:
         self.plan = plan
@@ -42,25 +41,51 @@ class GgufContents:
             fix = "`llmctl merge` takes more: give its folder to `llmctl export -m`, or to llama.cpp's own converter."
             raise _refusal(reason, fix) from reason
         architecture = self.model.architecture
+        self.mmproj: Mmproj | None = None
+        self._why_no_tower: str | None = None
+        if plan.base.has_tower:
+            try:
+                self.mmproj = Mmproj(plan, _context(plan, plan.context or architecture.context))
+            except Unsupported as reason:
+                self._why_no_tower = str(reason)
         try:
-            family = text_half(plan.base.config or {})[1]["model_type"]
-            self._described = kinds.describe(family, architecture, plan.context or architecture.context)
+            kind = kinds.kind_of(plan.base.config or {}, reads_images=bool(self.mmproj))
+            self._described = kinds.describe(kind, architecture, plan.context or architecture.context)
             self.vocabulary = vocabulary(self.prompting, architecture.vocab_size, self._described.kind.name, name)
         except Unsupported as reason:
             raise _refusal(reason, "`llmctl merge` writes a folder for other programs.") from reason
         self.places = lay_out(self._described.kind, architecture)
-        context = self._described.context
-        self.context = context if plan.settings.max_seq else min(context, limits.EXPORT_CONTEXT)
+        self.context = _context(plan, self._described.context)
         self._stops = [*self.prompting.ending.markers, *(plan.sampling.stop or ())]
-        self.server_options = commands.server_options(self.context, self._stops)
+        self.ollama_reads = self._what_ollama_reads()
         if self._described.kind.name == "gemma4":
             self.go_template = gemma4_template(self.prompting)
         else:
             self.go_template = go_template(self.prompting, self.vocabulary.added_start)
 
+    def _what_ollama_reads(self) -> str:
+        """Returns "images", "text" or "nothing". With no Ollama on this machine, a current one is assumed."""
+        if self.mmproj is None:
+            return "text"
+        in_old_ollama = self.mmproj.projector.old_ollama_reads
+        return in_old_ollama if in_old_ollama != "images" and programs.is_ollama_old() else "images"
+
+    def paths(self, path: Path) -> list[Path]:
+        """Returns all the files that `write` makes for a model's file of this name."""
+        return [path, modelfile_of(path), *([mmproj_of(path)] if self.mmproj else [])]
+
+    def server_options(self, path: Path) -> list[str]:
+        """Returns the options with which llama-server is to run the model's file of this name."""
+        options = commands.server_options(self.context, self._stops)
+        if self.mmproj is None:
+            return options
+        return ["--mmproj", str(mmproj_of(path)), *self.mmproj.sizing.options, *options]
+
     def write(self, path: Path, type_name: str, reporter: Reporter) -> None:
-        """Writes the file with weights of this type, and the Modelfile beside it."""
-        modelfile_of(path).write_text(self._modelfile(path.name), encoding="utf-8", newline="\n")
+        """Writes the file with weights of this type, and the Modelfile and any tower beside it."""
+        modelfile_of(path).write_text(self._modelfile(path), encoding="utf-8", newline="\n")
+        if self.mmproj:
+            self.mmproj.write(mmproj_of(path), type_name, reporter)
         path.unlink(missing_ok=True)
         if type_name not in types.K_QUANTS:
             self._write_as(type_name, path, reporter)
@@ -84,25 +109,28 @@ class GgufContents:
 
     def _metadata(self, type_name: str) -> kinds.Metadata:
         kind = self._described.kind.name
-        file_type = "ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"
+        described = self._described.metadata
+        template = self.prompting.template(for_llama_cpp=True)
+        if self.mmproj:
+            described = described | self.mmproj.described.model_metadata
+            template = template_with_images(self.prompting, self.mmproj.projector)
         return {
             "general.architecture": kind,
             "general.type": "model",
             "general.description": provenance.description(self.plan.setup),
-            "general.file_type": int(gguf.LlamaFileType[file_type]),
-            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            **file.type_metadata(type_name),
             "llmctl.setup": json.dumps(provenance.record(self.plan.setup), ensure_ascii=False),
             **sampling_metadata(self.plan.sampling),
-            **{f"{kind}.{key}": value for key, value in self._described.metadata.items()},
+            **{f"{kind}.{key}": value for key, value in described.items()},
             **self.vocabulary.metadata,
-            "tokenizer.chat_template": self.prompting.template(for_llama_cpp=True),
+            "tokenizer.chat_template": template,
         }
 
-    def _modelfile(self, file_name: str) -> str:
+    def _modelfile(self, path: Path) -> str:
         prompting = self.prompting
         turn_ends = [prompting.tokenizer.decode([token]) for token in prompting.ending.ids]
         return modelfile(
-            file_name,
+            [path.name] if self.ollama_reads == "text" else [path.name, mmproj_of(path).name],
             provenance.description(self.plan.setup),
             self.go_template,
             prompting.spec.system,
@@ -118,8 +146,7 @@ class GgufContents:
             yield "Ollama prompts every Gemma 4 in Google's format, and ignores both templates."
         elif self.go_template.notes:
             yield f"The Modelfile's template for Ollama cannot {', nor '.join(self.go_template.notes)}."
-        if self.plan.base.has_tower:
-            yield "Only the text half of the model is written, so it reads no images. `llmctl merge` keeps the tower."
+        yield from self._tower_notes()
         if self.prompting.needs_fixed_thinking:
             state, opposite_flag = ("on", "--no-think") if self.prompting.thinks else ("off", "--think")
             yield f"Thinking is fixed {state} in the file, or llama.cpp would switch it. {opposite_flag} changes that."
@@ -129,6 +156,27 @@ class GgufContents:
             yield f"A Modelfile cannot hold the stop strings {literal(lost)}."
         if unended := self.vocabulary.unended:
             yield f"llama.cpp may not stop at {literal(unended)}: a file names three ends of turn."
+
+    def _tower_notes(self) -> Iterator[str]:
+        if self._why_no_tower:
+            yield f"Only the text half of the model is written: {self._why_no_tower}. `llmctl merge` keeps the tower."
+        if self.mmproj is None:
+            return
+        yield from self.mmproj.sizing.notes
+        if self.ollama_reads == "nothing":
+            yield f"The Ollama here cannot run this model. Use llama-server, or Ollama {programs.NEW_OLLAMA} or later."
+        elif self.ollama_reads == "text":
+            yield (
+                "The Ollama here cannot load this model with its tower, so in Ollama it reads only text. "
+                f"For images, use llama-server, or upgrade Ollama to {programs.NEW_OLLAMA} or later and export again."
+            )
+        elif self.mmproj.sizing.options:
+            yield "A Modelfile cannot hold the size of images, so Ollama may size them otherwise than training did."
+
+
+def _context(plan: Plan, longest: int) -> int:
+    """Returns the context that the programs are to run with, given the longest that they can."""
+    return longest if plan.settings.max_seq else min(longest, limits.EXPORT_CONTEXT)
 
 
 def _refusal(reason: Unsupported, fix: str) -> LlmctlError:

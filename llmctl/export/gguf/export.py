@@ -1,5 +1,6 @@
-"""`llmctl export`: writes a file and its Modelfile, checks them, and only then gives them their names."""
+"""`llmctl export`: writes a file, its Modelfile and any tower, checks them, and only then gives them their names."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,8 @@ from llmctl.export.gguf import check, file, programs, types
 from llmctl.export.gguf.commands import commands
 from llmctl.export.gguf.contents import GgufContents, modelfile_of
 from llmctl.export.gguf.modelfile import can_quote
+from llmctl.export.gguf.vision.check import PictureCheck
+from llmctl.export.gguf.vision.mmproj import mmproj_of
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt_check import ProgramTrial, wrong_prompts
 from llmctl.export.questions import CheckFile, Questions, choose_questions, refuse_unused_file, unmerged_answers
@@ -40,11 +43,14 @@ class Exported:
     modelfile: str
     type: str
     bytes: int = 0
+    mmproj: str | None = None  # The tower's file, if the model reads images.
+    mmproj_bytes: int = 0
     commands: list[str]
     setup: Setup
     sampling: Sampling
     kl: float | None = None
     unchanged_answers: float | None = None
+    tower_error: float | None = None  # As a share of the unmerged tower's output.
     checked_on: str | None = None
     checked_rows: int = 0
     programs: list[ProgramTrial] = field(default_factory=list)
@@ -55,12 +61,16 @@ class Exported:
 
 
 def export(settings: Settings, output: Path, options: Options, reporter: Reporter = SILENT) -> Exported:
-    """Writes `output` and its Modelfile. If the check finds them wrong, it raises, and earlier files stay."""
+    """Writes `output` and the files beside it. If the check finds them wrong, it raises, and earlier files stay."""
     reporter = Unrepeated(reporter)
     options = replace(options, type=None if options.type is None else types.read_type(options.type))
     _check_options(output, options)
     plan = prepared_plan(settings, "export", reporter)
     contents = GgufContents(plan, output.stem)
+    _refuse_existing(contents.paths(output), options)
+    if options.ollama and contents.ollama_reads == "nothing":
+        fix = f"Upgrade Ollama to {programs.NEW_OLLAMA} or later, or leave --ollama out and use llama-server."
+        raise LlmctlError("The Ollama here cannot run a model of this family.", fix, code="program_failed")
     questions = None
     if options.checks:
         _refuse_wrong_go_template(contents)
@@ -70,8 +80,9 @@ def export(settings: Settings, output: Path, options: Options, reporter: Reporte
     result = Exported(
         file=str(output),
         modelfile=str(modelfile_of(output)),
+        mmproj=str(mmproj_of(output)) if contents.mmproj else None,
         type=options.type or types.DEFAULT,
-        commands=commands(output, modelfile_of(output), contents.server_options, options.ollama),
+        commands=commands(output, modelfile_of(output), contents.server_options(output), options.ollama),
         setup=plan.setup,
         sampling=plan.sampling,
     )
@@ -81,10 +92,11 @@ def export(settings: Settings, output: Path, options: Options, reporter: Reporte
         if questions:
             _FileCheck(contents, path, questions, reporter).fill_in(result, may_change_type=options.type is None)
         flush(folder)
-        _refuse_existing(output, options)
-        path.replace(output)
-        modelfile_of(path).replace(modelfile_of(output))
+        _refuse_existing(contents.paths(output), options)
+        for written in reversed(contents.paths(path)):  # The model comes last, so that it never lacks its tower.
+            written.replace(output.with_name(written.name))
     result.bytes = output.stat().st_size
+    result.mmproj_bytes = mmproj_of(output).stat().st_size if result.mmproj else 0
     if options.ollama:
         _register(options.ollama, result, reporter)
     return result
@@ -97,7 +109,7 @@ def _check_options(output: Path, options: Options) -> None:
             f"-o must name a .gguf file, not {str(output)!r}.", "For a folder, use `llmctl merge`.", code="not_gguf"
         )
     refuse_unused_file(options.checks, options.check_file)
-    _refuse_existing(output, options)
+    _refuse_existing([output, modelfile_of(output)], options)
     if options.type in types.K_QUANTS:
         fix = "Install llama.cpp, or use Q8_0, Q5_0 or Q4_0, which need nothing."
         programs.require(programs.LLAMA_QUANTIZE, f"--type {options.type}", fix)
@@ -105,8 +117,8 @@ def _check_options(output: Path, options: Options) -> None:
         programs.check_free_in_ollama(options.ollama, overwrite=options.overwrite)
 
 
-def _refuse_existing(output: Path, options: Options) -> None:
-    for path in (output, modelfile_of(output)):
+def _refuse_existing(paths: Iterable[Path], options: Options) -> None:
+    for path in paths:
         if path.is_dir():
             refuse_existing(path, "Choose another name.")
         if not options.overwrite:
@@ -139,7 +151,15 @@ class _FileCheck:
         self._path = path
         self._questions = questions
         self._reporter = reporter
-        self._answers = unmerged_answers(contents.plan, questions, reporter)
+        self._picture: PictureCheck | None = None
+        asked = questions
+        if contents.mmproj:
+            self._picture = PictureCheck(contents.plan, contents.mmproj, contents.prompting, reporter)
+        if self._picture and any(map(programs.find, (programs.LLAMA_SERVER, programs.OLLAMA))):
+            asked = questions.with_more(self._picture.requests, self._picture.prompt)
+        answers = unmerged_answers(contents.plan, asked, reporter)
+        self._answers = answers[: len(questions.requests)]
+        self._picture_answers = answers[len(questions.requests) :]
         self._meter = check.FidelityMeter(contents.model, self._answers, reporter)
 
     def fill_in(self, result: Exported, *, may_change_type: bool) -> None:
@@ -162,7 +182,9 @@ class _FileCheck:
         result.unchanged_answers = fidelity.unchanged
         result.checked_on = self._questions.source
         result.checked_rows = len(self._answers)
-        result.programs = self._try_programs()
+        if self._picture:
+            result.tower_error = self._picture.measure_file(mmproj_of(self._path))
+        result.programs = self._try_programs(fidelity.kl)
 
     def _measure_file(self, type_name: str) -> Fidelity:
         """Reads the file back and measures it. Raises if its type's rounding cannot explain the distance."""
@@ -191,13 +213,13 @@ class _FileCheck:
                 return name, kl
         return "F32", 0
 
-    def _try_programs(self) -> list[ProgramTrial]:
-        """Tries the file in each program that is installed. Raises if one of them makes wrong prompts."""
+    def _try_programs(self, file_kl: float) -> list[ProgramTrial]:
+        """Tries the file in each installed program. Raises if one makes wrong prompts, or sees the picture wrongly."""
         contents = self._contents
         threads = contents.threads
         home = self._path.parent / "programs"
         home.mkdir()
-        server_options = [*contents.server_options, "--threads", str(threads)]
+        server_options = [*contents.server_options(self._path.absolute()), "--threads", str(threads)]
         starts: dict[str, check.ProgramStarter] = {
             programs.LLAMA_SERVER: partial(programs.llama_server, self._path, server_options, home),
             programs.OLLAMA: partial(programs.ollama, modelfile_of(self._path), home, threads),
@@ -209,11 +231,23 @@ class _FileCheck:
         trials = []
         for name in filter(programs.find, starts):
             takes_tools = name != programs.OLLAMA or contents.go_template.offers_tools
-            trial = program_check.run(name, starts[name], takes_tools=takes_tools)
+            trial = program_check.run(
+                name, starts[name], takes_tools=takes_tools, ask_picture=self._picture_asker(name)
+            )
             trial.refuse_wrong_prompts()
+            if self._picture and trial.picture:
+                self._picture.judge(name, trial.picture, file_kl)
             if trial.error:
                 self._reporter.warn(f"{trial.error} If it is old, it may not know this family.")
             if trial.warning:
                 self._reporter.warn(trial.warning)
             trials.append(trial)
         return trials
+
+    def _picture_asker(self, program: str) -> check.PictureAsker | None:
+        """Returns what shows the check's picture to a program; None if that program is given no tower."""
+        has_tower = program != programs.OLLAMA or self._contents.ollama_reads == "images"
+        if not (self._picture and has_tower):
+            return None
+        added_start = self._contents.vocabulary.added_start
+        return partial(self._picture.try_in, answers=self._picture_answers, added_start=added_start)

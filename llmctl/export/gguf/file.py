@@ -36,10 +36,10 @@ def type_of(place: Place, file_type: str) -> Type:
 
 def size_of(places: Sequence[Place], file_type: str) -> int:
     """Returns the number of bytes that the tensors take in a file of this type."""
-    return sum(_byte_size(place.shape, type_of(place, file_type)) for place in places)
+    return sum(byte_size(place.shape, type_of(place, file_type)) for place in places)
 
 
-def _byte_size(shape: Sequence[int], ggml_type: Type) -> int:
+def byte_size(shape: Sequence[int], ggml_type: Type) -> int:
     return math.prod(gguf.quant_shape_to_byte_shape(shape, ggml_type))
 
 
@@ -50,7 +50,7 @@ def write(
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
     add_metadata(writer, {key: value for key, value in metadata.items() if key != "general.architecture"})
     for name, (tensor, ggml_type) in tensors.items():
-        writer.add_tensor_info(name, tensor.shape, FLOAT, _byte_size(tensor.shape, ggml_type), ggml_type)
+        writer.add_tensor_info(name, tensor.shape, FLOAT, byte_size(tensor.shape, ggml_type), ggml_type)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -63,6 +63,15 @@ def write(
             for piece in pieces(tensor):
                 advance(file.write(_quantised_bytes(name, piece, ggml_type).data))
         writer.write_padding(file, file.tell())
+
+
+def type_metadata(type_name: str) -> Metadata:
+    """Returns the metadata that names the type of most of a file's weights."""
+    file_type = "ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"
+    return {
+        "general.file_type": int(gguf.LlamaFileType[file_type]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+    }
 
 
 def add_metadata(writer: gguf.GGUFWriter, metadata: Metadata) -> None:
@@ -94,16 +103,23 @@ class _Reader(gguf.GGUFReader):
 
 def read_back(path: Path, places: Sequence[Place], like: MergedModel) -> MergedModel:
     """Returns the model that a file holds. It has the architecture of `like`."""
-    # Through reads and not the reader's map, whose pages would count as our memory and lock the file on Windows.
-    stored = {tensor.name: (int(tensor.data_offset), tensor.tensor_type) for tensor in _Reader(path).tensors}
-    written = {
-        place: by_rows(place.shape, partial(_read_rows, path, *stored[place.name], place.shape)) for place in places
-    }
-    return _model_from_file(written, like)
+    stored = read_tensors(path)
+    return _model_from_file({place: stored[place.name] for place in places}, like)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Returns a file's tensors by their names, unread. They are read in fp32."""
+    tensors = {}
+    for tensor in _Reader(path).tensors:
+        shape = tuple(reversed(tensor.shape.tolist()))
+        # Through reads and not the reader's map, whose pages would count as our memory and lock the file on Windows.
+        read_rows = partial(_read_rows, path, int(tensor.data_offset), tensor.tensor_type, shape)
+        tensors[tensor.name] = by_rows(shape, read_rows)
+    return tensors
 
 
 def _read_rows(path: Path, offset: int, ggml_type: Type, shape: tuple[int, ...], start: int, stop: int) -> np.ndarray:
-    row_bytes = _byte_size(shape, ggml_type) // shape[0]
+    row_bytes = byte_size(shape, ggml_type) // shape[0]
     data = np.fromfile(path, np.uint8, (stop - start) * row_bytes, offset=offset + start * row_bytes)
     rows_shape = (stop - start, *shape[1:])
     return gguf.dequantize(data.reshape(gguf.quant_shape_to_byte_shape(rows_shape, ggml_type)), ggml_type).reshape(

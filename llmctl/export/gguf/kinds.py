@@ -4,8 +4,8 @@ Each has much built in that a description may vary. Whatever it would compute di
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention, DeltaNet, Experts, Mlp
+from llmctl.models.families import text_half
 from llmctl.models.rope import Rope, plain_frequencies
 
 Metadata = dict[str, Any]
@@ -47,9 +48,15 @@ class Described:
     notes: list[str] = field(default_factory=list)
 
 
-def describe(family: str, architecture: Architecture, context: int) -> Described:
+def kind_of(config: Mapping[str, Any], *, reads_images: bool) -> Kind:
+    """Returns the architecture for the language model that a config.json describes."""
+    if reads_images and config.get("model_type") in _KINDS_WITH_IMAGES:
+        return _KINDS_WITH_IMAGES[config["model_type"]]
+    return KINDS[text_half(config)[1]["model_type"]]
+
+
+def describe(kind: Kind, architecture: Architecture, context: int) -> Described:
     """Describes a model to llama.cpp. Raises Unsupported if llama.cpp would compute it differently."""
-    kind = KINDS[family]
     blocks = architecture.find(Attention)
     full = next((block for block in blocks if not block.window), blocks[0])
     _refuse_unsupported(kind, architecture, full)
@@ -192,6 +199,12 @@ def _ministral3_metadata(architecture: Architecture) -> Metadata:
     return growth | scales
 
 
+def _axes_metadata(architecture: Architecture) -> Metadata:
+    """Returns how many of RoPE's pairs go by an image's time, height and width, and by a fourth axis that none has."""
+    rope = architecture.find(Attention)[0].rope
+    return {"rope.dimension_sections": [*rope.fields.get("mrope_section", (11, 11, 10)), 0][:4]}
+
+
 def _qwen3_5_metadata(architecture: Architecture) -> Metadata:
     is_full = [isinstance(layer.mixer, Attention) for layer in architecture.layers]
     period = is_full.index(True) + 1
@@ -201,10 +214,8 @@ def _qwen3_5_metadata(architecture: Architecture) -> Metadata:
         raise _unsupported("qwen35", "this order of layers")
     if block.key_size != block.value_size:
         raise _unsupported("qwen35", "keys and values of different sizes")
-    rope = architecture.find(Attention)[0].rope
-    return {
+    return _axes_metadata(architecture) | {
         "full_attention_interval": period,
-        "rope.dimension_sections": [*rope.fields.get("mrope_section", (11, 11, 10)), 0][:4],
         "ssm.conv_kernel": block.convolution.shape[2],
         "ssm.state_size": block.key_size,
         "ssm.group_count": block.key_heads,
@@ -271,4 +282,9 @@ KINDS = {
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
     "phi3": Kind("phi3", lambda _: {"attention.sliding_window": 0}, ("default", "longrope"), heads_fill_width=True),
+}
+# By the whole model's `model_type`: those whose text runs as in KINDS, and whose images need another architecture.
+_KINDS_WITH_IMAGES = {
+    "qwen2_5_vl": replace(KINDS["qwen2"], name="qwen2vl", extra_metadata=_axes_metadata),
+    "qwen3_vl": Kind("qwen3vl", _axes_metadata),
 }

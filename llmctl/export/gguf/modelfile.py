@@ -27,7 +27,7 @@ def _parameters(sampling: Sampling) -> dict[str, float]:
 
 
 def modelfile(
-    file: str,
+    files: list[str],
     description: str,
     template: GoTemplate,
     system: str | None,
@@ -35,11 +35,12 @@ def modelfile(
     stops: list[str],
     context: int,
 ) -> str:
-    """Returns a Modelfile's text.
+    """Returns a Modelfile's text. `files` names the model's file, and then the tower's if Ollama is to have it.
 
     The template holds the system prompt too, so a prompt that `can_quote` refuses is only left out of SYSTEM.
     """
-    lines = [f"# {description}", f"FROM {quoted('./' + file)}", f'TEMPLATE """{template.source}"""']
+    lines = [f"# {description}", *(f"FROM {quoted('./' + file)}" for file in files)]
+    lines.append(f'TEMPLATE """{template.source}"""')
     if template.renderer:
         lines.append(f"RENDERER {template.renderer}")
     if template.parser:

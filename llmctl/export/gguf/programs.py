@@ -1,5 +1,6 @@
 """Runs llama.cpp's and Ollama's own programs, where they are installed."""
 
+import base64
 import os
 import re
 import secrets
@@ -21,10 +22,12 @@ from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.core.request import Json, Message, Request
 from llmctl.export.gguf import guard, ollama_requests
 from llmctl.export.prompt_check import ProgramPrompt
+from llmctl.files.images import Image
 
 LLAMA_SERVER = "llama-server"
 LLAMA_QUANTIZE = "llama-quantize"
 OLLAMA = "ollama"
+NEW_OLLAMA = "0.30"  # From this release on, Ollama runs models in llama-server.
 _OLLAMA_NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _TERMINAL_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _HALF_CHARACTER_ERROR = "Failed to parse input"  # llama-server has no code for this failure, only these words.
@@ -124,7 +127,8 @@ class _Server:
         self._log = folder / f"{self.name}.log"
         self._client = httpx2.Client(
             base_url=f"http://127.0.0.1:{self.port}",
-            headers={"Authorization": f"Bearer {self.key}"},
+            # llama-server drops a connection after an error, which would fail the next request on it.
+            headers={"Authorization": f"Bearer {self.key}", "Connection": "close"},
             timeout=limits.PROGRAM_SECONDS,
             trust_env=False,
         )
@@ -147,8 +151,11 @@ class _Server:
         raise _failed(self.name, _error_line(self._log.read_bytes()))
 
     def post(self, path: str, **body: Any) -> Any:
+        return self._request("POST", path, body)
+
+    def _request(self, method: str, path: str, body: Json | None = None) -> Any:
         try:
-            reply = self._client.post(path, json=body)
+            reply = self._client.request(method, path, json=body)
         except httpx2.TransportError as error:
             raise _failed(self.name, _error_line(self._log.read_bytes())) from error
         if not reply.is_success:
@@ -163,9 +170,30 @@ class LlamaServer(_Server):
         return request
 
     def prompt(self, chat: list[Message], tools: list[Json] | None = None) -> ProgramPrompt:
-        text = self.post("/apply-template", messages=chat, tools=tools or [])["prompt"]
+        text = self.prompt_text(chat, tools)
         ids = self.post("/tokenize", content=text, add_special=True)["tokens"]
         return ProgramPrompt(text, len(ids), ids)
+
+    def prompt_text(self, chat: list[Message], tools: list[Json] | None = None) -> str:
+        """Returns what the template makes of a chat, with the server's marker in each image's place."""
+        return self.post("/apply-template", messages=chat, tools=tools or [])["prompt"]
+
+    def score(self, text: str, image: Image, answer_ids: Sequence[int]) -> tuple[int, list[float]]:
+        """Returns the number of tokens in a prompt with one image, and the log-probabilities of a given answer's.
+
+        Each of the answer's tokens must be whole characters, or the server stops.
+        """
+        forced = " ".join(f"<[{token}]>" for token in answer_ids)
+        reply = self.post(
+            "/completion",
+            prompt={"prompt_string": text, "multimodal_data": [_in_base64(image)]},
+            grammar=f'root ::= {forced} "."',  # With the full stop, the rule is never empty.
+            n_predict=len(answer_ids) + 1,
+            n_probs=1,
+            temperature=0,
+        )
+        scores = reply.get("completion_probabilities", [])[: len(answer_ids)]
+        return reply["tokens_evaluated"], [score["logprob"] for score in scores]
 
     def answer(self, chat: list[Message], tokens: int) -> str | None:
         """Returns the greedy answer, after any thought; or None if the server does not give it."""
@@ -176,6 +204,10 @@ class LlamaServer(_Server):
                 raise
             return None  # It refuses its own answer if that holds half a character.
         return reply["choices"][0]["message"]["content"] or ""
+
+
+def _in_base64(image: Image) -> str:
+    return base64.b64encode(image.read()).decode()
 
 
 @contextmanager
@@ -208,6 +240,14 @@ class Ollama(_Server):
         """Returns the greedy answer, after any thought."""
         return self._chat(chat, tokens)["message"]["content"]
 
+    def answer_about(self, image: Image, question: str, tokens: int) -> tuple[int, str]:
+        """Returns the number of tokens in the prompt of a question about an image, and the greedy answer."""
+        reply = self._chat([{"role": "user", "content": question, "images": [_in_base64(image)]}], tokens)
+        return reply.get("prompt_eval_count", 0), reply["message"]["content"]
+
+    def version(self) -> str:
+        return self._request("GET", "/api/version")["version"]
+
     def _chat(self, chat: list[Message], tokens: int, **more: Any) -> Any:
         options = {"num_predict": tokens, "temperature": 0, "repeat_penalty": 1, "num_thread": self._threads}
         return self.post("/api/chat", model=self.MODEL, messages=chat, stream=False, options=options, **more)
@@ -217,12 +257,31 @@ class Ollama(_Server):
 def ollama(modelfile: Path, folder: Path, threads: int = 1) -> Iterator[Ollama]:
     """Runs Ollama with a home of its own in `folder`, so that the user's models and server are not touched."""
     server = Ollama(folder, threads)
-    home = str(folder.absolute())
-    env = _environment_without("OLLAMA_") | {"HOME": home, "USERPROFILE": home, "OLLAMA_NO_CLOUD": "1"}
-    env |= {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "OLLAMA_MODELS": os.path.join(home, "models")}
+    env = _private_environment(server, folder)
     with server.running(["serve"], env, "/api/version"):
         register(server.MODEL, modelfile, env)
         yield server
+
+
+def is_ollama_old() -> bool:
+    """Returns whether an Ollama from before NEW_OLLAMA is installed. One that cannot start does not count."""
+    if not find(OLLAMA):
+        return False
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, suppress(LlmctlError):
+        server = Ollama(Path(folder), threads=1)
+        with server.running(["serve"], _private_environment(server, Path(folder)), "/api/version"):
+            return [0, 0] < _release_numbers(server.version()) < _release_numbers(NEW_OLLAMA)  # 0.0 is from source.
+    return False
+
+
+def _release_numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def _private_environment(server: Ollama, folder: Path) -> dict[str, str]:
+    home = str(folder.absolute())
+    env = _environment_without("OLLAMA_") | {"HOME": home, "USERPROFILE": home, "OLLAMA_NO_CLOUD": "1"}
+    return env | {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "OLLAMA_MODELS": os.path.join(home, "models")}
 
 
 def _environment_without(prefix: str) -> dict[str, str]:
