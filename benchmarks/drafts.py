@@ -50,18 +50,18 @@ class Replay:
 
     def start_crowd(self, turns: list[Turn]) -> None:
         """With only each prompt's end, so that the steps go on answers. From here on, each waits to be called for."""
-        lane, self._turn, self._steps = self._engine._lane, threading.Semaphore(0), queue.SimpleQueue()
-        step = lane._run_batch
+        stepper, self._turn, self._steps = self._engine._stepper, threading.Semaphore(0), queue.SimpleQueue()
+        step = stepper._run_batch
 
-        def gated() -> None:
+        def gated(scheduled) -> None:
             self._turn.acquire()
-            crowd = list(lane._requests)
+            crowd = list(stepper._requests)
             tokens, started = sum(len(seq.tokens) for seq in crowd), time.perf_counter()
-            step()
+            step(scheduled)
             seconds = time.perf_counter() - started
-            self._steps.put((sum(len(seq.tokens) for seq in crowd) - tokens, seconds, len(lane._requests)))
+            self._steps.put((sum(len(seq.tokens) for seq in crowd) - tokens, seconds, len(stepper._requests)))
 
-        lane._run_batch = gated
+        stepper._run_batch = gated
         self._submit([(prompt[-7:], answer) for prompt, answer in turns])
 
     def step(self) -> tuple[int, float, int]:

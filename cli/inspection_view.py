@@ -117,21 +117,13 @@ def _prompt_lines(report: Json) -> Iterator[Line]:
         yield "System", report["system"] or "(empty)", reasons["system"]
     if images := report.get("images"):
         yield "Images", reasons["images"], None
-        yield "  run by", f"transformers, in {images['dtype']}", _image_remarks(images)
+        if count := images["tower_tensors"]:
+            yield "  tower", f"has {count} of the adapter's tensors", None
     elif report.get("has_tower"):
         yield "Images", "not read", reasons["images"]
     yield "Stops", reasons["stops"], None
     if report["sample_prompt"]:
         yield "Sample", report["sample_prompt"].replace("\n", "\\n\n").removesuffix("\n"), None
-
-
-def _image_remarks(images: Json) -> str:
-    remarks = []
-    if images["tower_tensors"]:
-        remarks.append(f"with the adapter's {images['tower_tensors']} tensors on the tower")
-    if images["second_copy"]:
-        remarks.append("beside text, a second copy that loads with the first image")
-    return "; ".join(remarks)
 
 
 def _fact_lines(facts: Json | None) -> Iterator[Line]:

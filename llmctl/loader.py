@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from llmctl.adapters.adapter import Adapter
 from llmctl.bases.names import display_name
@@ -13,17 +13,20 @@ from llmctl.core.request import BASE
 from llmctl.engine.base import Engine, EngineInfo
 from llmctl.engine.local import LoadedModel, LocalEngine
 from llmctl.fingerprint.model import weight_digests
+from llmctl.models import Unsupported
 from llmctl.plan import Plan
 from llmctl.planning import planner
 from llmctl.planning.as_begun import as_begun
 from llmctl.planning.backend import run_self_check
-from llmctl.planning.images import for_images
 from llmctl.planning.model_info import model_info
 from llmctl.planning.selection import is_named
 from llmctl.planning.training import trained_answers
 from llmctl.prompts.prompter import Prompter
 from llmctl.runners.base import Runner
 from llmctl.runners.widening import WideningRunner
+
+if TYPE_CHECKING:
+    from llmctl.runners.tower.tower import Tower
 
 
 def load(plan: Plan, reporter: Reporter = SILENT) -> Engine:
@@ -65,8 +68,8 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
         return loaded_model(adapter_plan, adapter_plan.adapters[0]), remarks
 
     make_prompter = partial(Prompter, trust_remote_code=plan.settings.trust_remote_code)
-    open_image_runner = partial(_make_image_runner, plan, reporter)
-    engine = LocalEngine(runner, info, loaded_model(plan, None), make_prompter, read_adapter, drafts, open_image_runner)
+    open_tower = partial(_open_tower, plan, reporter) if plan.runner == "fast" else None
+    engine = LocalEngine(runner, info, loaded_model(plan, None), make_prompter, read_adapter, drafts, open_tower)
     try:
         for adapter in plan.adapters:
             engine.attach(loaded_model(plan, adapter))
@@ -155,20 +158,16 @@ def _open_runner(plan: Plan, dtype: Dtype, reporter: Reporter) -> Runner:
     return TransformersRunner(runner_config, reporter)
 
 
-def _make_image_runner(plan: Plan, reporter: Reporter) -> Runner:
-    """Loads a second copy of the model, with its vision tower, on the transformers runner."""
-    fix = "--runner transformers keeps one copy for both."
-    reporter.note(f"Loading a second copy of the model, with its vision tower, for requests with images. {fix}")
+def _open_tower(plan: Plan, reporter: Reporter) -> "Tower":
+    """Loads the vision tower and the projector beside the fast runner. Text alone never imports them."""
+    from llmctl.runners.tower.tower import Tower
+
+    reporter.note("Loading the vision tower, for the first image.")
     try:
-        runner = _make_runner(for_images(plan), reporter)
-    except LlmctlError as error:
-        if error.code == "out_of_memory":
-            raise LlmctlError(f"The copy for images does not fit on {plan.device}.", fix, code=error.code) from error
-        raise
-    if not runner.reads_images:
-        runner.close()
-        raise LlmctlError("This model has no vision tower that llmctl can give images to.", code="images_unsupported")
-    return runner
+        return Tower(plan.runner_config())
+    except Unsupported as reason:
+        message = f"The fast runner cannot read images with this model: {reason}."
+        raise LlmctlError(message, "Start llmctl with --runner transformers.", code="images_unsupported") from reason
 
 
 def _engine_info(plan: Plan, runner: Runner) -> EngineInfo:

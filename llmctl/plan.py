@@ -16,8 +16,6 @@ from llmctl.runners.config import RunnerConfig
 from llmctl.settings.intent import LoadSettings
 from llmctl.system.hardware import Gpu
 
-_WITH_TEXT_CLASS = ("qwen3_5", "llama4", "mllama")  # transformers can load these without their towers.
-
 
 @dataclass(frozen=True, kw_only=True)
 class ModelPlan:
@@ -67,13 +65,6 @@ class Plan:
         """The default model's sampling defaults."""
         return self.models[self.default_name].sampling
 
-    @property
-    def loads_towers(self) -> bool:
-        """Whether the runner holds all of a multimodal model from the start, and not just what text needs."""
-        is_whole_model_wanted = self.settings.intent.only_images or self.settings.runner == "transformers"
-        has_text_class = str((self.base.config or {}).get("model_type")).startswith(_WITH_TEXT_CLASS)
-        return self.runner == "transformers" and (is_whole_model_wanted or not has_text_class)
-
     def with_model(self, name: str, **changes: Any) -> "Plan":
         """Returns this plan with some fields of one model changed."""
         changed = replace(self.models[name], **changes)
@@ -89,7 +80,6 @@ class Plan:
             trust_remote_code=self.settings.trust_remote_code,
             device=self.device,
             cards=self.cards,
-            loads_towers=self.loads_towers,
             plain_towers=self.plain_towers,
             one_user=self.settings.intent.one_user,
             context=self.context,

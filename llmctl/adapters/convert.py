@@ -1,7 +1,7 @@
 """Converts adapters of mlx-lm, Tinker and MiniMind to PEFT's form, and renames modules for another model class."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,6 +27,11 @@ _MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 AUDIO = re.compile(r"(^|\.)(audio_\w+|embed_audio)\.")
 _VISION_MODULES = r"vis(ion|ual)\w*|(multi_modal|mm)_projector|connector|embed_vision"
 TOWER_KEYS = re.compile(rf"(^|\.)({_VISION_MODULES})\.|{AUDIO.pattern}")
+
+
+def vision_keys(keys: Iterable[str]) -> list[str]:
+    """Returns those of an adapter's keys that belong to the vision tower or its projector."""
+    return [key for key in keys if TOWER_KEYS.search(key) and not AUDIO.search(key)]
 
 
 def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Converted:

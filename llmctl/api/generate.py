@@ -41,7 +41,7 @@ def answering(
         reporter.warn("The prompt has <image> and there is no --image, so the tag is sent as text.")
     request = Request(prompt=prompt) if raw else Request(messages=[{"role": "user", "content": prompt}])
     if images:
-        settings = with_intent(settings, only_images=True)
+        settings = with_intent(settings, needs_images=True)
         request = _with_images(request, images)
     if form.choices:
         request = replace(request, sampling=Sampling(temperature=temperature))

@@ -58,7 +58,7 @@ class BatchRun:
         from llmctl.api.open import open_engine
 
         begun = self._output.begun(self._batch.survey.demands) if isinstance(self._output, Output) else None
-        settings = with_intent(self._settings, begun=begun, only_images=self._batch.survey.only_images)
+        settings = with_intent(self._settings, begun=begun, needs_images=self._batch.survey.needs_images)
         return open_engine(settings, self._reporter)
 
 

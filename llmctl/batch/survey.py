@@ -20,7 +20,7 @@ class Survey:
     # Each way in which rows name a model: the name that is required, and the one that is only a hint.
     model_names: set[tuple[str | None, str | None]] = field(default_factory=set)
     has_tools: bool = False
-    only_images: bool = True  # Whether every row has an image.
+    needs_images: bool = True  # Whether every row has an image.
     images_digest: str = ""  # Empty if no row has an image. The input's own digest does not cover files that it names.
     first_text_pair: Example | None = None
     reading: ReadingVersion = ReadingVersion.FIRST  # The earliest version that reads all the rows as today's does.
@@ -40,7 +40,7 @@ class Survey:
 
     def _add_images(self, request: Request) -> None:
         if not has_images(request.messages):
-            self.only_images = False
+            self.needs_images = False
             return
         digests = []
         with suppress(RequestError):  # An image that cannot be read fails its own row, and not the batch.

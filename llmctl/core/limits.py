@@ -18,7 +18,7 @@ IMAGE_BODY_BYTES = 28 * MIB  # Of a request's images in base64, beside BODY_BYTE
 IMAGE_CACHE_BYTES = 128 * MIB  # What the vision tower made of the latest images.
 WAITING_IMAGE_BYTES = 256 * MIB  # Of resized pictures that wait for the tower. Any beyond are resized again then.
 IMAGE_LAYOUTS = 1024  # Images whose tokens are remembered.
-IMAGE_RETRY_SECONDS = 60  # After the model for images failed to load.
+IMAGE_RETRY_SECONDS = 60  # After the vision tower failed to load.
 
 # Model and adapter folders
 TENSOR_HEADER_BYTES = 100 * MIB
@@ -163,7 +163,6 @@ GPU_SLOT_TOKENS = 512  # Of KV cache for each place in the batch, unless one who
 GPU_STEP_TOKENS = 512
 GPU_SPARE_BYTES = 256 * MIB  # For kernels, cuBLAS and the graphs themselves.
 GPU_SHORT_CONTEXT = 2048  # The least context with which a model counts as fitting, without --max-seq.
-GPU_CONTEXT_BESIDE_IMAGES = 8192  # Memory is left free for images only if text keeps this much.
 GPU_IMAGE_BYTES = 256 * MIB  # For a vision tower's activations.
 GPU_TRANSFORMERS_STEP_BYTES = 512 * MIB  # For a step of the transformers runner, on each card.
 GPU_LOGIT_ROWS = 32  # The rows of logits that are held at once,

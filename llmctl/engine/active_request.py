@@ -99,6 +99,7 @@ class ActiveRequest:
             undoable=bool(draft),
             is_long=seq.is_long,
             images=seq.images,
+            image_runs=seq.image_runs(count),
         )
         if seq.first_unscored is not None and seq.first_unscored <= end:
             work.targets = seq.tokens[seq.first_unscored : end + 1]
@@ -163,7 +164,7 @@ class ActiveRequest:
     def _record_outcome(self, computed: int, outcome: Outcome) -> None:
         if outcome.error:
             raise GenerationError(outcome.error)
-        self.seq.computed += computed
+        self.seq.advance(computed)
         if self.seq.first_unscored is not None:
             self._record_scores(self.seq.first_unscored, outcome.target_scores)
         if outcome.token is not None:

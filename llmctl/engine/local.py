@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llmctl.adapters.adapter import Adapter
 from llmctl.core import limits
@@ -18,8 +19,8 @@ from llmctl.engine import choice_scoring
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
 from llmctl.engine.drafts.corpus import END, Corpus
-from llmctl.engine.image_lane import ImageLane
-from llmctl.engine.lane import Lane
+from llmctl.engine.image_encoder import ImageEncoder, TowerLoader
+from llmctl.engine.stepper import Stepper
 from llmctl.engine.stream import Stream
 from llmctl.engine.worker import Worker
 from llmctl.files.folders import unreadable
@@ -27,6 +28,9 @@ from llmctl.prompts.messages import has_images, read_chat
 from llmctl.prompts.prompter import Prompter
 from llmctl.prompts.spec import PromptSpec
 from llmctl.runners.base import Runner
+
+if TYPE_CHECKING:
+    from llmctl.runners.tower.tower import Tower
 
 _CORPUS_FILL = 0.9  # Reading stops at this share of a corpus's limit, because passing the limit drops older answers.
 
@@ -43,7 +47,7 @@ class LoadedModel:
     prompter: Prompter | None = None  # Made on first use: the base's is seldom needed.
     vocab_size: int = 0  # This and `context` come from the runner, once it has the model.
     context: int = 0
-    image_lane: Lane | None = None  # Set once the lane for images has the adapter.
+    is_in_tower: bool = False  # Set once the vision tower is loaded, and has the adapter.
 
     @property
     def key(self) -> str | None:
@@ -70,9 +74,12 @@ class LocalEngine(Engine):
         make_prompter: Callable[[PromptSpec], Prompter],
         read_adapter: Callable[[str, str], tuple[LoadedModel, list[str]]],
         drafts: bool = False,
-        open_image_runner: Callable[[], Runner] | None = None,
+        open_tower: "Callable[[], Tower] | None" = None,
     ) -> None:
-        """Starts the engine's thread, which owns the runner from here on. `info` describes the bare base."""
+        """Starts the engine's thread, which owns the runner from here on. `info` describes the bare base.
+
+        `open_tower` is called at the first image, if the runner has no vision tower of its own.
+        """
         self._info = info
         self._base = base
         self._adapters: dict[str, LoadedModel] = {}
@@ -80,9 +87,11 @@ class LocalEngine(Engine):
         self._read_adapter = read_adapter
         self._loading_lock = threading.Lock()  # One load or unload at a time.
         self._names_lock = threading.RLock()  # Keeps a request from being queued after its adapter's retirement.
-        self._lane = Lane(runner, drafts, self._update_limits)
-        self._worker = Worker(self._lane)
-        self._images = ImageLane(self._worker, self._lane, open_image_runner, info.device == "cpu")
+        self._stepper = Stepper(runner, drafts, self._update_limits)
+        self._worker = Worker(self._stepper)
+        self._runner_has_tower = runner.has_tower
+        self._open_tower = open_tower
+        self._tower_loader = TowerLoader(self._load_tower)
         self._read_model_sizes(base)
         self._publish({})
         self._index_training_answers(base)
@@ -115,13 +124,12 @@ class LocalEngine(Engine):
         while True:
             models = [self._find(request.model) for request in requests]
             prepared = list(self._prepare(requests, models))
-            lanes = [
-                self._image_lane(model) if active.seq.images else self._lane
-                for active, model in zip(prepared, models, strict=True)
-            ]
+            for active, model in zip(prepared, models, strict=True):
+                if active.seq.images:
+                    self._prepare_for_images(model)
             with self._names_lock:
                 if all(model is self._find(request.model) for request, model in zip(requests, models, strict=True)):
-                    self._worker.post(partial(_enqueue, prepared, lanes))
+                    self._worker.post(partial(_enqueue, prepared, self._stepper))
                     return [active.stream for active in prepared]
 
     def _prepare(self, requests: Sequence[Request], models: list[LoadedModel]) -> Iterator[ActiveRequest]:
@@ -147,16 +155,32 @@ class LocalEngine(Engine):
                 active.seq.call_id = call_id
                 yield active
 
-    def _image_lane(self, model: LoadedModel) -> Lane:
-        """Returns the lane for the model's requests with images. On first use, it gives that lane the adapter."""
-        if model.image_lane is None:
-            with self._loading_lock:
-                lane = self._images.open()
-                # An adapter that has been unloaded meanwhile would never be retired from the lane.
-                if model.adapter and self._adapters.get(model.name) is model:
-                    self._worker.call(partial(_add_for_images, lane, model.adapter))
-                model.image_lane = lane
-        return model.image_lane
+    def _prepare_for_images(self, model: LoadedModel) -> None:
+        """Loads the vision tower and gives it the model's adapter, unless that is done. Raises GenerationError."""
+        if model.is_in_tower or self._runner_has_tower:
+            return
+        with self._loading_lock:
+            self._tower_loader.ensure_loaded()
+            # An adapter that has been unloaded meanwhile would never be removed from the tower.
+            if model.adapter and self._adapters.get(model.name) is model:
+                self._worker.call(partial(self._add_to_tower, model.adapter))
+            model.is_in_tower = True
+
+    def _load_tower(self) -> None:
+        """Loads the tower while steps go on. On a card they wait, since the load could spoil a graph's recording."""
+        if not self._open_tower:
+            message = "This model has no vision tower that llmctl can give images to."
+            raise LlmctlError(message, code="images_unsupported")
+        tower = self._open_tower() if self._info.device == "cpu" else self._worker.call(self._open_tower)
+        self._worker.call(partial(setattr, self._stepper, "encoder", ImageEncoder(tower)))
+
+    def _add_to_tower(self, adapter: Adapter) -> None:
+        """Applies an adapter's tensors for the tower. If they do not fit, only its requests with images fail."""
+        assert self._stepper.encoder
+        try:
+            self._stepper.encoder.add_adapter(adapter)
+        except LlmctlError as error:
+            raise GenerationError(error.message, error.fix, code=error.code) from error
 
     def render(self, request: Request) -> Prompt:
         if request.choices:
@@ -196,7 +220,7 @@ class LocalEngine(Engine):
         assert model.adapter
         self._prompter(model)  # A broken tokenizer or template fails the load, and not the first request.
         with self._loading_lock:
-            self._worker.call(partial(self._lane.add_adapter, model.adapter))
+            self._worker.call(partial(self._stepper.add_adapter, model.adapter))
             self._read_model_sizes(model)
             self._publish(self._adapters | {model.name: model})
         self._index_training_answers(model)
@@ -210,7 +234,7 @@ class LocalEngine(Engine):
             self._publish({other: model for other, model in self._adapters.items() if other != name})
 
     def stats(self) -> EngineStats:
-        return self._worker.stats()
+        return self._stepper.stats()
 
     def close(self) -> None:
         self._worker.close()
@@ -231,7 +255,7 @@ class LocalEngine(Engine):
                 fingerprint=digest([(name, model.fingerprint) for name, model in models.items()]),
             )
             for key in filter(None, dropped):
-                self._worker.retire_adapter(key)
+                self._worker.post(partial(self._stepper.retire_adapter, key))
 
     def _find(self, name: str | None) -> LoadedModel:
         """Returns the model that a request names. Raises RequestError if it is not loaded or cannot answer."""
@@ -257,7 +281,7 @@ class LocalEngine(Engine):
 
     def _read_model_sizes(self, model: LoadedModel) -> None:
         """Stores the model's vocabulary size and context, since only the engine's thread may ask the runner."""
-        runner = self._lane.runner
+        runner = self._stepper.runner
         model.vocab_size = self._worker.call(lambda: runner.vocab_size(model.key))
         model.context = self._worker.call(lambda: runner.context - runner.virtual_tokens(model.key))
 
@@ -266,7 +290,7 @@ class LocalEngine(Engine):
 
         The dtype and the fingerprints stay those of the plan, which a batch that resumes will make again.
         """
-        runner = self._lane.runner
+        runner = self._stepper.runner
         with self._names_lock:
             for model in (self._base, *self._adapters.values()):
                 model.context = runner.context - runner.virtual_tokens(model.key)
@@ -281,7 +305,7 @@ class LocalEngine(Engine):
         def index() -> None:
             corpus = self._training_corpus(model)
             with suppress(EngineGone):
-                self._worker.post(partial(self._lane.set_training_corpus, model.key, corpus))
+                self._worker.post(partial(self._stepper.set_training_corpus, model.key, corpus))
 
         if model.trained_answers:
             threading.Thread(target=index, name="llmctl-drafts", daemon=True).start()
@@ -318,17 +342,9 @@ def _without_sampling(request: Request) -> Request:
     return replace(request, sampling=Sampling())
 
 
-def _enqueue(requests: list[ActiveRequest], lanes: list[Lane]) -> None:
-    for active, lane in zip(requests, lanes, strict=True):
-        lane.accept(active)
-
-
-def _add_for_images(lane: Lane, adapter: Adapter) -> None:
-    """Adds an adapter to the lane for images. If its tower's tensors do not fit, only the request fails."""
-    try:
-        lane.add_adapter(adapter)
-    except LlmctlError as error:
-        raise GenerationError(error.message, error.fix, code=error.code) from error
+def _enqueue(requests: list[ActiveRequest], stepper: Stepper) -> None:
+    for active in requests:
+        stepper.accept(active)
 
 
 def _check_ids(ids: list[int], model: LoadedModel, param: str) -> None:

@@ -41,6 +41,7 @@ class Scheduler:
         return self._runner.capacity - self.held_tokens - self.cache.tokens
 
     def add(self, seq: Sequence) -> None:
+        seq.needs_features = bool(seq.images) and not self._runner.has_tower
         self.waiting.append(seq)
 
     def remove(self, seq: Sequence, *, intact: bool = True) -> None:
@@ -95,7 +96,9 @@ class Scheduler:
         for seq in self._next_group():
             if seq.computed or self._try_start(seq, ready):
                 ready.append(seq)
-        step = _divide_step(ready, self._step_tokens)
+        step = _divide_step([seq for seq in ready if seq.runnable], self._step_tokens)
+        if not self._runner.splits_images:
+            step = [(seq, seq.with_whole_image(count)) for seq, count in step]
         for seq, _ in step:
             seq.last_step = self._steps
             if seq.reused is None:
@@ -200,11 +203,11 @@ def _divide_step(ready: list[Sequence], budget: int) -> list[tuple[Sequence, int
     budget -= len(counts)
     if prompts and budget:
         oldest = prompts[0]
-        counts[oldest] = min(oldest.pending, math.ceil(budget / OLDEST_SHARE))
+        counts[oldest] = min(oldest.runnable, math.ceil(budget / OLDEST_SHARE))
         budget -= counts[oldest]
     for seq in sorted(prompts, key=lambda seq: seq.pending):
         given = counts.get(seq, 0)
-        more = min(seq.pending - given, budget)
+        more = min(seq.runnable - given, budget)
         counts[seq] = given + more
         budget -= more
-    return [(seq, seq.chunk_length(count)) for seq, count in counts.items() if count]
+    return [(seq, count) for seq, count in counts.items() if count]

@@ -5,8 +5,12 @@ import operator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from llmctl.core.errors import GenerationError
+from llmctl.runners.base import ImageRun
+
 if TYPE_CHECKING:
     from llmctl.prompts.processor import PlacedImage
+    from llmctl.runners.features import ImageFeatures
 
 # A server's clients share the prefix cache in blocks of this many tokens. If it were shared by the token, what a
 # prompt reuses would confirm a guess at the next token of another client's text, and then at the one after.
@@ -29,6 +33,8 @@ class Sequence:
     snapshots: tuple[int, ...] = ()  # The lengths that the runner must keep reusable, in rising order.
     is_long: bool = False  # It has passed the runner's `long_after`.
     images: "tuple[PlacedImage, ...]" = ()
+    needs_features: bool = False  # The runner has no vision tower, so an image can run only once it is encoded.
+    features: "dict[str, ImageFeatures]" = field(default_factory=dict)  # By key, for the images yet to be computed.
     cache_salt: str | None = None
     cache_block: int = 1  # It reuses other sequences' tokens in whole blocks of this size.
     call_id: object = field(default_factory=object)  # Sequences of one client's call share by the token, not the block.
@@ -42,6 +48,66 @@ class Sequence:
     def pending(self) -> int:
         """The number of tokens that the runner has yet to compute."""
         return len(self.tokens) - self.computed
+
+    @property
+    def runnable(self) -> int:
+        """The number of pending tokens that come before the first image which has yet to be encoded."""
+        image = self._first_unencoded_image()
+        return max(0, image.span.start - self.computed) if image else self.pending
+
+    @property
+    def awaited_image(self) -> "PlacedImage | None":
+        """The image that must be encoded before the next token can run, if there is one."""
+        image = self._first_unencoded_image()
+        return image if image and self.computed in image.span else None
+
+    def _first_unencoded_image(self) -> "PlacedImage | None":
+        if not self.needs_features:
+            return None
+        return next((image for image in self._pending_images() if image.key not in self.features), None)
+
+    def _pending_images(self) -> "list[PlacedImage]":
+        return [image for image in self.images if image.span.stop > self.computed]
+
+    def take_features(self, features: "ImageFeatures") -> None:
+        """Keeps what the vision tower made of the `awaited_image`."""
+        image = self.awaited_image
+        assert image
+        token_count = self.tokens[image.span.start : image.span.stop].count(image.token)
+        if len(features.embeddings) != token_count:
+            message = (
+                f"The image processor gives an image {token_count} tokens, and the tower {len(features.embeddings)}."
+            )
+            raise GenerationError(message, "Use the processor's files that belong to this base.")
+        self.features[image.key] = features
+
+    def advance(self, count: int) -> None:
+        """Counts more tokens as computed, and lets go of the features that no later token needs."""
+        self.computed += count
+        if self.features:
+            needed = {image.key for image in self._pending_images()}
+            self.features = {key: features for key, features in self.features.items() if key in needed}
+
+    def image_runs(self, count: int) -> list[ImageRun]:
+        """Returns the runs of image tokens among the next `count` tokens, each with its rows of the image's features.
+
+        An image has several runs if the processor puts text between its tiles or rows.
+        """
+        runs = []
+        for image in self._pending_images() if self.features else ():
+            start = max(image.span.start, self.computed)
+            stop = min(image.span.stop, self.computed + count)
+            row = self.tokens[image.span.start : start].count(image.token)
+            for token, group in itertools.groupby(self.tokens[start:stop]):
+                length = len(list(group))
+                if token == image.token:
+                    features = self.features[image.key]
+                    rows = slice(row, row + length)
+                    deepstack = tuple(layer[rows] for layer in features.deepstack)
+                    runs.append(ImageRun(start - self.computed, features.embeddings[rows], deepstack))
+                    row += length
+                start += length
+        return runs
 
     def shared_with(self, other: "Sequence") -> int:
         """Returns how many leading tokens could be taken from `other`, once it has computed them."""
@@ -83,10 +149,10 @@ class Sequence:
                 return min(shared, *(span.start for span in spans))
         return shared
 
-    def chunk_length(self, count: int) -> int:
-        """Returns how many pending tokens to run: `count`, or up to the end of the first image that starts in them.
+    def with_whole_image(self, count: int) -> int:
+        """Returns how many pending tokens to run if an image's have to run together.
 
-        An image's tokens may see each other, so they have to run together.
+        That is `count`, or up to the end of the first image that starts in them.
         """
         for image in self.images:
             if self.computed <= image.span.start < self.computed + count:

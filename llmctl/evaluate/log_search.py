@@ -138,7 +138,7 @@ class LogSearch:
         records = Records(settings, {adapter.name: adapter.path for adapter in self._plan.adapters})
         files = records.files_of(self._adapter.name, self._adapter.path)
         load_settings = replace(
-            with_intent(at_full_strength(settings), only_images=False),
+            with_intent(at_full_strength(settings), needs_images=False),
             adapters=tuple(f"{_checkpoint_name(checkpoint)}={checkpoint.folder}" for checkpoint in self._checkpoints),
             trained_with=tuple(
                 f"{_checkpoint_name(checkpoint)}={file}" for checkpoint in self._checkpoints for file in files

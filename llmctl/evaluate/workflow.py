@@ -104,8 +104,8 @@ class Workflow:
 
     def answer(self, loads: Loads, settings: LoadSettings) -> tuple[LoadGroups, Answers]:
         """Has the base and the settings' adapters answer the rows."""
-        only_images = all(has_images(example.request.messages) for example in self._examples)
-        settings = with_intent(settings, comparing=True, only_images=only_images)
+        needs_images = all(has_images(example.request.messages) for example in self._examples)
+        settings = with_intent(settings, comparing=True, needs_images=needs_images)
         groups = _load_groups(loads.host, settings, self._examples)
         checks.check_text_pairs(self._examples, groups)
         checks.check_wording(self._examples, groups, is_prompt_chosen=self._is_prompt_chosen)

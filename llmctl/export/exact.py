@@ -239,6 +239,9 @@ class _ExactOperations:
         factor = self._read(scale.key) if isinstance(scale, Parameter) else np.float32(scale)
         return (add_to + self.normalised(norm, x)) * factor
 
+    def add(self, x: Array, add_to: Array) -> Array:
+        return add_to + x
+
     def gate(self, activation: Activation, x: Array, inputs: Array, index: int) -> Array:
         return _activate(activation, x) * inputs.reshape(len(x), -1, x.shape[1])[:, index]
 

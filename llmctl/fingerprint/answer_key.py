@@ -41,7 +41,7 @@ def answer_key(plan: Plan, name: str, weights: list[str]) -> str:
     if clock and intent.serving:  # A server outlives the day on which its key was made.
         return ""
     fingerprint = model_fingerprint(plan.with_model(name, sampling=Sampling()), name, weights)
-    device = (plan.device, [card.name for card in plan.cards], plan.loads_towers, os.environ.get("LLMCTL_KERNELS"))
+    device = (plan.device, [card.name for card in plan.cards], os.environ.get("LLMCTL_KERNELS"))
     return digest(fingerprint, _base_stamps(plan), device, time.strftime(clock), _installation())
 
 

@@ -103,6 +103,16 @@ class Architecture:
         )
 
     @cached_property
+    def images_see_ahead(self) -> bool:
+        """Whether an image's tokens see each other in both directions in any layer, and so have to run together."""
+        return any(block.images_see_ahead for block in self.find(Attention))
+
+    @cached_property
+    def has_position_axes(self) -> bool:
+        """Whether RoPE gives an image's tokens positions by their rows and columns."""
+        return any(block.rope.axes is not None for block in self.find(Attention))
+
+    @cached_property
     def long_after(self) -> int | None:
         """The length past which LongRoPE rotates all of a sequence by other angles; None without LongRoPE."""
         return next((block.rope.long_after for block in self.find(Attention) if block.rope.long_after), None)

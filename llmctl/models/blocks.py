@@ -70,6 +70,7 @@ class Attention:
     rope: Rope
     kv_layer: int  # The layer whose keys and values are read: its own, unless `projected` is "q".
     window: int = 0  # How many tokens a token sees, itself included; 0 is all.
+    images_see_ahead: bool = False  # Each of an image's tokens also sees the later ones of that image.
     projected: Literal["qkv", "qk", "q"] = "qkv"  # What `qkv` gives. With "qk", the raw keys are the values too.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -146,6 +147,7 @@ class LayerEmbedding:
     projection: Projection
     norm: Norm
     scale: float
+    image_id: int = 0  # The row of the table that an image's tokens take.
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,7 @@
-"""The names of a language model's modules, which a multimodal class puts under `language_model`."""
+"""The names of a language model's modules, which a multimodal class puts under `language_model`.
+
+SmolVLM puts them under `text_model`.
+"""
 
 import re
 
@@ -10,7 +13,7 @@ FULL = "full_attention"
 SLIDING = "sliding_attention"
 LINEAR = "linear_attention"
 
-_LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
+_LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model\.|text_model\.)+(model\.)?")
 
 
 def text_name(name: str) -> str:
@@ -18,9 +21,10 @@ def text_name(name: str) -> str:
     return _LANGUAGE_MODEL.sub("model.", name).replace(f"model.{HEAD}", HEAD)
 
 
-def multimodal_names(name: str) -> tuple[str, str]:
+def multimodal_names(name: str) -> tuple[str, ...]:
     """Returns a text-only name as multimodal classes have it, and as they had it before transformers 4.52."""
-    return name.replace("model.", "model.language_model.", 1), f"language_model.{name}"
+    todays = (name.replace("model.", f"model.{holder}.", 1) for holder in ("language_model", "text_model"))
+    return *todays, f"language_model.{name}"
 
 
 def tower_name(name: str) -> str:

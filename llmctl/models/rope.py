@@ -21,6 +21,7 @@ class Rope:
     long_frequencies: np.ndarray | None = None
     query_growth: float = 0  # Queries are multiplied by 1 + growth * log(1 + position // growth_period).
     growth_period: int = 1
+    axes: np.ndarray | None = None  # If positions have a time, a height and a width: the axis that each pair goes by.
     fields: dict[str, Any] = field(default_factory=dict, repr=False)  # The config's values, for exports to write.
 
     @property
@@ -28,11 +29,15 @@ class Rope:
         return 2 * len(self.frequencies)
 
     def table(self, positions: np.ndarray, is_long: np.ndarray | bool = False) -> np.ndarray:
-        """Returns [positions, size]: cosines, then sines. The angles are rounded to fp32, as they were in training."""
+        """Returns [tokens, size]: cosines, then sines. The angles are rounded to fp32, as they were in training.
+
+        `positions` is [tokens], or [3, tokens] for a Rope with `axes`.
+        """
         frequencies = self.frequencies
         if self.long_frequencies is not None:
             frequencies = np.where(np.reshape(is_long, (-1, 1)), self.long_frequencies, frequencies)
-        angles = positions.astype(np.float32)[:, None] * frequencies.astype(np.float32)
+        by_pair = positions[:, None] if positions.ndim == 1 else positions[self.axes].T
+        angles = np.ascontiguousarray(by_pair, np.float32) * frequencies.astype(np.float32)
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.scale)
 
     def query_scales(self, positions: np.ndarray) -> np.ndarray:
@@ -84,7 +89,25 @@ def read_rope(config: dict[str, Any], head_size: int, given: dict[str, Any] | No
     elif kind == "longrope":
         rope = _longrope(plain, trained_context, factor, given)
     derived = {"original_max_position_embeddings": trained_context, "factor": factor}
-    return replace(rope, kind=kind, fields=given | derived)
+    return replace(rope, kind=kind, axes=_axes(given, len(plain)), fields=given | derived)
+
+
+def _axes(given: dict[str, Any], pairs: int) -> np.ndarray | None:
+    """Returns the axis that each pair goes by: 0 for time, 1 for height, 2 for width. None if there is just one axis.
+
+    The axes have a section of the pairs each, or take turns for as long as height and width have pairs left.
+    """
+    sections = given.get("mrope_section")
+    if not sections:
+        return None
+    if not given.get("mrope_interleaved"):
+        if sum(sections) != pairs:
+            raise ValueError("mrope_section")
+        return np.repeat(np.arange(len(sections)) % 3, sections)
+    axes = np.zeros(pairs, np.int64)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return axes
 
 
 def plain_frequencies(theta: float, size: int) -> np.ndarray:

@@ -24,7 +24,7 @@ def as_begun(current: Plan, reporter: Reporter = SILENT) -> Plan:
     if not begun:
         return current
     current = _fetched_if_sound(current, reporter)
-    if _matches_batch(current, begun):
+    if _matches_batch(current, begun) and not old_batches.may_have_left_transformers(current, begun):
         return current
     for settings in _settings_to_try(current.settings, begun):
         earlier = _fetched_if_sound(planner.make_plan(settings), reporter)
@@ -58,7 +58,7 @@ def _settings_to_try(settings: LoadSettings, begun: Begun) -> Iterator[LoadSetti
 def _possible_runners_and_dtypes(begun: Begun) -> Sequence[tuple[str, str]]:
     """Returns the values of --runner and --dtype that may reproduce the batch: one pair, if the batch recorded them."""
     if not begun.runner or not begun.dtype:
-        return old_batches.POSSIBLE_RUNNERS_AND_DTYPES
+        return old_batches.possible_runners_and_dtypes(begun)
     runner = "transformers" if begun.runner == "transformers" else "auto"
     return [(runner, begun.dtype)]
 

@@ -12,14 +12,11 @@ from llmctl.core.digest import digest
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.training import Resize, TrainingRecord
 from llmctl.core.wording import some
-from llmctl.plan import Plan
 from llmctl.planning import old_batches, resizing
-from llmctl.planning.placement import transformers_dtype
 from llmctl.prompts.boxes import BoxStyle
 from llmctl.prompts.files import image_processor_settings, read_json
 from llmctl.prompts.resizing import QwenSizing
 from llmctl.prompts.spec import ImageSpec
-from llmctl.settings.intent import with_intent
 
 # The keys under which a config names the tokens that open and close an image.
 _IMAGE_MARKER_KEYS = (("vision_start_token_id", "vision_end_token_id"), ("image_start_token_id", "image_end_token_id"))
@@ -129,11 +126,3 @@ def check_unused_tower_tensors(adapter: Adapter, *, reads_images: bool) -> list[
     if not unused:
         return []
     return [Problem("warning", "vision_dropped", f"{cause} tensors are left out: {some(unused)}.")]
-
-
-def for_images(plan: Plan) -> Plan:
-    """Returns the plan for a second copy of the model, whole and in transformers, that answers requests with images."""
-    precision = replace(plan.precision, dtype=transformers_dtype(plan))
-    return replace(
-        plan, runner="transformers", precision=precision, settings=with_intent(plan.settings, only_images=True)
-    )

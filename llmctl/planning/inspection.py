@@ -7,7 +7,7 @@ from typing import Any
 from llmctl import prompts
 from llmctl.adapters import find, keys, saved
 from llmctl.adapters.adapter import Adapter
-from llmctl.adapters.convert import AUDIO, TOWER_KEYS
+from llmctl.adapters.convert import vision_keys
 from llmctl.adapters.listing import method_of, recorded_base
 from llmctl.adapters.progress import read_progress
 from llmctl.adapters.read import recorded_config
@@ -22,7 +22,6 @@ from llmctl.models.names import stacked_experts
 from llmctl.models.shape import shape_of
 from llmctl.plan import Plan
 from llmctl.planning import planner, prompt_facts
-from llmctl.planning.images import for_images
 from llmctl.planning.placement import memory_by_precision
 from llmctl.prompts.spec import ImageSpec
 from llmctl.settings import Settings
@@ -97,16 +96,14 @@ def describe(plan: Plan) -> dict[str, Any]:
 
 def _describe_images(plan: Plan, adapter: Adapter | None, spec: ImageSpec) -> dict[str, Any]:
     """Returns the fields that describe how a model reads images, and how many of the adapter's tensors are for that."""
-    tensor_keys = adapter.tensors if adapter else {}
-    vision_keys = [key for key in tensor_keys if TOWER_KEYS.search(key) and not AUDIO.search(key)]
     return {
         "processor": str(spec.processor),
         "resize": asdict(spec.resize, dict_factory=_with_lists),
         "max_pixels": spec.max_pixels,
         "boxes": asdict(spec.boxes, dict_factory=_with_lists),
-        "dtype": for_images(plan).precision.dtype,
-        "second_copy": not plan.loads_towers,
-        "tower_tensors": len(vision_keys),
+        "dtype": plan.precision.dtype,
+        "second_copy": False,  # No model is loaded twice, but the field is promised.
+        "tower_tensors": len(vision_keys(adapter.tensors)) if adapter else 0,
     }
 
 

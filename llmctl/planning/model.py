@@ -158,7 +158,7 @@ def _choose_and_check_images(
         return spec
     if adapter:
         findings.add(*images.check_unused_tower_tensors(adapter, reads_images=spec is not None))
-    if settings.intent.only_images and not spec:
+    if settings.intent.needs_images and not spec:
         findings.add(Problem("error", "images_unsupported", f"This model reads no images: {reason}."))
     elif settings.max_pixels and not spec:
         findings.add(Problem("note", "max_pixels_unused", f"--max-pixels has no effect, since {reason}."))

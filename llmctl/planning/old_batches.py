@@ -13,16 +13,29 @@ from llmctl.engine.base import ModelInfo
 from llmctl.fingerprint import v1, v2
 from llmctl.fingerprint.v1_templates import writes_tools_as_in_0_1
 from llmctl.plan import Plan
+from llmctl.settings.begun import Begun
 from llmctl.system.hardware import Gpu
 
-# 0.1.0 did not record a batch's runner or dtype, so each of these pairs is tried, the likeliest first. Families move
-# to the fast runner from one release to the next, and transformers' dtype goes by the CPU.
-POSSIBLE_RUNNERS_AND_DTYPES = (
-    ("auto", "auto"),
-    ("transformers", "auto"),
-    ("transformers", "fp32"),
-    ("transformers", "bf16"),
-)
+_ON_TRANSFORMERS = (("transformers", "auto"), ("transformers", "fp32"), ("transformers", "bf16"))
+
+
+def possible_runners_and_dtypes(begun: Begun) -> Sequence[tuple[str, str]]:
+    """Returns the values of --runner and --dtype to try for a batch of 0.1.0, which recorded neither; likeliest first.
+
+    Families move to the fast runner from one release to the next, and transformers' dtype goes by the CPU. Images were
+    always answered on transformers.
+    """
+    chosen_today = ("auto", "auto")
+    return (*_ON_TRANSFORMERS, chosen_today) if begun.demands.has_images else (chosen_today, *_ON_TRANSFORMERS)
+
+
+def may_have_left_transformers(plan: Plan, begun: Begun) -> bool:
+    """Returns whether a plan would move the images of a batch that 0.1.0 began from transformers to the fast runner.
+
+    That release's fingerprints leave out the runner, so such a plan may match them.
+    """
+    is_chosen_today = plan.settings.runner == "auto" and plan.runner == "fast"
+    return is_chosen_today and not begun.runner and begun.demands.has_images
 
 
 def record_as_in_0_1(without_row_facts: TrainingRecord, with_row_facts: TrainingRecord) -> TrainingRecord:

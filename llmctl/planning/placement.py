@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llmctl.adapters.adapter import Adapter
+from llmctl.adapters.convert import vision_keys
 from llmctl.bases.base import Base
 from llmctl.core.errors import Problem
-from llmctl.core.precision import Dtype, Precision
+from llmctl.core.precision import Precision
 from llmctl.core.wording import size_text
 from llmctl.models.shape import Shape, shape_of
 from llmctl.plan import Plan
@@ -81,13 +82,6 @@ def too_large(settings: LoadSettings, placement: Placement) -> Problem:
     available = f"room for {room} beside CUDA itself" if placement.cards else room
     message = f"The model needs about {size_text(needed)}, and {placement.device} has {available}."
     return Problem("warning", "too_large", message, f"{fix[0].upper()}{fix[1:]}.")
-
-
-def transformers_dtype(plan: Plan) -> Dtype:
-    """Returns the dtype that the transformers runner would take on the plan's device."""
-    if plan.precision.dtype != "auto":
-        return plan.precision.dtype
-    return choose_dtype(plan.base.config, plan.device, plan.cards, "transformers")[0]
 
 
 def memory_by_precision(plan: Plan) -> dict[str, int] | None:
@@ -192,13 +186,11 @@ def _choose_runner(settings: LoadSettings, base: Base, adapters: Sequence[Adapte
     """Gives the placement the fast runner if it can run this, and the reason either way."""
     if settings.runner == "transformers":
         reason = "set by --runner"
-    elif settings.runner == "auto" and settings.intent.only_images:
-        reason = "every prompt has an image"
     elif settings.runner == "auto" and placement.device != "cpu" and not placement.cards:
         reason = "the default on a GPU that is not NVIDIA's"
     elif base.config is None:
         reason = "it depends on the base's config"
-    elif obstacle := why_not(base.config, adapters, placement.precision, placement.device):
+    elif obstacle := _obstacle_to_fast_runner(base, adapters, placement):
         reason = f"not the fast runner: {obstacle}"
         if settings.runner == "fast":
             message = f"The fast runner cannot run this: {obstacle}."
@@ -209,6 +201,17 @@ def _choose_runner(settings: LoadSettings, base: Base, adapters: Sequence[Adapte
         placement.runner = "fast"
         reason = "set by --runner" if settings.runner == "fast" else "it supports all of this model"
     placement.reasons["runner"] = reason
+
+
+def _obstacle_to_fast_runner(base: Base, adapters: Sequence[Adapter], placement: Placement) -> str | None:
+    """Returns why the fast runner cannot run the model, or the adapters' tensors for its tower. None if it can."""
+    obstacle = why_not(base.config, adapters, placement.precision, placement.device)
+    trained_towers = [adapter for adapter in adapters if vision_keys(adapter.tensors)]
+    if obstacle or not (base.config and base.has_tower and trained_towers):
+        return obstacle
+    from llmctl.runners.tower import support as tower_support  # Only now, so that text alone does not import it.
+
+    return tower_support.why_not(base.config, trained_towers)
 
 
 def _estimate_memory(settings: LoadSettings, base: Base, adapters: Sequence[Adapter], placement: Placement) -> None:
@@ -231,7 +234,7 @@ def _estimate_memory(settings: LoadSettings, base: Base, adapters: Sequence[Adap
     )
     need = _need_on_cards(plan, adapters, shape)
     with_images = need.for_text + need.images
-    placement.needed = with_images if settings.intent.only_images and plan.loads_towers else need.for_text
+    placement.needed = with_images if settings.intent.needs_images else need.for_text
     if placement.fits and with_images > placement.memory:
         placement.reasons["device"] += "; it has room for text, but perhaps not for images"
 

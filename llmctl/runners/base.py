@@ -25,6 +25,19 @@ class Draw:
     allowed: np.ndarray | None = None  # Booleans by token id; ids past its end are not allowed.
 
 
+@dataclass(frozen=True, slots=True)
+class ImageRun:
+    """Consecutive tokens of a Work that stand for an image, with what the vision tower made of them."""
+
+    start: int  # The index of the first among the work's tokens.
+    embeddings: Any  # [tokens, hidden], in place of their rows of the embedding. An array of the runner's own kind.
+    deepstack: tuple[Any, ...] = ()  # One more such array to add to the output of each of the first layers.
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.embeddings)
+
+
 @dataclass(slots=True)
 class Work:
     """One sequence's share of a step. An unknown `seq` starts a new sequence."""
@@ -37,11 +50,12 @@ class Work:
     targets: Sequence[int] = ()  # targets[i] is scored as the token after tokens[first_scored + i].
     first_scored: int = 0
     top: int | None = None  # Alternatives to give with each score. If None, the drawn token is not scored.
-    # These matter only to a runner with needs_snapshots, can_undo, long_after or reads_images, in that order.
+    # These matter only to a runner with needs_snapshots, can_undo or long_after, in that order.
     snapshots: Sequence[int] = ()  # The only lengths that must stay `reusable`, once reached.
     undoable: bool = False  # Every length within this step must stay reusable until the sequence's next step.
     is_long: bool = False  # The whole sequence is longer than the runner's `long_after`.
-    images: "Sequence[PlacedImage]" = ()  # All of the sequence's images. `tokens` never splits one.
+    images: "Sequence[PlacedImage]" = ()  # All of the sequence's images.
+    image_runs: Sequence[ImageRun] = ()  # The parts of them that are in `tokens`, unless the runner has a tower.
 
     def stops(self, start: int) -> list[int]:
         """Returns the lengths past `start` at which a recurrent state is kept: the snapshots, and the step's end."""
@@ -83,7 +97,8 @@ class Runner(ABC):
     step_tokens: int  # Tokens in one step.
     parameters: int
     needs_snapshots = False  # It forgets the past, in recurrent layers or windows, so not every prefix is reusable.
-    reads_images = False
+    has_tower = False  # It encodes a work's images by itself. Any other runner is given Work.image_runs.
+    splits_images = False  # A step may end inside an image, since no token sees a later one.
     can_undo = False  # It honours Work.undoable, which drafts need.
     is_repeatable = False  # A token's logits are the same bit for bit in any step.
     long_after: int | None = None  # A sequence that grows past this length must start again, as `is_long`.

@@ -1,18 +1,18 @@
 """The one budget of a card's memory. The plan and the fast runner both go by it.
 
 It imports no torch. A card's free memory, less CUDA's own and GPU_SPARE_BYTES, goes in this order to the weights, the
-adapters and a step's working memory, a short context, the copy that reads images, and then to more states and context.
+adapters and a step's working memory, a short context, the vision tower, and then to more states and context.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from llmctl.core import limits
 from llmctl.core.errors import LlmctlError
 from llmctl.core.wording import size_text
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention, DeltaNet
-from llmctl.models.shape import Shape, first_count, shape_of, text_config
+from llmctl.models.shape import Shape, first_count, text_config
 from llmctl.runners import sizes
 from llmctl.runners.config import RunnerConfig
 from llmctl.runners.sizes import FP32_BYTES, float_bytes
@@ -46,7 +46,7 @@ class CardBudget:
     max_batch: int
     step_tokens: int
     states: int = 0  # Slots for the recurrent layers.
-    image_bytes: int = 0  # What is left free for the copy of the model that the first image loads.
+    image_bytes: int = 0  # What is left free for the vision tower, which the first image loads.
 
 
 @dataclass(frozen=True)
@@ -72,19 +72,18 @@ def fast_need(config: RunnerConfig, architecture: Architecture) -> MemoryNeed:
     """Returns what the fast runner needs. With that much, `share_out` gives at least the promised context."""
     weights = math.ceil(_ALLOCATED_SHARE * sizes.fast_weight_bytes(config, architecture))
     running = _fixed_bytes(config, architecture) + _promised_bytes(config, architecture)
-    return MemoryNeed(weights, running, _room_for_images(config, architecture))
+    return MemoryNeed(weights, running, _tower_bytes(config))
 
 
 def transformers_need(config: RunnerConfig, shape: Shape) -> MemoryNeed:
     """Returns what the transformers runner needs of all its cards together. It sets no memory aside."""
     base_config = config.base.config or {}
     weights = sizes.transformers_weight_bytes(config, shape)
-    if config.base.has_tower and config.loads_towers:
+    images = 0
+    if config.base.has_tower:
         tower_weights = sizes.vision_tower_weights(base_config) + sizes.audio_tower_weights(base_config)
         weights += tower_weights * float_bytes(config.precision)
         images = limits.GPU_IMAGE_BYTES
-    else:
-        images = _image_copy_bytes(config)
     cards = max(1, len(config.cards))
     adapters = sum(sizes.transformers_adapter_bytes(adapter, config.precision) for adapter in config.adapters)
     kv_cache = math.ceil(promised_context(config) * _transformers_token_bytes(config, shape) / _TRANSFORMERS_KV_SHARE)
@@ -102,11 +101,9 @@ def share_out(config: RunnerConfig, architecture: Architecture, free: int) -> Ca
     longest = config.context or architecture.context
     for_sequences = free - _fixed_bytes(config, architecture)
     promised_bytes = _promised_bytes(config, architecture)
-    has_room_for_images = for_sequences >= promised_bytes + _room_for_images(config, architecture)
-    image_bytes = _image_copy_bytes(config) if has_room_for_images else 0
+    tower_bytes = _tower_bytes(config)
+    image_bytes = tower_bytes if for_sequences >= promised_bytes + tower_bytes else 0
     for_sequences -= image_bytes
-    if image_bytes:
-        promised_bytes += _extra_context_beside_images(config, architecture)
     states = _state_slots(config, architecture, for_sequences - promised_bytes)
     tokens = max(0, for_sequences - _state_pool_bytes(architecture, states)) // _token_bytes(config, architecture)
     least = longest if config.max_seq else min(longest, limits.GPU_SLOT_TOKENS)
@@ -145,26 +142,11 @@ def _step_tokens(config: RunnerConfig) -> int:
 # What images take
 
 
-def _image_copy_bytes(config: RunnerConfig) -> int:
-    """Returns the bytes of the whole model in transformers, which the first image loads. It is 0 with no tower."""
-    shape = shape_of(config.base.config) if config.base.has_tower else None
-    if not shape:
-        return 0
-    need = transformers_need(replace(config, loads_towers=True, max_seq=None), shape)
-    return need.for_text + need.images
-
-
-def _room_for_images(config: RunnerConfig, architecture: Architecture) -> int:
-    """Returns how many bytes beyond its need the fast runner must find, before it leaves any free for images."""
+def _tower_bytes(config: RunnerConfig) -> int:
+    """Returns the bytes that the fast runner's vision tower takes from the first image on. It is 0 with no tower."""
     if not config.base.has_tower:
         return 0
-    return _image_copy_bytes(config) + _extra_context_beside_images(config, architecture)
-
-
-def _extra_context_beside_images(config: RunnerConfig, architecture: Architecture) -> int:
-    """Returns the bytes of the context past the promised one that text keeps, since an image may never come."""
-    kept = min(config.context or architecture.context, limits.GPU_CONTEXT_BESIDE_IMAGES)
-    return max(0, kept - promised_context(config, architecture.context)) * _token_bytes(config, architecture)
+    return math.ceil(_ALLOCATED_SHARE * sizes.fast_tower_bytes(config)) + limits.GPU_IMAGE_BYTES
 
 
 # What sequences take

@@ -24,7 +24,6 @@ class RunnerConfig:
     device: str = "cpu"  # "cpu", "mps", "cuda:N", or "cuda" to spread over `cards`.
     cards: tuple[hardware.Gpu, ...] = ()
     graphs: bool = True  # Whether the fast runner may record CUDA graphs.
-    loads_towers: bool = False  # Whether to load a multimodal model's towers too, and not only what text needs.
     plain_towers: bool = False  # Whether the towers stay unquantised, as they were in training.
     one_user: bool = False  # Whether one person is chatting, so that no memory need be set aside for a crowd.
 

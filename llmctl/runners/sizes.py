@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from llmctl.adapters import keys
 from llmctl.adapters.adapter import Adapter
+from llmctl.adapters.convert import vision_keys
 from llmctl.core import limits
 from llmctl.core.precision import Precision
 from llmctl.models.architecture import Architecture
@@ -138,6 +139,18 @@ def transformers_adapter_bytes(adapter: Adapter, precision: Precision) -> int:
         tensor.size * (FP32_BYTES if "lora_" in key else float_bytes(precision))
         for key, tensor in adapter.tensors.items()
     )
+
+
+def fast_tower_bytes(config: RunnerConfig) -> int:
+    """Returns about how many bytes the vision tower takes beside the fast runner, with the adapters' tensors for it.
+
+    A list of modules that stay unquantised is taken to name the tower, as nearly all such lists do.
+    """
+    precision = config.precision
+    is_quantised = precision.is_four_bit and precision.skip_modules is None and not config.plain_towers
+    bytes_each = _FOUR_BIT_BYTES if is_quantised else float_bytes(precision)
+    trained = sum(adapter.tensors[key].size for adapter in config.adapters for key in vision_keys(adapter.tensors))
+    return math.ceil(vision_tower_weights(config.base.config or {}) * bytes_each) + trained * float_bytes(precision)
 
 
 def vision_tower_weights(config: Mapping[str, Any]) -> int:

@@ -22,7 +22,9 @@ class LoadIntent:
     comparing: bool = False  # Results are set against the base's, so which model is the base must not be guessed.
     serving: bool = False  # Requests of several clients will share the engine.
     one_user: bool = False  # One person is chatting, so few requests run at once.
-    only_images: bool = False  # Every prompt will have an image.
+    needs_images: bool = (
+        False  # Every prompt will have an image, so a model that reads none is refused before it loads.
+    )
     begun: Begun | None = None  # How a batch that now resumes was begun.
     compared_strengths: tuple[float, ...] = ()  # Those of `compare --strengths`.
     adapter_strengths: dict[str, float] = field(default_factory=dict)  # By adapter's name, in place of --strength.

@@ -183,20 +183,26 @@ def test_one_user_gets_the_memory_of_a_crowds_states():
     assert alone.states < crowd.states and alone.context > crowd.context
 
 
-def test_room_is_left_for_the_copy_that_reads_images_unless_text_would_go_short():
-    config = config_for("Qwen3.5-4B", NF4)
+def test_room_is_left_for_the_vision_tower_unless_a_short_chat_would_not_fit():
+    config = replace(config_for("Qwen3.5-4B", NF4), plain_towers=True)
     architecture = describe(config.base.config)
-    copy_bytes = transformers_sizes("Qwen3.5-4B", NF4, True)[""]
-    on_12_gb, on_8_gb = (budget.share_out(config, architecture, free * MIB) for free in (7700, 3600))
-    assert copy_bytes < on_12_gb.image_bytes and on_12_gb.context >= 8192
-    assert on_8_gb.image_bytes == 0 and on_8_gb.context > 8192
+    tower_bytes = transformers_sizes("Qwen3.5-4B", NF4)["model.visual"]
+    on_8_gb = budget.share_out(config, architecture, 3600 * MIB)
+    assert tower_bytes < on_8_gb.image_bytes < 1.1 * tower_bytes + limits.GPU_IMAGE_BYTES
+    assert on_8_gb.context >= 8192
+
+    need = budget.fast_need(config, architecture)
+    just_enough = budget.share_out(config, architecture, need.running + need.images)
+    too_little = budget.share_out(config, architecture, need.running + need.images - 1)
+    assert (just_enough.image_bytes, too_little.image_bytes) == (need.images, 0)
+    assert limits.GPU_SHORT_CONTEXT <= just_enough.context < too_little.context
 
 
 # The table
 
 
-def transformers_parts(name, precision, loads_towers):
-    config = replace(config_for(name, precision), loads_towers=loads_towers)
+def transformers_parts(name, precision):
+    config = config_for(name, precision)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "_has_towers", lambda config: True)
         model_config, model_class = loading._config_and_class(config)
@@ -204,9 +210,9 @@ def transformers_parts(name, precision, loads_towers):
 
 
 @cache
-def transformers_sizes(name, precision, loads_towers):
+def transformers_sizes(name, precision):
     """Returns the bytes of every module by transformers' own count. The name "" stands for the whole model."""
-    model_class, config, quantisation = transformers_parts(name, precision, loads_towers)
+    model_class, config, quantisation = transformers_parts(name, precision)
     quantizer, config, _ = get_hf_quantizer(config, quantisation, None, True, {})
     with torch.device("meta"):
         model = model_class._from_config(config, dtype=torch.bfloat16)
@@ -231,11 +237,11 @@ def plan_on(monkeypatch, free_bytes, name, precision):
 
 def transformers_context(name, config):
     """Returns the tokens that the transformers runner's KV cache would hold, from transformers' own device map."""
-    module_bytes = transformers_sizes(name, config.precision, config.loads_towers)
+    module_bytes = transformers_sizes(name, config.precision)
     free = {card.index: card.free_memory - limits.GPU_DRIVER_BYTES for card in config.cards}
     device_map = {"": config.cards[0].index}
     if len(free) > 1:
-        model_class, model_config, quantisation = transformers_parts(name, config.precision, config.loads_towers)
+        model_class, model_config, quantisation = transformers_parts(name, config.precision)
         device_map = spread_over_cards(model_class, model_config, torch.bfloat16, quantisation, free)
         assert device_map is not None
     taken = Counter()
@@ -294,6 +300,6 @@ def test_what_is_planned_as_fitting_gets_its_device_map_and_its_context(card, mo
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "gemma-3-4b", "Qwen3-30B-A3B"])
 def test_the_transformers_runners_weights_are_counted_with_their_towers(name):
-    need = budget.transformers_need(config_for(name, NF4, loads_towers=True), shape_of(CONFIGS[name]))
-    counted = transformers_sizes(name, NF4, True)[""]  # It leaves out the scales, which are 3% of the codes.
+    need = budget.transformers_need(config_for(name, NF4), shape_of(CONFIGS[name]))
+    counted = transformers_sizes(name, NF4)[""]  # It leaves out the scales, which are 3% of the codes.
     assert counted < need.weights < 1.06 * counted

@@ -35,7 +35,7 @@ def one(lora, *images, prompt="What?"):
     done = invoke(
         "generate", "-a", lora, *(x for image in images for x in ("--image", image)), prompt, "--json", *SHORT
     )
-    assert done.returncode == 0 and "second copy" not in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
@@ -208,10 +208,8 @@ def test_the_trainers_pixel_limits_apply_and_are_kept(seeing, folder, config, wo
 
 def test_inspect_says_what_will_run(lora, seeing, tmp_path):
     report = json.loads(invoke("inspect-adapter", lora, "--json").stdout)
-    assert report["runner"] == "fast" and report["images"]["second_copy"] and report["images"]["tower_tensors"] == 20
-    assert not json.loads(invoke("inspect-adapter", lora, "--runner", "transformers", "--json").stdout)["images"][
-        "second_copy"
-    ]
+    assert report["runner"] == "fast" and not report["images"]["second_copy"]
+    assert report["images"]["tower_tensors"] == 20
     bare = shutil.copytree(lora.parent / "base", tmp_path / "base", ignore=shutil.ignore_patterns("*processor*"))
     shown = invoke("inspect-adapter", lora, "-m", bare, env={"COLUMNS": 300}).stdout
     assert "has no preprocessor_config.json" in shown and "20 image or audio tensors are left out" in shown

@@ -7,49 +7,29 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
-from llmctl import GenerationError, LlmctlError, Request, RequestError, Sampling, Settings, open_engine
+from llmctl import GenerationError, LlmctlError, RequestError, Sampling
 from llmctl.core import limits
-from llmctl.runners.hf import vision
+from llmctl.runners.features import ImageCache
+from llmctl.runners.tower.tower import Tower
+from support.seeing import LATER, ONE, OTHER, RUNNERS, ask, check, opened
 from support.tiny import make_adapter, reference_model
-from support.vision import AUTO, SEEING, as_openai, make_seeing_adapter, picture, processor_of, reference_scores, turn
-
-ONE = [turn(picture(1), "What is this?")]
-OTHER = [turn(picture(2), "What is this?")]
-LATER = [*ONE, turn("A cat.", role="assistant"), turn("And ", picture(3, (24, 56)), picture(4, (64, 16)), "these?")]
-SAMPLING = Sampling(max_tokens=6, temperature=0, logit_bias=dict.fromkeys([2, *range(259, 267)], -100))
-
-
-def opened(base, *adapters, **settings):
-    settings = {"dtype": "fp32", "device": "cpu", "quant": "none"} | settings
-    return open_engine(Settings(model=str(base), adapters=tuple(map(str, adapters)), **settings))
-
-
-def ask(engine, messages, **fields):
-    return engine.submit(Request(messages=as_openai(messages), logprobs=0, **{"sampling": SAMPLING} | fields))
-
-
-def check(stream, messages, base, adapter=None, model=None):
-    result = stream.result()
-    model = model or reference_model(base, adapter, auto=AUTO)
-    scores = result.scores or result.prompt_scores
-    ids, expected = reference_scores(model, processor_of(base), messages, [score.id for score in scores])
-    assert stream.prompt.ids == ids
-    assert [score.logprob for score in scores] == pytest.approx(expected, abs=5e-4)
-    return result
+from support.vision import AUTO, SEEING, make_seeing_adapter, picture, turn
 
 
 @pytest.fixture
 def towers(monkeypatch):
     """One entry for each time that a vision tower runs."""
-    runs, run = [], vision._run_tower
-    monkeypatch.setattr(vision, "_run_tower", lambda *args: runs.append(1) or run(*args))
+    runs = []
+    put = ImageCache.put
+    monkeypatch.setattr(ImageCache, "put", lambda *args: runs.append(1) or put(*args))
     return runs
 
 
+@pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("name", SEEING)
-def test_each_family_scores_as_peft_does(seeing, name, towers):
+def test_each_family_scores_as_peft_does(seeing, name, runner, towers):
     base, lora = seeing(name)
-    with opened(base, lora) as engine:
+    with opened(base, lora, runner=runner) as engine:
         first = check(ask(engine, ONE), ONE, base, lora)
         assert len(towers) == 1
         check(ask(engine, LATER), LATER, base, lora)
@@ -74,17 +54,19 @@ def test_steps_that_are_shorter_than_an_image_do_not_cut_it(seeing, name, monkey
             check(stream, messages, base, lora)
 
 
-def test_a_later_turn_starts_from_the_cache_past_its_image(seeing):
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_later_turn_starts_from_the_cache_past_its_image(seeing, runner):
     base, lora = seeing("qwen3-vl")
-    with opened(base, lora) as engine:
+    with opened(base, lora, runner=runner) as engine:
         first = ask(engine, ONE).result()
         later = check(ask(engine, LATER), LATER, base, lora)
         assert later.finish.usage.cached_tokens >= first.finish.usage.prompt_tokens
 
 
-def test_a_clients_blocks_do_not_cut_an_image(seeing):
+@pytest.mark.parametrize("runner", ["fast", "transformers"])
+def test_a_clients_blocks_do_not_cut_an_image(seeing, runner):
     base, lora = seeing("gemma3")  # An image's tokens see each other, so half of one would give other scores.
-    with opened(base, lora) as engine:
+    with opened(base, lora, runner=runner) as engine:
         for padding in range(0, 16, 3):
             first, second = ([turn("x" * padding, picture(1), question)] for question in ("Who?", "A cat?"))
             ask(engine, first, from_client=True).result()
@@ -98,24 +80,26 @@ def test_a_sequence_that_starts_again_gets_all_of_its_images(seeing, monkeypatch
     def full(*_):
         raise MemoryError
 
-    with opened(base, lora) as engine:
+    with opened(base, lora, runner="transformers") as engine:
         ask(engine, LATER).result()
         monkeypatch.setattr("llmctl.runners.hf.passes.PackedPasses.fork", full)
         check(ask(engine, LATER), LATER, base, lora)
 
 
 @pytest.mark.parametrize("lora", [{"use_dora": True}, {"modules_to_save": ["merger"], "target_modules": ["q_proj"]}])
-def test_dora_and_a_projector_that_was_trained_whole(seeing, tmp_path, lora):
+@pytest.mark.parametrize("runner", ["fast", "transformers"])
+def test_dora_and_a_projector_that_was_trained_whole(seeing, tmp_path, lora, runner):
     base, _ = seeing("qwen2.5-vl")
     adapter = make_seeing_adapter(tmp_path / "lora", base, **lora)
-    with opened(base, adapter) as engine:
+    with opened(base, adapter, runner=runner) as engine:
         check(ask(engine, LATER), LATER, base, adapter)
 
 
-def test_adapters_that_leave_the_tower_alone_share_its_work(seeing, tmp_path, towers):
+@pytest.mark.parametrize("runner", ["fast", "transformers"])
+def test_adapters_that_leave_the_tower_alone_share_its_work(seeing, tmp_path, towers, runner):
     base, _ = seeing("qwen2.5-vl")
     adapter = make_seeing_adapter(tmp_path / "lora", base, target_modules=["q_proj"])
-    with opened(base, adapter) as engine:
+    with opened(base, adapter, runner=runner) as engine:
         check(ask(engine, ONE), ONE, base, adapter)
         check(ask(engine, ONE, model="base"), ONE, base)
     assert len(towers) == 1
@@ -134,7 +118,8 @@ def test_adapters_that_leave_the_tower_alone_share_its_work(seeing, tmp_path, to
         ),
     ],
 )
-def test_an_adapter_with_older_module_names_keeps_its_tower(seeing, tmp_path, name, renames):
+@pytest.mark.parametrize("runner", ["fast", "transformers"])
+def test_an_adapter_with_older_module_names_keeps_its_tower(seeing, tmp_path, name, renames, runner):
     base, lora = seeing(name)
     old = shutil.copytree(lora, tmp_path / "old")
     tensors = load_file(old / "adapter_model.safetensors")
@@ -145,12 +130,13 @@ def test_an_adapter_with_older_module_names_keeps_its_tower(seeing, tmp_path, na
     config = json.loads((old / "adapter_config.json").read_bytes())
     config["target_modules"] = sorted({key.removeprefix("base_model.model.").split(".lora_")[0] for key in tensors})
     (old / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
-    with opened(base, old) as engine:
+    with opened(base, old, runner=runner) as engine:
         check(ask(engine, ONE), ONE, base, lora)
 
 
 @pytest.mark.parametrize("trainer", ["peft", "swift"])
-def test_the_tower_is_quantised_if_training_quantised_it(seeing, tmp_path, trainer):
+@pytest.mark.parametrize("runner", ["gpu", "transformers"])  # The CPU's 4-bit kernels round their inputs.
+def test_the_tower_is_quantised_if_training_quantised_it(seeing, tmp_path, trainer, runner):
     base, lora = seeing("qwen3-vl")
     adapter, plain = shutil.copytree(lora, tmp_path / "run"), reference_model(base, auto=AUTO)
     model = reference_model(base, lora, quant="nf4", auto=AUTO)
@@ -160,61 +146,82 @@ def test_the_tower_is_quantised_if_training_quantised_it(seeing, tmp_path, train
         for name, weight in plain.model.visual.named_parameters():
             module = model.base_model.model.model.visual.get_submodule(name.rpartition(".")[0])
             getattr(getattr(module, "base_layer", module), name.rpartition(".")[2]).data = weight.data
-    with opened(base, adapter, quant="nf4") as engine:
+    with opened(base, adapter, quant="nf4", runner=runner) as engine:
         check(ask(engine, ONE), ONE, base, model=model)
 
 
-def test_text_keeps_the_fast_runner_and_its_answers(seeing):
+def test_the_tower_loads_once_at_the_first_image_and_text_keeps_its_answers(seeing, monkeypatch):
     base, lora = seeing("qwen3.5")
-    with opened(base, lora, dtype="auto") as engine:
+    loads = []
+    load = Tower.__init__
+    monkeypatch.setattr(Tower, "__init__", lambda *args: loads.append(1) or load(*args))
+    with opened(base, lora, runner="auto") as engine:
         before = ask(engine, [turn("Hi")]).result()
-        assert engine.info.runner == "fast" and len(engine._worker._lanes) == 1
-        with ThreadPoolExecutor(3) as pool:  # One load, however many ask at once.
+        assert engine.info.runner == "fast" and not loads
+        with ThreadPoolExecutor(3) as pool:
             streams = list(pool.map(lambda _: ask(engine, ONE), range(3)))
         assert ask(engine, [turn("Hi")]).result().scores == before.scores
         for stream in streams:
             check(stream, ONE, base, lora)
-        assert len(engine._worker._lanes) == 2
+        assert len(loads) == 1
 
 
 def test_an_image_request_is_cancelled_and_its_adapter_replaced(seeing, tmp_path):
     base, lora = seeing("qwen3.5")
     newer = make_seeing_adapter(tmp_path / "newer", base, seed=5)
-    with opened(base, lora, dtype="auto") as engine:
+    with opened(base, lora) as engine:
         stream = ask(engine, ONE, sampling=Sampling(max_tokens=1500, ignore_eos=True))
         next(iter(stream))
         engine.load_adapter("lora", str(newer))
         stream.cancel()
         assert stream.result().finish.reason == "cancelled"
         check(ask(engine, ONE), ONE, base, newer)
-        assert [len(lane._adapters) for lane in engine._worker._lanes] == [1, 1]
+        assert len(engine._stepper._adapters) == 1 and engine._stepper.encoder._adapters == engine._stepper._adapters
 
 
-def test_a_second_copy_that_does_not_fit_fails_only_images_and_is_not_tried_for_each(seeing, monkeypatch):
+def test_a_tower_that_does_not_fit_fails_only_images_and_is_not_tried_for_each(seeing, monkeypatch):
     base, lora = seeing("qwen3.5")
     tries = []
 
     def too_large(*_):
         tries.append(1)
-        raise LlmctlError("Too large.", code="out_of_memory")
+        raise MemoryError
 
-    with opened(base, lora, dtype="auto") as engine:
+    with opened(base, lora) as engine:
         with monkeypatch.context() as patch:
-            patch.setattr("llmctl.runners.hf.runner.load_base", too_large)
+            patch.setattr(Tower, "__init__", too_large)
             for _ in range(2):
-                with pytest.raises(GenerationError, match="--runner transformers keeps one copy"):
+                with pytest.raises(GenerationError) as raised:
                     ask(engine, ONE)
+                assert raised.value.code == "out_of_memory"
         assert len(tries) == 1 and ask(engine, [turn("Hi")]).result().scores
-        engine._images._next_try -= limits.IMAGE_RETRY_SECONDS  # As if that long had passed.
+        engine._tower_loader._next_try -= limits.IMAGE_RETRY_SECONDS  # As if that long had passed.
         check(ask(engine, ONE), ONE, base, lora)
 
 
-def test_an_adapter_of_the_text_half_answers_about_images(seeing, tmp_path):
+def test_tensors_that_do_not_fit_the_tower_are_named(seeing, tmp_path):
+    base, lora = seeing("qwen3-vl")
+    broken = shutil.copytree(lora, tmp_path / "broken")
+    tensors = load_file(broken / "adapter_model.safetensors")
+    key = next(key for key in tensors if key.endswith("blocks.1.attn.qkv.lora_B.weight"))
+    save_file(tensors | {key: tensors[key][:-1].clone()}, broken / "adapter_model.safetensors")
+    for runner in ("auto", "fast"):
+        with pytest.raises(LlmctlError, match=r"blocks\.1\.attn\.qkv"), opened(base, broken, runner=runner):
+            pass
+    with opened(base, lora) as engine:  # An adapter that joins a running engine.
+        with pytest.raises(LlmctlError, match=r"blocks\.1\.attn\.qkv"):
+            engine.load_adapter("broken", str(broken))
+            ask(engine, ONE, model="broken")
+        check(ask(engine, ONE), ONE, base, lora)
+
+
+@pytest.mark.parametrize("runner", ["fast", "transformers"])
+def test_an_adapter_of_the_text_half_answers_about_images(seeing, tmp_path, runner):
     base, _ = seeing("qwen3.5")
     adapter = make_adapter(tmp_path / "text", base, target_modules=["down_proj"])
     model = reference_model(base, auto=AUTO)
     model.model.language_model = reference_model(base, adapter).base_model.model.model
-    with opened(base, adapter, dtype="auto") as engine:
+    with opened(base, adapter, runner=runner) as engine:
         check(ask(engine, ONE), ONE, base, model=model)
 
 

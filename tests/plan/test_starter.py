@@ -91,5 +91,5 @@ def test_a_finished_run_in_an_unusual_folder_is_suggested_but_a_projects_example
 
 def test_a_hosts_settings_files_keep_what_the_command_loads_the_model_for():
     Path("llmctl.toml").write_text("threads = 1", encoding="utf-8")
-    settings = apply_files(with_intent(Settings(), allows_starter=True, only_images=True))
-    assert (settings.threads, settings.intent.allows_starter, settings.intent.only_images) == (1, True, True)
+    settings = apply_files(with_intent(Settings(), allows_starter=True, needs_images=True))
+    assert (settings.threads, settings.intent.allows_starter, settings.intent.needs_images) == (1, True, True)

@@ -24,6 +24,8 @@ BATCHES = {
     "saved": ("-a", "out/saved"),
     "transformers": ("-a", "lora", "--runner", "transformers", "--dtype", "fp32"),
     "gemma3": ("-m", "gemma3"),  # Begun by 0.1.0, whose fast runner did not have this family.
+    # Every row has an image, so 0.1.0 used transformers. Its fingerprint does not show that.
+    "images": ("-m", "smolvlm", "--dtype", "fp32"),
 }
 
 
@@ -44,7 +46,8 @@ def workplace(folder):
 
 def run_batch(folder, name, *options):
     common = ("--device", "cpu", "--threads", 1, "--seed", 1, "--max-tokens", 4)
-    return invoke("generate", *BATCHES[name], *common, *options, "-i", "rows.jsonl", "-o", f"{name}.jsonl", cwd=folder)
+    rows = "data/pictures.jsonl" if name == "images" else "rows.jsonl"
+    return invoke("generate", *BATCHES[name], *common, *options, "-i", rows, "-o", f"{name}.jsonl", cwd=folder)
 
 
 def record(folder, name):

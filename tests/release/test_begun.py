@@ -27,7 +27,9 @@ def test_a_batch_that_a_release_began_goes_on_alike(name, tmp_path):
     assert done.returncode == 0, done.stderr
     assert output.read_bytes().startswith(kept)
     assert prompts(output) == prompts(PROJECT / f"{name}.whole")
-    assert ("More is known now" in done.stderr) == (name != "gemma3")  # Of that, only the runner is another today.
+    only_runner_differs = name in ("gemma3", "images")
+    assert ("More is known now" in done.stderr) != only_runner_differs
+    assert ("with the transformers runner" in done.stderr) == only_runner_differs
     assert "as it began" in done.stderr
 
 

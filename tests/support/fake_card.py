@@ -19,8 +19,10 @@ from bitsandbytes import functional
 from torch._subclasses import fake_tensor
 
 from llmctl.core.request import Sampling
+from llmctl.prompts.processor import PlacedImage
 from llmctl.runners import device_sampler, memory
-from llmctl.runners.base import Draw, Work
+from llmctl.runners.base import Draw, ImageRun, Work
+from llmctl.runners.device import DTYPES as DEVICE_DTYPES
 from llmctl.runners.fast.gpu import runner as gpu
 from llmctl.runners.fast.gpu.adapters import GpuAdapters
 from support.gpu import gpu_config
@@ -57,6 +59,16 @@ def sampled(seq, tokens, adapter):
     return Work(seq, [5] * tokens, adapter, draw, top=3)
 
 
+def with_image(work, runner, dtype):
+    """Returns the work with an image of 2 x 3 tokens at position 1, and with their features if it is a prompt."""
+    work.images = [PlacedImage(key="image", span=range(1, 7), token=5, grid=(1, 4, 6), inputs=dict)]
+    if len(work.tokens) > 1:
+        width = runner.model.weights.architecture.hidden_size
+        features = torch.zeros(6, width, dtype=DEVICE_DTYPES[dtype], device="cuda:0")
+        work.image_runs = [ImageRun(1, features, (features, features))]
+    return work
+
+
 def run_passes(base, adapter, dtype):
     """Loads a model in NF4 with its adapter, runs each kind of pass, and returns where and how their logits lie."""
     config = gpu_config(base, "cuda:0", context=1024, graphs=False, quant="nf4", dtype=dtype)
@@ -69,6 +81,8 @@ def run_passes(base, adapter, dtype):
         (model.decode, [sampled(0, 1, "lora"), sampled(1, 1, None), sampled(2, 1, "lora")]),
         (model.decode, [sampled(1, 1, None), sampled(2, 1, "lora")]),
         (model.decode, [sampled(0, 1, "lora")]),
+        (model.prefill, [sampled(3, 4, None), with_image(sampled(4, 9, "lora"), runner, dtype)]),
+        (model.decode, [sampled(3, 1, None), with_image(sampled(4, 1, "lora"), runner, dtype)]),
     ]
     results = []
     for run_pass, works in passes:

@@ -74,6 +74,18 @@ SEEING = {
     ),
     "gemma4 small": _gemma4(FAMILIES["gemma4 small"][1]),
     "gemma4 large": _gemma4(FAMILIES["gemma4 large"][1] | {"use_bidirectional_attention": "vision"}),
+    # Its tiles have text between them.
+    "smolvlm": (
+        "idefics3",
+        {"pad_token_id": 0},
+        _TOWER | {"image_size": 16, "patch_size": 4},
+        {"image_token_id": VOCAB},
+        {"image": "<image>", "fake_image": "<fake_token_around_image>", "end_of_utterance": "<end_of_utterance>"},
+        {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 32}}
+        | {"max_image_size": {"longest_edge": 16}},
+        {"image_seq_len": 4},
+        "idefics3",
+    ),
 }
 
 

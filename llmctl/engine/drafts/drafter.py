@@ -17,7 +17,7 @@ _RETRIES_PER_STEP = 4  # Of the requests whose last guesses were not worth a dra
 
 
 class Drafter:
-    """The source of a lane's drafts. It keeps a Guesser for each request, and a DraftHistory for each adapter."""
+    """The source of an engine's drafts. It keeps a Guesser for each request, and a DraftHistory for each adapter."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner

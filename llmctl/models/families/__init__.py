@@ -8,6 +8,7 @@ from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention
 from llmctl.models.families import gemma3, gemma4, llama, mistral, phi3, qwen, qwen3_5, qwen_moe
+from llmctl.models.families.multimodal import MULTIMODAL
 from llmctl.models.families.parts import Config, Family
 from llmctl.models.rope import KINDS, rope_fields
 
@@ -25,15 +26,6 @@ FAMILIES = {
     "gemma4_text": gemma4.GEMMA4,
     "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
     "phi3": phi3.PHI3,
-}
-# Multimodal classes whose text half runs as it would alone, and what each assumes of that half.
-MULTIMODAL: dict[str, Config] = {
-    "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
-    "qwen3_5": {"model_type": "qwen3_5_text"},
-    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
-    "gemma3": {"model_type": "gemma3_text"},
-    "gemma4": {"model_type": "gemma4_text"},
-    "gemma4_unified": {"model_type": "gemma4_unified_text"},
 }
 # As `Family.allowed`, for every family.
 _ALWAYS_ALLOWED: dict[str, tuple[Any, ...]] = {"attention_chunk_size": (), "is_causal": (True,)}
@@ -72,15 +64,8 @@ def describe(config: Mapping[str, Any]) -> Architecture:
 
 def text_half(config: Mapping[str, Any]) -> tuple[Family, Config]:
     """Returns the language model's family, and its config with the defaults filled in."""
-    text = dict(config)
-    inner = config.get("text_config")
-    assumed = MULTIMODAL.get(str(config.get("model_type")))
-    if assumed and isinstance(inner, dict):
-        text = assumed | inner
-        # Classes differ in which config they take this from. A checkpoint's own head, if it has one, is read anyway.
-        ties = [part["tie_word_embeddings"] for part in (config, inner) if "tie_word_embeddings" in part]
-        if ties:
-            text["tie_word_embeddings"] = any(ties)
+    multimodal = MULTIMODAL.get(str(config.get("model_type")))
+    text = multimodal.text_config(config) if multimodal else dict(config)
     family = FAMILIES.get(str(text.get("model_type")))
     if not family:
         raise Unsupported(f"it does not know the {text.get('model_type')} architecture")

@@ -17,7 +17,7 @@ def describe(config: Config) -> Architecture:
     for i, kind in enumerate(parts.layer_types(config, SLIDING, config["sliding_window_pattern"])):
         window = int(config["sliding_window"]) if kind == SLIDING else 0
         norms = parts.head_norms(config, i, offset=1)
-        mixer = parts.attention(config, i, ropes[kind], window=window, scale=scale, **norms)
+        mixer = parts.attention(config, i, ropes[kind], window=window, scale=scale, images_see_ahead=True, **norms)
         layers.append(layer(config, i, config["intermediate_size"], offset=1, mixer=mixer))
     return parts.model(config, layers, offset=1, scale=config["hidden_size"] ** 0.5)
 

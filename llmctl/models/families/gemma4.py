@@ -57,8 +57,19 @@ def _attentions(config: Config) -> list[Attention]:
         elif kind == FULL and config.get("attention_k_eq_v"):
             variant["projected"] = "qk"
         window = int(config["sliding_window"]) if kind == SLIDING else 0
+        variant["images_see_ahead"] = _images_see_ahead(config, kind)
         blocks.append(parts.attention(configs[kind], i, ropes[kind], window=window, **variant))
     return blocks
+
+
+def _images_see_ahead(config: Config, kind: str) -> bool:
+    """Returns whether an image's tokens see each other in layers of this type.
+
+    That is so only in the sliding layers, except that the unified model's training pass has it in all of them.
+    """
+    if config.get("use_bidirectional_attention") != "vision":
+        return False
+    return kind == SLIDING or config["model_type"] == "gemma4_unified_text"
 
 
 def _type_config(config: Config, types: list[str], kind: str) -> Config:
@@ -97,7 +108,8 @@ def _layer_embedding(config: Config) -> LayerEmbedding | None:
     # The projection is divided by sqrt(hidden) before its norm, which is the same as this eps.
     norm = parts.norm(config, "model.per_layer_projection_norm", size)
     norm = replace(norm, eps=norm.eps * hidden)
-    return LayerEmbedding(table, parts.fused("model", {"per_layer_model_projection": width}, hidden), norm, 0.5**0.5)
+    projection = parts.fused("model", {"per_layer_model_projection": width}, hidden)
+    return LayerEmbedding(table, projection, norm, 0.5**0.5, image_id=int(config.get("pad_token_id") or 0))
 
 
 def _layer_input(config: Config, layer: str) -> LayerInput | None:
@@ -120,7 +132,12 @@ _DEFAULTS = gemma3.DEFAULTS | {
     "vocab_size_per_layer_input": 262144,
     "hidden_size_per_layer_input": 256,
 }
-_UNIFIED = {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
+_UNIFIED = {
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
 # With "vision", only an image's tokens see ahead.
 _ALLOWED = gemma3.GELU | WHOLE_HEAD_ROPE | {"use_bidirectional_attention": ("vision", False), "rope_scaling": ()}
 

@@ -5,7 +5,7 @@ from llmctl.models.blocks import Attention, DeltaNet, Parameter
 from llmctl.models.families import parts
 from llmctl.models.families.parts import SILU, Config, Family
 from llmctl.models.names import FULL, LAYERS, LINEAR
-from llmctl.models.rope import read_rope
+from llmctl.models.rope import read_rope, rope_fields
 
 
 def describe(config: Config) -> Architecture:
@@ -22,7 +22,8 @@ def describe_moe(config: Config) -> Architecture:
 
 
 def _mixers(config: Config) -> list[Attention | DeltaNet]:
-    rope = read_rope(config, parts.head_size(config))  # For text, its three position axes are all the same.
+    given = {"mrope_section": [11, 11, 10]} | rope_fields(config) | {"mrope_interleaved": True}
+    rope = read_rope(config, parts.head_size(config), given)
     types = parts.layer_types(config, LINEAR, config["full_attention_interval"])
     if FULL not in types:
         raise ValueError("layer_types")

@@ -57,11 +57,12 @@ def attention(
     /,
 ) -> Attention: ...
 def sequences(
-    type: int, page_bytes: int, window: int, extents: tuple[tuple[int, int], ...], pages: tuple[ndarray, ...], /
+    type: int, page_bytes: int, window: int, extents: tuple[tuple[int, ...], ...], pages: tuple[ndarray, ...], /
 ) -> Sequences:
     """Binds a step's sequences to their KV pages.
 
-    An extent is a sequence's (position, new tokens). Each extent takes the next of `pages`, as many as it sees.
+    An extent is a sequence's (position, new tokens), and optionally whether each of those also sees the later ones.
+    Each extent takes the next of `pages`, as many as it sees.
     """
 
 def delta_net(

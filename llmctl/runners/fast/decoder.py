@@ -1,5 +1,6 @@
 """The one decoder: it walks a model's description, over the operations that each device supplies."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from llmctl.models.architecture import Architecture
@@ -16,7 +17,10 @@ class Operations(Protocol):
     """
 
     def embed(self, table: Table) -> Array:
-        """Returns each token's row, with its LoRA, times the table's scale."""
+        """Returns each token's row, with its LoRA, times the table's scale.
+
+        In the token embedding, an image's tokens get the vision tower's output instead.
+        """
 
     def linear(
         self,
@@ -44,6 +48,9 @@ class Operations(Protocol):
     def add_norm(self, norm: Norm, x: Array, add_to: Array, scale: Parameter | float = 1) -> Array:
         """Returns (add_to + norm(x)) * scale."""
 
+    def add(self, x: Array, add_to: Array) -> Array:
+        """Returns add_to + x."""
+
     def gate(self, activation: Activation, x: Array, inputs: Array, index: int) -> Array:
         """Returns activation(x) times the `index`th run of as many columns in `inputs`. May overwrite x."""
 
@@ -54,8 +61,11 @@ class Operations(Protocol):
         """Keeps just the tokens whose logits are wanted, in these arrays and in later operations."""
 
 
-def forward(architecture: Architecture, ops: Operations) -> Array:
-    """Runs every layer, and returns the last hidden state of each token whose logits are wanted."""
+def forward(architecture: Architecture, ops: Operations, deepstack: Sequence[Array] = ()) -> Array:
+    """Runs every layer, and returns the last hidden state of each token whose logits are wanted.
+
+    `deepstack` holds images' features to add to the output of each of the first layers, with zeros for text.
+    """
     hidden = ops.embed(architecture.embedding)
     layer_inputs = []  # Empty, or one array with every layer's own input side by side.
     if block := architecture.layer_embedding:
@@ -65,8 +75,12 @@ def forward(architecture: Architecture, ops: Operations) -> Array:
     for layer in architecture.layers:
         mixed = _mix_tokens(layer, ops, hidden)
         if layer is architecture.last_caching_layer:  # Tokens whose logits are not wanted have nothing more to add.
-            hidden, mixed, *layer_inputs = ops.narrow(hidden, mixed, *layer_inputs)
+            hidden, mixed, *others = ops.narrow(hidden, mixed, *layer_inputs, *deepstack)
+            deepstack = others[len(layer_inputs) :]
+            layer_inputs = others[: len(layer_inputs)]
         hidden = _finish_layer(layer, ops, hidden, mixed, *layer_inputs)
+        if layer.index < len(deepstack):
+            hidden = ops.add(deepstack[layer.index], hidden)
     return hidden
 
 

@@ -96,7 +96,7 @@ def _config_and_class(runner_config: RunnerConfig) -> tuple[Any, Any]:
         message = f"transformers {transformers.__version__} does not know the architecture {model_type!r}."
         raise LlmctlError(message, "Try `pip install --upgrade transformers`.", code="unknown_architecture")
     config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
-    with_towers = runner_config.loads_towers and hasattr(config, "vision_config") and _has_towers(runner_config)
+    with_towers = hasattr(config, "vision_config") and _has_towers(runner_config)
     model_class = _model_class(config, with_towers)
     text_config = config.get_text_config()
     if model_class.config_class is not type(text_config):

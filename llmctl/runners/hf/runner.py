@@ -58,7 +58,7 @@ class TransformersRunner(Runner):
         self._packed = PackedPasses()
         self._separate = SeparatePasses()
         self._vision = Vision(model) if Vision.suits(model) else None
-        self.reads_images = self._vision is not None
+        self.has_tower = self._vision is not None
         self._rope_type, self._longest_short = _rope_switch(model.config.get_text_config())
         self._set_limits(model, token_bytes)
 

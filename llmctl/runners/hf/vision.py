@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from llmctl.core import limits
 from llmctl.prompts.processor import PlacedImage
+from llmctl.runners.features import ImageCache
 from llmctl.runners.hf.passes import Chunk, forward_arguments
 
 _UNREAD_OUTPUTS = ("last_hidden_state", "hidden_states", "attentions")  # The largest parts of a tower's output.
@@ -23,7 +24,7 @@ class Vision:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._type_arguments = forward_arguments(model.__class__) & {"token_type_ids", "mm_token_type_ids"}
-        self._encoded: dict[tuple[Any, str], Any] = {}  # By tower and image; the least recently used first.
+        self._encoded: ImageCache[Any] = ImageCache()  # By tower and image.
         self._cached_layout = lru_cache(limits.IMAGE_LAYOUTS)(self._layout)
 
     @staticmethod
@@ -68,14 +69,11 @@ class Vision:
         It is kept for a later turn that the prefix cache cannot help, and for adapters that leave the tower alone.
         """
         key = model, image.key
-        encoded = self._encoded.pop(key, None) or _run_tower(model, image.inputs())
-        self._encoded[key] = encoded
-        while len(self._encoded) > 1 and self._cached_bytes() > limits.IMAGE_CACHE_BYTES:
-            del self._encoded[next(iter(self._encoded))]
+        if encoded := self._encoded.get(key):
+            return encoded
+        encoded = _run_tower(model, image.inputs())
+        self._encoded.put(key, encoded, sum(leaf.nbytes for leaf in tree_leaves(encoded) if torch.is_tensor(leaf)))
         return encoded
-
-    def _cached_bytes(self) -> int:
-        return sum(leaf.nbytes for leaf in tree_leaves(list(self._encoded.values())) if torch.is_tensor(leaf))
 
     def _rope_positions(self, start: int, end: int, tokens: Sequence[int], images: Sequence[PlacedImage]) -> Any:
         """Returns M-RoPE's positions, [3, tokens], for a part of a sequence, or None if the model has plain RoPE.

@@ -7,10 +7,11 @@ from itertools import groupby, zip_longest
 
 import numpy as np
 
+from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention
 from llmctl.models.rope import Rope
-from llmctl.runners.base import Work
-from llmctl.runners.fast import _kernels
+from llmctl.runners.base import ImageRun, Work
+from llmctl.runners.fast import _kernels, images
 from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.states import CpuStates, Undo
 from llmctl.runners.sampler import Row
@@ -19,15 +20,23 @@ from llmctl.runners.sampler import Row
 class StepLayout:
     """The order of a step's tokens in the arrays, with their positions, KV pages and recurrent states."""
 
-    def __init__(self, works: Sequence[Work], pages: Pages, states: CpuStates | None) -> None:
+    def __init__(
+        self, architecture: Architecture, works: Sequence[Work], pages: Pages, states: CpuStates | None
+    ) -> None:
         """Makes room for the works in the caches."""
         self._works = works
         self.pages = pages
         # Tokens of one adapter lie together, so that its matrices are read once.
         order = sorted(range(len(works)), key=lambda i: works[i].adapter or "")
         self._starts = [pages.extend(work.seq, len(work.tokens), work.snapshots) for work in works]
+        self._has_grids = architecture.has_position_axes and any(work.images for work in works)
         self.keep([(index, position) for index in order for position in range(len(works[index].tokens))])
-        self.tokens = [token for i in order for token in works[i].tokens]
+        self.tokens: list[int] = []
+        self.image_runs: list[tuple[slice, ImageRun]] = []  # Each with its rows in the arrays, before any `keep`.
+        for i in order:
+            first = len(self.tokens)
+            self.image_runs += [(slice(first + run.start, first + run.stop), run) for run in works[i].image_runs]
+            self.tokens += images.table_ids(works[i], architecture)
         self.rounds: list[_kernels.Segments] = []  # Round n has the nth segment of every sequence that has so many.
         self.undos: list[tuple[slice, Undo]] = []  # The rows of each undoable work, and where to keep its inputs.
         if states:
@@ -37,23 +46,33 @@ class StepLayout:
         """Records that the arrays hold just these tokens from now on, in this order."""
         self.rows = rows
         self._positions = np.array([self._starts[index] + position for index, position in rows], np.int64)
-        self._sequences: dict[int, _kernels.Sequences] = {}
+        self._sequences: dict[tuple[int, bool], _kernels.Sequences] = {}
         self._rotations: dict[tuple[Rope, float], tuple[np.ndarray, np.ndarray]] = {}
 
-    def sequences(self, window: int) -> _kernels.Sequences:
-        """Returns each run of consecutive tokens with the pages that it sees, for the layers that have this window."""
-        if window not in self._sequences:
-            extents = []
-            table = []
-            # An item is (place in the arrays, (work, position)). Within a run, position - place stays the same.
-            for (i, _), run in groupby(enumerate(self.rows), key=lambda item: (item[1][0], item[1][1] - item[0])):
-                places = [place for place, _ in run]
-                start = int(self._positions[places[0]])
-                extents.append((start, len(places)))
-                table += self.pages.table(self._works[i].seq, window, start, start + len(places))
-            layout = (self.pages.float_type, self.pages.page_bytes[window], window)
-            self._sequences[window] = _kernels.sequences(*layout, tuple(extents), tuple(table))
-        return self._sequences[window]
+    def sequences(self, block: Attention) -> _kernels.Sequences:
+        """Returns each run of consecutive tokens with the pages that it sees in a layer."""
+        key = (block.window, block.images_see_ahead)
+        if key not in self._sequences:
+            self._sequences[key] = self._bind_sequences(*key)
+        return self._sequences[key]
+
+    def _bind_sequences(self, window: int, images_see_ahead: bool) -> _kernels.Sequences:
+        def run_of(place: int) -> tuple[int, int, int | None]:
+            """Returns what the tokens of one run share. An image whose tokens see ahead is a run of its own."""
+            i, position = self.rows[place]
+            image_runs = self._works[i].image_runs if images_see_ahead else ()
+            image_start = next((run.start for run in image_runs if run.start <= position < run.stop), None)
+            return i, position - place, image_start
+
+        extents = []
+        table = []
+        for (i, _, image_start), run in groupby(range(len(self.rows)), run_of):
+            places = list(run)
+            start = int(self._positions[places[0]])
+            extents.append((start, len(places), image_start is not None))
+            table += self.pages.table(self._works[i].seq, window, start, start + len(places))
+        layout = (self.pages.float_type, self.pages.page_bytes[window], window)
+        return _kernels.sequences(*layout, tuple(extents), tuple(table))
 
     def rotation(self, block: Attention) -> tuple[np.ndarray, np.ndarray]:
         """Returns each token's row of the RoPE table, and the factor that its queries are multiplied by."""
@@ -61,8 +80,18 @@ class StepLayout:
         if key not in self._rotations:
             is_long = np.array([self._works[i].is_long for i, _ in self.rows])
             scales = block.rope.query_scales(self._positions) * np.float32(block.scale)
-            self._rotations[key] = block.rope.table(self._positions, is_long), scales
+            self._rotations[key] = block.rope.table(self._rope_positions(), is_long), scales
         return self._rotations[key]
+
+    def _rope_positions(self) -> np.ndarray:
+        """Returns the tokens' positions as `Rope.table` takes them: on three axes, if any image has a grid."""
+        if not self._has_grids:
+            return self._positions
+        by_work = [
+            images.grid_positions(work.images, start, start + len(work.tokens))
+            for work, start in zip(self._works, self._starts, strict=True)
+        ]
+        return np.stack([by_work[i][:, position] for i, position in self.rows], axis=1)
 
     def _extend_states(self, states: CpuStates, works: list[Work]) -> None:
         """Advances each work's recurrent state, and fills in `rounds` and `undos`."""

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Activation, Attention, DeltaNet, Experts, Mlp, Norm, Parameter, Projection, Table
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.runners.base import Work
@@ -49,6 +50,7 @@ class CpuOperations:
 
     def __init__(
         self,
+        architecture: Architecture,
         weights: Weights,
         processor: _kernels.Processor,
         pages: Pages,
@@ -59,7 +61,7 @@ class CpuOperations:
         self._weights = weights
         self._processor = processor
         self._states = states
-        self._layout = StepLayout(works, pages, states)
+        self._layout = StepLayout(architecture, works, pages, states)
         self._calls: list[_kernels.Call] = []
         self._spares: dict[int, list[np.ndarray]] = defaultdict(list)  # Arrays of dropped Buffers, by width.
         self._undoable: list[tuple[DeltaNet, Buffer, Buffer]] = []  # Inputs to copy for undoing, once they are filled.
@@ -80,7 +82,19 @@ class CpuOperations:
             rows = np.concatenate([variant.embed(tokens[begin:end]) for begin, end, variant in self._spans])
         else:
             rows = self._weights.tables[table.name](tokens).astype(np.float32)
-        return Buffer(rows if table.scale == 1 else rows * np.float32(table.scale))
+        if table.scale != 1:
+            rows *= np.float32(table.scale)
+        if table.name == EMBEDDING:
+            for places, run in self._layout.image_runs:
+                rows[places] = run.embeddings
+        return Buffer(rows)
+
+    def deepstack(self, layer: int, width: int) -> Buffer:
+        """Returns the images' features that are added to a layer's output, with zeros for the other tokens."""
+        rows = np.zeros((len(self._variants), width), np.float32)
+        for places, run in self._layout.image_runs:
+            rows[places] = run.deepstack[layer]
+        return Buffer(rows)
 
     def linear(
         self,
@@ -103,7 +117,7 @@ class CpuOperations:
         layout = self._layout
         if layout.rows:
             layer = self._weights.attentions[block]
-            sequences = layout.sequences(block.window)
+            sequences = layout.sequences(block)
             page_offset = layout.pages.offsets[block.kv_layer]
             rope, scales = layout.rotation(block)
             self._calls.append(("attention", layer, sequences, page_offset, rope, scales, qkv.values, out.values))
@@ -156,6 +170,12 @@ class CpuOperations:
         factor = self._weights.parameters[scale.key].item() if isinstance(scale, Parameter) else scale
         shape = (x.values.size // norm.weight.shape[0], norm.weight.shape[0])
         self._calls.append(("add_norm", *shape, add_to.values, x.values, self._norm_weights(norm), norm.eps, factor))
+        return add_to
+
+    def add(self, x: Buffer, add_to: Buffer) -> Buffer:
+        """Adds x in numpy, for which the queue has to run first. Only steps that read an image come here."""
+        self.run()
+        add_to.values += x.values
         return add_to
 
     def gate(self, activation: Activation, x: Buffer, inputs: Buffer, index: int) -> Buffer:

@@ -15,7 +15,7 @@ from llmctl.models.blocks import DeltaNet
 from llmctl.models.families import read_architecture
 from llmctl.runners.base import Outcome, Runner, Work
 from llmctl.runners.config import RunnerConfig
-from llmctl.runners.fast import _kernels, decoder
+from llmctl.runners.fast import _kernels, decoder, images
 from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.operations import Buffer, CpuOperations
@@ -54,6 +54,7 @@ class CpuRunner(Runner):
         self.parameters = architecture.parameters
         self.context = runner_config.context or architecture.context
         self.long_after = architecture.long_after
+        self.splits_images = not architecture.images_see_ahead
         self.needs_snapshots = is_recurrent or any(0 < window < self.context for window in self.pages.page_bytes)
         self.max_batch = runner_config.max_batch or limits.CPU_BATCH
         self.step_tokens = max(STEP_TOKENS, self.max_batch)
@@ -63,8 +64,10 @@ class CpuRunner(Runner):
 
     def step(self, works: Sequence[Work]) -> list[Outcome]:
         variants = [self._variants[work.adapter] for work in works]
-        ops = CpuOperations(self.weights, self.processor, self.pages, self.states, works, variants)
-        hidden = decoder.forward(self.architecture, cast(decoder.Operations, ops)).values
+        architecture = self.architecture
+        ops = CpuOperations(architecture, self.weights, self.processor, self.pages, self.states, works, variants)
+        deepstack = [ops.deepstack(layer, architecture.hidden_size) for layer in range(images.deepstack_layers(works))]
+        hidden = decoder.forward(architecture, cast(decoder.Operations, ops), deepstack).values
         ops.run()
         places = {row: place for place, row in enumerate(ops.wanted)}
 

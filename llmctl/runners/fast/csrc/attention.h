@@ -89,6 +89,9 @@ static ISA float softmax(float *row, size_t begin, size_t end, size_t size) {
     return v_sum(totals);
 }
 
+/* Returns the position after the last one that a sequence's nth new token sees. */
+static size_t visible_end(const sequence *s, size_t n) { return s->position + (s->sees_ahead ? s->tokens : n + 1); }
+
 /* Computes the attention output for the queries [first, first + count) of one sequence and KV head. The sequence's
    tokens start at row `token` of qkv. The steps are: scale the queries, multiply by the keys, take the softmax,
    multiply by the values, and apply the gates. */
@@ -97,7 +100,7 @@ static ISA void attend(const attention_pass *pass, const sequence *s, size_t tok
     const attention_args *a = pass->args;
     size_t size = a->head_size, width = pass->width, stride = pass->score_stride, group = a->heads / a->kv_heads;
     size_t begin = window_start(a->window, s->position + first / group) / PAGE * PAGE;
-    size_t end = s->position + (first + count - 1) / group + 1, padded = whole(end - begin, TILE) * TILE;
+    size_t end = visible_end(s, (first + count - 1) / group), padded = whole(end - begin, TILE) * TILE;
     float *rows = scores + pass->queries * stride, totals[MAX_QUERIES];
 
     for (size_t n = 0, q = first; n < count; n++, q++) {
@@ -110,8 +113,8 @@ static ISA void attend(const attention_pass *pass, const sequence *s, size_t tok
         float_tile((product){keys, size, rows, width, scores + at - begin, stride}, a->type, count);
     }
     for (size_t n = 0; n < count; n++) {
-        size_t position = s->position + (first + n) / group;
-        totals[n] = softmax(scores + n * stride, window_start(a->window, position) - begin, position + 1 - begin, padded);
+        size_t nth = (first + n) / group, visible_start = window_start(a->window, s->position + nth);
+        totals[n] = softmax(scores + n * stride, visible_start - begin, visible_end(s, nth) - begin, padded);
     }
     memset(rows, 0, count * width * sizeof *rows);
     for (size_t at = begin; at < end; at += PAGE)

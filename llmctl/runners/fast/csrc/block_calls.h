@@ -38,9 +38,10 @@ static PyObject *new_sequences(PyObject *module, PyObject *args) {
         table[i] = borrow(h, PyTuple_GetItem(pages, (Py_ssize_t)i), WRITE, h->bytes, "a page has the wrong size");
     for (size_t i = 0; i < count && !h->failed; i++) {
         Py_ssize_t position = 0, tokens = 0;
-        int parsed = PyArg_ParseTuple(PyTuple_GetItem(extents, (Py_ssize_t)i), "nn", &position, &tokens);
+        int sees_ahead = 0;
+        int parsed = PyArg_ParseTuple(PyTuple_GetItem(extents, (Py_ssize_t)i), "nn|p", &position, &tokens, &sees_ahead);
         if (!require(h, parsed && position >= 0 && position < MAX_SIZE && is_size(tokens), "bad extent")) break;
-        sequences[i] = (sequence){table + used, (size_t)position, (size_t)tokens};
+        sequences[i] = (sequence){table + used, (size_t)position, (size_t)tokens, sees_ahead};
         used += whole((size_t)(position + tokens), PAGE) - window_start((size_t)window, (size_t)position) / PAGE;
         h->tokens += (size_t)tokens;
         require(h, used <= page_count && is_size((Py_ssize_t)h->tokens), "too few pages, or too many tokens");

@@ -77,6 +77,7 @@ typedef struct {
 typedef struct {
     uint8_t **pages;         /* They start at the first page that the new tokens see. */
     size_t position, tokens; /* The new tokens start at this position. */
+    int sees_ahead;          /* Each new token also sees the later ones, as an image's may. */
 } sequence;
 
 /* Applies the head norms and RoPE, appends keys and values to the cache, and attends. models/blocks.py says more. */

@@ -15,12 +15,21 @@ from llmctl.models.names import HEAD
 from llmctl.runners.base import Work
 from llmctl.runners.budget import cached_token_bytes, state_bytes
 from llmctl.runners.device import send
-from llmctl.runners.fast import decoder
+from llmctl.runners.fast import decoder, images
 from llmctl.runners.fast.gpu.adapters import Embeddings, GpuAdapters
 from llmctl.runners.fast.gpu.attention import is_cheaper_in_place
 from llmctl.runners.fast.gpu.graphs import Graphs
 from llmctl.runners.fast.gpu.kv_cache import KvPool, whole_splits
-from llmctl.runners.fast.gpu.operations import Decode, Linears, Pass, Pools, Prefill, PromptPart, TokenInputs
+from llmctl.runners.fast.gpu.operations import (
+    Decode,
+    ImageInputs,
+    Linears,
+    Pass,
+    Pools,
+    Prefill,
+    PromptPart,
+    TokenInputs,
+)
 from llmctl.runners.fast.gpu.stacks import LoraChoice, next_power_of_two
 from llmctl.runners.fast.gpu.states import StatePool
 from llmctl.runners.fast.gpu.weights import GpuWeights
@@ -120,7 +129,9 @@ class GpuModel:
         device_slots = self._indices(np.concatenate(slots)).split([*map(len, slots)])
         segments = self.states.begin_prefill(works)
         prompts = [PromptPart(device_slots[i], segments[i], kept_counts[i]) for i in range(len(works))]
-        hidden = self._forward(Prefill(self.weights, choice.loras, self._pools, tokens, prompts, kept))
+        image_inputs = self._image_inputs(works, slots)
+        ops = Prefill(self.weights, choice.loras, self._pools, tokens, prompts, kept, image_inputs)
+        hidden = self._forward(ops, ops.deepstack())
         return partial(self._logits, works, hidden, {row: place for place, row in enumerate(wanted)})
 
     def fork(self, source: int, seq: int, length: int) -> None:
@@ -170,9 +181,28 @@ class GpuModel:
         ops = Decode(self.weights, choice.loras, self._pools, TokenInputs(*tokens), table, ages, advances)
         return self._forward(ops)
 
-    def _forward(self, ops: Pass) -> torch.Tensor:
+    def _forward(self, ops: Pass, deepstack: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         with sdpa_kernel(_KERNELS):
-            return decoder.forward(self._architecture, cast(decoder.Operations, ops))
+            return decoder.forward(self._architecture, cast(decoder.Operations, ops), deepstack)
+
+    def _image_inputs(self, works: Sequence[Work], slots: list[np.ndarray]) -> ImageInputs | None:
+        """Returns what a prefill is told of its image tokens, or None if it has none."""
+        runs = [run for work in works for run in work.image_runs]
+        if not runs:
+            return None
+        rows: list[int] = []
+        last_visible: list[int] = []
+        for work, held in zip(works, slots, strict=True):
+            first_position = len(held) - len(work.tokens)
+            positions = np.arange(first_position, len(held))
+            for run in work.image_runs:
+                rows += range(len(last_visible) + run.start, len(last_visible) + run.stop)
+                positions[run.start : run.stop] = first_position + run.stop - 1
+            last_visible += positions.tolist()
+        embeddings = torch.cat([run.embeddings for run in runs]).to(self.weights.dtype)
+        by_layer = zip(*(run.deepstack for run in runs), strict=True)
+        deepstack = [torch.cat(parts).to(self.weights.dtype) for parts in by_layer]
+        return ImageInputs(self._indices(rows), embeddings, deepstack, self._indices(last_visible))
 
     def _token_inputs(
         self, works: Sequence[Work], slots: list[np.ndarray], rows: int
@@ -191,10 +221,19 @@ class GpuModel:
         is_long = np.zeros(rows, bool)
         is_long[:count] = [work.is_long for work in works for _ in work.tokens]
         ids = np.zeros(rows, np.int64)
-        ids[:count] = [token for work in works for token in work.tokens]
+        ids[:count] = [token for work in works for token in images.table_ids(work, self._architecture)]
         padded_keys = keys + [keys[-1]] * (rows - count)
         embedded = self._embed(ids, padded_keys)
-        return choice, TokenInputs(embedded, self._rotation(places[0], is_long), torch.from_numpy(places))
+        rope_positions = places[0]
+        if self._architecture.has_position_axes and any(work.images for work in works):
+            rope_positions = np.zeros((3, rows), np.int64)
+            rope_positions[:, :count] = np.hstack(
+                [
+                    images.grid_positions(work.images, len(held) - len(work.tokens), len(held))
+                    for work, held in zip(works, slots, strict=True)
+                ]
+            )
+        return choice, TokenInputs(embedded, self._rotation(rope_positions, is_long), torch.from_numpy(places))
 
     def _embed(self, ids: np.ndarray, keys: list[str | None]) -> torch.Tensor:
         """Returns each token's embedding under its adapter, and beside that any per-layer embeddings."""
@@ -210,7 +249,7 @@ class GpuModel:
         parts = []
         for rope in self.weights.ropes:
             cos, sin = np.split(rope.table(positions, is_long), 2, 1)
-            parts.append(np.hstack([cos, cos, -sin, sin]).reshape(len(positions), 2, -1))
+            parts.append(np.hstack([cos, cos, -sin, sin]).reshape(len(cos), 2, -1))
         return self.weights.on_host(np.concatenate(parts, -1))
 
     def _logits(

@@ -263,6 +263,15 @@ class PromptPart(NamedTuple):
         return sum(segment.tokens for segment in self.segments)
 
 
+class ImageInputs(NamedTuple):
+    """What a prefill is told of the tokens that stand for images."""
+
+    rows: torch.Tensor  # Where those tokens lie among all of the pass's.
+    embeddings: torch.Tensor  # A row for each of them.
+    deepstack: list[torch.Tensor]  # As `embeddings`, to add to the output of each of the first layers.
+    last_visible: torch.Tensor  # For every token of the pass: the last position that it sees where images see ahead.
+
+
 class Prefill(Pass):
     """A pass over several tokens for each sequence, end to end."""
 
@@ -274,13 +283,35 @@ class Prefill(Pass):
         tokens: TokenInputs,
         prompts: list[PromptPart],
         kept: torch.Tensor,
+        images: ImageInputs | None = None,
     ) -> None:
         """`kept` lists the tokens that need logits, in order."""
         super().__init__(weights, loras, pools, tokens)
         self._prompts = prompts
         self._counts = [prompt.tokens for prompt in prompts]
         self._kept = kept
-        self._visible: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # By window: `_slots_and_mask` of each.
+        self._images = images
+        self._last_visible = images.last_visible if images else None
+        # `_slots_and_mask` of each sequence, by the window and by whether images see ahead.
+        self._visible: dict[tuple[int, bool], list[tuple[torch.Tensor, torch.Tensor]]] = {}
+
+    def embed(self, table: Table) -> torch.Tensor:
+        rows = super().embed(table)
+        if self._images and table.name == EMBEDDING:
+            return rows.index_copy(0, self._images.rows, self._images.embeddings)
+        return rows
+
+    def deepstack(self) -> list[torch.Tensor]:
+        """Returns the images' features for each of the first layers, with zeros for the other tokens."""
+        if not self._images:
+            return []
+        return [
+            features.new_zeros(len(self._embedded), features.shape[1]).index_copy_(0, self._images.rows, features)
+            for features in self._images.deepstack
+        ]
+
+    def add(self, x: torch.Tensor, add_to: torch.Tensor) -> torch.Tensor:
+        return add_to.add_(x)
 
     def delta_net(self, block: DeltaNet, qkvz: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
         segments = [segment for prompt in self._prompts for segment in prompt.segments]
@@ -300,6 +331,8 @@ class Prefill(Pass):
         assert self._adapter_numbers is not None
         self._adapter_numbers = self._adapter_numbers.index_select(0, self._kept)
         self._positions = self._positions.index_select(0, self._kept)
+        if self._last_visible is not None:
+            self._last_visible = self._last_visible.index_select(0, self._kept)
         self._set_rotation(self._rotation.index_select(0, self._kept))
         self._counts = [prompt.kept for prompt in self._prompts]
         self._rank_masks = {}
@@ -307,10 +340,7 @@ class Prefill(Pass):
         return tuple(array.index_select(0, self._kept) for array in arrays)
 
     def _attend(self, block: Attention, queries: torch.Tensor, cached: torch.Tensor) -> torch.Tensor:
-        if block.window not in self._visible:
-            pairs = zip(self._prompts, self._positions.split(self._counts), strict=True)
-            self._visible[block.window] = [self._slots_and_mask(*pair, block.window) for pair in pairs]
-        prompts = zip(queries.split(self._counts), self._visible[block.window], strict=True)
+        prompts = zip(queries.split(self._counts), self._visible_in(block), strict=True)
         results = [
             _attend_prompt(prompt_queries, cached.index_select(1, slots), mask, block.scale)
             for prompt_queries, (slots, mask) in prompts
@@ -318,13 +348,26 @@ class Prefill(Pass):
         ]
         return joined(results)
 
+    def _visible_in(self, block: Attention) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Returns `_slots_and_mask` of each sequence. They are made once a pass for each kind of layer."""
+        last_visible = self._positions
+        if block.images_see_ahead and self._last_visible is not None:
+            last_visible = self._last_visible
+        key = (block.window, last_visible is not self._positions)
+        if key not in self._visible:
+            parts = zip(
+                self._prompts, self._positions.split(self._counts), last_visible.split(self._counts), strict=True
+            )
+            self._visible[key] = [self._slots_and_mask(*part, block.window) for part in parts]
+        return self._visible[key]
+
     def _slots_and_mask(
-        self, prompt: PromptPart, positions: torch.Tensor, window: int
+        self, prompt: PromptPart, positions: torch.Tensor, last_visible: torch.Tensor, window: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the slots that any of a sequence's new tokens may see, and the mask over them."""
         first = max(0, len(prompt.slots) - prompt.tokens - window + 1) if window else 0
         key_positions = torch.arange(first, len(prompt.slots), device=positions.device)
-        is_masked = key_positions > positions[:, None]
+        is_masked = key_positions > last_visible[:, None]
         if window:
             is_masked |= key_positions <= positions[:, None] - window
         return prompt.slots[first:], self._additive_mask(is_masked)[None, None]

@@ -46,6 +46,7 @@ class GpuRunner(Runner):
         self._architecture = read_architecture(runner_config.base.config or {})
         self.parameters = self._architecture.parameters
         self.long_after = self._architecture.long_after
+        self.splits_images = not self._architecture.images_see_ahead
         if runner_config.threads:
             torch.set_num_threads(runner_config.threads)
         if self._device.type == "cuda":
@@ -92,8 +93,8 @@ class GpuRunner(Runner):
     def step(self, works: Sequence[Work]) -> list[Outcome]:
         """Runs answers in progress apart from prompts, so that a prompt that runs out of memory holds up no answer."""
         sampler = DeviceSampler()
-        answers = [work for work in works if len(work.tokens) <= 1]
-        prompts = [work for work in works if len(work.tokens) > 1]
+        answers = [work for work in works if _fits_a_graph(work)]
+        prompts = [work for work in works if not _fits_a_graph(work)]
         for batch in self.model.batches(answers):
             self._run_pass(sampler, partial(self.model.decode, whole_step=works), batch)
         if prompts:
@@ -160,3 +161,8 @@ class GpuRunner(Runner):
         card = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
         with card, torch.inference_mode():
             return memory.if_it_fits(work)
+
+
+def _fits_a_graph(work: Work) -> bool:
+    """Returns whether a decode pass can run a work. That takes one token of each sequence, and no image's features."""
+    return len(work.tokens) <= 1 and not work.image_runs

@@ -1,4 +1,4 @@
-"""One runner with its scheduler and its requests. Each step schedules tokens, runs them, and records the outcomes."""
+"""The runner with its scheduler and its requests. Each step schedules tokens, runs them, and records the outcomes."""
 
 import logging
 import time
@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from llmctl.adapters.adapter import Adapter
 from llmctl.core.errors import EngineGone, GenerationError, LlmctlError
 from llmctl.engine.active_request import ActiveRequest
+from llmctl.engine.base import EngineStats
 from llmctl.engine.drafts.corpus import Corpus
 from llmctl.engine.drafts.drafter import Drafter
+from llmctl.engine.image_encoder import ImageEncoder
 from llmctl.engine.scheduler import Scheduler
 from llmctl.engine.sequence import Sequence
 from llmctl.runners.base import Outcome, Runner, RunnerReloaded, Work
@@ -18,7 +20,7 @@ log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())  # Python would otherwise print to stderr, where nobody asked for a log.
 
 
-class Lane:
+class Stepper:
     """A runner and the requests that it is answering. Only the engine's thread may call its methods."""
 
     def __init__(self, runner: Runner, drafts: bool = False, on_reload: Callable[[], None] = lambda: None) -> None:
@@ -28,6 +30,8 @@ class Lane:
         self._was_reloaded = False
         self.scheduler = Scheduler(runner)
         self._drafter = Drafter(runner) if drafts else None
+        self.encoder: ImageEncoder | None = None  # From the first image on, unless the runner has its own tower.
+        self._next_slice_at = 0.0  # Until then, steps go before the encoding of images.
         self._requests: dict[Sequence, ActiveRequest] = {}
         self._adapters: set[str] = set()
         self._retired: set[str] = set()  # Adapters to remove once their requests end.
@@ -47,16 +51,27 @@ class Lane:
         if key in self._adapters:
             self._retired.add(key)
 
+    def stats(self) -> EngineStats:
+        """Counts the requests and the cache's use. Any thread may call it."""
+        running = list(self.scheduler.running)  # A copy, since the engine's thread changes the list.
+        cache_use = sum(len(seq.tokens) for seq in running) / self.runner.capacity
+        return EngineStats(len(running), len(self.scheduler.waiting), min(1, cache_use))
+
     def set_training_corpus(self, adapter: str | None, corpus: Corpus) -> None:
         """Gives the drafter a model's training answers, unless its adapter was removed while they were read."""
         if self._drafter and (adapter is None or adapter in self._adapters):
             self._drafter.set_training_corpus(adapter, corpus)
 
     def step(self) -> None:
-        """Ends cancelled requests, runs one batch of tokens, and removes retired adapters. It never raises."""
+        """Ends cancelled requests, runs a batch of tokens and a slice of an image, and removes retired adapters.
+
+        It never raises.
+        """
         try:
             self._end_cancelled()
-            self._run_batch()
+            step = self.scheduler.schedule()
+            self._run_batch(step)
+            self._encode_slice(is_idle=not step)
             self._remove_retired()
         except BaseException as error:  # No request is to blame, and none may be left waiting for ever.
             self._fail(list(self._requests.values()), error)
@@ -68,6 +83,9 @@ class Lane:
         self._requests.clear()
         with self._failing_only():
             self.runner.close()
+        with self._failing_only():
+            if self.encoder:
+                self.encoder.close()
 
     def accept(self, active: ActiveRequest) -> None:
         with self._failing_only(active):
@@ -84,8 +102,25 @@ class Lane:
                 self._drop(active, intact=True)
                 active.finish("cancelled")
 
-    def _run_batch(self) -> None:
-        counts = {self._requests[seq]: count for seq, count in self.scheduler.schedule()}
+    def _encode_slice(self, *, is_idle: bool) -> None:
+        """Runs a slice of the vision tower, if a request waits for an image.
+
+        A slice takes as long as many steps. So the steps first get as much time as the last slice took, unless they
+        have nothing to run.
+        """
+        encoding = self.encoder.choose(self.scheduler.running) if self.encoder else None
+        if not (self.encoder and encoding):
+            return
+        started = time.perf_counter()
+        if not is_idle and started < self._next_slice_at:
+            return
+        with self._failing_only(*(self._requests[seq] for seq in encoding.sequences)):
+            self.encoder.advance(encoding)
+        ended = time.perf_counter()
+        self._next_slice_at = ended + (ended - started)
+
+    def _run_batch(self, step: list[tuple[Sequence, int]]) -> None:
+        counts = {self._requests[seq]: count for seq, count in step}
         # A step that reads a prompt has no idle arithmetic for drafts to use.
         drafter = self._drafter if counts and all(active.is_decoding for active in counts) else None
         drafts = drafter.draft(list(counts), self.scheduler.room) if drafter else {}
@@ -146,6 +181,8 @@ class Lane:
             self.scheduler.cache.forget(key)
             if self._drafter:
                 self._drafter.forget(key)
+            if self.encoder:
+                self.encoder.remove_adapter(key)
             self.runner.remove_adapter(key)
 
     def _drop(self, active: ActiveRequest, *, intact: bool) -> None:
