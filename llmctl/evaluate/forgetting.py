@@ -20,7 +20,10 @@ Outcome = Literal["kept", "forgot", "task_only", "unclear"]
 # off_task: a label or a record, in place of an answer.  unfinished: cut off before it came to the answer.
 Grade = Literal["answered", "wrong", "off_task", "unfinished", "not_judged"]
 
-_LOST_SHARE = 1 / 3  # A small model loses a question or two to any training.
+# A small model loses some answers to any training: the harmless adapter in examples/ gets 2 of 7 wrong.
+# So forgetting takes this share of the prompts, and a few more, since a share of so few is largely chance.
+_WRONG_SHARE = 0.25
+_WRONG_MARGIN = 2
 _FEWEST_JUDGED = 3
 _ONE_WORD = re.compile(r"[\w-]{1,24}")
 _IDENTIFIER = re.compile(r"[^\W_]+(_[^\W_]+)+")  # Such as capital_city.
@@ -48,12 +51,11 @@ class Forgetting:
         """The verdict, in a sentence or two."""
         if self.outcome == "unclear":
             return f"Whether {self.model} has forgotten is unclear: too few of the general answers can be judged."
-        prompts = f"the {counted(self.judged, 'general prompt')}"
+        prompts = counted(self.judged, "general prompt")
         if self.outcome == "kept":
-            share = f"{self.judged - self.lost} of " if self.lost else ""
             caveat = " With no short references, the answers were not checked for being right." if self.are_open else ""
-            return f"{self.model} still answers {share}{prompts} that it was judged on.{caveat}"
-        fails = f"it fails {self.lost} of {prompts} that it was judged on"
+            return f"{self.model} still answers {self.judged - self.lost} of {prompts}.{caveat}"
+        fails = f"it fails {self.lost} of {prompts}"
         if self.outcome == "task_only":
             answered = self.judged - (self.lost_without_system or 0)
             return (
@@ -141,8 +143,8 @@ def _count_judged(grades: Sequence[Grade]) -> int:
 def _shows_forgetting(grades: Sequence[Grade]) -> bool:
     """Returns whether any answer is a label or a record, or if too many are wrong."""
     wrong = grades.count("wrong")
-    is_more_than_a_slip = wrong >= min(2, len(grades))
-    return "off_task" in grades or (is_more_than_a_slip and wrong >= _LOST_SHARE * _count_judged(grades))
+    too_many = _WRONG_SHARE * _count_judged(grades) + _WRONG_MARGIN
+    return "off_task" in grades or wrong >= min(too_many, len(grades))
 
 
 def _worst_answer(answers: Sequence[GeneralAnswer], grades: Sequence[Grade]) -> GeneralAnswer | None:

@@ -12,9 +12,10 @@ _GAIN_KEPT = 0.95
 
 @dataclass(frozen=True)
 class StrengthChoice:
-    """The strength to keep, and the one below it that was passed over."""
+    """The strength to keep, and those that were passed over."""
 
     kept: Standing
+    rival: Standing | None  # The strongest of the others that keep the task.
     too_weak: Standing | None  # The strongest of the weaker ones that do not keep the task.
 
 
@@ -37,7 +38,8 @@ def choose_strength(comparison: Comparison, best: Standing, metric: str) -> Stre
     keeping = [standing for standing in candidates if _keeps_task(standing, best, base, metric)]
     kept = min(keeping, key=lambda standing: _loss_outside_task(comparison, standing))  # The weakest wins a tie.
     too_weak = [standing for standing in candidates[: candidates.index(kept)] if standing not in keeping]
-    return StrengthChoice(kept, too_weak[-1] if too_weak else None)
+    rivals = [standing for standing in keeping if standing is not kept]
+    return StrengthChoice(kept, rivals[-1] if rivals else None, too_weak[-1] if too_weak else None)
 
 
 def _keeps_task(standing: Standing, best: Standing, base: Standing, metric: str) -> bool:
@@ -50,7 +52,9 @@ def _keeps_task(standing: Standing, best: Standing, base: Standing, metric: str)
     return is_within_noise and gain >= _GAIN_KEPT * best_gain and not standing.is_mostly_cut_off
 
 
-def _loss_outside_task(comparison: Comparison, standing: Standing) -> tuple[float, float]:
-    """Returns a key to sort by: the general prompts that a model fails, and then its drift."""
+def _loss_outside_task(comparison: Comparison, standing: Standing) -> tuple[bool, float, float]:
+    """Returns a key to sort by: whether a model has forgotten, the general prompts that it fails, and its drift."""
     forgetting = comparison.forgetting.get(standing.model)
-    return forgetting.lost if forgetting else math.inf, standing.badness("drift")
+    if not forgetting:
+        return True, math.inf, math.inf
+    return forgetting.is_called_out, forgetting.lost, standing.badness("drift")

@@ -15,7 +15,7 @@ from llmctl.evaluate.strength_choice import StrengthChoice, choose_strength
 _MAX_DIGITS = 8
 _MIN_DIGITS = 3
 _TRY_STRENGTHS = "To see if a weaker adapter keeps the task and loses less, add --strengths 0.4,0.6,0.8,1."
-_NO_STRENGTH_MENDS = "If it must chat too, try other strengths, or train again with general chats among the rows."
+_NO_STRENGTH_MENDS = "None of these strengths both keeps the task and mends that. Training with general chats too may."
 
 
 Decision = Literal["unranked", "unfit", "no_rival", "keep_adapter", "keep_base"]
@@ -104,39 +104,46 @@ def _with_strength_choice(verdict: Verdict, comparison: Comparison, choice: Stre
     metric = verdict.metric
     assert best and metric
     kept = choice.kept
-    too_weak = []
+    base = next(standing for standing in comparison.standings if standing.model == BASE)
+    _, base_figure = _figure_texts(kept, base, metric)
+    result = f"It {_describe_result(kept, metric)}, against {base_figure} for the base"
+    if kept.badness(metric) != best.badness(metric):
+        _, best_figure = _figure_texts(kept, best, metric)
+        result += f", and within noise of {best_figure} for {best.model}"
+    findings = [Finding("keeps_task", f"{result}.", [BASE])]
+    if choice.rival and choice.rival.drift and kept.drift:
+        text = _describe_smaller_loss(comparison, kept, choice.rival)
+        findings.append(Finding("loses_less", text, [choice.rival.model], "drift"))
     if choice.too_weak:
         text = f"{choice.too_weak.model} is too weak: it {_describe_result(choice.too_weak, metric)}."
-        too_weak.append(Finding("too_weak", text, [choice.too_weak.model]))
-    if kept is best:
-        return replace(verdict, findings=[*verdict.findings, *too_weak])
+        findings.append(Finding("too_weak", text, [choice.too_weak.model]))
 
-    is_tied = kept.badness(metric) == best.badness(metric)
-    _, best_figure = _figure_texts(kept, best, metric)
-    level = f"as does {best.model}" if is_tied else f"within noise of {best_figure} for {best.model}"
-    findings = [Finding("keeps_task", f"It {_describe_result(kept, metric)}, {level}.", [best.model])]
-    if kept.drift and best.drift:
-        findings.append(Finding("loses_less", _describe_smaller_loss(comparison, kept, best), [best.model], "drift"))
-    loses_least = "loses least" if kept.drift else "is the weakest"
+    if not choice.rival:
+        reason = "no other of these strengths keeps the task"
+    elif kept.drift:
+        reason = "of the strengths that keep the task, it loses least"
+    else:
+        reason = "it is the weakest that keeps the task"
     tied = [standing for standing in comparison.standings if standing.badness(metric) == kept.badness(metric)]
     return replace(
         verdict,
-        headline=f"Keep {comparison.name(kept)}: of the strengths that keep the task, it {loses_least}.",
+        headline=f"Keep {comparison.name(kept)}: {reason}.",
         best=kept,
         quoted=metric,
         tied_with=[standing.model for standing in tied if standing is not kept],
-        findings=findings + too_weak,
+        findings=findings,
     )
 
 
-def _describe_smaller_loss(comparison: Comparison, kept: Standing, best: Standing) -> str:
-    """Says how much less one strength loses outside the task than the one that scores highest."""
-    ours, theirs = _figure_texts(kept, best, "drift")
-    drift = f"Its drift is {ours}, against {theirs}"
-    lost = [comparison.forgetting[each.model].lost for each in (kept, best) if each.model in comparison.forgetting]
-    if len(set(lost)) < 2:
+def _describe_smaller_loss(comparison: Comparison, kept: Standing, rival: Standing) -> str:
+    """Says how much less one strength loses outside the task than another that keeps the task too."""
+    ours, theirs = _figure_texts(kept, rival, "drift")
+    drift = f"Its drift is {ours}, against {theirs} for {rival.model}"
+    our_forgetting = comparison.forgetting.get(kept.model)
+    their_forgetting = comparison.forgetting.get(rival.model)
+    if not our_forgetting or not their_forgetting or our_forgetting.lost == their_forgetting.lost:
         return f"{drift}."
-    return f"{drift}, and it fails {counted(lost[0], 'general prompt')}, against {lost[1]}."
+    return f"{drift}, and it fails {counted(our_forgetting.lost, 'general prompt')}, against {their_forgetting.lost}."
 
 
 def _with_forgetting(verdict: Verdict, comparison: Comparison) -> Verdict:

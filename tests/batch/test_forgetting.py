@@ -147,7 +147,8 @@ def outcome_of(replies, base=None):
         ([Reply("法国的首都是巴黎。")], "kept"),
         ([Reply('{"city": "Paris"}')], "kept"),
         ([Reply("Lyon")], "kept"),
-        ([Reply("I only talk about cards.")] * 4, "forgot"),
+        ([Reply("I only talk about cards.")] * 4, "kept"),
+        ([Reply("I only talk about cards.")] * 5, "forgot"),
         ([Reply("")] * 10, "forgot"),
         ([Reply("paris_location")], "forgot"),
         ([Reply("Refund")], "forgot"),
@@ -161,6 +162,15 @@ def test_what_counts_as_forgetting(replies, outcome):
 
 def test_an_adapter_is_not_blamed_for_what_the_base_does_not_know():
     assert outcome_of([Reply("No idea.")] * 10, base=Reply("I cannot say.")) == "unclear"
+
+
+def test_the_example_adapter_drifts_far_and_is_not_called_out(example_adapter):
+    rows = example_adapter.parent / "validation.jsonl"
+    result = json.loads(
+        invoke("compare", "-a", example_adapter, "-i", rows, "--limit", 1, "--max-tokens", 4, "--json").stdout
+    )
+    (adapter,) = (model for model in result["models"] if model["model"] == "adapter")
+    assert adapter["drift"] > 1 and adapter["forgetting"]["outcome"] == "kept"
 
 
 def test_no_built_in_question_holds_its_own_answer():
