@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from support.isolation import no_cached_answers, private_settings  # noqa: F401
+from support.isolation import cached_answers, private_settings  # noqa: F401
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORPUS = os.environ.get("LLMCTL_TEST_CORPUS")

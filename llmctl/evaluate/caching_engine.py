@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from typing import Any
 
@@ -95,7 +96,9 @@ class CachingEngine(Engine):
             content = json.dumps(nameless, default=_as_json)  # Unsorted: a schema's or a tool's order shows.
         except (TypeError, ValueError, LlmctlError):  # The engine will say what is wrong with the request.
             return None
-        return digest(kind, model.answer_key, model.images if has_images(request.messages) else "", content)
+        images = model.images if has_images(request.messages) else ""
+        today = date.today().isoformat() if request.template else ""  # A request's own template may write the date.
+        return digest(kind, model.answer_key, images, today, content)
 
     def _recall(self, key: str | None) -> Any:
         value = self._cache.get(key) if key else None

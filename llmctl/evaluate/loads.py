@@ -1,8 +1,8 @@
 """Runs a comparison's loads one after another. A checkpoint that fails is left out, and the rest go on."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from llmctl.core.reporter import Reporter, WithoutProgress
 from llmctl.core.request import BASE, Json
 from llmctl.data.examples import Example
 from llmctl.engine.base import Engine, EngineInfo
-from llmctl.evaluate.answer_cache import AnswerCache
+from llmctl.evaluate.answer_cache import AnswerCache, size_on_disk
 from llmctl.evaluate.answers import Answers, AskOptions, ask_all
 from llmctl.evaluate.caching_engine import CachingEngine, NotCached
 from llmctl.evaluate.drift import DriftMeter
@@ -108,17 +108,21 @@ class Loads:
             raise errors[-1]
         return answers
 
+    @contextmanager
+    def open_engine(self, settings: LoadSettings) -> Iterator[Engine]:
+        """Loads the settings' models, and yields an engine that computes only what the cache lacks."""
+        with closing(AnswerCache(self._reporter)) as cache, closing(self.host.engines([settings])) as engines:
+            engine = CachingEngine(next(engines), cache)
+            yield engine
+            self.cached += engine.cached
+
     def _ask_through_cache(self, settings: LoadSettings, ask: Callable[..., Answers]) -> Answers:
         """Calls `ask` with an engine for these settings, and a reporter. If all is cached, no weights are loaded."""
-        with closing(AnswerCache(self._reporter)) as cache:
-            if not settings.url:  # A server has loaded its weights already.
-                with suppress(NotCached):
-                    unloaded = CachingEngine(self.host.preview(settings), cache)
-                    answers = ask(unloaded, reporter=WithoutProgress(self._reporter))
-                    self.cached += unloaded.cached
-                    return answers
-            with closing(self.host.engines([settings])) as engines:
-                engine = CachingEngine(next(engines), cache)
-                answers = ask(engine, reporter=self._reporter)
-                self.cached += engine.cached
+        if not settings.url and size_on_disk():  # A server has loaded its weights already.
+            with closing(AnswerCache(self._reporter)) as cache, suppress(NotCached):
+                unloaded = CachingEngine(self.host.preview(settings), cache)
+                answers = ask(unloaded, reporter=WithoutProgress(self._reporter))
+                self.cached += unloaded.cached
                 return answers
+        with self.open_engine(settings) as engine:
+            return ask(engine, reporter=self._reporter)

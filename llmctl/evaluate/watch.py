@@ -103,7 +103,7 @@ class Watch:
     def _look(self) -> RunState:
         """Returns the run's state, and warns of each save that has gone before it could be scored."""
         fields = self._loads.host.run_state(self._run)
-        state = RunState(**fields | {"saves": [Save(**save) for save in fields["saves"]]})
+        state = RunState([Save(**save) for save in fields["saves"]], fields["has_ended"], fields["exists"])
         present = {save.name for save in state.saves}
         for name in sorted(self._present - present - self._scored.keys() - self._left_out.keys()):
             self._reporter.warn(f"{name} was deleted before it could be scored. --limit makes scoring quicker.")

@@ -28,6 +28,8 @@ from support.cli import invoke, refusal
 from support.echo import EchoEngine
 from support.tiny import make_adapter
 
+pytestmark = pytest.mark.usefixtures("cached_answers")
+
 ROWS = [{"question": f"Question {n}", "answer": f"Answer {n}"} for n in range(3)]
 NO_CACHE = {answer_cache.SIZE_VARIABLE: 0}
 
@@ -92,8 +94,23 @@ def test_other_code_another_day_or_a_rewritten_base_is_computed_again(tiny_base,
     assert computed() == 6
 
 
+@pytest.mark.slow
+def test_a_changed_picture_or_size_is_answered_again(seeing, tmp_path):
+    adapter = seeing("qwen3.5")[1]
+    rows = [{"prompt": "?", "image": str(tmp_path / "a.png"), "answer": "A"}]
+
+    def loss_of(colour, *flags):
+        PIL.Image.new("RGB", (200, 200), colour).save(tmp_path / "a.png")
+        done = compare(adapter, "--loss-only", *flags, rows=rows)
+        return done.json["models"][0]["loss"], done.loads
+
+    red, blue, small = loss_of("red"), loss_of("blue"), loss_of("red", "--max-pixels", 4096)
+    assert red[1] == blue[1] == small[1] == 1 and red[0] != blue[0]
+    assert loss_of("red") == (red[0], 0)
+
+
 @pytest.fixture
-def cache():
+def cache(cached_answers):
     with closing(AnswerCache()) as cache:
         yield cache
 

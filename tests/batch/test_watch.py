@@ -20,6 +20,7 @@ from support.cli import COMMAND, invoke
 from support.tiny import make_adapter
 
 WEIGHTS = "adapter_model.safetensors"
+NO_CACHE = {"LLMCTL_ANSWER_CACHE_MB": 0}
 ROWS = "".join(json.dumps({"question": f"Question {n}", "answer": f"Answer {n}"}) + "\n" for n in range(3))
 
 
@@ -34,7 +35,7 @@ def adapters(tmp_path_factory, tiny_base):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, cached_answers):
     """The folder of a run that has not begun. No file needs to be left alone for any time."""
     for name in ("QUIET_SECONDS", "QUIET_SECONDS_WITH_LOG", "FINAL_SAVE_SECONDS"):
         monkeypatch.setattr(live_run, name, 0)
@@ -109,7 +110,7 @@ def test_ctrl_c_gives_what_a_plain_compare_gives_and_a_scorer_sees_no_answer_twi
     assert done.returncode == 130 and history["interrupted"] and history["stopped_improving"] is None
     calls = [line for line in done.stderr.split("\n") if line.startswith("SCORED")]
     assert len(calls) == len(set(calls)) >= 3
-    plain = invoke("compare", "-i", "-", "--checkpoints", run, "--json", *flags, input=ROWS)
+    plain = invoke("compare", "-i", "-", "--checkpoints", run, "--json", *flags, input=ROWS, env=NO_CACHE)
     assert done.json == json.loads(plain.stdout)
 
 
@@ -136,7 +137,7 @@ def test_a_checkpoint_that_diverged_or_vanishes_costs_no_other(run, adapters):
         return load(plan, *rest)
 
     with mock.patch.object(loader, "load", deleting):
-        done = watching(run, iter(()), "--loss-only", env={"LLMCTL_ANSWER_CACHE_MB": 0})
+        done = watching(run, iter(()), "--loss-only", env=NO_CACHE)
     assert done.returncode == 1 and done.losses == {"checkpoint-3": adapters[2].loss, "base": mock.ANY}
     assert [(model["model"], model["code"]) for model in done.json["left_out"]] == [("checkpoint-1", "not_finite")]
 
@@ -155,7 +156,7 @@ def test_the_card_and_half_the_cores_are_left_to_the_trainer_unless_a_flag_says(
 
     def settings_with(*flags):
         with mock.patch.object(loader, "load", wraps=loader.load) as load:
-            watching(run, iter(()), "--loss-only", *flags, cwd=tmp_path, env={"LLMCTL_ANSWER_CACHE_MB": 0})
+            watching(run, iter(()), "--loss-only", *flags, cwd=tmp_path, env=NO_CACHE)
         settings = load.call_args.args[0].settings
         return settings.device, settings.threads
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import psutil
 import pytest
@@ -74,6 +75,15 @@ def test_compare_takes_the_hosts_checkpoints(box, compared):
     remote = compared("--checkpoints", "runs/lora", *box.options())
     assert remote == compared("--checkpoints", box.home / "runs/lora")
     assert {model["model"] for model in remote["models"]} == {"base", "checkpoint-5", "final"}
+
+
+def test_compare_watches_the_hosts_run_and_caches_its_answers_here(box, compared, tiny_base, cached_answers):
+    make_adapter(box.home / "watched/checkpoint-5", tiny_base, seed=1)
+    make_adapter(box.home / "watched", tiny_base, seed=2)
+    watched = compared("--checkpoints", "watched", "--watch", *box.options())
+    assert [save["model"] for save in watched.pop("watch")["checkpoints"]] == ["checkpoint-5", "final"]
+    with mock.patch("llmctl.api.machine.SshMachine.open_engine", side_effect=AssertionError("Nothing is new.")):
+        assert compared("--checkpoints", "watched", *box.options()) == watched
 
 
 def test_compare_loads_many_checkpoints_over_one_connection(box, compared, tiny_base):

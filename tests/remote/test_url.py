@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from openai import BadRequestError, OpenAI
@@ -59,6 +60,13 @@ def test_compare_has_the_local_losses(server, compared, tiny_adapter, options):
     remote = compared(*server.options, *options)
     assert remote == compared("-a", tiny_adapter, *options)
     assert remote["ranked_by"] == "loss" and len({model["loss"] for model in remote["models"]}) == 2
+
+
+def test_compare_caches_the_answers_of_llmctls_server(server, compared, cached_answers):
+    first = compared(*server.options)
+    with mock.patch("llmctl.remote.url.UrlEngine.submit", side_effect=AssertionError("Nothing is new.")):
+        assert compared(*server.options) == first
+    assert compared(*server.options, "--system", "Be brief.")["models"][0]["loss"] != first["models"][0]["loss"]
 
 
 def test_openai_batch_rows_keep_their_logprobs(server, tiny_adapter):

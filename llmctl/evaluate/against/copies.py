@@ -1,7 +1,7 @@
 """The deployed copies of one comparison: has each answer the rows, and sets it beside the closest local model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -130,8 +130,8 @@ def _open(loads: Loads, settings: LoadSettings, quant: str | None) -> Iterator[E
         settings = replace(settings, quant=quant)  # type: ignore[arg-type]
         settings = with_intent(settings, given_options=None if given is None else (*given, "quant"))
     try:
-        with closing(loads.host.engines([settings])) as engines:
-            yield next(engines)
+        with loads.open_engine(settings) as engine:
+            yield engine
     except LlmctlError:
         loads.close()  # A load that fails over SSH takes its connection with it.
         raise
