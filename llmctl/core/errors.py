@@ -85,7 +85,7 @@ def too_long(
         fix = "Shorten the prompt, or raise MAX_SEQ."
         return RequestError(message, fix, param=param, code=code, subcode="over_max_seq", values=[limit, length])
     fix = "Shorten the prompt, or raise --max-seq if the model allows more."
-    return RequestError(message, fix, param=param, code=code, values=[limit, length])
+    return RequestError(message, fix, param=param, code="context_length_exceeded", values=[limit, length])
 
 
 class GenerationError(LlmctlError):
