@@ -3,6 +3,7 @@
 It keeps to the public API, so that an earlier release can run it too.
 """
 
+import base64
 import http.client
 import json
 import socket
@@ -14,6 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from models import Model
+from report import PictureTiming
 
 from llmctl import Finish, Request, Sampling, Settings, open_engine
 
@@ -60,6 +62,21 @@ class Llmctl:
 
     def decode_long(self, prompt: list[int], tokens: int) -> float:
         return self.decode([prompt], tokens)
+
+    def answer_picture(self, png: bytes, question: str, tokens: int) -> PictureTiming:
+        """Asks about a picture as a client would, with the file's bytes in the request."""
+        url = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+        sampling = replace(SAMPLING, max_tokens=tokens + 1)
+        started = time.perf_counter()
+        stream = self._engine.submit(Request(messages=[{"role": "user", "content": content}], sampling=sampling))
+        finish = stream.result().finish
+        seconds = time.perf_counter() - started - finish.timing.decode
+        return PictureTiming(seconds, tokens / finish.timing.decode, finish.usage.prompt_tokens)
+
+    def imported(self, modules: list[str]) -> list[str]:
+        """Returns those of the modules that this process has imported."""
+        return [name for name in modules if name in sys.modules]
 
     def tenth_turn(self) -> tuple[int, int]:
         """The tokens of that turn's prompt, and how many were computed."""

@@ -12,19 +12,19 @@ import numpy as np
 
 
 @api.llama_log_callback
-def _no_log(level: int, text: bytes, data: object) -> None:
+def no_log(level: int, text: bytes, data: object) -> None:
     pass
 
 
 class LlamaCpp:
-    def __init__(self, base: Path, lora: Path, threads: int) -> None:
+    def __init__(self, base: Path, lora: Path | None, threads: int) -> None:
         self._started = time.perf_counter()
-        api.llama_log_set(_no_log, None)
+        api.llama_log_set(no_log, None)
         api.llama_backend_init()
         self._threads = threads
         self._model = api.llama_model_load_from_file(bytes(base), api.llama_model_default_params())
-        self._lora = api.llama_adapter_lora_init(self._model, bytes(lora))
-        if not self._model or not self._lora:
+        self._lora = api.llama_adapter_lora_init(self._model, bytes(lora)) if lora else None
+        if not self._model or (lora and not self._lora):
             raise RuntimeError(f"llama.cpp could not load {base}")
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self._batch = api.llama_batch_init(512, 0, 1)
@@ -64,9 +64,11 @@ class LlamaCpp:
         params.n_ctx, params.n_seq_max = sequences * length, sequences
         params.n_threads = params.n_threads_batch = self._threads
         context = api.llama_init_from_model(self._model, params)
+        if not context:
+            raise RuntimeError("llama.cpp could not make a context")
         adapters, scales = (api.llama_adapter_lora_p_ctypes * 1)(self._lora), (ctypes.c_float * 1)(1)
-        if not context or api.llama_set_adapters_lora(context, adapters, 1, scales):
-            raise RuntimeError("llama.cpp could not make a context with the LoRA")
+        if self._lora and api.llama_set_adapters_lora(context, adapters, 1, scales):
+            raise RuntimeError("llama.cpp could not apply the LoRA")
         return context
 
     def _prefill(self, context: int, seq: int, prompt: list[int]) -> int:

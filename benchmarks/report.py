@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from models import EMBEDDING, RANK, Model
 
@@ -18,6 +19,20 @@ MEMORY_TOKENS = 2048
 MEMORY = f"Peak memory at {MEMORY_TOKENS:,} tokens, GB"
 Verdicts = Iterator[tuple[bool, str]]  # Whether each target whose rows were measured is met, and its figure.
 NOISE = 0.03  # Two runs of one program differ by this much, so a smaller loss to an earlier release is none.
+FIRST_PICTURE = "The first picture, to the first token, s"
+PICTURE = "A later picture, to the first token, s"
+AFTER_PICTURE = "Decode after a picture, tokens/s"
+TEXT_ALONE = "Decode after as much text, tokens/s"
+PICTURE_MEMORY = "Peak memory with text and pictures, GB"
+
+
+@dataclass(frozen=True)
+class PictureTiming:
+    """How quickly a question about a picture was answered."""
+
+    first_token_seconds: float
+    tokens_per_second: float
+    prompt_tokens: int
 
 
 class Report:
@@ -68,6 +83,21 @@ class Report:
         for row, most in {WARM: 0.5, **({FIRST: 0.2, FIRST_MEMORY: 1} if first_load else {})}.items():
             if ratio := self._ratio(row, RELEASE):
                 yield ratio <= most, f"'{row}' at most {most} times the earlier release's: {ratio:.2f}"
+
+    def image_targets(self) -> Verdicts:
+        for row in (FIRST_PICTURE, PICTURE):
+            if ratio := self._ratio(row, RELEASE):
+                yield 1 / ratio >= 1.5, f"1.5 times as fast as the earlier release in '{row}': {1 / ratio:.2f} times"
+            if ratio := self._ratio(row, LLAMA):
+                yield ratio < 1, f"ahead of llama.cpp in '{row}': {1 / ratio:.2f} times as fast"
+        if ratio := self._ratio(AFTER_PICTURE, LLAMA):
+            yield ratio > 1, f"ahead of llama.cpp in '{AFTER_PICTURE}': {ratio:.2f} times"
+        share = statistics.median(ratios(self._rows[AFTER_PICTURE][OURS], self._rows[TEXT_ALONE][OURS]))
+        yield share >= 0.9, f"decoding after a picture within 10% of text alone: {share:.2f} times as fast"
+        if ratio := self._ratio(PICTURE_MEMORY, RELEASE):
+            yield ratio <= 0.5, f"at most half of the earlier release's peak memory: {ratio:.2f}"
+        if ratio := self._ratio(TEXT_ALONE, RELEASE):
+            yield ratio >= 1 - NOISE, f"text alone no slower than the earlier release: {ratio:.2f} times as fast"
 
     def regressions(self) -> Verdicts:
         """Whether each speed is at least the earlier release's, and by how much."""
