@@ -27,7 +27,7 @@ from llmctl.export.questions import GreedyAnswer
 from llmctl.files.images import Image
 from llmctl.plan import Plan
 from llmctl.prompts.messages import read_chat
-from llmctl.prompts.processor import resized
+from llmctl.prompts.resizing import resized
 from llmctl.runners.fast.support import has_kernels
 from llmctl.runners.tower.tower import Tower
 

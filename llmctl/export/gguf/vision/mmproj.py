@@ -39,7 +39,7 @@ class Mmproj:
         self.tower = merge_tower(plan)
         self.described = self.projector.describe(self.tower.network)
         self._processor = _processor_settings(images)
-        self.sizing = self.projector.sizing(TrainedSize(self.described, self._processor, images.resize, context))
+        self.sizing = self.projector.sizing(TrainedSize(self.described, self._processor, images, context))
 
     def write(self, path: Path, model_type_name: str, reporter: Reporter) -> None:
         """Writes the file, to go beside a language model whose weights have this type.
@@ -47,8 +47,9 @@ class Mmproj:
         The tower is never quantised: it is small, and rounding changes what it sees more than it changes a text.
         """
         type_name = "F32" if model_type_name == "F32" else "F16"
+        matrix_type = file.Type.__members__[type_name]
         tensors = {
-            place.name: (place.tensor(self.tower), file.Type.F32 if place.is_exact else file.Type[type_name])
+            place.name: (place.tensor(self.tower), file.Type.F32 if place.is_exact else matrix_type)
             for place in self.described.places
         }
         size = sum(file.byte_size(tensor.shape, ggml_type) for tensor, ggml_type in tensors.values())

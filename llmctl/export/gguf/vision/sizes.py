@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmctl.core.training import Resize
 from llmctl.export.gguf.kinds import Metadata
 from llmctl.export.gguf.vision.towers import DescribedTower
 from llmctl.models import Unsupported
+from llmctl.prompts.spec import ImageSpec
 
 _DEFAULT_BATCH = 512  # llama.cpp runs this many tokens at once, unless it is told otherwise.
 _CHECK_SIDE_TOKENS = 8  # The side of the check's picture, for a tower that reads any size.
@@ -21,7 +21,7 @@ class TrainedSize:
 
     tower: DescribedTower
     processor: Mapping[str, Any]  # The image processor's settings, with the options that the trainer gave it.
-    resize: Resize  # What the trainer did before the processor.
+    images: ImageSpec
     context: int
 
 
@@ -37,14 +37,16 @@ class Sizing:
 
 def by_area(trained: TrainedSize) -> Sizing:
     """Returns the sizing for Qwen, whose pictures keep their size if their area lies between two bounds."""
-    resize = trained.resize
-    bounds = trained.processor["size"]
+    resize = trained.images.resize
+    bounds = trained.images.qwen_sizing
+    if bounds is None:
+        raise Unsupported("its image processor gives no sound bounds for a picture's size")
     token_side = trained.tower.token_side
     token_area = token_side**2
-    trained_most = max(min(bounds["longest_edge"], resize.max_pixels or math.inf) // token_area, 1)
+    trained_most = max(min(bounds.max_pixels, resize.max_pixels or math.inf) // token_area, 1)
     most = int(min(trained_most, trained.context // 2))
-    least = min(math.ceil(max(bounds["shortest_edge"], resize.min_pixels or 0) / token_area), most)
-    notes = list(_resize_notes(resize, limits_area=True))
+    least = min(math.ceil(max(bounds.min_pixels, resize.min_pixels or 0) / token_area), most)
+    notes = list(_resize_notes(trained.images, limits_area=True))
     if most < trained_most:
         notes.append(f"In llama.cpp, a picture is shrunk to at most {most:,} tokens, which is half of the context.")
     side = min(max(_CHECK_SIDE_TOKENS, math.ceil(math.sqrt(least))), math.isqrt(most)) * token_side
@@ -61,13 +63,13 @@ def to_budget(trained: TrainedSize) -> Sizing:
     if 2 * most > _DEFAULT_BATCH:  # An image must fit in one batch, and llama.cpp rounds an enlarged one's size up.
         options += ["-b", str(2 * most), "-ub", str(2 * most)]
     side = across * trained.tower.token_side
-    return Sizing((side, side), {}, options, list(_resize_notes(trained.resize)))
+    return Sizing((side, side), {}, options, list(_resize_notes(trained.images)))
 
 
 def to_square(trained: TrainedSize) -> Sizing:
     """Returns the sizing for Gemma 3, whose pictures are all stretched to one square."""
     side = trained.tower.image_side
-    notes = list(_resize_notes(trained.resize))
+    notes = list(_resize_notes(trained.images))
     notes.append(
         f"llama.cpp pads a picture to a square, and training stretched it. Stretch it to {side} x {side} first."
     )
@@ -82,7 +84,7 @@ def in_tiles(trained: TrainedSize) -> Sizing:
     if trained.processor["max_image_size"]["longest_edge"] != tile:
         raise Unsupported(f"llama.cpp's tower reads only tiles of {tile} pixels, and the processor makes others")
     longest = trained.processor["size"]["longest_edge"]
-    notes = list(_resize_notes(trained.resize))
+    notes = list(_resize_notes(trained.images))
     if longest <= tile or not trained.processor["do_image_splitting"]:
         longest = tile
         notes.append("Training showed each picture as one tile. llama.cpp cannot do that, and shows it twice.")
@@ -93,11 +95,14 @@ def _token_options(least: int, most: int) -> list[str]:
     return ["--image-min-tokens", str(least), "--image-max-tokens", str(most)]
 
 
-def _resize_notes(resize: Resize, *, limits_area: bool = False) -> Iterator[str]:
-    """Yields a note if the trainer resized pictures in a way that llama.cpp cannot.
+def _resize_notes(images: ImageSpec, *, limits_area: bool = False) -> Iterator[str]:
+    """Yields a note if the trainer or --max-pixels resizes pictures in a way that llama.cpp cannot.
 
     With `limits_area`, llama.cpp is given the bound on a picture's area.
     """
+    if images.max_pixels and not limits_area:
+        yield "For this family, --max-pixels is not carried over: llama.cpp sizes a picture as the processor does."
+    resize = images.resize
     steps = []
     if resize.size:
         verb = "stretch" if len(resize.size) == 2 else "pad"
