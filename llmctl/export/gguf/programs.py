@@ -156,6 +156,8 @@ class _Server:
     def _request(self, method: str, path: str, body: Json | None = None) -> Any:
         try:
             reply = self._client.request(method, path, json=body)
+        except httpx2.ReadTimeout as error:
+            raise _failed(self.name, f"it gave no answer in {limits.PROGRAM_SECONDS} seconds") from error
         except httpx2.TransportError as error:
             raise _failed(self.name, _error_line(self._log.read_bytes())) from error
         if not reply.is_success:
