@@ -101,5 +101,5 @@ def choices_of(reply: Json) -> list[Json]:
     if "output" not in reply:
         return reply["choices"]
     text = "".join(part["text"] for item in reply["output"] if item["type"] == "message" for part in item["content"])
-    trust = {key: reply[key] for key in ("confidence", "field_confidence", "needs_review") if key in reply}
+    trust: Json = {key: reply[key] for key in ("confidence", "field_confidence", "needs_review") if key in reply}
     return [{"text": text, "finish_reason": "length" if reply["status"] == "incomplete" else "stop", **trust}]

@@ -66,7 +66,8 @@ class Thresholds:
             return (
                 f"With generate --min-confidence {cut.confidence}, {model} keeps {cut.rows:,} of "
                 f"{counted(cut.total, 'answer')}, and {cut.rows - cut.wrong:,} of those are right. On new rows like "
-                f"these, at least {self.target_text} of the kept answers are right (at {1 - threshold.RISK:.0%})."
+                f"these, at least {self.target_text} of the kept answers are right. "
+                f"The risk that fewer are is at most {threshold.RISK:.0%}."
             )
         if not self.prompts:
             return "There is no threshold, since that takes new rows with references."
