@@ -64,7 +64,7 @@ class Encoder:
         return x
 
     def rotation(self, angles: np.ndarray) -> Array:
-        """Returns the cosines and sines that `rotate` takes, for angles of the shape [patches, sections, half of a section]."""
+        """Returns the cosines and sines that `rotate` takes, for angles of [patches, sections, half a section]."""
         return self.ops.upload(np.stack([np.cos(angles), np.sin(angles)], axis=2))
 
     def block(
