@@ -41,6 +41,7 @@ class Scheduler:
         return self._runner.capacity - self.held_tokens - self.cache.tokens
 
     def add(self, seq: Sequence) -> None:
+        seq.splits_images = self._runner.splits_images
         seq.needs_features = bool(seq.images) and not self._runner.has_tower
         self.waiting.append(seq)
 

@@ -33,6 +33,7 @@ class Sequence:
     snapshots: tuple[int, ...] = ()  # The lengths that the runner must keep reusable, in rising order.
     is_long: bool = False  # It has passed the runner's `long_after`.
     images: "tuple[PlacedImage, ...]" = ()
+    splits_images: bool = False  # As its runner's.
     needs_features: bool = False  # The runner has no vision tower, so an image can run only once it is encoded.
     features: "dict[str, ImageFeatures]" = field(default_factory=dict)  # By key, for the images yet to be computed.
     cache_salt: str | None = None
@@ -118,8 +119,10 @@ class Sequence:
         return length if other.call_id is self.call_id else self.whole_blocks(length)
 
     def whole_blocks(self, length: int) -> int:
-        """Rounds a length down to the end of a block that is not inside an image."""
+        """Rounds a length down to the end of a block, and out of any image whose tokens have to run together."""
         length -= length % self.cache_block
+        if self.splits_images:
+            return length
         for image in reversed(self.images):
             if length in image.span:
                 length = image.span.start - image.span.start % self.cache_block

@@ -79,6 +79,18 @@ def test_the_bits_are_the_same_alone_in_a_crowd_from_the_cache_and_with_drafts(s
     assert any(result.finish.timing.accepted_tokens for result in crowded + cached)
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "smolvlm"])
+def test_a_clients_next_question_about_an_image_starts_from_a_block_inside_it(seeing, name):
+    base, lora = seeing(name)
+    first, second = ([turn(picture(5, (64, 64)), question)] for question in ("Who?", "A cat?"))
+    with opened(base, lora) as engine:
+        ask(engine, first, from_client=True).result()
+        works = record_works(engine)
+        answer = check(ask(engine, second, from_client=True), second, base, lora)
+    span = works[0].images[0].span
+    assert span.start < answer.finish.usage.cached_tokens < span.stop
+
+
 def test_a_preempted_request_reads_its_images_again(seeing):
     base, lora = seeing("qwen3-vl")
     sampling = replace(SAMPLING, max_tokens=60)
