@@ -10,11 +10,12 @@ from llmctl.cli.facts import Line, show_facts
 from llmctl.cli.options import with_settings
 from llmctl.cli.row_options import Encoding
 from llmctl.cli.writing import CheckOption, NoCheckOption, check_lines, exiting_on_signals, setup_lines
-from llmctl.core.wording import size_text
+from llmctl.core.wording import counted, size_text
 from llmctl.settings.intent import LoadSettings
 
 if TYPE_CHECKING:
     from llmctl.export.gguf.export import Exported
+    from llmctl.export.gguf.task_check import TaskScores
     from llmctl.export.prompt_check import PictureTrial, ProgramTrial
 
 _TYPE_HELP = (
@@ -85,6 +86,8 @@ def _show_summary(result: "Exported", is_checked: bool) -> None:
             lines.append(_trial_line(name, trial))
             if trial and trial.picture:
                 lines.append(_picture_line(trial.picture))
+    if result.task:
+        lines += _task_lines(result.task)
     show_facts(lines)
     out.print("Run it with:")
     for command in result.commands:
@@ -100,6 +103,22 @@ def _trial_line(name: str, trial: "ProgramTrial | None") -> Line:
     prompts = f"{trial.same_prompts} of {trial.prompts} prompts"
     answers = f"{trial.same_answers} of {trial.answers} answers"
     return name, f"{prompts} and {answers} as llmctl's", "rounding flips near ties"
+
+
+def _task_lines(task: "TaskScores") -> list[Line]:
+    """Returns lines with the task's metric before the export, and after it in each program."""
+    from llmctl.evaluate.metrics import METRICS
+
+    metric = METRICS[task.metric]
+    lines: list[Line] = [("Before", f"{metric.heading} {metric.text(task.before)}", f"on {counted(task.rows, 'row')}")]
+    for score in task.after:
+        remark = f"{counted(score.changed_answers, 'answer')} changed"
+        if score.value != task.before:
+            remark += "; within noise" if score.within_noise else "; beyond noise"
+        lines.append(("After", f"{metric.heading} {metric.text(score.value)} in {score.program}", remark))
+    if not task.after:
+        lines.append(("After", "not measured", "it takes llama-server or Ollama to run the file"))
+    return lines
 
 
 def _picture_line(trial: "PictureTrial") -> Line:

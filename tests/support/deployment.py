@@ -37,11 +37,10 @@ class Deployment:
 
     def _sharpen_to_letters(self):
         """Makes the model write only letters, which every program passes on, and makes near ties rare."""
-        weights = load_file(self.base / "model.safetensors")
+        weights = {name: tensor.clone() for name, tensor in load_file(self.base / "model.safetensors").items()}
         letters = self._tokenizer.encode(string.ascii_letters, add_special_tokens=False)
-        head = torch.zeros_like(weights["lm_head.weight"])
-        head[letters] = 12 * weights["lm_head.weight"][letters]
-        save_file(weights | {"lm_head.weight": head}, self.base / "model.safetensors", {"format": "pt"})
+        weights["lm_head.weight"][letters] *= 12
+        save_file(weights, self.base / "model.safetensors", {"format": "pt"})
 
     def answers(self, prompt=WITH_SYSTEM, quant="nf4", adapter="own"):
         """Returns the greedy answer to each question."""

@@ -26,6 +26,7 @@ _TOKENS_PAST_PARTING = 16
 _SCREENED_ROWS = 3  # A fault that reproduces none of these first rows is tried on no more.
 _STRAY_SHARE = 0.1  # Rounding flips a clearer lead now and then, so this share of the changes may be no near ties.
 _NEEDED_SHARE = 2 / 3  # Of the changed answers, which a fault must reproduce to be named.
+_SETTLING_SHARE = 0.85  # A fault that reproduces this share ends the search.
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ def diagnose(local: LocalModel, pairs: Sequence[Pair], program: Program, reporte
         other_quant = "nf4" if engine.info.quant == "none" else "none"
     remark = ""
     if not search.is_settled:
+        reporter.note(f"Loading it with --quant {other_quant} too, to see whether that gives the deployed answers.")
         try:
             with local.open(other_quant) as engine:
                 search.try_faults(engine, other_quant)
@@ -120,9 +122,9 @@ class _Search:
 
     @property
     def is_settled(self) -> bool:
-        """Returns whether a fault has reproduced every answer, on enough rows that this is no chance."""
-        is_perfect = any(trial.gain == len(self._changed) for trial in self.trials)
-        return is_perfect and len(self._changed) > _SCREENED_ROWS
+        """Returns whether a fault has reproduced nearly every answer, on enough rows that this is no chance."""
+        is_nearly_perfect = any(trial.gain >= _SETTLING_SHARE * len(self._changed) for trial in self.trials)
+        return is_nearly_perfect and len(self._changed) > _SCREENED_ROWS
 
     def try_faults(self, engine: Engine, quant: str | None) -> None:
         """Tries each fault on an engine. There are many templates, so those are tried only if nothing else fits."""

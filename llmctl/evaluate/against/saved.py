@@ -26,8 +26,10 @@ from llmctl.evaluate.load_groups import prompt_key
 
 _ID_COLUMNS = ("custom_id", "id", "uid", "question_id", "idx", "编号")
 # These can only hold a model's answer.
-_PREDICTION_COLUMNS = ("model_answer", "prediction", "predict", "predicted", "pred", "generated_text", "generation")
-_PREDICTION_COLUMNS += ("model_output", "预测", "模型回答")
+_PREDICTION_COLUMNS = (
+    *("model_answer", "prediction", "predict", "predicted", "pred", "generated_text", "generation", "model_output"),
+    *("预测", "模型回答"),
+)
 # These may hold a model's answer, or a copy of the row's reference.
 _ANSWER_COLUMNS = ("answer", "response", "output", "completion", "回答", "答案")
 _ALL_ANSWER_COLUMNS = (*_PREDICTION_COLUMNS, *_ANSWER_COLUMNS)

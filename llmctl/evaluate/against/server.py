@@ -11,8 +11,9 @@ from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import Request
 from llmctl.data.input_file import InputFile
 from llmctl.data.rows import Row
+from llmctl.engine.base import Engine
 from llmctl.evaluate.against.target import Outcome, Program, Target
-from llmctl.evaluate.answers import to_prediction
+from llmctl.evaluate.answers import Prediction, to_prediction
 from llmctl.evaluate.scoring import run_all
 from llmctl.remote.http import Http
 from llmctl.remote.served import Cards, card_by_alias, list_cards
@@ -81,7 +82,12 @@ class StartedServer(Target):
 def ask_server(settings: LoadSettings, requests: Sequence[Request], label: str, reporter: Reporter) -> list[Outcome]:
     """Returns the answer of the server that the settings name, or its error, for each request."""
     with UrlEngine(settings, SILENT) as engine:
-        return run_all(engine, [_ask(request) for request in requests], label, "answers", reporter)
+        outcomes = ask_engine(engine, requests, label, reporter)
+    return [replace(each, is_deployed=True) if isinstance(each, Prediction) else each for each in outcomes]
+
+
+def ask_engine(engine: Engine, requests: Sequence[Request], label: str, reporter: Reporter) -> list[Outcome]:
+    return run_all(engine, [_ask(request) for request in requests], label, "answers", reporter)
 
 
 def _ask(request: Request) -> Job[Outcome]:
@@ -92,7 +98,7 @@ def _ask(request: Request) -> Job[Outcome]:
             # vLLM refuses a limit that its context has no room for, where llmctl lowers it.
             return (yield from _ask(replace(request, sampling=replace(request.sampling, max_tokens=None))))
         return error.with_traceback(None)
-    return replace(to_prediction(None, generation), is_deployed=True)
+    return to_prediction(None, generation)
 
 
 def _program_of(http: Http, cards: Cards) -> Program:

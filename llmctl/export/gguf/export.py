@@ -15,6 +15,7 @@ from llmctl.export.gguf import check, file, programs, types
 from llmctl.export.gguf.commands import commands
 from llmctl.export.gguf.contents import GgufContents, modelfile_of
 from llmctl.export.gguf.modelfile import can_quote
+from llmctl.export.gguf.task_check import TaskScores, score_task
 from llmctl.export.gguf.vision.check import PictureCheck
 from llmctl.export.gguf.vision.mmproj import mmproj_of
 from llmctl.export.preparing import prepared_plan
@@ -54,6 +55,7 @@ class Exported:
     checked_on: str | None = None
     checked_rows: int = 0
     programs: list[ProgramTrial] = field(default_factory=list)
+    task: TaskScores | None = None  # If the rows of --check have references.
     ollama: str | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -97,6 +99,9 @@ def export(settings: Settings, output: Path, options: Options, reporter: Reporte
             written.replace(output.with_name(written.name))
     result.bytes = output.stat().st_size
     result.mmproj_bytes = mmproj_of(output).stat().st_size if result.mmproj else 0
+    if options.check_file:
+        working = [trial.program for trial in result.programs if not trial.error]
+        result.task = score_task(contents, options.check_file, output, working, reporter)
     if options.ollama:
         _register(options.ollama, result, reporter)
     return result

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from llmctl.core.errors import LlmctlError
 from llmctl.export.gguf import programs
 from llmctl.export.gguf.commands import server_options
 from llmctl.export.gguf.modelfile import quoted
+from llmctl.export.gguf.vision.mmproj import mmproj_of
 from llmctl.settings.intent import LoadSettings
 
 # A Modelfile's instruction. Its value may be in triple quotes, in quotes or bare, and only in quotes may it span lines.
@@ -30,15 +31,24 @@ def program_for_gguf(purpose: str) -> str:
 
 
 @contextmanager
-def serving(file: Path, program: str, threads: int) -> Iterator[LoadSettings]:
+def serving(file: Path, program: str, threads: int, options: Sequence[str] | None = None) -> Iterator[LoadSettings]:
     """Runs a program on the file, on a loopback port, and yields the settings that reach it.
 
     A Modelfile that lies beside the file and names it is followed, since a GGUF file cannot hold stop strings.
+    `options` are for llama-server, in place of those that the Modelfile implies.
     """
     modelfile = _modelfile_beside(file)
-    with tempfile.TemporaryDirectory(prefix="llmctl-", ignore_cleanup_errors=True) as folder:
-        start = _llama_server if program == programs.LLAMA_SERVER else _ollama
-        with start(file, modelfile, Path(folder), threads) as server:
+    with tempfile.TemporaryDirectory(prefix="llmctl-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        running: AbstractContextManager[programs.LlamaServer | programs.Ollama]
+        if program == programs.LLAMA_SERVER:
+            options = options or _llama_server_options(file, modelfile)
+            running = programs.llama_server(file, [*options, "--threads", str(threads)], folder)
+        else:
+            moved = folder / "Modelfile"
+            moved.write_text(_movable_modelfile(file, modelfile, threads), encoding="utf-8", newline="\n")
+            running = programs.ollama(moved, folder, threads)
+        with running as server:
             yield LoadSettings(url=f"http://127.0.0.1:{server.port}", api_key=server.key, max_batch=1)
 
 
@@ -64,26 +74,21 @@ def _value(instruction: re.Match[str]) -> str:
     return instruction["long"] or instruction["short"] or instruction["bare"] or ""
 
 
-def _llama_server(
-    file: Path, modelfile: str, folder: Path, threads: int
-) -> AbstractContextManager[programs.LlamaServer | programs.Ollama]:
+def _llama_server_options(file: Path, modelfile: str) -> list[str]:
+    """Returns the options that give llama-server the Modelfile's context and stops, and any tower beside the file."""
     contexts = [int(value) for value in _values(modelfile, "parameter num_ctx") if value.isdecimal()]
     options = server_options(contexts[-1] if contexts else limits.EXPORT_CONTEXT, _values(modelfile, "parameter stop"))
-    tower = file.with_suffix(".mmproj.gguf")
-    if tower.is_file():
-        options += ["--mmproj", str(tower.absolute())]
-    return programs.llama_server(file, [*options, "--threads", str(threads)], folder)
+    tower = mmproj_of(file)
+    return [*options, "--mmproj", str(tower.absolute())] if tower.is_file() else options
 
 
-def _ollama(
-    file: Path, modelfile: str, folder: Path, threads: int
-) -> AbstractContextManager[programs.LlamaServer | programs.Ollama]:
+def _movable_modelfile(file: Path, modelfile: str, threads: int) -> str:
+    """Returns the Modelfile with absolute paths and a number of threads. If there is none, it only names the file."""
+
     def with_absolute_path(instruction: re.Match[str]) -> str:
         if _name(instruction) not in ("from", "adapter"):
             return instruction[0]
         return f"{instruction['name']} {quoted(str((file.parent / _value(instruction)).absolute()))}"
 
     text = _INSTRUCTION.sub(with_absolute_path, modelfile) or f"FROM {quoted(str(file.absolute()))}"
-    moved = folder / "Modelfile"
-    moved.write_text(f"{text}\nPARAMETER num_thread {threads}\n", encoding="utf-8", newline="\n")
-    return programs.ollama(moved, folder, threads)
+    return f"{text}\nPARAMETER num_thread {threads}\n"
