@@ -10,8 +10,8 @@ from llmctl.cli.console import out, safe
 from llmctl.cli.forgetting_view import show_forgetting
 from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
+from llmctl.evaluate.coverage import Thresholds
 from llmctl.evaluate.tables import LEGEND, TableCell, interval_line, main_table, parts_table
-from llmctl.evaluate.target_accuracy import Thresholds
 from llmctl.evaluate.verdict import Verdict
 
 _PARTS_SHOWN = 10

@@ -11,6 +11,7 @@ from llmctl.data.examples import Example
 from llmctl.data.rows import Row
 from llmctl.evaluate.agreement import AGREEMENT_KEYS, Agreement
 from llmctl.evaluate.answers import Prediction
+from llmctl.evaluate.coverage import Coverage, Thresholds
 from llmctl.evaluate.drift import Drift
 from llmctl.evaluate.forgetting import Forgetting, judge_forgetting
 from llmctl.evaluate.intervals import Interval, interval_of
@@ -18,7 +19,6 @@ from llmctl.evaluate.load_groups import ScaledModel
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.noise import Average
 from llmctl.evaluate.setups import Conditions
-from llmctl.evaluate.target_accuracy import Coverage, Thresholds
 from llmctl.evaluate.tasks.base import Mark, Summary, Task
 
 _DETAILS = ("per_label", "confusion", "invalid_answers", "per_field")

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from llmctl.evaluate.charts import Point
-from llmctl.evaluate.target_accuracy import Thresholds
+from llmctl.evaluate.coverage import Thresholds
 from llmctl.evaluate.threshold import Cut
 
 _MOST_POINTS = 200
