@@ -131,6 +131,11 @@ def test_changed_answers_reach_the_terminal_and_both_files_as_text(deployment, v
     ]
 
 
+def test_a_copy_does_not_hide_that_the_local_models_answer_nothing(deployment, vllm):
+    command = ["compare", "-i", deployment.rows, *deployment.flags, "--max-seq", 16, "--json"]
+    assert refusal(*command, "--against", vllm.url) == refusal(*command)
+
+
 def test_a_name_picks_the_model_and_a_limit_with_no_room_is_dropped(deployment, vllm):
     vllm.room = TOKENS - 1
     _, models = deployment.compare("--against", f"org/base={vllm.url}")

@@ -14,7 +14,7 @@ from llmctl.data.rows import Row
 from llmctl.engine.base import Engine
 from llmctl.evaluate.against.diagnose import LocalModel, Pair, diagnose
 from llmctl.evaluate.against.saved import SavedAnswers
-from llmctl.evaluate.against.target import Target, client_request
+from llmctl.evaluate.against.target import Outcome, Target, client_request
 from llmctl.evaluate.against.ties import is_same
 from llmctl.evaluate.agreement import Agreement, Diagnosis
 from llmctl.evaluate.answers import Answers, Prediction
@@ -59,6 +59,7 @@ class Copies:
             return
         max_tokens = list(answers.samplings.values())[-1].max_tokens
         requests = [client_request(example.request, self._form, max_tokens) for example in examples]
+        local_by_row = list(zip(*answers.by_model.values(), strict=True))
         local_names = {BASE, *groups.order, *answers.left_out}
         for target in self._targets:
             failure = self._left_out.get(target.name)
@@ -66,7 +67,8 @@ class Copies:
                 target.name = f"{target.name} (deployed)"
             if failure is None:
                 try:
-                    answers.by_model[target.name] = target.answer(requests, self._reporter)
+                    outcomes = target.answer(requests, self._reporter)
+                    answers.by_model[target.name] = list(map(_if_comparable, outcomes, local_by_row))
                     continue
                 except LlmctlError as error:
                     failure = leave_out(target.name, error, self._reporter)
@@ -112,6 +114,15 @@ class Copies:
             return diagnose(local, pairs, target.program, self._reporter)
         except LlmctlError as error:  # The figures are worth having all the same.
             return Diagnosis("unknown", f"The usual faults could not be tried. {error.message}", error.fix or "")
+
+
+def _if_comparable(outcome: Outcome, local_outcomes: Sequence[Outcome]) -> Outcome:
+    """Returns a copy's outcome on a row, or the local error if no local model answered that row.
+
+    Otherwise the local models could all be left out, for answering fewer rows than the copy.
+    """
+    is_answered = any(isinstance(local, Prediction) for local in local_outcomes)
+    return outcome if is_answered else local_outcomes[-1]
 
 
 def _local_model(model: str, loads: Loads, groups: LoadGroups, settings: LoadSettings) -> LocalModel:
