@@ -6,8 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from llmctl.cli.console import out, safe
-
-Line = tuple[str, str | None, str | None]  # A label, a value and its reason.
+from llmctl.core.display import Line as Line
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 

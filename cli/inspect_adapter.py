@@ -46,7 +46,13 @@ def inspect_adapter(
     from llmctl.api import inspect_adapter as api
 
     inspect = partial(
-        api.inspect_adapter, settings, ConsoleReporter(), path=path, probe=probe_file, encoding=encoding, save=save
+        api.inspect_adapter,
+        path,
+        probe=probe_file,
+        encoding=encoding,
+        save=save,
+        settings=settings,
+        reporter=ConsoleReporter(),
     )
     if as_json:
         stages: list[Inspection] = []

@@ -8,18 +8,15 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
+from llmctl.api.command_settings import command_settings
 from llmctl.cli.console import ConsoleReporter
 from llmctl.settings import MODEL, RAY, SAMPLING, SSH, URL, chain
 from llmctl.settings.exposure import server_values
-from llmctl.settings.intent import LoadSettings, with_intent
 from llmctl.settings.options import Option, Values
 
 OptionGroup = tuple[Option, ...]
 
 _REMOTES = {"URL options": URL, "SSH options": SSH, "Ray options": RAY}
-# These only show answers, so they may fall back on the starter model. The others measure or write a model, which
-# must be one that the user meant.
-_STARTER_COMMANDS = ("chat", "generate", "serve")
 
 
 def with_settings(
@@ -50,7 +47,7 @@ def with_settings(
         flags, variables = _take_options(values, shared_options, context)
         # The key is also for a server that compare's --against names, which needs no --url.
         key = flags.pop("api_key", variables.get("api_key")) if values.get("against") else None
-        settings = _build_settings(context.command.name, flags, variables, reads_files=model)
+        settings = command_settings(context.command.name, flags, variables, ConsoleReporter(), reads_files=model)
         if key is not None:
             settings = replace(settings, api_key=key)
         return command(settings=settings, **values)
@@ -83,23 +80,6 @@ def _own_parameters(command: Callable[..., Any]) -> list[inspect.Parameter]:
         for name, parameter in inspect.signature(command).parameters.items()
         if name not in ("settings", "server", "context")
     ]
-
-
-def _build_settings(command_name: str, flags: Values, variables: Values, reads_files: bool) -> LoadSettings:
-    """Returns the settings that the flags, the variables and then the settings files give."""
-    reporter = ConsoleReporter()
-    settings = chain.from_flags(flags, variables, reporter)
-    allows_starter = command_name in _STARTER_COMMANDS
-    settings = with_intent(settings, allows_starter=allows_starter, comparing=command_name == "compare")
-    settings = with_intent(settings, one_user=command_name == "chat")
-    if reads_files:
-        settings = chain.apply_files(settings)
-    if settings.ray:
-        from llmctl.system.extras import require_extra
-
-        require_extra("ray")
-        settings = chain.for_ray(settings, flags, reporter)
-    return settings
 
 
 def is_from_variable(context: typer.Context, name: str) -> bool:

@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from llmctl.api.inspect_adapter import inspect_adapter as inspect_adapter
+    from llmctl.api.load import load as load
     from llmctl.api.open import open_engine as open_engine
     from llmctl.core.errors import GenerationError as GenerationError
     from llmctl.core.errors import LlmctlError as LlmctlError
@@ -24,6 +26,8 @@ __version__ = "0.2.0"
 
 # Imported on first use, since every command pays for what this file imports.
 _HOMES = {
+    "api.load": ("load",),
+    "api.inspect_adapter": ("inspect_adapter",),
     "api.open": ("open_engine",),
     "settings": ("Settings",),
     "core.reporter": ("Reporter",),
@@ -41,3 +45,8 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(import_module(f"llmctl.{module}"), name)
     raise AttributeError(f"module 'llmctl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """Lists the public names before they are imported, so that a notebook can complete them."""
+    return sorted({*globals(), *__all__})

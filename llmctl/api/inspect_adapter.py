@@ -1,15 +1,21 @@
 """Works out how an adapter would load, and what is wrong with it. This is all that `llmctl inspect-adapter` does."""
 
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from llmctl.api.inspection_lines import HOW_TO_SETTLE, inspection_lines
+from llmctl.api.keywords import check_switches, settings_for
 from llmctl.api.machine import Machine, machine_for
-from llmctl.api.row_files import AnyPath, canonical_encoding
+from llmctl.api.row_files import AnyPath, Rows, as_path, canonical_encoding
+from llmctl.api.stderr_reporter import reporter_or_stderr
+from llmctl.core.display import Block, Displayed, Table
 from llmctl.core.errors import UsageError
-from llmctl.core.reporter import SILENT, Reporter
+from llmctl.core.facts import Setup
+from llmctl.core.reporter import Reporter
 from llmctl.core.request import Json
+from llmctl.settings import SSH, Settings
 from llmctl.settings.chain import with_adapters
 from llmctl.settings.intent import LoadSettings
 
@@ -17,8 +23,8 @@ if TYPE_CHECKING:
     from llmctl.api.probe import ProbeResult
 
 
-@dataclass(frozen=True)
-class Inspection:
+@dataclass(frozen=True, repr=False)
+class Inspection(Displayed):
     """What is known of an adapter: how it would load, its problems, and what the probe found."""
 
     report: Json  # The object that `inspect-adapter --json` prints.
@@ -37,32 +43,71 @@ class Inspection:
     def to_json(self) -> Json:
         return self.report
 
+    def _blocks(self) -> Iterator[Block]:
+        if self.has_model:
+            yield Table.of_lines(inspection_lines(self.report))
+        for problem in self.report["problems"]:
+            yield f"{problem['severity']}: {problem['message']} {problem['fix'] or ''}".rstrip()
+        setup = Setup.from_json(self.report["setup"])
+        if setup.is_as_trained and not self.report["problems"]:
+            yield "No problems found."
+        if setup.caveat and not self.is_broken:
+            yield f"It would load, but {setup.caveat}."
+            if setup.guesses and self.report["format"]:
+                yield HOW_TO_SETTLE
+        if self.probe:
+            yield from _probe_blocks(self.probe)
+
+
+def _probe_blocks(probe: "ProbeResult") -> Iterator[Block]:
+    """Yields the loss under each setup that the probe tried, and what it advises."""
+    losses = probe.losses
+    if probe.is_log_reproduced:
+        yield "The validation loss that the trainer logged was reproduced."
+    rows = [
+        [trial.template, trial.system or "(default)", trial.quant, f"{trial.loss:.4f}", str(trial.rows)]
+        for trial in losses.trials
+    ]
+    yield Table(["template", "system", "quant", "loss", "rows"], rows)
+    if losses.doubt:
+        yield f"Nothing fits clearly: {losses.doubt}."
+        return
+    if flags := probe.advised_flags():
+        yield f"Use: {shlex.join(flags)}"
+    if losses.undecided:
+        yield f"The rows cannot decide: {', '.join(losses.undecided)}."
+
 
 def inspect_adapter(
-    settings: LoadSettings,
-    reporter: Reporter = SILENT,
-    *,
     path: AnyPath | None = None,
-    probe: AnyPath | None = None,
+    *,
+    probe: Rows | None = None,
     encoding: str | None = None,
     save: bool = False,
     on_stage: Callable[[Inspection], None] = lambda inspection: None,
+    settings: Settings | None = None,
+    reporter: Reporter | None = None,
+    **options: Any,
 ) -> Inspection:
     """Inspects the adapter at `path`, or else the one that the settings name. The keywords are the command's flags.
 
-    With `probe`, a file of training rows, it then looks for the prompt and precision that fit them. With `save`,
+    With `probe`, which holds some training rows, it then looks for the prompt and precision that fit them. With `save`,
     it keeps how the adapter was trained in its llmctl.json. An adapter that would not load gets neither.
 
     A probe can take minutes, and it or the save can fail. So `on_stage` gets what is known so far: first after
     the inspection, and again after the probe.
     """
+    reporter = reporter_or_stderr(reporter)
+    settings = settings_for("inspect-adapter", options, reporter, given=settings, remote=SSH)
+    check_switches(save=save)
     encoding = canonical_encoding(encoding)
     if path is not None:
+        as_path("path", path)
         settings = _with_path(settings, str(path))
     with machine_for(settings, reporter) as machine:
         report = machine.inspect(settings)
         # The keys that a flag adds are there even if its stage never runs.
-        if probe:
+        if probe is not None:
             report |= dict.fromkeys(("probe", "probe_advice", "probe_log"))
         if save:
             report["saved"] = None
@@ -72,10 +117,10 @@ def inspect_adapter(
             reporter.note(report["reasons"]["model"])
         on_stage(inspection)
 
-        if probe and not inspection.is_broken:
+        if probe is not None and not inspection.is_broken:
             from llmctl.api.probe import run_probe  # Late, since only a probe needs the readers of rows.
 
-            probe_result, report = run_probe(machine, settings, Path(probe), encoding, report, reporter)
+            probe_result, report = run_probe(machine, settings, probe, encoding, report, reporter)
             inspection = Inspection(report, probe_result)
             on_stage(inspection)
         if save:

@@ -5,7 +5,7 @@ import csv
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +15,15 @@ from llmctl.core.request import Form, clean_choices
 from llmctl.data.choices_file import read_choices_file
 from llmctl.data.columns import Chosen
 from llmctl.files.folders import read_json
+from llmctl.settings.options import wrong_value
 
 if TYPE_CHECKING:
     from llmctl.data.input_file import InputFile
 
 AnyPath = str | Path
+Rows = AnyPath | Iterable[Any]  # A file of rows, a list of them, or a DataFrame.
+Choices = AnyPath | Iterable[str]
+Schema = AnyPath | dict[str, Any]
 STANDARD_STREAM = Path("-")  # As an input it means stdin, and as an output stdout.
 
 _CHOICE_SEPARATORS = ",，、"  # The first of these that a line holds separates its choices.
@@ -32,15 +36,33 @@ def canonical_encoding(name: str | None) -> str | None:
         return None
     try:
         "".encode(name)  # Unlike a look-up, this refuses the codecs that are not for text, such as base64.
-    except (LookupError, ValueError):
+    except (LookupError, ValueError, TypeError):
         raise UsageError(f"There is no encoding named {name!r}.", "Use utf-8, gbk, big5, cp1252 or the like.") from None
     return codecs.lookup(name).name
 
 
-def open_rows(path: Path, chosen: Chosen, reporter: Reporter, encoding: str | None = None) -> "InputFile":
-    """Opens a file of rows, or stdin if the path is "-"."""
+def as_path(name: str, value: object) -> Path | None:
+    """Returns the path that the argument `name` holds, or None if it is None or empty. Raises for any other value."""
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise wrong_value(name, "a path", f"{value!r:.60}")
+    return Path(os.path.expanduser(value)) if value else None
+
+
+def path_of_rows(rows: Rows) -> Path | None:
+    """Returns the file that holds the rows, or None if they are in memory."""
+    return Path(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else None
+
+
+def open_rows(
+    rows: Rows, chosen: Chosen, reporter: Reporter, encoding: str | None = None, name: str = "input"
+) -> "InputFile":
+    """Opens a file of rows, stdin if the path is "-", or a list or a DataFrame, which messages then call `name`."""
+    from llmctl.data.in_memory import RowsInMemory
     from llmctl.data.input_file import InputFile
 
+    path = path_of_rows(rows)
+    if path is None:
+        return RowsInMemory(rows, name, chosen)
     if path != STANDARD_STREAM:
         return InputFile.open(path, chosen, reporter, encoding)
     if sys.stdin.isatty():
@@ -48,23 +70,24 @@ def open_rows(path: Path, chosen: Chosen, reporter: Reporter, encoding: str | No
     return InputFile.open(sys.stdin.buffer, chosen, reporter, encoding)
 
 
-def read_form(schema_file: AnyPath | None, choices: str | Sequence[str] | None, reporter: Reporter = SILENT) -> Form:
+def read_form(schema: Schema | None, choices: Choices | None, reporter: Reporter = SILENT) -> Form:
     """Returns the form that --schema or --choices holds every answer to.
 
     `choices` is a list, a line of CSV, or @ and the name of a file that has one choice on each line.
     """
-    if schema_file and choices is not None:
+    if schema and choices is not None:
         raise UsageError("Give --schema or --choices, not both.")
-    if schema_file:
-        return Form(schema=_read_schema(Path(schema_file)))
+    if isinstance(schema, dict):
+        return Form(schema=_unwrapped(schema))
+    if schema_file := as_path("schema", schema):
+        return Form(schema=_unwrapped(read_json(schema_file)))
     if choices is not None:
         return Form(choices=_read_choices(choices, reporter))
     return Form()
 
 
-def _read_schema(path: Path) -> dict[str, Any]:
-    """Reads a JSON schema, and takes off OpenAI's wrappers: read as a schema themselves, they would allow anything."""
-    schema = read_json(path)
+def _unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
+    """Returns a JSON schema without OpenAI's wrappers: read as a schema themselves, they would allow anything."""
     if schema.get("type") == "json_schema":
         schema = schema.get("json_schema", schema)
     if isinstance(schema, dict) and isinstance(schema.get("schema"), dict):
@@ -72,11 +95,15 @@ def _read_schema(path: Path) -> dict[str, Any]:
     return schema
 
 
-def _read_choices(given: str | Sequence[str], reporter: Reporter) -> tuple[str, ...]:
-    if not isinstance(given, str):
-        cells = given
+def _read_choices(given: Choices, reporter: Reporter) -> tuple[str, ...]:
+    if isinstance(given, Path):
+        cells = list(read_choices_file(given.expanduser(), reporter))
+    elif not isinstance(given, str):
+        cells = list(given) if isinstance(given, Iterable) else [given]
+        if others := [cell for cell in cells if not isinstance(cell, str)]:
+            raise wrong_value("choices", "strings", f"{others[0]!r:.60}")
     elif _names_a_file(given):
-        cells = read_choices_file(Path(os.path.expanduser(given[1:])), reporter)
+        cells = list(read_choices_file(Path(os.path.expanduser(given[1:])), reporter))
     else:
         cells = _split_choices(given)
     choices = tuple(dict.fromkeys(cell.rstrip() for cell in cells if cell.strip()))

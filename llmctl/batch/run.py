@@ -1,7 +1,7 @@
 """Runs a batch: checks the file, skips what an earlier run finished, and answers the rest in order."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import IO
@@ -13,7 +13,8 @@ from llmctl.batch.preview import check_rows, text_pair_advice
 from llmctl.batch.review import mark_for_review
 from llmctl.batch.survey import Survey
 from llmctl.batch.window import Job, in_order
-from llmctl.core.errors import GenerationError, RequestError
+from llmctl.core.errors import GenerationError, LlmctlError, RequestError
+from llmctl.core.events import Generation
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import Form, Json, Request, Sampling
 from llmctl.data.examples import Example
@@ -25,6 +26,7 @@ from llmctl.engine.batch_fingerprint import model_for
 
 OpenEngine = Callable[[], Engine]
 Watch = Callable[[], AbstractContextManager[object]]
+OnAnswered = Callable[[Row, Generation | LlmctlError], None]  # It gets a row's last answer, or why it has none.
 RowJob = Job[tuple[Row, Json]]  # Its result is a row, and the line to write for that row.
 
 
@@ -68,14 +70,21 @@ class RowBatch:
         choice_temperature: float | None = None,
         min_confidence: float | None = None,
         reporter: Reporter = SILENT,
+        sampling: Sampling | None = None,
+        model: str | None = None,
+        on_answered: OnAnswered = lambda row, outcome: None,
     ) -> None:
         """Reads the rows once, and reports how they are understood. Raises LlmctlError if none can be used.
 
         With a `choice_temperature`, an answer is drawn from its choices, and need not be the likeliest.
         With a `min_confidence`, each answer gets `needs_review`, and so does each answer of an earlier run.
+        `sampling` and `model` are for the rows that do not set their own.
         """
         self._source = source
         self._raw = raw
+        self._sampling = sampling or Sampling()
+        self._model = model
+        self._on_answered = on_answered
         self._form = form or Form()
         self._choice_sampling = Sampling(temperature=choice_temperature)
         self.min_confidence = min_confidence
@@ -87,24 +96,26 @@ class RowBatch:
 
     def run(self, open_engine: OpenEngine, output: Output | IO[bytes], watch: Watch = nullcontext) -> None:
         """Writes a line for each row. The engine is opened as late as possible, and then `watch` is entered."""
-        with closing(rows_of(self._source, self._raw)) as rows:
-            if isinstance(output, Output):
+        if isinstance(output, Output):
+            with closing(rows_of(self._source, self._raw)) as rows:
                 self._run_to_file(rows, open_engine, output, watch)
-            else:
-                self._run_to_stream(rows, open_engine, output, watch)
+        else:
+            with open_engine() as engine, watch():
+                self.run_on(engine, output)
+
+    def run_on(self, engine: Engine, output: IO[bytes]) -> None:
+        """Writes a line for each row, and leaves the engine open. If it is interrupted, its requests are cancelled."""
+        self._check_form(engine)
+        self._warn_of_text_pairs(engine.info)
+        with closing(rows_of(self._source, self._raw)) as rows, closing(self._answer_rows(engine, rows)) as lines:
+            for line in lines:
+                output.write(line)
+                output.flush()
 
     def _surveyed_rows(self) -> Iterator[Row]:
         for row in rows_of(self._source, self._raw):
             self.survey.add(row)
             yield row
-
-    def _run_to_stream(self, rows: Iterator[Row], open_engine: OpenEngine, output: IO[bytes], watch: Watch) -> None:
-        with open_engine() as engine, watch():
-            self._check_form(engine)
-            self._warn_of_text_pairs(engine.info)
-            for line in self._answer_rows(engine, rows):
-                output.write(line)
-                output.flush()
 
     def _run_to_file(self, rows: Iterator[Row], open_engine: OpenEngine, output: Output, watch: Watch) -> None:
         """Adds the lines that a file lacks. All that can be checked without a model is checked before one loads."""
@@ -168,10 +179,10 @@ class RowBatch:
             finished = zip(output.finished_lines(), rows, strict=False)
             output.replace_lines(self._run_jobs(engine, (retry_or_keep(row, line) for line, row in finished)))
 
-    def _answer_rows(self, engine: Engine, rows: Iterator[Row]) -> Iterator[bytes]:
+    def _answer_rows(self, engine: Engine, rows: Iterator[Row]) -> Generator[bytes, None, None]:
         return self._run_jobs(engine, (self._answer(row, engine.info) for row in rows))
 
-    def _run_jobs(self, engine: Engine, row_jobs: Iterator[RowJob]) -> Iterator[bytes]:
+    def _run_jobs(self, engine: Engine, row_jobs: Iterator[RowJob]) -> Generator[bytes, None, None]:
         """Yields each job's line in order. A line is counted once the caller has written it and asks for the next."""
         with closing(in_order(engine, row_jobs)) as results:
             for row, line in results:
@@ -202,18 +213,22 @@ class RowBatch:
             for example in row.examples:
                 answers += yield from jobs.converse(self._request(example, info), example.later_turns)
             line = jobs.error_line(row, row.fault) if row.fault else jobs.success_line(row, answers)
+            outcome = row.fault or answers[-1]
         except (RequestError, GenerationError) as error:
             line = jobs.error_line(row, error)
+            outcome = error
+        self._on_answered(row, outcome)
         self.tally.answered += 1
         self.tally.tokens += sum(answer.finish.usage.completion_tokens for answer in answers)
         self.tally.warnings.update(answer.finish.warning for answer in answers if answer.finish.warning)
         return row, line
 
     def _request(self, example: Example, info: EngineInfo) -> Request:
-        model = self._model_name(example, info)
+        model = self._model_name(example, info) or self._model
         if example.grounding:
             example = for_model(example, info.model(info.resolve(model)).boxes)
-        request = self._form.on(replace(example.request, model=model, confidence=True))
+        sampling = example.request.sampling.over(self._sampling)
+        request = self._form.on(replace(example.request, model=model, sampling=sampling, confidence=True))
         if request.choices:
             return replace(request, sampling=request.sampling.over(self._choice_sampling))
         return request

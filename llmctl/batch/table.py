@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from llmctl.batch.jobs import choices_of
 from llmctl.core import limits
@@ -19,18 +19,31 @@ TABLE_START = rb'\xef\xbb\xbf"[^\n]*[,\t]"(model_)*finish_reason"([,\t]"(model_)
 
 
 def write_batch_table(lines: IO[bytes], path: Path) -> None:
-    """Writes a batch's lines as a table. They are read twice, since rows may differ in their keys."""
+    """Writes a batch's lines as a table. They are read several times, since rows may differ in their keys."""
     input_columns: dict[str, None] = {}  # An ordered set.
-    used_results = {"answer", "finish_reason"}
-    field_columns: dict[str, None] = {}
-    for fields, result in _read_lines(lines):
+    for fields, _ in _read_lines(lines):
         input_columns |= dict.fromkeys(fields)
-        field_columns |= dict.fromkeys(name for name in result if name.startswith(_FIELD_PREFIX))
-        used_results |= {name for name, value in result.items() if value is not None}
-    result_columns = [*_FIRST_COLUMNS, *list(field_columns)[: limits.JSON_FIELDS], *_LAST_COLUMNS]
-    headings = {name: _free_name(name, input_columns) for name in result_columns if name in used_results}
+    headings = _headings(lines, input_columns)
     rows = (fields | _under_headings(result, headings) for fields, result in _read_lines(lines))
     write_table(path, [*input_columns, *headings.values()], rows)
+
+
+def result_columns(lines: IO[bytes], input_columns: list[str]) -> dict[str, list[Any]]:
+    """Returns the columns that the table adds to the input's, by their headings. The answers come first."""
+    headings = _headings(lines, dict.fromkeys(input_columns))
+    rows = [_under_headings(result, headings) for _, result in _read_lines(lines)]
+    return {heading: [row[heading] for row in rows] for heading in headings.values()}
+
+
+def _headings(lines: IO[bytes], input_columns: dict[str, None]) -> dict[str, str]:
+    """Returns a heading for each kind of result that some line has. None repeats a column of the input."""
+    used_results = {"answer", "finish_reason"}
+    field_columns: dict[str, None] = {}
+    for _, result in _read_lines(lines):
+        field_columns |= dict.fromkeys(name for name in result if name.startswith(_FIELD_PREFIX))
+        used_results |= {name for name, value in result.items() if value is not None}
+    in_order = [*_FIRST_COLUMNS, *list(field_columns)[: limits.JSON_FIELDS], *_LAST_COLUMNS]
+    return {name: _free_name(name, input_columns) for name in in_order if name in used_results}
 
 
 def _under_headings(result: Json, headings: dict[str, str]) -> Json:

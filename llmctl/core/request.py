@@ -98,6 +98,8 @@ class Request:
     def __post_init__(self) -> None:
         if (self.messages is None) == (self.prompt is None):
             raise RequestError("Give either messages or a prompt.", param="messages")
+        if not isinstance(self.sampling, Sampling):
+            raise invalid("sampling", f"a Sampling, such as Sampling(temperature=0), not {self.sampling!r:.40}")
         if self.logprobs is not None:
             check_number("logprobs", self.logprobs, int, 0, limits.TOP_LOGPROBS)
         if self.choices is not None:
@@ -127,6 +129,13 @@ class Form:
         if request.schema is not None or request.regex is not None or request.choices:
             return request
         return replace(request, schema=self.schema, choices=self.choices)
+
+
+def check_request(request: object) -> None:
+    """Raises RequestError unless what a program has submitted is a Request."""
+    if not isinstance(request, Request):
+        example = 'Request(messages=[{"role": "user", "content": "Hi"}])'
+        raise invalid("request", f"a Request, such as {example}, not {request!r:.40}")
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
@@ -160,6 +169,8 @@ def clean_choices(choices: Any, param: str = "choices") -> tuple[str, ...]:
     """Returns a list of allowed answers as a tuple without repeats. Raises RequestError for anything else."""
     count = limits.ANSWER_CHOICES
     length = limits.ANSWER_CHOICE_CHARS
+    if hasattr(choices, "tolist"):  # An array, such as a column's unique().
+        choices = choices.tolist()
     is_list = isinstance(choices, list | tuple) and 0 < len(choices) <= count
     if not is_list or not all(isinstance(text, str) and text.strip() and len(text) <= length for text in choices):
         wanted = f"a list of 1 to {count} texts, each of 1 to {length} characters"

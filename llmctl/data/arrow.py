@@ -32,8 +32,13 @@ class ArrowTable:
         """Yields a record for each row, with the row's number as its line."""
         rows = (row for file in self._files for row in _rows(file))
         for number, row in enumerate(rows, 1):
-            text = json.dumps(row, ensure_ascii=False, default=_as_text)
-            yield Record(number, fault=TOO_LONG) if len(text) > limits.ROW_CHARS else checked(number, parse_json(text))
+            yield record_of(number, row)
+
+
+def record_of(number: int, row: Any) -> Record:
+    """Returns the record for a row of Python values, as it would be read from a line of JSON."""
+    text = json.dumps(row, ensure_ascii=False, default=_as_json)
+    return Record(number, fault=TOO_LONG) if len(text) > limits.ROW_CHARS else checked(number, parse_json(text))
 
 
 def _batches(file: IO[bytes]) -> Iterator[Any]:
@@ -75,8 +80,10 @@ def _class_names(schema: Any) -> dict[str, dict[int, str]]:
     return {key: dict(enumerate(kind["names"])) for key, kind in labels.items() if kind.get("names")}
 
 
-def _as_text(value: object) -> str:
-    """Returns as text a value that JSON lacks: a date, a decimal, or bytes, as which some writers store strings."""
+def _as_json(value: object) -> Any:
+    """Returns an array as a list, and as text any other value that JSON lacks. Some writers store strings as bytes."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
     if not isinstance(value, bytes):
         return str(value)
     try:

@@ -14,7 +14,7 @@ from llmctl.core import limits
 from llmctl.core.digest import digest
 from llmctl.core.errors import EngineGone, GenerationError, LlmctlError, RequestError, too_long, unknown_model
 from llmctl.core.events import Prompt
-from llmctl.core.request import BASE, Request, Sampling
+from llmctl.core.request import BASE, Request, Sampling, check_request
 from llmctl.engine import choice_scoring
 from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
@@ -97,6 +97,7 @@ class LocalEngine(Engine):
         self._index_training_answers(base)
 
     def submit(self, request: Request) -> Stream:
+        check_request(request)
         return self.submit_all([request])[0]
 
     def submit_all(self, requests: Sequence[Request]) -> list[Stream]:

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from llmctl.core.request import Request
+from llmctl.core.request import Request, check_request
 from llmctl.engine.base import Engine, EngineInfo, EngineStats
 from llmctl.engine.stream import Stream
 from llmctl.remote.connection import AgentConnection
@@ -30,6 +30,7 @@ class PipedEngine(Engine):
         self._info = info
 
     def submit(self, request: Request) -> Stream:
+        check_request(request)
         stream = RemoteStream(request.model or self._info.default)
         self._connection.submit(request, stream)
         if self._serving and not stream.wait_for_acceptance():

@@ -10,7 +10,7 @@ from llmctl.core import limits
 from llmctl.core.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
 from llmctl.core.events import Event, Finish, Prompt, PromptScores, TokenScore
 from llmctl.core.reporter import Reporter, throttled
-from llmctl.core.request import BASE, Json, Message, Request, Sampling
+from llmctl.core.request import BASE, Json, Message, Request, Sampling, check_request
 from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.prompts.messages import has_images, is_system, with_image_urls
@@ -53,6 +53,7 @@ class UrlEngine(Engine):
         reporter.note(f"Using {self._info.default} at {self._http.root}: {why}.{how}")
 
     def submit(self, request: Request) -> Stream:
+        check_request(request)
         request = self._with_settings(request)
         if not self._served.is_llmctl:
             _refuse_llmctl_features(request)

@@ -12,7 +12,7 @@ from llmctl.core.errors import UsageError
 from llmctl.core.precision import Dtype
 from llmctl.core.request import Sampling
 from llmctl.settings.begun import Begun as Begun
-from llmctl.settings.options import Option, option, options_of
+from llmctl.settings.options import Option, option, options_of, wrong_value
 
 Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
 RunnerName = Literal["auto", "fast", "transformers"]
@@ -94,6 +94,14 @@ class Settings:
     replicas: int | None = option(None, "N", "How many engines run on it. The default is 1.", min=1, place="ray")
 
     sampling: Sampling = field(default_factory=Sampling)  # Defaults for requests.
+
+    def __post_init__(self) -> None:
+        """Checks each value, and turns paths and single strings into the types above. None means the default."""
+        for name, declared in options_of(Settings).items():
+            value = getattr(self, name)
+            object.__setattr__(self, name, getattr(Settings, name) if value is None else declared.checked(value))
+        if not isinstance(self.sampling, Sampling):
+            raise wrong_value("sampling", "a Sampling, such as Sampling(temperature=0)", f"{self.sampling!r:.60}")
 
 
 # The fields of Sampling that have flags. Sampling itself checks their values.

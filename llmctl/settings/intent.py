@@ -53,6 +53,9 @@ class LoadSettings(Settings):
 
     intent: LoadIntent = field(default_factory=LoadIntent, compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        """Checks nothing. Each value was checked where it came in, by code that can name its flag or its file."""
+
 
 def at_full_strength(settings: Settings) -> LoadSettings:
     """Returns the settings with no adapter scaled, for a load that must show how the adapters were trained."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
+from llmctl.core.errors import UsageError
+
 Values = dict[str, Any]  # By the names of options.
 
 
@@ -71,6 +73,33 @@ class Option:
             fits = isinstance(value, list) and all(isinstance(item, str) for item in value)
             return None if fits else "a string or a list of strings"
         return None if isinstance(value, self.type) else {str: "a string", bool: "true or false"}[self.type]
+
+    def checked(self, value: Any, name: str | None = None) -> Any:
+        """Returns a value from a Python program as this option holds it, or raises a UsageError that calls it `name`.
+
+        A path becomes a string, and one string serves for a list of one.
+        """
+        plain = plain_value(value)
+        if self.type == list[str] and isinstance(plain, str):
+            plain = [plain]
+        if wanted := self.mismatch(plain):
+            shown = f"a {type(value).__name__}" if self.metavar == "KEY" else f"{value!r:.60}"
+            raise wrong_value(name or self.name, wanted, shown)
+        return tuple(plain) if isinstance(plain, list) else plain
+
+
+def plain_value(value: Any) -> Any:
+    """Returns paths as strings, tuples and arrays as lists, and NumPy's numbers as Python's."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [plain_value(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def wrong_value(name: str, wanted: str, shown: str) -> UsageError:
+    """Returns the error for a Python argument with a wrong value. `wanted` completes "NAME must be …"."""
+    return UsageError(f"{name} must be {wanted}, not {shown}.", code="invalid_value", values=[name])
 
 
 def option(default: Any, metavar: str | None, help: str, **more: Any) -> Any:

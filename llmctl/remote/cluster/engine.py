@@ -10,7 +10,7 @@ from llmctl import loader
 from llmctl.core import limits
 from llmctl.core.errors import EngineGone, LlmctlError, RequestError, UsageError, has_errors
 from llmctl.core.reporter import Reporter, throttled
-from llmctl.core.request import Request
+from llmctl.core.request import Request, check_request
 from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.plan import Plan
@@ -49,6 +49,7 @@ class RayEngine(Engine):
         self._info = replace(info, adapters=adapters, max_batch=info.max_batch * count)
 
     def submit(self, request: Request) -> Stream:
+        check_request(request)
         stream = RemoteStream(request.model or self._info.default)
         stream.abort = self._session.start(self._run(codec.encode(request), stream)).cancel
         return stream
