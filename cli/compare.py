@@ -107,8 +107,8 @@ def compare(
     if watch and not settings.ssh:
         hardware.lower_priority()
     result = api.compare(
-        settings,
-        reporter,
+        settings=settings,
+        reporter=reporter,
         input=input_file,
         checkpoints=checkpoints,
         watch=watch,

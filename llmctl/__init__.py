@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from llmctl.api.compare import compare as compare
     from llmctl.api.inspect_adapter import inspect_adapter as inspect_adapter
     from llmctl.api.load import load as load
     from llmctl.api.open import open_engine as open_engine
@@ -27,6 +28,7 @@ __version__ = "0.2.0"
 # Imported on first use, since every command pays for what this file imports.
 _HOMES = {
     "api.load": ("load",),
+    "api.compare": ("compare",),
     "api.inspect_adapter": ("inspect_adapter",),
     "api.open": ("open_engine",),
     "settings": ("Settings",),

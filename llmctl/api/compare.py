@@ -1,17 +1,33 @@
 """Compares the base with adapters or checkpoints on the user's own examples. This is all that `llmctl compare` does."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 from llmctl.api.against import read_targets
+from llmctl.api.compare_blocks import comparison_blocks, history_blocks
+from llmctl.api.keywords import check_switches, checked, sampling_from, settings_for
 from llmctl.api.machine import machine_for
-from llmctl.api.row_files import AnyPath, canonical_encoding, check_replaceable, open_rows, read_form
+from llmctl.api.row_files import (
+    AnyPath,
+    Choices,
+    Rows,
+    Schema,
+    as_path,
+    canonical_encoding,
+    check_replaceable,
+    open_rows,
+    path_of_rows,
+    read_form,
+)
+from llmctl.api.stderr_reporter import reporter_or_stderr
+from llmctl.core.display import Block, Displayed
 from llmctl.core.errors import LlmctlError, UsageError
-from llmctl.core.reporter import SILENT, Recorder, Reporter, Unrepeated
+from llmctl.core.reporter import Recorder, Reporter, Unrepeated
 from llmctl.core.request import Json
 from llmctl.data.columns import UNCHOSEN, Chosen
 from llmctl.evaluate import report as html_report
@@ -25,11 +41,14 @@ from llmctl.evaluate.strengths import with_strengths
 from llmctl.evaluate.verdict import Verdict, judge
 from llmctl.evaluate.watch import Watch, check_watchable
 from llmctl.evaluate.workflow import CompareOptions, Workflow, compare_models
-from llmctl.settings.intent import LoadSettings
+from llmctl.settings import SSH, URL, Settings
+from llmctl.settings.options import plain_value
+
+TaskOption = Literal["auto", "label", "json", "number", "text"]
 
 
-@dataclass(frozen=True)
-class CompareResult:
+@dataclass(frozen=True, repr=False)
+class CompareResult(Displayed):
     """Each model's scores, and the verdict on which model to keep."""
 
     comparison: Comparison
@@ -41,16 +60,20 @@ class CompareResult:
         watched = {"watch": self.history.to_json()} if self.history else {}
         return self.comparison.to_json() | {"verdict": self.verdict.to_json()} | watched
 
+    def _blocks(self) -> Iterator[Block]:
+        if self.history:
+            yield from history_blocks(self.history)
+        yield from comparison_blocks(self.comparison, self.verdict)
+
 
 def compare(
-    settings: LoadSettings,
-    reporter: Reporter = SILENT,
+    adapter: AnyPath | Sequence[AnyPath] | None = None,
     *,
-    input: AnyPath,
+    input: Rows,
     checkpoints: AnyPath | None = None,
     against: AnyPath | Sequence[AnyPath] = (),
     strengths: str | float | Sequence[float] | None = None,
-    general: AnyPath | None = None,
+    general: Rows | None = None,
     watch: bool = False,
     limit: int | None = None,
     task: str = "auto",
@@ -62,51 +85,67 @@ def compare(
     reference_field: str | None = None,
     encoding: str | None = None,
     raw: bool = False,
-    schema: AnyPath | None = None,
-    choices: str | Sequence[str] | None = None,
+    schema: Schema | None = None,
+    choices: Choices | None = None,
     temperature: float | None = None,
     report: AnyPath | None = None,
     rows: AnyPath | None = None,
     on_scored: Callable[[CompareResult], None] | None = None,
     on_checkpoint: Callable[[History, Verdict], None] | None = None,
+    settings: Settings | None = None,
+    reporter: Reporter | None = None,
+    **model_options: Any,
 ) -> CompareResult:
     """Scores the base and each adapter on the rows of `input`, and writes the `report` and `rows` files if named.
 
-    The keywords are the command's flags. Answers are greedy unless `temperature` is given: the settings' own
-    temperature is not used, since it may come from a file and be meant for chat.
+    The keywords are the command's flags, and `settings` may stand in for those that choose and load the models.
+    Rows are a path, a list or a DataFrame. Notes, warnings and progress go to stderr, unless a `reporter` is given.
+
+    Answers are greedy unless `temperature` is given: the settings' own temperature is not used, since it may come from
+    a file and be meant for chat.
 
     `on_scored` gets the result before the files are written, so that a failure to write them does not lose it.
 
     With `watch`, it returns when the run ends or on Ctrl-C. After each checkpoint, it writes the files again and calls
-    `on_checkpoint`.
+    `on_checkpoint`, which by default gives the reporter the table so far.
     """
+    reporter = reporter_or_stderr(reporter)
+    targets = checked("against", against, list[str])
+    temperature = sampling_from({"temperature": temperature}).temperature
+    keywords = model_options | {"adapter": adapter, "temperature": temperature if settings is None else None}
+    settings = settings_for(
+        "compare", keywords, reporter, given=settings, remote=(*URL, *SSH), has_other_server=bool(targets)
+    )
+    check_switches(watch=watch, loss_only=loss_only, raw=raw)
     encoding = canonical_encoding(encoding)
+    run_folder = checked("checkpoints", checkpoints, str)
     if checkpoints is not None and settings.url:
         raise UsageError("--checkpoints cannot apply with --url.", "Start the server with an --adapter for each.")
-    general_path = Path(general) if general else None
-    settings = with_strengths(settings, strengths)
+    scorer_path = as_path("scorer", scorer)
+    settings = with_strengths(settings, plain_value(strengths))
     options = CompareOptions(
-        checkpoints=None if checkpoints is None else str(checkpoints),
-        limit=limit,
-        task=task,
-        scorer=Scorer(Path(scorer), remembers=watch) if scorer else None,
-        rank_by=rank_by,
-        target_accuracy=target_accuracy,
+        checkpoints=run_folder,
+        limit=checked("limit", limit, int, low=1),
+        task=checked("task", task, TaskOption),
+        scorer=Scorer(scorer_path, remembers=watch) if scorer_path else None,
+        rank_by=checked("rank_by", rank_by, str),
+        target_accuracy=plain_value(target_accuracy),
         loss_only=loss_only,
         raw=raw,
         form=read_form(schema, choices, reporter),
         temperature=temperature or 0,
         with_drift_examples=report is not None,
-        general=_read_general(general_path, encoding, reporter) if general_path else (),
+        general=() if general is None else _read_general(general, encoding, reporter),
     )
-    if against:
-        options = replace(options, against=read_targets(against, settings, options))
+    if targets:
+        options = replace(options, against=read_targets(targets, settings, options))
         settings = replace(settings, api_key=None)
     if watch:
         check_watchable(settings, options)
-    input_path = Path(input)
-    report_path = Path(report) if report else None
-    rows_path = Path(rows) if rows else None
+    input_path = path_of_rows(input)
+    general_path = None if general is None else path_of_rows(general)
+    report_path = as_path("report", report)
+    rows_path = as_path("rows", rows)
     if report_path:
         check_replaceable(report_path, "--report", html_report.START, input_path, general_path, rows_path)
     if rows_path:
@@ -115,12 +154,13 @@ def compare(
     recorder = Recorder(reporter, sys.maxsize)  # The report repeats every warning.
     reporter = Unrepeated(recorder)
     connect = partial(machine_for, settings, reporter)
-    with open_rows(input_path, Chosen(prompt_field, reference_field), reporter, encoding) as source:
+    chosen = Chosen(checked("prompt_field", prompt_field, str), checked("reference_field", reference_field, str))
+    with open_rows(input, chosen, reporter, encoding) as source:
         files = _ResultFiles(report_path, rows_path, Path(source.name).name, recorder)
         if watch:
             workflow = Workflow(settings, source, options, reporter)
             with closing(Loads(connect, reporter)) as loads:
-                watcher = Watch(str(checkpoints), workflow, loads, settings, reporter)
+                watcher = Watch(str(run_folder), workflow, loads, settings, reporter)
                 result = _judge_history(watcher.follow(partial(_update, files, on_checkpoint, reporter)))
         else:
             comparison = compare_models(settings, source, options, connect, reporter)
@@ -174,8 +214,10 @@ def _update(
         reporter.warn(str(error))
     if on_checkpoint:
         on_checkpoint(history, result.verdict)
+    else:
+        reporter.note("\n".join([*map(str, history_blocks(history)), f"So far: {result.verdict.headline}"]))
 
 
-def _read_general(path: Path, encoding: str | None, reporter: Reporter) -> tuple[GeneralPrompt, ...]:
-    with open_rows(path, UNCHOSEN, reporter, encoding) as source:
+def _read_general(rows: Rows, encoding: str | None, reporter: Reporter) -> tuple[GeneralPrompt, ...]:
+    with open_rows(rows, UNCHOSEN, reporter, encoding, "general") as source:
         return read_general_prompts(source, reporter)

@@ -52,9 +52,8 @@ class OpenModel(Displayed):
         self._given_temperature = given_temperature  # Unlike a default, it also applies to choices.
         self._finalizer = weakref.finalize(self, _close_from_any_thread, engine)
 
-    @property
-    def engine(self) -> Engine:
-        """The engine that runs the model, for streaming and for loading more adapters."""
+    def _live_engine(self) -> Engine:
+        """Returns the engine, or raises if the model has been closed."""
         if not self._finalizer.alive:
             raise LlmctlError("The model was closed.", "Call llmctl.load again.", code="closed")
         return self._engine
@@ -78,7 +77,7 @@ class OpenModel(Displayed):
         A list gives a list of Generations, and raises if a row fails. So does a Path to a file, and a string, which is
         one prompt. A DataFrame gives a copy with the columns of --table, where a row that fails has an `error`.
         """
-        engine = self._open_engine()
+        engine = self._live_engine()
         engine.info.resolve(checked("model", model, str))
         check_switches(raw=raw)
         min_confidence = checked("min_confidence", min_confidence, float, 0, 1)
@@ -131,7 +130,7 @@ class OpenModel(Displayed):
         own_sampling = sampling_from({"temperature": self._given_temperature} | sampling)
         model = checked("model", model, str)
         request = Request(messages=messages, model=model, tools=tools, sampling=own_sampling, confidence=True)
-        with self._open_engine().submit(read_form(schema, choices, self._reporter).on(request)) as stream:
+        with self._live_engine().submit(read_form(schema, choices, self._reporter).on(request)) as stream:
             generation = stream.result()
         if warning := finish_warning(generation.finish, self._engine.info.context):
             self._reporter.warn(warning)

@@ -8,6 +8,7 @@ from llmctl.evaluate import threshold
 from llmctl.evaluate.compare import Case, Comparison
 from llmctl.evaluate.coverage import Coverage, Thresholds
 from llmctl.evaluate.threshold import RatedAnswer
+from llmctl.settings.options import wrong_value
 
 _RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match")  # A task has at most one of these.
 
@@ -17,6 +18,8 @@ def check_target(target: float | None, loss_only: bool) -> None:
         return
     if loss_only:
         raise UsageError("--target-accuracy needs answers, and --loss-only generates none.")
+    if not isinstance(target, int | float):
+        raise wrong_value("target_accuracy", "a number", f"{target!r:.60}")
     if not 0 < target < 1:
         message = f"--target-accuracy must be above 0 and below 1, not {target:g}."
         raise UsageError(message, "For 95%, give 0.95. No number of rows can prove 100%.")

@@ -36,7 +36,9 @@ def test_every_flag_is_a_keyword(command):
     function = getattr(llmctl, FUNCTIONS[command])
     declared = inspect.signature(function).parameters
     required = {name: "unused" for name in ("input", "output") if name in declared}
-    flags = [next((flag for flag in each.opts if flag.startswith("--")), each.name) for each in load_command(command).params]
+    flags = [
+        next((flag for flag in each.opts if flag.startswith("--")), each.name) for each in load_command(command).params
+    ]
     keywords = {flag.removeprefix("--").replace("-", "_") for flag in flags} - {"json", "debug", "help"}
     assert {"quant", "max_tokens", "encoding"} <= keywords
     for keyword in keywords - set(declared):
@@ -49,7 +51,16 @@ def test_every_flag_is_a_keyword(command):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"limit": 0}, {"task": "labels"}, {"watch": "no"}, {"report": 3}, {"input": 3}, {"checkpoints": 3}]
+    "wrong",
+    [
+        {"limit": 0},
+        {"task": "labels"},
+        {"watch": "no"},
+        {"report": 3},
+        {"input": 3},
+        {"checkpoints": 3},
+        {"target_accuracy": "95%"},
+    ],
 )
 def test_a_wrong_value_for_compare_is_named(wrong, tiny_adapter):
     with pytest.raises(LlmctlError) as caught:
@@ -64,7 +75,9 @@ def test_compare_gives_the_commands_figures_from_a_path_a_list_and_a_data_frame(
     for rows in (path, ROWS, pd.DataFrame(ROWS)):
         result = llmctl.compare(tiny_adapter, input=rows, max_tokens=3, report=tmp_path / "report.html").to_json()
         assert result["verdict"] == printed["verdict"]
-        assert [each["loss"] for each in result["models"]] == pytest.approx([each["loss"] for each in printed["models"]])
+        assert [each["loss"] for each in result["models"]] == pytest.approx(
+            [each["loss"] for each in printed["models"]]
+        )
 
 
 def test_a_comparison_shows_saved_answers_as_text(tiny_adapter, tmp_path):
