@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from llmctl.api.written_lines import check_lines, setup_lines
 from llmctl.cli.console import ConsoleReporter, note, safe
 from llmctl.cli.facts import Line
 from llmctl.cli.options import with_settings
 from llmctl.cli.row_options import Encoding
-from llmctl.cli.writing import CheckOption, NoCheckOption, check_lines, exiting_on_signals, setup_lines
+from llmctl.cli.writing import CheckOption, NoCheckOption, exiting_on_signals
 from llmctl.core.wording import size_text
 from llmctl.settings.intent import LoadSettings
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llmctl.api.compare import compare as compare
+    from llmctl.api.export import export_gguf as export_gguf
     from llmctl.api.inspect_adapter import inspect_adapter as inspect_adapter
     from llmctl.api.load import load as load
     from llmctl.api.open import open_engine as open_engine
@@ -29,6 +30,7 @@ __version__ = "0.2.0"
 _HOMES = {
     "api.load": ("load",),
     "api.compare": ("compare",),
+    "api.export": ("export_gguf",),
     "api.inspect_adapter": ("inspect_adapter",),
     "api.open": ("open_engine",),
     "settings": ("Settings",),

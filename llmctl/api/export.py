@@ -1,17 +1,43 @@
 """Writes a GGUF file for llama.cpp and Ollama. This is all that `llmctl export` does."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-from llmctl.api.row_files import AnyPath, canonical_encoding
-from llmctl.core.reporter import SILENT, Reporter
+from llmctl.api.export_lines import export_lines
+from llmctl.api.keywords import check_switches, checked, settings_for
+from llmctl.api.row_files import AnyPath, as_path, canonical_encoding
+from llmctl.api.stderr_reporter import reporter_or_stderr
+from llmctl.core.display import Block, Displayed, Line, Table
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Json
 from llmctl.export.gguf.export import Exported, Options, export
 from llmctl.export.questions import CheckFile
-from llmctl.settings.intent import LoadSettings
+from llmctl.settings import Settings
+from llmctl.settings.options import wrong_value
+
+
+@dataclass(frozen=True, repr=False)
+class ExportResult(Displayed):
+    """What an export wrote, what its check found, and the commands that run the file."""
+
+    exported: Exported
+    is_checked: bool
+
+    def lines(self) -> list[Line]:
+        return export_lines(self.exported, self.is_checked)
+
+    def to_json(self) -> Json:
+        """Returns the object that `export --json` prints."""
+        return self.exported.to_json()
+
+    def _blocks(self) -> Iterator[Block]:
+        yield Table.of_lines(self.lines())
+        yield "\n  ".join(["Run it with:", *self.exported.commands])
 
 
 def export_gguf(
-    settings: LoadSettings,
-    reporter: Reporter = SILENT,
+    adapter: AnyPath | None = None,
     *,
     output: AnyPath,
     type: str | None = None,
@@ -20,12 +46,30 @@ def export_gguf(
     no_check: bool = False,
     ollama: str | None = None,
     overwrite: bool = False,
-) -> Exported:
-    """Writes one merged GGUF file and its Modelfile, and checks them. The keywords are the command's flags.
+    settings: Settings | None = None,
+    reporter: Reporter | None = None,
+    **model_options: Any,
+) -> ExportResult:
+    """Writes one merged GGUF file and its Modelfile, and checks them.
+
+    The keywords are the command's flags, and `settings` may stand in for those that choose and load the model.
+    Notes, warnings and progress go to stderr, unless a `reporter` is given.
 
     If the check finds the file wrong, this raises, and any earlier files of those names stay.
     """
+    reporter = reporter_or_stderr(reporter)
+    settings = settings_for("export", model_options | {"adapter": adapter}, reporter, given=settings)
+    check_switches(no_check=no_check, overwrite=overwrite)
     encoding = canonical_encoding(encoding)
-    check_file = CheckFile(Path(check).expanduser(), encoding) if check else None
-    options = Options(type=type, checks=not no_check, check_file=check_file, ollama=ollama, overwrite=overwrite)
-    return export(settings, Path(output).expanduser(), options, reporter)
+    output_path = as_path("output", output)
+    if output_path is None:
+        raise wrong_value("output", "the path of a .gguf file", repr(output))
+    check_path = as_path("check", check)
+    options = Options(
+        type=checked("type", type, str),
+        checks=not no_check,
+        check_file=CheckFile(check_path, encoding) if check_path else None,
+        ollama=checked("ollama", ollama, str),
+        overwrite=overwrite,
+    )
+    return ExportResult(export(settings, output_path, options, reporter), is_checked=options.checks)

@@ -12,7 +12,7 @@ from llmctl import LlmctlError
 from llmctl.cli.main import load_command
 from support.cli import invoke
 
-FUNCTIONS = {"compare": "compare", "inspect-adapter": "inspect_adapter"}
+FUNCTIONS = {"compare": "compare", "inspect-adapter": "inspect_adapter", "export": "export_gguf"}
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
 ROWS = [{"question": f"Is {number} even?", "answer": ("yes", "no")[number % 2]} for number in range(4)]
 
@@ -98,3 +98,11 @@ def test_an_inspection_is_the_commands_and_shows_text_as_text(tiny_adapter):
 def test_a_probe_takes_a_data_frame_and_shows_its_trials(tiny_adapter):
     result = llmctl.inspect_adapter(tiny_adapter, probe=pd.DataFrame(ROWS), template="chatml", quant="none")
     assert f"{result.probe.losses.advised.loss:.4f}" in repr(result)
+
+
+@pytest.mark.slow
+def test_an_export_shows_what_it_wrote(example_adapter, tmp_path):
+    output = tmp_path / "mine.gguf"
+    result = llmctl.export_gguf(example_adapter, output=output, system=HOSTILE[:28], no_check=True)
+    assert output.read_bytes().startswith(b"GGUF") and result.to_json()["bytes"] == output.stat().st_size
+    assert_shown_as_text(result, HOSTILE[:28])

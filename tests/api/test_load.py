@@ -135,7 +135,7 @@ def test_importing_needs_neither_pandas_nor_torch():
     code = """
 import sys, llmctl
 assert [name for name in sys.modules if name.startswith("llmctl.")] == []
-llmctl.load, llmctl.compare, llmctl.inspect_adapter
+llmctl.load, llmctl.compare, llmctl.export_gguf, llmctl.inspect_adapter
 assert not {"pandas", "torch", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
