@@ -17,7 +17,7 @@ from llmctl.models.families import read_architecture
 from llmctl.models.names import EMBEDDING, HEAD, text_name
 from llmctl.plan import Plan
 from llmctl.runners.config import RunnerConfig
-from llmctl.runners.fast.checkpoint import BLOCK, Checkpoint, FourBit, check_readable
+from llmctl.runners.fast.checkpoint import Checkpoint, FourBit, check_readable
 from llmctl.runners.fast.support import has_kernels
 from llmctl.runners.fast.updates import LowRank, Updates
 from llmctl.runners.vocabulary import rows_for_tokenizer
@@ -234,7 +234,6 @@ def round_like_bitsandbytes(weight: np.ndarray, precision: Precision, threads: i
     from llmctl.system.quiet import quiet_libraries
 
     quiet_libraries()
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from llmctl.runners import four_bit
 
-    options = {"blocksize": BLOCK, "quant_type": precision.quant, "compress_statistics": precision.double_quant}
-    return dequantize_4bit(*quantize_4bit(to_torch(weight).float(), **options)).reshape(weight.shape).numpy()
+    return four_bit.rounded(to_torch(weight).float(), precision).numpy()

@@ -59,6 +59,16 @@ def test_four_bit_weights_are_bitsandbytes_own_expanded_or_not(
     assert ("Linear4bit" in layers) == (free == 1000)
 
 
+@pytest.mark.parametrize("free", [1 << 34, 1000])
+def test_four_bit_rows_that_end_inside_a_block_are_expanded_rightly(tmp_path, monkeypatch, free):
+    """bitsandbytes' own kernel for AVX-512 gets these wrong. SigLIP's MLP has such rows."""
+    monkeypatch.setattr(hardware, "available_memory", lambda: free)
+    base = make_base(tmp_path / "base", intermediate_size=80)
+    folder = make_adapter(tmp_path / "lora", base)
+    actual = logprobs(open_runner(base, folder, quant="nf4"), IDS, "lora")
+    assert_close(actual, reference_logprobs(reference_model(base, folder, "nf4"), IDS))
+
+
 def test_dora_runs_on_packed_weights_and_a_lack_of_memory_is_reported(tiny_base, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "available_memory", lambda: 1000)
     folder = make_adapter(tmp_path / "dora", tiny_base, use_dora=True)

@@ -72,7 +72,9 @@ def reference_model(base, adapter=None, quant="none", double_quant=True, auto=Au
 
         for module in model.modules():
             if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings():
-                packed = quantize_4bit(module.weight.data, quant_type=quant, compress_statistics=double_quant)
+                # With AVX-512, bitsandbytes expands wider rows wrongly if they end inside a block.
+                pairs = module.weight.data.reshape(-1, 2)
+                packed = quantize_4bit(pairs, quant_type=quant, compress_statistics=double_quant)
                 module.weight.data = dequantize_4bit(*packed).reshape(module.weight.shape)
     return (PeftModel.from_pretrained(model, str(adapter)) if adapter else model).eval()
 

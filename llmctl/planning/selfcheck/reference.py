@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import peft
 import torch
-from bitsandbytes import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from llmctl.core.precision import Precision
 from llmctl.core.reporter import SILENT
 from llmctl.models.blocks import Attention
 from llmctl.models.families import describe
 from llmctl.planning.selfcheck.spec import VOCABULARY, CheckSpec
+from llmctl.runners import four_bit
 from llmctl.runners.device import DTYPES
 from llmctl.runners.hf.model import own_progress
 
@@ -54,16 +53,10 @@ def write(spec: CheckSpec, folder: Path) -> None:
     del linears["lm_head"]
     if spec.precision.quant != "none":
         for module in linears.values():
-            _round_to_four_bits(module.weight, spec.precision)
+            module.weight.copy_(four_bit.rounded(module.weight, spec.precision))
     tuned = _with_loras(model, list(linears))
     tuned.save_pretrained(folder, save_embedding_layers=False)
     np.save(folder / "expected.npy", [_logprobs(tuned, *sequence) for sequence in SEQUENCES])
-
-
-def _round_to_four_bits(weight: torch.Tensor, precision: Precision) -> None:
-    """Replaces a weight's values by those that bitsandbytes' codes for it stand for."""
-    codes = functional.quantize_4bit(weight, quant_type=precision.quant, compress_statistics=precision.double_quant)
-    weight.copy_(functional.dequantize_4bit(*codes).view_as(weight))
 
 
 def _random_model(spec: CheckSpec) -> Any:

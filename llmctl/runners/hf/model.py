@@ -212,6 +212,18 @@ def expand_once(model: Any, reporter: Reporter) -> None:
     reporter.warn(f"Answers will be slow: expanding the 4-bit weights once needs {size_text(needed)} of free memory.")
     for layer in layers:
         layer.support_avx512bf16_for_cpu = False  # That layout is for a Hub kernel, and peft cannot read it.
+    _expand_misread_layers(model)
+
+
+def _expand_misread_layers(model: Any) -> None:
+    """Expands those 4-bit layers that bitsandbytes itself would compute wrongly, however short memory is."""
+    from bitsandbytes.nn import Linear4bit
+
+    from llmctl.runners.four_bit import is_misread
+
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, Linear4bit) and is_misread(layer.weight, layer.weight.quant_state):
+            model.set_submodule(name, _plain_layer(layer, model.dtype))
 
 
 def dequantise(model: Any, reporter: Reporter) -> None:
@@ -240,7 +252,12 @@ def _plain_layer(layer: Any, dtype: torch.dtype) -> torch.nn.Module:
     """Returns an unquantised layer with the values of one of bitsandbytes' layers, which loses its weight."""
     from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 
-    weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
+    from llmctl.runners import four_bit
+
+    if (state := getattr(layer.weight, "quant_state", None)) is not None:
+        weight = four_bit.expand(layer.weight.data, state)
+    else:
+        weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
     weight = weight.to(dtype).reshape(layer.out_features, layer.in_features)
     with torch.device("meta"):
         if issubclass(layer.source_cls, Conv1D):

@@ -14,6 +14,7 @@ from llmctl.files.tensors import to_torch
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention, DeltaNet, Parameter, Projection
 from llmctl.models.names import EMBEDDING, HEAD
+from llmctl.runners import four_bit
 from llmctl.runners.config import RunnerConfig
 from llmctl.runners.device import DTYPES
 from llmctl.runners.fast.checkpoint import BLOCK, NESTED_BLOCK, Checkpoint, FourBit
@@ -36,7 +37,7 @@ class MatrixPart:
         """Returns the rows as floats. Codes are expanded to fp32."""
         if self.state is None:
             return self.values
-        return functional.dequantize_4bit(self.values, self.state).reshape(self.state.shape)
+        return four_bit.expand(self.values, self.state)
 
 
 @dataclass(frozen=True, eq=False)
