@@ -19,9 +19,10 @@ from safetensors.torch import load_file, save_file
 from llmctl.core.errors import LlmctlError
 from llmctl.core.training import Resize
 from llmctl.export import merged_tower
-from llmctl.export.gguf import contents, file, programs
+from llmctl.export.gguf import contents, file, programs, serving
 from llmctl.export.gguf.export import Options, export
 from llmctl.export.gguf.vision import check, mmproj, sizes
+from llmctl.export.gguf.vision.flags import ImageFlags
 from llmctl.export.questions import CheckFile
 from llmctl.prompts.resizing import QwenSizing
 from llmctl.settings import Settings
@@ -259,6 +260,23 @@ def test_max_pixels_reaches_the_printed_command(trained, tmp_path):
     assert "--image-max-tokens 30 " in command
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4 large"])
+def test_a_file_is_served_for_compare_with_the_printed_commands_options(trained, tmp_path, monkeypatch, name):
+    _, _, _, *printed = shlex.split(exported(trained(name), tmp_path).commands[0])
+    llama_server = mock.MagicMock()
+    monkeypatch.setattr(programs, "llama_server", llama_server)
+    with serving.serving(tmp_path / "m.gguf", programs.LLAMA_SERVER, threads=1):
+        _, options, _ = llama_server.call_args.args
+    before_stops = slice(printed.index("--jinja"))
+    assert "--image-max-tokens" in printed[before_stops] and options[before_stops] == printed[before_stops]
+
+
+@pytest.mark.parametrize("content", [b"", b"GGUF", b"not a model at all"])
+def test_a_damaged_tower_has_no_flags(tmp_path, content):
+    (tmp_path / "m.mmproj.gguf").write_bytes(content)
+    assert ImageFlags.read(tmp_path / "m.mmproj.gguf") == ImageFlags()
+
+
 def test_a_trainers_bound_on_area_is_carried_over_and_one_on_width_is_noted():
     def sizing(resize):
         bounds = QwenSizing(token_side=32, min_pixels=4096, max_pixels=2**24)
@@ -266,17 +284,17 @@ def test_a_trainers_bound_on_area_is_carried_over_and_one_on_width_is_noted():
         return sizes.by_area(sizes.TrainedSize(SimpleNamespace(token_side=32), {}, images, context=8192))
 
     by_area = sizing(Resize(max_pixels=768 * 768))
-    assert by_area.options == ["--image-min-tokens", "4", "--image-max-tokens", "576"] and not by_area.notes
+    assert by_area.flags == ImageFlags(min_tokens=4, max_tokens=576) and not by_area.notes
     by_width = sizing(Resize(max_side=512))
-    assert by_width.options[-1] == "4096" and "512" in by_width.notes[0]
+    assert by_width.flags.max_tokens == 4096 and "512" in by_width.notes[0]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3.5"])
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3.5", "smolvlm", "gemma3"])
 def test_ollama_gets_the_tower_only_if_it_can_load_it(trained, ollama, rows, tmp_path, name):
     (trial,) = checked(trained(name), tmp_path, rows).programs
     has_tower = "m.mmproj.gguf" in (tmp_path / "m.Modelfile").read_text(encoding="utf-8")
-    assert trial.error is None and has_tower == bool(trial.picture) == (name == "qwen2.5-vl")
+    assert trial.error is None and has_tower == bool(trial.picture) == (name != "qwen3.5"), trial
     if trial.picture:
         assert trial.picture.tokens == trial.picture.llmctl_tokens
 

@@ -79,7 +79,7 @@ class GgufContents:
         options = commands.server_options(self.context, self._stops)
         if self.mmproj is None:
             return options
-        return ["--mmproj", str(mmproj_of(path)), *self.mmproj.sizing.options, *options]
+        return [*self.mmproj.sizing.flags.server_options(mmproj_of(path)), *options]
 
     def write(self, path: Path, type_name: str, reporter: Reporter) -> None:
         """Writes the file with weights of this type, and the Modelfile and any tower beside it."""
@@ -170,7 +170,7 @@ class GgufContents:
                 "The Ollama here cannot load this model with its tower, so in Ollama it reads only text. "
                 f"For images, use llama-server, or upgrade Ollama to {programs.NEW_OLLAMA} or later and export again."
             )
-        elif self.mmproj.sizing.options:
+        elif self.mmproj.sizing.flags.max_tokens:
             yield "A Modelfile cannot hold the size of images, so Ollama may size them otherwise than training did."
 
 

@@ -107,6 +107,12 @@ def read_back(path: Path, places: Sequence[Place], like: MergedModel) -> MergedM
     return _model_from_file({place: stored[place.name] for place in places}, like)
 
 
+def read_counts(path: Path) -> dict[str, int]:
+    """Returns the part of a file's metadata whose values are unsigned integers of 32 bits."""
+    stored = _Reader(path).fields
+    return {key: field.contents() for key, field in stored.items() if field.types == [_ValueType.UINT32]}
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Returns a file's tensors by their names, unread. They are read in fp32."""
     tensors = {}

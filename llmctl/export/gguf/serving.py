@@ -11,6 +11,7 @@ from llmctl.core.errors import LlmctlError
 from llmctl.export.gguf import programs
 from llmctl.export.gguf.commands import server_options
 from llmctl.export.gguf.modelfile import quoted
+from llmctl.export.gguf.vision.flags import ImageFlags
 from llmctl.export.gguf.vision.mmproj import mmproj_of
 from llmctl.settings.intent import LoadSettings
 
@@ -78,8 +79,8 @@ def _llama_server_options(file: Path, modelfile: str) -> list[str]:
     """Returns the options that give llama-server the Modelfile's context and stops, and any tower beside the file."""
     contexts = [int(value) for value in _values(modelfile, "parameter num_ctx") if value.isdecimal()]
     options = server_options(contexts[-1] if contexts else limits.EXPORT_CONTEXT, _values(modelfile, "parameter stop"))
-    tower = mmproj_of(file)
-    return [*options, "--mmproj", str(tower.absolute())] if tower.is_file() else options
+    tower = mmproj_of(file).absolute()
+    return [*ImageFlags.read(tower).server_options(tower), *options] if tower.is_file() else options
 
 
 def _movable_modelfile(file: Path, modelfile: str, threads: int) -> str:

@@ -75,6 +75,7 @@ class Mmproj:
             "clip.vision.image_std": _by_channel(self._processor["image_std"] if is_normalised else 1),
             **self.described.metadata,
             **self.sizing.metadata,
+            **self.sizing.flags.metadata,
         }
 
 

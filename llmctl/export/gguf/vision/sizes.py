@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmctl.export.gguf.kinds import Metadata
+from llmctl.export.gguf.vision.flags import ImageFlags
 from llmctl.export.gguf.vision.towers import DescribedTower
 from llmctl.models import Unsupported
 from llmctl.prompts.spec import ImageSpec
@@ -31,7 +32,7 @@ class Sizing:
 
     check_picture: tuple[int, int]  # A width and a height that llama.cpp and the processor treat alike.
     metadata: Metadata = field(default_factory=dict)
-    options: list[str] = field(default_factory=list)  # For llama-server.
+    flags: ImageFlags = field(default_factory=ImageFlags)
     notes: list[str] = field(default_factory=list)
 
 
@@ -52,18 +53,17 @@ def by_area(trained: TrainedSize) -> Sizing:
     side = min(max(_CHECK_SIDE_TOKENS, math.ceil(math.sqrt(least))), math.isqrt(most)) * token_side
     # Only newer builds of llama.cpp read these keys.
     metadata = {"clip.vision.image_min_pixels": least * token_area, "clip.vision.image_max_pixels": most * token_area}
-    return Sizing((side, side), metadata, _token_options(least, most), notes)
+    return Sizing((side, side), metadata, ImageFlags(least, most), notes)
 
 
 def to_budget(trained: TrainedSize) -> Sizing:
     """Returns the sizing for Gemma 4, whose pictures are enlarged or shrunk to fill a number of tokens."""
     most = trained.processor["max_soft_tokens"]
     across = math.isqrt(most)
-    options = _token_options(across**2, most)
-    if 2 * most > _DEFAULT_BATCH:  # An image must fit in one batch, and llama.cpp rounds an enlarged one's size up.
-        options += ["-b", str(2 * most), "-ub", str(2 * most)]
+    batch = 2 * most  # An image must fit in one batch, and llama.cpp rounds an enlarged one's size up.
+    flags = ImageFlags(across**2, most, batch if batch > _DEFAULT_BATCH else 0)
     side = across * trained.tower.token_side
-    return Sizing((side, side), {}, options, list(_resize_notes(trained.images)))
+    return Sizing((side, side), {}, flags, list(_resize_notes(trained.images)))
 
 
 def to_square(trained: TrainedSize) -> Sizing:
@@ -89,10 +89,6 @@ def in_tiles(trained: TrainedSize) -> Sizing:
         longest = tile
         notes.append("Training showed each picture as one tile. llama.cpp cannot do that, and shows it twice.")
     return Sizing((longest, tile), {"clip.vision.preproc_image_size": longest}, notes=notes)
-
-
-def _token_options(least: int, most: int) -> list[str]:
-    return ["--image-min-tokens", str(least), "--image-max-tokens", str(most)]
 
 
 def _resize_notes(images: ImageSpec, *, limits_area: bool = False) -> Iterator[str]:
