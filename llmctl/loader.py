@@ -23,6 +23,7 @@ from llmctl.planning.selection import is_named
 from llmctl.planning.training import trained_answers
 from llmctl.prompts.prompter import Prompter
 from llmctl.runners.base import Runner
+from llmctl.runners.config import RunnerConfig
 from llmctl.runners.widening import WideningRunner
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
         return loaded_model(adapter_plan, adapter_plan.adapters[0]), remarks
 
     make_prompter = partial(Prompter, trust_remote_code=plan.settings.trust_remote_code)
-    open_tower = partial(_open_tower, plan, reporter) if plan.runner == "fast" else None
+    open_tower = partial(_open_tower, plan, runner, reporter) if plan.runner == "fast" else None
     engine = LocalEngine(runner, info, loaded_model(plan, None), make_prompter, read_adapter, drafts, open_tower)
     try:
         for adapter in plan.adapters:
@@ -144,7 +145,7 @@ def _chose_fp16(plan: Plan) -> bool:
 
 def _open_runner(plan: Plan, dtype: Dtype, reporter: Reporter) -> Runner:
     """Loads the plan's base in `dtype`. It imports only the runner that is needed, since torch takes seconds."""
-    runner_config = replace(plan.runner_config(), precision=replace(plan.precision, dtype=dtype))
+    runner_config = _config_in(dtype, plan)
     if plan.runner == "fast" and plan.device != "cpu":
         from llmctl.runners.fast.gpu.runner import GpuRunner
 
@@ -158,13 +159,18 @@ def _open_runner(plan: Plan, dtype: Dtype, reporter: Reporter) -> Runner:
     return TransformersRunner(runner_config, reporter)
 
 
-def _open_tower(plan: Plan, reporter: Reporter) -> "Tower":
-    """Loads the vision tower and the projector beside the fast runner. Text alone never imports them."""
+def _config_in(dtype: Dtype, plan: Plan) -> RunnerConfig:
+    return replace(plan.runner_config(), precision=replace(plan.precision, dtype=dtype))
+
+
+def _open_tower(plan: Plan, runner: Runner, reporter: Reporter) -> "Tower":
+    """Loads the vision tower and the projector in the fast runner's present dtype. Text alone never imports them."""
     from llmctl.runners.tower.tower import Tower
 
     reporter.note("Loading the vision tower, for the first image.")
+    dtype = runner.dtype if isinstance(runner, WideningRunner) else plan.precision.dtype
     try:
-        return Tower(plan.runner_config())
+        return Tower(_config_in(dtype, plan))
     except Unsupported as reason:
         message = f"The fast runner cannot read images with this model: {reason}."
         raise LlmctlError(message, "Start llmctl with --runner transformers.", code="images_unsupported") from reason

@@ -33,21 +33,22 @@ class Encoding:
 class ImageEncoder:
     """A vision tower, and the encodings that it has begun. Only the engine's thread may call its methods."""
 
-    def __init__(self, tower: "Tower") -> None:
-        self._tower = tower
-        self._adapters: set[str] = set()
+    def __init__(self, open_tower: "Callable[[], Tower]") -> None:
+        self._open_tower = open_tower
+        self._tower: Tower | None = open_tower()  # None from `unload` until the next image.
+        self._adapters: dict[str, Adapter] = {}
+        self._applied: set[str] = set()  # The keys of those adapters that the present tower has.
         self._begun: list[Encoding] = []  # The one whose turn it is comes first.
 
     def add_adapter(self, adapter: Adapter) -> None:
-        if adapter.digest not in self._adapters:
-            with _naming_lack_of_memory(f"{adapter.name}'s part of the vision tower", _FREE_MEMORY):
-                self._tower.add_adapter(adapter.digest, adapter)
-            self._adapters.add(adapter.digest)
+        self._tower_with(adapter)
+        self._adapters[adapter.digest] = adapter
 
     def remove_adapter(self, key: str) -> None:
         """Frees an adapter's part of the tower. An adapter that was never shown an image is ignored."""
-        if key in self._adapters:
-            self._adapters.remove(key)
+        self._adapters.pop(key, None)
+        if self._tower and key in self._applied:
+            self._applied.remove(key)
             self._tower.remove_adapter(key)
 
     def choose(self, running: Iterable[Sequence]) -> Encoding | None:
@@ -67,8 +68,10 @@ class ImageEncoder:
 
     def advance(self, encoding: Encoding) -> None:
         """Runs one slice of an encoding. After the last, its sequences have their features."""
-        encoding.slices = encoding.slices or self._tower.encode(encoding.image, encoding.adapter)
         self._begun.remove(encoding)
+        if not encoding.slices:
+            adapter = self._adapters[encoding.adapter] if encoding.adapter else None
+            encoding.slices = self._tower_with(adapter).encode(encoding.image, encoding.adapter)
         with _naming_lack_of_memory("encoding this image", "Send a smaller image, or start with --max-pixels."):
             try:
                 next(encoding.slices)
@@ -78,10 +81,25 @@ class ImageEncoder:
             else:
                 self._begun.append(encoding)
 
-    def close(self) -> None:
+    def unload(self) -> None:
+        """Frees the tower and all that it has encoded. Another image would load it again."""
         for encoding in list(self._begun):
             self._end(encoding)
-        self._tower.close()
+        if self._tower:
+            self._tower.close()
+        self._tower = None
+        self._applied.clear()
+
+    def _tower_with(self, adapter: Adapter | None) -> "Tower":
+        """Returns the tower, after loading it and applying the adapter if either is still to be done."""
+        if not self._tower:
+            with _naming_lack_of_memory("the vision tower", _FREE_MEMORY):
+                self._tower = self._open_tower()
+        if adapter and adapter.digest not in self._applied:
+            with _naming_lack_of_memory(f"{adapter.name}'s part of the vision tower", _FREE_MEMORY):
+                self._tower.add_adapter(adapter.digest, adapter)
+            self._applied.add(adapter.digest)
+        return self._tower
 
     def _next_to_begin(self, waiting: list[Encoding]) -> Encoding | None:
         """Returns the oldest encoding if none is under way, or else a smaller one, which need not wait for the larger.

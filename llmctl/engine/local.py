@@ -172,8 +172,12 @@ class LocalEngine(Engine):
         if not self._open_tower:
             message = "This model has no vision tower that llmctl can give images to."
             raise LlmctlError(message, code="images_unsupported")
-        tower = self._open_tower() if self._info.device == "cpu" else self._worker.call(self._open_tower)
-        self._worker.call(partial(setattr, self._stepper, "encoder", ImageEncoder(tower)))
+        make_encoder = partial(ImageEncoder, self._open_tower)
+        use_encoder = partial(setattr, self._stepper, "encoder")
+        if self._info.device == "cpu":
+            self._worker.call(partial(use_encoder, make_encoder()))
+        else:
+            self._worker.call(lambda: use_encoder(make_encoder()))
 
     def _add_to_tower(self, adapter: Adapter) -> None:
         """Applies an adapter's tensors for the tower. If they do not fit, only its requests with images fail."""

@@ -85,7 +85,7 @@ class Stepper:
             self.runner.close()
         with self._failing_only():
             if self.encoder:
-                self.encoder.close()
+                self.encoder.unload()
 
     def accept(self, active: ActiveRequest) -> None:
         with self._failing_only(active):
@@ -155,7 +155,12 @@ class Stepper:
             return [Outcome(out_of_memory=True) for _ in works]
 
     def _resume_after_reload(self) -> None:
+        """Starts every request again. Their images are encoded anew, since the tower may be what overflowed."""
         self._was_reloaded = True
+        if self.encoder:
+            self.encoder.unload()
+        for seq in self._requests:
+            seq.features.clear()
         self.scheduler.restart_all()
         self._on_reload()
         for active in list(self._requests.values()):

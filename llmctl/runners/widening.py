@@ -27,7 +27,8 @@ class WideningRunner:
         self._adapters: dict[str, Adapter] = {}
         self._may_widen = True
         self._failure: str | None = None  # Why there is no runner any more, if no type could be loaded again.
-        self._runner = open_runner("fp16")
+        self.dtype: Dtype = "fp16"  # That of the current runner.
+        self._runner = open_runner(self.dtype)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._runner, name)
@@ -101,6 +102,7 @@ class WideningRunner:
         """Opens a runner with all the adapters. A failure is returned as text, since a traceback would hold weights."""
         try:
             self._runner = self._open_runner(dtype)
+            self.dtype = dtype
             for key, adapter in self._adapters.items():
                 self._runner.add_adapter(key, adapter)
         except Exception as error:

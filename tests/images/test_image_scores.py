@@ -176,7 +176,9 @@ def test_an_image_request_is_cancelled_and_its_adapter_replaced(seeing, tmp_path
         stream.cancel()
         assert stream.result().finish.reason == "cancelled"
         check(ask(engine, ONE), ONE, base, newer)
-        assert len(engine._stepper._adapters) == 1 and engine._stepper.encoder._adapters == engine._stepper._adapters
+        encoder = engine._stepper.encoder
+        assert len(engine._stepper._adapters) == 1
+        assert encoder._applied == encoder._adapters.keys() == engine._stepper._adapters
 
 
 def test_a_tower_that_does_not_fit_fails_only_images_and_is_not_tried_for_each(seeing, monkeypatch):
