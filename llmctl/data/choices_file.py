@@ -57,4 +57,4 @@ def _choice_in(line: str, separator: str, place: str) -> str:
 
 
 def _refusal(message: str) -> UsageError:
-    return UsageError(message, _FIX, code="bad_choices")
+    return UsageError(message, _FIX, code="bad_choices_file")

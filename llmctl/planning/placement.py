@@ -120,8 +120,9 @@ def _usable_cards(device: str) -> tuple[list[Gpu], list[Problem]]:
 
     if device == "mps" and not hardware.has_mps():
         return no_device("--device mps needs a Mac with Apple silicon.", "Use --device cpu.")
-    is_amd = device != "auto" and hardware.torch_build() == "hip"
-    if device in ("cpu", "mps") or is_amd:
+    if device in ("cpu", "mps"):
+        return [], []
+    if device != "auto" and hardware.torch_build() == "hip":  # An AMD card is not among the NVIDIA ones below.
         return [], []
     installed = hardware.gpus()
     if not installed:

@@ -43,7 +43,7 @@ def test_what_programs_put_around_a_list_is_no_choice(tmp_path, data):
 def test_a_file_that_is_not_one_a_line_is_refused(tmp_path, name, data):
     with pytest.raises(LlmctlError) as caught:
         choices_in(tmp_path / name, data)
-    assert caught.value.code == "bad_choices"
+    assert caught.value.code == "bad_choices_file"
 
 
 def test_a_missing_file_is_named_and_a_list_may_start_with_the_sign():

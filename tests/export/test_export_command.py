@@ -160,7 +160,8 @@ def test_a_format_that_a_go_template_cannot_write_is_refused_with_no_ollama(expo
 def test_what_no_chat_can_say_is_no_wrong_prompt(export, llama_cpp, tmp_path):
     rows = [{"instruction": "Add", "input": text, "output": "2"} for text in ("1 + 1", "")]
     (tmp_path / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
-    (trial,) = json.loads(export("--template", "alpaca", "--check", "rows.json", "--json").stdout)["programs"]
+    done = export("--template", "alpaca", "--check", "rows.json", "--threads", 1, "--json")
+    (trial,) = json.loads(done.stdout)["programs"]
     assert (trial["prompts"], trial["same_prompts"], trial["wrong_prompts"]) == (5, 4, 0) and trial["limit"]
 
 

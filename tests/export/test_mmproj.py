@@ -296,7 +296,9 @@ def test_ollama_gets_the_tower_only_if_it_can_load_it(trained, ollama, rows, tmp
     has_tower = "m.mmproj.gguf" in (tmp_path / "m.Modelfile").read_text(encoding="utf-8")
     assert trial.error is None and has_tower == bool(trial.picture) == (name != "qwen3.5"), trial
     if trial.picture:
-        assert trial.picture.tokens == trial.picture.llmctl_tokens
+        # Ollama adds a space after SmolVLM's "User:", and drops the blank lines around Gemma 3's image.
+        added = {"smolvlm": 1, "gemma3": -4}.get(name, 0)
+        assert trial.picture.tokens == trial.picture.llmctl_tokens + added
 
 
 def test_no_model_is_added_to_an_ollama_that_cannot_run_it(trained, ollama, rows, tmp_path, monkeypatch):

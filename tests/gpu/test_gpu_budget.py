@@ -147,9 +147,16 @@ def working_bytes_of_steps(card, runner):
 )
 def test_on_8_gb_the_largest_steps_fit_beside_the_context(card, monkeypatch, name, precision, fields, least_context):
     room = 7300 * MIB - limits.GPU_DRIVER_BYTES - limits.GPU_SPARE_BYTES
+    shared_out = []
+
+    def share_out(*arguments):
+        shared_out.append(budget.share_out(*arguments))
+        return shared_out[0]
+
+    monkeypatch.setattr("llmctl.runners.fast.gpu.runner.share_out", share_out)
     with card, torch.inference_mode():
         runner, adding = load_within(card, monkeypatch, config_for(name, precision, **fields), room)
-        held = card.held
+        held = card.held + shared_out[0].image_bytes  # A vision tower comes with the first image.
         in_graphs, outside = working_bytes_of_steps(card, runner)
     peak = held + in_graphs + max(outside, adding)
     print(f"{runner.context:,} tokens, {runner.max_batch} requests; {peak // MIB:,} of {room // MIB:,} MiB at peak")

@@ -206,7 +206,7 @@ def test_decoders_whose_processors_need_torchvision_take_features_as_transformer
 def test_text_alone_imports_neither_torch_nor_the_tower(seeing):
     base, _ = seeing("qwen3-vl")
     script = (
-        "import sys; from llmctl import *\n"
+        "import sys; from llmctl import Request, Sampling, Settings, open_engine\n"
         "with open_engine(Settings(model=sys.argv[1], device='cpu')) as engine:\n"
         "    engine.submit(Request(prompt='Hi', sampling=Sampling(max_tokens=2))).result()\n"
         "print(*sys.modules)"

@@ -15,6 +15,8 @@ from support.cli import invoke
 from support.towers import error, finish, open_tower, placed, reference_features
 from support.vision import AUTO, as_openai, reference_scores, turn
 
+pytestmark = pytest.mark.slow
+
 NAMES = {"red": "Bob", "blue": "Ann"}
 
 
@@ -52,7 +54,6 @@ def trained(tmp_path_factory):
     return folder, model.eval(), processor
 
 
-@pytest.mark.slow
 def test_it_answers_and_scores_as_trained(trained):
     folder, model, processor = trained
     with open_engine(Settings(adapters=(str(folder),), dtype="fp32", device="cpu")) as engine:
@@ -73,7 +74,6 @@ def test_text_goes_through_a_template_that_reads_only_parts(trained):
     assert report["stop_tokens"][0] == "<end_of_utterance>" and "saved with the adapter" in report["reasons"]["images"]
 
 
-@pytest.mark.slow
 def test_the_towers_usual_arithmetic_keeps_the_scores_of_a_whole_tile(trained):
     folder, model, _ = trained
     base = Path(model.name_or_path)

@@ -19,6 +19,8 @@ from support.logged_run import SYSTEM, chats, train, write_rows
 
 TRAINING = chats(range(100, 148))
 VALIDATION = chats(range(11, 21))  # The last batch is short.
+# Real rows differ in their loss. If none did here, other rows would come as near to the log as rounding lets these.
+VALIDATION[4]["messages"][-1]["content"] = "Who knows?"
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """What other local servers, or the SDKs' types, take from a client."""
 
+import csv
 import json
 import re
 
@@ -202,8 +203,7 @@ def test_a_batch_row_for_responses_gets_what_the_route_gives(real, tiny_adapter,
     )
     ours = json.loads((tmp_path / "out.jsonl").read_text(encoding="utf-8"))["response"]["body"]
     wanted = real.post("/v1/responses", **body).json()
-    assert done.returncode == 0 and (ours["status"], ours.keys()) == ("incomplete", wanted.keys())
+    assert done.returncode == 0 and (ours["status"], ours.keys()) == ("incomplete", {*wanted, "confidence"})
     assert ours["output"][0]["content"] == wanted["output"][0]["content"]
-    assert '"{}","length"'.format(ours["output"][0]["content"][0]["text"]) in (tmp_path / "out.csv").read_text(
-        encoding="utf-8-sig"
-    )
+    (row,) = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert (row["answer"], row["finish_reason"]) == (ours["output"][0]["content"][0]["text"], "length")
