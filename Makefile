@@ -4,13 +4,13 @@ INSTALL := $(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint cons
 # A thread for each worker: with more, torch's and numpy's spin while they wait for one another.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PAGE_TOOLS := .ci/page
-SETUP := pyproject.toml setup.py constraints.txt $(wildcard llmctl/runners/fast/csrc/*)
+SETUP := pyproject.toml setup.py constraints.txt $(wildcard build_backend/*.py llmctl/runners/fast/csrc/*)
 
 # mypy and import-linter do not follow setup.py's folder mapping, so they check a copy laid out as installed.
 as_installed = tree=$$(mktemp -d) && cp -R llmctl "$$tree" && cp -R cli serve "$$tree/llmctl" && cd "$$tree" && \
 	"$(CURDIR)/$(BIN)"/$(1); status=$$?; rm -rf "$$tree"; exit $$status
 
-.PHONY: demo test test-slow test-all lint types benchmark stress trainers generated
+.PHONY: demo test test-slow test-all test-no-compiler lint types benchmark stress trainers generated
 
 demo: .venv/runnable
 	$(BIN)/llmctl generate --adapter examples/adapter --temperature 0 "What is the capital of Canada?"
@@ -22,6 +22,9 @@ test-slow: .venv/installed
 	$(PYTEST) -m slow $(ARGS)
 
 test-all: test test-slow
+
+test-no-compiler: .venv/installed
+	$(BIN)/python -m pytest -q tests/package/check_without_compiler.py $(ARGS)
 
 lint: .venv/installed $(PAGE_TOOLS)/node_modules
 	$(BIN)/ruff check .

@@ -1,9 +1,10 @@
 """The parts of the build that pyproject.toml cannot state: the folder mapping and the optional C kernels."""
 
-import sys
 from glob import glob
 
 from setuptools import Extension, find_packages, setup
+
+from build_backend.build_kernels import BuildKernels
 
 FOLDERS = {"llmctl": "llmctl", "llmctl.cli": "cli", "llmctl.serve": "serve"}
 KERNELS = "llmctl/runners/fast/csrc"
@@ -18,12 +19,11 @@ setup(
             "llmctl.runners.fast._kernels",
             sources=sorted(glob(f"{KERNELS}/*.c")),
             depends=sorted(glob(f"{KERNELS}/*.h")),
-            # Without contraction the compiler cannot make a sum depend on the loop that it was inlined into.
-            extra_compile_args=["/O2", "/std:c11"] if sys.platform == "win32" else ["-O3", "-ffp-contract=off"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
             optional=True,
         )
     ],
+    cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

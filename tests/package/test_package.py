@@ -3,35 +3,24 @@
 import json
 import os
 import re
-import shutil
-import subprocess
 import sys
 import sysconfig
 import zipfile
-from pathlib import Path
 
 import pytest
 
 import llmctl
 from llmctl.api.open import open_engine
 from llmctl.settings import Settings
+from support.building import ROOT, fresh_clone, run
 
-ROOT = Path(__file__).parent.parent.parent
 PAGES = [page for folder in (".", "docs", "examples", "benchmarks") for page in (ROOT / folder).glob("*.md")]
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
 
 
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
-    left_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so", "*.pyd", "__pycache__")
-    shutil.copytree(ROOT, folder / "source", ignore=left_out)
-    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, folder / "source")
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, fresh_clone(folder / "source"))
     return next(folder.glob("*.tar.gz"))
 
 
@@ -52,8 +41,6 @@ def install(sdist, folder, **environment):
 @pytest.mark.slow
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_installs_and_answers_outside_the_checkout(sdist, tmp_path, tiny_adapter, has_compiler):
-    if not has_compiler and sys.platform == "win32":
-        pytest.skip("CC does not hide MSVC")
     command = install(sdist, tmp_path, **({"CFLAGS": "-g0"} if has_compiler else {"CC": "no-such-compiler"}))
     options = ("--dtype", "fp32", "--device", "cpu")
     done = command(
