@@ -26,10 +26,14 @@ class BuildKernels(build_ext):
         if not sysconfig.get_config_var("Py_GIL_DISABLED"):  # Without the GIL, objects have another layout.
             self.compiler.add_include_dir(str(SPARE_HEADERS))  # It is searched after Python's own headers.
         if compiler := compilers.own_command():
-            self._build_with(compiler, extension)
-        else:
-            extension.extra_compile_args = MSVC_FLAGS if self.compiler.compiler_type == "msvc" else FLAGS
-            super().build_extension(extension)
+            try:
+                return self._build_with(compiler, extension)
+            except CompileError as error:
+                if os.environ.get("CC"):
+                    raise
+                self.warn(f"Zig failed, so the system's compiler is tried: {error}")  # Windows may have MSVC.
+        extension.extra_compile_args = MSVC_FLAGS if self.compiler.compiler_type == "msvc" else FLAGS
+        return super().build_extension(extension)
 
     def _build_with(self, compiler: list[str], extension: Extension) -> None:
         """Compiles and links in one run of a compiler that takes GCC's flags."""
