@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from llmctl.runners.fast import _kernels
-from support.building import ROOT, fresh_clone, run
+from support.building import DEPENDENCIES, ROOT, fresh_clone, run
 
 KERNEL_TESTS = [ROOT / "tests" / "fast" / f"test_{name}.py" for name in ("kernels", "quantise", "tower_kernels")]
 
@@ -29,7 +29,7 @@ def test_the_kernels_are_built_and_pass_their_tests(tmp_path, kind):
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *wanted, env=bare)
 
     # The dependencies are borrowed from this environment. Its own llmctl is not, since a .pth file installs that.
-    Path(paths["purelib"], "borrowed.pth").write_text(str(Path(pytest.__file__).parent.parent), encoding="utf-8")
+    Path(paths["purelib"], "borrowed.pth").write_text(DEPENDENCIES, encoding="utf-8")
     report = "from llmctl.runners.fast import _kernels as k; print(k.__file__); print(*k.instruction_sets())"
     file, sets = run(python, "-X", "utf8", "-c", report, cwd=tmp_path).stdout.splitlines()
     assert Path(file).is_relative_to(folder)

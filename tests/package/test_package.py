@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-import sysconfig
 import zipfile
 
 import pytest
@@ -12,7 +11,7 @@ import pytest
 import llmctl
 from llmctl.api.open import open_engine
 from llmctl.settings import Settings
-from support.building import ROOT, fresh_clone, run
+from support.building import DEPENDENCIES, ROOT, fresh_clone, run
 
 PAGES = [page for folder in (".", "docs", "examples", "benchmarks") for page in (ROOT / folder).glob("*.md")]
 
@@ -31,7 +30,7 @@ def install(sdist, folder, **environment):
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist()} == {"llmctl", f"llmctl-{llmctl.__version__}.dist-info"}
         wheel.extractall(folder / "site")
-    path = os.pathsep.join([str(folder / "site"), sysconfig.get_path("purelib")])
+    path = os.pathsep.join([str(folder / "site"), DEPENDENCIES])
     # -S skips the .pth file of the editable install.
     return lambda *args: run(
         sys.executable, "-S", "-m", "llmctl", *args, cwd=folder, env=os.environ | {"PYTHONPATH": path}

@@ -4,7 +4,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent.parent
+DEPENDENCIES = str(Path(pytest.__file__).parent.parent)  # The folder that they are installed in.
 
 
 def run(*command, **options):
