@@ -50,9 +50,10 @@ def test_installs_and_answers_outside_the_checkout(sdist, tmp_path, tiny_adapter
     with open_engine(Settings(adapters=(str(tiny_adapter),), dtype="fp32", device="cpu")) as engine:
         sampling = llmctl.Sampling(temperature=0, max_tokens=8)
         wanted = engine.submit(
-            llmctl.Request(messages=[{"role": "user", "content": "你好"}], sampling=sampling)
+            llmctl.Request(messages=[{"role": "user", "content": "你好"}], sampling=sampling, confidence=True)
         ).result()
-    assert json.loads(done.stdout) == wanted.to_json()
+    confidence = pytest.approx(wanted.to_json()["confidence"], rel=1e-3, abs=0)  # The runners round differently.
+    assert json.loads(done.stdout) == wanted.to_json() | {"confidence": confidence}
     assert json.loads(plan)["runner"] == ("fast" if has_compiler else "transformers")
     assert ("slower" in done.stderr) != has_compiler
     if not has_compiler:
