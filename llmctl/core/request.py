@@ -61,6 +61,15 @@ class Sampling:
         """Returns these settings, with the unset ones taken from `defaults`."""
         return replace(defaults, **self.given())
 
+    def with_floats(self) -> "Sampling":
+        """Returns these settings with 0.0 for a temperature of 0, and so on, since a digest tells the two apart.
+
+        They are not stored that way, because the fingerprints of 0.1.0 hashed each number as it was given.
+        """
+        names = [name for name, (kind, _, _) in _RANGES.items() if kind is float]
+        floats: dict[str, Any] = {name: float(value) for name, value in self.given().items() if name in names}
+        return replace(self, **floats)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:

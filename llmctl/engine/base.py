@@ -77,7 +77,10 @@ class EngineInfo:
 
     def model(self, name: str | None) -> ModelInfo:
         """Returns a model's facts, or those of the whole engine if it cannot tell its models apart."""
-        return self.models.get(self.find(name) or "") or ModelInfo(self.defaults, self.fingerprint, self.fingerprint)
+        if model := self.models.get(self.find(name) or ""):
+            return model
+        fingerprint = self.fingerprint
+        return ModelInfo(self.defaults, fingerprint, fingerprint_v1=fingerprint, fingerprint_v2=fingerprint)
 
 
 @dataclass(frozen=True)

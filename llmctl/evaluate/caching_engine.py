@@ -91,7 +91,7 @@ class CachingEngine(Engine):
         model = self.info.model(request.model)
         if not model.answer_key:
             return None
-        nameless = replace(request, model=None, sampling=self._sampling(request))
+        nameless = replace(request, model=None, sampling=self._sampling(request).with_floats())
         try:
             content = json.dumps(nameless, default=_as_json)  # Unsorted: a schema's or a tool's order shows.
         except (TypeError, ValueError, LlmctlError):  # The engine will say what is wrong with the request.

@@ -33,7 +33,7 @@ def model_fingerprint(plan: Plan, name: str, weights: list[str]) -> str:
     config = {key: value for key, value in (plan.base.config or {}).items() if key not in _NO_EFFECT}
     arithmetic = (plan.precision, plan.runner, plan.plain_towers and plan.base.has_tower)
     adapter_digest = model.adapter.digest if model.adapter else None
-    return digest(weights, config, arithmetic, plan.context, adapter_digest, prompt, model.sampling)
+    return digest(weights, config, arithmetic, plan.context, adapter_digest, prompt, model.sampling.with_floats())
 
 
 def prompt_traits(spec: PromptSpec, is_built_in: bool) -> dict[str, Any]:

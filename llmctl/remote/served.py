@@ -222,13 +222,12 @@ def _with_client_settings(model: ModelInfo, default_name: str, settings: Setting
     """
     defaults = settings.sampling.over(model.defaults)
     prompting = (settings.system, settings.strip_system, settings.think)
-    added = (defaults, *prompting)
     model = replace(
         model,
         defaults=defaults,
-        fingerprint=digest(model.fingerprint, *added),
+        fingerprint=digest(model.fingerprint, defaults.with_floats(), *prompting),
         fingerprint_v1=v1.of_client(model.fingerprint_v1, default_name, settings),
-        fingerprint_v2=digest(model.fingerprint_v2, *added) if model.fingerprint_v2 else "",
+        fingerprint_v2=digest(model.fingerprint_v2, defaults, *prompting) if model.fingerprint_v2 else "",
         answer_key=digest(model.answer_key, *prompting) if model.answer_key else "",
     )
     if settings.system is None:

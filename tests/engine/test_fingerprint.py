@@ -116,3 +116,21 @@ def test_a_change_to_one_kind_of_matrix_counts(tiny_base, tmp_path):
         assert weight_digests(plan_for(model=merged).base) != before
     save_file(tensors, merged / "model.safetensors", {"format": "pt"})
     assert weight_digests(plan_for(model=merged).base) == before
+
+
+def test_a_whole_number_counts_the_same_with_a_decimal_point(tiny_adapter):
+    def of(**sampling):
+        return today(plan_for(tiny_adapter, sampling=Sampling(**sampling)))
+
+    assert of(temperature=0, top_p=1) == of(temperature=0.0, top_p=1.0) != of(temperature=1, top_p=1)
+
+
+def test_a_batch_that_was_greedy_by_default_resumes_with_a_temperature_of_zero(tiny_adapter, tmp_path):
+    (tmp_path / "in.txt").write_text("a\nb\n", encoding="utf-8")
+    command = ["generate", "-a", tiny_adapter, "-i", "in.txt", "--max-tokens", 2, "--min-confidence", 0.5]
+    assert invoke(*command, cwd=tmp_path).returncode == 0
+    output = tmp_path / "in.out.jsonl"
+    whole = output.read_bytes()
+    output.write_bytes(whole.splitlines(keepends=True)[0])
+    assert invoke(*command, "--temperature", 0, cwd=tmp_path).returncode == 0
+    assert output.read_bytes() == whole
