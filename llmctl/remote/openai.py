@@ -20,7 +20,8 @@ from llmctl.core.events import (
     ToolCall,
     Usage,
 )
-from llmctl.core.request import Json, Request
+from llmctl.core.request import Json, Message, Request
+from llmctl.prompts.messages import read_messages
 
 _NO_ID = -1  # Replies name tokens by their text.
 
@@ -59,6 +60,29 @@ def _chat_fields(request: Request) -> Json:
     if request.logprobs is not None:
         fields |= {"logprobs": True, "top_logprobs": request.logprobs}
     return fields
+
+
+def with_strict_calls(messages: list[Message]) -> list[Message]:
+    """Returns a chat whose calls are as OpenAI's API requires: arguments as text, and ids that results refer to.
+
+    Training rows often have neither, and Ollama and vLLM then refuse them. Raises RequestError.
+    """
+    if not any(isinstance(message, dict) and message.get("tool_calls") for message in messages):
+        return messages
+    strict = []
+    for message, parsed in zip(messages, read_messages(messages), strict=True):
+        changes = {}
+        if "tool_calls" in parsed:
+            changes["tool_calls"] = list(map(_strict_call, parsed["tool_calls"]))
+        if "tool_call_id" in parsed:
+            changes["tool_call_id"] = parsed["tool_call_id"]
+        strict.append(message | changes)
+    return strict
+
+
+def _strict_call(call: Json) -> Json:
+    function = call["function"]
+    return ToolCall(call["id"], function["name"], json.dumps(function["arguments"], ensure_ascii=False)).to_json()
 
 
 @dataclass

@@ -15,7 +15,7 @@ from llmctl.engine.base import Engine
 from llmctl.engine.stream import Stream
 from llmctl.prompts.messages import has_images, is_system, with_image_urls
 from llmctl.remote.http import Http, RetryableError, SilenceError
-from llmctl.remote.openai import Reply, body_of
+from llmctl.remote.openai import Reply, body_of, with_strict_calls
 from llmctl.remote.served import as_chosen, discover, has_busy_slots, has_changed
 from llmctl.remote.stream import RemoteStream
 from llmctl.settings import LOAD_OPTIONS, OPTIONS, Settings
@@ -59,6 +59,8 @@ class UrlEngine(Engine):
             _refuse_llmctl_features(request)
             # Other servers' logprobs may follow the temperature, or lack the end of turn, so they cannot stand in.
             request = replace(request, confidence=False)
+            if request.messages:
+                request = replace(request, messages=with_strict_calls(request.messages))
         stream = RemoteStream(request.model or "")
         self._streams.add(stream)
         stream.when_done(self._streams.discard)

@@ -8,9 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from support.cli import invoke, refusal
-from support.deployment import CHAT, QUESTIONS, TOKENS
+from support.deployment import CHAT, QUESTIONS, TOKENS, write_lines
 from support.sshd import running_sshd
 from support.tiny import make_adapter
+from support.tool_chats import TOOLS
 from support.training import PROMPTS
 
 # As vLLM lists them: the base first, and each LoRA with its parent.
@@ -96,6 +97,22 @@ def test_a_fault_is_named_on_the_default_runner(deployment, vllm):
     vllm.answers = deployment.answers(prompt=CHAT)
     done = invoke("compare", "-i", deployment.rows, *deployment.default_flags, "--against", vllm.url, "--json")
     assert json.loads(done.stdout)["models"][-1]["likely_cause"] == "system_prompt"
+
+
+def test_a_template_that_leaves_out_the_tools_is_named(deployment, vllm, tmp_path):
+    rows = [{"question": text, "answer": deployment.right[text], "tools": TOOLS[1:]} for text in QUESTIONS]
+    file = write_lines(tmp_path / "rows.jsonl", rows)
+    template = tmp_path / "tools.jinja"
+    template.write_text(
+        "{% for tool in tools or [] %}You may call {{ tool | tojson }}.{% endfor %}"
+        "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+        encoding="utf-8",
+    )
+    done = invoke("compare", "-i", file, *deployment.flags, "--template", template, "--against", vllm.url, "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["models"][-1]["likely_cause"] == "template"
+    assert [body["tools"] for body in vllm.bodies] == [TOOLS[1:]] * len(rows)
 
 
 def test_near_ties_have_no_cause_and_clear_leads_have_one(deployment, vllm):

@@ -1,11 +1,8 @@
 """Tools in the real Ollama: its prompts against llmctl's, and the calls that it finds in an answer."""
 
 import json
-from itertools import pairwise
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from llmctl.core.request import Request
 from llmctl.export.gguf import programs
@@ -16,7 +13,7 @@ from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
 from support.cli import invoke
 from support.peers import put_on_path
-from support.tiny import make_base, make_tokenizer
+from support.reciter import make_reciter
 from support.tool_chats import TOOLS, random_chat, tool
 
 QUESTION = [{"role": "user", "content": "Find it."}]
@@ -93,28 +90,6 @@ def test_what_ollama_loses_of_a_tool_is_known(rendering, server):
     chat = [*QUESTION, *QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, *QUESTION]
     retold = prompting.prompt(server.as_received(Request(messages=chat, tools=tools)))
     assert render(chat, tools=tools) == retold.text != prompting.text(chat, tools=tools)
-
-
-def make_reciter(folder, pieces):
-    """Saves a model that answers every prompt with these pieces: each token's row of the head is the one before."""
-    tokenizer = make_tokenizer()
-    tokenizer.add_tokens(pieces)
-    model = AutoModelForCausalLM.from_pretrained(
-        make_base(folder, vocab_size=len(tokenizer), max_position_embeddings=4096)
-    )
-    tokens = [*tokenizer.convert_tokens_to_ids(pieces), tokenizer.eos_token_id]
-    directions = torch.eye(model.config.hidden_size)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.fill_(parameter.ndim == 1)
-        model.model.embed_tokens.weight[:] = directions[0]
-        model.lm_head.weight[tokens[0]] = 5 * directions[0]
-        for step, (token, following) in enumerate(pairwise(tokens), 1):
-            model.model.embed_tokens.weight[token] = directions[step]
-            model.lm_head.weight[following] = 5 * directions[step]
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import pytest
 
 from llmctl.core import limits
 from support.cli import invoke
+from support.folders import edit_json
 from support.server import wait_for
 
 
@@ -97,6 +98,36 @@ def test_a_batch_retries_and_keeps_no_half_answer(server, run_batch, failure):
     server.script = lambda text, attempt: failure if text == "b" and attempt < 4 else None
     done, answers = run_batch()
     assert (done.returncode, answers, server.tries["b"]) == (0, ["A", "B", "C", "D"], 4)
+
+
+def test_calls_from_training_rows_are_sent_as_openai_requires(server):
+    calls = [{"function": {"name": name, "arguments": {"q": "潮"}}} for name in ("f", "g")]
+    results = [{"role": "tool", "content": text} for text in ("one", "two")]
+    chat = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": calls}, *results]
+    assert invoke("generate", "-i", "-", "--url", server.url, input=json.dumps({"messages": chat})).returncode == 0
+    _, calling, *answers = server.bodies[0]["messages"]
+    assert [call["function"]["arguments"] for call in calling["tool_calls"]] == ['{"q": "潮"}'] * 2
+    first, second = (call["id"] for call in calling["tool_calls"])
+    assert first != second and [answer["tool_call_id"] for answer in answers] == [first, second]
+
+
+@pytest.mark.parametrize("flags", [(), ("--temperature", 0)])
+def test_a_greedy_batch_resumes_however_its_zero_was_written(run_batch, flags, tmp_path):
+    (tmp_path / "llmctl.toml").write_text("temperature = 0", "utf-8")
+    run_batch(*flags)
+    output = tmp_path / "in.out.jsonl"
+    for resuming_flags in ((), ("--temperature", 0)):
+        output.write_bytes(output.read_bytes().splitlines(keepends=True)[0])
+        assert run_batch(*resuming_flags)[1] == ["A", "B", "C", "D"]
+
+
+def test_a_batch_that_the_release_began_resumes_with_a_whole_number_for_its_temperature(run_batch, tmp_path):
+    (tmp_path / "llmctl.toml").write_text("temperature = 0", "utf-8")
+    run_batch()
+    output = tmp_path / "in.out.jsonl"
+    output.write_bytes(output.read_bytes().splitlines(keepends=True)[0])
+    edit_json(tmp_path / "in.out.jsonl.resume", engine="bf84987a438d6990176e2016e89c44d7")  # As 0.1.0 wrote it.
+    assert run_batch()[1] == ["A", "B", "C", "D"]
 
 
 def test_rows_run_at_the_same_time(server, run_batch):

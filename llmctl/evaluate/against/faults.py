@@ -35,6 +35,7 @@ def usual_faults(engine: Engine, model: str) -> Iterator[Fault]:
     yield Fault("system_prompt", "without the system prompt that llmctl adds", _as_sent)
     yield Fault("system_prompt", "without the rows' system prompt", _without_system)
     yield Fault("template", "with a chat template around the raw prompt", _as_chat)
+    yield Fault("template", "with a template that leaves out the tools", _without_tools)
     if model != BASE:
         yield Fault("template", "with the base's template", partial(_with_prompt_of, engine, BASE, model))
     for template in (*_USUAL_TEMPLATES, _NO_TEMPLATE):
@@ -56,6 +57,10 @@ def _without_system(request: Request) -> Request:
     if not request.messages:
         return request
     return replace(_as_sent(request), messages=[message for message in request.messages if not is_system(message)])
+
+
+def _without_tools(request: Request) -> Request:
+    return replace(request, tools=None, tool_choice=None)
 
 
 def _with_template(template: str, change: Callable[[Request], Request], request: Request) -> Request:
