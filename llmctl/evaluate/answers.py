@@ -10,7 +10,7 @@ from llmctl.core.errors import GenerationError, LlmctlError, RequestError
 from llmctl.core.events import Generation
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import BASE, Form, Json, Request, Sampling
-from llmctl.data.answer_kinds import NOT_JSON, parsed
+from llmctl.data.answer_kinds import NOT_JSON, key_of, parsed
 from llmctl.data.conversations import NO_ANSWER, Answer
 from llmctl.data.examples import Example
 from llmctl.data.grounding import for_model
@@ -22,6 +22,8 @@ from llmctl.evaluate.scoring import Loss, run_all, score
 from llmctl.prompts.boxes import BoxStyle
 from llmctl.prompts.messages import is_system
 
+_TOKENS_PAST_LABEL = 16  # Enough to show what the base writes in place of a label.
+
 
 @dataclass(frozen=True)
 class AskOptions:
@@ -32,6 +34,7 @@ class AskOptions:
     loss_only: bool = False
     with_drift_examples: bool = False
     general: tuple[GeneralPrompt, ...] = ()  # The user's own prompts for drift.
+    longest_label: int | None = None  # In bytes. If it is set, the base stops once its answer is too long for a label.
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,19 @@ class Prediction:
     probabilities: dict[str, float] | None = None
     warning: str | None = None
     confidence: float | None = None
+    is_abandoned: bool = False  # It was cut off before the token limit, since it could no longer be a label.
     is_deployed: bool = False  # It is from a copy that --against names, which has no loss.
     grounded: Example | None = None  # The row with its boxes as this model writes them, if it has any.
 
     @property
     def text(self) -> str:
         return self.answer.shown or ""
+
+    def matches(self, other: "Prediction") -> bool:
+        """Returns whether another answer has the same text, as far as this one was written."""
+        if self.is_abandoned:
+            return other.text.startswith(self.text.rstrip("\ufffd"))  # It may end in half a character.
+        return other.text == self.text
 
 
 @dataclass
@@ -124,10 +134,27 @@ def _predict(
         if ask_options.loss_only:
             prediction = Prediction(loss)
         else:
-            prediction = to_prediction(loss, (yield ask_options.form.on(replace(request, confidence=True))))
+            request = ask_options.form.on(replace(request, confidence=True))
+            prediction = yield from _answer(request, loss, ask_options.longest_label if model == BASE else None)
         return replace(prediction, grounded=example) if example.grounding else prediction
     except (RequestError, GenerationError) as error:
         return error.with_traceback(None)
+
+
+def _answer(request: Request, loss: Loss | None, longest_label: int | None) -> Job[Prediction]:
+    """Answers a request. With `longest_label`, it gives up on an answer that is already too long to be a label.
+
+    A base that was never taught the labels writes an essay for each row, which takes most of a comparison's time.
+    An answer that may still become a label, as after reasoning, is asked for again with the whole limit.
+    """
+    if longest_label and request.sampling.max_tokens is None and not request.sampling.temperature:
+        brief = replace(request.sampling, max_tokens=longest_label + _TOKENS_PAST_LABEL)  # A token has a byte or more.
+        prediction = to_prediction(loss, (yield replace(request, sampling=brief)))
+        if not prediction.cut_off:
+            return prediction
+        if len(key_of(prediction.text)) > longest_label:
+            return replace(prediction, is_abandoned=True)
+    return to_prediction(loss, (yield request))
 
 
 def _reference_loss(example: Example, request: Request) -> Job[Loss | None]:

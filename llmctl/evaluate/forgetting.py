@@ -148,6 +148,11 @@ def _shows_forgetting(grades: Sequence[Grade]) -> bool:
 
 
 def _worst_answer(answers: Sequence[GeneralAnswer], grades: Sequence[Grade]) -> GeneralAnswer | None:
-    """Returns the first of the answers with the worst grade, or None if none falls short."""
+    """Returns the answer that best shows what was lost, or None if none falls short.
+
+    That is the first with the worst grade. One that the base gets wrong too shows little, so it is the last resort.
+    """
     worst_first: tuple[Grade, ...] = ("off_task", "wrong", "unfinished")
-    return next((answers[grades.index(grade)] for grade in worst_first if grade in grades), None)
+    short = [answer for worst in worst_first for answer, grade in zip(answers, grades, strict=True) if grade == worst]
+    known = [answer for answer in short if answer.base.mentions_any(answer.prompt.accepted)]
+    return next(iter(known or short), None)

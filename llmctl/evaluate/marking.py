@@ -158,6 +158,6 @@ def sum_up(model: str, cases: list[Case], task: Task, drift: Drift | None) -> St
         averages["drift"] = drift.kl
 
     cut_off = sum(case.answers[model].cut_off for case in cases) / len(cases)
-    same = [case.answers[BASE].text == case.answers[model].text for case in cases if BASE in case.answers]
+    same = [case.answers[BASE].matches(case.answers[model]) for case in cases if BASE in case.answers]
     same_as_base = sum(same) / len(same) if same else None
     return Standing(model, averages, summary, cut_off, same_as_base, drift)

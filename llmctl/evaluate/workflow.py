@@ -23,6 +23,7 @@ from llmctl.evaluate.scorer import Scorer
 from llmctl.evaluate.scoring import read_rows
 from llmctl.evaluate.setups import conditions_of
 from llmctl.evaluate.target_accuracy import check_target, find_thresholds
+from llmctl.evaluate.tasks.labels import Labels
 from llmctl.prompts.messages import has_images
 from llmctl.settings.chain import with_adapters
 from llmctl.settings.intent import LoadSettings, with_intent
@@ -109,7 +110,8 @@ class Workflow:
         groups = _load_groups(loads.host, settings, self._examples)
         checks.check_text_pairs(self._examples, groups)
         checks.check_wording(self._examples, groups, is_prompt_chosen=self._is_prompt_chosen)
-        answers = loads.answer(settings, groups, self._examples, self._ask_options)
+        ask_options = replace(self._ask_options, longest_label=self._longest_label() if groups.order else None)
+        answers = loads.answer(settings, groups, self._examples, ask_options)
         examples = self._examples
         if any(example.grounding for example in examples):  # Only now is it known how their boxes are written.
             examples = answers.as_given(examples)
@@ -117,6 +119,12 @@ class Workflow:
         self._copies.add_answers(answers, examples, groups)
         self._copies.diagnose(answers, examples, loads, groups, settings)
         return groups, answers
+
+    def _longest_label(self) -> int | None:
+        """Returns the length of the task's longest label, or None if the rest of a longer answer could matter."""
+        task = self._task
+        is_judged_by_label = self._options.scorer is None and self._options.rank_by in (None, *task.judged_by)
+        return task.longest if isinstance(task, Labels) and is_judged_by_label else None
 
     def sum_up(self, groups: LoadGroups, answers: Answers, settings: LoadSettings) -> Comparison:
         """Marks the answers, and returns each model's figures."""
@@ -131,6 +139,10 @@ class Workflow:
         local_models = [model for model in marked.models if model not in self._copies.names]
         agreements = self._copies.agreements(marked)
         samplings = {model: answers.samplings[model] for model in local_models}
+        conditions = conditions_of(groups, samplings, compared, self._ask_options, settings)
+        if any(answer.is_abandoned for case in marked.cases for answer in case.answers.values()):
+            remark = "The base was cut off once its answer was too long to be a label."
+            conditions = replace(conditions, remarks=[*conditions.remarks, remark])
         comparison = Comparison(
             task=task,
             standings=[sum_up(model, marked.cases, task, answers.drifts.get(model)) for model in local_models],
@@ -138,7 +150,7 @@ class Workflow:
             agreements=agreements,
             cases=marked.cases,
             base_name=answers.base_name,
-            conditions=conditions_of(groups, samplings, compared, self._ask_options, settings),
+            conditions=conditions,
             skipped=self._bad_rows + len(rows) - len(marked.cases),
             unscored=marked.unscored,
             left_out=answers.left_out | marked.left_out,

@@ -266,7 +266,7 @@ def _opening_sentence(adapters: Sequence[Adapter], base: Base, choice_reason: st
         base_name = shown(Path(base_name))
     if not adapters:
         return f"Using {base_name or 'no model'} ({choice_reason})."
-    adapter_paths = ", ".join(shown(adapter.path) for adapter in adapters)
+    adapter_paths = ", ".join(dict.fromkeys(shown(adapter.path) for adapter in adapters))  # Strengths share a path.
     return f"Using {adapter_paths} ({choice_reason}) on {base_name or 'an unknown base'}."
 
 

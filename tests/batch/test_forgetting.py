@@ -131,6 +131,13 @@ def test_the_users_own_general_prompts_replace_the_built_in_ones(compare, tmp_pa
     assert compare(classifier(forgets_from=2), *flags)["verdict"]["forgetting"]["outcome"] == "kept"
 
 
+def test_the_example_is_one_that_the_base_gets_right():
+    unknown = GeneralAnswer(QUESTIONS[0], Reply("???"), Reply("refund"))
+    known = GeneralAnswer(QUESTIONS[1], Reply("Shakespeare did."), Reply("hamlet"))
+    assert judge_forgetting("lora", [unknown, known], {"refund"}).worst == known
+    assert judge_forgetting("lora", [unknown], {"refund"}).worst == unknown
+
+
 def outcome_of(replies, base=None):
     """Judges an adapter that gives these replies to the first questions, and knows the rest."""
     answers = []

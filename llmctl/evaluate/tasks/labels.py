@@ -27,6 +27,11 @@ class Labels(Task):
         for label in labels:
             self._spellings.setdefault(key_of(label), label)
 
+    @property
+    def longest(self) -> int:
+        """The length of the longest label, in bytes."""
+        return max((len(key.encode(errors="replace")) for key in self._spellings), default=0)
+
     def mark(self, reference: Answer, answer: Answer) -> Mark:
         expected = self._spellings[key_of(without_thought(reference.shown))]
         text = (answer.shown or "").strip()
