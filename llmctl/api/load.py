@@ -1,6 +1,7 @@
 """`llmctl.load`: a model that stays in memory, and answers lists, DataFrames and chats."""
 
 import io
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from llmctl.api.keywords import check_switches, checked, sampling_from, settings
 from llmctl.api.row_files import AnyPath, Choices, Rows, Schema, canonical_encoding, open_rows, read_form
 from llmctl.api.stderr_reporter import reporter_or_stderr
 from llmctl.batch.run import RowBatch, Tally
-from llmctl.batch.table import result_columns
+from llmctl.batch.table import empty_columns, result_columns
 from llmctl.core.display import Block, Displayed, Table
 from llmctl.core.errors import LlmctlError, RequestError, UsageError
 from llmctl.core.events import Generation
@@ -92,7 +93,9 @@ class OpenModel(Displayed):
         form = read_form(schema, choices, self._reporter)
         chosen = Chosen(checked("prompt_field", prompt_field, str), checked("reference_field", reference_field, str))
 
-        rows = [prompts] if isinstance(prompts, str) else prompts
+        rows = _as_one_prompt(prompts) if isinstance(prompts, str) else prompts
+        if is_frame and not len(rows):  # type: ignore[arg-type]
+            return _without_rows(prompts, is_marked=min_confidence is not None)
         if isinstance(rows, list) and not rows:
             return []
         answers = _Answers(stops_at_failure=not is_frame)
@@ -108,6 +111,7 @@ class OpenModel(Displayed):
                 sampling=shared_sampling,
                 model=model,
                 on_answered=answers.add,
+                refuses_bare_text=True,
             )
             with self._reporter.task("Answering", batch.tally.total, "rows") as answers.advance:
                 batch.run_on(engine, lines)
@@ -184,6 +188,19 @@ class _OnlyWarnings(Reporter):
 
     def __init__(self, reporter: Reporter) -> None:
         self.warn = reporter.warn  # type: ignore[method-assign]
+
+
+def _as_one_prompt(text: str) -> list[str]:
+    """Returns a string as a list of one prompt. Raises if it names a file, whose rows were more likely meant."""
+    if os.path.splitext(text)[1] and os.path.isfile(text):
+        fix = f"Give Path({text!r}) to answer its rows, or [{text!r}] to ask these words."
+        raise UsageError(f"prompts is one string, and {text} is a file.", fix, code="invalid_value", values=["prompts"])
+    return [text]
+
+
+def _without_rows(frame: Any, is_marked: bool) -> Any:
+    """Returns a copy of an empty DataFrame with the usual columns, so that the code that follows still runs."""
+    return frame.assign(**dict.fromkeys(empty_columns(list(map(str, frame.columns)), is_marked), False))
 
 
 def _are_strings(rows: object) -> bool:

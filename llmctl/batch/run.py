@@ -73,12 +73,16 @@ class RowBatch:
         sampling: Sampling | None = None,
         model: str | None = None,
         on_answered: OnAnswered = lambda row, outcome: None,
+        refuses_bare_text: bool = False,
     ) -> None:
         """Reads the rows once, and reports how they are understood. Raises LlmctlError if none can be used.
 
         With a `choice_temperature`, an answer is drawn from its choices, and need not be the likeliest.
         With a `min_confidence`, each answer gets `needs_review`, and so does each answer of an earlier run.
         `sampling` and `model` are for the rows that do not set their own.
+
+        Rows with only a `text` are sent with no template. A threshold does not hold for such answers, so they are
+        refused with a `min_confidence`, and with `refuses_bare_text`, unless `raw` asks for them.
         """
         self._source = source
         self._raw = raw
@@ -91,6 +95,7 @@ class RowBatch:
         self._has_outdated_marks = False  # An earlier run's lines were marked for review by another threshold.
         self._reporter = reporter
         self._has_noted_unknown_model = False
+        self._refuses_bare_text = (refuses_bare_text or min_confidence is not None) and not raw
         self.survey = Survey()
         self.tally = Tally(total=check_rows(self._surveyed_rows(), source.name, reporter))
 
@@ -114,6 +119,12 @@ class RowBatch:
 
     def _surveyed_rows(self) -> Iterator[Row]:
         for row in rows_of(self._source, self._raw):
+            if self._refuses_bare_text and any(example.is_text_only for example in row.examples):
+                raise LlmctlError(
+                    f'{self._source.name}, line {row.record.line}: "text" may be a question, or a text to continue.',
+                    "Pass --prompt-field text to ask it, or --raw to have it continued with no template.",
+                    code="incomplete_prompts",
+                )
             self.survey.add(row)
             yield row
 

@@ -35,6 +35,12 @@ def result_columns(lines: IO[bytes], input_columns: list[str]) -> dict[str, list
     return {heading: [row[heading] for row in rows] for heading in headings.values()}
 
 
+def empty_columns(input_columns: list[str], is_marked: bool) -> list[str]:
+    """Returns the headings that the table would add to an input with no rows."""
+    names = ["answer", "confidence", *(["needs_review"] if is_marked else []), "finish_reason"]
+    return [_free_name(name, dict.fromkeys(input_columns)) for name in names]
+
+
 def _headings(lines: IO[bytes], input_columns: dict[str, None]) -> dict[str, str]:
     """Returns a heading for each kind of result that some line has. None repeats a column of the input."""
     used_results = {"answer", "finish_reason"}

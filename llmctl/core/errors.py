@@ -1,10 +1,14 @@
 """Errors whose text is written for users. Any other exception is a bug, and its text stays out of replies."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from llmctl.core.safe_text import safe
+
 _TYPES = {str: "a string", bool: "true or false", int: "a whole number", list: "a list", dict: "an object"}
+_FLAG = re.compile(r"(?<!\S)--(?!no-)([a-z][a-z-]+)")
 
 
 class LlmctlError(Exception):
@@ -31,6 +35,21 @@ class LlmctlError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message} {self.fix}" if self.fix else self.message
+
+    def _render_traceback_(self) -> list[str]:
+        """Returns what a notebook shows: the line that called llmctl and the error, without llmctl's own frames."""
+        import traceback
+
+        calling = None
+        for frame, line_number in traceback.walk_tb(self.__traceback__):
+            if frame.f_globals.get("__name__", "").startswith("llmctl."):
+                break
+            calling = traceback.FrameSummary(frame.f_code.co_filename, line_number, frame.f_code.co_name)
+        lines = [f"Line {calling.lineno}: {calling.line}"] if calling else []
+        lines.append(f"{type(self).__name__}: {self}")
+        if flag := _FLAG.search(str(self)):
+            lines.append(f"In Python, a flag such as {flag[0]} is a keyword: {flag[1].replace('-', '_')}.")
+        return [safe(line) for line in lines]
 
 
 class UsageError(LlmctlError):

@@ -152,6 +152,12 @@ class Generation:
         """The probability that the model gave the whole answer, if the request asked for it."""
         return self.finish.confidence.answer if self.finish.confidence else None
 
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """Shows the answer in a notebook, without the prompt and the timings that would bury it."""
+        shown = {"text": self.text, "tool_calls": self.tool_calls or None, "confidence": self.confidence}
+        parts = [f"{name}={value!r}" for name, value in shown.items() if value is not None]
+        printer.text(f"Generation({', '.join(parts)}, …)")
+
     def to_json(self) -> dict[str, Any]:
         """Returns the object that `generate --json` prints and that each line of a batch's output holds."""
         usage = self.finish.usage

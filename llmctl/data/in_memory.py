@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +32,21 @@ class RowsInMemory(InputFile):
         self.folder = Path()
         self.is_table = is_data_frame(rows) or hasattr(rows, "features")
         self._files = []
-        self._records = [record_of(number, row) for number, row in enumerate(_plain_rows(rows, name), 1)]
+        self._records = [_record(number, row) for number, row in enumerate(_plain_rows(rows, name), 1)]
 
     def records(self) -> Iterator[Record]:
         return iter(self._records)
 
     def digest(self) -> str:
         return digest([record.fields for record in self._records])
+
+
+def _record(number: int, row: Any) -> Record:
+    """Returns a row's record. The fault of a missing value or a number names it, since there is no JSON to blame."""
+    record = record_of(number, row)
+    if record.fault and not isinstance(row, Iterable):
+        return replace(record, fault=f"The row must be a string, a chat or a dict, not {row!r:.60}.")
+    return record
 
 
 def _plain_rows(rows: Any, name: str) -> Iterable[Any]:

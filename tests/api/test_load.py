@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -60,6 +61,44 @@ def test_a_column_of_references_is_kept_and_an_array_gives_choices(model):
     frame = pd.DataFrame({"question": ["a", "b"], "answer": ["yes", "no"]})
     result = model.generate(frame, choices=frame["answer"].unique())
     assert list(result["answer"]) == ["yes", "no"] and set(result["model_answer"]) <= {"yes", "no"}
+
+
+def test_a_column_named_text_is_not_continued_unasked(model, tiny_adapter):
+    frame = pd.DataFrame({"text": ["Why?"]})
+    assert refusal(model.generate, frame).code == "incomplete_prompts"
+    assert model.generate(frame, prompt_field="text", **SHORT)["answer"][0] == model.chat("Why?", **SHORT).text
+    assert model.generate([{"text": "Why?"}], raw=True, **SHORT)[0].prompt == "Why?"
+    command = ["generate", "-a", tiny_adapter, "-i", "-", "--max-tokens", 1]
+    assert invoke(*command, input='{"text": "Why?"}').returncode == 0
+    assert invoke(*command, "--min-confidence", 0.5, input='{"text": "Why?"}').returncode == 1
+
+
+def test_an_empty_data_frame_gets_the_columns_of_a_full_one(model):
+    frame = pd.DataFrame({"question": ["Why?"], "answer": ["So."]})
+    full, empty = (model.generate(rows, min_confidence=0.5, **SHORT) for rows in (frame, frame[:0]))
+    assert list(empty.columns) == list(full.columns) and list(empty[empty["needs_review"]].columns) == list(full)
+
+
+def test_a_files_name_and_a_missing_value_are_not_taken_for_prompts(model, tmp_path):
+    file = tmp_path / "rows.txt"
+    file.write_text("Why?\nHow?\n", encoding="utf-8")
+    assert refusal(model.generate, str(file)).values == ["prompts"]
+    assert len(model.generate(file, **SHORT)) == 2
+    assert "nan" in refusal(model.generate, pd.Series(["Why?", np.nan]), **SHORT).message
+
+
+def test_a_notebook_shows_the_callers_line_and_the_keyword_in_place_of_a_traceback(model):
+    with pytest.raises(LlmctlError) as caught:
+        model.generate([{"ticket": "Why?"}])
+    line, error, hint = caught.value._render_traceback_()
+    assert 'model.generate([{"ticket": "Why?"}])' in line and caught.value.message in error and "prompt_field" in hint
+
+
+def test_a_notebook_shows_an_answer_without_its_prompt(model):
+    answer = model.chat("Why?", **SHORT)
+    shown = []
+    answer._repr_pretty_(SimpleNamespace(text=shown.append), False)
+    assert repr(answer.text) in shown[0] and "Why?" not in shown[0]
 
 
 def test_a_failed_row_of_a_list_raises(model):
