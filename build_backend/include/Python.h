@@ -37,6 +37,7 @@ IMPORTED void Py_DecRef(PyObject *);
 /* Strings, tuples and lists */
 IMPORTED PyTypeObject PyUnicode_Type, PyTuple_Type;
 IMPORTED int PyType_IsSubtype(PyTypeObject *, PyTypeObject *);
+#define PyTuple_Check(object) PyType_IsSubtype((object)->ob_type, &PyTuple_Type)
 #define PyUnicode_Check(object) PyType_IsSubtype((object)->ob_type, &PyUnicode_Type)
 IMPORTED PyObject *PyUnicode_FromString(const char *);
 IMPORTED int PyUnicode_CompareWithASCIIString(PyObject *, const char *);

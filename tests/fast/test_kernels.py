@@ -65,10 +65,45 @@ def test_products_match_numpy(processor, instruction_set, kind):
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 9])
-def test_the_largest_integers_do_not_overflow(processor, tokens):
+def test_the_largest_integers_do_not_overflow(processor, instruction_set, tokens):
     weight, x = np.sign(normal(48, 128)), np.sign(normal(tokens, 128))
     weight[:2], x[0, :64], x[0, 64:96] = [[1], [-1]], 1, -1
-    assert np.allclose(linear(processor, tiles.pack_int8(weight), x), x @ weight.T, atol=1e-4)
+    rounding = 0.01 if instruction_set == "avx2" else 0  # That set alone does not hold equal activations exactly.
+    assert np.allclose(linear(processor, tiles.pack_int8(weight), x), x @ weight.T, rounding, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 9])
+def test_the_largest_four_bit_products_do_not_overflow(processor, kind, tokens):
+    """Every weight is at an end of its range, and for some rows every product has the same sign."""
+    for sizes in (np.ones(128), np.tile([1, 1, 0, 0], 32), np.tile([1.0, 0.3], 64), np.arange(128) % 16 < 6):
+        signs = np.sign(normal(48, 128))
+        signs[:2] = [[1], [-1]]
+        packed, values = pack(kind, signs)
+        x = (signs[:tokens] * sizes).astype(np.float32)
+        wanted = x @ values.T
+        assert np.abs(linear(processor, packed, x) - wanted).max() < 0.015 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("size", [0, 1e-12, 1, 1e12])
+def test_activations_of_any_size_keep_their_precision(processor, size):
+    packed, values = pack("nf4", normal(20, 128))
+    x = normal(3, 128) * np.float32(size)
+    wanted = x.astype(np.float64) @ values.T
+    assert np.linalg.norm(linear(processor, packed, x) - wanted) <= 0.012 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("columns", [64, 203])
+def test_a_coarse_copy_is_as_near_to_its_matrix_as_nf4_is(processor, kind, columns):
+    weight = normal(70, columns) * np.logspace(-3, 1, 70, dtype=np.float32)[:, None]
+    weight[5] = 0
+    packed = replace(pack(kind, weight)[0], bias=normal(80))
+    copied = linear(processor, tiles.coarsen(packed, processor), np.eye(columns, dtype=np.float32)).T
+    copied -= packed.bias[:70, None]
+    in_nf4 = quantise(weight, Precision(quant="nf4"), processor).dequantise()
+    assert error(copied, weight) < 1.05 * error(in_nf4, weight)
+    assert not copied[5].any()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -109,12 +144,22 @@ def test_narrowing_rounds_as_numpy_does(processor, shape):
     assert np.array_equal(tiles.narrow(values, 0.5, processor), tiles.interleave((values / 2).astype(np.float16)))
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_rounding_activations_does_not_hide_a_bad_value(processor, bad):
-    x = normal(2, 64)
-    x[0, 5] = bad
-    out = linear(processor, tiles.pack_int8(normal(16, 64)), x)
-    assert not np.isfinite(out[0]).any() and np.isfinite(out[1]).all()
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf])
+def test_rounding_activations_does_not_hide_a_bad_value(processor, kind, bad):
+    x = normal(65, 64)
+    x[range(64), range(64)] = bad
+    out = linear(processor, pack(kind, normal(16, 64))[0], x)
+    assert not np.isfinite(out[:64]).any() and np.isfinite(out[64]).all()
+
+
+def test_a_checked_call_runs_again_on_new_inputs_and_keeps_its_matrix_alive(processor):
+    weight, x, out = normal(20, 64), normal(2, 64), np.empty((2, 20), np.float32)
+    call = _kernels.checked(("linear", tiles.pack_floats(weight).bind(), (), 2, x, out, None, 0, False, False))
+    for seed in (1, 2):
+        x[:] = normal(2, 64, seed=seed)
+        _kernels.run(processor, (call,))
+        assert error(out, x @ weight.T) < 1e-6
 
 
 def test_wrong_sizes_are_refused_at_the_boundary(processor):
@@ -146,6 +191,9 @@ def test_wrong_sizes_are_refused_at_the_boundary(processor):
         lambda: multiply(((0, 2, matrix),)),
         lambda: _kernels.lora(0, 16, 1, 2, 2, normal(16), normal(16), normal(32), np.int32([1]), None, None),
         lambda: _kernels.processor("mmx", 1),
+        lambda: _kernels.checked(("linear", matrix, (), 3, x, out, None, 0, False, False)),
+        lambda: _kernels.run(processor, (matrix,)),
+        lambda: tiles.coarsen(packed, processor),
     ]:
         with pytest.raises(ValueError):
             misuse()

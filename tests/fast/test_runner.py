@@ -77,7 +77,7 @@ def test_a_base_saved_in_four_bits_with_skipped_modules(tmp_path, tiny_base):
     AutoTokenizer.from_pretrained(tiny_base).save_pretrained(tmp_path)
     reference, plain = reference_model(tiny_base, quant="nf4"), reference_model(tiny_base).state_dict()
     reference.load_state_dict({k: v for k, v in plain.items() if k.startswith(tuple(skipped))}, strict=False)
-    assert mean_kl(reference_logprobs(reference, IDS), logprobs(IDS, model=str(tmp_path))) < 3e-4
+    assert mean_kl(reference_logprobs(reference, IDS), logprobs(IDS, model=str(tmp_path), dtype="fp32")) < 3e-4
 
 
 @pytest.mark.parametrize(("quant", "most"), [("nf4", 0.01), ("none", 0.002), ("int8", 0.02)])

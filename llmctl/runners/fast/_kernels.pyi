@@ -12,6 +12,8 @@ Sequences = NewType("Sequences", object)
 DeltaNet = NewType("DeltaNet", object)
 Segments = NewType("Segments", object)
 
+class CheckedCall: ...
+
 def instruction_sets() -> list[str]:
     """Returns the instruction sets that this CPU can run, best first."""
 
@@ -94,6 +96,7 @@ def segments(state_bytes: int, rows: int, segments: tuple[tuple[int, int, ndarra
 #   "cap", rows, width, out, limit
 #   "quantise", rows, columns, codes, absmax, type, weights, bounds, code_pairs
 #   "tile_codes", rows, columns, codes, absmax, pair_squares, tiles, squares
+#   "coarsen", matrix, codes, block_scales
 #   "narrow", rows, columns, values, scale, tiles
 #   "norm", rows, width, out, x, weight, bias (None for an RMS norm), eps
 #   "activate", rows, width, out, activation
@@ -103,5 +106,8 @@ def segments(state_bytes: int, rows: int, segments: tuple[tuple[int, int, ndarra
 #   "patch_attention", heads, head_size, patches, packed, query_count, queries, scale, out
 Call = tuple[Any, ...]
 
-def run(processor: Processor, calls: tuple[Call, ...], /) -> None:
+def checked(call: Call, /) -> CheckedCall:
+    """Checks a call once, so that `run` need not check it each time."""
+
+def run(processor: Processor, calls: tuple[Call | CheckedCall, ...], /) -> None:
     """Checks every call, and then runs them in order without the GIL."""

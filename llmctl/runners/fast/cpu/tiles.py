@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import ml_dtypes
@@ -16,6 +16,8 @@ from llmctl.runners.fast.checkpoint import BLOCK, FourBit
 TILE = 16  # Rows that the kernels compute together.
 F32, F16, BF16, INT8, INT4, INT16 = range(6)  # As csrc/kernels.h numbers them.
 FLOAT_TYPES = {np.dtype(np.float32): F32, np.dtype(np.float16): F16, np.dtype(ml_dtypes.bfloat16): BF16}
+# The mean of the weights that csrc/coarsen.h gives each code, in 127ths of their block's scale.
+DRAFT_LEVELS = np.array([-125, -100, -80, -63, -48, -35, -22, -11, 0, 11, 22, 35, 48, 63, 80, 104], np.int8)
 _CACHE_LINE = 64  # In bytes.
 _ROWS_AT_ONCE = 256  # Keeps the temporaries small, whatever the matrix.
 
@@ -95,6 +97,17 @@ def pack_four_bit(parts: Sequence[FourBit], processor: _kernels.Processor) -> Pa
     return PackedMatrix(INT4, rows, columns, data, row_scales, padded(squares), block_scales, levels)
 
 
+def coarsen(packed: PackedMatrix, processor: _kernels.Processor) -> PackedMatrix:
+    """Returns a 4-bit copy of a packed matrix of floats. It is quickly made, and its codes are not bitsandbytes'."""
+    tiles = tile_count(packed.rows)
+    blocks = math.ceil(packed.columns / BLOCK)
+    codes = aligned_empty((tiles, blocks * BLOCK // 8, TILE), np.uint32)  # A word holds 8 codes.
+    block_scales = aligned_empty((tiles, blocks, TILE), np.uint16)
+    _kernels.run(processor, (("coarsen", packed.bind(), codes, block_scales),))
+    row_scales = packed.row_scales / np.float32(127)
+    return replace(packed, type=INT4, data=codes, row_scales=row_scales, block_scales=block_scales, levels=DRAFT_LEVELS)
+
+
 def interleave(rows: np.ndarray) -> np.ndarray:
     """Rearranges [rows, n] to [tiles, n, TILE], as unsigned integers, since Python's buffers have no bf16."""
     rows = padded(rows.view(f"u{rows.itemsize}"))
@@ -154,7 +167,8 @@ def _split_scales(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _integer_levels(levels: tuple[float, ...]) -> tuple[np.ndarray, float]:
     """Returns the 16 levels as int8 multiples of a unit, and that unit, which is chosen to move them least."""
     exact = np.array(levels)
-    multipliers = np.arange(64, 127.4, 0.01)[:, None]  # The largest level is 1, and must round to at most 127.
+    # The largest level is 1. Larger integers would cost csrc/avx2_bundles.h more precision than they gain.
+    multipliers = np.arange(64, 100, 0.01)[:, None]
     errors = np.square(np.rint(exact * multipliers) / multipliers - exact).sum(-1)
     best = float(multipliers[errors.argmin(), 0])
     return np.rint(exact * best).astype(np.int8), 1 / best

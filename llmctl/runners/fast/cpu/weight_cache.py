@@ -28,7 +28,7 @@ from llmctl.runners.fast.cpu import pack_file
 from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
 from llmctl.settings import cache_folder
 
-FORMAT = 2  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
+FORMAT = 3  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
 SLOW_TO_PACK = 100_000_000  # Parameters. From here on, the tokenizer is built meanwhile.
 SIZE_VARIABLE = "LLMCTL_CACHE_GB"
 

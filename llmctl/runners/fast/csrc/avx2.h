@@ -1,4 +1,4 @@
-/* The vector type and the integer products for 256-bit registers, with or without VNNI. */
+/* The vector type for 256-bit registers, and how they read integer weights, with or without VNNI. */
 #include <immintrin.h>
 
 #include "scalar.h"
@@ -38,57 +38,13 @@ INLINE vec v_bits_to_exponent(vec a) {
 /* A quad is four columns of a block, and an octet is eight. This copies one quad of activations to every lane. */
 INLINE __m256i splat_quad(const int8_t *bytes, size_t quad) { return _mm256_set1_epi32(word_at(bytes + quad * 4)); }
 
-/* Each of the two branches below defines OFFSET, which is XORed into the weights as they are loaded, and dot_quad,
-   which returns dots + one quad of eight rows times x. */
-#ifdef WITH_VNNI
-#include "qblock.h"
-
-enum { OFFSET = -128, DIRECT_TOKENS = 4 };
-
-INLINE __m256i dot_quad(__m256i dots, __m256i weights, const qblock *x, size_t quad) {
-    return _mm256_dpbusd_avx_epi32(dots, weights, splat_quad(x->values, quad));
-}
-#else
-/* AVX2 multiplies unsigned bytes by signed ones, and adds neighbours in 16 bits, which overflows unless their signs
-   differ. So even activations are made positive and odd ones negative. One XOR then turns each weight into 128 + w,
-   or into 127 - w where its activation was negated, and each half's sum starts at a value that cancels the constants. */
-typedef struct {
-    int8_t values[BLOCK], flips[BLOCK];
-    float scales[2];
-    int32_t starts[2];
-} qblock;
-
-enum { OFFSET = 0, DIRECT_TOKENS = 2 };
-
-INLINE void quantise(const float *x, qblock *q) {
-    for (int half = 0; half < 2; half++) {
-        q->scales[half] = quantise_half(x + half * 32, q->values + half * 32);
-        __m256i given = load_256(q->values, half);
-        __m256i values = _mm256_sign_epi8(_mm256_abs_epi8(given), _mm256_set1_epi16(-255)); /* Bytes of 1 and -1. */
-        __m256i flips = _mm256_xor_si256(_mm256_cmpeq_epi8(values, given), _mm256_set1_epi8(127));
-        _mm256_storeu_si256((__m256i *)q->values + half, values);
-        _mm256_storeu_si256((__m256i *)q->flips + half, flips);
-        int16_t constants[16];
-        _mm256_storeu_si256((__m256i *)constants, _mm256_maddubs_epi16(flips, values));
-        int32_t total = 0;
-        for (int i = 0; i < 16; i++) total += constants[i];
-        q->starts[half] = -total;
-    }
-}
-
-INLINE __m256i dot_quad(__m256i dots, __m256i weights, const qblock *x, size_t quad) {
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_xor_si256(weights, splat_quad(x->flips, quad)), splat_quad(x->values, quad));
-    return _mm256_add_epi32(dots, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
-#endif
-
 /* Left to itself, a compiler reorders the sums, and unrolls and hoists until it needs more registers than there are. */
 #if defined(__GNUC__) || defined(__clang__)
 #define in_order(sum) __asm__ volatile("" : "+x"(sum))
-#define ROLLED _Pragma("GCC unroll 1")
+#define keep_loads_here() __asm__ volatile("" ::: "memory")
 #else
 #define in_order(sum) ((void)0)
-#define ROLLED
+#define keep_loads_here() ((void)0)
 #endif
 
 /* One block of a tile. `data` is as the matrix stores it or, if `is_unpacked`, holds the results of load_quad. */
@@ -99,65 +55,32 @@ typedef struct {
     __m256i levels;
 } block;
 
-/* Returns the first or the second quad of an octet, for the rows [8 * side, 8 * side + 8), as bytes with OFFSET
-   applied. */
+INLINE block stored_block(const uint8_t *data, format type, const int8_t *levels) {
+    return (block){data, type, 0, _mm256_xor_si256(_mm256_broadcastsi128_si256(load_128(levels, 0)), _mm256_set1_epi8(-128))};
+}
+
+/* Returns the first or the second quad of an octet, for the rows [8 * side, 8 * side + 8), with 128 added to each
+   weight, since x86 multiplies unsigned bytes by signed ones. */
 INLINE __m256i load_quad(const block w, size_t octet, int second, int side) {
     if (w.is_unpacked) return load_256(w.data + octet * 128, second * 2 + side);
-    if (w.type == INT8) return _mm256_xor_si256(load_256(w.data + octet * 128, second * 2 + side), _mm256_set1_epi8(OFFSET));
+    if (w.type == INT8) return _mm256_xor_si256(load_256(w.data + octet * 128, second * 2 + side), _mm256_set1_epi8(-128));
     __m256i codes = load_256(w.data + octet * 64, side);
     return _mm256_shuffle_epi8(w.levels, _mm256_and_si256(second ? _mm256_srli_epi16(codes, 4) : codes, _mm256_set1_epi8(15)));
 }
 
-INLINE void add_octet(__m256i dots[][2], const block w, size_t octet, const qblock *x, const int count) {
-    UNROLLED for (int second = 0; second < 2; second++) {
-        __m256i weights[2] = {load_quad(w, octet, second, 0), load_quad(w, octet, second, 1)};
-        UNROLLED for (int t = 0; t < count; t++)
-            UNROLLED for (int side = 0; side < 2; side++) {
-                __m256i sum = dot_quad(dots[t][side], weights[side], x + t, octet * 2 + second);
-                in_order(sum);
-                dots[t][side] = sum;
-            }
-    }
-}
-
-/* Adds the block's products with `count` tokens to `sums`. `count` must be a constant, so that the sums stay in
-   registers. */
-INLINE void int_group(const block w, const vec *scales, const qblock *x, const int count, float *sums) {
-    vec first[GROUP];
-    UNROLLED for (size_t half = 0; half < 2; half++) {
-        __m256i dots[GROUP][2];
-        UNROLLED for (int t = 0; t < count; t++) dots[t][0] = dots[t][1] = _mm256_set1_epi32(x[t].starts[half]);
-        ROLLED for (size_t octet = half * 4; octet < half * 4 + 4; octet++) add_octet(dots, w, octet, x, count);
-        UNROLLED for (int t = 0; t < count; t++) {
-            vec floats = {_mm256_cvtepi32_ps(dots[t][0]), _mm256_cvtepi32_ps(dots[t][1])};
-            if (half == 0) first[t] = v_mul(floats, v_splat(x[t].scales[0]));
-            else v_store(sums + t * TILE, v_fma(v_fma(floats, v_splat(x[t].scales[1]), first[t]), *scales, v_load(sums + t * TILE)));
-        }
-    }
-}
-
-INLINE void int_few(const block w, const vec *scales, const qblock *x, size_t tokens, float *sums) {
-    if (tokens == 1) int_group(w, scales, x, 1, sums);
-    else if (tokens == 2) int_group(w, scales, x, 2, sums);
-    else if (tokens == 3) int_group(w, scales, x, 3, sums);
-    else int_group(w, scales, x, GROUP, sums);
-}
-
-/* Adds the block's products with every token to `sums`. For a few tokens, the block is unpacked as it is multiplied.
-   More tokens leave no registers for that, so it is unpacked once beforehand. */
-INLINE void int_block(const uint8_t *data, format type, const int8_t *table, vec scales, const qblock *x, size_t tokens,
-                      float *sums) {
-    block w = {data, type, 0, _mm256_xor_si256(_mm256_broadcastsi128_si256(load_128(table, 0)), _mm256_set1_epi8(OFFSET))};
-    if (tokens <= DIRECT_TOKENS) {
-        int_few(w, &scales, x, tokens, sums);
-        return;
-    }
-    __m256i unpacked[32];
+/* Writes every quad of a block to `quads`, and returns the block that reads them there. */
+INLINE block unpack(const block w, __m256i quads[32]) {
     ROLLED for (size_t octet = 0; octet < 8; octet++)
-        UNROLLED for (int i = 0; i < 4; i++) unpacked[octet * 4 + i] = load_quad(w, octet, i / 2, i % 2);
-    w.data = (const uint8_t *)unpacked, w.is_unpacked = 1;
-    for (size_t t = 0; t < tokens; t += GROUP) int_few(w, &scales, x + t, least(GROUP, tokens - t), sums + t * TILE);
+        UNROLLED for (int i = 0; i < 4; i++) quads[octet * 4 + i] = load_quad(w, octet, i / 2, i % 2);
+    return (block){(const uint8_t *)quads, w.type, 1, w.levels};
 }
+
+/* Each of these defines qblock, quantise and int_block. */
+#ifdef WITH_VNNI
+#include "avx2_vnni.h"
+#else
+#include "avx2_bundles.h"
+#endif
 
 enum { SHORT_TILES = 1, SHORT_GROUP = 6 };
 

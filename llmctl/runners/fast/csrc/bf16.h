@@ -57,7 +57,7 @@ INLINE void bf16_group(const panel *p, size_t first, const int count) {
    memory is kept busy for as long as the arithmetic lasts. */
 static ISA void bf16_slice(panel p, size_t next) {
     size_t groups = whole(p.tokens, BF16_GROUP);
-    p.ahead = groups == 1 ? WEIGHTS_AHEAD : next;
+    p.ahead = p.tokens <= FEW_TOKENS ? PANEL_AHEAD : groups == 1 ? WEIGHTS_AHEAD : next;
     p.pace = whole(PAIR_BYTES, groups);
     for (size_t t = 0, count; groups; t += count, groups--, p.ahead += p.pace * p.pairs) {
         switch (count = whole(p.tokens - t, groups)) {

@@ -14,12 +14,14 @@ typedef struct held {
         delta_net_args delta_net; /* Likewise, with segments in place of sequences. */
         rows_args rows;
         four_bit_args four_bit;
+        coarsen_args coarsen;
         narrow_args narrow;
         pack_shorts_args pack_shorts;
         patch_attention_args patch_attention;
     };
     size_t tokens, bytes; /* For sequences and segments: the step's tokens, and the size of a page or a state. */
     int (*run)(const kernels *k, pool *p, const struct held *call);
+    PyObject *call; /* The tuple of a call that outlives `run`. It keeps the call's matrix and LoRAs alive. */
     void *owned;
     int failed;
     size_t count;
@@ -34,6 +36,7 @@ static held *hold(size_t buffers) {
 
 static void release(held *h) {
     while (h->count) PyBuffer_Release(&h->views[--h->count]);
+    Py_XDECREF(h->call);
     free(h->owned);
     free(h);
 }

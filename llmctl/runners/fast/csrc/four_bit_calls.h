@@ -1,4 +1,4 @@
-/* Checks Python's arguments for the two 4-bit operations of a first load: `quantise` and `tile_codes`. */
+/* Checks Python's arguments for the operations that make 4-bit matrices: `quantise`, `tile_codes` and `coarsen`. */
 
 static int run_four_bit(const kernels *k, pool *p, const held *call) { return k->four_bit(p, &call->four_bit); }
 
@@ -32,4 +32,19 @@ static void read_tile_codes(held *h, PyObject *call) {
     a->pair_squares = borrow(h, pairs, READ, 256 * sizeof(float), "there must be 256 pairs");
     a->tiles = borrow(h, tiles, WRITE, whole(a->rows, TILE) * tile_bytes(INT4, a->columns), "tiles do not fit the shape");
     a->squares = borrow(h, squares, WRITE, a->rows * sizeof(float), "squares do not fit the shape");
+}
+
+static int run_coarsen(const kernels *k, pool *p, const held *call) { return k->coarsen(p, &call->coarsen); }
+
+static void read_coarsen(held *h, PyObject *call) {
+    coarsen_args *a = &h->coarsen;
+    PyObject *name, *capsule, *codes, *block_scales;
+    if (!require(h, PyArg_ParseTuple(call, "OOOO", &name, &capsule, &codes, &block_scales), "bad arguments")) return;
+    const held *floats = unwrap(h, capsule, "matrix");
+    if (!floats || !require(h, floats->matrix.type <= BF16, "the matrix must hold floats")) return;
+    h->run = run_coarsen;
+    a->floats = &floats->matrix;
+    size_t blocks = whole(a->floats->rows, TILE) * whole(a->floats->columns, BLOCK);
+    a->codes = borrow(h, codes, WRITE, blocks * block_bytes(INT4), "codes do not fit the matrix");
+    a->block_scales = borrow(h, block_scales, WRITE, blocks * TILE * 2, "block_scales do not fit the matrix");
 }

@@ -15,7 +15,7 @@
 
 enum {
     TILE = 16,        /* Rows of a matrix that are stored interleaved, so that each is a lane of a vector. */
-    BLOCK = 64,       /* Columns that share a scale. Quantised activations have a scale for each half. */
+    BLOCK = 64,       /* Columns that share a scale. Quantised activations have a scale for each half, or more. */
     PAGE = 64,        /* Positions in a page of the KV cache. */
     MAX_TOKENS = 128, /* Tokens in one pass over a matrix. */
     MAX_QUERIES = 32, /* Queries in one pass over the KV cache. */
@@ -152,6 +152,13 @@ typedef struct {
     float *squares;            /* [rows]: each row's squared length. */
 } four_bit_args;
 
+/* Rounds a matrix of F32, F16 or BF16 to the data and the block scales of an INT4 one. */
+typedef struct {
+    const matrix *floats;
+    uint8_t *codes;
+    uint16_t *block_scales;
+} coarsen_args;
+
 /* Scales a LoRA's factor, rounds it to fp16, and lays it out as an F16 matrix's data. */
 typedef struct {
     size_t rows, columns;
@@ -191,6 +198,7 @@ typedef struct {
     int (*delta_net)(pool *p, const delta_net_args *args);
     int (*each_row)(pool *p, const rows_args *args);
     int (*four_bit)(pool *p, const four_bit_args *args);
+    int (*coarsen)(pool *p, const coarsen_args *args);
     int (*narrow)(pool *p, const narrow_args *args);
     int (*pack_shorts)(pool *p, const pack_shorts_args *args);
     int (*pack_keys)(pool *p, const patch_attention_args *args);
@@ -259,13 +267,19 @@ static inline size_t delta_state(const delta_net_args *a) { return delta_matrice
 #if defined(__GNUC__) || defined(__clang__)
 #define TARGET(features) __attribute__((target(features)))
 #define INLINE static inline __attribute__((always_inline)) ISA
+#ifdef __clang__ /* Given a count, Clang unrolls before it inlines, when the loop's own count is not yet a constant. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
+#define ROLLED _Pragma("GCC unroll 1")
 #define prefetch(address) __builtin_prefetch((const void *)(address))
 #define prefetch_far(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
 #define TARGET(features)
 #define INLINE static __forceinline
 #define UNROLLED
+#define ROLLED
 #if HAS_X86
 #define prefetch(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
 #define prefetch_far(address) _mm_prefetch((const char *)(address), _MM_HINT_T1)

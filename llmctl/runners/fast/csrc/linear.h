@@ -1,7 +1,8 @@
 /* The linear operation. Beside what floats.h, bf16.h and shorts.h need, the including file defines:
      qblock     a block of one token's quantised activations
-     quantise   fills a qblock from floats
+     quantise   fills a qblock from floats, given the size of the largest weight that it may meet
      int_block  adds a block of a tile, times each token's qblock, to sums[token][0..TILE) */
+#include <stdlib.h>
 
 enum { REDUCED_TOKENS = 16, LONGEST_RUN = 64 };
 
@@ -9,6 +10,7 @@ enum { REDUCED_TOKENS = 16, LONGEST_RUN = 64 };
 typedef struct {
     const linear_args *args;
     size_t first, tokens, threads;
+    int largest_weight;
     float *inputs;  /* [tokens][input_stride]: f(x), padded with zeros. */
     qblock *blocks; /* [blocks][tokens]: the inputs quantised, in the order that a tile reads it. */
     float *rounded; /* [tokens][rounded_stride]: the inputs as bf16_panel reads them. It may be `inputs` itself. */
@@ -33,7 +35,7 @@ static ISA void prepare_token(linear_pass *pass, size_t t) {
     memset(input + columns, 0, (blocks * BLOCK - columns) * sizeof *input);
     if (a->weights->type == BF16) round_to_bf16(pass->rounded + t * pass->rounded_stride, input, blocks * BLOCK);
     else if (a->weights->type == INT16) pass->short_scales[t] = round_to_shorts(pass->shorts + t * pass->short_stride, input, blocks * BLOCK);
-    else for (size_t b = 0; b < blocks; b++) quantise(input + b * BLOCK, &pass->blocks[b * pass->tokens + t]);
+    else for (size_t b = 0; b < blocks; b++) quantise(input + b * BLOCK, pass->largest_weight, &pass->blocks[b * pass->tokens + t]);
 }
 
 static ISA void prepare_job(void *context, size_t thread) {
@@ -72,33 +74,39 @@ static ISA void reduce(const linear_pass *pass, size_t index) {
                 v_mul(v_load(sums + t * TILE), v_load(down->row_scales + tile * TILE)));
 }
 
-/* Adds the product of one INT8 or INT4 tile and the quantised inputs to `sums`. */
-INLINE void int_tile(const linear_pass *pass, const format type, size_t tile, float *sums, const size_t tokens) {
-    const matrix *m = pass->args->weights;
-    size_t blocks = whole(m->columns, BLOCK);
-    const uint8_t *w = m->data + tile * blocks * block_bytes(type);
-    const uint16_t *scales = m->block_scales + tile * blocks * TILE;
-    for (size_t b = 0; b < blocks; b++, w += block_bytes(type), scales += TILE) {
-        for (size_t line = 0; line < block_bytes(type); line += 64) prefetch_far((uintptr_t)w + WEIGHTS_AHEAD + line);
-        prefetch_far((uintptr_t)scales + WEIGHTS_AHEAD / 4);
-        int_block(w, type, m->levels, v_load_f16(scales), pass->blocks + b * tokens, tokens, sums);
-    }
+/* Adds the products of one or two INT8 or INT4 tiles and the inputs to `sums`. Two tiles take turns at each block. */
+INLINE void int_tiles(const linear_pass *pass, const format type, const size_t *tiles, const size_t count, const size_t tokens,
+                      float *sums) {
+    const matrix m = *pass->args->weights;
+    const qblock *x = pass->blocks;
+    size_t blocks = whole(m.columns, BLOCK), ahead = count == 1 ? WEIGHTS_AHEAD : 2 * PANEL_AHEAD;
+    size_t first = tiles[0] * blocks, apart = (tiles[count - 1] - tiles[0]) * blocks;
+    for (size_t b = 0; b < blocks; b++)
+        ROLLED for (size_t r = 0, index = first + b; r < count; r++, index += apart) {
+            const uint8_t *w = m.data + index * block_bytes(type);
+            const uint16_t *scales = m.block_scales + index * TILE;
+            for (size_t line = 0; line < block_bytes(type); line += 64) prefetch_far((uintptr_t)w + ahead + line);
+            prefetch_far((uintptr_t)scales + ahead / 4);
+            int_block(w, type, m.levels, v_load_f16(scales), x + b * tokens, tokens, sums + r * tokens * TILE);
+        }
 }
 
-/* Sets `sums` to the product of one tile and the inputs, for any type but BF16 and INT16. Passing constants to int_tile gives
-   each type, and a single token, a loop of its own. */
-static ISA void multiply_tile(const linear_pass *pass, size_t tile, float *sums) {
+/* Sets `sums` to the products of `count` tiles and the inputs, for any type but BF16 and INT16. Passing constants to
+   int_tiles gives each type, and each of a few numbers of tokens, a loop of its own. */
+static ISA void multiply_others(const linear_pass *pass, const size_t *tiles, size_t count, float *sums) {
     const matrix *m = pass->args->weights;
     size_t tokens = pass->tokens;
-    memset(sums, 0, tokens * TILE * sizeof *sums);
-    if (m->type == INT4 && tokens == 1) int_tile(pass, INT4, tile, sums, 1);
-    else if (m->type == INT4) int_tile(pass, INT4, tile, sums, tokens);
-    else if (m->type == INT8 && tokens == 1) int_tile(pass, INT8, tile, sums, 1);
-    else if (m->type == INT8) int_tile(pass, INT8, tile, sums, tokens);
-    else {
-        const uint8_t *data = m->data + tile * tile_bytes(m->type, m->columns);
-        float_tile((product){data, m->columns, pass->inputs, pass->input_stride, sums, TILE}, m->type, tokens);
-    }
+    memset(sums, 0, count * tokens * TILE * sizeof *sums);
+    if (count == PANEL && m->type == INT4 && tokens == 1) int_tiles(pass, INT4, tiles, PANEL, 1, sums);
+    else if (count == PANEL && m->type == INT4 && tokens == 2) int_tiles(pass, INT4, tiles, PANEL, 2, sums);
+    else if (count == PANEL && m->type == INT8 && tokens == 1) int_tiles(pass, INT8, tiles, PANEL, 1, sums);
+    else
+        for (size_t r = 0; r < count; r++, sums += tokens * TILE) {
+            const uint8_t *data = m->data + tiles[r] * tile_bytes(m->type, m->columns);
+            if (m->type == INT4) int_tiles(pass, INT4, tiles + r, 1, tokens, sums);
+            else if (m->type == INT8) int_tiles(pass, INT8, tiles + r, 1, tokens, sums);
+            else float_tile((product){data, m->columns, pass->inputs, pass->input_stride, sums, TILE}, m->type, tokens);
+        }
 }
 
 /* Sets `sums` to the products of two BF16 or INT16 tiles and the inputs. */
@@ -115,19 +123,26 @@ static ISA void multiply_panel(const linear_pass *pass, const uint8_t *first, co
         for (size_t t = 0; t < tokens; t++, sums += TILE) v_store(sums, v_mul(v_load(sums), v_splat(pass->short_scales[t])));
 }
 
-/* Sets `sums` to the products of the tiles [first, end) and the inputs, times the row scales. `first` must start a
-   panel, which is PANEL tiles, and `sums` must have room for whole panels. */
-static ISA void multiply_tiles(const linear_pass *pass, size_t first, size_t end, float *sums) {
+/* Returns the tile that is multiplied in the `slot`th place, of the `count` tiles from `first` on. Each two slots are
+   a panel. A few tokens wait for memory, which gives more to two long streams than to one, so their panels take a tile
+   from each half. */
+static size_t tile_in_slot(const linear_pass *pass, size_t first, size_t count, size_t slot) {
+    return first + (pass->tokens <= FEW_TOKENS ? slot / PANEL + slot % PANEL * whole(count, PANEL) : slot);
+}
+
+/* Sets each slot of `sums` to the product of its tile and the inputs, times the row scales. `sums` must have room for
+   whole panels. */
+static ISA void multiply_tiles(const linear_pass *pass, size_t first, size_t count, float *sums) {
     const matrix *m = pass->args->weights;
     size_t tokens = pass->tokens, bytes = tile_bytes(m->type, m->columns);
-    for (size_t tile = first; tile < end; tile++, sums += tokens * TILE) {
-        if (m->type != BF16 && m->type != INT16) multiply_tile(pass, tile, sums);
-        else if (tile % PANEL == 0) { /* A last tile that has no partner is multiplied twice. */
-            const uint8_t *data = m->data + tile * bytes, *partner = tile + 1 < end ? data + bytes : data;
-            multiply_panel(pass, data, partner, sums);
-        }
-        for (size_t t = 0; t < tokens; t++)
-            v_store(sums + t * TILE, v_mul(v_load(sums + t * TILE), v_load(m->row_scales + tile * TILE)));
+    for (size_t slot = 0; slot < count; slot += PANEL) {
+        size_t in_panel = least(PANEL, count - slot);
+        /* A last tile that has no partner stands in for one. */
+        size_t tiles[PANEL] = {tile_in_slot(pass, first, count, slot), tile_in_slot(pass, first, count, slot + in_panel - 1)};
+        if (m->type == BF16 || m->type == INT16) multiply_panel(pass, m->data + tiles[0] * bytes, m->data + tiles[1] * bytes, sums);
+        else multiply_others(pass, tiles, in_panel, sums);
+        for (size_t r = 0; r < in_panel; r++)
+            for (size_t t = 0; t < tokens; t++, sums += TILE) v_store(sums, v_mul(v_load(sums), v_load(m->row_scales + tiles[r] * TILE)));
     }
 }
 
@@ -180,15 +195,24 @@ static ISA void multiply_job(void *context, size_t thread) {
     while (queue_take(&pass->to_multiply, pass->threads, LONGEST_RUN, &begin, &end))
         for (size_t first = begin * PANEL, last = least(end * PANEL, tiles); first < last; first += at_once) {
             size_t count = least(at_once, last - first);
-            multiply_tiles(pass, first, first + count, sums);
+            multiply_tiles(pass, first, count, sums);
             counter_wait(&pass->reductions_done, (long)pass->to_reduce.count);
-            for (size_t i = 0; i < count; i++) finish_tile(pass, first + i, sums + i * pass->tokens * TILE);
+            for (size_t slot = 0; slot < count; slot++)
+                finish_tile(pass, tile_in_slot(pass, first, count, slot), sums + slot * pass->tokens * TILE);
         }
+}
+
+/* Returns the size of the largest integer that an INT8 or INT4 matrix can hold. */
+static int largest_weight_of(const matrix *m) {
+    int largest = 1;
+    for (int i = 0; i < 16; i++) largest = abs(m->levels[i]) > largest ? abs(m->levels[i]) : largest;
+    return m->type == INT4 ? largest : 127;
 }
 
 static int linear_in_one_pass(pool *p, const linear_args *args, size_t first, size_t tokens) {
     size_t blocks = whole(args->weights->columns, BLOCK);
     linear_pass pass = {.args = args, .first = first, .tokens = tokens, .threads = pool_threads(p)};
+    pass.largest_weight = largest_weight_of(args->weights);
     pass.input_stride = blocks * BLOCK + TILE; /* Rows a power of two apart would fight over the same cache sets. */
     pass.rounded_stride = blocks * BLOCK / 2 * WORDS_IN_PAIR + TILE;
     pass.short_stride = blocks * BLOCK + 2 * TILE;

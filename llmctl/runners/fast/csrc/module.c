@@ -57,6 +57,7 @@ static const struct {
     {"quantise", read_quantise}, {"tile_codes", read_tile_codes}, {"narrow", read_narrow},
     {"norm", read_norm},         {"activate", read_activate},   {"rotate", read_rotate},
     {"pack_shorts", read_pack_shorts}, {"pack_keys", read_pack_keys}, {"patch_attention", read_patch_attention},
+    {"coarsen", read_coarsen},
 };
 
 /* Returns a checked call that is ready to run, or NULL with an exception set. */
@@ -69,6 +70,17 @@ static held *read_call(PyObject *call) {
     if (require(h, i < count, "no such operation")) operations[i].read(h, call);
     return h->failed ? (release(h), NULL) : h;
 }
+
+static PyObject *new_checked_call(PyObject *module, PyObject *args) {
+    PyObject *call;
+    held *h = PyArg_ParseTuple(args, "O!", &PyTuple_Type, &call) ? read_call(call) : NULL;
+    if (!h) return NULL;
+    h->call = Py_NewRef(call);
+    return wrap(h, "call");
+}
+
+/* Returns the call that an item of `run` holds, or NULL with an exception set. */
+static held *call_in(PyObject *item) { return PyTuple_Check(item) ? read_call(item) : PyCapsule_GetPointer(item, "call"); }
 
 /* Runs the calls in order. Returns 0, with an exception set, if that fails. The GIL is given up once for the whole
    list, so a busy server thread cannot stall it between operations. */
@@ -91,9 +103,10 @@ static PyObject *run(PyObject *module, PyObject *args) {
     Py_ssize_t count = PyTuple_Size(given), ready = 0;
     held **calls = malloc((size_t)count * sizeof *calls + 1);
     if (!calls) return PyErr_NoMemory();
-    while (ready < count && (calls[ready] = read_call(PyTuple_GetItem(given, ready)))) ready++;
+    while (ready < count && (calls[ready] = call_in(PyTuple_GetItem(given, ready)))) ready++;
     int succeeded = ready == count && run_calls(cpu, calls, count);
-    while (ready) release(calls[--ready]);
+    while (ready--)
+        if (!calls[ready]->call) release(calls[ready]);
     free(calls);
     return succeeded ? Py_NewRef(Py_None) : NULL;
 }
@@ -107,6 +120,7 @@ static PyMethodDef functions[] = {
     {"sequences", new_sequences, METH_VARARGS, NULL},
     {"delta_net", new_delta_net, METH_VARARGS, NULL},
     {"segments", new_segments, METH_VARARGS, NULL},
+    {"checked", new_checked_call, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

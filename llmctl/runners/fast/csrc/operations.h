@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "bf16.h"
+#include "coarsen.h"
 #include "delta_net.h"
 #include "four_bit.h"
 #include "shorts.h"
@@ -14,6 +15,7 @@
 #include "rows.h"
 
 #define TABLE(set) \
-    const kernels set##_kernels = {#set, linear, attention, delta_net, each_row, four_bit, narrow, pack_shorts, pack_keys, patch_attention}
+    const kernels set##_kernels = {#set,    linear, attention,   delta_net, each_row,       four_bit, \
+                                   coarsen, narrow, pack_shorts, pack_keys, patch_attention}
 #define TABLE_OF(set) TABLE(set)
 TABLE_OF(SET);

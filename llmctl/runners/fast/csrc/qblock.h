@@ -9,7 +9,8 @@ typedef struct {
     int32_t starts[2];
 } qblock;
 
-INLINE void quantise(const float *x, qblock *q) {
+INLINE void quantise(const float *x, int largest_weight, qblock *q) {
+    (void)largest_weight; /* No weights make these sums overflow. */
     for (int half = 0; half < 2; half++) {
         int32_t total = 0;
         q->scales[half] = quantise_half(x + half * 32, q->values + half * 32);
