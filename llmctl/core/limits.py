@@ -146,6 +146,7 @@ SNAPSHOTS = 4  # In one sequence, of a model with recurrent layers or windows.
 DRAFT_LENGTH = 15
 DRAFT_TOKENS = 131_072  # Kept of an adapter's answers, and as many of its training rows'; four bytes each.
 DRAFT_ROWS = 2000
+DRAFT_MODEL_SPARE_BYTES = 1 << 30  # The draft model is built only if this much memory would still be free.
 
 # NVIDIA cards
 GPU_DRIVER_BYTES = 400 * MIB  # What starting CUDA is taken to need of each card.

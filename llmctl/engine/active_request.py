@@ -16,6 +16,8 @@ from llmctl.runners import sampler
 from llmctl.runners.base import Draw, Outcome, Score, Work
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from llmctl.prompts.processor import PlacedImage
 
 
@@ -52,7 +54,7 @@ class ActiveRequest:
         turn_ends = (length for length, token in enumerate(prompt.ids, 1) if token in self._reader.stop_ids)
         self.seq.first_turn_end = next(turn_ends, 0)
         self._constraint = prompter.constraint(request, prompt) if sampling.max_tokens else None
-        self._random = sampler.random_for(sampling)
+        self._seed = sampler.seed_for(sampling)
         self._scores: list[TokenScore] = []
         if request.score_prompt:
             self.seq.first_unscored = 1  # Nothing precedes the first token, so it has no score.
@@ -71,6 +73,14 @@ class ActiveRequest:
     @property
     def tokens_left(self) -> int:
         return (self._sampling.max_tokens or 0) - self._answer_length
+
+    @property
+    def is_sampled(self) -> bool:
+        return sampler.is_sampled(self._sampling)
+
+    def is_stop(self, token: int) -> bool:
+        """Returns whether a token would end the answer."""
+        return token in self._reader.stop_ids and not self._sampling.ignore_eos
 
     def fit_context(self, context: int) -> None:
         """Lowers max_tokens to fit a context that has shrunk. Raises RequestError if the request cannot go on in it."""
@@ -107,6 +117,13 @@ class ActiveRequest:
         if end == len(seq.tokens) and self._sampling.max_tokens:
             work.draw = self._next_draw()
         return work
+
+    def draft_work(self, guessed: list[int]) -> Work:
+        """Returns the request's share of a draft model's step, which guesses the token after those `guessed` so far."""
+        seq = self.seq
+        history = seq.tokens + guessed
+        draw = self._draw_after(history) if guessed else self._next_draw()  # A grammar knows only the next token.
+        return Work(seq.id, history[-1:], seq.adapter, draw, top=0, is_long=seq.is_long, images=seq.images)
 
     def record(self, work: Work, outcome: Outcome) -> FinishReason | None:
         """Streams a step's outcome, with the guesses that were right. Returns the reason if the request is over."""
@@ -151,7 +168,11 @@ class ActiveRequest:
 
     def _next_draw(self) -> Draw:
         allowed = self._constraint.allowed() if self._constraint else None
-        return Draw(self._sampling, self._random, self.seq.tokens, self.seq.prompt_length, allowed)
+        return self._draw_after(self.seq.tokens, allowed)
+
+    def _draw_after(self, history: list[int], allowed: "np.ndarray | None" = None) -> Draw:
+        random = sampler.random_at(self._seed, len(history) - self.seq.prompt_length)
+        return Draw(self._sampling, random, history, self.seq.prompt_length, allowed)
 
     def _finish_reason(self) -> FinishReason | None:
         if self._reader.finished:

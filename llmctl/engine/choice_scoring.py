@@ -109,7 +109,7 @@ def _choose(logprobs: np.ndarray, sampling: Sampling) -> int:
     shaping = Sampling(
         temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k, min_p=sampling.min_p
     )
-    draw = Draw(shaping, sampler.random_for(sampling), history=(), prompt_length=0)
+    draw = Draw(shaping, sampler.random_at(sampler.seed_for(sampling), 0), history=(), prompt_length=0)
     return sampler.draw_from(logprobs.astype(np.float32), draw, None).token or 0
 
 

@@ -1,7 +1,8 @@
 """The Runner interface: weights and KV cache below, the scheduler above. Only the engine's thread calls a runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ class Draw:
     """How to choose an answer's next token."""
 
     sampling: Sampling
-    random: np.random.Generator  # The request's own, so that a seed gives the same answer in any batch.
+    random: np.random.Generator  # This token's own, so that a seed gives the same answer in any batch.
     history: Sequence[int]  # The prompt and the answer so far, for penalties.
     prompt_length: int
     allowed: np.ndarray | None = None  # Booleans by token id; ids past its end are not allowed.
@@ -84,6 +85,9 @@ class Outcome:
     out_of_memory: bool = False  # The sequence was not run, and has been freed. It may start again.
 
 
+StepFunction = Callable[[Sequence[Work]], list[Outcome]]
+
+
 class RunnerReloaded(Exception):
     """Raised by a step that had no effect, after which the runner holds no sequences and may have lower limits."""
 
@@ -100,6 +104,7 @@ class Runner(ABC):
     has_tower = False  # It encodes a work's images by itself. Any other runner is given Work.image_runs.
     splits_images = False  # A step may end inside an image, since no token sees a later one.
     can_undo = False  # It honours Work.undoable, which drafts need.
+    has_draft_model = False  # It can build a smaller copy of its weights, which guesses tokens.
     is_repeatable = False  # A token's logits are the same bit for bit in any step.
     long_after: int | None = None  # A sequence that grows past this length must start again, as `is_long`.
 
@@ -144,6 +149,14 @@ class Runner(ABC):
 
     def truncate(self, seq: int, length: int) -> None:
         """Cuts a sequence back to a `length` that is `reusable`."""
+        raise NotImplementedError
+
+    def build_draft_model(self) -> bool:
+        """Builds a slice of the draft model, in less time than a step takes. Returns whether the model is whole."""
+        raise NotImplementedError
+
+    def drafting(self, seqs: Iterable[int]) -> AbstractContextManager[StepFunction]:
+        """Gives the draft model's `step`. It reads the sequences' real KV cache, and all it adds is taken back."""
         raise NotImplementedError
 
     def group(self, adapter: str | None) -> Hashable:

@@ -98,7 +98,7 @@ def _draw(logits: Tensor, rows: list[Row], works: Sequence[Work], outcomes: list
     for row, draw in zip(logits, draws, strict=True):
         sampler.adjust(row, draw, torch, partial(send, to=logits.device))
     allowed_peaks, tokens = logits.max(-1, keepdim=True)
-    sampled = [n for n, draw in enumerate(draws) if (draw.sampling.temperature or 0) >= sampler.GREEDY_BELOW]
+    sampled = [n for n, draw in enumerate(draws) if sampler.is_sampled(draw.sampling)]
     for start in range(0, len(sampled), limits.GPU_SORTED_ROWS):
         group = sampled[start : start + limits.GPU_SORTED_ROWS]
         indices = send(np.array(group), logits.device)

@@ -1,5 +1,6 @@
 """Scores and draws from logits on the host. `device_sampler` does the same for those on a GPU."""
 
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ Row = tuple[int, int]  # An index into the works, and a position in that work's 
 
 ROWS_AT_ONCE = 64  # Scoring a long prompt must not hold all its logits.
 CACHED_LOGITS = 1 << 18  # About as many logits as a core's cache holds.
-BLOCK = 256  # A draw picks a block of the vocabulary and then a token in it, which spares one long running sum.
+BLOCK = 256  # A draw picks a block of the vocabulary and then a token in it, which needs few random numbers.
 GREEDY_BELOW = 1e-5  # A lower temperature counts as 0.
 _OVERFLOW = "The model's output is not finite (NaN or infinity). A model trained in bf16 can overflow in fp16"
 NOT_FINITE = f"{_OVERFLOW}: try --dtype bf16 or --dtype fp32."
@@ -20,8 +21,22 @@ NOT_FINITE_WITHOUT_BF16 = f"{_OVERFLOW}, and this card has no bf16: try --dtype 
 NOTHING_ALLOWED = "The answer's format allows no token that the model can write."
 
 
-def random_for(sampling: Sampling) -> np.random.Generator:
-    return np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+def seed_for(sampling: Sampling) -> int:
+    """Returns a request's seed, or a random one if it has none."""
+    return secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
+
+
+def random_at(seed: int, position: int) -> np.random.Generator:
+    """Returns the random numbers for the token at a position of an answer.
+
+    They do not depend on earlier draws, so a draft model can guess a token with the numbers that will draw it.
+    """
+    return np.random.default_rng(position << 64 | seed)
+
+
+def is_sampled(sampling: Sampling) -> bool:
+    """Returns whether tokens are drawn at random. If not, the likeliest is taken."""
+    return (sampling.temperature or 0) >= GREEDY_BELOW
 
 
 def needed_rows(works: Sequence[Work]) -> list[Row]:
@@ -142,7 +157,7 @@ def adjust(logits: Any, draw: Draw, xp: Any = np, to_device: Callable[[np.ndarra
 
 def _choose(logits: np.ndarray, draws: list[Draw]) -> list[int]:
     """Returns a token for each row: a sampled token if the row has a temperature, and otherwise the likeliest."""
-    sampled = [n for n, draw in enumerate(draws) if (draw.sampling.temperature or 0) >= GREEDY_BELOW]
+    sampled = [n for n, draw in enumerate(draws) if is_sampled(draw.sampling)]
     if len(sampled) == len(draws):
         return _sample(logits, draws)
     tokens: list[int] = logits.argmax(-1).tolist()
@@ -164,23 +179,24 @@ def _sample_top_k(logits: np.ndarray, draw: Draw) -> int:
     peaks = _block_peaks(logits)
     if not 0 < top_k < len(peaks):
         return _sample_nucleus(logits[None], [draw])[0]
-    blocks = np.flatnonzero(peaks >= np.sort(peaks)[-top_k])
-    ids = (blocks[:, None] * BLOCK + np.arange(BLOCK)).ravel()
+    is_kept = peaks >= np.sort(peaks)[-top_k]
+    ids = (np.flatnonzero(is_kept)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
     ids = ids[ids < len(logits)]
-    return int(ids[_sample_nucleus(logits[ids][None], [draw])[0]])
+    return int(ids[_sample_nucleus(logits[ids][None], [draw], is_kept)[0]])
 
 
-def _sample_nucleus(logits: np.ndarray, draws: list[Draw]) -> list[int]:
+def _sample_nucleus(logits: np.ndarray, draws: list[Draw], kept_blocks: np.ndarray | None = None) -> list[int]:
     """Draws a token from each row's nucleus, without sorting.
 
     A token is in the nucleus if the likelier ones hold less than top_p. One that is not rules out every token as
     unlikely as itself, so a redraw among the rest is still fair, and the rounds are few.
+    If `logits` has only some blocks of the vocabulary, `kept_blocks` has a boolean for each that says which.
     """
     weights, masses, nucleus_masses = _weights(logits, draws)
     tokens = [0] * len(draws)
     pending = list(range(len(draws)))  # The rows that are still in `weights` and `masses`.
     while True:
-        picked, picked_weights = _pick_tokens(weights, masses, [draws[n].random for n in pending])
+        picked, picked_weights = _pick_tokens(weights, masses, [draws[n].random for n in pending], kept_blocks)
         for n, token in zip(pending, picked, strict=True):
             tokens[n] = token
         # The likeliest token, of weight 1, is in every nucleus.
@@ -200,11 +216,11 @@ def _sample_nucleus(logits: np.ndarray, draws: list[Draw]) -> list[int]:
 def _weights(logits: np.ndarray, draws: list[Draw]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Applies temperature, top_k and min_p, overwriting `logits`. Returns three arrays:
 
-    - the weights, [rows, whole blocks of tokens]: probabilities, scaled so that each row's largest is 1;
+    - the weights, [rows, tokens]: probabilities, scaled so that each row's largest is 1;
     - the sum of each block of weights, [rows, blocks];
     - each row's top_p on that scale, or infinity if it has none.
     """
-    rows, size = logits.shape
+    size = logits.shape[1]
     logits -= np.amax(logits, -1)[:, None]
     logits /= np.array([[draw.sampling.temperature] for draw in draws], np.float32)
     top_ks = [draw.sampling.top_k or 0 for draw in draws]
@@ -214,8 +230,6 @@ def _weights(logits: np.ndarray, draws: list[Draw]) -> tuple[np.ndarray, np.ndar
         floors = np.array([[best[n, k - 1] if k else -np.inf] for n, k in enumerate(top_ks)], np.float32)
         logits = np.where(logits >= floors, logits, -np.inf)
     weights = np.exp(logits, out=logits)
-    if size % BLOCK:
-        weights = np.hstack([weights, np.zeros((rows, -size % BLOCK), logits.dtype)])
     masses = _block_masses(weights)
     top_p = [np.inf if draw.sampling.top_p in (None, 1) else draw.sampling.top_p for draw in draws]
     nucleus_masses = masses.sum(-1) * np.array(top_p)
@@ -227,7 +241,7 @@ def _weights(logits: np.ndarray, draws: list[Draw]) -> tuple[np.ndarray, np.ndar
 
 def _block_masses(weights: np.ndarray) -> np.ndarray:
     """Returns the sum of each block of each row."""
-    return weights.reshape(len(weights), -1, BLOCK).sum(-1)
+    return np.add.reduceat(weights, np.arange(0, weights.shape[-1], BLOCK), axis=-1)
 
 
 def _block_peaks(logits: np.ndarray) -> np.ndarray:
@@ -236,22 +250,24 @@ def _block_peaks(logits: np.ndarray) -> np.ndarray:
 
 
 def _pick_tokens(
-    weights: np.ndarray, masses: np.ndarray, randoms: list[np.random.Generator]
+    weights: np.ndarray, masses: np.ndarray, randoms: list[np.random.Generator], kept_blocks: np.ndarray | None
 ) -> tuple[list[int], np.ndarray]:
     """Picks a token from each row, in proportion to its weight. Returns the tokens, and their weights."""
-    rows = list(range(len(randoms)))
-    blocks = _pick_indices(masses, randoms)
-    block_weights = weights.reshape(len(randoms), -1, BLOCK)[rows, blocks]
-    offsets = _pick_indices(block_weights, randoms)
-    tokens = [block * BLOCK + offset for block, offset in zip(blocks, offsets, strict=True)]
-    return tokens, block_weights[rows, offsets]
+    tokens = []
+    for row_weights, row_masses, random in zip(weights, masses, randoms, strict=True):
+        start = BLOCK * _pick_index(row_masses, random, kept_blocks)
+        tokens.append(start + _pick_index(row_weights[start : start + BLOCK], random))
+    return tokens, weights[range(len(tokens)), tokens]
 
 
-def _pick_indices(weights: np.ndarray, randoms: list[np.random.Generator]) -> list[int]:
-    """Returns an index into each row, drawn in proportion to the row's weights."""
-    sums = weights.cumsum(-1, dtype=np.float64)
-    # 1 - random() is in (0, 1], so the search cannot land on a weight of zero.
-    return [int(row.searchsorted((1 - random.random()) * row[-1])) for row, random in zip(sums, randoms, strict=True)]
+def _pick_index(weights: np.ndarray, random: np.random.Generator, kept: np.ndarray | None = None) -> int:
+    """Returns an index that is drawn in proportion to the weights, by the Gumbel-max trick.
+
+    Each index has its own noise, so two models with nearly the same weights nearly always draw the same index.
+    If the weights are only some of a longer row, `kept` says which, so that each still gets its own noise.
+    """
+    noise = random.standard_exponential(len(weights)) if kept is None else random.standard_exponential(len(kept))[kept]
+    return int((weights / noise).argmax())
 
 
 def _scores(logits: np.ndarray, tokens: list[int], tops: list[int]) -> list[Score]:

@@ -61,6 +61,19 @@ def test_draws_follow_the_reference_distribution(run, settings):
     assert np.all(np.abs(drawn - count * wanted) <= 4.5 * np.sqrt(count * wanted) + 2)
 
 
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.9}, {"top_k": 20}], ids=str)
+def test_two_models_that_nearly_agree_nearly_always_draw_the_same_token(settings):
+    random = np.random.default_rng(0)
+    logits = 3 * random.standard_normal((200, 20_000), np.float32)
+    rival = logits + 0.1 * random.standard_normal(logits.shape, np.float32)
+
+    def tokens(table):
+        works = [work(n, temperature=1, **settings) for n in range(200)]
+        return np.array([outcome.token for outcome in conclude(works, lambda rows: table[[i for i, _ in rows]])])
+
+    assert (tokens(logits) == tokens(rival)).mean() > 0.82
+
+
 def test_a_seeded_draw_does_not_depend_on_its_neighbours(run):
     def works():
         return [

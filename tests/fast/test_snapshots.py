@@ -11,7 +11,7 @@ from llmctl.core import limits
 from llmctl.core.request import Request, Sampling
 from llmctl.engine.prefix_cache import TURN_END
 from llmctl.runners.base import Work
-from llmctl.runners.fast.cpu.operations import CpuOperations
+from llmctl.runners.fast.cpu.runner import CpuRunner
 from llmctl.settings import Settings
 from support.fast import open_runner, scored, step_logits
 from support.tiny import make_adapter
@@ -139,9 +139,9 @@ def test_answers_are_the_same_when_states_outgrow_the_budget(family, monkeypatch
         with engine(family("qwen3.5")[1], max_seq=128) as model:
             return [stream.result().scores for stream in [model.submit(request) for request in requests]]
 
-    roomy, sizes, start = answers(), [], CpuOperations.__init__
+    roomy, sizes, start = answers(), [], CpuRunner.step
     monkeypatch.setattr(limits, "CPU_KV_BYTES", 1)
-    monkeypatch.setattr(CpuOperations, "__init__", lambda *given: sizes.append(len(given[-1])) or start(*given))
+    monkeypatch.setattr(CpuRunner, "step", lambda *given: sizes.append(len(given[-1])) or start(*given))
     assert answers() == roomy and max(sizes) == 2
 
 

@@ -9,6 +9,7 @@ from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.drafts.corpus import Corpus
 from llmctl.engine.drafts.costs import StepCosts
 from llmctl.engine.drafts.guesser import DraftHistory, Guess, Guesser
+from llmctl.engine.drafts.model_guesser import ModelGuesser
 from llmctl.runners.base import Runner
 
 _LEAST_CHANCE = 0.08  # A guess that is less likely than this is never drafted.
@@ -23,6 +24,7 @@ class Drafter:
         self._runner = runner
         self._costs = StepCosts(runner.step_tokens)
         self._histories: dict[str | None, DraftHistory] = defaultdict(DraftHistory)  # By adapter.
+        self._model = ModelGuesser(runner, self._histories) if runner.has_draft_model else None
         self._guessers: dict[ActiveRequest, Guesser] = {}
         self._steps_to_skip: dict[ActiveRequest, int] = {}
 
@@ -44,11 +46,17 @@ class Drafter:
         for active in guesses:
             if active not in drafts:
                 self._steps_to_skip[active] = len(step) // _RETRIES_PER_STEP
+        if self._model and self._model.is_due(step, costs, to_beat=_speed_up(drafts, guesses, len(step), costs)):
+            return self._draft_with_model(self._model, step, guesses, costs)
         return drafts
 
     def record_step_time(self, sequences: int, tokens: int, seconds: float) -> None:
         """Learns from how long a step took in which every request was decoding."""
         self._costs.observe(sequences, tokens, seconds)
+        if self._model:
+            drafted = tokens - sequences
+            relative_cost = self._costs.relative_costs(sequences, drafted)[-1] if drafted else 1
+            self._model.record_plain_step(seconds / relative_cost)
 
     def set_training_corpus(self, adapter: str | None, corpus: Corpus) -> None:
         self._histories[adapter].training = corpus
@@ -61,6 +69,20 @@ class Drafter:
     def forget(self, adapter: str) -> None:
         self._histories.pop(adapter, None)
 
+    def _draft_with_model(
+        self,
+        model: ModelGuesser,
+        step: list[ActiveRequest],
+        matched: dict[ActiveRequest, list[Guess]],
+        costs: np.ndarray,
+    ) -> dict[ActiveRequest, list[int]]:
+        """Returns drafts from the draft model's guesses, or for each request from the `matched` ones if better."""
+        guesses, spent = model.guess({active: self._longest_draft(active) for active in step}, costs)
+        for active in step:
+            self._guessers[active].learn_from(guesses[active])
+            guesses[active] = max(guesses[active], matched.get(active, []), key=_expected_tokens)
+        return _best_drafts(guesses, len(step), (costs + spent) / (1 + spent))
+
     def _count_down_skips(self, active: ActiveRequest) -> bool:
         """Counts off one of the steps that a request skips, and returns whether it may guess in this one.
 
@@ -70,11 +92,26 @@ class Drafter:
         return self._steps_to_skip[active] < 0
 
     def _guess(self, active: ActiveRequest, least_chance: float) -> list[Guess]:
+        return self._guessers[active].guess(self._longest_draft(active), least_chance, active.forced_tokens())
+
+    def _longest_draft(self, active: ActiveRequest) -> int:
         most = min(limits.DRAFT_LENGTH, active.tokens_left - 1)
         switch = self._runner.long_after
         if switch and not active.seq.is_long:  # Past LongRoPE's switch, the sequence starts again.
             most = min(most, switch - len(active.seq.tokens))
-        return self._guessers[active].guess(most, least_chance, active.forced_tokens())
+        return most
+
+
+def _expected_tokens(guesses: list[Guess]) -> float:
+    return sum(guess.chance for guess in guesses)
+
+
+def _speed_up(
+    drafts: dict[ActiveRequest, list[int]], guesses: dict[ActiveRequest, list[Guess]], tokens: int, costs: np.ndarray
+) -> float:
+    """Returns the expected speed-up from drafts of these guesses, in a step of `tokens` before any draft."""
+    drafted = [guess for active, draft in drafts.items() for guess in guesses[active][: len(draft)]]
+    return (1 + _expected_tokens(drafted) / tokens) / costs[len(drafted) - 1] if drafted else _LEAST_GAIN
 
 
 def _best_drafts(

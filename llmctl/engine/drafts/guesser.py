@@ -20,20 +20,19 @@ _PROMPT_TAIL = 4  # An answer is stored after this many of its prompt's last tok
 class Guess(NamedTuple):
     token: int
     chance: float  # The chance that this guess and all before it are right.
-    offers: list[tuple[int, Hashable]]  # What each source offered here, and by what kind of match.
+    offers: list[tuple[int, Hashable]]  # What each source offered here, and its kind of guess.
 
 
 class DraftHistory:
-    """One adapter's past answers and training answers, and how often each kind of match has been right."""
+    """One adapter's past answers and training answers, and how often each kind of guess has been right."""
 
     def __init__(self) -> None:
         self.answers = Corpus(limits.DRAFT_TOKENS)
         self.training = Corpus(limits.DRAFT_TOKENS)
-        self._rates: dict[Hashable, tuple[float, int]] = {}  # By kind of match: the hit rate, and its tries.
+        self._rates: dict[Hashable, tuple[float, int]] = {}  # By kind of guess: the hit rate, and its tries.
 
-    def hit_rate(self, kind: Hashable, match: Match) -> float:
-        """Returns how often matches of this kind are right. A new kind starts from a prior that suits `match`."""
-        prior = _PRIOR_RATES[bisect(_LENGTH_BANDS, match.length)] * match.share
+    def hit_rate(self, kind: Hashable, prior: float) -> float:
+        """Returns how often guesses of this kind are right. A new kind starts from `prior`."""
         return self._rates.setdefault(kind, (prior, _PRIOR_TRIES))[0]
 
     def record_try(self, kind: Hashable, was_right: bool) -> None:
@@ -60,7 +59,7 @@ class Guesser:
         self._own_text = Corpus(limits.DRAFT_TOKENS)
         self._seen = 0  # How many of the tokens are in `_own_text`.
         self._prediction = Corpus(limits.DRAFT_TOKENS, [*tokens[-LONGEST:], *prediction] if prediction else ())
-        self._guesses: list[Guess] = []
+        self._unmarked: list[list[Guess]] = []  # Runs of guesses at what follows the tokens in `_own_text`.
 
     def guess(self, most: int, least_chance: float, forced: Sequence[int]) -> list[Guess]:
         """Returns up to `most` next tokens, while they are likely enough.
@@ -69,7 +68,7 @@ class Guesser:
         """
         self._catch_up()
         guesses = [Guess(token, _FORCED_CHANCE, []) for token in forced[:most]]
-        self._guesses = guesses
+        self._unmarked.append(guesses)
         context = [*self._tokens[-LONGEST:], *forced]
         chance = _FORCED_CHANCE
         while len(guesses) < most and chance >= least_chance:
@@ -81,6 +80,11 @@ class Guesser:
             chance = guess.chance
         return [guess for guess in guesses if guess.chance >= least_chance]
 
+    def learn_from(self, guesses: list[Guess]) -> None:
+        """Has another source's guesses at the next tokens count in the hit rates, once those tokens are written."""
+        self._catch_up()
+        self._unmarked.append(guesses)
+
     def finish(self) -> None:
         """Stores the answer, after the end of its prompt, for later requests to guess from."""
         if len(self._tokens) > self._prompt_length:
@@ -90,14 +94,21 @@ class Guesser:
     def _catch_up(self) -> None:
         """Learns from the tokens written since the last guesses, whether or not those guesses were drafted."""
         written = self._tokens[self._seen :]
+        if not written:
+            return
         self._seen = len(self._tokens)
         self._own_text.extend(written)
-        for guess, token in zip(self._guesses, written, strict=False):
+        for guesses in self._unmarked:
+            self._mark(guesses, written)
+        self._unmarked.clear()
+
+    def _mark(self, guesses: list[Guess], written: list[int]) -> None:
+        """Records which offers were right, up to the first wrong guess. Those after it guessed at another text."""
+        for guess, token in zip(guesses, written, strict=False):
             for offered, kind in guess.offers:
                 self._history.record_try(kind, offered == token)
             if guess.token != token:
                 break
-        self._guesses = []
 
     def _next_guess(self, context: list[int], chance: float) -> Guess | None:
         """Returns the token after `context` from the most reliable match. `chance` is that of the guess before."""
@@ -109,10 +120,16 @@ class Guesser:
         if not matches:
             return None
         offers = [(match.token, _match_kind(source, match, matches)) for source, match in matches.items()]
-        rates = [self._history.hit_rate(kind, match) for (_, kind), match in zip(offers, matches.values(), strict=True)]
+        priors = map(_prior_rate, matches.values())
+        rates = [self._history.hit_rate(kind, prior) for (_, kind), prior in zip(offers, priors, strict=True)]
         best_rate = max(rates)
         token, _ = offers[rates.index(best_rate)]
         return Guess(token, chance * best_rate, offers)
+
+
+def _prior_rate(match: Match) -> float:
+    """Returns how often a match like this one is taken to be right, until its kind has been tried."""
+    return _PRIOR_RATES[bisect(_LENGTH_BANDS, match.length)] * match.share
 
 
 def _match_kind(source: int, match: Match, matches: dict[int, Match]) -> Hashable:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import groupby, zip_longest
 
 import numpy as np
@@ -14,7 +14,7 @@ from llmctl.runners.base import ImageRun, Work
 from llmctl.runners.fast import _kernels, images
 from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.states import CpuStates, Undo
-from llmctl.runners.sampler import Row
+from llmctl.runners.sampler import Row, needed_rows
 
 
 class StepLayout:
@@ -31,6 +31,9 @@ class StepLayout:
         self._starts = [pages.extend(work.seq, len(work.tokens), work.snapshots) for work in works]
         self._has_grids = architecture.has_position_axes and any(work.images for work in works)
         self.keep([(index, position) for index in order for position in range(len(works[index].tokens))])
+        needed = set(needed_rows(works))
+        self.wanted_places = [place for place, row in enumerate(self.rows) if row in needed]
+        self.wanted = [self.rows[place] for place in self.wanted_places]  # The tokens whose logits are read.
         self.tokens: list[int] = []
         self.image_runs: list[tuple[slice, ImageRun]] = []  # Each with its rows in the arrays, before any `keep`.
         for i in order:
@@ -41,6 +44,11 @@ class StepLayout:
         self.undos: list[tuple[slice, Undo]] = []  # The rows of each undoable work, and where to keep its inputs.
         if states:
             self._extend_states(states, [works[i] for i in order])
+
+    @property
+    def shape(self) -> Hashable:
+        """All of the layout that decides which kernel calls a step makes, apart from each token's adapter."""
+        return len(self.rows), len(self.wanted), len(self.rounds), bool(self.undos), bool(self.image_runs)
 
     def keep(self, rows: list[Row]) -> None:
         """Records that the arrays hold just these tokens from now on, in this order."""

@@ -5,8 +5,9 @@ Layers with the same window share pages. A page goes back once no later token ca
 
 import mmap
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -108,6 +109,17 @@ class Pages:
         snapshots = [n for n in original.snapshots if n <= length]
         shared = min(original.shared, full_pages)
         self._sequences[seq] = _SequencePages(length, defaultdict(dict, pages), snapshots, shared)
+
+    @contextmanager
+    def restoring(self, seq: int) -> Iterator[None]:
+        """Takes back the tokens that a sequence gains in the block. They are written past its own, so none is lost."""
+        original = self._sequences[seq]
+        pages = {window: dict(window_pages) for window, window_pages in original.pages.items()}
+        self._sequences[seq] = replace(original, pages=defaultdict(dict, pages))
+        try:
+            yield
+        finally:
+            self._sequences[seq] = original
 
     def free(self, seq: int) -> None:
         self._sequences.pop(seq, None)

@@ -2,31 +2,31 @@
 
 Like a GPU's, the calls are queued: an array that they return is filled only by `run`. Python between two calls would
 find the CPU's caches emptied by the weights, and have to win back the GIL, while the other threads stood idle.
+As with a CUDA graph, a step's calls can also be recorded, and replayed for later steps of the same shape.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from itertools import groupby
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Activation, Attention, DeltaNet, Experts, Mlp, Norm, Parameter, Projection, Table
 from llmctl.models.names import EMBEDDING, HEAD
-from llmctl.runners.base import Work
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.batch import StepLayout
-from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.routing import route, sigmoid
 from llmctl.runners.fast.cpu.states import CpuStates
 from llmctl.runners.fast.cpu.weights import Variant, Weights
-from llmctl.runners.sampler import needed_rows
 
 T = TypeVar("T")
 Spans = list[tuple[int, int, Variant]]  # Runs of rows, each with its adapter.
+if TYPE_CHECKING:  # A call that depends on a step's positions and caches is made from its layout when it runs.
+    Queued = _kernels.Call | _kernels.CheckedCall | Callable[[StepLayout], _kernels.Call]
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2}  # As csrc/kernels.h numbers them.
 
@@ -50,33 +50,35 @@ class CpuOperations:
 
     def __init__(
         self,
-        architecture: Architecture,
         weights: Weights,
         processor: _kernels.Processor,
-        pages: Pages,
         states: CpuStates | None,
-        works: Sequence[Work],
+        layout: StepLayout,
         variants: list[Variant],
     ) -> None:
+        """`variants` has the adapter of each row in the arrays to come."""
         self._weights = weights
         self._processor = processor
         self._states = states
-        self._layout = StepLayout(architecture, works, pages, states)
-        self._calls: list[_kernels.Call] = []
+        self._layout = layout
+        self._calls: list[Queued] = []
         self._spares: dict[int, list[np.ndarray]] = defaultdict(list)  # Arrays of dropped Buffers, by width.
+        self._embedded: list[tuple[Table, np.ndarray]] = []  # The arrays that `embed` has filled.
         self._undoable: list[tuple[DeltaNet, Buffer, Buffer]] = []  # Inputs to copy for undoing, once they are filled.
-        needed = set(needed_rows(works))
-        self._wanted_places = [place for place, row in enumerate(self._layout.rows) if row in needed]
-        self.wanted = [self._layout.rows[place] for place in self._wanted_places]
-        self.assign_variants([variants[i] for i, _ in self._layout.rows])
+        self.has_run = False
+        self._assign_variants(variants)
 
-    def assign_variants(self, variants: list[Variant]) -> None:
-        """Sets the adapter of each row in the arrays to come."""
+    def _assign_variants(self, variants: list[Variant]) -> None:
         self._variants = variants
         self._spares.clear()
         self._spans = _runs(variants)
 
     def embed(self, table: Table) -> Buffer:
+        rows = self._look_up(table)
+        self._embedded.append((table, rows))
+        return Buffer(rows)
+
+    def _look_up(self, table: Table) -> np.ndarray:
         tokens = self._layout.tokens
         if table.name == EMBEDDING:
             rows = np.concatenate([variant.embed(tokens[begin:end]) for begin, end, variant in self._spans])
@@ -87,7 +89,7 @@ class CpuOperations:
         if table.name == EMBEDDING:
             for places, run in self._layout.image_runs:
                 rows[places] = run.embeddings
-        return Buffer(rows)
+        return rows
 
     def deepstack(self, layer: int, width: int) -> Buffer:
         """Returns the images' features that are added to a layer's output, with zeros for the other tokens."""
@@ -114,20 +116,27 @@ class CpuOperations:
 
     def attention(self, block: Attention, qkv: Buffer) -> Buffer:
         out = self._buffer(block.output.columns)
-        layout = self._layout
-        if layout.rows:
-            layer = self._weights.attentions[block]
-            sequences = layout.sequences(block)
-            page_offset = layout.pages.offsets[block.kv_layer]
-            rope, scales = layout.rotation(block)
-            self._calls.append(("attention", layer, sequences, page_offset, rope, scales, qkv.values, out.values))
+        layer = self._weights.attentions[block]
+        page_offset = self._layout.pages.offsets[block.kv_layer]
+        arrays = (qkv.values, out.values)
+
+        def call(layout: StepLayout) -> _kernels.Call:
+            return "attention", layer, layout.sequences(block), page_offset, *layout.rotation(block), *arrays
+
+        if self._layout.rows:
+            self._calls.append(call)
         return out
 
     def delta_net(self, block: DeltaNet, qkvz: Buffer, gates: Buffer) -> Buffer:
-        assert self._states
+        states = self._states
+        assert states
         out = self._buffer(block.output.columns)
-        for segments in self._layout.rounds:
-            self._calls.append(self._states.call(block, segments, qkvz.values, gates.values, out.values))
+        arrays = (qkvz.values, gates.values, out.values)
+
+        def call(number: int, layout: StepLayout) -> _kernels.Call:
+            return states.call(block, layout.rounds[number], *arrays)
+
+        self._calls += [partial(call, number) for number in range(len(self._layout.rounds))]
         if self._layout.undos:
             self._undoable.append((block, qkvz, gates))
         return out
@@ -188,23 +197,42 @@ class CpuOperations:
         return x
 
     def narrow(self, *arrays: Buffer) -> tuple[Buffer, ...]:
-        if len(self._wanted_places) == len(self._variants):
+        places = self._layout.wanted_places
+        if len(places) == len(self._variants):
             return arrays
         self.run()
-        self.assign_variants([self._variants[place] for place in self._wanted_places])
-        self._layout.keep(self.wanted)
-        return tuple(Buffer(array.values[self._wanted_places]) for array in arrays)
+        self._assign_variants([self._variants[place] for place in places])
+        self._layout.keep(self._layout.wanted)
+        return tuple(Buffer(array.values[places]) for array in arrays)
 
     def run(self) -> None:
-        """Runs the queued calls, which fills every Buffer returned so far."""
-        calls = tuple(self._calls)
+        """Runs the queued calls, which fills every Buffer returned so far, and empties the queue."""
+        self._run_queue()
         self._calls.clear()
-        if self._variants:  # The middle of a prompt narrows to no tokens.
-            _kernels.run(self._processor, calls)
-        for block, qkvz, gates in self._undoable:
-            for rows, undo in self._layout.undos:
-                undo.inputs[block] = qkvz.values[rows].copy(), gates.values[rows].copy()
         self._undoable.clear()
+        self.has_run = True
+
+    def record(self) -> None:
+        """Runs the queued calls, and keeps them for `replay`. They must be all of a step's: none `has_run`."""
+        self._calls = [_kernels.checked(call) if isinstance(call, tuple) else call for call in self._calls]
+        self._run_queue()
+        del self._layout  # Or its sequences' pages could not be freed.
+
+    def replay(self, layout: StepLayout) -> None:
+        """Runs the recorded calls for another step of the same `shape`, which fills the same Buffers again."""
+        self._layout = layout
+        for table, rows in self._embedded:
+            rows[:] = self._look_up(table)
+        self._run_queue()
+        del self._layout
+
+    def _run_queue(self) -> None:
+        layout = self._layout
+        if self._variants:  # The middle of a prompt narrows to no tokens.
+            _kernels.run(self._processor, tuple([call(layout) if callable(call) else call for call in self._calls]))
+        for block, qkvz, gates in self._undoable:
+            for rows, undo in layout.undos:
+                undo.inputs[block] = qkvz.values[rows].copy(), gates.values[rows].copy()
 
     def _queue_mlp(self, mlp: Mlp, spans: Spans, x: np.ndarray, out: np.ndarray, norm: Norm) -> None:
         gate_up = np.empty((len(x), mlp.gate_up.rows), np.float32)

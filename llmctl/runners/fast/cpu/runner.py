@@ -2,7 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -13,10 +15,13 @@ from llmctl.core.errors import UsageError
 from llmctl.core.reporter import Reporter
 from llmctl.models.blocks import DeltaNet
 from llmctl.models.families import read_architecture
-from llmctl.runners.base import Outcome, Runner, Work
+from llmctl.runners.base import Outcome, Runner, StepFunction, Work
 from llmctl.runners.config import RunnerConfig
 from llmctl.runners.fast import _kernels, decoder, images
 from llmctl.runners.fast.checkpoint import Checkpoint
+from llmctl.runners.fast.cpu import draft_model
+from llmctl.runners.fast.cpu.batch import StepLayout
+from llmctl.runners.fast.cpu.draft_model import DraftModel
 from llmctl.runners.fast.cpu.kv_cache import Pages
 from llmctl.runners.fast.cpu.operations import Buffer, CpuOperations
 from llmctl.runners.fast.cpu.states import CpuStates
@@ -29,6 +34,10 @@ from llmctl.runners.sampler import Row, conclude
 from llmctl.system import hardware
 
 STEP_TOKENS = 128  # One pass of the kernels. More would be no quicker, and would hold up other answers.
+_RECORDED_TOKENS = 16  # In a longer step, the time that Python takes to queue the calls hardly counts.
+_RECORDINGS = 24
+
+_NewOperations = Callable[[list[Variant]], CpuOperations]
 
 
 class CpuRunner(Runner):
@@ -42,6 +51,7 @@ class CpuRunner(Runner):
         is_fp32 = precision.dtype == "fp32"
         self.processor = _kernels.processor(instruction_set(exact=is_fp32), runner_config.cpu_threads)
         self.architecture = architecture = read_architecture(runner_config.base.config or {})
+        free_memory = hardware.available_memory()  # Systems differ on whether mapped weights count as free.
         self.weights = Weights(architecture, open_packed(runner_config, architecture, reporter), precision)
         # The per-layer embeddings are half of such a model, so they are not copied into the weight cache.
         if block := architecture.layer_embedding:
@@ -51,6 +61,9 @@ class CpuRunner(Runner):
         is_recurrent = bool(architecture.find(DeltaNet))
         self.states = CpuStates(architecture, self.weights.parameters, self.processor) if is_recurrent else None
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
+        self._recordings: dict[Hashable, tuple[CpuOperations, Buffer]] = {}  # Each with its result. Oldest first.
+        self.has_draft_model = precision.quant == "none" and draft_model.fits(self.weights, free_memory)
+        self._draft_model = DraftModel(self.weights, self.processor)
         self.parameters = architecture.parameters
         self.context = runner_config.context or architecture.context
         self.long_after = architecture.long_after
@@ -63,33 +76,70 @@ class CpuRunner(Runner):
         self.capacity = max(self.footprint(self.context, limits.SNAPSHOTS), budget // self._token_bytes)
 
     def step(self, works: Sequence[Work]) -> list[Outcome]:
-        variants = [self._variants[work.adapter] for work in works]
-        architecture = self.architecture
-        ops = CpuOperations(architecture, self.weights, self.processor, self.pages, self.states, works, variants)
-        deepstack = [ops.deepstack(layer, architecture.hidden_size) for layer in range(images.deepstack_layers(works))]
-        hidden = decoder.forward(architecture, cast(decoder.Operations, ops), deepstack).values
-        ops.run()
-        places = {row: place for place, row in enumerate(ops.wanted)}
+        return self._step(works, self.weights, [self._variants[work.adapter] for work in works])
+
+    def build_draft_model(self) -> bool:
+        return self._draft_model.build_slice()
+
+    @contextmanager
+    def drafting(self, seqs: Iterable[int]) -> Iterator[StepFunction]:
+        def draft_step(works: Sequence[Work]) -> list[Outcome]:
+            variants = [self._draft_model.variant(self._variants[work.adapter]) for work in works]
+            return self._step(works, self._draft_model.weights, variants)
+
+        with ExitStack() as stack:
+            for seq in seqs:
+                for cache in self._caches:
+                    stack.enter_context(cache.restoring(seq))
+            yield draft_step
+
+    def _step(self, works: Sequence[Work], weights: Weights, variants: list[Variant]) -> list[Outcome]:
+        layout = StepLayout(self.architecture, works, self.pages, self.states)
+        new_operations = partial(CpuOperations, weights, self.processor, self.states, layout)
+        hidden = self._forward(works, layout, [variants[i] for i, _ in layout.rows], new_operations)
+        places = {row: place for place, row in enumerate(layout.wanted)}
 
         def logits(rows: list[Row]) -> np.ndarray:
-            return self._logits(ops, hidden[[places[row] for row in rows]], [variants[i] for i, _ in rows])
+            return self._logits(hidden[[places[row] for row in rows]], [variants[i] for i, _ in rows], new_operations)
 
         return conclude(works, logits)
 
-    def _logits(self, ops: CpuOperations, hidden: np.ndarray, variants: list[Variant]) -> np.ndarray:
+    def _forward(
+        self, works: Sequence[Work], layout: StepLayout, variants: list[Variant], new_operations: _NewOperations
+    ) -> np.ndarray:
+        """Returns the last hidden state of each wanted token. `variants` has each token's, in the layout's order."""
+        key = (layout.shape, *variants)  # The draft model has variants of its own.
+        if key in self._recordings:
+            ops, hidden = self._recordings[key]
+            ops.replay(layout)
+            return hidden.values
+        ops = new_operations(variants)
+        width = self.architecture.hidden_size
+        deepstack = [ops.deepstack(layer, width) for layer in range(images.deepstack_layers(works))]
+        hidden = decoder.forward(self.architecture, cast(decoder.Operations, ops), deepstack)
+        if ops.has_run or len(variants) > _RECORDED_TOKENS:
+            ops.run()
+            return hidden.values
+        ops.record()
+        if len(self._recordings) == _RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        self._recordings[key] = ops, hidden
+        return hidden.values
+
+    def _logits(self, hidden: np.ndarray, variants: list[Variant], new_operations: _NewOperations) -> np.ndarray:
         """Returns each row's logits, with one product for each different head. Shorter vocabularies are padded."""
         heads = {id(variant.head) for variant in variants}
         if len(heads) == 1:
-            ops.assign_variants(variants)
-            logits = decoder.logits(self.architecture, cast(decoder.Operations, ops), Buffer(hidden)).values
+            ops = new_operations(variants)
+            logits: Buffer = decoder.logits(self.architecture, cast(decoder.Operations, ops), Buffer(hidden))
             ops.run()
-            return logits
-        logits = np.full((len(hidden), max(len(variant.embedding) for variant in variants)), -np.inf, np.float32)
+            return logits.values
+        padded = np.full((len(hidden), max(len(variant.embedding) for variant in variants)), -np.inf, np.float32)
         for head in heads:
             rows = [row for row, variant in enumerate(variants) if id(variant.head) == head]
-            part = self._logits(ops, hidden[rows], [variants[row] for row in rows])
-            logits[rows, : part.shape[1]] = part
-        return logits
+            part = self._logits(hidden[rows], [variants[row] for row in rows], new_operations)
+            padded[rows, : part.shape[1]] = part
+        return padded
 
     def vocab_size(self, adapter: str | None) -> int:
         return len(self._variants[adapter].embedding)
@@ -101,6 +151,7 @@ class CpuRunner(Runner):
 
     def remove_adapter(self, key: str) -> None:
         del self._variants[key]
+        self._recordings.clear()
 
     def footprint(self, length: int, snapshots: int = 0) -> int:
         most_bytes = self.pages.most_bytes(length, snapshots, self.step_tokens)
@@ -131,8 +182,9 @@ class CpuRunner(Runner):
         return [self.pages, self.states] if self.states else [self.pages]
 
     def close(self) -> None:
-        del self.weights, self.pages, self.states, self.processor
+        del self.weights, self.pages, self.states, self.processor, self._draft_model
         self._variants.clear()
+        self._recordings.clear()
 
 
 def instruction_set(*, exact: bool = False) -> str:

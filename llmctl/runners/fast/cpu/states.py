@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -114,6 +116,16 @@ class CpuStates:
             state = self._replay(original.undo, replayed_tokens)
             owns_state = replayed_tokens > 0
         self._sequences[seq] = _SequenceState(length, state, owns_state, snapshots)
+
+    @contextmanager
+    def restoring(self, seq: int) -> Iterator[None]:
+        """Takes back the tokens that a sequence gains in the block. They are written to a state of their own."""
+        original = self._sequences[seq]
+        self._sequences[seq] = _SequenceState(original.length, original.state)
+        try:
+            yield
+        finally:
+            self._sequences[seq] = original
 
     def free(self, seq: int) -> None:
         self._sequences.pop(seq, None)

@@ -27,6 +27,7 @@ class Variant:
 
     embedding: np.ndarray | TableOnDisk
     head: _kernels.Matrix
+    packed_head: PackedMatrix  # What `head` is bound to.
     loras: dict[str, _kernels.Lora] = field(default_factory=dict)  # By projection.
     embedding_lora: tuple[np.ndarray, np.ndarray] | None = None  # [r, vocabulary] and [hidden, r].
 
@@ -47,23 +48,23 @@ class Weights:
         self._architecture = architecture
         self._precision = precision
         projections = (architecture.head, *architecture.projections)
-        self._packed = {projection.name: PackedMatrix(**entries[projection.name]) for projection in projections}
-        self.matrices = {name: packed.bind() for name, packed in self._packed.items()}
+        self.packed = {projection.name: PackedMatrix(**entries[projection.name]) for projection in projections}
+        self.matrices = {name: packed.bind() for name, packed in self.packed.items()}
         self.parameters: dict[str, np.ndarray] = {
             parameter.key: entries[parameter.key]["values"] for parameter in architecture.find(Parameter)
         }
         self.attentions = {block: self._bind_attention(block) for block in architecture.find(Attention)}
         self.tables: dict[str, Lookup] = {}  # Every table but the token embedding, which is in each Variant.
-        self.base = Variant(entries[EMBEDDING]["values"], self.matrices[HEAD])
+        self.base = Variant(entries[EMBEDDING]["values"], self.matrices[HEAD], self.packed[HEAD])
 
     def adapt(self, updates: Updates, processor: _kernels.Processor) -> Variant:
-        packed = dict(self._packed)
+        packed = dict(self.packed)
         variant = self.base
         if updates.embedding:
             variant = replace(variant, embedding=updates.embedding.read())
         if updates.head:
             packed[HEAD] = pack_head(updates.head.read(), self._precision)
-            variant = replace(variant, head=packed[HEAD].bind())
+            variant = replace(variant, head=packed[HEAD].bind(), packed_head=packed[HEAD])
         if EMBEDDING in updates.low_rank:
             variant = replace(variant, embedding_lora=updates.low_rank[EMBEDDING].factors())
         head = replace(self._architecture.head, modules={HEAD: packed[HEAD].rows})
