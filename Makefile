@@ -41,6 +41,7 @@ benchmark: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/drafts.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/draft_model.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/images.py)
 
 # The ordinary tests already kill batches and cache builds.

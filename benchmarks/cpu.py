@@ -4,7 +4,6 @@ import argparse
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -13,20 +12,24 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import ceilings
 import gguf_files
 import models
 import numpy as np
 import ours
+import peer_ik_llama
 from child import Child
 from report import (
     DECODE,
     FIRST,
     FIRST_MEMORY,
+    IK_LLAMA,
     LLAMA,
     MEMORY,
     MEMORY_TOKENS,
     MISTRAL,
     OURS,
+    OUTSIDE,
     PLAIN,
     PREFILL,
     RELEASE,
@@ -48,6 +51,7 @@ ALL_ROWS = (
     *SPEED_ROWS,
     "transformers",
     "step",
+    "outside",
     "adapters",
     "long",
     "start",
@@ -65,7 +69,7 @@ class Case:
     quant: str
     tokens: int  # Decoded in one measurement.
     rows: set[str]
-    is_new_family: bool = False
+    is_new_family: bool = False  # ik_llama.cpp cannot load our GGUF files of these.
 
 
 _NEW_ROWS, _OLD_ROWS = {*SPEED_ROWS, "transformers"}, set(ALL_ROWS) - {"transformers"}
@@ -92,8 +96,13 @@ class Run:
         self.report = Report(self.model, case.quant)
         self.record = self.report.record
         self.pythons = {OURS: sys.executable}
-        if options.release and not case.is_new_family:  # The others did not run on its fast runner.
+        if options.release:
             self.pythons[RELEASE] = os.path.abspath(options.release)
+        self.ik_llama = None
+        if not case.is_new_family and not options.no_ik_llama:
+            self.ik_llama = ik_llama_library(options.ik_llama, options.folder)
+            if not self.ik_llama:
+                self.report.notes.append(f"PyPI has no {IK_LLAMA} for this CPU. Build it, and give --ik-llama.")
         self._random = np.random.default_rng(0)
 
     def prompt(self, length: int) -> list[int]:
@@ -115,12 +124,16 @@ class Run:
         with ExitStack() as stack:
             self.children = {who: stack.enter_context(self._llmctl(who)) for who in self.pythons}
             self.children[LLAMA] = stack.enter_context(self._llama())
+            if self.ik_llama:
+                ik_llama = Child("peer_ik_llama.IkLlama", *self.gguf, self.threads, self.ik_llama)
+                self.children[IK_LLAMA] = stack.enter_context(ik_llama)
             self.report.notes += [f"{who}: {child.about()}" for who, child in self.children.items()]
             self._long_context()
             self.plain = self._load_plain(stack) if "plain" in self.rows else {}
             if "http" in self.rows:
                 self.port = stack.enter_context(ours.server([*self._command("serve", OURS), "--no-draft"]))
             for _ in self._rounds():
+                self.report.ceilings.append(ceilings.measure(self.options.folder, self.threads, ours.kernels()))
                 self._one_stream()
                 self._batches()
                 self._start()
@@ -139,7 +152,8 @@ class Run:
             yield from self.report.family_targets()
         if self.case.shape == "3b":
             yield from self.report.step_targets(ours.has_vnni())
-        yield from self.report.start_targets(first_load=self.case.shape == "3b")
+            yield from self.report.peer_targets()
+        yield from self.report.start_targets()
         yield from self.report.regressions()
 
     def _use_cache(self, who: str) -> Path:
@@ -185,11 +199,12 @@ class Run:
     def _one_stream(self) -> None:
         prompts = [self.prompt(8)]
         if "decode" in self.rows:
-            self.report.bandwidths.append(bandwidth(self.options.folder, self.threads))
             for who, child in self.children.items():
                 self.record(DECODE, who, child.decode(prompts, self.tokens))
             if self.plain:
                 self.record(DECODE, PLAIN, self.plain["nf4"].decode(prompts, self.tokens, SLOW_SECONDS))
+        for who in self.pythons if "outside" in self.rows else ():
+            self.record(OUTSIDE, who, 100 * self.children[who].share_outside_kernels(self.prompt(8), self.tokens))
         if "http" in self.rows:
             row = "Decode through HTTP (peers without, plain in fp32), tokens/s"
             self.record(row, OURS, ours.decode_over_http(self.port, self.tokens))
@@ -206,7 +221,7 @@ class Run:
         for who in self.pythons if "step" in self.rows else ():
             self.record(STEP, who, statistics.median(self._step_cost(self.children[who]) for _ in range(5)))
         for who, child in self.children.items() if "adapters" in self.rows else ():
-            if who != LLAMA:
+            if who in self.pythons:
                 self.record("16 streams over 4 adapters, tokens/s", who, child.decode(prompts, tokens, 4))
 
     def _step_cost(self, us: Child) -> float:
@@ -239,15 +254,12 @@ class Run:
         notes.append("16 prompts of 100 shared tokens and 4 of their own: {} tokens, {} computed".format(*counts))
 
 
-def bandwidth(folder: Path, threads: int) -> float:
-    return float(subprocess.run([_bandwidth_program(folder), str(threads)], check=True, capture_output=True).stdout)
-
-
 @cache
-def _bandwidth_program(folder: Path) -> Path:
-    program, source = folder.absolute() / "bandwidth", Path(__file__).with_name("bandwidth.c")
-    subprocess.run(["cc", "-O2", "-fopenmp", source, "-o", program], check=True)
-    return program
+def ik_llama_library(installed: Path | None, folder: Path) -> Path | None:
+    """Returns our calls into the user's ik_llama.cpp, or else into PyPI's, if that suits the kernels in use."""
+    if not installed and ours.kernels() == peer_ik_llama.BINDING_KERNELS:
+        installed = peer_ik_llama.install(folder)
+    return peer_ik_llama.link(installed, folder) if installed else None
 
 
 def read_options() -> argparse.Namespace:
@@ -256,6 +268,10 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--rows", nargs="+", choices=ALL_ROWS, help="measure these, in place of each case's own")
     parser.add_argument("--skip", nargs="+", default=[], choices=ALL_ROWS, help="leave these rows out")
     parser.add_argument("--release", metavar="PYTHON", help="also measure the llmctl that this Python has installed")
+    parser.add_argument(
+        "--ik-llama", type=Path, metavar="FOLDER", help="where ik_llama.cpp is built, in place of PyPI's"
+    )
+    parser.add_argument("--no-ik-llama", action="store_true", help="leave ik_llama.cpp out")
     parser.add_argument("--prepare", action="store_true", help="build the models and their caches, and stop")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=hardware.cpu_threads())

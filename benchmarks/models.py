@@ -18,7 +18,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 RANK = 16
 ADAPTERS = 4
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PUBLISHED = {"smol": SMOL, "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct"}
+PUBLISHED = {
+    "smol": SMOL,
+    "smol360": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+}
 EMBEDDING, LAYER_EMBEDDING = "model.embed_tokens.weight", "model.embed_tokens_per_layer.weight"
 
 # The text halves of published configs, with our own special tokens.

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from unittest import mock
 
 from models import Model
 from report import PictureTiming
@@ -59,6 +60,23 @@ class Llmctl:
         if (steps := int(seconds / step)) > 2:
             step = min(step, step_seconds(steps))
         return len(prompts) / step
+
+    def share_outside_kernels(self, prompt: list[int], tokens: int) -> float:
+        """Returns the share of one stream's time that is not spent in a call of the C kernels."""
+        from llmctl.runners.fast import _kernels
+
+        run = _kernels.run
+        calls = []  # When each began and ended.
+
+        def timed(*arguments: object) -> None:
+            started = time.perf_counter()
+            run(*arguments)
+            calls.append((started, time.perf_counter()))
+
+        with mock.patch.object(_kernels, "run", timed):
+            self._run([prompt], tokens)
+        calls = calls[len(calls) // 4 :]  # The first ones read the prompt.
+        return 1 - sum(ended - started for started, ended in calls) / (calls[-1][1] - calls[0][0])
 
     def decode_long(self, prompt: list[int], tokens: int) -> float:
         return self.decode([prompt], tokens)

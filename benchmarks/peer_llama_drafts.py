@@ -47,10 +47,10 @@ class Replay(LlamaCpp):
             step = enumerate([text[known - 1], *draft], known - 1)
             self._run(context, [(token, position, 0, True) for position, token in step])
             known += 1 + next((n for n, token in enumerate(draft) if token != text[known + n]), len(draft))
-            api.llama_memory_seq_rm(api.llama_get_memory(context), 0, known - 1, -1)
+            self._truncate(context, known - 1)
         seconds = time.perf_counter() - started
         self._drafter.finish(*_array(text))
-        api.llama_free(context)
+        self._free(context)
         return seconds
 
 

@@ -37,7 +37,7 @@ class LlamaCppWithTower(LlamaCpp):
         rate = self._decode(context, [first_token], position.value, tokens)
         timing = PictureTiming(seconds, rate, mtmd.mtmd_helper_get_n_tokens(chunks))
         mtmd.mtmd_input_chunks_free(chunks)
-        api.llama_free(context)
+        self._free(context)
         return timing
 
     @cached_property

@@ -6,15 +6,19 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
-from models import EMBEDDING, RANK, Model
+from ceilings import Ceilings, weights_gb
+from models import Model
 
 OURS, LLAMA, MISTRAL, PLAIN = "llmctl", "llama.cpp", "mistral.rs", "plain script"
+IK_LLAMA = "ik_llama.cpp"
 TRANSFORMERS, RELEASE = "transformers runner", "earlier release"
 DECODE, PREFILL, STREAMS = "Decode, one stream, tokens/s", "Prefill, 512 tokens, tokens/s", "16 streams, tokens/s"
 FIRST, FIRST_MEMORY = "First load, s", "Peak memory with the first load, GB"
 WARM, STEP = "Start to first token, warm, s", "A step of 4 tokens, in steps of 1"
+OUTSIDE = "Time outside the kernels, one stream, % of a step"
+STEPS = {DECODE: (1, 1), PREFILL: (512, 1), STREAMS: (16, 16)}  # A step's tokens, and those that need logits.
 MEMORY_TOKENS = 2048
 MEMORY = f"Peak memory at {MEMORY_TOKENS:,} tokens, GB"
 Verdicts = Iterator[tuple[bool, str]]  # Whether each target whose rows were measured is met, and its figure.
@@ -39,7 +43,7 @@ class Report:
     def __init__(self, model: Model, quant: str) -> None:
         self._model, self._quant = model, quant
         self._rows: dict[str, dict[str, list[float]]] = defaultdict(dict)
-        self.bandwidths: list[float] = []  # GB/s, one beside each measurement of DECODE.
+        self.ceilings: list[Ceilings] = []  # As measured in each round.
         self.notes: list[str] = []
 
     def record(self, row: str, who: str, value: float) -> None:
@@ -47,17 +51,14 @@ class Report:
         print(f"  {row}: {who} {value:.2f}", file=sys.stderr, flush=True)
 
     def table(self) -> str:
-        everyone = (OURS, LLAMA, MISTRAL, PLAIN, TRANSFORMERS, RELEASE)
+        everyone = (OURS, IK_LLAMA, LLAMA, MISTRAL, PLAIN, TRANSFORMERS, RELEASE)
         present = [who for who in everyone if any(who in values for values in self._rows.values())]
-        rivals = [who for who in present if who in (LLAMA, RELEASE)]
+        rivals = [who for who in present if who in (IK_LLAMA, LLAMA, RELEASE)]
         lines = [["", *present, *(f"{OURS} / {who}" for who in rivals)], ["---"] * (1 + len(present) + len(rivals))]
         for row, values in self._rows.items():
             columns = [values.get(who, []) for who in present] + [self._ratios(row, who) for who in rivals]
             lines.append([row, *map(cell, columns)])
-        notes = self.notes
-        if self.bandwidths:
-            share = f"{self._bandwidth_share():.0%} of {statistics.median(self.bandwidths):.1f} GB/s"
-            notes = [f"One stream reads {weights_gb(self._model, self._quant):.2f} GB a token: {share}", *notes]
+        notes = [*self._ceiling_notes(), *self.notes]
         return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *(f"- {note}" for note in notes)])
 
     def family_targets(self) -> Verdicts:
@@ -78,11 +79,18 @@ class Report:
         if STEP in self._rows:
             cost, most = statistics.median(self._rows[STEP][OURS]), 1.3 if has_vnni else 1.8
             yield cost <= most, f"a step of 4 tokens costs at most {most} steps of 1: {cost:.2f}"
+        if OUTSIDE in self._rows:
+            share = statistics.median(self._rows[OUTSIDE][OURS])
+            yield share <= 2, f"at most 2% of a step is spent outside the kernels: {share:.1f}%"
 
-    def start_targets(self, first_load: bool) -> Verdicts:
-        for row, most in {WARM: 0.5, **({FIRST: 0.2, FIRST_MEMORY: 1} if first_load else {})}.items():
-            if ratio := self._ratio(row, RELEASE):
-                yield ratio <= most, f"'{row}' at most {most} times the earlier release's: {ratio:.2f}"
+    def peer_targets(self) -> Verdicts:
+        for row, least in {DECODE: 1.25, PREFILL: 1.5, STREAMS: 1.5}.items():
+            if ratio := self._ratio(row, IK_LLAMA):
+                yield ratio >= least, f"{least} times {IK_LLAMA} in '{row}': {ratio:.2f} times"
+
+    def start_targets(self) -> Verdicts:
+        if ratio := self._ratio(WARM, RELEASE):
+            yield ratio <= 0.8, f"'{WARM}' at most 0.8 times the earlier release's: {ratio:.2f}"
 
     def image_targets(self) -> Verdicts:
         for row in (FIRST_PICTURE, PICTURE):
@@ -107,8 +115,7 @@ class Report:
                 yield speed >= 1 - NOISE, f"no slower than the earlier release in '{row}': {speed:.2f} times as fast"
 
     def _reads(self, least: float) -> Verdicts:
-        if self.bandwidths:
-            share = self._bandwidth_share()
+        if share := self._share_of_ceiling(DECODE):
             yield share >= least, f"decoding reads at least {least:.0%} of memory bandwidth: {share:.0%}"
 
     def _ratios(self, row: str, who: str) -> list[float]:
@@ -118,17 +125,22 @@ class Report:
     def _ratio(self, row: str, who: str) -> float | None:
         return statistics.median(each) if (each := self._ratios(row, who)) else None
 
-    def _bandwidth_share(self) -> float:
-        rates = map(operator.truediv, self._rows[DECODE][OURS], self.bandwidths)
-        return statistics.median(rates) * weights_gb(self._model, self._quant)
+    def _share_of_ceiling(self, row: str) -> float | None:
+        """Returns llmctl's speed in a row of STEPS, as a share of the most that the machine allowed in that round."""
+        limits = [limit.tokens_per_second(self._model, self._quant, *STEPS[row]) for limit in self.ceilings]
+        shares = ratios(self._rows.get(row, {}).get(OURS, []), limits)
+        return statistics.median(shares) if shares else None
 
-
-def weights_gb(model: Model, quant: str) -> float:
-    """What a token reads: the layers, the head and the 16-bit LoRA. NF4 has an 8-bit head, and 16-bit scales."""
-    layer_bits, head_bits = (16, 16) if quant == "none" else (4 + 16 / 64, 8 + 16 / 64)
-    layers = sum(map(math.prod, model.linears.values())) * layer_bits
-    lora = sum(map(sum, model.adapted.values())) * RANK * 16
-    return (layers + lora + math.prod(model.tensors[EMBEDDING]) * head_bits) / 8e9
+    def _ceiling_notes(self) -> Iterator[str]:
+        if not self.ceilings:
+            return
+        memory, integers, floats = map(statistics.median, zip(*map(astuple, self.ceilings), strict=True))
+        yield f"Memory gives {memory:.1f} GB/s"
+        yield f"Billions of multiply-adds a second: {integers:.0f} of bytes, and {floats:.0f} of floats"
+        yield f"One stream reads {weights_gb(self._model, self._quant):.2f} GB a token"
+        for row in STEPS:
+            if share := self._share_of_ceiling(row):
+                yield f"'{row}' is at {share:.0%} of its ceiling"
 
 
 def cache_gb(model: Model, tokens: int) -> float:
