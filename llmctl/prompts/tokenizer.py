@@ -26,7 +26,7 @@ from llmctl.prompts import files
 from llmctl.settings import cache_folder
 from llmctl.system import hardware
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 # The script with which a child process builds a tokenizer into the cache.
 _BUILD = f"import pathlib, sys, {__name__} as module; module.load_tokenizer(pathlib.Path(sys.argv[1]))"
 _CHILD_BUILD_SECONDS = 60
@@ -276,13 +276,27 @@ def _build(folder: Path, trust_remote_code: bool, path: Path) -> Tokenizer:
     special = {name: str(text) for name, text in built.special_tokens_map.items() if not isinstance(text, list)}
     if hasattr(built, "backend_tokenizer") and type(built).__module__.startswith("transformers."):
         facts = {"special_tokens": special, "split_special_tokens": bool(built.split_special_tokens)}
-        content = f"{json.dumps(facts)}\n{built.backend_tokenizer.to_str()}".encode()
+        content = f"{json.dumps(facts)}\n{_with_joined_merges(built.backend_tokenizer.to_str())}".encode()
         tokenizer = _unpack(content)
         if tokenizer.encode(_PROBE_TEXT) == built.encode(_PROBE_TEXT):  # A few classes do part of the work in Python.
             _write_cached(path, content)
             return tokenizer
     is_byte_level = "Ġ" in str(built.tokenize("a b"))  # That is how such a vocabulary spells a space.
     return _PythonTokenizer(_PythonBackend(built), special, is_byte_level)
+
+
+def _with_joined_merges(definition: str) -> str:
+    """Returns a tokenizer.json with each merge as one string, in which form it is parsed in two thirds of the time.
+
+    `tokenizers` splits such a string at its space, and skips one that starts as a merges.txt does. A tokenizer with
+    a merge that would thus be misread keeps its pairs.
+    """
+    parsed = json.loads(definition)
+    joined = [" ".join(pair) for pair in parsed["model"].get("merges", ())]
+    if not joined or any(merge.count(" ") != 1 or merge.startswith("#version") for merge in joined):
+        return definition
+    parsed["model"]["merges"] = joined
+    return json.dumps(parsed, ensure_ascii=False, separators=(",", ":"))
 
 
 def _from_transformers(folder: Path, trust_remote_code: bool) -> Any:

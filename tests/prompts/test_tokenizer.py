@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -153,3 +154,10 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert prompter.encode("Hi", False) == [72, 105]
     events, reader = read(prompter, Request(prompt="Hi"), prompter.encode(" you</s>more", False))
     assert (joined(events), reader.finished) == ([("text", " you")], True)
+
+
+@pytest.mark.parametrize("merge", [("a", "b"), ("a", " "), ("#version", "b")])
+def test_a_merge_of_any_pieces_survives_the_cache(merge):
+    vocabulary = {piece: index for index, piece in enumerate([*merge, "".join(merge)])}
+    definition = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [merge])).to_str()
+    assert tokenizers.Tokenizer.from_str(tokenizer_module._with_joined_merges(definition)).to_str() == definition
