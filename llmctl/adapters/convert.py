@@ -11,7 +11,7 @@ from llmctl.adapters import keys
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.wording import some
 from llmctl.files.tensors import Tensor, floats
-from llmctl.models.names import stacked_experts
+from llmctl.models.names import MIXTRAL_PROJECTIONS, stacked_experts
 
 T = TypeVar("T")
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # A config and its tensors, in PEFT's form.
@@ -22,7 +22,6 @@ _MLX_EMBEDDING = {"lora_a": "lora_embedding_A", "lora_b": "lora_embedding_B"}
 # Modules that Unsloth may train whole on a Mac. MLX stores others, such as norms and convolutions, in its own way.
 _MLX_WHOLE = re.compile(r"(?P<module>(.+\.)?(embed_tokens|lm_head))(\.embedding|\.linear)?\.(?P<part>weight|bias)")
 _TINKER_HEAD = "unembed_tokens"
-_MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 # A tower is the part of a multimodal model that encodes images or audio. These patterns find its modules in a key.
 AUDIO = re.compile(r"(^|\.)(audio_\w+|embed_audio)\.")
 _VISION_MODULES = r"vis(ion|ual)\w*|(multi_modal|mm)_projector|connector|embed_vision"
@@ -93,7 +92,7 @@ def _split_mlx_experts(module: str, part: str, stacked: Tensor) -> dict[str, Ten
     """Returns one tensor for each expert under PEFT's keys. mlx-lm saves experts in one stack, and not transposed."""
     block, _, projection = module.rpartition(".switch_mlp.")
     if block.endswith("block_sparse_moe"):
-        projection = _MIXTRAL_PROJECTIONS.get(projection, projection)
+        projection = MIXTRAL_PROJECTIONS.get(projection, projection)
     return {
         f"{keys.PREFIX}{block}.experts.{expert}.{projection}.{part}": stacked.at(expert)
         for expert in range(stacked.shape[0])

@@ -10,7 +10,18 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from llmctl.export.merged_weights import MergedModel, pieces
-from llmctl.models.blocks import Activation, Attention, DeltaNet, Experts, Mlp, Norm, Parameter, Projection, Table
+from llmctl.models.blocks import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    Mlp,
+    Norm,
+    Parameter,
+    Projection,
+    ShortConvolution,
+    Table,
+)
 from llmctl.runners.fast import decoder
 from llmctl.runners.fast.cpu.routing import route, sigmoid
 
@@ -173,7 +184,7 @@ class _ExactOperations:
             keys, values = self._shared_kv[block.kv_layer]
         else:
             keys, values = self._keys_and_values(block, projected_kv)
-        out = np.concatenate([_attend(queries[span], keys[span], values[span], block.window) for span in self._spans])
+        out = np.concatenate([_attend(queries[span], keys[span], values[span], block) for span in self._spans])
         if block.gated:
             out = out * sigmoid(gates)
         self._advance(1)
@@ -214,6 +225,11 @@ class _ExactOperations:
         )
         self._advance(1)
         return self.normalised(block.norm, out).reshape(z.shape) * _activate("silu", z)
+
+    def short_convolution(self, block: ShortConvolution, bcx: Array) -> Array:
+        b, c, x = np.split(bcx, 3, axis=1)
+        self._advance(1)
+        return c * self._convolve(b * x, self._read(block.convolution.key)[:, 0])
 
     def _convolve(self, x: Array, taps: Array) -> Array:
         """Applies a causal convolution to each channel. It never reaches back into the text before."""
@@ -261,15 +277,17 @@ class _ExactOperations:
         return self._tensors[key].read()
 
 
-def _attend(queries: Array, keys: Array, values: Array, window: int) -> Array:
-    """Returns causal attention over one text. The arrays are [tokens, heads, size], and a window of 0 is no limit."""
+def _attend(queries: Array, keys: Array, values: Array, block: Attention) -> Array:
+    """Returns causal attention over one text. The arrays are [tokens, heads, size]."""
     queries_per_key = queries.shape[1] // keys.shape[1]
     keys = keys.repeat(queries_per_key, axis=1)
     values = values.repeat(queries_per_key, axis=1)
     positions = np.arange(len(queries))
     distances = np.subtract.outer(positions, positions)
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0)
-    scores[:, (distances < 0) | (distances >= (window or len(queries)))] = -np.inf
+    if block.score_cap:
+        scores = block.score_cap * np.tanh(scores / block.score_cap)
+    scores[:, (distances < 0) | (distances >= (block.window or len(queries)))] = -np.inf
     weights = np.exp(scores - _log_sum_exp(scores)[..., None])
     return (weights @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
 

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from llmctl.models.blocks import (
     Attention,
-    DeltaNet,
     Experts,
     Layer,
     LayerEmbedding,
@@ -99,7 +98,7 @@ class Architecture:
         return next(
             layer
             for layer in reversed(self.layers)
-            if isinstance(layer.mixer, DeltaNet) or layer.mixer.projected != "q"
+            if not isinstance(layer.mixer, Attention) or layer.mixer.projected != "q"
         )
 
     @cached_property

@@ -67,6 +67,7 @@ class Attention:
     kv_heads: int
     head_size: int
     scale: float  # Multiplies the attention scores.
+    score_cap: float = 0  # The scaled scores become cap * tanh(score / cap); 0 is none.
     rope: Rope
     kv_layer: int  # The layer whose keys and values are read: its own, unless `projected` is "q".
     window: int = 0  # How many tokens a token sees, itself included; 0 is all.
@@ -78,8 +79,30 @@ class Attention:
     gated: bool = False  # Each query head is followed by as many gates, whose sigmoids multiply its output.
 
 
+class Recurrent:
+    """A mixer that keeps a state of fixed size for each sequence, in place of keys and values."""
+
+    output: Projection
+    convolution: Parameter
+
+    @property
+    def state_size(self) -> int:
+        """The number of floats that a sequence keeps: the convolution's earlier inputs."""
+        channels, _, taps = self.convolution.shape
+        return channels * (taps - 1)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DeltaNet:
+class ShortConvolution(Recurrent):
+    """A gated causal convolution of each channel: c * convolution(b * x), with no activation."""
+
+    input: Projection  # b, c and x, side by side.
+    output: Projection
+    convolution: Parameter  # [channels, 1, taps]; the last tap is the token's own.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeltaNet(Recurrent):
     """Gated DeltaNet: linear attention, which keeps a state of fixed size in place of keys and values.
 
     Queries, keys and values go through a short causal convolution and SiLU, and queries and keys get length 1. Each
@@ -105,8 +128,7 @@ class DeltaNet:
     @property
     def state_size(self) -> int:
         """The number of floats that a sequence keeps: every S, and the convolution's earlier inputs."""
-        channels, _, taps = self.convolution.shape
-        return self.value_heads * self.key_size * self.value_size + channels * (taps - 1)
+        return self.value_heads * self.key_size * self.value_size + super().state_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +192,7 @@ class Layer:
 
     index: int
     mixer_norm: Norm
-    mixer: Attention | DeltaNet
+    mixer: Attention | DeltaNet | ShortConvolution
     after_mixer: Norm | None = None
     mlp_norm: Norm
     mlp: Mlp | Experts

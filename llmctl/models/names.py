@@ -12,13 +12,21 @@ LAYERS = "model.layers"
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 LINEAR = "linear_attention"
+CONVOLUTION = "conv"
+# The names that Mixtral's files, and transformers 4, give an expert's modules.
+MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model\.|text_model\.)+(model\.)?")
 
 
 def text_name(name: str) -> str:
     """Returns a module's or a tensor's name as the text-only class has it."""
-    return _LANGUAGE_MODEL.sub("model.", name).replace(f"model.{HEAD}", HEAD)
+    name = _LANGUAGE_MODEL.sub("model.", name).replace(f"model.{HEAD}", HEAD)
+    if ".block_sparse_moe." not in name:
+        return name
+    for todays, older in MIXTRAL_PROJECTIONS.items():
+        name = re.sub(rf"\.{older}\b", f".{todays}", name)
+    return name.replace(".block_sparse_moe.", ".mlp.")
 
 
 def multimodal_names(name: str) -> tuple[str, ...]:

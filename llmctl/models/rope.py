@@ -28,6 +28,11 @@ class Rope:
     def size(self) -> int:
         return 2 * len(self.frequencies)
 
+    @property
+    def rotates(self) -> bool:
+        """Whether any pair turns. A layer without RoPE has a Rope whose frequencies are all 0."""
+        return bool(self.frequencies.any())
+
     def table(self, positions: np.ndarray, is_long: np.ndarray | bool = False) -> np.ndarray:
         """Returns [tokens, size]: cosines, then sines. The angles are rounded to fp32, as they were in training.
 

@@ -11,7 +11,7 @@ from llmctl.core import limits
 from llmctl.core.errors import LlmctlError
 from llmctl.core.wording import size_text
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Attention, DeltaNet
+from llmctl.models.blocks import Attention, DeltaNet, Recurrent, ShortConvolution
 from llmctl.models.shape import Shape, first_count, text_config
 from llmctl.runners import sizes
 from llmctl.runners.config import RunnerConfig
@@ -162,16 +162,18 @@ def cached_token_bytes(architecture: Architecture, bytes_each: int) -> int:
     return sum(2 * block.kv_heads * block.head_size for block in caching_layers(architecture)) * bytes_each
 
 
-def state_shapes(block: DeltaNet) -> tuple[tuple[int, ...], ...]:
-    """Returns the shapes of one layer's recurrent state on a card, in the order of `DeltaState`'s fields."""
+def state_shapes(block: Recurrent) -> tuple[tuple[int, ...], ...]:
+    """Returns the shapes of one layer's recurrent state on a card: for a DeltaNet, of `DeltaState`'s fields."""
     channels, _, taps = block.convolution.shape
+    if not isinstance(block, DeltaNet):
+        return ((taps - 1, channels),)
     rows = (block.value_heads, block.key_size)
     return (*rows, block.value_size), (*rows, 1), (taps - 1, channels)
 
 
 def state_bytes(architecture: Architecture) -> int:
     """Returns the bytes of one sequence's recurrent state in all layers."""
-    return FP32_BYTES * sum(math.prod(shape) for block in architecture.find(DeltaNet) for shape in state_shapes(block))
+    return FP32_BYTES * sum(math.prod(shape) for block in architecture.find(Recurrent) for shape in state_shapes(block))
 
 
 def _state_pool_bytes(architecture: Architecture, slots: int) -> int:
@@ -257,9 +259,16 @@ def _activation_bytes(config: RunnerConfig, architecture: Architecture) -> int:
     bytes_each = float_bytes(config.precision)
     widest = max(projection.rows for projection in architecture.projections)
     in_delta_net = max((block.qkvz.rows for block in architecture.find(DeltaNet)), default=0) * _DELTA_NET_BYTES
+    in_convolution = max(map(_convolution_bytes, architecture.find(ShortConvolution)), default=0)
     per_layer = architecture.layer_embedding.table.width if architecture.layer_embedding else 0
     throughout = (_HIDDEN_STATES * architecture.hidden_size + _LAYER_INPUTS * per_layer) * bytes_each
-    return throughout + max(math.ceil(_WIDEST_OUTPUTS * widest) * bytes_each, in_delta_net)
+    return throughout + max(math.ceil(_WIDEST_OUTPUTS * widest) * bytes_each, in_delta_net, in_convolution)
+
+
+def _convolution_bytes(block: ShortConvolution) -> int:
+    """Returns a token's bytes in a short convolution: b, c and x twice, a product for each tap, and two results."""
+    channels, _, taps = block.convolution.shape
+    return (2 * block.input.rows + (taps + 2) * channels) * FP32_BYTES
 
 
 def _sampling_bytes(config: RunnerConfig, architecture: Architecture) -> int:

@@ -49,6 +49,10 @@ OTHERS = {
     "qwen2 moe": {"tie_word_embeddings": True},
     "qwen3 moe": {"mlp_only_layers": []},
     "qwen3.5 moe": _QWEN3_5,
+    "mixtral moe": {},
+    "smollm3": {"num_hidden_layers": 5, "no_rope_layer_interval": 4},
+    "gemma2": {},
+    "lfm2": {},
 }
 
 
@@ -180,6 +184,8 @@ def test_other_kinds_are_refused_by_name_and_point_at_merge(tied_base, write, tm
     ("name", "changes", "said"),
     [
         ("gemma3", {}, "this order of layers"),
+        ("smollm3", {}, "this order of layers"),
+        ("gemma2", {"attn_logit_softcapping": None}, "without a cap"),
         ("qwen3.5", {}, "different sizes"),
         ("qwen3 moe", {}, "dense layers"),
         ("qwen2 moe", {"norm_topk_prob": True}, "norm_topk_prob"),

@@ -126,7 +126,7 @@ static void check_attention(const kernels *k, pool *many, pool *one, int round) 
     }
     attention_args args = {sequences, count, window, type, below(2) * layer_bytes, heads, kv_heads, size, 2 + 2 * below(size / 2),
                            1 + below(3), (int)below(2), (int)below(2), below(2) ? floats(size) : NULL,
-                           below(2) ? floats(size) : NULL, 1e-6f, .scales = floats(tokens)};
+                           below(2) ? floats(size) : NULL, 1e-6f, (float)(round % 3), .scales = floats(tokens)};
     size_t inputs = tokens * qkv_width(&args), outputs = tokens * heads * size;
     args.rope = floats(tokens * args.rope_size), args.qkv = floats(inputs), args.out = floats(outputs);
     attention_args plain = args;
@@ -134,6 +134,18 @@ static void check_attention(const kernels *k, pool *many, pool *one, int round) 
     plain.out = floats(outputs);
     if (!k->attention(many, &args) || !portable_kernels.attention(one, &plain)) exit(2);
     compare("attention", args.out, plain.out, outputs);
+}
+
+static void check_short_convolution(const kernels *k, pool *one) {
+    size_t offset = below(9), taps = 2 + below(3), channels = 1 + below(40), tokens = 1 + below(6), state = offset + (taps - 1) * channels;
+    float *from = floats(state), *in_place = copy(from, state);
+    segment ours = {0, tokens, from, copy(from, state)}, theirs = {0, tokens, in_place, in_place};
+    short_convolution_args args = {&ours, 1, offset, taps, channels, floats(taps * channels), floats(tokens * 3 * channels), floats(tokens * channels)};
+    short_convolution_args plain = args;
+    plain.segments = &theirs, plain.out = floats(tokens * channels);
+    if (!k->short_convolution(one, &args) || !portable_kernels.short_convolution(one, &plain)) exit(2);
+    compare("short_convolution", args.out, plain.out, tokens * channels);
+    compare("short_convolution's state", ours.to, theirs.to, state);
 }
 
 static void check_delta_net(const kernels *k, pool *many, pool *one) {
@@ -243,6 +255,7 @@ int main(void) {
             check_linear(sets[i], many, one, round);
             check_attention(sets[i], many, one, round);
             if (round % 4 == 0) check_delta_net(sets[i], many, one);
+            if (round % 4 == 0) check_short_convolution(sets[i], one);
             if (round % 4 == 0) check_four_bit(sets[i], many, one, round);
             if (round % 4 == 0) check_coarsen(sets[i], many, one, round);
             if (round % 8 == 0) check_narrow(sets[i], many, one);

@@ -1,5 +1,6 @@
 """Each family on the fast CPU runner, against transformers + peft in fp32, on random weights."""
 
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,15 +13,18 @@ from transformers import BitsAndBytesConfig
 
 from llmctl import loader
 from llmctl.api.open import open_engine
+from llmctl.core.precision import Precision
 from llmctl.core.request import Request, Sampling
 from llmctl.models.families import read_architecture
 from llmctl.models.names import text_name
 from llmctl.planning.planner import make_plan
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import Checkpoint
+from llmctl.runners.fast.support import why_not
 from llmctl.settings import Settings
 from support.families import FAMILIES, FULL, LINEAR, MIXTURES, SLIDING, STACKS, auto_class, layers, make_family
 from support.fast import logprobs, mean_kl
+from support.folders import write_json
 from support.tiny import make_adapter, make_tokenizer, reference_logprobs, reference_model
 
 IDS = np.random.default_rng(0).integers(3, 259, 150).tolist()  # Past every window, two pages and a step.
@@ -46,6 +50,8 @@ PUBLISHED_HEADS = {
     "qwen3.5": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128} | layers(LINEAR, FULL),
     "gemma4 small": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8, "num_key_value_heads": 1},
     "ministral3": {"head_dim": 128},
+    "gemma2": {"head_dim": 256, "query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0},
+    "lfm2": {"hidden_size": 128, "num_attention_heads": 2},
     "phi3": {
         "hidden_size": 192,
         "num_attention_heads": 2,
@@ -68,6 +74,29 @@ def test_delta_net_heads_that_fill_no_tile(tmp_path):
     base = make_family(tmp_path / "base", "qwen3.5", linear_value_head_dim=21, linear_conv_kernel_dim=2)
     adapter = make_adapter(tmp_path / "lora", base)
     assert_matches(base, adapter, reference_logprobs(reference_model(base, adapter), IDS))
+
+
+def test_lfm2_with_the_first_models_names_in_its_config_and_channels_that_fill_no_tile(tmp_path):
+    base = make_family(tmp_path / "base", "lfm2", hidden_size=72, conv_L_cache=4)
+    config = json.loads((base / "config.json").read_bytes())
+    for name in ("layer_types", "intermediate_size", "tie_word_embeddings", "rope_parameters"):
+        del config[name]
+    write_json(base / "config.json", config | {"full_attn_idxs": [1], "block_ff_dim": 160, "tie_embedding": True})
+    adapter = make_adapter(tmp_path / "lora", base)
+    assert_matches(base, adapter, reference_logprobs(reference_model(base, adapter), IDS))
+
+
+def test_smollm3_stretches_only_the_layers_that_have_rope(tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+    base = make_family(tmp_path / "base", "smollm3", no_rope_layers=[0, 1], rope_parameters=yarn)
+    adapter = make_adapter(tmp_path / "lora", base)
+    assert_matches(base, adapter, reference_logprobs(reference_model(base, adapter), IDS))
+
+
+def test_capped_scores_go_to_transformers_on_a_card(family):
+    config = json.loads((family("gemma2")[0] / "config.json").read_bytes())
+    assert why_not(config, [], Precision(), "cuda:0")
+    assert not why_not(config | {"attn_logit_softcapping": None}, [], Precision(), "cuda:0")
 
 
 @pytest.mark.parametrize("name", FAMILIES)

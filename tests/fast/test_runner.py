@@ -142,7 +142,7 @@ def test_a_warm_start_imports_no_model_library(tiny_adapter):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "olmo2"}, "olmo2"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),

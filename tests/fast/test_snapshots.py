@@ -16,7 +16,7 @@ from llmctl.settings import Settings
 from support.fast import open_runner, scored, step_logits
 from support.tiny import make_adapter
 
-FORGETFUL = ["qwen3.5", "gemma3", "gemma4 small"]
+FORGETFUL = ["qwen3.5", "gemma3", "gemma4 small", "lfm2"]
 IDS = np.random.default_rng(0).integers(3, 259, 500).tolist()
 TURN = 2  # The tiny tokenizer's <|im_end|>.
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from support.families import DENSE
+from support.families import ON_CARDS
 from support.tiny import make_adapter, make_base
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the stand-in for CUDA's device guard is for Linux's torch")
 def test_every_family_loads_and_steps_in_both_16_bit_types(family, seeing, tmp_path):
-    models = [family(name) for name in DENSE]
+    models = [family(name) for name in ON_CARDS]
     vision_models = [seeing(name) for name in ("qwen2.5-vl", "qwen3-vl", "gemma4 large", "smolvlm")]
     models += vision_models
     for kind in ("llama", "mistral", "qwen2", "qwen3"):

@@ -6,7 +6,7 @@ import pytest
 
 from llmctl.runners.base import Work
 from llmctl.settings import Settings
-from support.families import DENSE
+from support.families import ON_CARDS
 from support.gpu import mean_kl, open_runner, together
 from support.hf import assert_close, distributions, logprobs, random_ids, scoring
 from support.tiny import reference_logprobs, reference_model
@@ -14,7 +14,7 @@ from support.tiny import reference_logprobs, reference_model
 IDS = random_ids(150)  # Past every window, and two chunks of Gated DeltaNet.
 
 
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", ON_CARDS)
 def test_alone_and_beside_the_base(family, device, name):
     base, adapter = family(name)
     runner = open_runner(base, adapter, device=device)
@@ -25,7 +25,7 @@ def test_alone_and_beside_the_base(family, device, name):
         assert_close(actual, reference_logprobs(models[key], ids))
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma4 small"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4 small", "lfm2"])
 def test_nf4_in_bf16(family, device, name):
     base, adapter = family(name)
     runner = open_runner(base, adapter, device=device, quant="nf4", dtype="bf16")

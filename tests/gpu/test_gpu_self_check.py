@@ -21,7 +21,7 @@ from llmctl.system import hardware
 from llmctl.system.hardware import Gpu
 from support import faulty_child
 from support.cli import run
-from support.families import DENSE, features
+from support.families import ON_CARDS, features
 from support.folders import Listener, codes, plan_for
 from support.gpu import QWEN_3B, TapeRecorder
 from support.ledger import LedgerRunner
@@ -55,7 +55,7 @@ def written(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", ON_CARDS)
 def test_every_familys_miniature_has_all_its_operations_and_passes(family, name, in_process, tmp_path):
     config = json.loads((family(name)[0] / "config.json").read_text(encoding="utf-8"))
     if name == "phi3":  # Real ones switch their angles long after the check's last position.

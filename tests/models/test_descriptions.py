@@ -183,6 +183,8 @@ WEIGHED = """
     use_double_wide_mlp use_sliding_window vocab_size vocab_size_per_layer_input
     decoder_sparse_step mlp_only_layers norm_topk_prob num_experts_per_tok output_router_logits qkv_bias
     router_aux_loss_coef shared_expert_intermediate_size
+    no_rope_layer_interval no_rope_layers num_local_experts router_jitter_noise
+    block_auto_adjust_ff_dim block_ffn_dim_multiplier block_multiple_of conv_L_cache conv_bias full_attn_idxs norm_eps
 """
 
 

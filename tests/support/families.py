@@ -5,7 +5,7 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from llmctl.models.blocks import Attention, DeltaNet, Experts, Mlp
+from llmctl.models.blocks import Attention, DeltaNet, Experts, Mlp, ShortConvolution
 from support.tiny import SHAPE, make_tokenizer
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
@@ -58,7 +58,12 @@ FAMILIES = {
         },
     ),
     "phi3": ("phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 160}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "lfm2": ("lfm2", layers("conv", FULL, "conv") | {"intermediate_size": 160, "block_multiple_of": 64}),
 }
+ON_CARDS = list(FAMILIES)  # Those that the fast runner also runs on a GPU.
+_CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+FAMILIES["gemma2"] = ("gemma2", _GEMMA | _CAPS | {"query_pre_attn_scalar": 20})
 DENSE = list(FAMILIES)
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 64}
@@ -66,6 +71,7 @@ FAMILIES |= {
     "qwen2 moe": ("qwen2_moe", _SHARED),
     "qwen3 moe": ("qwen3_moe", _EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True}),
     "qwen3.5 moe": ("qwen3_5_moe_text", FAMILIES["qwen3.5"][1] | _SHARED),
+    "mixtral moe": ("mixtral", {"num_local_experts": 6, "intermediate_size": 64}),
 }
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 MIXTURES = [name for name in FAMILIES if name not in DENSE]
@@ -89,6 +95,7 @@ def features(architecture):
     attention_kinds = {(block.rope, block.head_size, block.kv_heads) for block in attentions}
     needs = {
         "Gated DeltaNet": architecture.find(DeltaNet),
+        "short convolutions": architecture.find(ShortConvolution),
         "experts": architecture.find(Experts),
         "per-layer embeddings": architecture.layer_embedding,
         "norms after blocks": any(layer.after_mixer or layer.after_mlp for layer in architecture.layers),

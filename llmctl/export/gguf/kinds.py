@@ -12,13 +12,15 @@ import numpy as np
 
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Attention, DeltaNet, Experts, Mlp
+from llmctl.models.blocks import Attention, DeltaNet, Experts, Mlp, ShortConvolution
 from llmctl.models.families import text_half
 from llmctl.models.rope import Rope, plain_frequencies
 
 Metadata = dict[str, Any]
 _GEMMA3_PERIOD = 6  # Every sixth layer has full attention.
-_GEMMA3_27B_LAYERS = 62
+_GEMMA2_PERIOD = 2
+_SMOLLM3_PERIOD = 4  # Every fourth layer has no RoPE.
+_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 _HUGE_ROPE_FACTOR = 1e30
 
 
@@ -93,10 +95,10 @@ def _usable_context(kind: Kind, architecture: Architecture, context: int) -> tup
 
 
 def query_factor(kind: Kind, architecture: Architecture, block: Attention) -> float:
-    """Returns what the queries must be multiplied by, since llama.cpp guesses Gemma 3's scale from its size."""
-    if kind.name != "gemma3":
+    """Returns what the queries must be multiplied by, since llama.cpp guesses a Gemma's scale from its size."""
+    if kind.name not in _GEMMA_27B_LAYERS:
         return 1
-    is_largest = len(architecture.layers) == _GEMMA3_27B_LAYERS
+    is_largest = len(architecture.layers) == _GEMMA_27B_LAYERS[kind.name]
     assumed_size = architecture.hidden_size // block.heads if is_largest else block.head_size
     return round(block.scale * math.sqrt(assumed_size), 9)
 
@@ -231,12 +233,38 @@ def _window_metadata(architecture: Architecture, name: str) -> Metadata:
     return {"attention.sliding_window": block.window, "rope.freq_base_swa": float(block.rope.fields["rope_theta"])}
 
 
-def _gemma3_metadata(architecture: Architecture) -> Metadata:
+def _refuse_other_period(name: str, is_usual: list[bool], period: int) -> None:
+    """Raises Unsupported unless the unusual layers are every `period`th, which is built into llama.cpp."""
+    if is_usual != [(layer + 1) % period != 0 for layer in range(len(is_usual))]:
+        raise _unsupported(name, "this order of layers")
+
+
+def _smollm3_metadata(architecture: Architecture) -> Metadata:
+    _refuse_other_period("smollm3", [block.rope.rotates for block in architecture.find(Attention)], _SMOLLM3_PERIOD)
+    return {}
+
+
+def _lfm2_metadata(architecture: Architecture) -> Metadata:
+    block = next(iter(architecture.find(ShortConvolution)), None)
+    if block is None:
+        raise _unsupported("lfm2", "attention in every layer")
+    # A layer with no KV heads is a convolution.
+    kv_heads = [layer.mixer.kv_heads if isinstance(layer.mixer, Attention) else 0 for layer in architecture.layers]
+    return {"attention.head_count_kv": kv_heads, "shortconv.l_cache": block.convolution.shape[2]}
+
+
+def _gemma2_metadata(architecture: Architecture) -> Metadata:
     blocks = architecture.find(Attention)
+    windows = _window_metadata(architecture, "gemma2")
+    _refuse_other_period("gemma2", [bool(block.window) for block in blocks], _GEMMA2_PERIOD)
+    if not (blocks[0].score_cap and architecture.logit_cap):
+        raise _unsupported("gemma2", "scores or logits without a cap")
+    return windows | {"attn_logit_softcapping": blocks[0].score_cap, "final_logit_softcapping": architecture.logit_cap}
+
+
+def _gemma3_metadata(architecture: Architecture) -> Metadata:
     windows = _window_metadata(architecture, "gemma3")
-    is_regular = all(bool(block.window) == bool((layer + 1) % _GEMMA3_PERIOD) for layer, block in enumerate(blocks))
-    if not is_regular:
-        raise _unsupported("gemma3", "this order of layers")
+    _refuse_other_period("gemma3", [bool(block.window) for block in architecture.find(Attention)], _GEMMA3_PERIOD)
     return windows | {"rope.local.freq_base": windows["rope.freq_base_swa"]}  # Ollama's name for it.
 
 
@@ -272,16 +300,20 @@ KINDS = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "ministral3": Kind("mistral3", _ministral3_metadata, pairs_neighbours=True),
+    "mixtral": replace(_LLAMA, renormalises=True),
     "qwen2": Kind("qwen2", biases=_QKV, heads_fill_width=True),
     "qwen3": Kind("qwen3"),
     "qwen2_moe": Kind("qwen2moe", biases=_QKV, heads_fill_width=True, renormalises=False, needs_head=True),
     "qwen3_moe": Kind("qwen3moe", renormalises=True),
     "qwen3_5_text": Kind("qwen35", _qwen3_5_metadata),
     "qwen3_5_moe_text": Kind("qwen35moe", _qwen3_5_metadata, renormalises=True),
+    "gemma2": Kind("gemma2", _gemma2_metadata, ("default",), has_windows=True),
     "gemma3_text": Kind("gemma3", _gemma3_metadata, has_windows=True),
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
     "phi3": Kind("phi3", lambda _: {"attention.sliding_window": 0}, ("default", "longrope"), heads_fill_width=True),
+    "smollm3": Kind("smollm3", _smollm3_metadata, pairs_neighbours=True),
+    "lfm2": Kind("lfm2", _lfm2_metadata, heads_fill_width=True),
 }
 # By the whole model's `model_type`: those whose text runs as in KINDS, and whose images need another architecture.
 _KINDS_WITH_IMAGES = {

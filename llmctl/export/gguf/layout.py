@@ -14,7 +14,7 @@ from llmctl.export.gguf.kinds import Kind, query_factor
 from llmctl.export.merged_weights import FLOAT, MergedModel, by_rows
 from llmctl.files.tensors import Tensor
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Attention, DeltaNet, Experts, Parameter, Table
+from llmctl.models.blocks import Attention, DeltaNet, Experts, Parameter, ShortConvolution, Table
 from llmctl.models.names import EMBEDDING, HEAD
 
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+")
@@ -118,14 +118,19 @@ def _place_overrides(kind: Kind, architecture: Architecture) -> dict[str, dict[s
             for module in mixture.shared_gate.modules:
                 overrides[f"{module}.weight"] |= {"is_exact": True, "shape": (architecture.hidden_size,)}
     for block in architecture.find(Attention):
-        if block.query_norm:
-            overrides[block.query_norm.weight.key]["factor"] = query_factor(kind, architecture, block)
+        # A norm on the queries would undo a factor on their projection.
+        query_module = next(iter(block.qkv.modules))
+        last_query_weight = block.query_norm.weight.key if block.query_norm else f"{query_module}.weight"
+        overrides[last_query_weight]["factor"] = query_factor(kind, architecture, block)
         if not kind.pairs_neighbours:
             continue
         # The two halves of each query and key head are interleaved, so that RoPE's partners are neighbours.
         for module, rows in list(block.qkv.modules.items())[:2]:
             order = np.arange(rows).reshape(-1, 2, block.head_size // 2).swapaxes(1, 2).ravel()
             overrides[f"{module}.weight"]["rows"] = overrides[f"{module}.bias"]["rows"] = order
+    for mixer in architecture.find(ShortConvolution):
+        channels, _, taps = mixer.convolution.shape
+        overrides[mixer.convolution.key]["shape"] = (channels, taps)
     for net in architecture.find(DeltaNet):
         for key, override in _delta_net_overrides(net).items():
             overrides[key] |= override

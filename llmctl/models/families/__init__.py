@@ -7,7 +7,20 @@ from llmctl.core import limits
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
 from llmctl.models.blocks import Attention
-from llmctl.models.families import gemma3, gemma4, llama, mistral, phi3, qwen, qwen3_5, qwen_moe
+from llmctl.models.families import (
+    gemma2,
+    gemma3,
+    gemma4,
+    lfm2,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen_moe,
+    smollm3,
+)
 from llmctl.models.families.multimodal import MULTIMODAL
 from llmctl.models.families.parts import Config, Family
 from llmctl.models.rope import KINDS, rope_fields
@@ -16,16 +29,20 @@ FAMILIES = {
     "llama": llama.LLAMA,
     "mistral": mistral.MISTRAL,
     "ministral3": mistral.MINISTRAL3,
+    "mixtral": mixtral.MIXTRAL,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen2_moe": qwen_moe.QWEN2_MOE,
     "qwen3_moe": qwen_moe.QWEN3_MOE,
     "qwen3_5_text": qwen3_5.QWEN3_5,
     "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
+    "gemma2": gemma2.GEMMA2,
     "gemma3_text": gemma3.GEMMA3,
     "gemma4_text": gemma4.GEMMA4,
     "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
     "phi3": phi3.PHI3,
+    "smollm3": smollm3.SMOLLM3,
+    "lfm2": lfm2.LFM2,
 }
 # As `Family.allowed`, for every family.
 _ALWAYS_ALLOWED: dict[str, tuple[Any, ...]] = {"attention_chunk_size": (), "is_causal": (True,)}

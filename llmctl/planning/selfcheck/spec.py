@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llmctl.core.precision import Precision
-from llmctl.models.blocks import Attention, Layer
+from llmctl.models.blocks import Attention, Layer, ShortConvolution
 from llmctl.models.families import describe, text_half
-from llmctl.models.names import FULL, LINEAR, SLIDING
+from llmctl.models.names import CONVOLUTION, FULL, LINEAR, SLIDING
 from llmctl.plan import Plan
 
 VOCABULARY = 1024
@@ -37,7 +37,7 @@ def miniature(config: Mapping[str, Any]) -> dict[str, Any]:
     """
     _, text_config = text_half(config)
     layers = describe(config).layers
-    first_of_kind = {(_layer_type(layer), _shares_keys(layer)): layer for layer in reversed(layers)}
+    first_of_kind = {(_layer_type(layer), _shares_keys(layer), _has_rope(layer)): layer for layer in reversed(layers)}
     has_several_kinds = len(first_of_kind) > 1
     kept = sorted(first_of_kind.values(), key=lambda layer: layer.index) if has_several_kinds else layers[:2]
 
@@ -47,6 +47,9 @@ def miniature(config: Mapping[str, Any]) -> dict[str, Any]:
     fields |= {"num_hidden_layers": len(kept), "tie_word_embeddings": False}
     if has_several_kinds or fields.get("layer_types"):
         fields["layer_types"] = [_layer_type(layer) for layer in kept]
+    fields.pop("tie_embedding", None)  # LFM2's name for tie_word_embeddings.
+    if "no_rope_layer_interval" in fields:
+        fields["no_rope_layers"] = [int(_has_rope(layer)) for layer in kept]
     if fields.get("num_kv_shared_layers"):
         fields["num_kv_shared_layers"] = sum(map(_shares_keys, kept))
     if fields.get("per_layer_config"):
@@ -59,9 +62,15 @@ def miniature(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _layer_type(layer: Layer) -> str:
     """Returns the name that a config's `layer_types` gives a layer."""
+    if isinstance(layer.mixer, ShortConvolution):
+        return CONVOLUTION
     if not isinstance(layer.mixer, Attention):
         return LINEAR
     return SLIDING if layer.mixer.window else FULL
+
+
+def _has_rope(layer: Layer) -> bool:
+    return isinstance(layer.mixer, Attention) and layer.mixer.rope.rotates
 
 
 def _shares_keys(layer: Layer) -> bool:

@@ -56,6 +56,7 @@ def attention(
     query_norm: ndarray | None,
     key_norm: ndarray | None,
     eps: float,
+    score_cap: float = 0,
     /,
 ) -> Attention: ...
 def sequences(
@@ -91,6 +92,7 @@ def segments(state_bytes: int, rows: int, segments: tuple[tuple[int, int, ndarra
 #   "linear", matrix, spans of (first token, end, lora), tokens, x, out, norm, eps, activation, accumulate
 #   "attention", attention, sequences, offset in a page, rope, scales, qkv, out
 #   "delta_net", delta_net, segments, qkvz, gates, out
+#   "short_convolution", offset in a state, taps, channels, weights, segments, bcx, out
 #   "add_norm", rows, width, out, x, weight, eps, scale
 #   "gate", rows, width, out, x, how many runs of `width` a row of x has, which to take, activation
 #   "cap", rows, width, out, limit

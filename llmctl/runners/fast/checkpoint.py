@@ -160,5 +160,6 @@ class Checkpoint(WeightFiles):
 
 
 def _by_text_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    prefix = "model." if "norm.weight" in tensors else ""  # A model that was saved without its head lacks this prefix.
+    # A model that was saved without its head lacks this prefix.
+    prefix = "model." if "embed_tokens.weight" in tensors else ""
     return {text_name(prefix + key): value for key, value in tensors.items()}

@@ -4,7 +4,18 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Activation, Attention, DeltaNet, Experts, Layer, Norm, Parameter, Projection, Table
+from llmctl.models.blocks import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    Layer,
+    Norm,
+    Parameter,
+    Projection,
+    ShortConvolution,
+    Table,
+)
 
 Array = Any  # [tokens, width], of the device's own kind.
 
@@ -40,6 +51,9 @@ class Operations(Protocol):
         """Applies the head norms and RoPE, appends to the KV cache, attends, and applies any gate. Overwrites qkv."""
 
     def delta_net(self, block: DeltaNet, qkvz: Array, gates: Array) -> Array:
+        """Computes all of the block between its projections, and advances each sequence's state."""
+
+    def short_convolution(self, block: ShortConvolution, bcx: Array) -> Array:
         """Computes all of the block between its projections, and advances each sequence's state."""
 
     def experts(self, block: Experts, x: Array, norm: Norm) -> Array:
@@ -95,6 +109,8 @@ def _mix_tokens(layer: Layer, ops: Operations, hidden: Array) -> Array:
     norm = layer.mixer_norm
     if isinstance(block, Attention):
         return ops.attention(block, ops.linear(block.qkv, hidden, norm=norm))
+    if isinstance(block, ShortConvolution):
+        return ops.short_convolution(block, ops.linear(block.input, hidden, norm=norm))
     qkvz = ops.linear(block.qkvz, hidden, norm=norm)
     gates = ops.linear(block.gates, hidden, norm=norm)
     return ops.delta_net(block, qkvz, gates)

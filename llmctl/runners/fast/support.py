@@ -10,7 +10,7 @@ from llmctl.core.errors import LlmctlError
 from llmctl.core.precision import Precision
 from llmctl.models import Unsupported
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Experts
+from llmctl.models.blocks import Attention, Experts
 from llmctl.models.families import read_architecture
 from llmctl.runners.fast.checkpoint import check_readable
 from llmctl.runners.fast.updates import read_updates
@@ -46,6 +46,8 @@ def _why_not_on_device(architecture: Architecture, precision: Precision, device:
         return f"it does not run on {device}"
     if architecture.find(Experts):
         return "on a GPU it has no operation for experts"
+    if any(block.score_cap for block in architecture.find(Attention)):
+        return "on a GPU it has no operation for capped attention scores"
     if precision.quant == "int8":
         return "on a GPU it runs NF4, FP4 and floats, and not int8"
     return None

@@ -15,7 +15,19 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from llmctl.models.blocks import Activation, Attention, DeltaNet, Experts, Mlp, Norm, Parameter, Projection, Table
+from llmctl.models.blocks import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    Mlp,
+    Norm,
+    Parameter,
+    Projection,
+    Recurrent,
+    ShortConvolution,
+    Table,
+)
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.batch import StepLayout
@@ -64,7 +76,7 @@ class CpuOperations:
         self._calls: list[Queued] = []
         self._spares: dict[int, list[np.ndarray]] = defaultdict(list)  # Arrays of dropped Buffers, by width.
         self._embedded: list[tuple[Table, np.ndarray]] = []  # The arrays that `embed` has filled.
-        self._undoable: list[tuple[DeltaNet, Buffer, Buffer]] = []  # Inputs to copy for undoing, once they are filled.
+        self._undoable: list[tuple[Recurrent, tuple[Buffer, ...]]] = []  # Inputs to copy for undoing, once filled.
         self.has_run = False
         self._assign_variants(variants)
 
@@ -128,17 +140,24 @@ class CpuOperations:
         return out
 
     def delta_net(self, block: DeltaNet, qkvz: Buffer, gates: Buffer) -> Buffer:
+        return self._recur(block, qkvz, gates)
+
+    def short_convolution(self, block: ShortConvolution, bcx: Buffer) -> Buffer:
+        return self._recur(block, bcx)
+
+    def _recur(self, block: Recurrent, *inputs: Buffer) -> Buffer:
+        """Queues a recurrent block's call for each round of segments."""
         states = self._states
         assert states
         out = self._buffer(block.output.columns)
-        arrays = (qkvz.values, gates.values, out.values)
+        arrays = [buffer.values for buffer in (*inputs, out)]
 
         def call(number: int, layout: StepLayout) -> _kernels.Call:
             return states.call(block, layout.rounds[number], *arrays)
 
         self._calls += [partial(call, number) for number in range(len(self._layout.rounds))]
         if self._layout.undos:
-            self._undoable.append((block, qkvz, gates))
+            self._undoable.append((block, inputs))
         return out
 
     def experts(self, block: Experts, x: Buffer, norm: Norm) -> Buffer:
@@ -230,9 +249,9 @@ class CpuOperations:
         layout = self._layout
         if self._variants:  # The middle of a prompt narrows to no tokens.
             _kernels.run(self._processor, tuple([call(layout) if callable(call) else call for call in self._calls]))
-        for block, qkvz, gates in self._undoable:
+        for block, inputs in self._undoable:
             for rows, undo in layout.undos:
-                undo.inputs[block] = qkvz.values[rows].copy(), gates.values[rows].copy()
+                undo.inputs[block] = [buffer.values[rows].copy() for buffer in inputs]
 
     def _queue_mlp(self, mlp: Mlp, spans: Spans, x: np.ndarray, out: np.ndarray, norm: Norm) -> None:
         gate_up = np.empty((len(x), mlp.gate_up.rows), np.float32)

@@ -13,7 +13,7 @@ from llmctl.adapters.adapter import Adapter
 from llmctl.core import limits
 from llmctl.core.errors import UsageError
 from llmctl.core.reporter import Reporter
-from llmctl.models.blocks import DeltaNet
+from llmctl.models.blocks import Recurrent
 from llmctl.models.families import read_architecture
 from llmctl.runners.base import Outcome, Runner, StepFunction, Work
 from llmctl.runners.config import RunnerConfig
@@ -58,7 +58,7 @@ class CpuRunner(Runner):
             checkpoint = Checkpoint(runner_config.base, architecture, precision)
             self.weights.tables[block.table.name] = checkpoint.rows(block.table)
         self.pages = Pages(architecture, F32 if is_fp32 else F16)
-        is_recurrent = bool(architecture.find(DeltaNet))
+        is_recurrent = bool(architecture.find(Recurrent))
         self.states = CpuStates(architecture, self.weights.parameters, self.processor) if is_recurrent else None
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
         self._recordings: dict[Hashable, tuple[CpuOperations, Buffer]] = {}  # Each with its result. Oldest first.

@@ -16,7 +16,7 @@ from itertools import pairwise
 import numpy as np
 
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import DeltaNet
+from llmctl.models.blocks import DeltaNet, Recurrent
 from llmctl.runners.base import Work
 from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.kv_cache import new_memory
@@ -31,7 +31,7 @@ class Undo:
 
     start: int
     state: np.ndarray
-    inputs: dict[DeltaNet, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    inputs: dict[Recurrent, list[np.ndarray]] = field(default_factory=dict)
 
 
 @dataclass
@@ -50,12 +50,11 @@ class CpuStates:
         self, architecture: Architecture, parameters: dict[str, np.ndarray], processor: _kernels.Processor
     ) -> None:
         self._processor = processor
-        self._blocks: dict[DeltaNet, _kernels.DeltaNet] = {}
+        self._blocks: dict[Recurrent, _kernels.Call] = {}  # How each block's calls begin.
         floats = 0
-        for block in architecture.find(DeltaNet):
+        for block in architecture.find(Recurrent):
             self._blocks[block] = _bind(block, floats, parameters)
-            padding = block.value_heads * block.key_size * (-block.value_size % TILE)
-            floats += tile_count(block.state_size + padding) * TILE
+            floats += tile_count(block.state_size + _padding(block)) * TILE
         self.state_bytes = 4 * floats
         self._empty = new_memory(self.state_bytes or 1)
         self._spares: deque[np.ndarray] = deque(maxlen=2)  # New memory takes several times as long to fill.
@@ -87,11 +86,9 @@ class CpuStates:
         sequence.length = start + len(work.tokens)
         return segments, sequence.undo
 
-    def call(
-        self, block: DeltaNet, segments: _kernels.Segments, qkvz: np.ndarray, gates: np.ndarray, out: np.ndarray
-    ) -> _kernels.Call:
-        """Returns the kernel call that runs a block over some segments."""
-        return "delta_net", self._blocks[block], segments, qkvz, gates, out
+    def call(self, block: Recurrent, segments: _kernels.Segments, *arrays: np.ndarray) -> _kernels.Call:
+        """Returns the kernel call that runs a block over some segments. `arrays` are its inputs, and its output."""
+        return *self._blocks[block], segments, *arrays
 
     def holds(self, seq: int, length: int) -> bool:
         """Returns whether a sequence's state at this length is kept, or can be replayed from the last step's Undo."""
@@ -140,9 +137,9 @@ class CpuStates:
         state = self._new_state()
         segments = _kernels.segments(self.state_bytes, tokens, ((0, tokens, undo.state, state),))
         calls = []
-        for block, (qkvz, gates) in undo.inputs.items():
+        for block, inputs in undo.inputs.items():
             unused_output = np.empty((tokens, block.output.columns), np.float32)
-            calls.append(self.call(block, segments, qkvz[:tokens], gates[:tokens], unused_output))
+            calls.append(self.call(block, segments, *(array[:tokens] for array in inputs), unused_output))
         _kernels.run(self._processor, tuple(calls))
         return state
 
@@ -154,9 +151,16 @@ class CpuStates:
         return state
 
 
-def _bind(block: DeltaNet, offset: int, parameters: dict[str, np.ndarray]) -> _kernels.DeltaNet:
-    """Returns a block as the kernel takes it. `offset` is where its part of a state begins, in floats."""
+def _padding(block: Recurrent) -> int:
+    """Returns the floats that the kernel adds to a block's state, to make the rows of its matrices whole tiles."""
+    return block.value_heads * block.key_size * (-block.value_size % TILE) if isinstance(block, DeltaNet) else 0
+
+
+def _bind(block: Recurrent, offset: int, parameters: dict[str, np.ndarray]) -> _kernels.Call:
+    """Returns the start of a block's kernel calls. `offset` is where its part of a state begins, in floats."""
     by_tap = np.ascontiguousarray(parameters[block.convolution.key][:, 0].T)
+    if not isinstance(block, DeltaNet):
+        return "short_convolution", offset, *by_tap.shape, by_tap
     sizes = (block.key_heads, block.value_heads, block.key_size, block.value_size, len(by_tap))
     vectors = (parameters[block.decay.key], parameters[block.decay_bias.key], parameters[block.norm.weight.key])
-    return _kernels.delta_net(offset, *sizes, by_tap, *vectors, block.norm.eps)
+    return "delta_net", _kernels.delta_net(offset, *sizes, by_tap, *vectors, block.norm.eps)

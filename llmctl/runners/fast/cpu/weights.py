@@ -81,7 +81,8 @@ class Weights:
         query_norm = self.parameters[block.query_norm.weight.key] if block.query_norm else None
         key_norm = self.parameters[block.key_norm.weight.key] if block.key_norm else None
         eps = block.query_norm.eps if block.query_norm else 0
-        return _kernels.attention(*sizes, block.gated, block.normalises_values, query_norm, key_norm, eps)
+        norms = (block.normalises_values, query_norm, key_norm, eps)
+        return _kernels.attention(*sizes, block.gated, *norms, block.score_cap)
 
 
 def bind_fused(fused: Fused, packed: PackedMatrix, processor: _kernels.Processor, *, exact: bool) -> _kernels.Lora:

@@ -74,6 +74,14 @@ static void fill_outside(float *row, size_t begin, size_t end, size_t size, floa
     for (size_t i = end; i < size; i++) row[i] = value;
 }
 
+/* Replaces each value x by limit * tanh(x / limit), using tanh(x) = 2 sigmoid(2x) - 1. */
+static ISA void cap(float *out, size_t size, float limit) {
+    for (size_t i = 0; i < size; i += TILE) {
+        vec sigmoid = v_sigmoid(v_mul(v_load_some(out + i, size - i), v_splat(2 / limit)));
+        v_store_some(out + i, v_add(v_mul(sigmoid, v_splat(2 * limit)), v_splat(-limit)), size - i);
+    }
+}
+
 /* Turns [begin, end) of a row of scores into weights, and the rest into exact zeros, which change no sum. Returns
    the weights' total. */
 static ISA float softmax(float *row, size_t begin, size_t end, size_t size) {
@@ -93,8 +101,8 @@ static ISA float softmax(float *row, size_t begin, size_t end, size_t size) {
 static size_t visible_end(const sequence *s, size_t n) { return s->position + (s->sees_ahead ? s->tokens : n + 1); }
 
 /* Computes the attention output for the queries [first, first + count) of one sequence and KV head. The sequence's
-   tokens start at row `token` of qkv. The steps are: scale the queries, multiply by the keys, take the softmax,
-   multiply by the values, and apply the gates. */
+   tokens start at row `token` of qkv. The steps are: scale the queries, multiply by the keys, cap the scores,
+   take the softmax, multiply by the values, and apply the gates. */
 static ISA void attend(const attention_pass *pass, const sequence *s, size_t token, size_t kv_head, size_t first,
                        size_t count, float *scores) {
     const attention_args *a = pass->args;
@@ -114,6 +122,7 @@ static ISA void attend(const attention_pass *pass, const sequence *s, size_t tok
     }
     for (size_t n = 0; n < count; n++) {
         size_t nth = (first + n) / group, visible_start = window_start(a->window, s->position + nth);
+        if (a->score_cap) cap(scores + n * stride, padded, a->score_cap);
         totals[n] = softmax(scores + n * stride, visible_start - begin, visible_end(s, nth) - begin, padded);
     }
     memset(rows, 0, count * width * sizeof *rows);

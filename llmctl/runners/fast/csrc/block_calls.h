@@ -1,14 +1,14 @@
-/* Checks Python's arguments for attention, Gated DeltaNet and the row operations. A `new_` function returns a capsule
+/* Checks Python's arguments for attention, the recurrent blocks and the row operations. A `new_` function returns a capsule
    for later calls to use. A `read_` function parses one call of `_kernels.run`. */
 
 static PyObject *new_attention(PyObject *module, PyObject *args) {
     Py_ssize_t heads, kv_heads, size, rope_size, projected;
     int gated, normalises_values;
     PyObject *q_norm, *k_norm;
-    float eps;
+    float eps, score_cap = 0;
     held *h;
-    if (!PyArg_ParseTuple(args, "nnnnnppOOf", &heads, &kv_heads, &size, &rope_size, &projected, &gated, &normalises_values, &q_norm,
-                          &k_norm, &eps) ||
+    if (!PyArg_ParseTuple(args, "nnnnnppOOf|f", &heads, &kv_heads, &size, &rope_size, &projected, &gated, &normalises_values, &q_norm,
+                          &k_norm, &eps, &score_cap) ||
         !(h = hold(2)))
         return NULL;
     require(h, is_size(heads) && is_size(kv_heads) && is_size(size) && is_size(heads * size) && heads % kv_heads == 0 &&
@@ -16,7 +16,7 @@ static PyObject *new_attention(PyObject *module, PyObject *args) {
             "bad shape");
     h->attention = (attention_args){.heads = (size_t)heads, .kv_heads = (size_t)kv_heads, .head_size = (size_t)size,
                                     .rope_size = (size_t)rope_size, .projected = (size_t)projected, .gated = gated,
-                                    .normalises_values = normalises_values, .eps = eps};
+                                    .normalises_values = normalises_values, .eps = eps, .score_cap = score_cap};
     h->attention.q_norm = borrow_floats_or_none(h, q_norm, (size_t)size, "q_norm does not fit a head");
     h->attention.k_norm = borrow_floats_or_none(h, k_norm, (size_t)size, "k_norm does not fit a head");
     return wrap(h, "attention");
@@ -132,6 +132,25 @@ static void read_delta_net(held *h, PyObject *call) {
     a->qkvz = borrow(h, qkvz, READ, qkvz_width(a) * column, "qkvz does not fit the tokens");
     a->gates = borrow(h, gates, READ, 2 * a->value_heads * column, "gates do not fit the tokens");
     a->out = borrow(h, out, WRITE, a->value_heads * a->value_size * column, "out does not fit the tokens");
+}
+
+static int run_short_convolution(const kernels *k, pool *p, const held *call) { return k->short_convolution(p, &call->short_convolution); }
+
+static void read_short_convolution(held *h, PyObject *call) {
+    Py_ssize_t offset, taps, channels;
+    PyObject *name, *weights, *segments, *bcx, *out;
+    if (!require(h, PyArg_ParseTuple(call, "OnnnOOOO", &name, &offset, &taps, &channels, &weights, &segments, &bcx, &out), "bad call")) return;
+    require(h, offset >= 0 && is_size(taps) && taps > 1 && is_size(channels), "bad shape");
+    const held *step = unwrap(h, segments, "segments");
+    if (h->failed) return;
+    h->run = run_short_convolution;
+    short_convolution_args *a = &h->short_convolution;
+    *a = (short_convolution_args){step->delta_net.segments, step->delta_net.segment_count, (size_t)offset, (size_t)taps, (size_t)channels};
+    require(h, a->offset + (a->taps - 1) * a->channels <= step->bytes / sizeof(float), "the layer does not fit in a state");
+    size_t row = a->channels * sizeof(float);
+    a->weights = borrow(h, weights, READ, a->taps * row, "weights do not fit the shape");
+    a->bcx = borrow(h, bcx, READ, step->tokens * 3 * row, "bcx does not fit the tokens");
+    a->out = borrow(h, out, WRITE, step->tokens * row, "out does not fit the tokens");
 }
 
 static int run_rows(const kernels *k, pool *p, const held *call) { return k->each_row(p, &call->rows); }

@@ -12,6 +12,7 @@ typedef struct held {
         linear_args linear;
         attention_args attention; /* A call, or the part of one that a layer or a step's sequences give. */
         delta_net_args delta_net; /* Likewise, with segments in place of sequences. */
+        short_convolution_args short_convolution;
         rows_args rows;
         four_bit_args four_bit;
         coarsen_args coarsen;

@@ -90,7 +90,7 @@ typedef struct {
     size_t projected; /* 3 for queries, keys and values; 2 if the keys are the values; 1 if the cache has both. */
     int gated, normalises_values;
     const float *q_norm, *k_norm; /* Either may be NULL. */
-    float eps;
+    float eps, score_cap;         /* A cap of 0 is none. */
     const float *rope;   /* [tokens][rope_size]: cosines, then sines. */
     const float *scales; /* [tokens]: the factor for each token's attention scores. */
     float *qkv;          /* [tokens][qkv_width]; overwritten. */
@@ -117,6 +117,17 @@ typedef struct {
     const float *qkvz, *gates; /* [tokens][channels + value_heads * value_size] and [tokens][2][value_heads] */
     float *out;                /* [tokens][value_heads][value_size] */
 } delta_net_args;
+
+/* All of a gated short convolution between its projections: out = c * convolution(b * x). A layer's part of a state is
+   the last products b * x, [taps - 1][channels], oldest first. */
+typedef struct {
+    const segment *segments;
+    size_t segment_count, offset; /* `offset` is where the layer starts in a state, in floats. */
+    size_t taps, channels;        /* There are at least two taps. */
+    const float *weights;         /* [taps][channels] */
+    const float *bcx;             /* [tokens][3][channels] */
+    float *out;                   /* [tokens][channels] */
+} short_convolution_args;
 
 /* Changes each row of out.
      ADD_NORM  (out + the RMS norm of x) * scale
@@ -203,6 +214,7 @@ typedef struct {
     int (*pack_shorts)(pool *p, const pack_shorts_args *args);
     int (*pack_keys)(pool *p, const patch_attention_args *args);
     int (*patch_attention)(pool *p, const patch_attention_args *args);
+    int (*short_convolution)(pool *p, const short_convolution_args *args);
 } kernels;
 
 /* Returns the instruction sets that this CPU can run, best first. The list ends in NULL. */

@@ -57,7 +57,7 @@ static const struct {
     {"quantise", read_quantise}, {"tile_codes", read_tile_codes}, {"narrow", read_narrow},
     {"norm", read_norm},         {"activate", read_activate},   {"rotate", read_rotate},
     {"pack_shorts", read_pack_shorts}, {"pack_keys", read_pack_keys}, {"patch_attention", read_patch_attention},
-    {"coarsen", read_coarsen},
+    {"coarsen", read_coarsen}, {"short_convolution", read_short_convolution},
 };
 
 /* Returns a checked call that is ready to run, or NULL with an exception set. */

@@ -13,9 +13,10 @@
 #include "narrow.h"
 #include "patch_attention.h"
 #include "rows.h"
+#include "short_convolution.h"
 
 #define TABLE(set) \
     const kernels set##_kernels = {#set,    linear, attention,   delta_net, each_row,       four_bit, \
-                                   coarsen, narrow, pack_shorts, pack_keys, patch_attention}
+                                   coarsen, narrow, pack_shorts, pack_keys, patch_attention, short_convolution}
 #define TABLE_OF(set) TABLE(set)
 TABLE_OF(SET);

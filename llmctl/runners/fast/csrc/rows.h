@@ -13,14 +13,6 @@ static ISA void add_norm(float *out, const float *x, const rows_args *a) {
     for (size_t i = 0; i < a->width; i++) out[i] = (out[i] + x[i] * scale * a->weight[i]) * a->scale;
 }
 
-/* Replaces each value x by limit * tanh(x / limit), using tanh(x) = 2 sigmoid(2x) - 1. */
-static ISA void cap(float *out, size_t size, float limit) {
-    for (size_t i = 0; i < size; i += TILE) {
-        vec sigmoid = v_sigmoid(v_mul(v_load_some(out + i, size - i), v_splat(2 / limit)));
-        v_store_some(out + i, v_add(v_mul(sigmoid, v_splat(2 * limit)), v_splat(-limit)), size - i);
-    }
-}
-
 static ISA void layer_norm(float *out, const float *x, const rows_args *a) {
     vec sums = v_splat(0);
     for (size_t i = 0; i < a->width; i += TILE) sums = v_add(sums, v_load_some(x + i, a->width - i));

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 
-from llmctl.models.blocks import Activation, Attention, DeltaNet, Norm, Parameter, Projection, Table
+from llmctl.models.blocks import Activation, Attention, DeltaNet, Norm, Parameter, Projection, ShortConvolution, Table
 from llmctl.models.names import EMBEDDING
 from llmctl.models.rope import Rope
 from llmctl.runners.fast.gpu import delta_net
 from llmctl.runners.fast.gpu.attention import FUSED_WIDTH, attend_fused, attend_split, is_cheaper_in_place
 from llmctl.runners.fast.gpu.kv_cache import KvPool, whole_splits
+from llmctl.runners.fast.gpu.short_convolution import convolve
 from llmctl.runners.fast.gpu.stacks import Lora
 from llmctl.runners.fast.gpu.states import Segment, StatePool
 from llmctl.runners.fast.gpu.weights import GpuWeights, Matrix, joined
@@ -206,8 +207,14 @@ class Decode(Pass):
         self._attend_by_window: dict[int, _Attend] = {}
 
     def delta_net(self, block: DeltaNet, qkvz: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
-        state = self._states.view(block, 0, len(qkvz))
+        state = delta_net.DeltaState(*self._states.view(block, 0, len(qkvz)))
         return delta_net.decode(block, self._weights.parameters, qkvz, gates, state, self._advances)
+
+    def short_convolution(self, block: ShortConvolution, bcx: torch.Tensor) -> torch.Tensor:
+        [state] = self._states.view(block, 0, len(bcx))
+        output, later_inputs = convolve(self._weights.parameters[block.convolution.key], bcx[:, None], state)
+        torch.where(self._advances[:, None, None], later_inputs, state, out=state)
+        return output[:, 0]
 
     def narrow(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return arrays
@@ -320,11 +327,22 @@ class Prefill(Pass):
         for segment, segment_qkvz, segment_gates in zip(
             segments, qkvz.split(lengths), gates.split(lengths), strict=True
         ):
-            before = self._states.view(block, segment.before)
-            after = self._states.view(block, segment.after)
+            before = delta_net.DeltaState(*self._states.view(block, segment.before))
+            after = delta_net.DeltaState(*self._states.view(block, segment.after))
             results.append(
                 delta_net.prefill(block, self._weights.parameters, segment_qkvz, segment_gates, before, after)
             )
+        return joined(results)
+
+    def short_convolution(self, block: ShortConvolution, bcx: torch.Tensor) -> torch.Tensor:
+        segments = [segment for prompt in self._prompts for segment in prompt.segments]
+        results = []
+        for segment, segment_bcx in zip(segments, bcx.split([segment.tokens for segment in segments]), strict=True):
+            [before] = self._states.view(block, segment.before)
+            [after] = self._states.view(block, segment.after)
+            output, later_inputs = convolve(self._weights.parameters[block.convolution.key], segment_bcx[None], before)
+            after.copy_(later_inputs)
+            results.append(output[0])
         return joined(results)
 
     def narrow(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:

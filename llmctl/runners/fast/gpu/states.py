@@ -13,10 +13,9 @@ from typing import NamedTuple
 import torch
 
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import DeltaNet
+from llmctl.models.blocks import Recurrent
 from llmctl.runners.base import Work
 from llmctl.runners.budget import state_shapes
-from llmctl.runners.fast.gpu.delta_net import DeltaState
 
 
 class Segment(NamedTuple):
@@ -33,17 +32,17 @@ class StatePool:
     def __init__(self, architecture: Architecture, count: int, device: torch.device) -> None:
         self.count = count
         self._empty_slot = count
-        blocks = architecture.find(DeltaNet)
+        blocks = architecture.find(Recurrent)
         self._layer_numbers = {block: number for number, block in enumerate(blocks)}
-        # A model's recurrent layers have one shape, so that three copies move a state in all of them.
+        # A model's recurrent layers have one shape, so that a few copies move a state in all of them.
         shapes = state_shapes(blocks[0]) if blocks else ()
         self._tensors = [torch.zeros(len(blocks), count + 1, *shape, device=device) for shape in shapes]
         self._slots: dict[int, dict[int, int]] = {}  # By sequence, and then by its length at that state.
 
-    def view(self, block: DeltaNet, first_slot: int, slots: int = 1) -> DeltaState:
-        """Returns one layer's part of some neighbouring slots."""
+    def view(self, block: Recurrent, first_slot: int, slots: int = 1) -> list[torch.Tensor]:
+        """Returns one layer's part of some neighbouring slots, as `state_shapes` lists them."""
         layer = self._layer_numbers[block]
-        return DeltaState(*(tensor[layer, first_slot : first_slot + slots] for tensor in self._tensors))
+        return [tensor[layer, first_slot : first_slot + slots] for tensor in self._tensors]
 
     def begin_prefill(self, works: Sequence[Work]) -> list[list[Segment]]:
         """Returns each work's tokens, cut at its snapshots. No segment writes a slot that another work reads."""

@@ -12,7 +12,7 @@ from llmctl.core.precision import Precision
 from llmctl.core.reporter import Reporter
 from llmctl.files.tensors import to_torch
 from llmctl.models.architecture import Architecture
-from llmctl.models.blocks import Attention, DeltaNet, Parameter, Projection
+from llmctl.models.blocks import Attention, DeltaNet, Parameter, Projection, Recurrent
 from llmctl.models.names import EMBEDDING, HEAD
 from llmctl.runners import four_bit
 from llmctl.runners.config import RunnerConfig
@@ -104,8 +104,9 @@ class GpuWeights:
         in_fp32 = {
             parameter
             for block in self.architecture.find(DeltaNet)
-            for parameter in (block.convolution, block.decay, block.decay_bias, block.norm.weight)
+            for parameter in (block.decay, block.decay_bias, block.norm.weight)
         }
+        in_fp32 |= {block.convolution for block in self.architecture.find(Recurrent)}
         loaded = {}
         for parameter in self.architecture.find(Parameter):
             values = checkpoint.parameter(parameter)
