@@ -57,6 +57,7 @@ class Setup:
     system: Fact[str | None]  # None leaves it to the template.
     strength: Fact[float] | None = None  # What the adapter's update is multiplied by. None if it is not scaled.
     overruled: tuple[str, ...] = ()  # The parts that are known to have been different in training.
+    expert_quant: str = "none"  # Of a mixture's experts: "nf4" or "none". It counts as part of the precision.
 
     def parts(self) -> dict[str, Fact[Any]]:
         """Returns the precision, template and system prompt, by those names, and the strength if it is not 1."""
@@ -104,7 +105,8 @@ class Setup:
     def describe(self, part: str) -> str:
         """Puts one part's value into words, as in "NF4" or "the adapter's template"."""
         if part == "precision":
-            return "unquantised" if self.precision.value == "none" else self.precision.value.upper()
+            words = "unquantised" if self.precision.value == "none" else self.precision.value.upper()
+            return words if self.expert_quant == "none" else f"{words} with {self.expert_quant.upper()} experts"
         if part == "template":
             name = self.template.value
             return f"the {name}'s template" if name in ("adapter", "base") else f"the template {name}"
@@ -132,12 +134,13 @@ class Setup:
             name: {"value": fact.value, "status": fact.status, "source": fact.source}
             for name, fact in self.parts().items()
         }
-        return parts | {"overruled": list(self.overruled), "as_trained": self.is_as_trained}
+        experts = {} if self.expert_quant == "none" else {"expert_quant": self.expert_quant}
+        return {**parts, **experts, "overruled": list(self.overruled), "as_trained": self.is_as_trained}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Setup":
         parts = {name: Fact(**values[name]) for name in _PART_NAMES if name in values}
-        return cls(**parts, overruled=tuple(values["overruled"]))
+        return cls(**parts, overruled=tuple(values["overruled"]), expert_quant=values.get("expert_quant", "none"))
 
 
 def _listed(parts: list[str] | tuple[str, ...]) -> str:

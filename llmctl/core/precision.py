@@ -1,6 +1,6 @@
 """How a base's weights are quantised, and the type that it computes in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
@@ -16,6 +16,8 @@ class Precision:
     skip_modules: tuple[str, ...] | None = None  # As llm_int8_skip_modules; None leaves just the head unquantised.
     prequantised: bool = False  # The base's files already hold bitsandbytes' codes.
     dtype: Dtype = "auto"  # Stays "auto" only on the fast CPU runner.
+    # A mixture's routed experts, which `quant` leaves alone. It is not in the repr, which names the cached weights.
+    expert_quant: Literal["nf4", "none"] = field(default="none", repr=False)
 
     @property
     def is_four_bit(self) -> bool:

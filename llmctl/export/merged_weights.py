@@ -104,7 +104,6 @@ class Merger:
     def __init__(self, checkpoint: Checkpoint, changes: AdapterChanges, runner: RunnerConfig, *, is_tied: bool) -> None:
         self._checkpoint = checkpoint
         self._changes = changes
-        self._precision = runner.precision
         self._threads = runner.cpu_threads
         self._is_tied = is_tied
 
@@ -149,7 +148,7 @@ class Merger:
             return stored.dequantise()
         if not self._checkpoint.is_quantised(module):
             return stored.astype(FLOAT)
-        return round_like_bitsandbytes(stored, self._precision, self._threads)
+        return round_like_bitsandbytes(stored, self._checkpoint.precision_of(module), self._threads)
 
     def _table(self, table: Table) -> Tensor:
         """Returns an embedding table or the head, with any new rows, trained tokens and LoRA."""

@@ -20,9 +20,11 @@ def prepared_plan(settings: Settings, command: Literal["export", "merge"], repor
     _verify_guesses(settings, reporter)
     if settings.device == "auto":  # Neither command needs a GPU, and a small card must not change the precision.
         settings = replace(settings, device="cpu")
+    if settings.expert_quant == "auto":  # Nor must this machine's memory change the weights that are written.
+        settings = replace(settings, expert_quant="none")
     plan = make_plan(settings, reporter)
-    if command == "merge" and not has_errors(plan.problems):
-        _refuse_unmergeable(plan)
+    if command == "merge" and not has_errors(plan.problems) and (refusal := merge_refusal(plan)):
+        raise refusal
     return loader.prepare(plan, reporter)
 
 
@@ -33,9 +35,15 @@ def _verify_guesses(settings: Settings, reporter: Reporter) -> None:
         with_guesses_verified(planner.fetch(plan, reporter, weights=False), reporter)
 
 
-def _refuse_unmergeable(plan: Plan) -> None:
+def merge_refusal(plan: Plan) -> LlmctlError | None:
+    """Returns the error that `merge` gives a plan before it loads anything, or None."""
     if not plan.adapters and not plan.base.checkpoint:
-        raise UsageError("There is no adapter to merge.", "Name one with --adapter.")
+        return UsageError("There is no adapter to merge.", "Name one with --adapter.")
     if any("prompt_embeddings" in adapter.tensors for adapter in plan.adapters):
         message = "Prompt and prefix tuning add to the input and not to the weights, so they cannot be merged."
-        raise LlmctlError(message, "Run the adapter as it is, with `llmctl serve`.", code="not_mergeable")
+        return LlmctlError(message, "Run the adapter as it is, with `llmctl serve`.", code="not_mergeable")
+    if plan.precision.expert_quant != "none":
+        return UsageError(
+            "merge works through transformers, which cannot quantise experts.", "Leave out --expert-quant."
+        )
+    return None

@@ -75,6 +75,12 @@ class Architecture:
         return frozenset(name for part in _walk(parts) if isinstance(part, Projection) for name in part.modules)
 
     @cached_property
+    def expert_weights(self) -> frozenset[str]:
+        """The modules of the routed experts."""
+        experts = tuple(block.routed for block in self.find(Experts))
+        return frozenset(name for part in _walk(experts) if isinstance(part, Projection) for name in part.modules)
+
+    @cached_property
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor that a checkpoint must hold."""
         shapes: dict[str, tuple[int, ...]] = {

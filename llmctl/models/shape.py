@@ -26,14 +26,15 @@ class Shape:
     linear_parameters: int
     table_parameters: int  # The embeddings and the head.
     architecture: Architecture | None = None
-    bare_parameters: int = 0  # The linear parameters that loading never quantises.
+    bare_parameters: int = 0  # The linear parameters that loading leaves unquantised.
+    expert_parameters: int = 0  # Those of them that are in routed experts, which can be quantised on request.
 
     @property
     def parameters(self) -> int:
         """The number of parameters, without norms and biases."""
         return self.linear_parameters + self.table_parameters
 
-    def memory(self, quant: str, float_bytes: int = 2, *, maps_tables: bool = False) -> int:
+    def memory(self, quant: str, float_bytes: int = 2, *, maps_tables: bool = False, expert_quant: str = "none") -> int:
         """Returns about how many bytes the model takes to run.
 
         With `maps_tables`, per-layer embeddings stay on disk.
@@ -42,9 +43,10 @@ class Shape:
         layer_embedding = self.architecture.layer_embedding if self.architecture else None
         if maps_tables and layer_embedding:
             tables -= layer_embedding.table.rows * layer_embedding.table.width
-        floats = tables + self.bare_parameters
+        floats = tables + self.bare_parameters - self.expert_parameters
         quantised = self.linear_parameters - self.bare_parameters
         weights = quantised * _QUANT_BYTES.get(quant, float_bytes) + floats * float_bytes
+        weights += self.expert_parameters * _QUANT_BYTES.get(expert_quant, float_bytes)
         return int(weights * _WEIGHT_MARGIN) + _WORKING_BYTES
 
 
@@ -70,7 +72,8 @@ def shape_of(config: Mapping[str, Any] | None) -> Shape | None:
         linear = sum(map(math.prod, model.linears.values()))
         is_stored_quantised = config.get("quantization_config")  # Then the experts may be quantised too.
         bare = 0 if is_stored_quantised else sum(math.prod(model.linears[name]) for name in model.bare_weights)
-        return Shape(model.vocab_size, model.hidden_size, len(model.layers), linear, tables, model, bare)
+        experts = sum(math.prod(model.linears[name]) for name in model.expert_weights) if bare else 0
+        return Shape(model.vocab_size, model.hidden_size, len(model.layers), linear, tables, model, bare, experts)
     return _guess(config)
 
 

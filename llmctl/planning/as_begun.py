@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from llmctl.core.errors import Problem, has_errors
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.engine.batch_fingerprint import fingerprints
 from llmctl.plan import Plan
-from llmctl.planning import old_batches, planner
+from llmctl.planning import experts, old_batches, planner
 from llmctl.planning.model_info import planned_info
 from llmctl.settings.begun import Begun
 from llmctl.settings.intent import LoadSettings, with_intent
@@ -26,7 +27,7 @@ def as_begun(current: Plan, reporter: Reporter = SILENT) -> Plan:
     current = _fetched_if_sound(current, reporter)
     if _matches_batch(current, begun) and not old_batches.may_have_left_transformers(current, begun):
         return current
-    for settings in _settings_to_try(current.settings, begun):
+    for settings in _settings_to_try(current, begun):
         earlier = _fetched_if_sound(planner.make_plan(settings), reporter)
         if _matches_batch(earlier, begun):
             return replace(earlier, problems=(*earlier.problems, _resumed_notice(earlier, current)))
@@ -45,12 +46,17 @@ def _matches_batch(plan: Plan, begun: Begun) -> bool:
     return begun.fingerprint in fingerprints(planned_info(plan), begun.demands)
 
 
-def _settings_to_try(settings: LoadSettings, begun: Begun) -> Iterator[LoadSettings]:
+def _settings_to_try(current: Plan, begun: Begun) -> Iterator[LoadSettings]:
     """Yields settings that follow the batch's .resume file, the likeliest first. No option of the user's is changed."""
-    for runner, dtype in _possible_runners_and_dtypes(begun):
+    settings = current.settings
+    # The memory may have decided on the experts otherwise when the batch began.
+    is_by_memory = settings.expert_quant == "auto" and experts.is_mixture(current.base)
+    expert_quants = ("none", "nf4") if is_by_memory else (settings.expert_quant,)
+    for (runner, dtype), expert_quant in product(_possible_runners_and_dtypes(begun), expert_quants):
         options: dict[str, Any] = {
             "runner": runner if settings.runner == "auto" else settings.runner,
             "dtype": dtype if settings.dtype == "auto" else settings.dtype,
+            "expert_quant": expert_quant,
         }
         yield with_intent(replace(settings, **options), begun=replace(begun, is_followed=True))
 
@@ -70,7 +76,10 @@ def _resumed_notice(earlier: Plan, current: Plan) -> Problem:
             f"The batch goes on as it began. More is known now, and a new batch would run with {', '.join(changes)}."
         )
         return Problem("warning", "as_begun", message, "--overwrite starts it again that way.")
-    return Problem("note", "as_begun", f"The batch goes on with the {earlier.runner} runner, as it began.")
+    kept = f"the {earlier.runner} runner"
+    if earlier.precision.expert_quant != current.precision.expert_quant:
+        kept += f" and --expert-quant {earlier.precision.expert_quant}"
+    return Problem("note", "as_begun", f"The batch goes on with {kept}, as it began.")
 
 
 def _changes_since(earlier: Plan, current: Plan) -> list[str]:

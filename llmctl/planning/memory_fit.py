@@ -1,13 +1,14 @@
 """Settles the base's quantisation together with its device. Where nothing else decides, the memory does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from llmctl.bases.base import Base
 from llmctl.core.errors import Problem
 from llmctl.core.facts import Fact
 from llmctl.core.precision import Precision
 from llmctl.core.wording import size_text
-from llmctl.planning import old_batches, verified
+from llmctl.planning import experts, old_batches, verified
 from llmctl.planning.findings import Findings
 from llmctl.planning.model import ModelChoices
 from llmctl.planning.placement import Placement, place, too_large
@@ -48,12 +49,15 @@ def choose_precision_and_placement(
         if trained:
             reason = f"a guess, as training left no record: {reason}; {_PROBE_HINT}"
 
+    placement = experts.with_expert_quant(settings, base, adapters, placement, findings)
+
     findings.explain("quant", reason)
     findings.reasons |= placement.reasons
     if precision.is_guess and placement.precision.quant != "none":
         findings.add(Problem("note", "quant_guess", f"The base is quantised to {placement.precision.quant}: {reason}."))
     if not placement.fits:
-        findings.add(too_large(settings, placement))
+        problem = too_large(settings, base, placement)
+        findings.add(replace(problem, fix=experts.how_to_fit(settings, base, adapters, placement) or problem.fix))
     findings.add(*placement.problems)
     return placement, precision.of(placement.precision)
 

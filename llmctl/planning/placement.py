@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from llmctl.adapters.adapter import Adapter
@@ -64,7 +65,7 @@ def place(settings: LoadSettings, base: Base, adapters: Sequence[Adapter], preci
     return placement
 
 
-def too_large(settings: LoadSettings, placement: Placement) -> Problem:
+def too_large(settings: LoadSettings, base: Base, placement: Placement) -> Problem:
     """Returns the warning for a model that does not fit, with whatever might make it fit."""
     needed = placement.needed or 0
     fixes = []
@@ -72,7 +73,7 @@ def too_large(settings: LoadSettings, placement: Placement) -> Problem:
         fixes.append("close the programs that use the card")
     if placement.cards and settings.max_seq:
         fixes.append("lower --max-seq")
-    if placement.precision.is_four_bit:
+    if placement.precision.is_four_bit or (base.config or {}).get("quantization_config"):  # --quant cannot shrink it.
         fixes.append("use a smaller base or another device")
     elif settings.intent.begun:
         fixes.append("start the batch again with --overwrite")
@@ -97,7 +98,8 @@ def memory_by_precision(plan: Plan) -> dict[str, int] | None:
         sizes = {"fp32": ("none", 4), "bf16": ("none", 2), "int8": ("int8", 2), "nf4": ("nf4", 2)}
         # On a CPU, a tower's weights take as much as floats, whatever their quantisation.
         tower = vision_tower_weights(plan.base.config or {}) if plan.base.has_tower else 0
-        return {name: shape.memory(quant, width) + tower * width for name, (quant, width) in sizes.items()}
+        memory = partial(shape.memory, expert_quant=plan.precision.expert_quant)
+        return {name: memory(quant, width) + tower * width for name, (quant, width) in sizes.items()}
     precisions = {
         "fp32": Precision(dtype="fp32"),
         "bf16": Precision(dtype="bf16"),
@@ -254,4 +256,5 @@ def _rough_need(base: Base, shape: Shape, placement: Placement) -> int:
     is_stored_in_four_bits = isinstance(stored, dict) and stored.get("bits") == 4
     quant = "nf4" if is_stored_in_four_bits else placement.precision.quant
     float_bytes = 4 if placement.precision.dtype == "fp32" else 2
-    return shape.memory(quant, float_bytes, maps_tables=placement.runner == "fast")
+    expert_quant = placement.precision.expert_quant
+    return shape.memory(quant, float_bytes, maps_tables=placement.runner == "fast", expert_quant=expert_quant)

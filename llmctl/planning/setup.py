@@ -37,6 +37,7 @@ def model_setup(model: ModelChoices, precision: Fact[Precision], settings: Setti
         template=_template_evidence(model, settings).of(spec.template_name),
         system=_system_evidence(model, settings).of(spec.system),
         overruled=tuple(part for part, is_different in differs.items() if is_different),
+        expert_quant=precision.value.expert_quant,
     )
     return setup.at_strength(model.adapter.strength) if model.adapter else setup
 
@@ -78,7 +79,9 @@ def _system_differs(model: ModelChoices) -> bool:
 
 
 def _precision_differs(model: ModelChoices, running: Precision) -> bool:
-    """Returns whether training is known to have had another quantisation than the base runs with."""
+    """Returns whether training is known to have had another quantisation, or the experts are quantised here."""
+    if model.adapter and running.expert_quant != "none":
+        return True
     trained = model.record.precision
     return bool(trained and not trained.is_guess and trained.value.quant != running.quant)
 

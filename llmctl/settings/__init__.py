@@ -41,6 +41,9 @@ class Settings:
         1.0, "X", "Scale each adapter's update: 1 is as trained, and 0 is the base.", min=0, max=limits.STRENGTH
     )
     quant: Quant = option("auto", None, "How the base's weights are quantised. auto follows the training.")
+    expert_quant: ExpertQuant = option(
+        "auto", None, "How a mixture's experts are quantised. auto takes nf4 only if they would not fit otherwise."
+    )
     dtype: Dtype = option("auto", None, "The precision to compute in.")
     device: str = option("auto", "auto|cpu|cuda|cuda:N|mps", "Where the model runs.", pattern=_DEVICES)
     runner: RunnerName = option("auto", None, "auto takes the fast runner if it supports the model.")

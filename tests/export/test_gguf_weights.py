@@ -175,9 +175,21 @@ def test_every_kind_of_lora_is_merged_in(tied_base, write, tmp_path, monkeypatch
 @pytest.mark.parametrize("kind", REFUSED)
 def test_other_kinds_are_refused_by_name_and_point_at_merge(tied_base, write, tmp_path, kind):
     adapter = make_adapter(tmp_path / "lora", tied_base, KINDS[kind]())
-    with pytest.raises(LlmctlError, match=f"{REFUSED[kind]}.*llmctl merge"):
+    next_step = "serve" if kind == "prompt" else "merge"  # merge refuses prompt tuning too.
+    with pytest.raises(LlmctlError, match=f"{REFUSED[kind]}.*llmctl {next_step}"):
         write(adapter)
     assert list(tmp_path.iterdir()) == [adapter]
+
+
+def test_a_refusal_advises_no_step_that_would_be_refused_too(write, tmp_path):
+    base = make_base(tmp_path / "base", "olmo2")
+    with pytest.raises(LlmctlError) as with_adapter:
+        write(make_adapter(tmp_path / "lora", base))
+    with pytest.raises(LlmctlError) as alone:
+        write(model=str(base))
+    assert with_adapter.value.code == alone.value.code == "not_exportable"
+    assert "llmctl merge" in with_adapter.value.fix and "llmctl export" not in with_adapter.value.fix
+    assert "llmctl merge" not in alone.value.fix
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,12 @@ from llmctl.export.gguf.vision.mmproj import Mmproj, mmproj_of
 from llmctl.export.gguf.vision.template import template_with_images
 from llmctl.export.gguf.vocabulary import vocabulary
 from llmctl.export.merged_weights import FLOAT, merge_weights
+from llmctl.export.preparing import merge_refusal
 from llmctl.export.prompt import ExportPrompting
 from llmctl.files.folders import check_room
 from llmctl.files.tensors import Tensor
 from llmctl.models import Unsupported
+from llmctl.models.families import read_architecture
 from llmctl.plan import Plan
 from llmctl.prompts.formats.compiler import literal
 
@@ -38,8 +40,7 @@ class GgufContents:
         try:
             self.model = merge_weights(plan)
         except Unsupported as reason:
-            fix = "`llmctl merge` takes more: give its folder to `llmctl export -m`, or to llama.cpp's own converter."
-            raise _refusal(reason, fix) from reason
+            raise _refusal(reason, _other_way(plan, is_exportable_once_merged=_has_architecture(plan))) from reason
         architecture = self.model.architecture
         self.mmproj: Mmproj | None = None
         self._why_no_tower: str | None = None
@@ -53,7 +54,7 @@ class GgufContents:
             self._described = kinds.describe(kind, architecture, plan.context or architecture.context)
             self.vocabulary = vocabulary(self.prompting, architecture.vocab_size, self._described.kind.name, name)
         except Unsupported as reason:
-            raise _refusal(reason, "`llmctl merge` writes a folder for other programs.") from reason
+            raise _refusal(reason, _other_way(plan, is_exportable_once_merged=False)) from reason
         self.places = lay_out(self._described.kind, architecture)
         self.context = _context(plan, self._described.context)
         self._stops = [*self.prompting.ending.markers, *(plan.sampling.stop or ())]
@@ -177,6 +178,29 @@ class GgufContents:
 def _context(plan: Plan, longest: int) -> int:
     """Returns the context that the programs are to run with, given the longest that they can."""
     return longest if plan.settings.max_seq else min(longest, limits.EXPORT_CONTEXT)
+
+
+def _has_architecture(plan: Plan) -> bool:
+    """Returns whether llmctl can describe the plan's base to llama.cpp, whatever its weights and its adapter."""
+    config = plan.base.config or {}
+    try:
+        architecture = read_architecture(config)
+        kinds.describe(kinds.kind_of(config, reads_images=False), architecture, architecture.context)
+    except Unsupported:
+        return False
+    return True
+
+
+def _other_way(plan: Plan, *, is_exportable_once_merged: bool) -> str:
+    """Returns what to do with a model that cannot be exported. It names no step that would be refused too."""
+    is_stored_quantised = (plan.base.config or {}).get("quantization_config")
+    if is_stored_quantised and not (plan.adapters and plan.precision.prequantised) and is_exportable_once_merged:
+        return "Name its unquantised original with --model."
+    if merge_refusal(plan) or (is_stored_quantised and not plan.precision.prequantised):
+        return "Run it as it is, with `llmctl serve`."
+    if is_exportable_once_merged:
+        return "`llmctl merge` takes more: give its folder to `llmctl export -m`."
+    return "`llmctl merge` writes a folder for other programs, such as llama.cpp's own converter."
 
 
 def _refusal(reason: Unsupported, fix: str) -> LlmctlError:

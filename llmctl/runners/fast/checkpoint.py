@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -136,14 +136,28 @@ class Checkpoint(WeightFiles):
         return partial(tensor.read().take, axis=0)
 
     def is_quantised(self, module: str) -> bool:
-        """Returns whether a linear module is stored quantised, or would be quantised by transformers as it loads."""
+        """Returns whether a linear module is stored quantised, or is to be quantised as it loads."""
+        if self._is_quantised_expert(module):
+            return True
         if self._precision.prequantised:
-            return f"{module}.weight.absmax" in self._tensors
+            return self._is_stored_quantised(module)
         return self._is_quantised_at_load(module)
+
+    def precision_of(self, module: str) -> Precision:
+        """Returns the precision that a linear module is quantised to, if it is."""
+        if self._is_quantised_expert(module):
+            return replace(self._precision, quant=self._precision.expert_quant)
+        return self._precision
+
+    def _is_quantised_expert(self, module: str) -> bool:
+        return self._precision.expert_quant != "none" and module in self._architecture.expert_weights
+
+    def _is_stored_quantised(self, module: str) -> bool:
+        return self._precision.prequantised and f"{module}.weight.absmax" in self._tensors
 
     def linear(self, module: str, rows: int, columns: int) -> np.ndarray | FourBit:
         """Returns a module's weight as it is stored: 4-bit codes, or floats."""
-        if self._precision.prequantised and self.is_quantised(module):
+        if self._is_stored_quantised(module):
             return self._stored_codes(f"{module}.weight", (rows, columns))
         return self.table(HEAD) if module == HEAD else self.read(f"{module}.weight", rows, columns)
 

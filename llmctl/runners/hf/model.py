@@ -173,6 +173,7 @@ def _quantisation(precision: Precision, config: Any, plain_towers: bool) -> Bits
 
 def _too_large(runner_config: RunnerConfig) -> LlmctlError:
     can_shrink = runner_config.precision.quant in ("none", "int8")
+    can_shrink &= not (runner_config.base.config or {}).get("quantization_config")  # Then --quant would be refused.
     fix = "Free some memory, or pass --quant nf4." if can_shrink else "Free some memory."
     return LlmctlError(f"The model does not fit in the memory of {runner_config.device}.", fix, code="out_of_memory")
 

@@ -33,7 +33,7 @@ def convert(
     for parameter in architecture.find(Parameter):
         yield parameter.key, {"values": checkpoint.parameter(parameter)}
     for projection in (architecture.head, *architecture.projections):
-        yield projection.name, vars(_pack(checkpoint, projection, precision, processor))
+        yield projection.name, vars(_pack(checkpoint, projection, processor))
         advance(1)
 
 
@@ -46,10 +46,9 @@ def pack_head(table: np.ndarray, precision: Precision) -> PackedMatrix:
     return pack_floats(_at_dtype(table, precision)) if is_exact else pack_int8(table)
 
 
-def _pack(
-    checkpoint: Checkpoint, projection: Projection, precision: Precision, processor: _kernels.Processor
-) -> PackedMatrix:
+def _pack(checkpoint: Checkpoint, projection: Projection, processor: _kernels.Processor) -> PackedMatrix:
     """Packs a projection's modules as one matrix, quantised as they were in training."""
+    precision = checkpoint.precision_of(next(iter(projection.modules)))
 
     def as_trained(module: str, rows: int) -> np.ndarray | FourBit:
         stored = checkpoint.linear(module, rows, projection.columns)

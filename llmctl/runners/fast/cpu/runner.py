@@ -62,7 +62,9 @@ class CpuRunner(Runner):
         self.states = CpuStates(architecture, self.weights.parameters, self.processor) if is_recurrent else None
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
         self._recordings: dict[Hashable, tuple[CpuOperations, Buffer]] = {}  # Each with its result. Oldest first.
-        self.has_draft_model = precision.quant == "none" and draft_model.fits(self.weights, free_memory)
+        self.has_draft_model = precision.quant == precision.expert_quant == "none" and draft_model.fits(
+            self.weights, free_memory
+        )
         self._draft_model = DraftModel(self.weights, self.processor)
         self.parameters = architecture.parameters
         self.context = runner_config.context or architecture.context

@@ -227,7 +227,9 @@ def _write_replacing_outdated(path: Path, write: Callable[[IO[bytes]], None]) ->
 def _pack_path(runner_config: RunnerConfig, architecture: Architecture) -> Path:
     """Returns `<which base and precision>-<which state of its files>.pack`. A new state replaces the old one."""
     files = weight_files(runner_config.base)
-    identity = ([str(file.absolute().parent.resolve() / file.name) for file in files], runner_config.precision)
+    precision = runner_config.precision
+    experts = () if precision.expert_quant == "none" else (precision.expert_quant,)
+    identity = ([str(file.absolute().parent.resolve() / file.name) for file in files], precision, *experts)
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
     shapes = (architecture.head, architecture.projections, architecture.find(Parameter), architecture.tied)
     return _folder() / f"{_digest(identity)}-{_digest((FORMAT, stamps, shapes))}.pack"
