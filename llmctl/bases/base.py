@@ -17,6 +17,7 @@ class Base:
     folder: Path | None = None  # Its files on this machine; at load, the weights too.
     config: dict[str, Any] | None = None  # Its config.json with --rope-scaling applied; None if out of reach.
     checkpoint: Path | None = None  # A MiniMind .pth, which has no folder of its own.
+    mlx_quantisation: dict[str, Any] | None = None  # If MLX quantised it: the settings, which `config` then lacks.
 
     @property
     def has_tower(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llmctl.bases import minimind, names
+from llmctl.bases import minimind, mlx
 from llmctl.bases.base import Base
 from llmctl.bases.weights import weight_files
 from llmctl.core.errors import LlmctlError, Problem, UsageError, as_problem
@@ -29,7 +29,6 @@ def with_config(base: Base, settings: Settings) -> tuple[Base, list[Problem]]:
     A base that has yet to be downloaded is returned as it is. A malformed --rope-scaling raises UsageError.
     """
     try:
-        _refuse_mlx_quantised(base, None)
         if base.checkpoint:
             config = _read_minimind_config(base.checkpoint, settings)
         elif base.folder:
@@ -37,7 +36,7 @@ def with_config(base: Base, settings: Settings) -> tuple[Base, list[Problem]]:
         else:
             return base, []
         base = replace(base, config=_with_rope_scaling(config, settings.rope_scaling, bool(base.checkpoint)))
-        _refuse_mlx_quantised(base, config)
+        base = mlx.with_quantisation(base)
         _check_model_type(base, config, settings)
         local_files = [] if base.hub else weight_files(base)  # A hub's missing files will be downloaded.
         for file in local_files:
@@ -68,26 +67,6 @@ def _read_folder_config(folder: Path) -> dict[str, Any]:
         message = f"{folder} is not a model: it has no config.json."
         raise LlmctlError(message, "Name the folder that holds config.json and the weights.", code="not_a_model")
     return read_json(folder / "config.json")
-
-
-def float_original(base: Base) -> str | None:
-    """Returns a guess at the id of the model that an MLX-quantised base was made from, or None for any other base."""
-    name = names.model_name(base.resolved or "")
-    if not names.MLX_SUFFIX.search(name) or "mlx" not in (base.resolved or "").lower():
-        return None
-    unquantised_name = names.MLX_SUFFIX.sub("", name)
-    return names.maker_id(unquantised_name) or f"mlx-community/{unquantised_name}"
-
-
-def _refuse_mlx_quantised(base: Base, config: Mapping[str, Any] | None) -> None:
-    """Raises LlmctlError for a base that is quantised in MLX's format, as its Hub id or its config shows."""
-    original = float_original(base)
-    shown_by_id = original and base.hub
-    shown_by_config = config and "group_size" in str(config.get("quantization"))
-    if shown_by_id or shown_by_config:
-        suggestion = f", probably --model {original}" if original else ""
-        fix = f"Name the unquantised model that it was made from{suggestion}."
-        raise LlmctlError(f"{base.resolved} is quantised in MLX's own format.", fix, code="mlx_base")
 
 
 def _check_model_type(base: Base, config: Mapping[str, Any], settings: Settings) -> None:

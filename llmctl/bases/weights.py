@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from llmctl.bases import minimind
+from llmctl.bases import minimind, mlx
 from llmctl.bases.base import Base
 from llmctl.core.errors import LlmctlError
 from llmctl.core.wording import some
@@ -56,4 +56,5 @@ def open_weights(base: Base) -> Mapping[str, Tensor]:
     """Returns all of a base's tensors, unread, keyed as the stock transformers class takes them in a state dict."""
     if base.checkpoint:
         return minimind.stock_weights(minimind.open_checkpoint(base.checkpoint))
-    return {name: tensor for file in weight_files(base) for name, tensor in open_tensors(file).items()}
+    stored = {name: tensor for file in weight_files(base) for name, tensor in open_tensors(file).items()}
+    return mlx.stock_weights(stored, base.mlx_quantisation) if base.mlx_quantisation else stored

@@ -98,7 +98,8 @@ class LogSearch:
     @property
     def _varies_precision(self) -> bool:
         """Returns whether the precision is open: no flag, stored quantisation or rewriting of the base fixes it."""
-        is_stored = "quantization_config" in (self._plan.base.config or {})
+        base = self._plan.base
+        is_stored = "quantization_config" in (base.config or {}) or base.mlx_quantisation
         return self._plan.settings.quant == "auto" and not is_stored and not self._adapter.rewrites_base
 
     def _precisions(self) -> Iterator[Precision]:

@@ -63,7 +63,7 @@ def probe_plan(plan: Plan, rows: list[Request], reporter: Reporter) -> Probe:
 def _quants_to_try(plan: Plan) -> list[str]:
     """Returns the planned precision, and after it the other likely ones unless it is settled."""
     planned = plan.precision.quant
-    is_forced = plan.settings.quant != "auto" or plan.precision.prequantised
+    is_forced = plan.settings.quant != "auto" or plan.precision.prequantised or plan.base.mlx_quantisation
     is_known = bool(plan.adapters) and not plan.setup.precision.is_guess
     if is_forced or is_known:
         return [planned]

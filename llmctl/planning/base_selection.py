@@ -9,7 +9,6 @@ from llmctl.adapters import find
 from llmctl.adapters.listing import recorded_base
 from llmctl.bases import names
 from llmctl.bases.base import Base
-from llmctl.bases.config import float_original
 from llmctl.bases.identity import same_weights
 from llmctl.bases.resolve import minimind_base, resolve_given, resolve_recorded
 from llmctl.bases.weights import has_weights
@@ -39,7 +38,7 @@ def choose_base(model_option: str | None, adapters: Sequence[AdapterFiles], find
         return Base(recorded=recorded_name)
 
     findings.explain("base", reason)
-    base = replace(base, recorded=recorded_name, suggestion=base.suggestion or float_original(base))
+    base = replace(base, recorded=recorded_name)
     if not base.resolved:
         if deciding and deciding.adapter.format != "unknown":  # An unreadable adapter has its own error already.
             findings.add(_missing_base_error(base))

@@ -70,6 +70,10 @@ def choose_precision(
         findings.add(*_check_needs_unquantised_base(stored.value, trained))
         return stored
 
+    if base.mlx_quantisation and settings.quant == "auto":  # Quantising its values again would only lose more.
+        source = f"the base's config.json: MLX stored it in {base.mlx_quantisation['bits']} bits, whose values are used"
+        return Fact(Precision(), "recorded", source)
+
     known_or_guessed = [(adapter, fact) for adapter, fact in trained if fact]
     known = [(adapter, fact) for adapter, fact in known_or_guessed if not fact.is_guess]
     best_facts = [fact for _, fact in known or known_or_guessed]

@@ -15,7 +15,7 @@ from llmctl.bases import hub, names
 from llmctl.core.errors import LlmctlError
 from llmctl.planning import planner
 from support.cli import invoke
-from support.folders import Listener, codes, copy_adapter, copy_base, edit_json, only_error, plan_for
+from support.folders import Listener, codes, copy_adapter, copy_base, edit_json, plan_for
 
 COMMIT = "7683fea62db869066ddaff6a41d032262c490d4f"
 REPO = "Qwen/Qwen2.5-Tiny"
@@ -95,9 +95,9 @@ def test_revisions(trained_on, tiny_base):
     assert (base.revision, base.folder) == ("v2", None)
 
 
-def test_a_base_quantised_by_mlx_suggests_the_original(trained_on):
+def test_a_base_quantised_by_mlx_is_the_one_to_download(trained_on):
     plan = plan_for(trained_on("mlx-community/Qwen3-4B-4bit"))
-    assert (only_error(plan).code, plan.base.suggestion) == ("mlx_base", "Qwen/Qwen3-4B")
+    assert (plan.base.resolved, codes(plan, "error")) == ("mlx-community/Qwen3-4B-4bit", [])
     assert names.unquantised_id("unsloth/Qwen3-4B-unsloth-bnb-4bit") == "unsloth/Qwen3-4B"
 
 

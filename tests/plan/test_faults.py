@@ -212,7 +212,8 @@ def test_merged_weights_are_never_the_base_of_their_own_adapter(tiny_base, tiny_
     [
         ({"model_type": "bert"}, "not_causal"),
         ({"is_encoder_decoder": True}, "not_causal"),
-        ({"quantization": {"group_size": 64, "bits": 4}}, "mlx_base"),
+        ({"quantization": {"group_size": 32, "bits": 4, "mode": "mxfp4"}}, "mlx_base"),
+        ({"model_type": "olmo2", "quantization": {"group_size": 64, "bits": 4}}, "mlx_base"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "x.Y"}}, "remote_code"),
     ],
 )

@@ -66,9 +66,10 @@ def _from_pretrained(runner_config: RunnerConfig) -> tuple[Any, dict[str, Any]]:
     }
     if quantisation:
         options["quantization_config"] = quantisation
-    if runner_config.base.checkpoint or not _is_safe_for_transformers(runner_config.base.folder):
-        return model_class.from_pretrained(None, state_dict=read_tensors(open_weights(runner_config.base)), **options)
-    return model_class.from_pretrained(str(runner_config.base.folder), weights_only=True, **options)
+    base = runner_config.base
+    if base.checkpoint or base.mlx_quantisation or not _is_safe_for_transformers(base.folder):
+        return model_class.from_pretrained(None, state_dict=read_tensors(open_weights(base)), **options)
+    return model_class.from_pretrained(str(base.folder), weights_only=True, **options)
 
 
 def _is_safe_for_transformers(folder: Path | None) -> bool:
