@@ -15,6 +15,7 @@ from llmctl.settings.begun import Begun as Begun
 from llmctl.settings.options import Option, option, options_of, wrong_value
 
 Quant = Literal["auto", "nf4", "fp4", "int8", "none"]
+ExpertQuant = Literal["auto", "nf4", "none"]
 RunnerName = Literal["auto", "fast", "transformers"]
 URL_KEY_VARIABLE = "LLMCTL_URL_API_KEY"
 _DEVICES = r"auto|cpu|mps|cuda(:[0-9]{1,3})?"

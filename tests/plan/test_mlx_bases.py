@@ -58,7 +58,7 @@ def quantise(base, folder, bits):
     save_file(rounded, base / "model.safetensors", {"format": "pt"})
     make_tokenizer().save_pretrained(folder)
     save_file(stored, folder / "model.safetensors", {"format": "mlx"})
-    settings = dict.fromkeys(("quantization", "quantization_config"), {"group_size": 64, "bits": bits})
+    settings = {key: {"group_size": 64, "bits": bits} for key in ("quantization", "quantization_config")}
     write_json(folder / "config.json", json.loads((base / "config.json").read_bytes()) | settings)
     return folder
 

@@ -62,9 +62,8 @@ class CpuRunner(Runner):
         self.states = CpuStates(architecture, self.weights.parameters, self.processor) if is_recurrent else None
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
         self._recordings: dict[Hashable, tuple[CpuOperations, Buffer]] = {}  # Each with its result. Oldest first.
-        self.has_draft_model = precision.quant == precision.expert_quant == "none" and draft_model.fits(
-            self.weights, free_memory
-        )
+        is_unquantised = precision.quant == precision.expert_quant == "none"
+        self.has_draft_model = is_unquantised and draft_model.fits(self.weights, free_memory)
         self._draft_model = DraftModel(self.weights, self.processor)
         self.parameters = architecture.parameters
         self.context = runner_config.context or architecture.context
