@@ -26,6 +26,7 @@ _llmctl() {
         --trained-with) paths=file ;;
         --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
+        --expert-quant) words='auto nf4 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
         --runner) words='auto fast transformers' ;;
@@ -49,7 +50,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--no-history --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
+        *) options='--no-history --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     generate)
         case ${COMP_WORDS[before]} in
@@ -69,6 +70,7 @@ _llmctl() {
         --trained-with) paths=file ;;
         --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
+        --expert-quant) words='auto nf4 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
         --runner) words='auto fast transformers' ;;
@@ -94,7 +96,7 @@ _llmctl() {
         --ssh-config) paths=file ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--image --input -i --output -o --table --overwrite --prompt-field --reference-field --encoding --raw --schema --choices --min-confidence --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h --help-all' ;;
+        *) options='--image --input -i --output -o --table --overwrite --prompt-field --reference-field --encoding --raw --schema --choices --min-confidence --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --ray --replicas --debug --help -h --help-all' ;;
         esac ;;
     inspect-adapter)
         case ${COMP_WORDS[before]} in
@@ -106,6 +108,7 @@ _llmctl() {
         --trained-with) paths=file ;;
         --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
+        --expert-quant) words='auto nf4 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
         --runner) words='auto fast transformers' ;;
@@ -127,7 +130,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--json --probe --encoding --save --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=adapter ;;
+        *) options='--json --probe --encoding --save --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=adapter ;;
         esac ;;
     serve)
         case ${COMP_WORDS[before]} in
@@ -145,6 +148,7 @@ _llmctl() {
         --trained-with) paths=file ;;
         --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
+        --expert-quant) words='auto nf4 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
         --runner) words='auto fast transformers' ;;
@@ -165,7 +169,7 @@ _llmctl() {
         --stop) ;;
         --ray) words=local ;;
         --replicas) ;;
-        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ray --replicas --debug --help -h --help-all' ;;
+        *) options='--host --port --api-key --no-auth --allow-host --cors-origin --adapter-dir --stream --no-stream --lang --max-queue --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ray --replicas --debug --help -h --help-all' ;;
         esac ;;
     adapters)
         case ${COMP_WORDS[before]} in
@@ -199,6 +203,7 @@ _llmctl() {
         --trained-with) paths=file ;;
         --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
+        --expert-quant) words='auto nf4 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
         --runner) words='auto fast transformers' ;;
@@ -222,7 +227,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--input -i --checkpoints --against --strengths --general --watch --limit --task --scorer --rank-by --target-accuracy --loss-only --prompt-field --reference-field --encoding --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
+        *) options='--input -i --checkpoints --against --strengths --general --watch --limit --task --scorer --rank-by --target-accuracy --loss-only --prompt-field --reference-field --encoding --raw --schema --choices --report --rows --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --url --api-key --ssh --ssh-command --ssh-config --debug --help -h --help-all' ;;
         esac ;;
     merge)
         case ${COMP_WORDS[before]} in
@@ -235,6 +240,7 @@ _llmctl() {
         --trained-with) paths=file ;;
         --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
+        --expert-quant) words='auto nf4 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
         --runner) words='auto fast transformers' ;;
@@ -245,7 +251,7 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic none' ;;
-        *) options='--output -o --check --encoding --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
+        *) options='--output -o --check --encoding --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
         esac ;;
     export)
         case ${COMP_WORDS[before]} in
@@ -260,6 +266,7 @@ _llmctl() {
         --trained-with) paths=file ;;
         --strength) ;;
         --quant) words='auto nf4 fp4 int8 none' ;;
+        --expert-quant) words='auto nf4 none' ;;
         --dtype) words='auto bf16 fp16 fp32' ;;
         --device) words='auto cpu cuda mps' ;;
         --runner) words='auto fast transformers' ;;
@@ -278,7 +285,7 @@ _llmctl() {
         --repetition-penalty) ;;
         --seed) ;;
         --stop) ;;
-        *) options='--output -o --type --check --encoding --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h --help-all' ;;
+        *) options='--output -o --type --check --encoding --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h --help-all' ;;
         esac ;;
     cache)
         case ${COMP_WORDS[before]} in

@@ -21,6 +21,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--expert-quant'); Value = $true; Words = @('auto', 'nf4', 'none'); Paths = ''; Help = 'How a mixture''s experts are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
             @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
@@ -73,6 +74,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--expert-quant'); Value = $true; Words = @('auto', 'nf4', 'none'); Paths = ''; Help = 'How a mixture''s experts are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
             @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
@@ -118,6 +120,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--expert-quant'); Value = $true; Words = @('auto', 'nf4', 'none'); Paths = ''; Help = 'How a mixture''s experts are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
             @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
@@ -165,6 +168,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--expert-quant'); Value = $true; Words = @('auto', 'nf4', 'none'); Paths = ''; Help = 'How a mixture''s experts are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
             @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
@@ -233,6 +237,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--expert-quant'); Value = $true; Words = @('auto', 'nf4', 'none'); Paths = ''; Help = 'How a mixture''s experts are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
             @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
@@ -276,6 +281,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--expert-quant'); Value = $true; Words = @('auto', 'nf4', 'none'); Paths = ''; Help = 'How a mixture''s experts are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
             @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
@@ -310,6 +316,7 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--trained-with'); Value = $true; Words = @(); Paths = 'file'; Help = 'The script, notebook or config that trained it, or its rows' }
             @{ Flags = @('--strength'); Value = $true; Words = @(); Paths = ''; Help = 'Scale each adapter''s update: 1 is as trained, and 0 is the base' }
             @{ Flags = @('--quant'); Value = $true; Words = @('auto', 'nf4', 'fp4', 'int8', 'none'); Paths = ''; Help = 'How the base''s weights are quantised' }
+            @{ Flags = @('--expert-quant'); Value = $true; Words = @('auto', 'nf4', 'none'); Paths = ''; Help = 'How a mixture''s experts are quantised' }
             @{ Flags = @('--dtype'); Value = $true; Words = @('auto', 'bf16', 'fp16', 'fp32'); Paths = ''; Help = 'The precision to compute in' }
             @{ Flags = @('--device'); Value = $true; Words = @('auto', 'cpu', 'cuda', 'mps'); Paths = ''; Help = 'Where the model runs' }
             @{ Flags = @('--runner'); Value = $true; Words = @('auto', 'fast', 'transformers'); Paths = ''; Help = 'auto takes the fast runner if it supports the model' }
