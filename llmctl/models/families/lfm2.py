@@ -67,7 +67,7 @@ def _convolution(config: Config, block: str) -> ShortConvolution:
 
 def _mlp(config: Config, block: str) -> Mlp:
     hidden = config["hidden_size"]
-    width = config.get("block_ff_dim", config["intermediate_size"])
+    width = int(config.get("block_ff_dim") or config["intermediate_size"])
     if config["block_auto_adjust_ff_dim"]:
         width = int(2 * width / 3)
         if config["block_ffn_dim_multiplier"] is not None:
