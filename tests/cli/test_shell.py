@@ -54,7 +54,7 @@ def test_help_imports_no_model_library_and_no_other_command():
 
 def test_every_shared_option_has_a_variable_that_does_what_its_flag_does(settings_of):
     values = {"quant": "nf4", "dtype": "bf16", "runner": "fast", "device": "cuda:1", "rope_scaling": "yarn:2"}
-    values["strength"] = "0.5"
+    values |= {"strength": "0.5", "expert_quant": "nf4"}
     plain = settings_of()
     for option in (*MODEL, *SAMPLING):
         value = values.get(option.name, "1" if option.type in (int, float, bool) else "two words")
