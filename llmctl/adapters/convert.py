@@ -40,7 +40,9 @@ def from_mlx(recorded: Mapping[str, Any], saved: Mapping[str, Tensor]) -> Conver
     """
     if recorded.get("fine_tune_type") == "full":
         message = "This MLX run trained all the weights, so it is not an adapter."
-        raise LlmctlError(message, "Make a model of it with mlx_lm.fuse, and give that as --model.", code="mlx_full")
+        raise LlmctlError(
+            message, "Make a model of it with `mlx_lm.fuse --dequantize`, and give that as --model.", code="mlx_full"
+        )
     tensors = _convert_mlx_tensors(saved)
     parameters = recorded["lora_parameters"] if isinstance(recorded["lora_parameters"], dict) else {}
     rank = parameters.get("rank")

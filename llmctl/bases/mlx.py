@@ -1,7 +1,7 @@
 """Reads a base that MLX quantised, as the floats that its codes stand for and under transformers' names.
 
 MLX stores a weight as `scale * code + bias`, with a scale and a bias for each group of a row. A row's codes are one
-stream of bits, lowest first, in words of 32.
+stream of bits, lowest first, in words of 32. Of a multimodal model, only the language model is read, as in mlx-lm.
 """
 
 from collections.abc import Mapping
@@ -13,14 +13,20 @@ import numpy as np
 from llmctl.bases import names
 from llmctl.bases.base import Base
 from llmctl.core.errors import LlmctlError
-from llmctl.files.tensors import Tensor
-from llmctl.models.names import MIXTRAL_PROJECTIONS
+from llmctl.files.tensors import Tensor, floats
+from llmctl.models.families import MULTIMODAL
+from llmctl.models.names import MIXTRAL_PROJECTIONS, text_name
 
-# The model types whose files are known. mlx-lm changes others' tensors as it converts them, as it does Qwen3.5's norms.
+# The model types whose files are known. mlx-lm may change a model's tensors as it converts them.
 _MODEL_TYPES = (
     *("llama", "mistral", "ministral3", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe"),
     *("gemma2", "gemma3_text", "phi3", "smollm3", "lfm2"),
+    *("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "mistral3"),
 )
+_TEXT_HALF = "language_model."
+_OUTER_FIELDS = ("eos_token_id", "dtype", "torch_dtype")  # What a multimodal config says for its language model too.
+# mlx-lm adds 1 to these norms of Qwen3.5, as it transposes the convolutions.
+_SHIFTED_NORMS = ("layernorm.weight", "model.norm.weight", ".q_norm.weight", ".k_norm.weight")
 _BITS = (2, 3, 4, 5, 6, 8)
 _CONFIG_KEYS = ("quantization", "quantization_config")  # mlx-lm writes the same settings under both.
 _ROWS_AT_ONCE = 1024  # Keeps the temporaries small, whatever the matrix.
@@ -43,12 +49,18 @@ def with_quantisation(base: Base) -> Base:
         if (settings | each).get("bits") not in _BITS:
             raise _refusal(base, f"llmctl does not read codes of {each.get('bits')} bits")
     plain_config = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
+    if multimodal := MULTIMODAL.get(config["model_type"]):
+        outer = {key: config[key] for key in _OUTER_FIELDS if config.get(key) is not None}
+        plain_config = multimodal.text_config(plain_config) | outer
+    if plain_config.get("enable_moe_block"):
+        raise _refusal(base, "llmctl does not read MLX's files of Gemma 4's experts")
     return replace(base, config=plain_config, mlx_quantisation=settings)
 
 
 def stock_weights(stored: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Tensor]:
     """Returns MLX's tensors as transformers' own files have them, still unread."""
     tensors = {}
+    has_shifted_norms = any(key.endswith(".conv1d.weight") and _has_taps_first(stored[key]) for key in stored)
     for key, tensor in stored.items():
         module, _, part = key.rpartition(".")
         if part in ("scales", "biases"):
@@ -62,11 +74,14 @@ def stock_weights(stored: Mapping[str, Tensor], settings: Mapping[str, Any]) -> 
             for expert in range(tensor.shape[0]):
                 name = f"{_expert_module(module, expert)}.{part}"
                 tensors[name] = _as_floats(key, [stack.at(expert) for stack in parts], layout)
-        elif module.endswith(".conv.conv") and tensor.shape[2:] == (1,):  # [channels, taps, 1]
+        elif module.endswith((".conv.conv", ".conv1d")) and _has_taps_first(tensor):
             tensors[key] = _with_taps_last(tensor)
+        elif has_shifted_norms and key.endswith(_SHIFTED_NORMS):
+            tensors[key] = _less_one(tensor)
         else:
             tensors[key] = _as_floats(key, parts, layout)
-    return tensors
+    text_half = {text_name(key): tensor for key, tensor in tensors.items() if key.startswith(_TEXT_HALF)}
+    return text_half or tensors
 
 
 def _expert_module(stack: str, expert: int) -> str:
@@ -74,6 +89,15 @@ def _expert_module(stack: str, expert: int) -> str:
     if block.endswith("block_sparse_moe"):
         projection = MIXTRAL_PROJECTIONS.get(projection, projection)
     return f"{block}.experts.{expert}.{projection}"
+
+
+def _less_one(weight: Tensor) -> Tensor:
+    return Tensor(weight.shape, np.dtype(np.float32), lambda: floats(weight) - np.float32(1))
+
+
+def _has_taps_first(weight: Tensor) -> bool:
+    """Returns whether a convolution's weight is [channels, taps, 1], as MLX has it."""
+    return weight.shape[2:] == (1,)
 
 
 def _with_taps_last(weight: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ SAVED_RECORD = "llmctl.json"
 
 _SYSTEM_CHARS_SHOWN = 40
 _PREPOSITIONS = {"guessed": "from", "verified": "by"}
+_PRECISION_DETAILS = ("expert_quant", "mlx_bits")  # Fields of Setup that its JSON has only where they are set.
 _PART_NAMES = {"precision": "precision", "template": "template", "system": "system prompt", "strength": "strength"}
 
 
@@ -58,6 +59,7 @@ class Setup:
     strength: Fact[float] | None = None  # What the adapter's update is multiplied by. None if it is not scaled.
     overruled: tuple[str, ...] = ()  # The parts that are known to have been different in training.
     expert_quant: str = "none"  # Of a mixture's experts: "nf4" or "none". It counts as part of the precision.
+    mlx_bits: int | None = None  # If MLX quantised the base. Its values are expanded, so the precision may be "none".
 
     def parts(self) -> dict[str, Fact[Any]]:
         """Returns the precision, template and system prompt, by those names, and the strength if it is not 1."""
@@ -106,6 +108,8 @@ class Setup:
         """Puts one part's value into words, as in "NF4" or "the adapter's template"."""
         if part == "precision":
             words = "unquantised" if self.precision.value == "none" else self.precision.value.upper()
+            if self.mlx_bits and self.precision.value == "none":
+                words = f"MLX's {self.mlx_bits}-bit weights"
             return words if self.expert_quant == "none" else f"{words} with {self.expert_quant.upper()} experts"
         if part == "template":
             name = self.template.value
@@ -134,13 +138,14 @@ class Setup:
             name: {"value": fact.value, "status": fact.status, "source": fact.source}
             for name, fact in self.parts().items()
         }
-        experts = {} if self.expert_quant == "none" else {"expert_quant": self.expert_quant}
-        return {**parts, **experts, "overruled": list(self.overruled), "as_trained": self.is_as_trained}
+        details = {name: value for name in _PRECISION_DETAILS if (value := getattr(self, name)) != getattr(Setup, name)}
+        return {**parts, **details, "overruled": list(self.overruled), "as_trained": self.is_as_trained}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Setup":
         parts = {name: Fact(**values[name]) for name in _PART_NAMES if name in values}
-        return cls(**parts, overruled=tuple(values["overruled"]), expert_quant=values.get("expert_quant", "none"))
+        details = {name: values[name] for name in _PRECISION_DETAILS if name in values}
+        return cls(**(parts | details), overruled=tuple(values["overruled"]))
 
 
 def _listed(parts: list[str] | tuple[str, ...]) -> str:

@@ -251,7 +251,7 @@ def _with_models(
             record=model.record,
             prompt=model.prompt,
             sampling=model.sampling,
-            setup=model_setup(model, base_precision, plan.settings),
+            setup=model_setup(model, plan.base, base_precision, plan.settings),
             problems=tuple(findings.problems_by_adapter.get(model.name, ())),
         )
         for model in models

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from llmctl.bases.base import Base
 from llmctl.core.errors import LlmctlError
 from llmctl.core.facts import Fact, Setup
 from llmctl.core.precision import Precision
@@ -19,7 +20,7 @@ NO_RECORD = "the lack of any record"
 _BASES_FILES = Fact(None, "recorded", "the base's files")
 
 
-def model_setup(model: ModelChoices, precision: Fact[Precision], settings: Settings) -> Setup:
+def model_setup(model: ModelChoices, base: Base, precision: Fact[Precision], settings: Settings) -> Setup:
     """Returns the precision, template and system prompt that a model runs with, and how each is known.
 
     Parts that are known to have been different in training are listed as overruled. `precision` is that of the base,
@@ -32,12 +33,16 @@ def model_setup(model: ModelChoices, precision: Fact[Precision], settings: Setti
         "template": settings.template != "auto" and _is_known(record.template) and not _is_trained_template(model),
         "system": settings.system is not None and _system_differs(model),
     }
+    mlx_bits = base.mlx_quantisation["bits"] if base.mlx_quantisation else None
+    is_as_stored = mlx_bits and precision.value.quant == "none"
+    evidence = precision if is_as_stored else _precision_evidence(model, precision)
     setup = Setup(
-        precision=_precision_evidence(model, precision).of(precision.value.quant),
+        precision=evidence.of(precision.value.quant),
         template=_template_evidence(model, settings).of(spec.template_name),
         system=_system_evidence(model, settings).of(spec.system),
         overruled=tuple(part for part, is_different in differs.items() if is_different),
         expert_quant=precision.value.expert_quant,
+        mlx_bits=mlx_bits,
     )
     return setup.at_strength(model.adapter.strength) if model.adapter else setup
 

@@ -116,6 +116,14 @@ def test_llama_cpp_gives_a_familys_logits(made, write, llama_cpp, tmp_path, name
             assert_near(next_logprobs(server, IDS[:length], wanted.shape[1]), wanted[length - 1], within)
 
 
+@pytest.mark.slow
+def test_gemma_2_at_the_depth_for_which_llama_cpp_scales_queries_otherwise(write, llama_cpp, tmp_path):
+    base = make_family(tmp_path / "base", "gemma2", num_hidden_layers=46)
+    wanted = reference_logprobs(reference_model(base), IDS)[-1]
+    with programs.llama_server(write(model=str(base)), EXACTLY, tmp_path) as server:
+        assert_near(next_logprobs(server, IDS, len(wanted)), wanted, 0.02)
+
+
 @pytest.mark.parametrize("mscale_all_dim", [1.0, 0.5])
 def test_ministral_3_is_the_same_with_the_key_that_ollama_adds(write, llama_cpp, tmp_path, mscale_all_dim):
     """From 0.30, Ollama runs llama.cpp with the file's `mscale_all_dim` as its `yarn_log_multiplier`."""

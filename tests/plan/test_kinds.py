@@ -205,14 +205,16 @@ def mixtral(tmp_path_factory):
     return make_base(tmp_path_factory.mktemp("mixtral"), "mixtral", num_local_experts=2, num_experts_per_tok=2)
 
 
-def test_fused_experts(mixtral):
+@pytest.mark.parametrize("runner", ["fast", "transformers"])
+def test_fused_experts(mixtral, runner):
     targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
     folder = make_adapter(Path("adapter"), mixtral, **targets)
-    assert_as_reference(folder, reference_model(mixtral, folder), mixtral)
+    assert_as_reference(folder, reference_model(mixtral, folder), mixtral, runner=runner)
 
 
+@pytest.mark.parametrize("runner", ["fast", "transformers"])
 @pytest.mark.parametrize("trainer", ["transformers 4", "mlx-lm"])
-def test_an_adapter_with_a_lora_for_each_expert(mixtral, trainer):
+def test_an_adapter_with_a_lora_for_each_expert(mixtral, trainer, runner):
     """The reference adds each expert's B @ A to its slice of the fused weights."""
     model, random, tensors = reference_model(mixtral), np.random.default_rng(0), {}
     for n, layer in enumerate(model.model.layers):
@@ -234,4 +236,4 @@ def test_an_adapter_with_a_lora_for_each_expert(mixtral, trainer):
         config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["w1", "w2", "w3"]}
     write_json(Path("moe/adapter_config.json"), config | {"base_model_name_or_path": str(mixtral)})
     save_file(tensors, f"moe/{'adapters.safetensors' if trainer == 'mlx-lm' else WEIGHTS}")
-    assert_as_reference("moe", model, mixtral)
+    assert_as_reference("moe", model, mixtral, runner=runner)

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from llmctl.bases import mlx
 from llmctl.core.errors import LlmctlError
+from llmctl.core.facts import Setup
 from llmctl.files.tensors import open_tensors
 from support.cli import invoke
 from support.families import make_family
@@ -70,7 +71,26 @@ def test_an_adapter_runs_on_the_weights_that_the_base_holds(tmp_path, name, bits
     adapter = make_adapter(tmp_path / "qlora", base, target_modules=["q_proj"])  # Its name alone would suggest NF4.
     ours = logprobs(IDS, model=str(stored), adapters=(str(adapter),), dtype="fp32")
     assert np.abs(ours - reference_logprobs(reference_model(base, adapter), IDS)).max() < 3e-4
+    setup = plan_for(adapter, model=stored).setup
+    assert setup.mlx_bits == bits and "precision" not in setup.guesses and Setup.from_json(setup.to_json()).mlx_bits
     assert plan_for(adapter, model=stored, quant="nf4").precision.quant == "nf4"
+
+
+def test_a_multimodal_base_runs_as_its_language_model_with_mlx_lms_shift_of_the_norms_undone(tmp_path):
+    base = make_family(tmp_path / "base", "qwen3.5")
+    stored = quantise(base, tmp_path / "mlx", 4)
+    tensors = {"vision_tower.blocks.0.norm1.weight": np.ones(4, np.float32)}
+    for key, values in load_file(stored / "model.safetensors").items():
+        is_shifted = key.endswith("norm.weight") and "linear_attn" not in key
+        name = "language_model." + key.replace("model.language_model.", "model.")
+        tensors[name] = values + 1 if is_shifted else values
+    save_file(tensors, stored / "model.safetensors")
+    text = json.loads((base / "config.json").read_bytes())
+    outer = {"model_type": "qwen3_5", "vision_config": {"depth": 1}, "quantization": {"group_size": 64, "bits": 4}}
+    write_json(stored / "config.json", outer | {"text_config": text})
+    wanted = reference_logprobs(reference_model(base), IDS)
+    assert np.abs(logprobs(IDS, model=str(stored), dtype="fp32") - wanted).max() < 3e-4
+    assert not plan_for(model=stored).base.has_tower
 
 
 def test_merge_writes_a_plain_model_of_those_weights(tmp_path):
