@@ -143,7 +143,7 @@ class Setup:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Setup":
-        parts = {name: Fact(**values[name]) for name in _PART_NAMES if name in values}
+        parts: dict[str, Any] = {name: Fact(**values[name]) for name in _PART_NAMES if name in values}
         details = {name: values[name] for name in _PRECISION_DETAILS if name in values}
         return cls(**(parts | details), overruled=tuple(values["overruled"]))
 
