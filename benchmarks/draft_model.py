@@ -148,6 +148,8 @@ def measure(
     arguments = {who: (kind, model, options.threads, who == ON, *given) for who in (ON, OFF)}
     if not options.no_peer:
         arguments[LLAMA] = ("peer_llama.LlamaCpp", *gguf_files.build(model, "none", folder), options.threads)
+    with Child(*arguments[OFF]):  # This fills the weight cache, in a process whose memory is not measured.
+        pass
     rows = enumerate(prompts(models.build(REAL, options.folder).base))
     speeds = defaultdict(list)
     with ExitStack() as stack:

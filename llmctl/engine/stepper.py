@@ -38,7 +38,7 @@ class Stepper:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._requests or self._retired)
+        return bool(self._requests or self._retired or (self._drafter and self._drafter.has_idle_work))
 
     def add_adapter(self, adapter: Adapter) -> None:
         if adapter.digest not in self._adapters:
@@ -68,6 +68,8 @@ class Stepper:
         It never raises.
         """
         try:
+            if self._drafter and not self._requests:
+                self._drafter.use_idle_time()
             self._end_cancelled()
             step = self.scheduler.schedule()
             self._run_batch(step)

@@ -152,7 +152,7 @@ class Runner(ABC):
         raise NotImplementedError
 
     def build_draft_model(self) -> bool:
-        """Builds a slice of the draft model, in less time than a step takes. Returns whether the model is whole."""
+        """Builds a slice of the draft model, in about the time of a step. Returns whether the model is whole."""
         raise NotImplementedError
 
     def drafting(self, seqs: Iterable[int]) -> AbstractContextManager[StepFunction]:

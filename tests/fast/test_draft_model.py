@@ -1,6 +1,7 @@
 """A 4-bit copy guesses for unquantised weights. It changes the time that an answer takes, and nothing else."""
 
 import random
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -97,10 +98,23 @@ def test_an_answer_about_an_image_is_the_same(seeing, only_the_model, eager, ste
     assert steps
 
 
-def test_a_short_first_answer_does_not_wait_for_it(tiny_adapter, only_the_model, monkeypatch):
-    monkeypatch.setattr(CpuRunner, "build_draft_model", lambda _: pytest.fail("It was built."))
+def test_it_is_built_after_a_short_first_answer_and_not_during_it(tiny_adapter, only_the_model, steps, monkeypatch):
+    short = replace(LONG, sampling=replace(LONG.sampling, max_tokens=30))
+    build = CpuRunner.build_draft_model
+    is_whole = threading.Event()
+    running = []
+
+    def watched(runner):
+        running.append(len(model._stepper._requests))
+        if build(runner):
+            is_whole.set()
+        return is_whole.is_set()
+
+    monkeypatch.setattr(CpuRunner, "build_draft_model", watched)
     with unquantised(tiny_adapter) as model:
-        assert model.submit(replace(LONG, sampling=replace(LONG.sampling, max_tokens=12))).result().scores
+        model.submit(short).result()
+        assert is_whole.wait(60) and not any(running) and not steps
+        assert accepted([model.submit(short).result()]) > 8
 
 
 def test_it_fades_as_the_batch_fills(tiny_adapter, only_the_model, steps):

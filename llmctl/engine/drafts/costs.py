@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 _PRIOR_TOKEN_COST = 0.15  # Until steps are timed, each further token is taken to add this share of a one-token step.
+_UNQUANTISED_SHARE = 0.4  # Of that cost. A step with unquantised weights spends more of its time on reading them.
 # The filter's variances. All are of logarithms of times.
 _TIMING_VARIANCE = 0.1**2  # Of one comparison of two steps.
 _PRIOR_VARIANCE = 0.1**2  # Of the first rise, before any step is timed.
@@ -20,9 +21,10 @@ class StepCosts:
     consecutive steps are compared, since the machine's speed and the contexts' lengths drift.
     """
 
-    def __init__(self, most_tokens: int) -> None:
+    def __init__(self, most_tokens: int, *, is_unquantised: bool = False) -> None:
         sizes = np.arange(1, most_tokens + 1)
-        self._rises = np.diff(np.log1p(_PRIOR_TOKEN_COST * (sizes - 1)))
+        token_cost = _PRIOR_TOKEN_COST * (_UNQUANTISED_SHARE if is_unquantised else 1)
+        self._rises = np.diff(np.log1p(token_cost * (sizes - 1)))
         self._steepest_rises = _STEEPEST_POWER * np.diff(np.log(sizes))
         self._variances = _PRIOR_VARIANCE * (self._rises / self._rises[:1]) ** 2
         self._drifts = self._variances * _DRIFT_VARIANCE / _PRIOR_VARIANCE

@@ -22,11 +22,20 @@ class Drafter:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._costs = StepCosts(runner.step_tokens)
+        self._costs = StepCosts(runner.step_tokens, is_unquantised=runner.has_draft_model)
         self._histories: dict[str | None, DraftHistory] = defaultdict(DraftHistory)  # By adapter.
         self._model = ModelGuesser(runner, self._histories) if runner.has_draft_model else None
         self._guessers: dict[ActiveRequest, Guesser] = {}
         self._steps_to_skip: dict[ActiveRequest, int] = {}
+
+    @property
+    def has_idle_work(self) -> bool:
+        return bool(self._model and self._model.waits_to_be_built)
+
+    def use_idle_time(self) -> None:
+        """Builds a slice of the draft model, if earlier answers would have gained from it."""
+        if self._model and self.has_idle_work:
+            self._model.build_slice()
 
     def start(self, active: ActiveRequest) -> None:
         history = self._histories[active.seq.adapter]

@@ -17,7 +17,10 @@ from llmctl.engine.active_request import ActiveRequest
 from llmctl.engine.drafts.guesser import DraftHistory, Guess
 from llmctl.runners.base import Runner, Score
 
-_STEPS_BEFORE_BUILDING = 12  # Building takes a few steps' time, which a first, short answer would not win back.
+# The draft model is built once it has been missed in so many steps. Building takes several steps' time, so it waits
+# for the engine to be idle, unless the answers go on long enough to win that back.
+_STEPS_BEFORE_IDLE_BUILDING = 8
+_STEPS_BEFORE_BUILDING = 32
 _STEPS_BETWEEN_TRIALS = 64  # A draft model that measured as a loss is tried this often, since that may change.
 
 # A guess is likelier to be right if the draft model was surer of it. These are the edges of the bands of probability.
@@ -27,6 +30,7 @@ _PRIOR_MEAN_RATE = 0.85
 
 _PRIOR_STEP_COST = 0.3  # Of the draft model's step for one request.
 _PRIOR_REQUEST_COST = 0.05  # Added for each further request, since arithmetic then counts for more than bytes.
+_ROUNDS_AHEAD = 3
 _TIMING_WEIGHT = 0.15  # Of a new timing in the moving average.
 
 log = logging.getLogger(__name__)
@@ -39,17 +43,28 @@ class ModelGuesser:
         self._runner = runner
         self._histories = histories  # By adapter.
         self._is_built = False
-        self._lacks_memory = False
+        self._is_given_up = False
         self._steps_unused = 0  # Steps in which the draft model could have helped, since it last ran.
         self._step_costs: dict[int, float] = {}  # By the number of requests.
         self._last_timing: tuple[int, float] | None = None  # Its last requests, and the seconds of a step.
+
+    @property
+    def waits_to_be_built(self) -> bool:
+        """Whether the engine should call `build_slice` when it has no requests."""
+        return not (self._is_built or self._is_given_up) and self._steps_unused > _STEPS_BEFORE_IDLE_BUILDING
+
+    def build_slice(self) -> None:
+        try:
+            self._is_built = self._runner.build_draft_model()
+        except Exception:  # Answers need no draft model, and an idle engine must not try again for ever.
+            self._give_up()
 
     def is_due(self, step: list[ActiveRequest], costs: np.ndarray, to_beat: float) -> bool:
         """Returns whether the draft model should guess for this step, and builds it once it has been missed enough.
 
         `costs` are the step's with 1, 2, 3… drafted tokens. `to_beat` is the speed-up that other guesses promise.
         """
-        if self._lacks_memory:
+        if self._is_given_up:
             return False
         if self._is_built and self._speed_up(step, costs) > to_beat:
             return True
@@ -57,7 +72,7 @@ class ModelGuesser:
             return False
         self._steps_unused += 1
         if not self._is_built and self._steps_unused > _STEPS_BEFORE_BUILDING:
-            self._build_slice()
+            self.build_slice()
         return self._is_built and self._steps_unused > _STEPS_BETWEEN_TRIALS
 
     def guess(
@@ -113,7 +128,9 @@ class ModelGuesser:
         if not going or drafted + len(going) > len(costs):
             return []
         tokens_per_time = speed_up * len(guesses)
-        check_cost = (costs[drafted + len(going) - 1] - costs[drafted - 1]) / len(going)  # Of one more token.
+        # What checking one more token costs. Costs rise unevenly, and one dear token may lead to cheap ones.
+        ahead = costs[drafted:][: _ROUNDS_AHEAD * len(going)]
+        check_cost = ((ahead - costs[drafted - 1]) / np.arange(1, len(ahead) + 1))[len(going) - 1 :].min()
         gains = {
             active: guesses[active][-1].chance * self._mean_rate(active) - check_cost * tokens_per_time
             for active in going
@@ -138,15 +155,9 @@ class ModelGuesser:
     def _speed_up(self, step: list[ActiveRequest], costs: np.ndarray) -> float:
         return _best_speed_up(fmean(map(self._mean_rate, step)), self._step_cost(len(step)), costs, len(step))
 
-    def _build_slice(self) -> None:
-        try:
-            self._is_built = self._runner.build_draft_model()
-        except MemoryError:
-            self._give_up()
-
     def _give_up(self) -> None:
-        log.debug("The draft model ran out of memory, and is left off", exc_info=True)
-        self._lacks_memory = True
+        log.debug("The draft model failed, and is left off", exc_info=True)
+        self._is_given_up = True
 
 
 def _any_guess(active: ActiveRequest) -> tuple[str, bool]:

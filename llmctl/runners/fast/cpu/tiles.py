@@ -97,12 +97,22 @@ def pack_four_bit(parts: Sequence[FourBit], processor: _kernels.Processor) -> Pa
     return PackedMatrix(INT4, rows, columns, data, row_scales, padded(squares), block_scales, levels)
 
 
-def coarsen(packed: PackedMatrix, processor: _kernels.Processor) -> PackedMatrix:
-    """Returns a 4-bit copy of a packed matrix of floats. It is quickly made, and its codes are not bitsandbytes'."""
-    tiles = tile_count(packed.rows)
-    blocks = math.ceil(packed.columns / BLOCK)
-    codes = aligned_empty((tiles, blocks * BLOCK // 8, TILE), np.uint32)  # A word holds 8 codes.
-    block_scales = aligned_empty((tiles, blocks, TILE), np.uint16)
+def coarse_bytes(packed: PackedMatrix) -> int:
+    """Returns how much memory `coarsen` needs for a matrix, in whole cache lines."""
+    blocks = tile_count(packed.rows) * math.ceil(packed.columns / BLOCK)
+    size = blocks * TILE * (BLOCK // 2 + 2)  # Each row of a block has its codes, and a scale in fp16.
+    return math.ceil(size / _CACHE_LINE) * _CACHE_LINE
+
+
+def coarsen(packed: PackedMatrix, processor: _kernels.Processor, memory: np.ndarray | None = None) -> PackedMatrix:
+    """Returns a 4-bit copy of a packed matrix of floats. It is quickly made, and its codes are not bitsandbytes'.
+
+    The copy is written to the start of the bytes `memory`, if they are given.
+    """
+    memory = aligned_empty((coarse_bytes(packed),), np.uint8) if memory is None else memory
+    scale_count = tile_count(packed.rows) * TILE * math.ceil(packed.columns / BLOCK)
+    codes, rest = np.split(memory, [scale_count * BLOCK // 2])
+    block_scales = rest[: 2 * scale_count]
     _kernels.run(processor, (("coarsen", packed.bind(), codes, block_scales),))
     row_scales = packed.row_scales / np.float32(127)
     return replace(packed, type=INT4, data=codes, row_scales=row_scales, block_scales=block_scales, levels=DRAFT_LEVELS)

@@ -12,7 +12,7 @@ INLINE vec v_dot_bf16(vec w, const float *x, vec sums) { return v_fma(w, v_splat
 INLINE void round_to_bf16(float *out, const float *x, size_t size) { (void)out, (void)x, (void)size; }
 #endif
 
-enum { PANEL = 2, PAIR_BYTES = TILE * 4, SLICE = 512 };
+enum { PANEL = 2, PAIR_BYTES = TILE * 4, SLICE = 512, TURN = 16 /* Pairs. */ };
 
 /* The product of a panel, which is PANEL tiles: sums[tile][t][0..TILE) += the tile's columns times x[t]. */
 typedef struct {
@@ -45,9 +45,20 @@ INLINE void bf16_tiles(const panel *p, size_t first_tile, const int tiles, size_
         UNROLLED for (int t = 0; t < count; t++) v_store(out + (r * p->tokens + t) * TILE, sums[r][t]);
 }
 
+/* Multiplies the panel by all of its `count` tokens. The tiles take short turns, so that both stream from memory. */
+INLINE void bf16_in_turns(panel p, const int count) {
+    for (size_t left = p.pairs; left; left -= p.pairs) {
+        p.pairs = least(left, TURN);
+        ROLLED for (size_t tile = 0; tile < PANEL; tile++) bf16_tiles(&p, tile, 1, 0, count);
+        for (int r = 0; r < PANEL; r++) p.tiles[r] += p.pairs * PAIR_BYTES;
+        p.x += p.pairs * WORDS_IN_PAIR;
+    }
+}
+
 /* Multiplies the panel by `count` tokens: both tiles at once if their sums fit in registers, or else one at a time. */
 INLINE void bf16_group(const panel *p, size_t first, const int count) {
     if (count <= PANEL_GROUP) bf16_tiles(p, 0, PANEL, first, count);
+    else if (count <= BF16_GROUP && count <= FEW_BF16_TOKENS && p->tokens == (size_t)count) bf16_in_turns(*p, count);
     else if (count <= BF16_GROUP)
         for (size_t tile = 0; tile < PANEL; tile++) bf16_tiles(p, tile, 1, first, count);
 }
@@ -57,7 +68,8 @@ INLINE void bf16_group(const panel *p, size_t first, const int count) {
    memory is kept busy for as long as the arithmetic lasts. */
 static ISA void bf16_slice(panel p, size_t next) {
     size_t groups = whole(p.tokens, BF16_GROUP);
-    p.ahead = p.tokens <= FEW_TOKENS ? PANEL_AHEAD : groups == 1 ? WEIGHTS_AHEAD : next;
+    p.ahead = groups == 1 ? WEIGHTS_AHEAD : next;
+    if (p.tokens <= FEW_BF16_TOKENS) p.ahead = PANEL_AHEAD * whole(p.tokens, FEW_TOKENS);
     p.pace = whole(PAIR_BYTES, groups);
     for (size_t t = 0, count; groups; t += count, groups--, p.ahead += p.pace * p.pairs) {
         switch (count = whole(p.tokens - t, groups)) {

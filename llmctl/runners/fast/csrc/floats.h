@@ -9,8 +9,8 @@
    tokens' arithmetic goes on. */
 enum { WEIGHTS_AHEAD = 8192 };
 
-/* So few tokens only wait for memory. They read two tiles side by side, and prefetch less far ahead in each. */
-enum { FEW_TOKENS = 2, PANEL_AHEAD = 1024 };
+/* So few tokens mostly wait for memory. They read two tiles side by side, and prefetch less far ahead in each. */
+enum { FEW_TOKENS = 2, FEW_BF16_TOKENS = 4, PANEL_AHEAD = 1024 };
 
 /* Loads up to TILE floats. If `count` is less, the other lanes are zero. */
 INLINE vec v_load_some(const float *x, size_t count) {

@@ -127,7 +127,8 @@ static ISA void multiply_panel(const linear_pass *pass, const uint8_t *first, co
    a panel. A few tokens wait for memory, which gives more to two long streams than to one, so their panels take a tile
    from each half. */
 static size_t tile_in_slot(const linear_pass *pass, size_t first, size_t count, size_t slot) {
-    return first + (pass->tokens <= FEW_TOKENS ? slot / PANEL + slot % PANEL * whole(count, PANEL) : slot);
+    size_t few = pass->args->weights->type == BF16 ? FEW_BF16_TOKENS : FEW_TOKENS;
+    return first + (pass->tokens <= few ? slot / PANEL + slot % PANEL * whole(count, PANEL) : slot);
 }
 
 /* Sets each slot of `sums` to the product of its tile and the inputs, times the row scales. `sums` must have room for
