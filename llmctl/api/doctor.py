@@ -93,8 +93,6 @@ def _cpu(problems: list[Problem]) -> Json:
             problems.append(NO_KERNELS)
     except LlmctlError as error:
         problems.append(as_problem(error))
-    except ImportError as error:
-        problems.append(Problem("error", "broken_kernels", f"The kernels do not load: {error}.", NO_KERNELS.fix))
     return {"name": hardware.cpu_name(), "threads": hardware.cpu_threads(), "kernels": kernels}
 
 

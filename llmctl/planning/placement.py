@@ -28,7 +28,7 @@ from llmctl.system.hardware import Gpu
 NO_KERNELS = Problem(
     "warning",
     "no_kernels",
-    "llmctl was installed without its compiled kernels, so it is slower on the CPU.",
+    "llmctl's compiled kernels are missing or out of date, so it is slower on the CPU.",
     "Install llmctl again with `pip install -v`, which shows why a build fails. "
     "pip fetches a compiler if it needs one, unless you set CC or give --no-build-isolation.",
 )

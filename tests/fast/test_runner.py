@@ -14,6 +14,7 @@ from llmctl.planning.planner import make_plan
 from llmctl.runners.fast.support import why_not
 from llmctl.settings import Settings
 from support.fast import logprobs, mean_kl
+from support.folders import plan_for
 from support.tiny import SHAPE, make_adapter, make_base, reference_logprobs, reference_model
 
 IDS = np.random.default_rng(0).integers(3, 259, 150).tolist()
@@ -161,3 +162,9 @@ def test_an_adapter_with_a_tensor_that_it_cannot_place_goes_to_transformers(tmp_
     adapter = make_adapter(tmp_path, tiny_base, modules_to_save=["norm"])
     plan = make_plan(Settings(adapters=(str(adapter),)))
     assert plan.runner == "transformers" and "norm" in plan.reasons["runner"]
+
+
+def test_kernels_that_were_compiled_for_other_code_are_not_run(tiny_adapter, monkeypatch):
+    assert plan_for(tiny_adapter, device="cpu").runner == "fast"
+    monkeypatch.setattr("llmctl.runners.fast.support.KERNELS_VERSION", "newer")
+    assert plan_for(tiny_adapter, device="cpu").runner == "transformers"

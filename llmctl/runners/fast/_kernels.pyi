@@ -14,6 +14,9 @@ Segments = NewType("Segments", object)
 
 class CheckedCall: ...
 
+def version() -> str:
+    """Returns the version of this interface that was compiled."""
+
 def instruction_sets() -> list[str]:
     """Returns the instruction sets that this CPU can run, best first."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
+from importlib import import_module
 from typing import Any
 
 from llmctl.adapters.adapter import Adapter
@@ -15,10 +15,16 @@ from llmctl.models.families import read_architecture
 from llmctl.runners.fast.checkpoint import check_readable
 from llmctl.runners.fast.updates import read_updates
 
+KERNELS_VERSION = "2"  # As in csrc/module.c. Raise both when a call or its arguments change.
+
 
 def has_kernels() -> bool:
-    """Returns whether the CPU's C kernels were compiled when llmctl was installed."""
-    return find_spec("llmctl.runners.fast._kernels") is not None
+    """Returns whether the CPU's C kernels were compiled for this version. A clone's may be older than its code."""
+    try:
+        kernels = import_module("llmctl.runners.fast._kernels")
+    except ImportError:
+        return False
+    return hasattr(kernels, "version") and kernels.version() == KERNELS_VERSION
 
 
 def why_not(
@@ -41,7 +47,7 @@ def _why_not_on_device(architecture: Architecture, precision: Precision, device:
     if device == "cuda":
         return "it runs on one NVIDIA card, and does not spread a model over several"
     if device == "cpu":
-        return None if has_kernels() else "its C kernels were not compiled at install"
+        return None if has_kernels() else "its C kernels were not compiled for this version of llmctl"
     if not device.startswith("cuda:"):
         return f"it does not run on {device}"
     if architecture.find(Experts):

@@ -38,6 +38,9 @@ static PyObject *new_processor(PyObject *module, PyObject *args) {
     return PyCapsule_New(cpu, "processor", free_processor);
 }
 
+/* As KERNELS_VERSION in support.py. */
+static PyObject *version(PyObject *module, PyObject *unused) { return PyUnicode_FromString("2"); }
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(0);
     for (const kernels *const *k = usable_kernels(); names && *k; k++) {
@@ -112,6 +115,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
+    {"version", version, METH_NOARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"processor", new_processor, METH_VARARGS, NULL},
     {"matrix", new_matrix, METH_VARARGS, NULL},
