@@ -17,6 +17,7 @@ from llmctl.core import limits
 from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.core.events import Finish, Reasoning, Text, ToolCall
 from llmctl.core.reporter import Reporter
+from llmctl.core.wording import likeliest
 from llmctl.data.columns import Chosen
 from llmctl.engine.stream import Stream
 from llmctl.files.folders import COMPRESSED_SUFFIXES, ROW_SUFFIXES, shards_of
@@ -137,8 +138,7 @@ def generate(
     ) as (stream, context_tokens):
         finish = _print_as_json(stream) if as_json else _print_as_it_comes(stream)
     if finish.probabilities and not as_json:
-        likeliest_first = sorted(finish.probabilities.items(), key=lambda pair: -pair[1])
-        reporter.note(", ".join(f"{choice} {probability:.1%}" for choice, probability in likeliest_first))
+        reporter.note(likeliest(finish.probabilities))
     if warning := finish_warning(finish, context_tokens):
         reporter.warn(warning)
 

@@ -50,8 +50,12 @@ def _show_summary(result: "MergedFolder") -> None:
     lines: list[Line] = [
         ("Weights", result.dtype, size_text(result.bytes)),
         *setup_lines(result.setup, result.sampling),
-        *check_lines(result.setup, result.kl, result.unchanged_answers, result.checked_on, result.checked_rows),
     ]
+    if result.head_difference is None:
+        lines += check_lines(result.setup, result.kl, result.unchanged_answers, result.checked_on, result.checked_rows)
+    else:
+        difference = f"within {result.head_difference:.2g} of the unmerged model's"
+        lines.append(("Outputs", difference, f"on {result.checked_rows} texts"))
     trial = result.prompts
     if trial and not trial.error:
         lines.append(("Prompts", f"{trial.same_prompts} of {trial.prompts} as llmctl's", f"in {trial.program}"))

@@ -58,7 +58,7 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
         facts = model_info(model_plan, adapter, weights, is_first=model_plan is plan)
         # Timing can hint at what drafts are made from, so a server takes no rows that it merely found.
         only_if_named = plan.settings.intent.serving
-        answers = trained_answers(model.record, only_if_named=only_if_named) if drafts and model.record else ()
+        answers = trained_answers(model.record, only_if_named=only_if_named) if drafts and not model.prompt.head else ()
         return LoadedModel(key if adapter else info.base_name, adapter, model.prompt, facts, answers)
 
     def read_adapter(name: str, path: str) -> tuple[LoadedModel, list[str]]:
@@ -154,6 +154,10 @@ def _open_runner(plan: Plan, dtype: Dtype, reporter: Reporter) -> Runner:
         from llmctl.runners.fast.cpu.runner import CpuRunner
 
         return CpuRunner(runner_config, reporter)
+    if plan.base.is_classifier:
+        from llmctl.runners.hf.classifier import ClassifierRunner
+
+        return ClassifierRunner(runner_config, reporter)
     from llmctl.runners.hf.runner import TransformersRunner
 
     return TransformersRunner(runner_config, reporter)

@@ -13,7 +13,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from llmctl.core import limits
-from llmctl.serve import adapters, anthropic, models, openai, page, responses, tokens
+from llmctl.serve import adapters, anthropic, classify, models, openai, page, responses, tokens
 from llmctl.serve.connections import ACCEPTED_AT_ONCE, TimedConnection, connection_limit
 from llmctl.serve.errors import log
 from llmctl.serve.guards import Guard
@@ -50,7 +50,7 @@ def create_app(
     state.metrics = Metrics()
     state.changing_adapters = asyncio.Lock()
     state.reading_images = asyncio.Semaphore(_IMAGE_READERS)
-    for module in (openai, responses, anthropic, tokens, models, adapters, page):
+    for module in (openai, responses, anthropic, classify, tokens, models, adapters, page):
         app.include_router(module.router)
     app.add_middleware(Guard, options=options)
     if options.cors_origin:  # Outside the guard: a preflight carries no key, and errors need the headers too.

@@ -76,6 +76,19 @@ class Writer(ABC):
         return ""
 
 
+class WholeWriter(Writer):
+    """A Writer for a route that never streams."""
+
+    def open(self, model: ResolvedModel, streams: Sequence[Stream]) -> str:
+        return ""
+
+    def write(self, index: int, event: Event) -> str:
+        return ""
+
+    def fail(self, error: ApiError, text: str) -> str:
+        return ""
+
+
 class EventWriter(Writer):
     """A Writer that builds `reply` step by step, and names each step in one of the protocol's events.
 

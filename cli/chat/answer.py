@@ -6,7 +6,7 @@ import time
 from llmctl.core.errors import LlmctlError
 from llmctl.core.events import Finish, Reasoning, Text, ToolCall
 from llmctl.core.request import Message
-from llmctl.core.wording import counted
+from llmctl.core.wording import counted, likeliest
 from llmctl.engine.stream import Stream
 
 
@@ -81,6 +81,8 @@ class LiveAnswer:
         if self.finish is None:
             return "stopped"
         usage = self.finish.usage
+        if not usage.completion_tokens and (self.finish.probabilities or self.finish.score is not None):  # A head's.
+            return likeliest(self.finish.probabilities) if self.finish.probabilities else "the head's score"
         count = usage.completion_tokens
         seconds = self.finish.timing.decode or self._seconds  # Other servers do not give their timing.
         used = usage.prompt_tokens + count

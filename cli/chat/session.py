@@ -69,7 +69,8 @@ class Session:
     def followed_by(self, text: str) -> list[Turn]:
         """Returns the turns to send for a new message, which gets the images that are waiting."""
         turns = self.chat.followed_by(text, self.images)
-        return turns if self.keeps_history else turns[-1:]
+        is_alone = not self.keeps_history or (len(turns) > 1 and self.engine.info.model(self.model).head)
+        return turns[-1:] if is_alone else turns
 
     def request(self, turns: list[Turn]) -> Request:
         return Request(

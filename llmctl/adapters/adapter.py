@@ -1,7 +1,7 @@
 """Defines Adapter, which holds an adapter's config and tensors once they have been read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,3 +20,5 @@ class Adapter:
     digest: str  # A hash of the config and the tensors' bytes.
     rewrites_base: bool = False  # Loading it changes the base's weights, so it is served alone.
     strength: float = 1  # What its update has been multiplied by. `config` and `tensors` include it.
+    # Its classification, regression or reward head, by names such as "score.weight". `tensors` does not have these.
+    head: Mapping[str, Tensor] = field(default_factory=dict)

@@ -13,6 +13,7 @@ from llmctl.files.tensors import Tensor
 from llmctl.models.names import stacked_experts
 
 PREFIX = "base_model.model."
+HEAD_KEY = re.compile(r"(^|\.)(score|classifier|qa_outputs)\.")  # A tensor of a head that writes no text.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _LEADING = re.compile(r"^(module\.|base_model\.model\.)+")
 _PART = r"lora_(?:A|B|E|embedding_A|embedding_B|magnitude_vector)|ia3_l|trainable_tokens_delta"

@@ -21,7 +21,7 @@ from llmctl.core.training import TrainingRecord
 from llmctl.files.folders import not_found, shown
 
 OUTPUT_FOLDERS = ("out", "output", "outputs", "saves", "adapters")
-# A run may not have saved yet, and a classifier is a sound adapter, though not one for llmctl.
+# A run may not have saved yet, and a token classifier is a sound adapter, though not one for llmctl.
 _NOT_FAULTS = ("no_weights", "classifier")
 
 

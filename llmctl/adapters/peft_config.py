@@ -16,7 +16,6 @@ _REDONE_AT_LOAD = ("pissa", "olora", "loftq")
 # These change the base's weights too, but by statistics of the training data that are not saved.
 _NEEDS_TRAINING_DATA = ("corda", "astra", "lora_ga", "lora-ga")
 _INIT_SETTINGS = ("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config")
-_CLASSIFIERS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _LORA_DEFAULTS = {"r": 8, "lora_alpha": 8}  # As in peft.
 _NAMES = (str, list, type(None))  # A regex, or a list of modules.
 _NUMBER_BY_PATTERN = (dict, type(None))  # A number for each regex.
@@ -62,7 +61,7 @@ def clean_config(recorded: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> 
     is_lora = method == "LORA"
     known_fields = lora_config_fields() if is_lora else None  # For other methods, the runner asks peft itself.
     config = {name: value for name, value in recorded.items() if known_fields is None or name in known_fields}
-    problems = _check_task(config, tensors)
+    problems = _check_task(config)
     problems += unknown_settings(recorded, config)
     config |= {"task_type": "CAUSAL_LM", "inference_mode": True, "revision": None}
     _check_types(config)
@@ -123,17 +122,9 @@ def _bad_setting_error(config: Mapping[str, Any], name: str) -> LlmctlError:
     return LlmctlError(message, "Put back the value that training used.", code="bad_config")
 
 
-def _check_task(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[Problem]:
-    """Returns an error if the adapter is a classifier, or a note if another task than causal language is recorded.
-
-    Trainers often record the wrong task, so a saved classification head counts for more than task_type.
-    """
+def _check_task(config: Mapping[str, Any]) -> list[Problem]:
+    """Returns a note if an adapter with no head records another task than causal language, as trainers often do."""
     task = config.get("task_type")
-    has_head = any(re.search(r"(^|\.)(score|classifier|qa_outputs)\.", key) for key in tensors)
-    if has_head or (task in _CLASSIFIERS and not tensors):
-        message = "This adapter is a classifier: it scores text and cannot write any."
-        fix = "Use it through peft's AutoPeftModelForSequenceClassification."
-        return [Problem("error", "classifier", message, fix)]
     if task in (None, "CAUSAL_LM"):
         return []
     return [Problem("note", "task_type", f"The task is recorded as {task}; the adapter is run as a causal model.")]

@@ -10,12 +10,13 @@ from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.peft_config import clean_config, format_of, rewriting_init
 from llmctl.adapters.second_file import second_files, with_second_files
 from llmctl.adapters.trainers import unsloth
-from llmctl.bases.names import ADAPTER_WEIGHTS
+from llmctl.bases.names import ADAPTER_WEIGHTS, VALUE_HEADS
 from llmctl.core.errors import LlmctlError, Problem, as_problem, has_errors
 from llmctl.files.folders import check_is_data, read_json, shown, unreadable
 from llmctl.files.tensors import Tensor, open_tensors
 
 _EMPTY_PICKLE_BYTES = 1400  # torch saves an empty dict in less, and any LoRA in more.
+_HEAD_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _CUT_OFF_CODES = ("empty_file", "truncated")
 
 
@@ -75,6 +76,14 @@ def _read_into(result: ReadResult, quick: bool) -> None:
         result.problems.append(as_problem(error))
 
     config, tensors = _to_peft_form(file_format, recorded, saved_tensors or {})
+    if config.get("task_type") in _HEAD_TASKS or any(map(keys.HEAD_KEY.search, tensors)):
+        from llmctl.adapters.head import split_head
+
+        try:
+            config, tensors, head = split_head(config, tensors)
+            result.adapter = replace(result.adapter, head=head)
+        except LlmctlError as error:
+            result.problems.append(as_problem(error))
     config, tensors, problems = _clean_and_convert(path, config, tensors, quick)
     result.problems += problems
     result.adapter = replace(result.adapter, config=config, tensors=tensors)
@@ -89,7 +98,7 @@ def _read_into(result: ReadResult, quick: bool) -> None:
     if saved_tensors is not None:
         result.problems += checks.check_shapes(config, tensors)
     if tensors and not quick:
-        digest, problems = checks.scan_values(config, tensors)
+        digest, problems = checks.scan_values(config, {**tensors, **result.adapter.head})
         result.problems += problems
         result.adapter = replace(result.adapter, digest=digest)
 
@@ -147,7 +156,8 @@ def _as_plain_lora(path: Path, config: dict[str, Any], tensors: dict[str, Tensor
         return None
     if converted_file := find.weights_file(path / find.SWIFT_CONVERTED):
         plain_config = read_json(converted_file.with_name(find.CONFIG)) | {"init_lora_weights": True}
-        return plain_config, keys.normalise(open_tensors(converted_file))
+        converted = keys.normalise(open_tensors(converted_file))
+        return plain_config, {key: tensor for key, tensor in converted.items() if not keys.HEAD_KEY.search(key)}
     if initial_file := _initial_weights_file(path, init):
         return convert.without_initial(config, tensors, keys.normalise(open_tensors(initial_file)))
     return None
@@ -161,7 +171,8 @@ def _initial_weights_file(path: Path, init: str | None) -> Path | None:
 
 def companion_files(path: Path) -> list[Path]:
     """Returns the files that reading an adapter needs, besides its own config and weights."""
-    return [*_plain_lora_files(path), *second_files(path)]
+    value_heads = [file for name in VALUE_HEADS if (file := find.folder_of(path) / name).is_file()]
+    return [*_plain_lora_files(path), *second_files(path), *value_heads]
 
 
 def _plain_lora_files(path: Path) -> list[Path]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from llmctl.adapters import find
 from llmctl.adapters.trainers import TRAINERS, axolotl, mlx, read_with, trl, unsloth
 from llmctl.adapters.trainers.common import MODEL_CARD, Config, SideFile, Values, bitsandbytes_precision, read_values
+from llmctl.bases.names import VALUE_HEADS
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.facts import Fact
 from llmctl.core.training import TrainingRecord
@@ -39,15 +40,17 @@ def read_record(path: Path, recorded: Values) -> TrainingRecord:
 
 
 def _folder_problems(folder: Path) -> list[Problem]:
-    """Returns a warning if an adapter's folder is TRL's frozen reference copy, and a note if it has a value head."""
+    """Returns a warning if an adapter's folder is TRL's frozen reference copy."""
     problems = []
     if folder.name == find.REFERENCE and find.weights_file(folder.parent):
         message = f"{shown(folder)} is the frozen copy that TRL makes of an adapter before training it further."
         problems.append(Problem("warning", "reference_copy", message, f"The trained one is {shown(folder.parent)}."))
-    if any(folder.glob("value_head.*")):
-        message = "The value head beside this adapter is not used. If it is a reward model, its text means little."
-        problems.append(Problem("note", "value_head", message))
     return problems
+
+
+def has_value_head(folder: Path) -> bool:
+    """Returns whether an adapter's folder has the head that LLaMA-Factory saves apart."""
+    return any(os.path.isfile(folder / name) for name in VALUE_HEADS)
 
 
 def _read_side_file(side_file: SideFile, folder: Path) -> TrainingRecord:
@@ -92,6 +95,7 @@ def _read_model_card(card: Config) -> TrainingRecord:
     return TrainingRecord(
         trainer=card.fact(trainer_names[0]) if trainer_names else None,
         base=card.fact(base[1].strip()) if base else None,
+        head_kind=card.fact("reward") if re.search(r"^- reward-trainer$", text, re.M) else None,
     )
 
 

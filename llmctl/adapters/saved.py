@@ -13,7 +13,7 @@ from llmctl.core.errors import LlmctlError, Problem, RequestError
 from llmctl.core.facts import SAVED_RECORD, Fact
 from llmctl.core.precision import Precision
 from llmctl.core.request import Sampling
-from llmctl.core.training import LossSettings, Resize, RopeScaling, RowFile, Split, TrainingRecord
+from llmctl.core.training import HeadInput, LossSettings, Resize, RopeScaling, RowFile, Split, TrainingRecord
 from llmctl.files.folders import read_json, replacing, shown
 
 VERSION = 1
@@ -147,6 +147,10 @@ def _value_from_json(name: str, value: Any, folder: Path) -> Any:
             return Sampling(**value)
         case "loss":
             return LossSettings(**value)
+        case "head_input":
+            return HeadInput(**value)
+        case "labels":
+            return tuple(value)
     return value
 
 
@@ -196,7 +200,7 @@ def _value_to_json(name: str, value: Any, folder: Path | None) -> Any:
         case "resize":
             unset = [field for field in _OPTIONAL_IN_RESIZE if getattr(value, field) == getattr(Resize(), field)]
             return {field: setting for field, setting in asdict(value).items() if field not in unset}
-        case "rope" | "loss" if value:
+        case "rope" | "loss" | "head_input" if value:
             return asdict(value)
     return value
 

@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from llmctl.core import limits
 from llmctl.core.facts import Status
+from llmctl.core.training import HeadKind
 
 T = TypeVar("T")
 
@@ -99,6 +100,15 @@ class _Loss(_Object):
     packing: bool | None = None
 
 
+class _HeadInput(_Object):
+    is_chat: bool = False
+    opens_answer: bool = False
+    before: str = ""
+    after: str = ""
+    adds_eos: bool = False
+    special_tokens: bool = True
+
+
 # The type of each fact's value, by the fact's name in TrainingRecord.
 VALUE_TYPES: dict[str, Any] = {
     "trainer": str,
@@ -116,6 +126,9 @@ VALUE_TYPES: dict[str, Any] = {
     "loss": _Loss,
     "resize": _Resize,
     "sampling": dict[str, Any],  # Sampling checks its own settings as it is built.
+    "head_kind": HeadKind | None,
+    "head_input": _HeadInput,
+    "labels": list[str],
 }
 
 

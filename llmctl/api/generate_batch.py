@@ -95,7 +95,13 @@ def open_batch(
             output_file = path if isinstance(destination, Output) else None
             check_replaceable(table, "--table", batch_table.TABLE_START, input, output_file)
         batch = RowBatch(
-            source, raw=raw, form=form, choice_temperature=temperature, min_confidence=min_confidence, reporter=reporter
+            source,
+            raw=raw,
+            form=form,
+            choice_temperature=temperature,
+            min_confidence=min_confidence,
+            reporter=reporter,
+            has_head=lambda: _has_head(settings),
         )
         if table and not isinstance(destination, Output):
             destination = _CopiedStream(destination, stack.enter_context(tempfile.TemporaryFile()))
@@ -106,6 +112,19 @@ def open_batch(
             lines = destination.copy if isinstance(destination, _CopiedStream) else stack.enter_context(path.open("rb"))
             batch_table.write_batch_table(lines, table)
             reporter.note(f"The table is in {table}.")
+
+
+def _has_head(settings: LoadSettings) -> bool:
+    """Returns whether the default model has a head, as far as its files on this machine show. It loads nothing."""
+    if settings.url or settings.ssh:
+        return False
+    from llmctl.planning.planner import make_plan
+
+    try:
+        plan = make_plan(settings)
+    except LlmctlError:  # The load reports it.
+        return False
+    return plan.models[plan.default_name].prompt.head is not None
 
 
 def _default_output(input_path: Path) -> Path:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llmctl.core.display import Line
+from llmctl.core.facts import Fact
 from llmctl.core.request import Json
 from llmctl.core.wording import counted, size_text
 
@@ -12,14 +13,21 @@ _FACT_NAMES = {  # Where a fact's key is too terse to show.
     "system": "system prompt",
     "rope": "RoPE scaling",
     "earlier": "earlier adapters",
+    "head_kind": "kind of head",
+    "head_input": "the head's input",
 }
+_PROMPT_FACTS = ("template", "thinking", "system")  # A head that reads plain text has none of these.
 _OPTIONAL_FACTS = ("validation", "sampling")  # These are not listed when they are unknown.
 
 
 def inspection_lines(report: Json) -> list[Line]:
     """Returns the lines on the adapter, its base, how they would load, and what is known of the training."""
     lines = [*_adapter_lines(report), *_base_lines(report), *_load_lines(report), *_prompt_lines(report)]
-    return [*lines, *_fact_lines(report.get("facts"))]
+    facts = report.get("facts")
+    if facts and (head := report.get("head")):
+        idle = [*([] if head["input"]["is_chat"] else _PROMPT_FACTS), *([] if "label" in head["kind"] else ["labels"])]
+        facts = {name: fact for name, fact in facts.items() if name not in idle}
+    return [*lines, *_fact_lines(facts)]
 
 
 def _adapter_lines(report: Json) -> Iterator[Line]:
@@ -85,11 +93,15 @@ def _load_lines(report: Json) -> Iterator[Line]:
         yield label, report[label.lower()], reasons.get(label.lower())
     if report["memory"]:
         sizes = ", ".join(f"{name} {size_text(size)}" for name, size in report["memory"].items())
-        chat = "a short chat, with the vision tower" if report.get("has_tower") else "a short chat"
+        chat = "a short text" if report.get("head") else "a short chat"
+        if report.get("has_tower"):
+            chat += ", with the vision tower"
         yield "Memory", sizes, f"estimates, for {chat}"
     else:
         yield "Memory", None, None
     yield "Context", f"{report['context']:,} tokens" if report["context"] else None, reasons["context"]
+    if report.get("head"):
+        return
     yield "Sampling", ", ".join(f"{name} {value}" for name, value in report["sampling"].items()), reasons["sampling"]
 
 
@@ -97,6 +109,10 @@ def _prompt_lines(report: Json) -> Iterator[Line]:
     """Yields the lines on how a prompt is made, ending with a sample in which each newline is shown."""
     reasons = report["reasons"]
     yield "Tokenizer", reasons["tokenizer"], None
+    if head := report.get("head"):
+        yield from _head_lines(head, report["setup"])
+        if not head["input"]["is_chat"]:
+            return
     yield "Template", report["template"], reasons["template"]
     if report["system"] is not None:
         yield "System", report["system"] or "(empty)", reasons["system"]
@@ -106,9 +122,21 @@ def _prompt_lines(report: Json) -> Iterator[Line]:
             yield "  tower", f"has {count} of the adapter's tensors", None
     elif report.get("has_tower"):
         yield "Images", "not read", reasons["images"]
-    yield "Stops", reasons["stops"], None
+    if not head:
+        yield "Stops", reasons["stops"], None
     if report["sample_prompt"]:
         yield "Sample", report["sample_prompt"].replace("\n", "\\n\n").removesuffix("\n"), None
+
+
+def _head_lines(head: Json, setup: Json) -> Iterator[Line]:
+    """Yields the lines on what a head gives, and on the text that it reads."""
+    yield "Head", setup["head"]["value"], Fact(**setup["head"]).reason
+    if "label" in head["kind"]:
+        yield "Labels", ", ".join(head["labels"]), None
+    text = head["input"]
+    if not text["is_chat"]:
+        plain = f"{text['before']}TEXT{text['after']}".replace("\n", "\\n") + (", and EOS" if text["adds_eos"] else "")
+        yield "Input", plain, Fact(**setup["template"]).reason
 
 
 def _fact_lines(facts: Json | None) -> Iterator[Line]:

@@ -112,6 +112,7 @@ class OpenModel(Displayed):
                 model=model,
                 on_answered=answers.add,
                 refuses_bare_text=True,
+                has_head=lambda: engine.info.model(model).head is not None,
             )
             with self._reporter.task("Answering", batch.tally.total, "rows") as answers.advance:
                 batch.run_on(engine, lines)

@@ -121,7 +121,11 @@ class Machine:
         from llmctl.evaluate.probe import probe_plan
         from llmctl.planning.inspection import inspect_plan
 
-        return asdict(probe_plan(inspect_plan(at_full_strength(settings)), rows, self.reporter))
+        plan = inspect_plan(at_full_strength(settings))
+        if head := plan.models[plan.default_name].prompt.head:
+            message = f"--probe goes by the loss of written answers, and this is {head.description}."
+            raise LlmctlError(message, "Give its script or config with --trained-with.", code="classifier")
+        return asdict(probe_plan(plan, rows, self.reporter))
 
     def save(self, settings: LoadSettings, probed: Json) -> str:
         """Keeps how the adapter was trained, and what a probe settled, in its folder. Returns the file's path."""

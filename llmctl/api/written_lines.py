@@ -5,6 +5,7 @@ from llmctl.core.facts import Setup
 from llmctl.core.request import UNSHAPED, Sampling
 
 _LABELS = {"precision": "Precision", "template": "Template", "system": "System", "strength": "Strength"}
+_LABELS |= {"head": "Head"}
 
 
 def setup_lines(setup: Setup, sampling: Sampling) -> list[Line]:
@@ -12,7 +13,10 @@ def setup_lines(setup: Setup, sampling: Sampling) -> list[Line]:
     from llmctl.export.provenance import caution  # Late, since --help imports this module.
 
     lines: list[Line] = [(_LABELS[part], setup.describe(part), fact.reason) for part, fact in setup.parts().items()]
-    lines.append(("Sampling", _sampling_text(sampling), None))
+    if setup.reads_plain_text:
+        lines = [("Input" if name == "Template" else name, text, why) for name, text, why in lines if name != "System"]
+    if not setup.head:
+        lines.append(("Sampling", _sampling_text(sampling), None))
     lines.append(("Setup", "as trained" if setup.is_as_trained else caution(setup), None))
     return lines
 

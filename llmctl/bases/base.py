@@ -1,8 +1,11 @@
 """Defines Base, the model that adapters run on."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+_ENCODERS = re.compile(r"(distil|al|modern|camem|xlm-)?(bert|roberta)|deberta.*|electra|mpnet")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,3 +26,18 @@ class Base:
     def has_tower(self) -> bool:
         """Returns whether the model has a vision tower, the part that encodes images."""
         return bool((self.config or {}).get("vision_config"))
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether its tokens see those after them, as BERT's do, so that it cannot write."""
+        return bool(_ENCODERS.fullmatch(str((self.config or {}).get("model_type"))))
+
+    @property
+    def has_head(self) -> bool:
+        """Whether it was saved with a classification, regression or reward head, in place of one that writes."""
+        return "ForSequenceClassification" in str((self.config or {}).get("architectures"))
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether it can run only with a head: its own, or an adapter's."""
+        return self.is_encoder or self.has_head

@@ -17,7 +17,6 @@ from llmctl.models.shape import first_count, text_config
 from llmctl.settings import Settings
 from llmctl.system.libraries import transformers_has_model
 
-_ENCODERS = re.compile(r"(distil|al|modern|camem|xlm-)?(bert|roberta)|deberta.*|electra|mpnet")
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "max_sequence_length")
 _DEFAULT_ROPE_FACTOR = 4.0
 _LLAMA_ROPE_THETA = 1e4  # Older Llama configs leave theta out.
@@ -70,10 +69,10 @@ def _read_folder_config(folder: Path) -> dict[str, Any]:
 
 
 def _check_model_type(base: Base, config: Mapping[str, Any], settings: Settings) -> None:
-    """Raises LlmctlError for a model that is no causal language model, or that needs code which is not trusted."""
+    """Raises LlmctlError for a model that can neither write nor classify, or that needs code which is not trusted."""
     family = config.get("model_type")
-    if config.get("is_encoder_decoder") or _ENCODERS.fullmatch(str(family)):
-        message = f"{base.resolved} is a {family} model; llmctl runs only causal language models."
+    if config.get("is_encoder_decoder") or (base.is_encoder and not base.has_head and not settings.adapters):
+        message = f"{base.resolved} is a {family} model; llmctl runs causal language models, and encoders with a head."
         raise LlmctlError(message, code="not_causal")
     if not isinstance(family, str):
         raise LlmctlError(f"The config.json of {base.resolved} has no model_type.", code="bad_config")

@@ -47,7 +47,9 @@ def adapter_files(files: Iterable[str]) -> list[str]:
     """Picks an adapter's small files, its weights in one format, and any second file of weights."""
     files = list(files)
     weights = [name for name in names.ADAPTER_WEIGHTS if name in files][:1]
-    return small_files(files) + weights + [name for name in names.SECOND_WEIGHTS if name in files]
+    return (
+        small_files(files) + weights + [name for name in (*names.SECOND_WEIGHTS, *names.VALUE_HEADS) if name in files]
+    )
 
 
 _SMALL_PICKS = (small_files, config_file)  # These pick so little that the download's size is not announced.

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import IO
 
 from llmctl.batch import jobs
@@ -13,7 +14,7 @@ from llmctl.batch.preview import check_rows, text_pair_advice
 from llmctl.batch.review import mark_for_review
 from llmctl.batch.survey import Survey
 from llmctl.batch.window import Job, in_order
-from llmctl.core.errors import GenerationError, LlmctlError, RequestError
+from llmctl.core.errors import GenerationError, LlmctlError, RequestError, UsageError
 from llmctl.core.events import Generation
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import Form, Json, Request, Sampling
@@ -74,6 +75,7 @@ class RowBatch:
         model: str | None = None,
         on_answered: OnAnswered = lambda row, outcome: None,
         refuses_bare_text: bool = False,
+        has_head: Callable[[], bool] = lambda: False,
     ) -> None:
         """Reads the rows once, and reports how they are understood. Raises LlmctlError if none can be used.
 
@@ -82,7 +84,8 @@ class RowBatch:
         `sampling` and `model` are for the rows that do not set their own.
 
         Rows with only a `text` are sent with no template. A threshold does not hold for such answers, so they are
-        refused with a `min_confidence`, and with `refuses_bare_text`, unless `raw` asks for them.
+        refused with a `min_confidence`, and with `refuses_bare_text`, unless `raw` asks for them. They are just
+        what a head reads, so `has_head` is asked if there are any.
         """
         self._source = source
         self._raw = raw
@@ -96,6 +99,7 @@ class RowBatch:
         self._reporter = reporter
         self._has_noted_unknown_model = False
         self._refuses_bare_text = (refuses_bare_text or min_confidence is not None) and not raw
+        self._has_head = cache(has_head)
         self.survey = Survey()
         self.tally = Tally(total=check_rows(self._surveyed_rows(), source.name, reporter))
 
@@ -119,6 +123,8 @@ class RowBatch:
 
     def _surveyed_rows(self) -> Iterator[Row]:
         for row in rows_of(self._source, self._raw):
+            if any(example.is_text_only for example in row.examples) and self._has_head():
+                row = replace(row, examples=[example.without_caveat("text_only") for example in row.examples])
             if self._refuses_bare_text and any(example.is_text_only for example in row.examples):
                 raise LlmctlError(
                     f'{self._source.name}, line {row.record.line}: "text" may be a question, or a text to continue.',
@@ -147,7 +153,10 @@ class RowBatch:
                             output.write(line)
 
     def _check_form(self, engine: Engine) -> None:
-        """Raises if the schema or the choices cannot be used. Otherwise every row would become an error line."""
+        """Raises if the schema, choices or threshold cannot be used. Otherwise every row would become an error line."""
+        head = engine.info.model(self._model).head
+        if head and not head.has_labels and self.min_confidence is not None:
+            raise UsageError(f"--min-confidence needs a confidence, and {head.description} gives only a score.")
         if self._form != Form():
             request = Request(messages=[{"role": "user", "content": "Hi"}], sampling=Sampling(max_tokens=1))
             engine.submit(self._form.on(request)).result()
@@ -214,7 +223,9 @@ class RowBatch:
             self.tally.cut_off += jobs.was_cut_off(row, line)
             answers = jobs.answer_objects(row, line)
             self.tally.to_review += any(answer.get("needs_review") for answer in answers)
-            self.tally.without_confidence += any(answer.get("confidence") is None for answer in answers)
+            self.tally.without_confidence += any(
+                answer.get("confidence") is None and "score" not in answer for answer in answers
+            )
         self.tally.written += 1
 
     def _answer(self, row: Row, info: EngineInfo) -> RowJob:
@@ -236,6 +247,12 @@ class RowBatch:
 
     def _request(self, example: Example, info: EngineInfo) -> Request:
         model = self._model_name(example, info) or self._model
+        model_info = info.model(model)
+        if model_info.head:
+            from llmctl.data.head_rows import for_head
+
+            is_guessed = model_info.is_template_guessed
+            example = for_head(example, model_info.head, is_input_guessed=is_guessed, raw=self._raw)
         if example.grounding:
             example = for_model(example, info.model(info.resolve(model)).boxes)
         sampling = example.request.sampling.over(self._sampling)

@@ -10,7 +10,7 @@ from llmctl.core import limits
 from llmctl.core.request import Json
 from llmctl.data.spreadsheet import write_table
 
-_FIRST_COLUMNS = ("answer", "probability", "confidence", "needs_review")  # The confidences of fields follow these.
+_FIRST_COLUMNS = ("answer", "score", "probability", "confidence", "needs_review")  # Fields' confidences follow these.
 _LAST_COLUMNS = ("reasoning", "finish_reason", "error")
 _FIELD_PREFIX = "confidence."
 _CONFIDENCE_DIGITS = 7
@@ -81,6 +81,7 @@ def _result_cells(reply: Json) -> Json:
     probability = reply.get("probabilities", {}).get(reply["text"])
     return {
         "answer": "\n".join(filter(None, [reply["text"], *calls])),
+        "score": reply["score"] if isinstance(reply.get("score"), float) else None,
         "probability": None if probability is None else round(probability, 4),
         "confidence": _rounded(reply.get("confidence")),
         "needs_review": reply.get("needs_review"),

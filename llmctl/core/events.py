@@ -106,13 +106,16 @@ class Finish:
     stop_string: str | None = None
     timing: Timing = Timing()
     warning: str | None = None  # The prompt lost some text, or hidden tokens left the answer empty or let it run on.
-    probabilities: dict[str, float] | None = None  # The probability of each of Request.choices. They add up to 1.
+    probabilities: dict[str, float] | None = None  # The probability of each of Request.choices, or of a head's labels.
     confidence: Confidence | None = None  # If Request.confidence is set, and the engine can give it.
+    score: float | list[float] | None = None  # A reward model's or a regression's. A list if it has several outputs.
 
     def remarks_json(self) -> dict[str, Any]:
-        """Returns the fields that only some answers have: the warning, the probabilities and the confidence."""
-        remarks = {"warning": self.warning, "probabilities": self.probabilities}
+        """Returns the fields that only some answers have: the warning, probabilities, score and confidence."""
+        remarks: dict[str, Any] = {"warning": self.warning, "probabilities": self.probabilities}
         remarks = {name: value for name, value in remarks.items() if value}
+        if self.score is not None:
+            remarks["score"] = self.score
         return remarks | self.confidence.to_json() if self.confidence else remarks
 
 
@@ -151,6 +154,16 @@ class Generation:
     def confidence(self) -> float | None:
         """The probability that the model gave the whole answer, if the request asked for it."""
         return self.finish.confidence.answer if self.finish.confidence else None
+
+    @property
+    def probabilities(self) -> dict[str, float] | None:
+        """The probability of each of a classifier's labels, or of each of the request's choices."""
+        return self.finish.probabilities
+
+    @property
+    def score(self) -> float | list[float] | None:
+        """The output of a reward model or of a regression."""
+        return self.finish.score
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         """Shows the answer in a notebook, without the prompt and the timings that would bury it."""

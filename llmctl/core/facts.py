@@ -14,6 +14,8 @@ _SYSTEM_CHARS_SHOWN = 40
 _PREPOSITIONS = {"guessed": "from", "verified": "by"}
 _PRECISION_DETAILS = ("expert_quant", "mlx_bits")  # Fields of Setup that its JSON has only where they are set.
 _PART_NAMES = {"precision": "precision", "template": "template", "system": "system prompt", "strength": "strength"}
+_PART_NAMES |= {"head": "head"}
+PLAIN_TEXT = "none"  # The template of a head that reads its text with none.
 
 
 @dataclass(frozen=True)
@@ -57,20 +59,26 @@ class Setup:
     template: Fact[str]  # A built-in format's name, a file's path, or "adapter" or "base" for their own.
     system: Fact[str | None]  # None leaves it to the template.
     strength: Fact[float] | None = None  # What the adapter's update is multiplied by. None if it is not scaled.
+    head: Fact[str] | None = None  # As in "a reward model". None for a model that writes.
     overruled: tuple[str, ...] = ()  # The parts that are known to have been different in training.
     expert_quant: str = "none"  # Of a mixture's experts: "nf4" or "none". It counts as part of the precision.
     mlx_bits: int | None = None  # If MLX quantised the base. Its values are expanded, so the precision may be "none".
 
     def parts(self) -> dict[str, Fact[Any]]:
-        """Returns the precision, template and system prompt, by those names, and the strength if it is not 1."""
+        """Returns the precision, template and system prompt, by those names, and any strength and head."""
         parts: dict[str, Fact[Any]] = {"precision": self.precision, "template": self.template, "system": self.system}
-        return parts | {"strength": self.strength} if self.strength else parts
+        return parts | {name: fact for name, fact in (("strength", self.strength), ("head", self.head)) if fact}
 
     def at_strength(self, strength: float, source: str = "--strength") -> "Setup":
         """Returns an unscaled adapter's setup with a strength. At any but 1, it is no longer as trained."""
         if strength == 1:
             return self
         return replace(self, strength=Fact(float(strength), "given", source), overruled=(*self.overruled, "strength"))
+
+    @property
+    def reads_plain_text(self) -> bool:
+        """Whether it is a head with no template, and so with no system prompt."""
+        return self.head is not None and self.template.value == PLAIN_TEXT
 
     @property
     def guesses(self) -> list[str]:
@@ -111,8 +119,12 @@ class Setup:
             if self.mlx_bits and self.precision.value == "none":
                 words = f"MLX's {self.mlx_bits}-bit weights"
             return words if self.expert_quant == "none" else f"{words} with {self.expert_quant.upper()} experts"
+        if part == "head":
+            return str(self.parts()[part].value)
         if part == "template":
             name = self.template.value
+            if self.reads_plain_text:
+                return "plain text"
             return f"the {name}'s template" if name in ("adapter", "base") else f"the template {name}"
         if part == "strength":
             return f"strength {self.parts()[part].value:g}"
@@ -125,7 +137,8 @@ class Setup:
 
     def summary(self) -> str:
         """Names all the parts in one line, and marks those that are guessed, verified or not as trained."""
-        return ", ".join(self.describe(part) + self._mark(part) for part in self.parts())
+        parts = [part for part in self.parts() if part != "system" or not self.reads_plain_text]
+        return ", ".join(self.describe(part) + self._mark(part) for part in parts)
 
     def _mark(self, part: str) -> str:
         """Returns the remark to put after a part in the summary, such as " (a guess)", or nothing."""

@@ -75,6 +75,58 @@ class Resize:
     scales_by_height: bool = False  # For `max_pixels`, it worked out the height first, and the width from that.
 
 
+HeadKind = Literal["single_label", "multi_label", "regression", "reward"]
+PROBLEM_TYPES: dict[str, HeadKind] = {  # By transformers' names for them.
+    "single_label_classification": "single_label",
+    "multi_label_classification": "multi_label",
+    "regression": "regression",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadInput:
+    """How training wrote the text that a head reads."""
+
+    is_chat: bool = False  # Messages went through the chat template.
+    opens_answer: bool = False  # The assistant's turn was opened after a user's last message.
+    # The rest is for plain text.
+    before: str = ""
+    after: str = ""
+    adds_eos: bool = False
+    special_tokens: bool = True  # The tokenizer added its own, such as BOS or [CLS].
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """A classification, regression or reward head: what it reads, and what its outputs mean."""
+
+    kind: HeadKind
+    labels: tuple[str, ...]  # One for each output: its name, or else its number. A bare encoder has none.
+    input: HeadInput
+    skips_padding: bool = False  # It reads the last token that is no pad token.
+    pad_id: int | None = None  # The base's, for a tokenizer that names none.
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Head":
+        """Returns the head that `asdict` was given."""
+        built: dict[str, Any] = {"labels": tuple(values["labels"]), "input": HeadInput(**values["input"])}
+        return cls(**values | built)
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether it answers with labels, and not with a score."""
+        return self.kind in ("single_label", "multi_label")
+
+    @property
+    def description(self) -> str:
+        """Says what kind of model it makes, as in "a classifier of 3 labels"."""
+        if not self.labels:
+            return "an encoder with no head"
+        if self.has_labels:
+            return f"a {'multi-label ' if self.kind == 'multi_label' else ''}classifier of {len(self.labels)} labels"
+        return "a reward model" if self.kind == "reward" else "a regression"
+
+
 # What a trainer was told of the template, in its own words. With no keys, it applied the tokenizer's own.
 #   template            Its name for a format. RAW_TEMPLATE is raw text, and "pretrain" is BOS and raw text.
 #   saved_template      It rendered the tokenizer's own template, whatever `template` names.
@@ -111,6 +163,9 @@ class TrainingRecord:
     loss: Fact[LossSettings] | None = None
     resize: Fact[Resize] | None = None
     sampling: Fact[Sampling] | None = None  # What suits its answers, or what the user saved for it.
+    head_kind: Fact[HeadKind | None] | None = None
+    head_input: Fact[HeadInput] | None = None
+    labels: Fact[tuple[str, ...]] | None = None  # The name of each of a head's outputs.
     problems: tuple[Problem, ...] = ()
 
     @property

@@ -21,3 +21,9 @@ def counted(count: int, noun: str) -> str:
     """Returns a count with its noun, as in "1 row" or "1,200 rows"."""
     plural = "" if count == 1 else "s"
     return f"{count:,} {noun}{plural}"
+
+
+def likeliest(probabilities: dict[str, float]) -> str:
+    """Lists labels or choices with their probabilities, the likeliest first."""
+    likeliest_first = sorted(probabilities.items(), key=lambda pair: -pair[1])
+    return ", ".join(f"{label} {probability:.1%}" for label, probability in likeliest_first)

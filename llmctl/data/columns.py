@@ -18,6 +18,18 @@ _ANSWER = (*WRITTEN, "answer", "target", "solution", "chosen", "reference", "ans
 REFERENCE = (*_ANSWER, "label_text", "label", "答案", "回答", "outputs", "answerkey", "ground_truth", "sql", "标签")
 # These are references only beside a passage. Beside a question, they describe the question.
 OF_PASSAGE = ("labels", "summary", "intent", "sentiment", "category", "class", "类别", "摘要")
+LABEL = (
+    "label",
+    "labels",
+    "label_text",
+    "score",
+    "intent",
+    "sentiment",
+    "category",
+    "class",
+    "标签",
+    "类别",
+)  # For a head.
 NESTED_REFERENCE = ("ground_truth", "answer", "reference", "target", "solution")  # Inside another column.
 # A text that a question is about. How training wrote it into the prompt is not known.
 BACKGROUND = ("context", "contexts", "passage", "document", "documents", "article", "evidence", "schema", "sql_context")

@@ -1,9 +1,9 @@
 """What a row asks of the model, and the answer that it expects."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Literal
+from typing import Any, Literal
 
 from llmctl.core.request import Message, Request
 from llmctl.data.conversations import NO_ANSWER, Answer, bad_row
@@ -88,6 +88,7 @@ class Example:
     keys: Keys = Keys()
     grounding: Grounding | None = None  # If it is set, send what `grounding.for_model` returns, and not this example.
     reading: ReadingVersion = ReadingVersion.FIRST  # The earliest version that made this request of the row.
+    values: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # The row's, by their plain names.
 
     @property
     def reference(self) -> str | None:

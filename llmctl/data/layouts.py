@@ -30,7 +30,7 @@ def example_of(
     if not chosen.prompt and (media := first_of(view.values, columns.OTHER_MEDIA)):
         raise bad_row(f'The row has "{media}", and only text and images can be sent.')
 
-    example = shape.read(view, name)
+    example = replace(shape.read(view, name), values={columns.plain(key): value for key, value in row.items()})
     if name in view.cells_of_messages and name not in columns.CONVERSATION:
         example = example.read_since(ReadingVersion.THIRD)
     example = beside.with_earlier_turns(example, view)

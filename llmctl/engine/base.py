@@ -10,6 +10,7 @@ from llmctl.core.errors import RequestError, unknown_model
 from llmctl.core.events import Prompt
 from llmctl.core.facts import Setup
 from llmctl.core.request import BASE, Request, Sampling
+from llmctl.core.training import Head
 from llmctl.engine.stream import Stream
 from llmctl.prompts.boxes import BoxStyle
 
@@ -38,6 +39,11 @@ class ModelInfo:
     facts: dict[str, Any] | None = None  # Its training facts, as llmctl.json has them, for a batch to keep.
     remarks: tuple[str, ...] = ()  # The notes and warnings of the first load that are about this model.
     answer_key: str = ""  # Its answers are cached under this. It is empty if something unknown may change them.
+    head: Head | None = None  # None for a model that writes.
+
+    @property
+    def is_template_guessed(self) -> bool:
+        return self.setup is None or self.setup.template.is_guess
 
 
 @dataclass(frozen=True, kw_only=True)

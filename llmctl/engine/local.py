@@ -107,6 +107,9 @@ class LocalEngine(Engine):
 
     def _queue_with_choices(self, requests: Sequence[Request]) -> list[Stream]:
         """Queues requests of which some have choices. Neighbours that differ only in sampling share their scorings."""
+        for request in requests:
+            if request.choices and self._find(request.model).spec.head:
+                self.render(request)  # This raises the error that names the choices, which no head takes.
         groups = [list(group) for _, group in groupby(requests, _without_sampling)]
         to_run = [choice_scoring.scoring_requests(group[0]) if group[0].choices else group for group in groups]
         defaults = [self._find(group[0].model).info.defaults for group in groups]
@@ -149,10 +152,11 @@ class LocalEngine(Engine):
             _check_ids(prediction, model, "prediction")
             with_sampling = [(request, self._complete_sampling(request, prompt, model)) for request, _ in group]
             images = prompter.images(chat, prompt)  # Only now, so that a prompt that is too long decodes no image.
+            request_class = _request_class(model)
             for request, sampling in with_sampling:
                 stream = Stream(model.name, prompt)
                 sampled_chat = replace(chat, sampling=request.sampling)
-                active = ActiveRequest(sampled_chat, sampling, stream, prompter, model.key, prediction, images)
+                active = request_class(sampled_chat, sampling, stream, prompter, model.key, prediction, images)
                 active.seq.call_id = call_id
                 yield active
 
@@ -333,7 +337,7 @@ class LocalEngine(Engine):
         Raises RequestError if the prompt leaves no room to answer, or logit_bias names an unknown token.
         """
         sampling = request.sampling.over(model.info.defaults)
-        wanted = 0 if request.reference is not None else sampling.max_tokens
+        wanted = 0 if request.reference is not None or model.spec.head else sampling.max_tokens
         length = len(prompt.ids) + len(prompt.reference_ids)
         room = model.context - length
         least_room = 0 if wanted == 0 else 1
@@ -341,6 +345,14 @@ class LocalEngine(Engine):
             raise too_long(model.context, length, request.prompt_field, has_images=has_images(request.messages))
         _check_ids(list(sampling.logit_bias or ()), model, "logit_bias")
         return replace(sampling, max_tokens=room if wanted is None else min(wanted, room))
+
+
+def _request_class(model: LoadedModel) -> type[ActiveRequest]:
+    if not model.spec.head:
+        return ActiveRequest
+    from llmctl.engine.head_request import HeadRequest
+
+    return HeadRequest
 
 
 def _without_sampling(request: Request) -> Request:

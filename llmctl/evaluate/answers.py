@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from llmctl.batch.window import Job
 from llmctl.core.errors import GenerationError, LlmctlError, RequestError
@@ -15,14 +15,19 @@ from llmctl.data.conversations import NO_ANSWER, Answer
 from llmctl.data.examples import Example
 from llmctl.data.grounding import for_model
 from llmctl.data.training import with_system
-from llmctl.engine.base import Engine
+from llmctl.engine.base import Engine, ModelInfo
 from llmctl.evaluate.drift import Drift, DriftMeter
 from llmctl.evaluate.general_prompts import GeneralPrompt
 from llmctl.evaluate.scoring import Loss, run_all, score
-from llmctl.prompts.boxes import BoxStyle
 from llmctl.prompts.messages import is_system
 
 _TOKENS_PAST_LABEL = 16  # Enough to show what the base writes in place of a label.
+
+
+class HeadAsker(Protocol):
+    """What puts a row to a model with a head. `heads.HeadComparison` is one."""
+
+    def predict(self, example: Example, model: str, info: ModelInfo, raw: bool) -> "Job[Prediction]": ...
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class AskOptions:
     with_drift_examples: bool = False
     general: tuple[GeneralPrompt, ...] = ()  # The user's own prompts for drift.
     longest_label: int | None = None  # In bytes. If it is set, the base stops once its answer is too long for a label.
+    raw: bool = False
+    heads: HeadAsker | None = None
+    asks_base: bool = True  # A base that writes is no rival to heads alone.
 
 
 @dataclass(frozen=True)
@@ -101,13 +109,14 @@ def ask_all(
         reporter.note(f"{BASE} gets the adapter's system prompt too.")
     # Row by row, so that each model's results are every len(models)-th.
     jobs = [
-        _predict(example, model, engine.info.model(model).boxes, ask_options, base_system if model == BASE else None)
+        _predict(example, model, engine.info.model(model), ask_options, base_system if model == BASE else None)
         for example in examples
         for model in models.values()
     ]
     results = run_all(engine, jobs, f"Comparing {', '.join(models)}", "answers", reporter)
-    adapters = [model for model in models.values() if model != BASE]
-    drifts = {} if ask_options.loss_only else meter.measure(engine, adapters)
+    adapters = [model for model in models.values() if model != BASE and not engine.info.model(model).head]
+    has_drift = not ask_options.loss_only and (adapters or not ask_options.heads)
+    drifts = meter.measure(engine, adapters) if has_drift else {}
     return Answers(
         base_name=engine.info.base_name,
         by_model={name: results[index :: len(models)] for index, name in enumerate(models)},
@@ -119,14 +128,16 @@ def ask_all(
 
 
 def _predict(
-    example: Example, model: str, boxes: BoxStyle | None, ask_options: AskOptions, system: str | None
+    example: Example, model: str, info: ModelInfo, ask_options: AskOptions, system: str | None
 ) -> Job[Prediction | LlmctlError]:
     """Scores an example's reference and answers its prompt. Returns the error if either fails.
 
     `system` is added to a chat that has no system message.
     """
     try:
-        example = for_model(example, boxes)
+        if info.head and ask_options.heads:
+            return (yield from ask_options.heads.predict(example, model, info, ask_options.raw))
+        example = for_model(example, info.boxes)
         request = replace(example.request, model=model, sampling=example.request.sampling.over(ask_options.sampling))
         if system is not None and request.messages and not is_system(request.messages[0]):
             request = with_system(request, system)

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TypedDict
 
@@ -45,6 +45,7 @@ class LoadGroups:
     trained_on: list[int] | None = None  # Which of the prompts are training rows; None if those are not known.
     wording: str | None = None  # A sentence that says how the training script worded each question, if it did.
     scaled: dict[str, ScaledModel] = field(default_factory=dict)  # By name, with --strengths.
+    heads: dict[str, Json] = field(default_factory=dict)  # The Head of each model that has one.
 
     # What it takes to load only some of the adapters.
     paths: dict[str, str] = field(default_factory=dict)
@@ -63,6 +64,7 @@ class LoadGroups:
             order=names,
             loads=[names],
             setups={name: setup.to_json() for name in (BASE, *names) if (setup := info.model(name).setup)},
+            heads={name: asdict(head) for name in (BASE, *names) if (head := info.model(name).head)},
             system=info.model(names[0]).system if names else None,
         )
 
@@ -120,6 +122,7 @@ def group_loads(settings: LoadSettings, prompts: Sequence[str], reporter: Report
         left_out=left_out,
         setups={name: model.setup.to_json() for name, model in plan.models.items()},
         system=systems[0] if systems else None,
+        heads={name: asdict(model.prompt.head) for name, model in plan.models.items() if model.prompt.head},
         steps=_checkpoint_steps(plan),
         trained_on=_training_prompt_indices(plan, prompts),
         wording=next((problem.message for problem in plan.problems if problem.code == "questions_worded"), None),

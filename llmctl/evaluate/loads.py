@@ -68,7 +68,7 @@ class Loads:
         errors: list[LlmctlError] = []
         while waiting:
             names = waiting.popleft()
-            has_base = bool(answers.by_model)
+            has_base = bool(answers.by_model) or not ask_options.asks_base
             models = groups.loaded_names(names)
             if not has_base:
                 models = {BASE: BASE} | models
@@ -103,7 +103,7 @@ class Loads:
             answers.left_out |= {name: leave_out(name, errors[-1], self._reporter) for name in failed}
             if not has_base:
                 waiting.appendleft([])  # If the bare base fails too, no adapter was at fault.
-        has_only_base = len(answers.by_model) == 1
+        has_only_base = answers.by_model.keys() <= {BASE}
         if errors and has_only_base:
             raise errors[-1]
         return answers

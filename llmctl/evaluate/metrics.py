@@ -92,6 +92,17 @@ METRICS = {
         in_words="the share of right numbers",
         counted="gets {} right",
     ),
+    "pair_accuracy": Metric(
+        heading="pairs right",
+        meaning="The share of pairs in which the chosen answer scores higher than the rejected one.",
+        in_words="the share of right pairs",
+        counted="gets {} pairs right",
+    ),
+    "mean_error": Metric(
+        heading="mean error",
+        meaning="How far the model's number is from the reference, on average.",
+        is_cost=True,
+    ),
     "score": Metric(heading="score", meaning="The mean of what your own scorer gave the answers."),
     "drift": Metric(
         heading="drift",

@@ -35,7 +35,7 @@ _MAX_MODELS = 5  # Side by side.
 _MAX_LABELS = 30  # In a confusion matrix.
 _MAX_PARTS = 60  # Fields or labels that are listed.
 _HEADING_BYTES = 80  # If a confusion matrix's labels take more than this together, numbers head its columns.
-_RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match")
+_RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match", "pair_accuracy")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from llmctl.evaluate.coverage import Coverage, Thresholds
 from llmctl.evaluate.threshold import RatedAnswer
 from llmctl.settings.options import wrong_value
 
-_RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match")  # A task has at most one of these.
+_RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match", "pair_accuracy")  # A task has at most one of these.
 
 
 def check_target(target: float | None, loss_only: bool) -> None:

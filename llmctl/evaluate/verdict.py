@@ -361,7 +361,7 @@ def _unfit_reason(comparison: Comparison, best: Standing, metric: str) -> str | 
     """Says what makes even the best model unfit, if anything does."""
     # Free text seldom matches exactly, and a scorer's zero may be a fine score.
     task_metric = _task_metric(comparison, for_text="rouge_l")
-    is_judged = task_metric in best.averages and metric != "score"
+    is_judged = task_metric in best.averages and metric != "score" and not METRICS[task_metric].is_cost
     if is_judged and not any(standing.averages[task_metric].mean for standing in comparison.standings):
         fields = best.averages.get("field_accuracy")
         if fields and fields.mean:

@@ -53,6 +53,8 @@ def is_in_doubt(plan: Plan, name: str) -> bool:
 
     It can if anything is a guess, or if the system prompt rests on a count of tokens, which proves only its length.
     """
+    if plan.models[name].prompt.head:  # Its loss is not one of tokens.
+        return False
     record = plan.models[name].record
     system = plan.models[name].setup.system
     is_counted = bool(record.rows and record.rows.source == BY_TOKENS)

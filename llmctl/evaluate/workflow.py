@@ -5,8 +5,10 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.facts import Setup
 from llmctl.core.reporter import SILENT, Reporter
-from llmctl.core.request import Form
+from llmctl.core.request import BASE, Form
+from llmctl.core.training import Head
 from llmctl.data.examples import Example
 from llmctl.data.input_file import InputFile
 from llmctl.evaluate import checks
@@ -15,18 +17,22 @@ from llmctl.evaluate.against.target import Target
 from llmctl.evaluate.answers import Answers, AskOptions
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.general_prompts import GeneralPrompt
+from llmctl.evaluate.heads import HeadComparison, models_with_heads
 from llmctl.evaluate.load_groups import LoadGroups, prompt_key
 from llmctl.evaluate.loads import Loads, ModelHost
 from llmctl.evaluate.marking import mark_answers, sum_up
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.scorer import Scorer
 from llmctl.evaluate.scoring import read_rows
-from llmctl.evaluate.setups import conditions_of
+from llmctl.evaluate.setups import Conditions, conditions_of
 from llmctl.evaluate.target_accuracy import check_target, find_thresholds
+from llmctl.evaluate.tasks.heads import Pairs, Regression
 from llmctl.evaluate.tasks.labels import Labels
 from llmctl.prompts.messages import has_images
 from llmctl.settings.chain import with_adapters
 from llmctl.settings.intent import LoadSettings, with_intent
+
+_HEAD_METRICS = (*Pairs.metrics, *Regression.metrics, "accuracy", "macro_f1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,15 +98,16 @@ class Workflow:
         has_scorer = options.scorer is not None
         checks.check_prompts(self._rows, options.loss_only)
         checks.check_references(self._examples, has_scorer, options.loss_only, reporter)
-        task_reporter = SILENT if options.loss_only else reporter
-        self._task = checks.choose_task(options.task, self._examples, options.form, task_reporter)
-        checks.check_rank_by(options.rank_by, self._task, has_scorer, options.loss_only)
+        self._task = checks.choose_task(options.task, self._examples, options.form, SILENT)
+        self._heads: HeadComparison | None = None
+        if options.rank_by not in _HEAD_METRICS:  # Those wait until it is known whether the models have heads.
+            checks.check_rank_by(options.rank_by, self._task, has_scorer, options.loss_only)
         self._copies = Copies(options.against, options.form, reporter)
         self._copies.prepare(self._rows, source)
 
         sampling = replace(settings.sampling, temperature=options.temperature)
         self._ask_options = AskOptions(
-            sampling, options.form, options.loss_only, options.with_drift_examples, options.general
+            sampling, options.form, options.loss_only, options.with_drift_examples, options.general, raw=options.raw
         )
 
     def answer(self, loads: Loads, settings: LoadSettings) -> tuple[LoadGroups, Answers]:
@@ -108,6 +115,7 @@ class Workflow:
         needs_images = all(has_images(example.request.messages) for example in self._examples)
         settings = with_intent(settings, comparing=True, needs_images=needs_images)
         groups = _load_groups(loads.host, settings, self._examples)
+        self._settle_task(groups)
         checks.check_text_pairs(self._examples, groups)
         checks.check_wording(self._examples, groups, is_prompt_chosen=self._is_prompt_chosen)
         ask_options = replace(self._ask_options, longest_label=self._longest_label() if groups.order else None)
@@ -120,6 +128,20 @@ class Workflow:
         self._copies.diagnose(answers, examples, loads, groups, settings)
         return groups, answers
 
+    def _settle_task(self, groups: LoadGroups) -> None:
+        """Says which task the rows are marked for, now that the models are known. Heads decide it for themselves."""
+        options = self._options
+        heads = models_with_heads({name: Head.from_json(head) for name, head in groups.heads.items()})
+        if heads:
+            self._heads = HeadComparison.of(heads, groups.order, self._examples)
+            self._task = self._heads.task()
+            _check_options_suit_heads(options, self._heads)
+            asks_base = BASE in heads or not self._heads.has_only_heads
+            self._ask_options = replace(self._ask_options, heads=self._heads, asks_base=asks_base)
+        elif not options.loss_only:
+            checks.choose_task(options.task, self._examples, options.form, self._reporter)
+        checks.check_rank_by(options.rank_by, self._task, options.scorer is not None, options.loss_only)
+
     def _longest_label(self) -> int | None:
         """Returns the length of the task's longest label, or None if the rest of a longer answer could matter."""
         task = self._task
@@ -130,7 +152,8 @@ class Workflow:
         """Marks the answers, and returns each model's figures."""
         options = self._options
         reporter = self._reporter
-        rows = self._rows
+        heads = self._heads
+        rows = [heads.with_reference(row) for row in self._rows] if heads else self._rows
         task = self._task
         marked_by = None if options.loss_only else task
         marked = mark_answers(rows, answers, groups.order, marked_by, options.scorer, reporter)
@@ -143,9 +166,14 @@ class Workflow:
         if any(answer.is_abandoned for case in marked.cases for answer in case.answers.values()):
             remark = "The base was cut off once its answer was too long to be a label."
             conditions = replace(conditions, remarks=[*conditions.remarks, remark])
+        standings = [sum_up(model, marked.cases, task, answers.drifts.get(model)) for model in local_models]
+        if heads and heads.has_only_heads:  # Nothing was sampled or cut off, and the rows set no template aside.
+            standings = [replace(standing, cut_off=None) for standing in standings]
+            setups = {name: Setup.from_json(groups.setups[name]) for name in local_models}
+            conditions = Conditions(setups, samplings={}, remarks=[], rows_differ=False)
         comparison = Comparison(
             task=task,
-            standings=[sum_up(model, marked.cases, task, answers.drifts.get(model)) for model in local_models],
+            standings=standings,
             copies=[sum_up(name, marked.cases, task, None) for name in agreements],
             agreements=agreements,
             cases=marked.cases,
@@ -162,8 +190,26 @@ class Workflow:
         )
         if options.target_accuracy is not None:
             comparison = replace(comparison, thresholds=find_thresholds(comparison, options.target_accuracy))
-        _check_ranking(comparison, options, reporter)
+        if not heads:
+            _check_ranking(comparison, options, reporter)
         return comparison
+
+
+def _check_options_suit_heads(options: CompareOptions, heads: HeadComparison) -> None:
+    """Raises UsageError for an option that these heads would leave without effect."""
+    only_heads = heads.has_only_heads
+    unsuited = {
+        "--against": options.against,
+        "--task": options.task not in ("auto", heads.task().name),
+        "--schema": options.form.schema is not None,
+        "--choices": only_heads and options.form.choices,
+        "--general": only_heads and options.general,
+        "--temperature": only_heads and options.temperature,
+        "--loss-only": not only_heads and options.loss_only,
+        "--target-accuracy": options.target_accuracy and isinstance(heads.task(), Regression),
+    }
+    if flag := next((flag for flag, is_given in unsuited.items() if is_given), None):
+        raise UsageError(f"{flag} does not apply to {heads.head.description}.", code="unsupported")
 
 
 def _load_groups(host: ModelHost, settings: LoadSettings, examples: Sequence[Example]) -> LoadGroups:

@@ -13,7 +13,7 @@ from llmctl.core.precision import TORCH_DTYPES, Dtype
 from llmctl.core.reporter import SILENT, Reporter, Unrepeated
 from llmctl.core.request import Sampling
 from llmctl.core.wording import size_text
-from llmctl.export import side_files
+from llmctl.export import merge_head, side_files
 from llmctl.export.fidelity import Fidelity
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt import ExportPrompting
@@ -48,6 +48,7 @@ class MergedFolder:
     sampling: Sampling
     kl: float | None = None
     unchanged_answers: float | None = None
+    head_difference: float | None = None  # The largest in any of a head's probabilities or scores.
     checked_on: str | None = None
     checked_rows: int = 0
     prompts: ProgramTrial | None = None  # The check of transformers' prompts. None if unchecked, or with no template.
@@ -70,15 +71,23 @@ def merge(
         raise UsageError("merge works through transformers and peft.", "Leave out --runner fast.")
     reporter = Unrepeated(reporter)
     plan = prepared_plan(settings, "merge", reporter)
-    prompting = ExportPrompting(plan)
+    head = plan.models[plan.default_name].prompt.head
+    prompting = None if head else ExportPrompting(plan)
     dtype = _stored_dtype(plan) if settings.dtype == "auto" else settings.dtype
     result = MergedFolder(dtype=dtype, setup=plan.setup, sampling=plan.sampling)
     with staging_dir(output, "merge") as folder:
-        writer = _Writer(plan, prompting, folder, reporter)
-        if checks:
-            writer.write_checked(result, check_file)
-        else:
-            writer.write(dtype)
+        if head:
+            plan = _in_transformers(plan, dtype)
+            merge_head.write_classifier(plan, head, folder, reporter)
+            if checks:
+                with reporter.task("Checking"):
+                    result.head_difference, result.checked_rows = merge_head.check_classifier(
+                        plan, head, folder, check_file
+                    )
+        elif prompting and checks:
+            _Writer(plan, prompting, folder, reporter).write_checked(result, check_file)
+        elif prompting:
+            _Writer(plan, prompting, folder, reporter).write(dtype)
         result.bytes = _size_of(folder)
         flush(folder)
         refuse_existing(output, _NEW_NAME)

@@ -23,9 +23,20 @@ def prepared_plan(settings: Settings, command: Literal["export", "merge"], repor
     if settings.expert_quant == "auto":  # Nor must this machine's memory change the weights that are written.
         settings = replace(settings, expert_quant="none")
     plan = make_plan(settings, reporter)
+    if command == "export":
+        _refuse_head(plan)
     if command == "merge" and not has_errors(plan.problems) and (refusal := merge_refusal(plan)):
         raise refusal
-    return loader.prepare(plan, reporter)
+    plan = loader.prepare(plan, reporter)
+    if command == "export":
+        _refuse_head(plan)  # A base's own head shows only once its config has been fetched.
+    return plan
+
+
+def _refuse_head(plan: Plan) -> None:
+    if head := plan.models[plan.default_name].prompt.head:
+        message = f"{plan.default_name} is {head.description}, and export writes only models that write text."
+        raise LlmctlError(message, "Run it as it is, with `llmctl serve`.", code="classifier")
 
 
 def _verify_guesses(settings: Settings, reporter: Reporter) -> None:

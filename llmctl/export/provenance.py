@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from llmctl.core.facts import Setup
+from llmctl.core.facts import Fact, Setup
 
 _FOLDERS = re.compile(r".*[/\\]")
 
@@ -25,8 +25,13 @@ def record(setup: Setup) -> dict[str, Any]:
     return _without_paths(setup).to_json()
 
 
+def without_path(fact: Fact[Any]) -> Fact[Any]:
+    """Returns a fact whose source is just a file's name."""
+    return replace(fact, source=_FOLDERS.sub("", fact.source))
+
+
 def _without_paths(setup: Setup) -> Setup:
     """Keeps only the names of files, since a model is handed on and the user's folders are private."""
-    parts = {name: replace(fact, source=_FOLDERS.sub("", fact.source)) for name, fact in setup.parts().items()}
+    parts = {name: without_path(fact) for name, fact in setup.parts().items()}
     parts["template"] = replace(parts["template"], value=_FOLDERS.sub("", setup.template.value))
     return replace(setup, **parts)  # type: ignore[arg-type]

@@ -28,22 +28,26 @@ def write(plan: Plan, prompting: ExportPrompting, folder: Path, reporter: Report
     """Completes a folder in which transformers has saved the model."""
     config = older_readers.model_config(files.read_json(folder / "config.json"), plan.base.config or {})
     _write_json(folder / "config.json", config)
-    _copy_tokenizer(prompting, folder)
+    assert prompting.spec.tokenizer is not None  # A plan without one has an error.
+    copy_tokenizer(prompting.spec.tokenizer, None if prompting.spec.fallback else prompting.template(), folder)
     _write_json(folder / "generation_config.json", _generation_config(plan, prompting, reporter))
     _copy_processor(plan, prompting, folder, reporter)
+    write_provenance(plan, folder)
+
+
+def write_provenance(plan: Plan, folder: Path) -> None:
+    """Writes what the model was merged with, for llmctl and for a reader."""
     _write_json(folder / MERGED_SETUP, provenance.record(plan.setup))
     # As a block of code, in which the system prompt is not read as Markdown.
     description = textwrap.indent(textwrap.fill(provenance.description(plan.setup), 100), "    ")
     _write(folder / "README.md", f"# A merged model\n\n{description}\n")
 
 
-def _copy_tokenizer(prompting: ExportPrompting, folder: Path) -> None:
+def copy_tokenizer(tokenizer: Path, template: str | None, folder: Path) -> None:
     """Copies the tokenizer's files, and adds the template. Saving through transformers would tie it to this version."""
-    assert prompting.spec.tokenizer is not None  # A plan without one has an error.
-    with files.as_plain_utf8(prompting.spec.tokenizer) as clean:
+    with files.as_plain_utf8(tokenizer) as clean:
         for file in files.matching(Path(clean), (*files.VOCABULARIES, *files.SETTINGS)):
             shutil.copyfile(file, folder / file.name)
-    template = None if prompting.spec.fallback else prompting.template()
     config = folder / "tokenizer_config.json"
     _write_json(config, older_readers.tokenizer_config(files.read_json(config), template))
     if template:

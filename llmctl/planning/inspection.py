@@ -44,6 +44,7 @@ _FACTS = (
     "validation",
     "sampling",
 )
+_HEAD_FACTS = ("head_kind", "head_input", "labels")
 
 
 def inspect_plan(settings: Settings, reporter: Reporter = SILENT) -> Plan:
@@ -64,6 +65,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     adapter = plan.adapters[0] if plan.adapters else None
     model = plan.models[plan.default_name]
     spec = model.prompt
+    sampling = {} if spec.head else plan.sampling.given()
     adapter_fields = _describe_adapter(adapter, model.record) if adapter else dict.fromkeys(_ADAPTER_FIELDS.split())
     # On a CPU the dtype follows the runner, which follows the base.
     has_dtype = plan.base.config or plan.device != "cpu" or plan.settings.dtype != "auto"
@@ -81,12 +83,13 @@ def describe(plan: Plan) -> dict[str, Any]:
         "tokenizer": str(spec.tokenizer) if spec.tokenizer else None,
         "template": spec.template_name if spec.template else None,
         "system": spec.system,
-        "sample_prompt": prompts.sample(spec),
+        "sample_prompt": None if spec.head else prompts.sample(spec),
+        "head": asdict(spec.head, dict_factory=_with_lists) if spec.head else None,
         "has_tower": plan.base.has_tower,
         "images": _describe_images(plan, adapter, spec.images) if spec.images else None,
         "stop_tokens": list(spec.stop_tokens),
         "stop_ids": list(spec.stop_ids),
-        "sampling": {name: list(value) if name == "stop" else value for name, value in plan.sampling.given().items()},
+        "sampling": {name: list(value) if name == "stop" else value for name, value in sampling.items()},
         "facts": _describe_facts(plan, adapter) if adapter and adapter.format != "unknown" else None,
         "setup": plan.setup.to_json(),
         "reasons": {topic: reason for topic, reason in plan.reasons.items() if topic not in hidden_topics},
@@ -121,7 +124,8 @@ def _describe_facts(plan: Plan, adapter: Adapter) -> dict[str, Any]:
     facts = saved.to_json(record)
     unknown = {"value": None, "status": "unknown", "source": None}
     saved_names = {name for name, fact in record.facts().items() if fact.saved}
-    return {name: facts.get(name, unknown) | {"saved": name in saved_names} for name in _FACTS}
+    listed = (*_FACTS, *_HEAD_FACTS) if plan.models[adapter.name].prompt.head else _FACTS
+    return {name: facts.get(name, unknown) | {"saved": name in saved_names} for name in listed}
 
 
 def _base_fact(plan: Plan, adapter: Adapter) -> Fact[str] | None:
@@ -150,7 +154,8 @@ def _describe_adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any
     config = adapter.config
     recorded = recorded_config(adapter.path)  # As the trainer wrote it, before any conversion to peft's form.
     is_lora = config.get("peft_type") == "LORA"
-    modules = {module: parts for module, parts in keys.by_module(adapter.tensors).items() if module}
+    tensors = {**adapter.tensors, **adapter.head}
+    modules = {module: parts for module, parts in keys.by_module(tensors).items() if module}
     whole_tensors = {"weight", "bias", "base_layer.weight"}  # A module with only these was saved whole, not adapted.
     adapted = [module for module, parts in modules.items() if parts.keys() - whole_tensors]
     ranks = {rank for module, rank in keys.lora_ranks(adapter.tensors).items() if not stacked_experts(module)}
@@ -177,8 +182,8 @@ def _describe_adapter(adapter: Adapter, record: TrainingRecord) -> dict[str, Any
         "target_modules": _short_names(adapted) or _recorded_targets(config, recorded),
         "layers": sorted({layer for layer in map(keys.layer_of, adapted) if layer is not None}),
         "saved_modules": _short_names([module for module in modules if module not in adapted]),
-        "tensors": len(adapter.tensors),
-        "parameters": sum(tensor.size for tensor in adapter.tensors.values()),
+        "tensors": len(tensors),
+        "parameters": sum(tensor.size for tensor in tensors.values()),
         "size": weights.stat().st_size if weights else None,
         "training": _describe_progress(adapter),
     }

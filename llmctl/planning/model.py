@@ -7,6 +7,7 @@ from pathlib import Path
 from llmctl.adapters import find
 from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.fit import fit
+from llmctl.adapters.record import has_value_head
 from llmctl.adapters.trainer_log import log_of
 from llmctl.bases import minimind
 from llmctl.bases.base import Base
@@ -14,7 +15,7 @@ from llmctl.core.errors import LlmctlError, Problem, as_problem, has_errors
 from llmctl.core.facts import Fact
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import BASE, Sampling
-from llmctl.core.training import TrainingRecord
+from llmctl.core.training import RAW_TEMPLATE, TrainingRecord
 from llmctl.planning import defaults, images, precision, prompt_facts, unsloth_4bit
 from llmctl.planning.adapter_files import AdapterFiles
 from llmctl.planning.findings import Findings
@@ -54,6 +55,9 @@ def plan_adapter_on_base(
         files = _fit_to_base(files, base, settings, findings, reporter)
     adapter = files.adapter
     record = files.record
+    may_have_head = adapter_is_sound and _may_have_head(base, adapter, record)
+    if may_have_head and (with_head := _plan_head(base, adapter, record, settings, findings)):
+        return with_head
     if not settings.intent.follows_batch:  # A resuming batch keeps to the facts that it began with.
         record = _with_guesses(record, adapter, base, settings, searches_for_rows=not earlier_steps_failed)
         findings.add(*(problem for problem in record.problems if problem not in files.record.problems))
@@ -65,10 +69,52 @@ def plan_adapter_on_base(
 
 def plan_bare_base(base: Base, record: TrainingRecord, settings: LoadSettings, findings: Findings) -> ModelChoices:
     """Chooses the prompt and sampling of the base with no adapter."""
+    if base.is_classifier and (with_head := _plan_head(base, None, record, settings, findings)):
+        return with_head
     # A MiniMind checkpoint is named for its stage of training, and a pretrained one has seen no chat template.
     if base.checkpoint and base.config and base.checkpoint.name.startswith("pretrain") and not record.template:
         record = replace(record, template=Fact({"template": "pretrain"}, "recorded", base.checkpoint.name))
     return _choose_prompt_and_sampling(base, None, record, settings, findings)
+
+
+def _may_have_head(base: Base, adapter: Adapter, record: TrainingRecord) -> bool:
+    """Returns whether anything suggests that an adapter was trained with a head, saved or not."""
+    names_classifier = "ForSequenceClassification" in str(adapter.config.get("auto_mapping"))
+    has_head = adapter.head or has_value_head(find.folder_of(adapter.path))
+    return bool(has_head or names_classifier or record.head_kind or base.is_classifier)
+
+
+def _plan_head(
+    base: Base, adapter: Adapter | None, record: TrainingRecord, settings: LoadSettings, findings: Findings
+) -> ModelChoices | None:
+    """Plans a classifier, a regression or a reward model. Returns None if the model writes, or has an error."""
+    from llmctl.planning import heads
+
+    try:
+        adapter = adapter and heads.with_trained_head(adapter, record, base, findings)
+        if not base.is_classifier and not (adapter and adapter.head):
+            return None
+        record = heads.with_head_facts(record, adapter, base)
+    except LlmctlError as error:
+        findings.add(as_problem(error))
+        return None
+    if adapter:
+        record = prompt_facts.with_likely_template(record, base)
+        record = replace(record, precision=record.precision or precision.guess_from_weights(adapter, record))
+        record = replace(record, precision=precision.trained_precision(adapter, record))
+    assert record.head_input
+    is_chat = record.head_input.value.is_chat
+    if adapter and is_chat:
+        findings.add(*prompt_facts.check_prompt_is_known(settings, adapter.path, record))
+    has_template = is_chat or settings.template != "auto"
+    prompt_settings = settings if has_template else replace(settings, template=RAW_TEMPLATE)
+    prompt = _choose_text_prompt(prompt_settings, base, adapter, record, findings)
+    if settings.intent.needs_images:
+        findings.add(Problem("error", "images_unsupported", "llmctl gives no images to a model with a head."))
+    findings.explain("images", "llmctl gives none to a model with a head")
+    findings.explain("sampling", "a head draws nothing")
+    prompt = heads.with_head(prompt, record, adapter, base, settings, findings)
+    return ModelChoices(adapter, record, prompt, Sampling(temperature=0))
 
 
 def trained_prompt(base: Base, adapter: Adapter, record: TrainingRecord, settings: LoadSettings) -> PromptSpec:

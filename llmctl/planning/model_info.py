@@ -42,6 +42,7 @@ def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_fi
         facts=saved.to_json(replace(model.record, rows=None, validation=None)) if adapter else None,
         remarks=tuple(map(str, model.problems)) if is_first else (),
         answer_key=answer_key(plan, name, weights),
+        head=model.prompt.head,
     )
     # Only a batch that resumes, here or through a server, has a use for an earlier release's fingerprints.
     if plan.settings.intent.begun or plan.settings.intent.serving:

@@ -209,6 +209,8 @@ def _choose_runner(settings: LoadSettings, base: Base, adapters: Sequence[Adapte
 
 def _obstacle_to_fast_runner(base: Base, adapters: Sequence[Adapter], placement: Placement) -> str | None:
     """Returns why the fast runner cannot run the model, or the adapters' tensors for its tower. None if it can."""
+    if base.is_classifier:
+        return "the base is an encoder, or has a head of its own"
     obstacle = why_not(base.config, adapters, placement.precision, placement.device)
     trained_towers = [adapter for adapter in adapters if vision_keys(adapter.tensors)]
     if obstacle or not (base.config and base.has_tower and trained_towers):

@@ -5,9 +5,9 @@ from typing import Any
 
 from llmctl.bases.base import Base
 from llmctl.core.errors import LlmctlError
-from llmctl.core.facts import Fact, Setup
+from llmctl.core.facts import PLAIN_TEXT, Fact, Setup
 from llmctl.core.precision import Precision
-from llmctl.core.training import TrainedTemplate
+from llmctl.core.training import Head, TrainedTemplate, TrainingRecord
 from llmctl.files.folders import read_json
 from llmctl.plan import Plan
 from llmctl.planning.model import ModelChoices
@@ -44,7 +44,26 @@ def model_setup(model: ModelChoices, base: Base, precision: Fact[Precision], set
         expert_quant=precision.value.expert_quant,
         mlx_bits=mlx_bits,
     )
+    if spec.head:
+        return _with_head(setup, spec.head, model.record, settings)
     return setup.at_strength(model.adapter.strength) if model.adapter else setup
+
+
+def _with_head(setup: Setup, head: Head, record: TrainingRecord, settings: Settings) -> Setup:
+    """Returns a setup that names the model's head, and whose template is only as sure as it is that there was one."""
+    assert record.head_kind and record.head_input
+    trained = record.head_input
+    evidence = record.labels if record.labels and record.labels.is_guess else record.head_kind
+    setup = replace(setup, head=evidence.of(head.description))
+    if settings.template == "auto" and (trained.is_guess or not record.template or not head.input.is_chat):
+        setup = replace(setup, template=trained.of(setup.template.value))
+    if not trained.is_guess and trained.value.is_chat != head.input.is_chat:
+        setup = replace(setup, overruled=tuple(dict.fromkeys([*setup.overruled, "template"])))
+    if head.input.is_chat:
+        return setup
+    return replace(
+        setup, template=setup.template.of(PLAIN_TEXT), system=Fact(None, "recorded", "the lack of a template")
+    )
 
 
 def with_merged_setup(plan: Plan) -> Plan:

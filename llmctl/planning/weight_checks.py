@@ -38,6 +38,8 @@ def with_weight_checks(plan: Plan) -> Plan:
     with suppress(LlmctlError, OSError):  # A file that cannot be read is for the load to report.
         for adapter in plan.adapters:
             model = plan.models[adapter.name]
+            if adapter.head:  # It has an effect whatever its LoRA holds.
+                continue
             effect_problems = check_effect(adapter, base_weights.get, bool(model.prompt.images))
             plan = plan.with_model(adapter.name, problems=(*model.problems, *effect_problems))
             found += effect_problems
@@ -54,7 +56,7 @@ def with_weight_checks(plan: Plan) -> Plan:
 
 def _tokens_like_turn_end(spec: PromptSpec, head: Tensor | None) -> list[int]:
     """Returns the ids that the output head cannot tell from the end-of-turn token. A trained token has none."""
-    if head is None or len(head.shape) != 2 or not spec.tokenizer or not spec.stop_tokens:
+    if head is None or len(head.shape) != 2 or spec.head or not spec.tokenizer or not spec.stop_tokens:
         return []
     token = added_token_id(spec.tokenizer, spec.stop_tokens[0])
     return [] if token is None else tokens_with_same_row(token, head)

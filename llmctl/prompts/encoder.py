@@ -56,6 +56,18 @@ class PromptEncoder:
         reference = self._reference_as_trained(chat, chat.reference, marked)
         return Prompt(text, ids, self._encode_reference(expanded, ids, reference))
 
+    def encode_for_head(self, chat: Chat, opens_answer: bool) -> Prompt:
+        """Returns a whole chat as a trainer writes it. Only with `opens_answer` does the assistant's turn follow."""
+        if opens_answer:
+            return self.encode_chat(chat)
+        if chat.from_client:
+            chat = self._turn_markers.with_breaks(chat)
+        marked = self._marking_template.render_closed(chat)
+        ids = self._encode(marked)
+        if chat.from_client:
+            self._turn_markers.check(marked, ids)
+        return Prompt(marked.replace(_CUT_MARK, "").replace(BREAK, ""), ids)
+
     def encode_raw(self, text: str, ids: list[int] | None, reference: str | None) -> Prompt:
         """Returns the prompt for a text that no template wraps. `ids` are the text's, if the request gave them."""
         if ids is None:

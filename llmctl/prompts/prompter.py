@@ -79,7 +79,11 @@ class Prompter:
         template = self._template(request)
         encoder = self._encoder(template)
         chat = template.read(request)
-        if chat.messages is not None:
+        if self.spec.head:
+            from llmctl.prompts.head import head_prompt
+
+            prompt = head_prompt(self.spec.head, chat, self.tokenizer, encoder.encode_for_head)
+        elif chat.messages is not None:
             prompt = encoder.encode_chat(chat, self._processor() if chat.images else None)
         elif isinstance(chat.prompt, str):
             prompt = encoder.encode_raw(chat.prompt, None, chat.reference)

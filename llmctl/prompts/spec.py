@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llmctl.core.training import Resize
+from llmctl.core.training import Head, Resize
 from llmctl.prompts.boxes import BoxStyle
 from llmctl.prompts.resizing import QwenSizing
 
@@ -41,3 +41,4 @@ class PromptSpec:
     # A saved template that writes the same prompts as `template` but for tools. 0.1.0 used it, and so hashed it.
     equivalent_saved_template: str | None = field(default=None, compare=False)
     images: ImageSpec | None = field(default=None, compare=False)  # None if the model reads no images.
+    head: Head | None = None  # None for a model that writes.

@@ -51,6 +51,10 @@ class ChatTemplate:
             return text.rstrip() + f"\n\n{THINK.closer}\n\n"
         return text
 
+    def render_closed(self, chat: Chat) -> str:
+        """Returns a chat as it stands, with no turn opened after it."""
+        return self._render(chat, None, is_closed=True)
+
     def warning(self, chat: Chat) -> str | None:
         """Returns a warning if the prompt leaves out some of the chat's text."""
         has_text_beside_call = any("tool_calls" in message and message["content"] for message in chat.messages or ())
@@ -83,8 +87,8 @@ class ChatTemplate:
         # The template has no field for a thought, so the thought becomes the answer's text.
         return self._render_continuation(earlier, {"content": f"{THINK.opener}\n{thought}"})
 
-    def _render(self, chat: Chat, answer: Message | None) -> str:
-        """Renders a chat, reshaped to suit the template. It ends with `answer`, or else opens the assistant's turn."""
+    def _render(self, chat: Chat, answer: Message | None, is_closed: bool = False) -> str:
+        """Renders a chat, reshaped to suit the template. With no `answer`, a turn is opened unless it `is_closed`."""
         messages = self._apply_system_settings(chat.messages or [], chat.adds_system)
         tools = chat.toolset.shown
         if tools and not self._shows_tools:
@@ -92,15 +96,16 @@ class ChatTemplate:
             raise RequestError(message, _USE_OTHER_TEMPLATE, param="tools", subcode="no_tool_support")
         messages = self._fit_calls(self._fit_system(messages))
         answer_turns = self._answer_turns(chat, answer)
+        opener = answer is None and not is_closed
         variables = self._variables | self._arguments(chat)
         conversation = self._fit_images(chat, messages + answer_turns)
         try:
-            return jinja.render(self.source, conversation, variables | _tool_variables(tools), opener=answer is None)
+            return jinja.render(self.source, conversation, variables | _tool_variables(tools), opener=opener)
         except jinja.TemplateFailed as error:
             # Strict templates want alternating roles, and every field of a tool.
             conversation = self._fit_images(chat, reshape.alternating(messages) + answer_turns)
             variables |= _tool_variables([reshape.with_every_field(tool) for tool in tools])
-            if text := jinja.attempt(self.source, conversation, variables, opener=answer is None):
+            if text := jinja.attempt(self.source, conversation, variables, opener=opener):
                 return text
             cause = str(error).rstrip(".")
             message = f"The chat template refused these messages: {cause}."

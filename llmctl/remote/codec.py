@@ -12,7 +12,7 @@ from typing import Any
 from llmctl.core import errors, events
 from llmctl.core.facts import Fact, Setup
 from llmctl.core.request import Request, Sampling
-from llmctl.core.training import Resize
+from llmctl.core.training import Head, HeadInput, Resize
 from llmctl.engine import base
 from llmctl.prompts.boxes import BoxStyle
 from llmctl.prompts.messages import has_images, with_image_urls
@@ -25,7 +25,7 @@ _RECORD_TYPES = (
     *(Settings, LoadSettings, LoadIntent, Begun, Demands),
     *(Request, Sampling),
     *(base.AdapterInfo, base.ModelInfo, base.EngineInfo, base.EngineStats, Fact, Setup),
-    *(BoxStyle, Resize, QwenSizing),
+    *(BoxStyle, Resize, QwenSizing, Head, HeadInput),
     *(events.Prompt, events.Text, events.Reasoning, events.ToolCall, events.TokenScore, events.PromptScores),
     *(events.Usage, events.Timing, events.Confidence, events.Finish),
 )

@@ -114,6 +114,7 @@ class Reply:
         self._warning: str | None = None
         self._probabilities: dict[str, float] | None = None
         self._confidence: Confidence | None = None
+        self._score: float | list[float] | None = None
         self._has_text = False
         self._echoed = echoed
         self._usage = Usage()
@@ -146,7 +147,12 @@ class Reply:
                 "a request with skip_special_tokens false shows them."
             )
         finish = Finish(
-            reason, self._usage, warning=warning, probabilities=self._probabilities, confidence=self._confidence
+            reason,
+            self._usage,
+            warning=warning,
+            probabilities=self._probabilities,
+            confidence=self._confidence,
+            score=self._score,
         )
         return [*calls, finish]
 
@@ -157,6 +163,8 @@ class Reply:
             self._warning = choice["warning"]
         if isinstance(choice.get("probabilities"), dict):
             self._probabilities = {text: float(probability) for text, probability in choice["probabilities"].items()}
+        if isinstance(choice.get("score"), float | list):
+            self._score = choice["score"]
         if isinstance(choice.get("confidence"), float):
             self._confidence = Confidence(choice["confidence"], choice.get("field_confidence"))
 

@@ -11,6 +11,7 @@ from llmctl.core.errors import EngineGone, LlmctlError
 from llmctl.core.facts import Setup
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import BASE, Json, Sampling
+from llmctl.core.training import Head
 from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
 from llmctl.fingerprint import v1
 from llmctl.prompts.boxes import BoxStyle
@@ -170,6 +171,7 @@ def _read_model(model: Json) -> ModelInfo:
         answer_key=model.get("answer_key", ""),
         boxes=BoxStyle.from_json(model.get("boxes")),
         setup=Setup.from_json(model["setup"]) if model["setup"] else None,
+        head=Head.from_json(model["head"]) if model.get("head") else None,
     )
 
 

@@ -57,6 +57,7 @@ class Work:
     is_long: bool = False  # The whole sequence is longer than the runner's `long_after`.
     images: "Sequence[PlacedImage]" = ()  # All of the sequence's images.
     image_runs: Sequence[ImageRun] = ()  # The parts of them that are in `tokens`, unless the runner has a tower.
+    pools: bool = False  # The prompt ends with these tokens, and the model's head is to read it.
 
     def stops(self, start: int) -> list[int]:
         """Returns the lengths past `start` at which a recurrent state is kept: the snapshots, and the step's end."""
@@ -81,6 +82,7 @@ class Outcome:
     score: Score | None = None  # The drawn token's, if the work asked for it.
     target_scores: list[Score] = field(default_factory=list)
     after_drafted: list[Any] = field(default_factory=list)  # The logits after each guess, for `sampler.draw_from`.
+    head_outputs: np.ndarray | None = None  # For a work that pools.
     error: str | None = None  # Fails this sequence alone.
     out_of_memory: bool = False  # The sequence was not run, and has been freed. It may start again.
 

@@ -40,8 +40,8 @@ def is_sampled(sampling: Sampling) -> bool:
 
 
 def needed_rows(works: Sequence[Work]) -> list[Row]:
-    """Returns every position of a step whose logits are read."""
-    return scored_rows(works) + drawn_rows(works) + drafted_rows(works)
+    """Returns every position of a step whose logits are read, or whose hidden state a head reads."""
+    return scored_rows(works) + drawn_rows(works) + drafted_rows(works) + pooled_rows(works)
 
 
 def conclude(works: Sequence[Work], logits: Callable[[list[Row]], np.ndarray]) -> list[Outcome]:
@@ -95,6 +95,11 @@ def scored_rows(works: Sequence[Work]) -> list[Row]:
 def drawn_rows(works: Sequence[Work]) -> list[Row]:
     """Returns the position from which each work draws its next token: the last before its draft."""
     return [(i, len(work.tokens) - work.drafted - 1) for i, work in enumerate(works) if work.draw]
+
+
+def pooled_rows(works: Sequence[Work]) -> list[Row]:
+    """Returns the last position of each work that a head reads."""
+    return [(i, len(work.tokens) - 1) for i, work in enumerate(works) if work.pools]
 
 
 def drafted_rows(works: Sequence[Work]) -> list[Row]:

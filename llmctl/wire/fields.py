@@ -32,6 +32,8 @@ def add_remarks(reply: Json, finish: Finish) -> None:
     add_warning(reply, finish.warning)
     if finish.probabilities:
         reply["probabilities"] = finish.probabilities
+    if finish.score is not None:
+        reply["score"] = finish.score
     if finish.confidence:
         reply |= finish.confidence.to_json()
 

@@ -18,6 +18,17 @@ import { explain, inOwnWords, say } from "./words.js";
 /** @import { TurnState } from "./turn.js" */
 
 const OUTLINED = { className: "outlined" };
+const LABELS_SHOWN = 5;
+
+/**
+ * Lists a classifier's likeliest labels with their probabilities.
+ * @param {Record<string, number>} probabilities
+ */
+function likeliest(probabilities) {
+  const first = Object.entries(probabilities).sort((one, other) => other[1] - one[1]);
+  const texts = first.slice(0, LABELS_SHOWN).map(([label, share]) => `${label} ${(100 * share).toFixed(1)}%`);
+  return texts.join(" · ");
+}
 
 export class AnswerView {
   element = h("section.answer");
@@ -142,7 +153,8 @@ export class AnswerView {
   }
 
   #counts() {
-    const { tokens, speed } = this.#answer;
+    const { tokens, speed, probabilities } = this.#answer;
+    if (probabilities) return likeliest(probabilities);
     if (!tokens) return "";
     const count = say("tokenCount", tokens);
     return speed ? `${count} · ${say("speed", speed.toFixed(speed < 10 ? 1 : 0))}` : count;
@@ -158,7 +170,7 @@ export class AnswerView {
     if (isHidden(attempt)) return [isContestant && button("vote", castVote, { className: "primary" })];
     const cast = voteOf(attempt);
     const hasWon = cast?.outcome === "winner" && cast.place === place;
-    const canScore = answer.content && this.#model.name !== BASE;
+    const canScore = answer.content && this.#model.name !== BASE && !this.#model.setup?.head;
     const canPick = turn.isLast && turn.isSettled && turn.goesOnFrom !== place && !isEmpty(answer);
     return [
       answer.content && copyButton(() => this.#answer.content),

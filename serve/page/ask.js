@@ -147,7 +147,8 @@ function start(attempt) {
 function newTry(chat, position, input) {
   const names = isBlind() ? shuffled(chosenModels()) : chosenModels();
   const system = settings.system || sharedSystem(names);
-  const history = settings.single && input[0].role === "user" ? [] : historyAt(chat, position);
+  const isSingle = settings.single || names.some((name) => served.models[name].setup?.head);
+  const history = isSingle && input[0].role === "user" ? [] : historyAt(chat, position);
   return {
     ...stored(chat, `${chat}/${newId()}`),
     kind: "try",

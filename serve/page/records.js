@@ -25,7 +25,15 @@
  */
 
 /** @typedef {{ value: string | null, status: "recorded" | "given" | "verified" | "guessed", source: string }} Fact */
-/** @typedef {{ precision: Fact, template: Fact, system: Fact, strength?: { value: number }, overruled: string[] }} Setup */
+/**
+ * @typedef {object} Setup
+ * @property {Fact} precision
+ * @property {Fact} template
+ * @property {Fact} system
+ * @property {{ value: number }} [strength]
+ * @property {Fact} [head] Only a classifier, a regression or a reward model has it.
+ * @property {string[]} overruled
+ */
 
 /**
  * @typedef {object} Model A model as it was when it was asked. Older chats know only its name.
@@ -83,6 +91,7 @@
  * @property {number | null} [tokens]
  * @property {number | null} [total] The tokens of the prompt and the answer together.
  * @property {number | null} [speed]
+ * @property {Record<string, number>} [probabilities] Of each of a classifier's labels.
  */
 /** @typedef {Stored & AnswerFields} Answer */
 

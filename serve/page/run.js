@@ -117,6 +117,7 @@ async function readChunks(answer, chunks) {
     if (choice?.finish_reason) {
       answer.finish = choice.finish_reason;
       answer.warning = choice.warning;
+      if (choice.probabilities) answer.probabilities = choice.probabilities;
     }
     if (usage) {
       const elapsed = lastTime - firstTime;

@@ -17,14 +17,16 @@ const PARTS = ["template", "system", "precision"];
  * @returns {[string, Child][]}
  */
 export function setupFacts(setup, sentSystem) {
+  const isPlain = setup?.head && setup.template.value === "none";
   /** @type {[string, Child][]} */
-  const facts = PARTS.map((part) => {
+  const facts = PARTS.filter((part) => !isPlain || part !== "system").map((part) => {
     if (part === "system" && sentSystem !== undefined) {
       return [say(part), [h("span.value", null, sentSystem), h("span.origin", null, say("sentWithRequest"))]];
     }
     if (!setup) return [say(part), h("span.quiet", null, say("notKnown"))];
     return [say(part), [h("span.value", null, valueOf(setup, part)), ...originOf(setup, part)]];
   });
+  if (setup?.head) facts.push([say("head"), [h("span.value", null, setup.head.value), ...originOf(setup, "head")]]);
   if (setup?.strength) {
     const value = h("span.value", null, String(setup.strength.value));
     facts.push([say("strength"), [value, h("span.doubt", null, say("notAsTrained"))]]);
@@ -46,10 +48,10 @@ function valueOf(setup, part) {
 
 /**
  * @param {Setup} setup
- * @param {SetupPart} part
+ * @param {SetupPart | "head"} part
  */
 function originOf(setup, part) {
-  const { status, source } = setup[part];
+  const { status, source } = setup[part] ?? setup.template;
   return [
     status === "guessed" && h("span.doubt", null, say("aGuess")),
     setup.overruled.includes(part) && h("span.doubt", null, say("notAsTrained")),

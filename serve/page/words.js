@@ -186,6 +186,7 @@ const WORDS = {
 
   template: ["Template", "对话模板"],
   precision: ["Precision", "精度"],
+  head: ["Head", "输出头"],
   strength: ["Strength", "适配器强度"],
   adaptersTemplate: ["the adapter's own", "适配器自带"],
   basesTemplate: ["the base's own", "基座自带"],

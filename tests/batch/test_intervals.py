@@ -131,7 +131,7 @@ def test_rows_that_hardly_vary_give_an_interval_around_their_mean(metric, values
     average = Average.unweighted(values)
     interval = interval_of(metric, average)
     if interval is None:
-        assert len(values) == 1 and metric in ("loss", "drift", "score")
+        assert len(values) == 1 and metric in ("loss", "drift", "score", "mean_error")
     else:
         assert interval.low <= average.mean <= interval.high < float("inf")
 

@@ -84,7 +84,7 @@ def with_value(value, dtype):
         (with_value(-np.inf, np.float16), "not_finite", "q_proj.lora_B"),
         (with_value(np.nan, ml_dtypes.bfloat16), "not_finite", "q_proj.lora_B"),
         (lambda t: {k: v for k, v in t.items() if k != B}, "missing_tensor", "q_proj.lora_B"),
-        (lambda t: t | {"base_model.model.score.weight": t[A]}, "classifier", "classifier"),
+        (lambda t: t | {"base_model.model.qa_outputs.weight": t[A]}, "classifier", "classify"),
         (lambda t: t | {A.replace("lora_A", "lora_A.other"): t[A]}, "duplicate_tensor", "several adapters"),
     ],
 )

@@ -26,7 +26,7 @@ def test_real_configs(corpus):
         assert (report["quant"] == "nf4") == bool(expected["full_precision_ids"]), slug
         problems = {problem["code"] for problem in report["problems"]}
         assert code == 1 and "no_weights" in problems and "unknown_settings" not in problems, slug
-        assert ("classifier" in problems) == (expected["task_type"] == "SEQ_CLS"), slug
+        assert "classifier" not in problems, slug
         assert invoke("inspect-adapter", corpus / "adapter-configs" / slug).stderr == ""
 
 

@@ -9,6 +9,7 @@ other modules are imported only once there is a script to read. It then goes thr
     analysis.py     makes the passes of the interpreter: with and without the defaults of the script's options.
     prompt.py       reads from a Training how its rows were prompted; `formats.py` makes a template of that.
     settings.py     reads its quantisation, RoPE scaling, loss and image size; `rows.py` finds its files of rows.
+    head.py         reads the kind, the labels and the input of a classifier's or a reward model's head.
     record.py       turns all that into the facts of a TrainingRecord.
     matching.py     decides which script, and which of its trainings, made the run, and so how sure those facts are.
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.adapters import find
-from llmctl.adapters.scripts import formats, rows, settings
+from llmctl.adapters.scripts import formats, head, rows, settings
 from llmctl.adapters.scripts.analysis import PromptedTraining
 from llmctl.adapters.scripts.libraries import models, tokenizers, trainers
 from llmctl.adapters.scripts.libraries.trainers import Training
@@ -46,6 +46,7 @@ def record_of(prompted: PromptedTraining, script: Config, adapter: Path | None, 
         "validation": _validation(prompted, script),
         "loss": settings.loss_of(training, prompt),
         "resize": settings.resize_of(training),
+        **head.head_facts(training),
     }
     facts: dict[str, Any] = {name: script.fact(value) for name, value in values.items() if value is not None}
     record = TrainingRecord(
@@ -198,7 +199,8 @@ def _rows(prompted: PromptedTraining, script: Config) -> Fact[tuple[RowFile, ...
     if not dataset or not dataset.origin.sources:
         return None
     fact = script.fact(rows.row_files(dataset.origin, columns, script))
-    return fact if columns is not None else replace(fact, status="guessed")
+    is_as_stored = columns is not None or head.head_facts(prompted.training).get("head_input")
+    return fact if is_as_stored else replace(fact, status="guessed")
 
 
 def _validation(prompted: PromptedTraining, script: Config) -> tuple[RowFile, ...] | None:

@@ -22,12 +22,13 @@ from llmctl.adapters.trainers.common import (
     switch_or_default,
 )
 from llmctl.core.errors import LlmctlError
-from llmctl.core.training import RAW_TEMPLATE, Resize, RopeScaling, RowFile, TrainingRecord
+from llmctl.core.training import RAW_TEMPLATE, HeadKind, Resize, RopeScaling, RowFile, TrainingRecord
 
 NAME = "LLaMA-Factory"
 RESIZE = Resize(min_pixels=32 * 32, max_pixels=768 * 768)  # What it does to images by default.
 _OWN_KEYS = {"stage", "finetuning_type", "default_system", "cutoff_len", "quantization_bit", "top.model_name"}
 _DEFAULT_CUTOFF_LEN = 2048
+_HEADS: dict[str | None, HeadKind | None] = {"rm": "reward", "ppo": None}  # By stage. Both save a value head.
 # For each of llmctl's columns: its key under "columns" in dataset_info.json, and its name in the file by default.
 _ALPACA = {"instruction": ("prompt", "instruction"), "input": ("query", "input"), "output": ("response", "output")}
 _SHAREGPT = {"messages": ("messages", "conversations")}
@@ -67,6 +68,7 @@ def read(config: Config) -> TrainingRecord:
         earlier=config.fact(_merged_adapters(config, is_quantised)),
         rows=config.fact(row_files) if row_files else None,
         resize=resize_fact(config, resize) if resize != RESIZE else None,
+        head_kind=config.fact(_HEADS[stage]) if (stage := config.text("stage")) in _HEADS else None,
     )
     method = config.get("quantization_method") if is_quantised else None
     return record.over(quantised_by(method, precision, config))

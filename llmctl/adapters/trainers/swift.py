@@ -20,7 +20,7 @@ from llmctl.adapters.trainers.common import (
 )
 from llmctl.core.errors import Problem
 from llmctl.core.facts import Fact
-from llmctl.core.training import RAW_TEMPLATE, Resize, RopeScaling, RowFile, TrainingRecord
+from llmctl.core.training import PROBLEM_TYPES, RAW_TEMPLATE, HeadKind, Resize, RopeScaling, RowFile, TrainingRecord
 from llmctl.files.folders import read_text
 
 NAME = "ms-swift"
@@ -46,6 +46,9 @@ def read(config: Config) -> TrainingRecord:
     if config.get("new_special_tokens"):  # read_record withdraws this warning if a tokenizer was saved.
         message = "Training added special tokens, but the tokenizer that has them was not saved with the adapter."
         problems.append(Problem("warning", "tokens_not_saved", message, "Name that one with --tokenizer."))
+    if config.get("task_type") in ("reranker", "prm"):
+        message = f"ms-swift trained this adapter as a {config.get('task_type')}, whose input llmctl cannot write."
+        problems.append(Problem("error", "classifier", message, "Run it with ms-swift."))
     record = TrainingRecord(
         trainer=config.fact(NAME),
         base=config.text_fact("model"),
@@ -58,9 +61,20 @@ def read(config: Config) -> TrainingRecord:
         earlier=config.fact(()),  # ms-swift merges no adapter first: it goes on training the one that it is given.
         rows=config.fact(row_files) if row_files else None,
         resize=_resize(config),
+        head_kind=_head_kind(config),
         problems=tuple(problems),
     )
     return record.over(quantised_by(method, precision, config))
+
+
+def _head_kind(config: Config) -> Fact[HeadKind | None] | None:
+    """Returns the kind of head that was trained, or None if there was none or the config does not show its kind."""
+    if config.get("rlhf_type") == "rm":
+        return config.fact("reward")
+    if config.get("task_type") != "seq_cls":
+        return None
+    by_count: HeadKind = "regression" if config.get("num_labels") == 1 else "single_label"
+    return config.fact(PROBLEM_TYPES.get(config.text("problem_type") or "", by_count))
 
 
 def _resize(config: Config) -> Fact[Resize] | None:

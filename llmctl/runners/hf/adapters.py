@@ -8,7 +8,7 @@ import copy
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import peft
@@ -22,6 +22,7 @@ from llmctl.core.reporter import Reporter
 from llmctl.core.wording import some
 from llmctl.runners import memory
 from llmctl.runners.config import RunnerConfig
+from llmctl.runners.head import LinearHead
 from llmctl.runners.hf import fitting
 
 PEFT_NAME = "llmctl_adapter"  # Every adapter's name inside peft. It must occur in no module's name.
@@ -47,11 +48,25 @@ class AdaptedModel:
     virtual_tokens: int = 0
     stepwise: bool = False  # It is right only as `generate` runs it: a whole prompt, then one token at a time.
     tower: Any = None  # The model that encodes images, if that is not `model`.
+    head: LinearHead | None = None  # With one, passes give hidden states in place of logits.
 
 
 def adapt(base: AdaptedModel, adapter: Adapter, runner_config: RunnerConfig, reporter: Reporter) -> AdaptedModel:
+    """Returns the base with an adapter, and with the adapter's head if it has one."""
+    adapted = _adapt_layers(base, adapter, runner_config, reporter)
+    if not adapter.head:
+        return adapted
+    head = LinearHead(adapter)
+    if head.weight.shape[1] != base.model.get_output_embeddings().in_features:
+        raise _misfit(adapter, "Its head is of another width.")
+    return replace(adapted, head=head)
+
+
+def _adapt_layers(
+    base: AdaptedModel, adapter: Adapter, runner_config: RunnerConfig, reporter: Reporter
+) -> AdaptedModel:
     """Returns the base with an adapter. A plain LoRA is kept as matrices, so that it can share a pass with others."""
-    tuned = apply_adapter(_shallow_copy(base.model, adapter), adapter, runner_config, reporter)
+    tuned = apply_adapter(shallow_copy(base.model, adapter), adapter, runner_config, reporter)
     config = tuned.peft_config[PEFT_NAME]
     model = tuned.get_base_model()
     stepwise = config.peft_type in _UNPACKABLE
@@ -71,7 +86,8 @@ def apply_adapter(model: Any, adapter: Adapter, runner_config: RunnerConfig, rep
     """Wraps `model`, which peft changes in place, in a PeftModel that holds every tensor of the adapter."""
     try:
         config, state = fitting.fit(model, adapter, runner_config, reporter)
-        tuned = peft.PeftModelForCausalLM(model, config, PEFT_NAME)
+        wrapper = peft.PeftModel if runner_config.base.is_classifier else peft.PeftModelForCausalLM
+        tuned = wrapper(model, config, PEFT_NAME)
         _load_tensors(tuned, state, adapter)
     except LlmctlError:
         raise
@@ -160,7 +176,7 @@ def _misfit(adapter: Adapter, detail: str) -> LlmctlError:
     return LlmctlError(f"The adapter {adapter.name} does not fit the base. {detail}", fix, code="adapter_mismatch")
 
 
-def _shallow_copy(base: Any, adapter: Adapter) -> Any:
+def shallow_copy(base: Any, adapter: Adapter) -> Any:
     """Returns a copy of the base's modules that shares the memory of every weight which peft will leave alone."""
     # deepcopy takes what is in its memo as already copied.
     memo: dict[int, Any] = {id(part): part for part in _library_state(base)}

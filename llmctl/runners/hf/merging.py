@@ -16,7 +16,8 @@ from llmctl.files.folders import check_room
 from llmctl.runners import memory
 from llmctl.runners.config import RunnerConfig
 from llmctl.runners.hf.adapters import apply_adapter
-from llmctl.runners.hf.model import dequantise, load_base, own_progress
+from llmctl.runners.hf.classifier import put_head
+from llmctl.runners.hf.model import dequantise, load_base, load_with_gaps, own_progress
 from llmctl.runners.hf.unloaded import add_tensors, unloaded_tensors
 
 
@@ -26,8 +27,13 @@ def save_merged(
 ) -> None:
     """Saves the plan's base with its adapter merged in. `before_merging` is shown the model while they are apart."""
     try:
-        model = load_base(runner_config, reporter)
-        unloaded = unloaded_tensors(model, runner_config.base)
+        if runner_config.base.is_classifier:  # What only writing needs, such as lm_head, is left out.
+            model, missing = load_with_gaps(runner_config, reporter)
+            put_head(model, runner_config.adapters[0], missing)
+            unloaded = {}
+        else:
+            model = load_base(runner_config, reporter)
+            unloaded = unloaded_tensors(model, runner_config.base)
         model = _merged(model, runner_config, reporter, before_merging or (lambda _: None))
     except Exception as error:
         if not memory.is_out_of_memory(error):
@@ -68,7 +74,8 @@ def _merged(model: Any, runner_config: RunnerConfig, reporter: Reporter, before_
             if memory.is_out_of_memory(error):
                 raise
             raise _unmergeable(f"peft says: {summary(error)}.") from error
-        _tie_if_equal(model)
+        if not runner_config.base.is_classifier:
+            _tie_if_equal(model)
         _check_fits_config(model)
     return model
 

@@ -34,6 +34,16 @@ _EXPANSION_SHARE = 0.75  # The most of the free memory that expanded 4-bit weigh
 
 def load_base(runner_config: RunnerConfig, reporter: Reporter) -> Any:
     """Returns the base at the planned precision on the planned device, with every weight read from its files."""
+    model, unfilled = load_with_gaps(runner_config, reporter)
+    if unfilled:
+        name = runner_config.base.resolved or runner_config.base.folder
+        message = f"The weights of {name} do not fit its config.json. Missing or misshapen: {some(unfilled)}."
+        raise LlmctlError(message, "Download or save the model again.", code="base_incomplete")
+    return model
+
+
+def load_with_gaps(runner_config: RunnerConfig, reporter: Reporter) -> tuple[Any, list[str]]:
+    """Returns the base, and the names of the weights that its files did not fill, which are random."""
     name = runner_config.base.resolved or runner_config.base.folder
     try:
         with own_progress(reporter), naming_broken_package():
@@ -45,10 +55,7 @@ def load_base(runner_config: RunnerConfig, reporter: Reporter) -> Any:
             raise _too_large(runner_config) from error
         raise LlmctlError(f"transformers could not load {name}: {summary(error)}", code="base_unloadable") from error
     misshapen = [key for key, *_shapes in report["mismatched_keys"]]
-    if unfilled := [*report["missing_keys"], *misshapen]:
-        message = f"The weights of {name} do not fit its config.json. Missing or misshapen: {some(sorted(unfilled))}."
-        raise LlmctlError(message, "Download or save the model again.", code="base_incomplete")
-    return model.eval().requires_grad_(False)
+    return model.eval().requires_grad_(False), sorted([*report["missing_keys"], *misshapen])
 
 
 def _from_pretrained(runner_config: RunnerConfig) -> tuple[Any, dict[str, Any]]:
@@ -97,6 +104,8 @@ def _config_and_class(runner_config: RunnerConfig) -> tuple[Any, Any]:
         message = f"transformers {transformers.__version__} does not know the architecture {model_type!r}."
         raise LlmctlError(message, "Try `pip install --upgrade transformers`.", code="unknown_architecture")
     config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+    if runner_config.base.is_classifier:
+        return config, _classifier_class(config)
     with_towers = hasattr(config, "vision_config") and _has_towers(runner_config)
     model_class = _model_class(config, with_towers)
     text_config = config.get_text_config()
@@ -130,6 +139,13 @@ def _model_class(config: Any, with_towers: bool) -> Any:
             return classes[type(config)]
     message = f"A {config.model_type} model is not a causal language model, the only kind that llmctl runs."
     raise LlmctlError(message, code="not_causal")
+
+
+def _classifier_class(config: Any) -> Any:
+    classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if type(config) not in classes:
+        raise LlmctlError(f"transformers has no classifier for a {config.model_type} model.", code="classifier")
+    return classes[type(config)]
 
 
 def _device_map(runner_config: RunnerConfig, model_class: Any, config: Any, quantisation: Any) -> Mapping[str, Any]:

@@ -241,8 +241,14 @@ def _spans_in_row(chunks: Sequence[Chunk]) -> dict[int, range]:
 
 
 def _forward(model: Any, chunks: Sequence[Chunk], logits_at: list[int], options: dict[str, Any]) -> tuple[Any, Any]:
-    """Runs the chunks as one row. Returns the logits at some places in that row, and the model's whole output."""
+    """Runs the chunks as one row. Returns the logits at some places in that row, and the model's whole output.
+
+    For an adapter with a head, the last hidden states stand in for the logits.
+    """
     options = options | chunks[0].image_inputs | _token_inputs(model, chunks)
+    if chunks[0].adapted.head:
+        output = model.base_model(**options, return_dict=True)
+        return output.last_hidden_state[0, logits_at], output
     if "logits_to_keep" not in forward_arguments(model.__class__):
         output = model(**options, return_dict=True)
         return output.logits[0, logits_at], output

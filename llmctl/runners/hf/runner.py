@@ -95,6 +95,9 @@ class TransformersRunner(Runner):
             chosen = [logits[works[index].seq][logit_rows[index][position]] for index, position in rows]
             return torch.stack(chosen).float()
 
+        if head := self._models[works[0].adapter].head:  # Such an adapter is a group of its own.
+            pooled = {row[0]: head.outcome(stacked([row])[0].cpu().numpy()) for row in sampler.pooled_rows(works)}
+            return [pooled.get(index, Outcome()) for index in range(len(works))]
         if self._config.device == "cpu":
             return sampler.conclude(works, lambda rows: stacked(rows).numpy())
         device_sampler = DeviceSampler()
@@ -214,7 +217,8 @@ class TransformersRunner(Runner):
         self.fork(seq, seq, length)
 
     def group(self, adapter: str | None) -> Hashable:
-        return None if self._models[adapter].model is self._models[None].model else adapter
+        adapted = self._models[adapter]
+        return None if adapted.model is self._models[None].model and not adapted.head else adapter
 
     def virtual_tokens(self, adapter: str | None) -> int:
         return self._models[adapter].virtual_tokens

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -30,8 +30,11 @@ from llmctl.runners.fast.cpu.weight_cache import open_packed
 from llmctl.runners.fast.cpu.weights import Variant, Weights
 from llmctl.runners.fast.support import applying
 from llmctl.runners.fast.updates import read_updates
-from llmctl.runners.sampler import Row, conclude
+from llmctl.runners.sampler import Row, conclude, pooled_rows
 from llmctl.system import hardware
+
+if TYPE_CHECKING:
+    from llmctl.runners.head import LinearHead
 
 STEP_TOKENS = 128  # One pass of the kernels. More would be no quicker, and would hold up other answers.
 _RECORDED_TOKENS = 16  # In a longer step, the time that Python takes to queue the calls hardly counts.
@@ -61,6 +64,7 @@ class CpuRunner(Runner):
         is_recurrent = bool(architecture.find(Recurrent))
         self.states = CpuStates(architecture, self.weights.parameters, self.processor) if is_recurrent else None
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
+        self._heads: dict[str | None, LinearHead] = {}
         self._recordings: dict[Hashable, tuple[CpuOperations, Buffer]] = {}  # Each with its result. Oldest first.
         is_unquantised = precision.quant == precision.expert_quant == "none"
         self.has_draft_model = is_unquantised and draft_model.fits(self.weights, free_memory)
@@ -103,7 +107,16 @@ class CpuRunner(Runner):
         def logits(rows: list[Row]) -> np.ndarray:
             return self._logits(hidden[[places[row] for row in rows]], [variants[i] for i, _ in rows], new_operations)
 
-        return conclude(works, logits)
+        outcomes = conclude(works, logits)
+        for index, position in pooled_rows(works):
+            normalised = self._final_norm(hidden[places[index, position]])
+            outcomes[index] = self._heads[works[index].adapter].outcome(normalised)
+        return outcomes
+
+    def _final_norm(self, hidden: np.ndarray) -> np.ndarray:
+        """Normalises one token's last hidden state. For logits, the kernel does that as a part of the product."""
+        norm = self.architecture.final_norm
+        return hidden / np.sqrt(np.square(hidden).mean() + norm.eps) * self.weights.parameters[norm.weight.key]
 
     def _forward(
         self, works: Sequence[Work], layout: StepLayout, variants: list[Variant], new_operations: _NewOperations
@@ -149,9 +162,14 @@ class CpuRunner(Runner):
         with applying(adapter):
             updates = read_updates(adapter, self.architecture)
         self._variants[key] = self.weights.adapt(updates, self.processor)
+        if adapter.head:
+            from llmctl.runners.head import LinearHead
+
+            self._heads[key] = LinearHead(adapter)
 
     def remove_adapter(self, key: str) -> None:
         del self._variants[key]
+        self._heads.pop(key, None)
         self._recordings.clear()
 
     def footprint(self, length: int, snapshots: int = 0) -> int:

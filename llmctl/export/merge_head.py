@@ -1,0 +1,108 @@
+"""Writes an adapter with a head as a stand-alone classifier, which transformers loads, and checks it."""
+
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from llmctl import loader
+from llmctl.adapters import saved
+from llmctl.adapters.head import SCORE
+from llmctl.core.errors import LlmctlError
+from llmctl.core.facts import SAVED_RECORD
+from llmctl.core.reporter import Reporter
+from llmctl.core.request import Request
+from llmctl.core.training import PROBLEM_TYPES, Head, TrainingRecord
+from llmctl.data.head_rows import for_head
+from llmctl.data.input_file import InputFile
+from llmctl.data.rows import rows_of
+from llmctl.export import provenance, side_files
+from llmctl.export.questions import CheckFile
+from llmctl.plan import Plan
+from llmctl.planning import planner, prompt_facts
+from llmctl.prompts.head import pad_id
+from llmctl.prompts.prompter import Prompter
+from llmctl.settings import Settings
+
+_CHECKED_ROWS = 32
+_MAX_DIFFERENCE = 0.1  # Of a probability, or as a share of the largest score. Rounding to 16 bits gives far less.
+_TEXTS = ("Where is my order?", "It works well, thank you.", "The page is blank after I sign in.", "What is 2 + 2?")
+_KEPT_FACTS = ("trainer", "template", "thinking", "system", "head_kind", "head_input", "labels")
+
+
+def write_classifier(plan: Plan, head: Head, folder: Path, reporter: Reporter) -> None:
+    """Writes the merged weights, the tokenizer, and what the head reads and gives. `plan` is for transformers."""
+    from llmctl.runners.hf.merging import save_merged
+
+    if f"{SCORE}.bias" in plan.adapters[0].head and not plan.base.is_classifier:
+        message = "This head has a bias, for which transformers' classifiers have no place."
+        raise LlmctlError(message, "Run the adapter as it is, with `llmctl serve`.", code="not_mergeable")
+    spec = plan.models[plan.default_name].prompt
+    assert spec.tokenizer
+    prompter = Prompter(spec, plan.settings.trust_remote_code)
+    problem_type = next((name for name, kind in PROBLEM_TYPES.items() if kind == head.kind), None)
+    settings: dict[str, Any] = {"id2label": dict(enumerate(head.labels)), "problem_type": problem_type}
+    settings["label2id"] = {label: number for number, label in enumerate(head.labels)}
+
+    def describe_head(tuned: Any) -> None:
+        config = tuned.get_base_model().config
+        config.update(settings)
+        if head.skips_padding:  # transformers finds the token to read by this.
+            config.get_text_config().pad_token_id = pad_id(head, prompter.tokenizer)
+
+    config = (plan.base.config or {}) | {"architectures": ["AutoModelForSequenceClassification"]}
+    save_merged(replace(plan, base=replace(plan.base, config=config)).runner_config(), folder, reporter, describe_head)
+    side_files.copy_tokenizer(spec.tokenizer, prompter.info()["chat_template"], folder)
+    side_files.write_provenance(plan, folder)
+    (folder / SAVED_RECORD).write_bytes(saved.encode(_head_record(plan, head)))
+
+
+def _head_record(plan: Plan, head: Head) -> TrainingRecord:
+    """Returns the facts that llmctl needs to prompt the merged model as it did the adapter."""
+    facts = prompt_facts.with_flags(plan, plan.default_name).facts()
+    facts["head_input"] = facts["head_input"].of(head.input)
+    kept: dict[str, Any] = {name: provenance.without_path(facts[name]) for name in _KEPT_FACTS if name in facts}
+    return TrainingRecord(**kept)
+
+
+def check_classifier(plan: Plan, head: Head, folder: Path, check_file: CheckFile | None) -> tuple[float, int]:
+    """Returns the largest difference between the folder's outputs and the unmerged model's, and on how many texts.
+
+    Raises LlmctlError if that is more than rounding explains.
+    """
+    requests = _requests(plan, head, check_file)
+    options = plan.settings
+    settings = Settings(
+        model=str(folder), dtype=plan.precision.dtype, quant="none", device=options.device, threads=options.threads
+    )
+    expected = _outputs(plan, requests)
+    found = _outputs(planner.make_plan(settings), requests)
+    difference = max(abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True))
+    if difference > _MAX_DIFFERENCE * max(1, *map(abs, expected)):
+        message = f"The merged model's outputs differ from the adapter's by up to {difference:.3g}, so it is not kept."
+        raise LlmctlError(message, "Try --dtype fp32.", code="check_failed")
+    return difference, len(requests)
+
+
+def _requests(plan: Plan, head: Head, check_file: CheckFile | None) -> list[Request]:
+    """Returns the first rows of --check, or else a few built-in texts."""
+    if not check_file:
+        closing = [{"role": "assistant", "content": "I see."}] if head.kind == "reward" else []
+        return [Request(messages=[{"role": "user", "content": text}, *closing]) for text in _TEXTS]
+    with InputFile.open(check_file.path, encoding=check_file.encoding) as source:
+        rows = list(islice(rows_of(source, as_data=True), _CHECKED_ROWS))
+    examples = [example for row in rows for example in row.examples]
+    if not examples:
+        raise LlmctlError(f"No row of {check_file.path} can be used.", code="bad_rows")
+    return [for_head(example, head, is_input_guessed=plan.setup.template.is_guess).request for example in examples]
+
+
+def _outputs(plan: Plan, requests: list[Request]) -> list[float]:
+    """Loads a model, and returns all its probabilities or scores for the requests, end to end."""
+    outputs: list[float] = []
+    with loader.load(plan) as engine:
+        for stream in engine.submit_all(requests):
+            answer = stream.result()
+            scores = answer.score if isinstance(answer.score, list) else [answer.score or 0.0]
+            outputs += answer.probabilities.values() if answer.probabilities else scores
+    return outputs
