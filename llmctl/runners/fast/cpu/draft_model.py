@@ -1,7 +1,7 @@
 """The draft model: a 4-bit copy of unquantised weights, which reads about a quarter of their bytes to guess a token.
 
 It shares everything else with the real model: the embedding, the norms, the LoRAs and the KV cache. It is rounded from
-the packed weights in the time of a few steps, so it is never stored.
+the packed weights in the time of about ten steps, so it is never stored.
 """
 
 from __future__ import annotations
