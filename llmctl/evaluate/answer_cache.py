@@ -15,10 +15,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmctl.core import limits
-from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.files.folders import children
-from llmctl.settings import cache_folder
+from llmctl.settings import cache_folder, cache_limit
 
 SIZE_VARIABLE = "LLMCTL_ANSWER_CACHE_MB"
 _LOCK_SECONDS = 5  # How long to wait for another process's write.
@@ -134,14 +134,8 @@ class AnswerCache:
 
 def size_limit() -> int:
     """Returns how many bytes of answers are cached."""
-    text = os.environ.get(SIZE_VARIABLE)
-    if not text:
-        return limits.ANSWER_CACHE_BYTES
-    with suppress(ValueError):
-        size = float(text) * 1e6
-        if 0 <= size < math.inf:
-            return int(size)
-    raise UsageError(f"{SIZE_VARIABLE} cannot be {text!r}.", "Give a number of megabytes, or 0 to cache no answers.")
+    fix = "Give a number of megabytes, or 0 to cache no answers."
+    return cache_limit(SIZE_VARIABLE, 1e6, limits.ANSWER_CACHE_BYTES, fix)
 
 
 def size_on_disk() -> int:

@@ -1,6 +1,8 @@
 """Declares the model options, one to a line. `chain` fills them in from flags, variables and files."""
 
+import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -152,3 +154,15 @@ def check_strength(strength: float, source: str = "--strength") -> None:
 def cache_folder() -> Path:
     """Returns the folder where packed weights and built tokenizers are kept. All of it can be rebuilt."""
     return Path(os.environ.get("LLMCTL_CACHE") or platformdirs.user_cache_dir("llmctl", appauthor=False))
+
+
+def cache_limit(variable: str, unit_bytes: float, default: int, fix: str) -> int:
+    """Returns the bytes that a cache may hold: the number of units in an environment variable, or else `default`."""
+    text = os.environ.get(variable)
+    if not text:
+        return default
+    with suppress(ValueError):
+        size = float(text) * unit_bytes
+        if 0 <= size < math.inf:
+            return int(size)
+    raise UsageError(f"{variable} cannot be {text!r}.", fix)

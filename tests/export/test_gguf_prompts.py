@@ -89,7 +89,13 @@ def with_tokenizer(folder, tokenizer, family=None):
     return folder
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", *PATTERNS, "llama", "legacy llama", "gemma3", "gemma4", "SmolLM2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gpt-2", "smollm", *PATTERNS, "llama", "legacy llama", "gemma3", "gemma4"),
+        pytest.param("SmolLM2", marks=pytest.mark.slow),
+    ],
+)
 def test_llama_cpp_gives_the_same_token_ids(write, llama_cpp, tmp_path, request, name):
     tokenizer = {
         "llama": lambda: sentence_piece(LlamaTokenizer, legacy=False),

@@ -38,7 +38,7 @@ class CharTokenizer(PreTrainedTokenizer):
 """
 
 
-@pytest.fixture(scope="module", params=["byte_level", "sentencepiece", "smol"])
+@pytest.fixture(scope="module", params=["byte_level", "sentencepiece", pytest.param("smol", marks=pytest.mark.slow)])
 def pair(request):
     folder = request.getfixturevalue(request.param)
     return load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)

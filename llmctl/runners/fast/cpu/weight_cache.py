@@ -1,7 +1,6 @@
 """Packed weights on disk: built once for each base and precision, and memory-mapped from then on."""
 
 import hashlib
-import math
 import os
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from typing import IO, Any
 
 from llmctl.bases.weights import weight_files
 from llmctl.core import limits
-from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import Reporter
 from llmctl.core.wording import counted, size_text
 from llmctl.files.folders import replacing
@@ -26,7 +25,7 @@ from llmctl.runners.config import RunnerConfig
 from llmctl.runners.fast.checkpoint import Checkpoint
 from llmctl.runners.fast.cpu import pack_file
 from llmctl.runners.fast.cpu.pack_file import Damaged, Entry
-from llmctl.settings import cache_folder
+from llmctl.settings import cache_folder, cache_limit
 
 FORMAT = 3  # Raise it when a layout or the conversion changes. Older files are then rebuilt.
 SLOW_TO_PACK = 100_000_000  # Parameters. From here on, the tokenizer is built meanwhile.
@@ -101,14 +100,8 @@ def _write_pack(runner_config: RunnerConfig, architecture: Architecture, reporte
 
 def size_limit() -> int:
     """Returns how many bytes of packed weights are kept."""
-    text = os.environ.get(SIZE_VARIABLE)
-    if not text:
-        return limits.WEIGHT_CACHE_BYTES
-    with suppress(ValueError):
-        size = float(text) * 1e9
-        if 0 <= size < math.inf:
-            return int(size)
-    raise UsageError(f"{SIZE_VARIABLE} cannot be {text!r}.", "Give a number of gigabytes, such as 50.")
+    fix = "Give a number of gigabytes, such as 50."
+    return cache_limit(SIZE_VARIABLE, 1e9, limits.WEIGHT_CACHE_BYTES, fix)
 
 
 def list_packed() -> list[CachedWeights]:
