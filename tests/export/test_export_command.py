@@ -157,6 +157,7 @@ def test_a_format_that_a_go_template_cannot_write_is_refused_with_no_ollama(expo
     assert export("--template", "numbered.jinja", "--no-check").returncode == 0
 
 
+@pytest.mark.slow  # llama-server refuses this random model's answers, and the scoring retries them.
 def test_what_no_chat_can_say_is_no_wrong_prompt(export, llama_cpp, tmp_path):
     rows = [{"instruction": "Add", "input": text, "output": "2"} for text in ("1 + 1", "")]
     (tmp_path / "rows.json").write_text(json.dumps(rows), encoding="utf-8")
