@@ -157,7 +157,7 @@ def stall(*_):
     print("weights written", flush=True)
     sys.stdin.read()
 
-side_files._copy_tokenizer = stall
+side_files.copy_tokenizer = stall
 run(sys.argv[1:])
 """
 
