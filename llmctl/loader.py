@@ -10,7 +10,7 @@ from llmctl.core.errors import LlmctlError, Problem, raise_errors
 from llmctl.core.precision import Dtype
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import BASE
-from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.base import Engine, EngineInfo, OldFingerprints
 from llmctl.engine.local import LoadedModel, LocalEngine
 from llmctl.fingerprint.model import weight_digests
 from llmctl.models import Unsupported
@@ -18,7 +18,7 @@ from llmctl.plan import Plan
 from llmctl.planning import planner
 from llmctl.planning.as_begun import as_begun
 from llmctl.planning.backend import run_self_check
-from llmctl.planning.model_info import model_info
+from llmctl.planning.model_info import model_info, old_fingerprints
 from llmctl.planning.selection import is_named
 from llmctl.planning.training import trained_answers
 from llmctl.prompts.prompter import Prompter
@@ -59,7 +59,13 @@ def start(plan: Plan, runner: Runner, reporter: Reporter = SILENT) -> Engine:
         # Timing can hint at what drafts are made from, so a server takes no rows that it merely found.
         only_if_named = plan.settings.intent.serving
         answers = trained_answers(model.record, only_if_named=only_if_named) if drafts and not model.prompt.head else ()
-        return LoadedModel(key if adapter else info.base_name, adapter, model.prompt, facts, answers)
+        name = key if adapter else info.base_name
+        return LoadedModel(name, adapter, model.prompt, facts, answers, partial(as_in_0_1, model_plan, key))
+
+    def as_in_0_1(model_plan: Plan, name: str) -> OldFingerprints:
+        if weight_digests(plan.base) != weights:  # The files are no longer those that were loaded.
+            return OldFingerprints()
+        return old_fingerprints(model_plan, name, is_first=model_plan is plan)
 
     def read_adapter(name: str, path: str) -> tuple[LoadedModel, list[str]]:
         adapter_plan = planner.plan_adapter(plan, name, path)

@@ -44,6 +44,14 @@ def _model_json(model: ModelInfo) -> Json:
     return public | {"defaults": model.defaults.given(), "setup": model.setup.to_json() if model.setup else None}
 
 
+@router.post("/old_fingerprints")
+async def old_fingerprints(body: Body, host: TheHost) -> Json:
+    """Gives a --url client what it needs to resume a batch that 0.1.0 began."""
+    loaded = host.ready()
+    model = loaded.resolve(required(body, "model", str)).name
+    return asdict(await loaded.call(lambda engine: engine.old_fingerprints(model)))
+
+
 @router.post("/v1/load_lora_adapter")
 async def load_adapter(http: Request, body: Body, host: TheHost) -> PlainTextResponse:
     roots = _adapter_dirs(http)

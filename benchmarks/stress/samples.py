@@ -214,6 +214,7 @@ BODIES = {
         ],
     },
     "/tokenize": {"messages": _MESSAGES, "tools": _TOOLS, "return_prompt": True, "reference": "So"},
+    "/old_fingerprints": {"model": "base"},
     "/score": {"messages": _MESSAGES, "tools": _TOOLS, "reference": "So", "reference_calls": [{"name": "f"}]},
     "/markdown": {"text": "# T\n\n|a|b|\n|-|-:|\n|*1*|[2](x)|\n\n1. ![a](b)\n\n```py\nx\n```"},
 }

@@ -12,8 +12,9 @@ from llmctl.core.errors import LlmctlError
 from llmctl.core.request import Form, Json
 from llmctl.data.examples import ReadingVersion
 from llmctl.data.input_file import InputFile
-from llmctl.engine.base import EngineInfo
-from llmctl.engine.batch_fingerprint import fingerprints
+from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.batch_fingerprint import batch_fingerprint
+from llmctl.fingerprint.batch import can_resume
 
 _DIFFERENCES = {
     "input": "another input file",
@@ -47,9 +48,10 @@ class Origin:
         if stored.get("images") not in (self._survey.images_digest, None):
             raise _differs(output, "images")
 
-    def check_engine(self, output: Output, info: EngineInfo) -> None:
+    def check_engine(self, output: Output, engine: Engine) -> None:
         """Checks that the output's lines came from an engine that answers as this one does."""
-        if output.resumes and output.stored_origin().get("engine") not in fingerprints(info, self._survey.demands):
+        begun = output.begun(self._survey.demands)
+        if begun and not can_resume(begun, engine.info, engine.old_fingerprints):
             raise _differs(output, "engine")
 
     def to_json(self, info: EngineInfo) -> Json:
@@ -58,7 +60,7 @@ class Origin:
         origin = self._rows | {"runner": info.runner, "dtype": info.dtype, "facts": facts}
         if info.quant and str(info.device).startswith("cuda"):
             origin["quant"] = info.quant  # On a card, it may have been chosen by the memory that was free.
-        origin["engine"] = fingerprints(info, self._survey.demands)[0]
+        origin["engine"] = batch_fingerprint(info, self._survey.demands)
         return origin
 
     def _options_digest(self, reading: ReadingVersion) -> str:

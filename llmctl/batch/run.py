@@ -141,7 +141,7 @@ class RowBatch:
             origin.check_rows(output)
             self._skip_finished(output, rows)
             with open_engine() as engine:
-                origin.check_engine(output, engine.info)
+                origin.check_engine(output, engine)
                 origin_json = origin.to_json(engine.info)
                 self._check_form(engine)
                 self._warn_of_text_pairs(engine.info)

@@ -29,13 +29,10 @@ class ModelInfo:
 
     defaults: Sampling  # What a request gets for the settings it leaves unset.
     fingerprint: str = ""  # Changes with anything that changes its answers: weights, precision, template, defaults.
-    fingerprint_v1: str = ""  # The version 1 fingerprint of an engine in which this model answers the same, if any.
-    tools_as_v1: bool = True  # If False, `fingerprint_v1` holds only for requests without tools.
     system: str | None = None  # The system prompt of a request that brings none; None is the template's own.
     images: str = ""  # A digest of how images are prepared for it; empty if it reads none.
     boxes: BoxStyle | None = None  # How the boxes of a grounding row are written for it; None if it reads no images.
     setup: Setup | None = None  # None for a model on a server that is not llmctl's.
-    fingerprint_v2: str = ""  # This model's version 2 fingerprint, which stored batches may hold.
     facts: dict[str, Any] | None = None  # Its training facts, as llmctl.json has them, for a batch to keep.
     remarks: tuple[str, ...] = ()  # The notes and warnings of the first load that are about this model.
     answer_key: str = ""  # Its answers are cached under this. It is empty if something unknown may change them.
@@ -85,8 +82,16 @@ class EngineInfo:
         """Returns a model's facts, or those of the whole engine if it cannot tell its models apart."""
         if model := self.models.get(self.find(name) or ""):
             return model
-        fingerprint = self.fingerprint
-        return ModelInfo(self.defaults, fingerprint, fingerprint_v1=fingerprint, fingerprint_v2=fingerprint)
+        return ModelInfo(self.defaults, self.fingerprint)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldFingerprints:
+    """The fingerprints that 0.1.0 would have given a model, which its batches hold. An empty one matches nothing."""
+
+    v1: str = ""
+    v2: str = ""
+    v1_holds_with_tools: bool = True
 
 
 @dataclass(frozen=True)
@@ -150,6 +155,10 @@ class Engine(ABC):
 
     def unload_adapter(self, name: str) -> None:
         raise _unsupported("unload adapters")
+
+    def old_fingerprints(self, model: str) -> OldFingerprints:
+        """Works out a model's fingerprints of 0.1.0, for a batch which that release began."""
+        return OldFingerprints()
 
     def stats(self) -> EngineStats:
         """Returns how busy the engine is, without waiting for a step."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llmctl.core.digest import digest
-from llmctl.engine.base import EngineInfo, ModelInfo
+from llmctl.engine.base import EngineInfo
 from llmctl.settings.begun import Demands
 
 
@@ -23,31 +23,18 @@ def model_for(info: EngineInfo, required: str | None, hint: str | None) -> str |
     return None
 
 
-def models_used(info: EngineInfo, demands: Demands) -> dict[str, ModelInfo]:
-    """Returns the loaded models that a batch's rows ask for, by name."""
+def models_used(info: EngineInfo, demands: Demands) -> set[str]:
+    """Returns the names of the loaded models that a batch's rows ask for."""
     names = {info.find(model_for(info, required, hint)) for required, hint in demands.names}
-    return {name: info.model(name) for name in names if name}
+    return {name for name in names if name}
 
 
-def fingerprints(info: EngineInfo, demands: Demands) -> list[str]:
-    """Returns today's fingerprint, and then those that earlier releases gave an engine that answers the same."""
-    models = models_used(info, demands)
-
-    def combined(field: str) -> str:
-        images = {name: model.images if demands.has_images else "" for name, model in models.items()}
-        return digest({name: getattr(model, field) + images[name] for name, model in models.items()})
-
-    accepted = [combined("fingerprint")]
-    if all(model.fingerprint_v2 for model in models.values()):
-        accepted.append(combined("fingerprint_v2"))
-    if version_1 := _shared_v1_fingerprint(models, demands):
-        accepted.append(version_1)
-    return accepted
+def batch_fingerprint(info: EngineInfo, demands: Demands) -> str:
+    """Returns the fingerprint that a batch on this engine keeps."""
+    return combined({name: info.model(name).fingerprint for name in models_used(info, demands)}, info, demands)
 
 
-def _shared_v1_fingerprint(models: dict[str, ModelInfo], demands: Demands) -> str | None:
-    """Returns the version 1 fingerprint, if all the models have the same. That version covered a whole engine."""
-    if demands.has_tools and not all(model.tools_as_v1 for model in models.values()):
-        return None
-    distinct = {model.fingerprint_v1 for model in models.values()}
-    return distinct.pop() if len(distinct) == 1 else None
+def combined(fingerprints: dict[str, str], info: EngineInfo, demands: Demands) -> str:
+    """Returns one digest of the models' fingerprints, and of how they prepare images if the batch has any."""
+    images = {name: info.model(name).images if demands.has_images else "" for name in fingerprints}
+    return digest({name: fingerprint + images[name] for name, fingerprint in fingerprints.items()})

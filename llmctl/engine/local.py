@@ -17,7 +17,7 @@ from llmctl.core.events import Prompt
 from llmctl.core.request import BASE, Request, Sampling, check_request
 from llmctl.engine import choice_scoring
 from llmctl.engine.active_request import ActiveRequest
-from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo
+from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, EngineStats, ModelInfo, OldFingerprints
 from llmctl.engine.drafts.corpus import END, Corpus
 from llmctl.engine.image_encoder import ImageEncoder, TowerLoader
 from llmctl.engine.stepper import Stepper
@@ -44,6 +44,7 @@ class LoadedModel:
     spec: PromptSpec
     info: ModelInfo
     trained_answers: Iterable[str] = ()  # To draft from. They are read once, on another thread.
+    old_fingerprints: Callable[[], OldFingerprints] = OldFingerprints
     prompter: Prompter | None = None  # Made on first use: the base's is seldom needed.
     vocab_size: int = 0  # This and `context` come from the runner, once it has the model.
     context: int = 0
@@ -241,6 +242,9 @@ class LocalEngine(Engine):
             if self._base_rewriter():
                 raise RequestError(f"{name!r} rewrote the base's weights, so it cannot be unloaded.", param="name")
             self._publish({other: model for other, model in self._adapters.items() if other != name})
+
+    def old_fingerprints(self, model: str) -> OldFingerprints:
+        return self._adapters.get(self._info.resolve(model), self._base).old_fingerprints()
 
     def stats(self) -> EngineStats:
         return self._stepper.stats()

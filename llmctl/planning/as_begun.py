@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 from llmctl.core.errors import Problem, has_errors
 from llmctl.core.reporter import SILENT, Reporter
-from llmctl.engine.batch_fingerprint import fingerprints
+from llmctl.fingerprint.batch import can_resume
 from llmctl.plan import Plan
 from llmctl.planning import experts, old_batches, planner
-from llmctl.planning.model_info import planned_info
+from llmctl.planning.model_info import old_fingerprints, planned_info
 from llmctl.settings.begun import Begun
 from llmctl.settings.intent import LoadSettings, with_intent
 
@@ -43,7 +44,7 @@ def _matches_batch(plan: Plan, begun: Begun) -> bool:
     """Returns whether an engine that ran this plan would have the fingerprint that the batch began with."""
     if has_errors(plan.problems):
         return False
-    return begun.fingerprint in fingerprints(planned_info(plan), begun.demands)
+    return can_resume(begun, planned_info(plan), partial(old_fingerprints, plan))
 
 
 def _settings_to_try(current: Plan, begun: Begun) -> Iterator[LoadSettings]:

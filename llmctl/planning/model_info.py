@@ -6,11 +6,10 @@ from llmctl.adapters import saved
 from llmctl.adapters.adapter import Adapter
 from llmctl.bases.names import display_name
 from llmctl.core.request import BASE
-from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
+from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo, OldFingerprints
 from llmctl.fingerprint.answer_key import answer_key
 from llmctl.fingerprint.model import model_fingerprint, weight_digests
 from llmctl.plan import Plan
-from llmctl.planning import old_batches
 
 
 def planned_info(plan: Plan) -> EngineInfo:
@@ -26,13 +25,13 @@ def planned_info(plan: Plan) -> EngineInfo:
 
 
 def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_first: bool) -> ModelInfo:
-    """Returns the defaults, setup and fingerprints of one adapter of a plan, or of the bare base for None.
+    """Returns the defaults, setup and fingerprint of one adapter of a plan, or of the bare base for None.
 
     `weights` are the digests of the base's weights. `is_first` is false for an adapter that joins a running engine.
     """
     name = adapter.name if adapter else BASE
     model = plan.models[name]
-    info = ModelInfo(
+    return ModelInfo(
         defaults=model.sampling,
         fingerprint=model_fingerprint(plan, name, weights),
         system=model.prompt.system,
@@ -44,7 +43,10 @@ def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_fi
         answer_key=answer_key(plan, name, weights),
         head=model.prompt.head,
     )
-    # Only a batch that resumes, here or through a server, has a use for an earlier release's fingerprints.
-    if plan.settings.intent.begun or plan.settings.intent.serving:
-        return old_batches.with_fingerprints_of_0_1(info, plan, name, is_loaded_at_start=is_first)
-    return info
+
+
+def old_fingerprints(plan: Plan, name: str, *, is_first: bool = True) -> OldFingerprints:
+    """Returns the fingerprints that 0.1.0 would have given a model. Only its batches need the code that makes them."""
+    from llmctl.fingerprint import old
+
+    return old.of_model(plan, name, is_loaded_at_start=is_first)

@@ -1,6 +1,6 @@
 """Reproduces how llmctl 0.1.0 planned, so that a batch which that release began can resume with the same answers.
 
-A load calls this module only when it resumes a batch, or when it serves clients that may be resuming one.
+A load calls this module only when it resumes such a batch. `fingerprint/old.py` has that release's fingerprints.
 """
 
 from collections.abc import Sequence
@@ -9,9 +9,6 @@ from dataclasses import replace
 from llmctl.adapters import find
 from llmctl.adapters.trainers import unsloth
 from llmctl.core.training import Resize, TrainingRecord
-from llmctl.engine.base import ModelInfo
-from llmctl.fingerprint import v1, v2
-from llmctl.fingerprint.v1_templates import writes_tools_as_in_0_1
 from llmctl.plan import Plan
 from llmctl.settings.begun import Begun
 from llmctl.system.hardware import Gpu
@@ -35,7 +32,7 @@ def may_have_left_transformers(plan: Plan, begun: Begun) -> bool:
     That release's fingerprints leave out the runner, so such a plan may match them.
     """
     is_chosen_today = plan.settings.runner == "auto" and plan.runner == "fast"
-    return is_chosen_today and not begun.runner and begun.demands.has_images
+    return is_chosen_today and begun.is_from_0_1 and begun.demands.has_images
 
 
 def record_as_in_0_1(without_row_facts: TrainingRecord, with_row_facts: TrainingRecord) -> TrainingRecord:
@@ -62,16 +59,3 @@ def resize_as_in_0_1(resize: Resize, trainer: str | None) -> Resize:
 def memory_counted_by_0_1(cards: Sequence[Gpu]) -> int:
     """Returns the bytes that 0.1.0 held a model against to decide on quantising: the cards' whole memory."""
     return sum(card.total_memory for card in cards)
-
-
-def with_fingerprints_of_0_1(info: ModelInfo, plan: Plan, name: str, *, is_loaded_at_start: bool) -> ModelInfo:
-    """Returns a model's info with the fingerprints, of versions 1 and 2, that 0.1.0 would have given the model."""
-    model = plan.models[name]
-    weight_digests = v2.weight_digests(plan.base)
-    info = replace(info, fingerprint_v2=v2.model_fingerprint(plan, name, weight_digests))
-    # Version 1 hashed the whole plan with one set of sampling defaults. So it applies only to the models that were
-    # loaded at the start and have those defaults.
-    if is_loaded_at_start and model.sampling == plan.sampling:
-        fingerprint = v1.plan_fingerprint(plan, weight_digests)
-        info = replace(info, fingerprint_v1=fingerprint, tools_as_v1=writes_tools_as_in_0_1(model.prompt))
-    return info

@@ -24,7 +24,7 @@ from llmctl.settings.intent import LoadIntent, LoadSettings
 _RECORD_TYPES = (
     *(Settings, LoadSettings, LoadIntent, Begun, Demands),
     *(Request, Sampling),
-    *(base.AdapterInfo, base.ModelInfo, base.EngineInfo, base.EngineStats, Fact, Setup),
+    *(base.AdapterInfo, base.ModelInfo, base.EngineInfo, base.EngineStats, base.OldFingerprints, Fact, Setup),
     *(BoxStyle, Resize, QwenSizing, Head, HeadInput),
     *(events.Prompt, events.Text, events.Reasoning, events.ToolCall, events.TokenScore, events.PromptScores),
     *(events.Usage, events.Timing, events.Confidence, events.Finish),

@@ -9,7 +9,7 @@ T = TypeVar("T", bound=type)
 
 ADAPTER_CALLS = ("load_adapter", "unload_adapter")
 # The methods of an Engine that may be called by name from another process.
-ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", *ADAPTER_CALLS)
+ENGINE_CALLS = ("render", "tokenize", "detokenize", "tokenizer_info", "old_fingerprints", *ADAPTER_CALLS)
 
 
 def forwards(names: Iterable[str]) -> Callable[[T], T]:

@@ -13,7 +13,6 @@ from llmctl.core.reporter import Reporter
 from llmctl.core.request import BASE, Json, Sampling
 from llmctl.core.training import Head
 from llmctl.engine.base import AdapterInfo, EngineInfo, ModelInfo
-from llmctl.fingerprint import v1
 from llmctl.prompts.boxes import BoxStyle
 from llmctl.remote.http import Http, RetryableError
 from llmctl.settings import Settings
@@ -163,9 +162,6 @@ def _read_model(model: Json) -> ModelInfo:
     return ModelInfo(
         defaults=Sampling(**model["defaults"]),
         fingerprint=model["fingerprint"],
-        fingerprint_v1=model["fingerprint_v1"],
-        fingerprint_v2=model["fingerprint_v2"],
-        tools_as_v1=model["tools_as_v1"],
         system=model["system"],
         images=model["images"],
         answer_key=model.get("answer_key", ""),
@@ -212,15 +208,15 @@ def as_chosen(info: EngineInfo, settings: Settings) -> EngineInfo:
 
     chosen = replace(info, default=default, adapters=adapters, max_batch=settings.max_batch or info.max_batch)
     names = (chosen.find(default) or default, *(adapter.name for adapter in adapters), BASE)
-    models = {name: _with_client_settings(info.model(name), default, settings) for name in names}
-    default_model = _with_client_settings(info.model(default), default, settings)
+    models = {name: _with_client_settings(info.model(name), settings) for name in names}
+    default_model = _with_client_settings(info.model(default), settings)
     return replace(chosen, models=models, defaults=default_model.defaults, fingerprint=default_model.fingerprint)
 
 
-def _with_client_settings(model: ModelInfo, default_name: str, settings: Settings) -> ModelInfo:
+def _with_client_settings(model: ModelInfo, settings: Settings) -> ModelInfo:
     """Returns a served model with the sampling and the system prompt that this client adds to each request.
 
-    The fingerprints leave out the URL: a rented box comes back on another port, and its batch should resume.
+    The fingerprint leaves out the URL: a rented box comes back on another port, and its batch should resume.
     """
     defaults = settings.sampling.over(model.defaults)
     prompting = (settings.system, settings.strip_system, settings.think)
@@ -228,8 +224,6 @@ def _with_client_settings(model: ModelInfo, default_name: str, settings: Setting
         model,
         defaults=defaults,
         fingerprint=digest(model.fingerprint, defaults.with_floats(), *prompting),
-        fingerprint_v1=v1.of_client(model.fingerprint_v1, default_name, settings),
-        fingerprint_v2=digest(model.fingerprint_v2, defaults, *prompting) if model.fingerprint_v2 else "",
         answer_key=digest(model.answer_key, *prompting) if model.answer_key else "",
     )
     if settings.system is None:

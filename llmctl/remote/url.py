@@ -11,7 +11,7 @@ from llmctl.core.errors import EngineGone, GenerationError, LlmctlError, Request
 from llmctl.core.events import Event, Finish, Prompt, PromptScores, TokenScore
 from llmctl.core.reporter import Reporter, throttled
 from llmctl.core.request import BASE, Json, Message, Request, Sampling, check_request
-from llmctl.engine.base import Engine
+from llmctl.engine.base import Engine, OldFingerprints
 from llmctl.engine.stream import Stream
 from llmctl.prompts.messages import has_images, is_system, with_image_urls
 from llmctl.remote.http import Http, RetryableError, SilenceError
@@ -76,6 +76,15 @@ class UrlEngine(Engine):
         names = ", ".join(adapter.name for adapter in self.info.adapters) or "none"
         message = "With --url, only the server's own adapters can be used."
         raise RequestError(message, f"In this chat: {names}.", code="unsupported")
+
+    def old_fingerprints(self, model: str) -> OldFingerprints:
+        from llmctl.fingerprint import old
+
+        if self._served.is_llmctl:
+            served = OldFingerprints(**self._http.fetch_object(f"{self._http.root}/old_fingerprints", {"model": model}))
+        else:
+            served = OldFingerprints(v1=self._served.info.fingerprint, v2=self._served.info.fingerprint)
+        return old.of_client(served, self.info.default, self.info.model(model).defaults, self._settings)
 
     def close(self) -> None:
         self._closed = True

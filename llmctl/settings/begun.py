@@ -25,3 +25,7 @@ class Begun:
     dtype: str | None = None
     facts: dict[str, Any] | None = None  # The facts of each adapter's training, by name, as in llmctl.json.
     is_followed: bool = False  # The plan is to use those facts, and to find out no others.
+
+    @property
+    def is_from_0_1(self) -> bool:
+        return self.facts is None

@@ -44,7 +44,7 @@ class LoadIntent:
     @property
     def follows_release(self) -> bool:
         """Whether to plan as 0.1.0 did, for a batch that it began. That release kept no facts of training."""
-        return bool(self.begun and self.begun.is_followed and self.begun.facts is None)
+        return bool(self.begun and self.begun.is_followed and self.begun.is_from_0_1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,16 @@ from types import SimpleNamespace
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from llmctl import loader
 from llmctl.core.digest import digest
 from llmctl.core.precision import Precision
 from llmctl.core.request import BASE, Sampling
-from llmctl.engine.base import ModelInfo
+from llmctl.engine.base import ModelInfo, OldFingerprints
 from llmctl.fingerprint import v1, v1_templates
+from llmctl.fingerprint.batch import can_resume
 from llmctl.fingerprint.model import model_fingerprint, weight_digests
 from llmctl.prompts import formats
+from llmctl.settings.begun import Begun
 from support.cli import invoke
 from support.echo import EchoEngine
 from support.families import make_family
@@ -86,13 +89,37 @@ def test_a_format_that_now_writes_tools_differently_is_as_released_without_them(
 )
 def test_such_a_batch_resumes_only_without_tools(tmp_path, monkeypatch, tools, resumes):
     engine = EchoEngine()
-    engine._info = replace(engine.info, models={"lora": ModelInfo(Sampling(), "new", "old", tools_as_v1=False)})
+    engine._info = replace(engine.info, models={"lora": ModelInfo(Sampling(), "new")})
+    engine.old_fingerprints = lambda model: OldFingerprints(v1="old", v1_holds_with_tools=False)
     monkeypatch.setattr("llmctl.api.open.open_engine", lambda *_: engine)
     write_json(tmp_path / "rows.jsonl", {"messages": [{"role": "user", "content": "Hi"}], "tools": tools})
     command = ("generate", "-m", "any", "-i", tmp_path / "rows.jsonl")
     assert invoke(*command).returncode == 0
-    edit_json(tmp_path / "rows.out.jsonl.resume", engine="old")
+    edit_json(tmp_path / "rows.out.jsonl.resume", engine="old", facts=None)
     assert ("already has all" in invoke(*command).stderr) == resumes
+
+
+def test_old_fingerprints_are_asked_for_only_by_an_old_batch():
+    info = EchoEngine().info
+    asked = []
+
+    def old_fingerprints(model):
+        asked.append(model)
+        return OldFingerprints(v1="old")
+
+    assert not can_resume(Begun(fingerprint="old", facts={}), info, old_fingerprints)
+    assert asked == []
+    assert can_resume(Begun(fingerprint="old"), info, old_fingerprints)
+
+
+def test_a_base_that_changed_after_the_load_has_no_old_fingerprints(tiny_base, tmp_path):
+    base = copy_base(tiny_base, tmp_path / "base")
+    with loader.load(plan_for(model=base)) as engine:
+        assert engine.old_fingerprints(BASE).v2
+        tensors = load_file(base / "model.safetensors")
+        save_file({key: tensor + 1 for key, tensor in tensors.items()}, tmp_path / "new", {"format": "pt"})
+        (tmp_path / "new").replace(base / "model.safetensors")
+        assert engine.old_fingerprints(BASE) == OldFingerprints()
 
 
 def test_rope_scaling_counts_in_a_multimodal_config(tmp_path):
