@@ -92,11 +92,13 @@ def no_header_error(first_rows: list[list[str]], name: str, chosen: Chosen) -> L
     seen = ", ".join(f"{cell.strip()!r:.40}" for cell in widest[: min(12, len(as_names(widest)))]) or "nothing"
     if chosen.prompt:
         wanted = " or ".join(map(repr, chosen.prompt_names))
-        return LlmctlError(f"{name} has no column {wanted}.", f"It starts with {seen}.")
+        return LlmctlError(f"{name} has no column {wanted}.", f"It starts with {seen}.", code="no_column")
     fix = 'Name the column with --prompt-field, or add a header such as "prompt".'
     if image := next((cell.strip() for cell in widest if columns.plain(cell) in columns.IMAGES), None):
         fix = f'To ask one question of every image, pass --prompt-field "{{{image}}}Describe it."'
-    return LlmctlError(f"{name} has no header that names a prompt's column; it starts with {seen}.", fix)
+    return LlmctlError(
+        f"{name} has no header that names a prompt's column; it starts with {seen}.", fix, code="no_column"
+    )
 
 
 def check_header(header: Header, name: str, chosen: Chosen) -> None:

@@ -126,7 +126,11 @@ class InputFile:
 
     def _check_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:
-            raise LlmctlError(f"{self.name} changed while it was being read.", "Run it again once the file is final.")
+            raise LlmctlError(
+                f"{self.name} changed while it was being read.",
+                "Run it again once the file is final.",
+                code="input_changed",
+            )
 
     def __enter__(self) -> Self:
         return self

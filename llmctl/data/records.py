@@ -126,10 +126,12 @@ def from_document(text: str, name: str) -> Iterator[Record]:
             value, position = _DECODER.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             # The whole file is refused, since there is no telling where the next row starts.
-            raise LlmctlError(f"{name}, line {getattr(error, 'lineno', line)}: {_explain(error)}") from None
+            raise LlmctlError(
+                f"{name}, line {getattr(error, 'lineno', line)}: {_explain(error)}", code="invalid_json"
+            ) from None
         yield checked(line, value) if position - start <= limits.ROW_CHARS else Record(line, fault=TOO_LONG)
     if in_array:
-        raise LlmctlError(f"{name} ends before its JSON array does.", "Was it copied whole?")
+        raise LlmctlError(f"{name} ends before its JSON array does.", "Was it copied whole?", code="damaged")
 
 
 def json_layout(head: str, suffix: str) -> Literal["lines", "document"] | None:

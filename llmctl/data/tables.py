@@ -82,7 +82,7 @@ class _Lines:
 
     def unclosed_quote(self) -> LlmctlError:
         message = f"{self._name}, line {self._row_start}: a cell opens a quote that is not properly closed."
-        return LlmctlError(message, 'Close it, and write "" for a quote inside a quoted cell.')
+        return LlmctlError(message, 'Close it, and write "" for a quote inside a quoted cell.', code="unclosed_quote")
 
     def __iter__(self) -> "_Lines":
         return self

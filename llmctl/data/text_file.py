@@ -43,7 +43,9 @@ class TextFile:
             headers.check_header(self._header, name, chosen)
         if self._json == "document" and _is_longer(file, limits.JSON_DOCUMENT_BYTES):
             most = limits.JSON_DOCUMENT_BYTES // limits.MIB
-            raise LlmctlError(f"{name} is one JSON document of more than {most} MiB.", "Save it as JSONL.")
+            raise LlmctlError(
+                f"{name} is one JSON document of more than {most} MiB.", "Save it as JSONL.", code="file_too_large"
+            )
 
     def records(self) -> Iterator[Record]:
         self._text.seek(0)

@@ -77,7 +77,7 @@ def _check_archive(archive: zipfile.ZipFile, name: str) -> None:
         raise LlmctlError(f"{name} is a zip archive, and no Excel workbook.", "Unpack it, or save it as .xlsx.")
     if sum(part.file_size for part in archive.infolist()) > limits.WORKBOOK_BYTES:
         most = limits.WORKBOOK_BYTES // limits.MIB
-        raise LlmctlError(f"{name} unpacks to more than {most} MiB.", "Save it as CSV.")
+        raise LlmctlError(f"{name} unpacks to more than {most} MiB.", "Save it as CSV.", code="file_too_large")
 
 
 def _head(rows: Iterator[NumberedRow]) -> list[NumberedRow]:

@@ -201,7 +201,9 @@ def shards_of(folder: Path) -> list[Path]:
     if split_index.is_file():
         splits = [folder / Path(str(split)).name for split in read_json(split_index).get("splits") or ()]
         if len(splits) != 1:
-            raise LlmctlError(f"{folder} holds {len(splits)} splits.", f"Name one: {some(map(str, splits))}.")
+            raise LlmctlError(
+                f"{folder} holds {len(splits)} splits.", f"Name one: {some(map(str, splits))}.", code="several_splits"
+            )
         folder = splits[0]
     state_file = folder / "state.json"
     entries = read_json(state_file).get("_data_files") if state_file.is_file() else None

@@ -18,7 +18,9 @@ def open_cards(indices: Iterable[int]) -> None:
     Spilling is many times slower, and gives no error that a runner could act on.
     """
     if not torch.cuda.is_available():
-        raise LlmctlError("torch sees no CUDA device.", "`llmctl doctor` says why. Or pass --device cpu.")
+        raise LlmctlError(
+            "torch sees no CUDA device.", "`llmctl doctor` says why. Or pass --device cpu.", code="no_cuda"
+        )
     if not hardware.driver_spills():
         return
     for index in indices:

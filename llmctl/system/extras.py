@@ -25,7 +25,7 @@ def require_extra(name: str) -> None:
     if not all(find_spec(module) for module in modules):
         command = [sys.executable, "-m", "pip", "install", *(_llmctl_with_extra(name) or packages)]
         fix = f"Install it with: {command_line(command)}"
-        raise LlmctlError(f"{feature} needs the {name} extra, which is not installed.", fix)
+        raise LlmctlError(f"{feature} needs the {name} extra, which is not installed.", fix, code="missing_extra")
 
 
 def _llmctl_with_extra(extra: str) -> list[str]:

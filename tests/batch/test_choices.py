@@ -9,6 +9,7 @@ import pytest
 from llmctl.core.errors import RequestError
 from llmctl.core.request import Request, Sampling
 from support.cli import invoke
+from support.errors import raises_code
 from support.folders import open_exact
 from support.tiny import make_tokenizer, reference_logprobs, reference_model
 
@@ -59,16 +60,16 @@ def test_cancelling_ends_it(engine):
 
 
 @pytest.mark.parametrize(
-    ("fields", "said"),
+    ("fields", "code", "field"),
     [
-        ({"schema": {}}, "a schema"),
-        ({"thinking": True}, "thinking"),
-        ({"choices": ["a", ""]}, "1 to 256 texts"),
-        ({"choices": "ab"}, "a list"),
+        ({"schema": {}}, "choices_clash", "schema"),
+        ({"thinking": True}, "choices_clash", "thinking"),
+        ({"choices": ["a", ""]}, "bad_choices", "choices"),
+        ({"choices": "ab"}, "bad_choices", "choices"),
     ],
 )
-def test_what_cannot_go_with_it_is_named(engine, fields, said):
-    with pytest.raises(RequestError, match=said):
+def test_what_cannot_go_with_it_is_named(engine, fields, code, field):
+    with raises_code(code, field, kind=RequestError):
         engine.submit(Request(messages=ASK, **{"choices": CHOICES} | fields))
 
 

@@ -20,6 +20,7 @@ from llmctl.core.errors import LlmctlError
 from llmctl.data.input_file import InputFile
 from support.cli import invoke
 from support.echo import EchoEngine
+from support.errors import raises_code
 from support.folders import Listener
 
 ROWS = [{"prompt": f"问题 {n}\n第二行", "answer": f"a{n}"} for n in range(150)]
@@ -94,7 +95,7 @@ def test_limits_hold_for_what_is_unpacked(monkeypatch):
     for limit in ("JSON_DOCUMENT_BYTES", "WORKBOOK_BYTES"):
         monkeypatch.setattr(limits, limit, 5000)
     for name in ("utf16.json.gz", "a.xlsx"):
-        with pytest.raises(LlmctlError, match="more than 0 MiB"):
+        with raises_code("file_too_large"):
             fields_of(io.BytesIO(FILES[name]()))
     monkeypatch.setattr(limits, "WORKBOOK_BYTES", 10**6)
     monkeypatch.setattr(limits, "ROW_CHARS", 8)
@@ -110,7 +111,7 @@ def test_a_workbooks_cells_sheets_and_row_numbers():
         read = [(record.line, *record.fields.values()) for record in source.records()]
     assert read == [(2, "a", "3"), (4, "7", "0.3"), (5, "b", "TRUE"), (6, "c", "2024-05-06"), (7, "d", "", "note")]
     assert "the sheet 'Sheet1' is read, and not 'Sheet', 'Sheet2'" in listener.said[0]
-    with pytest.raises(LlmctlError, match=r"starts with 'title', 'body'.*--prompt-field"):
+    with raises_code("no_column", "'title', 'body'", "--prompt-field"):
         fields_of(io.BytesIO(workbook([["title", "body"], ["a", "b"]])))
 
 
@@ -126,14 +127,14 @@ def test_a_datasets_folder_with_class_names(tmp_path, generate):
     assert [row["label"] for row in fields_of(split.parent)] == ["billing", "bug", None]
     assert "3 rows in set.out.jsonl" in generate("-i", "set").stderr
     (split.parent / "dataset_dict.json").write_bytes(b'{"splits": ["train", "test"]}')
-    with pytest.raises(LlmctlError, match=r"2 splits\. Name one: .*train, .*test"):
+    with raises_code("several_splits", str(split.with_name("train")), str(split)):
         fields_of(split.parent)
 
 
 def test_without_pyarrow_the_extra_is_named(monkeypatch):
     data = FILES["a.parquet"]()
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(LlmctlError, match=r"needs the arrow extra.*pip install"):
+    with raises_code("missing_extra", "arrow", "pip install"):
         fields_of(io.BytesIO(data))
 
 

@@ -14,6 +14,7 @@ from llmctl.data import columns
 from llmctl.data.columns import Chosen
 from llmctl.data.input_file import InputFile
 from llmctl.data.rows import rows_of
+from support.errors import raises_code
 
 ROWS = [
     {"prompt": "天空为什么是蓝色的？", "answer": "因为散射, 大概"},
@@ -150,34 +151,39 @@ def test_lines_are_counted_as_an_editor_counts_them(read):
 
 
 @pytest.mark.parametrize(
-    ("name", "data", "message"),
+    ("name", "data", "code", "named"),
     [
-        ("a.csv", "title,body\na,b\n", "'title', 'body'.*--prompt-field"),
-        ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
-        ("a.csv", 'prompt,answer\nok,1\n"open,2\nnext,3\n', "line 3: .*quote"),
-        ("a.json", '[\n{"prompt": "a"},\n{"prompt": }\n]', "line 3: Not valid JSON"),
-        ("a.json", '[{"prompt": "a"},\n', "ends before"),
-        ("a.json", "// mine\n" + json.dumps(ROWS, indent=1), "line 1: Not valid JSON"),
-        ("a.json", '[{"a":' * 100_000, "nested"),
-        ("a.xlsx", b"PK\x03\x04\x14\0\x06\0\x08\0\0\0!\0b\xee\x9dh^\x01\0\0\x90\x04\0\0\x13\0\x08\x02", "Excel"),
+        ("a.csv", "title,body\na,b\n", "no_column", ["'title', 'body'", "--prompt-field"]),
+        ("a.csv", "prompt,Prompt\na,b\n", "repeated_column", ["line 1"]),
+        ("a.csv", 'prompt,answer\nok,1\n"open,2\nnext,3\n', "unclosed_quote", ["line 3"]),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": }\n]', "invalid_json", ["line 3"]),
+        ("a.json", '[{"prompt": "a"},\n', "damaged", ["JSON"]),
+        ("a.json", "// mine\n" + json.dumps(ROWS, indent=1), "invalid_json", ["line 1"]),
+        ("a.json", '[{"a":' * 100_000, "invalid_json", ["nested"]),
+        (
+            "a.xlsx",
+            b"PK\x03\x04\x14\0\x06\0\x08\0\0\0!\0b\xee\x9dh^\x01\0\0\x90\x04\0\0\x13\0\x08\x02",
+            "damaged",
+            ["Excel"],
+        ),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
-def test_what_cannot_be_read_is_named(read, name, data, message):
-    with pytest.raises(LlmctlError, match=message):
+def test_what_cannot_be_read_is_named(read, name, data, code, named):
+    with raises_code(code, *named):
         read(name, data)
 
 
 def test_a_huge_array_is_refused_unread(read, monkeypatch):
     monkeypatch.setattr(limits, "JSON_DOCUMENT_BYTES", 10)
-    with pytest.raises(LlmctlError, match="Save it as JSONL"):
+    with raises_code("file_too_large", "JSONL"):
         read("a.json", json.dumps(ROWS))
 
 
 def test_a_file_that_changes_under_a_run_stops_it(tmp_path):
     path = tmp_path / "a.jsonl"
     path.write_bytes(JSONL.encode())
-    with InputFile.open(path) as source, pytest.raises(LlmctlError, match="changed"):
+    with InputFile.open(path) as source, raises_code("input_changed"):
         for _ in source.records():
             path.write_bytes(b"{}\n")
 

@@ -13,6 +13,7 @@ from llmctl.data.conversations import structured
 from llmctl.data.input_file import InputFile
 from llmctl.data.layouts import example_of
 from llmctl.data.rows import rows_of
+from support.errors import raises_code
 
 
 def said(role, content):
@@ -115,7 +116,7 @@ def test_plain_data_under_a_name_of_ours_is_data(data):
 
 @pytest.mark.parametrize("data", [{"history": '[["Hi", "Hel'}, {"tools": '[{"name": '}, {"messages": '[{"role"'}])
 def test_broken_json_under_a_name_of_ours_is_still_an_error(data):
-    with pytest.raises(RequestError, match="not valid JSON"):
+    with raises_code("invalid_row", *data, "JSON", kind=RequestError):
         example_of(data | {"question": "2+2?"}, is_table=True)
 
 
@@ -150,7 +151,7 @@ def test_a_nested_prompt_or_reference_can_be_named(tmp_path):
         with InputFile.open(tmp_path / "a.csv", Chosen(prompt, "data.gold.0")) as source:
             [[example]] = [row.examples for row in rows_of(source)]
         assert (example.request.messages, example.reference, example.keys.unused) == ([ASK], "four", ("id",))
-    with pytest.raises(RequestError, match=r"no 'data\.silver'"):
+    with raises_code("invalid_row", "data.silver", kind=RequestError):
         example_of({"prompt": "2+2?", "data": {"gold": 4}}, Chosen(reference="data.silver"))
 
 
@@ -193,7 +194,7 @@ def test_turns_stored_as_pairs(turns):
 
 
 def test_turns_of_an_unknown_kind_are_named_by_their_keys():
-    with pytest.raises(RequestError, match="'speaker', 'line'"):
+    with raises_code("invalid_row", "'speaker', 'line'", kind=RequestError):
         example_of({"conversation": [{"speaker": "Ann", "line": "Hi"}]})
 
 

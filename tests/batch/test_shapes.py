@@ -10,6 +10,7 @@ from llmctl.data.columns import Chosen
 from llmctl.data.examples import ReadingVersion
 from llmctl.data.layouts import example_of
 from llmctl.prompts.messages import read_messages
+from support.errors import raises_code
 
 
 def said(role, content):
@@ -89,7 +90,7 @@ def test_sharegpt_tools():
 
 def test_raw():
     assert example_of({"prompt": "Grass is", "completion": " green."}).as_raw().request.prompt == "Grass is"
-    with pytest.raises(RequestError, match="--raw"):
+    with raises_code("invalid_row", "--raw", kind=RequestError):
         example_of({"messages": [SYSTEM, ASK]}).as_raw()
 
 
@@ -100,23 +101,23 @@ def test_settings_as_a_spreadsheet_has_them():
 
 
 @pytest.mark.parametrize(
-    ("row", "message"),
+    ("row", "code", "named"),
     [
-        ({"title": "a", "body": "b"}, "'title', 'body'.*--prompt-field"),
-        ({"prompt": " "}, '"prompt" is empty'),
-        ({"prompt": {"a": 1}}, "must be text"),
-        ({"messages": [ANSWER]}, "no message to answer"),
-        ({"messages": [said("narrator", "Hi")]}, "narrator"),
-        ({"messages": [said("user", [{"type": "input_audio"}])]}, "input_audio"),
-        ({"messages": [said("user", [{"type": "image_url"}])]}, "a place for 1 image, and 0 given"),
-        ({"messages": [ASK], "videos": ["a.mp4"]}, '"videos"'),
-        ({"prompt": "Hi", "temperature": "warm"}, "temperature must be"),
-        ({"prompt": "Hi", "max_tokens": "1,000"}, "max_tokens must be"),
-        ({"chosen": "same", "rejected": "same"}, "do not show"),
+        ({"title": "a", "body": "b"}, "invalid_row", ["'title', 'body'", "--prompt-field"]),
+        ({"prompt": " "}, "invalid_row", ['"prompt"', "empty"]),
+        ({"prompt": {"a": 1}}, "invalid_row", ["prompt", "text"]),
+        ({"messages": [ANSWER]}, "invalid_row", ["message"]),
+        ({"messages": [said("narrator", "Hi")]}, "invalid_row", ["narrator"]),
+        ({"messages": [said("user", [{"type": "input_audio"}])]}, "invalid_row", ["input_audio"]),
+        ({"messages": [said("user", [{"type": "image_url"}])]}, "invalid_row", ["1 image"]),
+        ({"messages": [ASK], "videos": ["a.mp4"]}, "invalid_row", ['"videos"']),
+        ({"prompt": "Hi", "temperature": "warm"}, "invalid_value", ["temperature"]),
+        ({"prompt": "Hi", "max_tokens": "1,000"}, "invalid_value", ["max_tokens"]),
+        ({"chosen": "same", "rejected": "same"}, "invalid_row", ['"chosen"', '"rejected"']),
     ],
 )
-def test_bad_rows(row, message):
-    with pytest.raises(RequestError, match=message):
+def test_bad_rows(row, code, named):
+    with raises_code(code, *named, kind=RequestError):
         example_of(row)
 
 
@@ -187,7 +188,7 @@ def test_flags_name_the_reference_and_put_a_prompt_together():
         example_of({"query": "x", "prompt": "2+2?"}, Chosen(reference="prompt")).request.messages[0]["content"] == "x"
     )
     for chosen in (Chosen(reference="gold"), Chosen("{question} {gold}")):
-        with pytest.raises(RequestError, match="no 'gold'; its keys are 'Context', 'question'"):
+        with raises_code("invalid_row", "'gold'", "'Context', 'question'", kind=RequestError):
             example_of(row, chosen)
 
 

@@ -16,6 +16,7 @@ from llmctl.core.errors import LlmctlError
 from llmctl.data.columns import Chosen
 from llmctl.data.input_file import InputFile
 from llmctl.data.spreadsheet import write_table
+from support.errors import raises_code
 from support.folders import Listener
 
 TABLE = [["id", "question", "gold"], ["1", "Capital of France?", "Paris"], ["2", "Capital of Peru?", "Lima"]]
@@ -151,7 +152,7 @@ def test_a_table_that_cannot_be_finished_leaves_the_earlier_one(tmp_path):
         raise OSError(28, "No space left on device")
 
     write_table(tmp_path / "t.csv", ["a"], [{"a": "old"}])
-    with pytest.raises(LlmctlError, match=r"t\.csv: No space"):
+    with raises_code("unwritable", "t.csv", "No space left on device"):
         write_table(tmp_path / "t.csv", ["a"], until_the_disk_is_full())
     assert os.listdir(tmp_path) == ["t.csv"]
     assert (tmp_path / "t.csv").read_bytes() == b'\xef\xbb\xbf"a"\r\n"old"\r\n'

@@ -10,12 +10,12 @@ import sys
 
 import pytest
 
-from llmctl.core.errors import LlmctlError
 from llmctl.data.input_file import InputFile
 from llmctl.files.folders import read_text
 from llmctl.files.text import decode, encoding_of
 from support.cli import invoke
 from support.echo import EchoEngine
+from support.errors import raises_code
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 SIMPLIFIED = [
@@ -83,24 +83,24 @@ def test_only_the_start_of_a_large_file_is_read():
 
 
 def test_damage_is_named_by_its_line():
-    with pytest.raises(LlmctlError, match="txt, line 2, has bytes"):
+    with raises_code("not_text", "a.txt", "line 2"):
         read("Hi\n你好吗".encode()[:-1])
 
 
 @pytest.mark.parametrize(
-    ("pack", "kind"),
+    ("pack", "code", "kind"),
     [
-        (lambda rows: gzip.compress(rows)[:-20], "cannot be read as compressed text"),
-        (lambda rows: lzma.compress(rows)[:-20], "cannot be read as compressed text"),
-        (lambda rows: bz2.compress(rows)[:-20], "cannot be read as compressed text"),
-        (lambda rows: b"ARROW1\0\0" + rows, "cannot be read as Arrow"),
-        (lambda rows: b"\xff\xff\xff\xff\x10\x01\0\0\x10\0\0\0\0\0\x0a\0" + rows, "cannot be read as Arrow"),
-        (lambda rows: b"\x28\xb5\x2f\xfd\0\0" + gzip.compress(rows), "is not text, but .*zstd.* Unpack it"),
+        (lambda rows: gzip.compress(rows)[:-20], "damaged", "compressed"),
+        (lambda rows: lzma.compress(rows)[:-20], "damaged", "compressed"),
+        (lambda rows: bz2.compress(rows)[:-20], "damaged", "compressed"),
+        (lambda rows: b"ARROW1\0\0" + rows, "damaged", "Arrow"),
+        (lambda rows: b"\xff\xff\xff\xff\x10\x01\0\0\x10\0\0\0\0\0\x0a\0" + rows, "damaged", "Arrow"),
+        (lambda rows: b"\x28\xb5\x2f\xfd\0\0" + gzip.compress(rows), "not_text", "zstd"),
     ],
 )
-def test_a_binary_file_is_not_blamed_on_its_encoding(tmp_path, pack, kind):
+def test_a_binary_file_is_not_blamed_on_its_encoding(tmp_path, pack, code, kind):
     (tmp_path / "rows").write_bytes(pack(b"".join(b'{"prompt": "Question %d"}\n' % n for n in range(50))))
-    with pytest.raises(LlmctlError, match=f"rows {kind}"), InputFile.open(tmp_path / "rows") as source:
+    with raises_code(code, kind), InputFile.open(tmp_path / "rows") as source:
         list(source.records())
 
 
@@ -125,7 +125,7 @@ def test_a_stray_byte_spoils_only_its_own_line(language, damaged):
         lines.insert(place, damaged)
         expected = [*SOUND[language][:place], None, *SOUND[language][place:]]
         assert records_of(b"\n".join(lines)) == dict(enumerate(expected, 1))
-        with pytest.raises(LlmctlError, match=f"line {place + 1},"):
+        with raises_code("not_text", f"line {place + 1},"):
             read(b"\n".join(lines))
 
 
@@ -150,9 +150,8 @@ def test_an_encoding_can_be_named(tmp_path, monkeypatch):
 
 def test_a_small_file_is_refused_and_not_patched(tmp_path):
     (tmp_path / "system.txt").write_bytes("Réponds en français.\nSois bref".encode() + b"\xa0!")
-    with pytest.raises(LlmctlError, match="line 2") as caught:
+    with raises_code("not_text", "line 2"):
         read_text(tmp_path / "system.txt")
-    assert caught.value.code == "not_text"
 
 
 def test_the_library_prints_no_guess():

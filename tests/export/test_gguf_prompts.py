@@ -11,7 +11,6 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5
 
 from llmctl import loader
-from llmctl.core.errors import LlmctlError
 from llmctl.core.request import Request, Sampling
 from llmctl.export.gguf import programs
 from llmctl.export.gguf.go.template import go_template
@@ -19,6 +18,7 @@ from llmctl.export.prompt import ExportPrompting
 from llmctl.export.prompt_check import compare_prompts
 from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
+from support.errors import raises_code
 from support.families import make_family
 from support.tiny import CHATML, SPECIALS, make_base, make_tokenizer
 from support.tool_chats import TOOLS, random_chat
@@ -119,7 +119,7 @@ def test_llama_cpp_gives_the_same_token_ids(write, llama_cpp, tmp_path, request,
 
 
 def test_a_split_that_llama_cpp_has_no_name_for_is_refused(write, tmp_path):
-    with pytest.raises(LlmctlError, match="splits text"):
+    with raises_code("not_exportable", "tokenizer"):
         write(model=str(with_tokenizer(tmp_path / "base", byte_level("unknown"))))
 
 

@@ -21,6 +21,7 @@ from llmctl.models.families import FAMILIES as DESCRIBED
 from llmctl.models.families import text_half
 from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
+from support.errors import raises_code
 from support.families import FULL, LINEAR, SLIDING, STACKS, auto_class, layers, make_family
 from support.kinds import KINDS, MERGEABLE, make_resized, resized_reference
 from support.peers import EXACTLY, next_logprobs
@@ -184,7 +185,7 @@ def test_every_kind_of_lora_is_merged_in(tied_base, write, tmp_path, monkeypatch
 def test_other_kinds_are_refused_by_name_and_point_at_merge(tied_base, write, tmp_path, kind):
     adapter = make_adapter(tmp_path / "lora", tied_base, KINDS[kind]())
     next_step = "serve" if kind == "prompt" else "merge"  # merge refuses prompt tuning too.
-    with pytest.raises(LlmctlError, match=f"{REFUSED[kind]}.*llmctl {next_step}"):
+    with raises_code("not_exportable", REFUSED[kind], f"llmctl {next_step}"):
         write(adapter)
     assert list(tmp_path.iterdir()) == [adapter]
 
@@ -201,12 +202,12 @@ def test_a_refusal_advises_no_step_that_would_be_refused_too(write, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "said"),
+    ("name", "changes", "named"),
     [
-        ("gemma3", {}, "this order of layers"),
-        ("smollm3", {}, "this order of layers"),
-        ("gemma2", {"attn_logit_softcapping": None}, "without a cap"),
-        ("qwen3.5", {}, "different sizes"),
+        ("gemma3", {}, "order"),
+        ("smollm3", {}, "order"),
+        ("gemma2", {"attn_logit_softcapping": None}, " cap"),
+        ("qwen3.5", {}, "sizes"),
         ("qwen3 moe", {}, "dense layers"),
         ("qwen2 moe", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("qwen2 moe", {"rope_parameters": _LLAMA3}, "llama3 RoPE"),
@@ -214,8 +215,8 @@ def test_a_refusal_advises_no_step_that_would_be_refused_too(write, tmp_path):
         ("qwen3 moe", {"mlp_only_layers": [], "attention_bias": True}, "biases"),
     ],
 )
-def test_what_llama_cpp_would_compute_differently_is_refused(write, tmp_path, name, changes, said):
-    with pytest.raises(LlmctlError, match=said):
+def test_what_llama_cpp_would_compute_differently_is_refused(write, tmp_path, name, changes, named):
+    with raises_code("not_exportable", named):
         write(model=str(make_family(tmp_path / "base", name, **changes)))
 
 

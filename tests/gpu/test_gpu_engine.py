@@ -8,7 +8,6 @@ import pytest
 
 from llmctl import loader
 from llmctl.core import limits
-from llmctl.core.errors import LlmctlError
 from llmctl.core.events import TokenScore
 from llmctl.core.request import Request, Sampling
 from llmctl.runners import memory
@@ -16,6 +15,7 @@ from llmctl.runners.base import Work
 from llmctl.runners.fast.gpu import runner as gpu
 from llmctl.system import hardware
 from llmctl.system.hardware import Gpu
+from support.errors import raises_code
 from support.folders import codes, copy_base, only_error, plan_for
 from support.gpu import NoWarnings, TapeRecorder, open_runner, together
 from support.hf import assert_close, distributions, plain_adapter, random_ids, scoring
@@ -134,7 +134,7 @@ def test_an_adapter_that_overflows_is_refused_and_spoils_no_other(tiny_base, tin
     runner = open_runner(tiny_base, tiny_adapter, device=device, dtype="fp16")
     before = together(runner, [("lora", IDS[:5]), (None, IDS[:5])])
     huge = plain_adapter(tiny_adapter, lambda arrays: {key: array * 1e7 for key, array in arrays.items()})
-    with pytest.raises(LlmctlError, match="cannot apply lora: some of its weights are not finite in float16"):
+    with raises_code("unsupported", "lora", "float16"):
         runner.add_adapter("huge", huge)
     assert_close(together(runner, [("lora", IDS[:5]), (None, IDS[:5])]), before)
 
@@ -181,7 +181,7 @@ def test_which_runner_a_card_gets(tiny_base, tmp_path, monkeypatch, cards, optio
 def test_a_card_that_torch_cannot_reach(tiny_base, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     plan = replace(plan_for(model=tiny_base, device="cpu"), runner="fast", device="cuda:0")
-    with pytest.raises(LlmctlError, match=r"torch sees no CUDA device\. `llmctl doctor`"):
+    with raises_code("no_cuda", "llmctl doctor"):
         loader.load(plan)
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from llmctl.bases.base import Base
-from llmctl.core.errors import LlmctlError
 from llmctl.core.precision import Precision
 from llmctl.core.reporter import SILENT
 from llmctl.files.tensors import Tensor
@@ -24,6 +23,7 @@ from llmctl.runners.fast.gpu.states import StatePool
 from llmctl.runners.fast.updates import LowRank, Updates, read_updates
 from llmctl.runners.sampler import needed_rows
 from support import kinds
+from support.errors import raises_code
 from support.folders import Listener
 from support.gpu import QWEN_3B, gpu_config, open_runner, together
 from support.hf import assert_close, greedy, plain_adapter, random_ids
@@ -62,12 +62,12 @@ def test_a_small_card_gets_a_shorter_context_and_a_smaller_batch():
 
 
 def test_a_context_that_was_asked_for_is_refused_with_one_that_fits():
-    with pytest.raises(LlmctlError, match=rf"pass --max-seq {budget(SMALL).context}\.") as caught:
+    with raises_code("out_of_memory", f"--max-seq {budget(SMALL).context}."):
         budget(SMALL, max_seq=32768)
-    assert caught.value.code == "out_of_memory"
     assert budget(SMALL, max_seq=budget(SMALL).context).context == budget(SMALL).context
-    with pytest.raises(LlmctlError, match=r"holds 0 tokens of context\. Free some of its memory\.$"):
+    with raises_code("out_of_memory") as caught:
         budget(0.03)
+    assert "--max-seq" not in str(caught.value)  # No context would fit.
 
 
 def test_a_shortened_context_is_said(tiny_base, monkeypatch):
@@ -104,7 +104,7 @@ def test_no_memory_for_adding_or_removing_an_adapter_leaves_the_others(tiny_base
     second = make_adapter(tmp_path / "second", tiny_base, seed=2)
     runner = open_runner(tiny_base, tiny_adapter, second)
     monkeypatch.setattr(stacks, "_stacked", out_of_memory)
-    with pytest.raises(LlmctlError, match="not enough memory left for the adapter second"):
+    with raises_code("out_of_memory", "second"):
         runner.add_adapter("third", plain_adapter(second))
     runner.remove_adapter("lora")
     for folder, actual in zip((second, None), together(runner, [("second", IDS), (None, IDS)]), strict=True):
@@ -113,7 +113,7 @@ def test_no_memory_for_adding_or_removing_an_adapter_leaves_the_others(tiny_base
 
 def test_weights_that_do_not_fit(tiny_base, monkeypatch):
     monkeypatch.setattr(weights, "_fuse_parts", out_of_memory)
-    with pytest.raises(LlmctlError, match=r"does not fit in the memory of cpu.*--quant nf4"):
+    with raises_code("out_of_memory", "cpu", "--quant nf4"):
         open_runner(tiny_base)
 
 

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from llmctl.core.errors import LlmctlError
+from support.errors import raises_code
 from support.hf import assert_close, distributions, logprobs, open_runner, plain_adapter, random_ids, scoring
 from support.kinds import KINDS, make_resized, resized_reference
 from support.tiny import make_adapter, make_base, make_tokenizer, reference_logprobs, reference_model
@@ -97,7 +98,7 @@ def test_a_tensor_out_of_place_fails_the_load_by_name(zoo, kind, change, named):
 
 
 def test_an_adapter_that_waits_for_invocation_tokens_is_refused(tiny_base, tmp_path):
-    with pytest.raises(LlmctlError, match="invocation tokens"):
+    with raises_code("unsupported_method", "invocation tokens"):
         open_runner(tiny_base, make_adapter(tmp_path / "alora", tiny_base, alora_invocation_tokens=[5, 6]))
 
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import Reporter
 from llmctl.runners.hf.runner import TransformersRunner
 from llmctl.settings import Settings
 from llmctl.system import hardware
+from support.errors import raises_code
 from support.hf import assert_close, distributions, greedy, logprobs, open_runner, plain_config, random_ids, scoring
 from support.tiny import make_adapter, make_base, reference_logprobs, reference_model
 
@@ -248,16 +248,16 @@ def test_side_files_in_any_encoding(tiny_base, tmp_path, runner, encoding):
 
 
 @pytest.mark.parametrize(
-    ("config", "said"),
+    ("config", "code", "named"),
     [
-        ({"num_hidden_layers": 3}, r"Missing or misshapen: model\.layers\.2"),
-        ({"intermediate_size": 96}, r"Missing or misshapen: model\.layers\.0\.mlp"),
-        ({"model_type": "unheard_of"}, "does not know the architecture 'unheard_of'"),
-        ({"model_type": "t5"}, "not a causal language model"),
+        ({"num_hidden_layers": 3}, "base_incomplete", "model.layers.2"),
+        ({"intermediate_size": 96}, "base_incomplete", "model.layers.0.mlp"),
+        ({"model_type": "unheard_of"}, "unknown_architecture", "unheard_of"),
+        ({"model_type": "t5"}, "not_causal", "t5"),
     ],
 )
-def test_a_base_that_cannot_be_right_is_refused(tiny_base, config, said):
-    with pytest.raises(LlmctlError, match=said):
+def test_a_base_that_cannot_be_right_is_refused(tiny_base, config, code, named):
+    with raises_code(code, named):
         TransformersRunner(plain_config(tiny_base, config=config))
 
 
@@ -281,7 +281,7 @@ def test_a_models_own_code_runs_only_when_trusted(copied, runner, monkeypatch, t
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     (copied / "own.py").write_text(OWN_CODE, encoding="utf-8")
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
-    with pytest.raises(LlmctlError, match="--trust-remote-code"):
+    with raises_code("remote_code", "--trust-remote-code"):
         TransformersRunner(plain_config(copied, config=config))
     own = TransformersRunner(plain_config(copied, Settings(trust_remote_code=True), config))
     assert_close(logprobs(own, IDS), torch.tensor(-logprobs(runner, IDS)).log_softmax(-1))

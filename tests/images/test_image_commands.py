@@ -113,7 +113,7 @@ def test_a_batch_resumes_only_with_the_same_images_and_sizes(lora, folder):
     whole = output.read_bytes()
     output.write_bytes(whole.split(b"\n")[0] + b"\n")
     picture(9).save(folder / "data" / A)
-    assert "written with other images" in invoke(*command).stderr
+    assert refusal(*command) == ("cannot_resume", "other_images")
     picture(1).save(folder / "data" / A)
     pixels = json.loads((lora.parent / "base" / "preprocessor_config.json").read_bytes())
     write(run / "preprocessor_config.json", pixels | {"image_mean": [0, 0, 0]})

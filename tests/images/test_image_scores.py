@@ -11,6 +11,7 @@ from llmctl import GenerationError, LlmctlError, RequestError, Sampling
 from llmctl.core import limits
 from llmctl.runners.features import ImageCache
 from llmctl.runners.tower.tower import Tower
+from support.errors import raises_code
 from support.seeing import LATER, ONE, OTHER, RUNNERS, ask, check, opened
 from support.tiny import make_adapter, reference_model
 from support.vision import AUTO, SEEING, make_seeing_adapter, picture, turn
@@ -228,15 +229,15 @@ def test_an_adapter_of_the_text_half_answers_about_images(seeing, tmp_path, runn
 
 
 def test_what_cannot_be_shown_is_refused_by_name(seeing, tiny_base):
-    with opened(tiny_base) as engine, pytest.raises(RequestError, match="reads no images"):
+    with opened(tiny_base) as engine, raises_code("text_only", kind=RequestError):
         ask(engine, ONE)
     with opened(seeing("qwen3-vl")[0], max_seq=100) as engine:
-        for messages, words in [
-            ([turn(picture(), "<|image_pad|>")], "own image tokens"),
-            ([turn(picture(), role="system"), turn("Hi")], "only a user's or a tool's"),
-            ([turn(picture(size=(900, 4)))], "900 x 4"),
-            ([turn(*[picture()] * 33)], "at most 32 images"),
-            ([turn(*[picture()] * 8)], "maximum context length"),
+        for messages, code, named in [
+            ([turn(picture(), "<|image_pad|>")], "invalid_image", "image tokens"),
+            ([turn(picture(), role="system"), turn("Hi")], "misplaced_image", "content[0]"),
+            ([turn(picture(size=(900, 4)))], "invalid_image", "900 x 4"),
+            ([turn(*[picture()] * 33)], "too_many_images", "32"),
+            ([turn(*[picture()] * 8)], "context_length_exceeded", "100"),
         ]:
-            with pytest.raises(RequestError, match=words):
+            with raises_code(code, named, kind=RequestError):
                 ask(engine, messages)

@@ -16,6 +16,7 @@ from llmctl.core import limits
 from llmctl.core.training import Resize
 from llmctl.files.images import Image, Size
 from llmctl.prompts.resizing import resized, resized_size
+from support.errors import raises_code
 from support.vision import encoded, picture
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
@@ -78,16 +79,16 @@ def test_too_many_pixels_are_refused_from_the_header(side):
     data = bytearray(encoded(flag()))
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
-    with pytest.raises(RequestError, match="over 65 megapixels"):
+    with raises_code("image_pixels", "65", kind=RequestError):
         Image(bytes(data)).decode()
 
 
 def test_too_many_bytes_are_refused_unread(tmp_path):
     with (tmp_path / "large.png").open("wb") as file:
         file.truncate(limits.IMAGE_BYTES + 1)
-    with pytest.raises(RequestError, match=r"large\.png is over 20 MiB"):
+    with raises_code("image_bytes", "large.png", "20 MiB", kind=RequestError):
         Image(path=tmp_path / "large.png").read()
-    with pytest.raises(RequestError, match="over 20 MiB"):
+    with raises_code("image_bytes", "20 MiB", kind=RequestError):
         Image.from_base64("!" * 28 * limits.MIB)
     assert len(Image.from_base64(base64.b64encode(bytes(limits.IMAGE_BYTES)).decode()).read()) == limits.IMAGE_BYTES
 

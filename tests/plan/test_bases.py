@@ -15,6 +15,7 @@ from llmctl.bases import hub, names
 from llmctl.core.errors import LlmctlError
 from llmctl.planning import planner
 from support.cli import invoke
+from support.errors import raises_code
 from support.folders import Listener, codes, copy_adapter, copy_base, edit_json, plan_for
 
 COMMIT = "7683fea62db869066ddaff6a41d032262c490d4f"
@@ -102,7 +103,7 @@ def test_a_base_quantised_by_mlx_is_the_one_to_download(trained_on):
 
 
 def test_offline_mode(trained_on):
-    with pytest.raises(LlmctlError, match="offline mode is on"):
+    with raises_code("offline"):
         loader.load(plan_for(trained_on(REPO)))
     done = invoke("inspect-adapter", "out/lora", "--json")
     assert done.returncode == 0 and json.loads(done.stdout)["template"] is None
@@ -197,10 +198,13 @@ def test_an_adapter_and_a_tokenizer_by_hub_id(mirror, tiny_adapter):
     assert not plan_for("me/my-lora", tokenizer=REPO).problems
 
 
-@pytest.mark.parametrize("status, said", [(404, "Check the spelling"), (503, "HF_ENDPOINT.*USE_MODELSCOPE_HUB")])
-def test_a_failed_download_names_the_way_out(mirror, status, said):
+@pytest.mark.parametrize(
+    "status, code, named",
+    [(404, "not_on_hub", [REPO]), (503, "download_failed", ["HF_ENDPOINT", "USE_MODELSCOPE_HUB"])],
+)
+def test_a_failed_download_names_the_way_out(mirror, status, code, named):
     mirror.status = status
-    with pytest.raises(LlmctlError, match=said):
+    with raises_code(code, *named):
         planner.fetch(plan_for(model=REPO))
 
 
@@ -218,5 +222,5 @@ def test_modelscope_ids_without_its_library(trained_on, mirror, monkeypatch):
         == Path(SNAPSHOT).absolute()
     )
     shutil.rmtree("out")
-    with pytest.raises(LlmctlError, match=r"pip install modelscope-hub.*--model zai-org/glm-4-9b-chat"):
+    with raises_code("download_failed", "pip install modelscope-hub", "--model zai-org/glm-4-9b-chat"):
         planner.fetch(plan_for(trained_on("/root/.cache/modelscope/hub/ZhipuAI/glm-4-9b-chat")))

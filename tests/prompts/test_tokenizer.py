@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from llmctl.core.errors import LlmctlError, RequestError
+from llmctl.core.errors import RequestError
 from llmctl.core.request import Request
 from llmctl.prompts import tokenizer as tokenizer_module
 from llmctl.prompts.tokenizer import load_tokenizer
+from support.errors import raises_code
 from support.prompting import chat, joined, make_prompter, read, write_byte_level
 
 TEXTS = [
@@ -128,11 +129,12 @@ def test_a_config_saved_by_notepad_is_ordinary(byte_level, tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"), [("{", "Cannot load the tokenizer"), ("version https://git-lfs.github.com", "git lfs pull")]
+    ("content", "code", "named"),
+    [("{", "bad_tokenizer", "tokenizer"), ("version https://git-lfs.github.com", "lfs_pointer", "git lfs pull")],
 )
-def test_a_broken_tokenizer_names_its_cause(tmp_path, content, said):
+def test_a_broken_tokenizer_names_its_cause(tmp_path, content, code, named):
     (write_byte_level(tmp_path) / "tokenizer.json").write_text(content, encoding="utf-8")
-    with pytest.raises(LlmctlError, match=said):
+    with raises_code(code, named):
         load_tokenizer(tmp_path)
 
 
@@ -148,7 +150,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     (folder / "tokenization_char.py").write_text(REMOTE, encoding="utf-8")
     config = {"auto_map": {"AutoTokenizer": ["tokenization_char.CharTokenizer", None]}, "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "CharTokenizer"}), "utf-8")
-    with pytest.raises(LlmctlError, match="--trust-remote-code"):
+    with raises_code("remote_code", "--trust-remote-code"):
         make_prompter(folder)
     prompter = make_prompter(folder, trust_remote_code=True)
     assert prompter.encode("Hi", False) == [72, 105]
