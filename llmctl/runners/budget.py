@@ -62,6 +62,20 @@ class MemoryNeed:
         return self.weights + self.running
 
 
+@dataclass(frozen=True)
+class _RunningNeed:
+    """The bytes that the fast runner holds beyond its weights and states, during one kind of work."""
+
+    fixed: int
+    for_each_token: int  # Of the KV cache's capacity.
+
+    def bytes_for(self, tokens: int) -> int:
+        return self.fixed + tokens * self.for_each_token
+
+    def tokens_within(self, available_bytes: int) -> int:
+        return (available_bytes - self.fixed) // self.for_each_token
+
+
 def promised_context(config: RunnerConfig, longest: int | None = None) -> int:
     """Returns the context that a model must get to count as fitting: --max-seq, or enough for a short chat."""
     longest = config.context or longest or limits.UNKNOWN_CONTEXT
@@ -71,8 +85,7 @@ def promised_context(config: RunnerConfig, longest: int | None = None) -> int:
 def fast_need(config: RunnerConfig, architecture: Architecture) -> MemoryNeed:
     """Returns what the fast runner needs. With that much, `share_out` gives at least the promised context."""
     weights = math.ceil(_ALLOCATED_SHARE * sizes.fast_weight_bytes(config, architecture))
-    running = _fixed_bytes(config, architecture) + _promised_bytes(config, architecture)
-    return MemoryNeed(weights, running, _tower_bytes(config))
+    return MemoryNeed(weights, _promised_bytes(config, architecture), _tower_bytes(config))
 
 
 def transformers_need(config: RunnerConfig, shape: Shape) -> MemoryNeed:
@@ -99,20 +112,21 @@ def share_out(config: RunnerConfig, architecture: Architecture, free: int) -> Ca
     The KV cache holds one whole context, or a full batch of short ones if that is more and there is room.
     """
     longest = config.context or architecture.context
-    for_sequences = free - _fixed_bytes(config, architecture)
     promised_bytes = _promised_bytes(config, architecture)
     tower_bytes = _tower_bytes(config)
-    image_bytes = tower_bytes if for_sequences >= promised_bytes + tower_bytes else 0
-    for_sequences -= image_bytes
-    states = _state_slots(config, architecture, for_sequences - promised_bytes)
-    tokens = max(0, for_sequences - _state_pool_bytes(architecture, states)) // _token_bytes(config, architecture)
+    image_bytes = tower_bytes if free >= promised_bytes + tower_bytes else 0
+    for_text = free - image_bytes
+    states = _state_slots(config, architecture, for_text - promised_bytes)
+    for_tokens = for_text - _state_pool_bytes(architecture, states)
+    batch = min(_wanted_batch(config), states // STATES_IN_A_STEP) if states else _wanted_batch(config)
+    tokens = max(0, min(need.tokens_within(for_tokens) for need in _needs_in_turn(config, architecture, batch)))
     least = longest if config.max_seq else min(longest, limits.GPU_SLOT_TOKENS)
     if tokens < least:
         raise _too_little_memory(config, free, tokens)
     # Many models allow a longer context than anyone means to set memory aside for.
     context = longest if config.max_seq else min(longest, tokens, limits.GPU_CONTEXT)
     request_tokens = min(context, limits.GPU_SLOT_TOKENS)
-    max_batch = config.max_batch or min(_wanted_batch(config), tokens // request_tokens)
+    max_batch = config.max_batch or min(batch, tokens // request_tokens)
     capacity = min(tokens, max(context, max_batch * request_tokens))
     return CardBudget(context, capacity, max_batch, _step_tokens(config), states, image_bytes)
 
@@ -194,21 +208,10 @@ def _state_slots(config: RunnerConfig, architecture: Architecture, unpromised_by
 
 
 def _promised_bytes(config: RunnerConfig, architecture: Architecture) -> int:
-    """Returns the bytes of one sequence with the promised context."""
+    """Returns the bytes, beyond the weights, with which the fast runner gives one sequence the promised context."""
     tokens = promised_context(config, architecture.context)
-    return tokens * _token_bytes(config, architecture) + _state_pool_bytes(architecture, _LEAST_STATES)
-
-
-def _token_bytes(config: RunnerConfig, architecture: Architecture) -> int:
-    """Returns what a token of KV capacity costs: its keys and values, and the working memory of attending to it."""
-    bytes_each = float_bytes(config.precision)
-    attentions = architecture.find(Attention)
-    gathered = max(2 * block.kv_heads * block.head_size for block in attentions) * bytes_each
-    scores = _SCORE_BYTES * max(block.heads for block in attentions)
-    in_decode = gathered + scores + _TABLE_BYTES * _wanted_batch(config)
-    masks = len({block.window for block in attentions})
-    in_prefill = gathered + _step_tokens(config) * (masks * bytes_each + _MASK_FLAGS)
-    return cached_token_bytes(architecture, bytes_each) + in_decode + in_prefill
+    most = max(need.bytes_for(tokens) for need in _needs_in_turn(config, architecture, _wanted_batch(config)))
+    return most + _state_pool_bytes(architecture, _LEAST_STATES)
 
 
 def _transformers_token_bytes(config: RunnerConfig, shape: Shape) -> int:
@@ -223,14 +226,14 @@ def _transformers_token_bytes(config: RunnerConfig, shape: Shape) -> int:
     return 2 * shape.layers * kv_heads * head_size * bytes_each
 
 
-# What the fast runner takes however short its sequences are
+# What the fast runner takes as it works
 
 
-def _fixed_bytes(config: RunnerConfig, architecture: Architecture) -> int:
-    """Returns the bytes of the adapters and of the working memory.
+def _needs_in_turn(config: RunnerConfig, architecture: Architecture, batch: int) -> list[_RunningNeed]:
+    """Returns what must fit during each kind of work, with at most `batch` requests running.
 
-    The graphs keep a decode pass's memory to themselves. Prefills, the sampler and the loading of an adapter take turns
-    at the rest.
+    A prefill's attention, its recurrent layers, the sampler and the loading of an adapter take turns at the working
+    memory. The adapters, the KV cache and a decode pass's memory, which its graph keeps, are held throughout.
     """
     precision = config.precision
     loras = sum(sizes.fast_adapter_bytes(adapter, architecture, precision) for adapter in config.adapters)
@@ -239,30 +242,58 @@ def _fixed_bytes(config: RunnerConfig, architecture: Architecture) -> int:
     # For more than a few tokens, bitsandbytes expands a matrix and its scales before it multiplies.
     largest_quantised = max((matrix.weights for matrix in matrices if matrix.is_quantised), default=0)
     expanded = largest_quantised * float_bytes(precision) + largest_quantised // 8
-    token_bytes = _activation_bytes(config, architecture)
-    batch = _wanted_batch(config)
-    decode = token_bytes * (batch + 7)  # A batch is padded by up to 7 rows.
+    in_projections = _projection_activation_bytes(config, architecture)
+    in_recurrence = _recurrent_activation_bytes(config, architecture)
+
+    decode = max(in_projections, in_recurrence) * (batch + 7)  # A batch is padded by up to 7 rows.
     if batch > _ROWS_NEVER_EXPANDED:
         decode += expanded
-    prefill = expanded + token_bytes * _step_tokens(config)
-    sampling = _sampling_bytes(config, architecture) + (expanded if matrices[-1].is_quantised else 0)
+    held = loras + heads + decode
+    gathered = _gathered_bytes(config, architecture)
+    scores = _SCORE_BYTES * max(block.heads for block in architecture.find(Attention))
+    in_decode = gathered + scores + _TABLE_BYTES * batch
+    held_for_token = cached_token_bytes(architecture, float_bytes(precision)) + in_decode
+
+    step_tokens = _step_tokens(config)
+    windows = {block.window for block in architecture.find(Attention)}
+    masks = step_tokens * (len(windows) * float_bytes(precision) + _MASK_FLAGS)
+    sampling = _sampling_bytes(config, architecture, batch) + (expanded if matrices[-1].is_quantised else 0)
     adding = loras  # The stacks are built anew beside their parts.
     if any(adapter.config.get("use_dora") for adapter in config.adapters):
         widest = max(projection.columns for projection in architecture.projections)
         row_norms = (largest_quantised + limits.GPU_DORA_ROWS * widest) * FP32_BYTES  # Freed before the stacking.
         adding = max(adding, row_norms)
-    return loras + heads + decode + max(prefill, sampling, adding)
+    return [
+        _RunningNeed(held + expanded + in_projections * step_tokens, held_for_token + masks + gathered),
+        _RunningNeed(held + expanded + in_recurrence * step_tokens, held_for_token + masks),
+        _RunningNeed(held + sampling, held_for_token),
+        _RunningNeed(held + adding, held_for_token),
+    ]
 
 
-def _activation_bytes(config: RunnerConfig, architecture: Architecture) -> int:
-    """Returns the most bytes that a pass holds at once for each of its tokens."""
-    bytes_each = float_bytes(config.precision)
+def _gathered_bytes(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns the bytes of a token's keys and values in the widest layer, which attention copies out of the cache."""
+    widest = max(2 * block.kv_heads * block.head_size for block in architecture.find(Attention))
+    return widest * float_bytes(config.precision)
+
+
+def _projection_activation_bytes(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns the most bytes that a pass holds for each of its tokens in attention or an MLP."""
     widest = max(projection.rows for projection in architecture.projections)
+    return _lasting_bytes(config, architecture) + math.ceil(_WIDEST_OUTPUTS * widest) * float_bytes(config.precision)
+
+
+def _recurrent_activation_bytes(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns the most bytes that a pass holds for each of its tokens in a recurrent layer."""
     in_delta_net = max((block.qkvz.rows for block in architecture.find(DeltaNet)), default=0) * _DELTA_NET_BYTES
     in_convolution = max(map(_convolution_bytes, architecture.find(ShortConvolution)), default=0)
+    return _lasting_bytes(config, architecture) + max(in_delta_net, in_convolution)
+
+
+def _lasting_bytes(config: RunnerConfig, architecture: Architecture) -> int:
+    """Returns the bytes that a pass holds for each of its tokens in every layer."""
     per_layer = architecture.layer_embedding.table.width if architecture.layer_embedding else 0
-    throughout = (_HIDDEN_STATES * architecture.hidden_size + _LAYER_INPUTS * per_layer) * bytes_each
-    return throughout + max(math.ceil(_WIDEST_OUTPUTS * widest) * bytes_each, in_delta_net, in_convolution)
+    return (_HIDDEN_STATES * architecture.hidden_size + _LAYER_INPUTS * per_layer) * float_bytes(config.precision)
 
 
 def _convolution_bytes(block: ShortConvolution) -> int:
@@ -271,9 +302,10 @@ def _convolution_bytes(block: ShortConvolution) -> int:
     return (2 * block.input.rows + (taps + 2) * channels) * FP32_BYTES
 
 
-def _sampling_bytes(config: RunnerConfig, architecture: Architecture) -> int:
-    """Returns the most bytes that scoring and drawing take, with the hidden states that their logits come from."""
-    sorted_rows = min(_wanted_batch(config), limits.GPU_SORTED_ROWS)
-    for_each_token_id = limits.GPU_LOGIT_ROWS * _SCORING_BYTES + sorted_rows * _SORTING_BYTES
+def _sampling_bytes(config: RunnerConfig, architecture: Architecture, batch: int) -> int:
+    """Returns the most bytes that scoring or drawing takes, with the hidden states that their logits come from."""
+    scoring = limits.GPU_LOGIT_ROWS * _SCORING_BYTES
+    drawing = min(batch, limits.GPU_LOGIT_ROWS) * _SCORING_BYTES + min(batch, limits.GPU_SORTED_ROWS) * _SORTING_BYTES
+    for_each_token_id = max(scoring, drawing)
     hidden_states = _step_tokens(config) * architecture.hidden_size * float_bytes(config.precision)
     return architecture.vocab_size * for_each_token_id + hidden_states

@@ -163,8 +163,7 @@ def test_on_8_gb_the_largest_steps_fit_beside_the_context(card, monkeypatch, nam
     assert runner.context >= least_context
     assert peak <= room
     if runner.context < limits.GPU_CONTEXT:  # Then memory that was set aside for nothing cost context.
-        # Qwen3.5's budget adds up what its DeltaNet layers, its attention and the sampler use only in turns.
-        assert peak > room - (400 if name.startswith("Qwen3.5") else 250) * MIB
+        assert peak > room - 250 * MIB
 
 
 @pytest.mark.parametrize(
