@@ -17,6 +17,7 @@ from llmctl.engine.stream import Stream
 from llmctl.prompts.messages import read_chat
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw
+from llmctl.runners.logit_row import LogitRow
 
 
 def scoring_requests(request: Request) -> list[Request]:
@@ -110,7 +111,7 @@ def _choose(logprobs: np.ndarray, sampling: Sampling) -> int:
         temperature=sampling.temperature, top_p=sampling.top_p, top_k=sampling.top_k, min_p=sampling.min_p
     )
     draw = Draw(shaping, sampler.random_at(sampler.seed_for(sampling), 0), history=(), prompt_length=0)
-    return sampler.draw_from(logprobs.astype(np.float32), draw, None).token or 0
+    return sampler.draw_from(LogitRow(logprobs.astype(np.float32)), draw, None).token or 0
 
 
 def _overall_timing(results: list[Generation]) -> Timing:

@@ -81,7 +81,7 @@ class Outcome:
     token: int | None = None
     score: Score | None = None  # The drawn token's, if the work asked for it.
     target_scores: list[Score] = field(default_factory=list)
-    after_drafted: list[Any] = field(default_factory=list)  # The logits after each guess, for `sampler.draw_from`.
+    after_drafted: list[Any] = field(default_factory=list)  # A LogitRow after each guess, for `sampler.draw_from`.
     head_outputs: np.ndarray | None = None  # For a work that pools.
     error: str | None = None  # Fails this sequence alone.
     out_of_memory: bool = False  # The sequence was not run, and has been freed. It may start again.

@@ -15,6 +15,7 @@ from llmctl.core import limits
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw, Outcome, Score, Work
 from llmctl.runners.device import lacks_bf16, send
+from llmctl.runners.logit_row import LogitRow
 from llmctl.runners.sampler import Row
 
 
@@ -67,7 +68,7 @@ def _chunks(rows: list[Row]) -> Iterator[list[Row]]:
 
 def _keep_drafted_logits(outcomes: list[Outcome], logits: np.ndarray) -> None:
     for outcome, row in zip(outcomes, logits, strict=True):
-        outcome.after_drafted.append(row)
+        outcome.after_drafted.append(LogitRow(row))
 
 
 def _score(logits: Tensor, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]) -> _Pending:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from llmctl.adapters.adapter import Adapter
 from llmctl.core.errors import LlmctlError, summary
 from llmctl.core.precision import Dtype
@@ -114,4 +112,4 @@ class WideningRunner:
 def _has_overflowed(outcome: Outcome) -> bool:
     if outcome.error in (sampler.NOT_FINITE, sampler.NOT_FINITE_WITHOUT_BF16):
         return True
-    return any(not np.isfinite(logits.max()) for logits in outcome.after_drafted)
+    return any(not logits.is_finite for logits in outcome.after_drafted)

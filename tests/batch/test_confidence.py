@@ -92,10 +92,11 @@ def test_reasoning_is_left_out(engine, logprobs_of, monkeypatch):
     thought, whole = "<think>hm</think>", "<think>hm</think>ab<|im_end|>"
     script = make_tokenizer().encode(whole)
 
-    def scripted(logits, draws):
-        return [script[min(len(draw.history) - draw.prompt_length, len(script) - 1)] for draw in draws]
+    def scripted(logits, draw):
+        logits[script[min(len(draw.history) - draw.prompt_length, len(script) - 1)]] += 1000
+        return False
 
-    monkeypatch.setattr("llmctl.runners.sampler._choose", scripted)
+    monkeypatch.setattr("llmctl.runners.sampler.adjust", scripted)
     answer = ask(engine, sampling=Sampling(max_tokens=50))
     assert (answer.reasoning, answer.text) == ("hm", "ab")
     assert math.log(answer.confidence) == pytest.approx(logprobs_of(whole)[-3:].sum(), abs=1e-3)

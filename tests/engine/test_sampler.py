@@ -1,6 +1,7 @@
-"""The sampler against transformers' logits processors, on the host and as on a GPU."""
+"""The sampler against transformers' logits processors, with numpy, with the kernel and as on a GPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ import torch
 import transformers
 
 from llmctl.core.request import Sampling
-from llmctl.runners import device_sampler, sampler
+from llmctl.runners import device_sampler, logit_row, sampler
 from llmctl.runners.base import Draw, Work
 from llmctl.runners.device_sampler import DeviceSampler
+from llmctl.runners.fast import _kernels
+from llmctl.runners.fast.cpu import runner as cpu_runner
 from llmctl.runners.sampler import NOT_FINITE, NOTHING_ALLOWED, conclude, draw_from
 
 LOGITS = np.random.default_rng(0).standard_normal(700, np.float32) * 3
@@ -22,7 +25,13 @@ def on_device(works, logits):
     return list(step.outcomes().values())
 
 
-@pytest.fixture(params=[conclude, on_device])
+def with_kernel(works, logits):
+    return conclude(
+        works, logits, partial(cpu_runner.block_masses, _kernels.processor(cpu_runner.instruction_set(), 2))
+    )
+
+
+@pytest.fixture(params=[conclude, with_kernel, on_device])
 def run(request):
     def run(works, logits=LOGITS):
         table = np.broadcast_to(logits, (len(works), logits.shape[-1]))
@@ -84,7 +93,7 @@ def test_a_seeded_draw_does_not_depend_on_its_neighbours(run):
 
 
 @pytest.mark.parametrize("size", [70_001, 1 << 18])
-def test_the_short_cut_for_top_k_draws_what_the_whole_vocabulary_gives(size):
+def test_top_k_draws_what_banning_the_other_tokens_does(size):
     logits = np.random.default_rng(size).standard_normal((12, size), np.float32)
     logits[:4, -3:] = 5  # A tie, in a last block that may be short.
 
@@ -98,6 +107,18 @@ def test_the_short_cut_for_top_k_draws_what_the_whole_vocabulary_gives(size):
         if k:
             row[row < np.sort(row)[-k]] = -np.inf
     assert tokens(logits, top_ks) == tokens(cut_by_hand, [0] * 12)
+
+
+@pytest.mark.parametrize("size", [1, 15, 256, 257, 50_001])
+def test_every_instruction_set_sums_the_weights_as_numpy_does(size):
+    logits = 3 * np.random.default_rng(size).standard_normal(size, np.float32)
+    logits[1::7] = -np.inf
+    for temperature, floor in ((1, -np.inf), (0.7, float(logits[0])), (1.5, 8)):
+        arguments = (logits, float(logits.max()), temperature, floor)
+        processors = [_kernels.processor(name, 2) for name in _kernels.instruction_sets()]
+        first, *others = (cpu_runner.block_masses(processor, *arguments) for processor in processors)
+        np.testing.assert_allclose(first, logit_row.block_masses(*arguments), rtol=1e-5, atol=0)
+        assert all(np.array_equal(first, other) for other in others)
 
 
 def test_penalties_and_biases(run):

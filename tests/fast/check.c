@@ -148,6 +148,14 @@ static void check_short_convolution(const kernels *k, pool *one) {
     compare("short_convolution's state", ours.to, theirs.to, state);
 }
 
+static void check_block_masses(const kernels *k, pool *many, pool *one) {
+    size_t count = 1 + below(below(4) ? 700 : 20000), blocks = whole(count, LOGIT_BLOCK);
+    block_masses_args args = {count, floats(count), 1, 0.7f, below(2) ? 0.5f : -INFINITY, floats(blocks)}, plain = args;
+    plain.masses = floats(blocks);
+    if (!k->block_masses(many, &args) || !portable_kernels.block_masses(one, &plain)) exit(2);
+    compare("block_masses", args.masses, plain.masses, blocks);
+}
+
 static void check_delta_net(const kernels *k, pool *many, pool *one) {
     segment segments[2][3];
     size_t key_heads = 1 + below(2), count = 1 + below(3), tokens = 0;
@@ -259,6 +267,7 @@ int main(void) {
             if (round % 4 == 0) check_four_bit(sets[i], many, one, round);
             if (round % 4 == 0) check_coarsen(sets[i], many, one, round);
             if (round % 8 == 0) check_narrow(sets[i], many, one);
+            if (round % 8 == 0) check_block_masses(sets[i], many, one);
             check_rows(sets[i], many, one, round);
             check_tower_rows(sets[i], many, one, round);
             if (round % 8 == 0) check_shorts(sets[i], many, one, round);

@@ -25,7 +25,7 @@ def open_runner(**settings):
 def step_logits(runner, *works):
     """The logits of every token that the works score."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu_runner, "conclude", lambda works, logits: logits(sampler.needed_rows(works)))
+        patch.setattr(cpu_runner, "conclude", lambda works, logits, masses: logits(sampler.needed_rows(works)))
         return runner.step(works)
 
 

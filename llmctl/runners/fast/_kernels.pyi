@@ -109,6 +109,7 @@ def segments(state_bytes: int, rows: int, segments: tuple[tuple[int, int, ndarra
 #   "pack_shorts", rows, columns, type, weights, tiles, row_scales, squares
 #   "pack_keys", heads, head_size, patches, packed, keys, values
 #   "patch_attention", heads, head_size, patches, packed, query_count, queries, scale, out
+#   "block_masses", count, logits, peak, temperature, floor, masses
 Call = tuple[Any, ...]
 
 def checked(call: Call, /) -> CheckedCall:

@@ -30,6 +30,7 @@ from llmctl.runners.fast.cpu.weight_cache import open_packed
 from llmctl.runners.fast.cpu.weights import Variant, Weights
 from llmctl.runners.fast.support import applying
 from llmctl.runners.fast.updates import read_updates
+from llmctl.runners.logit_row import BLOCK
 from llmctl.runners.sampler import Row, conclude, pooled_rows
 from llmctl.system import hardware
 
@@ -104,10 +105,10 @@ class CpuRunner(Runner):
         hidden = self._forward(works, layout, [variants[i] for i, _ in layout.rows], new_operations)
         places = {row: place for place, row in enumerate(layout.wanted)}
 
-        def logits(rows: list[Row]) -> np.ndarray:
+        def logits(rows: list[Row]) -> Iterable[np.ndarray]:
             return self._logits(hidden[[places[row] for row in rows]], [variants[i] for i, _ in rows], new_operations)
 
-        outcomes = conclude(works, logits)
+        outcomes = conclude(works, logits, partial(block_masses, self.processor))
         for index, position in pooled_rows(works):
             normalised = self._final_norm(hidden[places[index, position]])
             outcomes[index] = self._heads[works[index].adapter].outcome(normalised)
@@ -140,20 +141,22 @@ class CpuRunner(Runner):
         self._recordings[key] = ops, hidden
         return hidden.values
 
-    def _logits(self, hidden: np.ndarray, variants: list[Variant], new_operations: _NewOperations) -> np.ndarray:
-        """Returns each row's logits, with one product for each different head. Shorter vocabularies are padded."""
+    def _logits(
+        self, hidden: np.ndarray, variants: list[Variant], new_operations: _NewOperations
+    ) -> Iterable[np.ndarray]:
+        """Returns each row's logits, with one product for each different head."""
         heads = {id(variant.head) for variant in variants}
         if len(heads) == 1:
             ops = new_operations(variants)
             logits: Buffer = decoder.logits(self.architecture, cast(decoder.Operations, ops), Buffer(hidden))
             ops.run()
             return logits.values
-        padded = np.full((len(hidden), max(len(variant.embedding) for variant in variants)), -np.inf, np.float32)
+        by_row: dict[int, np.ndarray] = {}
         for head in heads:
             rows = [row for row, variant in enumerate(variants) if id(variant.head) == head]
             part = self._logits(hidden[rows], [variants[row] for row in rows], new_operations)
-            padded[rows, : part.shape[1]] = part
-        return padded
+            by_row.update(zip(rows, part, strict=True))
+        return [by_row[row] for row in range(len(hidden))]
 
     def vocab_size(self, adapter: str | None) -> int:
         return len(self._variants[adapter].embedding)
@@ -204,6 +207,15 @@ class CpuRunner(Runner):
         del self.weights, self.pages, self.states, self.processor, self._draft_model
         self._variants.clear()
         self._recordings.clear()
+
+
+def block_masses(
+    processor: "_kernels.Processor", logits: np.ndarray, peak: float, temperature: float, floor: float
+) -> np.ndarray:
+    """Returns what `logit_row.block_masses` does, from a kernel."""
+    masses = np.empty(math.ceil(len(logits) / BLOCK), np.float32)
+    _kernels.run(processor, (("block_masses", len(logits), logits, peak, temperature, floor, masses),))
+    return masses
 
 
 def instruction_set(*, exact: bool = False) -> str:

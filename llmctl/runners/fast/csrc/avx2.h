@@ -75,12 +75,35 @@ INLINE block unpack(const block w, __m256i quads[32]) {
     return (block){(const uint8_t *)quads, w.type, 1, w.levels};
 }
 
-/* Each of these defines qblock, quantise and int_block. */
+/* Each of these defines qblock, quantise, int_group, and UNPACKED_GROUP: how many tokens read an unpacked block at once. */
 #ifdef WITH_VNNI
 #include "avx2_vnni.h"
 #else
 #include "avx2_bundles.h"
 #endif
+
+INLINE void int_few(const block w, const vec *scales, const qblock *x, size_t tokens, float *sums) {
+    if (tokens == 1) int_group(w, scales, x, 1, sums);
+    else if (tokens == 2) int_group(w, scales, x, 2, sums);
+    else if (tokens == 3) int_group(w, scales, x, 3, sums);
+    else int_group(w, scales, x, GROUP, sums);
+}
+
+/* Adds the block's products with every token to `sums`. For a few tokens, the block is unpacked as it is multiplied.
+   More tokens leave no registers for that, so it is unpacked once beforehand. */
+INLINE void int_block(const uint8_t *data, format type, const int8_t *table, vec scales, const qblock *x, size_t tokens,
+                      float *sums) {
+    block w = stored_block(data, type, table);
+    if (tokens <= GROUP) {
+        int_few(w, &scales, x, tokens, sums);
+        return;
+    }
+    __m256i unpacked[32];
+    w = unpack(w, unpacked);
+    size_t t = 0;
+    for (; t + UNPACKED_GROUP <= tokens; t += UNPACKED_GROUP) int_group(w, &scales, x + t, UNPACKED_GROUP, sums + t * TILE);
+    if (t < tokens) int_few(w, &scales, x + t, tokens - t, sums + t * TILE);
+}
 
 enum { SHORT_TILES = 1, SHORT_GROUP = 6 };
 

@@ -119,24 +119,4 @@ INLINE void int_group(const block w, const vec *scales, const qblock *x, const i
     }
 }
 
-INLINE void int_few(const block w, const vec *scales, const qblock *x, size_t tokens, float *sums) {
-    if (tokens == 1) int_group(w, scales, x, 1, sums);
-    else if (tokens == 2) int_group(w, scales, x, 2, sums);
-    else if (tokens == 3) int_group(w, scales, x, 3, sums);
-    else int_group(w, scales, x, GROUP, sums);
-}
-
-/* Adds the block's products with every token to `sums`. For more than one group, it is unpacked once beforehand. */
-INLINE void int_block(const uint8_t *data, format type, const int8_t *table, vec scales, const qblock *x, size_t tokens,
-                      float *sums) {
-    block w = stored_block(data, type, table);
-    if (tokens <= GROUP) {
-        int_few(w, &scales, x, tokens, sums);
-        return;
-    }
-    __m256i unpacked[32];
-    w = unpack(w, unpacked);
-    size_t t = 0;
-    for (; t + 3 <= tokens; t += 3) int_group(w, &scales, x + t, 3, sums + t * TILE); /* More would spill. */
-    for (; t < tokens; t++) int_group(w, &scales, x + t, 1, sums + t * TILE);
-}
+enum { UNPACKED_GROUP = 3 }; /* With more tokens, the sums would not stay in registers. */

@@ -31,23 +31,4 @@ INLINE void int_group(const block w, const vec *scales, const qblock *x, const i
     }
 }
 
-INLINE void int_few(const block w, const vec *scales, const qblock *x, size_t tokens, float *sums) {
-    if (tokens == 1) int_group(w, scales, x, 1, sums);
-    else if (tokens == 2) int_group(w, scales, x, 2, sums);
-    else if (tokens == 3) int_group(w, scales, x, 3, sums);
-    else int_group(w, scales, x, GROUP, sums);
-}
-
-/* Adds the block's products with every token to `sums`. For a few tokens, the block is unpacked as it is multiplied.
-   More tokens leave no registers for that, so it is unpacked once beforehand. */
-INLINE void int_block(const uint8_t *data, format type, const int8_t *table, vec scales, const qblock *x, size_t tokens,
-                      float *sums) {
-    block w = stored_block(data, type, table);
-    if (tokens <= GROUP) {
-        int_few(w, &scales, x, tokens, sums);
-        return;
-    }
-    __m256i unpacked[32];
-    w = unpack(w, unpacked);
-    for (size_t t = 0; t < tokens; t += GROUP) int_few(w, &scales, x + t, least(GROUP, tokens - t), sums + t * TILE);
-}
+enum { UNPACKED_GROUP = GROUP };

@@ -195,3 +195,17 @@ static void read_cap(held *h, PyObject *call) {
     h->rows.operation = CAP;
     read_rows(h, parsed, rows, width, out);
 }
+
+static int run_block_masses(const kernels *k, pool *p, const held *call) { return k->block_masses(p, &call->block_masses); }
+
+static void read_block_masses(held *h, PyObject *call) {
+    block_masses_args *a = &h->block_masses;
+    Py_ssize_t count = 0;
+    PyObject *name, *logits = NULL, *masses = NULL;
+    int parsed = PyArg_ParseTuple(call, "OnOfffO", &name, &count, &logits, &a->peak, &a->temperature, &a->floor, &masses);
+    require(h, parsed && is_size(count), "bad shape");
+    h->run = run_block_masses;
+    a->count = (size_t)count;
+    a->logits = borrow(h, logits, READ, a->count * sizeof(float), "logits do not fit the count");
+    a->masses = borrow(h, masses, WRITE, whole(a->count, LOGIT_BLOCK) * sizeof(float), "masses do not fit the count");
+}

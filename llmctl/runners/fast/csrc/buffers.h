@@ -17,6 +17,7 @@ typedef struct held {
         four_bit_args four_bit;
         coarsen_args coarsen;
         narrow_args narrow;
+        block_masses_args block_masses;
         pack_shorts_args pack_shorts;
         patch_attention_args patch_attention;
     };

@@ -19,7 +19,8 @@ enum {
     PAGE = 64,        /* Positions in a page of the KV cache. */
     MAX_TOKENS = 128, /* Tokens in one pass over a matrix. */
     MAX_QUERIES = 32, /* Queries in one pass over the KV cache. */
-    KEY_BLOCK = 128   /* Patches of an image whose keys and values are packed together. */
+    KEY_BLOCK = 128,  /* Patches of an image whose keys and values are packed together. */
+    LOGIT_BLOCK = 256 /* Logits whose weights the sampler sums together. It is BLOCK in logit_row.py. */
 };
 
 typedef enum { F32, F16, BF16, INT8, INT4, INT16 } format;
@@ -201,6 +202,14 @@ typedef struct {
     float *out;           /* As `queries`, which it may be. */
 } patch_attention_args;
 
+/* Sums exp((logit - peak) / temperature) over the logits that are above `floor`, for each LOGIT_BLOCK of them. */
+typedef struct {
+    size_t count;
+    const float *logits; /* Each is finite, or minus infinity. */
+    float peak, temperature, floor;
+    float *masses;
+} block_masses_args;
+
 /* One implementation for each instruction set. The operations return 0 if they could not get memory. */
 typedef struct {
     const char *name;
@@ -215,6 +224,7 @@ typedef struct {
     int (*pack_keys)(pool *p, const patch_attention_args *args);
     int (*patch_attention)(pool *p, const patch_attention_args *args);
     int (*short_convolution)(pool *p, const short_convolution_args *args);
+    int (*block_masses)(pool *p, const block_masses_args *args);
 } kernels;
 
 /* Returns the instruction sets that this CPU can run, best first. The list ends in NULL. */

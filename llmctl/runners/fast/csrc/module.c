@@ -60,7 +60,7 @@ static const struct {
     {"quantise", read_quantise}, {"tile_codes", read_tile_codes}, {"narrow", read_narrow},
     {"norm", read_norm},         {"activate", read_activate},   {"rotate", read_rotate},
     {"pack_shorts", read_pack_shorts}, {"pack_keys", read_pack_keys}, {"patch_attention", read_patch_attention},
-    {"coarsen", read_coarsen}, {"short_convolution", read_short_convolution},
+    {"coarsen", read_coarsen}, {"short_convolution", read_short_convolution}, {"block_masses", read_block_masses},
 };
 
 /* Returns a checked call that is ready to run, or NULL with an exception set. */

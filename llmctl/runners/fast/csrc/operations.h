@@ -15,8 +15,11 @@
 #include "rows.h"
 #include "short_convolution.h"
 
+#include "block_masses.h"
+
 #define TABLE(set) \
     const kernels set##_kernels = {#set,    linear, attention,   delta_net, each_row,       four_bit, \
-                                   coarsen, narrow, pack_shorts, pack_keys, patch_attention, short_convolution}
+                                   coarsen, narrow, pack_shorts, pack_keys, patch_attention, short_convolution, \
+                                   block_masses}
 #define TABLE_OF(set) TABLE(set)
 TABLE_OF(SET);
