@@ -98,10 +98,11 @@ class _BatchProgress:
         seconds = max(time.monotonic() - self._start, _SHORTEST_SECONDS)
         done = tally.resumed + tally.answered
         status = f"{done:,} of {counted(tally.total, 'row')}"
-        if not tally.tokens:
+        if not tally.answered:
             return status
         seconds_left = (tally.total - done) * seconds / max(tally.answered, 1)
-        return f"{status}, {tally.tokens / seconds:,.0f} tokens/s, {_duration(seconds_left)} left"
+        rate = f", {tally.tokens / seconds:,.0f} tokens/s" if tally.tokens else ""
+        return f"{status}{rate}, {_duration(seconds_left)} left"
 
 
 def _summary(tally: Tally, seconds: float, path: Path | None) -> str:
@@ -110,6 +111,8 @@ def _summary(tally: Tally, seconds: float, path: Path | None) -> str:
     if tally.resumed == tally.total:
         return f"{path} already has all {rows}: {counts}. --overwrite does them again."
     where = f" in {path}" if path else ""
+    if not tally.tokens:  # A head writes none.
+        return f"{rows}{where}: {counts}.\nIt took {_duration(seconds)}."
     rate = tally.tokens / max(seconds, _SHORTEST_SECONDS)
     return f"{rows}{where}: {counts}.\n{tally.tokens:,} tokens in {_duration(seconds)}, {rate:,.0f} tokens/s."
 

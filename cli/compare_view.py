@@ -56,7 +56,7 @@ def _show_thresholds(comparison: Comparison, thresholds: Thresholds, best: Stand
 
 def _show_parts(comparison: Comparison, best: Standing) -> None:
     """Prints how the best model did on each label, or on each field of a JSON answer."""
-    is_labels = comparison.task.name == "label"
+    is_labels = "per_label" in best.summary.details
     parts = "labels" if is_labels else "fields"
     which = f"{_PARTS_SHOWN} worst {parts}" if len(best.summary.parts) > _PARTS_SHOWN else parts
     out.print(f"\nThe {which} of {best.model}:")
@@ -67,14 +67,14 @@ def _show_parts(comparison: Comparison, best: Standing) -> None:
 def _label_rows(standing: Standing) -> list[list[TableCell]]:
     """Returns a table of the labels with the worst F1, and of what each was most often taken for."""
     per_label = standing.summary.details["per_label"]
-    confusion = standing.summary.details["confusion"]
-    rows = [["label", "rows", "precision", "recall", "most often taken for"]]
-    for label in sorted(confusion, key=lambda label: per_label[label]["f1"])[:_PARTS_SHOWN]:
+    confusion = standing.summary.details.get("confusion")  # There is none if a row may have several labels.
+    rows = [["label", "rows", "precision", "recall", "most often taken for" if confusion else "F1"]]
+    for label in sorted(confusion or per_label, key=lambda label: per_label[label]["f1"])[:_PARTS_SHOWN]:
         figures = per_label[label]
         precision = f"{figures['precision']:.0%}"
         recall = f"{figures['recall']:.0%}"
-        mistake = _commonest_mistake(label, confusion[label])
-        rows.append([f"{label:.40}", f"{figures['support']:,}", precision, recall, mistake])
+        last = _commonest_mistake(label, confusion[label]) if confusion else f"{figures['f1']:.0%}"
+        rows.append([f"{label:.40}", f"{figures['support']:,}", precision, recall, last])
     return [[TableCell(text) for text in row] for row in rows]
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from llmctl.api.inspection_lines import HOW_TO_SETTLE, inspection_lines
+from llmctl.api.inspection_lines import how_to_settle, inspection_lines
 from llmctl.cli.console import out
 from llmctl.cli.facts import show_facts, show_problems
 from llmctl.core.facts import Setup
@@ -22,4 +22,4 @@ def show_inspection(inspection: "Inspection") -> None:
     if setup.caveat and not inspection.is_broken:
         out.print(f"It would load, but {setup.caveat}.", style="bold yellow", soft_wrap=True)
         if setup.guesses and report["format"]:
-            out.print(f"  {HOW_TO_SETTLE}", soft_wrap=True)
+            out.print(f"  {how_to_settle(report)}", soft_wrap=True)

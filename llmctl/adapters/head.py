@@ -25,6 +25,16 @@ def not_saved(cause: str, fix: str = _SAVE_THE_HEAD) -> LlmctlError:
     return LlmctlError(f"{cause}, so its scores would be random.", fix, code="head_not_saved")
 
 
+def names_head(config: Mapping[str, Any]) -> bool:
+    """Returns whether an adapter's config says that it was trained with transformers' head for a whole text."""
+    return config.get("task_type") == "SEQ_CLS" or any(name in _HEAD_MODULES for name in _saved_whole(config))
+
+
+def _saved_whole(config: Mapping[str, Any]) -> list[Any]:
+    listed = config.get("modules_to_save")
+    return listed if isinstance(listed, list) else []
+
+
 def split_head(
     config: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Tensor]]:
@@ -45,8 +55,7 @@ def split_head(
     if adapted := [name for name in head if not name.endswith((".weight", ".bias")) or ".lora_" in name]:
         raise not_saved(f"This adapter has {some(adapted)} on a head whose own weights were not saved")
 
-    saved_whole = config.get("modules_to_save")
-    saved_whole = saved_whole if isinstance(saved_whole, list) else []
+    saved_whole = _saved_whole(config)
     lists_head = any(name in _HEAD_MODULES for name in saved_whole)
     if rest and not head and lists_head and config.get("task_type") == "SEQ_CLS":
         raise not_saved("modules_to_save lists a head that the weights lack", "Save the adapter again.")

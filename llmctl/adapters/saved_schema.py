@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from llmctl.core import limits
 from llmctl.core.facts import Status
-from llmctl.core.training import HeadKind
+from llmctl.core.training import HeadKind, LabelOrder
 
 T = TypeVar("T")
 
@@ -107,6 +107,10 @@ class _HeadInput(_Object):
     after: str = ""
     adds_eos: bool = False
     special_tokens: bool = True
+    is_pair: bool | None = False
+    prompt_field: str | None = None
+    cuts: Literal["end", "start"] | None = None
+    max_tokens: Annotated[int, Meta(gt=0)] | None = None
 
 
 # The type of each fact's value, by the fact's name in TrainingRecord.
@@ -129,6 +133,7 @@ VALUE_TYPES: dict[str, Any] = {
     "head_kind": HeadKind | None,
     "head_input": _HeadInput,
     "labels": list[str],
+    "label_orders": dict[str, LabelOrder],
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from llmctl.api.against import read_targets
 from llmctl.api.compare_blocks import comparison_blocks, history_blocks
+from llmctl.api.head_columns import with_heads_columns
 from llmctl.api.keywords import check_switches, checked, sampling_from, settings_for
 from llmctl.api.machine import machine_for
 from llmctl.api.row_files import (
@@ -155,7 +156,7 @@ def compare(
     reporter = Unrepeated(recorder)
     connect = partial(machine_for, settings, reporter)
     chosen = Chosen(checked("prompt_field", prompt_field, str), checked("reference_field", reference_field, str))
-    with open_rows(input, chosen, reporter, encoding) as source:
+    with open_rows(input, with_heads_columns(chosen, settings, run_folder), reporter, encoding) as source:
         files = _ResultFiles(report_path, rows_path, Path(source.name).name, recorder)
         if watch:
             workflow = Workflow(settings, source, options, reporter)

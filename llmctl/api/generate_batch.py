@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from llmctl.api.generate import with_greedy_default
+from llmctl.api.head_columns import with_heads_columns
 from llmctl.api.row_files import STANDARD_STREAM, check_replaceable, open_rows
 from llmctl.batch import table as batch_table
 from llmctl.batch.output import Output
@@ -87,6 +88,7 @@ def open_batch(
         raise UsageError(f"--min-confidence must be from 0 to 1, not {min_confidence:g}.", "For 90%, give 0.9.")
     if form.choices or min_confidence is not None:  # compare chooses its threshold on greedy answers.
         settings = with_greedy_default(settings, temperature)
+    chosen = with_heads_columns(chosen, settings)
     with open_rows(input, chosen, reporter, encoding) as source, ExitStack() as stack:
         path = output or _default_output(input)
         is_on_stdout = path == STANDARD_STREAM
@@ -101,7 +103,6 @@ def open_batch(
             choice_temperature=temperature,
             min_confidence=min_confidence,
             reporter=reporter,
-            has_head=lambda: _has_head(settings),
         )
         if table and not isinstance(destination, Output):
             destination = _CopiedStream(destination, stack.enter_context(tempfile.TemporaryFile()))
@@ -112,19 +113,6 @@ def open_batch(
             lines = destination.copy if isinstance(destination, _CopiedStream) else stack.enter_context(path.open("rb"))
             batch_table.write_batch_table(lines, table)
             reporter.note(f"The table is in {table}.")
-
-
-def _has_head(settings: LoadSettings) -> bool:
-    """Returns whether the default model has a head, as far as its files on this machine show. It loads nothing."""
-    if settings.url or settings.ssh:
-        return False
-    from llmctl.planning.planner import make_plan
-
-    try:
-        plan = make_plan(settings)
-    except LlmctlError:  # The load reports it.
-        return False
-    return plan.models[plan.default_name].prompt.head is not None
 
 
 def _default_output(input_path: Path) -> Path:

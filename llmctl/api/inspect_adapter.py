@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from llmctl.api.inspection_lines import HOW_TO_SETTLE, inspection_lines
+from llmctl.api.inspection_lines import how_to_settle, inspection_lines
 from llmctl.api.keywords import check_switches, settings_for
 from llmctl.api.machine import Machine, machine_for
 from llmctl.api.row_files import AnyPath, Rows, as_path, canonical_encoding
@@ -54,7 +54,7 @@ class Inspection(Displayed):
         if setup.caveat and not self.is_broken:
             yield f"It would load, but {setup.caveat}."
             if setup.guesses and self.report["format"]:
-                yield HOW_TO_SETTLE
+                yield how_to_settle(self.report)
         if self.probe:
             yield from _probe_blocks(self.probe)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from llmctl.core.display import Line
 from llmctl.core.facts import Fact
 from llmctl.core.request import Json
+from llmctl.core.training import PAIR_MARK
 from llmctl.core.wording import counted, size_text
 
-HOW_TO_SETTLE = "Give the training script, config or rows with --trained-with FILE, or test with --probe ROWS."
 _FACT_NAMES = {  # Where a fact's key is too terse to show.
     "validation": "validation rows",
     "system": "system prompt",
@@ -28,6 +28,12 @@ def inspection_lines(report: Json) -> list[Line]:
         idle = [*([] if head["input"]["is_chat"] else _PROMPT_FACTS), *([] if "label" in head["kind"] else ["labels"])]
         facts = {name: fact for name, fact in facts.items() if name not in idle}
     return [*lines, *_fact_lines(facts)]
+
+
+def how_to_settle(report: Json) -> str:
+    """Returns advice on how to turn the report's guesses into facts. --probe does not take a head."""
+    other_way = "write the facts in llmctl.json" if report.get("head") else "test with --probe ROWS"
+    return f"Give the training script, config or rows with --trained-with FILE, or {other_way}."
 
 
 def _adapter_lines(report: Json) -> Iterator[Line]:
@@ -135,7 +141,10 @@ def _head_lines(head: Json, setup: Json) -> Iterator[Line]:
         yield "Labels", ", ".join(head["labels"]), None
     text = head["input"]
     if not text["is_chat"]:
-        plain = f"{text['before']}TEXT{text['after']}".replace("\n", "\\n") + (", and EOS" if text["adds_eos"] else "")
+        columns = text["prompt_field"] or (f"TEXT{PAIR_MARK}TEXT" if text["is_pair"] else "TEXT")
+        plain = f"{text['before']}{columns}{text['after']}".replace("\n", "\\n")
+        plain += ", and EOS" if text["adds_eos"] else ""
+        plain += f", cut to {text['max_tokens']:,} tokens" if text["cuts"] and text["max_tokens"] else ""
         yield "Input", plain, Fact(**setup["template"]).reason
 
 

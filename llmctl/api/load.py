@@ -21,6 +21,7 @@ from llmctl.core.events import Generation
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Json, Message, Request
 from llmctl.data.columns import Chosen
+from llmctl.data.head_rows import chosen_for_head
 from llmctl.data.in_memory import is_data_frame
 from llmctl.data.rows import Row
 from llmctl.engine.base import Engine
@@ -93,6 +94,8 @@ class OpenModel(Displayed):
         form = read_form(schema, choices, self._reporter)
         chosen = Chosen(checked("prompt_field", prompt_field, str), checked("reference_field", reference_field, str))
 
+        chosen = chosen_for_head(chosen, engine.info.model(model).head)
+
         rows = _as_one_prompt(prompts) if isinstance(prompts, str) else prompts
         if is_frame and not len(rows):  # type: ignore[arg-type]
             return _without_rows(prompts, is_marked=min_confidence is not None)
@@ -112,7 +115,6 @@ class OpenModel(Displayed):
                 model=model,
                 on_answered=answers.add,
                 refuses_bare_text=True,
-                has_head=lambda: engine.info.model(model).head is not None,
             )
             with self._reporter.task("Answering", batch.tally.total, "rows") as answers.advance:
                 batch.run_on(engine, lines)

@@ -109,9 +109,13 @@ def _key_lines(example: Example, found: _Findings) -> list[tuple[str, str]]:
         clauses.append(f"the reference is {example.keys.reference}")
     if found.settings:
         clauses.append(f"settings: {', '.join(found.settings)}")
-    if found.unused:
-        more = ", and more" if len(found.unused) > _KEYS_SHOWN else ""
-        clauses.append(f"not used: {', '.join(map(_shortened, list(found.unused)[:_KEYS_SHOWN]))}{more}")
+    unused = list(found.unused)
+    if example.keys.reference == "chosen" and "rejected" in unused:
+        unused.remove("rejected")
+        clauses.append("rejected is only for comparing reward models")
+    if unused:
+        more = ", and more" if len(unused) > _KEYS_SHOWN else ""
+        clauses.append(f"not used: {', '.join(map(_shortened, unused[:_KEYS_SHOWN]))}{more}")
     lines = [("keys", "; ".join(clauses))] if clauses else []
     if found.data_named_like_settings:
         lines.append(

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import IO
 
 from llmctl.batch import jobs
@@ -75,7 +74,6 @@ class RowBatch:
         model: str | None = None,
         on_answered: OnAnswered = lambda row, outcome: None,
         refuses_bare_text: bool = False,
-        has_head: Callable[[], bool] = lambda: False,
     ) -> None:
         """Reads the rows once, and reports how they are understood. Raises LlmctlError if none can be used.
 
@@ -84,8 +82,7 @@ class RowBatch:
         `sampling` and `model` are for the rows that do not set their own.
 
         Rows with only a `text` are sent with no template. A threshold does not hold for such answers, so they are
-        refused with a `min_confidence`, and with `refuses_bare_text`, unless `raw` asks for them. They are just
-        what a head reads, so `has_head` is asked if there are any.
+        refused with a `min_confidence`, and with `refuses_bare_text`, unless `raw` asks for them.
         """
         self._source = source
         self._raw = raw
@@ -99,7 +96,6 @@ class RowBatch:
         self._reporter = reporter
         self._has_noted_unknown_model = False
         self._refuses_bare_text = (refuses_bare_text or min_confidence is not None) and not raw
-        self._has_head = cache(has_head)
         self.survey = Survey()
         self.tally = Tally(total=check_rows(self._surveyed_rows(), source.name, reporter))
 
@@ -123,8 +119,6 @@ class RowBatch:
 
     def _surveyed_rows(self) -> Iterator[Row]:
         for row in rows_of(self._source, self._raw):
-            if any(example.is_text_only for example in row.examples) and self._has_head():
-                row = replace(row, examples=[example.without_caveat("text_only") for example in row.examples])
             if self._refuses_bare_text and any(example.is_text_only for example in row.examples):
                 raise LlmctlError(
                     f'{self._source.name}, line {row.record.line}: "text" may be a question, or a text to continue.',

@@ -14,6 +14,9 @@ class Prompt:
     text: str
     ids: list[int]
     reference_ids: list[int] = field(default_factory=list)  # The tokens of Request.reference, which follow `ids`.
+    # These are only for a head.
+    token_types: list[int] = field(default_factory=list)  # Which text of a pair each token is from, as BERT reads it.
+    cut_to: int | None = None  # The number of tokens that a long text was cut to, as in training.
 
 
 @dataclass(frozen=True)

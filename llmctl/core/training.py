@@ -81,6 +81,12 @@ PROBLEM_TYPES: dict[str, HeadKind] = {  # By transformers' names for them.
     "multi_label_classification": "multi_label",
     "regression": "regression",
 }
+NAME_THE_LABELS = (
+    """List them in the run's llmctl.json, as {"version": 1, "facts": {"labels": {"value": ["first", "second"]}}}."""
+)
+# How a script numbered the labels in its rows, from the most definite: "listed" is by a table of its own.
+LabelOrder = Literal["listed", "sorted", "first_seen", "arbitrary"]
+PAIR_MARK = " ||| "  # Parts two texts in one message: a pair for a classifier, or a prompt and an answer to score.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +100,13 @@ class HeadInput:
     after: str = ""
     adds_eos: bool = False
     special_tokens: bool = True  # The tokenizer added its own, such as BOS or [CLS].
+    is_pair: bool | None = False  # The tokenizer was given two texts, as in NLI. None if that is not known.
+    prompt_field: str | None = None  # The columns between `before` and `after`, as --prompt-field would name them.
+    cuts: Literal["end", "start"] | None = None  # The side that the tokenizer cut off a long text.
+    max_tokens: int | None = None  # What it cut a text to. None is the tokenizer's own limit.
+
+
+USUAL_INPUT = HeadInput(is_pair=None, cuts="end")  # A classifier's, as `tokenizer(..., truncation=True)` writes it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +179,7 @@ class TrainingRecord:
     head_kind: Fact[HeadKind | None] | None = None
     head_input: Fact[HeadInput] | None = None
     labels: Fact[tuple[str, ...]] | None = None  # The name of each of a head's outputs.
+    label_orders: Fact[dict[str, LabelOrder]] | None = None  # By the column of the rows.
     problems: tuple[Problem, ...] = ()
 
     @property

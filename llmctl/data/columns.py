@@ -1,7 +1,8 @@
 """The names under which trainers and data sets keep prompts, answers and settings. Earlier names win."""
 
 import re
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 
 from llmctl.core.request import Sampling
@@ -18,18 +19,10 @@ _ANSWER = (*WRITTEN, "answer", "target", "solution", "chosen", "reference", "ans
 REFERENCE = (*_ANSWER, "label_text", "label", "答案", "回答", "outputs", "answerkey", "ground_truth", "sql", "标签")
 # These are references only beside a passage. Beside a question, they describe the question.
 OF_PASSAGE = ("labels", "summary", "intent", "sentiment", "category", "class", "类别", "摘要")
-LABEL = (
-    "label",
-    "labels",
-    "label_text",
-    "score",
-    "intent",
-    "sentiment",
-    "category",
-    "class",
-    "标签",
-    "类别",
-)  # For a head.
+_NUMBERED_PAIRS = tuple((f"{name}1", f"{name}2") for name in ("sentence", "question", "text"))
+# What a head is trained to give, and the pairs of texts that one may read.
+LABEL = ("label", "labels", "label_text", "score", "intent", "sentiment", "category", "class", "标签", "类别")
+PAIRS = (*_NUMBERED_PAIRS, ("premise", "hypothesis"), ("text", "text_pair"), ("text_a", "text_b"))
 NESTED_REFERENCE = ("ground_truth", "answer", "reference", "target", "solution")  # Inside another column.
 # A text that a question is about. How training wrote it into the prompt is not known.
 BACKGROUND = ("context", "contexts", "passage", "document", "documents", "article", "evidence", "schema", "sql_context")
@@ -41,7 +34,7 @@ OF_PROMPT = (*PROMPT, *SYSTEM, "context")
 IMAGES = ("images", "image")
 OTHER_MEDIA = ("video", "videos", "audio", "audios")
 # The field of Sampling that each name sets.
-SAMPLING = {field.name: field.name for field in fields(Sampling)}
+SAMPLING = {each.name: each.name for each in fields(Sampling)}
 SAMPLING |= {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
 # In a table's header, these names get their usual spelling, which a batch's lines then have. Do not add to the set: the
 # lines that users have stored would no longer match their rows.
@@ -62,6 +55,20 @@ class Chosen:
 
     prompt: str | None = None
     reference: str | None = None
+    # Only rows for a head have these: the texts with {names} that it may have read, the likeliest first.
+    head_prompts: tuple[str, ...] | None = field(default=None, compare=False)
+
+    def for_keys(self, keys: Iterable[str]) -> "Chosen":
+        """Returns the choice for a row with these keys. Unless the user chose, a head gets the columns that it read."""
+        if self.prompt or self.head_prompts is None:
+            return self
+        names = set(map(plain, keys))
+        is_bare_text = next((name for name in PROMPT if name in names), None) == "text" and "chosen" not in names
+        for prompt in (*self.head_prompts, "text") if is_bare_text else self.head_prompts:
+            read = set(map(plain, Chosen(prompt).prompt_names))
+            if read <= names:
+                return Chosen(prompt, self.reference or next((name for name in LABEL if name in names - read), None))
+        return self
 
     @property
     def is_template(self) -> bool:

@@ -4,11 +4,24 @@ from dataclasses import replace
 from typing import Any
 
 from llmctl.core.request import Request
-from llmctl.core.training import Head
+from llmctl.core.training import PAIR_MARK, Head, HeadInput
 from llmctl.data import columns
+from llmctl.data.columns import Chosen
 from llmctl.data.conversations import NO_ANSWER, Answer, as_text, conversation_of, is_conversation, parsed_cell
 from llmctl.data.examples import Example
 from llmctl.data.row_view import Fields, first_of
+
+
+def chosen_for_head(chosen: Chosen, head: Head | None) -> Chosen:
+    """Returns the user's choice of keys, with the columns that a head reads where that names none."""
+    return replace(chosen, head_prompts=prompts_read(head.input)) if head else chosen
+
+
+def prompts_read(trained: HeadInput) -> tuple[str, ...]:
+    """Returns the columns that a head read in training, and the usual pairs if it may read one, as --prompt-fields."""
+    pairs = [] if trained.is_pair is False else columns.PAIRS
+    usual = [f"{{{first}}}{PAIR_MARK}{{{second}}}" for first, second in pairs]
+    return tuple(filter(None, [trained.prompt_field, *usual]))
 
 
 def for_head(example: Example, head: Head, *, is_input_guessed: bool, raw: bool = False) -> Example:
@@ -20,7 +33,9 @@ def for_head(example: Example, head: Head, *, is_input_guessed: bool, raw: bool 
     request = example.request
     if not head.has_labels and is_pair(example):
         return replace(example, request=side_of_pair(example, "chosen", head, is_input_guessed))
-    if "text" in example.keys.prompt and request.messages is None:  # The whole text, with no answer split off.
+    # The whole text, with no answer split off. For a reward model that is a finished exchange.
+    is_exchange = head.kind == "reward" and example.keys.prompt == ("text",) and not _is_answer_read(example, head)
+    if is_exchange or ("text" in example.keys.prompt and request.messages is None):
         text = as_text(values["text"])
         as_message = Request(messages=[{"role": "user", "content": text}])
         whole = as_message if head.kind != "reward" and not raw else Request(prompt=text)

@@ -68,7 +68,7 @@ def as_names(cells: list[str]) -> list[str]:
 
 def names_prompt(cells: list[str], chosen: Chosen) -> bool:
     """Returns whether one of the cells names the prompt's column."""
-    wanted = _chosen_columns(chosen.prompt_names) or set(columns.PROMPT)
+    wanted = _chosen_columns(chosen.for_keys(cells).prompt_names) or set(columns.PROMPT)
     return not wanted.isdisjoint(map(columns.plain, cells))
 
 

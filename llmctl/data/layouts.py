@@ -25,6 +25,7 @@ def example_of(
 
     Keys such as "temperature" are data in a table, in a row with a reference, and wherever `as_data` says so.
     """
+    chosen = chosen.for_keys(row)
     view = RowView(row, chosen, is_table)
     shape, name = find_shape(view)
     if not chosen.prompt and (media := first_of(view.values, columns.OTHER_MEDIA)):

@@ -116,6 +116,8 @@ def is_chat(example: Example) -> bool:
     keys = example.keys
     if any(key in columns.CONVERSATION for key in keys.prompt):
         return True
+    if keys.prompt == ("chosen",):  # Two whole conversations, or two plain texts.
+        return example.request.messages is not None
     return "prompt" in keys.prompt and keys.reference in ("completion", "chosen") and not example.is_text_pair
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from llmctl.core.events import Finish, FinishReason, Text, Usage
 from llmctl.engine.active_request import ActiveRequest
-from llmctl.prompts.head import read_outputs
+from llmctl.prompts.head import cut_warning, read_outputs
 from llmctl.runners.base import Outcome, Work
 
 
@@ -16,6 +16,7 @@ class HeadRequest(ActiveRequest):
     def work(self, count: int, draft: list[int]) -> Work:
         work = super().work(count, draft)
         work.pools = count == self.seq.pending
+        work.token_types = self.stream.prompt.token_types
         return work
 
     def record(self, work: Work, outcome: Outcome) -> FinishReason | None:
@@ -34,7 +35,7 @@ class HeadRequest(ActiveRequest):
             reason,
             usage,
             timing=self._timing(),
-            warning=self._prompt_warning,
+            warning=self._prompt_warning or cut_warning(self.stream.prompt),
             probabilities=answer.probabilities,
             confidence=answer.confidence,
             score=answer.score,

@@ -10,7 +10,7 @@ from llmctl.batch.window import Job
 from llmctl.core.errors import RequestError, UsageError
 from llmctl.core.events import Generation
 from llmctl.core.request import BASE
-from llmctl.core.training import Head
+from llmctl.core.training import NAME_THE_LABELS, Head
 from llmctl.core.wording import some
 from llmctl.data import columns
 from llmctl.data.answer_kinds import key_of, parsed
@@ -22,9 +22,8 @@ from llmctl.engine.base import ModelInfo
 from llmctl.evaluate.answers import Prediction
 from llmctl.evaluate.scoring import Loss
 from llmctl.evaluate.tasks.base import Task
-from llmctl.evaluate.tasks.heads import CHOSEN, Pairs, Regression
+from llmctl.evaluate.tasks.heads import CHOSEN, Pairs, Regression, SeveralLabels
 from llmctl.evaluate.tasks.labels import Labels
-from llmctl.evaluate.tasks.structured import Structured
 
 _LEAST_PROBABILITY = 1e-30  # So that a loss is finite.
 
@@ -61,9 +60,12 @@ class HeadComparison:
 
     def task(self) -> Task:
         if self.head.kind == "single_label":
-            return Labels(self.labels)
+            task = Labels(self.labels)
+            if self.has_only_heads:  # A head always gives one of its labels.
+                task.metrics = tuple(metric for metric in task.metrics if metric != "invalid_label")
+            return task
         if self.head.kind == "multi_label":
-            return Structured(False)
+            return SeveralLabels(self.labels)
         return Pairs() if self.are_pairs else Regression()
 
     def with_reference(self, row: Row) -> Row:
@@ -99,8 +101,8 @@ class HeadComparison:
         if self.head.kind == "single_label":
             return Answer(self.labels[outputs.index(max(outputs))])
         if self.head.kind == "multi_label":
-            decisions = {label: output >= 0.5 for label, output in zip(self.labels, outputs, strict=True)}
-            return Answer(json.dumps(decisions, ensure_ascii=False))
+            likely = [label for label, output in zip(self.labels, outputs, strict=True) if output >= 0.5]
+            return Answer(json.dumps(likely, ensure_ascii=False))
         return Answer(repr(outputs[0]))
 
     def _expected(self, example: Example) -> list[float] | None:
@@ -133,7 +135,7 @@ class HeadComparison:
             if key_of(label) in keys:
                 return keys.index(key_of(label))
         message = f"The label {label!r:.40} is none of the head's: {some(self.labels)}."
-        fix = "Give the script that has id2label with --trained-with, or list the labels in llmctl.json."
+        fix = NAME_THE_LABELS if self.head.labels == numbers else None
         raise RequestError(message, fix, code="unknown_label")
 
 

@@ -53,7 +53,7 @@ METRICS = {
     ),
     "accuracy": Metric(
         heading="accuracy",
-        meaning="The share of rows that get the right label.",
+        meaning="The share of rows that get the right label, or all the right ones and no other.",
         counted="gets {} right",
     ),
     "macro_f1": Metric(

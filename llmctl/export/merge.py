@@ -77,7 +77,7 @@ def merge(
     result = MergedFolder(dtype=dtype, setup=plan.setup, sampling=plan.sampling)
     with staging_dir(output, "merge") as folder:
         if head:
-            plan = _in_transformers(plan, dtype)
+            plan = merge_head.without_bias(_in_transformers(plan, dtype), head, reporter)
             merge_head.write_classifier(plan, head, folder, reporter)
             if checks:
                 with reporter.task("Checking"):

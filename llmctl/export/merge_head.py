@@ -18,6 +18,7 @@ from llmctl.data.input_file import InputFile
 from llmctl.data.rows import rows_of
 from llmctl.export import provenance, side_files
 from llmctl.export.questions import CheckFile
+from llmctl.files.tensors import floats
 from llmctl.plan import Plan
 from llmctl.planning import planner, prompt_facts
 from llmctl.prompts.head import pad_id
@@ -30,13 +31,29 @@ _TEXTS = ("Where is my order?", "It works well, thank you.", "The page is blank 
 _KEPT_FACTS = ("trainer", "template", "thinking", "system", "head_kind", "head_input", "labels")
 
 
+def without_bias(plan: Plan, head: Head, reporter: Reporter) -> Plan:
+    """Returns the plan with no bias in a decoder's head, since transformers has no place for one. Raises LlmctlError.
+
+    A reward's bias adds the same to every score, so leaving it out changes no ranking and no margin.
+    """
+    adapter = plan.adapters[0]
+    if plan.base.is_classifier or not (bias := adapter.head.get(f"{SCORE}.bias")):
+        return plan
+    if head.kind != "reward" or bias.size != 1:
+        message = "This head has a bias, for which transformers' classifiers have no place."
+        raise LlmctlError(message, "Run the adapter as it is, with `llmctl serve`.", code="not_mergeable")
+    reporter.note(
+        f"transformers has no place for this head's bias, {floats(bias).item():.4g}, so the merged model's scores "
+        "lack it. Rankings and margins are the same."
+    )
+    weight = {name: tensor for name, tensor in adapter.head.items() if tensor is not bias}
+    return plan.with_model(plan.default_name, adapter=replace(adapter, head=weight))
+
+
 def write_classifier(plan: Plan, head: Head, folder: Path, reporter: Reporter) -> None:
     """Writes the merged weights, the tokenizer, and what the head reads and gives. `plan` is for transformers."""
     from llmctl.runners.hf.merging import save_merged
 
-    if f"{SCORE}.bias" in plan.adapters[0].head and not plan.base.is_classifier:
-        message = "This head has a bias, for which transformers' classifiers have no place."
-        raise LlmctlError(message, "Run the adapter as it is, with `llmctl serve`.", code="not_mergeable")
     spec = plan.models[plan.default_name].prompt
     assert spec.tokenizer
     prompter = Prompter(spec, plan.settings.trust_remote_code)
@@ -47,14 +64,21 @@ def write_classifier(plan: Plan, head: Head, folder: Path, reporter: Reporter) -
     def describe_head(tuned: Any) -> None:
         config = tuned.get_base_model().config
         config.update(settings)
-        if head.skips_padding:  # transformers finds the token to read by this.
-            config.get_text_config().pad_token_id = pad_id(head, prompter.tokenizer)
+        if not plan.base.is_encoder:  # transformers finds the token to read by this.
+            config.get_text_config().pad_token_id = _pad_to_skip(head, prompter)
 
     config = (plan.base.config or {}) | {"architectures": ["AutoModelForSequenceClassification"]}
     save_merged(replace(plan, base=replace(plan.base, config=config)).runner_config(), folder, reporter, describe_head)
     side_files.copy_tokenizer(spec.tokenizer, prompter.info()["chat_template"], folder)
     side_files.write_provenance(plan, folder)
     (folder / SAVED_RECORD).write_bytes(saved.encode(_head_record(plan, head)))
+
+
+def _pad_to_skip(head: Head, prompter: Prompter) -> int | None:
+    """Returns the pad token for the merged config. It is None if the head must read a closing token that pads too."""
+    padding = pad_id(head, prompter.tokenizer)
+    endings = {prompter.tokenizer.eos_id, *map(prompter.tokenizer.added.get, prompter.spec.stop_tokens)}
+    return padding if head.skips_padding or padding not in endings else None
 
 
 def _head_record(plan: Plan, head: Head) -> TrainingRecord:

@@ -15,7 +15,16 @@ from llmctl.adapters.trainers import axolotl, llamafactory, swift, trl
 from llmctl.bases.base import Base
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.facts import SAVED_RECORD, Fact
-from llmctl.core.training import PROBLEM_TYPES, RAW_TEMPLATE, Head, HeadInput, HeadKind, TrainingRecord
+from llmctl.core.training import (
+    NAME_THE_LABELS,
+    PROBLEM_TYPES,
+    RAW_TEMPLATE,
+    USUAL_INPUT,
+    Head,
+    HeadInput,
+    HeadKind,
+    TrainingRecord,
+)
 from llmctl.core.wording import counted, some
 from llmctl.files.folders import read_json, shown
 from llmctl.models.shape import shape_of, text_config
@@ -23,8 +32,6 @@ from llmctl.planning import fact_cache
 from llmctl.planning.findings import Findings
 from llmctl.prompts.spec import PromptSpec
 from llmctl.settings.intent import LoadSettings
-
-_NAME_THE_LABELS = "Give the script that has id2label with --trained-with, or list them in llmctl.json."
 
 
 def with_trained_head(adapter: Adapter, record: TrainingRecord, base: Base, findings: Findings) -> Adapter:
@@ -140,9 +147,10 @@ def _row_facts(record: TrainingRecord, outputs: int) -> TrainingRecord:
     def read() -> TrainingRecord:
         from llmctl.data.head_facts import facts_in_rows
 
-        return facts_in_rows(rows, outputs, evidence, is_trl=is_trl)
+        return facts_in_rows(record, outputs, evidence, is_trl=is_trl)
 
-    return fact_cache.cached(("head", rows, outputs, evidence, is_trl), [rows.path], read)
+    question = ("head", rows, outputs, evidence, is_trl, record.head_input, record.label_orders)
+    return fact_cache.cached(question, [rows.path], read)
 
 
 def _likely_kind(record: TrainingRecord, adapter: Adapter | None, outputs: int) -> Fact[HeadKind | None]:
@@ -169,7 +177,7 @@ def _likely_input(record: TrainingRecord, base: Base) -> Fact[HeadInput]:
         if template and not template.is_guess and is_raw:
             return template.of(head_input)
         return Fact(head_input, "guessed", "what reward models usually read")
-    return Fact(HeadInput(), "guessed", "what classifiers usually read")
+    return Fact(USUAL_INPUT, "guessed", "what classifiers usually read")
 
 
 def with_head(
@@ -189,6 +197,8 @@ def with_head(
         head_input = replace(head_input, is_chat=spec.template_name != RAW_TEMPLATE)
     elif spec.fallback and record.head_input.is_guess:  # Training had no chat template to apply.
         head_input = replace(head_input, is_chat=False)
+    if head_input.cuts and not head_input.max_tokens:
+        head_input = replace(head_input, max_tokens=_tokenizers_limit(spec, base))
     pad_id = text_config(base.config or {}).get("pad_token_id")
     head = Head(
         kind=kind,
@@ -204,16 +214,27 @@ def with_head(
     return replace(spec, head=head, stop_tokens=spec.stop_tokens if head_input.is_chat else (), stop_ids=())
 
 
+def _tokenizers_limit(spec: PromptSpec, base: Base) -> int | None:
+    """Returns the length that the tokenizer cuts a text to if it is given none, unless the base cannot read so much."""
+    file = spec.tokenizer / "tokenizer_config.json" if spec.tokenizer else None
+    try:
+        limit = read_json(file).get("model_max_length") if file and file.is_file() else None
+    except LlmctlError:  # Choosing the prompt has reported it.
+        return None
+    positions = text_config(base.config or {}).get("max_position_embeddings")
+    return limit if isinstance(limit, int) and isinstance(positions, int) and 0 < limit <= positions else None
+
+
 def _label_problems(head: Head, record: TrainingRecord) -> list[Problem]:
     """Returns a note if a classifier's labels have no names, and a warning if the order of their names is a guess."""
     if not head.has_labels:
         return []
     if not record.labels:
         message = "peft does not save the names of labels, so the answers are their numbers."
-        return [Problem("note", "labels_unknown", message, _NAME_THE_LABELS)]
+        return [Problem("note", "labels_unknown", message, NAME_THE_LABELS)]
     if record.labels.is_guess:
         message = f"The order of the labels is {record.labels.reason}: {some(head.labels)}."
-        return [Problem("warning", "labels_guessed", message, _NAME_THE_LABELS)]
+        return [Problem("warning", "labels_guessed", message, NAME_THE_LABELS)]
     return []
 
 

@@ -17,6 +17,7 @@ from llmctl.planning.setup import NO_RECORD
 from llmctl.settings.intent import LoadSettings
 
 _PROBE_HINT = "`llmctl inspect-adapter --probe ROWS` tests it"
+_QUANT_HINT = "--quant sets it"  # For a head, which --probe does not take.
 
 
 def choose_precision_and_placement(
@@ -30,12 +31,13 @@ def choose_precision_and_placement(
     # Runners are asked whether they support the adapters, and expect them to be sound.
     adapters = [] if findings.has_errors else [adapter for adapter, _ in trained]
 
+    hint = _QUANT_HINT if any(model.prompt.head for model in models) else _PROBE_HINT
     precision = choose_precision(settings, base, trained, findings)
     if precision:
         placement = place(settings, base, adapters, precision.value)
         reason = precision.reason
         if precision.is_guess and not verified.was_measured(precision):
-            reason += f"; {_PROBE_HINT}"
+            reason += f"; {hint}"
     else:  # Nothing decides the precision, so the base stays unquantised if it fits, and otherwise becomes NF4.
         placement = place(settings, base, adapters, Precision())
         must_quantise, reason = _must_quantise(settings, placement)
@@ -47,7 +49,7 @@ def choose_precision_and_placement(
         else:
             precision = Fact(placement.precision, "recorded", "the base's files")
         if trained:
-            reason = f"a guess, as training left no record: {reason}; {_PROBE_HINT}"
+            reason = f"a guess, as training left no record: {reason}; {hint}"
 
     placement = experts.with_expert_quant(settings, base, adapters, placement, findings)
 

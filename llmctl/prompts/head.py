@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from llmctl.core.errors import RequestError
 from llmctl.core.events import Confidence, Prompt
-from llmctl.core.training import Head
+from llmctl.core.training import PAIR_MARK, Head
 from llmctl.prompts.messages import Chat
 from llmctl.prompts.tokenizer import Tokenizer
 
@@ -35,17 +36,36 @@ def head_prompt(head: Head, chat: Chat, tokenizer: Tokenizer, encode_chat: Calla
     if isinstance(chat.prompt, list):
         prompt = Prompt(tokenizer.decode(chat.prompt), list(chat.prompt))
     elif chat.messages is None:
-        prompt = _encode_plain(head, chat.prompt or "", tokenizer)
+        prompt = _encode_plain(head, _split_pair(head, chat.prompt or ""), tokenizer)
     elif head.input.is_chat:
-        is_answered = chat.messages[-1]["role"] == "assistant"
-        if head.kind == "reward" and not is_answered:
-            message = "A reward model scores an answer, and these messages do not end with the assistant's."
-            fix = "Give a conversation, or rows with a prompt and a response. --raw scores a text as it is."
-            raise RequestError(message, fix, param="messages", code="no_answer")
-        prompt = encode_chat(chat, head.input.opens_answer and not is_answered)
+        chat = _with_answer_to_score(chat) if head.kind == "reward" else chat
+        assert chat.messages
+        prompt = encode_chat(chat, head.input.opens_answer and chat.messages[-1]["role"] != "assistant")
     else:
-        prompt = _encode_plain(head, head.input.before + _plain_text(head, chat) + head.input.after, tokenizer)
-    return Prompt(prompt.text, _without_padding(head, prompt.ids, tokenizer))
+        texts = _plain_texts(head, chat)
+        texts[0] = head.input.before + texts[0]
+        texts[-1] += head.input.after
+        prompt = _encode_plain(head, texts, tokenizer)
+    return replace(prompt, ids=_without_padding(head, prompt.ids, tokenizer))
+
+
+def cut_warning(prompt: Prompt) -> str | None:
+    """Returns a warning if the head did not read all of a text."""
+    return f"The text was cut to {prompt.cut_to:,} tokens, as long ones were in training." if prompt.cut_to else None
+
+
+def _with_answer_to_score(chat: Chat) -> Chat:
+    """Returns a chat that ends with the assistant's answer. A user may have written that after PAIR_MARK."""
+    *earlier, last = chat.messages or []
+    if last["role"] == "assistant":
+        return chat
+    question, mark, answer = last["content"].partition(PAIR_MARK)
+    if last["role"] != "user" or not mark:
+        message = "A reward model scores an answer, and there is none here."
+        fix = f'Write "PROMPT{PAIR_MARK}ANSWER", or end the messages with the assistant\'s. A row needs a response.'
+        raise RequestError(message, fix, param="messages", code="no_answer")
+    exchange = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return replace(chat, messages=[*earlier, *exchange])
 
 
 def _refuse_what_needs_writing(head: Head, chat: Chat) -> None:
@@ -59,26 +79,59 @@ def _refuse_what_needs_writing(head: Head, chat: Chat) -> None:
             raise RequestError(message, param=name, code="unsupported")
 
 
-def _plain_text(head: Head, chat: Chat) -> str:
-    """Returns the text of a chat for a head that was trained with no template: one message, and any answer to score."""
+def _plain_texts(head: Head, chat: Chat) -> list[str]:
+    """Returns the text or the pair in a chat, for a head with no template: one message, and any answer to score."""
     messages = chat.messages or []
     roles = [message["role"] for message in messages]
     is_answer_to_score = not head.has_labels and roles == ["user", "assistant"]
     if chat.toolset.shown or (roles != ["user"] and not is_answer_to_score):
-        message = "This model reads one plain text, with no system prompt, tools or earlier turns."
+        message = "This model reads plain text, with no system prompt, tools or earlier turns."
         fix = "Send one message from the user. If training applied a chat template, give --template."
         raise RequestError(message, fix, param="messages", code="unsupported")
-    return "".join(message["content"] for message in messages)
+    texts = [message["content"] for message in messages]
+    if not is_answer_to_score:
+        return _split_pair(head, texts[0])
+    return texts if head.input.is_pair else ["".join(texts)]
 
 
-def _encode_plain(head: Head, text: str, tokenizer: Tokenizer) -> Prompt:
-    """Encodes a text as `tokenizer(text)` does, with the EOS that training added."""
-    if not text:
-        return Prompt(text, [])
+def _split_pair(head: Head, text: str) -> list[str]:
+    """Returns the two texts that PAIR_MARK parts, or the whole text for a head that is known to read one."""
+    texts = [text] if head.input.is_pair is False else text.split(PAIR_MARK, 1)
+    if head.input.is_pair and len(texts) == 1:
+        fix = f'Write "FIRST{PAIR_MARK}SECOND". For rows, give --prompt-field "{{first}}{PAIR_MARK}{{second}}".'
+        raise RequestError("This model reads two texts, and there is one here.", fix, param="messages", code="no_pair")
+    return texts
+
+
+def _encode_plain(head: Head, texts: list[str], tokenizer: Tokenizer) -> Prompt:
+    """Encodes a text or a pair as `tokenizer(*texts)` does, with the EOS that training added, and cut as it was."""
+    if not any(texts):
+        return Prompt("", [])
+    trained = head.input
     eos = tokenizer.special_tokens.get("eos_token", "")
-    if head.input.adds_eos and not text.endswith(eos):
-        text += eos
-    return Prompt(text, tokenizer.encode(text, head.input.special_tokens))
+    if trained.adds_eos and not texts[-1].endswith(eos):
+        texts = [*texts[:-1], texts[-1] + eos]
+    limit = trained.max_tokens if trained.cuts else None
+    if len(texts) == 1:
+        ids = tokenizer.encode(texts[0], trained.special_tokens)
+        if not limit or len(ids) <= limit:
+            return Prompt(texts[0], ids)
+    join = partial(tokenizer.join, keeps_end=trained.cuts == "start", special_tokens=trained.special_tokens)
+    lengths = [len(tokenizer.encode(text, special_tokens=False)) for text in texts]
+    joined = join(texts, lengths)
+    if not limit or len(joined.ids) <= limit:
+        return Prompt(PAIR_MARK.join(texts), joined.ids, token_types=joined.token_types)
+    special_tokens = len(joined.ids) - sum(lengths)
+    joined = join(texts, _longest_cut_first(lengths, room=max(limit - special_tokens, 0)))
+    return Prompt(tokenizer.decode(joined.ids), joined.ids, token_types=joined.token_types, cut_to=limit)
+
+
+def _longest_cut_first(lengths: list[int], room: int) -> list[int]:
+    """Returns how many tokens each text keeps, by the tokenizers library's rule. The shorter may keep half the room."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
 
 
 def _without_padding(head: Head, ids: list[int], tokenizer: Tokenizer) -> list[int]:

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,14 @@ _BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) 
 _loaded: weakref.WeakValueDictionary[str, "Tokenizer"] = weakref.WeakValueDictionary()
 _loading_lock = threading.Lock()
 _long_text_lock = threading.Lock()  # Long texts are encoded one at a time, or their memory would add up.
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The ids of a text or a pair, and the type of each token."""
+
+    ids: list[int]
+    token_types: list[int]
 
 
 class Tokenizer:
@@ -89,6 +98,14 @@ class Tokenizer:
         if len(text) > _LONG_TEXT_CHARS:
             return self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
         return self._backend.encode(text, add_special_tokens=special_tokens).ids
+
+    def join(self, texts: list[str], lengths: list[int], *, keeps_end: bool, special_tokens: bool) -> Encoded:
+        """Encodes one text or a pair, as `tokenizer(*texts)` does, with each text cut to its length in tokens."""
+        encodings = [self._backend.encode(text, add_special_tokens=False) for text in texts]
+        for encoding, length in zip(encodings, lengths, strict=True):
+            encoding.truncate(length, direction="left" if keeps_end else "right")
+        joined = self._backend.post_process(*encodings, add_special_tokens=special_tokens)
+        return Encoded(joined.ids, joined.type_ids)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Returns the ids of a text in the middle of a sequence, where SentencePiece must not add its leading space."""
@@ -182,6 +199,15 @@ class _PythonTokenizer(Tokenizer):
     def _encode(self, text: str, special_tokens: bool) -> list[int]:
         with self._backend.lock:
             return self._backend.tokenizer.encode(text, add_special_tokens=special_tokens)
+
+    def join(self, texts: list[str], lengths: list[int], *, keeps_end: bool, special_tokens: bool) -> Encoded:
+        parts = []
+        for text, length in zip(texts, lengths, strict=True):
+            ids = self._encode(text, special_tokens=False)
+            parts.append(ids[len(ids) - length :] if keeps_end else ids[:length])
+        with self._backend.lock:
+            joined = self._backend.tokenizer.prepare_for_model(*parts, add_special_tokens=special_tokens)
+        return Encoded(joined["input_ids"], joined.get("token_type_ids", []))
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:

@@ -58,6 +58,7 @@ class Work:
     images: "Sequence[PlacedImage]" = ()  # All of the sequence's images.
     image_runs: Sequence[ImageRun] = ()  # The parts of them that are in `tokens`, unless the runner has a tower.
     pools: bool = False  # The prompt ends with these tokens, and the model's head is to read it.
+    token_types: Sequence[int] = ()  # With `pools`, those of the whole prompt. Only an encoder reads them.
 
     def stops(self, start: int) -> list[int]:
         """Returns the lengths past `start` at which a recurrent state is kept: the snapshots, and the step's end."""

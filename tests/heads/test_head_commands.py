@@ -83,7 +83,7 @@ def test_another_head_on_the_same_lora_is_not_answered_from_the_cache(classifier
 
 def test_a_regression_and_several_labels(tiny_base, tmp_path):
     rater = make_head(tmp_path / "rater", tiny_base, 1)
-    file = write_rows(tmp_path / "rows.jsonl", [{"text": text, "label": 2.5} for text in TEXTS])
+    file = write_rows(tmp_path / "rows.jsonl", [{"text": text, "score": 2.5} for text in TEXTS])
     scores = torch.cat([Reference(tiny_base, rater, 1).logits(text) for text in TEXTS])
     assert compared(file, "-a", rater)[1]["rater"]["mean_error"] == approx((scores - 2.5).abs().mean().item(), abs=1e-4)
 
@@ -93,7 +93,10 @@ def test_a_regression_and_several_labels(tiny_base, tmp_path):
     spellings = [hot, names, [1 - hot[0], *hot[1:]]]
     file = write_rows(tmp_path / "tags.jsonl", [{"text": "Hi", "labels": labels} for labels in spellings])
     figures = compared(file, "-a", tagger)[1]["tagger"]
-    assert (figures["json_match"], figures["field_accuracy"]) == approx((2 / 3, 8 / 9))
+    first_f1 = 2 * 2 / (2 + 3) if hot[0] else 0  # Two rows agree with it on the first label, and all on the others.
+    assert figures["accuracy"] == approx(2 / 3)
+    assert figures["macro_f1"] == approx((first_f1 + sum(hot[1:])) / (1 + sum(hot[1:])))
+    assert invoke("compare", "-i", file, "-a", tagger, "--report", tmp_path / "report.html").returncode == 0
     assert refusal("compare", "-i", file, "-a", tagger, "-a", rater)[0] == "tasks_differ"
 
 
@@ -107,6 +110,12 @@ def test_chat_classifies_each_message_alone(classifier, classifier_reference):
     done = invoke("chat", "-a", classifier, "--dtype", "fp32", input="\n".join(TEXTS[:3]))
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == [LABELS[classifier_reference.logits(text).argmax()] for text in TEXTS[:3]]
+
+
+def test_chat_scores_a_prompt_and_its_answer(reward, reward_reference):
+    done = invoke("chat", "-a", reward, "--dtype", "fp32", input="Hi ||| Yes\nHi ||| a ||| b\n")
+    expected = [reward_reference.logits(chat("Hi", answer)).item() for answer in ("Yes", "a ||| b")]
+    assert list(map(float, done.stdout.split())) == approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["classifier", pytest.param("reward", marks=slow), pytest.param("bert", marks=slow)])

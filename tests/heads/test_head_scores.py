@@ -57,7 +57,7 @@ def test_a_classifier_beside_a_model_that_writes(classifier, classifier_referenc
 
 @slow
 @pytest.mark.parametrize("runner", ["fast", "transformers"])
-@pytest.mark.parametrize("family", ["gemma3", "qwen3.5", "phi3"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "qwen3.5", "phi3", "lfm2", "smollm3", "mixtral"])
 def test_families(tmp_path, family, runner):
     base = make_family(tmp_path / "base", family)
     adapter = make_head(tmp_path / "head", base)
@@ -179,6 +179,10 @@ def test_llama_factorys_value_head(tiny_base, tmp_path):
     with llmctl.load(run, trained_with=config, **EXACT) as model:
         assert model.chat(chat("Hi", "Hello")).score == close(head(hidden[0, -1]).item())
 
+    assert invoke("merge", "-a", run, "--trained-with", config, "-o", tmp_path / "merged").returncode == 0
+    merged = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
+    assert (merged(input_ids=ids).logits + head.bias).item() == close(head(hidden[0, -1]).item())
+
     config.write_text(config.read_text().replace("rm", "ppo"))
     with llmctl.load(run, trained_with=config) as model:
         assert model.chat("Hi", max_tokens=2).score is None
@@ -223,6 +227,65 @@ def test_the_script_gives_the_labels_and_the_wording(tiny_base, tmp_path):
     (tmp_path / "train.py").unlink()
     with llmctl.load(run, **EXACT) as model:
         assert model.chat("Hi").probabilities == found
+
+
+def trained_by(script, tmp_path, base, rows, **lora):
+    """Returns a run beside its script and its training rows."""
+    (tmp_path / "train.py").write_text(script.replace("BASE", repr(str(base))))
+    write_rows(tmp_path / "train.jsonl", rows)
+    return make_head(tmp_path / "run", base, **lora)
+
+
+def test_pairs_are_read_and_cut_as_the_tokenizer_does(tmp_path):
+    base = make_encoder(tmp_path / "base")
+    call = "tokenizer(row['Claim'], row['proof'], truncation=True, max_length=20), batched=True"
+    script = SCRIPT.replace("""tokenizer(f"Mood of: {row['text']}", truncation=True)""", call)
+    lengths = [(3, 4), (30, 4), (4, 30), (30, 31), (31, 30), (30, 30)]
+    rows = [{"Claim": "a" * first, "proof": "b" * second, "label": 0} for first, second in lengths]
+    run = trained_by(script, tmp_path, base, rows)
+    reference = Reference(base, run)
+    table = tmp_path / "rows.csv"
+    table.write_text("Claim,proof\n" + "".join(f"{row['Claim']},{row['proof']}\n" for row in rows))
+    done = invoke("generate", "-a", run, "-i", table, "-o", "-", "--dtype", "fp32")
+    for row, line in zip(rows, done.stdout.splitlines(), strict=True):
+        options = {"truncation": True, "max_length": 20, "return_token_type_ids": True, "return_tensors": "pt"}
+        logits = reference.model(**reference.tokenizer(row["Claim"], row["proof"], **options)).logits[0]
+        answer = json.loads(line)["generation"]
+        assert list(answer["probabilities"].values()) == close(logits.softmax(-1).tolist())
+        assert ("warning" in answer) == (row is not rows[0])
+    assert refusal("generate", "-a", run, "Hi")[0] == "no_pair"
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_long_text_is_cut_as_in_training(tiny_base, tmp_path, side):
+    script = SCRIPT.replace("truncation=True", "max_length=12")
+    script = script.replace("rows = load", f"tokenizer.truncation_side = {side!r}\nrows = load")
+    run = trained_by(script, tmp_path, tiny_base, [{"text": "a", "label": 0}])
+    reference = Reference(tiny_base, run)
+    reference.tokenizer.truncation_side = side
+    inputs = reference.tokenizer(f"Mood of: {TEXTS[0]}", truncation=True, max_length=12, return_tensors="pt")
+    [answer] = batch(run, [{"text": TEXTS[0]}], tmp_path)
+    assert list(answer["probabilities"].values()) == close(reference.model(**inputs).logits[0].softmax(-1).tolist())
+
+
+@pytest.mark.parametrize(
+    ("numbering", "labels", "is_guess"),
+    [
+        ("names = sorted(set(rows['topic']))", "abc", False),
+        ("names = sorted(rows.to_pandas().topic.unique())", "abc", False),
+        ("rows = rows.class_encode_column('topic')", "abc", False),
+        ("rows = rows.map(lambda row: {'label': {'b': 0, 'c': 1, 'a': 2}[row['topic']]})", "bca", False),
+        ("names = rows.unique('topic')", "cab", True),
+        ("names = list(set(rows['topic']))", "012", False),
+    ],
+)
+def test_labels_have_the_order_that_the_script_gave_them(tiny_base, tmp_path, numbering, labels, is_guess):
+    script = SCRIPT.replace("id2label={i: name for i, name in enumerate(names)}", "num_labels=3")
+    script = script.replace("rows = rows.map", f"{numbering}\nrows = rows.map")
+    run = trained_by(script, tmp_path, tiny_base, [{"text": "Hi", "topic": name} for name in "cab"])
+    report = llmctl.inspect_adapter(run).report
+    assert report["head"]["labels"] == list(labels)
+    assert (report["setup"]["head"]["status"] == "guessed") == is_guess
 
 
 @pytest.mark.parametrize(

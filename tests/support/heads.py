@@ -20,7 +20,9 @@ def make_encoder(folder, model_type="bert", auto=AutoModel, **config):
     auto.from_config(AutoConfig.for_model(model_type, **sizes | config)).save_pretrained(folder)
     tokenizer = make_tokenizer(None)
     ends = [("<|im_start|>", 1), ("<|im_end|>", 2)]
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<|im_start|> $A <|im_end|>", None, ends)
+    single = "<|im_start|> $A <|im_end|>"
+    pair = f"{single} $B:1 <|im_end|>:1"
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single, pair, ends)
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 from llmctl.adapters.scripts.libraries import models
+from llmctl.adapters.scripts.libraries.labels import numbered_names
 from llmctl.adapters.scripts.libraries.trainers import Training
 from llmctl.adapters.scripts.python import texts
-from llmctl.adapters.scripts.python.values import AbstractDict, Column, RenderedChat, SpecialToken, Value
+from llmctl.adapters.scripts.python.values import AbstractDict, Column, RenderedChat, SpecialToken, SymbolicText
 from llmctl.core.training import PROBLEM_TYPES, HeadInput, HeadKind
+from llmctl.data.columns import PLACE
 
 _PADDING = (SpecialToken.PADDING, SpecialToken.PAD)
 
@@ -20,7 +22,12 @@ def head_facts(training: Training) -> dict[str, Any]:
     if not isinstance(loader, str) or not loader.endswith("ForSequenceClassification"):
         return {}
     options = options if isinstance(options, AbstractDict) else AbstractDict.unknown()
-    return {"head_kind": _kind(options), "labels": _labels(options), "head_input": _input(training)}
+    return {
+        "head_kind": _kind(options),
+        "head_input": _input(training),
+        "labels": _labels(training, options),
+        "label_orders": training.label_numbering.orders or None,
+    }
 
 
 def _kind(options: AbstractDict) -> HeadKind | None:
@@ -28,39 +35,50 @@ def _kind(options: AbstractDict) -> HeadKind | None:
     return PROBLEM_TYPES.get(problem_type) if isinstance(problem_type, str) else None
 
 
-def _labels(options: AbstractDict) -> tuple[str, ...] | None:
-    """Return the labels' names by number, from `id2label` or `label2id`, if one of those is wholly known."""
-    by_name = _constant_items(options.get("label2id"))
-    for items in (_constant_items(options.get("id2label")), [(number, name) for name, number in by_name]):
-        by_number = {str(number): name for number, name in items}
-        names = [by_number.get(str(number)) for number in range(len(by_number))]
-        if names and all(isinstance(name, str) for name in names):
-            return tuple(map(str, names))
-    return None
-
-
-def _constant_items(value: Value) -> list[tuple[Any, Any]]:
-    """Return the items of a dict that holds only known numbers and texts, or none for any other value."""
-    if not isinstance(value, AbstractDict) or value.other_keys is not None:
-        return []
-    items = list(value.content.items())
-    return items if all(isinstance(each, int | str) for item in items for each in item) else []
+def _labels(training: Training, options: AbstractDict) -> tuple[str, ...] | None:
+    """Return the labels' names by number: from `id2label`, `label2id`, or the table that a column went through."""
+    tables = [
+        names for names in set(training.label_numbering.tables.values()) if len(names) == options.get("num_labels")
+    ]
+    return (
+        numbered_names(options.get("id2label"), is_by_name=False)
+        or numbered_names(options.get("label2id"), is_by_name=True)
+        or (tables[0] if len(tables) == 1 else None)
+    )
 
 
 def _input(training: Training) -> HeadInput | None:
-    """Return how a row's text was written, if it is a chat, or one column with constant text around it."""
+    """Return how a row's text was written, if it is a chat, or whole columns with constant text around them."""
     ids = training.row.known().get("input_ids")
+    call = ids.tokenizer_call if isinstance(ids, SymbolicText) else None
     parts = [part for part in texts.parts_of(ids) if part not in _PADDING and part != ""]
     special_tokens = parts[:1] == [SpecialToken.USUAL_BOS]
+    parts = parts[special_tokens:]
+    if call and call.pair and len(parts) == 1:
+        parts = list(call.pair)
     adds_eos = parts[-1:] == [SpecialToken.EOS]
-    parts = parts[special_tokens : len(parts) - adds_eos]
+    parts = parts[: len(parts) - adds_eos]
     if len(parts) == 1 and isinstance(parts[0], RenderedChat) and not adds_eos:
         opens_answer = parts[0].options.get("add_generation_prompt", False)
         return HeadInput(is_chat=True, opens_answer=opens_answer) if isinstance(opens_answer, bool) else None
-    symbolic = [place for place, part in enumerate(parts) if not isinstance(part, str)]
-    column = parts[symbolic[0]] if len(symbolic) == 1 else None
-    if not isinstance(column, Column) or not column.is_whole:
+    places = [place for place, part in enumerate(parts) if not isinstance(part, str)]
+    if not places or not all(isinstance(parts[place], Column) and parts[place].is_whole for place in places):
         return None
-    before = "".join(map(str, parts[: symbolic[0]]))
-    after = "".join(map(str, parts[symbolic[0] + 1 :]))
-    return HeadInput(before=before, after=after, adds_eos=adds_eos, special_tokens=special_tokens)
+    first, last = places[0], places[-1]
+    return HeadInput(
+        before="".join(parts[:first]),
+        prompt_field=_prompt_field(parts[first : last + 1]),
+        after="".join(parts[last + 1 :]),
+        adds_eos=adds_eos,
+        special_tokens=special_tokens,
+        is_pair=bool(call and call.pair),
+        cuts=call.cuts if call else None,
+        max_tokens=call.max_tokens if call else None,
+    )
+
+
+def _prompt_field(parts: list[str | Column]) -> str | None:
+    """Return columns and the text between them as --prompt-field spells them, or None if it cannot."""
+    field = "".join(part if isinstance(part, str) else f"{{{part.name}}}" for part in parts)
+    names = [part.name for part in parts if isinstance(part, Column)]
+    return field if PLACE.findall(field) == names else None

@@ -19,7 +19,7 @@ class Labels(Task):
     """The task of giving one label. An answer matches a label if `key_of` gives both the same key."""
 
     name = "label"
-    metrics = ("accuracy", "macro_f1", "invalid_label")
+    metrics: tuple[str, ...] = ("accuracy", "macro_f1", "invalid_label")
     judged_by = ("accuracy", "macro_f1", "loss")
 
     def __init__(self, labels: Iterable[str]) -> None:
@@ -40,7 +40,7 @@ class Labels(Task):
 
     def summarise(self, marks: Sequence[Mark]) -> Summary:
         pairs = [_label_pair(mark) for mark in marks]
-        counts = _Counts(pairs)
+        counts = LabelCounts(pairs)
         labels = sorted(self._spellings.values())
         seen = [label for label in labels if counts.expected[label] or counts.given[label]]
         invalid_answers = Counter(mark.given for mark in marks if mark.scores["invalid_label"])
@@ -51,8 +51,8 @@ class Labels(Task):
         prompts = [mark.prompt for mark in marks]
         expected_labels = [label for label in labels if counts.expected[label]]
         return Summary(
-            {"macro_f1": _jackknifed(pairs, prompts, partial(counts.macro_f1, seen))},
-            {label: _jackknifed(pairs, prompts, partial(counts.f1, label)) for label in expected_labels},
+            {"macro_f1": jackknifed(pairs, prompts, partial(counts.macro_f1, seen))},
+            {label: jackknifed(pairs, prompts, partial(counts.f1, label)) for label in expected_labels},
             details | {"invalid_answers": dict(invalid_answers.most_common(_INVALID_ANSWERS_KEPT))},
         )
 
@@ -62,7 +62,7 @@ def _label_pair(mark: Mark) -> _Pair:
     return mark.expected or "", given or ""
 
 
-class _Counts:
+class LabelCounts:
     """How often each label was expected, given, and rightly given."""
 
     def __init__(self, pairs: list[_Pair]) -> None:
@@ -90,7 +90,7 @@ class _Counts:
         return statistics.fmean(self.f1(label, without) for label in labels)
 
 
-def _jackknifed(pairs: list[_Pair], prompts: list[str | None], figure: Callable[[_Pair | None], float]) -> Jackknifed:
+def jackknifed(pairs: list[_Pair], prompts: list[str | None], figure: Callable[[_Pair | None], float]) -> Jackknifed:
     """Computes a figure on all the rows, and with each left out. `figure` takes the pair to leave out, or None."""
     figure_without = cache(figure)
     values = [figure_without(pair) for pair in pairs]

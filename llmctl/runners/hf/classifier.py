@@ -55,7 +55,10 @@ class ClassifierRunner(Runner):
         self.free(work.seq)
         model = self._models[work.adapter]
         ids = torch.tensor([tokens], device=model.device)
-        output = memory.if_it_fits(lambda: model(input_ids=ids, attention_mask=torch.ones_like(ids)))
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if work.token_types and getattr(model.config, "type_vocab_size", 0) > max(work.token_types):
+            inputs["token_type_ids"] = torch.tensor([work.token_types], device=model.device)
+        output = memory.if_it_fits(lambda: model(**inputs))
         return head_outcome(output.logits[0].float().cpu().numpy()) if output else Outcome(out_of_memory=True)
 
     def vocab_size(self, adapter: str | None) -> int:

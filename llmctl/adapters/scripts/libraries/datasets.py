@@ -278,6 +278,10 @@ def call_dataset_method(interpreter: Interpreter, rows: Dataset, name: str, argu
         case "add_column" if isinstance(arguments.first, str):
             cell = interpreter.any_item_of(arguments.get(1, "column")).item
             return files.with_columns(rows, {arguments.first: cell})
+        case "unique" if isinstance(arguments.first, str):
+            return files.column_of(files.incomplete(rows), arguments.first)
+        case "class_encode_column" if isinstance(arguments.first, str):
+            return files.with_columns(rows, {arguments.first: UNKNOWN})
         case "to_pandas":
             return files.new_frame(rows)
         case "to_list":

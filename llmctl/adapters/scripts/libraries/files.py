@@ -279,7 +279,7 @@ def call_series_method(interpreter: Interpreter, series: AbstractList, name: str
         return series
     if name in ("apply", "map"):
         return map_items(interpreter, arguments.first, series.content)
-    return AbstractList([interpreter.heap.some_of(series.content)]) if name in _PICK_ROWS else UNKNOWN
+    return AbstractList([interpreter.heap.some_of(series.content)]) if name in (*_PICK_ROWS, "unique") else UNKNOWN
 
 
 def _split_with_sklearn(interpreter: Interpreter, arguments: CallArguments) -> Value:

@@ -72,8 +72,8 @@ def call_class_method(interpreter: Interpreter, owner: str, method: str, argumen
     name = arguments.get(0, "pretrained_model_name_or_path", UNKNOWN)
     if _TOKENIZER_CLASS.fullmatch(owner):
         tokenizer = tokenizers.new_tokenizer(texts.as_text(name))
-        if "chat_template" in arguments.keywords.content:
-            tokenizer.attributes.content["chat_template"] = arguments.keywords.get("chat_template")
+        for option in arguments.keywords.content.keys() & {"chat_template", "truncation_side"}:
+            tokenizer.attributes.content[option] = arguments.keywords.get(option)
         return tokenizer
     if owner.startswith("AutoPeftModel"):
         return _with_lora(interpreter, new_model(UNKNOWN, owner, arguments.keywords), UNKNOWN)

@@ -4,9 +4,11 @@ import builtins
 import re
 import sys
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 
 from llmctl.adapters.scripts.libraries import datasets, files, inputs, models, standard, tokenizers, trainers
+from llmctl.adapters.scripts.libraries.labels import LabelNumbering
 from llmctl.adapters.scripts.libraries.trainers import Training
 from llmctl.adapters.scripts.project_files import ProjectFiles
 from llmctl.adapters.scripts.python import texts
@@ -65,6 +67,7 @@ class ScriptReader(Interpreter):
     def __init__(self, project_files: ProjectFiles, assumptions: Assumptions, budget: StepBudget) -> None:
         super().__init__(project_files, assumptions, budget)
         self.trainings: list[Training] = []
+        self._label_numbering = LabelNumbering()
         self._latest_model: Value = None  # It is the one that a training loop of the script's own is taken to train.
 
     def read(self, file: Path, cells: list[CodeCell]) -> None:
@@ -88,6 +91,7 @@ class ScriptReader(Interpreter):
 
     def call_library(self, name: str, arguments: CallArguments) -> Value:
         """Return the result of calling an imported or built-in function, and remember it if it is a model."""
+        self._label_numbering.note_call(self, None, name, arguments)
         result = self._call_stand_in(name, arguments)
         if is_kind(result, "model"):
             self._latest_model = result
@@ -146,6 +150,11 @@ class ScriptReader(Interpreter):
                 return settings
         return ABSENT
 
+    def call_method(self, owner: Value, name: str, arguments: CallArguments) -> Value:
+        """Return the result of `owner.name(...)`, and note what it shows of the labels."""
+        self._label_numbering.note_call(self, owner, name, arguments)
+        return super().call_method(owner, name, arguments)
+
     def call_library_method(self, owner: Value, name: str, arguments: CallArguments) -> Value:
         """Return the result of a method of a library's object. Calls that train or save are recorded in `trainings`."""
         match owner:
@@ -181,6 +190,7 @@ class ScriptReader(Interpreter):
         training.imports_unsloth = "unsloth" in self.libraries
         training.changed_columns = frozenset(self.changed_columns)
         training.edits_token_ids = self.edits_token_ids
+        training.label_numbering = deepcopy(self._label_numbering)
         self.trainings.append(training)
 
     def _record_output_folder(self, folder: Value) -> None:
@@ -209,6 +219,7 @@ class ScriptReader(Interpreter):
 
     def item(self, owner: Value, key: Value) -> Value:
         """Return `owner[key]`, where the owner may also be the environment, a data set or a DataFrame."""
+        self._label_numbering.note_lookup(self, owner, key)
         match owner:
             case ImportedName() if owner is EXTERNAL_INPUT or owner.dotted == "os.environ":
                 return EXTERNAL_INPUT

@@ -1,6 +1,7 @@
 """Stand-ins for tokenizers: the chat template that they apply, and the text that they turn into ids."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from llmctl.adapters.scripts.libraries import datasets, files
 from llmctl.adapters.scripts.libraries.standard import Handler, MethodHandler
@@ -20,10 +21,12 @@ from llmctl.adapters.scripts.python.values import (
     Repeated,
     SpecialToken,
     SymbolicText,
+    TokenizerCall,
     Value,
     is_kind,
     unwrap_optional,
 )
+from llmctl.core.training import PAIR_MARK
 
 OWN_TEMPLATE = ImportedName("<the template that the tokenizer was loaded with>")
 _SPECIAL_TOKENS = (SpecialToken.BOS, SpecialToken.EOS, SpecialToken.PAD)
@@ -52,20 +55,45 @@ def tokenizer_attribute(tokenizer: LibraryObject, name: str) -> Value:
 
 def _for_each_row(value: Value, change: Callable[[Value], Value]) -> Value:
     """Apply a change to one text or conversation, or to each of a batch of them, and return the result."""
+    batch = _as_batch(value)
+    return AbstractList([Repeated(change(batch.item), batch.origin)]) if batch else change(value)
+
+
+def _one_row(value: Value) -> Value:
+    """Return a text as it is, or the text that stands for each of a batch."""
+    batch = _as_batch(value)
+    return batch.item if batch else value
+
+
+def _as_batch(value: Value) -> Repeated | None:
+    """Return the entry of a list that repeats over rows. One that repeats over a row's turns is a conversation."""
     entry = value.content[0] if isinstance(value, AbstractList) and len(value.content) == 1 else None
-    # A list that repeats over rows is a batch. One that repeats over a row's turns is a single conversation.
-    if isinstance(entry, Repeated) and entry.origin.sources not in ((), TURNS_ORIGIN.sources):
-        return AbstractList([Repeated(change(entry.item), entry.origin)])
-    return change(value)
+    return entry if isinstance(entry, Repeated) and entry.origin.sources not in ((), TURNS_ORIGIN.sources) else None
 
 
-def _encoded(text: Value, arguments: CallArguments) -> Value:
+def _encoded(tokenizer: LibraryObject, text: Value, arguments: CallArguments) -> Value:
     """Return the token ids of a text, which start with the tokenizer's usual BOS if it adds special tokens."""
     adds_special_tokens = arguments.keyword("add_special_tokens", True)
     start: Value = UNKNOWN
     if isinstance(adds_special_tokens, bool):
         start = SpecialToken.USUAL_BOS if adds_special_tokens else ""
-    return texts.concatenated([start, text], is_tokenised=True)
+    second = arguments.positional[1] if len(arguments.positional) > 1 else arguments.keywords.known().get("text_pair")
+    pair = None if second is None else (*texts.parts_of(text), PAIR_MARK, *texts.parts_of(_one_row(second)))
+    is_one_text = not pair and "text_target" not in arguments.keywords.content
+    ids = texts.concatenated([start, text if is_one_text else UNKNOWN], is_tokenised=True)
+    return replace(ids, tokenizer_call=_call_of(tokenizer, pair, arguments)) if isinstance(ids, SymbolicText) else ids
+
+
+def _call_of(tokenizer: LibraryObject, pair: tuple[Value, ...] | None, arguments: CallArguments) -> TokenizerCall:
+    """Return how a call of a tokenizer cuts long texts. A `max_length` with no `padding` is enough to make it."""
+    length = arguments.keyword("max_length")
+    is_known_length = type(length) is int and length > 0
+    truncation = arguments.keyword("truncation")
+    is_implied = truncation is None and is_known_length and arguments.keyword("padding", False) is False
+    if not is_implied and truncation not in (True, "longest_first"):
+        return TokenizerCall(pair, None, None)
+    cuts_start = tokenizer.attributes.get("truncation_side") == "left"
+    return TokenizerCall(pair, "start" if cuts_start else "end", length if is_known_length else None)
 
 
 def _with_mask(ids: Value) -> AbstractDict:
@@ -90,10 +118,7 @@ def _call_tokenizer_method(interpreter: Interpreter, tokenizer: Value, name: str
         return _with_mask(result) if options.get("return_dict") is True else result
     if name not in ("__call__", "encode", "encode_plus"):
         return UNKNOWN
-    text = arguments.get(0, "text", UNKNOWN)
-    if len(arguments.positional) > 1 or arguments.keywords.content.keys() & {"text_pair", "text_target"}:
-        text = UNKNOWN
-    ids = _for_each_row(text, lambda each: _encoded(each, arguments))
+    ids = _for_each_row(arguments.get(0, "text", UNKNOWN), lambda text: _encoded(tokenizer, text, arguments))
     return ids if name == "encode" else _with_mask(ids)
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from llmctl.adapters.scripts.libraries import datasets, files, models
+from llmctl.adapters.scripts.libraries.labels import LabelNumbering
 from llmctl.adapters.scripts.libraries.standard import Handler
 from llmctl.adapters.scripts.python import operators, texts
 from llmctl.adapters.scripts.python.interpreter import Interpreter
@@ -61,6 +62,7 @@ class Training:
     validation: Dataset | None = None
     changed_columns: frozenset[str] = frozenset()  # The columns whose lists the script has changed in place.
     edits_token_ids: bool = False  # Whether the script has overwritten some token ids, as it does to mask labels.
+    label_numbering: LabelNumbering = field(default_factory=LabelNumbering)
     output_folders: list[Value] = field(default_factory=list)  # The folders that it saves in, also afterwards.
 
     @property

@@ -191,7 +191,8 @@ class Heap:
             case Column() if one.name == other.name:
                 return one if one == other else replace(one, is_changed=True)
             case SymbolicText() if len(one.parts) == len(other.parts) and one.is_tokenised == other.is_tokenised:
-                return replace(one, parts=self.join(one.parts, other.parts))
+                call = one.tokenizer_call if one.tokenizer_call == other.tokenizer_call else None
+                return replace(one, parts=self.join(one.parts, other.parts), tokenizer_call=call)
             case RenderedChat():
                 return RenderedChat(
                     self.join(one.messages, other.messages),

@@ -89,6 +89,16 @@ class SymbolicText:
 
     parts: tuple[Value, ...]  # Each is a str, a Column, a SpecialToken, a RenderedChat or UNKNOWN.
     is_tokenised: bool = False
+    tokenizer_call: "TokenizerCall | None" = None  # Only on ids that are just as a tokenizer returned them.
+
+
+@dataclass(frozen=True)
+class TokenizerCall:
+    """What a tokenizer was asked for, where the parts of its result do not show that."""
+
+    pair: tuple[Value, ...] | None  # The parts of two texts, with PAIR_MARK between them. None for one text.
+    cuts: Literal["end", "start"] | None  # None if it cut nothing, or if that is not known.
+    max_tokens: int | None
 
 
 @dataclass(frozen=True)
