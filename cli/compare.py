@@ -78,7 +78,8 @@ def compare(
 ) -> None:
     """Score the base against adapters or checkpoints on your examples, and say which to keep.
 
-    Answers are greedy unless --temperature is given.
+    Answers are greedy unless --temperature is given. A classifier's head is marked by each row's label, and a reward
+    model by its chosen and rejected answers.
 
     \b
       llmctl compare -i valid.jsonl -a out/run-a -a out/run-b

@@ -94,6 +94,12 @@ def generate(
       llmctl generate -i questions.csv --prompt-field title -o answers.jsonl
       llmctl generate -i tickets.xlsx --choices billing,bug,other --table labelled.csv
       llmctl generate -i tickets.xlsx --choices @labels.txt --min-confidence 0.9
+
+    An adapter with a head gives a label or a score. " ||| " parts a pair of texts, or a prompt and the answer to score.
+
+    \b
+      llmctl generate -a out/classifier -i tickets.xlsx --min-confidence 0.9
+      llmctl generate -a out/reward "What is 2 + 2? ||| It is 4."
     """
     encoding = canonical_encoding(encoding)
     if prompt is not None or not input_file:

@@ -59,6 +59,8 @@ def _llmctl(
 ) -> None:
     """Run the adapter you just trained.
 
+    A classifier or a reward model needs no flag: it answers with its label or score.
+
     \b
       llmctl chat --adapter out/my-lora
       llmctl generate -i prompts.jsonl

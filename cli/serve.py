@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def serve(settings: LoadSettings, server: Values) -> None:
     """Serve a chat page, the OpenAI-compatible HTTP API, and Anthropic's Messages API.
 
-    The sampling options are defaults for requests.
+    The sampling options are defaults for requests. A classifier or a reward model also answers at /classify.
 
     \b
       llmctl serve --adapter out/my-lora

@@ -12,7 +12,7 @@ from llmctl.core import limits
 from llmctl.core.errors import RequestError, invalid
 from llmctl.core.events import Event, Generation
 from llmctl.core.request import Json, Request
-from llmctl.core.training import Head
+from llmctl.core.training import PAIR_MARK, Head
 from llmctl.engine.stream import Stream
 from llmctl.serve.generation import GenerationResponse, WholeWriter
 from llmctl.serve.guards import Body
@@ -52,10 +52,10 @@ def _read_inputs(body: Json, head: Head) -> list[Request]:
     inputs = [given] if _is_one_input(given) else given
     if not 0 < len(inputs) <= limits.COMPLETIONS or not all(map(_is_one_input, inputs)):
         raise invalid("input", f"a text, a list of token ids, or a list of 1 to {limits.COMPLETIONS} of either")
-    # As a user's message, a text gets the wording or the template of training. A reward model's is a whole exchange.
+    # As a user's message, a text gets the wording or the template of training. A reward model's may be finished.
     return [
         Request(messages=[{"role": "user", "content": each}])
-        if isinstance(each, str) and head.kind != "reward"
+        if isinstance(each, str) and (head.kind != "reward" or PAIR_MARK in each)
         else Request(prompt=each)
         for each in inputs
     ]

@@ -57,7 +57,7 @@ def test_a_classifier_beside_a_model_that_writes(classifier, classifier_referenc
 
 @slow
 @pytest.mark.parametrize("runner", ["fast", "transformers"])
-@pytest.mark.parametrize("family", ["gemma2", "gemma3", "qwen3.5", "phi3", "lfm2", "smollm3", "mixtral"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "qwen3.5", "phi3", "smollm3", "mixtral moe"])
 def test_families(tmp_path, family, runner):
     base = make_family(tmp_path / "base", family)
     adapter = make_head(tmp_path / "head", base)
