@@ -1,6 +1,7 @@
 """The record of how an adapter was trained, and the values that it holds."""
 
 import math
+import re
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -86,6 +87,7 @@ NAME_THE_LABELS = (
 )
 # How a script numbered the labels in its rows, from the most definite: "listed" is by a table of its own.
 LabelOrder = Literal["listed", "sorted", "first_seen", "arbitrary"]
+PLACE = re.compile(r"\{(\w[\w .-]*)\}")  # A {name} in --prompt-field.
 PAIR_MARK = " ||| "  # Parts two texts in one message: a pair for a classifier, or a prompt and an answer to score.
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from functools import lru_cache
 
 from llmctl.core.request import Sampling
+from llmctl.core.training import PLACE
 
 CONVERSATION = ("messages", "conversations", "conversation")
 QUESTION = ("instruction", "prompt", "query", "question", "problem", "input", "问题", "指令")
@@ -40,7 +41,6 @@ SAMPLING |= {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_token
 # lines that users have stored would no longer match their rows.
 KNOWN = {*CONVERSATION, "turns", *QUESTION, "text", *_ANSWER, "label", "答案", "回答", *SAMPLING}
 KNOWN |= {"system", "history", "context", "tools", "rejected", "adapter", "model"}
-PLACE = re.compile(r"\{(\w[\w .-]*)\}")  # A {name} in --prompt-field.
 
 
 @lru_cache(maxsize=1024)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llmctl.core.request import Message, Request
+from llmctl.core.training import PLACE
 from llmctl.data import columns
 from llmctl.data.conversations import (
     NO_ANSWER,
@@ -111,7 +112,7 @@ def _read_template(row: RowView, name: str) -> Example:
         value = row.values.get(key, "")
         return TAG * count_images(value, key) if key in columns.IMAGES and value else as_text(value)
 
-    text = columns.PLACE.sub(filling, (row.chosen.prompt or "").replace("\\n", "\n"))
+    text = PLACE.sub(filling, (row.chosen.prompt or "").replace("\\n", "\n"))
     keys = dict.fromkeys(map(columns.plain, row.chosen.prompt_names))
     return _user_example(text, [key for key in keys if key in row.values and key not in columns.IMAGES])
 

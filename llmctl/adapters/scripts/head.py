@@ -7,8 +7,7 @@ from llmctl.adapters.scripts.libraries.labels import numbered_names
 from llmctl.adapters.scripts.libraries.trainers import Training
 from llmctl.adapters.scripts.python import texts
 from llmctl.adapters.scripts.python.values import AbstractDict, Column, RenderedChat, SpecialToken, SymbolicText
-from llmctl.core.training import PROBLEM_TYPES, HeadInput, HeadKind
-from llmctl.data.columns import PLACE
+from llmctl.core.training import PLACE, PROBLEM_TYPES, HeadInput, HeadKind
 
 _PADDING = (SpecialToken.PADDING, SpecialToken.PAD)
 

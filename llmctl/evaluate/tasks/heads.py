@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from llmctl.data.conversations import Answer
-from llmctl.evaluate.noise import Jackknifed
+from llmctl.evaluate.noise import Average, Jackknifed
 from llmctl.evaluate.tasks.base import Mark, Summary, Task
 from llmctl.evaluate.tasks.labels import LabelCounts, jackknifed
 
@@ -42,7 +42,7 @@ class SeveralLabels(Task):
         rows = [(json.loads(mark.expected or "[]"), json.loads(mark.given or "[]")) for mark in marks]
         prompts = [mark.prompt for mark in marks]
         per_label = {}
-        f1 = {}
+        f1: dict[str, Average] = {}
         for label in self._labels:
             pairs = [(label if label in wanted else "", label if label in given else "") for wanted, given in rows]
             if any(label in pair for pair in pairs):
