@@ -38,7 +38,8 @@ def show(as_json: AsJson = False) -> None:
         table.columns[0].overflow = "fold"
         for item in items:
             used = _local_time(item.used)[:16]  # To the minute.
-            table.add_row(item.base or "(incomplete)", item.quant or "", amount(item.size, "B"), used)
+            experts = "" if item.expert_quant == "none" else f", {item.expert_quant} experts"
+            table.add_row(item.base or "(incomplete)", (item.quant or "") + experts, amount(item.size, "B"), used)
         out.print(table)
     err.print(f"{_total_size(items)} of packed weights in {cache_folder()}", soft_wrap=True)
     rule = "the least recently used are dropped, unless they are in use"
@@ -59,7 +60,8 @@ def clear(base: Annotated[str | None, typer.Argument(help="Only bases whose name
 
 def _to_json(item: CachedWeights) -> dict[str, object]:
     times = {"built": _local_time(item.built), "used": _local_time(item.used)}
-    return {"base": item.base, "quant": item.quant, "bytes": item.size, **times, "path": str(item.path)}
+    experts = {} if item.expert_quant == "none" else {"expert_quant": item.expert_quant}
+    return {"base": item.base, "quant": item.quant, **experts, "bytes": item.size, **times, "path": str(item.path)}
 
 
 def _local_time(timestamp: float) -> str:

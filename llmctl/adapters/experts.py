@@ -5,14 +5,19 @@ and one B ("up") for a whole stack. Each expert's rows of A lie together, and it
 apart.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from llmctl.adapters import keys
+from llmctl.adapters import find, keys
+from llmctl.adapters.adapter import Adapter
+from llmctl.core.errors import LlmctlError
+from llmctl.files.folders import read_json, read_text
 from llmctl.files.tensors import Tensor
 from llmctl.models.names import stacked_experts
 
@@ -27,6 +32,24 @@ class Stack:
     up_key: str  # The key of lora_B.
     count: int  # The number of experts.
     rank: int  # The rank of each expert's LoRA.
+
+
+def had_linear_experts(adapter: Adapter) -> bool:
+    """Returns whether training held each expert in linear layers of its own, as transformers 4 does, and not in stacks.
+
+    The adapter's keys show that if it adapts experts. Otherwise its model card may name the release of transformers,
+    or its config lacks the version that peft has recorded since before transformers 5.
+    """
+    if adapter.format != "peft" or adapter.config.get("target_parameters"):
+        return False
+    if any(re.search(r"\.experts\.\d+\.", key) for key in adapter.tensors):
+        return True
+    with suppress(LlmctlError, OSError):
+        if release := re.search(r"^- Transformers:? (\d+)\.", read_text(find.run_of(adapter.path) / "README.md"), re.M):
+            return int(release[1]) < 5
+    with suppress(LlmctlError, OSError):
+        return "peft_version" not in read_json(find.folder_of(adapter.path) / find.CONFIG)
+    return False
 
 
 def stacks_of(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Iterator[Stack]:

@@ -18,6 +18,7 @@ class Precision:
     dtype: Dtype = "auto"  # Stays "auto" only on the fast CPU runner.
     # A mixture's routed experts, which `quant` leaves alone. It is not in the repr, which names the cached weights.
     expert_quant: Literal["nf4", "none"] = field(default="none", repr=False)
+    quantises_routers: bool = field(default=False, repr=False)  # `quant` applies to them, as under transformers 4.
 
     @property
     def is_four_bit(self) -> bool:

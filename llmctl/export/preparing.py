@@ -11,6 +11,7 @@ from llmctl.plan import Plan
 from llmctl.planning import planner
 from llmctl.planning.planner import make_plan
 from llmctl.settings import Settings
+from llmctl.settings.intent import with_intent
 
 
 def prepared_plan(settings: Settings, command: Literal["export", "merge"], reporter: Reporter) -> Plan:
@@ -20,9 +21,9 @@ def prepared_plan(settings: Settings, command: Literal["export", "merge"], repor
     _verify_guesses(settings, reporter)
     if settings.device == "auto":  # Neither command needs a GPU, and a small card must not change the precision.
         settings = replace(settings, device="cpu")
-    if settings.expert_quant == "auto":  # Nor must this machine's memory change the weights that are written.
+    if command == "merge" and settings.expert_quant == "auto":  # transformers cannot quantise them.
         settings = replace(settings, expert_quant="none")
-    plan = make_plan(settings, reporter)
+    plan = make_plan(with_intent(settings, exporting=True), reporter)
     if command == "export":
         _refuse_head(plan)
     if command == "merge" and not has_errors(plan.problems) and (refusal := merge_refusal(plan)):

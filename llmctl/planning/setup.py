@@ -10,6 +10,7 @@ from llmctl.core.precision import Precision
 from llmctl.core.training import Head, TrainedTemplate, TrainingRecord
 from llmctl.files.folders import read_json
 from llmctl.plan import Plan
+from llmctl.planning import experts
 from llmctl.planning.model import ModelChoices
 from llmctl.prompts import formats
 from llmctl.prompts.choose_template import OWN_NAMES
@@ -29,7 +30,7 @@ def model_setup(model: ModelChoices, base: Base, precision: Fact[Precision], set
     record = model.record
     spec = model.prompt
     differs = {
-        "precision": _precision_differs(model, precision.value),
+        "precision": _precision_differs(model, base, precision.value),
         "template": settings.template != "auto" and _is_known(record.template) and not _is_trained_template(model),
         "system": settings.system is not None and _system_differs(model),
     }
@@ -102,9 +103,12 @@ def _system_differs(model: ModelChoices) -> bool:
     return bool(trained and not trained.is_guess and trained.value != model.prompt.system)
 
 
-def _precision_differs(model: ModelChoices, running: Precision) -> bool:
-    """Returns whether training is known to have had another quantisation, or the experts are quantised here."""
-    if model.adapter and running.expert_quant != "none":
+def _precision_differs(model: ModelChoices, base: Base, running: Precision) -> bool:
+    """Returns whether training is known to have had another quantisation, of the base or of its experts."""
+    if model.adapter and experts.were_quantised(model.adapter, base, running):
+        if not running.quantises_routers:
+            return True
+    elif model.adapter and running.expert_quant != "none":
         return True
     trained = model.record.precision
     return bool(trained and not trained.is_guess and trained.value.quant != running.quant)

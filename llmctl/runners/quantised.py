@@ -13,7 +13,7 @@ def quantisation_rule(base: Base, architecture: Architecture, precision: Precisi
     """Returns a function that says by a module's name whether it is quantised, as transformers would decide."""
     if precision.quant == "none":
         return lambda module: False
-    never = set() if precision.prequantised else set(architecture.bare_weights)
+    never = set() if precision.prequantised or precision.quantises_routers else set(architecture.bare_weights)
     if architecture.tied:
         never.add(HEAD)
     skipped = (HEAD,) if precision.skip_modules is None else precision.skip_modules

@@ -45,7 +45,7 @@ class Settings:
     )
     quant: Quant = option("auto", None, "How the base's weights are quantised. auto follows the training.")
     expert_quant: ExpertQuant = option(
-        "auto", None, "How a mixture's experts are quantised. auto takes nf4 only if they would not fit otherwise."
+        "auto", None, "How a mixture's experts are quantised. auto takes nf4 if training did, or to make them fit."
     )
     dtype: Dtype = option("auto", None, "The precision to compute in.")
     device: str = option("auto", "auto|cpu|cuda|cuda:N|mps", "Where the model runs.", pattern=_DEVICES)

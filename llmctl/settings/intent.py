@@ -21,6 +21,7 @@ class LoadIntent:
     allows_starter: bool = False  # With nothing named and no run here, the starter model may answer.
     comparing: bool = False  # Results are set against the base's, so which model is the base must not be guessed.
     serving: bool = False  # Requests of several clients will share the engine.
+    exporting: bool = False  # The weights are written out, so this machine's memory must not quantise the experts.
     one_user: bool = False  # One person is chatting, so few requests run at once.
     needs_images: bool = (
         False  # Every prompt will have an image, so a model that reads none is refused before it loads.

@@ -70,6 +70,33 @@ def test_the_experts_have_the_codes_of_bitsandbytes_and_a_cached_file_of_their_o
     assert not open_runner(model=str(base), quant=quant, expert_quant="nf4")[0].has_draft_model
 
 
+@pytest.fixture(scope="module")
+def from_transformers_4(mixture, tmp_path_factory):
+    """A QLoRA on attention alone, whose config has no peft_version."""
+    adapter = make_adapter(tmp_path_factory.mktemp("old") / "qlora", mixture[0], target_modules=["q_proj"])
+    config = json.loads((adapter / "adapter_config.json").read_bytes())
+    del config["peft_version"]
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    (adapter / "llmctl.json").write_text('{"version": 1, "facts": {"precision": {"value": {"quant": "nf4"}}}}')
+    return adapter
+
+
+def test_a_qlora_from_transformers_4_gets_nf4_experts_and_routers(mixture, from_transformers_4):
+    model = with_nf4_experts(mixture[0], "nf4")
+    for layer in model.model.layers:
+        router = layer.mlp.gate.weight.data
+        router.copy_(dequantize_4bit(*quantize_4bit(router.clone(), quant_type="nf4", compress_statistics=True)))
+    wanted = reference_logprobs(PeftModel.from_pretrained(model, from_transformers_4).eval(), IDS)
+    assert mean_kl(wanted, logprobs(IDS, adapters=(str(from_transformers_4),), quant="auto")) < 0.002
+    assert list_packed()[0].expert_quant == "nf4" and "nf4 experts" in invoke("cache").stdout
+
+    assert not plan_of(from_transformers_4, quant="auto").setup.overruled
+    for options in ({"expert_quant": "none"}, {"runner": "transformers"}):
+        assert plan_of(from_transformers_4, quant="auto", **options).setup.overruled == ("precision",)
+    assert plan_of(from_transformers_4, quant="none").precision.expert_quant == "none"
+    assert plan_of(mixture[1], quant="nf4").precision.expert_quant == "none"
+
+
 def test_export_merges_into_them_and_merge_refuses(mixture, tmp_path):
     base, adapter = mixture
     merged = merge_weights(loader.prepare(make_plan(Settings(model=str(base), expert_quant="nf4"))))

@@ -150,6 +150,8 @@ class Checkpoint(WeightFiles):
         return self._precision
 
     def _is_quantised_expert(self, module: str) -> bool:
+        if self._precision.quantises_routers:  # Training took experts as any linear layer, so it may have skipped some.
+            return False
         return self._precision.expert_quant != "none" and module in self._architecture.expert_weights
 
     def _is_stored_quantised(self, module: str) -> bool:

@@ -42,6 +42,7 @@ class CachedWeights:
     used: float  # When it was last loaded.
     base: str | None  # None for a file that is damaged or half written.
     quant: str | None
+    expert_quant: str = "none"
 
 
 def open_packed(runner_config: RunnerConfig, architecture: Architecture, reporter: Reporter) -> dict[str, Entry]:
@@ -95,6 +96,7 @@ def _write_pack(runner_config: RunnerConfig, architecture: Architecture, reporte
         building_aside(tokenizer) if tokenizer else nullcontext(),
     ):
         about = {"format": FORMAT, "base": runner_config.base.resolved, "quant": precision.quant}
+        about["expert_quant"] = precision.expert_quant
         pack_file.write(file, about, convert(checkpoint, architecture, precision, processor, advance))
 
 
@@ -116,9 +118,8 @@ def list_packed() -> list[CachedWeights]:
             used = status.st_mtime
             with suppress(OSError):
                 used = max(used, _use_stamp(path).stat().st_mtime)
-            items.append(
-                CachedWeights(path, status.st_size, status.st_mtime, used, about.get("base"), about.get("quant"))
-            )
+            contents = (about.get("base"), about.get("quant"), about.get("expert_quant", "none"))
+            items.append(CachedWeights(path, status.st_size, status.st_mtime, used, *contents))
     return sorted(items, key=lambda item: -item.built)
 
 
@@ -222,7 +223,8 @@ def _pack_path(runner_config: RunnerConfig, architecture: Architecture) -> Path:
     files = weight_files(runner_config.base)
     precision = runner_config.precision
     experts = () if precision.expert_quant == "none" else (precision.expert_quant,)
-    identity = ([str(file.absolute().parent.resolve() / file.name) for file in files], precision, *experts)
+    routers = ("routers",) if precision.quantises_routers else ()
+    identity = ([str(file.absolute().parent.resolve() / file.name) for file in files], precision, *experts, *routers)
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
     shapes = (architecture.head, architecture.projections, architecture.find(Parameter), architecture.tied)
     return _folder() / f"{_digest(identity)}-{_digest((FORMAT, stamps, shapes))}.pack"
