@@ -3,7 +3,7 @@
 
 #include "scalar.h"
 
-enum { GROUP = 4, BF16_GROUP = 5, PANEL_GROUP = 2 };
+enum { GROUP = 4, BF16_GROUP = 6, PANEL_GROUP = 2 };
 
 typedef struct {
     __m256 low, high;
@@ -46,6 +46,15 @@ INLINE __m256i splat_quad(const int8_t *bytes, size_t quad) { return _mm256_set1
 #define in_order(sum) ((void)0)
 #define keep_loads_here() ((void)0)
 #endif
+
+/* v_fma, for sums that leave no register to spare. */
+INLINE vec ordered_fma(vec a, vec b, vec c) {
+    vec sums = v_fma(a, b, c);
+    in_order(sums.low);
+    in_order(sums.high);
+    return sums;
+}
+#define v_bf16_fma ordered_fma
 
 /* One block of a tile. `data` is as the matrix stores it or, if `is_unpacked`, holds the results of load_quad. */
 typedef struct {

@@ -2,13 +2,18 @@
      v_load_bf16  the first or the second column of a pair, as floats
      BF16_GROUP   how many tokens' sums of one tile fit in its registers
      PANEL_GROUP  how many tokens' sums of both tiles fit
+     v_bf16_fma   optionally, what to use here in place of v_fma
    With WITH_BF16, the including file multiplies both columns at once, and gives its own version of the four
    definitions below. */
+
+#ifndef v_bf16_fma
+#define v_bf16_fma v_fma
+#endif
 
 #ifndef WITH_BF16
 enum { WORDS_IN_PAIR = 2 }; /* The 32-bit words that two activations take. */
 typedef vec bf16_weights;
-INLINE vec v_dot_bf16(vec w, const float *x, vec sums) { return v_fma(w, v_splat(*x), sums); }
+INLINE vec v_dot_bf16(vec w, const float *x, vec sums) { return v_bf16_fma(w, v_splat(*x), sums); }
 INLINE void round_to_bf16(float *out, const float *x, size_t size) { (void)out, (void)x, (void)size; }
 #endif
 
