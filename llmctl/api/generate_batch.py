@@ -15,10 +15,10 @@ from llmctl.batch import table as batch_table
 from llmctl.batch.output import Output
 from llmctl.batch.run import RowBatch
 from llmctl.core.errors import LlmctlError, UsageError
-from llmctl.core.reporter import Reporter
+from llmctl.core.reporter import Reporter, Unrepeated
 from llmctl.core.request import Form
 from llmctl.data.columns import Chosen
-from llmctl.engine.base import Engine
+from llmctl.engine.base import Engine, ModelInfo
 from llmctl.settings.intent import LoadSettings, with_intent
 
 _NOT_JSONL_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".json")
@@ -89,6 +89,7 @@ def open_batch(
     if form.choices or min_confidence is not None:  # compare chooses its threshold on greedy answers.
         settings = with_greedy_default(settings, temperature)
     chosen = with_heads_columns(chosen, settings)
+    reporter = Unrepeated(reporter)  # The model may be described once before it is loaded.
     with open_rows(input, chosen, reporter, encoding) as source, ExitStack() as stack:
         path = output or _default_output(input)
         is_on_stdout = path == STANDARD_STREAM
@@ -103,6 +104,7 @@ def open_batch(
             choice_temperature=temperature,
             min_confidence=min_confidence,
             reporter=reporter,
+            describe_model=lambda: _describe_default_model(settings, reporter),
         )
         if table and not isinstance(destination, Output):
             destination = _CopiedStream(destination, stack.enter_context(tempfile.TemporaryFile()))
@@ -113,6 +115,17 @@ def open_batch(
             lines = destination.copy if isinstance(destination, _CopiedStream) else stack.enter_context(path.open("rb"))
             batch_table.write_batch_table(lines, table)
             reporter.note(f"The table is in {table}.")
+
+
+def _describe_default_model(settings: LoadSettings, reporter: Reporter) -> ModelInfo:
+    """Returns the facts of the model that answers a row which names none. It loads no weights."""
+    from llmctl.api.machine import machine_for
+
+    with machine_for(settings, reporter) as machine:
+        if not settings.url:
+            return machine.preview(settings).model(None)
+        with machine.open_engine(settings) as engine:
+            return engine.info.model(None)
 
 
 def _default_output(input_path: Path) -> Path:

@@ -114,7 +114,7 @@ class OpenModel(Displayed):
                 sampling=shared_sampling,
                 model=model,
                 on_answered=answers.add,
-                refuses_bare_text=True,
+                describe_model=lambda: engine.info.model(model),
             )
             with self._reporter.task("Answering", batch.tally.total, "rows") as answers.advance:
                 batch.run_on(engine, lines)

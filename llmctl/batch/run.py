@@ -10,6 +10,7 @@ from llmctl.batch import jobs
 from llmctl.batch.origin import Origin
 from llmctl.batch.output import Output, encode_line
 from llmctl.batch.preview import check_rows, text_pair_advice
+from llmctl.batch.questions import check_wording, with_bare_text_settled
 from llmctl.batch.review import mark_for_review
 from llmctl.batch.survey import Survey
 from llmctl.batch.window import Job, in_order
@@ -21,7 +22,7 @@ from llmctl.data.examples import Example
 from llmctl.data.grounding import for_model
 from llmctl.data.input_file import InputFile
 from llmctl.data.rows import Row, rows_of
-from llmctl.engine.base import Engine, EngineInfo
+from llmctl.engine.base import Engine, EngineInfo, ModelInfo
 from llmctl.engine.batch_fingerprint import model_for
 
 OpenEngine = Callable[[], Engine]
@@ -73,16 +74,14 @@ class RowBatch:
         sampling: Sampling | None = None,
         model: str | None = None,
         on_answered: OnAnswered = lambda row, outcome: None,
-        refuses_bare_text: bool = False,
+        describe_model: Callable[[], ModelInfo] = lambda: ModelInfo(Sampling()),
     ) -> None:
         """Reads the rows once, and reports how they are understood. Raises LlmctlError if none can be used.
 
         With a `choice_temperature`, an answer is drawn from its choices, and need not be the likeliest.
         With a `min_confidence`, each answer gets `needs_review`, and so does each answer of an earlier run.
         `sampling` and `model` are for the rows that do not set their own.
-
-        Rows with only a `text` are sent with no template. A threshold does not hold for such answers, so they are
-        refused with a `min_confidence`, and with `refuses_bare_text`, unless `raw` asks for them.
+        `describe_model` is called only if some row has just a `text`, whose meaning depends on the model.
         """
         self._source = source
         self._raw = raw
@@ -95,14 +94,14 @@ class RowBatch:
         self._has_outdated_marks = False  # An earlier run's lines were marked for review by another threshold.
         self._reporter = reporter
         self._has_noted_unknown_model = False
-        self._refuses_bare_text = (refuses_bare_text or min_confidence is not None) and not raw
+        self._describe_model = cache(describe_model)
         self.survey = Survey()
         self.tally = Tally(total=check_rows(self._surveyed_rows(), source.name, reporter))
 
     def run(self, open_engine: OpenEngine, output: Output | IO[bytes], watch: Watch = nullcontext) -> None:
         """Writes a line for each row. The engine is opened as late as possible, and then `watch` is entered."""
         if isinstance(output, Output):
-            with closing(rows_of(self._source, self._raw)) as rows:
+            with closing(self._rows()) as rows:
                 self._run_to_file(rows, open_engine, output, watch)
         else:
             with open_engine() as engine, watch():
@@ -111,20 +110,22 @@ class RowBatch:
     def run_on(self, engine: Engine, output: IO[bytes]) -> None:
         """Writes a line for each row, and leaves the engine open. If it is interrupted, its requests are cancelled."""
         self._check_form(engine)
-        self._warn_of_text_pairs(engine.info)
-        with closing(rows_of(self._source, self._raw)) as rows, closing(self._answer_rows(engine, rows)) as lines:
+        self._check_prompts(engine.info)
+        with closing(self._rows()) as rows, closing(self._answer_rows(engine, rows)) as lines:
             for line in lines:
                 output.write(line)
                 output.flush()
 
+    def _rows(self) -> Generator[Row, None, None]:
+        with closing(rows_of(self._source, self._raw)) as rows:
+            for row in rows:
+                if not self._raw and any(example.is_text_only for example in row.examples):
+                    yield with_bare_text_settled(row, self._describe_model(), self._source.name)
+                else:
+                    yield row
+
     def _surveyed_rows(self) -> Iterator[Row]:
-        for row in rows_of(self._source, self._raw):
-            if self._refuses_bare_text and any(example.is_text_only for example in row.examples):
-                raise LlmctlError(
-                    f'{self._source.name}, line {row.record.line}: "text" may be a question, or a text to continue.',
-                    "Pass --prompt-field text to ask it, or --raw to have it continued with no template.",
-                    code="incomplete_prompts",
-                )
+        for row in self._rows():
             self.survey.add(row)
             yield row
 
@@ -138,7 +139,7 @@ class RowBatch:
                 origin.check_engine(output, engine)
                 origin_json = origin.to_json(engine.info)
                 self._check_form(engine)
-                self._warn_of_text_pairs(engine.info)
+                self._check_prompts(engine.info)
                 with watch():
                     if self.tally.retriable or self._has_outdated_marks:
                         self._rewrite_finished(engine, output)
@@ -155,8 +156,10 @@ class RowBatch:
             request = Request(messages=[{"role": "user", "content": "Hi"}], sampling=Sampling(max_tokens=1))
             engine.submit(self._form.on(request)).result()
 
-    def _warn_of_text_pairs(self, info: EngineInfo) -> None:
-        """Warns if plain prompt/completion rows get a chat template that is only a guess."""
+    def _check_prompts(self, info: EngineInfo) -> None:
+        """Refuses questions that lack their wording, and warns if text pairs get a template that is only a guess."""
+        if self.survey.has_bare_questions and not self._source.chosen.prompt and not self.tally.resumed:
+            check_wording(info.model(self._model))
         example = self.survey.first_text_pair
         if example:
             name = info.find(self._model_name(example, info)) or info.default
@@ -189,7 +192,7 @@ class RowBatch:
 
         self.tally.resumed -= self.tally.retriable
         self.tally.forget_lines()  # They are counted again as they are rewritten.
-        with closing(rows_of(self._source, self._raw)) as rows:
+        with closing(self._rows()) as rows:
             finished = zip(output.finished_lines(), rows, strict=False)
             output.replace_lines(self._run_jobs(engine, (retry_or_keep(row, line) for line, row in finished)))
 

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from llmctl.batch.questions import is_bare_question
 from llmctl.core.digest import digest
 from llmctl.core.errors import RequestError
 from llmctl.core.request import Request
@@ -20,6 +21,7 @@ class Survey:
     # Each way in which rows name a model: the name that is required, and the one that is only a hint.
     model_names: set[tuple[str | None, str | None]] = field(default_factory=set)
     has_tools: bool = False
+    has_bare_questions: bool = False
     needs_images: bool = True  # Whether every row has an image.
     images_digest: str = ""  # Empty if no row has an image. The input's own digest does not cover files that it names.
     first_text_pair: Example | None = None
@@ -33,6 +35,7 @@ class Survey:
         for example in row.examples:
             self.model_names.add((example.request.model, example.model_hint))
             self.has_tools |= bool(example.request.tools)
+            self.has_bare_questions |= is_bare_question(example)
             self.reading = max(self.reading, example.reading)
             if example.is_text_pair and not self.first_text_pair:
                 self.first_text_pair = example

@@ -15,6 +15,8 @@ TEXT_ONLY = (
     'If "text" is just the question, pass --prompt-field text.'
 )
 TEXT_PAIR = '"prompt" goes through the chat template. If TRL trained on these prompt/completion rows, pass --raw.'
+WORD_ALIKE = 'Word them alike with --prompt-field, as in "Classify: {text}". If they are already, name their column.'
+INCOMPLETE = "incomplete_prompts"  # The code of the error for rows whose prompts would not be those of training.
 
 CaveatCode = Literal[
     "text_only",
@@ -49,6 +51,7 @@ class ReadingVersion(IntEnum):
     SECOND = 1  # Text-to-SQL, labelled text and "system_prompt" got their right prompts.
     THIRD = 2  # Data stopped being sampling; options, contexts, functions and cells of messages reached the prompt.
     FOURTH = 3  # ms-swift's grounding tags were filled.
+    FIFTH = 4  # A bare "text" became a question, for a model that was trained with a template.
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,13 @@ class Example:
     def read_since(self, reading: ReadingVersion) -> "Example":
         """Returns the example, with a note that versions before `reading` made another request of its row."""
         return replace(self, reading=max(self.reading, reading))
+
+    def as_question(self) -> "Example":
+        """Returns a text-only example with its text as the user's message. Any other example is returned as it is."""
+        if not self.is_text_only:
+            return self
+        request = replace(self.request, prompt=None, messages=[{"role": "user", "content": self.request.prompt}])
+        return replace(self, request=request).without_caveat("text_only").read_since(ReadingVersion.FIFTH)
 
     def as_raw(self) -> "Example":
         """Returns the example with its prompt as raw text, which gets no template.

@@ -30,7 +30,7 @@ class RowsInMemory(InputFile):
         self.chosen = chosen
         self.encoding = None
         self.folder = Path()
-        self.is_table = is_data_frame(rows) or hasattr(rows, "features")
+        self.is_table = is_data_frame(rows) or bool(_features_of(rows))
         self._files = []
         self._records = [_record(number, row) for number, row in enumerate(_plain_rows(rows, name), 1)]
 
@@ -57,9 +57,15 @@ def _plain_rows(rows: Any, name: str) -> Iterable[Any]:
     yields_no_rows = isinstance(rows, Mapping | Set | bytes) or hasattr(rows, "columns")
     if yields_no_rows or not isinstance(rows, Iterable):
         raise wrong_value(name, "a path, a list or a DataFrame of pandas", f"this {type(rows).__name__}")
-    if features := getattr(rows, "features", None):
+    if features := _features_of(rows):
         return _dataset_rows(rows, features)
     return rows
+
+
+def _features_of(rows: object) -> Mapping[str, Any] | None:
+    """Returns the types of a Dataset's columns, by name. One column of it has a single type, and counts as a list."""
+    features = getattr(rows, "features", None)
+    return features if isinstance(features, Mapping) else None
 
 
 def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:

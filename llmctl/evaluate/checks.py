@@ -10,15 +10,13 @@ from llmctl.core.training import RAW_TEMPLATE
 from llmctl.core.wording import some
 from llmctl.data.answer_kinds import guess_kind, key_of
 from llmctl.data.conversations import Answer
-from llmctl.data.examples import Example
+from llmctl.data.examples import INCOMPLETE, WORD_ALIKE, Example
 from llmctl.data.rows import Row
 from llmctl.data.training import is_chat
 from llmctl.evaluate.load_groups import LoadGroups
 from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.tasks import make_task
 from llmctl.evaluate.tasks.base import Task
-
-_INCOMPLETE = "incomplete_prompts"
 
 
 def check_prompts(rows: Sequence[Row], loss_only: bool) -> None:
@@ -33,7 +31,7 @@ def check_prompts(rows: Sequence[Row], loss_only: bool) -> None:
         else:
             fix = "If the prompt is whole as it is, say so by naming it with --prompt-field."
         message = f"Answers to the prompt on line {row.record.line} would not show which model is better."
-        raise LlmctlError(f"{message} {example.caveat}", fix, code=_INCOMPLETE)
+        raise LlmctlError(f"{message} {example.caveat}", fix, code=INCOMPLETE)
 
 
 def check_text_pairs(examples: Sequence[Example], groups: LoadGroups) -> None:
@@ -47,15 +45,14 @@ def check_text_pairs(examples: Sequence[Example], groups: LoadGroups) -> None:
                 f'The rows are a plain "prompt" and "completion", and nothing shows if {name} was trained on such '
                 "rows with a chat template. TRL uses none.",
                 "Pass --raw for no template, or --prompt-field prompt for the chat template.",
-                code=_INCOMPLETE,
+                code=INCOMPLETE,
             )
 
 
 def check_wording(examples: Sequence[Example], groups: LoadGroups, is_prompt_chosen: bool) -> None:
     """Refuses bare questions for an adapter whose script worded each one. Messages are taken to be worded already."""
     if groups.wording and not is_prompt_chosen and not all(map(is_chat, examples)):
-        fix = 'Word them alike with --prompt-field, as in "Classify: {text}". If they are already, name their column.'
-        raise LlmctlError(f"{groups.wording} These rows would be sent without that.", fix, code=_INCOMPLETE)
+        raise LlmctlError(f"{groups.wording} These rows would be sent without that.", WORD_ALIKE, code=INCOMPLETE)
 
 
 def check_references(examples: Sequence[Example], has_scorer: bool, loss_only: bool, reporter: Reporter) -> None:

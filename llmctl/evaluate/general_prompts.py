@@ -70,4 +70,4 @@ def _from_example(example: Example) -> GeneralPrompt:
     """Returns a row's prompt. Its reference is looked for in the answers if it is short, such as a name or a number."""
     reference = (example.reference or "").strip().rstrip(".。")
     is_short = 0 < len(reference) <= _SHORT_REFERENCE_CHARS
-    return GeneralPrompt(replace(example.request, choices=None), (reference,) if is_short else ())
+    return GeneralPrompt(replace(example.as_question().request, choices=None), (reference,) if is_short else ())

@@ -69,8 +69,8 @@ def test_a_column_named_text_is_not_continued_unasked(model, tiny_adapter):
     assert model.generate(frame, prompt_field="text", **SHORT)["answer"][0] == model.chat("Why?", **SHORT).text
     assert model.generate([{"text": "Why?"}], raw=True, **SHORT)[0].prompt == "Why?"
     command = ["generate", "-a", tiny_adapter, "-i", "-", "--max-tokens", 1]
-    assert invoke(*command, input='{"text": "Why?"}').returncode == 0
-    assert invoke(*command, "--min-confidence", 0.5, input='{"text": "Why?"}').returncode == 1
+    assert invoke(*command, input='{"text": "Why?"}').returncode == 1
+    assert invoke(*command, "--raw", input='{"text": "Why?"}').returncode == 0
 
 
 def test_an_empty_data_frame_gets_the_columns_of_a_full_one(model):

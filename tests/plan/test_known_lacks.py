@@ -59,6 +59,27 @@ def test_compare_needs_questions_worded_as_the_script_did(run):
     assert invoke(*command, "--prompt-field", "Classify: {text}").returncode == 0
 
 
+def prompts_of_batch(run, row, *flags):
+    """Returns the prompts that a batch of one row is answered with. There are none if it is refused."""
+    result = invoke("generate", "-a", run, "-i", "-", "--max-tokens", 1, *flags, input=json.dumps(row))
+    return [json.loads(line)["generation"]["prompt"] for line in result.stdout.splitlines()]
+
+
+def test_a_batch_needs_questions_worded_as_the_script_did(run):
+    Path("train.py").write_text(SCRIPT.format(merging=""), encoding="utf-8")
+    assert prompts_of_batch(run, {"text": "Hi"}) == prompts_of_batch(run, {"question": "Hi"}) == []
+    [worded] = prompts_of_batch(run, {"prompt": "Classify: Hi"})
+    assert prompts_of_batch(run, {"text": "Hi"}, "--prompt-field", "Classify: {text}") == [worded]
+
+
+def test_a_bare_text_is_a_question_only_for_a_model_that_was_trained_with_a_template(run):
+    assert prompts_of_batch(run, {"text": "Hi"}) == []
+    assert prompts_of_batch(run, {"text": "Hi"}, "--template", "completion") == ["Hi"]
+    Path("train.py").write_text(SCRIPT.format(merging="").replace('"Classify: " + ', ""), encoding="utf-8")
+    [asked] = prompts_of_batch(run, {"prompt": "Hi"})
+    assert asked != "Hi" and prompts_of_batch(run, {"text": "Hi"}) == [asked]
+
+
 def test_a_tables_model_and_label_are_data():
     example = example_of({"question": "Price?", "answer": "9", "model": "base", "label": "false"}, is_table=True)
     assert (example.model_hint, example.reference) == (None, "9")
