@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from llmctl.cli.agreement_view import show_agreements
-from llmctl.cli.console import out, safe
+from llmctl.cli.console import out, print_line, safe
 from llmctl.cli.forgetting_view import show_forgetting
 from llmctl.core.request import BASE
 from llmctl.evaluate.compare import Comparison, Standing
@@ -23,27 +23,23 @@ def show_comparison(comparison: Comparison, verdict: Verdict) -> None:
     rows = main_table(comparison)
     print_table(rows)
     if any(cell.text.startswith("≈") for row in rows for cell in row[1:]):
-        _print_line(LEGEND, "dim")
+        print_line(LEGEND, "dim")
     if verdict.best and verdict.quoted and (interval := interval_line(verdict.best, verdict.quoted)):
-        _print_line(interval, "dim")
+        print_line(interval, "dim")
     if verdict.best and verdict.best.summary.parts:
         _show_parts(comparison, verdict.best)
     if comparison.thresholds:
         _show_thresholds(comparison, comparison.thresholds, verdict.best or comparison.ranking[0])
     out.print()
     for line in comparison.conditions.setup_lines():
-        _print_line(line)
-    _print_line(" ".join([f"{comparison.rows_text}.", *comparison.conditions.asking_lines()]))
+        print_line(line)
+    print_line(" ".join([f"{comparison.rows_text}.", *comparison.conditions.asking_lines()]))
     out.print()
     headline = Text(safe(verdict.headline))
     headline.stylize("bold yellow" if verdict.is_broken else "bold")
-    _print_line(Text(" ").join([headline, *(Text(safe(remark)) for remark in verdict.remarks)]))
+    print_line(Text(" ").join([headline, *(Text(safe(remark)) for remark in verdict.remarks)]))
     show_forgetting(verdict)
     show_agreements(comparison)
-
-
-def _print_line(text: str | Text, style: str | None = None) -> None:
-    out.print(text, style=style, soft_wrap=not out.is_terminal)
 
 
 def _show_thresholds(comparison: Comparison, thresholds: Thresholds, best: Standing) -> None:
@@ -51,7 +47,7 @@ def _show_thresholds(comparison: Comparison, thresholds: Thresholds, best: Stand
     out.print()
     if rows := thresholds.table([standing.model for standing in comparison.ranking]):
         print_table([[TableCell(text) for text in row] for row in rows])
-    _print_line(thresholds.advice(best.model))
+    print_line(thresholds.advice(best.model))
 
 
 def _show_parts(comparison: Comparison, best: Standing) -> None:

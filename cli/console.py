@@ -52,6 +52,11 @@ def note(text: str, style: str = "dim") -> None:
     err.print(text, style=style, soft_wrap=not err.is_terminal)
 
 
+def print_line(text: str | Text, style: str | None = None) -> None:
+    """Prints one line of a result on stdout. It is wrapped between words only on a terminal."""
+    out.print(text, style=style, soft_wrap=not out.is_terminal)
+
+
 def show_error(error: LlmctlError) -> None:
     """Prints an error's cause on stderr, and under it the fix."""
     err.print(Text.assemble(("error: ", "bold red"), safe(error.message)), soft_wrap=True)

@@ -1,8 +1,7 @@
 """Shows in the terminal whether an adapter has forgotten how to answer general prompts."""
 
-from rich.text import Text
-
-from llmctl.cli.console import out, safe
+from llmctl.cli.console import out, print_line
+from llmctl.core.wording import on_one_line
 from llmctl.evaluate.verdict import Verdict
 
 _EXAMPLE_CHARS = 160
@@ -15,20 +14,11 @@ def show_forgetting(verdict: Verdict) -> None:
         return
     if forgetting.is_called_out:
         out.print()
-    _print(forgetting.text, "bold yellow" if forgetting.is_called_out else "")
+    print_line(forgetting.text, "bold yellow" if forgetting.is_called_out else None)
     worst = forgetting.worst
     if worst and forgetting.outcome != "kept":
-        _print(f"  Asked: {_on_one_line(worst.prompt.text)}")
-        _print(f"  base: {_on_one_line(worst.base.shown)}")
-        _print(f"  {forgetting.model}: {_on_one_line(worst.adapter.shown) or '(nothing)'}")
+        print_line(f"  Asked: {on_one_line(worst.prompt.text, _EXAMPLE_CHARS)}")
+        print_line(f"  base: {on_one_line(worst.base.shown, _EXAMPLE_CHARS)}")
+        print_line(f"  {forgetting.model}: {on_one_line(worst.adapter.shown, _EXAMPLE_CHARS) or '(nothing)'}")
     if verdict.forgetting_fix:
-        _print(verdict.forgetting_fix)
-
-
-def _print(text: str, style: str = "") -> None:
-    out.print(Text(safe(text), style), soft_wrap=not out.is_terminal)
-
-
-def _on_one_line(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= _EXAMPLE_CHARS else f"{line[:_EXAMPLE_CHARS]}…"
+        print_line(verdict.forgetting_fix)

@@ -7,10 +7,10 @@ from rich.table import Table
 from rich.text import Text
 
 from llmctl.api.probe import ProbeResult
-from llmctl.cli.console import out, safe
+from llmctl.cli.console import out, print_line, safe
 from llmctl.core.facts import Setup
 from llmctl.core.request import Json
-from llmctl.core.wording import counted
+from llmctl.core.wording import counted, on_one_line
 from llmctl.evaluate.log_check import Attempt, LogCheck
 from llmctl.evaluate.trials import Probe
 
@@ -106,7 +106,7 @@ def _show_advice(result: ProbeResult, report: Json) -> None:
         cause = "A system prompt that is written nowhere nearby could not be tried."
         out.print(f"{cause} {_HOW_TO_SUPPLY}", soft_wrap=True)
     for part in losses.undecided:
-        out.print(Text(safe(_undecided_text(losses, part))), style="yellow", soft_wrap=not out.is_terminal)
+        print_line(_undecided_text(losses, part), "yellow")
 
 
 def _undecided_text(losses: Probe, part: str) -> str:
@@ -120,6 +120,4 @@ def _short_system(system: str | None) -> str:
     """Returns the start of a system prompt, in quotes and on one line."""
     if system is None:
         return "(default)"
-    text = " ".join(safe(system).split())
-    ellipsis = "…" if len(text) > _SYSTEM_CHARS_SHOWN else ""
-    return f'"{text[:_SYSTEM_CHARS_SHOWN]}{ellipsis}"'
+    return f'"{on_one_line(safe(system), _SYSTEM_CHARS_SHOWN)}"'

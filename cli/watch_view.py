@@ -1,7 +1,7 @@
 """Shows the checkpoints of a run that is being watched, in the order of training."""
 
 from llmctl.cli.compare_view import print_table
-from llmctl.cli.console import err, note, out
+from llmctl.cli.console import err, note, out, print_line
 from llmctl.evaluate.history import History
 from llmctl.evaluate.verdict import Verdict
 
@@ -27,5 +27,5 @@ def show_history(history: History) -> None:
     """Prints every checkpoint, above the usual result."""
     print_table(history.table())
     if history.plateau:
-        out.print(history.plateau.text, soft_wrap=not out.is_terminal)
+        print_line(history.plateau.text)
     out.print()

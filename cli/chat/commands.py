@@ -19,7 +19,7 @@ from llmctl.cli.chat.session import Session, is_overflow
 from llmctl.cli.console import note, out, safe, show_error
 from llmctl.core.errors import LlmctlError, RequestError
 from llmctl.core.request import BASE, Sampling
-from llmctl.core.wording import counted
+from llmctl.core.wording import counted, on_one_line
 from llmctl.data.pictures import shown_text
 from llmctl.data.training import with_system
 from llmctl.files.folders import as_path
@@ -303,11 +303,9 @@ def _undo(session: Session, _: str) -> None:
     if not session.chat.turns:
         raise LlmctlError("There is nothing to undo.")
     message = session.chat.turns.pop()[0]
-    text = " ".join(shown_text(message["content"]).split())
     session.chat.unseen = 0  # There may be room for the oldest turns again.
     session.last = None
-    ellipsis = "…" if len(text) > _UNDONE_CHARS_SHOWN else ""
-    note(f"Took back: {text[:_UNDONE_CHARS_SHOWN]}{ellipsis}")
+    note(f"Took back: {on_one_line(shown_text(message['content']), _UNDONE_CHARS_SHOWN)}")
 
 
 def _clear(session: Session, _: str) -> None:

@@ -6,6 +6,8 @@ from rich.console import Console, RenderableType
 from rich.control import Control
 from rich.segment import ControlType, Segment, Segments
 
+from llmctl.core.sequences import shared_length
+
 Line = list[Segment]
 
 _ERASE_REST = Control((ControlType.ERASE_IN_LINE, 0)).segment
@@ -38,21 +40,13 @@ class Painter:
         new = [*finished, *self._draft]
         if new == old:
             return
-        unchanged = _common_start(old, new)
+        unchanged = shared_length(old, new)
         leftover = max(len(old) - len(new), 0)  # Old lines below the new ones, which must be blanked.
         blanks: list[Line] = [[] for _ in range(leftover)]
         output = [_LINE_START, Control.move(y=unchanged - len(old)).segment]
         for line in [*new[unchanged:], *blanks]:
             output += [*line, _ERASE_REST, Segment.line()]
         self.console.print(Segments([*output, Control.move(y=-leftover).segment]), crop=False, end="")
-
-
-def _common_start(old: list[Line], new: list[Line]) -> int:
-    """Returns how many lines at the start are the same in both."""
-    for index, (old_line, new_line) in enumerate(zip(old, new, strict=False)):
-        if old_line != new_line:
-            return index
-    return min(len(old), len(new))
 
 
 def _trimmed(line: Line) -> Line:

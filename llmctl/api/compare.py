@@ -18,9 +18,9 @@ from llmctl.api.row_files import (
     Choices,
     Rows,
     Schema,
-    as_path,
     canonical_encoding,
     check_replaceable,
+    checked_path,
     open_rows,
     path_of_rows,
     read_form,
@@ -122,7 +122,7 @@ def compare(
     run_folder = checked("checkpoints", checkpoints, str)
     if checkpoints is not None and settings.url:
         raise UsageError("--checkpoints cannot apply with --url.", "Start the server with an --adapter for each.")
-    scorer_path = as_path("scorer", scorer)
+    scorer_path = checked_path("scorer", scorer)
     settings = with_strengths(settings, plain_value(strengths))
     options = CompareOptions(
         checkpoints=run_folder,
@@ -145,8 +145,8 @@ def compare(
         check_watchable(settings, options)
     input_path = path_of_rows(input)
     general_path = None if general is None else path_of_rows(general)
-    report_path = as_path("report", report)
-    rows_path = as_path("rows", rows)
+    report_path = checked_path("report", report)
+    rows_path = checked_path("rows", rows)
     if report_path:
         check_replaceable(report_path, "--report", html_report.START, input_path, general_path, rows_path)
     if rows_path:

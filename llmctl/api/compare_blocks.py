@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llmctl.core.display import Block, Table
+from llmctl.core.wording import on_one_line
 from llmctl.evaluate.agreement import Agreement
 from llmctl.evaluate.compare import Comparison
 from llmctl.evaluate.history import History
@@ -71,5 +72,4 @@ def _as_table(cells: list[list[TableCell]]) -> Table:
 
 
 def _shortened(text: str) -> str:
-    line = " ".join(text.split()) or "(nothing)"
-    return line if len(line) <= _ANSWER_CHARS_SHOWN else f"{line[:_ANSWER_CHARS_SHOWN]}…"
+    return on_one_line(text, _ANSWER_CHARS_SHOWN) or "(nothing)"

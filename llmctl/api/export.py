@@ -6,7 +6,7 @@ from typing import Any
 
 from llmctl.api.export_lines import export_lines
 from llmctl.api.keywords import check_switches, checked, settings_for
-from llmctl.api.row_files import AnyPath, as_path, canonical_encoding
+from llmctl.api.row_files import AnyPath, canonical_encoding, checked_path
 from llmctl.api.stderr_reporter import reporter_or_stderr
 from llmctl.core.display import Block, Displayed, Line, Table
 from llmctl.core.reporter import Reporter
@@ -61,10 +61,10 @@ def export_gguf(
     settings = settings_for("export", model_options | {"adapter": adapter}, reporter, given=settings)
     check_switches(no_check=no_check, overwrite=overwrite)
     encoding = canonical_encoding(encoding)
-    output_path = as_path("output", output)
+    output_path = checked_path("output", output)
     if output_path is None:
         raise wrong_value("output", "the path of a .gguf file", repr(output))
-    check_path = as_path("check", check)
+    check_path = checked_path("check", check)
     options = Options(
         type=checked("type", type, str),
         checks=not no_check,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from llmctl.api.inspection_lines import how_to_settle, inspection_lines
 from llmctl.api.keywords import check_switches, settings_for
 from llmctl.api.machine import Machine, machine_for
-from llmctl.api.row_files import AnyPath, Rows, as_path, canonical_encoding
+from llmctl.api.row_files import AnyPath, Rows, canonical_encoding, checked_path
 from llmctl.api.stderr_reporter import reporter_or_stderr
 from llmctl.core.display import Block, Displayed, Table
 from llmctl.core.errors import UsageError
@@ -102,7 +102,7 @@ def inspect_adapter(
     check_switches(save=save)
     encoding = canonical_encoding(encoding)
     if path is not None:
-        as_path("path", path)
+        checked_path("path", path)
         settings = _with_path(settings, str(path))
     with machine_for(settings, reporter) as machine:
         report = machine.inspect(settings)

@@ -41,7 +41,7 @@ def canonical_encoding(name: str | None) -> str | None:
     return codecs.lookup(name).name
 
 
-def as_path(name: str, value: object) -> Path | None:
+def checked_path(name: str, value: object) -> Path | None:
     """Returns the path that the argument `name` holds, or None if it is None or empty. Raises for any other value."""
     if value is not None and not isinstance(value, str | os.PathLike):
         raise wrong_value(name, "a path", f"{value!r:.60}")
@@ -79,7 +79,7 @@ def read_form(schema: Schema | None, choices: Choices | None, reporter: Reporter
         raise UsageError("Give --schema or --choices, not both.")
     if isinstance(schema, dict):
         return Form(schema=_unwrapped(schema))
-    if schema_file := as_path("schema", schema):
+    if schema_file := checked_path("schema", schema):
         return Form(schema=_unwrapped(read_json(schema_file)))
     if choices is not None:
         return Form(choices=_read_choices(choices, reporter))

@@ -17,6 +17,12 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
 
+def on_one_line(text: str, most_chars: int) -> str:
+    """Returns the start of a text on one line, with an ellipsis if the rest is left off."""
+    line = " ".join(text.split())
+    return line if len(line) <= most_chars else f"{line[:most_chars]}…"
+
+
 def counted(count: int, noun: str) -> str:
     """Returns a count with its noun, as in "1 row" or "1,200 rows"."""
     plural = "" if count == 1 else "s"

@@ -5,11 +5,12 @@ its prompt is under a new key, that key goes in `columns.PROMPT`.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from llmctl.core.request import Message, Request
+from llmctl.core.sequences import shared_length
 from llmctl.core.training import PLACE
 from llmctl.data import columns
 from llmctl.data.conversations import (
@@ -124,12 +125,12 @@ def _read_preference(row: RowView, name: str) -> Example:
     keys = Keys(prompt=("chosen",), reference="chosen", other=("rejected",))
     if isinstance(chosen, str) and isinstance(rejected, str):
         # The prompt is cut back to the end of a word, so that the answer starts where a token would.
-        prompt = re.split(r"\s[!-~]*\Z", chosen[: _shared_length(chosen, rejected)])[0]
+        prompt = re.split(r"\s[!-~]*\Z", chosen[: shared_length(chosen, rejected)])[0]
         if not prompt or chosen == rejected:
             raise bad_row('The row has no "prompt", and "chosen" and "rejected" do not show where one ends.')
         return Example(Request(prompt=prompt), Answer(chosen[len(prompt) :]), keys=keys)
     messages = conversation_of(chosen, "chosen")
-    shared = _shared_length(messages, conversation_of(rejected, "rejected"))
+    shared = shared_length(messages, conversation_of(rejected, "rejected"))
     asked, answer = split_answer(messages[: shared + 1])
     return Example(_chat_request(asked), answer, keys=keys)
 
@@ -185,12 +186,6 @@ def _chat_request(messages: list[Message]) -> Request:
     if all(message["role"] == "system" for message in messages):
         raise bad_row("The conversation has no message to answer.")
     return Request(messages=messages)
-
-
-def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Returns the length of the start that two sequences have in common."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second)))
 
 
 # A row has the first shape that fits it.

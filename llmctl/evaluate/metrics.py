@@ -111,6 +111,9 @@ METRICS = {
     ),
 }
 
+# The metrics that call a whole answer right or wrong. A task has at most one of them.
+RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match", "pair_accuracy")
+
 # Shares that describe a model's answers, and rank nothing. The keys are fields of a Standing.
 TRAITS = {
     "cut_off": Metric(heading="cut off", meaning="The share of answers that reached the token limit before their end."),

@@ -21,7 +21,7 @@ from llmctl.evaluate.charts import bars_of, trends_of
 from llmctl.evaluate.compare import Case, Comparison, Standing
 from llmctl.evaluate.coverage_chart import coverage_charts
 from llmctl.evaluate.history import History
-from llmctl.evaluate.metrics import METRICS
+from llmctl.evaluate.metrics import METRICS, RIGHT_OR_WRONG
 from llmctl.evaluate.tables import columns_of, main_table, parts_table
 from llmctl.evaluate.tasks.base import Mark
 from llmctl.evaluate.tasks.labels import NO_LABEL
@@ -35,7 +35,6 @@ _MAX_MODELS = 5  # Side by side.
 _MAX_LABELS = 30  # In a confusion matrix.
 _MAX_PARTS = 60  # Fields or labels that are listed.
 _HEADING_BYTES = 80  # If a confusion matrix's labels take more than this together, numbers head its columns.
-_RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match", "pair_accuracy")
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,7 @@ def _row_badness(case: Case, model: str, metric: str) -> float:
     if metric in scores:
         return METRICS[metric].badness(scores[metric]) - scores.get("field_accuracy", 0)
     loss = case.answers[model].loss
-    return loss.mean if loss and metric not in _RIGHT_OR_WRONG else -math.inf
+    return loss.mean if loss and metric not in RIGHT_OR_WRONG else -math.inf
 
 
 def _cards(case: Case, standings: list[Standing], metric: str) -> list[_AnswerCard]:
@@ -148,10 +147,10 @@ def _cards(case: Case, standings: list[Standing], metric: str) -> list[_AnswerCa
     cards = []
     for models in list(models_by_answer.values())[: _MAX_MODELS + 1]:
         mark = case.marks.get(models[0], Mark())
-        key = next((key for key in (metric, *_RIGHT_OR_WRONG, "chrf") if key in mark.scores), None)
+        key = next((key for key in (metric, *RIGHT_OR_WRONG, "chrf") if key in mark.scores), None)
         outcome = None
         figure = ""
-        if key in _RIGHT_OR_WRONG:
+        if key in RIGHT_OR_WRONG:
             outcome = "right" if mark.scores[key] else "wrong"
         elif key == "chrf" and mark.scores["exact_match"]:
             outcome = "right"

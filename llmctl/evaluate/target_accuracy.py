@@ -7,10 +7,9 @@ from llmctl.core.errors import UsageError
 from llmctl.evaluate import threshold
 from llmctl.evaluate.compare import Case, Comparison
 from llmctl.evaluate.coverage import Coverage, Thresholds
+from llmctl.evaluate.metrics import RIGHT_OR_WRONG
 from llmctl.evaluate.threshold import RatedAnswer
 from llmctl.settings.options import wrong_value
-
-_RIGHT_OR_WRONG = ("accuracy", "json_match", "number_match", "pair_accuracy")  # A task has at most one of these.
 
 
 def check_target(target: float | None, loss_only: bool) -> None:
@@ -48,7 +47,7 @@ def _deciding_metric(comparison: Comparison) -> str:
     }
     if scores and scores <= {0, 1}:
         return "score"
-    return next((metric for metric in comparison.task.metrics if metric in _RIGHT_OR_WRONG), "exact_match")
+    return next((metric for metric in comparison.task.metrics if metric in RIGHT_OR_WRONG), "exact_match")
 
 
 def _coverage(cases: Sequence[Case], model: str, metric: str, target: float) -> Coverage:

@@ -1,15 +1,14 @@
 """Checks that another program, given a written model and a chat, makes the prompt that llmctl makes."""
 
-import operator
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Protocol
 
 from llmctl.core.errors import LlmctlError
 from llmctl.core.events import Prompt
 from llmctl.core.request import Json, Message, Request
+from llmctl.core.sequences import shared_length
 from llmctl.export.prompt import ExportPrompting
 from llmctl.export.questions import Questions
 from llmctl.prompts import jinja, reshape
@@ -215,7 +214,7 @@ def _difference(ours: Prompt, theirs: ProgramPrompt, start: str) -> str:
 
 def text_difference(text: str, other: str) -> str:
     """Quotes llmctl's `text` and a program's `other` from where they part."""
-    shared_chars = sum(takewhile(bool, map(operator.eq, text, other)))
+    shared_chars = shared_length(text, other)
     begin = max(0, shared_chars - _CHARS_BEFORE_DIFFERENCE)
     excerpt = slice(begin, begin + _EXCERPT_CHARS)
     return f"it has {other[excerpt]!r} where llmctl has {text[excerpt]!r}"

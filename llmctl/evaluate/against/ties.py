@@ -1,12 +1,10 @@
 """Compares two greedy answers, and tells whether they part at a near tie that rounding may flip."""
 
-import operator
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 from llmctl.core.events import Generation, TokenScore
+from llmctl.core.sequences import shared_length
 from llmctl.evaluate.answers import Prediction, to_prediction
 
 NEAR_TIE_NATS = 0.5  # The two tokens' probabilities are within a factor of 1.65.
@@ -16,16 +14,17 @@ _HALF_CHARACTER = "\ufffd"
 
 def is_same(ours: Prediction, theirs: Prediction) -> bool:
     """Returns whether two answers are the same, but for the space around them and where a token limit cut both off."""
-    our_text = _trimmed(ours.text)
-    their_text = _trimmed(theirs.text)
+    our_text = trimmed(ours.text)
+    their_text = trimmed(theirs.text)
     if ours.answer.calls or theirs.answer.calls:  # The order of the arguments does not matter.
-        return ours.answer.calls == theirs.answer.calls and _trimmed(ours.answer.text) == _trimmed(theirs.answer.text)
+        return ours.answer.calls == theirs.answer.calls and trimmed(ours.answer.text) == trimmed(theirs.answer.text)
     if ours.cut_off and theirs.cut_off and our_text and their_text:
         return our_text.startswith(their_text) or their_text.startswith(our_text)
     return our_text == their_text
 
 
-def _trimmed(text: str | None) -> str:
+def trimmed(text: str | None) -> str:
+    """Returns an answer without the space around it, or the half character at which it may have been cut off."""
     return (text or "").rstrip(_HALF_CHARACTER).strip()
 
 
@@ -34,13 +33,8 @@ def shared_bytes(ours: Prediction, theirs: Prediction) -> int:
     return shared_length(_encoded(ours.text), _encoded(theirs.text))
 
 
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Returns the length of the start that two texts have in common."""
-    return sum(takewhile(bool, map(operator.eq, first, second)))
-
-
 def _encoded(text: str | None) -> bytes:
-    return _trimmed(text).encode(errors="replace")
+    return trimmed(text).encode(errors="replace")
 
 
 @dataclass(frozen=True)

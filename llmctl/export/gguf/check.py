@@ -9,6 +9,7 @@ import numpy as np
 
 from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import Reporter
+from llmctl.evaluate.against.ties import trimmed
 from llmctl.export import exact
 from llmctl.export.fidelity import Fidelity
 from llmctl.export.gguf.programs import LlamaServer, Ollama
@@ -103,5 +104,4 @@ class ProgramCheck:
 
 
 def is_same_answer(first: str, second: str) -> bool:
-    """Compares two answers, without the half character at which either may have been cut off."""
-    return first.rstrip("\ufffd").strip() == second.rstrip("\ufffd").strip()
+    return trimmed(first) == trimmed(second)
