@@ -19,7 +19,7 @@ COMMANDS = {
     "compare": "Score the base against adapters or checkpoints on your examples.",
     "merge": "Write a stand-alone model with the adapter merged in.",
     "export": "Write a GGUF file for llama.cpp and Ollama, and check it.",
-    "cache": "Show or clear the cache of packed weights.",
+    "cache": "Show or clear the cache of packed weights and compare's answers.",
     "doctor": "Show what a bug report needs, and check each NVIDIA card.",
 }
 DEBUG_HELP = "Show the traceback of an error."

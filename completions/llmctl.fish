@@ -25,7 +25,7 @@ complete -c llmctl -n '__llmctl_in' -a adapters -d 'List the finished adapters u
 complete -c llmctl -n '__llmctl_in' -a compare -d 'Score the base against adapters or checkpoints on your examples'
 complete -c llmctl -n '__llmctl_in' -a merge -d 'Write a stand-alone model with the adapter merged in'
 complete -c llmctl -n '__llmctl_in' -a export -d 'Write a GGUF file for llama.cpp and Ollama, and check it'
-complete -c llmctl -n '__llmctl_in' -a cache -d 'Show or clear the cache of packed weights'
+complete -c llmctl -n '__llmctl_in' -a cache -d 'Show or clear the cache of packed weights and compare\'s answers'
 complete -c llmctl -n '__llmctl_in' -a doctor -d 'Show what a bug report needs, and check each NVIDIA card'
 complete -c llmctl -n '__llmctl_in' -l version -d 'Show the version and exit'
 complete -c llmctl -n '__llmctl_in' -l debug -d 'Show the traceback of an error'

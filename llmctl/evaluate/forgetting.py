@@ -57,10 +57,9 @@ class Forgetting:
             return f"{self.model} still answers {self.judged - self.lost} of {prompts}.{caveat}"
         fails = f"it fails {self.lost} of {prompts}"
         if self.outcome == "task_only":
-            answered = self.judged - (self.lost_without_system or 0)
             return (
                 f"With its system prompt, {self.model} keeps to its task: {fails}. "
-                f"With a general system prompt it answers {answered}."
+                f"With a general system prompt it fails {self.lost_without_system}."
             )
         even = "" if self.lost_without_system is None else ", and a general system prompt does not mend that"
         return f"{self.model} has forgotten how to answer outside its task: {fails}{even}."
@@ -93,7 +92,8 @@ def judge_forgetting(model: str, answers: Sequence[GeneralAnswer], labels: Colle
     else:
         outcome = "kept"
     still_lost = sum(
-        _is_lost(first) and second != "answered" for first, second in zip(grades, grades_without_system, strict=True)
+        _is_lost(first) and second not in ("answered", "not_judged")
+        for first, second in zip(grades, grades_without_system, strict=True)
     )
     return Forgetting(
         model=model,

@@ -12,7 +12,7 @@ import httpx2
 
 from llmctl import __version__
 from llmctl.core import limits
-from llmctl.core.errors import EngineGone, LlmctlError, RequestError, UsageError
+from llmctl.core.errors import EngineGone, GenerationError, LlmctlError, RequestError, UsageError
 from llmctl.core.request import Json
 from llmctl.remote.stream import RemoteStream
 from llmctl.settings import URL_KEY_VARIABLE
@@ -24,6 +24,8 @@ _OVERFLOW = re.compile(r"maximum context length|context (size|window)", re.I)
 _BUSY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _BAD_REQUEST_STATUSES = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 _NO_ROUTE_STATUSES = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
+# llama-server refuses its own answer in these words, as when that ends in half a character. It has no code for this.
+UNPARSED_ANSWER = "Failed to parse input"
 _HIGHEST_PORT = 65535
 
 
@@ -136,7 +138,7 @@ class Http:
             return chunk
         message, code, _ = _error_details(chunk)
         status = _status_for(code)
-        if status == HTTPStatus.INTERNAL_SERVER_ERROR:
+        if status == HTTPStatus.INTERNAL_SERVER_ERROR and UNPARSED_ANSWER not in message:
             raise RetryableError(f"{self.root} failed: {message}", status, code=code)
         raise self._error_for(status, chunk)
 
@@ -153,12 +155,14 @@ class Http:
         return self._error_for(response.status_code, body, int(retry_after) if retry_after.isdecimal() else 0)
 
     def _error_for(self, status: int, body: Json, retry_after: float = 0) -> LlmctlError:
-        """Sorts a failure: RetryableError if it may pass, RequestError if the request is at fault, else EngineGone."""
+        """Sorts a failure: RetryableError if it may pass, an error of this request alone, or else EngineGone."""
         message, code, param = _error_details(body)
         full_message = f"{self.root} answered {status}: {message}"
         if status == HTTPStatus.UNAUTHORIZED:
             problem = "refused the key" if self._has_key else "needs a key"
             return EngineGone(f"{self.root} {problem}.", f"Give its key with --api-key or {URL_KEY_VARIABLE}.")
+        if UNPARSED_ANSWER in message:  # Asking again would give the same answer.
+            return GenerationError(f"{self.root} could not parse the model's answer: {message}", code="unparsed_answer")
         if status in _BUSY_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return RetryableError(full_message, status, retry_after, code)
         if status in _BAD_REQUEST_STATUSES or code == "model_not_found":

@@ -138,6 +138,11 @@ def test_the_example_is_one_that_the_base_gets_right():
     assert judge_forgetting("lora", [unknown], {"refund"}).worst == unknown
 
 
+def test_a_prompt_that_the_base_gets_wrong_is_not_lost_without_the_system_prompt():
+    answers = [GeneralAnswer(question, Reply("???"), Reply("refund"), Reply("No idea.")) for question in QUESTIONS]
+    assert judge_forgetting("lora", answers, {"refund"}).lost_without_system == 0
+
+
 def outcome_of(replies, base=None):
     """Judges an adapter that gives these replies to the first questions, and knows the rest."""
     answers = []

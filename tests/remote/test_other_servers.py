@@ -151,12 +151,20 @@ def test_a_batch_that_gives_up_resumes(server, run_batch, status, tmp_path):
     assert run_batch()[1] == ["A", "B", "C", "D"] and server.tries["a"] == 1
 
 
-@pytest.mark.parametrize(("failure", "tries"), [(400, 1), (500, 7), ([chunk("content_filter")], 1)])
-def test_a_row_that_is_at_fault_fails_alone(server, run_batch, failure, tries):
+@pytest.mark.parametrize(
+    ("failure", "tries", "cause"),
+    [
+        (400, 1, "Status 400."),
+        (500, 7, "Status 500."),
+        ([chunk("content_filter")], 1, "content_filter"),
+        ([{"error": {"code": 500, "message": "Failed to parse input at pos 0"}}], 1, "at pos 0"),
+    ],
+)
+def test_a_row_that_is_at_fault_fails_alone(server, run_batch, failure, tries, cause):
     server.script = lambda text, attempt: failure if text == "b" else None
     done, answers = run_batch()
     assert (done.returncode, answers[::2], server.tries["b"]) == (1, ["A", "C"], tries)
-    assert f"Status {failure}." in answers[1] or "content_filter" in answers[1]
+    assert cause in answers[1]
 
 
 def test_reasoning_tool_calls_and_usage_streamed_or_whole(server):

@@ -23,6 +23,7 @@ from llmctl.core.request import Json, Message, Request
 from llmctl.export.gguf import guard, ollama_requests
 from llmctl.export.prompt_check import ProgramPrompt
 from llmctl.files.images import Image
+from llmctl.remote.http import UNPARSED_ANSWER
 
 LLAMA_SERVER = "llama-server"
 LLAMA_QUANTIZE = "llama-quantize"
@@ -30,7 +31,6 @@ OLLAMA = "ollama"
 NEW_OLLAMA = "0.30"  # From this release on, Ollama runs models in llama-server.
 _OLLAMA_NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _TERMINAL_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_HALF_CHARACTER_ERROR = "Failed to parse input"  # llama-server has no code for this failure, only these words.
 _MAX_CAUSE_CHARS = 300
 _POLL_SECONDS = 0.05
 
@@ -67,7 +67,12 @@ def check_free_in_ollama(name: str, *, overwrite: bool) -> None:
             code="invalid_value",
         )
     ollama = require(OLLAMA, "--ollama", "Install it from ollama.com, or leave the option out.")
-    listed = {line.split()[0].lower() for line in _run([ollama, "list"]).splitlines()[1:] if line.strip()}
+    try:
+        table = _run([ollama, "list"])
+    except LlmctlError as error:
+        fix = "--ollama needs Ollama to be running. Start it, or leave the option out and add the model later."
+        raise LlmctlError(error.message, fix, code=error.code) from None
+    listed = {line.split()[0].lower() for line in table.splitlines()[1:] if line.strip()}
     if not overwrite and listed & {name.lower(), f"{name.lower()}:latest"}:
         raise LlmctlError(f"Ollama already has {name}.", "Choose another name, or add --overwrite.", code="exists")
 
@@ -202,7 +207,7 @@ class LlamaServer(_Server):
         try:
             reply = self.post("/v1/chat/completions", messages=chat, max_tokens=tokens, temperature=0, repeat_penalty=1)
         except LlmctlError as error:
-            if _HALF_CHARACTER_ERROR not in error.message:
+            if UNPARSED_ANSWER not in error.message:
                 raise
             return None  # It refuses its own answer if that holds half a character.
         return reply["choices"][0]["message"]["content"] or ""
