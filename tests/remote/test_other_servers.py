@@ -126,7 +126,7 @@ def test_a_batch_that_the_release_began_resumes_with_a_whole_number_for_its_temp
     run_batch()
     output = tmp_path / "in.out.jsonl"
     output.write_bytes(output.read_bytes().splitlines(keepends=True)[0])
-    edit_json(tmp_path / "in.out.jsonl.resume", engine="bf84987a438d6990176e2016e89c44d7")  # As 0.1.0 wrote it.
+    edit_json(tmp_path / "in.out.jsonl.resume", engine="bf84987a438d6990176e2016e89c44d7", facts=None)  # As in 0.1.0.
     assert run_batch()[1] == ["A", "B", "C", "D"]
 
 

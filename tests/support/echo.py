@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from llmctl.core.errors import EngineGone, GenerationError, RequestError
 from llmctl.core.events import Finish, Prompt, Text, Usage
-from llmctl.engine.base import AdapterInfo, Engine, EngineInfo
+from llmctl.engine.base import AdapterInfo, Engine, EngineInfo, OldFingerprints
 from llmctl.engine.stream import Stream
 
 
@@ -48,6 +48,9 @@ class EchoEngine(Engine):
         else:
             self._queue.put((stream, GenerationError("The step failed.") if text == "fail" else None))
         return stream
+
+    def old_fingerprints(self, model):
+        return OldFingerprints(v1=self._info.fingerprint)
 
     def release(self):
         while self.holding:
