@@ -5,11 +5,10 @@ import os
 import shutil
 import statistics
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import ceilings
@@ -18,6 +17,7 @@ import models
 import numpy as np
 import ours
 import peer_ik_llama
+from cases import run_cases
 from child import Child
 from report import (
     DECODE,
@@ -282,18 +282,8 @@ def read_options() -> argparse.Namespace:
 
 
 def main() -> None:
-    options, verdicts = read_options(), []
-    for name in options.cases:
-        started, run = time.perf_counter(), Run(CASES[name], options)
-        run.prepare()
-        if options.prepare:
-            continue
-        run.measure()
-        heading = f"{name}, {options.threads} threads ({time.perf_counter() - started:.0f} s)"
-        print(f"\n### {heading}\n\n{run.report.table()}", flush=True)
-        verdicts += [f"- {'Met' if is_met else 'MISSED'}: {name}, {figure}" for is_met, figure in run.verdicts()]
-    if verdicts:
-        print("\n### Targets\n", *verdicts, sep="\n")
+    options = read_options()
+    run_cases({name: partial(Run, CASES[name], options) for name in options.cases}, options)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,13 @@ import io
 import os
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import models
 import numpy as np
+from cases import run_cases
 from child import Child
 from PIL import Image
 from report import (
@@ -139,19 +140,7 @@ def read_options() -> argparse.Namespace:
 
 def main() -> None:
     options = read_options()
-    verdicts = []
-    for name in options.cases:
-        started = time.perf_counter()
-        run = ImageRun(CASES[name], options)
-        run.prepare()
-        if options.prepare:
-            continue
-        run.measure()
-        heading = f"Images on {name}, {options.threads} threads ({time.perf_counter() - started:.0f} s)"
-        print(f"\n### {heading}\n\n{run.report.table()}", flush=True)
-        verdicts += [f"- {'Met' if is_met else 'MISSED'}: {name}, {figure}" for is_met, figure in run.verdicts()]
-    if verdicts:
-        print("\n### Targets\n", *verdicts, sep="\n")
+    run_cases({f"images on {name}": partial(ImageRun, CASES[name], options) for name in options.cases}, options)
 
 
 if __name__ == "__main__":

@@ -98,12 +98,6 @@ def family(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seeing(tmp_path_factory):
     """Gives the base of one of `support.vision.SEEING`, and a LoRA on its language model, tower and projector."""
-    from support.vision import make_seeing, make_seeing_adapter
+    from support.vision import make_seeing, with_seeing_adapters
 
-    @cache
-    def make(name):
-        folder = tmp_path_factory.mktemp("seeing")
-        base = make_seeing(folder / "base", name)
-        return base, make_seeing_adapter(folder / "lora", base)
-
-    return make
+    return with_seeing_adapters(make_seeing, tmp_path_factory)

@@ -107,6 +107,7 @@ class Runner(ABC):
     has_tower = False  # It encodes a work's images by itself. Any other runner is given Work.image_runs.
     splits_images = False  # A step may end inside an image, since no token sees a later one.
     can_undo = False  # It honours Work.undoable, which drafts need.
+    is_unquantised = False  # On a CPU. Its short steps then mostly wait for memory, so drafts are cheap to check.
     has_draft_model = False  # It can build a smaller copy of its weights, which guesses tokens.
     is_repeatable = False  # A token's logits are the same bit for bit in any step.
     long_after: int | None = None  # A sequence that grows past this length must start again, as `is_long`.

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,7 @@ from llmctl.runners.tower.tower import Tower
 from support.hf import plain_adapter, plain_config
 from support.tiny import make_adapter, reference_model
 from support.towers import TOWERS, error, finish, inputs_for, make_tower_base, open_tower, placed, reference_features
-from support.vision import AUTO, make_seeing_adapter
+from support.vision import AUTO, with_seeing_adapters
 
 EXACT = 2e-5
 both_devices = pytest.mark.parametrize("in_torch", [False, True], ids=["kernels", "torch"])
@@ -35,14 +34,7 @@ both_devices = pytest.mark.parametrize("in_torch", [False, True], ids=["kernels"
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """Gives a base, and a LoRA on all of its linear layers, whose key in a tower is "lora"."""
-
-    @cache
-    def make(name):
-        folder = tmp_path_factory.mktemp("tower")
-        base = make_tower_base(folder / "base", name)
-        return base, make_seeing_adapter(folder / "lora", base)
-
-    return make
+    return with_seeing_adapters(make_tower_base, tmp_path_factory)
 
 
 @pytest.fixture

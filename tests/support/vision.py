@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
@@ -104,6 +105,18 @@ def make_seeing(folder, name):
     for file, values in {"tokenizer": config, "preprocessor": pixels, "processor": settings}.items():
         (folder / f"{file}_config.json").write_text(json.dumps(values), encoding="utf-8")
     return folder
+
+
+def with_seeing_adapters(make_base, tmp_path_factory):
+    """Returns a function that gives the named base, and a LoRA on it. Each pair is made once."""
+
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp("seeing")
+        base = make_base(folder / "base", name)
+        return base, make_seeing_adapter(folder / "lora", base)
+
+    return make
 
 
 def make_seeing_adapter(folder, base, **lora):

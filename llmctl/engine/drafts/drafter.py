@@ -22,7 +22,7 @@ class Drafter:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._costs = StepCosts(runner.step_tokens, is_unquantised=runner.has_draft_model)
+        self._costs = StepCosts(runner.step_tokens, is_unquantised=runner.is_unquantised)
         self._histories: dict[str | None, DraftHistory] = defaultdict(DraftHistory)  # By adapter.
         self._model = ModelGuesser(runner, self._histories) if runner.has_draft_model else None
         self._guessers: dict[ActiveRequest, Guesser] = {}

@@ -67,8 +67,8 @@ class CpuRunner(Runner):
         self._variants: dict[str | None, Variant] = {None: self.weights.base}
         self._heads: dict[str | None, LinearHead] = {}
         self._recordings: dict[Hashable, tuple[CpuOperations, Buffer]] = {}  # Each with its result. Oldest first.
-        is_unquantised = precision.quant == precision.expert_quant == "none"
-        self.has_draft_model = is_unquantised and draft_model.fits(self.weights, free_memory)
+        self.is_unquantised = precision.quant == precision.expert_quant == "none"
+        self.has_draft_model = self.is_unquantised and draft_model.fits(self.weights, free_memory)
         self._draft_model = DraftModel(self.weights, self.processor)
         self.parameters = architecture.parameters
         self.context = runner_config.context or architecture.context

@@ -20,10 +20,10 @@ from llmctl.runners.fast.gpu.adapters import Embeddings, GpuAdapters
 from llmctl.runners.fast.gpu.attention import is_cheaper_in_place
 from llmctl.runners.fast.gpu.graphs import Graphs
 from llmctl.runners.fast.gpu.kv_cache import KvPool, whole_splits
+from llmctl.runners.fast.gpu.linears import Linears
 from llmctl.runners.fast.gpu.operations import (
     Decode,
     ImageInputs,
-    Linears,
     Pass,
     Pools,
     Prefill,

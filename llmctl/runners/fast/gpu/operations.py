@@ -2,26 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
-from llmctl.models.blocks import Activation, Attention, DeltaNet, Norm, Parameter, Projection, ShortConvolution, Table
+from llmctl.models.blocks import Activation, Attention, DeltaNet, Norm, Parameter, ShortConvolution, Table
 from llmctl.models.names import EMBEDDING
 from llmctl.models.rope import Rope
 from llmctl.runners.fast.gpu import delta_net
 from llmctl.runners.fast.gpu.attention import FUSED_WIDTH, attend_fused, attend_split, is_cheaper_in_place
 from llmctl.runners.fast.gpu.kv_cache import KvPool, whole_splits
+from llmctl.runners.fast.gpu.linears import ACTIVATIONS, Linears
 from llmctl.runners.fast.gpu.short_convolution import convolve
 from llmctl.runners.fast.gpu.stacks import Lora
 from llmctl.runners.fast.gpu.states import Segment, StatePool
-from llmctl.runners.fast.gpu.weights import GpuWeights, Matrix, joined
+from llmctl.runners.fast.gpu.weights import GpuWeights, joined
 
 # Attends with the queries, a layer's KV cache and the scale of the scores.
 _Attend = Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
-_ACTIVATIONS = {"silu": silu, "gelu": partial(gelu, approximate="tanh")}
 _MASK_ALIGNMENT = 16  # SDPA's kernel wants each row of a mask to start at a multiple of this.
 
 
@@ -38,68 +37,6 @@ class Pools(NamedTuple):
 
     kv: KvPool
     states: StatePool
-
-
-class Linears:
-    """Projections with their LoRAs, and the cap on logits: the operations that the head needs."""
-
-    def __init__(
-        self,
-        weights: GpuWeights,
-        matrices: Mapping[str, Matrix],
-        loras: Mapping[str, Lora],
-        adapter_numbers: torch.Tensor | None = None,
-    ) -> None:
-        self._weights = weights
-        self._matrices = matrices
-        self._loras = loras
-        self._adapter_numbers = adapter_numbers  # One for each token. It is needed if the LoRAs are stacks.
-        self._rank_masks: dict[int, torch.Tensor] = {}  # By the id of a `Lora.owners`: the ranks of other adapters.
-
-    def linear(
-        self,
-        weights: Projection,
-        x: torch.Tensor,
-        *,
-        norm: Norm | None = None,
-        gated: Activation | None = None,
-        add_to: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        if norm:
-            x = self._normalise(norm, x)
-        if gated:
-            gate, up = x.chunk(2, -1)
-            x = _ACTIVATIONS[gated](gate).mul_(up)
-        y = self._matrices[weights.name](x)
-        if lora := self._loras.get(weights.name):
-            self._add_lora(lora, x, y)
-        return y if add_to is None else y.add_(add_to)
-
-    def cap(self, x: torch.Tensor, limit: float) -> torch.Tensor:
-        return x.float().div_(limit).tanh_().mul_(limit)
-
-    def _normalise(self, norm: Norm, x: torch.Tensor) -> torch.Tensor:
-        groups = x.unflatten(1, (-1, *norm.weight.shape))
-        return rms_norm(groups, norm.weight.shape, self._weights.parameters[norm.weight.key], norm.eps).flatten(1)
-
-    def _add_lora(self, lora: Lora, x: torch.Tensor, y: torch.Tensor) -> None:
-        """Adds each token's LoRA of `x` to `y`, in place."""
-        low_rank = x @ lora.down.T
-        if lora.owners is not None:
-            low_rank.masked_fill_(self._rank_mask(lora.owners), 0)
-        y.addmm_(low_rank, lora.up)
-        if lora.affine is not None:
-            is_stacked = lora.affine.dim() == 3
-            affine = lora.affine.index_select(0, self._adapter_numbers) if is_stacked else lora.affine
-            gain, shift = affine.unbind(-2)
-            y.add_(torch.addcmul(shift, y, gain))
-
-    def _rank_mask(self, owners: torch.Tensor) -> torch.Tensor:
-        """Returns [tokens, ranks], true where a rank is not of the token's adapter. It is made once a pass."""
-        assert self._adapter_numbers is not None
-        if id(owners) not in self._rank_masks:
-            self._rank_masks[id(owners)] = self._adapter_numbers[:, None] != owners
-        return self._rank_masks[id(owners)]
 
 
 class Pass(Linears, ABC):
@@ -140,7 +77,7 @@ class Pass(Linears, ABC):
         return y if scale == 1 else y.mul_(scale)
 
     def gate(self, activation: Activation, x: torch.Tensor, inputs: torch.Tensor, index: int) -> torch.Tensor:
-        return _ACTIVATIONS[activation](x).mul_(inputs.unflatten(1, (-1, x.shape[1]))[:, index])
+        return ACTIVATIONS[activation](x).mul_(inputs.unflatten(1, (-1, x.shape[1]))[:, index])
 
     @abstractmethod
     def _attend(self, block: Attention, queries: torch.Tensor, cached: torch.Tensor) -> torch.Tensor:
