@@ -8,7 +8,7 @@ import typer
 from llmctl.cli.console import ConsoleReporter, out, print_json, safe
 from llmctl.cli.facts import show_facts
 from llmctl.cli.options import with_settings
-from llmctl.cli.row_options import Encoding
+from llmctl.cli.row_options import Encoding, PromptField, ReferenceField
 from llmctl.cli.writing import CheckOption, NoCheckOption, exiting_on_signals
 from llmctl.settings.intent import LoadSettings
 
@@ -27,6 +27,8 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.gguf", help="The file to write.")],
     kind: Annotated[str | None, typer.Option("--type", metavar="TYPE", help=_TYPE_HELP)] = None,
     check: CheckOption = None,
+    prompt_field: PromptField = None,
+    reference_field: ReferenceField = None,
     encoding: Encoding = None,
     no_check: NoCheckOption = False,
     ollama: Annotated[str | None, typer.Option("--ollama", metavar="NAME", help="Also add it to Ollama.")] = None,
@@ -52,6 +54,8 @@ def export(
             output=output,
             type=kind,
             check=check,
+            prompt_field=prompt_field,
+            reference_field=reference_field,
             encoding=encoding,
             no_check=no_check,
             ollama=ollama,

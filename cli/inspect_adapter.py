@@ -9,7 +9,7 @@ import typer
 from llmctl.cli.console import ConsoleReporter, print_json
 from llmctl.cli.inspection_view import show_inspection
 from llmctl.cli.options import with_settings
-from llmctl.cli.row_options import Encoding
+from llmctl.cli.row_options import Encoding, PromptField, ReferenceField
 from llmctl.settings import SSH
 from llmctl.settings.intent import LoadSettings
 
@@ -28,6 +28,8 @@ def inspect_adapter(
         Path | None,
         typer.Option("--probe", metavar="FILE", help="Find the prompt and precision that fit these training rows."),
     ] = None,
+    prompt_field: PromptField = None,
+    reference_field: ReferenceField = None,
     encoding: Encoding = None,
     save: Annotated[
         bool, typer.Option("--save", help="Keep how it was trained in the adapter's folder, as llmctl.json.")
@@ -49,6 +51,8 @@ def inspect_adapter(
         api.inspect_adapter,
         path,
         probe=probe_file,
+        prompt_field=prompt_field,
+        reference_field=reference_field,
         encoding=encoding,
         save=save,
         settings=settings,

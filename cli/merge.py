@@ -9,7 +9,7 @@ from llmctl.api.written_lines import check_lines, setup_lines
 from llmctl.cli.console import ConsoleReporter, note, safe
 from llmctl.cli.facts import Line
 from llmctl.cli.options import with_settings
-from llmctl.cli.row_options import Encoding
+from llmctl.cli.row_options import Encoding, PromptField, ReferenceField
 from llmctl.cli.writing import CheckOption, NoCheckOption, exiting_on_signals
 from llmctl.core.wording import size_text
 from llmctl.settings.intent import LoadSettings
@@ -23,6 +23,8 @@ def merge(
     settings: LoadSettings,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to make. It must be new.")],
     check: CheckOption = None,
+    prompt_field: PromptField = None,
+    reference_field: ReferenceField = None,
     encoding: Encoding = None,
     no_check: NoCheckOption = False,
 ) -> None:
@@ -39,7 +41,14 @@ def merge(
 
     with exiting_on_signals():
         result = api.merge(
-            settings, ConsoleReporter(), output=output, check=check, encoding=encoding, no_check=no_check
+            settings,
+            ConsoleReporter(),
+            output=output,
+            check=check,
+            prompt_field=prompt_field,
+            reference_field=reference_field,
+            encoding=encoding,
+            no_check=no_check,
         )
     _show_summary(result)
     print(safe(str(output.expanduser())))

@@ -101,6 +101,8 @@ _llmctl() {
     inspect-adapter)
         case ${COMP_WORDS[before]} in
         --probe) paths=file ;;
+        --prompt-field) ;;
+        --reference-field) ;;
         --encoding) ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
@@ -130,7 +132,7 @@ _llmctl() {
         --ssh) ;;
         --ssh-command) ;;
         --ssh-config) paths=file ;;
-        *) options='--json --probe --encoding --save --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=adapter ;;
+        *) options='--json --probe --prompt-field --reference-field --encoding --save --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --ssh --ssh-command --ssh-config --debug --help -h --help-all' paths=adapter ;;
         esac ;;
     serve)
         case ${COMP_WORDS[before]} in
@@ -233,6 +235,8 @@ _llmctl() {
         case ${COMP_WORDS[before]} in
         --output|-o) paths=folder ;;
         --check) paths=file ;;
+        --prompt-field) ;;
+        --reference-field) ;;
         --encoding) ;;
         --adapter|-a) paths=adapter ;;
         --model|-m|--model-path) paths=file ;;
@@ -251,13 +255,15 @@ _llmctl() {
         --max-batch) ;;
         --threads) ;;
         --rope-scaling) words='yarn linear dynamic none' ;;
-        *) options='--output -o --check --encoding --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
+        *) options='--output -o --check --prompt-field --reference-field --encoding --no-check --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --debug --help -h --help-all' ;;
         esac ;;
     export)
         case ${COMP_WORDS[before]} in
         --output|-o) paths=file ;;
         --type) ;;
         --check) paths=file ;;
+        --prompt-field) ;;
+        --reference-field) ;;
         --encoding) ;;
         --ollama) ;;
         --adapter|-a) paths=adapter ;;
@@ -285,7 +291,7 @@ _llmctl() {
         --repetition-penalty) ;;
         --seed) ;;
         --stop) ;;
-        *) options='--output -o --type --check --encoding --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h --help-all' ;;
+        *) options='--output -o --type --check --prompt-field --reference-field --encoding --no-check --ollama --overwrite --json --adapter -a --model -m --model-path --tokenizer --trained-with --strength --quant --expert-quant --dtype --device --runner --template --system --strip-system --think --no-think --max-seq --max-pixels --max-batch --threads --draft --no-draft --rope-scaling --trust-remote-code --max-tokens --temperature --top-p --top-k --min-p --repetition-penalty --seed --stop --debug --help -h --help-all' ;;
         esac ;;
     cache)
         case ${COMP_WORDS[before]} in

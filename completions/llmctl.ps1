@@ -112,6 +112,8 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @(); Value = $true; Words = @(); Paths = 'adapter'; Help = 'A run folder, checkpoint or id' }
             @{ Flags = @('--json'); Value = $false; Words = @(); Paths = ''; Help = 'Print one JSON object' }
             @{ Flags = @('--probe'); Value = $true; Words = @(); Paths = 'file'; Help = 'Find the prompt and precision that fit these training rows' }
+            @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the prompt, or several: "{context}\n{question}"' }
+            @{ Flags = @('--reference-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the right answer' }
             @{ Flags = @('--encoding'); Value = $true; Words = @(); Paths = ''; Help = 'The input''s encoding, such as gbk or cp1251, where it cannot be told' }
             @{ Flags = @('--save'); Value = $false; Words = @(); Paths = ''; Help = 'Keep how it was trained in the adapter''s folder, as llmctl.json' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
@@ -273,6 +275,8 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @(); Value = $true; Words = @(); Paths = ''; Help = '' }
             @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'folder'; Help = 'The folder to make' }
             @{ Flags = @('--check'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to check the result on' }
+            @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the prompt, or several: "{context}\n{question}"' }
+            @{ Flags = @('--reference-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the right answer' }
             @{ Flags = @('--encoding'); Value = $true; Words = @(); Paths = ''; Help = 'The input''s encoding, such as gbk or cp1251, where it cannot be told' }
             @{ Flags = @('--no-check'); Value = $false; Words = @(); Paths = ''; Help = 'Only write the files' }
             @{ Flags = @('--adapter', '-a'); Value = $true; Words = @(); Paths = 'adapter'; Help = 'An adapter''s folder or Hub id' }
@@ -305,6 +309,8 @@ Register-ArgumentCompleter -Native -CommandName llmctl, llmctl.exe -ScriptBlock 
             @{ Flags = @('--output', '-o'); Value = $true; Words = @(); Paths = 'file'; Help = 'The file to write' }
             @{ Flags = @('--type'); Value = $true; Words = @(); Paths = ''; Help = 'Q8_0, F16, BF16, Q5_0, Q4_0, or with llama-quantize a K-quant such as Q4_K_M' }
             @{ Flags = @('--check'); Value = $true; Words = @(); Paths = 'file'; Help = 'Rows to check the result on' }
+            @{ Flags = @('--prompt-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the prompt, or several: "{context}\n{question}"' }
+            @{ Flags = @('--reference-field'); Value = $true; Words = @(); Paths = ''; Help = 'The key or column of the right answer' }
             @{ Flags = @('--encoding'); Value = $true; Words = @(); Paths = ''; Help = 'The input''s encoding, such as gbk or cp1251, where it cannot be told' }
             @{ Flags = @('--no-check'); Value = $false; Words = @(); Paths = ''; Help = 'Only write the files' }
             @{ Flags = @('--ollama'); Value = $true; Words = @(); Paths = ''; Help = 'Also add it to Ollama' }

@@ -40,7 +40,7 @@ async def list_adapters(host: TheHost) -> Json:
 
 
 def _model_json(model: ModelInfo) -> Json:
-    public = asdict(replace(model, facts=None, remarks=()))  # Those two fields name files on this machine.
+    public = asdict(replace(model, facts=None, remarks=(), wording=None))  # Those fields name files on this machine.
     return public | {"defaults": model.defaults.given(), "setup": model.setup.to_json() if model.setup else None}
 
 

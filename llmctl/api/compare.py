@@ -21,6 +21,7 @@ from llmctl.api.row_files import (
     canonical_encoding,
     check_replaceable,
     checked_path,
+    chosen_fields,
     open_rows,
     path_of_rows,
     read_form,
@@ -30,7 +31,7 @@ from llmctl.core.display import Block, Displayed
 from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.core.reporter import Recorder, Reporter, Unrepeated
 from llmctl.core.request import Json
-from llmctl.data.columns import UNCHOSEN, Chosen
+from llmctl.data.columns import UNCHOSEN
 from llmctl.evaluate import report as html_report
 from llmctl.evaluate import rows_file
 from llmctl.evaluate.compare import Comparison
@@ -155,7 +156,7 @@ def compare(
     recorder = Recorder(reporter, sys.maxsize)  # The report repeats every warning.
     reporter = Unrepeated(recorder)
     connect = partial(machine_for, settings, reporter)
-    chosen = Chosen(checked("prompt_field", prompt_field, str), checked("reference_field", reference_field, str))
+    chosen = chosen_fields(prompt_field, reference_field)
     with open_rows(input, with_heads_columns(chosen, settings, run_folder), reporter, encoding) as source:
         files = _ResultFiles(report_path, rows_path, Path(source.name).name, recorder)
         if watch:

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from llmctl.api.check_rows import open_check_rows
 from llmctl.api.export_lines import export_lines
 from llmctl.api.keywords import check_switches, checked, settings_for
-from llmctl.api.row_files import AnyPath, canonical_encoding, checked_path
+from llmctl.api.row_files import AnyPath, Rows, checked_path, chosen_fields
 from llmctl.api.stderr_reporter import reporter_or_stderr
 from llmctl.core.display import Block, Displayed, Line, Table
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Json
 from llmctl.export.gguf.export import Exported, Options, export
-from llmctl.export.questions import CheckFile
 from llmctl.settings import Settings
 from llmctl.settings.options import wrong_value
 
@@ -41,7 +41,9 @@ def export_gguf(
     *,
     output: AnyPath,
     type: str | None = None,
-    check: AnyPath | None = None,
+    check: Rows | None = None,
+    prompt_field: str | None = None,
+    reference_field: str | None = None,
     encoding: str | None = None,
     no_check: bool = False,
     ollama: str | None = None,
@@ -60,16 +62,15 @@ def export_gguf(
     reporter = reporter_or_stderr(reporter)
     settings = settings_for("export", model_options | {"adapter": adapter}, reporter, given=settings)
     check_switches(no_check=no_check, overwrite=overwrite)
-    encoding = canonical_encoding(encoding)
     output_path = checked_path("output", output)
     if output_path is None:
         raise wrong_value("output", "the path of a .gguf file", repr(output))
-    check_path = checked_path("check", check)
-    options = Options(
-        type=checked("type", type, str),
-        checks=not no_check,
-        check_file=CheckFile(check_path, encoding) if check_path else None,
-        ollama=checked("ollama", ollama, str),
-        overwrite=overwrite,
-    )
-    return ExportResult(export(settings, output_path, options, reporter), is_checked=options.checks)
+    with open_check_rows(check, chosen_fields(prompt_field, reference_field), encoding, settings, reporter) as rows:
+        options = Options(
+            type=checked("type", type, str),
+            checks=not no_check,
+            check_rows=rows,
+            ollama=checked("ollama", ollama, str),
+            overwrite=overwrite,
+        )
+        return ExportResult(export(settings, output_path, options, reporter), is_checked=options.checks)

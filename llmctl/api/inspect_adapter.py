@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 from llmctl.api.inspection_lines import how_to_settle, inspection_lines
 from llmctl.api.keywords import check_switches, settings_for
 from llmctl.api.machine import Machine, machine_for
-from llmctl.api.row_files import AnyPath, Rows, canonical_encoding, checked_path
+from llmctl.api.row_files import (
+    AnyPath,
+    Rows,
+    canonical_encoding,
+    checked_path,
+    chosen_fields,
+    open_rows,
+    refuse_fields_without_rows,
+)
 from llmctl.api.stderr_reporter import reporter_or_stderr
 from llmctl.core.display import Block, Displayed, Table
 from llmctl.core.errors import UsageError
@@ -82,6 +90,8 @@ def inspect_adapter(
     path: AnyPath | None = None,
     *,
     probe: Rows | None = None,
+    prompt_field: str | None = None,
+    reference_field: str | None = None,
     encoding: str | None = None,
     save: bool = False,
     on_stage: Callable[[Inspection], None] = lambda inspection: None,
@@ -101,6 +111,9 @@ def inspect_adapter(
     settings = settings_for("inspect-adapter", options, reporter, given=settings, remote=SSH)
     check_switches(save=save)
     encoding = canonical_encoding(encoding)
+    chosen = chosen_fields(prompt_field, reference_field)
+    if probe is None:
+        refuse_fields_without_rows(chosen, "--probe")
     if path is not None:
         checked_path("path", path)
         settings = _with_path(settings, str(path))
@@ -120,7 +133,8 @@ def inspect_adapter(
         if probe is not None and not inspection.is_broken:
             from llmctl.api.probe import run_probe  # Late, since only a probe needs the readers of rows.
 
-            probe_result, report = run_probe(machine, settings, probe, encoding, report, reporter)
+            with open_rows(probe, chosen, reporter, encoding, "probe") as rows:
+                probe_result, report = run_probe(machine, settings, rows, report, reporter)
             inspection = Inspection(report, probe_result)
             on_stage(inspection)
         if save:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from llmctl.api import open as opening
 from llmctl.api.generate import finish_warning
 from llmctl.api.keywords import check_switches, checked, sampling_from, settings_for
-from llmctl.api.row_files import AnyPath, Choices, Rows, Schema, canonical_encoding, open_rows, read_form
+from llmctl.api.row_files import AnyPath, Choices, Rows, Schema, canonical_encoding, chosen_fields, open_rows, read_form
 from llmctl.api.stderr_reporter import reporter_or_stderr
 from llmctl.batch.run import RowBatch, Tally
 from llmctl.batch.table import empty_columns, result_columns
@@ -20,7 +20,6 @@ from llmctl.core.errors import LlmctlError, RequestError, UsageError
 from llmctl.core.events import Generation
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Json, Message, Request
-from llmctl.data.columns import Chosen
 from llmctl.data.head_rows import chosen_for_head
 from llmctl.data.in_memory import is_data_frame
 from llmctl.data.rows import Row
@@ -92,8 +91,7 @@ class OpenModel(Displayed):
         if min_confidence is not None and temperature is None:  # compare chooses its threshold on greedy answers.
             shared_sampling = replace(shared_sampling, temperature=0)
         form = read_form(schema, choices, self._reporter)
-        chosen = Chosen(checked("prompt_field", prompt_field, str), checked("reference_field", reference_field, str))
-
+        chosen = chosen_fields(prompt_field, reference_field)
         chosen = chosen_for_head(chosen, engine.info.model(model).head)
 
         rows = _as_one_prompt(prompts) if isinstance(prompts, str) else prompts

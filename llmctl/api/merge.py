@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from llmctl.api.row_files import AnyPath, canonical_encoding
+from llmctl.api.check_rows import open_check_rows
+from llmctl.api.row_files import AnyPath, Rows, chosen_fields
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.export.merge import MergedFolder
 from llmctl.export.merge import merge as write_merged
-from llmctl.export.questions import CheckFile
 from llmctl.settings.intent import LoadSettings
 
 
@@ -15,7 +15,9 @@ def merge(
     reporter: Reporter = SILENT,
     *,
     output: AnyPath,
-    check: AnyPath | None = None,
+    check: Rows | None = None,
+    prompt_field: str | None = None,
+    reference_field: str | None = None,
     encoding: str | None = None,
     no_check: bool = False,
 ) -> MergedFolder:
@@ -23,6 +25,5 @@ def merge(
 
     The folder appears whole, or not at all if the check finds it wrong.
     """
-    encoding = canonical_encoding(encoding)
-    check_file = CheckFile(Path(check).expanduser(), encoding) if check else None
-    return write_merged(settings, Path(output).expanduser(), reporter, checks=not no_check, check_file=check_file)
+    with open_check_rows(check, chosen_fields(prompt_field, reference_field), encoding, settings, reporter) as rows:
+        return write_merged(settings, Path(output).expanduser(), reporter, checks=not no_check, check_rows=rows)

@@ -3,13 +3,12 @@
 from dataclasses import asdict, dataclass, replace
 
 from llmctl.api.machine import Machine
-from llmctl.api.row_files import Rows, open_rows
 from llmctl.core import limits
 from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import Json, Request
-from llmctl.data.columns import UNCHOSEN
 from llmctl.data.grounding import for_model
+from llmctl.data.input_file import InputFile
 from llmctl.evaluate.scoring import read_rows
 from llmctl.evaluate.trials import PARTS, Probe
 from llmctl.prompts.boxes import BoxStyle
@@ -57,14 +56,14 @@ class ProbeResult:
 
 
 def run_probe(
-    machine: Machine, settings: LoadSettings, rows: Rows, encoding: str | None, report: Json, reporter: Reporter
+    machine: Machine, settings: LoadSettings, rows: InputFile, report: Json, reporter: Reporter
 ) -> tuple[ProbeResult, Json]:
     """Probes the adapter with its trainer's log and the first rows of a file.
 
     `report` is the adapter's inspection. Returns the probe's result, and the report with what is now known.
     """
     boxes = BoxStyle.from_json(report["images"]["boxes"]) if report.get("images") else None
-    losses = Probe.of(machine.probe(settings, _read_requests(rows, encoding, boxes, reporter)))
+    losses = Probe.of(machine.probe(settings, _read_requests(rows, boxes, reporter)))
     if losses.log and losses.log.is_reproduced:
         report = report | machine.inspect(settings)  # The log has verified some guesses, so more is known now.
     advised = losses.advised
@@ -75,10 +74,9 @@ def run_probe(
     return result, report | result.to_json()
 
 
-def _read_requests(given: Rows, encoding: str | None, boxes: BoxStyle | None, reporter: Reporter) -> list[Request]:
+def _read_requests(source: InputFile, boxes: BoxStyle | None, reporter: Reporter) -> list[Request]:
     """Returns a scoring request for each of the file's first rows that is a chat with a text answer."""
-    with open_rows(given, UNCHOSEN, reporter, encoding, "probe") as source:
-        rows, _ = read_rows(source, reporter, limit=limits.PROBE_ROWS)
+    rows, _ = read_rows(source, reporter, limit=limits.PROBE_ROWS)
     examples = [for_model(row.examples[0], boxes) for row in rows]
     usable = [
         example for example in examples if example.answer.text and not example.answer.calls and example.request.messages

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llmctl.api.keywords import checked
 from llmctl.core.errors import LlmctlError, RequestError, UsageError
 from llmctl.core.reporter import SILENT, Reporter
 from llmctl.core.request import Form, clean_choices
@@ -51,6 +52,18 @@ def checked_path(name: str, value: object) -> Path | None:
 def path_of_rows(rows: Rows) -> Path | None:
     """Returns the file that holds the rows, or None if they are in memory."""
     return Path(os.path.expanduser(rows)) if isinstance(rows, str | os.PathLike) else None
+
+
+def chosen_fields(prompt_field: object, reference_field: object) -> Chosen:
+    """Returns the keys that these two keywords choose. Raises if one is not a string."""
+    return Chosen(checked("prompt_field", prompt_field, str), checked("reference_field", reference_field, str))
+
+
+def refuse_fields_without_rows(chosen: Chosen, flag: str) -> None:
+    """Raises if keys were chosen, though `flag` gave no rows to take them from."""
+    if chosen.prompt or chosen.reference:
+        message = f"--prompt-field and --reference-field are for the rows of {flag}."
+        raise UsageError(message, code="conflicting_options")
 
 
 def open_rows(

@@ -13,17 +13,17 @@ from llmctl.core.precision import TORCH_DTYPES, Dtype
 from llmctl.core.reporter import SILENT, Reporter, Unrepeated
 from llmctl.core.request import Sampling
 from llmctl.core.wording import size_text
+from llmctl.data.input_file import InputFile
 from llmctl.export import merge_head, side_files
 from llmctl.export.fidelity import Fidelity
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt import ExportPrompting
 from llmctl.export.prompt_check import ProgramTrial
 from llmctl.export.questions import (
-    CheckFile,
     GreedyAnswer,
     Questions,
     choose_questions,
-    refuse_unused_file,
+    refuse_unused_rows,
     unmerged_answers,
 )
 from llmctl.export.staging import flush, refuse_existing, staging_dir
@@ -60,11 +60,11 @@ def merge(
     reporter: Reporter = SILENT,
     *,
     checks: bool = True,
-    check_file: CheckFile | None = None,
+    check_rows: InputFile | None = None,
 ) -> MergedFolder:
     """Writes `output`, which must not exist. It appears whole, or not at all if the check finds it wrong."""
     refuse_existing(output, _NEW_NAME)
-    refuse_unused_file(checks, check_file)
+    refuse_unused_rows(checks, check_rows)
     if output.suffix.lower() == ".gguf":
         raise UsageError("merge writes a folder, not a GGUF file.", "Run `llmctl export` with the same options.")
     if settings.runner == "fast":
@@ -82,10 +82,10 @@ def merge(
             if checks:
                 with reporter.task("Checking"):
                     result.head_difference, result.checked_rows = merge_head.check_classifier(
-                        plan, head, folder, check_file
+                        plan, head, folder, check_rows
                     )
         elif prompting and checks:
-            _Writer(plan, prompting, folder, reporter).write_checked(result, check_file)
+            _Writer(plan, prompting, folder, reporter).write_checked(result, check_rows)
         elif prompting:
             _Writer(plan, prompting, folder, reporter).write(dtype)
         result.bytes = _size_of(folder)
@@ -129,11 +129,11 @@ class _Writer:
         save_merged(runner_config, self._folder, self._reporter, before_merging)
         side_files.write(self._plan, self._prompting, self._folder, self._reporter)
 
-    def write_checked(self, result: MergedFolder, check_file: CheckFile | None) -> None:
+    def write_checked(self, result: MergedFolder, check_rows: InputFile | None) -> None:
         """Writes the folder in `result.dtype`, or in fp32 if that loses the adapter, and fills `result` in."""
         plan = self._plan
         reporter = self._reporter
-        questions = choose_questions(plan, self._prompting, check_file, plan.context or limits.CHECK_TOKENS, reporter)
+        questions = choose_questions(plan, self._prompting, check_rows, plan.context or limits.CHECK_TOKENS, reporter)
         if plan.runner == "transformers":  # Answering must need no more memory than merging.
             plan = _in_transformers(plan, result.dtype)
         answers = unmerged_answers(plan, questions, reporter)

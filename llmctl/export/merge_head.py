@@ -17,7 +17,6 @@ from llmctl.data.head_rows import for_head
 from llmctl.data.input_file import InputFile
 from llmctl.data.rows import rows_of
 from llmctl.export import provenance, side_files
-from llmctl.export.questions import CheckFile
 from llmctl.files.tensors import floats
 from llmctl.plan import Plan
 from llmctl.planning import planner, prompt_facts
@@ -89,12 +88,12 @@ def _head_record(plan: Plan, head: Head) -> TrainingRecord:
     return TrainingRecord(**kept)
 
 
-def check_classifier(plan: Plan, head: Head, folder: Path, check_file: CheckFile | None) -> tuple[float, int]:
+def check_classifier(plan: Plan, head: Head, folder: Path, check_rows: InputFile | None) -> tuple[float, int]:
     """Returns the largest difference between the folder's outputs and the unmerged model's, and on how many texts.
 
     Raises LlmctlError if that is more than rounding explains.
     """
-    requests = _requests(plan, head, check_file)
+    requests = _requests(plan, head, check_rows)
     options = plan.settings
     settings = Settings(
         model=str(folder), dtype=plan.precision.dtype, quant="none", device=options.device, threads=options.threads
@@ -108,16 +107,16 @@ def check_classifier(plan: Plan, head: Head, folder: Path, check_file: CheckFile
     return difference, len(requests)
 
 
-def _requests(plan: Plan, head: Head, check_file: CheckFile | None) -> list[Request]:
+def _requests(plan: Plan, head: Head, check_rows: InputFile | None) -> list[Request]:
     """Returns the first rows of --check, or else a few built-in texts."""
-    if not check_file:
+    if not check_rows:
         closing = [{"role": "assistant", "content": "I see."}] if head.kind == "reward" else []
         return [Request(messages=[{"role": "user", "content": text}, *closing]) for text in _TEXTS]
-    with InputFile.open(check_file.path, encoding=check_file.encoding) as source:
-        rows = list(islice(rows_of(source, as_data=True), _CHECKED_ROWS))
+    with closing(rows_of(check_rows, as_data=True)) as read:
+        rows = list(islice(read, _CHECKED_ROWS))
     examples = [example for row in rows for example in row.examples]
     if not examples:
-        raise LlmctlError(f"No row of {check_file.path} can be used.", code="bad_rows")
+        raise LlmctlError(f"No row of {check_rows.name} can be used.", code="bad_rows")
     return [for_head(example, head, is_input_guessed=plan.setup.template.is_guess).request for example in examples]
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
-from pathlib import Path
 
 from llmctl import loader
 from llmctl.batch.window import Job
@@ -50,21 +49,13 @@ class GreedyAnswer:
         return self.prompt_ids + self.ids[:-1]
 
 
-@dataclass(frozen=True)
-class CheckFile:
-    """The rows that --check names."""
-
-    path: Path
-    encoding: str | None = None  # None if it is to be told from the bytes.
-
-
-def refuse_unused_file(checks: bool, file: CheckFile | None) -> None:
+def refuse_unused_rows(checks: bool, file: InputFile | None) -> None:
     if file and not checks:
         raise UsageError("--check and --no-check contradict each other.", code="conflicting_options")
 
 
 def choose_questions(
-    plan: Plan, prompting: ExportPrompting, file: CheckFile | None, context: int, reporter: Reporter
+    plan: Plan, prompting: ExportPrompting, file: InputFile | None, context: int, reporter: Reporter
 ) -> Questions:
     """Returns the first rows of `file`, else of the training rows, else of the built-in prompts, that fit."""
     answer_tokens = min(limits.CHECK_ANSWER_TOKENS, context // 2)
@@ -83,12 +74,11 @@ def choose_questions(
     raise LlmctlError(message, "Give other rows with --check, or add --no-check.", code="nothing_to_check")
 
 
-def _sources(plan: Plan, file: CheckFile | None, reporter: Reporter) -> Iterable[tuple[str, list[Request]]]:
+def _sources(plan: Plan, file: InputFile | None, reporter: Reporter) -> Iterable[tuple[str, list[Request]]]:
     """Yields the name and the requests of each source of questions, the best source first."""
     if file:
-        with InputFile.open(file.path, encoding=file.encoding) as source:
-            rows, _ = read_rows(source, reporter, limit=limits.CHECK_ROWS)
-        yield str(file.path), [_prompt_only(row.examples[0].request) for row in rows]
+        rows, _ = read_rows(file, reporter, limit=limits.CHECK_ROWS)
+        yield file.name, [_prompt_only(row.examples[0].request) for row in rows]
         return
     record = plan.models[plan.default_name].record
     row_files = record.row_files if record else []

@@ -100,6 +100,13 @@ def test_a_probe_takes_a_data_frame_and_shows_its_trials(tiny_adapter):
     assert f"{result.probe.losses.advised.loss:.4f}" in repr(result)
 
 
+@pytest.mark.parametrize("keywords", [{"check": ROWS, "no_check": True}, {"prompt_field": "question"}])
+def test_an_export_refuses_rows_or_fields_that_it_would_not_use(tiny_adapter, tmp_path, keywords):
+    with pytest.raises(llmctl.LlmctlError) as caught:
+        llmctl.export_gguf(tiny_adapter, output=tmp_path / "mine.gguf", **keywords)
+    assert caught.value.code == "conflicting_options"
+
+
 @pytest.mark.slow
 def test_an_export_shows_what_it_wrote(example_adapter, tmp_path):
     output = tmp_path / "mine.gguf"

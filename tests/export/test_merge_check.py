@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmctl.core.errors import LlmctlError
+from llmctl.data.in_memory import RowsInMemory
 from llmctl.export.merge import merge
 from llmctl.export.prompt import ExportPrompting
-from llmctl.export.questions import CheckFile
 from llmctl.runners.hf.scoring import last_logprobs
 from llmctl.settings import Settings
 from llmctl.system import hardware
@@ -30,12 +30,11 @@ IDS = random_ids(40, below=250)
 @pytest.fixture
 def run(tmp_path):
     """Merges into `merged`, checking on one prompt."""
-    (tmp_path / "rows.txt").write_text("Hi\n", encoding="utf-8")
 
     def run(adapter, checks=True, **settings):
-        rows = tmp_path / "rows.txt" if checks else None
+        rows = RowsInMemory(["Hi"], "check") if checks else None
         settings = Settings(adapters=(str(adapter),), **settings)
-        return merge(settings, tmp_path / "merged", checks=checks, check_file=rows and CheckFile(rows))
+        return merge(settings, tmp_path / "merged", checks=checks, check_rows=rows)
 
     return run
 
@@ -103,7 +102,7 @@ def test_a_wrong_merge_is_refused_and_leaves_nothing(tiny_adapter, run, tmp_path
     monkeypatch.setattr(Linear, "get_delta_weight", lambda *args: 0.8 * delta(*args))
     with pytest.raises(LlmctlError) as caught:
         run(tiny_adapter)
-    assert caught.value.code == "wrong_merge" and [path.name for path in tmp_path.iterdir()] == ["rows.txt"]
+    assert caught.value.code == "wrong_merge" and not list(tmp_path.iterdir())
 
 
 def test_a_wrong_template_is_refused(tiny_adapter, run, tmp_path, monkeypatch):
@@ -157,8 +156,10 @@ def test_the_adapters_sampling_takes_the_place_of_the_bases(tiny_base, tiny_adap
         assert answer.tolist() == greedy.tolist()
 
 
-def test_a_guess_stays_a_guess_in_the_summary_the_folder_and_its_export(tiny_adapter, run, tmp_path):
-    done = invoke("merge", "-a", tiny_adapter, "-o", "merged", "--check", "rows.txt", cwd=tmp_path)
+def test_a_guess_stays_a_guess_in_the_summary_the_folder_and_its_export(tiny_adapter, tmp_path):
+    (tmp_path / "rows.csv").write_text("id,topic\n1,Hi\n", encoding="utf-8")
+    check = ("--check", "rows.csv", "--prompt-field", "topic")
+    done = invoke("merge", "-a", tiny_adapter, "-o", "merged", *check, cwd=tmp_path)
     assert done.stdout == "merged\n" and re.search(r"KL +0\.0000 nats a token from the unmerged model", done.stderr)
     assert all(f"\n{label} " in done.stderr for label in ("Precision", "Template", "System", "Sampling"))
     assert "guess" in (tmp_path / "merged" / "README.md").read_text(encoding="utf-8")

@@ -18,12 +18,12 @@ from safetensors.torch import load_file, save_file
 
 from llmctl.core.errors import LlmctlError
 from llmctl.core.training import Resize
+from llmctl.data.input_file import InputFile
 from llmctl.export import merged_tower
 from llmctl.export.gguf import contents, file, programs, serving
 from llmctl.export.gguf.export import Options, export
 from llmctl.export.gguf.vision import check, mmproj, sizes
 from llmctl.export.gguf.vision.flags import ImageFlags
-from llmctl.export.questions import CheckFile
 from llmctl.prompts.resizing import QwenSizing
 from llmctl.settings import Settings
 from support.cli import invoke
@@ -179,8 +179,8 @@ def rows(tmp_path_factory):
 
 
 def checked(adapter, folder, rows, **options):
-    options = Options(check_file=CheckFile(rows), **options)
-    return export(Settings(adapters=(str(adapter),)), folder / "m.gguf", options)
+    with InputFile.open(rows) as source:
+        return export(Settings(adapters=(str(adapter),)), folder / "m.gguf", Options(check_rows=source, **options))
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])

@@ -10,6 +10,7 @@ from llmctl.core.errors import LlmctlError, UsageError
 from llmctl.core.facts import Setup
 from llmctl.core.reporter import SILENT, Reporter, Unrepeated
 from llmctl.core.request import Sampling
+from llmctl.data.input_file import InputFile
 from llmctl.export.fidelity import MAX_KL, Fidelity, wrong_merge
 from llmctl.export.gguf import check, file, programs, types
 from llmctl.export.gguf.commands import commands
@@ -20,7 +21,7 @@ from llmctl.export.gguf.vision.check import PictureCheck
 from llmctl.export.gguf.vision.mmproj import mmproj_of
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt_check import ProgramTrial, wrong_prompts
-from llmctl.export.questions import CheckFile, Questions, choose_questions, refuse_unused_file, unmerged_answers
+from llmctl.export.questions import Questions, choose_questions, refuse_unused_rows, unmerged_answers
 from llmctl.export.staging import flush, refuse_existing, staging_dir
 from llmctl.settings import Settings
 
@@ -31,7 +32,7 @@ class Options:
 
     type: str | None = None  # None is Q8_0, or a larger type if the check finds that Q8_0 changes answers.
     checks: bool = True
-    check_file: CheckFile | None = None
+    check_rows: InputFile | None = None
     ollama: str | None = None
     overwrite: bool = False
 
@@ -76,7 +77,7 @@ def export(settings: Settings, output: Path, options: Options, reporter: Reporte
     questions = None
     if options.checks:
         _refuse_wrong_go_template(contents)
-        questions = choose_questions(plan, contents.prompting, options.check_file, contents.context, reporter)
+        questions = choose_questions(plan, contents.prompting, options.check_rows, contents.context, reporter)
     for note in contents.notes():
         reporter.note(note)
     result = Exported(
@@ -99,9 +100,9 @@ def export(settings: Settings, output: Path, options: Options, reporter: Reporte
             written.replace(output.with_name(written.name))
     result.bytes = output.stat().st_size
     result.mmproj_bytes = mmproj_of(output).stat().st_size if result.mmproj else 0
-    if options.check_file:
+    if options.check_rows:
         working = [trial.program for trial in result.programs if not trial.error]
-        result.task = score_task(contents, options.check_file, output, working, reporter)
+        result.task = score_task(contents, options.check_rows, output, working, reporter)
     if options.ollama:
         _register(options.ollama, result, reporter)
     return result
@@ -113,7 +114,7 @@ def _check_options(output: Path, options: Options) -> None:
         raise UsageError(
             f"-o must name a .gguf file, not {str(output)!r}.", "For a folder, use `llmctl merge`.", code="not_gguf"
         )
-    refuse_unused_file(options.checks, options.check_file)
+    refuse_unused_rows(options.checks, options.check_rows)
     _refuse_existing([output, modelfile_of(output)], options)
     if options.type in types.K_QUANTS:
         fix = "Install llama.cpp, or use Q8_0, Q5_0 or Q4_0, which need nothing."

@@ -21,7 +21,6 @@ from llmctl.evaluate.metrics import METRICS
 from llmctl.evaluate.scoring import read_rows
 from llmctl.export.gguf.contents import GgufContents
 from llmctl.export.gguf.serving import serving
-from llmctl.export.questions import CheckFile
 
 _UNMERGED = "the unmerged model"
 
@@ -47,15 +46,14 @@ class TaskScores:
 
 
 def score_task(
-    contents: GgufContents, check_file: CheckFile, file: Path, programs: Sequence[str], reporter: Reporter
+    contents: GgufContents, check_rows: InputFile, file: Path, programs: Sequence[str], reporter: Reporter
 ) -> TaskScores | None:
     """Scores the rows that have references, or returns None if there are none.
 
     The file is written by now, so a failure here is only a warning.
     """
     try:
-        with InputFile.open(check_file.path, encoding=check_file.encoding) as source:
-            rows, _ = read_rows(source, SILENT)
+        rows, _ = read_rows(check_rows, SILENT)
         rows = [row for row in rows if row.examples[0].reference is not None]
         return _score_rows(contents, rows, file, programs, reporter) if rows else None
     except LlmctlError as error:
