@@ -118,6 +118,9 @@ CPU_BATCH = 16  # The defaults of --max-batch.
 HF_GPU_BATCH = 64
 HF_CPU_STEP_TOKENS = 256
 HF_GPU_STEP_TOKENS = 1024
+# The KV cache's share of the free memory. The rest is for activations and logits, and on a CPU for other programs.
+HF_CPU_KV_SHARE = 0.5
+HF_GPU_KV_SHARE = 0.8
 
 # A file that a chat loads, or adds a row to
 CHAT_FILE_BYTES = 256 * MIB

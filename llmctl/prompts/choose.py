@@ -90,7 +90,7 @@ def _given_tokenizer(settings: Settings, problems: list[Problem]) -> Path | None
     path = Path(settings.tokenizer).expanduser()
     folder = path.parent if path.is_file() else path
     if not folder.is_dir():
-        message = f"--tokenizer {settings.tokenizer} was not files_by_owner."
+        message = f"--tokenizer {settings.tokenizer} was not found."
         problems.append(Problem("error", "no_tokenizer", message, "Name a folder that holds tokenizer.json."))
         return None
     return folder
@@ -109,7 +109,7 @@ def _choose_tokenizer(files_by_owner: dict[str, TokenizerFiles], problems: list[
         if files.folder and owner != "adapter":
             fix = "Name a folder that holds tokenizer.json with --tokenizer."
             problems.append(Problem("error", "no_tokenizer", f"{files.folder} has no tokenizer files.", fix))
-            return TokenizerFiles(), "none was files_by_owner"
+            return TokenizerFiles(), "none was found"
     return TokenizerFiles(), "unknown until the base is at hand"
 
 

@@ -21,7 +21,6 @@ STATES_IN_A_STEP = 2  # A prefill reads one of a sequence's recurrent states and
 _LEAST_STATES = STATES_IN_A_STEP + limits.SNAPSHOTS  # What one sequence may hold.
 _ALLOCATED_SHARE = 1.02  # What the weights take in torch's allocator, which rounds its blocks up.
 _ROWS_NEVER_EXPANDED = 4  # Up to this many, bitsandbytes multiplies by the codes themselves on every card.
-_TRANSFORMERS_KV_SHARE = 0.8  # That runner gives its KV cache this share of the memory that the weights leave.
 
 # A pass's tensors for each token. tests/gpu/test_gpu_budget.py holds all these figures to what steps really take.
 _WIDEST_OUTPUTS = 2.5  # The widest projection's output, its parts before they are joined, and its activation.
@@ -99,7 +98,7 @@ def transformers_need(config: RunnerConfig, shape: Shape) -> MemoryNeed:
         images = limits.GPU_IMAGE_BYTES
     cards = max(1, len(config.cards))
     adapters = sum(sizes.transformers_adapter_bytes(adapter, config.precision) for adapter in config.adapters)
-    kv_cache = math.ceil(promised_context(config) * _transformers_token_bytes(config, shape) / _TRANSFORMERS_KV_SHARE)
+    kv_cache = math.ceil(promised_context(config) * _transformers_token_bytes(config, shape) / limits.HF_GPU_KV_SHARE)
     running = adapters + kv_cache + cards * limits.GPU_TRANSFORMERS_STEP_BYTES
     # No module is split over two cards, so each card but the last may be left with a gap nearly as large as one.
     gaps = (cards - 1) * max(shape.vocab * shape.hidden * float_bytes(config.precision), weights // shape.layers)

@@ -3,7 +3,7 @@
 The host's sampler draws by rejection, which would wait at every round. This one sorts, so a seed draws other tokens.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from llmctl.core import limits
 from llmctl.runners import sampler
 from llmctl.runners.base import Draw, Outcome, Score, Work
 from llmctl.runners.device import lacks_bf16, send
+from llmctl.runners.head import LinearHead
 from llmctl.runners.logit_row import LogitRow
 from llmctl.runners.sampler import Row
 
@@ -29,12 +30,17 @@ class _Pending(NamedTuple):
 class DeviceSampler:
     """The sampler of one step: `add` each pass's works, which only queues kernels, and then take the `outcomes`."""
 
-    def __init__(self) -> None:
+    def __init__(self, heads: Mapping[str | None, LinearHead] | None = None) -> None:
+        """`heads` has the head of each adapter whose works pool, by the adapter's key."""
+        self._heads = heads or {}
         self._outcomes: dict[int, Outcome] = {}
         self._pending: list[_Pending] = []
 
     def add(self, works: Sequence[Work], logits: Callable[[list[Row]], Tensor]) -> None:
-        """Queues the scores and draws that the works ask for. If it raises, nothing has been added."""
+        """Queues the scores and draws that the works ask for. If it raises, nothing has been added.
+
+        For a row that a head reads, `logits` must give the last hidden state, after the final norm.
+        """
         outcomes = [Outcome() for _ in works]
         pending = [_score(logits(rows).float(), rows, works, outcomes) for rows in _chunks(sampler.scored_rows(works))]
         drawn = sampler.drawn_rows(works)
@@ -46,6 +52,9 @@ class DeviceSampler:
             if rows[count:]:  # Whether these are drawn from depends on the tokens before, so the host does it.
                 drafting = [outcomes[i] for i, _ in rows[count:]]
                 pending.append(_Pending(values[count:].float(), partial(_keep_drafted_logits, drafting)))
+        for i, position in sampler.pooled_rows(works):
+            read = partial(_keep_head_outputs, outcomes[i], self._heads[works[i].adapter])
+            pending.append(_Pending(logits([(i, position)]).float(), read))
         self._pending += pending
         self._outcomes |= {work.seq: outcome for work, outcome in zip(works, outcomes, strict=True)}
 
@@ -69,6 +78,12 @@ def _chunks(rows: list[Row]) -> Iterator[list[Row]]:
 def _keep_drafted_logits(outcomes: list[Outcome], logits: np.ndarray) -> None:
     for outcome, row in zip(outcomes, logits, strict=True):
         outcome.after_drafted.append(LogitRow(row))
+
+
+def _keep_head_outputs(outcome: Outcome, head: LinearHead, hidden: np.ndarray) -> None:
+    result = head.outcome(hidden[0])
+    outcome.head_outputs = result.head_outputs
+    outcome.error = result.error
 
 
 def _score(logits: Tensor, rows: list[Row], works: Sequence[Work], outcomes: list[Outcome]) -> _Pending:

@@ -37,15 +37,9 @@ class WideningRunner:
     def step(self, works: Sequence[Work]) -> list[Outcome]:
         """Runs a step as `Runner.step` does, or raises RunnerReloaded if it overflowed."""
         self._check_loaded()
-        if not self._may_widen:
-            return self._runner.step(works)
-        generators = [work.draw.random.bit_generator for work in works if work.draw]
-        states = [generator.state for generator in generators]
         outcomes = self._runner.step(works)
-        if not any(map(_has_overflowed, outcomes)) or not self._can_read_adapters():
+        if not (self._may_widen and any(map(_has_overflowed, outcomes)) and self._can_read_adapters()):
             return outcomes
-        for generator, state in zip(generators, states, strict=True):
-            generator.state = state  # So that the lost step does not change what a seed draws.
         self._widen()
         raise RunnerReloaded
 

@@ -18,6 +18,7 @@ from llmctl.system.hardware import Gpu
 from support.errors import raises_code
 from support.folders import codes, copy_base, only_error, plan_for
 from support.gpu import NoWarnings, TapeRecorder, open_runner, together
+from support.heads import Reference, make_head
 from support.hf import assert_close, distributions, plain_adapter, random_ids, scoring
 from support.tiny import make_adapter, reference_logprobs, reference_model
 
@@ -44,6 +45,19 @@ def assert_greedy(stream, model, ids, tokens=8):
     answer = written(stream)
     assert len(answer) == tokens
     assert answer == reference_logprobs(model, ids + answer)[len(ids) - 1 : -1].argmax(-1).tolist()
+
+
+def test_a_head_scores_as_in_peft_while_another_adapter_writes(tiny_base, tiny_adapter, tmp_path, device):
+    classifier = make_head(tmp_path / "classifier", tiny_base)
+    reference = Reference(tiny_base, classifier)
+    texts = ["My card was charged twice.", "x", "My card was charged twice.!"]  # The last two have one token to run.
+    engine, _ = start(device, tiny_adapter, classifier)
+    with engine:
+        writing = ask(engine, IDS, tokens=20)
+        for text in texts:
+            answer = engine.submit(Request(prompt=text, model="classifier")).result()
+            assert list(answer.probabilities.values()) == pytest.approx(reference.probabilities(text), abs=2e-4)
+        assert_greedy(writing, reference_model(tiny_base, tiny_adapter), IDS, tokens=20)
 
 
 def test_adapters_come_and_go_while_others_answer(tiny_base, tiny_adapter, tmp_path, device):

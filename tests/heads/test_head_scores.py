@@ -318,13 +318,3 @@ def test_the_report_has_no_template_or_sampling(classifier):
     shown = invoke("inspect-adapter", classifier)
     labels = {line.split()[0] for line in shown.stdout.splitlines() if line.strip()}
     assert shown.returncode == 0 and {"Head", "Labels"} <= labels and not labels & {"Template", "Sampling", "Stops"}
-
-
-def test_the_fast_gpu_runner_is_not_given_a_head(tiny_base, classifier, tiny_adapter):
-    from llmctl.adapters.read import read_adapter
-    from llmctl.core.precision import Precision
-    from llmctl.runners.fast.support import why_not
-
-    config = json.loads((tiny_base / "config.json").read_text())
-    for folder, is_refused in [(classifier, True), (tiny_adapter, False)]:
-        assert bool(why_not(config, [read_adapter("a", folder).adapter], Precision(), "cuda:0")) == is_refused

@@ -42,7 +42,8 @@ def test_the_tokenizer_is_the_flags_then_the_adapters_then_the_bases(adapter, ba
     (adapter / "tokenizer.json").unlink()
     assert choose(adapter, base)[0].tokenizer == base
     assert [problem.code for problem in choose(adapter, tmp_path, template="chatml")[2]] == ["no_tokenizer"]
-    assert [problem.code for problem in choose(adapter, base, tokenizer="./nowhere")[2]] == ["no_tokenizer"]
+    [problem] = choose(adapter, base, tokenizer="./nowhere")[2]
+    assert problem.code == "no_tokenizer" and "./nowhere was not found" in problem.message
 
 
 def test_stops_are_the_union_of_every_source(adapter, base):

@@ -37,8 +37,6 @@ def why_not(
         architecture = read_architecture(config)
         for adapter in adapters:
             read_updates(adapter, architecture)
-            if adapter.head and device != "cpu":
-                return f"on a GPU it has no operation for the head of {adapter.name}"
         check_readable(config, precision)
     except Unsupported as reason:
         return str(reason)

@@ -137,7 +137,7 @@ def _model_class(config: Any, with_towers: bool) -> Any:
     for classes in reversed(mappings) if with_towers else mappings:
         if type(config) in classes and not getattr(config, "is_encoder_decoder", False):
             return classes[type(config)]
-    message = f"A {config.model_type} model is not a causal language model, the only kind that llmctl runs."
+    message = f"llmctl runs causal language models and classifiers, and a {config.model_type} model is neither."
     raise LlmctlError(message, code="not_causal")
 
 

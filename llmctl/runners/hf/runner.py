@@ -26,10 +26,6 @@ from llmctl.runners.hf.vision import Vision
 from llmctl.system import hardware
 from llmctl.system.quiet import quiet_libraries
 
-# The KV cache's share of the free memory. The rest is for activations and logits, and on a CPU for other programs.
-_CACHE_SHARE_ON_CPU = 0.5
-_CACHE_SHARE_ON_GPU = 0.8
-
 
 @dataclass
 class _Sequence:
@@ -68,7 +64,7 @@ class TransformersRunner(Runner):
         self.context = self._config.context or trained_context or limits.UNKNOWN_CONTEXT
         self.max_batch = self._config.max_batch or (limits.CPU_BATCH if on_cpu else limits.HF_GPU_BATCH)
         self.step_tokens = max(self.max_batch, limits.HF_CPU_STEP_TOKENS if on_cpu else limits.HF_GPU_STEP_TOKENS)
-        share = _CACHE_SHARE_ON_CPU if on_cpu else _CACHE_SHARE_ON_GPU
+        share = limits.HF_CPU_KV_SHARE if on_cpu else limits.HF_GPU_KV_SHARE
         cache_bytes = share * memory.free_bytes(weight.device for weight in model.parameters())
         tokens_that_fit = int(cache_bytes / max(token_bytes, 1))
         self.capacity = max(1, min(tokens_that_fit, self.context * self.max_batch))

@@ -17,15 +17,13 @@ from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.checkpoint import FourBit
 from llmctl.runners.fast.cpu.quantise import quantise
 from llmctl.runners.fast.cpu.runner import instruction_set
-from llmctl.runners.fast.cpu.tiles import PackedMatrix, aligned_empty, pack_floats, pack_shorts, padded
+from llmctl.runners.fast.cpu.tiles import ACTIVATIONS, PackedMatrix, aligned_empty, pack_floats, pack_shorts, padded
 from llmctl.runners.fast.cpu.weights import bind_fused
 from llmctl.runners.fast.updates import LowRank, fuse
 from llmctl.runners.tower.operations import NormWeights, StoredMatrix
 from llmctl.runners.tower.parts import Activation, Linear, RowNorm
 
-# As csrc/kernels.h has them.
-_ACTIVATIONS = {"silu": 1, "gelu": 2, "exact_gelu": 3}
-_KEY_BLOCK = 128
+_KEY_BLOCK = 128  # As in csrc/kernels.h.
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,7 @@ class CpuTowerOperations:
         return out
 
     def activate(self, activation: Activation, x: np.ndarray) -> np.ndarray:
-        self._run("activate", *x.shape, x, _ACTIVATIONS[activation])
+        self._run("activate", *x.shape, x, ACTIVATIONS[activation])
         return x
 
     def rotate(self, x: np.ndarray, rotation: np.ndarray) -> np.ndarray:

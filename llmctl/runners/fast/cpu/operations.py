@@ -33,14 +33,13 @@ from llmctl.runners.fast import _kernels
 from llmctl.runners.fast.cpu.batch import StepLayout
 from llmctl.runners.fast.cpu.routing import route, sigmoid
 from llmctl.runners.fast.cpu.states import CpuStates
+from llmctl.runners.fast.cpu.tiles import ACTIVATIONS
 from llmctl.runners.fast.cpu.weights import Variant, Weights
 
 T = TypeVar("T")
 Spans = list[tuple[int, int, Variant]]  # Runs of rows, each with its adapter.
 if TYPE_CHECKING:  # A call that depends on a step's positions and caches is made from its layout when it runs.
     Queued = _kernels.Call | _kernels.CheckedCall | Callable[[StepLayout], _kernels.Call]
-
-ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2}  # As csrc/kernels.h numbers them.
 
 
 class Buffer:

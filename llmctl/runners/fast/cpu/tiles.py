@@ -15,6 +15,7 @@ from llmctl.runners.fast.checkpoint import BLOCK, FourBit
 
 TILE = 16  # Rows that the kernels compute together.
 F32, F16, BF16, INT8, INT4, INT16 = range(6)  # As csrc/kernels.h numbers them.
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "exact_gelu": 3}  # Likewise.
 FLOAT_TYPES = {np.dtype(np.float32): F32, np.dtype(np.float16): F16, np.dtype(ml_dtypes.bfloat16): BF16}
 # The mean of the weights that csrc/coarsen.h gives each code, in 127ths of their block's scale.
 DRAFT_LEVELS = np.array([-125, -100, -80, -63, -48, -35, -22, -11, 0, 11, 22, 35, 48, 63, 80, 104], np.int8)

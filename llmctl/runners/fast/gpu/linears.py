@@ -39,7 +39,7 @@ class Linears:
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if norm:
-            x = self._normalise(norm, x)
+            x = self.normalise(norm, x)
         if gated:
             gate, up = x.chunk(2, -1)
             x = ACTIVATIONS[gated](gate).mul_(up)
@@ -51,7 +51,7 @@ class Linears:
     def cap(self, x: torch.Tensor, limit: float) -> torch.Tensor:
         return x.float().div_(limit).tanh_().mul_(limit)
 
-    def _normalise(self, norm: Norm, x: torch.Tensor) -> torch.Tensor:
+    def normalise(self, norm: Norm, x: torch.Tensor) -> torch.Tensor:
         groups = x.unflatten(1, (-1, *norm.weight.shape))
         return rms_norm(groups, norm.weight.shape, self._weights.parameters[norm.weight.key], norm.eps).flatten(1)
 

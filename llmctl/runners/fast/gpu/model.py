@@ -255,7 +255,13 @@ class GpuModel:
     def _logits(
         self, works: Sequence[Work], hidden: torch.Tensor, places: dict[Row, int], rows: list[Row]
     ) -> torch.Tensor:
-        """Returns the logits of `rows`. `places` says where each row's hidden state lies in `hidden`."""
+        """Returns the logits of `rows`, or their normalised hidden states if heads are to read them.
+
+        `places` says where each row's hidden state lies in `hidden`.
+        """
+        if all(works[i].pools for i, _ in rows):
+            pooled = hidden.index_select(0, self._indices([places[row] for row in rows]))
+            return Linears(self.weights, {}, {}).normalise(self._architecture.final_norm, pooled)
 
         def apply_head(embeddings: Embeddings, group: list[int]) -> torch.Tensor:
             indices = self._indices([places[rows[n]] for n in group])

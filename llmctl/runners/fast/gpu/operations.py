@@ -71,7 +71,7 @@ class Pass(Linears, ABC):
         return attended if gates is None else attended * gates.sigmoid().flatten(1)
 
     def add_norm(self, norm: Norm, x: torch.Tensor, add_to: torch.Tensor, scale: Parameter | float = 1) -> torch.Tensor:
-        y = self._normalise(norm, x).add_(add_to)
+        y = self.normalise(norm, x).add_(add_to)
         if isinstance(scale, Parameter):
             return y.mul_(self._weights.parameters[scale.key])
         return y if scale == 1 else y.mul_(scale)

@@ -25,6 +25,7 @@ from llmctl.runners.fast.gpu.states import StatePool
 from llmctl.runners.fast.gpu.weights import GpuWeights
 from llmctl.runners.fast.support import applying
 from llmctl.runners.fast.updates import read_updates
+from llmctl.runners.head import LinearHead
 
 T = TypeVar("T")
 _TRIAL_SEQ = -1  # The engine's sequences count from 0.
@@ -42,6 +43,7 @@ class GpuRunner(Runner):
     ) -> None:
         """`recorder` stands in for CUDA's graphs. Without one, a CPU runs the same padded steps directly."""
         self._config = runner_config
+        self._heads: dict[str | None, LinearHead] = {}
         self._device = torch.device(runner_config.device)
         self._architecture = read_architecture(runner_config.base.config or {})
         self.parameters = self._architecture.parameters
@@ -92,7 +94,7 @@ class GpuRunner(Runner):
 
     def step(self, works: Sequence[Work]) -> list[Outcome]:
         """Runs answers in progress apart from prompts, so that a prompt that runs out of memory holds up no answer."""
-        sampler = DeviceSampler()
+        sampler = DeviceSampler(self._heads)
         answers = [work for work in works if _fits_a_graph(work)]
         prompts = [work for work in works if not _fits_a_graph(work)]
         for batch in self.model.batches(answers):
@@ -122,8 +124,11 @@ class GpuRunner(Runner):
         if added is None:
             message = f"There is not enough memory left for the adapter {adapter.name}."
             raise LlmctlError(message, "Load fewer adapters, or start with a lower --max-seq.", code="out_of_memory")
+        if adapter.head:
+            self._heads[key] = LinearHead(adapter)
 
     def remove_adapter(self, key: str) -> None:
+        self._heads.pop(key, None)
         self.model.graphs.clear()
         self._if_it_fits(lambda: self.model.adapters.remove(key))
         memory.give_back()
