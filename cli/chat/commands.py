@@ -282,11 +282,11 @@ def _think(session: Session, argument: str) -> None:
 
 
 def _history(session: Session, argument: str) -> None:
-    choice = argument.lower() or ("off" if session.keeps_history else "on")
+    choice = argument.lower() or ("off" if session.keeps_history() else "on")
     if choice not in ("on", "off"):
         raise LlmctlError(f"/history takes on or off, not {argument!r}.")
-    session.keeps_history = choice == "on"
-    note("The model sees the chat so far." if session.keeps_history else "Each message now starts a new chat.")
+    session.chosen_history = choice == "on"
+    note("The model sees the chat so far." if session.keeps_history() else "Each message now starts a new chat.")
 
 
 def _retry(session: Session, _: str) -> None:

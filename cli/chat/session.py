@@ -35,9 +35,10 @@ class Session:
         self.sampling = Sampling()  # What /set has changed.
         self.thinking: bool | None = None
         self.images: list[Image] = []  # For the next message.
-        self.keeps_history = True  # If not, each message starts a new chat, as a classifier expects.
+        self.chosen_history: bool | None = None  # What /history has set, if anything.
         self.last: LiveAnswer | None = None  # The last turn's answer, if it was made in this session.
         self._wait_for_engine = wait_for_engine
+        self._has_noted_lone_messages = False
         self._tokens_per_byte = 0.0  # Measured on the last prompt.
 
     @cached_property
@@ -69,8 +70,14 @@ class Session:
     def followed_by(self, text: str) -> list[Turn]:
         """Returns the turns to send for a new message, which gets the images that are waiting."""
         turns = self.chat.followed_by(text, self.images)
-        is_alone = not self.keeps_history or (len(turns) > 1 and self.engine.info.model(self.model).head)
-        return turns[-1:] if is_alone else turns
+        return turns if len(turns) == 1 or self.keeps_history() else turns[-1:]
+
+    def keeps_history(self) -> bool:
+        """Returns whether a message follows the chat so far. If not, it starts a new chat, as a classifier expects."""
+        model = self.engine.info.model(self.model)
+        if model.head:
+            return False
+        return not model.classifies if self.chosen_history is None else self.chosen_history
 
     def request(self, turns: list[Turn]) -> Request:
         return Request(
@@ -132,12 +139,19 @@ class Session:
     def ask(self, text: str) -> None:
         """Sends a new message. Its images stay for the next try, unless the message has become part of the chat."""
         turns = self.followed_by(text)
+        if self.chat.turns and self.chosen_history is None and self.engine.info.model(self.model).classifies:
+            self._note_lone_messages()
         try:
             self.answer(turns)
         finally:
             is_in_chat = self.chat.turns and self.chat.turns[-1][0] is turns[-1][0]
             if is_in_chat:
                 self.images = []
+
+    def _note_lone_messages(self) -> None:
+        if not self._has_noted_lone_messages and not self.engine.info.model(self.model).head:
+            note("It was trained to label one message, so each starts a new chat. /history on changes that.")
+        self._has_noted_lone_messages = True
 
     def answer(self, turns: list[Turn]) -> LiveAnswer:
         """Answers the last of `turns`, which then become the conversation. A refusal changes nothing."""

@@ -130,6 +130,7 @@ VALUE_TYPES: dict[str, Any] = {
     "loss": _Loss,
     "resize": _Resize,
     "sampling": dict[str, Any],  # Sampling checks its own settings as it is built.
+    "classifies": bool,
     "head_kind": HeadKind | None,
     "head_input": _HeadInput,
     "labels": list[str],

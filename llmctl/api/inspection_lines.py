@@ -13,11 +13,12 @@ _FACT_NAMES = {  # Where a fact's key is too terse to show.
     "system": "system prompt",
     "rope": "RoPE scaling",
     "earlier": "earlier adapters",
+    "classifies": "that it classifies",
     "head_kind": "kind of head",
     "head_input": "the head's input",
 }
 _PROMPT_FACTS = ("template", "thinking", "system")  # A head that reads plain text has none of these.
-_OPTIONAL_FACTS = ("validation", "sampling")  # These are not listed when they are unknown.
+_OPTIONAL_FACTS = ("validation", "sampling", "classifies")  # These are not listed when they are unknown.
 
 
 def inspection_lines(report: Json) -> list[Line]:

@@ -178,6 +178,7 @@ class TrainingRecord:
     loss: Fact[LossSettings] | None = None
     resize: Fact[Resize] | None = None
     sampling: Fact[Sampling] | None = None  # What suits its answers, or what the user saved for it.
+    classifies: Fact[bool] | None = None  # Each row was one message, answered with a label.
     head_kind: Fact[HeadKind | None] | None = None
     head_input: Fact[HeadInput] | None = None
     labels: Fact[tuple[str, ...]] | None = None  # The name of each of a head's outputs.

@@ -37,6 +37,7 @@ class ModelInfo:
     remarks: tuple[str, ...] = ()  # The notes and warnings of the first load that are about this model.
     answer_key: str = ""  # Its answers are cached under this. It is empty if something unknown may change them.
     head: Head | None = None  # None for a model that writes.
+    classifies: bool = False  # It was trained to answer one message with a label, so earlier turns mislead it.
     wording: str | None = None  # A sentence that says how its training script worded each question, if it did.
 
     @property

@@ -43,6 +43,7 @@ _FACTS = (
     "rows",
     "validation",
     "sampling",
+    "classifies",
 )
 _HEAD_FACTS = ("head_kind", "head_input", "labels")
 

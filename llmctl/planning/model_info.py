@@ -42,6 +42,7 @@ def model_info(plan: Plan, adapter: Adapter | None, weights: list[str], *, is_fi
         remarks=tuple(map(str, model.problems)) if is_first else (),
         answer_key=answer_key(plan, name, weights),
         head=model.prompt.head,
+        classifies=bool(model.record.classifies and model.record.classifies.value),
         wording=next((problem.message for problem in model.problems if problem.code == "questions_worded"), None),
     )
 

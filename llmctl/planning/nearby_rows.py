@@ -127,10 +127,12 @@ def _with_found_rows(record: TrainingRecord, found: TrainingRecord) -> TrainingR
     """Returns the record with the rows and template that a search found, and with the facts that those rows show."""
     if not found.rows:
         return record
-    # Sampling that was guessed from the former rows is dropped with them.
+    # What was guessed from the answers of the former rows is dropped with them.
     sampling = None if record.sampling and record.sampling.is_guess else record.sampling
+    classifies = None if record.classifies and record.classifies.is_guess else record.classifies
     template = found.template or record.template
-    with_rows = row_facts.with_row_facts(replace(record, rows=found.rows, template=template, sampling=sampling))
+    record = replace(record, rows=found.rows, template=template, sampling=sampling, classifies=classifies)
+    with_rows = row_facts.with_row_facts(record)
     return replace(with_rows, template=found.template or with_rows.template)
 
 

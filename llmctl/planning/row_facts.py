@@ -35,6 +35,8 @@ def with_row_facts(record: TrainingRecord, *, is_given: bool = False) -> Trainin
         shown_by_rows = replace(shown_by_rows, system=None, problems=())
     if record.sampling:
         shown_by_rows = replace(shown_by_rows, sampling=None)
+    if record.classifies:
+        shown_by_rows = replace(shown_by_rows, classifies=None)
     return shown_by_rows.over(record)
 
 
@@ -81,10 +83,12 @@ def _read_facts(record: TrainingRecord, is_given: bool) -> TrainingRecord:
         return TrainingRecord(problems=(Problem("warning", "rows_are_text", message, fix),))
     # A few tool calls among a chat's answers do not make it a JSON task, so calls count as the text that shows them.
     kind, _ = guess_kind([Answer(example.reference) for example in examples if example.reference is not None])
+    has_history = any(message["role"] == "assistant" for each in examples for message in each.request.messages or ())
     return replace(
         _shared_system_prompt(record, examples, evidence),
         template=_template_for_rows(record, examples, evidence),
         sampling=None if kind == "text" else evidence.of(Sampling(temperature=0)),
+        classifies=evidence.of(True) if kind == "label" and not has_history else None,
     )
 
 

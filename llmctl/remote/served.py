@@ -168,6 +168,7 @@ def _read_model(model: Json) -> ModelInfo:
         boxes=BoxStyle.from_json(model.get("boxes")),
         setup=Setup.from_json(model["setup"]) if model["setup"] else None,
         head=Head.from_json(model["head"]) if model.get("head") else None,
+        classifies=bool(model.get("classifies")),
     )
 
 

@@ -2,7 +2,7 @@
 
 import { announce, dismiss } from "./banner.js";
 import { checkServer } from "./connection.js";
-import { chosenModels, isBlind, pickedModel } from "./model_picker.js";
+import { chosenModels, hasClassifier, isBlind, pickedModel } from "./model_picker.js";
 import { openChatId, showTry, shownPath } from "./open_chat.js";
 import { BASE, imagesIn, isEmpty, isSame, messageOf, newId, random, stored } from "./records.js";
 import { isBusy, run } from "./run.js";
@@ -147,7 +147,7 @@ function start(attempt) {
 function newTry(chat, position, input) {
   const names = isBlind() ? shuffled(chosenModels()) : chosenModels();
   const system = settings.system || sharedSystem(names);
-  const isSingle = settings.single || names.some((name) => served.models[name].setup?.head);
+  const isSingle = settings.single || hasClassifier();
   const history = isSingle && input[0].role === "user" ? [] : historyAt(chat, position);
   return {
     ...stored(chat, `${chat}/${newId()}`),

@@ -32,6 +32,10 @@ export function pickedModel() {
   return last.models[wantedPlaceOf(last)].name;
 }
 
+/** Returns whether one of the chosen models is a classifier, which earlier turns would mislead. */
+export const hasClassifier = () =>
+  chosenModels().some((name) => served.models[name].setup?.head || served.models[name].classifies);
+
 export function startModelPicker() {
   $("compare").onchange = () => switchCompare($("compare").checked);
   $("blind").onchange = () => choose({ blind: $("blind").checked, compare: true });
@@ -71,6 +75,8 @@ function draw() {
   });
   update($("models"), chips);
   for (const name of SWITCHES) $(name).checked = settings[name];
+  $("single").disabled = hasClassifier();
+  $("single").checked ||= hasClassifier();
   $("compare-switch").hidden = !canCompare();
   $("blind-switch").hidden = !canCompare();
 }

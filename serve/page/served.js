@@ -14,6 +14,7 @@ import { say } from "./words.js";
  * @property {string | null} system
  * @property {string} images Empty if it reads none.
  * @property {Setup | null} setup
+ * @property {boolean} [classifies] It was trained to answer one message with a label.
  */
 /** @typedef {{ name: string, path: string, peft_type: string | null, rank: number | null }} Adapter */
 

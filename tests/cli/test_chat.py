@@ -2,11 +2,13 @@
 
 import codecs
 import json
+from dataclasses import replace
 
 import pytest
 
 from llmctl.cli.chat import commands
 from llmctl.core.errors import RequestError
+from llmctl.engine.base import ModelInfo
 from support.cli import invoke
 from support.scripted import ScriptedEngine
 
@@ -110,6 +112,13 @@ def test_a_command_that_cannot_work_says_so_and_the_chat_goes_on(chat, command, 
 def test_without_history_each_message_stands_alone(chat, engine):
     chat("/system S", "a", "/history off", "b", "c", "/history", "d")
     assert [said(r) for r in engine.requests[1:]] == [["S", "b"], ["S", "c"], ["S", "c", "mine heard c", "d"]]
+
+
+def test_a_classifier_gets_no_history_until_it_is_asked_for(chat, engine, monkeypatch):
+    info = replace(engine.info, models={"mine": ModelInfo(engine.info.defaults, classifies=True)})
+    monkeypatch.setattr(ScriptedEngine, "info", info)
+    chat("a", "b", "/history", "c")
+    assert [said(r) for r in engine.requests] == [["a"], ["b"], ["b", "mine heard b", "c"]]
 
 
 def test_system_flag_can_be_removed(chat, engine):

@@ -13,6 +13,7 @@ from llmctl.core.reporter import SILENT
 from llmctl.core.training import RowFile, Split
 from llmctl.data.training import examples_of
 from llmctl.evaluate.verify import check_log, with_guesses_verified
+from llmctl.planning.model_info import planned_info
 from support.cli import invoke
 from support.folders import Listener, copy_adapter, edit_json, plan_for, write_json, write_yaml
 from support.logged_run import SYSTEM, chats, train, write_rows
@@ -54,14 +55,14 @@ def test_the_rows_are_those_whose_tokens_the_log_counted(project, save):
     assert [rows.path.name for rows in plan.models[plan.default_name].record.row_files] == ["b.jsonl"]
     assert statuses(plan)["system"] == (SYSTEM, "verified")
     assert plan.setup.guesses == ["precision"]
-    assert plan.sampling.temperature == 0
+    assert plan.sampling.temperature == 0 and planned_info(plan).model(None).classifies
 
 
 def test_rows_that_do_not_fit_the_log_are_not_taken(project):
     Path("data/b.jsonl").unlink()
     plan = plan_for(project("nf4"))
     assert statuses(plan)["system"] == (None, "guessed")
-    assert plan.sampling.temperature == 0.7
+    assert plan.sampling.temperature == 0.7 and not planned_info(plan).model(None).classifies
 
 
 @pytest.mark.parametrize("has_the_right_file", [True, False])
