@@ -110,8 +110,8 @@ def check_classifier(plan: Plan, head: Head, folder: Path, check_rows: InputFile
 def _requests(plan: Plan, head: Head, check_rows: InputFile | None) -> list[Request]:
     """Returns the first rows of --check, or else a few built-in texts."""
     if not check_rows:
-        closing = [{"role": "assistant", "content": "I see."}] if head.kind == "reward" else []
-        return [Request(messages=[{"role": "user", "content": text}, *closing]) for text in _TEXTS]
+        answer = [{"role": "assistant", "content": "I see."}] if head.kind == "reward" else []
+        return [Request(messages=[{"role": "user", "content": text}, *answer]) for text in _TEXTS]
     with closing(rows_of(check_rows, as_data=True)) as read:
         rows = list(islice(read, _CHECKED_ROWS))
     examples = [example for row in rows for example in row.examples]
