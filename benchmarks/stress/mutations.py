@@ -1,6 +1,8 @@
 """Hypothesis strategies that spoil a good input in a few places, so that most of it still parses."""
 
+import ast
 import copy
+from random import Random
 
 from hypothesis import strategies as st
 
@@ -69,3 +71,47 @@ def data(draw, good):
 def files(good, dump):
     """The bytes of a file that `dump` writes, spoilt before or after it does."""
     return values(good).map(lambda value: dump(value).encode(errors="surrogatepass")) | data(dump(good).encode())
+
+
+_ODD_CODE = [
+    "None",
+    "-1",
+    "0",
+    "1e999",
+    "10**400",
+    "True",
+    "''",
+    "'\\0'",
+    "'\\ud83d'",
+    "'{'",
+    "'%('",
+    "'*'",
+    "b'x'",
+    "...",
+]
+_ODD_CODE += ["[]", "{}", "()", "(1, [])", "{1: 2}", "[[1]]", "lambda: 0", "unknown", "Path('/')", "'a' * 90000"]
+
+
+def mixed_up(source, random):
+    """Python with a few of its expressions or statements replaced, by odd ones or by others of its own."""
+    tree = ast.parse(source)
+    places = []  # Each list or attribute that holds a node, with the node's place in it.
+    for parent in ast.walk(tree):
+        for name, child in ast.iter_fields(parent):
+            is_list = isinstance(child, list)
+            places += [(child, index) for index in range(len(child))] if is_list else [(vars(parent), name)]
+    statements = [(holder, key) for holder, key in places if isinstance(holder[key], ast.stmt)]
+    expressions = [(holder, key) for holder, key in places if isinstance(holder[key], ast.expr)]
+    for _ in range(random.randint(1, 3 + len(expressions) // 100)):
+        among = statements if random.random() < 0.2 else expressions
+        (holder, key), (other, place) = random.choice(among), random.choice(among)
+        is_odd = among is expressions and random.random() < 0.5
+        holder[key] = ast.parse(random.choice(_ODD_CODE), mode="eval").body if is_odd else copy.deepcopy(other[place])
+    try:
+        return ast.unparse(tree)
+    except (AttributeError, ValueError):  # An f-string got a part that cannot be written.
+        return source
+
+
+def programs(good):
+    return st.integers().map(lambda seed: mixed_up(good, Random(seed)))

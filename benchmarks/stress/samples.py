@@ -282,3 +282,55 @@ OPENAI_BATCH = [
     for path in ("/v1/chat/completions", "/v1/completions")
 ]
 TABLE = 'A title\n\nid,Prompt,max_tokens,history,answer\n1,"Two\nlines",5,"[[""a"", ""b""]]",好\n2,Hi,,,\n'
+
+_WRITER = """
+import argparse, os
+from dataclasses import dataclass
+from pathlib import Path
+from datasets import load_dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from trl import SFTConfig, SFTTrainer
+
+@dataclass
+class Options:
+    base: str = os.environ.get("BASE", "a/b")
+    length: int = 512
+
+def render(row, system="Be brief."):
+    turns = [{"role": "system", "content": system}, {"role": "user", "content": f"{row['q']}: {row['input']}"}]
+    if row["input"]:
+        turns.append({"role": "assistant", "content": row["a"]})
+        return {"text": tokenizer.apply_chat_template(turns, tokenize=False)}
+    return {"text": "Q: {}\\nA: %s".format(row["q"]) % row["a"].strip() + tokenizer.eos_token}
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--data", default=str(Path(__file__).parent / "rows.jsonl"))
+options = Options(length=1024)
+tokenizer = AutoTokenizer.from_pretrained(options.base)
+four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["lm_head"])
+model = AutoModelForCausalLM.from_pretrained(options.base, quantization_config=four_bits, rope_scaling={"factor": 2.0})
+parts = load_dataset("json", data_files={"train": parser.parse_args().data})["train"].train_test_split(0.1, seed=1)
+rows = parts.map(render, remove_columns=["q"])
+config = SFTConfig(output_dir="out/run", max_length=options.length, per_device_eval_batch_size=2, packing=False)
+lora = LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "v_proj"])
+SFTTrainer(model, config, train_dataset=rows["train"], eval_dataset=rows["test"], peft_config=lora).train()
+"""
+_CLASSIFIER = """
+import pandas as pd
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
+
+table = pd.read_csv("rows.csv").dropna()
+names = sorted(table.topic.unique())
+numbers = {"bug": 0, "other": 1}
+table["label"] = table["topic"].map(numbers)
+tokenizer = AutoTokenizer.from_pretrained("a/b", truncation_side="left")
+encode = lambda batch: tokenizer(batch["title"], batch["body"], truncation=True, max_length=64)
+rows = Dataset.from_pandas(table).map(encode, batched=True)
+options = {"num_labels": 2, "label2id": numbers, "problem_type": "single_label_classification"}
+model = get_peft_model(AutoModelForSequenceClassification.from_pretrained("a/b", **options), LoraConfig(r=16))
+Trainer(model, TrainingArguments("out/run"), train_dataset=rows).train()
+"""
+SCRIPTS = {"writer": _WRITER, "classifier": _CLASSIFIER}

@@ -17,6 +17,7 @@ import yaml
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from llmctl.adapters import saved, scripts
 from llmctl.batch.preview import check_rows
 from llmctl.core.errors import LlmctlError
 from llmctl.core.reporter import SILENT
@@ -32,6 +33,7 @@ from llmctl.prompts.answers.reader import AnswerParser
 from llmctl.prompts.answers.reasoning import THINK, ThoughtParser
 from llmctl.prompts.messages import Tools
 from llmctl.settings import Settings, chain
+from support.scripts import notebook, write_run
 from support.server import running_server
 
 from . import mutations, samples
@@ -151,6 +153,26 @@ def test_a_settings_file(tmp_path, name, good, dump):
 
     with chdir(tmp_path):
         fuzz(mutations.files(good, dump), parse, 1500)
+
+
+@pytest.mark.parametrize("suffix", [".py", ".ipynb"])
+@pytest.mark.parametrize("name", samples.SCRIPTS)
+def test_a_training_script(tmp_path, name, suffix):
+    good = samples.SCRIPTS[name] + "open('ran', 'w')\n"
+    file = tmp_path / f"train{suffix}"
+
+    def parse(content):
+        file.write_bytes(content)
+        assert saved.is_storable(scripts.read_given(file, run))
+        assert not (tmp_path / "ran").exists()
+
+    if suffix == ".py":
+        inputs = mutations.programs(good).map(str.encode) | mutations.data(good.encode())
+    else:
+        inputs = mutations.files(json.loads(notebook("!pip install trl", *good.split("\n\n"))), json.dumps)
+    with chdir(tmp_path):
+        run = write_run(base_model_name_or_path="a/b")
+        fuzz(inputs, parse, 1000)
 
 
 def test_answers_are_marked():
