@@ -30,6 +30,11 @@ def names_head(config: Mapping[str, Any]) -> bool:
     return config.get("task_type") == "SEQ_CLS" or any(name in _HEAD_MODULES for name in _saved_whole(config))
 
 
+def names_classifier_class(config: Mapping[str, Any]) -> bool:
+    """Returns whether an adapter's config says that its base was loaded as a classifier, saved head or not."""
+    return "ForSequenceClassification" in str(config.get("auto_mapping"))
+
+
 def _saved_whole(config: Mapping[str, Any]) -> list[Any]:
     listed = config.get("modules_to_save")
     return listed if isinstance(listed, list) else []

@@ -7,6 +7,7 @@ from typing import Any
 
 from llmctl.adapters import checks, convert, find, keys
 from llmctl.adapters.adapter import Adapter
+from llmctl.adapters.head import split_head
 from llmctl.adapters.peft_config import clean_config, format_of, rewriting_init
 from llmctl.adapters.second_file import second_files, with_second_files
 from llmctl.adapters.trainers import unsloth
@@ -77,8 +78,6 @@ def _read_into(result: ReadResult, quick: bool) -> None:
 
     config, tensors = _to_peft_form(file_format, recorded, saved_tensors or {})
     if config.get("task_type") in _HEAD_TASKS or any(map(keys.HEAD_KEY.search, tensors)):
-        from llmctl.adapters.head import split_head
-
         try:
             config, tensors, head = split_head(config, tensors)
             result.adapter = replace(result.adapter, head=head)

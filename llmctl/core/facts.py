@@ -94,10 +94,18 @@ class Setup:
         """Says why the setup cannot be called "as trained", as in "the precision is a guess". None if it can."""
         clauses = []
         if self.guesses:
-            clauses.append(f"{_listed(self.guesses)} {'is a guess' if len(self.guesses) == 1 else 'are guesses'}")
+            clauses.append(f"{self._listed(self.guesses)} {'is a guess' if len(self.guesses) == 1 else 'are guesses'}")
         if self.overruled:
-            clauses.append(f"{_listed(self.overruled)} {'is' if len(self.overruled) == 1 else 'are'} not as trained")
+            clauses.append(
+                f"{self._listed(self.overruled)} {'is' if len(self.overruled) == 1 else 'are'} not as trained"
+            )
         return ", and ".join(clauses) or None
+
+    def _listed(self, parts: list[str] | tuple[str, ...]) -> str:
+        """Names parts of the setup for a sentence, as in "the precision and system prompt"."""
+        names = _PART_NAMES | {"template": "input"} if self.reads_plain_text else _PART_NAMES
+        *others, last = (names[part] for part in parts)
+        return f"the {', '.join(others)} and {last}" if others else f"the {last}"
 
     def with_given(self, part: str, value: str | None, source: str) -> "Setup":
         """Returns the setup with one part, such as "system", replaced by a value that the user gave in `source`.
@@ -159,9 +167,3 @@ class Setup:
         parts: dict[str, Any] = {name: Fact(**values[name]) for name in _PART_NAMES if name in values}
         details = {name: values[name] for name in _PRECISION_DETAILS if name in values}
         return cls(**(parts | details), overruled=tuple(values["overruled"]))
-
-
-def _listed(parts: list[str] | tuple[str, ...]) -> str:
-    """Names parts of a setup for a sentence, as in "the precision and system prompt"."""
-    *others, last = (_PART_NAMES[part] for part in parts)
-    return f"the {', '.join(others)} and {last}" if others else f"the {last}"

@@ -14,6 +14,7 @@ from llmctl.data.conversations import is_conversation, parsed_cell
 from llmctl.data.head_rows import prompts_read
 from llmctl.data.input_file import InputFile
 from llmctl.data.row_view import Fields, first_of
+from llmctl.files.folders import unreadable
 
 _LABEL_NAMES = ("label_text", "label_name")  # Columns that spell out a label's number.
 _Labels = Fact[tuple[str, ...]]
@@ -28,9 +29,14 @@ def facts_in_rows(record: TrainingRecord, outputs: int, evidence: Fact[None], *,
         with InputFile.open(path, Chosen(head_prompts=prompts_read(trained))) as source:
             records = islice(source.records(), limits.LEAK_ROWS)
             table = [{columns.plain(name): value for name, value in row.fields.items()} for row in records]
-    except (LlmctlError, OSError):  # The plan has reported rows that cannot be read.
+    except (LlmctlError, OSError) as error:
+        if evidence.status == "given":
+            raise error if isinstance(error, LlmctlError) else unreadable(path, error) from None
         return TrainingRecord()
     first = next(filter(None, table), {})
+    if evidence.status == "given" and len(first) < 2:
+        message = f"{evidence.source} is neither a trainer's config (.yaml, .json) nor rows with texts and labels."
+        raise LlmctlError(message, "Give the training script, or the rows that it read.", code="bad_rows")
     if {"chosen", "rejected"} <= first.keys() and outputs == 1:
         head_input = HeadInput(is_chat=is_conversation(parsed_cell(first["chosen"])), adds_eos=True)
         # A script may have made chats of plain texts, but hardly the other way round.

@@ -387,7 +387,8 @@ def _warnings(comparison: Comparison, best: Standing, is_broken: bool) -> list[s
         )
     if best.is_mostly_cut_off:
         warnings.append(f"{best.cut_off:.0%} of the answers of {best.model} were cut off; --max-tokens allows more.")
-    if is_broken:
+    has_head = any(setup and setup.head for setup in comparison.conditions.setups.values())
+    if is_broken and not has_head:  # --probe takes no head.
         warnings.append(
             "If training went well, `llmctl inspect-adapter --probe` checks that it is prompted as trained."
         )

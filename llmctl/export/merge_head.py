@@ -103,7 +103,8 @@ def check_classifier(plan: Plan, head: Head, folder: Path, check_rows: InputFile
     difference = max(abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True))
     if difference > _MAX_DIFFERENCE * max(1, *map(abs, expected)):
         message = f"The merged model's outputs differ from the adapter's by up to {difference:.3g}, so it is not kept."
-        raise LlmctlError(message, "Try --dtype fp32.", code="check_failed")
+        fix = "Run the adapter as it is." if plan.precision.dtype == "fp32" else "Try --dtype fp32."
+        raise LlmctlError(message, fix, code="check_failed")
     return difference, len(requests)
 
 

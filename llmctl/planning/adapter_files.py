@@ -33,8 +33,6 @@ class AdapterFiles:
     def read(cls, name: str, path: Path, record: TrainingRecord) -> "AdapterFiles":
         """Reads the config and tensors of the adapter at `path`, and pairs them with its training record."""
         reading = read_adapter(name, path.absolute())
-        if reading.adapter.head:  # A head may well be trained on finished texts.
-            record = replace(record, problems=tuple(each for each in record.problems if each.code != "rows_are_text"))
         return cls(reading.adapter, recorded_config(path), record, reading.problems)
 
     @property

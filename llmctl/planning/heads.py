@@ -6,7 +6,7 @@ from typing import Any
 
 from llmctl.adapters import find
 from llmctl.adapters.adapter import Adapter
-from llmctl.adapters.head import SCORE, not_saved, output_count, with_value_head
+from llmctl.adapters.head import SCORE, names_classifier_class, not_saved, output_count, with_value_head
 from llmctl.adapters.read import recorded_config
 from llmctl.adapters.record import has_value_head
 from llmctl.adapters.saved import from_json
@@ -72,7 +72,7 @@ def _check_needs_no_head(adapter: Adapter, record: TrainingRecord, base: Base) -
         if record.trainer_name == llamafactory.NAME:
             raise not_saved(cause, "Copy value_head.safetensors from the checkpoint.")
         raise not_saved(cause)
-    if "ForSequenceClassification" in str(recorded_config(adapter.path).get("auto_mapping")):
+    if names_classifier_class(recorded_config(adapter.path)):
         raise not_saved(f"{adapter.name} was trained with a head that is not among its files")
     if base.is_encoder:
         raise LlmctlError(f"{base.resolved} cannot write, and {adapter.name} has no head.", code="not_causal")

@@ -7,6 +7,7 @@ from pathlib import Path
 from llmctl.adapters import find
 from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.fit import fit
+from llmctl.adapters.head import names_classifier_class
 from llmctl.adapters.record import has_value_head
 from llmctl.adapters.trainer_log import log_of
 from llmctl.bases import minimind
@@ -79,9 +80,8 @@ def plan_bare_base(base: Base, record: TrainingRecord, settings: LoadSettings, f
 
 def _may_have_head(base: Base, adapter: Adapter, record: TrainingRecord) -> bool:
     """Returns whether anything suggests that an adapter was trained with a head, saved or not."""
-    names_classifier = "ForSequenceClassification" in str(adapter.config.get("auto_mapping"))
     has_head = adapter.head or has_value_head(find.folder_of(adapter.path))
-    return bool(has_head or names_classifier or record.head_kind or base.is_classifier)
+    return bool(has_head or names_classifier_class(adapter.config) or record.head_kind or base.is_classifier)
 
 
 def _plan_head(

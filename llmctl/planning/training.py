@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from llmctl.adapters import find, saved, scripts, trainer_configs, trainers
+from llmctl.adapters.head import names_head
 from llmctl.adapters.read import recorded_config
 from llmctl.adapters.record import read_record
 from llmctl.adapters.trainers import axolotl, mlx, trl, unsloth
@@ -75,13 +77,15 @@ class Records:
         """
         intent = self._settings.intent
         given_files = self._files_for(name, adapter)
-        from_run = read_record(adapter, recorded_config(adapter))
+        config = recorded_config(adapter)
+        from_run = read_record(adapter, config)
+        with_rows = partial(_with_rows, files=given_files, is_for_head=names_head(config))
         try:
             given = _read_given(given_files, adapter)
             if name in intent.followed_facts:  # A resuming batch keeps to the facts that it began with.
-                return _with_rows(given.over(saved.from_facts(intent.followed_facts[name])), given_files)
+                return with_rows(given.over(saved.from_facts(intent.followed_facts[name])))
             if adapter.suffix == ".pth":  # A MiniMind LoRA has no folder of its own.
-                return _with_rows(given.over(from_run), given_files)
+                return with_rows(given.over(from_run))
 
             # A llmctl.json that was saved before the adapter was retrained is outdated, and so the weakest source.
             from_saved, from_outdated = saved.read_saved(adapter)
@@ -91,9 +95,9 @@ class Records:
                 record = replace(record.improved_by(nearby), trainer=nearby.trainer or record.trainer)
 
             if intent.follows_release:
-                record = old_batches.record_as_in_0_1(record, _with_rows(record, given_files))
+                record = old_batches.record_as_in_0_1(record, with_rows(record))
             else:
-                record = _with_rows(_with_verified(record, adapter), given_files)
+                record = with_rows(_with_verified(record, adapter))
             return record.over(from_outdated)
         except LlmctlError as error:
             return from_run.over(TrainingRecord(problems=(as_problem(error),)))
@@ -186,12 +190,13 @@ def _with_verified(record: TrainingRecord, adapter: Path) -> TrainingRecord:
     return replace(record, **facts)  # type: ignore[arg-type]
 
 
-def _with_rows(record: TrainingRecord, files: Sequence[_GivenFile]) -> TrainingRecord:
+def _with_rows(record: TrainingRecord, files: Sequence[_GivenFile], is_for_head: bool = False) -> TrainingRecord:
     """Returns the record with the facts that its rows show. Rows from --trained-with replace those that it names."""
     row_paths = [given.file for given in files if given.is_rows]
     if row_paths:
         record = replace(record, rows=_given_rows(row_paths, record))
-    return with_row_facts(record, is_given=bool(row_paths))
+    # A head's rows need no prompt and answer, so `planning/heads.py` is the one to refuse them.
+    return with_row_facts(record, is_given=bool(row_paths) and not is_for_head)
 
 
 def _parse_given_file(text: str, adapters: Mapping[str, Path]) -> _GivenFile:

@@ -303,6 +303,13 @@ def test_the_rows_give_the_labels(classifier, tmp_path, rows, labels, is_guess):
     assert (report["setup"]["head"]["status"] == "guessed") == is_guess
 
 
+def test_given_rows_of_pairs_are_no_error_but_other_files_are(classifier, tmp_path):
+    file = write_rows(tmp_path / "train.jsonl", [{"premise": "a", "hypothesis": "b", "label": 0}])
+    assert llmctl.inspect_adapter(classifier, trained_with=file).report["head"]["input"]["is_pair"]
+    (tmp_path / "notes.txt").write_text("Only words")
+    assert load_error(classifier, trained_with=tmp_path / "notes.txt") == "bad_rows"
+
+
 def test_what_a_head_cannot_do_is_refused(tiny_base, classifier, tmp_path):
     assert refusal("generate", "-a", classifier, "Hi", "--choices", "a,b")[0] == "unsupported"
     assert refusal("export", "-a", classifier, "-o", tmp_path / "a.gguf")[0] == "classifier"

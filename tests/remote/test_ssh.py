@@ -17,6 +17,7 @@ from llmctl import __version__
 from llmctl.core import limits
 from support.cli import COMMAND, invoke
 from support.folders import copy_adapter
+from support.heads import Reference, chat, make_head, write_rows
 from support.server import PARROT, wait_for
 from support.sshd import has_ended
 from support.terminal import Terminal
@@ -221,3 +222,15 @@ def test_strengths_are_applied_on_the_host(box, compared):
     assert (
         {model["model"]: model["loss"] for model in alone["models"]}["lora"] == losses["lora@0.5"] != losses["lora@1"]
     )
+
+
+@pytest.mark.slow
+def test_a_reward_model_scores_as_it_does_here(box, tiny_base, tmp_path):
+    run = make_head(box.home / "judge", tiny_base, 1, facts={"head_kind": "reward"})
+    file = write_rows(tmp_path / "rows.jsonl", [{"chosen": chat("Hi", "Yes"), "rejected": chat("Hi", "No")}])
+    reference = Reference(tiny_base, run, 1)
+    scores = [reference.logits(chat("Hi", answer)).item() for answer in ("Yes", "No")]
+    options = [*box.options(), "-a", "judge", "--dtype", "fp32"]
+    assert float(invoke("generate", *options, "Hi ||| Yes").stdout) == pytest.approx(scores[0], abs=1e-4)
+    [figures] = json.loads(invoke("compare", *options, "-i", file, "--json").stdout)["models"]
+    assert figures["pair_accuracy"] == (scores[0] > scores[1])

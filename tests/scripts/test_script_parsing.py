@@ -92,6 +92,11 @@ def test_nothing_in_a_script_or_its_modules_is_run():
     assert not Path("ran").exists()
 
 
+def test_a_function_may_change_the_data_set_that_it_is_mapped_over():
+    before = "parts = load_dataset('a/b')\ndef grow(row):\n    parts['more'] = row\nparts.map(grow)"
+    assert read(script(before)).base.value == BASE
+
+
 DOUBLING_CALLS = "".join(f"def f{n}():\n" + f"    f{n + 1}()\n" * 9 for n in range(11))
 
 

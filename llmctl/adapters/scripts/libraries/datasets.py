@@ -140,9 +140,8 @@ def _chosen_split(interpreter: Interpreter, loaded: LibraryObject, wanted: Value
 
 def _each_split(splits: LibraryObject, change: Callable[[Dataset], Value]) -> LibraryObject:
     """Return a DatasetDict with a change applied to each of its splits."""
-    changed = {
-        name: change(rows) if isinstance(rows, Dataset) else rows for name, rows in splits.attributes.content.items()
-    }
+    before = splits.attributes.copy()  # The change calls the script's own code, which may add a split.
+    changed = {name: change(rows) if isinstance(rows, Dataset) else rows for name, rows in before.content.items()}
     return LibraryObject("splits", AbstractDict(changed))
 
 
