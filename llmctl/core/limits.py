@@ -33,12 +33,12 @@ MODEL_EXPERTS = 65_536  # In all its layers.
 HUB_WAIT_SECONDS = 10
 
 # Finding out how an adapter was trained
-CONFIG_FOLDERS = 200  # Searched for its config,
-CONFIG_DEPTH = 3  # this far into configs/ and the like.
+CONFIG_FOLDERS = 200  # Folders that are searched for its config.
+CONFIG_DEPTH = 3  # Levels that the search goes into configs/ and the like.
 CONFIG_FILES = 1000
 FOUND_CONFIG_BYTES = 64 << 10
-ROW_FILES = 16  # Read for the system prompt that they share,
-SYSTEM_ROWS = 500  # this many rows of each.
+ROW_FILES = 16  # Files of rows that are read for the system prompt that they share.
+SYSTEM_ROWS = 500  # Rows that are read of each such file.
 SIBLING_RUNS = 32  # Folders beside a final save that are searched for its checkpoints.
 
 # Reading its script or notebook
@@ -55,11 +55,11 @@ SCRIPT_PROJECT_FILE_BYTES = 64 << 10
 # Finding its rows nearby, by the trainer's log
 NEARBY_ROW_FILES = 64
 COUNTED_BYTES = 16 * MIB  # Of all the files whose rows are counted.
-LINES_SPEEDUP = 32  # JSONL takes only this fraction of those.
+LINES_SPEEDUP = 32  # JSONL is so much quicker to count that this many of its bytes count as one.
 BATCHES_PER_STEP = (*range(1, 17), 20, 24, 32, 48, 64, 128, 256)  # Gradient accumulation times devices.
-TOKENISED_FILES = 8  # Of those with the right number of rows,
-TOKENISED_ROWS = 2000  # this many rows each,
-TOKENISED_TOKENS = 200_000  # up to this many tokens.
+TOKENISED_FILES = 8  # Files with the right number of rows whose tokens are counted.
+TOKENISED_ROWS = 2000  # Rows that are tokenised of each such file.
+TOKENISED_TOKENS = 200_000  # Tokens after which the count of a file stops.
 
 # Reproducing its logged validation loss
 VALIDATION_FILES = 3
@@ -72,7 +72,7 @@ PROBED_TOKENS = 1_000_000  # The same for --probe, and on a card.
 BODY_BYTES = 4 * MIB
 BODY_DEPTH = 128  # Lists and objects inside each other.
 HEADER_BYTES = 32 << 10
-CHOICES = 64  # n
+CHOICES = 64  # The most of a request's `n`.
 COMPLETIONS = 256  # Prompts times n, in one request.
 QUEUE = 256  # The default of --max-queue.
 MODEL_NAME_CHARS = 256
@@ -91,8 +91,8 @@ WORKBOOK_BYTES = 512 * MIB  # Unpacked. Its texts are held whole.
 PYTHON_CELL_CHARS = MIB  # Of a cell in Python's syntax, whose parser takes hundreds of bytes for each value.
 TITLE_ROWS = 20  # Above a table's header.
 ROWS_AHEAD = 256  # For each slot of the batch: finished rows that may wait for a slower one before them.
-PROBE_FIRST_ROWS = 16  # Scored under every likely prompt. More rows follow until one candidate stands out,
-PROBE_ROWS = 512  # up to this many.
+PROBE_FIRST_ROWS = 16  # Rows that are scored under every likely prompt.
+PROBE_ROWS = 512  # The most rows that are scored while no candidate stands out.
 PROBE_SYSTEMS = 8  # System prompts that it tries.
 
 # compare
@@ -128,9 +128,9 @@ CHAT_FILE_BYTES = 256 * MIB
 # Structured output
 SCHEMA_CHARS = 256 * 1024
 JSON_INDENT = 24  # Spaces after a line break.
-ANSWER_CHOICES = 256  # Of --choices,
+ANSWER_CHOICES = 256  # Of --choices.
 ANSWER_CHOICE_CHARS = 1024
-SCORED_CHOICES = 4096  # and those times a request's prompts.
+SCORED_CHOICES = 4096  # A request's choices times its prompts.
 FORCED_CALLS = 8  # Tool calls in one answer, when tool_choice demands a call.
 
 # Folders that one press of Tab searches for adapters
@@ -169,8 +169,8 @@ GPU_SPARE_BYTES = 256 * MIB  # For kernels, cuBLAS and the graphs themselves.
 GPU_SHORT_CONTEXT = 2048  # The least context with which a model counts as fitting, without --max-seq.
 GPU_IMAGE_BYTES = 256 * MIB  # For a vision tower's activations.
 GPU_TRANSFORMERS_STEP_BYTES = 512 * MIB  # For a step of the transformers runner, on each card.
-GPU_LOGIT_ROWS = 32  # The rows of logits that are held at once,
-GPU_SORTED_ROWS = 16  # and that are sorted at once. A sort takes several times the logits' memory.
+GPU_LOGIT_ROWS = 32  # The rows of logits that are held at once.
+GPU_SORTED_ROWS = 16  # The rows that are sorted at once. A sort takes several times the logits' memory.
 GPU_DORA_ROWS = 1024  # The rows of a matrix that DoRA's norms are computed for at once, in fp32.
 GPU_RANK_MULTIPLE = 8  # A fused LoRA's rank is padded to a multiple of this, for the tensor cores.
 GPU_UNFUSED_WEIGHTS = 1 << 24  # A quantised module of this many weights is worth a launch of its own.

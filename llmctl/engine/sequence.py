@@ -1,11 +1,11 @@
 """A request as the scheduler sees it: tokens, and how many of them the runner holds."""
 
 import itertools
-import operator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from llmctl.core.errors import GenerationError
+from llmctl.core.sequences import shared_length
 from llmctl.runners.base import ImageRun
 
 if TYPE_CHECKING:
@@ -135,9 +135,8 @@ class Sequence:
         if (other.adapter, other.is_long) != (self.adapter, self.is_long):
             return 0
         # The token before one that is drawn or scored has to run, for its logits.
-        limit = min(len(other.tokens), (self.first_unscored or len(self.tokens)) - 1)
-        differences = itertools.compress(range(limit), map(operator.ne, self.tokens, other.tokens))
-        shared = next(differences, limit)
+        limit = (self.first_unscored or len(self.tokens)) - 1
+        shared = min(shared_length(self.tokens, other.tokens), limit)
         return self._before_other_images(other, shared) if self.images or other.images else shared
 
     def _before_other_images(self, other: "Sequence", shared: int) -> int:
