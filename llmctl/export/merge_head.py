@@ -1,5 +1,6 @@
 """Writes an adapter with a head as a stand-alone classifier, which transformers loads, and checks it."""
 
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path

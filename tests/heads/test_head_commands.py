@@ -127,7 +127,9 @@ def test_merge(request, tiny_base, tmp_path, kind):
     else:
         adapter = request.getfixturevalue(kind)
         reference = request.getfixturevalue(f"{kind}_reference")
-    done = invoke("merge", "-a", adapter, "-o", tmp_path / "merged")
+    (tmp_path / "rows.csv").write_text("text\nHi\n", encoding="utf-8")
+    check = () if kind == "reward" else ("--check", tmp_path / "rows.csv")
+    done = invoke("merge", "-a", adapter, "-o", tmp_path / "merged", *check)
     assert done.returncode == 0, done.stderr
 
     text = "Hi there<|im_end|>" if kind == "reward" else "Hi there"

@@ -96,9 +96,12 @@ class _Reader(gguf.GGUFReader):
     The reader keeps two views for each token, and those of a memmap take half a minute and a gigabyte for Gemma's.
     """
 
-    def _get(self, *args: Any, **options: Any) -> Any:
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         self.data = np.asarray(self.data)  # type: ignore[assignment]
-        return super()._get(*args, **options)
+        values = super()._get(offset, dtype, count, override_order)
+        if len(values) < count:  # The reader would go on past the end, for as long as a damaged count says.
+            raise ValueError("The file is cut short.")
+        return values
 
 
 def read_back(path: Path, places: Sequence[Place], like: MergedModel) -> MergedModel:

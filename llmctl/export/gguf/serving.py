@@ -1,5 +1,6 @@
 """Serves a GGUF file for a while, in llama-server or else in Ollama, so that it can be asked like any server."""
 
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -57,7 +58,8 @@ def _modelfile_beside(file: Path) -> str:
     """Returns the text of the file's own Modelfile, or nothing if it has none."""
     for path in (file.with_suffix(".Modelfile"), file.with_name("Modelfile")):
         text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
-        if any((file.parent / source).resolve() == file.resolve() for source in _values(text, "from")):
+        sources = [file.parent / source for source in _values(text, "from")]
+        if any(os.path.isfile(source) and source.samefile(file) for source in sources):
             return text
     return ""
 

@@ -25,7 +25,7 @@ class ImageFlags:
         """Returns the flags that a tower's file records. One that another program wrote has none."""
         try:
             stored = file.read_counts(tower)
-        except (OSError, ValueError, IndexError):  # llama-server will say what is wrong with the file.
+        except (OSError, ValueError, LookupError):  # llama-server will say what is wrong with the file.
             return cls()
         return cls(**{field.name: stored.get(_KEY_PREFIX + field.name, 0) for field in fields(cls)})
 
