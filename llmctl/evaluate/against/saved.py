@@ -77,13 +77,18 @@ class SavedAnswers(Target):
         # A table's header is found by its prompt's column. This table may have none, so its answers' column serves.
         header_names = Chosen(prompt="".join(f"{{{name}}}" for name in _ALL_ANSWER_COLUMNS))
         records = []
+        bad_lines = []
         with InputFile.open(self._path, header_names, reporter) as file:
             for record in file.records():
                 fields = {plain(name): value for name, value in record.fields.items()}
                 if file.is_table:
                     fields = {name: without_formula_guard(value) for name, value in fields.items()}
-                if not record.fault:
+                if record.fault:
+                    bad_lines.append(str(record.line))
+                else:
                     records.append(replace(record, fields=fields))
+        if bad_lines:
+            reporter.warn(f"These lines of {self._path} cannot be read: {some(bad_lines)}.")
         if not records:
             raise LlmctlError(f"{self._path} holds no answers.", code="no_answers")
         return records
