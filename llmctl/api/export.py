@@ -65,7 +65,8 @@ def export_gguf(
     output_path = checked_path("output", output)
     if output_path is None:
         raise wrong_value("output", "the path of a .gguf file", repr(output))
-    with open_check_rows(check, chosen_fields(prompt_field, reference_field), encoding, settings, reporter) as rows:
+    chosen = chosen_fields(prompt_field, reference_field)
+    with open_check_rows(check, no_check, chosen, encoding, settings, reporter) as rows:
         options = Options(
             type=checked("type", type, str),
             checks=not no_check,

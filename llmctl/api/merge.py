@@ -25,5 +25,6 @@ def merge(
 
     The folder appears whole, or not at all if the check finds it wrong.
     """
-    with open_check_rows(check, chosen_fields(prompt_field, reference_field), encoding, settings, reporter) as rows:
+    chosen = chosen_fields(prompt_field, reference_field)
+    with open_check_rows(check, no_check, chosen, encoding, settings, reporter) as rows:
         return write_merged(settings, Path(output).expanduser(), reporter, checks=not no_check, check_rows=rows)

@@ -23,7 +23,6 @@ from llmctl.export.questions import (
     GreedyAnswer,
     Questions,
     choose_questions,
-    refuse_unused_rows,
     unmerged_answers,
 )
 from llmctl.export.staging import flush, refuse_existing, staging_dir
@@ -64,7 +63,6 @@ def merge(
 ) -> MergedFolder:
     """Writes `output`, which must not exist. It appears whole, or not at all if the check finds it wrong."""
     refuse_existing(output, _NEW_NAME)
-    refuse_unused_rows(checks, check_rows)
     if output.suffix.lower() == ".gguf":
         raise UsageError("merge writes a folder, not a GGUF file.", "Run `llmctl export` with the same options.")
     if settings.runner == "fast":

@@ -7,7 +7,7 @@ from itertools import accumulate, islice
 from llmctl import loader
 from llmctl.batch.window import Job
 from llmctl.core import limits
-from llmctl.core.errors import LlmctlError, UsageError
+from llmctl.core.errors import LlmctlError
 from llmctl.core.events import Prompt
 from llmctl.core.reporter import Reporter
 from llmctl.core.request import UNSHAPED, Request
@@ -47,11 +47,6 @@ class GreedyAnswer:
     def inputs(self) -> list[int]:
         """Returns the tokens that a model reads to score this answer. The last `len(ids)` predict `ids`."""
         return self.prompt_ids + self.ids[:-1]
-
-
-def refuse_unused_rows(checks: bool, file: InputFile | None) -> None:
-    if file and not checks:
-        raise UsageError("--check and --no-check contradict each other.", code="conflicting_options")
 
 
 def choose_questions(

@@ -21,7 +21,7 @@ from llmctl.export.gguf.vision.check import PictureCheck
 from llmctl.export.gguf.vision.mmproj import mmproj_of
 from llmctl.export.preparing import prepared_plan
 from llmctl.export.prompt_check import ProgramTrial, wrong_prompts
-from llmctl.export.questions import Questions, choose_questions, refuse_unused_rows, unmerged_answers
+from llmctl.export.questions import Questions, choose_questions, unmerged_answers
 from llmctl.export.staging import flush, refuse_existing, staging_dir
 from llmctl.settings import Settings
 
@@ -114,7 +114,6 @@ def _check_options(output: Path, options: Options) -> None:
         raise UsageError(
             f"-o must name a .gguf file, not {str(output)!r}.", "For a folder, use `llmctl merge`.", code="not_gguf"
         )
-    refuse_unused_rows(options.checks, options.check_rows)
     _refuse_existing([output, modelfile_of(output)], options)
     if options.type in types.K_QUANTS:
         fix = "Install llama.cpp, or use Q8_0, Q5_0 or Q4_0, which need nothing."
