@@ -20,10 +20,10 @@ _ANSWER = (*WRITTEN, "answer", "target", "solution", "chosen", "reference", "ans
 REFERENCE = (*_ANSWER, "label_text", "label", "答案", "回答", "outputs", "answerkey", "ground_truth", "sql", "标签")
 # These are references only beside a passage. Beside a question, they describe the question.
 OF_PASSAGE = ("labels", "summary", "intent", "sentiment", "category", "class", "类别", "摘要")
-_NUMBERED_PAIRS = tuple((f"{name}1", f"{name}2") for name in ("sentence", "question", "text"))
 # What a head is trained to give, and the pairs of texts that one may read.
 LABEL = ("label", "labels", "label_text", "score", "intent", "sentiment", "category", "class", "标签", "类别")
-PAIRS = (*_NUMBERED_PAIRS, ("premise", "hypothesis"), ("text", "text_pair"), ("text_a", "text_b"))
+PAIRS = [("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"), ("question", "sentence")]
+PAIRS += [("text1", "text2"), ("text", "text_pair"), ("text_a", "text_b"), ("query", "passage"), ("query", "document")]
 NESTED_REFERENCE = ("ground_truth", "answer", "reference", "target", "solution")  # Inside another column.
 # A text that a question is about. How training wrote it into the prompt is not known.
 BACKGROUND = ("context", "contexts", "passage", "document", "documents", "article", "evidence", "schema", "sql_context")

@@ -130,6 +130,12 @@ def test_a_reward_trainers_run_with_no_head_is_an_error(tiny_adapter, reward, tm
     assert load_error(run) == "head_not_saved"
 
 
+def test_axolotls_config_says_that_it_is_a_reward_model(tiny_base, tiny_adapter, tmp_path):
+    config = tmp_path / "reward.yml"
+    config.write_text(f"base_model: {tiny_base}\nreward_model: true\n")
+    assert load_error(tiny_adapter, trained_with=config) == "head_not_saved"
+
+
 def test_rows_of_bare_text_and_the_table(classifier, classifier_reference, tmp_path):
     texts = ["Refund me", "[INST] a [/INST] b"]
     answers = batch(classifier, [{"text": text} for text in texts], tmp_path, "--min-confidence", 0.5)

@@ -63,6 +63,7 @@ def read(config: Config) -> TrainingRecord:
         earlier=config.fact(()),  # Axolotl merges no adapter first: it goes on training the one in lora_model_dir.
         rows=config.fact(row_files) if row_files else None,
         resize=_resize(config),
+        head_kind=config.fact("reward") if is_on(config.get("reward_model")) else None,
         problems=tuple(problems),
     )
 
