@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -79,21 +79,22 @@ def writes_to(config: Config, adapter: Path) -> bool:
     return config.file.parent == run and as_path(output_dir).name == run.name
 
 
-def configs_of(adapter: Path) -> list[Config]:
+def configs_of(adapter: Path, more_roots: Sequence[Path] = ()) -> list[Config]:
     """Returns the trainers' configs near an adapter that are for training, and whose output folder is its run."""
     run = find.run_of(adapter)
     # A config may name the run by a link to it, or by its real folder.
     run_names = {find.without_version(folder).name for folder in (run, Path(os.path.realpath(run)))}
-    nearby = configs_near(adapter, run_names)
+    nearby = configs_near(adapter, run_names, more_roots)
     return [config for config in nearby if _is_for_training(config) and writes_to(config, adapter)]
 
 
-def configs_near(adapter: Path, naming: set[str] | None = None) -> Iterator[Config]:
+def configs_near(adapter: Path, naming: set[str] | None = None, more_roots: Sequence[Path] = ()) -> Iterator[Config]:
     """Yields the trainers' configs in an adapter's run, in the working folder, and in their usual config folders.
 
     With `naming`, a file is parsed only if its text may hold one of those names. Unreadable files are passed over.
+    Any `more_roots` are searched after the run and the working folder.
     """
-    files = files_near((find.run_of(adapter), Path.cwd()), (*_YAML, ".json"), _USUAL_FOLDERS)
+    files = files_near((find.run_of(adapter), Path.cwd(), *more_roots), (*_YAML, ".json"), _USUAL_FOLDERS)
     for file in islice(files, limits.CONFIG_FILES):
         with suppress(LlmctlError, OSError):
             if file.stat().st_size > limits.FOUND_CONFIG_BYTES:

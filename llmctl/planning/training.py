@@ -91,7 +91,7 @@ class Records:
             from_saved, from_outdated = saved.read_saved(adapter)
             record = given.over(from_saved).over(from_run)
             if not record.template or record.template.is_guess:  # A source that names the template names the rest too.
-                nearby = self._nearby_record(adapter, from_run, reads_scripts=not intent.follows_release)
+                nearby = self._nearby_record(adapter, from_run, as_in_0_1=intent.follows_release)
                 record = replace(record.improved_by(nearby), trainer=nearby.trainer or record.trainer)
 
             if intent.follows_release:
@@ -140,11 +140,11 @@ class Records:
         """Returns whether a file of --trained-with belongs to one of the adapters that were named at the start."""
         return any(file.is_for(name, path) for name, path in self._first_adapters.items())
 
-    def _nearby_record(self, adapter: Path, from_run: TrainingRecord, reads_scripts: bool) -> TrainingRecord:
+    def _nearby_record(self, adapter: Path, from_run: TrainingRecord, as_in_0_1: bool) -> TrainingRecord:
         """Returns what a config or script near an adapter's run says of its training. Each run is searched once."""
         run = find.run_of(adapter)
         if run not in self._nearby:
-            self._nearby[run] = _read_nearby(adapter, from_run, reads_scripts)
+            self._nearby[run] = _read_nearby(adapter, from_run, as_in_0_1)
         return self._nearby[run]
 
 
@@ -161,9 +161,14 @@ def _refuse_unless_supplied(problems: Iterable[Problem], settings: LoadSettings)
             yield replace(problem, severity="error")
 
 
-def _read_nearby(adapter: Path, from_run: TrainingRecord, reads_scripts: bool) -> TrainingRecord:
-    """Returns what the config that trained into this run says, or else the script or notebook that did."""
-    found = [config for config in trainer_configs.configs_of(adapter) if _could_have_trained(config, from_run)]
+def _read_nearby(adapter: Path, from_run: TrainingRecord, as_in_0_1: bool) -> TrainingRecord:
+    """Returns what the config that trained into this run says, or else the script or notebook that did.
+
+    `as_in_0_1` keeps to what that release found: no script, and no config from the folders above the run.
+    """
+    above = () if as_in_0_1 else find.without_version(find.run_of(adapter)).parents[:2]
+    configs = trainer_configs.configs_of(adapter, above)
+    found = [config for config in configs if _could_have_trained(config, from_run)]
     if found:
         record = _read_agreeing_configs(found, adapter, "Name the one that training used with --trained-with.")
         message = f"{found[0].source} trains into {shown(find.run_of(adapter))}, so its settings are used."
@@ -171,7 +176,7 @@ def _read_nearby(adapter: Path, from_run: TrainingRecord, reads_scripts: bool) -
     # These trainers are started by a command with a config, so no script describes the run.
     is_mlx_command = from_run.trainer_name == mlx.NAME and from_run.rows
     is_run_by_command = prompt_facts.has_own_templates(from_run) or is_mlx_command
-    if is_run_by_command or not reads_scripts:
+    if is_run_by_command or as_in_0_1:
         return TrainingRecord()
     record = scripts.read_nearby(adapter, fact_cache.cached)
     return replace(record, trainer=from_run.trainer or record.trainer)

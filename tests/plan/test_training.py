@@ -204,6 +204,13 @@ def test_a_config_that_trains_into_the_run_is_found(run, name):
     assert note.severity == "note" and str(Path(name)) in note.message
 
 
+def test_a_config_above_the_run_is_found_from_another_folder(run, tmp_path_factory, monkeypatch):
+    factory()
+    run = run.absolute()
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    assert [problem.code for problem in plan_for(run).problems] == ["found_config"]
+
+
 def test_a_run_of_the_same_name_elsewhere_is_not_this_one(run):
     factory()
     shutil.copytree(run, "old/saves/run")

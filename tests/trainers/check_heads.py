@@ -85,11 +85,22 @@ def test_swift_classifier(smol, tmp_path):
     train_and_compare(tmp_path, "swift", ["swift", "sft", "train.yaml"], rows)
 
 
+def in_fp32(base, folder):
+    """Returns a copy of a base whose config names fp32. LLaMA-Factory goes by that, and bf16 moves a score by 0.3."""
+    folder.mkdir()
+    for file in Path(base).iterdir():
+        if file.name != "config.json":
+            (folder / file.name).symlink_to(file.resolve())
+    (folder / "config.json").write_bytes(Path(base, "config.json").read_bytes().replace(b"bfloat16", b"float32"))
+    return folder
+
+
 def test_llamafactory_reward(smol, tmp_path):
     columns = {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"}
     info = {"pairs": {"file_name": "rows.jsonl", "ranking": True, "columns": columns | {"query": None}}}
     (tmp_path / "dataset_info.json").write_text(json.dumps(info))
-    config = STEPS | {"model_name_or_path": str(smol), "stage": "rm", "do_train": True, "finetuning_type": "lora"}
+    base = in_fp32(smol, tmp_path / "base")
+    config = STEPS | {"model_name_or_path": str(base), "stage": "rm", "do_train": True, "finetuning_type": "lora"}
     config |= {"template": "chatml", "dataset_dir": ".", "dataset": "pairs", "eval_dataset": "pairs"}
     (tmp_path / "train.yaml").write_text(json.dumps(config))
     rows = [{"prompt": question, "chosen": city, "rejected": "No idea"} for question, city in ASKED]
