@@ -194,11 +194,11 @@ def kl_at(base: TokenScore, tuned: TokenScore) -> float:
     base_top = _top_logprobs(base)
     tuned_top = _top_logprobs(tuned)
     listed = base_top.keys() & tuned_top.keys()
-    kl = sum(math.exp(base_top[token]) * (base_top[token] - tuned_top[token]) for token in listed)
+    kl = math.fsum(math.exp(base_top[token]) * (base_top[token] - tuned_top[token]) for token in listed)
 
     # All other tokens count as one lump.
-    base_rest = max(1 - sum(math.exp(base_top[token]) for token in listed), _MIN_PROBABILITY)
-    tuned_rest = max(1 - sum(math.exp(tuned_top[token]) for token in listed), _MIN_PROBABILITY)
+    base_rest = max(1 - math.fsum(math.exp(base_top[token]) for token in listed), _MIN_PROBABILITY)
+    tuned_rest = max(1 - math.fsum(math.exp(tuned_top[token]) for token in listed), _MIN_PROBABILITY)
     rest_log_ratio = math.log(base_rest / tuned_rest)
     kl += base_rest * rest_log_ratio
 
