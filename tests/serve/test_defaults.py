@@ -29,7 +29,8 @@ def server(tiny_adapter, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "template.jinja"
     template.write_text(TEMPLATE, encoding="utf-8")
     options = ("--template", template, "--temperature", 50, "--top-p", 1, "--max-tokens", 4)
-    with running_server("-a", tiny_adapter, *options, key="sesame") as running:
+    # In NF4 it has no draft model, whose accepted tokens could not be told from those of earlier answers.
+    with running_server("-a", tiny_adapter, "--quant", "nf4", *options, key="sesame") as running:
         yield running
 
 
