@@ -11,7 +11,7 @@ from llmctl.adapters import keys
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.wording import some
 from llmctl.files.tensors import Tensor, floats
-from llmctl.models.names import MIXTRAL_PROJECTIONS, stacked_experts
+from llmctl.models.names import mlx_expert, stacked_experts
 
 T = TypeVar("T")
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # A config and its tensors, in PEFT's form.
@@ -92,12 +92,8 @@ def _mlx_patterns(recorded: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
 
 def _split_mlx_experts(module: str, part: str, stacked: Tensor) -> dict[str, Tensor]:
     """Returns one tensor for each expert under PEFT's keys. mlx-lm saves experts in one stack, and not transposed."""
-    block, _, projection = module.rpartition(".switch_mlp.")
-    if block.endswith("block_sparse_moe"):
-        projection = MIXTRAL_PROJECTIONS.get(projection, projection)
     return {
-        f"{keys.PREFIX}{block}.experts.{expert}.{projection}.{part}": stacked.at(expert)
-        for expert in range(stacked.shape[0])
+        f"{keys.PREFIX}{mlx_expert(module, expert)}.{part}": stacked.at(expert) for expert in range(stacked.shape[0])
     }
 
 

@@ -15,7 +15,7 @@ from llmctl.bases.base import Base
 from llmctl.core.errors import LlmctlError
 from llmctl.files.tensors import Tensor, floats
 from llmctl.models.families import MULTIMODAL
-from llmctl.models.names import MIXTRAL_PROJECTIONS, text_name
+from llmctl.models.names import mlx_expert, text_name
 
 # The model types whose files are known. mlx-lm may change a model's tensors as it converts them.
 _MODEL_TYPES = (
@@ -72,7 +72,7 @@ def stock_weights(stored: Mapping[str, Tensor], settings: Mapping[str, Any]) -> 
         layout = {**settings, **own} if isinstance(own, dict) else settings
         if ".switch_mlp." in module:  # A stack of all the experts' weights.
             for expert in range(tensor.shape[0]):
-                name = f"{_expert_module(module, expert)}.{part}"
+                name = f"{mlx_expert(module, expert)}.{part}"
                 tensors[name] = _as_floats(key, [stack.at(expert) for stack in parts], layout)
         elif module.endswith((".conv.conv", ".conv1d")) and _has_taps_first(tensor):
             tensors[key] = _with_taps_last(tensor)
@@ -82,13 +82,6 @@ def stock_weights(stored: Mapping[str, Tensor], settings: Mapping[str, Any]) -> 
             tensors[key] = _as_floats(key, parts, layout)
     text_half = {text_name(key): tensor for key, tensor in tensors.items() if key.startswith(_TEXT_HALF)}
     return text_half or tensors
-
-
-def _expert_module(stack: str, expert: int) -> str:
-    block, _, projection = stack.rpartition(".switch_mlp.")
-    if block.endswith("block_sparse_moe"):
-        projection = MIXTRAL_PROJECTIONS.get(projection, projection)
-    return f"{block}.experts.{expert}.{projection}"
 
 
 def _less_one(weight: Tensor) -> Tensor:

@@ -30,9 +30,9 @@ _BNB_SUFFIX = re.compile(r"(-unsloth)?-bnb-4bit$", re.I)
 _FORMAT_SUFFIX = re.compile(r"(-(hf|bf16|fp16|(unsloth-)?bnb-[48]bit))+$", re.I)
 MLX_SUFFIX = re.compile(r"(-mlx)?-\d-?bit(-mlx|-dwq)?$", re.I)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # The first present wins.
+VALUE_HEADS = ("value_head.safetensors", "value_head.bin")  # LLaMA-Factory saves a reward model's head apart.
 SWIFTS_TOWER = "vit.safetensors"
 # Trainers save these beside a LoRA and load them over the base's weights, and so does llmctl.
-VALUE_HEADS = ("value_head.safetensors", "value_head.bin")  # LLaMA-Factory saves a reward model's head apart.
 SECOND_WEIGHTS = (
     SWIFTS_TOWER,
     "non_lora_trainables.bin",  # LLaVA and its many forks.

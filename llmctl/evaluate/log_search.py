@@ -9,6 +9,7 @@ from llmctl import loader
 from llmctl.adapters import find
 from llmctl.adapters.adapter import Adapter
 from llmctl.adapters.trainer_log import Evaluation, TrainerLog, own_log
+from llmctl.adapters.trainers import trl
 from llmctl.core.digest import digest
 from llmctl.core.errors import EngineGone, LlmctlError
 from llmctl.core.precision import Precision
@@ -21,7 +22,7 @@ from llmctl.evaluate.logged_loss import Costs, Scored, TrainersLoss, costs_of, t
 from llmctl.evaluate.scoring import run_all
 from llmctl.plan import Plan
 from llmctl.planning import fact_cache, planner, verified
-from llmctl.planning.nearby_rows import TRL_MAX_LENGTH, validation_candidates
+from llmctl.planning.nearby_rows import validation_candidates
 from llmctl.planning.planner import make_plan
 from llmctl.planning.training import Records
 from llmctl.settings.intent import at_full_strength, with_intent
@@ -155,7 +156,7 @@ class LogSearch:
     def _best_attempt(self, precision: Precision, rows: ValidationSet, costs: _AllCosts) -> Attempt | None:
         """Returns the losses of a candidate, by whichever of the trainer's possible ways comes nearest to the log."""
         # A known length has cut the rows already. If none is known, TRL's default may have applied.
-        max_lengths = [None] if self._loss_settings.max_length else [None, TRL_MAX_LENGTH]
+        max_lengths = [None] if self._loss_settings.max_length else [None, trl.MAX_LENGTH]
         ways = product(_ways_of_scoring(self._loss_settings), max_lengths)
         attempts = []
         for scored, max_length in ways:

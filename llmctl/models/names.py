@@ -47,6 +47,14 @@ def tower_name(name: str) -> str:
     return re.sub(r"\.(vision_model|multimodal_embedder)\.", ".", bare)
 
 
+def mlx_expert(stack: str, expert: int) -> str:
+    """Returns the module of one expert in an MLX stack, as transformers' files name it."""
+    block, _, projection = stack.rpartition(".switch_mlp.")
+    if block.endswith("block_sparse_moe"):
+        projection = MIXTRAL_PROJECTIONS.get(projection, projection)
+    return f"{block}.experts.{expert}.{projection}"
+
+
 def stacked_experts(name: str) -> str | None:
     """Returns the name of the experts' module that an adapter's module is or wraps; None for any other module."""
     bare = name.removesuffix(".base_layer")

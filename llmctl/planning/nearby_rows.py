@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from llmctl.adapters import find, trainer_configs
 from llmctl.adapters.trainer_log import TrainerLog
+from llmctl.adapters.trainers import trl
 from llmctl.core import limits
 from llmctl.core.errors import LlmctlError
 from llmctl.core.facts import Fact
@@ -31,7 +32,6 @@ _NOT_ROWS = re.compile(
     r"(config|tokenizer|vocab|tokens|_map|_state|_results|_info|index|args|llmctl)\.json$|(_log|logging)\.jsonl$|\.txt$"
 )
 _USUAL_SEED = 42  # LLaMA-Factory, ms-swift and most scripts split validation rows off with this seed.
-TRL_MAX_LENGTH = 1024  # TRL cuts rows to this many tokens by default.
 _LENGTH_SLACK = 0.01  # For a token or so that a trainer's release adds to each row, or leaves out.
 _MIN_STEPS_TO_TRUST_COUNT = 10  # With fewer steps in an epoch, too many files have a number of rows that fits.
 
@@ -242,7 +242,7 @@ def _truncated_lengths(lengths: list[int], record: TrainingRecord) -> list[list[
         return []
     if record.loss and record.loss.value.max_length:
         return [[min(length, record.loss.value.max_length) for length in lengths]]
-    return [lengths, [min(length, TRL_MAX_LENGTH) for length in lengths]]
+    return [lengths, [min(length, trl.MAX_LENGTH) for length in lengths]]
 
 
 def _token_count_error(lengths: list[int], candidate: _Candidate, log: TrainerLog) -> float | None:

@@ -17,10 +17,9 @@ def head_facts(training: Training) -> dict[str, Any]:
     if training.trainer == "RewardTrainer":
         return {"head_kind": "reward"}
     loader = training.model.get(models.LOADER)
-    options = training.model.get(models.OPTIONS)
     if not isinstance(loader, str) or not loader.endswith("ForSequenceClassification"):
         return {}
-    options = options if isinstance(options, AbstractDict) else AbstractDict.unknown()
+    options = training.model_options
     return {
         "head_kind": _kind(options),
         "head_input": _input(training),

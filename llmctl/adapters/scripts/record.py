@@ -16,7 +16,7 @@ from llmctl.adapters.scripts.analysis import PromptedTraining
 from llmctl.adapters.scripts.libraries import models, tokenizers, trainers
 from llmctl.adapters.scripts.libraries.trainers import Training
 from llmctl.adapters.scripts.prompt import ScriptPrompt
-from llmctl.adapters.scripts.python.values import ABSENT, UNKNOWN, AbstractDict, known_strings
+from llmctl.adapters.scripts.python.values import ABSENT, UNKNOWN, known_strings
 from llmctl.adapters.trainers import trl, unsloth
 from llmctl.adapters.trainers.common import Config, quantised_by
 from llmctl.bases import names
@@ -123,8 +123,7 @@ def _revision(training: Training) -> str | None:
 
     Unsloth may load another repository, so it has none.
     """
-    options = training.model.get(models.OPTIONS)
-    revision = options.get("revision") if isinstance(options, AbstractDict) and not training.loaded_by_unsloth else None
+    revision = None if training.loaded_by_unsloth else training.model_options.get("revision")
     return revision if isinstance(revision, str) and revision else None
 
 

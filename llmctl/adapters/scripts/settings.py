@@ -24,6 +24,7 @@ from llmctl.adapters.scripts.python.values import (
     known_strings,
     unwrap_optional,
 )
+from llmctl.adapters.trainers import trl
 from llmctl.adapters.trainers.common import bitsandbytes_precision
 from llmctl.bases import names
 from llmctl.core.precision import Precision
@@ -31,7 +32,6 @@ from llmctl.core.training import LossSettings, Resize, RopeScaling
 
 _ScoredTokens = Literal["all", "answers"]
 
-_TRL_MAX_LENGTH = 1024  # SFTConfig's default.
 _EVAL_BATCH_SIZE = 8  # TrainingArguments' default.
 _BITSANDBYTES_SWITCHES = ("load_in_4bit", "load_in_8bit", "bnb_4bit_use_double_quant")
 _SIDES: dict[Value, Literal["width", "height", "longer", "shorter"]]
@@ -44,12 +44,6 @@ _NATIVE_LENGTHS = {
 }
 
 
-def _options(training: Training) -> AbstractDict:
-    """Return the arguments that the model's `from_pretrained` was given."""
-    options = training.model.get(models.OPTIONS)
-    return options if isinstance(options, AbstractDict) else AbstractDict.unknown()
-
-
 def _switch(options: AbstractDict, name: str, default: bool = False) -> bool | None:
     """Return whether a boolean option is on, or None if that is not known."""
     return operators.truth(options.get(name, default))
@@ -57,7 +51,7 @@ def _switch(options: AbstractDict, name: str, default: bool = False) -> bool | N
 
 def precision_of(training: Training) -> Precision | str | None:
     """Return the precision that the base was loaded in, or the name of its quantiser if that is not bitsandbytes."""
-    options = _options(training)
+    options = training.model_options
     config = options.get("quantization_config", None)
     if is_kind(config, "other_quantiser"):
         method = config.attributes.get("method")
@@ -118,7 +112,7 @@ def rope_of(training: Training) -> RopeScaling | None:
 
     None means that it does not stretch this model, or that this is not certain.
     """
-    options = _options(training)
+    options = training.model_options
     name = training.model.get(models.NAME)
     length = options.get("max_seq_length", None)
     if training.model.get(models.LOADER) != "FastLanguageModel" or not isinstance(name, str) or type(length) is not int:
@@ -211,10 +205,10 @@ def _max_length(training: Training) -> int | None:
     """Return the length in tokens at which the trainer cut rows, or None unless all the settings for it agree."""
     given = [training.settings.get(name) for name in ("max_seq_length", "max_length")]
     if training.loaded_by_unsloth:  # It may put the model's length in the place of the trainer's.
-        given.append(_options(training).get("max_seq_length"))
+        given.append(training.model_options.get("max_seq_length"))
     lengths = [length for length in given if length is not ABSENT]
     if not lengths:
-        return None if training.loaded_by_unsloth else _TRL_MAX_LENGTH
+        return None if training.loaded_by_unsloth else trl.MAX_LENGTH
     if training.settings.other_keys and not training.loaded_by_unsloth:  # Only one of the two names can be in use.
         lengths = [length for length in lengths if length is not UNKNOWN]
     return _positive_int(lengths[0]) if lengths and all(length == lengths[0] for length in lengths) else None

@@ -11,6 +11,7 @@ from llmctl.adapters.trainers.common import Config, Trainer, Values, is_on, load
 from llmctl.core.training import RowFile, TrainingRecord
 
 NAME = "TRL"
+MAX_LENGTH = 1024  # TRL cuts rows to this many tokens by default.
 _OWN_KEYS = {"model_name_or_path", "dataset_name", "use_peft", "lora_r"}
 
 

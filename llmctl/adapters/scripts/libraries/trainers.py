@@ -66,6 +66,12 @@ class Training:
     output_folders: list[Value] = field(default_factory=list)  # The folders that it saves in, also afterwards.
 
     @property
+    def model_options(self) -> AbstractDict:
+        """The arguments that the model's `from_pretrained` was given."""
+        options = self.model.get(models.OPTIONS)
+        return options if isinstance(options, AbstractDict) else AbstractDict.unknown()
+
+    @property
     def row(self) -> AbstractDict:
         """The symbolic row that the trainer is given. It is an unknown dict if the rows are not known."""
         if self.rows and isinstance(self.rows.row, AbstractDict):
