@@ -143,4 +143,4 @@ def test_four_processes_build_one_cache(tiny, tmp_path, answer):
     outputs = [racer.communicate() for racer in racers]
     assert [out for out, _ in outputs] == [answer] * 4, outputs
     assert sum("Quantising" in said for _, said in outputs) == 1, outputs
-    assert sorted(file.suffix for file in (tmp_path / "weights").iterdir() if file.suffix != ".lock") == [".pack"]
+    assert sorted(file.suffix for file in (tmp_path / "weights").iterdir()) == [".lock", ".pack", ".used"]

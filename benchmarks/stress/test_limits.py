@@ -97,7 +97,8 @@ def long_line(path):
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
 FILES = {
     "line": ("in.jsonl", long_line, "longer than"),
-    "zeros": ("in.jsonl", lambda path: huge(path, b'{"prompt": "' + b"a" * MIB), "not text"),
+    "zeros": ("in.jsonl", lambda path: huge(path, b'{"prompt": "' + b"a" * MIB), "longer than"),
+    "only zeros": ("in.jsonl", lambda path: huge(path, b""), "not text"),
     "row nesting": ("in.jsonl", lambda path: path.write_text(f'{{"a": {nested(MIB)}}}', "ascii"), "nested"),
     "row's prompt": (
         "in.jsonl",

@@ -17,6 +17,7 @@ _NOT_TEXT = (
     "The row has bytes that are not text in the file's encoding, or half of a character. "
     "Mend the row, or name the right encoding with --encoding."
 )
+DAMAGE = "\udcff"  # Half a character. It stands for bytes that are not text, so that their row is refused.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SPACE = re.compile(r"\s*")
 _GAP = re.compile(r"[\s,]*")
@@ -76,7 +77,8 @@ def lines_of(text: IO[str]) -> Iterator[str | None]:
     """Yields each line with its newline, or None for a line that is too long to hold."""
     while line := text.readline(limits.ROW_CHARS + 1):
         if len(line) <= limits.ROW_CHARS or line.endswith("\n"):
-            yield line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
+            line = line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
+            yield line.replace("\0", DAMAGE)  # A power cut leaves zeros, and so does UTF-16 that was appended.
             continue
         while line and not line.endswith("\n"):
             line = text.readline(limits.ROW_CHARS)

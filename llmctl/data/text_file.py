@@ -18,9 +18,8 @@ from llmctl.files.text import encoding_of
 
 _BINARY_FIX = "Unpack it if it is an archive. Save a table as .xlsx, Parquet, JSONL or CSV."
 _HEAD_CHARS = limits.MIB
-# Half a character stands for bad bytes, so that their row is refused. surrogateescape fails on damaged UTF-16.
-_MARK_DAMAGE = "llmctl.mark_damage"
-codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
+_MARK_DAMAGE = "llmctl.mark_damage"  # Python's own surrogateescape fails on damaged UTF-16.
+codecs.register_error(_MARK_DAMAGE, lambda error: (records.DAMAGE, error.end))
 
 
 class TextFile:

@@ -182,3 +182,19 @@ def test_one_word_repeated_outweighs_a_stray_byte():
 )
 def test_a_rarer_code_page_is_read_given_enough_words(text, encoding):
     assert decode(text.encode(encoding), "rows", warn=lambda _: None) == text
+
+
+@pytest.mark.parametrize("row", ["{}", "1,{}", '{{"prompt": "{}"}}'], ids=["lines", "csv", "jsonl"])
+@pytest.mark.parametrize("tail", ["zeros", "utf-16"])
+def test_zero_bytes_far_into_a_file_are_never_asked(row, tail):
+    """A power cut leaves zeros at the end of a file. `>>` in Windows PowerShell appends UTF-16 to it."""
+    questions = [f"Question {number}" for number in range(1000)]
+    header = ["id,prompt"] if "," in row else []
+    sound = "".join(f"{line}\n" for line in [*header, *map(row.format, questions)]).encode()
+    added = bytes(500) if tail == "zeros" else f"{row.format('Hello')}\r\n{row.format('Bye')}\r\n".encode("utf-16-le")
+    prompts = list(records_of(sound + added).values())
+    assert prompts[:1000] == questions and set(prompts[1000:]) == {None}
+
+
+def test_json_may_spell_a_zero_character():
+    assert records_of(rb'{"prompt": "a\u0000b"}') == {1: "a\0b"}
