@@ -49,6 +49,16 @@ def at_strength(adapter: Adapter, strength: float) -> Adapter:
     return replace(adapter, config=config, tensors=tensors, digest=scaled_digest, strength=strength)
 
 
+def is_scalable(adapter: Adapter) -> bool:
+    """Returns whether the adapter can run at another strength. One with a head cannot: that was trained whole."""
+    try:
+        _check_method(adapter)
+        _check_tensors(adapter)
+    except LlmctlError:
+        return False
+    return not adapter.head
+
+
 def frozen_tables(adapter: Adapter) -> list[str]:
     """Returns the keys of the embedding and head that peft saved without training them.
 

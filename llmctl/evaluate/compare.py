@@ -99,6 +99,7 @@ class Comparison:
     duplicates: dict[str, str] = field(default_factory=dict)  # Each model that was not run, and its equal.
     steps: dict[str, dict[str, int]] = field(default_factory=dict)  # By run, the number of each checkpoint.
     scaled: dict[str, ScaledModel] = field(default_factory=dict)  # By name, the models of --strengths.
+    takes_strengths: bool = False  # Whether --strengths could be added to this comparison.
     trained_on: list[int] | None = None  # Lines whose prompts are training rows.
     thresholds: Thresholds | None = None  # With --target-accuracy.
     copies: list[Standing] = field(default_factory=list)  # Of --against. They are in the table, but are not ranked.

@@ -45,6 +45,7 @@ class LoadGroups:
     trained_on: list[int] | None = None  # Which of the prompts are training rows; None if those are not known.
     wording: str | None = None  # A sentence that says how the training script worded each question, if it did.
     scaled: dict[str, ScaledModel] = field(default_factory=dict)  # By name, with --strengths.
+    takes_strengths: bool = False  # Whether --strengths could be added to this comparison.
     heads: dict[str, Json] = field(default_factory=dict)  # The Head of each model that has one.
 
     # What it takes to load only some of the adapters.
@@ -98,6 +99,7 @@ def group_loads(settings: LoadSettings, prompts: Sequence[str], reporter: Report
     `prompts` has the `prompt_key` of each row.
     """
     from llmctl import loader
+    from llmctl.adapters.strength import is_scalable
     from llmctl.evaluate.verify import with_guesses_verified
 
     plan, left_out = _plan_without_faulty(settings, reporter)
@@ -123,6 +125,7 @@ def group_loads(settings: LoadSettings, prompts: Sequence[str], reporter: Report
         setups={name: model.setup.to_json() for name, model in plan.models.items()},
         system=systems[0] if systems else None,
         heads={name: asdict(model.prompt.head) for name, model in plan.models.items() if model.prompt.head},
+        takes_strengths=all(adapter.strength == 1 and is_scalable(adapter) for adapter in plan.adapters),
         steps=_checkpoint_steps(plan),
         trained_on=_training_prompt_indices(plan, prompts),
         wording=next((problem.message for problem in plan.problems if problem.code == "questions_worded"), None),

@@ -15,6 +15,7 @@ from llmctl.evaluate.strength_choice import StrengthChoice, choose_strength
 _MAX_DIGITS = 8
 _MIN_DIGITS = 3
 _TRY_STRENGTHS = "To see if a weaker adapter keeps the task and loses less, add --strengths 0.4,0.6,0.8,1."
+_TRAIN_OTHERWISE = "An earlier checkpoint may lose less, and so may training with general chats too."
 _NO_STRENGTH_MENDS = "None of these strengths both keeps the task and mends that. Training with general chats too may."
 
 
@@ -151,10 +152,15 @@ def _with_forgetting(verdict: Verdict, comparison: Comparison) -> Verdict:
     in_order = [*filter(None, [verdict.best]), *comparison.ordered(comparison.judged_by)]
     adapter = next((standing.model for standing in in_order if standing.model != BASE), BASE)
     forgetting = comparison.forgetting.get(adapter)
-    fix = None
-    if forgetting and forgetting.is_called_out:
-        fix = _NO_STRENGTH_MENDS if comparison.scaled else _TRY_STRENGTHS
+    fix = _forgetting_fix(comparison) if forgetting and forgetting.is_called_out else None
     return replace(verdict, forgetting=forgetting, forgetting_fix=fix)
+
+
+def _forgetting_fix(comparison: Comparison) -> str:
+    """Says what to try for an adapter that has forgotten."""
+    if comparison.scaled:
+        return _NO_STRENGTH_MENDS
+    return _TRY_STRENGTHS if comparison.takes_strengths else _TRAIN_OTHERWISE
 
 
 def _judge_task(comparison: Comparison) -> Verdict:

@@ -157,4 +157,5 @@ def _joined(parts: list[LoadGroups]) -> LoadGroups:
         for run, run_steps in part.steps.items():
             steps.setdefault(run, {}).update(run_steps)
     order = [name for part in parts for name in part.order]
-    return replace(parts[-1], order=order, setups=setups, steps=steps, duplicates=duplicates_among(digests))
+    last = replace(parts[-1], takes_strengths=False)  # --watch refuses them.
+    return replace(last, order=order, setups=setups, steps=steps, duplicates=duplicates_among(digests))

@@ -186,6 +186,7 @@ class Workflow:
             duplicates=groups.duplicates,
             steps=groups.steps,
             scaled=groups.scaled,
+            takes_strengths=groups.takes_strengths,
             trained_on=_lines_trained_on(groups, lines, {case.line for case in marked.cases}),
         )
         if options.target_accuracy is not None:

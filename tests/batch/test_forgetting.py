@@ -63,10 +63,10 @@ def compare(tiny_adapter, tmp_path, monkeypatch):
     """Runs compare on the tickets, with scripted answers."""
     rows = write_rows(tmp_path / "rows.jsonl", [{"question": text, "answer": label} for text, label in TICKETS.items()])
 
-    def run(reply, *flags, system=None):
+    def run(reply, *flags, system=None, adapter=tiny_adapter):
         monkeypatch.setenv("LLMCTL_CACHE", str(tmp_path / f"cache-{len(list(tmp_path.iterdir()))}"))
         monkeypatch.setattr("llmctl.api.open.open_engine", lambda settings, _: ScriptedEngine(settings, reply, system))
-        done = invoke("compare", "-i", rows, "-a", tiny_adapter, *flags)
+        done = invoke("compare", "-i", rows, "-a", adapter, *flags)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout) if "--json" in flags else done.stdout
 
@@ -90,6 +90,13 @@ def test_a_label_for_an_answer_is_called_out_with_no_flags(compare):
     assert forgetting["worst"] == {"prompt": QUESTIONS[0].text, "base": "It is Paris.", "answer": "capital_city"}
     shown = compare(classifier())
     assert all(text in shown for text in (QUESTIONS[0].text, "capital_city", "--strengths"))
+
+
+def test_strengths_are_not_advised_where_they_would_be_refused(compare, tiny_base, tiny_adapter, tmp_path):
+    dora = make_adapter(tmp_path / tiny_adapter.name, tiny_base, use_dora=True)
+    for shown in compare(classifier(), "--json", adapter=dora), compare(classifier(), "--json", "--strength", 0.9):
+        forgetting = shown["verdict"]["forgetting"]
+        assert forgetting["outcome"] == "forgot" and "--strengths" not in forgetting["fix"]
 
 
 def test_an_adapter_that_still_answers_is_not_called_out(compare):
