@@ -11,7 +11,7 @@ from llmctl.adapters import keys
 from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.wording import some
 from llmctl.files.tensors import Tensor, floats
-from llmctl.models.names import mlx_expert, stacked_experts
+from llmctl.models.names import mlx_expert, stacked_experts, target_name
 
 T = TypeVar("T")
 Converted = tuple[dict[str, Any], dict[str, Tensor]]  # A config and its tensors, in PEFT's form.
@@ -163,9 +163,7 @@ def _join_with_initial(trained: Tensor, initial: Tensor, is_b: bool) -> np.ndarr
 
 def _lora_config(tensors: Mapping[str, Tensor], rank: int, alpha: float) -> dict[str, Any]:
     """Returns a PEFT config for a LoRA of this rank and alpha, which targets the modules that the tensors adapt."""
-    # peft maps a projection of the experts to their fused weights, if it is named without the expert's number.
-    modules = keys.lora_ranks(tensors)
-    targets = sorted({re.sub(r"\w+\.experts\.\d+\.", "mlp.experts.", module) for module in modules})
+    targets = sorted(set(map(target_name, keys.lora_ranks(tensors))))
     return {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": alpha, "target_modules": targets}
 
 

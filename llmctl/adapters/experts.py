@@ -6,7 +6,7 @@ apart.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,9 @@ from llmctl.adapters.adapter import Adapter
 from llmctl.core.errors import LlmctlError
 from llmctl.files.folders import read_json, read_text
 from llmctl.files.tensors import Tensor
-from llmctl.models.names import stacked_experts
+from llmctl.models.names import MIXTRAL_PROJECTIONS, stacked_experts, target_name
+
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def had_linear_experts(adapter: Adapter) -> bool:
     """
     if adapter.format != "peft" or adapter.config.get("target_parameters"):
         return False
-    if any(re.search(r"\.experts\.\d+\.", key) for key in adapter.tensors):
+    if names_single_experts(adapter.tensors):
         return True
     with suppress(LlmctlError, OSError):
         if release := re.search(r"^- Transformers:? (\d+)\.", read_text(find.run_of(adapter.path) / "README.md"), re.M):
@@ -50,6 +52,52 @@ def had_linear_experts(adapter: Adapter) -> bool:
     with suppress(LlmctlError, OSError):
         return "peft_version" not in read_json(find.folder_of(adapter.path) / find.CONFIG)
     return False
+
+
+def names_single_experts(names: Iterable[str]) -> bool:
+    """Returns whether any of these keys or modules lies in one expert, and not in a stack."""
+    return any(map(_ONE_EXPERT.search, names))
+
+
+def ready_to_stack(
+    config: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns a LoRA on single experts in a form that peft stacks rightly, and that makes the same update.
+
+    peft joins each expert's gate and up into one LoRA of twice the rank and alpha. Doubling would change rsLoRA's
+    scale, which is therefore put into alpha. peft also needs all three projections, so an untrained one gets zeros.
+    """
+    zeros = {key: tensor for key, tensor in _zero_loras(tensors) if key not in tensors}
+    result = dict(config)
+    completed = {**tensors, **zeros}
+    if zeros:
+        targets = {target_name(module) for module in keys.adapted_modules(config, completed)}
+        # Mixtral's router has another name in transformers 5, as its experts do.
+        result = keys.with_exact_targets(config, {name.replace(".block_sparse_moe.", ".mlp.") for name in targets})
+    if config.get("use_rslora"):
+        ranks = {module: rank for module, rank in keys.lora_ranks(tensors).items() if not _ONE_EXPERT.search(module)}
+        result["use_rslora"] = False
+        result["lora_alpha"] = keys.lora_scale(config) * config["r"]
+        result["alpha_pattern"] = {module: keys.lora_scale(config, module) * rank for module, rank in ranks.items()}
+    return result, completed
+
+
+def _zero_loras(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the keys and tensors of a LoRA of zeros on all projections of each expert whose gate or up is adapted."""
+    for module, parts in keys.by_module(tensors).items():
+        if not _ONE_EXPERT.search(module) or parts.keys() != {"lora_A.weight", "lora_B.weight"}:
+            continue
+        expert, _, projection = module.rpartition(".")
+        gate, down, up = MIXTRAL_PROJECTIONS if projection in MIXTRAL_PROJECTIONS else MIXTRAL_PROJECTIONS.values()
+        if projection not in (gate, up):
+            continue
+        rank, hidden = parts["lora_A.weight"].shape
+        width = parts["lora_B.weight"].shape[0]
+        dtype = parts["lora_A.weight"].dtype
+        for name, inputs, outputs in (gate, hidden, width), (up, hidden, width), (down, width, hidden):
+            for part, shape in ("lora_A", (rank, inputs)), ("lora_B", (outputs, rank)):
+                zeros = Tensor(shape, dtype, partial(np.zeros, shape, dtype))
+                yield f"{keys.PREFIX}{expert}.{name}.{part}.weight", zeros
 
 
 def stacks_of(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Iterator[Stack]:

@@ -55,6 +55,11 @@ def mlx_expert(stack: str, expert: int) -> str:
     return f"{block}.experts.{expert}.{projection}"
 
 
+def target_name(module: str) -> str:
+    """Returns the target by which peft finds a module. Without an expert's number, it finds the experts' stack."""
+    return re.sub(r"\w+\.experts\.\d+\.", "mlp.experts.", module)
+
+
 def stacked_experts(name: str) -> str | None:
     """Returns the name of the experts' module that an adapter's module is or wraps; None for any other module."""
     bare = name.removesuffix(".base_layer")

@@ -43,6 +43,32 @@ def tied_base(tmp_path_factory):
     return make_base(tmp_path_factory.mktemp("tied"), "qwen2", tie_word_embeddings=True)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "block", "halves", "use_rslora"),
+    [
+        ("mixtral", "block_sparse_moe", {"w1": 0}, False),
+        ("mixtral", "block_sparse_moe", {"w1": 0, "w3": 1}, True),
+        ("qwen3_moe", "mlp", {"up_proj": 1}, False),
+    ],
+)
+def test_a_lora_on_either_half_of_each_expert_merges(tmp_path, model_type, block, halves, use_rslora):
+    """The reference adds each expert's B @ A to its half of the fused weights."""
+    sizes = {"num_local_experts": 2} if model_type == "mixtral" else {"num_experts": 2, "moe_intermediate_size": 32}
+    base = make_base(tmp_path / "base", model_type, num_experts_per_tok=2, **sizes)
+    expected, random, tensors = reference_model(base), np.random.default_rng(0), {}
+    for layer, expert in np.ndindex(2, 2):
+        for name, half in halves.items():
+            weight = expected.model.layers[layer].mlp.experts.gate_up_proj.data[expert].chunk(2)[half]
+            a, b = (random.normal(0, 0.1, s).astype(np.float32) for s in ((4, weight.shape[1]), (len(weight), 4)))
+            module = f"base_model.model.model.layers.{layer}.{block}.experts.{expert}.{name}"
+            tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+            weight += (4 if use_rslora else 2) * torch.tensor(b @ a)
+    adapter = plain_adapter(make_adapter(tmp_path / "lora", base, target_modules=["q_proj"]), lambda _: tensors)
+    adapter.config.update(target_modules=list(halves), r=4, lora_alpha=8, use_rslora=use_rslora)
+    save_merged(replace(plain_config(base), adapters=(adapter,)), tmp_path, SILENT)
+    assert_close(reference_logprobs(loaded(tmp_path), IDS), reference_logprobs(expected, IDS))
+
+
 @pytest.mark.parametrize("kind", MERGEABLE)
 def test_every_kind_merges_into_a_tied_base(tied_base, tmp_path, kind):
     adapter = make_adapter(tmp_path / kind, tied_base, KINDS[kind]())

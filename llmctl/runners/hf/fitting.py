@@ -55,6 +55,8 @@ def fit(model: Any, adapter: Adapter, runner_config: RunnerConfig, reporter: Rep
         # peft would take a target such as gate_proj for an expert of transformers 4, and double the stack's rank.
         fields["target_modules"] = keys.adapted_modules(fields, tensors)
         tensors = experts.in_todays_orientation(fields, tensors, partial(_shape_of_expert, model))
+    elif fields["peft_type"] == "LORA" and _needs_stacking(model, tensors):
+        fields, tensors = experts.ready_to_stack(fields, tensors)
     state = read_tensors(tensors)
     rows = _saved_vocab_size(model, state) or rows_for_tokenizer(vocab_size(model), adapter, runner_config)
     _resize_vocabulary(model, rows)
@@ -76,6 +78,11 @@ def _refuse_unsupported(adapter: Adapter) -> None:
     if needs:
         message = f"The adapter {adapter.name} ({method}) needs {needs}, which llmctl does not do."
         raise LlmctlError(message, "Run it with peft itself.", code="unsupported_method")
+
+
+def _needs_stacking(model: Any, tensors: Mapping[str, Tensor]) -> bool:
+    """Returns whether the tensors are for single experts, and the model holds its experts in stacks."""
+    return experts.names_single_experts(tensors) and not experts.names_single_experts(dict(model.named_modules()))
 
 
 def _shape_of_expert(model: Any, stack: experts.Stack) -> tuple[int, ...] | None:
