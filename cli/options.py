@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial, wraps
 from typing import Annotated, Any, get_type_hints
 
@@ -45,11 +44,14 @@ def with_settings(
             flags, variables = _take_options(values, server, context)
             values["server"] = server_values(chain.read_files().serve, variables | flags, ConsoleReporter())
         flags, variables = _take_options(values, shared_options, context)
-        # The key is also for a server that compare's --against names, which needs no --url.
-        key = flags.pop("api_key", variables.get("api_key")) if values.get("against") else None
-        settings = command_settings(context.command.name, flags, variables, ConsoleReporter(), reads_files=model)
-        if key is not None:
-            settings = replace(settings, api_key=key)
+        settings = command_settings(
+            context.command.name,
+            flags,
+            variables,
+            ConsoleReporter(),
+            reads_files=model,
+            has_other_server=bool(values.get("against")),
+        )
         return command(settings=settings, **values)
 
     # Typer builds its parser from a function's signature, so `run` is given one that has every option.

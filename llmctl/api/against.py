@@ -20,10 +20,12 @@ _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):[0-9]+(/.*)?")
 _GGUF_START = b"GGUF"
 
 
-def read_targets(against: AnyPath | Sequence[AnyPath], settings: Settings, options: CompareOptions) -> list[Target]:
+def read_targets(
+    against: AnyPath | Sequence[AnyPath], settings: Settings, options: CompareOptions, encoding: str | None
+) -> list[Target]:
     """Returns the deployed copies that the values name. Each value is [NAME=]TARGET."""
     values = [against] if isinstance(against, str | Path) else against
-    targets = [_read_target(str(value), settings) for value in values]
+    targets = [_read_target(str(value), settings, encoding) for value in values]
     _check_options(targets, settings, options)
     _check_key(targets, settings)
     names = [target.name for target in targets]
@@ -33,7 +35,7 @@ def read_targets(against: AnyPath | Sequence[AnyPath], settings: Settings, optio
     return targets
 
 
-def _read_target(value: str, settings: Settings) -> Target:
+def _read_target(value: str, settings: Settings, encoding: str | None) -> Target:
     name = None
     place = value
     if "=" in value and not _SCHEME.match(value) and not os.path.exists(os.path.expanduser(value)):
@@ -51,7 +53,7 @@ def _read_target(value: str, settings: Settings) -> Target:
         raise not_found("file", place, fix)
     if _is_gguf(path):
         return _gguf_target(name or path.name, path, settings)
-    return SavedAnswers(name or path.name, path)
+    return SavedAnswers(name or path.name, path, encoding)
 
 
 def _is_gguf(path: Path) -> bool:

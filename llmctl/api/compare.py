@@ -140,7 +140,7 @@ def compare(
         general=() if general is None else _read_general(general, encoding, reporter),
     )
     if targets:
-        options = replace(options, against=read_targets(targets, settings, options))
+        options = replace(options, against=read_targets(targets, settings, options, encoding))
         settings = replace(settings, api_key=None)
     if watch:
         check_watchable(settings, options)

@@ -4,7 +4,6 @@ import difflib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from llmctl.api.command_settings import command_settings
@@ -33,7 +32,7 @@ def settings_for(
     """Returns the `given` settings, or else those that the command would have with these keywords as its flags.
 
     A keyword that is None counts as left out. `remote` has the command's options for other machines.
-    With `has_other_server`, the key is for a server that `against` names, and so it needs no `url`.
+    `has_other_server` is as in `command_settings`.
     """
     keywords = {name: value for name, value in keywords.items() if value is not None}
     if given is not None:
@@ -45,9 +44,7 @@ def settings_for(
     options = (*MODEL, *SAMPLING, *remote)
     flags = _as_flags(keywords, options)
     variables = {each.name: _variable_value(each) for each in options if _is_left_to_variable(each, flags)}
-    key = flags.pop("api_key", variables.get("api_key")) if has_other_server else None
-    settings = command_settings(command, flags, variables, reporter)
-    return settings if key is None else replace(settings, api_key=key)
+    return command_settings(command, flags, variables, reporter, has_other_server=has_other_server)
 
 
 def sampling_from(keywords: Values) -> Sampling:

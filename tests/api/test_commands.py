@@ -113,3 +113,13 @@ def test_an_export_shows_what_it_wrote(example_adapter, tmp_path):
     result = llmctl.export_gguf(example_adapter, output=output, system=HOSTILE[:28], no_check=True)
     assert output.read_bytes().startswith(b"GGUF") and result.to_json()["bytes"] == output.stat().st_size
     assert_shown_as_text(result, HOSTILE[:28])
+
+
+def test_the_encoding_reaches_saved_answers_unless_they_are_utf8(tiny_adapter, tmp_path):
+    rows = [{"question": "Почему?", "answer": "Да"}]
+    files = [tmp_path / f"{encoding}.csv" for encoding in ("koi8-r", "utf-8", "utf-8-sig")]
+    for file in files:
+        file.write_text("question,prediction\nПочему?,Да\n", encoding=file.stem)
+    result = llmctl.compare(tiny_adapter, input=rows, against=files, encoding="koi8-r", max_tokens=1)
+    [case] = result.comparison.cases
+    assert [case.answers[file.name].text for file in files] == ["Да"] * 3

@@ -57,6 +57,16 @@ def test_a_data_frame_keeps_its_index_and_is_read_as_rows(model, capsys):
     assert "warning: 2 of 4" in printed.err and not printed.out
 
 
+def test_a_column_of_a_dataset_is_read_as_a_list(model):
+    class Column(list):
+        """Like a column of `datasets`, which has one type as its `features`, and not a type for each column."""
+
+        features = SimpleNamespace(dtype="string")
+
+    answers = model.generate(Column(QUESTIONS[:2]), **SHORT)
+    assert [each.prompt for each in answers] == [each.prompt for each in model.generate(QUESTIONS[:2], **SHORT)]
+
+
 def test_a_column_of_references_is_kept_and_an_array_gives_choices(model):
     frame = pd.DataFrame({"question": ["a", "b"], "answer": ["yes", "no"]})
     result = model.generate(frame, choices=frame["answer"].unique())

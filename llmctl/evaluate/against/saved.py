@@ -1,5 +1,6 @@
 """Reads a file of saved answers, and matches each to its row by the prompt or by an id, never by its position."""
 
+import codecs
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from llmctl.data.training import system_of
 from llmctl.evaluate.against.target import Outcome, Target
 from llmctl.evaluate.answers import Prediction, json_or_text
 from llmctl.evaluate.load_groups import prompt_key
+from llmctl.files.text import is_utf8
 
 _ID_COLUMNS = ("custom_id", "id", "uid", "question_id", "idx", "编号")
 # These can only hold a model's answer.
@@ -49,9 +51,11 @@ class _Saved:
 class SavedAnswers(Target):
     """A file of answers: llmctl's batch output, OpenAI's or vLLM's, or a table with a column of answers."""
 
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str, path: Path, encoding: str | None = None) -> None:
+        """`encoding` is that of --encoding. A file in UTF-8, as programs write their answers, is read as that."""
         self.name = name
         self._path = path
+        self._encoding = None if encoding and path.is_file() and _is_in_utf8(path) else encoding
         self._outcomes: list[Outcome] = []
 
     def prepare(self, rows: Sequence[Row], source: InputFile, reporter: Reporter) -> None:
@@ -78,7 +82,7 @@ class SavedAnswers(Target):
         header_names = Chosen(prompt="".join(f"{{{name}}}" for name in _ALL_ANSWER_COLUMNS))
         records = []
         bad_lines = []
-        with InputFile.open(self._path, header_names, reporter) as file:
+        with InputFile.open(self._path, header_names, reporter, self._encoding) as file:
             for record in file.records():
                 fields = {plain(name): value for name, value in record.fields.items()}
                 if file.is_table:
@@ -112,6 +116,11 @@ class SavedAnswers(Target):
             message = f"{self._path} has different answers to this row, on lines {lines}."
             return LlmctlError(message, "Keep one, or tell them apart by an id.", code="answer_ambiguous")
         return answers[0] if answers else candidates[0].outcome
+
+
+def _is_in_utf8(path: Path) -> bool:
+    """Returns whether a file is UTF-8, with a byte-order mark or without."""
+    return is_utf8(path) or path.read_bytes().startswith(codecs.BOM_UTF8)
 
 
 def _is_copied_from_rows(column: str, records: list[Record], rows: Sequence[Row], source: InputFile) -> bool:
