@@ -75,6 +75,8 @@ class _Resize(_Object):
     side: Literal["width", "height", "longer", "shorter"] = "width"
     ignores_exif: bool = False
     drops_alpha: bool = False
+    keeps_mode: bool = False
+    scales_by_height: bool = False
 
 
 class _Split(_Object):

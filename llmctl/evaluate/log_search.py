@@ -60,7 +60,8 @@ class LogSearch:
         files = sorted({file.path for group in self._row_files for file in group if file.path})
         steps = [checkpoint.step for checkpoint in self._checkpoints]
         flags = (self._plan.settings.quant, self._plan.settings.template, self._plan.settings.system)
-        return "tried-" + digest(self._log.identity, steps, fact_cache.stamps(files), flags, self._plan.base.resolved)
+        inputs = (self._log.identity, steps, fact_cache.stamps(files), flags, self._plan.base.resolved)
+        return "tried-" + digest(fact_cache.code_stamp(), *inputs)
 
     def prepare(self, max_tokens: int) -> bool:
         """Encodes the validation rows in each likely way, and returns whether there is anything to check."""

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from llmctl.core.errors import LlmctlError, Problem
 from llmctl.core.training import TrainingRecord
 from llmctl.files.folders import read_json, replacing, shards_of
 from llmctl.settings import cache_folder
+
+_PACKAGE = Path(__file__).parents[1]
 
 
 def recall(key: str) -> TrainingRecord | None:
@@ -45,15 +48,30 @@ def cached(question: Any, files: Iterable[Path], find: Callable[[], TrainingReco
     """Returns the record that `find` reads from these files, from the cache if it was read before.
 
     `question` is any value whose `repr` covers everything else that the result depends on. `find` runs again only for
-    another question, or once a file changes.
+    another question, or once a file or llmctl's own code changes.
     """
     # The working folder is in the key because facts name their files relative to it.
-    key = digest(__version__, os.getcwd(), repr(question), stamps(files))
+    key = digest(code_stamp(), os.getcwd(), repr(question), stamps(files))
     record = recall(key)
     if record is None:
         record = find()
         keep(key, record)
     return record
+
+
+@cache
+def code_stamp() -> str:
+    """Returns a digest that changes with llmctl's code, which may then find what it did not before.
+
+    A version would miss a fix from git. The files are not read, since that would slow a warm start.
+    """
+    file_stamps = []
+    for folder, subfolders, names in os.walk(_PACKAGE):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        with suppress(OSError):
+            statuses = [os.stat(os.path.join(folder, name)) for name in names if name.endswith(".py")]
+            file_stamps += [(status.st_size, status.st_mtime_ns) for status in statuses]
+    return digest(__version__, sorted(file_stamps))
 
 
 def stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:

@@ -34,5 +34,8 @@ def was_measured(fact: Fact[Any]) -> bool:
 
 
 def _cache_key(log: TrainerLog) -> str:
-    """Returns the key in the fact cache that all checkpoints of the log's run share."""
+    """Returns the key in the fact cache that all checkpoints of the log's run share.
+
+    It does not depend on llmctl's code: a loss that was reproduced stays so.
+    """
     return f"verified-{log.identity}"

@@ -18,7 +18,7 @@ from llmctl.adapters.trainers.common import Config
 from llmctl.core.errors import LlmctlError
 from llmctl.core.facts import Fact
 from llmctl.core.precision import Precision
-from llmctl.core.training import TrainingRecord
+from llmctl.core.training import Resize, TrainingRecord
 from llmctl.planning import fact_cache
 from llmctl.prompts import sample
 from llmctl.settings import cache_folder
@@ -175,6 +175,7 @@ def test_any_value_anywhere_is_used_or_refused(run, data):
 
 def test_the_schema_covers_every_fact():
     assert saved_schema.VALUE_TYPES.keys() == {field.name for field in fields(TrainingRecord)} - {"problems"}
+    assert set(saved_schema.VALUE_TYPES["resize"].__struct_fields__) == {field.name for field in fields(Resize)}
 
 
 @pytest.mark.parametrize(
@@ -216,6 +217,19 @@ def test_damaged_facts_in_the_cache_are_not_recalled(tmp_path, monkeypatch):
     [file] = cache_folder().rglob("key.json")
     file.write_bytes(file.read_bytes().replace(b"vicuna", b"vicune"))
     assert fact_cache.recall("key") is None
+
+
+def test_cached_facts_are_found_again_once_the_code_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMCTL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(fact_cache, "_PACKAGE", tmp_path)
+    monkeypatch.setattr(fact_cache, "code_stamp", fact_cache.code_stamp.__wrapped__)
+    older, newer = TrainingRecord(), TrainingRecord(system=Fact("Be brief.", "recorded", "train.py"))
+    code = tmp_path / "reader.py"
+    code.write_text("older", encoding="utf-8")
+    assert fact_cache.cached("question", [], lambda: older) == older
+    assert fact_cache.cached("question", [], lambda: newer) == older
+    code.write_text("a newer one", encoding="utf-8")
+    assert fact_cache.cached("question", [], lambda: newer) == newer
 
 
 ROPE = {"type": "yarn", "factor": 2}
