@@ -13,6 +13,7 @@ from llmctl.core.errors import LlmctlError, Problem, UsageError, as_problem
 from llmctl.files.folders import read_json
 from llmctl.files.tensors import open_tensors
 from llmctl.models.families import FAMILIES, MULTIMODAL
+from llmctl.models.rope import written_rope
 from llmctl.models.shape import first_count, text_config
 from llmctl.settings import Settings
 from llmctl.system.libraries import transformers_has_model
@@ -99,8 +100,7 @@ def _with_rope_scaling(config: dict[str, Any], option: str | None, is_minimind: 
     text_settings = dict(text_config(config))
     rope, theta = rope_of(config)
     length = first_count(text_settings, "max_position_embeddings")
-    is_already_scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
-    if not theta or not length or is_already_scaled:
+    if not has_plain_rope(config):
         message = "--rope-scaling needs plain rotary positions, which this model does not have."
         raise LlmctlError(message, "Leave the option out.", code="rope_scaling")
 
@@ -115,11 +115,18 @@ def _with_rope_scaling(config: dict[str, Any], option: str | None, is_minimind: 
     return with_rope_parameters(config, text_settings, rope | {"rope_theta": theta} | scaling)
 
 
+def has_plain_rope(config: Mapping[str, Any]) -> bool:
+    """Returns whether a model has rotary positions that are not scaled already, which --rope-scaling needs."""
+    rope, theta = rope_of(config)
+    is_scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
+    return bool(theta and first_count(text_config(config), "max_position_embeddings")) and not is_scaled
+
+
 def longest_context(config: Mapping[str, Any] | None) -> int | None:
     """Returns the most tokens that a model's config allows, counting RoPE scaling, or None if it does not say."""
     text_settings = text_config(config or {})
     length = first_count(text_settings, *_CONTEXT_NAMES)
-    rope = text_settings.get("rope_parameters") or text_settings.get("rope_scaling")
+    rope = written_rope(text_settings)
     kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
     if rope and kind in ("yarn", "dynamic"):
         trained_length = first_count(rope, "original_max_position_embeddings")
@@ -132,9 +139,10 @@ def longest_context(config: Mapping[str, Any] | None) -> int | None:
 def rope_of(config: Mapping[str, Any]) -> tuple[dict[str, Any], float | None]:
     """Returns the language model's RoPE parameters, under their old name or their new, and its theta if it has one."""
     text_settings = text_config(config)
-    rope = text_settings.get("rope_parameters") or text_settings.get("rope_scaling") or {}
+    rope = written_rope(text_settings)
+    newer = text_settings.get("rope_parameters") or {}  # It keeps the theta when a user adds rope_scaling beside it.
     default_theta = _LLAMA_ROPE_THETA if config.get("model_type") == "llama" else None
-    return rope, rope.get("rope_theta") or text_settings.get("rope_theta") or default_theta
+    return rope, rope.get("rope_theta") or newer.get("rope_theta") or text_settings.get("rope_theta") or default_theta
 
 
 def with_rope_parameters(config: dict[str, Any], text: Mapping[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def settings() -> dict[str, Any]:
     return {
         "name": "modelscope" if is_modelscope else "huggingface",
         "mirror": _host_of(mirror) or None,
-        "offline": _is_offline(),
+        "offline": bool(_offline_variables()),
         "cache": str(caches.modelscope_root() if is_modelscope else caches.hugging_face_root()),
     }
 
@@ -80,15 +80,16 @@ def _host_of(address: str) -> str:
     return re.split("[/#]", without_credentials)[0]
 
 
-def _is_offline() -> bool:
-    return _is_any_set("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+def _offline_variables() -> list[str]:
+    """Returns the environment variables that have switched offline mode on."""
+    return [name for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") if _is_any_set(name)]
 
 
 def download(name: HubName, pick: Pick, reporter: Reporter) -> Path:
     """Downloads the files that `pick` chooses from a repository, and returns their folder in the hub's own cache."""
-    if _is_offline():
+    if variables := _offline_variables():
         message = f"{name.repo} is not on this machine, and offline mode is on."
-        raise LlmctlError(message, "Unset HF_HUB_OFFLINE, or name a folder that holds it.", code="offline")
+        raise LlmctlError(message, f"Unset {' and '.join(variables)}, or name a folder that holds it.", code="offline")
     # Without ModelScope's library, Hugging Face stands in. Owners differ between the hubs, so that is safe only for
     # makers that are known on both.
     is_on_both_hubs = name.repo.split("/")[0].casefold() in names.OWNERS
@@ -213,6 +214,8 @@ def _from_modelscope(name: HubName, pick: Pick, reporter: Reporter) -> Path:
     if not find_spec("modelscope_hub"):
         guess = names.maker_id(names.model_name(name.repo))
         alternative = f", or try --model {guess} from Hugging Face" if guess else ""
+        if _is_any_set("USE_MODELSCOPE_HUB"):
+            alternative = ", or unset USE_MODELSCOPE_HUB to use Hugging Face"
         fix = f"Run `pip install modelscope-hub`{alternative}."
         raise LlmctlError(f"Downloading {name.repo} from ModelScope needs its library.", fix, code="download_failed")
     from modelscope_hub import HubApi

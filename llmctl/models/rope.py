@@ -1,6 +1,7 @@
 """Rotary position embeddings."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,9 +50,14 @@ class Rope:
         return (1 + self.query_growth * np.log1p(positions // self.growth_period)).astype(np.float32)
 
 
+def written_rope(config: Mapping[str, Any]) -> Any:
+    """Returns the RoPE parameters that a config holds. As in transformers, the older name wins if it has both."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
 def rope_fields(config: dict[str, Any]) -> dict[str, Any]:
     """Returns a config's `rope_parameters`, with the gaps filled from the older top-level fields and the defaults."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    given = written_rope(config)
     fallbacks = {
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta", 10000),

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from llmctl.bases.base import Base
-from llmctl.bases.config import longest_context
+from llmctl.bases.config import has_plain_rope, longest_context
 from llmctl.core import limits
 from llmctl.core.errors import LlmctlError, Problem, UsageError
 from llmctl.core.facts import SAVED_RECORD
@@ -95,7 +95,8 @@ def choose_context(settings: Settings, base: Base, findings: Findings) -> int | 
     if supported and requested > supported:
         findings.explain("context", "the base's own")
         message = f"The base supports {supported:,} tokens, so --max-seq {requested} is lowered to that."
-        findings.add(Problem("warning", "context_capped", message, "--rope-scaling can stretch it."))
+        fix = "--rope-scaling can stretch it." if has_plain_rope(base.config or {}) else None
+        findings.add(Problem("warning", "context_capped", message, fix))
         return supported
     findings.explain("context", "set by --max-seq")
     return requested

@@ -74,7 +74,8 @@ def how_to_fit(settings: LoadSettings, base: Base, adapters: Sequence[Adapter], 
     if not is_mixture(base) or place(settings, base, adapters, replace(placement.precision, quant="nf4")).fits:
         return None
     on_cpu = _place_quantised(replace(settings, device="cpu"), base, adapters, placement)
-    if on_cpu.runner == "fast" and on_cpu.fits:
+    # merge refuses --expert-quant, and export would write other weights with it.
+    if on_cpu.runner == "fast" and on_cpu.fits and not settings.intent.exporting:
         return "Quantise its experts, with --device cpu --expert-quant nf4."
     return "Use a smaller base, or a machine with more memory."
 

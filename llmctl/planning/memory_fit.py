@@ -58,7 +58,7 @@ def choose_precision_and_placement(
     if precision.is_guess and placement.precision.quant != "none":
         findings.add(Problem("note", "quant_guess", f"The base is quantised to {placement.precision.quant}: {reason}."))
     if not placement.fits:
-        problem = too_large(settings, base, placement)
+        problem = too_large(settings, base, adapters, placement)
         findings.add(replace(problem, fix=experts.how_to_fit(settings, base, adapters, placement) or problem.fix))
     findings.add(*placement.problems)
     return placement, precision.of(placement.precision)

@@ -17,6 +17,7 @@ from llmctl.planning import cards as nvidia
 from llmctl.planning.defaults import choose_context
 from llmctl.planning.dtypes import check_dtype, choose_dtype
 from llmctl.planning.findings import Findings
+from llmctl.planning.precision import needs_unquantised_base
 from llmctl.runners.budget import MemoryNeed, fast_need, transformers_need
 from llmctl.runners.fast.support import has_kernels, why_not
 from llmctl.runners.sizes import vision_tower_weights
@@ -65,7 +66,7 @@ def place(settings: LoadSettings, base: Base, adapters: Sequence[Adapter], preci
     return placement
 
 
-def too_large(settings: LoadSettings, base: Base, placement: Placement) -> Problem:
+def too_large(settings: LoadSettings, base: Base, adapters: Sequence[Adapter], placement: Placement) -> Problem:
     """Returns the warning for a model that does not fit, with whatever might make it fit."""
     needed = placement.needed or 0
     fixes = []
@@ -73,7 +74,8 @@ def too_large(settings: LoadSettings, base: Base, placement: Placement) -> Probl
         fixes.append("close the programs that use the card")
     if placement.cards and settings.max_seq:
         fixes.append("lower --max-seq")
-    if placement.precision.is_four_bit or (base.config or {}).get("quantization_config"):  # --quant cannot shrink it.
+    is_quantised = placement.precision.is_four_bit or (base.config or {}).get("quantization_config")
+    if is_quantised or any(map(needs_unquantised_base, adapters)):  # --quant cannot shrink it.
         fixes.append("use a smaller base or another device")
     elif settings.intent.begun:
         fixes.append("start the batch again with --overwrite")

@@ -45,6 +45,11 @@ def trained_precision(adapter: Adapter, record: TrainingRecord) -> Fact[Precisio
     return None
 
 
+def needs_unquantised_base(adapter: Adapter) -> bool:
+    """Returns whether loading an adapter rewrites the base's weights in a way that a quantised base does not allow."""
+    return rewriting_init(adapter.config) not in (None, _INIT_FOR_QUANTISED_BASES)
+
+
 def has_4bit_name(model: str | None) -> bool:
     """Returns whether a model's id or path is that of a 4-bit copy of another, such as "unsloth/Qwen3-4B-bnb-4bit"."""
     return bool(names.unquantised_id(model or ""))
@@ -146,9 +151,8 @@ def _check_needs_unquantised_base(chosen: Precision, trained: TrainedPrecisions)
         return []
     errors = []
     for adapter, _ in trained:
-        init = rewriting_init(adapter.config)
-        if init and init != _INIT_FOR_QUANTISED_BASES:
-            message = f"{adapter.name} uses {init}, which needs an unquantised base."
+        if needs_unquantised_base(adapter):
+            message = f"{adapter.name} uses {rewriting_init(adapter.config)}, which needs an unquantised base."
             fix = "Use --quant none on a base that is stored unquantised."
             errors.append(Problem("error", "needs_float_base", message, fix))
     return errors

@@ -12,6 +12,7 @@ from llmctl.export.merged_weights import merge_weights
 from llmctl.planning.planner import make_plan
 from llmctl.runners.fast.cpu.weight_cache import list_packed
 from llmctl.settings import Settings
+from llmctl.settings.intent import with_intent
 from llmctl.system import hardware
 from support.cli import invoke
 from support.families import STACKS, make_family
@@ -116,6 +117,7 @@ def test_they_are_quantised_by_default_only_if_that_makes_them_fit(mixture, shri
     assert "precision" in plan.setup.overruled and plan.setup.to_json()["expert_quant"] == "nf4"
     refused = plan_of(adapter, expert_quant="none")
     assert codes(refused) == {"too_large": "warning"} and "--expert-quant nf4" in refused.problems[0].fix
+    assert "--expert-quant" not in make_plan(with_intent(refused.settings, exporting=True)).problems[0].fix
     assert plan_of(adapter, runner="transformers").precision.expert_quant == "none"
     shrink_memory(10_000_000)
     plan = plan_of(adapter)

@@ -102,8 +102,9 @@ def test_a_base_quantised_by_mlx_is_the_one_to_download(trained_on):
     assert names.unquantised_id("unsloth/Qwen3-4B-unsloth-bnb-4bit") == "unsloth/Qwen3-4B"
 
 
-def test_offline_mode(trained_on):
-    with raises_code("offline"):
+def test_offline_mode(trained_on, monkeypatch):
+    monkeypatch.setenv("TRANSFORMERS_OFFLINE", "1")
+    with raises_code("offline", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         loader.load(plan_for(trained_on(REPO)))
     done = invoke("inspect-adapter", "out/lora", "--json")
     assert done.returncode == 0 and json.loads(done.stdout)["template"] is None

@@ -1,5 +1,6 @@
 """Precision, prompt, device, dtype, sampling and context: from the trainer's files, else from the machine."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -188,6 +189,15 @@ def test_hardware_that_cannot_do_what_is_asked(machine, monkeypatch):
     assert "no_kernels" in codes(machine(obstacle="no kernels"))
 
 
+def test_quantising_is_not_advised_for_an_adapter_that_rewrites_its_base(tiny_adapter):
+    plan = plan_for(tiny_adapter)
+    lora = plan.adapters[0]
+    pissa = replace(lora, config=lora.config | {"init_lora_weights": "pissa"})
+    cramped = placement.Placement(plan.precision, needed=2, memory=1)
+    assert "--quant" in placement.too_large(plan.settings, plan.base, [lora], cramped).fix
+    assert "--quant" not in placement.too_large(plan.settings, plan.base, [pissa], cramped).fix
+
+
 def test_sampling_defaults(tiny_base):
     base = copy_base(tiny_base, Path("b"))
     assert plan_for(model=base).sampling == Sampling(temperature=0.7, top_p=0.9, max_tokens=1024)
@@ -196,6 +206,13 @@ def test_sampling_defaults(tiny_base):
     assert plan_for(model=base, sampling=Sampling(temperature=1)).sampling.temperature == 1
     write(base / "generation_config.json", {"top_p": 7})
     assert codes(plan_for(model=base)) == ["bad_side_file"]
+
+
+def test_a_scaling_that_was_added_to_a_config_counts_and_no_other_is_advised(tiny_base):
+    yarn = {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 512}
+    scaled = plan_for(model=copy_base(tiny_base, Path("scaled"), rope_scaling=yarn), max_seq=9999)
+    assert (scaled.context, scaled.problems[0].code, scaled.problems[0].fix) == (1024, "context_capped", None)
+    assert "--rope-scaling" in plan_for(model=tiny_base, max_seq=9999).problems[0].fix
 
 
 def test_context(tiny_base):

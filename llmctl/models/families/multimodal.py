@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmctl.models.families.parts import Config
-from llmctl.models.rope import rope_fields
+from llmctl.models.rope import rope_fields, written_rope
 
 # Of a Qwen2.5-VL config that has the language model's fields at its top level: those that are not that model's.
 _OUTER_FIELDS = ("text_config", "vision_config", "architectures")
@@ -37,7 +37,7 @@ class Multimodal:
 
 def _with_rope_defaults(text: Config, defaults: Config) -> Config:
     """Returns a config with all that it says of RoPE in `rope_parameters`, and the gaps there filled in."""
-    if not isinstance(text.get("rope_scaling") or text.get("rope_parameters") or {}, dict):
+    if not isinstance(written_rope(text), dict):
         return text  # The family refuses it.
     rope = defaults | rope_fields(text)
     rope.pop("type", None)  # The older name of `rope_type`.
