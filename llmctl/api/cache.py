@@ -1,5 +1,6 @@
 """Clears what llmctl keeps to make later loads quick. This is all that `llmctl cache clear` does."""
 
+from llmctl.bases import untrained
 from llmctl.core.errors import LlmctlError
 from llmctl.evaluate import answer_cache
 from llmctl.planning import fact_cache
@@ -22,5 +23,6 @@ def clear_cache(base: str | None = None) -> list[CachedWeights]:
     if base is None:
         verdict.forget_all()
         fact_cache.forget_all()
+        untrained.forget_all()
         answer_cache.forget_all()
     return packed

@@ -1,8 +1,10 @@
 """Finds tokens that a model's head cannot tell apart, because training never moved their rows from each other."""
 
 import json
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -52,12 +54,21 @@ def tokens_with_same_row(token: int, head: Tensor) -> list[int]:
     return _cached_scan(key, scan_all)
 
 
+def forget_all() -> None:
+    """Deletes every cached scan, for `llmctl cache clear`."""
+    shutil.rmtree(_scans_folder(), ignore_errors=True)
+
+
+def _scans_folder() -> Path:
+    return cache_folder() / "untrained-tokens"
+
+
 def _cached_scan(key: str, scan: Callable[[], list[int]]) -> list[int]:
     """Returns the token ids that are cached under `key`, or else runs `scan` and caches its result.
 
     A cache file that is damaged, or cannot be written, only costs time.
     """
-    path = cache_folder() / "untrained-tokens" / f"{key}.json"
+    path = _scans_folder() / f"{key}.json"
     with suppress(OSError, ValueError, TypeError):
         return [int(token) for token in json.loads(path.read_bytes())]
     tokens = scan()

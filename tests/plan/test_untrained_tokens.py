@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from llmctl.api.cache import clear_cache
 from llmctl.api.open import open_engine
 from llmctl.bases.untrained import tokens_with_same_row
 from llmctl.core.request import Request, Sampling
@@ -89,6 +90,8 @@ def test_a_sound_head_costs_a_few_rows_and_another_is_scanned_once():
     assert tokens_with_same_row(50, head) == [5000, 8999]
     read.clear()
     assert (tokens_with_same_row(50, head), sum(read) < 100) == ([5000, 8999], True)
+    clear_cache()
+    assert (tokens_with_same_row(50, head), sum(read) > len(table)) == ([5000, 8999], True)
 
 
 def test_a_real_chat_model_tells_its_turn_end_from_other_tokens_but_not_a_spare_one(smol):

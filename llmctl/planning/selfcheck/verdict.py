@@ -12,7 +12,7 @@ from llmctl.settings import cache_folder
 from llmctl.system import libraries
 from llmctl.system.hardware import Gpu
 
-FORMAT = 4  # Raise it when the check or the fast path changes. Cards are then checked again.
+FORMAT = 5  # Raise it when the check or the fast path changes. Cards are then checked again.
 
 Backend = Literal["fast", "transformers"]
 BACKENDS: tuple[Backend, ...] = ("fast", "transformers")  # The best first.

@@ -15,7 +15,7 @@ from llmctl.models.families import read_architecture
 from llmctl.runners.fast.checkpoint import check_readable
 from llmctl.runners.fast.updates import read_updates
 
-KERNELS_VERSION = "2"  # As in csrc/module.c. Raise both when a call or its arguments change.
+KERNELS_VERSION = "3"  # As in csrc/module.c. Raise both when a call or its arguments change.
 
 
 def has_kernels() -> bool:

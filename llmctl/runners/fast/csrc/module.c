@@ -39,7 +39,7 @@ static PyObject *new_processor(PyObject *module, PyObject *args) {
 }
 
 /* As KERNELS_VERSION in support.py. */
-static PyObject *version(PyObject *module, PyObject *unused) { return PyUnicode_FromString("2"); }
+static PyObject *version(PyObject *module, PyObject *unused) { return PyUnicode_FromString("3"); }
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(0);
