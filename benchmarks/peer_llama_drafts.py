@@ -3,7 +3,6 @@
 import ctypes
 import subprocess
 import sys
-import sysconfig
 import tarfile
 import time
 from pathlib import Path
@@ -24,7 +23,8 @@ def build(folder: Path) -> Path:
         with tarfile.open(f"{source}.tar.gz") as archive:
             archive.extractall(folder, [file for file in archive if file.name.endswith(".h")], filter="data")
     includes = [f"-I{source}/vendor/llama.cpp/{part}" for part in ("common", "include", "ggml/include")]
-    common = next(Path(sysconfig.get_path("platlib")).glob("lib*/libllama-common.so"))
+    site_packages = Path(api.__file__).parents[1]
+    common = next(site_packages.glob("lib*/libllama-common.so"))
     flags = ["-O2", "-shared", "-fPIC", *includes, f"-Wl,-rpath,{common.parent}", "-o", library]
     subprocess.run(["c++", Path(__file__).with_suffix(".cpp"), common, *flags], check=True)
     return library
