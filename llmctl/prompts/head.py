@@ -42,7 +42,8 @@ def head_prompt(head: Head, chat: Chat, tokenizer: Tokenizer, encode_chat: Calla
         assert chat.messages
         prompt = encode_chat(chat, head.input.opens_answer and chat.messages[-1]["role"] != "assistant")
     else:
-        texts = _plain_texts(head, chat)
+        has_marked_answer = head.kind == "reward" and PAIR_MARK in (chat.messages[-1].get("content") or "")
+        texts = _plain_texts(head, _with_answer_to_score(chat) if has_marked_answer else chat)
         texts[0] = head.input.before + texts[0]
         texts[-1] += head.input.after
         prompt = _encode_plain(head, texts, tokenizer)

@@ -160,6 +160,13 @@ def test_a_reward_model_reads_rows_as_trl_does(reward, reward_reference, tmp_pat
     assert refusal("generate", "-a", reward, "Hi")[0] == "no_answer"
 
 
+def test_a_reward_model_of_plain_texts_never_reads_the_pair_mark(reward, reward_reference, tmp_path):
+    rows = write_rows(tmp_path / "train.jsonl", [{"prompt": "The sky is", "chosen": " blue", "rejected": " red"}])
+    with llmctl.load(reward, trained_with=rows, **EXACT) as model:
+        scores = [model.chat(text).score for text in ("The sky is |||  blue", "The sky is blue")]
+    assert scores == close([reward_reference.logits("The sky is blue<|im_end|>").item()] * 2)
+
+
 def test_an_eos_that_is_not_the_pad_token_is_read(tiny_base, reward, tmp_path):
     run = shutil.copytree(reward, tmp_path / "run")
     tokenizer = make_tokenizer()
