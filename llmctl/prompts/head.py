@@ -42,8 +42,7 @@ def head_prompt(head: Head, chat: Chat, tokenizer: Tokenizer, encode_chat: Calla
         assert chat.messages
         prompt = encode_chat(chat, head.input.opens_answer and chat.messages[-1]["role"] != "assistant")
     else:
-        has_marked_answer = head.kind == "reward" and PAIR_MARK in (chat.messages[-1].get("content") or "")
-        texts = _plain_texts(head, _with_answer_to_score(chat) if has_marked_answer else chat)
+        texts = _plain_texts(head, chat)
         texts[0] = head.input.before + texts[0]
         texts[-1] += head.input.after
         prompt = _encode_plain(head, texts, tokenizer)
@@ -83,6 +82,8 @@ def _refuse_what_needs_writing(head: Head, chat: Chat) -> None:
 def _plain_texts(head: Head, chat: Chat) -> list[str]:
     """Returns the text or the pair in a chat, for a head with no template: one message, and any answer to score."""
     messages = chat.messages or []
+    if head.kind == "reward" and len(messages) == 1 and PAIR_MARK in (messages[0].get("content") or ""):
+        messages = _with_answer_to_score(chat).messages or []
     roles = [message["role"] for message in messages]
     is_answer_to_score = not head.has_labels and roles == ["user", "assistant"]
     if chat.toolset.shown or (roles != ["user"] and not is_answer_to_score):
